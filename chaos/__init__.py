@@ -1,0 +1,1 @@
+"""The simulator: the shipped node code in virtual time, with faults."""

@@ -1,0 +1,1 @@
+"""Quorlite's Python client."""

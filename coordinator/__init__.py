@@ -1,0 +1,1 @@
+"""Transactions, two-phase commit, recovery and global deadlock detection."""

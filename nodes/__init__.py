@@ -1,0 +1,1 @@
+"""One node's engine: the SQLite store, the lock table and the participant."""

@@ -1,0 +1,1 @@
+"""What nodes and clients say to each other, and the runtime that carries it."""

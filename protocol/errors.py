@@ -1,0 +1,130 @@
+"""The errors of the public API. The server raises them and the client raises them again."""
+
+from typing import ClassVar
+
+
+class QuorliteError(Exception):
+    """Base of every error. `retryable` says whether sending the same work again can succeed."""
+
+    code: ClassVar[str] = "internal"
+    status: ClassVar[int] = 500
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class BadRequest(QuorliteError):
+    """Nothing was written. Fix the request."""
+
+    code, status = "bad_request", 400
+
+
+class Unsupported(QuorliteError):
+    """Nothing was written. This version lacks the feature."""
+
+    code, status = "unsupported", 400
+
+
+class Forbidden(QuorliteError):
+    """The caller may not do this."""
+
+    code, status = "forbidden", 403
+
+
+class NotFound(QuorliteError):
+    """No such key or route."""
+
+    code, status = "not_found", 404
+
+
+class UnknownTransaction(QuorliteError):
+    """This node has no open transaction of that id."""
+
+    code, status = "unknown_txn", 404
+
+
+class CheckFailed(QuorliteError):
+    """A version check or a bound did not hold. Nothing was written."""
+
+    code, status = "check_failed", 409
+
+
+class RolledBack(QuorliteError):
+    """The transaction is rolled back. Run all of it again."""
+
+    status, retryable = 409, True
+
+
+class Deadlock(RolledBack):
+    """The transaction was the youngest in a cycle of lock waits."""
+
+    code = "deadlock"
+
+
+class Conflict(RolledBack):
+    """The transaction lost a lock, or waited too long for one."""
+
+    code = "conflict"
+
+
+class TransactionExpired(RolledBack):
+    """The transaction sat idle for too long, or its coordinator is gone."""
+
+    code = "txn_expired"
+
+
+class SnapshotTooOld(QuorliteError):
+    """The history that this read needs has been collected. Start afresh."""
+
+    code, status = "snapshot_too_old", 410
+
+
+class TooLarge(QuorliteError):
+    """The request is past a limit, which the message names."""
+
+    code, status = "too_large", 413
+
+
+class Overloaded(QuorliteError):
+    """Nothing was written. Wait, then try again."""
+
+    code, status, retryable = "overloaded", 429, True
+
+
+class Unavailable(QuorliteError):
+    """No majority could be reached. Nothing was written."""
+
+    code, status, retryable = "unavailable", 503, True
+
+
+class OutcomeUnknown(QuorliteError):
+    """The write may have committed. Repeat it with the same idempotency key to find out."""
+
+    code, status, retryable = "outcome_unknown", 504, True
+
+
+class StartupError(Exception):
+    """A node or a local cluster cannot start. The message is one sentence for the operator."""
+
+
+ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
+    error.code: error
+    for error in (
+        BadRequest,
+        Unsupported,
+        Forbidden,
+        NotFound,
+        UnknownTransaction,
+        CheckFailed,
+        Deadlock,
+        Conflict,
+        TransactionExpired,
+        SnapshotTooOld,
+        TooLarge,
+        Overloaded,
+        Unavailable,
+        OutcomeUnknown,
+    )
+}

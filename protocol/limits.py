@@ -1,0 +1,68 @@
+"""Every bound on a size, a queue or a wait, with its reason."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+KIB = 1024
+MIB = 1024 * KIB
+
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Limits(BaseModel):
+    """The `[limits]` table of the config file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    # The ceilings keep the largest row or stored answer inside one peer message.
+    key_bytes: Annotated[Count, Field(le=64 * KIB)] = 4 * KIB
+    value_bytes: Annotated[Count, Field(le=64 * MIB)] = 4 * MIB
+    result_bytes: Annotated[Count, Field(le=64 * MIB)] = 32 * MIB
+    # Its ceiling keeps the JSON parser inside the interpreter's stack.
+    json_depth: Annotated[Count, Field(le=500)] = 100
+    request_bytes: Count = 32 * MIB
+    transaction_rows: Count = 100_000
+    transaction_bytes: Count = 64 * MIB
+    concurrent_requests: Count = 4096
+    concurrent_request_bytes: Count = 256 * MIB
+    open_transactions: Count = 10_000
+    idle_transaction_seconds: Seconds = 30
+    lock_timeout_seconds: Seconds = 10
+    majority_timeout_seconds: Seconds = 5
+    history_seconds: Seconds = 600
+    idempotency_seconds: Seconds = 600
+
+
+# Silence is counted in heartbeats and not in seconds, so that a node whose own loop stalled
+# does not wake up and blame every peer.
+HEARTBEAT_SECONDS = 0.1
+SUSPECT_AFTER_HEARTBEATS = 5
+DISCONNECT_AFTER_HEARTBEATS = 30
+
+# A peer that has not said who it is gets little memory.
+GREETING_BYTES = 1 * MIB
+MESSAGE_BYTES = 128 * MIB
+# A peer that reads nothing is disconnected rather than buffered for.
+SEND_QUEUE_BYTES = 256 * MIB
+
+# The work done for one message, sized to take milliseconds: heartbeats must keep flowing.
+SLICE_ROWS = 500
+SLICE_BYTES = 1 * MIB
+
+# How long the last replica is given once a majority has answered without settling the matter.
+STRAGGLER_SECONDS = 0.02
+# The pause before asking again when there was no majority.
+RETRY_SECONDS = 0.02
+# A read gives up its place behind a prepared write this often, so abandoned reads do not pile up.
+WAIT_OUT_SECONDS = 1.0
+# A prepared commit whose coordinator looks alive but has said nothing about it is recovered.
+PREPARED_SECONDS = 30.0
+
+# Most lock waits end sooner than this, and are never reported to the council.
+WAIT_REPORT_SECONDS = 0.005
+WAIT_REPEAT_SECONDS = 0.02
+
+# Anti-entropy and collection run this often.
+REPAIR_SECONDS = 0.5

@@ -1,0 +1,1 @@
+"""Majority rule: quorums, the council, repair and membership."""

@@ -1,0 +1,1 @@
+"""Wires one process together: config, the node and its HTTP API."""
