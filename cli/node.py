@@ -1,0 +1,54 @@
+"""`quorlite node`."""
+
+from pathlib import Path
+
+import click
+
+
+def _parse_dial(
+    _context: click.Context, _option: click.Parameter, overrides: tuple[str, ...]
+) -> dict[str, str]:
+    addresses: dict[str, str] = {}
+    for override in overrides:
+        peer, _, address = override.partition("=")
+        if not peer or not address:
+            raise click.BadParameter(f"{override!r} is not of the form n2=HOST:PORT.")
+        if peer in addresses:
+            raise click.BadParameter(f"{peer!r} is given twice.")
+        addresses[peer] = address
+    return addresses
+
+
+@click.command()
+@click.option(
+    "--config",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The cluster's config file.",
+)
+@click.option("--name", required=True, metavar="NAME", help="Which of its nodes this one is.")
+@click.option(
+    "--dir",
+    "directory",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Where this node keeps its data.",
+)
+@click.option(
+    "--dial",
+    multiple=True,
+    callback=_parse_dial,
+    metavar="PEER=HOST:PORT",
+    help="Reach a peer at another address than the config gives. May be repeated.",
+)
+# A parent holds the other end of standard input, so the node stops however the parent dies.
+@click.option("--stop-with-stdin", is_flag=True, hidden=True)
+def node(
+    config: Path, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+) -> None:
+    """Run one node of a cluster."""
+    from quorlite.server.process import run_node
+
+    run_node(config, name, directory, dial, stop_with_stdin)
