@@ -1,1 +1,65 @@
-"""Quorlite's Python client."""
+"""Quorlite's Python client. docs/python.md is its manual.
+
+The client is written once, as coroutines over a transport (`_database`, `_transaction`, `_router`).
+The asyncio API is those coroutines. The blocking API (`_blocking`) runs them over a transport that
+never suspends, so it needs no event loop and disturbs none.
+"""
+
+from quorlite._answers import AtomicResult, Item
+from quorlite._blocking import Database, Transaction, connect
+from quorlite._database import AsyncDatabase, connect_async
+from quorlite._local_cluster import LocalCluster, local_cluster
+from quorlite._router import OutcomeUnknown
+from quorlite._transaction import AsyncTransaction
+from quorlite._transactional import transactional
+from quorlite._values import RawJSON
+from quorlite.protocol.errors import (
+    BadRequest,
+    CheckFailed,
+    Conflict,
+    Deadlock,
+    Forbidden,
+    NotFound,
+    Overloaded,
+    QuorliteError,
+    RolledBack,
+    SnapshotTooOld,
+    StartupError,
+    TooLarge,
+    TransactionExpired,
+    Unavailable,
+    UnknownTransaction,
+    Unsupported,
+)
+
+__all__ = [
+    "AsyncDatabase",
+    "AsyncTransaction",
+    "AtomicResult",
+    "BadRequest",
+    "CheckFailed",
+    "Conflict",
+    "Database",
+    "Deadlock",
+    "Forbidden",
+    "Item",
+    "LocalCluster",
+    "NotFound",
+    "OutcomeUnknown",
+    "Overloaded",
+    "QuorliteError",
+    "RawJSON",
+    "RolledBack",
+    "SnapshotTooOld",
+    "StartupError",
+    "TooLarge",
+    "Transaction",
+    "TransactionExpired",
+    "Unavailable",
+    "UnknownTransaction",
+    "Unsupported",
+    "connect",
+    "connect_async",
+    "local_cluster",
+    "transactional",
+]

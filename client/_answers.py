@@ -1,0 +1,119 @@
+"""The shapes of the HTTP API's answers. Values stay JSON text until they are asked for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from quorlite._transport import Answer, NoAnswer
+from quorlite._values import decode
+from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
+
+Shape = TypeVar("Shape")
+
+
+@dataclass(frozen=True)
+class Item:
+    """A key as it was read. `json` is the value's exact text."""
+
+    key: str
+    json: str
+    version: int
+
+    @cached_property
+    def value(self) -> Any:
+        return decode(self.json)
+
+
+@dataclass(frozen=True)
+class AtomicResult:
+    """The version of a one-request transaction, and one dict for each of its ops."""
+
+    version: int
+    results: list[dict[str, Any]]
+
+
+def decode_raw(raw: Raw) -> Any:
+    return decode(str(raw, "utf-8"))
+
+
+class Row(Struct):
+    key: str
+    value: Raw
+    version: int
+
+    def item(self) -> Item:
+        return Item(self.key, str(self.value, "utf-8"), self.version)
+
+
+class Page(Struct):
+    items: list[Row]
+    cursor: str | None = None
+
+
+class Committed(Struct):
+    version: int
+
+
+class Deleted(Struct):
+    deleted: bool
+
+
+class DeletedRange(Struct):
+    deleted: int
+
+
+class Sum(Struct):
+    value: Raw
+
+
+class Nothing(Struct):
+    pass
+
+
+class Begun(Struct):
+    txn: str
+
+
+class Results(Struct, Generic[Shape]):
+    results: list[Shape]
+
+
+class Atomic(Struct):
+    version: int
+    results: Raw
+
+
+class Member(Struct):
+    http: str
+    up: bool
+
+
+class Membership(Struct):
+    cluster: str | None
+    nodes: list[Member]
+
+
+class _Problem(Struct):
+    code: str
+    message: str
+
+
+class _Failure(Struct):
+    error: _Problem
+
+
+def parse(answer: Answer, shape: type[Shape]) -> Shape:
+    """Give the answer's content, or raise the error that it reports."""
+    try:
+        if answer.status == 200:
+            return msgspec.json.decode(answer.body, type=shape)
+        problem = msgspec.json.decode(answer.body, type=_Failure).error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # A gateway's error page, for one, does not say whether the node behind it acted.
+        raise NoAnswer(
+            f"sent something that is not a Quorlite answer (HTTP {answer.status})"
+        ) from error
+    raise ERRORS_BY_CODE.get(problem.code, QuorliteError)(problem.message)

@@ -1,0 +1,199 @@
+"""The blocking API: each method runs the coroutine of the same name to its end."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from quorlite._answers import AtomicResult, Item
+from quorlite._blocking_transport import BlockingTransport, run_inline
+from quorlite._database import AsyncDatabase, Pages, open_database
+from quorlite._requests import Op
+from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
+from quorlite._transaction import AsyncTransaction
+from quorlite._urls import node_urls
+from quorlite._values import Number
+
+
+def connect(
+    url: str | Sequence[str] | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    discover: bool = True,
+) -> "Database":
+    """Connect to a cluster, or raise `Unavailable` if none of the given nodes answers.
+
+    `url` is one node, several separated by commas, or a list. It defaults to `QUORLITE_URL`, then
+    to http://127.0.0.1:7401. `timeout` bounds each call in seconds, resends included. With
+    `discover`, the client also fails over to the nodes that the cluster lists.
+    """
+    router = Router(BlockingTransport(), node_urls(url), timeout, discover)
+    return Database(run_inline(open_database(router)))
+
+
+class Database:
+    """A client of one cluster, made by `connect`. Threads and forked children may share it."""
+
+    def __init__(self, core: AsyncDatabase) -> None:
+        self._core = core
+
+    def get(self, key: str, default: Any = None, *, stale: bool = False) -> Any:
+        """The key's value, or `default`. A `stale` read needs no majority and may be old."""
+        return run_inline(self._core.get(key, default, stale=stale))
+
+    def get_item(self, key: str, *, stale: bool = False) -> Item | None:
+        """The value with its version, or None if the key is absent."""
+        return run_inline(self._core.get_item(key, stale=stale))
+
+    def put(
+        self,
+        key: str,
+        value: Any,
+        *,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        """Store a value and give its version. `if_version=0` requires the key to be absent."""
+        return run_inline(
+            self._core.put(key, value, if_version=if_version, idempotency_key=idempotency_key)
+        )
+
+    def delete(
+        self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
+    ) -> bool:
+        """Delete a key, and say whether it was there."""
+        return run_inline(
+            self._core.delete(key, if_version=if_version, idempotency_key=idempotency_key)
+        )
+
+    def add(
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        idempotency_key: str | None = None,
+    ) -> Any:
+        """Add to a number (0 if absent) and give the sum. Past a bound it is `CheckFailed`."""
+        return run_inline(
+            self._core.add(key, by, min=min, max=max, idempotency_key=idempotency_key)
+        )
+
+    def scan(
+        self,
+        prefix: str = "",
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> Iterator[Item]:
+        """Yield the items of one snapshot in key order, from `start` up to but not `end`."""
+        pages = Pages(self._core._router, prefix, start, end, limit, reverse)
+        while not pages.finished:
+            yield from run_inline(pages.next())
+
+    def delete_range(
+        self,
+        prefix: str | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        """Delete the keys that `scan` would give, in one transaction, and count them."""
+        return run_inline(
+            self._core.delete_range(prefix, start=start, end=end, idempotency_key=idempotency_key)
+        )
+
+    def atomic(self, ops: Iterable[Op], *, idempotency_key: str | None = None) -> AtomicResult:
+        """Run ops such as `{"op": "put", "key": "a", "value": 1}` as one transaction."""
+        return run_inline(self._core.atomic(ops, idempotency_key=idempotency_key))
+
+    def transaction(self, read_only: bool = False) -> "Transaction":
+        """One attempt, for a `with` block. `@transactional` also reruns it after a conflict."""
+        return Transaction(self._core.transaction(read_only))
+
+    def status(self) -> dict[str, Any]:
+        """The cluster's members and their health, as one node sees them."""
+        return run_inline(self._core.status())
+
+    def locate(self, key: str) -> dict[str, Any]:
+        """The key's shard, and the nodes that hold it."""
+        return run_inline(self._core.locate(key))
+
+    def close(self) -> None:
+        run_inline(self._core.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Transaction:
+    """One attempt at a transaction. Its `with` block commits, or rolls back on an exception.
+
+    Each operation takes its locks at once. Any error ends the transaction, even if it is caught.
+    """
+
+    def __init__(self, core: AsyncTransaction) -> None:
+        self._core = core
+
+    @property
+    def version(self) -> int | None:
+        """The commit's version, or None until then."""
+        return self._core.version
+
+    def get(self, key: str, default: Any = None, *, for_update: bool = False) -> Any:
+        """The key's value, or `default`. `for_update` takes the lock that a write will need."""
+        return run_inline(self._core.get(key, default, for_update=for_update))
+
+    def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
+        return run_inline(self._core.get_item(key, for_update=for_update))
+
+    def put(self, key: str, value: Any) -> None:
+        run_inline(self._core.put(key, value))
+
+    def delete(self, key: str) -> bool:
+        return run_inline(self._core.delete(key))
+
+    def add(
+        self, key: str, by: Number, *, min: Number | None = None, max: Number | None = None
+    ) -> Any:
+        return run_inline(self._core.add(key, by, min=min, max=max))
+
+    def check(self, key: str, version: int) -> None:
+        """Fail with `CheckFailed` unless the key is at this version. 0 means absent."""
+        run_inline(self._core.check(key, version))
+
+    def scan(
+        self,
+        prefix: str = "",
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> Iterator[Item]:
+        """Lock a range and read it in one request."""
+        return iter(run_inline(self._core._scan(prefix, start, end, limit, reverse)))
+
+    def delete_range(
+        self, prefix: str | None = None, *, start: str | None = None, end: str | None = None
+    ) -> int:
+        return run_inline(self._core.delete_range(prefix, start=start, end=end))
+
+    def commit(self) -> int:
+        """Commit and give the version. After `OutcomeUnknown`, call it again to find out."""
+        return run_inline(self._core.commit())
+
+    def rollback(self) -> None:
+        run_inline(self._core.rollback())
+
+    def __enter__(self) -> Self:
+        run_inline(self._core.__aenter__())
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        run_inline(self._core.__aexit__(error_type))

@@ -1,0 +1,173 @@
+"""The operations on a database, as coroutines. The blocking `Database` runs these same ones."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Self
+
+from quorlite import _requests
+from quorlite._answers import (
+    Atomic,
+    AtomicResult,
+    Committed,
+    Deleted,
+    Item,
+    Page,
+    Row,
+    decode_raw,
+)
+from quorlite._requests import Op
+from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
+from quorlite._transaction import AsyncTransaction
+from quorlite._urls import node_urls
+from quorlite._values import Number, encode
+from quorlite.protocol.errors import NotFound
+
+PAGE_ITEMS = 1000
+
+
+async def connect_async(
+    url: str | Sequence[str] | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    discover: bool = True,
+) -> "AsyncDatabase":
+    """Connect as `connect` does, for use on the running event loop."""
+    from quorlite._asyncio_transport import AsyncioTransport
+
+    urls = node_urls(url)
+    return await open_database(Router(AsyncioTransport(), urls, timeout, discover))
+
+
+async def open_database(router: Router) -> "AsyncDatabase":
+    try:
+        await router.connect()
+    except BaseException:
+        await router.close()
+        raise
+    return AsyncDatabase(router)
+
+
+class AsyncDatabase:
+    """`Database` for asyncio, made by `connect_async`. Tasks of one event loop may share it."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def get(self, key: str, default: Any = None, *, stale: bool = False) -> Any:
+        item = await self.get_item(key, stale=stale)
+        return default if item is None else item.value
+
+    async def get_item(self, key: str, *, stale: bool = False) -> Item | None:
+        try:
+            return (await self._router.call(_requests.get(key, stale), Row)).item()
+        except NotFound:
+            return None
+
+    async def put(
+        self,
+        key: str,
+        value: Any,
+        *,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        request = _requests.write("PUT", key, encode(value), if_version, idempotency_key)
+        return (await self._router.call(request, Committed)).version
+
+    async def delete(
+        self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
+    ) -> bool:
+        request = _requests.write("DELETE", key, None, if_version, idempotency_key)
+        return (await self._router.call(request, Deleted)).deleted
+
+    async def add(
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        idempotency_key: str | None = None,
+    ) -> Any:
+        op = _requests.add_op(key, by, min, max)
+        return (await self.atomic([op], idempotency_key=idempotency_key)).results[0]["value"]
+
+    async def scan(
+        self,
+        prefix: str = "",
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> AsyncIterator[Item]:
+        pages = Pages(self._router, prefix, start, end, limit, reverse)
+        while not pages.finished:
+            for item in await pages.next():
+                yield item
+
+    async def delete_range(
+        self,
+        prefix: str | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        op = _requests.delete_range_op(prefix, start, end)
+        return int((await self.atomic([op], idempotency_key=idempotency_key)).results[0]["deleted"])
+
+    async def atomic(
+        self, ops: Iterable[Op], *, idempotency_key: str | None = None
+    ) -> AtomicResult:
+        answer = await self._router.call(_requests.atomic(ops, idempotency_key), Atomic)
+        return AtomicResult(answer.version, decode_raw(answer.results))
+
+    def transaction(self, read_only: bool = False) -> AsyncTransaction:
+        return AsyncTransaction(self._router, read_only)
+
+    async def status(self) -> dict[str, Any]:
+        return await self._router.call(_requests.STATUS, dict[str, Any])
+
+    async def locate(self, key: str) -> dict[str, Any]:
+        return await self._router.call(_requests.locate(key), dict[str, Any])
+
+    async def close(self) -> None:
+        await self._router.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Pages:
+    """The pages of one scan. The cursor names the snapshot, so any node can give the next."""
+
+    def __init__(
+        self,
+        router: Router,
+        prefix: str,
+        start: str | None,
+        end: str | None,
+        limit: int | None,
+        reverse: bool,
+    ) -> None:
+        _requests.whole_number("limit", limit)
+        self._router = router
+        self._bounds = _requests.present(prefix=prefix, start=start, end=end)
+        self._reverse = reverse
+        self._page_items = min(limit or PAGE_ITEMS, PAGE_ITEMS)
+        self._wanted = limit
+        self._cursor: str | None = None
+        self.finished = limit == 0
+
+    async def next(self) -> list[Item]:
+        request = _requests.scan_page(self._bounds, self._page_items, self._reverse, self._cursor)
+        page = await self._router.call(request, Page)
+        items = [row.item() for row in page.items[: self._wanted]]
+        if self._wanted is not None:
+            self._wanted -= len(items)
+        self._cursor = page.cursor
+        self.finished = page.cursor is None or self._wanted == 0
+        return items

@@ -1,0 +1,100 @@
+"""The nodes that a client knows: which to ask next, and one attempt at asking it.
+
+An attempt has no fixed timeout, since a lock wait or a large transaction is rightly slow. While an
+answer is late the node is asked for its health on another connection, and only a node that ignores
+that as well is given up on.
+"""
+
+import time
+
+from quorlite import _requests
+from quorlite._answers import Membership, parse
+from quorlite._transport import Answer, NoAnswer, NotSent, Request, Transport
+from quorlite.protocol.errors import QuorliteError
+
+PROBE_AFTER_SECONDS = 0.5
+SILENCE_SECONDS = 2.0
+# A node answers nothing while it parses a body, so a large one buys it more time.
+PARSED_BYTES_PER_SECOND = 2 * 1024 * 1024
+# A socket timeout of zero would mean "do not block".
+SHORTEST_WAIT_SECONDS = 0.001
+
+
+class Nodes:
+    """Threads share one of these without a lock: each change is a single dict or set operation."""
+
+    def __init__(self, transport: Transport, urls: list[str], discover: bool) -> None:
+        self._transport = transport
+        self._discover = discover
+        self._failed_at = dict.fromkeys(urls, 0.0)
+        self._identified: set[str] = set()
+        self._cluster: str | None = None
+
+    def known(self) -> list[str]:
+        return list(self._failed_at)
+
+    def best(self) -> str:
+        """The same node for as long as it works, then the one whose last failure is oldest."""
+        return min(self.known(), key=self._failed_at.__getitem__)
+
+    def avoid(self, node: str) -> None:
+        self._failed_at[node] = time.monotonic()
+        self._identified.discard(node)
+
+    async def identify(self, node: str, deadline: float) -> None:
+        """Check that the node belongs to this cluster, and learn the others from it.
+
+        An address that a node advertises can lead somewhere else from here, such as to a local
+        cluster on the same port as one reached through a tunnel.
+        """
+        if node in self._identified:
+            return
+        try:
+            status = parse(await self._ask_briefly(node, _requests.STATUS, deadline), Membership)
+        except NoAnswer as error:
+            raise NotSent(str(error)) from error
+        except QuorliteError as error:
+            raise NotSent(f"did not give its status ({error})") from error
+        self._cluster = self._cluster or status.cluster
+        if status.cluster not in (None, self._cluster):
+            raise NotSent("belongs to another cluster")
+        self._identified.add(node)
+        if self._discover:
+            for member in status.nodes:
+                failed_at = 0.0 if member.up else time.monotonic()
+                self._failed_at.setdefault(f"http://{member.http}", failed_at)
+
+    async def ask(self, node: str, request: Request, deadline: float) -> Answer:
+        """Send the request once, and wait for as long as the node shows signs of life."""
+        silence = SILENCE_SECONDS + len(request.body or b"") / PARSED_BYTES_PER_SECOND
+        with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
+            alive = True
+            while (answer := await wait(_at_most(PROBE_AFTER_SECONDS, deadline))) is None:
+                if time.monotonic() >= deadline:
+                    raise NoAnswer("did not answer within the timeout")
+                # Checked after one more wait: the answer may have come during the probe.
+                if not alive:
+                    raise NoAnswer("does not answer")
+                alive = await self._is_alive(node, silence, deadline)
+            return answer
+
+    async def _is_alive(self, node: str, seconds: float, deadline: float) -> bool:
+        try:
+            await self._ask_briefly(node, _requests.HEALTH, deadline, seconds)
+        except NoAnswer:
+            return False
+        return True
+
+    async def _ask_briefly(
+        self, node: str, request: Request, deadline: float, seconds: float = SILENCE_SECONDS
+    ) -> Answer:
+        seconds = _at_most(seconds, deadline)
+        with self._transport.exchange(node, request, seconds) as wait:
+            answer = await wait(seconds)
+        if answer is None:
+            raise NoAnswer("does not answer")
+        return answer
+
+
+def _at_most(seconds: float, deadline: float) -> float:
+    return max(SHORTEST_WAIT_SECONDS, min(seconds, deadline - time.monotonic()))

@@ -1,0 +1,162 @@
+"""Starts, watches and stops the node processes of a cluster on this machine."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+from quorlite.protocol.errors import StartupError
+
+START_SECONDS = 60.0
+STOP_SECONDS = 15.0
+POLL_SECONDS = 0.02
+HEALTH_SECONDS = 1.0
+
+
+def write_config(
+    path: Path,
+    addresses: Mapping[str, tuple[str, str]],
+    replicas: int,
+    limits: Mapping[str, float] | None = None,
+) -> None:
+    """Write a cluster's config file. `addresses` gives each node's HTTP and peer `host:port`."""
+    tables = {
+        f"nodes.{name}": {"http": http, "peer": peer} for name, (http, peer) in addresses.items()
+    }
+    lines = [f"replicas = {replicas}"]
+    for title, table in {**tables, **({"limits": limits} if limits else {})}.items():
+        # JSON's strings and numbers are TOML's too.
+        lines += ["", f"[{title}]", *(f"{name} = {json.dumps(table[name])}" for name in table)]
+    path.write_text("\n".join(lines) + "\n")
+
+
+class NodeProcesses:
+    """A node keeps its data in `directory/NAME`, and appends its stderr to `directory/NAME.log`."""
+
+    def __init__(self, config_path: Path, directory: Path, urls: dict[str, str]) -> None:
+        self._config_path = config_path.absolute()
+        self._directory = directory.absolute()
+        self._urls = urls
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_offsets: dict[str, int] = {}
+
+    def start(self, *names: str) -> None:
+        """Start these nodes, or all, unless they run already. Return once their ports answer."""
+        stopped = [name for name in self._chosen(names) if not self._is_running(name)]
+        # Whatever holds a node's port now must not be taken for the node, which is about to fail.
+        displaced = {name for name in stopped if self._health(name) is not None}
+        for name in stopped:
+            self._spawn(name)
+        self._wait_for(
+            stopped, lambda name: name not in displaced and self._health(name) is not None, "answer"
+        )
+
+    def wait_until_healthy(self, *names: str) -> None:
+        """Wait until these nodes, or all, can commit."""
+        self._wait_for(
+            self._chosen(names), lambda name: self._health(name) == 200, "become healthy"
+        )
+
+    def kill(self, name: str) -> None:
+        process = self._process(name)
+        process.kill()
+        _reap(process)
+
+    def stop(self, name: str) -> None:
+        _stop_all([self._process(name)])
+
+    def pid(self, name: str) -> int:
+        return self._process(name).pid
+
+    def exited(self) -> dict[str, int]:
+        """The exit status of each node that has ended. A signal's is its number, negated."""
+        statuses = {name: process.poll() for name, process in self._processes.items()}
+        return {name: status for name, status in statuses.items() if status is not None}
+
+    def last_words(self, name: str) -> str:
+        """The last line that the node wrote since it was started, or "" if there is none."""
+        with self._log_path(name).open("rb") as log:
+            log.seek(self._log_offsets[name])
+            return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        _stop_all(list(self._processes.values()))
+
+    def _spawn(self, name: str) -> None:
+        if name in self._processes:
+            _reap(self._processes[name])
+        command = [sys.executable, "-m", "quorlite.cli", "node", "--config", str(self._config_path)]
+        command += ["--name", name, "--dir", str(self._directory / name), "--stop-with-stdin"]
+        with self._log_path(name).open("ab") as log:
+            self._log_offsets[name] = log.tell()
+            # The pipe closes however this process dies, which stops the node. Its own session
+            # keeps a terminal's Ctrl-C from reaching it behind this process's back.
+            self._processes[name] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def _wait_for(self, names: Iterable[str], is_ready: Callable[[str], bool], goal: str) -> None:
+        watched = list(names)
+        waiting = watched
+        deadline = time.monotonic() + START_SECONDS
+        while waiting := [name for name in waiting if not is_ready(name)]:
+            for name in watched:
+                if (status := self._process(name).poll()) is not None:
+                    reason = self.last_words(name) or f"It exited with status {status}."
+                    raise StartupError(f"Node {name} stopped: {reason.removeprefix('Error: ')}")
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"Node {waiting[0]} did not {goal} within {START_SECONDS:.0f} seconds. "
+                    f"{self.last_words(waiting[0])}".strip()
+                )
+            time.sleep(POLL_SECONDS)
+
+    def _health(self, name: str) -> int | None:
+        address = self._urls[name].removeprefix("http://")
+        try:
+            with closing(HTTPConnection(address, timeout=HEALTH_SECONDS)) as connection:
+                connection.request("GET", "/v1/health")
+                with connection.getresponse() as response:
+                    return response.status
+        except (OSError, HTTPException):
+            return None
+
+    def _chosen(self, names: tuple[str, ...]) -> list[str]:
+        for name in names:
+            if name not in self._urls:
+                raise ValueError(f"There is no node {name!r}, only {', '.join(self._urls)}.")
+        return list(dict.fromkeys(names or self._urls))
+
+    def _process(self, name: str) -> subprocess.Popen[bytes]:
+        self._chosen((name,))
+        return self._processes[name]
+
+    def _is_running(self, name: str) -> bool:
+        return name in self._processes and self._processes[name].poll() is None
+
+    def _log_path(self, name: str) -> Path:
+        return self._directory / f"{name}.log"
+
+
+def _stop_all(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.terminate()
+        process.send_signal(signal.SIGCONT)  # A frozen process cannot act on SIGTERM.
+    deadline = time.monotonic() + STOP_SECONDS
+    for process in processes:
+        try:
+            process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            process.kill()
+        _reap(process)
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    process.wait()
+    assert process.stdin is not None
+    process.stdin.close()

@@ -1,0 +1,131 @@
+"""Builds the requests of the HTTP API, refusing what a URL or a header would mangle."""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from quorlite._transport import Request
+from quorlite._values import Number, encode, utf8
+from quorlite.protocol.errors import BadRequest, TooLarge
+
+Op = Mapping[str, Any]
+
+HEALTH = Request("GET", "/v1/health")
+STATUS = Request("GET", "/v1/status")
+
+# No cluster can be configured to take more. A far longer URL is cut off and not answered.
+KEY_BYTES_CEILING = 64 * 1024
+_HEADER_TEXT = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
+_READING_OPS = ("get", "scan", "check")
+
+
+def get(key: str, stale: bool) -> Request:
+    return Request("GET", _key_path(key) + _query(consistency="stale" if stale else None))
+
+
+def write(
+    method: str, key: str, body: bytes | None, if_version: int | None, idempotency_key: str | None
+) -> Request:
+    target = _key_path(key) + _query(if_version=whole_number("if_version", if_version))
+    return Request(method, target, body, _given_or_new(idempotency_key))
+
+
+def scan_page(bounds: Mapping[str, str], limit: int, reverse: bool, cursor: str | None) -> Request:
+    order = "true" if reverse else None
+    query = _query(**bounds, limit=str(limit), reverse=order, cursor=cursor)
+    return Request("GET", "/v1/kv" + query)
+
+
+def locate(key: str) -> Request:
+    return Request("GET", "/v1/locate" + _query(key=key))
+
+
+def atomic(ops: Iterable[Op], idempotency_key: str | None) -> Request:
+    listed = list(ops)
+    if not all(isinstance(op, Mapping) for op in listed):
+        raise BadRequest('atomic() takes a list of dicts, such as [{"op": "get", "key": "a"}].')
+    # A key is itself a write, and would cost a read its lock-free snapshot.
+    if idempotency_key is not None or any(map(writes, listed)):
+        idempotency_key = _given_or_new(idempotency_key)
+    body = encode({"ops": [dict(op) for op in listed]})
+    return Request("POST", "/v1/atomic", body, idempotency_key)
+
+
+def begin(read_only: bool, retry_of: str | None) -> Request:
+    return Request("POST", "/v1/txns", encode(present(read_only=read_only, retry_of=retry_of)))
+
+
+def run_op(transaction_id: str, op: Op) -> Request:
+    return Request("POST", _transaction_path(transaction_id), encode({"ops": [op]}))
+
+
+def commit(transaction_id: str, has_writes: bool) -> Request:
+    idempotency_key = _given_or_new(None) if has_writes else None
+    return Request("POST", _transaction_path(transaction_id) + "/commit", b"{}", idempotency_key)
+
+
+def rollback(transaction_id: str) -> Request:
+    return Request("POST", _transaction_path(transaction_id) + "/rollback", b"{}")
+
+
+def add_op(key: str, by: Number, lowest: Number | None, highest: Number | None) -> Op:
+    return {"op": "add", "key": key, "by": by, **present(min=lowest, max=highest)}
+
+
+def delete_range_op(prefix: str | None, start: str | None, end: str | None) -> Op:
+    bounds = present(prefix=prefix, start=start, end=end)
+    if not bounds:
+        raise BadRequest('Give a prefix, a start or an end. The prefix "" deletes every key.')
+    return {"op": "delete_range", **bounds}
+
+
+def writes(op: Op) -> bool:
+    return op.get("op") not in _READING_OPS
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def whole_number(name: str, number: int | None) -> str | None:
+    if number is None:
+        return None
+    if type(number) is not int or number < 0:
+        raise BadRequest(f"{name} must be a whole number, 0 or more, and {number!r} is not.")
+    return str(number)
+
+
+def _given_or_new(idempotency_key: str | None) -> str:
+    if idempotency_key is None:
+        return secrets.token_hex(16)
+    if not isinstance(idempotency_key, str) or not _HEADER_TEXT.fullmatch(idempotency_key):
+        raise BadRequest(
+            "An idempotency key must be short, printable ASCII text with no space at either end."
+        )
+    return idempotency_key
+
+
+def _key_path(key: str) -> str:
+    if key == "":
+        raise BadRequest("A key cannot be empty.")
+    path = "/v1/kv/" + _escaped(key)
+    if len(utf8(key)) > KEY_BYTES_CEILING:
+        raise TooLarge(f"A key of {len(utf8(key)):,} bytes is past the limit key_bytes.")
+    return path
+
+
+def _transaction_path(transaction_id: str) -> str:
+    return "/v1/txns/" + _escaped(transaction_id)
+
+
+def _query(**parameters: str | None) -> str:
+    pairs = [f"{name}={_escaped(text)}" for name, text in present(**parameters).items()]
+    return "?" + "&".join(pairs) if pairs else ""
+
+
+def _escaped(key: object) -> str:
+    if not isinstance(key, str):
+        raise BadRequest(f"A key must be a str, not {type(key).__name__}.")
+    return quote(utf8(key), safe="")

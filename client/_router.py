@@ -1,0 +1,180 @@
+"""Gets a request answered by some node. `Router._resend` is the only place that sends one twice.
+
+The rule that matters: once an attempt at a write has gone unanswered, no later refusal proves that
+nothing was written. From then on the call ends with the write's own outcome or `OutcomeUnknown`.
+"""
+
+import itertools
+import random
+import time
+from typing import TypeVar
+
+from quorlite._answers import parse
+from quorlite._nodes import Nodes
+from quorlite._transport import NoAnswer, NotSent, Request, Transport
+from quorlite.protocol import errors
+from quorlite.protocol.errors import (
+    BadRequest,
+    Overloaded,
+    QuorliteError,
+    TransactionExpired,
+    Unavailable,
+    UnknownTransaction,
+)
+
+Shape = TypeVar("Shape")
+
+DEFAULT_TIMEOUT_SECONDS = 60.0
+# Once every node has failed, a call that wrote nothing goes on only for this long.
+UNAVAILABLE_SECONDS = 2.0
+# The cluster remembers an idempotency key for ten minutes. A later resend could apply twice.
+RESEND_SECONDS = 540.0
+FIRST_PAUSE_SECONDS = 0.005
+LONGEST_PAUSE_SECONDS = 0.5
+
+
+class OutcomeUnknown(errors.OutcomeUnknown):
+    """The write may have committed. Repeat it with `idempotency_key` to find out."""
+
+    def __init__(self, message: str, idempotency_key: str | None = None) -> None:
+        super().__init__(message)
+        self.idempotency_key = idempotency_key
+
+
+class Router:
+    def __init__(
+        self, transport: Transport, urls: list[str], timeout: float, discover: bool
+    ) -> None:
+        self.transport = transport
+        self.timeout = timeout
+        self.nodes = Nodes(transport, urls, discover)
+        self._closed = False
+
+    async def connect(self) -> None:
+        """Find one node that answers, trying each of the given ones once."""
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise BadRequest(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        silent: dict[str, NoAnswer] = {}
+        for node in self.nodes.known():
+            try:
+                return await self.nodes.identify(node, time.monotonic() + self.timeout)
+            except NoAnswer as error:
+                self.nodes.avoid(node)
+                silent[node] = error
+        raise _unreachable(silent)
+
+    async def call(self, request: Request, shape: type[Shape]) -> Shape:
+        return (await self.call_any(request, shape))[1]
+
+    async def call_any(self, request: Request, shape: type[Shape]) -> tuple[str, Shape]:
+        """Give the answer together with the node that gave it."""
+        async with self.transport.turn():
+            return await self._resend(request, shape, self.timeout, None, in_doubt=False)
+
+    async def call_coordinator(
+        self,
+        coordinator: str,
+        request: Request,
+        shape: type[Shape],
+        *,
+        timeout: float | None = None,
+        in_doubt: bool = False,
+    ) -> Shape:
+        """Continue a transaction. Other nodes are asked only how an unanswered commit ended."""
+        seconds = timeout or self.timeout
+        return (await self._resend(request, shape, seconds, coordinator, in_doubt))[1]
+
+    async def close(self) -> None:
+        self._closed = True
+        await self.transport.close()
+
+    async def _resend(
+        self,
+        request: Request,
+        shape: type[Shape],
+        timeout: float,
+        coordinator: str | None,
+        in_doubt: bool,
+    ) -> tuple[str, Shape]:
+        started = time.monotonic()
+        deadline = started + timeout
+        is_write = request.idempotency_key is not None
+        silent: dict[str, NoAnswer] = {}
+        refusals: dict[str, QuorliteError] = {}
+
+        for attempt in itertools.count():
+            if self._closed and not in_doubt:
+                raise BadRequest("This client is closed.")
+            if self._closed:
+                break
+            node = self.nodes.best() if coordinator is None or in_doubt else coordinator
+            try:
+                if node != coordinator:
+                    await self.nodes.identify(node, deadline)
+                return node, parse(await self.nodes.ask(node, request, deadline), shape)
+            except NoAnswer as error:
+                self.nodes.avoid(node)
+                silent[node] = error
+                in_doubt |= is_write and not isinstance(error, NotSent)
+                if coordinator is not None and not in_doubt:
+                    raise TransactionExpired(
+                        f"Nothing was written: the transaction's coordinator {node} {error}."
+                    ) from error
+            except QuorliteError as error:
+                if is_write and type(error) is QuorliteError:
+                    # A fault in the node, at an unknown step, that a resend would only repeat.
+                    raise _outcome_unknown(request, error) from error
+                in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
+                blames_node = isinstance(error, Unavailable | Overloaded | errors.OutcomeUnknown)
+                if blames_node:
+                    self.nodes.avoid(node)
+                if in_doubt:
+                    if _settles_doubt(error, is_commit=coordinator is not None):
+                        raise
+                elif coordinator is not None or not blames_node:
+                    raise
+                refusals[node] = error
+
+            all_failed = {*silent, *refusals}.issuperset(self.nodes.known())
+            if all_failed:
+                await self.transport.sleep(backoff_seconds(attempt))
+            if in_doubt:
+                patience = RESEND_SECONDS
+            elif all_failed and not any(isinstance(r, Overloaded) for r in refusals.values()):
+                patience = UNAVAILABLE_SECONDS
+            else:
+                patience = timeout
+            if time.monotonic() >= min(deadline, started + patience):
+                break
+
+        # What a node said about the cluster explains more than a refused connection.
+        cause = next(reversed(refusals.values()), None) or _unreachable(silent)
+        if in_doubt:
+            raise _outcome_unknown(request, None) from cause
+        raise cause
+
+
+def backoff_seconds(attempt: int) -> float:
+    longest = min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * 2.0 ** min(attempt, 20))
+    return random.uniform(0, longest)
+
+
+def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
+    """Whether the error speaks for the write itself, and not merely for this attempt at it."""
+    if is_commit and isinstance(error, TransactionExpired):
+        return True
+    return not error.retryable and not isinstance(error, UnknownTransaction)
+
+
+def _unreachable(silent: dict[str, NoAnswer]) -> Unavailable:
+    reasons = "; ".join(f"{node} {error}" for node, error in silent.items())
+    return Unavailable(f"No Quorlite node answered: {reasons}.")
+
+
+def _outcome_unknown(request: Request, fault: QuorliteError | None) -> OutcomeUnknown:
+    reason = f"the node failed ({fault})" if fault else "no node could say in time"
+    return OutcomeUnknown(
+        f"The write may or may not have committed: {reason}. "
+        f"Repeat it with the idempotency key {request.idempotency_key} to find out.",
+        request.idempotency_key,
+    )

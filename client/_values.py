@@ -1,0 +1,112 @@
+"""Python values to JSON text and back. What would not come back equal is refused."""
+
+import json
+import math
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import msgspec
+
+from quorlite.protocol.errors import BadRequest
+
+Number = int | float | Decimal
+
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+@dataclass(frozen=True)
+class RawJSON:
+    """A value that is already JSON text, and is sent exactly as written."""
+
+    text: str
+
+
+def encode(value: object) -> bytes:
+    try:
+        return utf8(_to_text(value))
+    except RecursionError:
+        raise BadRequest("The value is nested too deeply, or contains itself.") from None
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRequest(
+            f"The lone surrogate {text[error.start]!r} is not Unicode text and cannot be stored."
+        ) from None
+
+
+def _to_text(value: object) -> str:
+    match value:
+        case str():
+            return _quoted(value)
+        case None:
+            return "null"
+        case bool():
+            return "true" if value else "false"
+        case int():
+            # str() refuses an int of more than 4,300 digits.
+            return str(Decimal(value))
+        case float() if math.isfinite(value):
+            # A subclass, such as NumPy's, has a repr that is not a number.
+            return float.__repr__(value)
+        case Decimal() if value.is_finite():
+            return str(value)
+        case float() | Decimal():
+            raise BadRequest(f"JSON has no number {value}. Store None or a string instead.")
+        case dict():
+            members = [f"{_member_name(name)}:{_to_text(item)}" for name, item in value.items()]
+            return "{" + ",".join(members) + "}"
+        case list():
+            return "[" + ",".join([_to_text(item) for item in value]) + "]"
+        case RawJSON():
+            return _checked(value.text)
+    raise BadRequest(
+        f"JSON cannot hold a value of type {type(value).__name__} unchanged. "
+        "Convert it to a dict, list, str, number, bool or None."
+    )
+
+
+def _member_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise BadRequest(f"The keys of a dict must be strings, and {name!r} is not one.")
+    return _quoted(name)
+
+
+def _checked(text: object) -> str:
+    """Unchecked, text such as `1}, {"op": "delete", ...` would add ops to the request."""
+    if not isinstance(text, str):
+        raise BadRequest(f"RawJSON takes a str, not {type(text).__name__}.")
+    try:
+        _check_syntax(utf8(text))
+    except msgspec.DecodeError as error:
+        raise BadRequest(f"The text is not one JSON value: {error}.") from None
+    return text
+
+
+def _exact_real(text: str) -> float | Decimal | RawJSON:
+    nearest = float(text)
+    if repr(nearest) == text:
+        return nearest
+    try:
+        exact = Decimal(text)
+    except InvalidOperation:  # The exponent has more than 18 digits.
+        return RawJSON(text)
+    return nearest if Decimal(repr(nearest)) == exact else exact
+
+
+def _exact_integer(text: str) -> int | Decimal:
+    try:
+        return int(text)
+    except ValueError:  # Past the interpreter's limit on digits.
+        return Decimal(text)
+
+
+_decoder = json.JSONDecoder(parse_float=_exact_real, parse_int=_exact_integer)
+
+
+def decode(text: str) -> Any:
+    return _decoder.decode(text)
