@@ -25,6 +25,8 @@ class Limits(BaseModel):
     request_bytes: Count = 32 * MIB
     transaction_rows: Count = 100_000
     transaction_bytes: Count = 64 * MIB
+    # Every range lock is compared with every other lock request on its table.
+    transaction_scans: Count = 10_000
     concurrent_requests: Count = 4096
     concurrent_request_bytes: Count = 256 * MIB
     open_transactions: Count = 10_000
@@ -50,9 +52,11 @@ SEND_QUEUE_BYTES = 256 * MIB
 # The work done for one message, sized to take milliseconds: heartbeats must keep flowing.
 SLICE_ROWS = 500
 SLICE_BYTES = 1 * MIB
+# Log entries carry no values, so more of them fit in a slice.
+LOG_PAGE_ENTRIES = 2000
 
 # How long the last replica is given once a majority has answered without settling the matter.
-STRAGGLER_SECONDS = 0.02
+STRAGGLER_SECONDS = 0.05
 # The pause before asking again when there was no majority.
 RETRY_SECONDS = 0.02
 # A read gives up its place behind a prepared write this often, so abandoned reads do not pile up.

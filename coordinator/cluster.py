@@ -1,0 +1,27 @@
+"""What a transaction needs from the node that coordinates it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from quorlite.coordinator.commit import Committer
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.messages import TxnId
+from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.council import Council
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Placement
+from quorlite.replication.reads import Reads
+
+
+@dataclass(frozen=True)
+class Cluster:
+    supervisor: Supervisor
+    limits: Limits
+    placement: Placement
+    peers: Peers
+    council: Council
+    reads: Reads
+    committer: Committer
+    txn_ids: Iterator[TxnId]
+    # Only for transactions' ages, which choose a deadlock's victim.
+    wall_micros: Callable[[], int]

@@ -1,0 +1,211 @@
+"""Two-phase commit: prepare, stamp, decide, apply.
+
+Small transactions that are ready together share one commit: one vote, one version, one decision
+and one fsync a step. They cannot conflict with each other, since each holds its own locks on a
+majority. One that is refused is left out of the decision, and the rest go on.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+
+from quorlite.coordinator.settlement import Settlement
+from quorlite.nodes.participant import changes_of
+from quorlite.protocol import limits
+from quorlite.protocol.errors import OutcomeUnknown, Unavailable
+from quorlite.protocol.messages import (
+    ABORT,
+    Abandon,
+    Apply,
+    CommitId,
+    Decision,
+    Piece,
+    Prepare,
+    Repair,
+    Request,
+    TxnId,
+    Validate,
+    Votes,
+)
+from quorlite.protocol.supervisor import Supervisor, fulfil
+from quorlite.replication.council import Council
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, covers, has_majority
+
+
+class Failure(Enum):
+    """Why a transaction did not commit. Either way nothing was written."""
+
+    REFUSED = "a replica voted no"
+    INTERRUPTED = "a node was lost on the way, so the same pieces can be tried again"
+
+
+# A piece, and the replicas that vote on it.
+Share = tuple[Group, Piece]
+
+
+@dataclass(slots=True)
+class Proposal:
+    """One transaction's pieces, in slices that each fit a message."""
+
+    txn: TxnId
+    slices: list[list[Share]]
+    rows: int
+    size: int
+
+
+@dataclass(slots=True)
+class _Voting:
+    """The votes of one commit, or of one validation."""
+
+    failures: dict[TxnId, Failure] = field(default_factory=dict)
+    # What each node was asked in the latest round, and what it has answered.
+    asked: dict[str, list[Piece]] = field(default_factory=dict)
+    answers: dict[str, Votes] = field(default_factory=dict)
+    involved: dict[str, None] = field(default_factory=dict)
+
+
+_Entry = tuple[Proposal, asyncio.Future[int | Failure]]
+
+
+class Committer:
+    def __init__(
+        self, peers: Peers, council: Council, settlement: Settlement, supervisor: Supervisor
+    ) -> None:
+        self._peers = peers
+        self._council = council
+        self._settlement = settlement
+        self._supervisor = supervisor
+        self._ready: deque[_Entry] = deque()
+        self._batching = False
+
+    async def validate(self, proposal: Proposal) -> Failure | None:
+        """Check a transaction that writes nothing. This needs no disk and no council."""
+        voting = await self._vote(proposal.slices, Validate)
+        return voting.failures.get(proposal.txn)
+
+    def commit(self, proposal: Proposal) -> asyncio.Future[int | Failure]:
+        """The commit's version. It runs in a task of the node's, whatever becomes of the caller."""
+        entry: _Entry = (proposal, self._supervisor.loop.create_future())
+        if len(proposal.slices) > 1:
+            self._supervisor.spawn(self._prepare([entry], proposal.slices))
+        else:
+            self._ready.append(entry)
+            if not self._batching:
+                self._batching = True
+                self._supervisor.spawn(self._prepare_batches())
+        return entry[1]
+
+    async def _prepare_batches(self) -> None:
+        # One batch is voted on at a time, and the next one fills meanwhile.
+        while self._ready:
+            batch, rows, size = [], 0, 0
+            while self._ready and rows < limits.SLICE_ROWS and size < limits.SLICE_BYTES:
+                batch.append(entry := self._ready.popleft())
+                rows, size = rows + entry[0].rows, size + entry[0].size
+            shares = [share for proposal, _ in batch for share in proposal.slices[0]]
+            await self._prepare(batch, [shares])
+        self._batching = False
+
+    async def _prepare(self, batch: list[_Entry], slices: list[list[Share]]) -> None:
+        commit = self._settlement.begin()
+        voting = await self._vote(slices, lambda pieces: Prepare(commit, pieces))
+        self._supervisor.spawn(self._finish(commit, batch, voting, len(slices) == 1))
+
+    async def _vote(
+        self, slices: list[list[Share]], ask: Callable[[list[Piece]], Request[Votes]]
+    ) -> _Voting:
+        voting = _Voting()
+        for shares in slices:
+            voting.asked = {}
+            for group, piece in shares:
+                for node in group:
+                    voting.asked.setdefault(node, []).append(piece)
+            voting.involved.update(dict.fromkeys(voting.asked))
+            groups = dict.fromkeys(group for group, _ in shares)
+            result = await self._peers.poll(
+                {node: ask(pieces) for node, pieces in voting.asked.items()},
+                groups,
+                settled=partial(_unopposed, groups),
+            )
+            voting.answers = result.answers
+            if not _unopposed(groups, result.answers):
+                voting.failures = _count(shares, voting.asked, result.answers)
+                if voting.failures:
+                    break
+        return voting
+
+    async def _finish(
+        self, commit: CommitId, batch: list[_Entry], voting: _Voting, small: bool
+    ) -> None:
+        decision = ABORT
+        if len(voting.failures) < len(batch):
+            decision = await self._decide(commit, batch, voting)
+        self._settlement.decided(commit)
+        self._peers.tell(voting.involved, Apply(commit, decision))
+        if small:
+            self._send_refused_writes(voting, decision)
+        for proposal, outcome in batch:
+            failure = voting.failures.get(proposal.txn)
+            fulfil(outcome, failure or decision.version or Failure.INTERRUPTED)
+
+    async def _decide(self, commit: CommitId, batch: list[_Entry], voting: _Voting) -> Decision:
+        try:
+            # Only now that the votes are in. A snapshot at or above this version relies on
+            # finding the writes prepared.
+            version = await self._council.stamp()
+        except Unavailable as failure:
+            for _, outcome in batch:
+                fulfil(outcome, failure)
+            return ABORT
+        decision = Decision(version, tuple(number for _, _, number in voting.failures))
+        deadline = self._peers.deadline()
+        if await self._council.propose(commit, 0, decision):
+            return decision
+
+        # Some member may have accepted it, so aborting is no longer ours to decide.
+        self._peers.tell(voting.involved, Abandon(commit))
+        patience = deadline - self._supervisor.loop.time()
+        timer = self._supervisor.later(max(patience, 0), self._give_up, batch, voting)
+        learned = await self._council.resolve(commit)
+        timer.cancel()
+        if learned is None:
+            self._give_up(batch, voting)
+        return learned or ABORT
+
+    def _give_up(self, batch: list[_Entry], voting: _Voting) -> None:
+        for proposal, outcome in batch:
+            unknown = OutcomeUnknown(
+                f"Node {self._peers.name} lost the council in the middle of the commit, which "
+                "may have happened. Repeat the request with the same Idempotency-Key."
+            )
+            fulfil(outcome, voting.failures.get(proposal.txn) or unknown)
+
+    def _send_refused_writes(self, voting: _Voting, decision: Decision) -> None:
+        """Spare the outvoted replicas from being stale until anti-entropy comes round."""
+        for node, votes in voting.answers.items():
+            refused = [voting.asked[node][place] for place in votes.refused]
+            if refused and (changes := changes_of(refused, decision)):
+                self._peers.tell([node], Repair(changes))
+
+
+def _unopposed(groups: Collection[Group], answers: dict[str, Votes]) -> bool:
+    return covers(groups, [node for node, votes in answers.items() if not votes.refused])
+
+
+def _count(
+    shares: list[Share], asked: dict[str, list[Piece]], answers: dict[str, Votes]
+) -> dict[TxnId, Failure]:
+    """The transactions with a piece that no majority accepted."""
+    refusals = {
+        (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
+    }
+    failures: dict[TxnId, Failure] = {}
+    for group, piece in shares:
+        against = [node for node in group if (node, id(piece)) in refusals]
+        if not has_majority(group, answers.keys() - against):
+            failures.setdefault(piece.txn, Failure.REFUSED if against else Failure.INTERRUPTED)
+    return failures

@@ -1,0 +1,223 @@
+"""Transactions that stay open across requests. Any failure of an operation ends the whole one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from random import Random
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.operations import Program
+from quorlite.coordinator.outcome import (
+    Idempotency,
+    Outcome,
+    confirm_failure,
+    outcome_at,
+    repeat,
+    run_and_commit,
+)
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import PENDING, Transaction
+from quorlite.protocol.errors import (
+    BadRequest,
+    CheckFailed,
+    Conflict,
+    OutcomeUnknown,
+    Overloaded,
+    QuorliteError,
+    RolledBack,
+    TransactionExpired,
+    UnknownTransaction,
+)
+from quorlite.protocol.operations import Operation
+
+
+@dataclass(slots=True)
+class _Open:
+    txn: Transaction | Snapshot
+    # Requests for one transaction run one at a time.
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    idle_timer: asyncio.TimerHandle | None = None
+    committing: bool = False
+
+
+class InteractiveTransactions:
+    def __init__(self, cluster: Cluster, random: Random) -> None:
+        self._cluster = cluster
+        self._random = random
+        self._open: dict[str, _Open] = {}
+        # Why recent transactions were rolled back, for their owners' next requests.
+        self._rolled_back: dict[str, tuple[type[RolledBack], str]] = {}
+
+    async def begin(
+        self, ops: Sequence[Operation], read_only: bool = False, retry_of: str | None = None
+    ) -> tuple[str, bytes]:
+        cluster = self._cluster
+        program = Program(cluster, ops)
+        age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
+        txn = await Snapshot.take(cluster) if read_only else Transaction(cluster, age)
+        if len(self._open) >= cluster.limits.open_transactions:
+            raise Overloaded(
+                f"Node {cluster.peers.name} has {len(self._open):,} transactions open "
+                "(open_transactions); end some, or wait."
+            )
+        token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
+        self._open[token] = _Open(txn)
+        try:
+            return token, await self._run(token, program)
+        except QuorliteError as failure:
+            self._end(token, failure)
+            raise
+
+    async def run(self, token: str, ops: Sequence[Operation]) -> bytes:
+        return await self._run(token, Program(self._cluster, ops))
+
+    async def commit(
+        self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
+    ) -> Outcome:
+        program = Program(self._cluster, ops)
+        try:
+            return await self._commit(token, program, idempotency)
+        except UnknownTransaction:
+            if idempotency is None:
+                raise
+            return await self._repeat_or_fence(idempotency)
+        except Conflict:
+            # The key was only supposed to be unused, which may be what the replicas refused.
+            if idempotency:
+                answer = await self._cluster.reads.item(idempotency.item(self._cluster))
+                if answer.values:
+                    return repeat(answer, idempotency)
+            raise
+
+    async def rollback(self, token: str) -> None:
+        opened = self._open.get(token)
+        if opened and opened.committing:
+            async with opened.turn:
+                pass
+        elif opened:
+            self._end(token, TransactionExpired("The transaction was rolled back by request."))
+            return
+        if token not in self._rolled_back:
+            raise self._unknown(token)
+
+    async def _run(self, token: str, program: Program) -> bytes:
+        async with self._use(token, program) as opened:
+            try:
+                results = await program.run(opened.txn)
+            except (CheckFailed, BadRequest) as failure:
+                if isinstance(opened.txn, Transaction):
+                    await confirm_failure(self._cluster, opened.txn, failure, None)
+                raise
+            self._find(token)
+            return outcome_at(PENDING, results).results
+
+    async def _commit(
+        self, token: str, program: Program, idempotency: Idempotency | None
+    ) -> Outcome:
+        async with self._use(token, program) as opened:
+            txn, opened.committing = opened.txn, True
+            if isinstance(txn, Snapshot):
+                outcome = Outcome(txn.version, await program.run(txn))
+            else:
+                if not (txn.has_writes or program.writes):
+                    idempotency = None
+                if idempotency:
+                    txn.suppose_absent(idempotency.item(self._cluster))
+                outcome = await run_and_commit(self._cluster, txn, program, idempotency)
+            self._end(token, None)
+            return outcome
+
+    async def _repeat_or_fence(self, idempotency: Idempotency) -> Outcome:
+        """Answer for a commit that another node, or an earlier run of this one, was given.
+
+        If it has not committed, taking its idempotency key makes sure that it never will.
+        """
+        cluster = self._cluster
+        txn = Transaction(cluster, cluster.wall_micros())
+        expired = TransactionExpired(
+            "The transaction did not commit, and its node no longer has it. Run all of it "
+            "again, with a new Idempotency-Key."
+        )
+        try:
+            answer = await txn.read(idempotency.item(cluster), exclusive=True)
+            if answer.values:
+                return repeat(answer, idempotency)
+            await confirm_failure(cluster, txn, expired, idempotency)
+        except RolledBack as failure:
+            # That describes this lookup. Of the commit itself, nothing is known yet.
+            raise OutcomeUnknown(
+                "The commit is still in doubt. Repeat it with the same Idempotency-Key."
+            ) from failure
+        finally:
+            txn.release()
+        raise expired
+
+    @asynccontextmanager
+    async def _use(self, token: str, program: Program) -> AsyncIterator[_Open]:
+        opened = self._find(token)
+        if isinstance(opened.txn, Snapshot) and program.locks_exclusively:
+            raise BadRequest(
+                "A read-only transaction cannot write or read for_update; "
+                "begin one without read_only."
+            )
+        async with opened.turn:
+            self._find(token)
+            if opened.idle_timer:
+                opened.idle_timer.cancel()
+            try:
+                yield opened
+            except QuorliteError as failure:
+                self._end(token, failure)
+                raise
+            if token in self._open:
+                seconds = self._cluster.limits.idle_transaction_seconds
+                opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
+
+    def _find(self, token: str) -> _Open:
+        if opened := self._open.get(token):
+            return opened
+        if token in self._rolled_back:
+            kind, message = self._rolled_back[token]
+            raise kind(message)
+        raise self._unknown(token)
+
+    def _unknown(self, token: str) -> UnknownTransaction:
+        return UnknownTransaction(
+            f"Node {self._cluster.peers.name} has no open transaction {token[:100]!r}. It has "
+            "ended, or belongs to another node, or this node has restarted since it began."
+        )
+
+    def _expire(self, token: str) -> None:
+        seconds = self._cluster.limits.idle_transaction_seconds
+        self._end(
+            token,
+            TransactionExpired(
+                f"The transaction was idle for {seconds:g} s (idle_transaction_seconds) and is "
+                "rolled back; run all of it again."
+            ),
+        )
+
+    def _end(self, token: str, failure: QuorliteError | None) -> None:
+        opened = self._open.pop(token, None)
+        if opened is None:
+            return
+        if opened.idle_timer:
+            opened.idle_timer.cancel()
+        if isinstance(opened.txn, Transaction):
+            opened.txn.release()
+        # After a commit, whatever came of it, the idempotency key is the one source of truth.
+        if failure is None or opened.committing:
+            return
+        if not isinstance(failure, RolledBack):
+            failure = TransactionExpired(f"The transaction was rolled back: {failure.message}")
+        self._rolled_back[token] = (type(failure), failure.message)
+        if len(self._rolled_back) > self._cluster.limits.open_transactions:
+            del self._rolled_back[next(iter(self._rolled_back))]
+
+
+def _age_of(token: str) -> int:
+    age = token.rpartition("-")[2]
+    if not (age.isascii() and age.isdigit() and len(age) < 19):
+        raise BadRequest("`retry_of` must be the id of an earlier transaction.")
+    return int(age)

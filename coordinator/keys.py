@@ -1,0 +1,77 @@
+"""The key-value store as the table `kv`: its keys, ranges and numbers."""
+
+from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation, Overflow
+from typing import Any
+
+from msgspec import Raw
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.transaction import PENDING
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
+from quorlite.protocol.items import Item, Row, Span
+from quorlite.protocol.operations import Add, Range
+
+# Stands in encoded results for the version of the commit to come. JSON never holds this byte.
+PENDING_MARK = b"\0"
+# What the field names and the version add to an encoded entry.
+ENTRY_BYTES = 48
+EXACT_DIGITS = 1000
+_EXACT = Context(prec=EXACT_DIGITS, traps=[Inexact, InvalidOperation, Overflow])
+
+
+def item_of(cluster: Cluster, key: str) -> Item:
+    return cluster.placement.catalog.item(KV, _encoded(cluster, key))
+
+
+def span_of(cluster: Cluster, keys: Range) -> Span:
+    prefix = _encoded(cluster, keys.prefix or "")
+    # UTF-8 never contains 0xFF, so this is above every key with the prefix and below the rest.
+    span = Span(KV.id, prefix, prefix + b"\xff" if prefix else None)
+    end = _encoded(cluster, keys.end) if keys.end else None
+    return span.within(_encoded(cluster, keys.start or ""), end)
+
+
+def _encoded(cluster: Cluster, key: str) -> bytes:
+    encoded = key.encode()
+    if len(encoded) > cluster.limits.key_bytes:
+        raise TooLarge(
+            f"A key may have {cluster.limits.key_bytes:,} bytes (key_bytes), "
+            f"and {key[:40]!r}... has {len(encoded):,}."
+        )
+    return encoded
+
+
+def entry(key: str, row: Row) -> dict[str, Any]:
+    if row.values is None:
+        return {"key": key, "value": None, "version": 0}
+    version = Raw(PENDING_MARK) if row.version == PENDING else row.version
+    return {"key": key, "value": Raw(row.values[1]), "version": version}
+
+
+def number_in(text: str | Raw, what: str) -> Decimal:
+    text = text if isinstance(text, str) else bytes(text).decode()
+    if text[0] not in "-0123456789":
+        raise BadRequest(f"`add` needs numbers, and {what} is {text[:40]}.")
+    try:
+        return _EXACT.create_decimal(text)
+    except DecimalException:
+        raise BadRequest(f"`add` is exact to {EXACT_DIGITS} digits; {what} needs more.") from None
+
+
+def added(op: Add, row: Row) -> str:
+    """The JSON text of the sum. It is a whole number only if both terms were written as such."""
+    before = "0" if row.values is None else row.values[1]
+    try:
+        total = _EXACT.add(number_in(before, f"the value of {op.key!r}"), number_in(op.by, "`by`"))
+    except DecimalException:
+        raise BadRequest(
+            f"`add` is exact to {EXACT_DIGITS} digits; the sum for {op.key!r} needs more."
+        ) from None
+    if op.min is not None and total < (low := number_in(op.min, "`min`")):
+        raise CheckFailed(f"{op.key!r} would be {total}, below its min of {low}.")
+    if op.max is not None and total > (high := number_in(op.max, "`max`")):
+        raise CheckFailed(f"{op.key!r} would be {total}, above its max of {high}.")
+    text = str(total)
+    whole_terms = before.lstrip("-").isdigit() and bytes(op.by).lstrip(b"-").isdigit()
+    return text + ".0" if text.lstrip("-").isdigit() and not whole_terms else text

@@ -1,0 +1,160 @@
+"""Taking a transaction's locks. It holds one once a majority of the replicas has granted it.
+
+All replicas are asked at once, without waiting. If that gives no majority, the partial grants go
+back and the transaction queues at one replica after another, in a fixed order. Two transactions
+thus never sit on half of a key's replicas each, and a waiter waits in only one place.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol import limits
+from quorlite.protocol.errors import Conflict, Deadlock, TransactionExpired
+from quorlite.protocol.items import Row, Span
+from quorlite.protocol.messages import (
+    Claim,
+    Granted,
+    HandBack,
+    HeldSpan,
+    Lock,
+    LockKeys,
+    LockSpan,
+    Reason,
+    Release,
+    TxnId,
+)
+from quorlite.replication.placement import Group, covers, has_majority, majority, nodes_of
+
+
+class Locker:
+    def __init__(self, cluster: Cluster, txn: TxnId, age: int) -> None:
+        self._cluster = cluster
+        self._peers = cluster.peers
+        self._txn = txn
+        self._age = age
+        self._numbers = count(1)
+        self._asked: dict[str, None] = {}
+        self._released = False
+
+    def release(self) -> None:
+        """Free whatever is not prepared, and end any wait."""
+        self._released = True
+        if self._asked:
+            self._peers.tell(self._asked, Release(self._txn))
+            self._asked = {}
+
+    async def lock_keys(self, claims: Sequence[Claim]) -> list[Row]:
+        """Lock a leading run of the claims, at least one, and give their newest rows."""
+        claims = claims[: limits.SLICE_ROWS]
+        grants = await self._try_keys(claims) or [await self._queue_for_key(claims[0])]
+        newest = self._cluster.reads.newest
+        return [newest(claim.item, rows) for claim, rows in zip(claims, grants, strict=False)]
+
+    async def lock_span(self, span: Span, exclusive: bool) -> HeldSpan:
+        groups = self._cluster.placement.groups
+        nodes = nodes_of(groups)
+
+        def request(number: int, wait: bool) -> Lock:
+            return LockSpan(self._txn, self._age, number, wait, span, exclusive)
+
+        number = self._next_request(nodes)
+        # Wait for all, not just a majority: only replicas that granted it can vouch for a
+        # range at prepare, and a bare majority would not survive the loss of one.
+        result = await self._peers.poll(
+            dict.fromkeys(nodes, request(number, False)), groups, settled=lambda answers: False
+        )
+        grants = {node: granted for node, granted in result.answers.items() if granted.rows}
+        if not covers(groups, grants):
+            self._peers.tell(nodes, HandBack(self._txn, number, 0))
+            grants = await self._queue(nodes, groups, request, "a range of keys")
+        return HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
+
+    def _next_request(self, nodes: Collection[str]) -> int:
+        if self._released:
+            raise TransactionExpired("The transaction was rolled back while it waited for a lock.")
+        self._asked.update(dict.fromkeys(nodes))
+        return next(self._numbers)
+
+    async def _try_keys(self, claims: Sequence[Claim]) -> list[dict[str, Row]]:
+        groups = [self._cluster.placement.group_of[claim.item.shard] for claim in claims]
+        places: dict[str, list[int]] = {}
+        for place, group in enumerate(groups):
+            for node in group:
+                places.setdefault(node, []).append(place)
+        distinct = dict.fromkeys(groups)
+
+        def all_granted(answers: dict[str, Granted]) -> bool:
+            whole = [node for node, got in answers.items() if len(got.rows) == len(places[node])]
+            return covers(distinct, whole)
+
+        number = self._next_request(places)
+        requests = {
+            node: LockKeys(self._txn, self._age, number, False, [claims[place] for place in held])
+            for node, held in places.items()
+        }
+        result = await self._peers.poll(requests, distinct, all_granted)
+        grants: list[dict[str, Row]] = [{} for _ in claims]
+        for node, granted in result.answers.items():
+            for place, row in zip(places[node], granted.rows, strict=False):
+                grants[place][node] = row
+        for place, group in enumerate(groups):
+            if len(grants[place]) < majority(group):
+                # Later keys go back too. Holding them while waiting would break the sorted order.
+                for node, held in places.items():
+                    keep = sum(other < place for other in held)
+                    self._peers.tell([node], HandBack(self._txn, number, keep))
+                return grants[:place]
+        return grants
+
+    async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
+        placement = self._cluster.placement
+        grants = await self._queue(
+            placement.catalog.shards[claim.item.shard],
+            [placement.group_of[claim.item.shard]],
+            lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
+            f"the key {claim.item.key.decode(errors='replace')!r}",
+        )
+        return {node: granted.rows[0] for node, granted in grants.items()}
+
+    async def _queue(
+        self,
+        order: Sequence[str],
+        groups: Collection[Group],
+        request: Callable[[int, bool], Lock],
+        what: str,
+    ) -> dict[str, Granted]:
+        deadline = None
+        while True:
+            await self._peers.reach(groups, deadline or self._peers.deadline())
+            grants: dict[str, Granted] = {}
+            numbers: dict[str, int] = {}
+            for node in order:
+                if all(node not in group or has_majority(group, grants) for group in groups):
+                    continue
+                number = numbers[node] = self._next_request([node])
+                answer = await self._peers.ask(node, request(number, True))
+                if isinstance(answer, Granted):
+                    grants[node] = answer
+                elif answer.reason is Reason.DEADLOCK:
+                    raise Deadlock(
+                        f"The transaction was the youngest in a deadlock, waiting for {what}. "
+                        "It is rolled back; run all of it again."
+                    )
+                elif answer.reason is Reason.TIMED_OUT:
+                    raise lock_timeout(what, self._cluster.limits.lock_timeout_seconds)
+                else:
+                    self._peers.tell([node], HandBack(self._txn, number, 0))
+            if covers(groups, grants):
+                return grants
+            for node in grants:
+                self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
+            deadline = deadline or self._peers.deadline()
+            await self._peers.pause(deadline)
+
+
+def lock_timeout(what: str, seconds: float) -> Conflict:
+    return Conflict(
+        f"Another transaction held {what} for over {seconds:g} s (lock_timeout_seconds). "
+        "This one is rolled back; run all of it again."
+    )

@@ -1,0 +1,179 @@
+"""Running a request's operations, in a transaction or on a snapshot."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.coordinator import keys
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import PENDING, Transaction, too_many_rows
+from quorlite.protocol import limits
+from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge, Unsupported
+from quorlite.protocol.items import Change, Item, Row, size_of
+from quorlite.protocol.messages import Claim
+from quorlite.protocol.operations import (
+    Add,
+    Check,
+    Delete,
+    DeleteRange,
+    Get,
+    Operation,
+    Put,
+    Range,
+    Scan,
+)
+
+# Few enough that rows of the largest size cannot exhaust memory before they are counted.
+PREFETCH_KEYS = 64
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Program:
+    """A request's operations, checked against the limits before anything is locked."""
+
+    def __init__(self, cluster: Cluster, ops: Sequence[Operation]) -> None:
+        self.ops = ops
+        self.writes = self.locks_exclusively = False
+        # Whether it is likely to succeed with every key that it reads taken for absent.
+        self.blind = True
+        self._cluster = cluster
+        self._items: list[Item | None] = []
+        self._claims: dict[Item, Claim] = {}
+        self._result_bytes = 0
+        for op in ops:
+            self._add(op)
+        if len(self._claims) > cluster.limits.transaction_rows:
+            raise too_many_rows(cluster.limits.transaction_rows)
+
+    def claims(self) -> list[Claim]:
+        """The key locks that it needs, sorted: programs that follow one order cannot deadlock."""
+        return [self._claims[item] for item in sorted(self._claims)]
+
+    async def run(self, txn: Transaction | Snapshot) -> bytes:
+        """The results, as a JSON list."""
+        if isinstance(txn, Transaction):
+            await txn.lock(self.claims())
+        self._result_bytes = 0
+        results = []
+        for place, (op, item) in enumerate(zip(self.ops, self._items, strict=True)):
+            if isinstance(txn, Snapshot) and place % PREFETCH_KEYS == 0:
+                await txn.prefetch([i for i in self._items[place : place + PREFETCH_KEYS] if i])
+            if place % limits.SLICE_ROWS == limits.SLICE_ROWS - 1:
+                await asyncio.sleep(0)
+            if isinstance(op, Range):
+                results.append(await self._run_on_range(txn, op))
+            else:
+                assert item
+                results.append(await self._run_on_key(txn, op, item))
+        return _encode(results)
+
+    def _add(self, op: Operation) -> None:
+        writes = not isinstance(op, (Get, Check, Scan))
+        exclusive = writes or (isinstance(op, Get) and op.for_update)
+        self.writes |= writes
+        self.locks_exclusively |= exclusive
+        self.blind &= isinstance(op, Put) or (isinstance(op, Check) and op.version == 0)
+        if isinstance(op, Range):
+            keys.span_of(self._cluster, op)
+            self._items.append(None)
+            return
+        if isinstance(op, Put):
+            self._check_put(op)
+        elif isinstance(op, Add):
+            for name, number in (("by", op.by), ("min", op.min), ("max", op.max)):
+                if number is not None:
+                    keys.number_in(number, f"`{name}`")
+        item = keys.item_of(self._cluster, op.key)
+        self._items.append(item)
+        first = self._claims.get(item)
+        if first is None:
+            self._claims[item] = Claim(item, exclusive, fetch=not isinstance(op, Put))
+        elif exclusive:
+            self._claims[item] = Claim(item, True, first.fetch)
+
+    def _check_put(self, op: Put) -> None:
+        if op.ttl is not None:
+            raise Unsupported("Expiry (`ttl`) is not supported yet; leave it out.")
+        if len(op.value) > self._cluster.limits.value_bytes:
+            raise TooLarge(
+                f"A value may have {self._cluster.limits.value_bytes:,} bytes (value_bytes), "
+                f"and that of {op.key[:100]!r} has {len(op.value):,}."
+            )
+
+    async def _run_on_key(
+        self, txn: Transaction | Snapshot, op: Get | Put | Delete | Check | Add, item: Item
+    ) -> dict[str, Any]:
+        if isinstance(op, Put):
+            _writable(txn).write(item, (op.key, str(op.value, "utf-8")))
+            return {}
+        row = await txn.read(item)
+        if isinstance(op, Get):
+            return self._entry(op.key, row)
+        if isinstance(op, Check):
+            _check(op, row)
+            return {}
+        if isinstance(op, Add):
+            total = keys.added(op, row)
+            _writable(txn).write(item, (op.key, total))
+            self._count_result(len(total))
+            return {"value": Raw(total)}
+        if row.values is not None:
+            _writable(txn).write(item, None)
+        return {"deleted": row.values is not None}
+
+    async def _run_on_range(self, txn: Transaction | Snapshot, op: Range) -> dict[str, Any]:
+        span = keys.span_of(self._cluster, op)
+        if isinstance(op, DeleteRange):
+            txn, deleted = _writable(txn), 0
+            async for change in _first(op.limit, txn.scan(span, op.reverse, op.limit, True)):
+                txn.write(change.item, None)
+                deleted += 1
+            return {"deleted": deleted}
+        items = []
+        async for change in _first(op.limit, txn.scan(span, op.reverse, op.limit)):
+            items.append(self._entry(change.item.key.decode(), change.row))
+            if len(items) > self._cluster.limits.transaction_rows:
+                raise too_many_rows(self._cluster.limits.transaction_rows)
+        return {"items": items}
+
+    def _entry(self, key: str, row: Row) -> dict[str, Any]:
+        self._count_result(size_of(row.values or (key,)) + keys.ENTRY_BYTES)
+        return keys.entry(key, row)
+
+    def _count_result(self, size: int) -> None:
+        self._result_bytes += size
+        if self._result_bytes > self._cluster.limits.result_bytes:
+            raise TooLarge(
+                f"A request's results may have {self._cluster.limits.result_bytes:,} bytes "
+                "(result_bytes); give the scan a limit, or page through GET /v1/kv."
+            )
+
+
+async def _first(limit: int | None, pages: AsyncIterator[list[Change]]) -> AsyncIterator[Change]:
+    count = 0
+    async for page in pages:
+        for change in page:
+            yield change
+            count += 1
+            if count == limit:
+                return
+
+
+def _writable(txn: Transaction | Snapshot) -> Transaction:
+    if isinstance(txn, Snapshot):
+        raise BadRequest("A read-only transaction cannot write; begin one without read_only.")
+    return txn
+
+
+def _check(op: Check, row: Row) -> None:
+    version = 0 if row.values is None else row.version
+    if version != op.version:
+        states = {0: "is absent", PENDING: "was written earlier in this transaction"}
+        actual = states.get(version, f"has version {version}")
+        wanted = f"to have version {op.version}" if op.version else "to be absent"
+        raise CheckFailed(f"{op.key!r} was expected {wanted}, but it {actual}.")

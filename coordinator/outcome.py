@@ -1,0 +1,75 @@
+"""Ending a transaction, and making its answer repeatable.
+
+An idempotency key is a row of the table `answers`, written by the transaction itself, so the
+two commit together or not at all. A failed check is recorded too. Otherwise a delayed first
+attempt could commit after its repeat had been told that nothing was written.
+"""
+
+from dataclasses import dataclass
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.keys import PENDING_MARK
+from quorlite.coordinator.operations import Program
+from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol.catalog import ANSWERS
+from quorlite.protocol.errors import ERRORS_BY_CODE, BadRequest, CheckFailed, QuorliteError
+from quorlite.protocol.items import Item, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Idempotency:
+    key: str
+    # A digest of the request, to tell a repeat from another use of the same key.
+    request: bytes
+
+    def item(self, cluster: Cluster) -> Item:
+        return cluster.placement.catalog.item(ANSWERS, self.key.encode())
+
+
+@dataclass(slots=True)
+class Outcome:
+    version: int
+    results: bytes
+
+
+def outcome_at(version: int, results: bytes) -> Outcome:
+    return Outcome(version, results.replace(PENDING_MARK, b"%d" % version))
+
+
+def repeat(answer: Row, idempotency: Idempotency) -> Outcome:
+    """Give the recorded answer again, or raise the recorded error."""
+    assert answer.values
+    request, error, body = answer.values
+    if request != idempotency.request:
+        raise BadRequest(
+            f"The Idempotency-Key {idempotency.key!r} was used for a different request; "
+            "give each request a key of its own."
+        )
+    if error:
+        raise ERRORS_BY_CODE[error](body.decode())
+    return outcome_at(answer.version, body)
+
+
+async def confirm_failure(
+    cluster: Cluster, txn: Transaction, failure: QuorliteError, idempotency: Idempotency | None
+) -> None:
+    """An error drawn from reads is reported only if those reads pass prepare's check."""
+    txn.discard_writes()
+    if idempotency:
+        record = (idempotency.request, failure.code, failure.message.encode())
+        txn.write(idempotency.item(cluster), record)
+    await txn.commit()
+
+
+async def run_and_commit(
+    cluster: Cluster, txn: Transaction, program: Program, idempotency: Idempotency | None
+) -> Outcome:
+    """The transaction must have read the idempotency key as absent, or supposed it so."""
+    try:
+        results = await program.run(txn)
+    except (CheckFailed, BadRequest) as failure:
+        await confirm_failure(cluster, txn, failure, idempotency)
+        raise
+    if idempotency:
+        txn.write(idempotency.item(cluster), (idempotency.request, None, results))
+    return outcome_at(await txn.commit(), results)

@@ -1,0 +1,29 @@
+"""A read-only transaction: the database as of one version, read without locks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol.items import Change, Item, Row, Span
+
+
+class Snapshot:
+    def __init__(self, cluster: Cluster, version: int) -> None:
+        self.version = version
+        self._reads = cluster.reads
+        self._fetched: dict[Item, Row] = {}
+
+    @classmethod
+    async def take(cls, cluster: Cluster) -> "Snapshot":
+        return cls(cluster, await cluster.council.snapshot())
+
+    async def prefetch(self, items: Sequence[Item]) -> None:
+        """Read these together, in place of the last lot, so that `read` needs no round each."""
+        rows = await asyncio.gather(*[self._reads.item(item, self.version) for item in items])
+        self._fetched = dict(zip(items, rows, strict=True))
+
+    async def read(self, item: Item) -> Row:
+        return self._fetched.get(item) or await self._reads.item(item, self.version)
+
+    def scan(self, span: Span, reverse: bool, wanted: int | None) -> AsyncIterator[list[Change]]:
+        return self._reads.span(span, reverse, wanted, self.version)

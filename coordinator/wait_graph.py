@@ -1,0 +1,43 @@
+"""Finding the victims in a wait-for graph."""
+
+from collections.abc import Iterable, Mapping
+
+from quorlite.protocol.messages import TxnId, Wait
+
+
+def find_cycle(edges: Mapping[TxnId, Iterable[TxnId]]) -> list[TxnId]:
+    """Some cycle, or nothing. The same graph gives the same cycle on every node."""
+    finished: set[TxnId] = set()
+    for root in sorted(edges):
+        # The current path, each step with the edges that it has yet to try.
+        path = {root: iter(sorted(edges[root]))}
+        while path:
+            txn = next(reversed(path))
+            blocker = next(path[txn], None)
+            if blocker is None:
+                finished.add(txn)
+                del path[txn]
+            elif blocker in path:
+                steps = list(path)
+                return steps[steps.index(blocker) :]
+            elif blocker in edges and blocker not in finished:
+                path[blocker] = iter(sorted(edges[blocker]))
+    return []
+
+
+def choose_victims(waits: Iterable[Wait]) -> list[Wait]:
+    """The youngest of each cycle, until none is left."""
+    waiting = {wait.txn: wait for wait in waits}
+    victims = []
+    # Cycles of holders go first. One that merely stands in a queue between two deadlocked
+    # transactions is in a cycle too, but aborting it would free nobody.
+    for with_queues in (False, True):
+        edges = {
+            txn: wait.holders + wait.ahead if with_queues else wait.holders
+            for txn, wait in waiting.items()
+        }
+        while cycle := find_cycle(edges):
+            youngest = max(cycle, key=lambda txn: (waiting[txn].age, txn))
+            victims.append(waiting.pop(youngest))
+            del edges[youngest]
+    return victims

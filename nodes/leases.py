@@ -1,0 +1,213 @@
+"""Locks that transactions hold at this replica before they prepare.
+
+They last only while the coordinator's session does. Dropping one is always safe, since prepare
+checks every read again and refuses a range that was read under another lease.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from quorlite.nodes.locks import LockTable, Target, Waiter
+from quorlite.nodes.store import Store
+from quorlite.protocol import limits
+from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
+from quorlite.protocol.items import ABSENT, Row, size_of
+from quorlite.protocol.messages import (
+    BreakWait,
+    Claim,
+    CommitId,
+    Granted,
+    HandBack,
+    LeaseId,
+    ListWaits,
+    Lock,
+    LockKeys,
+    LockSpan,
+    Reason,
+    Refusal,
+    Release,
+    TxnId,
+    Wait,
+    Waits,
+)
+from quorlite.protocol.supervisor import Supervisor
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """The owner of one transaction's locks here."""
+
+    id: LeaseId
+    txn: TxnId
+    session: Session | None
+    # Set at prepare. From then on only that commit's decision frees the locks.
+    commit: CommitId | None = None
+    # The latest lock request, and the lock table's mark before each of its claims.
+    number: int = 0
+    marks: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Waiting:
+    request: Lock
+    call: Call
+    waiter: Waiter[Lease]
+    since: float
+    timeout: asyncio.TimerHandle
+
+
+class Leases:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        dispatcher: Dispatcher,
+        store: Store,
+        boot: int,
+        lock_timeout_seconds: float,
+    ) -> None:
+        self.locks: LockTable[Lease] = LockTable()
+        # Called when a wait starts. Whoever reports waits to the council sets it.
+        self.on_wait: Callable[[], None] = lambda: None
+        self._supervisor = supervisor
+        self._store = store
+        self._boot = boot
+        self._lock_timeout_seconds = lock_timeout_seconds
+        self._counter = count(1)
+        self._leases: dict[TxnId, Lease] = {}
+        self._waiting: dict[TxnId, _Waiting] = {}
+        dispatcher.handle(LockKeys, self._lock_keys)
+        dispatcher.handle(LockSpan, self._lock_span)
+        dispatcher.handle(HandBack, self._hand_back)
+        dispatcher.handle(Release, lambda notice, _: self.drop(notice.txn))
+        dispatcher.handle(BreakWait, self._break_wait)
+        dispatcher.handle(ListWaits, lambda _, call: call.reply(Waits(self.waits())))
+        dispatcher.on_session_lost.append(self._session_lost)
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
+
+    def find(self, txn: TxnId) -> Lease:
+        """The transaction's lease, or a new one that holds nothing and is not kept."""
+        return self._leases.get(txn) or Lease((self._boot, next(self._counter)), txn, None)
+
+    def hand_over(self, txn: TxnId, commit: CommitId) -> Lease:
+        """Give a transaction's locks to a commit. A second attempt gets a lease of its own."""
+        self._stop_waiting(txn, Reason.BUSY)
+        lease = self.find(txn)
+        self._leases.pop(txn, None)
+        lease.commit = commit
+        return lease
+
+    def drop(self, txn: TxnId) -> None:
+        self._stop_waiting(txn, Reason.UNREACHABLE)
+        if lease := self._leases.pop(txn, None):
+            self.locks.release(lease)
+
+    def waits(self) -> list[Wait]:
+        """This node's edges of the wait-for graph, leaving out the waits that just began."""
+        cutoff = self._supervisor.loop.time() - limits.WAIT_REPORT_SECONDS / 2
+        waits = []
+        for txn, waiting in self._waiting.items():
+            if waiting.since <= cutoff:
+                waiter = waiting.waiter
+                holders = self.locks.holders_against(waiter.target, waiter.exclusive)
+                waits.append(
+                    Wait(
+                        txn,
+                        waiting.request.age,
+                        waiting.request.number,
+                        # A prepared holder waits for nothing, so it is in no cycle.
+                        tuple(h.txn for h in holders if h.txn != txn and h.commit is None),
+                        tuple(lease.txn for lease in self.locks.ahead_of(waiter)),
+                    )
+                )
+        return waits
+
+    def turn_waiters_away(self) -> None:
+        """Send them to another replica: here, nobody would see their deadlocks."""
+        # Last in line first, so that nobody is granted a lock by another's leaving.
+        for txn in reversed(list(self._waiting)):
+            self._stop_waiting(txn, UNREACHABLE.reason)
+
+    def _begin(self, request: Lock, call: Call) -> Lease:
+        self._stop_waiting(request.txn, Reason.BUSY)
+        lease = self._leases[request.txn] = self.find(request.txn)
+        lease.session = lease.session or call.session
+        lease.number, lease.marks = request.number, [self.locks.mark(lease)]
+        return lease
+
+    def _lock_keys(self, request: LockKeys, call: Call) -> None:
+        lease = self._begin(request, call)
+        rows, size = [], 0
+        for claim in request.claims:
+            if size > limits.SLICE_BYTES or not self.locks.take(lease, claim.item, claim.exclusive):
+                break
+            lease.marks.append(self.locks.mark(lease))
+            rows.append(self._fetch(claim))
+            size += size_of(rows[-1].values)
+        if rows or not request.wait:
+            call.reply(Granted(lease.id, rows))
+        else:
+            first = request.claims[0]
+            self._wait(lease, request, call, first.item, first.exclusive, first)
+
+    def _lock_span(self, request: LockSpan, call: Call) -> None:
+        lease = self._begin(request, call)
+        if self.locks.take(lease, request.span, request.exclusive):
+            call.reply(Granted(lease.id, [ABSENT]))
+        elif request.wait:
+            self._wait(lease, request, call, request.span, request.exclusive, None)
+        else:
+            call.reply(Granted(lease.id, []))
+
+    def _fetch(self, claim: Claim | None) -> Row:
+        return self._store.read(claim.item) if claim and claim.fetch else ABSENT
+
+    def _wait(
+        self,
+        lease: Lease,
+        request: Lock,
+        call: Call,
+        target: Target,
+        exclusive: bool,
+        claim: Claim | None,
+    ) -> None:
+        def granted() -> None:
+            self._waiting.pop(lease.txn).timeout.cancel()
+            call.reply(Granted(lease.id, [self._fetch(claim)]))
+
+        self._waiting[lease.txn] = _Waiting(
+            request,
+            call,
+            self.locks.enqueue(lease, target, exclusive, granted),
+            self._supervisor.loop.time(),
+            self._supervisor.later(
+                self._lock_timeout_seconds, self._stop_waiting, lease.txn, Reason.TIMED_OUT
+            ),
+        )
+        self.on_wait()
+
+    def _stop_waiting(self, txn: TxnId, reason: Reason) -> None:
+        if waiting := self._waiting.pop(txn, None):
+            waiting.timeout.cancel()
+            self.locks.cancel(waiting.waiter)
+            waiting.call.reply(Refusal(reason))
+
+    def _hand_back(self, notice: HandBack, _: Call) -> None:
+        lease = self._leases.get(notice.txn)
+        if lease and lease.number == notice.number:
+            self._stop_waiting(notice.txn, Reason.BUSY)
+            if notice.keep < len(lease.marks):
+                self.locks.release(lease, lease.marks[notice.keep])
+
+    def _break_wait(self, notice: BreakWait, _: Call) -> None:
+        waiting = self._waiting.get(notice.txn)
+        if waiting and waiting.request.number == notice.number:
+            self._stop_waiting(notice.txn, Reason.DEADLOCK)
+
+    def _session_lost(self, session: Session) -> None:
+        for txn in [txn for txn, lease in self._leases.items() if lease.session is session]:
+            self.drop(txn)

@@ -1,0 +1,227 @@
+"""The lock table: shared and exclusive locks on keys and spans, with fair queues.
+
+A request is granted when it conflicts with no holder and with no earlier waiter. The one
+exception is a waiter that the requester itself blocks: queueing behind it would be a deadlock
+of our own making, so upgrades go first. Every key lock leaves an intention on its table, so a
+span (a whole table is one too) looks only at the owners that could conflict with it.
+
+This is plain synchronous code. Leases, timeouts and deadlocks are handled elsewhere.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Generic, TypeVar
+
+from quorlite.protocol.items import Item, Span
+
+Owner = TypeVar("Owner")
+Target = Item | Span
+
+
+def overlap(one: Target, other: Target) -> bool:
+    if one.table != other.table:
+        return False
+    if isinstance(one, Span):
+        return one.overlaps(other) if isinstance(other, Span) else one.contains(other.key)
+    return other.contains(one.key) if isinstance(other, Span) else one == other
+
+
+@dataclass(eq=False, slots=True)
+class Waiter(Generic[Owner]):
+    owner: Owner
+    target: Target
+    exclusive: bool
+    ticket: int
+    on_grant: Callable[[], None]
+
+
+class _TableLocks(Generic[Owner]):
+    def __init__(self) -> None:
+        # True stands for exclusive throughout: here, for "intends exclusive".
+        self.intentions: dict[Owner, bool] = {}
+        self.keys: dict[Item, dict[Owner, bool]] = {}
+        self.spans: dict[Owner, dict[Span, bool]] = {}
+        self.key_queues: dict[Item, list[Waiter[Owner]]] = {}
+        self.span_queue: list[Waiter[Owner]] = []
+
+    def waiters_on(self, target: Target) -> list[Waiter[Owner]]:
+        if isinstance(target, Span):
+            queues = (queue for item, queue in self.key_queues.items() if overlap(item, target))
+            waiters = [waiter for queue in queues for waiter in queue]
+        else:
+            waiters = list(self.key_queues.get(target, ()))
+        waiters += (waiter for waiter in self.span_queue if overlap(waiter.target, target))
+        waiters.sort(key=lambda waiter: waiter.ticket)
+        return waiters
+
+
+class LockTable(Generic[Owner]):
+    """An owner waits for at most one lock at a time, and takes no other meanwhile."""
+
+    def __init__(self) -> None:
+        self._tables: defaultdict[int, _TableLocks[Owner]] = defaultdict(_TableLocks)
+        # Each owner's grants in order: the target, the mode, and whether it was an upgrade.
+        self._grants: dict[Owner, list[tuple[Target, bool, bool]]] = {}
+        self._tickets = count()
+
+    def __bool__(self) -> bool:
+        return bool(self._grants)
+
+    def available(self, owner: Owner, target: Target, exclusive: bool) -> bool:
+        table = self._tables[target.table]
+        queued = table.key_queues or table.span_queue
+        if isinstance(target, Item) and not (queued or table.spans or target in table.keys):
+            return True
+        return self._holds(owner, target, exclusive) or not self._blocked(owner, target, exclusive)
+
+    def take(self, owner: Owner, target: Target, exclusive: bool) -> bool:
+        """Take the lock if that needs no waiting."""
+        granted = self.available(owner, target, exclusive)
+        if granted:
+            self.grant(owner, target, exclusive)
+        return granted
+
+    def grant(self, owner: Owner, target: Target, exclusive: bool) -> None:
+        """Record a lock that is known to be available."""
+        table = self._tables[target.table]
+        if isinstance(target, Item):
+            holders = table.keys.setdefault(target, {})
+            before = holders.get(owner)
+            holders[owner] = exclusive or bool(before)
+            table.intentions[owner] = exclusive or table.intentions.get(owner, False)
+        else:
+            spans = table.spans.setdefault(owner, {})
+            before = spans.get(target)
+            spans[target] = exclusive or bool(before)
+        if before is None or (exclusive and not before):
+            self._grants.setdefault(owner, []).append((target, exclusive, before is not None))
+
+    def enqueue(
+        self, owner: Owner, target: Target, exclusive: bool, on_grant: Callable[[], None]
+    ) -> Waiter[Owner]:
+        """Wait for a lock that `take` has just refused."""
+        waiter = Waiter(owner, target, exclusive, next(self._tickets), on_grant)
+        table = self._tables[target.table]
+        if isinstance(target, Item):
+            table.key_queues.setdefault(target, []).append(waiter)
+        else:
+            table.span_queue.append(waiter)
+        return waiter
+
+    def cancel(self, waiter: Waiter[Owner]) -> None:
+        self._dequeue(waiter)
+        self._wake([waiter.target])
+
+    def mark(self, owner: Owner) -> int:
+        """A point that `release` can go back to."""
+        return len(self._grants.get(owner, ()))
+
+    def release(self, owner: Owner, mark: int = 0) -> None:
+        """Undo the owner's grants since `mark`; by default, all of them."""
+        grants = self._grants.get(owner, [])
+        undone = grants[mark:]
+        del grants[mark:]
+        for target, _, upgraded in reversed(undone):
+            table = self._tables[target.table]
+            if isinstance(target, Item):
+                if upgraded:
+                    table.keys[target][owner] = False
+                elif len(table.keys[target]) == 1:
+                    del table.keys[target]
+                else:
+                    del table.keys[target][owner]
+            elif upgraded:
+                table.spans[owner][target] = False
+            elif len(table.spans[owner]) == 1:
+                del table.spans[owner]
+            else:
+                del table.spans[owner][target]
+        if not grants:
+            self._grants.pop(owner, None)
+            for table in self._tables.values():
+                table.intentions.pop(owner, None)
+        self._wake([target for target, _, _ in undone])
+
+    def holders_against(self, target: Target, exclusive: bool) -> Iterator[Owner]:
+        """The owners whose locks conflict with this one. An owner may come twice."""
+        table = self._tables[target.table]
+        if isinstance(target, Item):
+            for owner, mode in table.keys.get(target, {}).items():
+                if exclusive or mode:
+                    yield owner
+            suspects = list(table.spans)
+        else:
+            intending = (owner for owner, mode in table.intentions.items() if exclusive or mode)
+            suspects = [*intending, *table.spans]
+        yield from (owner for owner in suspects if self._stands_against(owner, target, exclusive))
+
+    def ahead_of(self, waiter: Waiter[Owner]) -> list[Owner]:
+        """The earlier waiters that this one must let go first, nearest first."""
+        owners = []
+        for earlier in self._earlier(waiter.owner, waiter.target, waiter.exclusive, waiter.ticket):
+            owners.append(earlier.owner)
+            # That one waits for all before it in turn. Listing them would be quadratic.
+            if earlier.exclusive and earlier.target == waiter.target:
+                break
+        return owners
+
+    def _holds(self, owner: Owner, target: Target, exclusive: bool) -> bool:
+        table = self._tables[target.table]
+        if isinstance(target, Item):
+            mode = table.keys.get(target, {}).get(owner)
+        else:
+            mode = table.spans.get(owner, {}).get(target)
+        return mode is not None and (mode or not exclusive)
+
+    def _stands_against(self, owner: Owner, target: Target, exclusive: bool) -> bool:
+        if isinstance(target, Span):
+            grants = self._grants.get(owner, ())
+            return any((exclusive or mode) and overlap(held, target) for held, mode, _ in grants)
+        spans = self._tables[target.table].spans.get(owner, {})
+        return self._holds(owner, target, not exclusive) or any(
+            (exclusive or mode) and span.contains(target.key) for span, mode in spans.items()
+        )
+
+    def _earlier(
+        self, owner: Owner, target: Target, exclusive: bool, ticket: int | None
+    ) -> Iterator[Waiter[Owner]]:
+        for waiter in reversed(self._tables[target.table].waiters_on(target)):
+            if (
+                (ticket is None or waiter.ticket < ticket)
+                and (exclusive or waiter.exclusive)
+                and not self._stands_against(owner, waiter.target, waiter.exclusive)
+            ):
+                yield waiter
+
+    def _blocked(
+        self, owner: Owner, target: Target, exclusive: bool, ticket: int | None = None
+    ) -> bool:
+        return any(holder != owner for holder in self.holders_against(target, exclusive)) or any(
+            self._earlier(owner, target, exclusive, ticket)
+        )
+
+    def _dequeue(self, waiter: Waiter[Owner]) -> None:
+        table = self._tables[waiter.target.table]
+        if isinstance(waiter.target, Item):
+            table.key_queues[waiter.target].remove(waiter)
+            if not table.key_queues[waiter.target]:
+                del table.key_queues[waiter.target]
+        else:
+            table.span_queue.remove(waiter)
+
+    def _wake(self, freed: list[Target]) -> None:
+        candidates: dict[int, Waiter[Owner]] = {}
+        for target in freed:
+            table = self._tables[target.table]
+            if table.key_queues or table.span_queue:
+                candidates.update((waiter.ticket, waiter) for waiter in table.waiters_on(target))
+        granted = []
+        for ticket, waiter in sorted(candidates.items()):
+            if not self._blocked(waiter.owner, waiter.target, waiter.exclusive, ticket):
+                self._dequeue(waiter)
+                self.grant(waiter.owner, waiter.target, waiter.exclusive)
+                granted.append(waiter)
+        for waiter in granted:
+            waiter.on_grant()

@@ -1,0 +1,147 @@
+"""A replica's answers to lock-free reads and to anti-entropy.
+
+A read first waits out the writes that were prepared on its data when it came: one of them may
+already be committed. It does not wait for later ones, and no writer ever waits for it.
+"""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+from xxhash import xxh3_128_digest
+
+from quorlite.nodes.participant import Participant, Prepared
+from quorlite.nodes.store import Store
+from quorlite.protocol import limits
+from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.items import Change, Item, Row, size_of
+from quorlite.protocol.messages import (
+    CompareLog,
+    Fetch,
+    Fetched,
+    LogEntry,
+    LogPage,
+    Message,
+    Page,
+    ReadItems,
+    ReadSpan,
+    ReadStale,
+    Reason,
+    Refusal,
+    Repair,
+    Rows,
+)
+from quorlite.protocol.supervisor import Supervisor
+
+
+def digest_of(entries: list[LogEntry]) -> bytes:
+    return xxh3_128_digest(msgspec.msgpack.encode(entries))
+
+
+class Reader:
+    def __init__(
+        self, supervisor: Supervisor, dispatcher: Dispatcher, store: Store, participant: Participant
+    ) -> None:
+        self._supervisor = supervisor
+        self._store = store
+        self._participant = participant
+        dispatcher.handle(ReadItems, self._read_items)
+        dispatcher.handle(ReadSpan, self._read_span)
+        dispatcher.handle(ReadStale, lambda ask, call: call.reply(Rows([store.read(ask.item)])))
+        dispatcher.handle(Repair, lambda notice, _: store.write(notice.changes))
+        dispatcher.handle(CompareLog, self._compare_log)
+        dispatcher.handle(Fetch, self._fetch)
+
+    def _wait_out(
+        self, commits: Iterable[Prepared], call: Call, answer: Callable[[], Message]
+    ) -> None:
+        unsettled = dict.fromkeys(commits)
+        if not unsettled:
+            call.reply(answer())
+            return
+        remaining = len(unsettled)
+
+        def settled() -> None:
+            nonlocal remaining
+            remaining -= 1
+            if not remaining:
+                timer.cancel()
+                call.reply(answer())
+
+        def give_up() -> None:
+            for prepared in unsettled:
+                del prepared.on_settled[settled]
+            call.reply(Refusal(Reason.BUSY))
+
+        timer = self._supervisor.later(limits.WAIT_OUT_SECONDS, give_up)
+        for prepared in unsettled:
+            prepared.on_settled[settled] = None
+
+    def _read_items(self, request: ReadItems, call: Call) -> None:
+        writers_of = self._participant.writers_of
+        if request.wait:
+            writers = [prepared for item in request.items for prepared in writers_of(item)]
+            self._wait_out(writers, call, lambda: self._rows(request, ()))
+        elif self._participant.prepared:
+            # One key in doubt must not hold up the others that share its batch.
+            call.reply(self._rows(request, {item for item in request.items if writers_of(item)}))
+        else:
+            call.reply(self._rows(request, ()))
+
+    def _rows(self, request: ReadItems, skipped: set[Item] | tuple[()]) -> Message:
+        at, store = request.at, self._store
+        if at is not None and any(at < store.horizon[item.shard] for item in request.items):
+            return Refusal(Reason.TOO_OLD)
+        rows: list[Row | None] = []
+        size = 0
+        for item in request.items:
+            if size > limits.SLICE_BYTES or (skipped and item in skipped):
+                rows.append(None)
+            else:
+                rows.append(row := store.read(item, at))
+                size += size_of(row.values)
+        return Rows(rows)
+
+    def _read_span(self, request: ReadSpan, call: Call) -> None:
+        # The latest state is read only under a range lock, which has kept writers out.
+        writers = [] if request.at is None else self._participant.writers_of(request.span)
+        self._wait_out(writers, call, lambda: self._page(request))
+
+    def _page(self, request: ReadSpan) -> Message:
+        if request.at is not None and request.at < max(self._store.horizon):
+            return Refusal(Reason.TOO_OLD)
+        changes: list[Change] = []
+        size, last = 0, None
+        rows = self._store.tables[request.span.table].scan(
+            request.span, request.reverse, request.at
+        )
+        for examined, change in enumerate(rows):
+            if (examined >= request.limit or size > limits.SLICE_BYTES) and change.item.key != last:
+                return Page(changes, last)
+            last = change.item.key
+            if change.row.version:
+                changes.append(change)
+                size += len(last) + size_of(change.row.values)
+        return Page(changes, None)
+
+    def _compare_log(self, request: CompareLog, call: Call) -> None:
+        def compare() -> Message:
+            entries = self._store.log_page(request.shards, request.after, request.through)
+            horizon = max(self._store.horizon[shard] for shard in request.shards)
+            return LogPage(None if digest_of(entries) == request.digest else entries, horizon)
+
+        self._wait_out(self._participant.prepared.values(), call, compare)
+
+    def _fetch(self, request: Fetch, call: Call) -> None:
+        changes = []
+        size = covered = horizon = 0
+        for version, table, key, shard in request.entries:
+            if size > limits.SLICE_BYTES:
+                break
+            covered += 1
+            horizon = max(horizon, self._store.horizon[shard])
+            item = Item(table, key, shard)
+            row = self._store.read(item, version)
+            if row.version == version:
+                changes.append(Change(item, row))
+                size += size_of(row.values)
+        call.reply(Fetched(changes, covered, horizon))

@@ -1,0 +1,109 @@
+"""The SQL behind one table: its current rows, and the history of overwritten versions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quorlite.nodes.database import Database
+from quorlite.protocol.catalog import Table
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
+
+ITEM = "key = ?1 AND shard = ?2"
+
+
+def _row(stored: tuple[Any, ...] | None) -> Row:
+    return Row(stored[0], stored[2:] if stored[1] else None) if stored else ABSENT
+
+
+class StoredTable:
+    """Columns are stored by position, so a user's names cannot collide with ours."""
+
+    def __init__(self, database: Database, table: Table) -> None:
+        self._database = database
+        self._id = table.id
+        self._blank = (None,) * len(table.columns)
+        rows, history = self._rows, self._history = f"rows_{table.id}", f"history_{table.id}"
+        typed = ", ".join(f"c{place} {column.type}" for place, column in enumerate(table.columns))
+        for name, identity in ((rows, "key, shard"), (history, "key, shard, version")):
+            database.execute(
+                f"CREATE TABLE IF NOT EXISTS {name} (key BLOB NOT NULL, shard INTEGER NOT NULL, "
+                f"version INTEGER NOT NULL, live INTEGER NOT NULL, {typed}, UNIQUE ({identity}))"
+            )
+
+        changing = ["version", "live", *(f"c{place}" for place in range(len(table.columns)))]
+        self._fields = ", ".join(changing)
+        slots = ", ".join(f"?{place + 1}" for place in range(2 + len(changing)))
+        self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
+        self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
+        self._read_past = (
+            f"SELECT {self._fields} FROM {history} WHERE {ITEM} AND version <= ?3 "
+            "ORDER BY version DESC LIMIT 1"
+        )
+        self._archive = (
+            f"INSERT OR IGNORE INTO {history} SELECT * FROM {rows} WHERE {ITEM} AND version < ?3"
+        )
+        self._overwrite = (
+            f"INSERT INTO {rows} VALUES ({slots}) ON CONFLICT (key, shard) DO UPDATE SET "
+            + ", ".join(f"{field} = excluded.{field}" for field in changing)
+            + " WHERE excluded.version > version"
+        )
+        self._keep_late = (
+            f"INSERT OR IGNORE INTO {history} SELECT {slots} FROM {rows} "
+            f"WHERE {ITEM} AND version > ?3"
+        )
+
+    def head(self, item: Item) -> tuple[int, bool] | None:
+        """The current version and whether it is live, without reading the values."""
+        found = self._database.execute(self._read_head, (item.key, item.shard)).fetchone()
+        return (found[0], bool(found[1])) if found else None
+
+    def read(self, item: Item, at: int | None) -> Row:
+        current = self._database.execute(self._read, (item.key, item.shard)).fetchone()
+        return self._as_of(item, _row(current), at)
+
+    def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
+        """Every item in the span, ABSENT if it was first written after `at`."""
+        bounds = (span.low,) if span.high is None else (span.low, span.high)
+        cursor = self._database.execute(
+            f"SELECT key, shard, {self._fields} FROM {self._rows} WHERE key >= ? "
+            f"{'' if span.high is None else 'AND key < ?'} "
+            f"ORDER BY key {'DESC' if reverse else 'ASC'}",
+            bounds,
+        )
+        try:
+            for stored in cursor:
+                item = Item(self._id, stored[0], stored[1])
+                yield Change(item, self._as_of(item, _row(stored[2:]), at))
+        finally:
+            cursor.close()
+
+    def write(self, changes: list[Change]) -> None:
+        """Thomas's rule: the highest version is current, and every other is history."""
+        names = [(change.item.key, change.item.shard, change.row.version) for change in changes]
+        stored = [
+            (*name, change.row.values is not None, *(change.row.values or self._blank))
+            for name, change in zip(names, changes, strict=True)
+        ]
+        self._database.execute_many(self._archive, names)
+        overwritten = self._database.execute_many(self._overwrite, stored).rowcount
+        # A write below the current version is kept, for a snapshot that falls between the two.
+        # So is one that a later write in this same batch has replaced.
+        if overwritten < len(changes) or len({name[:2] for name in names}) < len(changes):
+            self._database.execute_many(self._keep_late, stored)
+
+    def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
+        """Delete the versions of an item that `below` replaced, and say which they were."""
+        return self._database.execute(
+            f"DELETE FROM {self._history} WHERE {ITEM} AND version < ?3 RETURNING version",
+            (key, shard, below),
+        ).fetchall()
+
+    def drop_row(self, key: bytes, shard: int, version: int, even_live: bool) -> None:
+        self._database.execute(
+            f"DELETE FROM {self._rows} WHERE {ITEM} AND version = ?3 AND (?4 OR NOT live)",
+            (key, shard, version, even_live),
+        )
+
+    def _as_of(self, item: Item, current: Row, at: int | None) -> Row:
+        if at is None or current.version <= at:
+            return current
+        return _row(self._database.execute(self._read_past, (item.key, item.shard, at)).fetchone())

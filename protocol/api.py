@@ -1,0 +1,144 @@
+"""The shapes of the HTTP API. Requests are validated with these, and all of them describe it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from quorlite.protocol.operations import Key, Model, Operation, Range, Version
+
+DEFAULT_PAGE_ITEMS = 1000
+
+
+class Query(Model):
+    """A query string, where numbers and booleans arrive as text."""
+
+    model_config = ConfigDict(strict=False)
+
+
+class GetQuery(Query):
+    consistency: Literal["strict", "stale"] = "strict"
+
+
+class DeleteQuery(Query):
+    if_version: Version | None = None
+
+
+class PutQuery(DeleteQuery):
+    ttl: Annotated[str | None, Field(description="Not supported yet")] = None
+
+
+class LocateQuery(Query):
+    key: Key
+
+
+class ScanQuery(Range, Query):
+    model_config = ConfigDict(strict=False)
+
+    cursor: str | None = None
+
+
+class Operations(Model):
+    ops: list[Operation] = Field(default_factory=list)
+
+
+class Atomic(Model):
+    ops: list[Operation]
+
+
+class Begin(Operations):
+    read_only: bool = False
+    retry_of: Annotated[
+        str | None, Field(description="An earlier attempt's id, whose age this one keeps")
+    ] = None
+
+
+class Empty(Model):
+    pass
+
+
+class Entry(Model):
+    key: str
+    value: Any
+    version: Annotated[
+        int, Field(description="0 if absent; 1 if written by a transaction still open")
+    ]
+
+
+class Written(Model):
+    version: int
+
+
+class Deleted(Written):
+    deleted: bool
+
+
+class ScanPage(Model):
+    items: list[Entry]
+    version: int
+    cursor: str | None
+
+
+class DeleteResult(Model):
+    deleted: bool | int
+
+
+class AddResult(Model):
+    value: int | float
+
+
+class ScanResult(Model):
+    items: list[Entry]
+
+
+class Results(Model):
+    results: list[Entry | DeleteResult | AddResult | ScanResult | Empty]
+
+
+class Committed(Results):
+    version: int
+
+
+class Begun(Results):
+    txn: str
+
+
+class Location(Model):
+    shard: int
+    replicas: list[str]
+
+
+class Health(Model):
+    status: Literal["ok"] = "ok"
+    node: str
+
+
+class NodeStatus(Model):
+    name: str
+    up: Annotated[bool, Field(description="Whether the answering node can get its vote")]
+    http: str
+    shards: Annotated[int, Field(description="How many shards it has a replica of")]
+    council: bool
+    lag_seconds: Annotated[
+        float | None, Field(description="It has every write that is older than this")
+    ]
+    problem: str | None
+
+
+class Status(Model):
+    node: str
+    cluster: str | None
+    replicas: int
+    shards: int
+    can_commit: bool
+    problem: str | None
+    nodes: list[NodeStatus]
+
+
+class ErrorDetail(Model):
+    code: str
+    message: str
+    retryable: bool
+
+
+class Error(Model):
+    error: ErrorDetail

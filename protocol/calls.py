@@ -1,0 +1,126 @@
+"""Requests and answers over a channel: a link at the asking end, a session at the other."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from quorlite.protocol.channel import NOTICE, Channel
+from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
+from quorlite.protocol.supervisor import Supervisor
+
+UNREACHABLE = Refusal(Reason.UNREACHABLE)
+
+Handled = TypeVar("Handled", bound=Message)
+
+
+class Session:
+    """One connection from a coordinator. Leases and prepared commits belong to it."""
+
+    def __init__(self, peer: str) -> None:
+        self.peer = peer
+
+
+class Call:
+    """A received message's origin, and the way to answer it."""
+
+    __slots__ = ("reply", "session")
+
+    def __init__(self, session: Session, reply: Callable[[Message], None]) -> None:
+        self.session = session
+        self.reply = reply
+
+
+class Dispatcher:
+    """Runs each message's handler at once, so that messages take effect in the order sent."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[type[Message], Callable[[Any, Call], None]] = {}
+        self.on_session_lost: list[Callable[[Session], None]] = []
+
+    def handle(self, kind: type[Handled], handler: Callable[[Handled, Call], None]) -> None:
+        self._handlers[kind] = handler
+
+    def dispatch(self, message: Message, call: Call) -> None:
+        if handler := self._handlers.get(type(message)):
+            handler(message, call)
+        else:
+            call.reply(UNREACHABLE)
+
+    def serve(self, channel: Channel, peer: str) -> None:
+        session = Session(peer)
+
+        def receive(number: int, message: Message) -> None:
+            self.dispatch(message, Call(session, lambda answer: channel.send(number, answer)))
+
+        def changed() -> None:
+            if not channel.alive:
+                for callback in self.on_session_lost:
+                    callback(session)
+
+        channel.on_message, channel.on_change = receive, changed
+
+
+class Link(Protocol):
+    @property
+    def up(self) -> bool: ...
+
+    def call(self, request: Request[Answer], done: Callable[[Answer | Refusal], None]) -> None:
+        """`done` is called once, perhaps at once. UNREACHABLE does not mean "not delivered"."""
+
+    def send(self, notice: Message) -> None: ...
+
+
+class RemoteLink:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._channel: Channel | None = None
+        self._pending: dict[int, Callable[[Any], None]] = {}
+        self._calls = NOTICE
+        self.up = False
+
+    def attach(self, channel: Channel) -> None:
+        self._channel = channel
+        channel.on_message, channel.on_change = self._receive, self._changed
+        self._changed()
+
+    def call(self, request: Request[Answer], done: Callable[[Answer | Refusal], None]) -> None:
+        if self._channel is None or not self.up:
+            done(UNREACHABLE)
+            return
+        self._calls += 1
+        self._pending[self._calls] = done
+        self._channel.send(self._calls, request)
+
+    def send(self, notice: Message) -> None:
+        # A silent peer still gets its notices: if it wakes, it must hear what to release.
+        if self._channel:
+            self._channel.send(NOTICE, notice)
+
+    def _receive(self, number: int, answer: Message) -> None:
+        if done := self._pending.pop(number, None):
+            done(answer)
+
+    def _changed(self) -> None:
+        self.up = self._channel is not None and self._channel.alive
+        if not self.up:
+            abandoned, self._pending = self._pending, {}
+            for done in abandoned.values():
+                done(UNREACHABLE)
+        self._on_change()
+
+
+class LocalLink:
+    """A node's link to itself. Messages are not encoded, so nobody may change one once sent."""
+
+    up = True
+
+    def __init__(self, name: str, supervisor: Supervisor, dispatcher: Dispatcher) -> None:
+        self._supervisor = supervisor
+        self._dispatch = dispatcher.dispatch
+        self._session = Session(name)
+        self._unanswered = Call(self._session, lambda answer: None)
+
+    def call(self, request: Request[Answer], done: Callable[[Any], None]) -> None:
+        self._supervisor.soon(self._dispatch, request, Call(self._session, done))
+
+    def send(self, notice: Message) -> None:
+        self._supervisor.soon(self._dispatch, notice, self._unanswered)

@@ -1,0 +1,115 @@
+"""One TCP connection between nodes: length-prefixed MessagePack, one write per loop turn.
+
+Messages arrive in order or the connection ends. Whoever loses a connection cleans up after it,
+so no single message needs to be acknowledged or sent twice.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import msgspec
+
+from quorlite.protocol import limits
+from quorlite.protocol.messages import AnyMessage, Heartbeat, Message
+from quorlite.protocol.supervisor import Supervisor
+
+LENGTH_BYTES = 4
+# The call number of a message that is neither a request nor an answer.
+NOTICE = 0
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self, supervisor: Supervisor, on_message: Callable[[int, Message], None]) -> None:
+        self.on_message = on_message
+        # Called when the peer falls silent, speaks again, or is gone.
+        self.on_change: Callable[[], None] = lambda: None
+        self.max_message_bytes = limits.GREETING_BYTES
+        self.closed = False
+        self._supervisor = supervisor
+        self._transport: asyncio.Transport | None = None
+        self._received = bytearray()
+        self._unsent: list[bytes] = []
+        self._silent_beats = 0
+
+    @property
+    def alive(self) -> bool:
+        return not self.closed and self._silent_beats < limits.SUSPECT_AFTER_HEARTBEATS
+
+    def send(self, number: int, message: Message) -> None:
+        if self.closed:
+            return
+        if not self._unsent:
+            self._supervisor.soon(self._flush)
+        body = _encode((number, message))
+        self._unsent += (len(body).to_bytes(LENGTH_BYTES), body)
+
+    def beat(self) -> None:
+        """Send a heartbeat, and count one more period of the peer's silence."""
+        self._silent_beats += 1
+        if self._silent_beats >= limits.DISCONNECT_AFTER_HEARTBEATS:
+            self.close()
+            return
+        self.send(NOTICE, Heartbeat())
+        if self._silent_beats == limits.SUSPECT_AFTER_HEARTBEATS:
+            self.on_change()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self._transport:
+                self._transport.abort()
+            self._supervisor.run(self.on_change)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self.closed:
+            self._transport.abort()
+        else:
+            self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._supervisor.run(self._receive, data)
+
+    def _receive(self, data: bytes) -> None:
+        was_alive, self._silent_beats = self.alive, 0
+        if not was_alive:
+            self.on_change()
+        received = self._received
+        received += data
+        start = 0
+        while len(received) - start >= LENGTH_BYTES:
+            if self.closed or self._supervisor.stopped:
+                return
+            body = start + LENGTH_BYTES
+            length = int.from_bytes(received[start:body])
+            if length > self.max_message_bytes:
+                self.close()
+                return
+            if len(received) < body + length:
+                break
+            start = body + length
+            try:
+                number, message = _decode(received[body:start])
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                self.close()
+                return
+            if type(message) is not Heartbeat:
+                self.on_message(number, message)
+        del received[:start]
+
+    def _flush(self) -> None:
+        transport = self._transport
+        if transport is None or not self._unsent:
+            return
+        if transport.is_closing() or transport.get_write_buffer_size() > limits.SEND_QUEUE_BYTES:
+            self.close()
+            return
+        transport.write(b"".join(self._unsent))
+        self._unsent.clear()

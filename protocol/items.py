@@ -1,0 +1,77 @@
+"""Items, their rows and ranges of them, as stored and as sent between nodes."""
+
+from typing import Any
+
+from msgspec import Struct
+
+# One SQLite value a column. None in place of the whole tuple is a tombstone, or no row at all.
+Values = tuple[Any, ...]
+
+
+class Record(Struct, array_like=True, frozen=True, gc=False):
+    """Plain data. Fields are encoded by position, so new ones go last and have defaults."""
+
+
+class Item(Record, frozen=True, order=True):
+    """The name of a row. Keys compare as bytes, in the order of the table's primary key."""
+
+    table: int
+    key: bytes
+    shard: int
+
+
+class Row(Record, frozen=True):
+    version: int
+    values: Values | None
+
+
+ABSENT = Row(0, None)
+
+
+class Write(Record, frozen=True):
+    item: Item
+    values: Values | None
+
+
+class Change(Record, frozen=True):
+    """A committed write."""
+
+    item: Item
+    row: Row
+
+
+class Span(Record, frozen=True):
+    """The keys of a table from `low` up to but not including `high`. No `high` means no end."""
+
+    table: int
+    low: bytes = b""
+    high: bytes | None = None
+
+    @property
+    def empty(self) -> bool:
+        return self.high is not None and self.high <= self.low
+
+    def contains(self, key: bytes) -> bool:
+        return self.low <= key and (self.high is None or key < self.high)
+
+    def within(self, low: bytes, high: bytes | None) -> "Span":
+        ends = [end for end in (self.high, high) if end is not None]
+        return Span(self.table, max(self.low, low), min(ends, default=None))
+
+    def overlaps(self, other: "Span") -> bool:
+        return not self.within(other.low, other.high).empty
+
+    def past(self, key: bytes, reverse: bool) -> "Span":
+        """What a scan has left once it has covered `key`."""
+        return self.within(b"", key) if reverse else self.within(key + b"\0", None)
+
+
+def size_of(values: Values | None) -> int:
+    """Roughly the bytes that a row takes. Text beyond ASCII is counted as it is encoded."""
+    size = 0
+    for value in values or ():
+        if isinstance(value, str):
+            size += len(value) if value.isascii() else len(value.encode())
+        else:
+            size += len(value) if isinstance(value, bytes) else 8
+    return size

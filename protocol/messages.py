@@ -1,0 +1,341 @@
+"""Everything that nodes say to each other."""
+
+from enum import Enum
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from quorlite.protocol.catalog import Catalog, Plan
+from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
+
+PEER_PROTOCOL = 1
+
+# Coordinator, its boot number, and a counter. Transactions and commits are counted apart.
+TxnId = tuple[str, int, int]
+CommitId = tuple[str, int, int]
+# A replica's boot number and a counter: one unbroken tenure of a transaction's locks there.
+LeaseId = tuple[int, int]
+# Version, table, key, shard.
+LogEntry = tuple[int, int, bytes, int]
+
+Answer = TypeVar("Answer")
+
+
+class Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Request(Message, Generic[Answer]):
+    """A message that is answered with an `Answer` or a `Refusal`."""
+
+
+class Reason(Enum):
+    UNREACHABLE = "unreachable"
+    BUSY = "busy"
+    DEADLOCK = "deadlock"
+    TIMED_OUT = "timed out"
+    TOO_OLD = "too old"
+    FORGOTTEN = "forgotten"
+    OUTBID = "outbid"
+
+
+class Refusal(Message):
+    reason: Reason
+    ballot: int = 0
+
+
+class Done(Message):
+    pass
+
+
+# Connections
+
+
+class Hello(Message):
+    """The first message in each direction."""
+
+    protocol: int
+    name: str
+    directory: str
+    plan: Plan
+    catalog: Catalog | None
+    voting: bool
+    outdated: bool
+    # The highest version through which each peer has told the sender that it is complete.
+    witnessed: dict[str, int]
+
+
+class Heartbeat(Message):
+    pass
+
+
+# Locks
+
+
+class Claim(Record, frozen=True):
+    item: Item
+    exclusive: bool
+    fetch: bool
+
+
+class Granted(Message):
+    """One row for each of the leading claims that were granted."""
+
+    lease: LeaseId
+    rows: list[Row]
+
+
+class Lock(Request[Granted]):
+    txn: TxnId
+    age: int
+    number: int
+    wait: bool
+
+
+class LockKeys(Lock):
+    """Lock keys in order, as far as they are free. With `wait`, queue for the only one."""
+
+    claims: list[Claim]
+
+
+class LockSpan(Lock):
+    span: Span
+    exclusive: bool
+
+
+class HandBack(Message):
+    """Undo lock request `number`, all but its first `keep` claims."""
+
+    txn: TxnId
+    number: int
+    keep: int
+
+
+class Release(Message):
+    txn: TxnId
+
+
+# Reads. `at` is a snapshot's version; None means the latest state.
+
+
+class Rows(Message):
+    """None stands for an item that must be asked for again, alone."""
+
+    rows: list[Row | None]
+
+
+class ReadItems(Request[Rows]):
+    items: list[Item]
+    at: int | None
+    wait: bool
+
+
+class ReadStale(Request[Rows]):
+    item: Item
+
+
+class Page(Message):
+    """Tombstones are included. `last` is the last key covered, or None at the span's end."""
+
+    changes: list[Change]
+    last: bytes | None
+
+
+class ReadSpan(Request[Page]):
+    span: Span
+    reverse: bool
+    limit: int
+    at: int | None
+
+
+class Repair(Message):
+    changes: list[Change]
+
+
+# Commit
+
+
+class Seen(Record, frozen=True):
+    item: Item
+    version: int
+    live: bool
+
+
+class HeldSpan(Record, frozen=True):
+    """A range lock, and the grants under which it was read."""
+
+    span: Span
+    exclusive: bool
+    leases: dict[str, LeaseId]
+
+
+class Piece(Record, frozen=True):
+    """A share of one transaction that a replica votes on as a whole."""
+
+    txn: TxnId
+    reads: list[Seen]
+    writes: list[Write]
+    held: HeldSpan | None = None
+
+
+class Votes(Message):
+    """Yes to every piece but those at these positions."""
+
+    refused: list[int]
+
+
+class Prepare(Request[Votes]):
+    commit: CommitId
+    pieces: list[Piece]
+
+
+class Validate(Request[Votes]):
+    """Prepare's check alone, for a transaction that writes nothing."""
+
+    pieces: list[Piece]
+
+
+class Decision(Record, frozen=True):
+    """Commit at `version`, without the transactions whose counters are `omitted`."""
+
+    version: int
+    omitted: tuple[int, ...] = ()
+
+
+ABORT = Decision(0)
+
+
+class Apply(Message):
+    commit: CommitId
+    decision: Decision
+
+
+class Abandon(Message):
+    """The coordinator cannot learn the decision. Participants must ask the council themselves."""
+
+    commit: CommitId
+
+
+# The council
+
+
+class Clock(Message):
+    version: int
+    wall_micros: int
+
+
+class ReadClock(Request[Clock]):
+    pass
+
+
+class RaiseClock(Request[Done]):
+    version: int
+
+
+class Promised(Message):
+    accepted_ballot: int
+    decision: Decision | None
+
+
+class Promise(Request[Promised]):
+    commit: CommitId
+    ballot: int
+
+
+class Accept(Request[Done]):
+    commit: CommitId
+    ballot: int
+    decision: Decision
+
+
+class Forget(Message):
+    """Every commit of this boot through `floor` is settled; with `earlier`, all earlier boots'."""
+
+    floor: CommitId
+    earlier: bool
+
+
+class Unforgotten(Message):
+    commits: list[CommitId]
+
+
+class Seal(Request[Unforgotten]):
+    """Refuse the first ballot of this coordinator's earlier boots, and list what they left."""
+
+    coordinator: str
+    boot: int
+
+
+# Deadlocks
+
+
+class Wait(Record, frozen=True):
+    txn: TxnId
+    age: int
+    number: int
+    holders: tuple[TxnId, ...]
+    ahead: tuple[TxnId, ...]
+
+
+class Waits(Message):
+    waits: list[Wait]
+
+
+class ListWaits(Request[Waits]):
+    pass
+
+
+class BreakWait(Message):
+    txn: TxnId
+    number: int
+
+
+# Anti-entropy
+
+
+class LogPage(Message):
+    """No entries means that they match the asker's digest."""
+
+    entries: list[LogEntry] | None
+    horizon: int
+
+
+class CompareLog(Request[LogPage]):
+    shards: tuple[int, ...]
+    after: LogEntry
+    through: int
+    digest: bytes
+
+
+class Fetched(Message):
+    """The writes of the first `covered` entries, less those that have been collected."""
+
+    changes: list[Change]
+    covered: int
+    horizon: int
+
+
+class Fetch(Request[Fetched]):
+    entries: list[LogEntry]
+
+
+class Progress(Message):
+    """For each shard, the version through which the node has every write on its disk."""
+
+    complete: list[int]
+    lag_seconds: float | None
+
+
+class AskProgress(Request[Progress]):
+    pass
+
+
+AnyMessage = (
+    (Hello | Heartbeat | Refusal | Done)
+    | (LockKeys | LockSpan | Granted | HandBack | Release)
+    | (ReadItems | ReadStale | Rows | ReadSpan | Page | Repair)
+    | (Prepare | Validate | Votes | Apply | Abandon)
+    | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
+    | (Waits | ListWaits | BreakWait)
+    | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress)
+)

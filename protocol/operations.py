@@ -1,0 +1,79 @@
+"""The operations of a transaction, as users write them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Raw
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WithJsonSchema
+from pydantic_core import core_schema
+
+# JSON is kept as the text that was sent, since parsing it would round its numbers.
+_RAW = GetPydanticSchema(lambda _, __: core_schema.is_instance_schema(Raw))
+JsonValue = Annotated[Raw, _RAW, WithJsonSchema({"description": "Any JSON value"})]
+JsonNumber = Annotated[Raw, _RAW, WithJsonSchema({"type": "number"})]
+RAW_FIELDS = frozenset({"value", "by", "min", "max"})
+
+Key = Annotated[str, Field(min_length=1)]
+Version = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Get(Model):
+    op: Literal["get"]
+    key: Key
+    for_update: bool = False
+
+
+class Put(Model):
+    op: Literal["put"]
+    key: Key
+    value: JsonValue
+    ttl: Annotated[Any, WithJsonSchema({"description": "Not supported yet"})] = None
+
+
+class Delete(Model):
+    op: Literal["delete"]
+    key: Key
+
+
+class Check(Model):
+    """Fail the transaction unless the key has this version. Version 0 means absent."""
+
+    op: Literal["check"]
+    key: Key
+    version: Version
+
+
+class Add(Model):
+    """Add to a number. An absent key counts as 0. Crossing a bound fails the transaction."""
+
+    op: Literal["add"]
+    key: Key
+    by: JsonNumber
+    min: JsonNumber | None = None
+    max: JsonNumber | None = None
+
+
+class Range(Model):
+    """The keys that have the prefix, from `start` up to but not including `end`."""
+
+    prefix: str | None = None
+    start: str | None = None
+    end: str | None = None
+    limit: Annotated[int, Field(gt=0)] | None = None
+    reverse: bool = False
+
+
+class Scan(Range):
+    op: Literal["scan"]
+
+
+class DeleteRange(Range):
+    op: Literal["delete_range"]
+
+
+Operation = Annotated[
+    Get | Put | Delete | Check | Add | Scan | DeleteRange, Field(discriminator="op")
+]

@@ -1,0 +1,40 @@
+"""What a node needs from the world, so that a simulator can stand in for it.
+
+Elapsed time and timers come from the running event loop, which the simulator replaces as well.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Protocol
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
+
+class Disk(Protocol):
+    def open(self) -> sqlite3.Connection:
+        """Open the node's database. Whatever can be read from it at first is durable."""
+
+    def sync(self, done: Callable[[OSError | None], None]) -> None:
+        """Make everything committed so far durable, then call `done` on the event loop."""
+
+    def close(self) -> None:
+        """Close the database, dropping what is not committed."""
+
+
+class Network(Protocol):
+    async def listen(self, address: str, factory: ProtocolFactory) -> Callable[[], None]:
+        """Accept connections at `host:port` until the returned function is called."""
+
+    async def connect(self, address: str, factory: ProtocolFactory) -> None:
+        """Open a connection, or raise OSError."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    disk: Disk
+    network: Network
+    random: Random
+    wall_micros: Callable[[], int]

@@ -1,0 +1,123 @@
+"""Anti-entropy: a replica fetches the writes that it missed, history and tombstones included.
+
+Take a snapshot version V. Every commit at or below V is prepared on a majority by then, so once
+the replicas have waited out what they have prepared, any majority has all those writes between
+them. This replica compares its log since its last V with the logs of enough peers to make a
+majority, and fetches what it lacks. It is then complete through V. The work follows the writes
+since the last round, never the size of the data.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from quorlite.nodes.database import Database
+from quorlite.nodes.reader import digest_of
+from quorlite.nodes.store import Store, end_of
+from quorlite.protocol import limits
+from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
+from quorlite.replication.council import Council
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, Placement, has_majority
+
+
+class CatchUp:
+    def __init__(
+        self,
+        placement: Placement,
+        peers: Peers,
+        council: Council,
+        dispatcher: Dispatcher,
+        database: Database,
+        store: Store,
+    ) -> None:
+        self._placement = placement
+        self._peers = peers
+        self._council = council
+        self._database = database
+        self._store = store
+        self._now = asyncio.get_running_loop().time
+        # Others collect on the strength of what we report, so a crash must not take it back.
+        self._durable = list(store.complete)
+        self._caught_up_at: float | None = None
+        dispatcher.handle(AskProgress, self._report)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(limits.REPAIR_SECONDS)
+            with suppress(Unavailable):
+                await self._round()
+
+    def _report(self, _: AskProgress, call: Call) -> None:
+        lag = None if self._caught_up_at is None else self._now() - self._caught_up_at
+        call.reply(Progress(self._durable, lag))
+
+    async def _round(self) -> None:
+        started = self._now()
+        version = await self._council.snapshot()
+        groups = self._placement.groups_on(self._peers.name)
+        completed = [await self._complete(group, version) for group in groups]
+        if self._store.complete != self._durable:
+            marks = list(self._store.complete)
+            await self._database.synced()
+            self._durable = marks
+        if all(completed):
+            self._caught_up_at = started
+
+    async def _complete(self, group: Group, version: int) -> bool:
+        shards = self._placement.shards_of[group]
+        start = min(self._store.complete[shard] for shard in shards)
+        if start >= version:
+            return True
+        # This node goes first, to wait out its own prepared commits, and asks for no entries.
+        me = self._peers.name
+        if not await self._pull(me, shards, version, version):
+            return False
+        heard = [me]
+        for peer in group:
+            if has_majority(group, heard):
+                break
+            if peer != me and await self._pull(peer, shards, start, version):
+                heard.append(peer)
+        if not has_majority(group, heard):
+            return False
+        self._store.mark_complete(shards, version)
+        return True
+
+    async def _pull(self, peer: str, shards: tuple[int, ...], start: int, version: int) -> bool:
+        after = end_of(start)
+        while True:
+            mine = self._store.log_page(shards, after, version)
+            page = await self._peers.ask(peer, CompareLog(shards, after, version, digest_of(mine)))
+            if isinstance(page, Refusal):
+                return False
+            self._adopt_horizon(shards, start, page.horizon)
+            theirs = mine if page.entries is None else page.entries
+            if theirs is not mine:
+                # Read ours again: most of the difference is applies that were on their way.
+                held = set(self._store.log_page(shards, after, version))
+                missing = [entry for entry in theirs if entry not in held]
+                if not await self._fetch(peer, shards, start, missing):
+                    return False
+            if len(theirs) < limits.LOG_PAGE_ENTRIES:
+                return True
+            after = theirs[-1]
+
+    async def _fetch(
+        self, peer: str, shards: tuple[int, ...], start: int, entries: list[LogEntry]
+    ) -> bool:
+        while entries:
+            fetched = await self._peers.ask(peer, Fetch(entries[: limits.SLICE_ROWS]))
+            if isinstance(fetched, Refusal):
+                return False
+            self._adopt_horizon(shards, start, fetched.horizon)
+            self._store.write(fetched.changes)
+            await self._database.synced()
+            entries = entries[fetched.covered :]
+        return True
+
+    def _adopt_horizon(self, shards: tuple[int, ...], start: int, horizon: int) -> None:
+        # The peer has collected versions that we never saw, so our history has its holes too.
+        if horizon > start:
+            self._store.raise_horizon(shards, horizon)

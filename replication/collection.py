@@ -1,0 +1,92 @@
+"""Collection of history, tombstones and old idempotency keys.
+
+Age is measured by noting how complete the replica was at each moment of this node's own running
+time, so no wall clock can make it collect early. History goes when it is old enough. A tombstone
+also waits until every replica has it, or an absent one would bring the row back.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from quorlite.nodes.database import Database
+from quorlite.nodes.store import Store, end_of
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import ANSWERS
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.messages import LogEntry
+from quorlite.replication.placement import Group
+from quorlite.replication.progress import ClusterProgress
+
+
+class _Sweep:
+    """Follows the log at a distance of `seconds`."""
+
+    def __init__(self, seconds: float, action: Callable[[LogEntry], None]) -> None:
+        self.action = action
+        self.position = end_of(0)
+        self._seconds = seconds
+        self._samples: deque[tuple[float, int]] = deque()
+        self._old_enough = 0
+
+    def old_enough(self, now: float, complete: int) -> int:
+        if not self._samples or self._samples[-1][1] < complete:
+            self._samples.append((now, complete))
+        while self._samples and self._samples[0][0] + self._seconds <= now:
+            self._old_enough = self._samples.popleft()[1]
+        return self._old_enough
+
+
+class Collector:
+    """Collects for the shards of one group."""
+
+    def __init__(
+        self,
+        group: Group,
+        shards: tuple[int, ...],
+        database: Database,
+        store: Store,
+        progress: ClusterProgress,
+        retention: Limits,
+    ) -> None:
+        self._group = group
+        self._shards = shards
+        self._database = database
+        self._store = store
+        self._progress = progress
+        self._history = _Sweep(retention.history_seconds, store.drop_history)
+        self._tombstones = _Sweep(retention.history_seconds, self._retire_write)
+        self._answers = _Sweep(retention.idempotency_seconds, self._retire_answer)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(limits.REPAIR_SECONDS)
+            now = asyncio.get_running_loop().time()
+            complete = min(self._store.complete[shard] for shard in self._shards)
+            everywhere = self._progress.on_every_replica(self._group)
+            horizon = self._history.old_enough(now, complete)
+            tombstones = min(everywhere, self._tombstones.old_enough(now, complete))
+            answers = min(everywhere, self._answers.old_enough(now, complete))
+            self._store.raise_horizon(self._shards, horizon)
+            # In this order: a tombstone must outlast the versions that it hides.
+            await self._advance(self._history, horizon)
+            await self._advance(self._tombstones, tombstones)
+            await self._advance(self._answers, answers)
+
+    async def _advance(self, sweep: _Sweep, through: int) -> None:
+        while sweep.position < end_of(through):
+            entries = self._store.log_page(self._shards, sweep.position, through, limits.SLICE_ROWS)
+            for entry in entries:
+                sweep.action(entry)
+            sweep.position = entries[-1] if len(entries) == limits.SLICE_ROWS else end_of(through)
+            if entries:
+                await self._database.synced()
+
+    def _retire_write(self, entry: LogEntry) -> None:
+        if entry[1] != ANSWERS.id:
+            self._store.retire(entry, even_live=False)
+
+    def _retire_answer(self, entry: LogEntry) -> None:
+        # No tombstone is needed: a replica that still has the answer only repeats the truth.
+        if entry[1] == ANSWERS.id:
+            self._store.retire(entry, even_live=True)

@@ -1,0 +1,115 @@
+"""Asking the council: for a commit's version, for a snapshot's, and for a decision."""
+
+import asyncio
+from random import Random
+
+from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.messages import (
+    ABORT,
+    Accept,
+    Clock,
+    CommitId,
+    Decision,
+    Promise,
+    RaiseClock,
+    ReadClock,
+    Reason,
+)
+from quorlite.protocol.supervisor import Supervisor, fulfil
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, has_majority
+
+FIRST_BACKOFF_SECONDS = 0.01
+LONGEST_BACKOFF_SECONDS = 0.5
+
+
+class Council:
+    def __init__(
+        self, members: Group, peers: Peers, supervisor: Supervisor, random: Random
+    ) -> None:
+        self.members = members
+        # A version that a majority's clocks are known to have reached, so a snapshot there is
+        # safe to read, though not fresh.
+        self.reached = 0
+        self._groups = [members]
+        self._peers = peers
+        self._supervisor = supervisor
+        self._random = random
+        self._awaiting_clocks: list[asyncio.Future[dict[str, Clock]]] = []
+        self._reading_clocks = False
+
+    @property
+    def reachable(self) -> bool:
+        return has_majority(self.members, self._peers.up)
+
+    async def stamp(self) -> int:
+        """A version above every snapshot taken and every commit decided before this call."""
+        clocks = (await self._clocks()).values()
+        # The lowest wall clock, so that one fast clock cannot drag versions ahead.
+        wall_micros = min(clock.wall_micros for clock in clocks)
+        return max(max(clock.version for clock in clocks) + 1, wall_micros)
+
+    async def snapshot(self) -> int:
+        """A version that includes every finished commit, and below which none can be stamped."""
+        clocks = await self._clocks()
+        version = max(clock.version for clock in clocks.values())
+        holders = [member for member, clock in clocks.items() if clock.version == version]
+        if version > self.reached and not has_majority(self.members, holders):
+            # Otherwise a later stamp could miss the one member that has it, and fall below it.
+            await self._peers.quorum(RaiseClock(version), self._groups)
+        self.reached = max(self.reached, version)
+        return version
+
+    async def propose(self, commit: CommitId, ballot: int, decision: Decision) -> bool:
+        """Whether a majority accepted. If not, some members may have."""
+        request = Accept(commit, ballot, decision)
+        result = await self._peers.poll(dict.fromkeys(self.members, request), self._groups)
+        chosen = has_majority(self.members, result.answers)
+        if chosen:
+            self.reached = max(self.reached, decision.version)
+        return chosen
+
+    async def resolve(self, commit: CommitId) -> Decision | None:
+        """Learn a commit's decision, making it abort if there is none yet. None: forgotten.
+
+        This goes on until a majority of the council can be reached.
+        """
+        ballot, backoff = 1, FIRST_BACKOFF_SECONDS
+        while True:
+            request = Promise(commit, ballot)
+            result = await self._peers.poll(dict.fromkeys(self.members, request), self._groups)
+            if result.refused(Reason.FORGOTTEN):
+                return None
+            if has_majority(self.members, result.answers):
+                latest = max(result.answers.values(), key=lambda answer: answer.accepted_ballot)
+                decision = latest.decision or ABORT
+                if await self.propose(commit, ballot, decision):
+                    return decision
+            ballot = max([ballot, *(refusal.ballot for refusal in result.refusals.values())]) + 1
+            await asyncio.sleep(self._random.uniform(0, backoff))
+            backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+
+    async def _clocks(self) -> dict[str, Clock]:
+        """Readings from a majority, all taken after this call began."""
+        if not self.reachable:
+            await self._peers.reach(self._groups, self._peers.deadline())
+        readings: asyncio.Future[dict[str, Clock]] = self._supervisor.loop.create_future()
+        self._awaiting_clocks.append(readings)
+        if not self._reading_clocks:
+            self._reading_clocks = True
+            self._supervisor.spawn(self._read_clocks())
+        return await readings
+
+    async def _read_clocks(self) -> None:
+        while self._awaiting_clocks:
+            # Whoever comes after the request has left waits for the next one.
+            served, self._awaiting_clocks = self._awaiting_clocks, []
+            outcome: dict[str, Clock] | Unavailable
+            try:
+                outcome = dict(await self._peers.quorum(ReadClock(), self._groups))
+            except Unavailable as failure:
+                outcome = failure
+                served, self._awaiting_clocks = served + self._awaiting_clocks, []
+            for readings in served:
+                fulfil(readings, outcome)
+        self._reading_clocks = False

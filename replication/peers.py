@@ -1,0 +1,154 @@
+"""Rounds of requests to other nodes. No round waits for one particular node."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Generic
+
+from quorlite.protocol import limits
+from quorlite.protocol.calls import UNREACHABLE, Link
+from quorlite.protocol.errors import SnapshotTooOld, Unavailable
+from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
+from quorlite.protocol.supervisor import Supervisor, fulfil
+from quorlite.replication.placement import Group, covers, has_majority, majority, nodes_of
+
+
+class Round(Generic[Answer]):
+    """What has come back so far. Late answers are still added after the round is over."""
+
+    def __init__(self) -> None:
+        self.answers: dict[str, Answer] = {}
+        self.refusals: dict[str, Refusal] = {}
+
+    def refused(self, reason: Reason) -> bool:
+        return any(refusal.reason is reason for refusal in self.refusals.values())
+
+
+class Peers:
+    def __init__(self, name: str, supervisor: Supervisor, majority_timeout_seconds: float) -> None:
+        self.name = name
+        # This node is among them only while it may vote.
+        self.links: dict[str, Link] = {}
+        self.up: set[str] = set()
+        self.on_change: list[Callable[[], None]] = []
+        self._supervisor = supervisor
+        self._loop = supervisor.loop
+        self._timeout_seconds = majority_timeout_seconds
+        self._changed = asyncio.Event()
+
+    def refresh(self) -> None:
+        self.up = {name for name, link in self.links.items() if link.up}
+        self._changed.set()
+        self._changed = asyncio.Event()
+        for callback in self.on_change:
+            callback()
+
+    def deadline(self) -> float:
+        """When a request that starts now gives up on finding a majority."""
+        return self._loop.time() + self._timeout_seconds
+
+    def tell(self, nodes: Iterable[str], notice: Message) -> None:
+        for node in nodes:
+            if link := self.links.get(node):
+                link.send(notice)
+
+    async def ask(self, node: str, request: Request[Answer]) -> Answer | Refusal:
+        """Wait for one node's answer for as long as that node stays in touch."""
+        if node not in self.up:
+            return UNREACHABLE
+        answer: asyncio.Future[Answer | Refusal] = self._loop.create_future()
+        self.links[node].call(request, partial(fulfil, answer))
+        return await answer
+
+    async def poll(
+        self,
+        requests: Mapping[str, Request[Answer]],
+        groups: Collection[Group],
+        settled: Callable[[dict[str, Answer]], bool] | None = None,
+    ) -> Round[Answer]:
+        """Ask every node at once, until a majority of each group has answered or none can.
+
+        If `settled` finds those answers wanting, the other nodes get a moment longer.
+        """
+        result: Round[Answer] = Round()
+        over: asyncio.Future[None] = self._loop.create_future()
+        timers = [self._loop.call_later(self._timeout_seconds, fulfil, over, None)]
+
+        def receive(node: str, answer: Answer | Refusal) -> None:
+            if isinstance(answer, Refusal):
+                result.refusals[node] = answer
+            else:
+                result.answers[node] = answer
+            if over.done():
+                return
+            if len(result.answers) + len(result.refusals) == len(requests):
+                over.set_result(None)
+            elif covers(groups, result.answers):
+                if settled is None or settled(result.answers):
+                    over.set_result(None)
+                else:
+                    timers.append(
+                        self._loop.call_later(limits.STRAGGLER_SECONDS, fulfil, over, None)
+                    )
+
+        for node, request in requests.items():
+            if node in self.up:
+                self.links[node].call(request, partial(receive, node))
+            else:
+                receive(node, UNREACHABLE)
+        try:
+            await over
+        finally:
+            for timer in timers:
+                timer.cancel()
+        return result
+
+    async def quorum(
+        self, request: Request[Answer], groups: Collection[Group], deadline: float | None = None
+    ) -> dict[str, Answer]:
+        """Answers from a majority of each group, asking again until the deadline."""
+        deadline = deadline or self.deadline()
+        requests = dict.fromkeys(nodes_of(groups), request)
+        while True:
+            await self.reach(groups, deadline)
+            result = await self.poll(requests, groups)
+            if covers(groups, result.answers):
+                return result.answers
+            # Other refusals pass, but a replica never gets its history back.
+            too_old = [n for n, no in result.refusals.items() if no.reason is Reason.TOO_OLD]
+            if too_old and not covers(groups, self.up.difference(too_old)):
+                raise SnapshotTooOld(
+                    "This snapshot is older than the history that the cluster keeps "
+                    "(history_seconds); start the scan or transaction again."
+                )
+            await self.pause(deadline)
+
+    async def reach(self, groups: Collection[Group], deadline: float) -> None:
+        """Wait until a majority of each group is up."""
+        while not covers(groups, self.up):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._changed.wait()
+            except TimeoutError:
+                if problem := self.missing(groups):
+                    raise Unavailable(f"{problem} Nothing was written.") from None
+
+    async def pause(self, deadline: float) -> None:
+        """Wait a little before asking again, or give up."""
+        if self._loop.time() >= deadline:
+            raise Unavailable(
+                f"No majority answered within {self._timeout_seconds:g} s, as when a node is "
+                "overloaded or a write to this key is in doubt. Nothing was written; try again."
+            )
+        await asyncio.sleep(limits.RETRY_SECONDS)
+
+    def missing(self, groups: Iterable[Group]) -> str | None:
+        """In words, a majority that cannot be reached."""
+        for group in groups:
+            if not has_majority(group, self.up):
+                down = ", ".join(node for node in group if node not in self.up)
+                return (
+                    f"Node {self.name} needs {majority(group)} of {', '.join(group)} and has no "
+                    f"vote from {down}; check that they are running and their disks have room."
+                )
+        return None

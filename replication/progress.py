@@ -1,0 +1,50 @@
+"""How complete every replica is. Collection and the forgetting of decisions wait on this."""
+
+from functools import partial
+
+from quorlite.nodes.identity import Identity
+from quorlite.protocol import limits
+from quorlite.protocol.messages import AskProgress, Progress, Refusal
+from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, Placement, held_by_majority
+
+
+class ClusterProgress:
+    def __init__(
+        self, placement: Placement, peers: Peers, supervisor: Supervisor, identity: Identity
+    ) -> None:
+        self.reports: dict[str, Progress] = {}
+        self._placement = placement
+        self._peers = peers
+        self._supervisor = supervisor
+        self._identity = identity
+        self._ask_everyone()
+
+    def on_every_replica(self, group: Group) -> int:
+        """The version through which all replicas of these shards have every write on disk."""
+        marks = self._marks(group)
+        return min(marks.get(node, 0) for node in group)
+
+    def on_every_majority(self) -> int:
+        """The same for some majority of every shard."""
+        return min(held_by_majority(group, self._marks(group)) for group in self._placement.groups)
+
+    def _marks(self, group: Group) -> dict[str, int]:
+        shards = self._placement.shards_of[group]
+        return {
+            node: min(self.reports[node].complete[shard] for shard in shards)
+            for node in group
+            if node in self.reports
+        }
+
+    def _ask_everyone(self) -> None:
+        for node, link in self._peers.links.items():
+            link.call(AskProgress(), partial(self._note, node))
+        self._supervisor.later(limits.REPAIR_SECONDS, self._ask_everyone)
+
+    def _note(self, node: str, report: Progress | Refusal) -> None:
+        if isinstance(report, Progress):
+            self.reports[node] = report
+            if node != self._peers.name:
+                self._identity.witness(node, max(report.complete))

@@ -1,0 +1,125 @@
+"""Keeps a node running. When its disk fails, the node crashes and starts again from that disk.
+
+After a failed write or fsync nothing in memory can be trusted, and crash recovery is the one
+path that is known to be right. So a node with a full disk is simply down until there is room.
+Any other exception is a broken invariant, and ends the process.
+"""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from quorlite.protocol import limits
+from quorlite.protocol.errors import OutcomeUnknown, Unavailable
+from quorlite.protocol.runtime import Runtime
+from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.membership import Addresses, OutdatedDirectory
+from quorlite.server.config import Config
+from quorlite.server.node import Coordinator, Node
+
+log = logging.getLogger("quorlite")
+
+Result = TypeVar("Result")
+
+DISK_FAILURES = (OSError, sqlite3.OperationalError)
+REOPEN_SECONDS = 1.0
+
+
+class Host:
+    def __init__(self, config: Config, name: str, dial: dict[str, str], runtime: Runtime) -> None:
+        self.config = config
+        self.name = name
+        self.node: Node | None = None
+        peers = {peer: node.peer for peer, node in config.nodes.items() if peer != name}
+        self._addresses = Addresses(config.nodes[name].peer, peers | dial)
+        self._runtime = runtime
+        self._disk_problem: str | None = None
+        self._requests: dict[asyncio.Task[Any], None] = {}
+
+    async def run(self) -> None:
+        while True:
+            failure = await self._run_node()
+            if isinstance(failure, DISK_FAILURES):
+                problem = f"The disk of node {self.name} failed ({failure}); is it full?"
+                if problem != self._disk_problem:
+                    log.error("%s The node is down until it can write again.", problem)
+                self._disk_problem = problem
+                await asyncio.sleep(REOPEN_SECONDS)
+            elif not isinstance(failure, OutdatedDirectory):
+                assert failure
+                raise failure
+
+    def problem(self) -> str | None:
+        """Why this node cannot commit now, if it cannot."""
+        node = self.node
+        if node is None or node.coordinator is None:
+            return self._not_ready()
+        placement = node.coordinator.cluster.placement
+        return node.peers.missing([placement.council, *placement.groups])
+
+    async def serve(self, work: Callable[[Coordinator], Awaitable[Result]], writes: bool) -> Result:
+        """Run a request on the node, and answer for the node if it crashes meanwhile."""
+        node = self.node
+        if node is None or node.coordinator is None:
+            node = await self._ready_node()
+        task = asyncio.current_task()
+        assert task and node.coordinator
+        self._requests[task] = None
+        try:
+            return await work(node.coordinator)
+        except asyncio.CancelledError:
+            if not node.supervisor.stopped or task.uncancel():
+                raise
+        finally:
+            del self._requests[task]
+        reason = self._disk_problem or f"Node {self.name} stopped."
+        if writes:
+            raise OutcomeUnknown(
+                f"{reason} The write may have committed; repeat it on another node with the "
+                "same Idempotency-Key."
+            )
+        raise Unavailable(f"{reason} Try another node.")
+
+    async def _ready_node(self) -> Node:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.config.limits.majority_timeout_seconds
+        while self.node is None or self.node.coordinator is None:
+            if self._disk_problem or loop.time() >= deadline:
+                raise Unavailable(f"{self._not_ready()} Nothing was written.")
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+        return self.node
+
+    def _not_ready(self) -> str:
+        if self._disk_problem:
+            return self._disk_problem
+        membership = self.node and self.node.membership
+        if membership and membership.awaited and not membership.catalog:
+            waiting = f"Node {self.name} is waiting for {', '.join(membership.awaited)} to start."
+            return " ".join([waiting, *membership.problems.values()])
+        return f"Node {self.name} is starting."
+
+    async def _run_node(self) -> BaseException | None:
+        supervisor = Supervisor()
+        stopped = asyncio.Event()
+        supervisor.on_stop(stopped.set)
+        supervisor.on_stop(self._abandon_requests)
+        supervisor.spawn(self._start_node(supervisor))
+        try:
+            await stopped.wait()
+        finally:
+            supervisor.stop()
+        return supervisor.failure
+
+    async def _start_node(self, supervisor: Supervisor) -> None:
+        node = self.node = Node(self.config, self.name, self._addresses, self._runtime, supervisor)
+        await node.database.synced()
+        self._disk_problem = None
+        await node.start()
+        log.info("node %s is running", self.name)
+
+    def _abandon_requests(self) -> None:
+        self.node = None
+        for task in self._requests:
+            task.cancel()

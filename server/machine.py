@@ -1,0 +1,128 @@
+"""The real runtime: files, fsync and TCP."""
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from random import Random
+from threading import Thread
+
+from quorlite.nodes.database import check_format
+from quorlite.protocol.errors import StartupError
+from quorlite.protocol.limits import MIB
+from quorlite.protocol.runtime import ProtocolFactory, Runtime
+from quorlite.server.config import split_address
+
+DATABASE_FILE = "quorlite.db"
+PAGE_CACHE_KIB = 64 * 1024
+WAL_KEPT_BYTES = 16 * MIB
+
+_Done = Callable[[OSError | None], None]
+
+
+def _fsync(descriptor: int) -> None:
+    # On macOS, only this flag makes the drive empty its cache.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+def _sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class FileDisk:
+    """SQLite in WAL mode. A commit only appends to the WAL, and a thread then fsyncs that file.
+
+    That is what `synchronous = FULL` would do, without stopping the event loop for it.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._connection: sqlite3.Connection | None = None
+        self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
+        try:
+            created = [path for path in (directory, *directory.parents) if not path.exists()]
+            directory.mkdir(parents=True, exist_ok=True)
+            for path in created:
+                _sync_directory(path.parent)
+            # Held until the process ends, however it ends.
+            self._lock = (directory / "lock").open("a")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"Another process is using the directory {directory}.") from None
+        except OSError as failure:
+            raise StartupError(
+                f"Cannot use the directory {directory}: {failure.strerror}."
+            ) from None
+
+    def open(self) -> sqlite3.Connection:
+        path = self._directory / DATABASE_FILE
+        connection = self._connection = sqlite3.connect(path, cached_statements=512)
+        check_format(connection)
+        connection.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
+            f"PRAGMA cache_size = -{PAGE_CACHE_KIB}; PRAGMA journal_size_limit = {WAL_KEPT_BYTES};"
+        )
+        # After a kill or a failed fsync, the WAL may hold pages that are only in the kernel's
+        # cache. The checkpoint writes them again, and syncs them.
+        (blocked, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if blocked:
+            raise OSError(f"another program has {path} open")
+        wal = os.open(f"{path}-wal", os.O_RDWR)
+        self._syncs = SimpleQueue()
+        loop = asyncio.get_running_loop()
+        Thread(target=self._sync_forever, args=(wal, self._syncs, loop), daemon=True).start()
+        _sync_directory(self._directory)
+        return connection
+
+    def sync(self, done: _Done) -> None:
+        self._syncs.put(done)
+
+    def close(self) -> None:
+        self._syncs.put(None)
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    @staticmethod
+    def _sync_forever(
+        wal: int, syncs: SimpleQueue[_Done | None], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        while done := syncs.get():
+            outcome = None
+            try:
+                _fsync(wal)
+            except OSError as failure:
+                outcome = failure
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(done, outcome)
+        os.close(wal)
+
+
+class TcpNetwork:
+    async def listen(self, address: str, factory: ProtocolFactory) -> Callable[[], None]:
+        loop = asyncio.get_running_loop()
+        try:
+            server = await loop.create_server(factory, *split_address(address), backlog=4096)
+        except OSError as failure:
+            reason = os.strerror(failure.errno) if failure.errno and failure.errno > 0 else failure
+            raise StartupError(f"Cannot listen on {address}: {reason}.") from None
+        return server.close
+
+    async def connect(self, address: str, factory: ProtocolFactory) -> None:
+        await asyncio.get_running_loop().create_connection(factory, *split_address(address))
+
+
+def machine_runtime(directory: Path) -> Runtime:
+    return Runtime(FileDisk(directory), TcpNetwork(), Random(), lambda: time.time_ns() // 1000)

@@ -1,0 +1,142 @@
+"""One run of a node, from opening its disk until it stops or fails: all its parts, wired up."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.commit import Committer
+from quorlite.coordinator.deadlocks import DeadlockDetector, WaitReporter
+from quorlite.coordinator.interactive import InteractiveTransactions
+from quorlite.coordinator.recovery import recover
+from quorlite.coordinator.requests import Requests
+from quorlite.coordinator.settlement import Settlement
+from quorlite.nodes.database import Database
+from quorlite.nodes.identity import Identity
+from quorlite.nodes.leases import Leases
+from quorlite.nodes.participant import Participant, Prepared
+from quorlite.nodes.reader import Reader
+from quorlite.nodes.store import Store
+from quorlite.protocol.calls import Dispatcher
+from quorlite.protocol.runtime import Runtime
+from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.collection import Collector
+from quorlite.replication.council import Council
+from quorlite.replication.council_member import CouncilMember
+from quorlite.replication.membership import Addresses, Membership
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Placement
+from quorlite.replication.progress import ClusterProgress
+from quorlite.replication.reads import Reads
+from quorlite.server.config import Config
+
+
+@dataclass(frozen=True)
+class Replica:
+    store: Store
+    leases: Leases
+    participant: Participant
+
+
+@dataclass(frozen=True)
+class Coordinator:
+    cluster: Cluster
+    progress: ClusterProgress
+    requests: Requests
+    transactions: InteractiveTransactions
+
+
+class Node:
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        addresses: Addresses,
+        runtime: Runtime,
+        supervisor: Supervisor,
+    ) -> None:
+        self.supervisor = supervisor
+        self.database = Database(runtime.disk, supervisor)
+        self.identity = Identity(name, self.database, runtime)
+        self.peers = Peers(name, supervisor, config.limits.majority_timeout_seconds)
+        self._dispatcher = Dispatcher()
+        self.membership = Membership(
+            config.plan,
+            addresses,
+            self.identity,
+            self.database,
+            runtime.network,
+            supervisor,
+            self._dispatcher,
+            self.peers,
+        )
+        # Both are None until the cluster has formed, and the replica stays so without a vote.
+        self.coordinator: Coordinator | None = None
+        self.replica: Replica | None = None
+        self._limits = config.limits
+        self._runtime = runtime
+
+    async def start(self) -> None:
+        # No id with this boot number may leave the node until the number is on disk.
+        await self.database.synced()
+        placement = Placement(await self.membership.join())
+        council = Council(placement.council, self.peers, self.supervisor, self._runtime.random)
+        progress = ClusterProgress(placement, self.peers, self.supervisor, self.identity)
+        if self.membership.voting:
+            self.replica = self._start_replica(placement, council, progress)
+            if self.identity.name in placement.council:
+                CouncilMember(self._dispatcher, self.database, self._runtime.wall_micros)
+                DeadlockDetector(self._dispatcher, self.peers, self.supervisor)
+        self.membership.connect()
+        self.coordinator = self._start_coordinator(placement, council, progress)
+
+    def _start_replica(
+        self, placement: Placement, council: Council, progress: ClusterProgress
+    ) -> Replica:
+        name, peers, database = self.identity.name, self.peers, self.database
+        supervisor, dispatcher = self.supervisor, self._dispatcher
+
+        def start_recovery(prepared: Prepared) -> None:
+            supervisor.spawn(recover(prepared, council, peers, self._runtime.random))
+
+        store = Store(database, placement.catalog)
+        leases = Leases(
+            supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
+        )
+        participant = Participant(
+            name, supervisor, dispatcher, database, store, leases, start_recovery
+        )
+        Reader(supervisor, dispatcher, store, participant)
+        WaitReporter(leases, peers, council, supervisor)
+        supervisor.spawn(CatchUp(placement, peers, council, dispatcher, database, store).run())
+        for group in placement.groups_on(name):
+            shards = placement.shards_of[group]
+            supervisor.spawn(
+                Collector(group, shards, database, store, progress, self._limits).run()
+            )
+        return Replica(store, leases, participant)
+
+    def _start_coordinator(
+        self, placement: Placement, council: Council, progress: ClusterProgress
+    ) -> Coordinator:
+        identity, peers, supervisor = self.identity, self.peers, self.supervisor
+        # Without a vote the node has lost count of its boots, so it commits under another name.
+        origin = identity.name
+        if not self.membership.voting:
+            origin += f"/{identity.directory}"
+        settlement = Settlement(origin, identity.boot, peers, council, progress)
+        supervisor.spawn(settlement.forget_this_boot())
+        supervisor.spawn(settlement.forget_earlier_boots())
+        cluster = Cluster(
+            supervisor,
+            self._limits,
+            placement,
+            peers,
+            council,
+            Reads(placement, peers, supervisor),
+            Committer(peers, council, settlement, supervisor),
+            ((origin, identity.boot, number) for number in count(1)),
+            self._runtime.wall_micros,
+        )
+        transactions = InteractiveTransactions(cluster, self._runtime.random)
+        return Coordinator(cluster, progress, Requests(cluster), transactions)

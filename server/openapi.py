@@ -1,0 +1,68 @@
+"""The OpenAPI document, made from the routes and their models."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from quorlite.protocol import api
+from quorlite.protocol.operations import Model
+from quorlite.server.routes import ROUTES, Route
+
+REFERENCE = "#/components/schemas/{model}"
+MAX_IDEMPOTENCY_KEY = 255
+
+
+def openapi_document() -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    models: dict[type[Model], None] = {api.Error: None}
+    for route in ROUTES:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+        models[route.answer] = None
+        if route.body and issubclass(route.body, Model):
+            models[route.body] = None
+    _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Quorlite", "version": version("quorlite")},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"]},
+    }
+
+
+def _content(model: type) -> dict[str, Any]:
+    schema = {"$ref": REFERENCE.format(model=model.__name__)} if issubclass(model, Model) else {}
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    text = {"type": "string", "minLength": 1}
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "path", "required": True, "schema": text}
+        for name in re.findall(r"{(\w+)}", route.path)
+    ]
+    query = route.query.model_json_schema()
+    for name, schema in query["properties"].items():
+        # A query string has no null: an option is given or left out.
+        given = schema.get("anyOf", [schema])[0]
+        required = name in query.get("required", ())
+        parameters.append({"name": name, "in": "query", "required": required, "schema": given})
+    if route.commits:
+        key = text | {"maxLength": MAX_IDEMPOTENCY_KEY}
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
+    function = route.handler or route.on_host
+    assert function
+    operation: dict[str, Any] = {
+        "operationId": function.__name__.removesuffix("_of"),
+        "summary": route.summary,
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Success", **_content(route.answer)},
+            "default": {"description": "An error", **_content(api.Error)},
+        },
+    }
+    if route.body:
+        optional = route.body in (api.Begin, api.Operations, api.Empty)
+        operation["requestBody"] = {"required": not optional, **_content(route.body)}
+    return operation

@@ -1,0 +1,104 @@
+"""`quorlite node`: one process, from its config file to a clean stop."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import signal
+import sqlite3
+import sys
+from pathlib import Path
+
+import uvloop
+
+from quorlite.protocol.errors import StartupError
+from quorlite.server.config import Config, load_config, split_address
+from quorlite.server.host import Host
+from quorlite.server.http import HttpApi
+from quorlite.server.machine import machine_runtime
+
+log = logging.getLogger("quorlite")
+
+
+def run_node(
+    config_path: Path, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+) -> None:
+    config = load_config(config_path)
+    _check_arguments(config, name, dial)
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {name} %(message)s")
+    # Requests make many short-lived objects and next to no cycles.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    try:
+        uvloop.run(_serve(config, name, directory, dial, stop_with_stdin))
+    except sqlite3.DatabaseError as failure:
+        if type(failure) is not sqlite3.DatabaseError:
+            raise
+        raise StartupError(f"The database in {directory} is damaged: {failure}.") from None
+
+
+def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
+    listed = ", ".join(config.nodes)
+    if name not in config.nodes:
+        raise StartupError(f"The config file has no node {name!r}; it lists {listed}.")
+    for peer, address in dial.items():
+        if peer == name or peer not in config.nodes:
+            raise StartupError(f"--dial must name another of the nodes {listed}, not {peer!r}.")
+        try:
+            split_address(address)
+        except ValueError as failure:
+            raise StartupError(f"--dial is wrong: {failure}.") from None
+    for address in (config.nodes[name].http, config.nodes[name].peer):
+        if not _is_loopback(split_address(address)[0]):
+            raise StartupError(
+                f"Refusing to listen on {address}: this version has no token or cluster secret "
+                "to protect it, so use a loopback address such as 127.0.0.1."
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def _serve(
+    config: Config, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    if stop_with_stdin:
+        _stop_at_end_of_input(loop, stop)
+
+    runtime = machine_runtime(directory)
+    host = Host(config, name, dial, runtime)
+    api = HttpApi(host)
+    stop_listening = await runtime.network.listen(config.nodes[name].http, api.server)
+    running = asyncio.create_task(host.run())
+    running.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+
+    stop_listening()
+    if not running.done():
+        log.info("stopping")
+        await api.drain()
+    running.cancel()
+    await asyncio.wait([running])
+    await api.close()
+    if not running.cancelled():
+        running.result()
+
+
+def _stop_at_end_of_input(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    """The parent holds the other end, so even a killed parent leaves no node behind."""
+
+    def readable() -> None:
+        if not os.read(sys.stdin.fileno(), 4096):
+            loop.remove_reader(sys.stdin.fileno())
+            stop.set()
+
+    loop.add_reader(sys.stdin.fileno(), readable)

@@ -1,0 +1,148 @@
+"""The API's routes. The HTTP server and the OpenAPI document are both made from this table."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.coordinator import keys
+from quorlite.coordinator.outcome import Idempotency
+from quorlite.protocol import api
+from quorlite.protocol.errors import BadRequest, NotFound, TooLarge, Unavailable
+from quorlite.protocol.operations import Check, Delete, Model, Operation, Put
+from quorlite.server.cursors import Cursor
+from quorlite.server.host import Host
+from quorlite.server.node import Coordinator
+from quorlite.server.status import status_of
+
+
+@dataclass(slots=True)
+class Input:
+    """A parsed request. `query` and `body` have the types that its route names."""
+
+    # The key or the transaction in the path.
+    subject: str
+    query: Any
+    body: Any
+    idempotency: Idempotency | None
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    summary: str
+    answer: type[Model]
+    # A route has one or the other. Those on the host answer even when the node cannot.
+    handler: Callable[[Coordinator, Input], Awaitable[object]] | None = None
+    on_host: Callable[[Host], Model] | None = None
+    query: type[Model] = api.Query
+    body: type[Model] | type[Raw] | None = None
+    commits: bool = False
+
+
+def health(host: Host) -> api.Health:
+    if problem := host.problem():
+        raise Unavailable(problem)
+    return api.Health(node=host.name)
+
+
+async def locate(node: Coordinator, request: Input) -> object:
+    shard = keys.item_of(node.cluster, request.query.key).shard
+    return {"shard": shard, "replicas": node.cluster.placement.catalog.shards[shard]}
+
+
+async def get(node: Coordinator, request: Input) -> object:
+    row = await node.requests.get(request.subject, request.query.consistency == "stale")
+    if row.values is None:
+        raise NotFound(f"There is no key {request.subject!r}.")
+    return keys.entry(request.subject, row)
+
+
+def _conditional(request: Input, write: Operation) -> list[Operation]:
+    version = request.query.if_version
+    if version is None:
+        return [write]
+    return [Check(op="check", key=request.subject, version=version), write]
+
+
+async def put(node: Coordinator, request: Input) -> object:
+    write = Put(op="put", key=request.subject, value=request.body, ttl=request.query.ttl)
+    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
+    return {"version": outcome.version}
+
+
+async def delete(node: Coordinator, request: Input) -> object:
+    write = Delete(op="delete", key=request.subject)
+    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
+    return {"version": outcome.version, **msgspec.json.decode(outcome.results)[-1]}
+
+
+async def scan(node: Coordinator, request: Input) -> object:
+    query: api.ScanQuery = request.query
+    span, reverse, version = keys.span_of(node.cluster, query), query.reverse, None
+    limit, most = query.limit or api.DEFAULT_PAGE_ITEMS, node.cluster.limits.transaction_rows
+    if query.limit and query.limit > most:
+        raise TooLarge(f"A page may have {most:,} items (transaction_rows); follow the cursor.")
+    if query.cursor:
+        cursor = Cursor.decode(query.cursor)
+        if "reverse" in query.model_fields_set and reverse != cursor.reverse:
+            raise BadRequest("The cursor is from a scan in the other direction.")
+        span = span.within(cursor.rest.low, cursor.rest.high)
+        reverse, version = cursor.reverse, cursor.version
+    items, version, rest = await node.requests.page(span, reverse, limit, version)
+    return {
+        "items": items,
+        "version": version,
+        "cursor": Cursor(version, reverse, rest).encode() if rest else None,
+    }
+
+
+async def atomic(node: Coordinator, request: Input) -> object:
+    outcome = await node.requests.atomic(request.body.ops, request.idempotency)
+    return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def begin(node: Coordinator, request: Input) -> object:
+    body: api.Begin = request.body
+    token, results = await node.transactions.begin(body.ops, body.read_only, body.retry_of)
+    return {"txn": token, "results": Raw(results)}
+
+
+async def run(node: Coordinator, request: Input) -> object:
+    return {"results": Raw(await node.transactions.run(request.subject, request.body.ops))}
+
+
+async def commit(node: Coordinator, request: Input) -> object:
+    outcome = await node.transactions.commit(request.subject, request.body.ops, request.idempotency)
+    return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def rollback(node: Coordinator, request: Input) -> object:
+    await node.transactions.rollback(request.subject)
+    return {}
+
+
+KEY = "/v1/kv/{key}"
+TXN = "/v1/txns/{txn}"
+
+ROUTES = (
+    Route("GET", "/v1/health", "Whether this node can commit", api.Health, on_host=health),
+    Route("GET", "/v1/status", "The members and their health", api.Status, on_host=status_of),
+    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.LocateQuery),
+    Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
+    Route("GET", KEY, "Read a key", api.Entry, get, query=api.GetQuery),
+    Route("PUT", KEY, "Write a key", api.Written, put, query=api.PutQuery, body=Raw, commits=True),
+    Route("DELETE", KEY, "Delete a key", api.Deleted, delete, query=api.DeleteQuery, commits=True),
+    Route(
+        "POST", "/v1/atomic", "A transaction", api.Committed, atomic, body=api.Atomic, commits=True
+    ),
+    Route("POST", "/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
+    Route("POST", TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
+    Route(
+        "POST", f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True
+    ),
+    Route("POST", f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+)
