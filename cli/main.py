@@ -1,24 +1,48 @@
-"""The `quorlite` command: its subcommands, and how any of them ends in failure."""
+"""The `quorlite` command. Subcommands import what is slow to load only once they run."""
 
+import io
+import os
+import sys
 from typing import Any
 
 import click
 
-from quorlite.cli import node
-from quorlite.protocol.errors import QuorliteError, StartupError
+from quorlite.cli import demo, import_command, keys, node, status, up
+from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.interrupts import unwind_on_signals
 
 
 class Commands(click.Group):
-    """Turns the failures that a user can mend into one sentence on standard error."""
-
     def invoke(self, ctx: click.Context) -> Any:
+        unwind_on_signals()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Keys outgrow a narrow locale.
         try:
             return super().invoke(ctx)
-        except (QuorliteError, StartupError) as error:
-            raise click.ClickException(str(error)) from error
+        except EXPECTED_ERRORS as error:
+            # Output is flushed as it is printed, so all that is left is what could not be written.
+            # Python would try it again at exit, and complain or hang.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise Failure(describe(error), error) from error
 
 
-@click.group(cls=Commands, commands=[node.node])
+@click.group(
+    cls=Commands,
+    commands=[
+        demo.demo,
+        up.up,
+        node.node,
+        status.status,
+        keys.get,
+        keys.put,
+        keys.delete,
+        keys.scan,
+        import_command.import_file,
+    ],
+)
 @click.version_option(package_name="quorlite", message="quorlite %(version)s")
 def main() -> None:
-    """Quorlite, a leaderless distributed database."""
+    """Quorlite, a leaderless distributed database.
+
+    To see it work, run `quorlite demo`. To use it, run `quorlite up`.
+    """

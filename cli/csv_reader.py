@@ -1,0 +1,103 @@
+"""Rows from delimited text. The first row names the columns, and every field stays text."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+
+from quorlite.cli.rows import ROW_CHARACTERS, BadFile, Row
+from quorlite.cli.terminal import counted, quoted
+
+_DELIMITERS = ",;\t|"
+_EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\r\n])"?[\r\n]*')
+_QUOTED_TEXT = re.compile(r'"[^"]*("|$)')
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def read_csv(lines: Iterator[str], first_line: int, delimiter: str | None) -> Iterator[Row]:
+    """With no `delimiter`, the header's most frequent one is used."""
+    for header_line, header in enumerate(lines, first_line):  # noqa: B007
+        if declared := _EXCEL_DELIMITER_LINE.fullmatch(header):
+            delimiter = delimiter or declared[1]
+        elif header.strip(_DELIMITERS + ' "\r\n'):
+            break
+    else:
+        return
+    # A spreadsheet's heading may hold a line break, with the first delimiter only after it.
+    header_lines = [header]
+    unclosed = header.startswith('"') and header.count('"') % 2
+    while unclosed and len(header_lines) < 10 and (more := next(lines, "")):
+        header_lines.append(more)
+        unclosed = '"' not in more
+    unquoted = _QUOTED_TEXT.sub("x", "".join(header_lines))
+    delimiter = delimiter or _find_delimiter(unquoted, header_line)
+    # Someone who types "id, name" does not mean the spaces on the lines below either.
+    spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
+
+    records = _records(chain(header_lines, lines), header_line, delimiter, spaced)
+    _, headings = next(records, (header_line, []))
+    columns = [heading.strip() for heading in headings]
+    for column, count in Counter(columns).items():
+        if column and count > 1:
+            raise BadFile(header_line, f"the header names the column {quoted(column)} twice.")
+    for line, values in records:
+        if values == headings:
+            raise BadFile(line, "the header appears again; remove it.")
+        fields = _name_values(values, columns, line, header_line)
+        yield Row(line, fields, _encode(fields))
+
+
+def _find_delimiter(header: str, line: int) -> str:
+    counts = Counter({delimiter: header.count(delimiter) for delimiter in _DELIMITERS})
+    (first, most), (second, next_most) = counts.most_common(2)
+    if most == next_most > 0:
+        raise BadFile(
+            line,
+            f"the columns could be separated by {quoted(first)} or by {quoted(second)}; "
+            "say which with --delimiter.",
+        )
+    return first
+
+
+def _records(
+    lines: Iterator[str], first_line: int, delimiter: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is not empty, with the line that it starts on."""
+    csv.field_size_limit(ROW_CHARACTERS)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = first_line
+    try:
+        for values in reader:
+            if any(value.strip() for value in values):
+                yield line, values
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise BadFile(
+            line,
+            f"a quoted field in this row is not closed properly ({error}); "
+            'end it with " and write any quote inside it as "".',
+        ) from None
+
+
+def _name_values(
+    values: list[str], columns: list[str], line: int, header_line: int
+) -> dict[str, str]:
+    if len(values) != len(columns):
+        raise BadFile(
+            line,
+            f"the row has {counted(len(values), 'field')}, but the header on line {header_line} "
+            f"has {len(columns)}; mend the row, or use --skip-lines if that is not the header.",
+        )
+    fields = dict(zip(columns, values, strict=True))
+    # Spreadsheets save the empty columns beside a table too.
+    if fields.pop("", None) is not None:
+        for number, (column, value) in enumerate(zip(columns, values, strict=True), 1):
+            if value.strip() and not column:
+                raise BadFile(
+                    line,
+                    f"column {number} holds {quoted(value)} but has no name on line "
+                    f"{header_line}; name it, or use --skip-lines if that is not the header.",
+                )
+    return fields

@@ -1,0 +1,62 @@
+"""From the bytes of a file to its rows, one at a time, whatever they are then written to."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from quorlite.cli.csv_reader import read_csv
+from quorlite.cli.json_reader import WINDOW_CHARACTERS, read_json
+from quorlite.cli.rows import BadFile, Row
+
+FORMATS_BY_SUFFIX = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+}
+DEFAULT_ENCODING = "utf-8-sig"
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    format: str
+    encoding: str = DEFAULT_ENCODING
+    delimiter: str | None = None
+    skip_lines: int = 0
+
+
+def read_rows(file: BinaryIO, layout: FileLayout) -> Iterator[Row]:
+    """Raises BadFile at the first row that it cannot be sure of. Leaves `file` open."""
+    first_line = layout.skip_lines + 1
+    if layout.format in ("json", "jsonl"):
+        # A whole array may be on one line.
+        return read_json(_read_lines(file, layout, WINDOW_CHARACTERS), first_line)
+    delimiter = layout.delimiter or ("\t" if layout.format == "tsv" else None)
+    return read_csv(_read_lines(file, layout), first_line, delimiter)
+
+
+def _read_lines(file: BinaryIO, layout: FileLayout, longest_piece: int = -1) -> Iterator[str]:
+    text = io.TextIOWrapper(file, layout.encoding, newline="")
+    line = 1
+    try:
+        # An encoding that the user named, such as utf-8, may leave the byte-order mark in.
+        piece = text.readline(longest_piece).removeprefix("\ufeff")
+        while piece:
+            if line > layout.skip_lines:
+                yield piece
+            line += piece.endswith(("\n", "\r"))
+            piece = text.readline(longest_piece)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+        raise BadFile(
+            line,
+            f"the text is not {layout.encoding.removesuffix('-sig').upper()}; name its encoding "
+            "with --encoding (Excel's are often cp1252 or utf-16).",
+        ) from None
+    finally:
+        if not file.closed:
+            text.detach()

@@ -1,0 +1,56 @@
+"""Gives each row its key, and refuses rows that would be lost for want of one of their own."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from quorlite.cli.exact_json import Number
+from quorlite.cli.rows import BadFile, Row
+from quorlite.cli.terminal import quoted
+
+_COLUMNS_NAMED = 12
+
+
+def keyed(rows: Iterable[Row], column: str) -> Iterator[tuple[str, Row]]:
+    # The empty name opens a temporary database, which spills to disk and deletes itself.
+    with closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+        for row in rows:
+            key = _key_of(row, column)
+            try:
+                seen.execute("INSERT INTO seen VALUES (?, ?)", (key, row.line))
+            except sqlite3.IntegrityError:
+                [(line,)] = seen.execute("SELECT line FROM seen WHERE key = ?", (key,))
+                raise BadFile(
+                    row.line,
+                    f"the key {quoted(key)} is also on line {line}; "
+                    "choose a --key column whose values are unique.",
+                ) from None
+            yield key, row
+
+
+def _key_of(row: Row, column: str) -> str:
+    if column not in row.fields:
+        raise BadFile(row.line, _explain_absence(column, list(row.fields)))
+    match row.fields[column]:
+        case Number(text):
+            return text
+        case str(text) if text.strip():
+            return text
+        case str() | None:
+            raise BadFile(row.line, f"the key column {quoted(column)} is empty.")
+    raise BadFile(row.line, f"the key column {quoted(column)} is neither text nor a number.")
+
+
+def _explain_absence(column: str, columns: list[str]) -> str:
+    problem = f"the row has no key column {quoted(column)}"
+    for other in columns:
+        if other.casefold() == column.casefold():
+            return f"{problem}; give --key as the file spells it, {quoted(other)}."
+    if len(columns) == 1:
+        return (
+            f"{problem}, only {quoted(columns[0])}; "
+            "a title above the header needs --skip-lines, and another separator --delimiter."
+        )
+    names = ", ".join(quoted(name) for name in columns[:_COLUMNS_NAMED]) or "none"
+    return f"{problem}; it has {names}{' and more' if len(columns) > _COLUMNS_NAMED else ''}."

@@ -1,0 +1,67 @@
+"""`quorlite status`."""
+
+import json
+from typing import Any
+
+import click
+
+import quorlite
+from quorlite.cli.failure import Failure
+from quorlite.cli.options import url_option
+from quorlite.cli.terminal import counted, echo_json, printable
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the node's answer as JSON.")
+@url_option
+def status(as_json: bool, url: str | None) -> None:
+    """Show the cluster's nodes and their health.
+
+    The exit status is 1 if the node that answered cannot commit.
+    """
+    with quorlite.connect(url) as db:
+        report = db.status()
+    if as_json:
+        echo_json(json.dumps(report, indent=2))
+    else:
+        print_nodes(report)
+    if not report["can_commit"]:
+        raise Failure(f"Node {report['node']} cannot commit: {report['problem']}")
+    if not as_json:
+        click.echo(printable(_health(report)))
+
+
+def print_nodes(report: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    shards, lag = Column("shards", justify="right"), Column("lag", justify="right")
+    table = Table("node", "state", Column("url", overflow="fold"), shards, "council", lag, box=None)
+    for node in report["nodes"]:
+        table.add_row(
+            Text(printable(node["name"])),
+            Text("up", "green") if node["up"] else Text("down", "red"),
+            Text(printable(f"http://{node['http']}")),
+            str(node["shards"]),
+            "yes" if node["council"] else "no",
+            "-" if node["lag_seconds"] is None else f"{node['lag_seconds']:.1f} s",
+        )
+    # Printing through click leaves a closed pipe to the one handler that all commands share.
+    console = Console()
+    with console.capture() as capture:
+        console.print(table)
+    click.echo(capture.get(), nl=False)
+    for node in report["nodes"]:
+        if node["problem"]:
+            click.echo(printable(f"{node['name']}: {node['problem']}"))
+
+
+def _health(report: dict[str, Any]) -> str:
+    troubled = [node["name"] for node in report["nodes"] if node["problem"] or not node["up"]]
+    if troubled:
+        return f"Degraded: node {report['node']} can commit, but without {', '.join(troubled)}."
+    return (
+        f"Healthy: every node is up, and each of the {report['shards']} shards has "
+        f"{counted(report['replicas'], 'replica')}."
+    )

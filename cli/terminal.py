@@ -1,0 +1,36 @@
+"""Showing users' text without letting it drive the terminal."""
+
+import json
+import re
+import sys
+
+import click
+
+# Control characters, overrides of the writing direction, and bytes that were not text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# JSON has already escaped those below the space, except as white space between its tokens.
+_JSON_WHITESPACE = "\t\r\n"
+_QUOTED_CHARACTERS = 80
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with every unsafe character outside `keep` spelled as a JSON escape."""
+    return _UNSAFE.sub(
+        lambda found: found[0] if found[0] in keep else json.dumps(found[0])[1:-1], text
+    )
+
+
+def quoted(text: str) -> str:
+    """A key, column or value as a message names it."""
+    if len(text) > _QUOTED_CHARACTERS:
+        text = text[:_QUOTED_CHARACTERS] + "..."
+    return printable(json.dumps(text, ensure_ascii=False))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def echo_json(text: str) -> None:
+    """Print JSON as UTF-8 whatever the locale: untouched to a pipe, escaped to a terminal."""
+    click.echo((printable(text, keep=_JSON_WHITESPACE) if sys.stdout.isatty() else text).encode())
