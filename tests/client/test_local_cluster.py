@@ -1,0 +1,50 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+import quorlite
+
+
+def test_it_leaves_nothing_behind_even_when_frozen():
+    with quorlite.local_cluster(nodes=1) as cluster:
+        pid = cluster.pid("n1")
+        assert (cluster.directory / "n1").is_dir()
+        os.kill(pid, signal.SIGSTOP)
+    assert not cluster.directory.exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+def test_a_given_directory_is_kept_and_reopened(tmp_path):
+    for expected in (1, 2):
+        with (
+            quorlite.local_cluster(nodes=1, directory=tmp_path) as cluster,
+            quorlite.connect(cluster.url) as db,
+        ):
+            assert db.add("runs", 1) == expected
+
+
+def test_a_node_that_cannot_start_is_quoted(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(quorlite.StartupError, match=r"n1.*no_such_limit"):
+        quorlite.local_cluster(nodes=1, limits={"no_such_limit": 1})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_nodes_do_not_outlive_a_killed_parent(tmp_path):
+    code = (
+        "import quorlite, sys\n"
+        "print(quorlite.local_cluster(nodes=1, directory=sys.argv[1]).url, flush=True)\n"
+        "input()"
+    )
+    command = [sys.executable, "-c", code, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        port = int(parent.stdout.readline().rpartition(b":")[2])
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+            parent.kill()
+            assert connection.recv(1) == b""
