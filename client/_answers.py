@@ -7,11 +7,13 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from quorlite._transport import Answer, NoAnswer
+from quorlite._transport import Answer, NoAnswer, Rejected
 from quorlite._values import decode
 from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
 
 Shape = TypeVar("Shape")
+
+MALFORMED_STATUSES = (400, 413, 414, 431)
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,8 @@ def parse(answer: Answer, shape: type[Shape]) -> Shape:
         problem = msgspec.json.decode(answer.body, type=_Failure).error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         # A gateway's error page, for one, does not say whether the node behind it acted.
-        raise NoAnswer(
+        error_type = Rejected if answer.status in MALFORMED_STATUSES else NoAnswer
+        raise error_type(
             f"sent something that is not a Quorlite answer (HTTP {answer.status})"
         ) from error
     raise ERRORS_BY_CODE.get(problem.code, QuorliteError)(problem.message)

@@ -5,13 +5,15 @@ nothing was written. From then on the call ends with the write's own outcome or 
 """
 
 import itertools
+import math
 import random
 import time
+from collections.abc import Iterable
 from typing import TypeVar
 
 from quorlite._answers import parse
 from quorlite._nodes import Nodes
-from quorlite._transport import NoAnswer, NotSent, Request, Transport
+from quorlite._transport import NoAnswer, NotSent, Rejected, Request, Transport
 from quorlite.protocol import errors
 from quorlite.protocol.errors import (
     BadRequest,
@@ -103,16 +105,19 @@ class Router:
         refusals: dict[str, QuorliteError] = {}
 
         for attempt in itertools.count():
-            if self._closed and not in_doubt:
-                raise BadRequest("This client is closed.")
             if self._closed:
-                break
+                closed = BadRequest("This client is closed.")
+                raise _outcome_unknown(request, closed.message) if in_doubt else closed
             node = self.nodes.best() if coordinator is None or in_doubt else coordinator
             try:
                 if node != coordinator:
                     await self.nodes.identify(node, deadline)
                 return node, parse(await self.nodes.ask(node, request, deadline), shape)
             except NoAnswer as error:
+                if isinstance(error, Rejected) and not in_doubt:
+                    raise BadRequest(
+                        f"Nothing was written: {node} {error}. The URL or the body may be too long."
+                    ) from error
                 self.nodes.avoid(node)
                 silent[node] = error
                 in_doubt |= is_write and not isinstance(error, NotSent)
@@ -123,7 +128,7 @@ class Router:
             except QuorliteError as error:
                 if is_write and type(error) is QuorliteError:
                     # A fault in the node, at an unknown step, that a resend would only repeat.
-                    raise _outcome_unknown(request, error) from error
+                    raise _outcome_unknown(request, error.message) from error
                 in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
                 blames_node = isinstance(error, Unavailable | Overloaded | errors.OutcomeUnknown)
                 if blames_node:
@@ -138,25 +143,28 @@ class Router:
             all_failed = {*silent, *refusals}.issuperset(self.nodes.known())
             if all_failed:
                 await self.transport.sleep(backoff_seconds(attempt))
-            if in_doubt:
-                patience = RESEND_SECONDS
-            elif all_failed and not any(isinstance(r, Overloaded) for r in refusals.values()):
-                patience = UNAVAILABLE_SECONDS
-            else:
-                patience = timeout
+            patience = _patience_seconds(in_doubt, all_failed, refusals.values())
             if time.monotonic() >= min(deadline, started + patience):
                 break
 
         # What a node said about the cluster explains more than a refused connection.
         cause = next(reversed(refusals.values()), None) or _unreachable(silent)
         if in_doubt:
-            raise _outcome_unknown(request, None) from cause
+            raise _outcome_unknown(request, "No node could say in time.") from cause
         raise cause
 
 
 def backoff_seconds(attempt: int) -> float:
     longest = min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * 2.0 ** min(attempt, 20))
     return random.uniform(0, longest)
+
+
+def _patience_seconds(in_doubt: bool, all_failed: bool, refusals: Iterable[QuorliteError]) -> float:
+    if in_doubt:
+        return RESEND_SECONDS
+    if all_failed and not any(isinstance(refusal, Overloaded) for refusal in refusals):
+        return UNAVAILABLE_SECONDS
+    return math.inf
 
 
 def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
@@ -171,10 +179,9 @@ def _unreachable(silent: dict[str, NoAnswer]) -> Unavailable:
     return Unavailable(f"No Quorlite node answered: {reasons}.")
 
 
-def _outcome_unknown(request: Request, fault: QuorliteError | None) -> OutcomeUnknown:
-    reason = f"the node failed ({fault})" if fault else "no node could say in time"
+def _outcome_unknown(request: Request, reason: str) -> OutcomeUnknown:
     return OutcomeUnknown(
-        f"The write may or may not have committed: {reason}. "
+        f"The write may or may not have committed. {reason} "
         f"Repeat it with the idempotency key {request.idempotency_key} to find out.",
         request.idempotency_key,
     )

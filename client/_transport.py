@@ -36,6 +36,10 @@ class NotSent(NoAnswer):
     """The request certainly did not reach the node."""
 
 
+class Rejected(NotSent):
+    """An HTTP server turned the request away for its form, before any Quorlite code saw it."""
+
+
 # Waits for at most so many seconds, and gives None if the answer has not come by then.
 WaitForAnswer = Callable[[float], Awaitable[Answer | None]]
 

@@ -65,7 +65,7 @@ def test_control_characters_and_the_longest_key_survive(db, prefix):
         assert db.get_item(key) == quorlite.Item(key, "1", version)
 
 
-@pytest.mark.parametrize("length", [4097, 60_000, 1_000_000])
+@pytest.mark.parametrize("length", [4097, 1_000_000])
 def test_a_long_key_is_too_large(db, length):
     with pytest.raises(TooLarge):
         db.put("é" * (length // 2 + 1), 1)

@@ -20,15 +20,6 @@ def test_it_leaves_nothing_behind_even_when_frozen():
         os.kill(pid, 0)
 
 
-def test_a_given_directory_is_kept_and_reopened(tmp_path):
-    for expected in (1, 2):
-        with (
-            quorlite.local_cluster(nodes=1, directory=tmp_path) as cluster,
-            quorlite.connect(cluster.url) as db,
-        ):
-            assert db.add("runs", 1) == expected
-
-
 def test_a_node_that_cannot_start_is_quoted(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(quorlite.StartupError, match=r"n1.*no_such_limit"):
@@ -36,7 +27,12 @@ def test_a_node_that_cannot_start_is_quoted(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_nodes_do_not_outlive_a_killed_parent(tmp_path):
+def test_a_directory_reopens_and_its_nodes_die_with_their_parent(tmp_path):
+    with (
+        quorlite.local_cluster(nodes=1, directory=tmp_path) as cluster,
+        quorlite.connect(cluster.url) as db,
+    ):
+        db.put("greeting", "hello")
     code = (
         "import quorlite, sys\n"
         "print(quorlite.local_cluster(nodes=1, directory=sys.argv[1]).url, flush=True)\n"
@@ -44,7 +40,9 @@ def test_nodes_do_not_outlive_a_killed_parent(tmp_path):
     )
     command = [sys.executable, "-c", code, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        port = int(parent.stdout.readline().rpartition(b":")[2])
-        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        url = parent.stdout.readline().decode()
+        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as connection:
+            with quorlite.connect(url) as db:
+                assert db.get("greeting") == "hello"
             parent.kill()
             assert connection.recv(1) == b""

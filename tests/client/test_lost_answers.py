@@ -96,6 +96,18 @@ def test_a_refusal_without_doubt_is_reported_as_it_is(proxied, proxy, key, monke
     assert proxied.put(key, 1, if_version=0)
 
 
+def test_a_gateways_error_page_is_judged_by_its_status(proxied, proxy, key):
+    def too_long(relay):
+        relay.answer(414, b"<html>")
+
+    proxy.on("/v1/atomic", too_long)
+    with pytest.raises(BadRequest, match="HTTP 414"):
+        proxied.add(key, 1)
+    proxy.on("/v1/atomic", lambda relay: (relay.forward(), relay.answer(502, b"<html>")))
+    proxy.on("/v1/atomic", too_long)
+    assert proxied.add(key, 1) == 1
+
+
 def test_a_slow_answer_from_a_live_node_is_waited_for(proxied, proxy, key, monkeypatch):
     def answer_after_many_probes(relay):
         while len(proxy.requests("/v1/health")) < 10 and len(proxy.requests("PUT")) == 1:
