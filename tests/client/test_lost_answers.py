@@ -24,8 +24,10 @@ def proxied(connect, proxy):
 
 
 @pytest.fixture
-def impatient(connect, proxy):
-    return connect(proxy.url, discover=False, timeout=0.5)
+def impatient(proxied, monkeypatch):
+    """Soon stops resending, though unlike a short timeout it cuts no slow attempt short."""
+    monkeypatch.setattr("quorlite._router.RESEND_SECONDS", 0.1)
+    return proxied
 
 
 def test_each_kind_of_write_is_applied_once(proxied, proxy, key):
@@ -118,6 +120,17 @@ def test_a_slow_answer_from_a_live_node_is_waited_for(proxied, proxy, key, monke
     proxy.on("PUT", answer_after_many_probes)
     proxied.put(key, 1)
     assert len(proxy.requests("PUT")) == 1
+
+
+def test_the_timeout_ends_a_wait_on_a_live_node(cluster, key):
+    with (
+        quorlite.connect(cluster.url) as db,
+        quorlite.connect(cluster.url, timeout=1) as hurried,
+        db.transaction() as holder,
+    ):
+        holder.put(key, 1)
+        with pytest.raises(OutcomeUnknown):
+            hurried.put(key, 2)
 
 
 def test_an_op_is_never_sent_twice(proxied, proxy, key):

@@ -153,13 +153,18 @@ def test_a_rerun_keeps_its_age_and_locks_what_it_tried_to_write(proxied, proxy, 
     assert [op["for_update"] for op in gets] == [False, False, False, True]
 
 
-@pytest.mark.parametrize("error_type", [Conflict, Unavailable])
-def test_reruns_come_to_an_end(proxy, error_type):
-    proxy.refuse("/commit", error_type, times=1000)
-    db = quorlite.connect(proxy.url, discover=False, timeout=0.5)
-    with db, pytest.raises(quorlite.QuorliteError):
+def test_reruns_end_at_the_timeout(proxy):
+    proxy.refuse("/commit", Conflict, times=100)
+    db = quorlite.connect(proxy.url, discover=False, timeout=1)
+    with db, pytest.raises(Conflict):
         transactional(lambda txn: None)(db)
-    assert 1 < len(proxy.requests("/commit")) < 1000
+
+
+def test_reruns_end_when_a_coordinator_has_no_majority_twice(proxied, proxy):
+    proxy.refuse("/commit", Unavailable, times=2)
+    with pytest.raises(Unavailable):
+        transactional(lambda txn: None)(proxied)
+    assert proxy.faults == []
 
 
 def test_an_error_that_is_not_the_transactions_is_not_rerun(proxied):
