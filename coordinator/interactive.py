@@ -27,6 +27,7 @@ from quorlite.protocol.errors import (
     QuorliteError,
     RolledBack,
     TransactionExpired,
+    Unavailable,
     UnknownTransaction,
 )
 from quorlite.protocol.operations import Operation
@@ -141,17 +142,19 @@ class InteractiveTransactions:
         )
         try:
             answer = await txn.read(idempotency.item(cluster), exclusive=True)
-            if answer.values:
-                return repeat(answer, idempotency)
-            await confirm_failure(cluster, txn, expired, idempotency)
-        except RolledBack as failure:
+            if answer.values is None:
+                await confirm_failure(cluster, txn, expired, idempotency)
+        except (RolledBack, Unavailable) as failure:
             # That describes this lookup. Of the commit itself, nothing is known yet.
             raise OutcomeUnknown(
-                "The commit is still in doubt. Repeat it with the same Idempotency-Key."
+                f"Node {cluster.peers.name} cannot yet tell whether the transaction committed "
+                f"({failure.code}). Repeat the request with the same Idempotency-Key."
             ) from failure
         finally:
             txn.release()
-        raise expired
+        if answer.values is None:
+            raise expired
+        return repeat(answer, idempotency)
 
     @asynccontextmanager
     async def _use(self, token: str, program: Program) -> AsyncIterator[_Open]:

@@ -19,7 +19,7 @@ LENGTH_BYTES = 4
 NOTICE = 0
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
+decode_message = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
 
 
 class Channel(asyncio.Protocol):
@@ -96,7 +96,7 @@ class Channel(asyncio.Protocol):
                 break
             start = body + length
             try:
-                number, message = _decode(received[body:start])
+                number, message = decode_message(received[body:start])
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 self.close()
                 return

@@ -1,34 +1,23 @@
-"""The HTTP server: it finds a request's route, enforces the limits and writes the answer.
-
-Routing works on the path as it was sent, because a key's slashes and dots are its own.
-"""
+"""The HTTP server: it admits a request, reads its body within the limits, and writes the answer."""
 
 import asyncio
 import logging
-from functools import cache
 
 import msgspec
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
-from xxhash import xxh3_128
 
-from quorlite.coordinator.outcome import Idempotency
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
     BadRequest,
     Forbidden,
-    NotFound,
     Overloaded,
     QuorliteError,
     TooLarge,
     Unavailable,
-    Unsupported,
 )
-from quorlite.protocol.operations import Model
+from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
-from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
-from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
-from quorlite.server.routes import KEY, ROUTES, TXN, Input, Route
 
 log = logging.getLogger("quorlite")
 
@@ -36,44 +25,16 @@ log = logging.getLogger("quorlite")
 URL_BYTES_PER_KEY_BYTE = 16
 BODY_SECONDS = 60
 DRAIN_SECONDS = 2.0
-PLANNED = {"/v1/sql": "SQL", "/v1/watch": "Watching"}
+# An overloaded node must still be able to say how it is.
+UNLIMITED = ("/v1/health", "/v1/status")
 
-_ROUTES = {(route.method, route.path): route for route in ROUTES}
 _HEADERS = {"Content-Type": "application/json"}
-_encode = msgspec.json.Encoder().encode
-
-
-@cache
-def _no_options(model: type[Model]) -> Model:
-    return parse_query("", model)
-
-
-@cache
-def _description() -> bytes:
-    return _encode(openapi_document())
 
 
 def _error_response(error: QuorliteError) -> web.Response:
     detail = {"code": error.code, "message": error.message, "retryable": error.retryable}
-    return web.Response(body=_encode({"error": detail}), status=error.status, headers=_HEADERS)
-
-
-def _find_route(method: str, path: str) -> tuple[Route, str]:
-    template, subject = path, ""
-    if path.startswith("/v1/kv/"):
-        template, subject = KEY, percent_decoded(path.removeprefix("/v1/kv/"))
-        if not subject:
-            raise BadRequest("A key cannot be empty. To list keys, use GET /v1/kv.")
-    elif path.startswith("/v1/txns/"):
-        token, slash, action = path.removeprefix("/v1/txns/").partition("/")
-        template, subject = TXN + slash + action, percent_decoded(token)
-    if route := _ROUTES.get((method, template)):
-        return route, subject
-    if path in PLANNED:
-        raise Unsupported(f"{PLANNED[path]} is not supported yet.")
-    if methods := [route.method for route in ROUTES if route.path == template]:
-        raise BadRequest(f"{template} takes {' or '.join(methods)}, not {method}.")
-    raise NotFound(f"There is no route {path[:200]!r}; /openapi.json lists them.")
+    body = msgspec.json.encode({"error": detail})
+    return web.Response(body=body, status=error.status, headers=_HEADERS)
 
 
 class HttpApi:
@@ -114,35 +75,22 @@ class HttpApi:
             self._requests -= 1
 
     async def _answer(self, request: web.BaseRequest) -> bytes:
-        method, target = request.method, request.raw_path
-        path, _, options = target.partition("?")
-        if path == "/openapi.json" and method == "GET":
-            return _description()
-        route, subject = _find_route(method, path)
-        query = parse_query(options, route.query) if options else _no_options(route.query)
-        self._admit(request, route)
-        if route.on_host:
-            return route.on_host(self._host).model_dump_json().encode()
-        handler = route.handler
-        assert handler
-
-        raw = await self._read(request) if request.body_exists else b""
-        self._request_bytes += len(raw)
+        self._admit(request)
+        body = await self._read(request) if request.body_exists else b""
+        self._request_bytes += len(body)
         try:
-            body = await self._parse(raw, route)
-            idempotency = _idempotency(request, route, subject, options, raw)
-            parsed = Input(subject, query, body, idempotency)
-            return _encode(await self._host.serve(lambda n: handler(n, parsed), route.commits))
+            key = request.headers.get("Idempotency-Key")
+            return await respond(self._host, request.method, request.raw_path, body, key)
         finally:
-            self._request_bytes -= len(raw)
+            self._request_bytes -= len(body)
 
-    def _admit(self, request: web.BaseRequest, route: Route) -> None:
+    def _admit(self, request: web.BaseRequest) -> None:
         # Bodies are JSON whatever their type, so without this any web page could post a write.
-        if route.method != "GET" and "Origin" in request.headers:
+        if request.method != "GET" and "Origin" in request.headers:
             raise Forbidden("Web pages may not write to Quorlite; send no Origin header.")
         if self._draining:
             raise Unavailable(f"Node {self._host.name} is stopping. Nothing was written.")
-        if self._requests > self._limits.concurrent_requests and not route.on_host:
+        if self._requests > self._limits.concurrent_requests and request.path not in UNLIMITED:
             raise Overloaded(
                 f"Node {self._host.name} is serving {self._limits.concurrent_requests:,} requests "
                 "(concurrent_requests). Nothing was written; wait and try again."
@@ -183,25 +131,3 @@ class HttpApi:
                 f"Node {self._host.name} holds {others:,} bytes of other requests "
                 "(concurrent_request_bytes). Nothing was written; wait and try again."
             )
-
-    async def _parse(self, raw: bytes, route: Route) -> object:
-        if route.body is None:
-            if raw.strip():
-                raise BadRequest(f"{route.method} {route.path} takes no body.")
-            return None
-        if issubclass(route.body, Model):
-            return await parse_body(raw, route.body, self._limits)
-        return parse_value(raw, self._limits)
-
-
-def _idempotency(
-    request: web.BaseRequest, route: Route, subject: str, options: str, body: bytes
-) -> Idempotency | None:
-    key = request.headers.get("Idempotency-Key") if route.commits else None
-    if key is None:
-        return None
-    if not (0 < len(key) <= MAX_IDEMPOTENCY_KEY and key.isascii()):
-        raise BadRequest(f"An Idempotency-Key is 1 to {MAX_IDEMPOTENCY_KEY} ASCII characters.")
-    digest = xxh3_128(_encode([route.method, route.path, subject, percent_decoded(options)]))
-    digest.update(body)
-    return Idempotency(key, digest.digest())

@@ -1,0 +1,51 @@
+"""A disk that loses whatever was not synced."""
+
+import asyncio
+import errno
+import os
+import sqlite3
+from collections.abc import Callable
+from random import Random
+
+SYNC_SECONDS = (0.0002, 0.002)
+
+
+class SimulatedDisk:
+    def __init__(self, random: Random) -> None:
+        self.durable: bytes | None = None
+        self.full = False
+        self.extra_sync_seconds = 0.0
+        self._random = random
+        self._connection: sqlite3.Connection | None = None
+        # What a sync under way is writing. A crash may or may not keep it.
+        self._syncing: bytes | None = None
+
+    def open(self) -> sqlite3.Connection:
+        self._connection = sqlite3.connect(":memory:")
+        if self.durable:
+            self._connection.deserialize(self.durable)
+        return self._connection
+
+    def sync(self, done: Callable[[OSError | None], None]) -> None:
+        connection = self._connection
+        assert connection and not connection.in_transaction
+        image = self._syncing = connection.serialize()
+
+        def finish() -> None:
+            if connection is not self._connection:
+                return
+            if self.full:
+                done(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+            else:
+                self.durable, self._syncing = image, None
+                done(None)
+
+        seconds = self._random.uniform(*SYNC_SECONDS) + self.extra_sync_seconds
+        asyncio.get_running_loop().call_later(seconds, finish)
+
+    def close(self) -> None:
+        if self._syncing and not self.full and self._random.random() < 0.5:
+            self.durable = self._syncing
+        if self._connection:
+            self._connection.close()
+        self._connection = self._syncing = None

@@ -1,0 +1,158 @@
+"""A cluster of the shipped nodes in virtual time. One seed gives one run."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from random import Random
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from quorlite.chaos.disk import SimulatedDisk
+from quorlite.chaos.network import Interface, SimulatedNetwork
+from quorlite.chaos.scheduler import ProcessLoop, Scheduler, Stalled
+from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, Unavailable
+from quorlite.protocol.runtime import Runtime
+from quorlite.protocol.supervisor import fulfil
+from quorlite.server.config import Config
+from quorlite.server.dispatch import respond
+from quorlite.server.host import Host
+from quorlite.server.node import Node
+
+Result = TypeVar("Result")
+
+EPOCH_MICROS = 1_800_000_000_000_000
+POLL_SECONDS = 0.005
+
+
+@dataclass
+class Process:
+    loop: ProcessLoop
+    host: Host
+    requests: dict[asyncio.Future[bytes], None] = field(default_factory=dict)
+
+
+class Simulation:
+    def __init__(
+        self, nodes: int = 3, replicas: int = 3, seed: int = 0, **limits: float | int
+    ) -> None:
+        self.names = [f"n{number}" for number in range(1, nodes + 1)]
+        addresses = {name: {"http": f"{name}:1", "peer": f"{name}:2"} for name in self.names}
+        self.config = Config.model_validate(
+            {"replicas": replicas, "nodes": addresses, "limits": limits}
+        )
+        self.random = Random(seed)
+        self.scheduler = Scheduler()
+        self.network = SimulatedNetwork(self.scheduler, self._fork_random())
+        self.disks = {name: SimulatedDisk(self._fork_random()) for name in self.names}
+        self.clock_skew_seconds = dict.fromkeys(self.names, 0.0)
+        self.processes: dict[str, Process] = {}
+
+    def __enter__(self) -> Self:
+        self.start(*self.names)
+        self.run(self.healthy())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.scheduler.close()
+        for disk in self.disks.values():
+            disk.close()
+
+    def run(self, scenario: Coroutine[Any, Any, Result], seconds: float = 600) -> Result:
+        return self.scheduler.run(scenario, seconds)
+
+    def node(self, name: str) -> Node:
+        node = self.processes[name].host.node
+        assert node, f"{name} is not running"
+        return node
+
+    def start(self, *names: str) -> None:
+        for name in names:
+            assert name not in self.processes, f"{name} is already running"
+            loop = self.scheduler.new_loop()
+            runtime = Runtime(
+                self.disks[name],
+                Interface(self.network, name, loop),
+                self._fork_random(),
+                self._wall_clock(name),
+            )
+            host = Host(self.config, name, {}, runtime)
+            loop.create_task(host.run()).add_done_callback(asyncio.Task.result)
+            self.processes[name] = Process(loop, host)
+
+    def crash(self, *names: str) -> None:
+        """Cut the power: no more code runs, and the disk loses what was not synced."""
+        for name in names:
+            process = self.processes.pop(name)
+            process.loop.crashed = True
+            self.disks[name].close()
+            self.network.reset(name)
+            for answer in list(process.requests):
+                fulfil(answer, OutcomeUnknown(f"{name} died before it answered."))
+
+    def freeze(self, name: str) -> None:
+        self.processes[name].loop.freeze()
+
+    def thaw(self, name: str) -> None:
+        self.processes[name].loop.thaw()
+
+    def partition(self, *side: str) -> None:
+        """Cut these nodes off from the others, in both directions."""
+        for inside in side:
+            for outside in self.names:
+                if outside not in side:
+                    self.network.cut |= {(inside, outside), (outside, inside)}
+
+    def heal(self) -> None:
+        self.network.cut.clear()
+        self.network.resume()
+
+    async def until(self, condition: Callable[[], object], seconds: float = 30) -> None:
+        deadline = self.scheduler.now + seconds
+        while not condition():
+            if self.scheduler.now > deadline:
+                raise Stalled(f"a condition did not come true in {seconds:g} s of virtual time")
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def healthy(self) -> None:
+        """Wait until every running node has the vote of every other."""
+        hosts = [process.host for process in self.processes.values()]
+        await self.until(
+            lambda: all(h.node and h.node.peers.up == self.processes.keys() for h in hosts)
+        )
+
+    async def request(
+        self,
+        name: str,
+        method: str,
+        target: str,
+        body: bytes = b"",
+        idempotency_key: str | None = None,
+    ) -> Any:
+        """An HTTP request to a node. Gives the parsed answer, or raises the error."""
+        process = self.processes.get(name)
+        if process is None:
+            raise Unavailable(f"{name} is not running.")
+        answer: asyncio.Future[bytes] = self.scheduler.outside.create_future()
+
+        async def serve() -> None:
+            try:
+                fulfil(answer, await respond(process.host, method, target, body, idempotency_key))
+            except QuorliteError as error:
+                fulfil(answer, error)
+            finally:
+                del process.requests[answer]
+
+        process.requests[answer] = None
+        process.loop.create_task(serve()).add_done_callback(asyncio.Task.result)
+        return json.loads(await answer)
+
+    def _wall_clock(self, name: str) -> Callable[[], int]:
+        return lambda: (
+            EPOCH_MICROS + int(1e6 * (self.scheduler.now + self.clock_skew_seconds[name]))
+        )
+
+    def _fork_random(self) -> Random:
+        return Random(self.random.getrandbits(64))

@@ -1,0 +1,84 @@
+"""From a request's method, target and body to its answer, with no sockets involved.
+
+Routing works on the path as it was sent, because a key's slashes and dots are its own.
+"""
+
+from functools import cache
+
+import msgspec
+from xxhash import xxh3_128
+
+from quorlite.coordinator.outcome import Idempotency
+from quorlite.protocol.errors import BadRequest, NotFound, Unsupported
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.operations import Model
+from quorlite.server.host import Host
+from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
+from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
+from quorlite.server.routes import KEY, ROUTES, TXN, Input, Route
+
+PLANNED = {"/v1/sql": "SQL", "/v1/watch": "Watching"}
+
+_ROUTES = {(route.method, route.path): route for route in ROUTES}
+_encode = msgspec.json.Encoder().encode
+
+
+async def respond(
+    host: Host, method: str, target: str, body: bytes, idempotency_key: str | None
+) -> bytes:
+    """The JSON of a 200 answer. Any other is raised as a QuorliteError."""
+    path, _, options = target.partition("?")
+    if path == "/openapi.json" and method == "GET":
+        return _description()
+    route, subject = _find_route(method, path)
+    query = parse_query(options, route.query) if options else _no_options(route.query)
+    request = Input(subject, query, await _parse(body, route, host.config.limits), None)
+    if route.on_host:
+        return route.on_host(host).model_dump_json().encode()
+    if route.commits and idempotency_key is not None:
+        if not (0 < len(idempotency_key) <= MAX_IDEMPOTENCY_KEY and idempotency_key.isascii()):
+            raise BadRequest(f"An Idempotency-Key is 1 to {MAX_IDEMPOTENCY_KEY} ASCII characters.")
+        digest = xxh3_128(_encode([method, route.path, subject, percent_decoded(options)]))
+        digest.update(body)
+        request.idempotency = Idempotency(idempotency_key, digest.digest())
+    handler = route.handler
+    assert handler
+    return _encode(await host.serve(lambda node: handler(node, request), route.commits))
+
+
+@cache
+def _no_options(model: type[Model]) -> Model:
+    return parse_query("", model)
+
+
+@cache
+def _description() -> bytes:
+    return _encode(openapi_document())
+
+
+def _find_route(method: str, path: str) -> tuple[Route, str]:
+    template, subject = path, ""
+    if path.startswith("/v1/kv/"):
+        template, subject = KEY, percent_decoded(path.removeprefix("/v1/kv/"))
+        if not subject:
+            raise BadRequest("A key cannot be empty. To list keys, use GET /v1/kv.")
+    elif path.startswith("/v1/txns/"):
+        token, slash, action = path.removeprefix("/v1/txns/").partition("/")
+        template, subject = TXN + slash + action, percent_decoded(token)
+    if route := _ROUTES.get((method, template)):
+        return route, subject
+    if path in PLANNED:
+        raise Unsupported(f"{PLANNED[path]} is not supported yet.")
+    if methods := [route.method for route in ROUTES if route.path == template]:
+        raise BadRequest(f"{template} takes {' or '.join(methods)}, not {method}.")
+    raise NotFound(f"There is no route {path[:200]!r}; /openapi.json lists them.")
+
+
+async def _parse(body: bytes, route: Route, allowed: Limits) -> object:
+    if route.body is None:
+        if body.strip():
+            raise BadRequest(f"{route.method} {route.path} takes no body.")
+        return None
+    if issubclass(route.body, Model):
+        return await parse_body(body, route.body, allowed)
+    return parse_value(body, allowed)
