@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from quorlite.protocol.operations import Key, Model, Operation, Range, Version
 
@@ -35,6 +35,14 @@ class ScanQuery(Range, Query):
     model_config = ConfigDict(strict=False)
 
     cursor: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, options: dict[str, str]) -> dict[str, str]:
+        # `cursor=` is how a paging loop asks for its first page.
+        return {
+            name: text for name, text in options.items() if text or name not in cls.model_fields
+        }
 
 
 class Operations(Model):

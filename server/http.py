@@ -5,7 +5,7 @@ import logging
 
 import msgspec
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
@@ -37,6 +37,26 @@ def _error_response(error: QuorliteError) -> web.Response:
     return web.Response(body=body, status=error.status, headers=_HEADERS)
 
 
+class _Connection(web.RequestHandler):
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """Answer what aiohttp cannot parse in the API's own shape, and log no traceback."""
+        if not isinstance(exc, HttpProcessingError):
+            return super().handle_error(request, status, exc, message)
+        response = _error_response(
+            TooLarge("The URL or a header is too long; is a key past its limit (key_bytes)?")
+            if isinstance(exc, LineTooLong)
+            else BadRequest("The request is not valid HTTP; percent-encode the key in the URL.")
+        )
+        response.force_close()
+        return response
+
+
 class HttpApi:
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -45,8 +65,15 @@ class HttpApi:
         self._request_bytes = 0
         self._draining = False
         self._url_bytes = URL_BYTES_PER_KEY_BYTE * max(self._limits.key_bytes, 4 * limits.KIB)
-        self.server = web.Server(
-            self._handle, access_log=None, max_line_size=self._url_bytes, auto_decompress=False
+        self._server = web.Server(self._handle)
+
+    def accept(self) -> asyncio.Protocol:
+        return _Connection(
+            self._server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,
+            max_line_size=self._url_bytes,
+            auto_decompress=False,
         )
 
     async def drain(self) -> None:
@@ -57,8 +84,8 @@ class HttpApi:
             await asyncio.sleep(limits.RETRY_SECONDS)
 
     async def close(self) -> None:
-        self.server.pre_shutdown()
-        await self.server.shutdown(timeout=limits.HEARTBEAT_SECONDS)
+        self._server.pre_shutdown()
+        await self._server.shutdown(timeout=limits.HEARTBEAT_SECONDS)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         self._requests += 1

@@ -77,7 +77,7 @@ async def _serve(
     runtime = machine_runtime(directory)
     host = Host(config, name, dial, runtime)
     api = HttpApi(host)
-    stop_listening = await runtime.network.listen(config.nodes[name].http, api.server)
+    stop_listening = await runtime.network.listen(config.nodes[name].http, api.accept)
     running = asyncio.create_task(host.run())
     running.add_done_callback(lambda _: stop.set())
     await stop.wait()

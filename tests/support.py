@@ -7,6 +7,8 @@ import json
 from itertools import count
 from urllib.parse import quote, urlencode
 
+from hypothesis import settings
+
 from quorlite.chaos.inspection import settled, stored_rows
 from quorlite.chaos.simulation import Simulation
 from quorlite.protocol.catalog import KV
@@ -160,3 +162,6 @@ def simulated(**options):
         return test
 
     return decorate
+
+
+seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)

@@ -1,0 +1,123 @@
+"""The lock table against a naive account of who holds and who awaits which keys."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from quorlite.nodes.locks import LockTable
+from quorlite.protocol.items import Item, Span
+from support import seeded
+
+KEYS = [b"a", b"b", b"c"]
+owners = st.integers(0, 4)
+tables = st.sampled_from([1, 1, 1, 2])
+spans = st.sampled_from([(b"", None), (b"a", b"b"), (b"a", b"c"), (b"b", None)])
+targets = st.builds(Item, tables, st.sampled_from(KEYS), st.just(0)) | st.builds(
+    lambda table, bounds: Span(table, *bounds), tables, spans
+)
+
+
+def cells(target):
+    if isinstance(target, Item):
+        return {(target.table, target.key)}
+    inside = [key for key in KEYS if key >= target.low and (not target.high or key < target.high)]
+    return {(target.table, key) for key in inside}
+
+
+def conflict(one, other):
+    return (one[1] or other[1]) and cells(one[0]) & cells(other[0])
+
+
+class Locks(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.table = LockTable()
+        self.held = {owner: [] for owner in range(5)}
+        self.marks = {owner: [] for owner in range(5)}
+        self.waiting = {}
+
+    def holders_against(self, owner, lock):
+        others = ((other, locks) for other, locks in self.held.items() if other != owner)
+        return {other for other, locks in others if any(conflict(lock, held) for held in locks)}
+
+    def must_wait(self, owner, lock):
+        if lock in self.held[owner] or (lock[0], True) in self.held[owner]:
+            return False
+        for other, (wanted, _) in self.waiting.items():
+            if other == owner:
+                break
+            if conflict(lock, wanted) and owner not in self.holders_against(other, wanted):
+                return True
+        return bool(self.holders_against(owner, lock))
+
+    def granted(self, owner):
+        lock, _ = self.waiting[owner]
+        assert not self.must_wait(owner, lock)
+        del self.waiting[owner]
+        self.held[owner].append(lock)
+
+    @rule(owner=owners, lock=st.tuples(targets, st.booleans()), wait=st.booleans())
+    def request(self, owner, lock, wait):
+        if owner in self.waiting:
+            return
+        target, exclusive = lock
+        self.marks[owner].append((self.table.mark(owner), len(self.held[owner])))
+        expected = not self.must_wait(owner, lock)
+        assert self.table.take(owner, target, exclusive) == expected
+        if expected:
+            self.held[owner].append(lock)
+        elif wait:
+            waiter = self.table.enqueue(owner, target, exclusive, lambda: self.granted(owner))
+            self.waiting[owner] = (lock, waiter)
+
+    @rule(owner=owners)
+    def give_up(self, owner):
+        if owner in self.waiting:
+            self.table.cancel(self.waiting.pop(owner)[1])
+
+    @rule(owner=owners)
+    def hand_back_the_last(self, owner):
+        self.give_up(owner)
+        if self.marks[owner]:
+            mark, kept = self.marks[owner].pop()
+            del self.held[owner][kept:]
+            self.table.release(owner, mark)
+
+    @rule(owner=owners)
+    def finish(self, owner):
+        self.give_up(owner)
+        self.held[owner], self.marks[owner] = [], []
+        self.table.release(owner)
+
+    @invariant()
+    def no_two_hold_conflicting_locks(self):
+        for owner, locks in self.held.items():
+            assert not any(self.holders_against(owner, lock) for lock in locks)
+
+    @invariant()
+    def every_waiter_has_a_reason_and_can_name_it(self):
+        for owner, (lock, waiter) in self.waiting.items():
+            assert self.must_wait(owner, lock)
+            holders = set(self.table.holders_against(*lock)) - {owner}
+            assert holders == self.holders_against(owner, lock)
+            assert holders or self.table.ahead_of(waiter)
+
+    def teardown(self):
+        for owner in self.held:
+            self.finish(owner)
+        assert not self.table
+
+
+Locks.TestCase.settings = settings(seeded, max_examples=100, stateful_step_count=40)
+TestLocks = Locks.TestCase
+
+
+def test_readers_do_not_starve_a_writer_but_an_upgrade_goes_first():
+    table, key, granted = LockTable(), Item(1, b"k", 0), []
+    assert table.take("reader", key, False)
+    table.enqueue("writer", key, True, lambda: granted.append("writer"))
+    assert not table.take("late reader", key, False)
+    assert not table.take("late scanner", Span(1), False)
+    assert table.take("reader", key, True)
+    table.release("reader")
+    assert granted == ["writer"]
