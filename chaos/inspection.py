@@ -9,7 +9,7 @@ def stored_rows(simulation: Simulation, name: str) -> dict[Item, Row]:
     """One node's current rows, tombstones included."""
     replica = simulation.node(name).replica
     assert replica
-    rows = replica.store.tables[KV.id].scan(Span(KV.id), reverse=False, at=None)
+    rows = replica.store.scan(Span(KV.id), reverse=False, at=None)
     return {change.item: change.row for change in rows}
 
 

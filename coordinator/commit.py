@@ -16,6 +16,7 @@ from quorlite.coordinator.settlement import Settlement
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import OutcomeUnknown, Unavailable
+from quorlite.protocol.items import Item
 from quorlite.protocol.messages import (
     ABORT,
     Abandon,
@@ -34,6 +35,11 @@ from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, covers, has_majority
+
+# Under load, a batch waits for company for up to this share of the time that the last one took.
+# A few clients alone are never made to wait.
+LINGER_SHARE = 0.5
+LINGER_FROM_BATCH = 4
 
 
 class Failure(Enum):
@@ -55,6 +61,8 @@ class Proposal:
     slices: list[list[Share]]
     rows: int
     size: int
+    # The items of a transaction that holds no locks. Nothing but the batch keeps those apart.
+    unlocked: Collection[Item] = ()
 
 
 @dataclass(slots=True)
@@ -81,6 +89,8 @@ class Committer:
         self._supervisor = supervisor
         self._ready: deque[_Entry] = deque()
         self._batching = False
+        self._expected = 0
+        self._filled = asyncio.Event()
 
     async def validate(self, proposal: Proposal) -> Failure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
@@ -91,29 +101,51 @@ class Committer:
         """The commit's version. It runs in a task of the node's, whatever becomes of the caller."""
         entry: _Entry = (proposal, self._supervisor.loop.create_future())
         if len(proposal.slices) > 1:
-            self._supervisor.spawn(self._prepare([entry], proposal.slices))
+            self._supervisor.spawn(self._commit([entry], proposal.slices))
         else:
             self._ready.append(entry)
+            if len(self._ready) == self._expected:
+                self._filled.set()
             if not self._batching:
                 self._batching = True
-                self._supervisor.spawn(self._prepare_batches())
+                self._supervisor.spawn(self._commit_batches())
         return entry[1]
 
-    async def _prepare_batches(self) -> None:
-        # One batch is voted on at a time, and the next one fills meanwhile.
+    async def _commit_batches(self) -> None:
+        # The next batch fills while this one commits. Most of a commit's cost is the same
+        # whatever it carries, so overlapping them would only make more and smaller ones.
+        loop = self._supervisor.loop
         while self._ready:
-            batch, rows, size = [], 0, 0
-            while self._ready and rows < limits.SLICE_ROWS and size < limits.SLICE_BYTES:
-                batch.append(entry := self._ready.popleft())
-                rows, size = rows + entry[0].rows, size + entry[0].size
+            batch = self._next_batch()
             shares = [share for proposal, _ in batch for share in proposal.slices[0]]
-            await self._prepare(batch, [shares])
+            started = loop.time()
+            committing = self._supervisor.spawn(self._commit(batch, [shares]))
+            # One that is held up, as by a lost node, must not hold up the rest.
+            await asyncio.wait([committing], timeout=limits.STRAGGLER_SECONDS)
+            await self._linger(len(batch), (loop.time() - started) * LINGER_SHARE)
         self._batching = False
 
-    async def _prepare(self, batch: list[_Entry], slices: list[list[Share]]) -> None:
-        commit = self._settlement.begin()
-        voting = await self._vote(slices, lambda pieces: Prepare(commit, pieces))
-        self._supervisor.spawn(self._finish(commit, batch, voting, len(slices) == 1))
+    async def _linger(self, answered: int, seconds: float) -> None:
+        """Give the clients that were just answered a moment to join the next batch."""
+        if answered >= LINGER_FROM_BATCH:
+            self._expected = len(self._ready) + answered
+            self._filled.clear()
+            timer = self._supervisor.later(seconds, self._filled.set)
+            await self._filled.wait()
+            timer.cancel()
+
+    def _next_batch(self) -> list[_Entry]:
+        batch, rows, size = [], 0, 0
+        taken: set[Item] = set()
+        while self._ready and rows < limits.SLICE_ROWS and size < limits.SLICE_BYTES:
+            proposal, outcome = entry = self._ready.popleft()
+            if taken.isdisjoint(proposal.unlocked):
+                taken.update(proposal.unlocked)
+                batch.append(entry)
+                rows, size = rows + proposal.rows, size + proposal.size
+            else:
+                fulfil(outcome, Failure.REFUSED)
+        return batch
 
     async def _vote(
         self, slices: list[list[Share]], ask: Callable[[list[Piece]], Request[Votes]]
@@ -138,15 +170,15 @@ class Committer:
                     break
         return voting
 
-    async def _finish(
-        self, commit: CommitId, batch: list[_Entry], voting: _Voting, small: bool
-    ) -> None:
+    async def _commit(self, batch: list[_Entry], slices: list[list[Share]]) -> None:
+        commit = self._settlement.begin()
+        voting = await self._vote(slices, partial(Prepare, commit))
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)
         self._settlement.decided(commit)
         self._peers.tell(voting.involved, Apply(commit, decision))
-        if small:
+        if len(slices) == 1:
             self._send_refused_writes(voting, decision)
         for proposal, outcome in batch:
             failure = voting.failures.get(proposal.txn)

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Raw
+
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.locking import lock_timeout
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.outcome import Idempotency, Outcome, repeat, run_and_commit
@@ -15,10 +18,11 @@ from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.locks import LockTable
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Conflict, Deadlock
-from quorlite.protocol.items import Item, Row, Span, size_of
-from quorlite.protocol.messages import Claim
-from quorlite.protocol.operations import Operation
+from quorlite.protocol.items import Item, Row, Span, Write, size_of
+from quorlite.protocol.messages import Claim, Piece, Seen
+from quorlite.protocol.operations import Operation, Put
 from quorlite.protocol.supervisor import fulfil
+from quorlite.replication.placement import covers
 
 
 class Requests:
@@ -27,10 +31,32 @@ class Requests:
         # Writers of one key take turns here, so that they do not fight at the replicas. They
         # hold nothing else while they wait, and come in key order, so this cannot deadlock.
         self._turns: LockTable[Program] = LockTable()
+        self._every_majority_is_up = False
+        cluster.peers.on_change.append(self._count_majorities)
+        self._count_majorities()
 
     async def get(self, key: str, stale: bool = False) -> Row:
         item = keys.item_of(self._cluster, key)
         return await (self._cluster.reads.stale(item) if stale else self._cluster.reads.item(item))
+
+    async def put(self, key: str, value: Raw, idempotency: Idempotency | None = None) -> int:
+        """What `atomic` does for one put, without its generality when nothing is in the way."""
+        cluster = self._cluster
+        item = keys.item_of(cluster, key)
+        if len(value) <= cluster.limits.value_bytes and self._every_majority_is_up:
+            txn, group_of = next(cluster.txn_ids), cluster.placement.group_of
+            write = Write(item, (key, str(value, "utf-8")))
+            shares, items = [(group_of[item.shard], Piece(txn, [], [write], None, True))], [item]
+            if idempotency:
+                answer = Write(idempotency.item(cluster), (idempotency.request, None, b"[{}]"))
+                piece = Piece(txn, [Seen(answer.item, 0, False)], [answer], None, True)
+                shares.append((group_of[answer.item.shard], piece))
+                items.append(answer.item)
+            proposal = Proposal(txn, [shares], len(items), len(value), items)
+            version = await cluster.committer.commit(proposal)
+            if not isinstance(version, Failure):
+                return version
+        return (await self.atomic([Put(op="put", key=key, value=value)], idempotency)).version
 
     async def page(
         self, span: Span, reverse: bool, limit: int, version: int | None
@@ -80,6 +106,10 @@ class Requests:
                         raise
         finally:
             self._turns.release(program)
+
+    def _count_majorities(self) -> None:
+        placement, up = self._cluster.placement, self._cluster.peers.up
+        self._every_majority_is_up = covers([placement.council, *placement.groups], up)
 
     async def _wait_for_turn(self, program: Program, item: Item, give_up: float) -> None:
         cluster = self._cluster

@@ -213,7 +213,7 @@ class Transaction:
             make_room(len(item.key) + size_of(values))
             group = placement.group_of[item.shard]
             if group not in pieces:
-                pieces[group] = Piece(self.id, [], [])
+                pieces[group] = Piece(self.id, [], [], None, self.optimistic)
                 slices[-1].append((group, pieces[group]))
             return pieces[group]
 
@@ -224,7 +224,8 @@ class Transaction:
             piece_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
         for item, values in self._writes.items():
             piece_for(item, values).writes.append(Write(item, values))
-        return Proposal(self.id, slices if slices[0] else [], rows, size)
+        unlocked = [*self._reads, *self._writes] if self.optimistic else ()
+        return Proposal(self.id, slices if slices[0] else [], rows, size, unlocked)
 
 
 def too_many_rows(limit: int) -> TooLarge:

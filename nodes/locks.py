@@ -83,6 +83,19 @@ class LockTable(Generic[Owner]):
             self.grant(owner, target, exclusive)
         return granted
 
+    def take_untouched(self, owner: Owner, items: list[Item]) -> bool:
+        """Take many distinct keys exclusively, if nobody holds or awaits anything near them."""
+        for table in self._tables.values():
+            if table.spans or table.span_queue or not table.keys.keys().isdisjoint(items):
+                return False
+        # A key with waiters has a holder, or lies in a span that is held or awaited.
+        for item in items:
+            table = self._tables[item.table]
+            table.keys[item] = {owner: True}
+            table.intentions[owner] = True
+        self._grants.setdefault(owner, []).extend([(item, True, False) for item in items])
+        return True
+
     def grant(self, owner: Owner, target: Target, exclusive: bool) -> None:
         """Record a lock that is known to be available."""
         table = self._tables[target.table]
@@ -142,7 +155,8 @@ class LockTable(Generic[Owner]):
             self._grants.pop(owner, None)
             for table in self._tables.values():
                 table.intentions.pop(owner, None)
-        self._wake([target for target, _, _ in undone])
+        if undone and any(table.key_queues or table.span_queue for table in self._tables.values()):
+            self._wake([target for target, _, _ in undone])
 
     def holders_against(self, target: Target, exclusive: bool) -> Iterator[Owner]:
         """The owners whose locks conflict with this one. An owner may come twice."""

@@ -44,10 +44,12 @@ _decode = msgspec.msgpack.Decoder(tuple[CommitId, list[Piece]]).decode
 
 def changes_of(pieces: Iterable[Piece], decision: Decision) -> list[Change]:
     """The writes that a decision commits."""
+    if decision == ABORT:
+        return []
     return [
         Change(write.item, Row(decision.version, write.values))
         for piece in pieces
-        if decision != ABORT and piece.txn[2] not in decision.omitted
+        if piece.txn[2] not in decision.omitted
         for write in piece.writes
     ]
 
@@ -136,20 +138,33 @@ class Participant:
             return
         prepared.session, prepared.heard_at = call.session, self._supervisor.loop.time()
         accepted, refused = [], []
-        for place, piece in enumerate(request.pieces):
-            lease = self._lease_of(prepared, piece)
-            if self._acceptable(piece, lease):
-                self._lock(piece, lease)
-                accepted.append(piece)
-            else:
-                refused.append(place)
+        if self._take_all_at_once(prepared, request.pieces):
+            accepted = request.pieces
+        else:
+            for place, piece in enumerate(request.pieces):
+                lease = self._lease_of(prepared, piece)
+                if self._acceptable(piece, lease):
+                    self._lock(piece, lease)
+                    accepted.append(piece)
+                else:
+                    refused.append(place)
         if not accepted:
             call.reply(Votes(refused))
             return
-        record = _encode((request.commit, accepted))
-        row = self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
-        prepared.records[row.lastrowid or 0] = accepted
+        prepared.records[self._store.keep_prepared(_encode((request.commit, accepted)))] = accepted
         self._database.after_sync(lambda: call.reply(Votes(refused)))
+
+    def _take_all_at_once(self, prepared: Prepared, pieces: list[Piece]) -> bool:
+        """The usual batch, of plain writes that nobody contests, needs no look at each."""
+        if not all(piece.unlocked for piece in pieces):
+            return False
+        reads = [seen for piece in pieces for seen in piece.reads]
+        items = [write.item for piece in pieces for write in piece.writes]
+        if reads:
+            items = list(dict.fromkeys(items + [seen.item for seen in reads]))
+        return all(map(self._store.unchanged_since, reads)) and self._locks.take_untouched(
+            self._lease_of(prepared, pieces[0]), items
+        )
 
     def _open(self, commit: CommitId) -> Prepared:
         if commit not in self.prepared:
@@ -170,8 +185,7 @@ class Participant:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
             row, pieces = prepared.records.popitem()
-            self._store.write(changes_of(pieces, decision))
-            self._database.execute("DELETE FROM prepared WHERE id = ?", (row,))
+            self._store.write(changes_of(pieces, decision), row)
         if prepared.records:
             self._supervisor.soon(self._apply, prepared, decision)
             return
@@ -182,7 +196,9 @@ class Participant:
             callback()
 
     def _restore(self) -> None:
-        for row, record in self._database.execute("SELECT id, record FROM prepared").fetchall():
+        # Some of these had been applied but not flushed, so their locks may overlap. That is
+        # harmless: everyone else is kept out until all are settled, in whatever order.
+        for row, record in self._store.prepared_records():
             commit, pieces = _decode(record)
             prepared = self._open(commit)
             prepared.records[row] = pieces

@@ -111,9 +111,7 @@ class Reader:
             return Refusal(Reason.TOO_OLD)
         changes: list[Change] = []
         size, last = 0, None
-        rows = self._store.tables[request.span.table].scan(
-            request.span, request.reverse, request.at
-        )
+        rows = self._store.scan(request.span, request.reverse, request.at)
         for examined, change in enumerate(rows):
             if (examined >= request.limit or size > limits.SLICE_BYTES) and change.item.key != last:
                 return Page(changes, last)

@@ -2,15 +2,19 @@
 
 `complete`: every committed write up to this version has reached the replica.
 `horizon`: history below this version may be gone, so snapshots there are refused.
+
+Writes gather in memory and go into the tables together, since a page that is written once for
+many commits costs far less. Until then their prepare records stand in for them: those are deleted
+only with the flush, so a crash brings the commits back as prepared, to be recovered again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.catalog import Catalog
-from quorlite.protocol.items import Change, Item, Row
-from quorlite.protocol.limits import LOG_PAGE_ENTRIES
+from quorlite.protocol.items import Change, Item, Row, Span, size_of
+from quorlite.protocol.limits import LOG_PAGE_ENTRIES, SLICE_BYTES, SLICE_ROWS
 from quorlite.protocol.messages import LogEntry, Seen
 
 
@@ -26,40 +30,83 @@ def stored_completeness(database: Database) -> list[int] | None:
 class Store:
     def __init__(self, database: Database, catalog: Catalog) -> None:
         self._database = database
-        self.tables = {table.id: StoredTable(database, table) for table in catalog.tables}
+        self._tables = {table.id: StoredTable(database, table) for table in catalog.tables}
         self.complete = stored_completeness(database) or [0] * len(catalog.shards)
         self.horizon = database.recall("horizon", list[int]) or [0] * len(catalog.shards)
+        self._unflushed: list[Change] = []
+        self._unflushed_bytes = 0
+        self._newest_unflushed: dict[Item, Row] = {}
+        self._spent_records: list[tuple[int]] = []
 
     def read(self, item: Item, at: int | None = None) -> Row:
-        return self.tables[item.table].read(item, at)
+        unflushed = self._newest_unflushed.get(item)
+        if unflushed and at is not None and unflushed.version > at:
+            self.flush()
+            unflushed = None
+        stored = self._tables[item.table].read(item, at)
+        return unflushed if unflushed and unflushed.version > stored.version else stored
+
+    def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
+        self.flush()
+        return self._tables[span.table].scan(span, reverse, at)
 
     def unchanged_since(self, seen: Seen) -> bool:
         """Whether this replica knows of nothing that contradicts what a transaction read."""
-        head = self.tables[seen.item.table].head(seen.item)
-        if head is None:
+        version, live = self._tables[seen.item.table].head(seen.item)
+        unflushed = self._newest_unflushed.get(seen.item)
+        if unflushed and unflushed.version > version:
+            version, live = unflushed.version, unflushed.values is not None
+        if version == 0:
             # Being complete past a row and not having it means that its tombstone was collected.
             return not seen.live or seen.version > self.complete[seen.item.shard]
-        version, live = head
         return version <= seen.version or not (live or seen.live)
 
-    def write(self, changes: Iterable[Change]) -> None:
-        by_table: dict[int, list[Change]] = {}
-        entries = []
+    def keep_prepared(self, record: bytes) -> int:
+        added = self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
+        assert added.lastrowid
+        return added.lastrowid
+
+    def prepared_records(self) -> list[tuple[int, bytes]]:
+        return self._database.execute("SELECT id, record FROM prepared").fetchall()
+
+    def write(self, changes: Iterable[Change], spent_record: int | None = None) -> None:
+        """Take committed writes, and with them end the prepare record that they came from."""
+        newest = self._newest_unflushed
         for change in changes:
-            item, version = change.item, change.row.version
+            item, row = change.item, change.row
             # Anything older has been here already. Taking it again could revive a row whose
             # tombstone has been collected.
-            if version > self.complete[item.shard]:
-                by_table.setdefault(item.table, []).append(change)
-                entries.append((version, item.table, item.key, item.shard))
-        for table, batch in by_table.items():
-            self.tables[table].write(batch)
-        if entries:
+            if row.version > self.complete[item.shard]:
+                self._unflushed.append(change)
+                self._unflushed_bytes += size_of(row.values)
+                if newest.setdefault(item, row).version < row.version:
+                    newest[item] = row
+        if spent_record:
+            self._spent_records.append((spent_record,))
+        waiting = max(len(self._unflushed), len(self._spent_records))
+        if waiting >= SLICE_ROWS or self._unflushed_bytes >= SLICE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unflushed:
+            by_table: dict[int, list[Change]] = {}
+            for change in self._unflushed:
+                by_table.setdefault(change.item.table, []).append(change)
+            for table, changes in by_table.items():
+                self._tables[table].write(changes)
+            entries = [
+                (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
+            ]
             self._database.execute_many("INSERT OR IGNORE INTO log VALUES (?, ?, ?, ?)", entries)
+            self._unflushed, self._unflushed_bytes, self._newest_unflushed = [], 0, {}
+        if self._spent_records:
+            self._database.execute_many("DELETE FROM prepared WHERE id = ?", self._spent_records)
+            self._spent_records = []
 
     def log_page(
         self, shards: Iterable[int], after: LogEntry, through: int, limit: int = LOG_PAGE_ENTRIES
     ) -> list[LogEntry]:
+        self.flush()
         return self._database.execute(
             "SELECT * FROM log WHERE (version, tbl, key, shard) > (?, ?, ?, ?) AND version <= ? "
             f"AND shard IN ({', '.join(str(shard) for shard in shards)}) "
@@ -68,6 +115,7 @@ class Store:
         ).fetchall()
 
     def mark_complete(self, shards: Iterable[int], version: int) -> None:
+        self.flush()
         self._raise("complete", self.complete, shards, version)
 
     def raise_horizon(self, shards: Iterable[int], version: int) -> None:
@@ -76,13 +124,13 @@ class Store:
     def drop_history(self, entry: LogEntry) -> None:
         """Delete the versions that this write replaced."""
         version, table, key, shard = entry
-        for (replaced,) in self.tables[table].drop_history(key, shard, version):
+        for (replaced,) in self._tables[table].drop_history(key, shard, version):
             self._unlog((replaced, table, key, shard))
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
         version, table, key, shard = entry
-        self.tables[table].drop_row(key, shard, version, even_live)
+        self._tables[table].drop_row(key, shard, version, even_live)
         self._unlog(entry)
 
     def _unlog(self, entry: LogEntry) -> None:

@@ -1,5 +1,6 @@
 """The SQL behind one table: its current rows, and the history of overwritten versions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,10 +52,10 @@ class StoredTable:
             f"WHERE {ITEM} AND version > ?3"
         )
 
-    def head(self, item: Item) -> tuple[int, bool] | None:
+    def head(self, item: Item) -> tuple[int, bool]:
         """The current version and whether it is live, without reading the values."""
         found = self._database.execute(self._read_head, (item.key, item.shard)).fetchone()
-        return (found[0], bool(found[1])) if found else None
+        return (found[0], bool(found[1])) if found else (0, False)
 
     def read(self, item: Item, at: int | None) -> Row:
         current = self._database.execute(self._read, (item.key, item.shard)).fetchone()
@@ -87,8 +88,10 @@ class StoredTable:
         overwritten = self._database.execute_many(self._overwrite, stored).rowcount
         # A write below the current version is kept, for a snapshot that falls between the two.
         # So is one that a later write in this same batch has replaced.
-        if overwritten < len(changes) or len({name[:2] for name in names}) < len(changes):
-            self._database.execute_many(self._keep_late, stored)
+        if overwritten == len(changes):
+            writes_to = Counter(change.item for change in changes)
+            stored = [row for row, c in zip(stored, changes, strict=True) if writes_to[c.item] > 1]
+        self._database.execute_many(self._keep_late, stored)
 
     def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
         """Delete the versions of an item that `below` replaced, and say which they were."""

@@ -176,6 +176,8 @@ class Piece(Record, frozen=True):
     reads: list[Seen]
     writes: list[Write]
     held: HeldSpan | None = None
+    # Its transaction holds no locks, and no other such piece of the commit has any of its items.
+    unlocked: bool = False
 
 
 class Votes(Message):

@@ -20,13 +20,13 @@ class Supervisor:
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._cleanups: list[Callable[[], None]] = []
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
-        if self.stopped:
-            work.close()
-            return
-        task = self.loop.create_task(work)
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task: asyncio.Task[Result] = self.loop.create_task(work)
         self._tasks[task] = None
         task.add_done_callback(self._finished)
+        if self.stopped:
+            task.cancel()
+        return task
 
     def run(self, callback: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         if not self.stopped:

@@ -55,6 +55,7 @@ class CatchUp:
 
     async def _round(self) -> None:
         started = self._now()
+        self._store.flush()
         version = await self._council.snapshot()
         groups = self._placement.groups_on(self._peers.name)
         completed = [await self._complete(group, version) for group in groups]

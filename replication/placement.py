@@ -1,6 +1,7 @@
 """Where shards live, and the arithmetic of majorities."""
 
 from collections.abc import Container, Iterable
+from itertools import repeat
 
 from xxhash import xxh3_64_hexdigest
 
@@ -15,11 +16,14 @@ def majority(group: Group) -> int:
 
 
 def has_majority(group: Group, nodes: Container[str]) -> bool:
-    return 2 * sum([node in nodes for node in group]) > len(group)
+    lead = 0
+    for node in group:
+        lead += 1 if node in nodes else -1
+    return lead > 0
 
 
 def covers(groups: Iterable[Group], nodes: Container[str]) -> bool:
-    return all(has_majority(group, nodes) for group in groups)
+    return all(map(has_majority, groups, repeat(nodes)))
 
 
 def nodes_of(groups: Iterable[Group]) -> list[str]:

@@ -71,7 +71,7 @@ class HttpApi:
         return _Connection(
             self._server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             max_line_size=self._url_bytes,
             auto_decompress=False,
         )

@@ -32,6 +32,8 @@ _scalar = msgspec.json.Decoder(str | int | float | bool | None)
 
 
 def percent_decoded(text: str) -> str:
+    if text.isascii() and "%" not in text:
+        return text
     try:
         return unquote_to_bytes(text.encode(errors="surrogateescape")).decode()
     except UnicodeDecodeError:

@@ -69,6 +69,9 @@ def _conditional(request: Input, write: Operation) -> list[Operation]:
 
 
 async def put(node: Coordinator, request: Input) -> object:
+    if request.query.if_version is None and request.query.ttl is None:
+        version = await node.requests.put(request.subject, request.body, request.idempotency)
+        return {"version": version}
     write = Put(op="put", key=request.subject, value=request.body, ttl=request.query.ttl)
     outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
     return {"version": outcome.version}

@@ -120,6 +120,7 @@ class Cluster(Simulation):
         return stored_rows(self, name).get(self.item(key))
 
     def count(self, name, table):
+        self.node(name).replica.store.flush()
         return self.node(name).database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
     def hold(self, kind, source=None, target=None):

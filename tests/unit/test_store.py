@@ -45,7 +45,7 @@ def test_every_snapshot_is_right_whatever_order_writes_come_in(batches, horizon)
     for entry in store.log_page([0], end_of(0), horizon):
         store.drop_history(entry)
     for at in range(horizon, 10):
-        scanned = {c.item: c.row for c in store.tables[KV.id].scan(Span(KV.id), False, at)}
+        scanned = {c.item: c.row for c in store.scan(Span(KV.id), False, at)}
         for item in {change.item for change in written}:
             rows = [c.row for c in written if c.item == item and c.row.version <= at]
             expected = max(rows, key=lambda row: row.version, default=ABSENT)
