@@ -8,8 +8,8 @@ from typing import BinaryIO
 import click
 
 from quorlite.cli.failure import Failure
+from quorlite.cli.file_layout import DEFAULT_ENCODING, FORMATS_BY_SUFFIX, FileLayout
 from quorlite.cli.options import url_option
-from quorlite.cli.readers import DEFAULT_ENCODING, FORMATS_BY_SUFFIX, FileLayout
 from quorlite.cli.terminal import counted, quoted
 
 

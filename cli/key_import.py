@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn
 
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.key_writer import BATCH_ROWS, KeyWriter
-from quorlite.cli.readers import FileLayout, read_rows
+from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
 from quorlite.cli.rows import BadFile, Row
 

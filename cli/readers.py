@@ -2,30 +2,12 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from quorlite.cli.csv_reader import read_csv
+from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.json_reader import WINDOW_CHARACTERS, read_json
 from quorlite.cli.rows import BadFile, Row
-
-FORMATS_BY_SUFFIX = {
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".json": "json",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-}
-DEFAULT_ENCODING = "utf-8-sig"
-
-
-@dataclass(frozen=True)
-class FileLayout:
-    format: str
-    encoding: str = DEFAULT_ENCODING
-    delimiter: str | None = None
-    skip_lines: int = 0
 
 
 def read_rows(file: BinaryIO, layout: FileLayout) -> Iterator[Row]:

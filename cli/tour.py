@@ -10,8 +10,8 @@ import click
 
 import quorlite
 from quorlite.cli.failure import Failure
+from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.key_import import import_keys
-from quorlite.cli.readers import FileLayout
 from quorlite.cli.status import print_nodes
 from quorlite.cli.survival import check_survivors, transfer_through_crashes
 

@@ -86,3 +86,10 @@ def test_an_unreachable_cluster_is_one_sentence(cli):
         not_listening.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
         assert f"No Quorlite node answered: {url}" in cli.fails("get", "key", "--url", url)
+
+
+def test_starting_the_command_loads_no_heavy_library(cli):
+    cli.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    _, report = cli.spawn("get", "--help").communicate()
+    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert loaded & {"click", "aiohttp", "pydantic", "rich"} == {"click"}

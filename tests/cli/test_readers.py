@@ -4,8 +4,9 @@ import tracemalloc
 
 import pytest
 
+from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.json_reader import WINDOW_CHARACTERS
-from quorlite.cli.readers import FileLayout, read_rows
+from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
 from quorlite.cli.rows import BadFile
 
