@@ -1,0 +1,34 @@
+"""The manual's examples run, and its tables are whole."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from quorlite.protocol.errors import ERRORS_BY_CODE
+from quorlite.protocol.limits import Limits
+from quorlite.server.routes import ROUTES
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/development.md"])
+def test_examples_run(cluster, page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    names = {}
+    for example in examples:
+        exec(example.replace("http://127.0.0.1:7401", cluster.url), names)
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("docs/operating.md", [f"`{name}`" for name in Limits.model_fields]),
+        ("docs/http.md", [f"`{code}`" for code in ERRORS_BY_CODE]),
+        ("docs/http.md", [f"`{route.method} {route.path}" for route in ROUTES]),
+    ],
+)
+def test_nothing_is_left_out(page, names):
+    text = (ROOT / page).read_text()
+    assert [name for name in names if name not in text] == []
