@@ -5,18 +5,25 @@ from random import Random
 
 from quorlite.nodes.participant import Prepared
 from quorlite.protocol.messages import ABORT, Apply
+from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import FIRST_BACKOFF_SECONDS, Council
 from quorlite.replication.peers import Peers
 
 
-async def recover(prepared: Prepared, council: Council, peers: Peers, random: Random) -> None:
+async def recover(
+    prepared: Prepared, council: Council, peers: Peers, catch_up: CatchUp, random: Random
+) -> None:
     # All participants notice at once. The first to finish tells the others.
     await asyncio.sleep(random.uniform(0, FIRST_BACKOFF_SECONDS))
     if prepared.applying:
         return
     decision = await council.resolve(prepared.commit)
     if decision is None:
-        # Forgotten: it aborted, or a majority has its writes and anti-entropy will bring them.
+        # Forgotten: it aborted, or a majority has applied it. Its writes must be here before its
+        # locks go. A round that is under way may count this replica with one that answered
+        # before it had them, and would then miss the commit.
+        pieces = [piece for record in prepared.records.values() for piece in record]
+        await catch_up.fetch_applied(write.item.shard for piece in pieces for write in piece.writes)
         peers.tell([peers.name], Apply(prepared.commit, ABORT))
     else:
         peers.tell(sorted(peers.up), Apply(prepared.commit, decision))

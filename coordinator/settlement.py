@@ -1,8 +1,8 @@
 """Telling the council which of this coordinator's decisions it may forget.
 
-A replica that is told "forgotten" drops the commit. That is safe once the commit can never be
-chosen, or once a majority of every shard has its writes on disk: every later read and vote then
-meets a replica that has them. So an absent node does not hold up the collection of decisions.
+A replica that is told "forgotten" fetches what a majority has applied, and then drops the commit.
+That is safe once the commit can never be chosen, or once a majority of every shard has its writes
+on disk. So an absent node does not hold up the collection of decisions.
 """
 
 import asyncio

@@ -127,7 +127,7 @@ class Reader:
             horizon = max(self._store.horizon[shard] for shard in request.shards)
             return LogPage(None if digest_of(entries) == request.digest else entries, horizon)
 
-        self._wait_out(self._participant.prepared.values(), call, compare)
+        self._wait_out(self._participant.prepared.values() if request.wait else (), call, compare)
 
     def _fetch(self, request: Fetch, call: Call) -> None:
         changes = []

@@ -307,6 +307,8 @@ class CompareLog(Request[LogPage]):
     after: LogEntry
     through: int
     digest: bytes
+    # Whether to wait out what is prepared. Without that, the answer holds only what is applied.
+    wait: bool = True
 
 
 class Fetched(Message):

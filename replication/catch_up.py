@@ -8,6 +8,7 @@ since the last round, never the size of the data.
 """
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 
 from quorlite.nodes.database import Database
@@ -20,6 +21,8 @@ from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry,
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, Placement, has_majority
+
+ABOVE_EVERY_VERSION = 2**62
 
 
 class CatchUp:
@@ -49,6 +52,13 @@ class CatchUp:
             with suppress(Unavailable):
                 await self._round()
 
+    async def fetch_applied(self, shards: Iterable[int]) -> None:
+        """Fetch every write that some majority of these shards had applied before this call."""
+        for group in dict.fromkeys(self._placement.group_of[shard] for shard in shards):
+            # Peers must not wait out their prepared commits: they may be here for the same one.
+            while not await self._pull_from_majority(group, ABOVE_EVERY_VERSION, wait=False):
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+
     def _report(self, _: AskProgress, call: Call) -> None:
         lag = None if self._caught_up_at is None else self._now() - self._caught_up_at
         call.reply(Progress(self._durable, lag))
@@ -68,29 +78,35 @@ class CatchUp:
 
     async def _complete(self, group: Group, version: int) -> bool:
         shards = self._placement.shards_of[group]
-        start = min(self._store.complete[shard] for shard in shards)
-        if start >= version:
+        if min(self._store.complete[shard] for shard in shards) >= version:
             return True
         # This node goes first, to wait out its own prepared commits, and asks for no entries.
-        me = self._peers.name
-        if not await self._pull(me, shards, version, version):
+        if not await self._pull(self._peers.name, shards, version, version, wait=True):
             return False
-        heard = [me]
-        for peer in group:
-            if has_majority(group, heard):
-                break
-            if peer != me and await self._pull(peer, shards, start, version):
-                heard.append(peer)
-        if not has_majority(group, heard):
+        if not await self._pull_from_majority(group, version, wait=True):
             return False
         self._store.mark_complete(shards, version)
         return True
 
-    async def _pull(self, peer: str, shards: tuple[int, ...], start: int, version: int) -> bool:
+    async def _pull_from_majority(self, group: Group, version: int, wait: bool) -> bool:
+        shards = self._placement.shards_of[group]
+        start = min(self._store.complete[shard] for shard in shards)
+        heard = [self._peers.name]
+        for peer in group:
+            if has_majority(group, heard):
+                break
+            if peer not in heard and await self._pull(peer, shards, start, version, wait):
+                heard.append(peer)
+        return has_majority(group, heard)
+
+    async def _pull(
+        self, peer: str, shards: tuple[int, ...], start: int, version: int, wait: bool
+    ) -> bool:
         after = end_of(start)
         while True:
             mine = self._store.log_page(shards, after, version)
-            page = await self._peers.ask(peer, CompareLog(shards, after, version, digest_of(mine)))
+            request = CompareLog(shards, after, version, digest_of(mine), wait)
+            page = await self._peers.ask(peer, request)
             if isinstance(page, Refusal):
                 return False
             self._adopt_horizon(shards, start, page.horizon)

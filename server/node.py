@@ -97,9 +97,10 @@ class Node:
         supervisor, dispatcher = self.supervisor, self._dispatcher
 
         def start_recovery(prepared: Prepared) -> None:
-            supervisor.spawn(recover(prepared, council, peers, self._runtime.random))
+            supervisor.spawn(recover(prepared, council, peers, catch_up, self._runtime.random))
 
         store = Store(database, placement.catalog)
+        catch_up = CatchUp(placement, peers, council, dispatcher, database, store)
         leases = Leases(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
         )
@@ -108,7 +109,7 @@ class Node:
         )
         Reader(supervisor, dispatcher, store, participant)
         WaitReporter(leases, peers, council, supervisor)
-        supervisor.spawn(CatchUp(placement, peers, council, dispatcher, database, store).run())
+        supervisor.spawn(catch_up.run())
         for group in placement.groups_on(name):
             shards = placement.shards_of[group]
             supervisor.spawn(

@@ -1,0 +1,36 @@
+"""Interleavings that once gave a wrong answer."""
+
+import asyncio
+
+from quorlite.protocol.messages import Apply, CompareLog, Fetch, Promise, ReadItems
+from support import simulated, still_waiting
+
+
+@simulated(nodes=5)
+async def test_a_get_under_way_does_not_miss_a_commit_that_is_forgotten_meanwhile(sim):
+    key = sim.key_on("n3", "n4", "n5")
+    await sim["n1"].put(key, "old")
+    await sim.settled()
+    # n3 applies the write, n4 keeps it prepared, and n5 misses it.
+    sim.crash("n5")
+    sim.hold(Apply, target="n4")
+    await sim["n1"].put(key, "new")
+    sim.crash("n4")
+    sim.network.holds.clear()
+    in_doubt, behind = sim.hold(Promise, source="n4"), sim.hold(CompareLog, source="n5")
+    sim.start("n4", "n5")
+    await asyncio.sleep(2)
+    # n5 answers the get at once. Only then does it catch up, which lets the council forget.
+    sim.hold(ReadItems, source="n2", target="n3")
+    slow = sim.hold(ReadItems, source="n2", target="n4")
+    read = await still_waiting(sim["n2"].get(key), 0.01)
+    sim.network.release(behind)
+    await sim.until(lambda: not sim.count("n1", "decisions"))
+    # The get reaches n4 once it has been told "forgotten", and before it has caught up.
+    fetching = sim.hold(Fetch, source="n4")
+    sim.network.release(in_doubt)
+    await sim.until(lambda: fetching.caught)
+    sim.network.release(slow)
+    await asyncio.sleep(0.01)
+    sim.network.release(fetching)
+    assert await read == "new"
