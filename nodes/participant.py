@@ -114,20 +114,22 @@ class Participant:
             prepared.applying = True
             self._apply(prepared, decision)
 
-    def _acceptable(self, piece: Piece, lease: Lease) -> bool:
+    def _acceptable(self, piece: Piece, lease: Lease, throughout: bool) -> bool:
         # Under another lease, a row may have entered the range between the read and now.
         if piece.held and piece.held.leases.get(self._name) != lease.id:
             return False
         for target, exclusive in _locks_of(piece):
             if not self._locks.available(lease, target, exclusive):
                 return False
-        return all(map(self._store.unchanged_since, piece.reads))
+        return all(self._store.unchanged_since(seen, throughout) for seen in piece.reads)
 
     def _validate(self, request: Validate, call: Call) -> None:
+        # This takes no locks, and replicas check at different moments. The reads were all true
+        # at one moment only if each has been true ever since it was made.
         refused = [
             place
             for place, piece in enumerate(request.pieces)
-            if not self._acceptable(piece, self._leases.find(piece.txn))
+            if not self._acceptable(piece, self._leases.find(piece.txn), throughout=True)
         ]
         call.reply(Votes(refused))
 
@@ -143,7 +145,7 @@ class Participant:
         else:
             for place, piece in enumerate(request.pieces):
                 lease = self._lease_of(prepared, piece)
-                if self._acceptable(piece, lease):
+                if self._acceptable(piece, lease, throughout=False):
                     self._lock(piece, lease)
                     accepted.append(piece)
                 else:
@@ -162,9 +164,9 @@ class Participant:
         items = [write.item for piece in pieces for write in piece.writes]
         if reads:
             items = list(dict.fromkeys(items + [seen.item for seen in reads]))
-        return all(map(self._store.unchanged_since, reads)) and self._locks.take_untouched(
-            self._lease_of(prepared, pieces[0]), items
-        )
+        if not all(self._store.unchanged_since(seen, throughout=False) for seen in reads):
+            return False
+        return self._locks.take_untouched(self._lease_of(prepared, pieces[0]), items)
 
     def _open(self, commit: CommitId) -> Prepared:
         if commit not in self.prepared:

@@ -50,8 +50,11 @@ class Store:
         self.flush()
         return self._tables[span.table].scan(span, reverse, at)
 
-    def unchanged_since(self, seen: Seen) -> bool:
-        """Whether this replica knows of nothing that contradicts what a transaction read."""
+    def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
+        """Whether this replica knows of nothing that contradicts what a transaction read.
+
+        A key that was absent, and is absent again, counts as changed only with `throughout`.
+        """
         version, live = self._tables[seen.item.table].head(seen.item)
         unflushed = self._newest_unflushed.get(seen.item)
         if unflushed and unflushed.version > version:
@@ -59,7 +62,7 @@ class Store:
         if version == 0:
             # Being complete past a row and not having it means that its tombstone was collected.
             return not seen.live or seen.version > self.complete[seen.item.shard]
-        return version <= seen.version or not (live or seen.live)
+        return version <= seen.version or not (throughout or live or seen.live)
 
     def keep_prepared(self, record: bytes) -> int:
         added = self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))

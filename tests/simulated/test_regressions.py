@@ -2,8 +2,11 @@
 
 import asyncio
 
-from quorlite.protocol.messages import Apply, CompareLog, Fetch, Promise, ReadItems
-from support import simulated, still_waiting
+import pytest
+
+from quorlite.protocol.errors import Conflict
+from quorlite.protocol.messages import Apply, CompareLog, Fetch, Promise, ReadItems, Validate
+from support import delete, get, put, simulated, still_waiting
 
 
 @simulated(nodes=5)
@@ -34,3 +37,27 @@ async def test_a_get_under_way_does_not_miss_a_commit_that_is_forgotten_meanwhil
     await asyncio.sleep(0.01)
     sim.network.release(fetching)
     assert await read == "new"
+
+
+@simulated(nodes=5)
+async def test_a_key_that_came_and_went_does_not_confirm_a_read_of_its_absence(sim):
+    flag = sim.key_on("n1", "n2", "n3", prefix="flag")
+    state = sim.key_on("n3", "n4", "n5", prefix="state")
+    txn = await sim["n5"].begin(get(flag))
+    sim.network.reset("n5")
+    await asyncio.sleep(0.3)
+    await sim.healthy()
+    # The state is "flagged" exactly while the flag exists.
+    await sim["n3"].atomic(put(flag, 1), put(state, "flagged"))
+    assert (txn.results[0]["value"], await txn.get(state)) == (None, "flagged")
+    sim.network.reset("n5")
+    await asyncio.sleep(0.3)
+    await sim.healthy()
+    late = sim.network.hold(lambda _, to, m: isinstance(m, Validate) and to in ("n1", "n2"))
+    commit = asyncio.ensure_future(txn.commit())
+    await asyncio.sleep(0.01)
+    await sim["n3"].atomic(delete(flag), put(state, "clear"))
+    await asyncio.sleep(0.01)
+    sim.network.release(late)
+    with pytest.raises(Conflict):
+        await commit
