@@ -41,6 +41,7 @@ class Transaction:
         self._locks: dict[Item, bool] = {}
         self._reads: dict[Item, Row] = {}
         self._spans: list[HeldSpan] = []
+        self._newest_scanned = 0
         self._writes: dict[Item, Values | None] = {}
         self._write_order: list[Item] = []
         self._rows = 0
@@ -126,7 +127,11 @@ class Transaction:
                 outcome = await cluster.committer.commit(proposal)
             else:
                 # Whatever was decided before the check is either seen by it or already read.
-                version = max([cluster.council.reached, *(r.version for r in self._reads.values())])
+                version = max(
+                    cluster.council.reached,
+                    self._newest_scanned,
+                    *(row.version for row in self._reads.values()),
+                )
                 outcome = await cluster.committer.validate(proposal) or version
             if outcome is Failure.REFUSED:
                 raise lost_locks()
@@ -177,6 +182,8 @@ class Transaction:
             del held.leases[node]
         if not covers(groups, held.leases):
             raise lost_locks()
+        scanned = (c.row.version for page in result.answers.values() for c in page.changes)
+        self._newest_scanned = max(self._newest_scanned, max(scanned, default=0))
         return result.answers
 
     def _writes_in(self, span: Span, reverse: bool) -> deque[Item]:

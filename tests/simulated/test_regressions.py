@@ -6,7 +6,7 @@ import pytest
 
 from quorlite.protocol.errors import Conflict
 from quorlite.protocol.messages import Apply, CompareLog, Fetch, Promise, ReadItems, Validate
-from support import delete, get, put, simulated, still_waiting
+from support import delete, get, put, scan, simulated, still_waiting
 
 
 @simulated(nodes=5)
@@ -61,3 +61,12 @@ async def test_a_key_that_came_and_went_does_not_confirm_a_read_of_its_absence(s
     sim.network.release(late)
     with pytest.raises(Conflict):
         await commit
+
+
+@pytest.mark.parametrize("write", [put("k", 2), delete("k")])
+@simulated()
+async def test_a_commit_without_writes_is_not_dated_before_what_it_scanned(sim, write):
+    await sim["n1"].put("k", 1)
+    written = await sim["n1"].atomic(write)
+    txn = await sim["n2"].begin(scan())
+    assert (await txn.commit())["version"] >= written["version"]
