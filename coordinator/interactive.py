@@ -9,6 +9,7 @@ from random import Random
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.outcome import (
+    DRAWN_FROM_READS,
     Idempotency,
     Outcome,
     confirm_failure,
@@ -20,7 +21,6 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction
 from quorlite.protocol.errors import (
     BadRequest,
-    CheckFailed,
     Conflict,
     OutcomeUnknown,
     Overloaded,
@@ -106,7 +106,7 @@ class InteractiveTransactions:
         async with self._use(token, program) as opened:
             try:
                 results = await program.run(opened.txn)
-            except (CheckFailed, BadRequest) as failure:
+            except DRAWN_FROM_READS as failure:
                 if isinstance(opened.txn, Transaction):
                     await confirm_failure(self._cluster, opened.txn, failure, None)
                 raise

@@ -70,7 +70,10 @@ class Program:
             else:
                 assert item
                 results.append(await self._run_on_key(txn, op, item))
-        return _encode(results)
+        # The running count is only an estimate, since escaping can make a key six times longer.
+        encoded, self._result_bytes = _encode(results), 0
+        self._count_result(len(encoded))
+        return encoded
 
     def _add(self, op: Operation) -> None:
         writes = not isinstance(op, (Get, Check, Scan))

@@ -12,8 +12,16 @@ from quorlite.coordinator.keys import PENDING_MARK
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import ANSWERS
-from quorlite.protocol.errors import ERRORS_BY_CODE, BadRequest, CheckFailed, QuorliteError
+from quorlite.protocol.errors import (
+    ERRORS_BY_CODE,
+    BadRequest,
+    CheckFailed,
+    QuorliteError,
+    TooLarge,
+)
 from quorlite.protocol.items import Item, Row
+
+DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +75,7 @@ async def run_and_commit(
     """The transaction must have read the idempotency key as absent, or supposed it so."""
     try:
         results = await program.run(txn)
-    except (CheckFailed, BadRequest) as failure:
+    except DRAWN_FROM_READS as failure:
         await confirm_failure(cluster, txn, failure, idempotency)
         raise
     if idempotency:

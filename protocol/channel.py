@@ -34,10 +34,15 @@ class Channel(asyncio.Protocol):
         self._received = bytearray()
         self._unsent: list[bytes] = []
         self._silent_beats = 0
+        self._heard_by_peer = True
 
     @property
     def alive(self) -> bool:
-        return not self.closed and self._silent_beats < limits.SUSPECT_AFTER_HEARTBEATS
+        return not self.closed and self._hearing and self._heard_by_peer
+
+    @property
+    def _hearing(self) -> bool:
+        return self._silent_beats < limits.SUSPECT_AFTER_HEARTBEATS
 
     def send(self, number: int, message: Message) -> None:
         if self.closed:
@@ -53,7 +58,7 @@ class Channel(asyncio.Protocol):
         if self._silent_beats >= limits.DISCONNECT_AFTER_HEARTBEATS:
             self.close()
             return
-        self.send(NOTICE, Heartbeat())
+        self.send(NOTICE, Heartbeat(self._hearing))
         if self._silent_beats == limits.SUSPECT_AFTER_HEARTBEATS:
             self.on_change()
 
@@ -78,8 +83,8 @@ class Channel(asyncio.Protocol):
         self._supervisor.run(self._receive, data)
 
     def _receive(self, data: bytes) -> None:
-        was_alive, self._silent_beats = self.alive, 0
-        if not was_alive:
+        was_hearing, self._silent_beats = self._hearing, 0
+        if not was_hearing:
             self.on_change()
         received = self._received
         received += data
@@ -102,6 +107,9 @@ class Channel(asyncio.Protocol):
                 return
             if type(message) is not Heartbeat:
                 self.on_message(number, message)
+            elif message.hearing != self._heard_by_peer:
+                self._heard_by_peer = message.hearing
+                self.on_change()
         del received[:start]
 
     def _flush(self) -> None:

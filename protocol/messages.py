@@ -66,7 +66,8 @@ class Hello(Message):
 
 
 class Heartbeat(Message):
-    pass
+    # Whether the sender hears the receiver. A peer that does not will never answer.
+    hearing: bool
 
 
 # Locks

@@ -4,8 +4,19 @@ import asyncio
 
 import pytest
 
-from quorlite.protocol.errors import BadRequest, CheckFailed, Conflict, TransactionExpired
-from quorlite.protocol.messages import Accept, Apply, LockSpan, Prepare, ReadClock, Votes
+from quorlite.protocol.errors import BadRequest, CheckFailed, Conflict, TooLarge, TransactionExpired
+from quorlite.protocol.messages import (
+    Accept,
+    Apply,
+    Decision,
+    LockSpan,
+    Page,
+    Prepare,
+    RaiseClock,
+    ReadClock,
+    Reason,
+    Votes,
+)
 from support import MISSING, add, check, get, put, scan, simulated, still_waiting
 
 
@@ -181,6 +192,82 @@ async def test_a_commit_repeated_elsewhere_gets_its_answer(sim):
 async def test_a_commit_that_was_called_lost_can_never_happen(sim):
     txn = await sim["n1"].begin(put("k", 1))
     for name in ("n2", "n1", "n3"):
+        await asyncio.sleep(0.05)
         with pytest.raises(TransactionExpired):
             await txn.commit(key="commit", via=sim[name])
     assert await sim["n1"].get("k") == MISSING
+
+
+async def ask(sim, source, target, request):
+    answers = []
+    link = sim.node(source).peers.links[target]
+    sim.processes[source].loop.call_soon(link.call, request, answers.append)
+    await sim.until(lambda: answers)
+    return answers[0]
+
+
+@simulated()
+async def test_the_council_refuses_a_late_commit_that_it_has_forgotten(sim):
+    await sim["n1"].put("k", 1)
+    await sim.until(lambda: not sim.count("n2", "decisions"))
+    late = Accept(("n1", sim.node("n1").identity.boot, 1), 0, Decision(5))
+    assert (await ask(sim, "n1", "n2", late)).reason is Reason.FORGOTTEN
+
+
+@simulated()
+async def test_the_council_refuses_a_late_commit_from_an_earlier_boot(sim):
+    late = Accept(("n3", sim.node("n3").identity.boot, 1), 0, Decision(5))
+    sim.crash("n2", "n3")
+    await sim.restart("n3")
+    await asyncio.sleep(1)
+    assert (await ask(sim, "n3", "n1", late)).reason is Reason.OUTBID
+
+
+@simulated()
+async def test_a_member_reports_only_a_clock_that_is_on_its_disk(sim):
+    sim.disks["n2"].extra_sync_seconds = 0.2
+    raised = await still_waiting(ask(sim, "n1", "n2", RaiseClock(7)), 0.05)
+    assert (await ask(sim, "n1", "n2", ReadClock())).version == 0
+    await raised
+    assert (await ask(sim, "n1", "n2", ReadClock())).version == 7
+
+
+@simulated()
+async def test_a_replica_whose_page_was_not_used_does_not_vouch_for_a_range(sim):
+    late = sim.hold(Page, source="n3")
+    txn = await sim["n1"].begin(scan("p/"))
+    sim.network.release(late)
+    sim.crash("n2")
+    with pytest.raises(Conflict):
+        await txn.commit(put("count", 0))
+
+
+@simulated(result_bytes=1000)
+async def test_a_result_that_was_too_large_is_a_first_answer_too(sim):
+    await sim["n1"].put("\0" * 300, 1)
+    for name in ("n1", "n2"):
+        with pytest.raises(TooLarge):
+            await sim[name].atomic(scan(), put("k", 1), key="request")
+        await sim[name].delete("\0" * 300)
+    assert await sim["n1"].get("k") == MISSING
+
+
+@simulated()
+async def test_nobody_queues_for_long_at_a_peer_that_cannot_hear(sim):
+    key = sim.key_on("n1", "n2", "n3")
+    holder = await sim["n3"].begin(put(key, 1))
+    sim.network.cut.add(("n2", "n1"))
+    started = sim.scheduler.now
+    write = await still_waiting(sim["n2"].put(key, 2))
+    await holder.commit()
+    await write
+    assert sim.scheduler.now - started < 1
+
+
+@simulated(nodes=5)
+async def test_a_stalled_shard_does_not_hold_up_commits_on_the_others(sim):
+    sim.crash("n5")
+    sim.disks["n4"].extra_sync_seconds = 3
+    stalled = await still_waiting(sim["n1"].put(sim.key_on("n3", "n4", "n5"), 1), 0.01)
+    await sim["n1"].put(sim.key_on("n1", "n2", "n3"), 1)
+    assert not stalled.done()
