@@ -32,10 +32,11 @@ def import_keys(
                 total = _rehearse(rows(), file, progress) if file.seekable() else None
                 bar = progress.add_task("Importing", total=total, rows=0)
                 writer.write(rows(), lambda done: progress.update(bar, completed=done, rows=done))
-        except BadFile as error:
-            raise Failure(f"{file.name}, {describe(error)} {writer.what_was_written()}") from error
-        except (*EXPECTED_ERRORS, sqlite3.OperationalError) as error:
-            raise Failure(f"{describe(error)} {writer.what_was_written()}", error) from error
+        except (BadFile, *EXPECTED_ERRORS, sqlite3.OperationalError) as error:
+            where = f"{file.name}, " if isinstance(error, BadFile) else ""
+            # The cluster says this of one batch, and it would be read as said of the import.
+            cause = describe(error).removesuffix(" Nothing was written.")
+            raise Failure(f"{where}{cause} {writer.what_was_written()}", error) from error
         return writer.rows_written
 
 

@@ -26,7 +26,7 @@ def status(as_json: bool, url: str | None) -> None:
     else:
         print_nodes(report)
     if not report["can_commit"]:
-        raise Failure(f"Node {report['node']} cannot commit: {report['problem']}")
+        raise Failure(f"The node that answered cannot commit. {report['problem']}")
     if not as_json:
         click.echo(printable(_health(report)))
 

@@ -3,8 +3,10 @@ import signal
 import pytest
 
 import quorlite
-from quorlite.cli.key_writer import BATCH_ROWS, KeyWriter
-from quorlite.cli.rows import Row
+from quorlite.cli.failure import Failure
+from quorlite.cli.file_layout import FileLayout
+from quorlite.cli.key_import import import_keys
+from quorlite.cli.key_writer import BATCH_ROWS
 
 
 def numbered_csv(count):
@@ -54,20 +56,24 @@ def test_an_interrupted_import_says_what_was_written(cli, db, prefix, wait_until
     assert len(list(db.scan(prefix))) == BATCH_ROWS
 
 
-def test_a_batch_of_unknown_outcome_is_reported_as_such(cluster, prefix, monkeypatch):
-    answers = [None, quorlite.OutcomeUnknown("No answer.")]
+@pytest.mark.parametrize(
+    "error, ending",
+    [
+        (quorlite.OutcomeUnknown("No answer."), "on line 501, perhaps the next 500 rows"),
+        (quorlite.Unavailable("No majority. Nothing was written."), "majority. Written: the first"),
+    ],
+)
+def test_a_cluster_lost_midway_is_accounted_for(cluster, tmp_path, monkeypatch, error, ending):
+    answers = [None, error]
 
     def atomic(_db, _ops):
-        if error := answers.pop(0):
-            raise error
+        if answer := answers.pop(0):
+            raise answer
 
     monkeypatch.setattr(quorlite.Database, "atomic", atomic)
-    writer = KeyWriter(cluster.url, prefix)
-    rows = [(str(line), Row(line, {}, "{}")) for line in range(1, 4 * BATCH_ROWS)]
-    with pytest.raises(quorlite.Unavailable):
-        writer.write(rows, lambda _: None)
-    writer.close()
-    assert "on line 500, perhaps the next 500 rows" in writer.what_was_written()
+    (tmp_path / "rows.csv").write_text(numbered_csv(4 * BATCH_ROWS))
+    with (tmp_path / "rows.csv").open("rb") as file, pytest.raises(Failure, match=ending):
+        import_keys(cluster.url, file, FileLayout("csv"), "p/", "id")
 
 
 @pytest.mark.parametrize(
