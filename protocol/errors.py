@@ -21,6 +21,12 @@ class BadRequest(QuorliteError):
     code, status = "bad_request", 400
 
 
+class SqlError(QuorliteError):
+    """SQLite refused the statement, or it failed or was cancelled. Nothing was written."""
+
+    code, status = "sql_error", 400
+
+
 class Unsupported(QuorliteError):
     """Nothing was written. This version lacks the feature."""
 
@@ -49,6 +55,12 @@ class CheckFailed(QuorliteError):
     """A version check or a bound did not hold. Nothing was written."""
 
     code, status = "check_failed", 409
+
+
+class ConstraintViolation(QuorliteError):
+    """The statement broke the constraint that the message names. Nothing was written."""
+
+    code, status = "constraint", 409
 
 
 class RolledBack(QuorliteError):
@@ -113,11 +125,13 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
     error.code: error
     for error in (
         BadRequest,
+        SqlError,
         Unsupported,
         Forbidden,
         NotFound,
         UnknownTransaction,
         CheckFailed,
+        ConstraintViolation,
         Deadlock,
         Conflict,
         TransactionExpired,
