@@ -43,6 +43,15 @@ class SimulatedDisk:
         seconds = self._random.uniform(*SYNC_SECONDS) + self.extra_sync_seconds
         asyncio.get_running_loop().call_later(seconds, finish)
 
+    def open_reader(self) -> sqlite3.Connection:
+        assert self._connection and not self._connection.in_transaction
+        reader = sqlite3.connect(":memory:", isolation_level=None)
+        reader.deserialize(self._connection.serialize())
+        return reader
+
+    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None:
+        reader.close()
+
     def close(self) -> None:
         if self._syncing and not self.full and self._random.random() < 0.5:
             self.durable = self._syncing

@@ -1,15 +1,16 @@
 """What must be true inside a simulated cluster once its faults have healed."""
 
 from quorlite.chaos.simulation import Simulation
-from quorlite.protocol.catalog import KV
+from quorlite.protocol.catalog import KV, MARKERS, SCHEMA, SEQUENCES
 from quorlite.protocol.items import Item, Row, Span
+from quorlite.replication.placement import Placement
 
 
-def stored_rows(simulation: Simulation, name: str) -> dict[Item, Row]:
-    """One node's current rows, tombstones included."""
+def stored_rows(simulation: Simulation, name: str, table: int = KV.id) -> dict[Item, Row]:
+    """One node's current rows of a table, tombstones included."""
     replica = simulation.node(name).replica
     assert replica
-    rows = replica.store.scan(Span(KV.id), reverse=False, at=None)
+    rows = replica.store.scan(Span(table), reverse=False, at=None)
     return {change.item: change.row for change in rows}
 
 
@@ -25,12 +26,20 @@ def leftovers(simulation: Simulation) -> list[str]:
             found.append(f"{name} has commits in doubt: {list(replica.participant.prepared)}")
         if replica.leases.locks or replica.leases.has_waiters:
             found.append(f"{name} has locks left")
-        live[name] = {i: row for i, row in stored_rows(simulation, name).items() if row.values}
+        marked = stored_rows(simulation, name, MARKERS.id).items()
+        tables = [int.from_bytes(item.key) for item, marker in marked if marker.values]
+        live[name] = {
+            item: row
+            for table in dict.fromkeys([KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, *tables])
+            for item, row in stored_rows(simulation, name, table).items()
+            if row.values
+        }
     for name, rows in live.items():
         catalog = simulation.node(name).membership.catalog
         assert catalog
+        placement = Placement(catalog)
         for item, row in rows.items():
-            for other in catalog.shards[item.shard]:
+            for other in placement.group_of[item.shard]:
                 if other in live and live[other].get(item) != row:
                     found.append(f"{name} and {other} differ on {item.key!r}")
     return found

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from quorlite.chaos.disk import SimulatedDisk
 from quorlite.chaos.network import Interface, SimulatedNetwork
 from quorlite.chaos.scheduler import ProcessLoop, Scheduler, Stalled
+from quorlite.chaos.workers import SimulatedWorkers
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import fulfil
@@ -75,6 +76,7 @@ class Simulation:
             runtime = Runtime(
                 self.disks[name],
                 Interface(self.network, name, loop),
+                SimulatedWorkers(self._fork_random()),
                 self._fork_random(),
                 self._wall_clock(name),
             )

@@ -90,7 +90,15 @@ class NodeProcesses:
     def _spawn(self, name: str) -> None:
         if name in self._processes:
             _reap(self._processes[name])
-        command = [sys.executable, "-P", "-m", "quorlite.cli", "node", "--config", str(self._config_path)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "quorlite.cli",
+            "node",
+            "--config",
+            str(self._config_path),
+        ]
         command += ["--name", name, "--dir", str(self._directory / name), "--stop-with-stdin"]
         with self._log_path(name).open("ab") as log:
             self._log_offsets[name] = log.tell()

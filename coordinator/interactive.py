@@ -1,4 +1,7 @@
-"""Transactions that stay open across requests. Any failure of an operation ends the whole one."""
+"""Transactions that stay open across requests.
+
+A SQL statement that fails undoes its own request. Any other failure ends the whole transaction.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -7,11 +10,13 @@ from dataclasses import dataclass, field
 from random import Random
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.operations import Program
+from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import (
     DRAWN_FROM_READS,
+    STATEMENT_FAILURES,
     Idempotency,
     Outcome,
+    TransactionViolation,
     confirm_failure,
     outcome_at,
     repeat,
@@ -30,7 +35,6 @@ from quorlite.protocol.errors import (
     Unavailable,
     UnknownTransaction,
 )
-from quorlite.protocol.operations import Operation
 
 
 @dataclass(slots=True)
@@ -104,14 +108,24 @@ class InteractiveTransactions:
 
     async def _run(self, token: str, program: Program) -> bytes:
         async with self._use(token, program) as opened:
+            txn = opened.txn
+            if isinstance(txn, Transaction):
+                txn.save()
             try:
-                results = await program.run(opened.txn)
+                results = await program.run(txn)
             except DRAWN_FROM_READS as failure:
-                if isinstance(opened.txn, Transaction):
-                    await confirm_failure(self._cluster, opened.txn, failure, None)
-                raise
-            self._find(token)
-            return outcome_at(PENDING, results).results
+                if isinstance(txn, Transaction):
+                    txn.undo()
+                    await txn.confirm_reads()
+                if isinstance(failure, TransactionViolation):
+                    raise
+                if not isinstance(failure, STATEMENT_FAILURES):
+                    raise
+                undone = failure
+            else:
+                self._find(token)
+                return outcome_at(PENDING, results).results
+        raise undone
 
     async def _commit(
         self, token: str, program: Program, idempotency: Idempotency | None

@@ -61,7 +61,7 @@ def number_in(text: str | Raw, what: str) -> Decimal:
 
 def added(op: Add, row: Row) -> str:
     """The JSON text of the sum. It is a whole number only if both terms were written as such."""
-    before = "0" if row.values is None else row.values[1]
+    before = "0" if row.values is None else row.values[1].strip()
     try:
         total = _EXACT.add(number_in(before, f"the value of {op.key!r}"), number_in(op.by, "`by`"))
     except DecimalException:

@@ -10,8 +10,9 @@ from itertools import count
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
+from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA
 from quorlite.protocol.errors import Conflict, Deadlock, TransactionExpired
-from quorlite.protocol.items import Row, Span
+from quorlite.protocol.items import Item, Row, Span
 from quorlite.protocol.messages import (
     Claim,
     Granted,
@@ -51,8 +52,7 @@ class Locker:
         newest = self._cluster.reads.newest
         return [newest(claim.item, rows) for claim, rows in zip(claims, grants, strict=False)]
 
-    async def lock_span(self, span: Span, exclusive: bool) -> HeldSpan:
-        groups = self._cluster.placement.groups
+    async def lock_span(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> HeldSpan:
         nodes = nodes_of(groups)
 
         def request(number: int, wait: bool) -> Lock:
@@ -67,7 +67,7 @@ class Locker:
         grants = {node: granted for node, granted in result.answers.items() if granted.rows}
         if not covers(groups, grants):
             self._peers.tell(nodes, HandBack(self._txn, number, 0))
-            grants = await self._queue(nodes, groups, request, "a range of keys")
+            grants = await self._queue(nodes, groups, request, _described(span))
         return HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
 
     def _next_request(self, nodes: Collection[str]) -> int:
@@ -110,10 +110,10 @@ class Locker:
     async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
         placement = self._cluster.placement
         grants = await self._queue(
-            placement.catalog.shards[claim.item.shard],
+            placement.queue_order(claim.item.shard),
             [placement.group_of[claim.item.shard]],
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
-            f"the key {claim.item.key.decode(errors='replace')!r}",
+            _described(claim.item),
         )
         return {node: granted.rows[0] for node, granted in grants.items()}
 
@@ -151,6 +151,14 @@ class Locker:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
             deadline = deadline or self._peers.deadline()
             await self._peers.pause(deadline)
+
+
+def _described(target: Item | Span) -> str:
+    if target.table in (SCHEMA.id, MARKERS.id):
+        return "a table's definition"
+    if isinstance(target, Span):
+        return "a range of keys" if target.table == KV.id else "a table"
+    return f"the key {target.key.decode()!r}" if target.table in (KV.id, ANSWERS.id) else "a row"
 
 
 def lock_timeout(what: str, seconds: float) -> Conflict:

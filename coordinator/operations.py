@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import Raw
@@ -21,7 +21,7 @@ from quorlite.protocol.operations import (
     Delete,
     DeleteRange,
     Get,
-    Operation,
+    KeyOperation,
     Put,
     Range,
     Scan,
@@ -31,6 +31,19 @@ from quorlite.protocol.operations import (
 PREFETCH_KEYS = 64
 
 _encode = msgspec.json.Encoder().encode
+
+
+class Statement(Protocol):
+    """A parsed SQL statement. The layer above knows how to run it."""
+
+    writes: bool
+    locks_exclusively: bool
+
+    async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
+        """Its result as JSON, refused if that would pass `room` bytes."""
+
+
+Operation = KeyOperation | Statement
 
 
 class Program:
@@ -59,7 +72,7 @@ class Program:
         if isinstance(txn, Transaction):
             await txn.lock(self.claims())
         self._result_bytes = 0
-        results = []
+        results: list[dict[str, Any] | Raw] = []
         for place, (op, item) in enumerate(zip(self.ops, self._items, strict=True)):
             if isinstance(txn, Snapshot) and place % PREFETCH_KEYS == 0:
                 await txn.prefetch([i for i in self._items[place : place + PREFETCH_KEYS] if i])
@@ -67,15 +80,25 @@ class Program:
                 await asyncio.sleep(0)
             if isinstance(op, Range):
                 results.append(await self._run_on_range(txn, op))
-            else:
+            elif isinstance(op, KeyOperation):
                 assert item
                 results.append(await self._run_on_key(txn, op, item))
+            else:
+                encoded = await op.run(txn, self._cluster.limits.result_bytes - self._result_bytes)
+                self._count_result(len(encoded))
+                results.append(Raw(encoded))
         # The running count is only an estimate, since escaping can make a key six times longer.
         encoded, self._result_bytes = _encode(results), 0
         self._count_result(len(encoded))
         return encoded
 
     def _add(self, op: Operation) -> None:
+        if not isinstance(op, KeyOperation):
+            self.writes |= op.writes
+            self.locks_exclusively |= op.locks_exclusively
+            self.blind = False
+            self._items.append(None)
+            return
         writes = not isinstance(op, (Get, Check, Scan))
         exclusive = writes or (isinstance(op, Get) and op.for_update)
         self.writes |= writes

@@ -15,13 +15,23 @@ from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.errors import (
     ERRORS_BY_CODE,
     BadRequest,
+    Cancelled,
     CheckFailed,
+    ConstraintViolation,
     QuorliteError,
+    SqlError,
     TooLarge,
+    Unsupported,
 )
 from quorlite.protocol.items import Item, Row
 
-DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge)
+# These undo only their own request, as a failed statement does in SQLite.
+STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported)
+DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge, Cancelled, *STATEMENT_FAILURES)
+
+
+class TransactionViolation(ConstraintViolation):
+    """A constraint failed under OR ROLLBACK, which ends the whole transaction."""
 
 
 @dataclass(frozen=True, slots=True)

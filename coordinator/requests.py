@@ -11,7 +11,7 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.locking import lock_timeout
-from quorlite.coordinator.operations import Program
+from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
@@ -20,7 +20,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Conflict, Deadlock
 from quorlite.protocol.items import Item, Row, Span, Write, size_of
 from quorlite.protocol.messages import Claim, Piece, Seen
-from quorlite.protocol.operations import Operation, Put
+from quorlite.protocol.operations import Put
 from quorlite.protocol.supervisor import fulfil
 from quorlite.replication.placement import covers
 

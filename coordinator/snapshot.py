@@ -2,14 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import Any
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.items import Change, Item, Row, Span
+from quorlite.replication.placement import Group
 
 
 class Snapshot:
     def __init__(self, cluster: Cluster, version: int) -> None:
         self.version = version
+        # The SQL layer's state between statements.
+        self.context: Any = None
+        self._cluster = cluster
         self._reads = cluster.reads
         self._fetched: dict[Item, Row] = {}
 
@@ -25,5 +31,9 @@ class Snapshot:
     async def read(self, item: Item) -> Row:
         return self._fetched.get(item) or await self._reads.item(item, self.version)
 
-    def scan(self, span: Span, reverse: bool, wanted: int | None) -> AsyncIterator[list[Change]]:
-        return self._reads.span(span, reverse, wanted, self.version)
+    def scan(
+        self, span: Span, reverse: bool, wanted: int | None, groups: Sequence[Group] = ()
+    ) -> AsyncIterator[list[Change]]:
+        """`groups` are those that hold the span, if not the cluster's own."""
+        ask = partial(self._cluster.peers.quorum, groups=groups or self._cluster.placement.groups)
+        return self._reads.span(span, reverse, wanted, self.version, ask)

@@ -2,13 +2,17 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal, Share
 from quorlite.coordinator.locking import Locker
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS
+from quorlite.protocol.catalog import ANSWERS, MARKERS, SCHEMA, SEQUENCES, Table
 from quorlite.protocol.errors import Conflict, TooLarge
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, HeldSpan, Page, Piece, ReadSpan, Seen
@@ -25,6 +29,14 @@ def lost_locks() -> Conflict:
     )
 
 
+@dataclass(slots=True)
+class _Savepoint:
+    context: Any
+    tables: dict[int, Table]
+    # The writes that later ones have replaced. None stands for an item that had none.
+    replaced: dict[Item, Write | None] = field(default_factory=dict)
+
+
 class Transaction:
     """Strict two-phase locking.
 
@@ -35,15 +47,22 @@ class Transaction:
     def __init__(self, cluster: Cluster, age: int, optimistic: bool = False) -> None:
         self.id = next(cluster.txn_ids)
         self.optimistic = optimistic
+        # The SQL layer's state between statements. It is replaced, never changed in place.
+        self.context: Any = None
+        # The SQL tables written, and those whose rows are bookkeeping and not the user's.
+        self.tables: dict[int, Table] = {}
+        self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
         self._locks: dict[Item, bool] = {}
         self._reads: dict[Item, Row] = {}
-        self._spans: list[HeldSpan] = []
+        self._spans: list[tuple[HeldSpan, Sequence[Group]]] = []
+        self._span_locks: dict[Span, bool] = {}
         self._newest_scanned = 0
         self._writes: dict[Item, Values | None] = {}
         self._write_order: list[Item] = []
+        self._savepoint: _Savepoint | None = None
         self._rows = 0
         self._size = 0
 
@@ -70,11 +89,25 @@ class Transaction:
             done += len(rows)
 
     async def read(self, item: Item, exclusive: bool = False) -> Row:
+        if item not in self._writes:
+            await self.lock([Claim(item, exclusive, fetch=True)])
+        return self.seen(item)
+
+    def seen(self, item: Item) -> Row:
+        """An item as the transaction has fetched or written it; absent if it has done neither."""
         if item in self._writes:
             values = self._writes[item]
             return ABSENT if values is None else Row(PENDING, values)
-        await self.lock([Claim(item, exclusive, fetch=True)])
-        return self._reads[item]
+        return self._reads.get(item, ABSENT)
+
+    def has_read(self, item: Item) -> bool:
+        return item in self._reads
+
+    def wrote(self, item: Item) -> bool:
+        return item in self._writes
+
+    def writes_in(self, span: Span) -> list[Write]:
+        return [Write(item, self._writes[item]) for item in self._writes_in(span, False)]
 
     def suppose_absent(self, item: Item) -> None:
         self._reads[item] = ABSENT
@@ -82,22 +115,55 @@ class Transaction:
     def write(self, item: Item, values: Values | None) -> None:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
         self._count(item, size_of(values) - size_of(self._writes.get(item)))
+        if self._savepoint and item not in self._savepoint.replaced:
+            earlier = Write(item, self._writes[item]) if item in self._writes else None
+            self._savepoint.replaced[item] = earlier
         self._writes[item] = values
+
+    def save(self) -> None:
+        """Set the point that `undo` goes back to. Locks and reads are kept either way."""
+        self._savepoint = _Savepoint(self.context, dict(self.tables))
+
+    def undo(self) -> None:
+        saved = self._savepoint
+        assert saved
+        for item, earlier in saved.replaced.items():
+            self._size -= size_of(self._writes.pop(item))
+            if earlier:
+                self._writes[item] = earlier.values
+                self._size += size_of(earlier.values)
+        self.context, self.tables, self._write_order = saved.context, saved.tables, []
+        self.save()
 
     def discard_writes(self) -> None:
         self._writes, self._write_order = {}, []
 
-    async def scan(
-        self, span: Span, reverse: bool, wanted: int | None, exclusive: bool = False
-    ) -> AsyncIterator[list[Change]]:
-        """Lock a span, and give its live rows with this transaction's writes laid over them."""
+    def holds(self, span: Span, exclusive: bool) -> bool:
+        """Whether `protect` has locked this span, or its whole table."""
+        modes = (self._span_locks.get(span), self._span_locks.get(Span(span.table)))
+        return any(mode is not None and (mode or not exclusive) for mode in modes)
+
+    async def protect(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> None:
+        """Lock a span without reading it. Any snapshot taken afterwards has its latest rows."""
+        if not self.holds(span, exclusive):
+            await self._lock_span(span, exclusive, groups)
+            self._span_locks[span] = exclusive
+
+    async def _lock_span(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> HeldSpan:
         if len(self._spans) >= self._cluster.limits.transaction_scans:
             raise TooLarge(
                 f"A transaction may scan {len(self._spans):,} ranges (transaction_scans); "
                 "split it or scan wider ranges."
             )
-        held = await self._locking().lock_span(span, exclusive)
-        self._spans.append(held)
+        held = await self._locking().lock_span(span, exclusive, groups)
+        self._spans.append((held, groups))
+        return held
+
+    async def scan(
+        self, span: Span, reverse: bool, wanted: int | None, exclusive: bool = False
+    ) -> AsyncIterator[list[Change]]:
+        """Lock a span, and give its live rows with this transaction's writes laid over them."""
+        held = await self._lock_span(span, exclusive, self._cluster.placement.groups)
         own = self._writes_in(span, reverse)
         pages = self._cluster.reads.span(span, reverse, wanted, None, lambda r: self._page(held, r))
         async for page in pages:
@@ -112,10 +178,17 @@ class Transaction:
 
     async def commit(self) -> int:
         """Commit, or with nothing to write, prove that everything read is still true."""
+        return await self._finish(self._writes)
+
+    async def confirm_reads(self) -> None:
+        """Prove that everything read is still true, and stay open."""
+        await self._finish({})
+
+    async def _finish(self, writes: dict[Item, Values | None]) -> int:
         cluster, peers = self._cluster, self._cluster.peers
-        proposal = self._proposal()
+        proposal = self._proposal(writes)
         groups = dict.fromkeys(group for shares in proposal.slices for group, _ in shares)
-        if self._writes:
+        if writes:
             groups[cluster.council.members] = None
         deadline = None
         while True:
@@ -123,7 +196,7 @@ class Transaction:
                 deadline = deadline or peers.deadline()
                 await peers.reach(groups, deadline)
             outcome: int | Failure
-            if self._writes:
+            if writes:
                 outcome = await cluster.committer.commit(proposal)
             else:
                 # Whatever was decided before the check is either seen by it or already read.
@@ -160,7 +233,7 @@ class Transaction:
         if item.table == ANSWERS.id:
             return
         if item not in self._locks and item not in self._writes:
-            self._rows += 1
+            self._rows += item.table not in self.uncounted
             size += len(item.key)
         self._size += size
         allowed = self._cluster.limits
@@ -202,7 +275,7 @@ class Transaction:
         live = (item for item, row in rows.items() if row.values is not None)
         return [Change(item, rows[item]) for item in sorted(live, reverse=reverse)]
 
-    def _proposal(self) -> Proposal:
+    def _proposal(self, writes: dict[Item, Values | None]) -> Proposal:
         placement = self._cluster.placement
         slices: list[list[Share]] = [[]]
         pieces: dict[Group, Piece] = {}
@@ -224,15 +297,21 @@ class Transaction:
                 slices[-1].append((group, pieces[group]))
             return pieces[group]
 
-        for held in self._spans:
+        for held, groups in self._spans:
             make_room(len(held.span.low) + len(held.span.high or b""))
-            slices[-1] += [(group, Piece(self.id, [], [], held)) for group in placement.groups]
+            slices[-1] += [(group, Piece(self.id, [], [], held)) for group in groups]
         for item, row in self._reads.items():
             piece_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
-        for item, values in self._writes.items():
+        for item, values in writes.items():
             piece_for(item, values).writes.append(Write(item, values))
+        if self.tables:
+            slices = [[(g, self._with_tables(piece)) for g, piece in shares] for shares in slices]
         unlocked = [*self._reads, *self._writes] if self.optimistic else ()
         return Proposal(self.id, slices if slices[0] else [], rows, size, unlocked)
+
+    def _with_tables(self, piece: Piece) -> Piece:
+        written = dict.fromkeys(write.item.table for write in piece.writes)
+        return replace(piece, tables=tuple(self.tables[t] for t in written if t in self.tables))
 
 
 def too_many_rows(limit: int) -> TooLarge:

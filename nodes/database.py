@@ -28,6 +28,7 @@ CREATE TABLE log (
     version INTEGER, tbl INTEGER, key BLOB, shard INTEGER,
     PRIMARY KEY (version, tbl, key, shard)
 ) WITHOUT ROWID;
+CREATE TABLE tables (id INTEGER PRIMARY KEY, definition BLOB NOT NULL);
 CREATE TABLE prepared (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE decisions (
     coordinator TEXT, boot INTEGER, number INTEGER,

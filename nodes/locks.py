@@ -19,6 +19,9 @@ from quorlite.protocol.items import Item, Span
 Owner = TypeVar("Owner")
 Target = Item | Span
 
+# Every release looks at every table, so few are kept that nobody is using.
+IDLE_TABLES = 8
+
 
 def overlap(one: Target, other: Target) -> bool:
     if one.table != other.table:
@@ -45,6 +48,10 @@ class _TableLocks(Generic[Owner]):
         self.spans: dict[Owner, dict[Span, bool]] = {}
         self.key_queues: dict[Item, list[Waiter[Owner]]] = {}
         self.span_queue: list[Waiter[Owner]] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self.intentions or self.spans or self.key_queues or self.span_queue)
 
     def waiters_on(self, target: Target) -> list[Waiter[Owner]]:
         if isinstance(target, Span):
@@ -155,6 +162,9 @@ class LockTable(Generic[Owner]):
             self._grants.pop(owner, None)
             for table in self._tables.values():
                 table.intentions.pop(owner, None)
+            if len(self._tables) > IDLE_TABLES:
+                for number in [number for number, table in self._tables.items() if table.idle]:
+                    del self._tables[number]
         if undone and any(table.key_queues or table.span_queue for table in self._tables.values()):
             self._wake([target for target, _, _ in undone])
 

@@ -187,7 +187,8 @@ class Participant:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
             row, pieces = prepared.records.popitem()
-            self._store.write(changes_of(pieces, decision), row)
+            tables = [table for piece in pieces for table in piece.tables]
+            self._store.write(changes_of(pieces, decision), tables, row)
         if prepared.records:
             self._supervisor.soon(self._apply, prepared, decision)
             return

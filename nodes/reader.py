@@ -107,7 +107,7 @@ class Reader:
         self._wait_out(writers, call, lambda: self._page(request))
 
     def _page(self, request: ReadSpan) -> Message:
-        if request.at is not None and request.at < max(self._store.horizon):
+        if request.at is not None and request.at < max(self._store.horizon.values(), default=0):
             return Refusal(Reason.TOO_OLD)
         changes: list[Change] = []
         size, last = 0, None
@@ -142,4 +142,4 @@ class Reader:
             if row.version == version:
                 changes.append(Change(item, row))
                 size += size_of(row.values)
-        call.reply(Fetched(changes, covered, horizon))
+        call.reply(Fetched(changes, covered, horizon, self._store.definitions(changes)))

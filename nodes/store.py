@@ -8,14 +8,19 @@ many commits costs far less. Until then their prepare records stand in for them:
 only with the flush, so a crash brings the commits back as prepared, to be recovered again.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from quorlite.nodes.database import Database
+from quorlite.nodes.layout import Layout
 from quorlite.nodes.tables import StoredTable
-from quorlite.protocol.catalog import Catalog
-from quorlite.protocol.items import Change, Item, Row, Span, size_of
+from quorlite.protocol.catalog import BUILT_IN_TABLES, MARKERS, Table
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
 from quorlite.protocol.limits import LOG_PAGE_ENTRIES, SLICE_BYTES, SLICE_ROWS
 from quorlite.protocol.messages import LogEntry, Seen
+from quorlite.protocol.supervisor import Supervisor
 
 
 def end_of(version: int) -> LogEntry:
@@ -23,22 +28,34 @@ def end_of(version: int) -> LogEntry:
     return (version + 1, -1, b"", 0)
 
 
-def stored_completeness(database: Database) -> list[int] | None:
-    return database.recall("complete", list[int])
+def stored_marks(database: Database, name: str) -> Counter[int]:
+    """A version for each shard: 0 for one that has none yet."""
+    return Counter(database.recall(name, dict[int, int]) or {})
 
 
 class Store:
-    def __init__(self, database: Database, catalog: Catalog) -> None:
+    def __init__(self, database: Database, supervisor: Supervisor) -> None:
         self._database = database
-        self._tables = {table.id: StoredTable(database, table) for table in catalog.tables}
-        self.complete = stored_completeness(database) or [0] * len(catalog.shards)
-        self.horizon = database.recall("horizon", list[int]) or [0] * len(catalog.shards)
+        self._layout = Layout(database, supervisor)
+        self._tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
+        self.complete = stored_marks(database, "complete")
+        self.horizon = stored_marks(database, "horizon")
+        # Since this node started: the shards that it has had writes to, and how many by table.
+        self.shards_written: set[int] = set()
+        self.writes: Counter[int] = Counter()
         self._unflushed: list[Change] = []
         self._unflushed_bytes = 0
         self._newest_unflushed: dict[Item, Row] = {}
         self._spent_records: list[tuple[int]] = []
 
+    def definitions(self, changes: Iterable[Change]) -> list[Table]:
+        """What another replica needs to store these."""
+        tables = dict.fromkeys(change.item.table for change in changes)
+        return [self._tables[table].definition for table in tables if table not in BUILT_IN_TABLES]
+
     def read(self, item: Item, at: int | None = None) -> Row:
+        if item.table not in self._tables:
+            return ABSENT
         unflushed = self._newest_unflushed.get(item)
         if unflushed and at is not None and unflushed.version > at:
             self.flush()
@@ -48,14 +65,16 @@ class Store:
 
     def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
         self.flush()
-        return self._tables[span.table].scan(span, reverse, at)
+        table = self._tables.get(span.table)
+        return table.scan(span, reverse, at) if table else iter(())
 
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
         """Whether this replica knows of nothing that contradicts what a transaction read.
 
         A key that was absent, and is absent again, counts as changed only with `throughout`.
         """
-        version, live = self._tables[seen.item.table].head(seen.item)
+        table = self._tables.get(seen.item.table)
+        version, live = table.head(seen.item) if table else (0, False)
         unflushed = self._newest_unflushed.get(seen.item)
         if unflushed and unflushed.version > version:
             version, live = unflushed.version, unflushed.values is not None
@@ -72,18 +91,30 @@ class Store:
     def prepared_records(self) -> list[tuple[int, bytes]]:
         return self._database.execute("SELECT id, record FROM prepared").fetchall()
 
-    def write(self, changes: Iterable[Change], spent_record: int | None = None) -> None:
-        """Take committed writes, and with them end the prepare record that they came from."""
+    def write(
+        self, changes: Iterable[Change], tables: Iterable[Table] = (), spent_record: int = 0
+    ) -> None:
+        """Take committed writes, and with them end the prepare record that they came from.
+
+        Only a repair comes without its `tables`. One that does not fit is left to anti-entropy.
+        """
         newest = self._newest_unflushed
+        offered = {table.id: table for table in tables}
         for change in changes:
             item, row = change.item, change.row
             # Anything older has been here already. Taking it again could revive a row whose
             # tombstone has been collected.
-            if row.version > self.complete[item.shard]:
-                self._unflushed.append(change)
-                self._unflushed_bytes += size_of(row.values)
-                if newest.setdefault(item, row).version < row.version:
-                    newest[item] = row
+            if row.version <= self.complete[item.shard]:
+                continue
+            if item.table not in BUILT_IN_TABLES:
+                if not self._make_room(change, offered.pop(item.table, None)):
+                    continue
+            elif item.table == MARKERS.id and row.values and row.values[1]:
+                self._install(msgspec.msgpack.decode(row.values[1], type=Table))
+            self._unflushed.append(change)
+            self._unflushed_bytes += size_of(row.values)
+            if newest.setdefault(item, row).version < row.version:
+                newest[item] = row
         if spent_record:
             self._spent_records.append((spent_record,))
         waiting = max(len(self._unflushed), len(self._spent_records))
@@ -97,14 +128,21 @@ class Store:
                 by_table.setdefault(change.item.table, []).append(change)
             for table, changes in by_table.items():
                 self._tables[table].write(changes)
+                self.writes[table] += len(changes)
             entries = [
                 (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
             ]
+            self.shards_written.update(entry[3] for entry in entries)
             self._database.execute_many("INSERT OR IGNORE INTO log VALUES (?, ?, ?, ?)", entries)
             self._unflushed, self._unflushed_bytes, self._newest_unflushed = [], 0, {}
         if self._spent_records:
             self._database.execute_many("DELETE FROM prepared WHERE id = ?", self._spent_records)
             self._spent_records = []
+
+    def publish(self) -> None:
+        """Let other connections see every write so far. That does not make them durable."""
+        self.flush()
+        self._database.connection.commit()
 
     def log_page(
         self, shards: Iterable[int], after: LogEntry, through: int, limit: int = LOG_PAGE_ENTRIES
@@ -127,21 +165,50 @@ class Store:
     def drop_history(self, entry: LogEntry) -> None:
         """Delete the versions that this write replaced."""
         version, table, key, shard = entry
-        for (replaced,) in self._tables[table].drop_history(key, shard, version):
-            self._unlog((replaced, table, key, shard))
+        if table in self._tables:
+            for (replaced,) in self._tables[table].drop_history(key, shard, version):
+                self._unlog((replaced, table, key, shard))
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
         version, table, key, shard = entry
-        self._tables[table].drop_row(key, shard, version, even_live)
+        if table in self._tables:
+            self._tables[table].drop_row(key, shard, version, even_live)
         self._unlog(entry)
+        if table == MARKERS.id:
+            self._drop_if_unmarked(key, version)
+
+    def _make_room(self, change: Change, definition: Table | None) -> bool:
+        if definition:
+            self._install(definition)
+        table = self._tables.get(change.item.table)
+        return table is not None and len(change.row.values or ()) <= len(table.definition.columns)
+
+    def _install(self, definition: Table) -> None:
+        before = self._tables.get(definition.id)
+        if before is None or before.definition.revision < definition.revision:
+            self._layout.install(definition, before.definition if before else None)
+            self._tables[definition.id] = StoredTable(self._database, definition)
+
+    def _drop_if_unmarked(self, key: bytes, version: int) -> None:
+        """A dropped table's storage goes with the last tombstone of its markers."""
+        self.flush()
+        table = int.from_bytes(key)
+        if table in self._tables and not self._tables[MARKERS.id].has_key(key):
+            # A shard that is far behind may hold some of its rows and none of its markers yet.
+            logged = self._database.execute(
+                "SELECT DISTINCT shard FROM log WHERE tbl = ?", (table,)
+            )
+            self.raise_horizon([shard for (shard,) in logged.fetchall()], version)
+            del self._tables[table]
+            self._layout.drop(table)
 
     def _unlog(self, entry: LogEntry) -> None:
         self._database.execute(
             "DELETE FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?", entry
         )
 
-    def _raise(self, name: str, marks: list[int], shards: Iterable[int], version: int) -> None:
+    def _raise(self, name: str, marks: Counter[int], shards: Iterable[int], version: int) -> None:
         behind = [shard for shard in shards if marks[shard] < version]
         for shard in behind:
             marks[shard] = version

@@ -16,20 +16,15 @@ def _row(stored: tuple[Any, ...] | None) -> Row:
 
 
 class StoredTable:
-    """Columns are stored by position, so a user's names cannot collide with ours."""
+    """Reads and writes the SQLite tables that `layout` has made."""
 
     def __init__(self, database: Database, table: Table) -> None:
         self._database = database
+        self.definition = table
         self._id = table.id
         self._blank = (None,) * len(table.columns)
+        self._defaults = tuple(column.default for column in table.columns)
         rows, history = self._rows, self._history = f"rows_{table.id}", f"history_{table.id}"
-        typed = ", ".join(f"c{place} {column.type}" for place, column in enumerate(table.columns))
-        for name, identity in ((rows, "key, shard"), (history, "key, shard, version")):
-            database.execute(
-                f"CREATE TABLE IF NOT EXISTS {name} (key BLOB NOT NULL, shard INTEGER NOT NULL, "
-                f"version INTEGER NOT NULL, live INTEGER NOT NULL, {typed}, UNIQUE ({identity}))"
-            )
-
         changing = ["version", "live", *(f"c{place}" for place in range(len(table.columns)))]
         self._fields = ", ".join(changing)
         slots = ", ".join(f"?{place + 1}" for place in range(2 + len(changing)))
@@ -81,7 +76,9 @@ class StoredTable:
         """Thomas's rule: the highest version is current, and every other is history."""
         names = [(change.item.key, change.item.shard, change.row.version) for change in changes]
         stored = [
-            (*name, change.row.values is not None, *(change.row.values or self._blank))
+            (*name, False, *self._blank)
+            if (values := change.row.values) is None
+            else (*name, True, *values, *self._defaults[len(values) :])
             for name, change in zip(names, changes, strict=True)
         ]
         self._database.execute_many(self._archive, names)
@@ -105,6 +102,11 @@ class StoredTable:
             f"DELETE FROM {self._rows} WHERE {ITEM} AND version = ?3 AND (?4 OR NOT live)",
             (key, shard, version, even_live),
         )
+
+    def has_key(self, key: bytes) -> bool:
+        """Whether any shard has a row or a tombstone under this key."""
+        found = self._database.execute(f"SELECT 1 FROM {self._rows} WHERE key = ?", (key,))
+        return bool(found.fetchall())
 
     def _as_of(self, item: Item, current: Row, at: int | None) -> Row:
         if at is None or current.version <= at:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from quorlite.protocol.operations import Key, Model, Operation, Range, Version
+from quorlite.protocol.operations import Key, Model, Operation, Range, Strategy, Version
 
 DEFAULT_PAGE_ITEMS = 1000
 
@@ -98,8 +98,27 @@ class ScanResult(Model):
     items: list[Entry]
 
 
+class SqlStats(Model):
+    strategies: list[Strategy]
+    bytes_moved: Annotated[int, Field(description="What reading the rows sent between nodes")]
+    statistics_bytes: Annotated[int, Field(description="What measuring the tables sent besides")]
+
+
+class SqlResult(Model):
+    columns: list[str]
+    rows: list[list[Any]]
+    changes: int
+    last_insert_id: int | None
+    version: int
+    stats: SqlStats
+
+
+class Cancellation(Model):
+    cancelled: Annotated[bool, Field(description="Whether such a statement was running")]
+
+
 class Results(Model):
-    results: list[Entry | DeleteResult | AddResult | ScanResult | Empty]
+    results: list[Entry | DeleteResult | AddResult | ScanResult | SqlResult | Empty]
 
 
 class Committed(Results):

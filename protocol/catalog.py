@@ -1,4 +1,6 @@
-"""The catalog: who the members are, where each shard lives, and which tables exist."""
+"""The catalog: who the members are, where each shard lives, and how tables are stored."""
+
+from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
@@ -6,22 +8,37 @@ from quorlite.protocol.items import Item, Record
 
 
 class Column(Record, frozen=True):
-    name: str
-    type: str
+    affinity: str
+    collation: str = "BINARY"
+    # What it holds in the rows that were written before it was added.
+    default: Any = None
 
 
 class Table(Record, frozen=True):
+    """A table as replicas store it. Columns have no names, and are only ever appended."""
+
     id: int
-    name: str
     columns: tuple[Column, ...]
+    # The terms of each index, as SQL over c0, c1 and so on.
+    indexes: tuple[str, ...] = ()
+    revision: int = 0
 
 
-KV = Table(1, "kv", (Column("key", "TEXT"), Column("value", "TEXT")))
-# The first answer to each idempotency key: the results, or an error's code and message.
-ANSWERS = Table(
-    2, "answers", (Column("request", "BLOB"), Column("error", "TEXT"), Column("body", "BLOB"))
-)
-BUILT_IN_TABLES = (KV, ANSWERS)
+def _built_in(number: int, *affinities: str) -> Table:
+    return Table(number, tuple(map(Column, affinities)))
+
+
+# Key and value.
+KV = _built_in(1, "TEXT", "TEXT")
+# The first answer to each idempotency key: the request's digest, an error's code, and the body.
+ANSWERS = _built_in(2, "BLOB", "TEXT", "BLOB")
+# One row: the SQL schema's revision, and the schema.
+SCHEMA = _built_in(3, "INTEGER", "BLOB")
+# A row in every shard of every table and view: its revision, and its encoded Table.
+MARKERS = _built_in(4, "INTEGER", "BLOB")
+# The highest automatic id that has been reserved for each table.
+SEQUENCES = _built_in(5, "INTEGER")
+BUILT_IN_TABLES = {table.id: table for table in (KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
 
 
 class Plan(Record, frozen=True):
@@ -40,7 +57,6 @@ class Catalog(Record, frozen=True):
     council: tuple[str, ...]
     # Each shard's replicas, in the order in which transactions queue at them.
     shards: tuple[tuple[str, ...], ...]
-    tables: tuple[Table, ...] = BUILT_IN_TABLES
 
     def item(self, table: Table, key: bytes) -> Item:
         return Item(table.id, key, xxh3_64_intdigest(key) % len(self.shards))

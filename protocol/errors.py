@@ -33,6 +33,12 @@ class Unsupported(QuorliteError):
     code, status = "unsupported", 400
 
 
+class Cancelled(QuorliteError):
+    """The statement was cancelled by request. Its transaction wrote nothing."""
+
+    code, status = "cancelled", 400
+
+
 class Forbidden(QuorliteError):
     """The caller may not do this."""
 
@@ -127,6 +133,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         BadRequest,
         SqlError,
         Unsupported,
+        Cancelled,
         Forbidden,
         NotFound,
         UnknownTransaction,

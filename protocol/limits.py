@@ -30,6 +30,9 @@ class Limits(BaseModel):
     concurrent_requests: Count = 4096
     concurrent_request_bytes: Count = 256 * MIB
     open_transactions: Count = 10_000
+    # Each may hold a thread, a SQLite page cache and a result.
+    concurrent_statements: Count = 256
+    statement_seconds: Seconds = 60
     idle_transaction_seconds: Seconds = 30
     lock_timeout_seconds: Seconds = 10
     majority_timeout_seconds: Seconds = 5
@@ -70,3 +73,9 @@ WAIT_REPEAT_SECONDS = 0.02
 
 # Anti-entropy and collection run this often.
 REPAIR_SECONDS = 0.5
+
+# A token costs a hundred times its text in memory, and analysis recurses into parentheses.
+SQL_TOKENS = 500_000
+SQL_DEPTH = 100
+# A query's rows move between nodes, and into SQLite, in pieces of about this size.
+CHUNK_BYTES = 256 * KIB

@@ -1,11 +1,12 @@
 """Everything that nodes say to each other."""
 
 from enum import Enum
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from quorlite.protocol.catalog import Catalog, Plan
+from quorlite.protocol.catalog import Catalog, Plan, Table
+from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
 
 PEER_PROTOCOL = 1
@@ -179,6 +180,8 @@ class Piece(Record, frozen=True):
     held: HeldSpan | None = None
     # Its transaction holds no locks, and no other such piece of the commit has any of its items.
     unlocked: bool = False
+    # The SQL tables that it writes, for a replica that missed their creation or their last change.
+    tables: tuple[Table, ...] = ()
 
 
 class Votes(Message):
@@ -318,6 +321,7 @@ class Fetched(Message):
     changes: list[Change]
     covered: int
     horizon: int
+    tables: list[Table]
 
 
 class Fetch(Request[Fetched]):
@@ -327,12 +331,51 @@ class Fetch(Request[Fetched]):
 class Progress(Message):
     """For each shard, the version through which the node has every write on its disk."""
 
-    complete: list[int]
+    complete: dict[int, int]
     lag_seconds: float | None
+    # Every pinned shard that the node knows of, so that their replicas come to hear of them.
+    pinned: list[int]
 
 
 class AskProgress(Request[Progress]):
     pass
+
+
+# Queries. A query is named as a transaction is.
+
+
+class Ran(Message):
+    """A report for each fragment, or what SQLite said of the one that failed."""
+
+    reports: list[Report]
+    error: str | None = None
+
+
+class RunFragments(Request[Ran]):
+    query: TxnId
+    at: int
+    # Every shard that the query will read here, in its first request to this node.
+    shards: list[int] | None
+    parameters: dict[str, Any]
+    fragments: list[Fragment]
+
+
+class Chunk(Message):
+    """`data` is empty if the part has no chunks at all."""
+
+    data: bytes
+    last: bool
+
+
+class Pull(Request[Chunk]):
+    query: TxnId
+    step: int
+    part: int
+    number: int
+
+
+class EndQuery(Message):
+    query: TxnId
 
 
 AnyMessage = (
@@ -343,4 +386,5 @@ AnyMessage = (
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (Waits | ListWaits | BreakWait)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress)
+    | (RunFragments | Ran | Pull | Chunk | EndQuery)
 )

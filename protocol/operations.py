@@ -10,7 +10,7 @@ from pydantic_core import core_schema
 _RAW = GetPydanticSchema(lambda _, __: core_schema.is_instance_schema(Raw))
 JsonValue = Annotated[Raw, _RAW, WithJsonSchema({"description": "Any JSON value"})]
 JsonNumber = Annotated[Raw, _RAW, WithJsonSchema({"type": "number"})]
-RAW_FIELDS = frozenset({"value", "by", "min", "max"})
+RAW_FIELDS = frozenset({"value", "by", "min", "max", "params"})
 
 Key = Annotated[str, Field(min_length=1)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
@@ -74,6 +74,26 @@ class DeleteRange(Range):
     op: Literal["delete_range"]
 
 
-Operation = Annotated[
-    Get | Put | Delete | Check | Add | Scan | DeleteRange, Field(discriminator="op")
+Strategy = Literal["local", "semijoin", "bloom", "broadcast", "repartition", "ship"]
+Parameters = Annotated[
+    Raw, _RAW, WithJsonSchema({"anyOf": [{"type": "array"}, {"type": "object"}]})
 ]
+
+
+class SqlStatement(Model):
+    sql: str
+    params: Parameters | None = None
+    strategy: Annotated[
+        Strategy | None, Field(description="Join this way wherever that keeps the meaning")
+    ] = None
+    id: Annotated[
+        str | None, Field(min_length=1, max_length=255, description="A name to cancel it by")
+    ] = None
+
+
+class Sql(SqlStatement):
+    op: Literal["sql"]
+
+
+KeyOperation = Get | Put | Delete | Check | Add | Scan | DeleteRange
+Operation = Annotated[KeyOperation | Sql, Field(discriminator="op")]

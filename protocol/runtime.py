@@ -8,9 +8,10 @@ import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 ProtocolFactory = Callable[[], asyncio.Protocol]
+Result = TypeVar("Result")
 
 
 class Disk(Protocol):
@@ -19,6 +20,11 @@ class Disk(Protocol):
 
     def sync(self, done: Callable[[OSError | None], None]) -> None:
         """Make everything committed so far durable, then call `done` on the event loop."""
+
+    def open_reader(self) -> sqlite3.Connection:
+        """A read-only connection for a worker. It sees at least what was committed before."""
+
+    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None: ...
 
     def close(self) -> None:
         """Close the database, dropping what is not committed."""
@@ -32,9 +38,18 @@ class Network(Protocol):
         """Open a connection, or raise OSError."""
 
 
+class Workers(Protocol):
+    def start(self, job: Callable[[], Result]) -> asyncio.Future[Result]:
+        """Run a job without holding up the event loop."""
+
+    def clock(self) -> float:
+        """Seconds, for a job to time itself by."""
+
+
 @dataclass(frozen=True)
 class Runtime:
     disk: Disk
     network: Network
+    workers: Workers
     random: Random
     wall_micros: Callable[[], int]

@@ -8,6 +8,7 @@ since the last round, never the size of the data.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -20,7 +21,7 @@ from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Group, Placement, has_majority
+from quorlite.replication.placement import Placement, Unit, has_majority
 
 ABOVE_EVERY_VERSION = 2**62
 
@@ -42,7 +43,8 @@ class CatchUp:
         self._store = store
         self._now = asyncio.get_running_loop().time
         # Others collect on the strength of what we report, so a crash must not take it back.
-        self._durable = list(store.complete)
+        self._durable = dict(store.complete)
+        self._turns: defaultdict[Unit, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._caught_up_at: float | None = None
         dispatcher.handle(AskProgress, self._report)
 
@@ -54,42 +56,49 @@ class CatchUp:
 
     async def fetch_applied(self, shards: Iterable[int]) -> None:
         """Fetch every write that some majority of these shards had applied before this call."""
-        for group in dict.fromkeys(self._placement.group_of[shard] for shard in shards):
+        for unit in dict.fromkeys(map(self._placement.unit_of, shards)):
             # Peers must not wait out their prepared commits: they may be here for the same one.
-            while not await self._pull_from_majority(group, ABOVE_EVERY_VERSION, wait=False):
+            while not await self._pull_from_majority(unit, ABOVE_EVERY_VERSION, wait=False):
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+
+    async def complete(self, shards: Iterable[int], version: int) -> bool:
+        """Try to become complete through a snapshot's version now, and say whether that worked."""
+        marks = self._store.complete
+        behind = {self._placement.unit_of(s): None for s in shards if marks[s] < version}
+        return all(await asyncio.gather(*[self._complete(unit, version) for unit in behind]))
 
     def _report(self, _: AskProgress, call: Call) -> None:
         lag = None if self._caught_up_at is None else self._now() - self._caught_up_at
-        call.reply(Progress(self._durable, lag))
+        call.reply(Progress(self._durable, lag, list(self._placement.pinned)))
 
     async def _round(self) -> None:
         started = self._now()
         self._store.flush()
         version = await self._council.snapshot()
-        groups = self._placement.groups_on(self._peers.name)
-        completed = [await self._complete(group, version) for group in groups]
-        if self._store.complete != self._durable:
-            marks = list(self._store.complete)
+        self._placement.learn(sorted(self._store.shards_written))
+        units = self._placement.units_on(self._peers.name)
+        completed = [await self._complete(unit, version) for unit in units]
+        if (marks := dict(self._store.complete)) != self._durable:
             await self._database.synced()
             self._durable = marks
         if all(completed):
             self._caught_up_at = started
 
-    async def _complete(self, group: Group, version: int) -> bool:
-        shards = self._placement.shards_of[group]
-        if min(self._store.complete[shard] for shard in shards) >= version:
+    async def _complete(self, shards: Unit, version: int) -> bool:
+        # Queries that come together then share the work.
+        async with self._turns[shards]:
+            if min(self._store.complete[shard] for shard in shards) >= version:
+                return True
+            # This node goes first, to wait out its own prepared commits, and asks for no entries.
+            if not await self._pull(self._peers.name, shards, version, version, wait=True):
+                return False
+            if not await self._pull_from_majority(shards, version, wait=True):
+                return False
+            self._store.mark_complete(shards, version)
             return True
-        # This node goes first, to wait out its own prepared commits, and asks for no entries.
-        if not await self._pull(self._peers.name, shards, version, version, wait=True):
-            return False
-        if not await self._pull_from_majority(group, version, wait=True):
-            return False
-        self._store.mark_complete(shards, version)
-        return True
 
-    async def _pull_from_majority(self, group: Group, version: int, wait: bool) -> bool:
-        shards = self._placement.shards_of[group]
+    async def _pull_from_majority(self, shards: Unit, version: int, wait: bool) -> bool:
+        group = self._placement.group_of[shards[0]]
         start = min(self._store.complete[shard] for shard in shards)
         heard = [self._peers.name]
         for peer in group:
@@ -129,7 +138,7 @@ class CatchUp:
             if isinstance(fetched, Refusal):
                 return False
             self._adopt_horizon(shards, start, fetched.horizon)
-            self._store.write(fetched.changes)
+            self._store.write(fetched.changes, fetched.tables)
             await self._database.synced()
             entries = entries[fetched.covered :]
         return True

@@ -15,7 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import LogEntry
-from quorlite.replication.placement import Group
+from quorlite.replication.placement import Unit
 from quorlite.replication.progress import ClusterProgress
 
 
@@ -38,18 +38,16 @@ class _Sweep:
 
 
 class Collector:
-    """Collects for the shards of one group."""
+    """Collects for one unit of shards."""
 
     def __init__(
         self,
-        group: Group,
-        shards: tuple[int, ...],
+        shards: Unit,
         database: Database,
         store: Store,
         progress: ClusterProgress,
         retention: Limits,
     ) -> None:
-        self._group = group
         self._shards = shards
         self._database = database
         self._store = store
@@ -63,7 +61,7 @@ class Collector:
             await asyncio.sleep(limits.REPAIR_SECONDS)
             now = asyncio.get_running_loop().time()
             complete = min(self._store.complete[shard] for shard in self._shards)
-            everywhere = self._progress.on_every_replica(self._group)
+            everywhere = self._progress.on_every_replica(self._shards)
             horizon = self._history.old_enough(now, complete)
             tombstones = min(everywhere, self._tombstones.old_enough(now, complete))
             answers = min(everywhere, self._answers.old_enough(now, complete))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
-from quorlite.nodes.store import stored_completeness
+from quorlite.nodes.store import stored_marks
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
@@ -187,7 +187,7 @@ class Membership:
         if hello.catalog.cluster != self.catalog.cluster:
             self._note(hello.name, f"{hello.name} has a data directory of another cluster.")
             return False
-        complete = max(stored_completeness(self._database) or [0])
+        complete = max(stored_marks(self._database, "complete").values(), default=0)
         if self.voting and hello.witnessed.get(self._peers.name, 0) > complete:
             self._identity.mark_outdated()
             self._close_channels()

@@ -7,7 +7,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.messages import AskProgress, Progress, Refusal
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Group, Placement, held_by_majority
+from quorlite.replication.placement import Placement, Unit, held_by_majority
 
 
 class ClusterProgress:
@@ -21,20 +21,20 @@ class ClusterProgress:
         self._identity = identity
         self._ask_everyone()
 
-    def on_every_replica(self, group: Group) -> int:
+    def on_every_replica(self, unit: Unit) -> int:
         """The version through which all replicas of these shards have every write on disk."""
-        marks = self._marks(group)
-        return min(marks.get(node, 0) for node in group)
+        marks = self._marks(unit)
+        return min(marks.get(node, 0) for node in self._placement.units[unit])
 
     def on_every_majority(self) -> int:
         """The same for some majority of every shard."""
-        return min(held_by_majority(group, self._marks(group)) for group in self._placement.groups)
+        units = self._placement.units.items()
+        return min(held_by_majority(group, self._marks(unit)) for unit, group in units)
 
-    def _marks(self, group: Group) -> dict[str, int]:
-        shards = self._placement.shards_of[group]
+    def _marks(self, unit: Unit) -> dict[str, int]:
         return {
-            node: min(self.reports[node].complete[shard] for shard in shards)
-            for node in group
+            node: min(self.reports[node].complete.get(shard, 0) for shard in unit)
+            for node in self._placement.units[unit]
             if node in self.reports
         }
 
@@ -46,5 +46,6 @@ class ClusterProgress:
     def _note(self, node: str, report: Progress | Refusal) -> None:
         if isinstance(report, Progress):
             self.reports[node] = report
+            self._placement.learn(report.pinned)
             if node != self._peers.name:
-                self._identity.witness(node, max(report.complete))
+                self._identity.witness(node, max(report.complete.values(), default=0))

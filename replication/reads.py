@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
@@ -66,10 +65,9 @@ class Reads:
         reverse: bool,
         wanted: int | None,
         at: int | None,
-        source: PageSource | None = None,
+        source: PageSource,
     ) -> AsyncIterator[list[Change]]:
         """The live rows of a span in order, a page at a time. `wanted` sizes the first page."""
-        source = source or partial(self._peers.quorum, groups=self._placement.groups)
         limit = min(wanted or limits.SLICE_ROWS, limits.SLICE_ROWS)
         while not span.empty:
             pages = await source(ReadSpan(span, reverse, limit, at))

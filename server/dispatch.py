@@ -15,9 +15,9 @@ from quorlite.protocol.operations import Model
 from quorlite.server.host import Host
 from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
 from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
-from quorlite.server.routes import KEY, ROUTES, TXN, Input, Route
+from quorlite.server.routes import CANCEL, KEY, ROUTES, TXN, Input, Route
 
-PLANNED = {"/v1/sql": "SQL", "/v1/watch": "Watching"}
+PLANNED = {"/v1/watch": "Watching"}
 
 _ROUTES = {(route.method, route.path): route for route in ROUTES}
 _encode = msgspec.json.Encoder().encode
@@ -65,6 +65,8 @@ def _find_route(method: str, path: str) -> tuple[Route, str]:
     elif path.startswith("/v1/txns/"):
         token, slash, action = path.removeprefix("/v1/txns/").partition("/")
         template, subject = TXN + slash + action, percent_decoded(token)
+    elif path.startswith("/v1/sql/") and path.endswith("/cancel"):
+        template, subject = CANCEL, percent_decoded(path[len("/v1/sql/") : -len("/cancel")])
     if route := _ROUTES.get((method, template)):
         return route, subject
     if path in PLANNED:

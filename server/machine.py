@@ -1,4 +1,4 @@
-"""The real runtime: files, fsync and TCP."""
+"""The real runtime: files, fsync, TCP and threads."""
 
 import asyncio
 import fcntl
@@ -6,6 +6,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
 from random import Random
@@ -14,11 +15,15 @@ from threading import Thread
 from quorlite.nodes.database import check_format
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
-from quorlite.protocol.runtime import ProtocolFactory, Runtime
+from quorlite.protocol.runtime import ProtocolFactory, Result, Runtime
 from quorlite.server.config import split_address
 
 DATABASE_FILE = "quorlite.db"
 PAGE_CACHE_KIB = 64 * 1024
+READER_CACHE_KIB = 8 * 1024
+IDLE_READERS = 4
+# Enough that a few long queries do not hold up the short ones.
+WORKER_THREADS = 32
 WAL_KEPT_BYTES = 16 * MIB
 
 _Done = Callable[[OSError | None], None]
@@ -50,6 +55,7 @@ class FileDisk:
         self._directory = directory
         self._connection: sqlite3.Connection | None = None
         self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
+        self._idle_readers: list[sqlite3.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
             directory.mkdir(parents=True, exist_ok=True)
@@ -89,8 +95,24 @@ class FileDisk:
     def sync(self, done: _Done) -> None:
         self._syncs.put(done)
 
+    def open_reader(self) -> sqlite3.Connection:
+        if self._idle_readers:
+            return self._idle_readers.pop()
+        uri = (self._directory / DATABASE_FILE).absolute().as_uri() + "?mode=ro"
+        reader = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+        reader.execute(f"PRAGMA cache_size = -{READER_CACHE_KIB}")
+        return reader
+
+    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None:
+        if reusable and self._connection and len(self._idle_readers) < IDLE_READERS:
+            self._idle_readers.append(reader)
+        else:
+            reader.close()
+
     def close(self) -> None:
         self._syncs.put(None)
+        while self._idle_readers:
+            self._idle_readers.pop().close()
         if self._connection:
             self._connection.close()
             self._connection = None
@@ -124,5 +146,18 @@ class TcpNetwork:
         await asyncio.get_running_loop().create_connection(factory, *split_address(address))
 
 
+class Threads:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(WORKER_THREADS, "sql")
+
+    def start(self, job: Callable[[], Result]) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._pool, job)
+
+    def clock(self) -> float:
+        return time.perf_counter()
+
+
 def machine_runtime(directory: Path) -> Runtime:
-    return Runtime(FileDisk(directory), TcpNetwork(), Random(), lambda: time.time_ns() // 1000)
+    return Runtime(
+        FileDisk(directory), TcpNetwork(), Threads(), Random(), lambda: time.time_ns() // 1000
+    )

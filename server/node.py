@@ -19,13 +19,15 @@ from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
+from quorlite.query.engine import Engine
+from quorlite.query.site import Site
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
 from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember
 from quorlite.replication.membership import Addresses, Membership
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Placement
+from quorlite.replication.placement import Placement, Unit
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.reads import Reads
 from quorlite.server.config import Config
@@ -44,6 +46,7 @@ class Coordinator:
     progress: ClusterProgress
     requests: Requests
     transactions: InteractiveTransactions
+    sql: Engine
 
 
 class Node:
@@ -80,6 +83,10 @@ class Node:
         # No id with this boot number may leave the node until the number is on disk.
         await self.database.synced()
         placement = Placement(await self.membership.join())
+        placement.learn(self.database.recall("pinned", list[int]) or ())
+        placement.on_pinned.append(
+            lambda _: self.supervisor.run(self.database.remember, "pinned", placement.pinned)
+        )
         council = Council(placement.council, self.peers, self.supervisor, self._runtime.random)
         progress = ClusterProgress(placement, self.peers, self.supervisor, self.identity)
         if self.membership.voting:
@@ -99,7 +106,7 @@ class Node:
         def start_recovery(prepared: Prepared) -> None:
             supervisor.spawn(recover(prepared, council, peers, catch_up, self._runtime.random))
 
-        store = Store(database, placement.catalog)
+        store = Store(database, supervisor)
         catch_up = CatchUp(placement, peers, council, dispatcher, database, store)
         leases = Leases(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
@@ -109,12 +116,16 @@ class Node:
         )
         Reader(supervisor, dispatcher, store, participant)
         WaitReporter(leases, peers, council, supervisor)
+        Site(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(catch_up.run())
-        for group in placement.groups_on(name):
-            shards = placement.shards_of[group]
-            supervisor.spawn(
-                Collector(group, shards, database, store, progress, self._limits).run()
-            )
+
+        def start_collector(unit: Unit) -> None:
+            if name in placement.units[unit]:
+                supervisor.spawn(Collector(unit, database, store, progress, self._limits).run())
+
+        for unit in placement.units:
+            start_collector(unit)
+        placement.on_pinned.append(start_collector)
         return Replica(store, leases, participant)
 
     def _start_coordinator(
@@ -140,4 +151,5 @@ class Node:
             self._runtime.wall_micros,
         )
         transactions = InteractiveTransactions(cluster, self._runtime.random)
-        return Coordinator(cluster, progress, Requests(cluster), transactions)
+        sql = Engine(cluster, progress, self._runtime, self.database.synced)
+        return Coordinator(cluster, progress, Requests(cluster), transactions, sql)

@@ -1,8 +1,6 @@
 """From the bytes of a request to its models. Values stay the JSON text that was sent."""
 
 import asyncio
-import re
-from itertools import accumulate
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote_to_bytes
 
@@ -11,16 +9,14 @@ from msgspec import Raw
 from pydantic import TypeAdapter, ValidationError
 
 from quorlite.protocol import limits
-from quorlite.protocol.errors import BadRequest, TooLarge, Unsupported
+from quorlite.protocol.errors import BadRequest, TooLarge
+from quorlite.protocol.json_depth import check_depth, too_deep
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.operations import RAW_FIELDS, Model, Operation
 from quorlite.server.validation import describe
 
 Parsed = TypeVar("Parsed", bound=Model)
 
-_ESCAPE = re.compile(rb"\\.")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEP = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 _NULL = Raw(b"null")
 # A transaction may name a key many times, as in a check and a put, but not without end.
 OPS_PER_ROW = 4
@@ -68,7 +64,10 @@ async def parse_body(body: bytes, model: type[Parsed], allowed: Limits) -> Parse
         fields: dict[str, Any] = {}
         ops: list[Operation] = []
         for place, value in raw.items():
-            fields[place] = [] if place == "ops" else _scalar.decode(value)
+            if place == "params":
+                fields[place] = None if value == _NULL else value
+            else:
+                fields[place] = [] if place == "ops" else _scalar.decode(value)
         place = ""
         parsed = model.model_validate(fields)
         place = "ops"
@@ -94,8 +93,6 @@ async def parse_body(body: bytes, model: type[Parsed], allowed: Limits) -> Parse
 def _parse_operation(text: Raw, allowed: Limits) -> Operation:
     fields: dict[str, Any] = {}
     raw = _fields.decode(text)
-    if raw.get("op") == Raw(b'"sql"'):
-        raise Unsupported("SQL is not supported yet.")
     for name, value in raw.items():
         if name not in RAW_FIELDS:
             fields[name] = _scalar.decode(value)
@@ -111,7 +108,7 @@ def _compact(body: bytes, allowed: Limits) -> bytes:
     except UnicodeDecodeError:
         raise BadRequest("The body is not UTF-8.") from None
     except RecursionError:
-        raise _too_deep(allowed) from None
+        raise too_deep(allowed) from None
     except msgspec.DecodeError as failure:
         raise BadRequest(
             f'The body must be JSON, so text needs its quotes, as in "hello". {failure}.'
@@ -119,16 +116,5 @@ def _compact(body: bytes, allowed: Limits) -> bytes:
 
 
 def _shallow(value: Raw, allowed: Limits) -> Raw:
-    # An oversized value is about to be refused, and need not be looked through first.
-    if 2 * allowed.json_depth < len(value) <= allowed.value_bytes:
-        text = bytes(value)
-        if text.count(b"[") + text.count(b"{") > allowed.json_depth:
-            structure = _ESCAPE.sub(b"", text).translate(None, _NOT_STRUCTURE)
-            brackets = b"".join(structure.split(b'"')[::2])
-            if max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > allowed.json_depth:
-                raise _too_deep(allowed)
+    check_depth(value, allowed)
     return value
-
-
-def _too_deep(allowed: Limits) -> TooLarge:
-    return TooLarge(f"A value may be nested {allowed.json_depth} deep (json_depth).")

@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Raw
 
 from quorlite.coordinator import keys
+from quorlite.coordinator.operations import Operation
 from quorlite.coordinator.outcome import Idempotency
 from quorlite.protocol import api
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge, Unavailable
-from quorlite.protocol.operations import Check, Delete, Model, Operation, Put
+from quorlite.protocol.operations import Check, Delete, Model, Put, Sql, SqlStatement
 from quorlite.server.cursors import Cursor
 from quorlite.server.host import Host
 from quorlite.server.node import Coordinator
@@ -103,23 +104,39 @@ async def scan(node: Coordinator, request: Input) -> object:
     }
 
 
+async def _operations(node: Coordinator, request: Input) -> list[Operation]:
+    return [await node.sql.parse(op) if isinstance(op, Sql) else op for op in request.body.ops]
+
+
 async def atomic(node: Coordinator, request: Input) -> object:
-    outcome = await node.requests.atomic(request.body.ops, request.idempotency)
+    outcome = await node.requests.atomic(await _operations(node, request), request.idempotency)
     return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def sql(node: Coordinator, request: Input) -> object:
+    outcome = await node.requests.atomic([await node.sql.parse(request.body)], request.idempotency)
+    return Raw(outcome.results[1:-1])
+
+
+async def cancel(node: Coordinator, request: Input) -> object:
+    return {"cancelled": node.sql.cancel(request.subject)}
 
 
 async def begin(node: Coordinator, request: Input) -> object:
     body: api.Begin = request.body
-    token, results = await node.transactions.begin(body.ops, body.read_only, body.retry_of)
+    ops = await _operations(node, request)
+    token, results = await node.transactions.begin(ops, body.read_only, body.retry_of)
     return {"txn": token, "results": Raw(results)}
 
 
 async def run(node: Coordinator, request: Input) -> object:
-    return {"results": Raw(await node.transactions.run(request.subject, request.body.ops))}
+    ops = await _operations(node, request)
+    return {"results": Raw(await node.transactions.run(request.subject, ops))}
 
 
 async def commit(node: Coordinator, request: Input) -> object:
-    outcome = await node.transactions.commit(request.subject, request.body.ops, request.idempotency)
+    ops = await _operations(node, request)
+    outcome = await node.transactions.commit(request.subject, ops, request.idempotency)
     return {"version": outcome.version, "results": Raw(outcome.results)}
 
 
@@ -130,6 +147,7 @@ async def rollback(node: Coordinator, request: Input) -> object:
 
 KEY = "/v1/kv/{key}"
 TXN = "/v1/txns/{txn}"
+CANCEL = "/v1/sql/{id}/cancel"
 
 ROUTES = (
     Route("GET", "/v1/health", "Whether this node can commit", api.Health, on_host=health),
@@ -148,4 +166,8 @@ ROUTES = (
         "POST", f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True
     ),
     Route("POST", f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+    Route(
+        "POST", "/v1/sql", "A SQL statement", api.SqlResult, sql, body=SqlStatement, commits=True
+    ),
+    Route("POST", CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
 )

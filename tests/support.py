@@ -41,6 +41,10 @@ def scan(prefix="", **options):
     return {"op": "scan", "prefix": prefix, **options}
 
 
+def sql(text, params=None, **options):
+    return {"op": "sql", "sql": text, "params": params, **options}
+
+
 def keys_of(result):
     return [item["key"] for item in result["items"]]
 
@@ -81,6 +85,15 @@ class Via:
         """Several keys from one snapshot."""
         return [result["value"] for result in (await self.atomic(*map(get, keys)))["results"]]
 
+    async def sql(self, text, params=None, key=None, **options):
+        return await self.post("/v1/sql", key, sql=text, params=params, **options)
+
+    async def rows(self, text, params=None, **options):
+        return (await self.sql(text, params, **options))["rows"]
+
+    async def script(self, *statements):
+        return [await self.sql(text) for text in statements]
+
     async def begin(self, *ops, **options):
         begun = await self.post("/v1/txns", ops=ops, **options)
         return Txn(self, begun["txn"], begun["results"])
@@ -95,6 +108,12 @@ class Txn:
 
     async def get(self, key):
         return (await self.run(get(key)))[0]["value"]
+
+    async def sql(self, text, params=None, **options):
+        return (await self.run(sql(text, params, **options)))[0]
+
+    async def rows(self, text, params=None, **options):
+        return (await self.sql(text, params, **options))["rows"]
 
     async def commit(self, *ops, key=None, via=None):
         return await (via or self.via).post(f"/v1/txns/{self.token}/commit", key, ops=ops)

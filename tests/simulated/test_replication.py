@@ -194,7 +194,7 @@ async def test_a_snapshot_past_the_history_is_refused_even_by_a_node_that_was_aw
     await asyncio.sleep(5)
     await sim.restart("n3")
     await asyncio.sleep(1)
-    assert min(sim.node("n3").replica.store.horizon) > page["version"]
+    assert min(sim.node("n3").replica.store.horizon.values()) > page["version"]
     for read in (reader.get("b"), sim["n3"].page(cursor=page["cursor"])):
         with pytest.raises(SnapshotTooOld):
             await read

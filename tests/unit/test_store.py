@@ -20,7 +20,8 @@ def new_store():
     async def build():
         catalog = found(Plan(("n1",), 1, 1), {"n1": ""})
         catalog = catalog.__replace__(tables=(KV, TYPED))
-        return Store(Database(SimulatedDisk(Random(0)), Supervisor()), catalog)
+        supervisor = Supervisor()
+        return Store(Database(SimulatedDisk(Random(0)), supervisor), supervisor)
 
     return asyncio.run(build())
 

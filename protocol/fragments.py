@@ -1,0 +1,66 @@
+"""A query's fragments: the SQL that a coordinator has run where the rows are."""
+
+from enum import IntEnum
+
+from quorlite.protocol.items import Record
+
+
+class Form(IntEnum):
+    """How a fragment's rows are packed. All but the first take one column of distinct values."""
+
+    ROWS = 0
+    KEYS = 1
+    BLOOM = 2
+    SKETCH = 3
+
+
+class Read(Record, frozen=True):
+    """Some shards of a table. The SQL sees them as `u{use}`, with columns `c{use}_{slot}`."""
+
+    use: int
+    table: int
+    slots: tuple[int, ...]
+    shards: tuple[int, ...]
+
+
+class Input(Record, frozen=True):
+    """One part of an earlier step's output. The SQL sees it as `s{step}`."""
+
+    step: int
+    part: int
+    sites: tuple[str, ...]
+    form: Form
+    # The column definitions of the table that receives it.
+    columns: str
+
+
+class Routing(Record, frozen=True):
+    """A row goes to `parts[hash of its column, modulo their number]`."""
+
+    column: int
+    collation: str
+    parts: tuple[int, ...]
+
+
+class Fragment(Record, frozen=True, omit_defaults=True):
+    step: int
+    sql: str
+    reads: tuple[Read, ...]
+    # Whether the coordinator reads the output, so that its first chunk may ride on the report.
+    final: bool = False
+    inputs: tuple[Input, ...] = ()
+    form: Form = Form.ROWS
+    collation: str = "BINARY"
+    bits_per_key: int = 0
+    routing: Routing | None = None
+
+
+class Report(Record, frozen=True):
+    rows: int
+    micros: int
+    # The bytes that each input cost to fetch from other nodes.
+    pulled: tuple[int, ...]
+    # For each table read, the writes that the node has had since it started. Statistics age by it.
+    writes: tuple[int, ...]
+    first_chunk: bytes | None
+    more_chunks: bool

@@ -1,0 +1,1 @@
+"""SQL. SQLite evaluates everything; this package decides where, and which rows move."""

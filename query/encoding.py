@@ -1,0 +1,53 @@
+"""SQL values as bytes that compare as the values do. Values that SQLite holds equal are equal."""
+
+import struct
+
+from xxhash import xxh3_64_intdigest
+
+from quorlite.protocol.sql_values import SqlValue
+
+NULL = b"\x01"
+_NUMBER, _TEXT, _BLOB = b"\x02", b"\x03", b"\x04"
+_SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
+_NO_REMAINDER = 1 << 15
+
+_as_float = struct.Struct(">d").pack
+_number = struct.Struct(">cQH").pack
+
+
+def encode(value: SqlValue, collation: str = "BINARY") -> bytes:
+    """No encoding is the start of another, so those of several columns can be joined."""
+    if isinstance(value, (int, float)):
+        # Adding zero turns -0.0 into 0.0. The remainder is what a float loses of a large integer.
+        nearest = value + 0.0
+        bits = int.from_bytes(_as_float(nearest))
+        remainder = 0 if nearest == value else int(value) - int(nearest)
+        return _number(
+            _NUMBER, bits ^ (_ALL_BITS if bits & _SIGN else _SIGN), _NO_REMAINDER + remainder
+        )
+    if value is None:
+        return NULL
+    if isinstance(value, bytes):
+        return _BLOB + _terminated(value)
+    text = value.encode()
+    if collation == "NOCASE":
+        # SQLite stops comparing at a NUL, and then goes by length.
+        text = text.partition(b"\0")[0].lower().ljust(len(text), b"\0")
+    elif collation == "RTRIM":
+        text = text.rstrip(b" ")
+    return _TEXT + _terminated(text)
+
+
+def _terminated(content: bytes) -> bytes:
+    return content.replace(b"\0", b"\0\xff") + b"\0\0"
+
+
+def decode_integer(key: bytes) -> int:
+    _, bits, remainder = struct.unpack_from(">cQH", key)
+    (nearest,) = struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))
+    return int(nearest) + int(remainder) - _NO_REMAINDER
+
+
+def hash_of(value: SqlValue, collation: str) -> int:
+    """The same hash that picks the shard of a row with this shard key."""
+    return xxh3_64_intdigest(encode(value, collation))

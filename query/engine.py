@@ -1,0 +1,140 @@
+"""A node's way in to SQL: it parses statements, and runs them within their limits."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.keys import PENDING_MARK
+from quorlite.coordinator.outcome import STATEMENT_FAILURES
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import Transaction, lost_locks
+from quorlite.protocol import limits
+from quorlite.protocol.errors import Cancelled, Overloaded, TooLarge
+from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.runtime import Runtime
+from quorlite.query.caches import RecentlyUsed
+from quorlite.query.gathering import Knowledge
+from quorlite.query.parameters import Parameters, bind
+from quorlite.query.running import Attempt, Services
+from quorlite.query.scratch import ScratchPool
+from quorlite.query.sequences import Sequences
+from quorlite.query.session import Schemas, Session, StaleSchema
+from quorlite.query.statement import Statement, parse
+from quorlite.query.statistics import Statistics
+from quorlite.replication.progress import ClusterProgress
+
+# In characters of SQL. Their tokens take about fifty times as many bytes.
+CACHED_CHARACTERS = 400_000
+# A longer request is parsed off the event loop.
+QUICK_BYTES = 8 * limits.KIB
+
+
+@dataclass(eq=False)
+class Bound:
+    """A statement with its parameters: one of a request's operations."""
+
+    engine: "Engine"
+    request: SqlStatement
+    statement: Statement
+    parameters: Parameters
+    writes: bool
+    locks_exclusively: bool
+    # A transaction that is run again does not give its statements more time.
+    deadline: float | None = None
+    cancelled: bool = False
+
+    async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
+        return await self.engine.run(self, txn, room)
+
+
+class Engine:
+    def __init__(
+        self,
+        cluster: Cluster,
+        progress: ClusterProgress,
+        runtime: Runtime,
+        synced: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._cluster = cluster
+        self._workers = runtime.workers
+        self._now = cluster.supervisor.loop.time
+        self._schemas = Schemas(cluster, synced)
+        self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
+        self._running: dict[Bound, asyncio.Timeout] = {}
+        allowed = cluster.limits
+        pool = ScratchPool(
+            runtime.workers, max(allowed.result_bytes, 4 * allowed.value_bytes, limits.MIB)
+        )
+        cluster.supervisor.on_stop(pool.close)
+        self._services = Services(
+            pool,
+            Knowledge(Statistics(self._now), progress),
+            Sequences(cluster),
+            RecentlyUsed(CACHED_CHARACTERS),
+            runtime.random,
+        )
+
+    async def parse(self, request: SqlStatement) -> Bound:
+        known = self._parsed.get(request.sql)
+
+        def read() -> tuple[Statement, Parameters]:
+            statement = known or parse(request.sql)
+            return statement, bind(statement, request.params)
+
+        quick = len(request.sql) + len(request.params or b"") < QUICK_BYTES
+        statement, parameters = read() if quick else await self._workers.start(read)
+        self._parsed.put(request.sql, statement, len(request.sql))
+        return Bound(
+            self, request, statement, parameters, statement.writes, statement.locks_exclusively
+        )
+
+    def cancel(self, name: str) -> bool:
+        named = [bound for bound in self._running if bound.request.id == name]
+        for bound in named:
+            bound.cancelled = True
+            if not self._running[bound].expired():
+                self._running[bound].reschedule(self._now())
+        return bool(named)
+
+    async def run(self, bound: Bound, txn: Transaction | Snapshot, room: int) -> bytes:
+        allowed = self._cluster.limits
+        if len(self._running) >= allowed.concurrent_statements:
+            raise Overloaded(
+                f"Node {self._cluster.peers.name} is running {len(self._running):,} statements "
+                "(concurrent_statements). Nothing was written; wait and try again."
+            )
+        bound.deadline = bound.deadline or self._now() + allowed.statement_seconds
+        try:
+            async with asyncio.timeout_at(bound.deadline) as self._running[bound]:
+                encoded = await self._on_current_schema(bound, txn, room)
+        except TimeoutError:
+            if not bound.cancelled:
+                raise TooLarge(
+                    f"A statement may run for {allowed.statement_seconds:g} s (statement_seconds). "
+                    "This one was stopped, and its transaction wrote nothing."
+                ) from None
+        finally:
+            self._running.pop(bound, None)
+        if bound.cancelled:
+            raise Cancelled("The statement was cancelled, and its transaction wrote nothing.")
+        return encoded
+
+    async def _on_current_schema(
+        self, bound: Bound, txn: Transaction | Snapshot, room: int
+    ) -> bytes:
+        version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
+        while True:
+            session = Session(self._cluster, self._schemas, txn)
+            attempt = Attempt(
+                self._services, session, bound.parameters, bound.request.strategy, room
+            )
+            try:
+                return (await attempt.run(bound.statement)).encode(version, session.bytes_moved)
+            except StaleSchema:
+                if not await session.refresh():
+                    raise lost_locks() from None
+            except STATEMENT_FAILURES:
+                # A missing table may be one that this node has not heard of yet.
+                if session.verified or not await session.refresh():
+                    raise

@@ -1,0 +1,64 @@
+"""A plan drawn as a tree, with the alternatives that were rejected."""
+
+from collections.abc import Iterator
+
+from quorlite.protocol.operations import Strategy
+from quorlite.query.plan import Plan, Step
+
+# A line, and the lines under it.
+Tree = tuple[str, list["Tree"]]
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
+    return f"{count:,.0f} B"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def drawn(tree: Tree, first: str = "", rest: str = "") -> Iterator[str]:
+    line, branches = tree
+    yield first + " ".join(line.split())
+    for place, branch in enumerate(branches):
+        last = place == len(branches) - 1
+        yield from drawn(
+            branch, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  ")
+        )
+
+
+def branches_of(plan: Plan, analyzed: bool) -> list[Tree]:
+    shown: set[Step] = set()
+
+    def tree(step: Step) -> Tree:
+        if step in shown:
+            return f"{step.title} (as above)", []
+        shown.add(step)
+        figures = f"estimated {counted(step.estimated_rows, 'row')}, {size(step.estimated_bytes)}"
+        if analyzed:
+            figures += (
+                f"; actual {counted(step.rows, 'row')}, {size(step.bytes)}, "
+                f"{step.seconds * 1000:,.1f} ms"
+            )
+        line = f"{step.title}, on {', '.join(step.reads)} ({figures})"
+        return line, [tree(given) for given in step.inputs]
+
+    return [tree(delivery.step) for delivery in plan.deliveries]
+
+
+def verdict(plan: Plan, alternatives: dict[Strategy, Plan | None]) -> list[Tree]:
+    chosen = " + ".join(plan.strategies) or "no join"
+    trees: list[Tree] = [(f"chosen: {chosen}, {_estimate(plan)}", [])]
+    rejected: list[Tree] = [
+        (f"{strategy}: {_estimate(other) if other else 'does not apply'}", [])
+        for strategy, other in alternatives.items()
+        if [strategy] != plan.strategies
+    ]
+    return [*trees, ("rejected", rejected)] if rejected else trees
+
+
+def _estimate(plan: Plan) -> str:
+    return f"estimated {size(plan.bytes)} moved, cost {plan.cost:,.0f}"

@@ -1,0 +1,65 @@
+"""How a use's rows are reached: by key, through a unique column, in a few shards, or in all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+from quorlite.protocol.items import Item, Span
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.constants import value_of
+from quorlite.query.parameters import Parameters
+from quorlite.query.schema import KeyPart, Unique
+from quorlite.query.scope import Use
+
+MOST_KEYS = 2000
+MOST_SPANS = 16
+
+
+@dataclass(frozen=True)
+class ByKey:
+    """The rows' own items, or with `unique`, the hidden rows that name them."""
+
+    items: list[Item]
+    unique: Unique | None = None
+
+
+@dataclass(frozen=True)
+class BySpan:
+    # Each span, and the shards that it lies in.
+    spans: list[tuple[Span, Sequence[int]]]
+
+
+def lookup_of(use: Use, parameters: Parameters) -> ByKey | BySpan:
+    relation = use.relation
+    table = relation.table.id
+    if (keys := _combinations(use, relation.key, parameters, MOST_KEYS)) is not None:
+        return ByKey(list(dict.fromkeys(Item(table, *relation.encode_key(key)) for key in keys)))
+    for unique in relation.uniques:
+        if (keys := _combinations(use, unique.parts, parameters, MOST_KEYS)) is not None:
+            entries = (relation.entry(unique, key) for key in keys)
+            return ByKey(list(dict.fromkeys(filter(None, entries))), unique)
+    for length in range(len(relation.key) - 1, relation.shard_parts - 1, -1):
+        if keys := _combinations(use, relation.key[:length], parameters, MOST_SPANS):
+            starts = dict(map(relation.encode_key, keys))
+            return BySpan([(Span(table, low, low + b"\xff"), [s]) for low, s in starts.items()])
+    return BySpan([(Span(table), relation.shards)])
+
+
+def _combinations(
+    use: Use, parts: Sequence[KeyPart], parameters: Parameters, most: int
+) -> list[tuple[SqlValue, ...]] | None:
+    """Every value that these columns can have together, if the conditions list them."""
+    if not parts or any(part.slot not in use.choices for part in parts):
+        return None
+    if prod(len(use.choices[part.slot]) for part in parts) > most:
+        return None
+    columns = []
+    for part in parts:
+        field = use.relation.by_slot[part.slot]
+        # The comparison goes by the column's collation, which must be no looser than the key's.
+        if field.collation not in ("BINARY", part.collation):
+            return None
+        values = (value_of(c, parameters, field.affinity) for c in use.choices[part.slot])
+        columns.append([value for value in values if value is not None])
+    return list(product(*columns))

@@ -1,0 +1,62 @@
+"""Choosing between the two kinds of plan, and saying which statistics the choice needs."""
+
+from typing import get_args
+
+from quorlite.protocol.operations import Strategy
+from quorlite.query.expressions import ColumnRef
+from quorlite.query.finishing import Finishing
+from quorlite.query.joining import joining_plan
+from quorlite.query.plan import Plan
+from quorlite.query.problem import Problem
+from quorlite.query.reductions import REDUCIBLE_ROWS, reducing_plan
+
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+_REDUCING = ("semijoin", "bloom", "ship")
+# Running the user's own statement keeps SQLite's order of rows, and with it the last digit of a
+# sum of reals. A plan that gives those up must be clearly cheaper.
+JOINING_HANDICAP = 1.25
+JOINING_HANDICAP_BYTES = 1000
+
+
+def can_join(problem: Problem, finishing: Finishing | None) -> bool:
+    whole = len(problem.uses) == len(problem.shape.uses) and not problem.unsettled | problem.opaque
+    return bool(finishing and whole and (len(problem.uses) > 1 or finishing.grouped))
+
+
+def has_choices(problem: Problem, finishing: Finishing | None) -> bool:
+    return bool(problem.links) or can_join(problem, finishing)
+
+
+def is_small(problem: Problem) -> bool:
+    return all(problem.table_rows(use) <= REDUCIBLE_ROWS for use in problem.uses)
+
+
+def columns_to_measure(
+    problem: Problem, finishing: Finishing | None
+) -> list[tuple[ColumnRef, str]]:
+    wanted = [(c, link.collation) for link in problem.links for c in (link.source, link.target)]
+    if finishing and finishing.grouped and can_join(problem, finishing):
+        wanted += [(column, "BINARY") for column in finishing.carried]
+    return wanted
+
+
+def forced_plan(problem: Problem, finishing: Finishing | None, strategy: Strategy) -> Plan | None:
+    """None if the strategy cannot be used for any of the statement's joins."""
+    if strategy in _REDUCING:
+        plan = reducing_plan(problem, strategy)
+    elif finishing and can_join(problem, finishing):
+        plan = joining_plan(problem, finishing, strategy)
+    else:
+        return None
+    return plan if strategy in plan.strategies or strategy == "ship" else None
+
+
+def choose(problem: Problem, finishing: Finishing | None, strategy: Strategy | None) -> Plan:
+    if strategy and (plan := forced_plan(problem, finishing, strategy)):
+        return plan
+    plan = reducing_plan(problem, None)
+    if finishing and can_join(problem, finishing) and not is_small(problem):
+        joining = joining_plan(problem, finishing, None)
+        if joining.cost * JOINING_HANDICAP + JOINING_HANDICAP_BYTES < plan.cost:
+            return joining
+    return plan

@@ -1,0 +1,198 @@
+"""Running a write in a scratch database, and recording through triggers what it did and tried.
+
+The run is always rolled back, so that it can be made again once more rows have been fetched.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from quorlite.coordinator.outcome import TransactionViolation
+from quorlite.coordinator.transaction import too_many_rows
+from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError, TooLarge
+from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.automatic_ids import NEXT_ID
+from quorlite.query.compiling import Compiled
+from quorlite.query.parameters import Parameters
+from quorlite.query.results import Result, column_names, result_of
+from quorlite.query.row_keys import RowKeys
+from quorlite.query.schema import Relation
+from quorlite.query.scratch import Scratch
+from quorlite.query.tokens import quoted
+
+_RECORD = "quorlite_record"
+# It has a row only while the user's statement runs, so that loading records nothing.
+_SWITCH = '"quorlite recording"'
+# Older versions of SQLite let a function take 127 arguments.
+COLUMNS_PER_CALL = 100
+# An updated row is recorded three times: as tried, as it was, and as it became.
+EVENTS_PER_ROW = 4
+
+
+class Event(IntEnum):
+    CONTINUED = 0
+    TRIED_TO_INSERT = 1
+    TRIED_TO_UPDATE = 2
+    REMOVED = 3
+    INSERTED = 4
+    UPDATED = 5
+
+
+_TRIGGERS = {
+    "BEFORE INSERT": [(Event.TRIED_TO_INSERT, "NEW")],
+    "BEFORE UPDATE": [(Event.TRIED_TO_UPDATE, "NEW")],
+    "AFTER INSERT": [(Event.INSERTED, "NEW")],
+    "AFTER UPDATE": [(Event.REMOVED, "OLD"), (Event.UPDATED, "NEW")],
+    "AFTER DELETE": [(Event.REMOVED, "OLD")],
+}
+
+
+@dataclass
+class Run:
+    result: Result = field(default_factory=Result)
+    failure: QuorliteError | None = None
+    writes: dict[Item, Values | None] = field(default_factory=dict)
+    # The items that new rows took or tried to take, and that no row in the scratch database held.
+    contested: dict[Item, None] = field(default_factory=dict)
+    ids_taken: int = 0
+    # The rowid of each row that it tried to insert, and the highest that it wrote.
+    ids_tried: list[int] = field(default_factory=list)
+    highest_id: int = 0
+
+
+class Recorder:
+    """The functions that one scratch database's triggers call."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._tables: set[str] = set()
+        self._events: list[tuple[int, Values]] = []
+        self._allowed = Limits()
+        self._size = 0
+        self._first_id = self._next_id = 0
+        self._last_row: int | None = None
+        scratch.connection.create_function(_RECORD, -1, self._record)
+        scratch.connection.create_function(NEXT_ID, 1, self._take_id)
+        scratch.execute(f"CREATE TEMP TABLE {_SWITCH} (anything)")
+
+    def run(
+        self, compiled: Compiled, parameters: Parameters, first_id: int, allowed: Limits, room: int
+    ) -> Run:
+        scratch, relation = self._scratch, compiled.target
+        assert relation
+        self._watch(relation)
+        self._events, self._size, self._allowed = [], 0, allowed
+        self._first_id = self._next_id = first_id
+        self._last_row = None
+        text = compiled.insertion.text if compiled.insertion else compiled.statement.text
+        run = Run()
+        scratch.execute("BEGIN")
+        scratch.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
+        try:
+            with (
+                scratch.guarded(compiled.width),
+                closing(scratch.execute(text, parameters.bindings)) as cursor,
+            ):
+                run.result = result_of(column_names(cursor.description), cursor, room)
+        except (ConstraintViolation, SqlError) as failure:
+            # It may have failed only for want of a row that would have made it an update.
+            run.failure = failure
+            if isinstance(failure, ConstraintViolation) and not scratch.connection.in_transaction:
+                run.failure = TransactionViolation(failure.message)
+        finally:
+            scratch.connection.rollback()
+            events, self._events = self._events, []
+        if compiled.statement.verb == "DELETE":
+            run.result.changes = len(events)
+        run.ids_taken = self._next_id - first_id
+        with closing(RowKeys(relation, relation.uniques)) as keys:
+            _digest(events, relation, keys, run)
+        return run
+
+    def _watch(self, relation: Relation) -> None:
+        if relation.name in self._tables:
+            return
+        for moment, events in _TRIGGERS.items():
+            calls = "".join(call for event, row in events for call in _calls(relation, event, row))
+            self._scratch.execute(
+                f"CREATE TEMP TRIGGER {quoted(f'{moment} {relation.name}')} {moment} "
+                f"ON main.{quoted(relation.name)} WHEN EXISTS (SELECT 1 FROM {_SWITCH}) "
+                f"BEGIN {calls} END"
+            )
+        self._tables.add(relation.name)
+
+    def _take_id(self, row: int | None) -> int:
+        if row is None or row != self._last_row:
+            self._next_id += 1
+        self._last_row = row
+        if self._next_id - self._first_id > EVENTS_PER_ROW * self._allowed.transaction_rows:
+            raise self._scratch.object_to(too_many_rows(self._allowed.transaction_rows))
+        return self._next_id - 1
+
+    def _record(self, event: int, *values: SqlValue) -> None:
+        events, allowed = self._events, self._allowed
+        if event == Event.CONTINUED:
+            events[-1] = (events[-1][0], events[-1][1] + values)
+        else:
+            events.append((event, values))
+        self._size += size_of(values)
+        if len(events) > EVENTS_PER_ROW * allowed.transaction_rows:
+            raise self._scratch.object_to(too_many_rows(allowed.transaction_rows))
+        if self._size > EVENTS_PER_ROW * allowed.transaction_bytes:
+            raise self._scratch.object_to(
+                TooLarge(
+                    f"A transaction may write {allowed.transaction_bytes:,} bytes "
+                    "(transaction_bytes); split it. Nothing was written."
+                )
+            )
+
+
+def _calls(relation: Relation, event: Event, row: str) -> Iterator[str]:
+    names = [f"{row}.{quoted(column.name)}" for column in relation.fields]
+    for start in range(0, len(names), COLUMNS_PER_CALL):
+        kind = Event.CONTINUED if start else event
+        arguments = ", ".join(names[start : start + COLUMNS_PER_CALL])
+        yield f"SELECT {_RECORD}({kind.value}, {arguments});"
+
+
+def _digest(events: list[tuple[int, Values]], relation: Relation, keys: RowKeys, run: Run) -> None:
+    held: dict[Item, Values | None] = {}
+    rowid = relation.rowid_slot
+
+    def contest(items: Iterator[Item]) -> None:
+        run.contested.update((item, None) for item in items if item not in held)
+
+    # A row that was tried needs a look of its own only if it was not then written.
+    tried: Values | None = None
+    for event, shown in events:
+        if event in (Event.TRIED_TO_INSERT, Event.TRIED_TO_UPDATE):
+            if tried:
+                contest(write.item for write in keys.writes(tried))
+            tried = shown
+            if event == Event.TRIED_TO_INSERT and rowid is not None:
+                run.ids_tried.append(keys.stored(shown)[rowid])
+            continue
+        writes = keys.writes(shown)
+        if event == Event.REMOVED:
+            for write in writes:
+                if write.item not in run.writes:
+                    held[write.item] = write.values
+                run.writes[write.item] = None
+            continue
+        tried = None
+        contest(write.item for write in writes)
+        run.writes.update((write.item, write.values) for write in writes)
+        run.result.changes += 1
+        if rowid is not None and (row := writes[0].values):
+            run.highest_id = max(run.highest_id, row[rowid])
+            if event == Event.INSERTED:
+                run.result.last_insert_id = row[rowid]
+    if tried:
+        contest(write.item for write in keys.writes(tried))
+    for item, values in list(run.writes.items()):
+        is_row = item.table == relation.table.id and values is not None
+        if not is_row and values == held.get(item):
+            del run.writes[item]

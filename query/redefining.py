@@ -1,0 +1,84 @@
+"""The schema that a DDL statement leads to, found by running it on an empty copy."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from quorlite.protocol.errors import Unsupported
+from quorlite.query.compiling import check
+from quorlite.query.describing import Describer, Placing
+from quorlite.query.schema import Definition, Relation, Schema, View
+from quorlite.query.scratch import Scratch
+from quorlite.query.statement import Statement
+from quorlite.query.tokens import folded
+
+
+def redefined(
+    scratch: Scratch,
+    statement: Statement,
+    schema: Schema,
+    placing: Placing,
+    new_id: Callable[[], int],
+) -> Schema:
+    """For a worker's thread. Gives the same schema if the statement changes nothing."""
+    if statement.verb in ("ANALYZE", "REINDEX"):
+        check(scratch, statement).close()
+        return _analyzed(statement, schema) if statement.verb == "ANALYZE" else schema
+    scratch.execute("BEGIN")
+    try:
+        check(scratch, statement, explain=False)
+        listed = scratch.execute(
+            "SELECT type, name, tbl_name, sql FROM sqlite_master "
+            "WHERE sql NOTNULL AND name <> 'sqlite_sequence' ORDER BY rowid"
+        )
+        definitions = tuple(Definition(*row) for row in listed)
+        if definitions == schema.definitions:
+            return schema
+        describer = Describer(scratch.connection, schema.revision + 1, new_id)
+        return _with_definitions(schema, definitions, describer, placing, new_id)
+    finally:
+        scratch.connection.rollback()
+
+
+def _with_definitions(
+    schema: Schema,
+    definitions: tuple[Definition, ...],
+    describer: Describer,
+    placing: Placing,
+    new_id: Callable[[], int],
+) -> Schema:
+    changed = {folded(d.table) for d in set(definitions).symmetric_difference(schema.definitions)}
+    if "kv" in changed:
+        raise Unsupported("Altering, indexing or dropping the table kv is not supported.")
+    names = {folded(definition.name) for definition in definitions}
+    # One statement cannot both drop a table and create another, so that is a rename.
+    vanished = [relation for name, relation in schema.relations.items() if name not in names]
+    revision = schema.revision + 1
+    relations: dict[str, Relation] = {}
+    views: dict[str, View] = {}
+    for definition in definitions:
+        name = folded(definition.name)
+        if definition.type == "view":
+            view = schema.views.get(name) or View(definition.name, new_id(), revision)
+            views[name] = replace(view, revision=revision) if name in changed else view
+        elif definition.type == "table" and name in changed:
+            before = schema.relations.get(name) or (vanished[0] if vanished else placing)
+            relations[name] = describer.describe(definition.name, definition.sql, before)
+        elif definition.type == "table":
+            relations[name] = schema.relations[name]
+    return Schema(revision, definitions, relations, views)
+
+
+def _analyzed(statement: Statement, schema: Schema) -> Schema:
+    """A new revision is all that it takes: each node then measures the table again."""
+    named = statement.tokens[-1].name if len(statement.tokens) > 1 else "main"
+    tables = {folded(d.table) for d in schema.definitions if named in ("main", folded(d.name))}
+    revision = schema.revision + 1
+    renewed = {
+        name: replace(relation, table=replace(relation.table, revision=revision))
+        for name, relation in schema.relations.items()
+        if name in tables and name != "kv"
+    }
+    if not renewed:
+        return schema
+    return Schema(revision, schema.definitions, schema.relations | renewed, schema.views)

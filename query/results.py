@@ -1,0 +1,65 @@
+"""A statement's result as JSON, built within the limit on its size."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.items import Values
+from quorlite.protocol.operations import Strategy
+from quorlite.protocol.sql_values import to_json
+
+_encoder = msgspec.json.Encoder()
+
+
+@dataclass
+class Result:
+    columns: Sequence[str] = ()
+    # A JSON list.
+    rows: bytes = b"[]"
+    count: int = 0
+    changes: int = 0
+    last_insert_id: int | None = None
+    strategies: list[Strategy] = field(default_factory=list)
+    statistics_bytes: int = 0
+
+    def encode(self, version: bytes, bytes_moved: int) -> bytes:
+        return _encoder.encode(
+            {
+                "columns": self.columns,
+                "rows": msgspec.Raw(self.rows),
+                "changes": self.changes,
+                "last_insert_id": self.last_insert_id,
+                "version": msgspec.Raw(version),
+                "stats": {
+                    "strategies": self.strategies,
+                    "bytes_moved": bytes_moved,
+                    "statistics_bytes": self.statistics_bytes,
+                },
+            }
+        )
+
+
+def result_of(columns: Sequence[str], rows: Iterable[Values], room: int) -> Result:
+    encoded = bytearray(b"[")
+    count, encode_into, infinity = 0, _encoder.encode_into, math.inf
+    for row in rows:
+        if bytes in map(type, row) or infinity in row or -infinity in row:
+            row = tuple(map(to_json, row))
+        encode_into(row, encoded, -1)
+        encoded += b","
+        count += 1
+        if len(encoded) > room:
+            raise TooLarge(
+                f"The result passes the {room:,} bytes that a request's results may have "
+                "(result_bytes). Give it a LIMIT, or read it in pages in a read-only transaction."
+            )
+    if count:
+        encoded.pop()
+    return Result(columns, bytes(encoded + b"]"), count)
+
+
+def column_names(description: Sequence[Sequence[object]] | None) -> list[str]:
+    return [str(column[0]) for column in description or ()]

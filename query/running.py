@@ -1,0 +1,220 @@
+"""One attempt at one statement, on one version of the schema."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from random import Random
+
+from quorlite.protocol.operations import Strategy
+from quorlite.query import explain
+from quorlite.query.caches import RecentlyUsed
+from quorlite.query.compiling import SEQUENCE_TABLE, Compiled, check, compile_statement
+from quorlite.query.ddl import SchemaChange
+from quorlite.query.gathering import Gathering, Knowledge
+from quorlite.query.parameters import Parameters
+from quorlite.query.results import Result, column_names, result_of
+from quorlite.query.schema import Relation, Schema
+from quorlite.query.scratch import Purpose, Scratch, ScratchPool
+from quorlite.query.sequences import HIGHEST_FOLLOWED, Sequences
+from quorlite.query.session import Session
+from quorlite.query.statement import DEFINITIONS, Statement, parse
+from quorlite.query.tokens import find, folded, quoted, words
+from quorlite.query.writing import buffer, rehearse
+
+_NO_PARAMETERS = Parameters([], [])
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a node's statements share."""
+
+    pool: ScratchPool
+    knowledge: Knowledge
+    sequences: Sequences
+    compiled: RecentlyUsed[tuple[Schema, Statement], Compiled]
+    random: Random
+
+
+class Attempt:
+    def __init__(
+        self,
+        services: Services,
+        session: Session,
+        parameters: Parameters,
+        strategy: Strategy | None,
+        room: int,
+    ) -> None:
+        self._services = services
+        self._session = session
+        self._parameters = parameters
+        self._strategy = strategy
+        self._room = room
+
+    async def run(self, statement: Statement) -> Result:
+        if statement.verb == "PRAGMA":
+            return await self._pragma(statement)
+        if statement.verb in DEFINITIONS:
+            return await self._define(statement)
+        if _sets_statistics(statement):
+            return Result()
+        return await self._evaluate(await self._compile(statement))
+
+    async def _pragma(self, statement: Statement) -> Result:
+        await self._session.hold_schema()
+        with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
+
+            def answer() -> Result:
+                cursor = check(scratch, statement, explain=False)
+                return result_of(column_names(cursor.description), cursor, self._room)
+
+            return await scratch.run(answer)
+
+    async def _define(self, statement: Statement) -> Result:
+        services = self._services
+        change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
+        created = await change.run()
+        if statement.verb == "ANALYZE":
+            services.knowledge.statistics.forget()
+        query = statement.tokens[find(statement.tokens, "AS") + 1 :]
+        if created and query:
+            insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
+            await self._evaluate(await self._compile(parse(insert)))
+        return Result()
+
+    async def _fill(self, scratch: Scratch, query: str) -> None:
+        compiled = await self._compile(parse(query))
+        await Gathering(self._session, self._services.knowledge, compiled, _NO_PARAMETERS).fill(
+            scratch
+        )
+
+    async def _compile(self, statement: Statement) -> Compiled:
+        session, cache = self._session, self._services.compiled
+        schema = session.schema
+        compiled = cache.get((schema, statement))
+        if compiled is None:
+            with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:
+                compiled = await scratch.run(compile_statement, scratch, statement, schema)
+            cache.put((schema, statement), compiled, len(statement.text))
+        if compiled.reads_schema:
+            await session.hold_schema()
+            if session.schema.revision != schema.revision:
+                return await self._compile(statement)
+            session.schema = schema
+        relations = [use.relation for use in compiled.shape.uses]
+        session.rely_on([*relations, *filter(None, [compiled.target])], compiled.views)
+        return compiled
+
+    async def _evaluate(self, compiled: Compiled) -> Result:
+        session, services, statement = self._session, self._services, compiled.statement
+        gathering = Gathering(
+            session, services.knowledge, compiled, self._parameters, self._strategy
+        )
+        started = session.cluster.supervisor.loop.time()
+        if statement.explain == "plan":
+            await gathering.foresee()
+            await session.verify()
+            result = self._explained(gathering, None, 0)
+        else:
+            result = await self._execute(compiled, gathering)
+            if statement.explain:
+                seconds = session.cluster.supervisor.loop.time() - started
+                result = self._explained(gathering, result, seconds)
+        result.strategies = gathering.plan.strategies if gathering.plan else []
+        result.statistics_bytes = gathering.statistics_bytes
+        return result
+
+    async def _execute(self, compiled: Compiled, gathering: Gathering) -> Result:
+        session, services = self._session, self._services
+        purpose = Purpose.WRITE if compiled.target else Purpose.READ
+        with services.pool.borrow(purpose, session.schema) as scratch:
+            scratch.last_write = session.context.last_write
+            await gathering.fill(scratch)
+            if compiled.uses_sequences:
+                await self._load_sequences(scratch)
+            if compiled.target:
+                return await self._write(scratch, compiled, compiled.target, gathering)
+            await session.verify()
+            final_sql = gathering.plan.final_sql if gathering.plan else None
+            result = await scratch.run(self._query, scratch, compiled, final_sql)
+            if compiled.uses_sequences and compiled.statement.writes:
+                await self._store_sequences(scratch)
+            return result
+
+    async def _write(
+        self, scratch: Scratch, compiled: Compiled, target: Relation, gathering: Gathering
+    ) -> Result:
+        session, services = self._session, self._services
+        run = await rehearse(
+            session,
+            services.sequences,
+            scratch,
+            compiled,
+            self._parameters,
+            gathering.loaded,
+            self._room,
+        )
+        result = run.result
+        if not compiled.statement.explain:
+            await buffer(session, target, run.writes)
+            services.sequences.pass_over(target, run.highest_id)
+            services.knowledge.statistics.note_own_writes(target.table.id, result.changes)
+            earlier, _ = session.context.last_write or (0, 0)
+            last_id = earlier if result.last_insert_id is None else result.last_insert_id
+            session.remember(replace(session.context, last_write=(last_id, result.changes)))
+        return result
+
+    def _query(self, scratch: Scratch, compiled: Compiled, final_sql: str | None) -> Result:
+        parameters = self._parameters
+        with (
+            scratch.guarded(compiled.width),
+            # With a final statement the tables are empty, and this only names the columns.
+            closing(scratch.execute(compiled.statement.text, parameters.bindings)) as cursor,
+        ):
+            columns = column_names(cursor.description)
+            if final_sql:
+                places = set(range(1, len(parameters.values) + 1))
+                cursor.execute(final_sql, parameters.named_by_place(places))
+            if compiled.statement.explain:
+                return Result(count=sum(1 for _ in cursor))
+            return result_of(columns, cursor, self._room)
+
+    def _explained(self, gathering: Gathering, result: Result | None, seconds: float) -> Result:
+        session = self._session
+        root = f"SQLite runs the statement on {session.cluster.peers.name}"
+        if gathering.plan and gathering.plan.final_sql:
+            root = f"SQLite finishes the statement on {session.cluster.peers.name}"
+        if result:
+            rows = explain.counted(result.count or result.changes, "row")
+            moved = explain.size(session.bytes_moved)
+            root += f" (actual {rows}, {moved} moved in all, {seconds * 1000:,.1f} ms)"
+        branches, following = gathering.explained(result is not None)
+        lines = [(line,) for tree in [(root, branches), *following] for line in explain.drawn(tree)]
+        return result_of(["plan"], lines, self._room)
+
+    async def _load_sequences(self, scratch: Scratch) -> None:
+        sequences, relations = self._services.sequences, self._session.schema.relations.values()
+        marks = [(r.name, await sequences.highest(r)) for r in relations if r.autoincrement]
+
+        def load() -> None:
+            scratch.execute(f"DELETE FROM {SEQUENCE_TABLE}")
+            used = [mark for mark in marks if mark[1]]
+            scratch.connection.executemany(f"INSERT INTO {SEQUENCE_TABLE} VALUES (?, ?)", used)
+
+        scratch.defer(load)
+
+    async def _store_sequences(self, scratch: Scratch) -> None:
+        """Writing to sqlite_sequence can raise where a table's ids start, and never lowers it."""
+        rows = await scratch.run(
+            lambda: scratch.execute(f"SELECT * FROM {SEQUENCE_TABLE}").fetchall()
+        )
+        for name, used in rows:
+            relation = self._session.schema.relations.get(folded(str(name)))
+            if relation and relation.autoincrement and isinstance(used, int):
+                await self._services.sequences.raise_to(relation, min(used, HIGHEST_FOLLOWED))
+
+
+def _sets_statistics(statement: Statement) -> bool:
+    """A dump restores SQLite's own statistics, which mean nothing here."""
+    opening = statement.tokens[:3]
+    if words(opening[:2]) not in (("INSERT", "INTO"), ("DELETE", "FROM")):
+        return False
+    return opening[-1].name in ("sqlite_stat1", "sqlite_stat4")

@@ -1,0 +1,220 @@
+"""Scratch databases: the user's real schema, holding only the rows that one statement needs.
+
+They live in the page cache and spill to a temporary file. Each has a purpose, since checking
+constraints and recording changes would only slow a query down.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from quorlite.protocol import limits
+from quorlite.protocol.errors import QuorliteError, Unsupported
+from quorlite.protocol.items import Values
+from quorlite.protocol.runtime import Result, Workers
+from quorlite.query import guard
+from quorlite.query.failures import translated
+from quorlite.query.schema import Definition, Relation, Schema
+from quorlite.query.tokens import quoted
+from quorlite.query.worker import SQLITE_FAILURES, Arguments, Worker
+
+CACHE_KIB = 8 * 1024
+IDLE_PER_PURPOSE = 8
+# Past this, closing the database is a quicker way to empty it, and gives its file back.
+REUSABLE_BYTES = 1 * limits.MIB
+# SQLite holds a whole row in memory, so the longest value shrinks as a result gets wider.
+ROW_BYTES = 512 * limits.MIB
+# Receives the rows of a join or an aggregate that the nodes have made.
+JOINED = 'temp."quorlite joined"'
+
+
+class Purpose(Enum):
+    COMPILE = "compile"
+    READ = "read"
+    WRITE = "write"
+
+
+class Scratch(Worker):
+    """Whatever touches the connection is for `run` or `defer` to call."""
+
+    def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
+        cached = 0 if purpose is Purpose.COMPILE else 64
+        super().__init__(
+            sqlite3.connect(
+                "", isolation_level=None, check_same_thread=False, cached_statements=cached
+            ),
+            workers,
+        )
+        self.purpose = purpose
+        self.execute = self.connection.execute
+        self.reusable = True
+        # Told of everything that the user's SQL does, as it is compiled.
+        self.observer: Callable[[int, str, str], None] | None = None
+        # What a function of ours has to say, since SQLite reports only that it failed.
+        self.objection: QuorliteError | None = None
+        # Whatever a purpose has set up on the connection, and what SQL learns of earlier writes.
+        self.equipment: Any = None
+        self.last_write: tuple[int, int] | None = None
+        self._longest_value = longest_value
+        self._definitions: Sequence[Definition] | None = None
+        self._cleanups: dict[str, None] = {}
+        self._deferred: list[Callable[[], None]] = []
+        self._guarding = False
+
+    def defer(self, job: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Run a job ahead of the next one, which saves a trip to a thread."""
+        self._deferred.append(partial(job, *arguments))
+
+    async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        deferred, self._deferred = self._deferred, []
+
+        def all_in_turn() -> Result:
+            for earlier in deferred:
+                earlier()
+            return job(*arguments)
+
+        return await super().run(all_in_turn)
+
+    def start_over(self, schema: Schema) -> None:
+        """Be empty, with this schema, by the time that the next job runs."""
+        self._deferred = [partial(self._adopt, schema)]
+
+    def _adopt(self, schema: Schema) -> None:
+        """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
+        if self._definitions is None:
+            self._set_up()
+        if self._definitions is not schema.definitions:
+            for definition in schema.definitions[len(self._definitions or ()) :]:
+                self.execute(definition.sql)
+            self._definitions = schema.definitions
+        for cleanup in self._cleanups:
+            self.execute(cleanup)
+        self._cleanups = {}
+
+    def can_adopt(self, schema: Schema) -> bool:
+        held = self._definitions or ()
+        return held is schema.definitions or schema.definitions[: len(held)] == held
+
+    def load(self, relation: Relation, slots: Sequence[int], rows: Iterable[Values]) -> None:
+        """Add rows that have these slots. Columns that the statement never reads get fillers."""
+        fields = [relation.by_slot[slot] for slot in slots]
+        values = ["?"] * len(fields)
+        for field in relation.stored_fields:
+            if field.slot not in slots:
+                fields.append(field)
+                filler = "x''" if field.affinity == "BLOB" else "0"
+                values.append(filler if field.not_null else "NULL")
+        names = ", ".join(quoted(field.name) for field in fields)
+        # A table that the statement names twice can be sent the same row twice.
+        table = quoted(relation.name)
+        self._cleanups[f"DELETE FROM {table}"] = None
+        self._fill(f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({', '.join(values)})", rows)
+
+    def create_joined(self, columns: str) -> None:
+        self.execute(f"CREATE TABLE {JOINED} ({columns})")
+        self._cleanups[f"DROP TABLE {JOINED}"] = None
+
+    def load_joined(self, rows: list[Values]) -> None:
+        if rows:
+            self._fill(f"INSERT INTO {JOINED} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+    def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
+        slots = relation.slots
+        whole = ([row[slot] for slot in slots] for row in map(relation.padded, rows))
+        self.load(relation, slots, map(tuple, whole))
+
+    def _fill(self, statement: str, rows: Iterable[Values]) -> None:
+        self.execute("BEGIN")
+        try:
+            self.connection.executemany(statement, rows)
+        finally:
+            self.connection.commit()
+
+    @contextmanager
+    def guarded(self, width: int = 1) -> Iterator[None]:
+        """Around the user's SQL, whose rows have `width` columns."""
+        longest = min(self._longest_value, ROW_BYTES // max(width, 1))
+        before = self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest)
+        self._guarding, self.objection = True, None
+        try:
+            yield
+        except SQLITE_FAILURES as failure:
+            raise self.objection or translated(failure) from failure
+        finally:
+            self._guarding = False
+            self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, before)
+
+    def object_to(self, objection: QuorliteError) -> QuorliteError:
+        self.objection = objection
+        return objection
+
+    def _set_up(self) -> None:
+        connection = self.connection
+        connection.executescript(
+            f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = MEMORY;"
+            "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
+            f"PRAGMA ignore_check_constraints = {self.purpose is Purpose.READ};"
+        )
+        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        connection.set_authorizer(self._authorize)
+        connection.create_function("last_insert_rowid", 0, lambda: self._of_last_write(0))
+        connection.create_function("changes", 0, lambda: self._of_last_write(1))
+
+    def _of_last_write(self, place: int) -> int:
+        if self.last_write is None:
+            raise self.object_to(
+                Unsupported(
+                    "last_insert_rowid() and changes() work only after a write in the same "
+                    "transaction. Use RETURNING, or the result's last_insert_id and changes."
+                )
+            )
+        return self.last_write[place]
+
+    def _authorize(
+        self, action: int, first: str | None, second: str | None, database: str | None, _: object
+    ) -> int:
+        if not self._guarding:
+            return sqlite3.SQLITE_OK
+        if feature := guard.refusal(action, first or "", second or "", database or ""):
+            self.object_to(Unsupported(f"{feature} is not supported."))
+            return sqlite3.SQLITE_DENY
+        if self.observer:
+            self.observer(action, first or "", second or "")
+        return sqlite3.SQLITE_OK
+
+
+class ScratchPool:
+    def __init__(self, workers: Workers, longest_value: int) -> None:
+        self._workers = workers
+        self._longest_value = longest_value
+        self._idle: dict[Purpose, list[Scratch]] = {purpose: [] for purpose in Purpose}
+
+    @contextmanager
+    def borrow(self, purpose: Purpose, schema: Schema) -> Iterator[Scratch]:
+        idle = self._idle[purpose]
+        while idle and not idle[-1].can_adopt(schema):
+            idle.pop().connection.close()
+        scratch = idle.pop() if idle else Scratch(purpose, self._workers, self._longest_value)
+        scratch.start_over(schema)
+        try:
+            yield scratch
+        except SQLITE_FAILURES as failure:
+            scratch.reusable = False
+            raise translated(failure) from failure
+        finally:
+            scratch.when_idle(lambda: self._give_back(scratch))
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().connection.close()
+
+    def _give_back(self, scratch: Scratch) -> None:
+        idle = self._idle[scratch.purpose]
+        if scratch.reusable and not scratch.stopped and len(idle) < IDLE_PER_PURPOSE:
+            idle.append(scratch)
+        else:
+            scratch.connection.close()

@@ -1,0 +1,217 @@
+"""One statement's view of its transaction: the schema, and rows by key.
+
+Each node caches the schema and may be out of date. Every table and view therefore has a marker
+row in each of its shards, which holds its revision. A statement reads one marker along with its
+own rows, under the same kind of lock, and a change of schema locks them all.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.operations import PREFETCH_KEYS
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol.catalog import KV, SCHEMA
+from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
+from quorlite.protocol.messages import Claim
+from quorlite.query.schema import Relation, Schema, View, marker
+from quorlite.replication.placement import has_majority
+
+
+class StaleSchema(Exception):
+    """The statement was planned on a schema that is not its transaction's."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a transaction carries from one statement to the next."""
+
+    # A schema that is known to be the transaction's: locked, or read from its snapshot.
+    schema: Schema | None = None
+    # The tables that it has created, and how many slots replicas have of those it has altered.
+    created: frozenset[int] = frozenset()
+    altered: dict[int, int] = field(default_factory=dict)
+    # The last insert's rowid and the last write's number of rows.
+    last_write: tuple[int, int] | None = None
+
+
+class Schemas:
+    """The newest committed schema that this node has seen."""
+
+    def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
+        self._placement = placement = cluster.placement
+        self._synced = synced
+        self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
+        self._durable: set[int] = set()
+        self.shard = placement.pin(placement.council)
+        self.item = Item(SCHEMA.id, b"", self.shard)
+
+    async def from_row(self, row: Row) -> Schema:
+        if row.values is None:
+            return self._initial
+        if row.values[0] == self.latest.revision:
+            return self.latest
+        schema = Schema.decode(row.values[1])
+        await self.admit(schema)
+        if schema.revision > self.latest.revision:
+            self.latest = schema
+        return schema
+
+    async def admit(self, schema: Schema) -> None:
+        """Record a schema's pinned shards before any write to them.
+
+        After a restart this node must not let a decision be forgotten until they have it too.
+        """
+        shards = {self.shard}.union(*(relation.shards for relation in schema.relations.values()))
+        if not shards <= self._durable:
+            self._placement.learn(sorted(shards))
+            await self._synced()
+            self._durable |= shards
+
+
+class Session:
+    def __init__(self, cluster: Cluster, schemas: Schemas, txn: Transaction | Snapshot) -> None:
+        self.cluster = cluster
+        self.schemas = schemas
+        self.txn = txn
+        self.schema = self.context.schema or schemas.latest
+        # Whether what the statement has been told of the schema is known to be true.
+        self.verified = False
+        self.bytes_moved = 0
+        self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
+
+    @property
+    def context(self) -> Context:
+        return self.txn.context or Context()
+
+    @property
+    def transaction(self) -> Transaction:
+        assert isinstance(self.txn, Transaction)
+        return self.txn
+
+    def remember(self, context: Context) -> None:
+        self.txn.context = context
+
+    async def hold_schema(self, exclusive: bool = False) -> None:
+        """Read the transaction's own schema, for a statement that is about the schema itself."""
+        txn, schemas, schema = self.txn, self.schemas, self.context.schema
+        if isinstance(txn, Snapshot):
+            schema = schema or await schemas.from_row(await txn.read(schemas.item))
+        elif not txn.wrote(schemas.item):
+            schema = await schemas.from_row(await txn.read(schemas.item, exclusive))
+        assert schema
+        self.schema, self.verified = schema, True
+        self.remember(replace(self.context, schema=schema))
+
+    async def refresh(self) -> bool:
+        """Look for a schema other than the one that was used, and say whether there is one."""
+        used = self.schema
+        if isinstance(self.txn, Snapshot) or self.context.schema:
+            await self.hold_schema()
+        else:
+            await self.schemas.from_row(await self.cluster.reads.item(self.schemas.item))
+            self.schema = self.schemas.latest
+        return self.schema.revision != used.revision
+
+    def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
+        if self.context.schema is None:
+            for relation in relations:
+                if relation.table.id != KV.id:
+                    self._unverified[relation.table.id] = (relation.table.revision, relation.shards)
+            for view in views:
+                self._unverified[view.id] = (view.revision, [self.schemas.shard])
+        self.verified = not self._unverified
+
+    async def verify(self, near: dict[int, int] | None = None) -> None:
+        """Check the markers that no read has, in the shards that `near` names for each table."""
+        if self._unverified:
+            await self._read([], False, self._markers(near or {}, list(self._unverified)))
+
+    async def read(
+        self, relation: Relation, items: Sequence[Item], exclusive: bool
+    ) -> list[Values | None]:
+        """Rows of a table or of its hidden tables, by key."""
+        table = relation.table.id
+        checked = [table] if items and table in self._unverified else []
+        return await self._read(
+            items, exclusive, self._markers({table: items[0].shard} if items else {}, checked)
+        )
+
+    async def protect(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
+        if isinstance(self.txn, Transaction) and span.table not in self.context.created:
+            await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
+
+    async def version(self) -> int:
+        """A snapshot that has the latest rows of whatever is locked."""
+        if isinstance(self.txn, Snapshot):
+            return self.txn.version
+        return await self.cluster.council.snapshot()
+
+    def own_writes(self, relation: Relation) -> list[Write]:
+        if isinstance(self.txn, Snapshot) or not self.txn.has_writes:
+            return []
+        return self.txn.writes_in(Span(relation.table.id))
+
+    def _markers(self, near: dict[int, int], objects: list[int]) -> dict[Item, int]:
+        markers = {}
+        group_of, up = self.cluster.placement.group_of, self.cluster.peers.up
+        for object_id in objects:
+            revision, shards = self._unverified[object_id]
+            reachable = (shard for shard in shards if has_majority(group_of[shard], up))
+            shard = near[object_id] if object_id in near else next(reachable, shards[0])
+            markers[marker(object_id, shard)] = revision
+        return markers
+
+    async def _read(
+        self, items: Sequence[Item], exclusive: bool, markers: dict[Item, int]
+    ) -> list[Values | None]:
+        if isinstance(self.txn, Snapshot):
+            rows = await self._read_snapshot(self.txn, [*markers, *items])
+        else:
+            rows = await self._read_locked(self.txn, list(markers), items, exclusive)
+        for (item, revision), values in zip(markers.items(), rows, strict=False):
+            if values is None or values[0] != revision:
+                raise StaleSchema
+            del self._unverified[int.from_bytes(item.key)]
+        self.verified = not self._unverified
+        return rows[len(markers) :]
+
+    async def _read_snapshot(self, snapshot: Snapshot, items: list[Item]) -> list[Values | None]:
+        rows: list[Row] = []
+        size, most = 0, self.cluster.limits.transaction_bytes
+        for start in range(0, len(items), PREFETCH_KEYS):
+            batch = items[start : start + PREFETCH_KEYS]
+            reads = [self.cluster.reads.item(item, snapshot.version) for item in batch]
+            rows += await asyncio.gather(*reads)
+            size += sum(size_of(row.values) for row in rows[start:])
+            if size > most:
+                raise TooLarge(f"A statement may read {most:,} bytes by key (transaction_bytes).")
+        self._count_traffic(items, rows)
+        return [row.values for row in rows]
+
+    async def _read_locked(
+        self, txn: Transaction, markers: list[Item], items: Sequence[Item], exclusive: bool
+    ) -> list[Values | None]:
+        # Nobody else can see a table that this transaction has created.
+        created = self.context.created
+        shared = sorted({i for i in items if i.table not in created and not txn.wrote(i)})
+        unread = [item for item in (*markers, *shared) if not txn.has_read(item)]
+        await txn.lock(
+            [Claim(item, False, True) for item in sorted(markers)]
+            + [Claim(item, exclusive, True) for item in shared]
+        )
+        self._count_traffic(unread, [txn.seen(item) for item in unread])
+        return [txn.seen(item).values for item in (*markers, *items)]
+
+    def _count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
+        """Every replica is sent the item, and sends its row back."""
+        group_of, peers = self.cluster.placement.group_of, self.cluster.peers
+        others = peers.up - {peers.name}
+        for item, row in zip(items, rows, strict=True):
+            if asked := len(others.intersection(group_of[item.shard])):
+                self.bytes_moved += asked * len(msgspec.msgpack.encode((item, row)))

@@ -1,0 +1,332 @@
+"""Which rows of which tables a statement can depend on.
+
+Every mention of a table is a use. A use's rows may be cut down in three ways: by the conditions
+on it alone, by its first rows under a LIMIT, and along a link, to the rows whose column equals
+that of some remaining row of another use. Each cut drops only rows that can be in no result, and
+whose absence lets no new row through. So the user's own statement gives the same answer on any
+database that has at least the rows that are left.
+"""
+
+from dataclasses import dataclass, field
+
+from quorlite.query import syntax
+from quorlite.query.expressions import ColumnRef, Rewritten, aggregates
+from quorlite.query.schema import Field, Schema
+from quorlite.query.scope import Scope, Use
+from quorlite.query.statement import QUERIES, Statement
+from quorlite.query.syntax import Select, Unfamiliar
+from quorlite.query.tokens import (
+    Kind,
+    Tokens,
+    find,
+    is_query,
+    source_text,
+    split,
+    tokenize,
+    unwrapped,
+    words,
+)
+
+_COMPARISONS = ("=", "==", "<", ">", "<=", ">=", "<>", "!=")
+_NUMERIC = ("INTEGER", "REAL", "NUMERIC")
+_CONSTANTS = (Kind.NUMBER, Kind.STRING, Kind.BLOB, Kind.PARAMETER)
+
+
+@dataclass(frozen=True)
+class Link:
+    """Of `target`'s use, only rows that equal some remaining `source` can matter."""
+
+    source: ColumnRef
+    target: ColumnRef
+    collation: str
+
+
+@dataclass
+class Condition:
+    rewritten: Rewritten
+    # The use whose LEFT JOIN it decides. Otherwise it must hold of every result row.
+    matches: int | None
+    equality: Link | None = None
+    # Whether filtering its use has already seen to it.
+    spent: bool = False
+
+
+@dataclass
+class Flat:
+    """A statement that is one SELECT over tables, all of whose conditions can run on a node."""
+
+    scope: Scope
+    conditions: list[Condition]
+    nullable: set[int]
+
+
+@dataclass
+class Shape:
+    uses: list[Use] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    flat: Flat | None = None
+    # SQLite's authorizer is not told of the columns that USING and NATURAL compare.
+    using: set[str] = field(default_factory=set)
+    natural: bool = False
+
+    def field_of(self, column: ColumnRef) -> Field:
+        return self.uses[column.use].relation.by_slot[column.slot]
+
+
+def shape_of(statement: Statement, schema: Schema) -> Shape:
+    """Raises Unfamiliar."""
+    analysis = _Analysis(schema, statement.text)
+    try:
+        analysis.statement(statement)
+    except (IndexError, RecursionError) as surprise:
+        raise Unfamiliar from surprise
+    return analysis.shape
+
+
+def is_constant(tokens: Tokens) -> bool:
+    """A literal or a parameter. Having no affinity or collation, it takes a column's."""
+    if len(tokens) == 2 and tokens[0].keyword in ("-", "+"):
+        return tokens[1].kind is Kind.NUMBER
+    return len(tokens) == 1 and (tokens[0].kind in _CONSTANTS or tokens[0].keyword == "NULL")
+
+
+def _sides(tokens: Tokens, operators: tuple[str, ...]) -> tuple[Tokens, Tokens]:
+    place = find(tokens, *operators)
+    return unwrapped(tokens[:place]), tokens[place + 1 :]
+
+
+def _is_plain(select: Select) -> bool:
+    """Whether each row of its FROM and WHERE is one row of its result, but for duplicates."""
+    expressions = [*select.items, select.clauses.get("ORDER", ())]
+    grouped = select.clauses.keys() & {"GROUP", "HAVING", "VALUES"}
+    return not grouped and not any(map(aggregates, expressions))
+
+
+class _Analysis:
+    def __init__(self, schema: Schema, text: str) -> None:
+        self.shape = Shape()
+        self._schema = schema
+        self._text = text
+        self._views_seen: set[str] = set()
+        self._scopes: dict[int, Scope] = {}
+        self._selects = 0
+        self._last_flat: Flat | None = None
+
+    def statement(self, statement: Statement) -> None:
+        tokens = statement.tokens
+        if statement.verb in QUERIES:
+            self._query(tokens, None)
+            if self._selects == 1 and statement.verb_place == 0:
+                flat = self._last_flat
+                self.shape.flat = flat if flat and flat.scope.uses == self.shape.uses else None
+            return
+        common_tables, rest = syntax.take_with(tokens)
+        self._common_tables(syntax.Query(common_tables, []))
+        if statement.verb in ("UPDATE", "DELETE"):
+            self._select(syntax.parse_change(rest), None, compound=True, changes=True)
+            return
+        insert = syntax.parse_insert(tokens, statement.verb_place)
+        if insert.source:
+            self._query(insert.source, None)
+        self._subqueries(insert.tail, None)
+
+    def _common_tables(self, query: syntax.Query) -> None:
+        for name, body in query.common_tables.items():
+            # Telling which of the two a mention means would need SQLite's rules of scope.
+            if name in self._schema.relations or name in self._schema.views:
+                raise Unfamiliar
+            self._query(body.items, None)
+
+    def _query(self, tokens: Tokens, outer: Scope | None) -> Scope | None:
+        """Gives the scope of a query that is a single SELECT."""
+        query = syntax.parse_query(tokens)
+        self._common_tables(query)
+        compound = len(query.selects) > 1
+        scopes = [self._select(select, outer, compound) for select in query.selects]
+        return None if compound else scopes[0]
+
+    def _subqueries(self, tokens: Tokens, outer: Scope | None) -> None:
+        for place, token in enumerate(tokens):
+            if is_query(token):
+                if scope := self._query(token.items, outer):
+                    self._scopes[id(token)] = scope
+            elif token.items:
+                self._subqueries(token.items, outer)
+            elif token.keyword == "IN" and tokens[place + 1].kind is not Kind.GROUP:
+                qualified = words(tokens[place + 2 : place + 3]) == (".",)
+                self._mention(tokens[place + (3 if qualified else 1)].name, "")
+
+    def _mention(self, name: str, alias: str) -> Use | None:
+        if relation := self._schema.relations.get(name):
+            self.shape.uses.append(Use(len(self.shape.uses), relation, alias))
+            return self.shape.uses[-1]
+        if name in self._schema.views and name not in self._views_seen:
+            self._views_seen.add(name)
+            text, self._text = self._text, self._schema.sql_of[name]
+            tokens = tokenize(self._text)
+            self._query(tokens[find(tokens, "AS") + 1 :], None)
+            self._text = text
+        return None
+
+    def _source(self, source: syntax.Source) -> Use | None:
+        self.shape.using.update(source.using)
+        self.shape.natural |= "NATURAL" in source.join
+        group = source.group
+        if group is None:
+            return self._mention(source.name, source.alias)
+        if source.name:
+            self._subqueries(group.items, None)
+        elif is_query(group):
+            self._query(group.items, None)
+        else:
+            for inner in syntax.parse_sources(group.items):
+                self._source(inner)
+                self._subqueries(inner.on, None)
+        return None
+
+    def _select(
+        self, select: Select, outer: Scope | None, compound: bool, changes: bool = False
+    ) -> Scope:
+        self._selects += 1
+        scope = Scope(select, [self._source(source) for source in select.sources], outer)
+        if changes and scope.uses[0]:
+            scope.uses[0].target = True
+        # Rows on either side of these joins can go unmatched, so none is cut.
+        reducible = not any(source.join & {"RIGHT", "FULL"} for source in select.sources)
+        for item in select.items:
+            self._subqueries(item, scope if reducible else None)
+        for name, clause in select.clauses.items():
+            self._subqueries(clause, scope if reducible and name in ("WHERE", "SET") else None)
+        for source in select.sources:
+            self._subqueries(source.on, None)
+        self._last_flat = self._conditions(scope) if reducible else None
+        alone = scope.uses[0] if len(scope.uses) == 1 else None
+        if alone and self._last_flat and not (compound or select.distinct) and _is_plain(select):
+            alone.limit = scope.limit()
+        return scope
+
+    def _conditions(self, scope: Scope) -> Flat | None:
+        select = scope.select
+        joined = list(zip(select.sources, scope.uses, strict=True))
+        flat = Flat(scope, [], {use.number for s, use in joined if use and "LEFT" in s.join})
+        whole = None not in scope.uses
+        for place, (source, use) in enumerate(joined):
+            matches = use.number if use and "LEFT" in source.join else None
+            if use is None and "LEFT" in source.join:
+                continue
+            for term in syntax.conjuncts(source.on):
+                whole &= self._condition(flat, term, matches)
+            if source.using or "NATURAL" in source.join:
+                whole &= self._merged_columns(flat, place, matches)
+        for term in syntax.conjuncts(select.clauses.get("WHERE", ())):
+            whole &= self._condition(flat, term, None)
+            self._subquery_links(scope, term)
+        return flat if whole else None
+
+    def _condition(self, flat: Flat, term: Tokens, matches: int | None) -> bool:
+        """Draw what can be drawn from one term, and say whether a node could run it."""
+        scope = flat.scope
+        rewritten = scope.rewrite(term)
+        if rewritten is None:
+            return False
+        own = {use.number for use in scope.uses if use}
+        condition = Condition(rewritten, matches)
+        flat.conditions.append(condition)
+        left, right = map(scope.column, _sides(term, ("=", "==")))
+        if left and right and left.use != right.use:
+            self._equate(condition, left, right, own)
+        # A term with no columns is as true or false of any table's rows.
+        subjects = sorted(rewritten.uses) or (sorted(own)[:1] if matches is None else [matches])
+        subject = subjects[0] if len(subjects) == 1 else None
+        if subject is not None and subject in own and matches in (None, subject):
+            # A row made up by a LEFT JOIN is judged by WHERE too, so only a test that NULLs fail
+            # may drop the real rows that it stands in for.
+            condition.spent = matches is not None or subject not in flat.nullable
+            if condition.spent or self._rejects_null(scope, term):
+                use = self.shape.uses[subject]
+                use.filters.append((rewritten, source_text(self._text, term)))
+                self._choices(scope, use, term)
+        return rewritten.uses <= own
+
+    def _merged_columns(self, flat: Flat, place: int, matches: int | None) -> bool:
+        scope = flat.scope
+        use, source = scope.uses[place], scope.select.sources[place]
+        if use is None or None in scope.uses[:place]:
+            return False
+        own = {other.number for other in scope.uses if other}
+        for name in source.using or use.relation.declared_names:
+            earlier = [
+                other
+                for other in scope.holders(name)
+                if other.number < use.number and name in other.relation.declared_names
+            ]
+            if not earlier:
+                continue
+            left, right = (
+                ColumnRef(u.number, u.relation.by_name[name].slot) for u in (earlier[0], use)
+            )
+            if min(left.slot, right.slot) < 0:
+                return False
+            flat.conditions.append(
+                Condition(Rewritten(f"{left} = {right}", [left, right]), matches)
+            )
+            self._equate(flat.conditions[-1], left, right, own)
+        return True
+
+    def _link(self, left: ColumnRef, right: ColumnRef) -> Link | None:
+        one, other = self.shape.field_of(left), self.shape.field_of(right)
+        # Between a numeric column and any other, SQLite converts text before it compares.
+        if (one.affinity in _NUMERIC) != (other.affinity in _NUMERIC):
+            return None
+        return Link(left, right, one.collation)
+
+    def _equate(
+        self, condition: Condition, left: ColumnRef, right: ColumnRef, own: set[int]
+    ) -> None:
+        condition.equality = link = self._link(left, right)
+        for source, target in ((left, right), (right, left)):
+            if link and target.use in own and condition.matches in (None, target.use):
+                self.shape.links.append(Link(source, target, link.collation))
+
+    def _subquery_links(self, scope: Scope, term: Tokens) -> None:
+        """For a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
+        inner = self._scopes.get(id(term[-1]))
+        if inner is None or len(term) < 2 or not _is_plain(inner.select):
+            return
+        outside = {use.number for use in scope.uses if use}
+        inside = {use.number for use in inner.uses if use}
+        if words(term[:-1]) == ("EXISTS",):
+            for condition in syntax.conjuncts(inner.select.clauses.get("WHERE", ())):
+                left, right = map(inner.column, _sides(condition, ("=", "==")))
+                if left and right and (link := self._link(left, right)):
+                    for source, target in ((left, right), (right, left)):
+                        if source.use in inside and target.use in outside:
+                            self.shape.links.append(Link(source, target, link.collation))
+        elif term[-2].keyword == "IN" and len(inner.select.items) == 1:
+            left = scope.column(term[:-2])
+            right = inner.column(syntax.aliased(inner.select.items[0])[0])
+            link = self._link(left, right) if left and right else None
+            if link and link.source.use in outside and link.target.use in inside:
+                self.shape.links.append(Link(link.target, link.source, link.collation))
+                both_sides = any(s.join & {"RIGHT", "FULL"} for s in inner.select.sources)
+                if "LIMIT" not in inner.select.clauses and not both_sides:
+                    self.shape.links.append(link)
+
+    @staticmethod
+    def _rejects_null(scope: Scope, term: Tokens) -> bool:
+        left, right = _sides(term, _COMPARISONS)
+        return bool(scope.column(left)) and is_constant(right)
+
+    @staticmethod
+    def _choices(scope: Scope, use: Use, term: Tokens) -> None:
+        left, right = _sides(term, ("=", "==", "IN"))
+        constants: list[Tokens]
+        if term[len(term) - len(right) - 1].keyword == "IN":
+            constants = split(right[0].items) if len(right) == 1 else [()]
+        elif is_constant(left):
+            left, constants = right, [left]
+        else:
+            constants = [unwrapped(right)]
+        column = scope.column(left)
+        if column and right and all(map(is_constant, constants)):
+            use.choices.setdefault(column.slot, constants)

@@ -1,0 +1,171 @@
+"""What this node knows of the tables: measured when a plan first needs it, and kept until it ages.
+
+For a table, its rows and each column's width. For a column that is joined or grouped, a sketch.
+For a set of filters, the rows that pass. ANALYZE gives a table a new revision, which has none.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from quorlite.protocol.fragments import Form
+from quorlite.query.expressions import ColumnRef
+from quorlite.query.packing import SKETCH_HASH_BITS, SKETCH_HASHES, Sketch, unpack
+from quorlite.query.plan import Step, where
+from quorlite.query.schema import Relation
+from quorlite.query.scope import Use
+from quorlite.query.sites import Sites
+
+WIDTH_SAMPLE_ROWS = 500
+# Statistics are dropped once this share of a table has been written.
+STALE_SHARE = 0.2
+# A small table is quickly measured, and can be outgrown through another node unnoticed.
+SMALL_TABLE_ROWS = 10_000
+SMALL_TABLE_SECONDS = 10
+MOST_TABLES = 1000
+MOST_FILTERS = 200
+
+
+@dataclass(frozen=True)
+class ColumnStatistics:
+    distinct: float
+    # How many nodes hold a value, on average: each would send it.
+    copies: float
+    packed_bytes_per_key: float
+    hashes: frozenset[int]
+    # Every value that hashes to this or less is among `hashes`.
+    ceiling: int
+
+    def share_found_in(self, other: "ColumnStatistics") -> float:
+        """The share of this column's values that the other has too."""
+        if not self.distinct:
+            return 0
+        most = min(1, other.distinct / self.distinct)
+        comparable = [hashed for hashed in self.hashes if hashed <= other.ceiling]
+        found = len(other.hashes.intersection(comparable))
+        if len(comparable) >= self.distinct:
+            return found / len(comparable)
+        # With little to compare, suppose that the smaller set lies inside the larger.
+        return min(most, (found + most) / (len(comparable) + 1))
+
+
+@dataclass
+class TableStatistics:
+    revision: int
+    measured_at: float
+    rows: int
+    widths: dict[int, float]
+    columns: dict[tuple[int, str], ColumnStatistics] = field(default_factory=dict)
+    matching: dict[str, int] = field(default_factory=dict)
+    # Each node's count of writes when it was first heard, and the writes made through this one.
+    baselines: dict[str, int] = field(default_factory=dict)
+    written_here: int = 0
+
+
+@dataclass(frozen=True)
+class Probe:
+    step: Step
+    # Takes the output's chunks.
+    record: Callable[[list[bytes]], None]
+
+
+def filters_key(use: Use) -> str:
+    return where([rewritten.sql for rewritten, _ in use.filters]).replace(f"c{use.number}_", "c")
+
+
+def _merged(sketches: list[Sketch]) -> ColumnStatistics:
+    hashes = sorted({hashed for sketch in sketches for hashed in sketch.hashes})[:SKETCH_HASHES]
+    sent = sum(sketch.distinct for sketch in sketches)
+    distinct: float = len(hashes)
+    ceiling = 2**SKETCH_HASH_BITS
+    if len(hashes) == SKETCH_HASHES:
+        estimate = (SKETCH_HASHES - 1) * ceiling / max(hashes[-1], 1)
+        distinct = min(sent, max(estimate, *(sketch.distinct for sketch in sketches)))
+        ceiling = hashes[-1]
+    packed = sum(sketch.packed_bytes_per_key * sketch.distinct for sketch in sketches)
+    return ColumnStatistics(
+        distinct, sent / max(distinct, 1), packed / max(sent, 1), frozenset(hashes), ceiling
+    )
+
+
+class Statistics:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._tables: dict[int, TableStatistics] = {}
+
+    def of(self, relation: Relation) -> TableStatistics | None:
+        known = self._tables.get(relation.table.id)
+        if known is None or known.revision != relation.table.revision:
+            return None
+        expired = self._now() - known.measured_at > SMALL_TABLE_SECONDS
+        return None if expired and known.rows < SMALL_TABLE_ROWS else known
+
+    def forget(self) -> None:
+        self._tables.clear()
+
+    def note_writes(self, node: str, table: int, writes: int) -> None:
+        if known := self._tables.get(table):
+            self._age(table, abs(writes - known.baselines.setdefault(node, writes)))
+
+    def note_own_writes(self, table: int, writes: int) -> None:
+        if known := self._tables.get(table):
+            known.written_here += writes
+            self._age(table, known.written_here)
+
+    def _age(self, table: int, writes: int) -> None:
+        if writes > STALE_SHARE * self._tables[table].rows:
+            del self._tables[table]
+
+    def table_probe(self, use: Use, sites: Sites, into: dict[int, TableStatistics]) -> Probe:
+        table, slots = use.relation.table, use.relation.slots
+        widths = ", ".join(f"total(width({ColumnRef(use.number, slot)}))" for slot in slots)
+        sql = (
+            f"SELECT (SELECT count(*) FROM u{use.number}), count(*), {widths} "
+            f"FROM (SELECT * FROM u{use.number} LIMIT {WIDTH_SAMPLE_ROWS})"
+        )
+
+        def record(chunks: list[bytes]) -> None:
+            rows, sampled, *sizes = _totals(chunks)
+            means = {slot: size / max(sampled, 1) for slot, size in zip(slots, sizes, strict=True)}
+            if len(self._tables) >= MOST_TABLES:
+                del self._tables[next(iter(self._tables))]
+            known = TableStatistics(table.revision, self._now(), rows, means)
+            into[table.id] = self._tables[table.id] = known
+
+        return Probe(Step("", sql, sites.reads(use, slots)), record)
+
+
+def column_probe(
+    use: Use, slot: int, collation: str, sites: Sites, known: TableStatistics
+) -> Probe:
+    column = ColumnRef(use.number, slot)
+    sql = f"SELECT {column} FROM u{use.number} WHERE {column} NOTNULL"
+    sql += f" GROUP BY {column} COLLATE {collation}"
+
+    def record(chunks: list[bytes]) -> None:
+        sketches = [msgspec.msgpack.decode(chunk, type=Sketch) for chunk in chunks]
+        known.columns[slot, collation] = _merged(sketches)
+
+    return Probe(
+        Step("", sql, sites.reads(use, [slot]), form=Form.SKETCH, collation=collation), record
+    )
+
+
+def filter_probe(use: Use, sites: Sites, known: TableStatistics) -> Probe:
+    filters = [rewritten for rewritten, _ in use.filters]
+    slots = {column.slot for rewritten in filters for column in rewritten.columns}
+    sql = f"SELECT count(*) FROM u{use.number}{where([rewritten.sql for rewritten in filters])}"
+
+    def record(chunks: list[bytes]) -> None:
+        if len(known.matching) >= MOST_FILTERS:
+            del known.matching[next(iter(known.matching))]
+        known.matching[filters_key(use)] = _totals(chunks)[0]
+
+    return Probe(Step("", sql, sites.reads(use, slots)), record)
+
+
+def _totals(chunks: Iterable[bytes]) -> list[Any]:
+    rows = [row for chunk in chunks for row in unpack(Form.ROWS, chunk)]
+    return [sum(column) for column in zip(*rows, strict=True)]

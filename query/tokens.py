@@ -1,0 +1,191 @@
+"""SQL text as tokens, nested by their parentheses. Nothing here changes or judges the text."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+
+from quorlite.protocol import limits
+from quorlite.protocol.errors import TooLarge
+
+
+class Kind(Enum):
+    BLOB = "blob"
+    STRING = "string"
+    QUOTED = "quoted"
+    NUMBER = "number"
+    PARAMETER = "parameter"
+    WORD = "word"
+    SYMBOL = "symbol"
+    GROUP = "group"
+
+
+_LETTER = r"A-Za-z_\x80-\U0010ffff"
+_TOKEN = re.compile(
+    r"(?:[ \t\n\f\r\ufeff]++|--[^\n]*+|/\*.*?(?:\*/|\Z))*+(?:"
+    r"(?P<blob>[xX]'[^']*+')"
+    r"|(?P<string>'(?:[^']++|'')*+'?)"
+    r'|(?P<quoted>"(?:[^"]++|"")*+"?|`(?:[^`]++|``)*+`?|\[[^\]]*+\]?)'
+    r"|(?P<number>0[xX][0-9a-fA-F_]+|(?:[0-9][0-9_]*\.?|\.[0-9])[0-9_]*(?:[eE][+-]?[0-9_]+)?)"
+    rf"|(?P<parameter>\?[0-9]*|[:@$#](?:[{_LETTER}0-9$]|::)++(?:\([^\s()]*+\))?)"
+    rf"|(?P<word>[{_LETTER}][{_LETTER}0-9$]*)"
+    r"|(?P<symbol>->>?|\|\||<<|>>|<>|[<>!=]=|.)"
+    r"|\Z)",
+    re.DOTALL,
+)
+_KINDS = {kind.value: kind for kind in Kind}
+_ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_RESERVED = word_set("""
+    ADD ALL ALTER AND AS AUTOINCREMENT BETWEEN CASE CHECK COLLATE COMMIT CONSTRAINT CREATE
+    DEFAULT DEFERRABLE DELETE DISTINCT DROP ELSE ESCAPE EXCEPT EXISTS FOREIGN FROM GROUP HAVING
+    IN INDEX INSERT INTERSECT INTO IS ISNULL JOIN LIMIT NOT NOTHING NOTNULL NULL ON OR ORDER
+    PRIMARY REFERENCES RETURNING SELECT SET TABLE THEN TO TRANSACTION UNION UNIQUE UPDATE USING
+    VALUES WHEN WHERE
+""")
+JOIN_WORDS = frozenset({"NATURAL", "LEFT", "RIGHT", "FULL", "INNER", "CROSS", "OUTER"})
+# SQLite lets these be names as well. They are keywords only where an operand has just ended.
+_AFTER_OPERAND = JOIN_WORDS | {"END", "LIKE", "GLOB", "MATCH", "REGEXP", "OFFSET", "ASC", "DESC"}
+_CLOSING = frozenset({"NULL", "END", "ISNULL", "NOTNULL", "ASC", "DESC"})
+
+
+def folded(name: str) -> str:
+    """SQLite ignores case in names, for ASCII letters only."""
+    return name.translate(_ASCII_LOWER)
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Token:
+    __slots__ = ("end", "items", "keyword", "kind", "number", "start", "text", "word")
+
+    def __init__(self, kind: Kind, text: str, start: int = 0) -> None:
+        self.kind = kind
+        self.text = text
+        self.start = start
+        self.end = start + len(text)
+        # A bare word in capitals, or a symbol. `keyword` is the same, unless the word is a name.
+        self.word = self.keyword = ""
+        # What a group's parentheses hold, and a parameter's place, counted from 1.
+        self.items: Sequence[Token] = ()
+        self.number = 0
+
+    @property
+    def is_name(self) -> bool:
+        return self.kind is Kind.QUOTED or (self.kind is Kind.WORD and not self.keyword)
+
+    @property
+    def name(self) -> str:
+        """The name that it spells, folded. SQLite takes a string for one in many places."""
+        text = self.text
+        if self.kind is Kind.QUOTED or self.kind is Kind.STRING:
+            text = text[1:-1] if text[0] == "[" else text[1:-1].replace(text[0] * 2, text[0])
+        return folded(text)
+
+    @property
+    def ends_operand(self) -> bool:
+        return not self.keyword or self.keyword in _CLOSING
+
+
+Tokens = Sequence[Token]
+
+
+def tokenize(text: str) -> list[Token]:
+    level: list[Token] = []
+    open_groups: list[tuple[Token, list[Token]]] = []
+    for count, match in enumerate(_TOKEN.finditer(text)):
+        if match.lastgroup is None:
+            break
+        if count == limits.SQL_TOKENS:
+            raise TooLarge(f"A statement may have {limits.SQL_TOKENS:,} tokens; split it.")
+        token = Token(_KINDS[match.lastgroup], match[match.lastgroup], match.start(match.lastgroup))
+        if token.text == ")" and open_groups:
+            group, level = open_groups.pop()
+            group.end = token.end
+            continue
+        if token.kind is Kind.WORD:
+            token.word = token.text.upper() if token.text.isascii() else token.text
+            token.keyword = token.word if _is_keyword(token.word, level) else ""
+        elif token.kind is Kind.SYMBOL and token.text != "(":
+            token.word = token.keyword = token.text
+        level.append(token)
+        if token.text == "(":
+            if len(open_groups) == limits.SQL_DEPTH:
+                raise TooLarge(f"A statement's parentheses may be nested {limits.SQL_DEPTH} deep.")
+            open_groups.append((token, level))
+            token.kind, token.end = Kind.GROUP, len(text)
+            token.items = level = []
+    return open_groups[0][1] if open_groups else level
+
+
+def _is_keyword(word: str, before: list[Token]) -> bool:
+    if word in _RESERVED:
+        return True
+    if not before:
+        return False
+    last = before[-1]
+    if word == "BY":
+        return last.word in ("GROUP", "ORDER", "PARTITION")
+    if word not in _AFTER_OPERAND:
+        return False
+    if last.keyword == "NOT":
+        return len(before) > 1 and before[-2].ends_operand
+    return last.ends_operand or (word in JOIN_WORDS and last.keyword in JOIN_WORDS)
+
+
+def walk(tokens: Tokens) -> Iterator[Token]:
+    """Every token, those inside parentheses too, in the order written."""
+    pending = [iter(tokens)]
+    while pending:
+        for token in pending[-1]:
+            yield token
+            if token.items:
+                pending.append(iter(token.items))
+                break
+        else:
+            pending.pop()
+
+
+def words(tokens: Tokens) -> tuple[str, ...]:
+    return tuple(token.word for token in tokens)
+
+
+def find(tokens: Tokens, *keywords: str) -> int:
+    """The place of the first of these keywords outside parentheses, or else the end."""
+    places = (place for place, token in enumerate(tokens) if token.keyword in keywords)
+    return next(places, len(tokens))
+
+
+def split(tokens: Tokens, separates: Callable[[Token], bool] | None = None) -> list[Tokens]:
+    """The runs between commas, or between the tokens that `separates` picks."""
+    runs: list[list[Token]] = [[]]
+    for token in tokens:
+        if separates(token) if separates else token.keyword == ",":
+            runs.append([])
+        else:
+            runs[-1].append(token)
+    return [*runs] if tokens else []
+
+
+def is_query(token: Token) -> bool:
+    """Whether this is a subquery in parentheses."""
+    return bool(token.items) and token.items[0].word in ("SELECT", "WITH", "VALUES")
+
+
+def unwrapped(tokens: Tokens) -> Tokens:
+    """An expression without the parentheses around the whole of it."""
+    while len(tokens) == 1 and tokens[0].items and not is_query(tokens[0]):
+        if find(tokens[0].items, ",") < len(tokens[0].items):
+            break
+        tokens = tokens[0].items
+    return tokens
+
+
+def source_text(text: str, tokens: Tokens) -> str:
+    return text[tokens[0].start : tokens[-1].end] if tokens else ""

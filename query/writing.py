@@ -1,0 +1,141 @@
+"""INSERT, UPDATE and DELETE. SQLite runs the statement, and the rows that come of it are written.
+
+The scratch database has only the rows fetched for it. So after a run, the keys and unique values
+of the new rows are locked and read. If that turns up a row, the statement is run again with it.
+The last run is then the one that SQLite would have made with the whole table.
+"""
+
+import asyncio
+from collections import Counter
+
+import msgspec
+
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import ConstraintViolation, TooLarge
+from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.json_depth import check_depth, too_deep
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.messages import Claim
+from quorlite.query.compiling import Compiled
+from quorlite.query.gathering import rows_by_key
+from quorlite.query.parameters import Parameters
+from quorlite.query.recording import Recorder, Run
+from quorlite.query.schema import Relation
+from quorlite.query.scratch import Scratch
+from quorlite.query.sequences import Sequences
+from quorlite.query.session import Session
+
+# Stand-in ids, for a run whose purpose is to count the real ones that it needs.
+_FIRST_STAND_IN = 3 * 2**61
+
+
+async def rehearse(
+    session: Session,
+    sequences: Sequences,
+    scratch: Scratch,
+    compiled: Compiled,
+    parameters: Parameters,
+    loaded: set[Item],
+    room: int,
+) -> Run:
+    relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
+    assert relation
+    txn.uncounted.update(unique.table.id for unique in relation.uniques)
+    ids = range(_FIRST_STAND_IN, _FIRST_STAND_IN)
+    if compiled.insertion and compiled.insertion.ids:
+        ids = await sequences.take(relation, compiled.insertion.ids)
+
+    def record() -> Run:
+        scratch.equipment = scratch.equipment or Recorder(scratch)
+        run: Run = scratch.equipment.run(compiled, parameters, ids.start, allowed, room)
+        if not run.failure:
+            _check_rows(relation, run.writes, allowed)
+        return run
+
+    unused = ids
+    try:
+        while True:
+            run = await scratch.run(record)
+            taken = range(ids.start, ids.start + run.ids_taken)
+            given = [n for n, uses in Counter(run.ids_tried).items() if uses > 1 or n not in taken]
+            if len(taken) > len(ids) or any(number in taken for number in given):
+                sequences.pass_over(relation, max(given, default=0))
+                unused = ids = await sequences.take(relation, len(taken))
+                continue
+            rows, any_new = await _fetch_contested(session, scratch, relation, run, loaded)
+            if taken and any(row[relation.rowid_slot or 0] in taken for row in rows):
+                sequences.abandon(relation)
+                unused = ids = await sequences.take(relation, len(taken))
+            elif not any_new:
+                break
+        if run.failure:
+            raise run.failure
+        unused = range(max(ids.start, run.highest_id + 1), ids.stop)
+        return run
+    finally:
+        sequences.give_back(relation, unused)
+
+
+async def _fetch_contested(
+    session: Session, scratch: Scratch, relation: Relation, run: Run, loaded: set[Item]
+) -> tuple[list[Values], bool]:
+    """The rows that are in the new ones' way, and whether the run was made without any of them."""
+    found = await rows_by_key(session, relation, list(run.contested), exclusive=True)
+    await session.verify()
+    rows = {item: row for item, row in found.items() if row}
+    new = [row for item, row in rows.items() if item not in loaded]
+    loaded.update(rows)
+    if new:
+        scratch.defer(scratch.load_whole, relation, new)
+    return list(rows.values()), bool(new)
+
+
+async def buffer(session: Session, relation: Relation, writes: dict[Item, Values | None]) -> None:
+    txn, unlocked = session.transaction, (relation.table.id, *session.context.created)
+    # The rows themselves are locked already, by key or by span.
+    entries = sorted(item for item in writes if item.table not in unlocked)
+    await txn.lock(Claim(item, True, False) for item in entries)
+    if relation.table.id != KV.id:
+        tables = (relation.table, *(unique.table for unique in relation.uniques))
+        txn.tables.update((table.id, table) for table in tables)
+    for count, (item, values) in enumerate(writes.items(), 1):
+        txn.write(item, values)
+        if count % (10 * limits.SLICE_ROWS) == 0:
+            await asyncio.sleep(0)
+
+
+def _check_rows(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:
+    for item, row in writes.items():
+        if row is None or item.table != relation.table.id:
+            continue
+        if len(item.key) > allowed.key_bytes:
+            raise TooLarge(
+                f"A primary key may have {allowed.key_bytes:,} bytes (key_bytes), and one of "
+                f"{relation.name} has {len(item.key):,}."
+            )
+        size = size_of(row[1:] if item.table == KV.id else row)
+        if size > allowed.value_bytes:
+            raise TooLarge(
+                f"A row may have {allowed.value_bytes:,} bytes (value_bytes), and one of "
+                f"{relation.name} has {size:,}."
+            )
+        if item.table == KV.id:
+            _check_entry(row[0], row[1], allowed)
+
+
+def _check_entry(key: object, value: object, allowed: Limits) -> None:
+    if not (isinstance(key, str) and key):
+        raise ConstraintViolation("kv.key must be text, and not empty.")
+    try:
+        if not isinstance(value, str):
+            raise msgspec.DecodeError("it is not text")
+        msgspec.json.decode(value, type=msgspec.Raw)
+    except msgspec.DecodeError as failure:
+        raise ConstraintViolation(
+            "kv.value must be JSON text, such as json_quote() makes, and that of "
+            f"{key[:100]!r} is not: {failure}."
+        ) from None
+    except RecursionError:
+        raise too_deep(allowed) from None
+    check_depth(value.encode(), allowed)
