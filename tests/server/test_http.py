@@ -189,6 +189,8 @@ def test_answers_have_the_documented_shapes(call):
     shaped("get", "/v1/kv", f"?prefix={key}")
     shaped("delete", "/v1/kv/{key}", key=key)
     shaped("post", "/v1/atomic", body={"ops": everything})
+    shaped("post", "/v1/sql", body={"sql": "SELECT 1, 2.5, 'a', x'00', NULL, 9e999"})
+    shaped("post", "/v1/sql/{id}/cancel", id="nothing")
     for ending in ("commit", "rollback"):
         txn = shaped("post", "/v1/txns")["txn"]
         shaped("post", "/v1/txns/{txn}", body={"ops": everything}, txn=txn)

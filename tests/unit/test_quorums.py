@@ -47,7 +47,7 @@ def test_shards_are_spread_evenly_over_distinct_nodes(nodes, replicas, council):
     placement = Placement(catalog(nodes, replicas))
     assert placement.council == NODES[:council]
     assert all(len(set(group)) == replicas for group in placement.group_of.values())
-    load = Counter(node for group in placement.group_of for node in group)
+    load = Counter(node for group in placement.group_of.values() for node in group)
     assert len(load) == nodes
     assert max(load.values()) - min(load.values()) <= replicas
 

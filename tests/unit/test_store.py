@@ -7,19 +7,16 @@ from hypothesis import strategies as st
 from quorlite.chaos.disk import SimulatedDisk
 from quorlite.nodes.database import Database
 from quorlite.nodes.store import Store, end_of
-from quorlite.protocol.catalog import KV, Column, Plan, Table
+from quorlite.protocol.catalog import KV, Column, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 from quorlite.protocol.supervisor import Supervisor
-from quorlite.replication.placement import found
 from support import seeded
 
-TYPED = Table(7, "t", (Column("n", "INTEGER"), Column("r", "REAL"), Column("b", "BLOB")))
+TYPED = Table(7, (Column("INTEGER"), Column("REAL"), Column("BLOB")))
 
 
 def new_store():
     async def build():
-        catalog = found(Plan(("n1",), 1, 1), {"n1": ""})
-        catalog = catalog.__replace__(tables=(KV, TYPED))
         supervisor = Supervisor()
         return Store(Database(SimulatedDisk(Random(0)), supervisor), supervisor)
 
@@ -64,5 +61,5 @@ def test_a_late_write_does_not_revive_a_collected_tombstone():
 
 def test_rows_keep_their_types():
     store, item = new_store(), Item(TYPED.id, b"\0", 0)
-    store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))])
+    store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))], [TYPED])
     assert repr(store.read(item).values) == repr((-(2**63), 4.0, b"\0\xff"))
