@@ -33,6 +33,7 @@ class SimulatedNetwork:
         self.random = random
         self.latency_seconds = LATENCY_SECONDS
         self.trace = xxh3_64()
+        self.bytes_sent = 0
         self.holds: list[Hold] = []
         # (source, target) pairs between which nothing passes, in that direction.
         self.cut: set[tuple[str, str]] = set()
@@ -145,6 +146,7 @@ class _Socket(asyncio.Transport):
         network = self._network
         arrival = network.scheduler.now + network.random.uniform(*network.latency_seconds)
         self._in_flight.append((arrival, data))
+        network.bytes_sent += len(data)
         network.scheduler.outside.call_at(arrival, self.pump)
 
     def _passing(self, data: bytes, route: tuple[str, str]) -> int:

@@ -33,6 +33,8 @@ class Limits(BaseModel):
     # Each may hold a thread, a SQLite page cache and a result.
     concurrent_statements: Count = 256
     statement_seconds: Seconds = 60
+    # All that SQLite may allocate in a node. The floor leaves room for the store's page cache.
+    sqlite_memory_bytes: Annotated[Count, Field(ge=128 * MIB)] = 1024 * MIB
     idle_transaction_seconds: Seconds = 30
     lock_timeout_seconds: Seconds = 10
     majority_timeout_seconds: Seconds = 5

@@ -5,7 +5,7 @@ transactions that use it. No rows are rewritten: an added column has a default f
 and a dropped one is no longer read.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,9 +14,9 @@ from random import Random
 import msgspec
 
 from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol.catalog import KV, Table
+from quorlite.protocol.catalog import KV, SCHEMA, Table
 from quorlite.protocol.errors import Conflict, OutcomeUnknown
-from quorlite.protocol.items import Values, Write
+from quorlite.protocol.items import Item, Values, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.compiling import check
 from quorlite.query.placing import placing_of
@@ -66,6 +66,8 @@ class SchemaChange:
         self._statement = statement
         self._ids = Random(random.getrandbits(64))
         self._fill = fill
+        # The row that lists hidden tables which may have storage and no markers.
+        self._side_tables = Item(SCHEMA.id, b"side", session.schemas.shard)
 
     async def run(self) -> Relation | None:
         """Gives the table that it has created, if it has."""
@@ -101,6 +103,7 @@ class SchemaChange:
         for dropped in earlier.values():
             txn.write(sequence_item(dropped), None)
         self._write_markers(before, _marked(new, session.schemas.shard))
+        await self._drop_abandoned(after)
         txn.write(session.schemas.item, (new.revision, new.encode()))
         session.schema = new
         session.remember(replace(context, schema=new))
@@ -119,6 +122,19 @@ class SchemaChange:
                 values = (now.revision, now.table and msgspec.msgpack.encode(now.table))
                 for shard in now.shards:
                     txn.write(marker(object_id, shard), values)
+
+    async def _filled_on_the_side(self) -> dict[int, Sequence[int]]:
+        row = await self._session.cluster.reads.item(self._side_tables)
+        return msgspec.msgpack.decode(row.values[1]) if row.values else {}
+
+    async def _drop_abandoned(self, kept: Container[int]) -> None:
+        """Free the hidden tables of changes that never committed. After this one, they cannot."""
+        txn = self._session.transaction
+        if listed := await self._filled_on_the_side():
+            txn.write(self._side_tables, None)
+        for table, shards in listed.items():
+            for shard in () if table in kept else shards:
+                txn.write(marker(table, shard), None)
 
     async def _checked_against_rows(self, was: Relation, relation: Relation) -> Relation:
         """Run the statement again on the table's rows, if SQLite's answer depends on them."""
@@ -151,6 +167,8 @@ class SchemaChange:
         if len(batch) < BACKFILL_ROWS:
             _buffer(txn, tables, batch)
             return
+        listed = await self._filled_on_the_side() | dict.fromkeys(tables, relation.shards)
+        batch.append(Write(self._side_tables, (0, msgspec.msgpack.encode(listed))))
         deadline = None
         while batch:
             side = Transaction(cluster, cluster.wall_micros(), optimistic=True)

@@ -28,7 +28,9 @@ MESSAGE_CHARACTERS = 1000
 def translated(failure: BaseException, place: str = "") -> QuorliteError:
     code = getattr(failure, "sqlite_errorcode", 0) & 0xFF
     message = str(failure)[:MESSAGE_CHARACTERS]
-    if code == sqlite3.SQLITE_TOOBIG or isinstance(failure, (MemoryError, OverflowError)):
+    if isinstance(failure, MemoryError):
+        return TooLarge("The statement needs more memory than is left (sqlite_memory_bytes).")
+    if code == sqlite3.SQLITE_TOOBIG or isinstance(failure, OverflowError):
         return TooLarge("A value in the statement is longer than a result may be (result_bytes).")
     if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
         return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")

@@ -47,6 +47,9 @@ class Host:
                     log.error("%s The node is down until it can write again.", problem)
                 self._disk_problem = problem
                 await asyncio.sleep(REOPEN_SECONDS)
+            elif isinstance(failure, MemoryError):
+                log.error("Statements used up sqlite_memory_bytes, so the node starts again.")
+                await asyncio.sleep(REOPEN_SECONDS)
             elif not isinstance(failure, OutdatedDirectory):
                 assert failure
                 raise failure

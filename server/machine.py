@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from queue import SimpleQueue
 from random import Random
@@ -14,11 +15,13 @@ from threading import Thread
 
 from quorlite.nodes.database import check_format
 from quorlite.protocol.errors import StartupError
-from quorlite.protocol.limits import MIB
+from quorlite.protocol.limits import MIB, Limits
 from quorlite.protocol.runtime import ProtocolFactory, Result, Runtime
 from quorlite.server.config import split_address
 
 DATABASE_FILE = "quorlite.db"
+# The first with `PRAGMA table_list`.
+OLDEST_SQLITE = (3, 37)
 PAGE_CACHE_KIB = 64 * 1024
 READER_CACHE_KIB = 8 * 1024
 IDLE_READERS = 4
@@ -157,7 +160,19 @@ class Threads:
         return time.perf_counter()
 
 
-def machine_runtime(directory: Path) -> Runtime:
+def _limit_sqlite(memory_bytes: int) -> None:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise StartupError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and Quorlite needs "
+            f"{'.'.join(map(str, OLDEST_SQLITE))} or later."
+        )
+    # The limit is the process's, whichever connection sets it.
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute(f"PRAGMA hard_heap_limit = {memory_bytes}")
+
+
+def machine_runtime(directory: Path, limits: Limits) -> Runtime:
+    _limit_sqlite(limits.sqlite_memory_bytes)
     return Runtime(
         FileDisk(directory), TcpNetwork(), Threads(), Random(), lambda: time.time_ns() // 1000
     )

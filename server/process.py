@@ -74,7 +74,7 @@ async def _serve(
     if stop_with_stdin:
         _stop_at_end_of_input(loop, stop)
 
-    runtime = machine_runtime(directory)
+    runtime = machine_runtime(directory, config.limits)
     host = Host(config, name, dial, runtime)
     api = HttpApi(host)
     stop_listening = await runtime.network.listen(config.nodes[name].http, api.accept)
