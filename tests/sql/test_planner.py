@@ -1,0 +1,123 @@
+"""Which plans are chosen, and what they move. `QUORLITE_REWRITE=1` rewrites the golden plans."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from quorlite.query import workspace
+from support import Cluster, simulated
+
+GOLDEN = Path(__file__).with_name("plans.txt")
+JOIN = "SELECT a, c FROM r, s WHERE r.b = s.d"
+
+
+def filled(table, count, columns):
+    return (
+        f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) "
+        f"INSERT INTO {table} SELECT {columns} FROM n"
+    )
+
+
+async def two_nodes(sim, offset):
+    await sim["n1"].script(
+        "CREATE TABLE r (a TEXT, b INT) WITH (nodes = 'n1', replicas = 1)",
+        "CREATE TABLE s (c TEXT, d INT) WITH (nodes = 'n2', replicas = 1)",
+        filled("r", 2000, "printf('%40d', i), i"),
+        filled("s", 2000, f"printf('%40d', i), i + {offset}"),
+    )
+    return await sim["n1"].sql(JOIN), await sim["n1"].sql(JOIN, strategy="ship")
+
+
+@simulated()
+async def test_when_few_rows_match_a_semijoin_moves_under_a_tenth(sim):
+    chosen, shipped = await two_nodes(sim, 1980)
+    assert (len(chosen["rows"]), chosen["rows"]) == (20, shipped["rows"])
+    assert chosen["stats"]["strategies"] == ["semijoin"]
+    assert 0 < chosen["stats"]["bytes_moved"] < shipped["stats"]["bytes_moved"] / 10
+
+
+@simulated()
+async def test_when_all_rows_match_there_is_no_semijoin(sim):
+    chosen, shipped = await two_nodes(sim, 0)
+    assert chosen["stats"]["strategies"] == ["ship"]
+    assert (len(chosen["rows"]), chosen["rows"]) == (2000, shipped["rows"])
+
+
+@simulated()
+async def test_bytes_moved_is_what_crossed_the_network(sim):
+    await two_nodes(sim, 0)
+    await sim.settled()
+    before = sim.network.bytes_sent
+    moved = (await sim["n3"].sql(JOIN, strategy="ship"))["stats"]["bytes_moved"]
+    assert 0.95 * (sim.network.bytes_sent - before) < moved <= sim.network.bytes_sent - before
+
+
+@simulated()
+async def test_an_index_is_used_in_a_snapshot_that_has_been_overtaken(sim, monkeypatch):
+    await sim["n1"].script(
+        "CREATE TABLE t (a INTEGER PRIMARY KEY, b)",
+        "CREATE INDEX by_b ON t (b)",
+        filled("t", 3000, "i, i"),
+    )
+    snapshot = await sim["n1"].begin(read_only=True)
+    await sim["n1"].sql("UPDATE t SET b = 0 WHERE a IN (5, 6)")
+    await sim.settled()
+    steps = []
+    evaluate = workspace.Workspace.evaluate
+
+    def counting(self, *arguments):
+        self.connection.set_progress_handler(lambda: steps.append(None), 100)
+        return evaluate(self, *arguments)
+
+    monkeypatch.setattr(workspace.Workspace, "evaluate", counting)
+    assert await snapshot.rows("SELECT a FROM t WHERE b BETWEEN 0 AND 5 AND b > 3") == [[4], [5]]
+    indexed = len(steps)
+    assert await snapshot.rows("SELECT a FROM t WHERE b + 0 BETWEEN 4 AND 5") == [[4], [5]]
+    assert 20 * indexed < len(steps)
+
+
+@pytest.fixture(scope="module")
+def shop():
+    with Cluster(nodes=5) as sim:
+        schema = sim["n1"].script(
+            "CREATE TABLE regions (id INTEGER PRIMARY KEY, name TEXT)",
+            "CREATE TABLE customers (id INTEGER PRIMARY KEY, region INT, email TEXT UNIQUE)",
+            "CREATE TABLE orders (id INTEGER PRIMARY KEY, customer INT, note TEXT)",
+            "CREATE TABLE lines (sale INT, line INT, price INT, PRIMARY KEY (sale, line)) "
+            "WITH (shard_key = 'sale')",
+            filled("regions", 50, "i, 'region ' || i"),
+            filled("customers", 1000, "i, 1 + i % 50, i || '@example.com'"),
+            filled("orders", 2000, "i, 1 + i % 1000, printf('%30d', i)"),
+            filled("lines", 4000, "1 + i % 2000, i, i % 97"),
+        )
+        sim.run(schema)
+        yield sim
+
+
+def plan_of(sim, statement):
+    return "\n".join(line for (line,) in sim.run(sim["n1"].rows(statement)))
+
+
+def test_golden_plans(shop):
+    statements = re.findall(r"^> (.*)", GOLDEN.read_text(), re.MULTILINE)
+    drawn = "\n".join(f"> {text}\n{plan_of(shop, 'EXPLAIN ' + text)}\n" for text in statements)
+    if os.environ.get("QUORLITE_REWRITE"):
+        GOLDEN.write_text(drawn)
+    assert drawn == GOLDEN.read_text()
+
+
+def test_explain_analyze_adds_what_happened_and_writes_nothing(shop):
+    plan = plan_of(shop, "EXPLAIN ANALYZE DELETE FROM orders WHERE customer = 7")
+    assert re.match(r".*actual 2 rows, [\d.]+ k?B moved in all, [\d.]+ ms", plan)
+    assert shop.run(shop["n1"].rows("SELECT count(*) FROM orders")) == [[2000]]
+
+
+def test_statistics_follow_a_table_as_it_grows(shop):
+    shop.run(shop["n1"].sql("CREATE TABLE growing (a)"))
+    assert "estimated 0 rows" in plan_of(shop, "EXPLAIN SELECT * FROM growing")
+    shop.run(shop["n1"].sql(filled("growing", 100, "i")))
+    assert "estimated 100 rows" in plan_of(shop, "EXPLAIN SELECT * FROM growing")
+    shop.run(shop["n2"].script(filled("growing", 10, "i"), "ANALYZE growing"))
+    assert "estimated 110 rows" in plan_of(shop, "EXPLAIN SELECT * FROM growing")
