@@ -151,12 +151,13 @@ async def test_a_large_table_is_indexed_while_it_is_written(sim, monkeypatch, cr
         f"{NUMBERS.format(400)} INSERT INTO t SELECT i, i FROM n",
     )
     await sim.settled()
-    await sim["n1"].sql("CREATE INDEX by_b ON t (b)")
 
     def objects(kind):
         query = "SELECT count(*) FROM sqlite_master WHERE type = ? AND sql NOTNULL"
         return sim.node("n2").database.execute(query, (kind,)).fetchone()[0]
 
+    indexes = objects("index")
+    await sim["n1"].sql("CREATE INDEX by_b ON t (b)")
     await sim.until(lambda: objects("trigger"))
     await sim["n1"].script("UPDATE t SET b = -b WHERE a IN (1, 400)", "DELETE FROM t WHERE a = 2")
     assert await sim["n2"].rows("SELECT a FROM t WHERE b < 3") == [[400], [1]]
@@ -165,7 +166,7 @@ async def test_a_large_table_is_indexed_while_it_is_written(sim, monkeypatch, cr
         sim.crash("n2")
         await sim.restart("n2")
     await sim.until(lambda: not objects("trigger"))
-    assert objects("index") == 1
+    assert objects("index") == indexes + 1
     assert await sim["n2"].rows("SELECT a FROM t WHERE b < 3") == [[400], [1]]
     await sim.settled()
 
