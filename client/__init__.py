@@ -5,7 +5,7 @@ The asyncio API is those coroutines. The blocking API (`_blocking`) runs them ov
 never suspends, so it needs no event loop and disturbs none.
 """
 
-from quorlite._answers import AtomicResult, Item
+from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking import Database, Transaction, connect
 from quorlite._database import AsyncDatabase, connect_async
 from quorlite._local_cluster import LocalCluster, local_cluster
@@ -15,8 +15,10 @@ from quorlite._transactional import transactional
 from quorlite._values import RawJSON
 from quorlite.protocol.errors import (
     BadRequest,
+    Cancelled,
     CheckFailed,
     Conflict,
+    ConstraintViolation,
     Deadlock,
     Forbidden,
     NotFound,
@@ -24,6 +26,7 @@ from quorlite.protocol.errors import (
     QuorliteError,
     RolledBack,
     SnapshotTooOld,
+    SqlError,
     StartupError,
     TooLarge,
     TransactionExpired,
@@ -37,8 +40,10 @@ __all__ = [
     "AsyncTransaction",
     "AtomicResult",
     "BadRequest",
+    "Cancelled",
     "CheckFailed",
     "Conflict",
+    "ConstraintViolation",
     "Database",
     "Deadlock",
     "Forbidden",
@@ -51,6 +56,8 @@ __all__ = [
     "RawJSON",
     "RolledBack",
     "SnapshotTooOld",
+    "SqlError",
+    "SqlResult",
     "StartupError",
     "TooLarge",
     "Transaction",

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from quorlite._transport import Answer, NoAnswer, Rejected
 from quorlite._values import decode
 from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
+from quorlite.protocol.sql_values import from_json
 
 Shape = TypeVar("Shape")
 
@@ -35,6 +36,24 @@ class AtomicResult:
 
     version: int
     results: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SqlResult:
+    """What one statement gave. Each row is a list, in the order of `columns`."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+    changes: int
+    last_insert_id: int | None
+    version: int
+    stats: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        # Blobs and infinities arrive as JSON objects.
+        for row in self.rows:
+            if dict in map(type, row):
+                row[:] = map(from_json, row)
 
 
 def decode_raw(raw: Raw) -> Any:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from quorlite._answers import AtomicResult, Item
+from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking_transport import BlockingTransport, run_inline
 from quorlite._database import AsyncDatabase, Pages, open_database
 from quorlite._requests import Op
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
+from quorlite._statements import Params
 from quorlite._transaction import AsyncTransaction
 from quorlite._urls import node_urls
 from quorlite._values import Number
@@ -109,6 +110,19 @@ class Database:
         """Run ops such as `{"op": "put", "key": "a", "value": 1}` as one transaction."""
         return run_inline(self._core.atomic(ops, idempotency_key=idempotency_key))
 
+    def sql(
+        self,
+        sql: str,
+        params: Params | None = None,
+        *,
+        strategy: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> SqlResult:
+        """Run one statement as its own transaction. `params` is a list or a dict."""
+        return run_inline(
+            self._core.sql(sql, params, strategy=strategy, idempotency_key=idempotency_key)
+        )
+
     def transaction(self, read_only: bool = False) -> "Transaction":
         """One attempt, for a `with` block. `@transactional` also reruns it after a conflict."""
         return Transaction(self._core.transaction(read_only))
@@ -134,7 +148,8 @@ class Database:
 class Transaction:
     """One attempt at a transaction. Its `with` block commits, or rolls back on an exception.
 
-    Each operation takes its locks at once. Any error ends the transaction, even if it is caught.
+    Each operation takes its locks at once. Any error ends the transaction, even if it is caught,
+    except a SQL statement's own.
     """
 
     def __init__(self, core: AsyncTransaction) -> None:
@@ -183,6 +198,12 @@ class Transaction:
         self, prefix: str | None = None, *, start: str | None = None, end: str | None = None
     ) -> int:
         return run_inline(self._core.delete_range(prefix, start=start, end=end))
+
+    def sql(
+        self, sql: str, params: Params | None = None, *, strategy: str | None = None
+    ) -> SqlResult:
+        """Run one statement. If it fails by its own fault, the transaction stays open."""
+        return run_inline(self._core.sql(sql, params, strategy=strategy))
 
     def commit(self) -> int:
         """Commit and give the version. After `OutcomeUnknown`, call it again to find out."""

@@ -11,11 +11,14 @@ from quorlite._answers import (
     Deleted,
     Item,
     Page,
+    Results,
     Row,
+    SqlResult,
     decode_raw,
 )
 from quorlite._requests import Op
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
+from quorlite._statements import Params, sql_op
 from quorlite._transaction import AsyncTransaction
 from quorlite._urls import node_urls
 from quorlite._values import Number, encode
@@ -122,6 +125,16 @@ class AsyncDatabase:
         answer = await self._router.call(_requests.atomic(ops, idempotency_key), Atomic)
         return AtomicResult(answer.version, decode_raw(answer.results))
 
+    async def sql(
+        self,
+        sql: str,
+        params: Params | None = None,
+        *,
+        strategy: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> SqlResult:
+        return (await self._statements([sql_op(sql, params, strategy)], idempotency_key))[0]
+
     def transaction(self, read_only: bool = False) -> AsyncTransaction:
         return AsyncTransaction(self._router, read_only)
 
@@ -139,6 +152,13 @@ class AsyncDatabase:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _statements(
+        self, ops: Sequence[Op], idempotency_key: str | None = None
+    ) -> list[SqlResult]:
+        """Run statements in one request, as one transaction."""
+        request = _requests.atomic(ops, idempotency_key)
+        return (await self._router.call(request, Results[SqlResult])).results
 
 
 class Pages:

@@ -2,15 +2,17 @@
 
 An attempt has no fixed timeout, since a lock wait or a large transaction is rightly slow. While an
 answer is late the node is asked for its health on another connection, and only a node that ignores
-that as well is given up on.
+that as well is given up on. SQL is waited for even past the deadline: the node limits its time.
 """
 
+import math
 import time
+from contextlib import suppress
 
 from quorlite import _requests
-from quorlite._answers import Membership, parse
-from quorlite._transport import Answer, NoAnswer, NotSent, Request, Transport
-from quorlite.protocol.errors import QuorliteError
+from quorlite._answers import Membership, Nothing, parse
+from quorlite._transport import Answer, NoAnswer, NotSent, Request, Transport, WaitForAnswer
+from quorlite.protocol.errors import Cancelled, QuorliteError
 
 PROBE_AFTER_SECONDS = 0.5
 SILENCE_SECONDS = 2.0
@@ -18,6 +20,9 @@ SILENCE_SECONDS = 2.0
 PARSED_BYTES_PER_SECOND = 2 * 1024 * 1024
 # A socket timeout of zero would mean "do not block".
 SHORTEST_WAIT_SECONDS = 0.001
+# How long an interruption is held back while its statement is stopped, and how often to ask.
+CANCEL_SECONDS = 2.0
+CANCEL_AGAIN_SECONDS = 0.05
 
 
 class Nodes:
@@ -67,16 +72,45 @@ class Nodes:
     async def ask(self, node: str, request: Request, deadline: float) -> Answer:
         """Send the request once, and wait for as long as the node shows signs of life."""
         silence = SILENCE_SECONDS + len(request.body or b"") / PARSED_BYTES_PER_SECOND
+        if request.statement_id:
+            deadline = math.inf
         with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
-            alive = True
-            while (answer := await wait(_at_most(PROBE_AFTER_SECONDS, deadline))) is None:
-                if time.monotonic() >= deadline:
-                    raise NoAnswer("did not answer within the timeout")
-                # Checked after one more wait: the answer may have come during the probe.
-                if not alive:
-                    raise NoAnswer("does not answer")
-                alive = await self._is_alive(node, silence, deadline)
-            return answer
+            try:
+                return await self._wait_while_alive(node, wait, silence, deadline)
+            except (NoAnswer, GeneratorExit):
+                raise
+            except BaseException as interruption:
+                if request.statement_id:
+                    interruption.add_note(await self._cancel(node, request.statement_id, wait))
+                raise
+
+    async def _wait_while_alive(
+        self, node: str, wait: WaitForAnswer, silence: float, deadline: float
+    ) -> Answer:
+        alive = True
+        while (answer := await wait(_at_most(PROBE_AFTER_SECONDS, deadline))) is None:
+            if time.monotonic() >= deadline:
+                raise NoAnswer("did not answer within the timeout")
+            # Checked after one more wait: the answer may have come during the probe.
+            if not alive:
+                raise NoAnswer("does not answer")
+            alive = await self._is_alive(node, silence, deadline)
+        return answer
+
+    async def _cancel(self, node: str, statement_id: str, wait: WaitForAnswer) -> str:
+        """Stop a statement, and say in a sentence what became of it."""
+        deadline = time.monotonic() + CANCEL_SECONDS
+        with suppress(NoAnswer, QuorliteError):
+            # A request to cancel that overtakes its statement finds nothing, so it is repeated.
+            while time.monotonic() < deadline:
+                await self._ask_briefly(node, _requests.cancel(statement_id), deadline)
+                if answer := await wait(CANCEL_AGAIN_SECONDS):
+                    try:
+                        parse(answer, Nothing)
+                    except Cancelled as cancelled:
+                        return cancelled.message
+                    return "The statement finished before it could be cancelled."
+        return "The node did not confirm that the statement was cancelled, so it may have finished."
 
     async def _is_alive(self, node: str, seconds: float, deadline: float) -> bool:
         try:

@@ -2,10 +2,11 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from quorlite._statements import may_write
 from quorlite._transport import Request
 from quorlite._values import Number, encode, utf8
 from quorlite.protocol.errors import BadRequest, TooLarge
@@ -49,16 +50,19 @@ def atomic(ops: Iterable[Op], idempotency_key: str | None) -> Request:
     # A key is itself a write, and would cost a read its lock-free snapshot.
     if idempotency_key is not None or any(map(writes, listed)):
         idempotency_key = _given_or_new(idempotency_key)
-    body = encode({"ops": [dict(op) for op in listed]})
-    return Request("POST", "/v1/atomic", body, idempotency_key)
+    return _with_ops("/v1/atomic", listed, idempotency_key)
+
+
+def cancel(statement_id: str) -> Request:
+    return Request("POST", f"/v1/sql/{_escaped(statement_id)}/cancel", b"{}")
 
 
 def begin(read_only: bool, retry_of: str | None) -> Request:
     return Request("POST", "/v1/txns", encode(present(read_only=read_only, retry_of=retry_of)))
 
 
-def run_op(transaction_id: str, op: Op) -> Request:
-    return Request("POST", _transaction_path(transaction_id), encode({"ops": [op]}))
+def run_ops(transaction_id: str, ops: Sequence[Op]) -> Request:
+    return _with_ops(_transaction_path(transaction_id), ops, None)
 
 
 def commit(transaction_id: str, has_writes: bool) -> Request:
@@ -82,6 +86,8 @@ def delete_range_op(prefix: str | None, start: str | None, end: str | None) -> O
 
 
 def writes(op: Op) -> bool:
+    if op.get("op") == "sql":
+        return may_write(op.get("sql"))
     return op.get("op") not in _READING_OPS
 
 
@@ -95,6 +101,15 @@ def whole_number(name: str, number: int | None) -> str | None:
     if type(number) is not int or number < 0:
         raise BadRequest(f"{name} must be a whole number, 0 or more, and {number!r} is not.")
     return str(number)
+
+
+def _with_ops(target: str, ops: Sequence[Op], idempotency_key: str | None) -> Request:
+    statement_id = None
+    if any(op.get("op") == "sql" for op in ops):
+        # A repeat must be the same request, so a write's id cannot be drawn afresh.
+        statement_id = idempotency_key or secrets.token_hex(16)
+    named = [{"id": statement_id, **op} if op.get("op") == "sql" else dict(op) for op in ops]
+    return Request("POST", target, encode({"ops": named}), idempotency_key, statement_id)
 
 
 def _given_or_new(idempotency_key: str | None) -> str:

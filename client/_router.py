@@ -140,6 +140,9 @@ class Router:
                     raise
                 refusals[node] = error
 
+            if attempt == 0 and request.statement_id:
+                # However long the statement ran, there must be time to try it elsewhere.
+                deadline = time.monotonic() + timeout
             all_failed = {*silent, *refusals}.issuperset(self.nodes.known())
             if all_failed:
                 await self.transport.sleep(backoff_seconds(attempt))

@@ -1,10 +1,11 @@
 """One attempt at an interactive transaction, as coroutines. `Transaction` runs these same ones.
 
 Any error from an operation ends the transaction, and every later operation or commit raises it
-again. Code that catches an error and carries on therefore cannot commit half of its work.
+again. Code that catches an error and carries on therefore cannot commit half of its work. The
+exception is a SQL statement's own error, which undoes only that statement, as it does in SQLite.
 """
 
-from collections.abc import AsyncIterator, Callable, Set
+from collections.abc import AsyncIterator, Callable, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Self, TypeVar
@@ -20,14 +21,24 @@ from quorlite._answers import (
     Page,
     Results,
     Row,
+    SqlResult,
     Sum,
     decode_raw,
 )
 from quorlite._requests import Op
 from quorlite._router import OutcomeUnknown, Router
+from quorlite._statements import Params, sql_op
 from quorlite._transport import Request
 from quorlite._values import Number
-from quorlite.protocol.errors import BadRequest, QuorliteError, TransactionExpired
+from quorlite.protocol.errors import (
+    BadRequest,
+    ConstraintViolation,
+    QuorliteError,
+    SqlError,
+    TooLarge,
+    TransactionExpired,
+    Unsupported,
+)
 
 Shape = TypeVar("Shape")
 
@@ -121,6 +132,11 @@ class AsyncTransaction:
         )
         return result.deleted
 
+    async def sql(
+        self, sql: str, params: Params | None = None, *, strategy: str | None = None
+    ) -> SqlResult:
+        return (await self._statements([sql_op(sql, params, strategy)]))[0]
+
     async def commit(self) -> int:
         async with self._one_at_a_time:
             if self._version is not None:
@@ -179,18 +195,45 @@ class AsyncTransaction:
         try:
             async with self._one_at_a_time:
                 await self._ensure_open()
-                op = build_op()
-                if _requests.writes(op):
-                    self._has_writes = True
-                    if isinstance(key := op.get("key"), str):
-                        self._written_keys.add(key)
-                request = _requests.run_op(self._id, op)
-                answer = await self._router.call_coordinator(self._coordinator, request, shape)
-                return answer.results[0]
+                return (await self._send([build_op()], shape))[0]
         except BaseException as error:
             if self._state is State.OPEN:
                 await self._fail(error)
             raise
+
+    async def _statements(self, ops: Sequence[Op]) -> list[SqlResult]:
+        """Run statements in one request. If one fails, all of them are undone."""
+        survived = False
+        try:
+            async with self._one_at_a_time:
+                await self._ensure_open()
+                try:
+                    return await self._send(ops, Results[SqlResult])
+                except QuorliteError as error:
+                    survived = await self._survives(error)
+                    raise
+        except BaseException as error:
+            if self._state is State.OPEN and not survived:
+                await self._fail(error)
+            raise
+
+    async def _survives(self, error: QuorliteError) -> bool:
+        if not isinstance(error, ConstraintViolation | BadRequest | TooLarge):
+            return isinstance(error, SqlError | Unsupported)
+        # These end it only at times, as under OR ROLLBACK, so the coordinator is asked.
+        try:
+            await self._send([], Results[Nothing])
+        except QuorliteError:
+            return False
+        return True
+
+    async def _send(self, ops: Sequence[Op], shape: type[Results[Shape]]) -> list[Shape]:
+        for op in filter(_requests.writes, ops):
+            self._has_writes = True
+            if isinstance(key := op.get("key"), str):
+                self._written_keys.add(key)
+        request = _requests.run_ops(self._id, ops)
+        return (await self._router.call_coordinator(self._coordinator, request, shape)).results
 
     async def _ensure_open(self) -> None:
         if self._state is State.OPEN and not self._id:

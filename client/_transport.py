@@ -14,6 +14,7 @@ class Request:
     target: str  # Already percent-encoded. A transport must not touch it.
     body: bytes | None = None
     idempotency_key: str | None = None  # Set on every request that can commit a write.
+    statement_id: str | None = None  # Set on every request that runs SQL, to cancel it by.
 
     @property
     def headers(self) -> dict[str, str]:

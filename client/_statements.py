@@ -1,0 +1,83 @@
+"""A SQL statement and its Python parameters, as an op of the HTTP API."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from quorlite._values import utf8
+from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.sql_values import to_json
+
+Params = Sequence[Any] | Mapping[str, Any]
+
+_READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
+_WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+_TOKEN = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|([\w$]+|[()])""", re.DOTALL
+)
+
+
+def sql_op(sql: str, params: Params | None = None, strategy: str | None = None) -> dict[str, Any]:
+    if not isinstance(sql, str):
+        raise BadRequest(f"A statement must be a str, not {type(sql).__name__}.")
+    utf8(sql)
+    op: dict[str, Any] = {"op": "sql", "sql": sql}
+    if isinstance(params, Mapping):
+        op["params"] = {name: _parameter(name, value) for name, value in params.items()}
+    elif isinstance(params, Sequence) and not isinstance(params, str | bytes | bytearray):
+        op["params"] = [_parameter(place, value) for place, value in enumerate(params, 1)]
+    elif params is not None:
+        raise BadRequest(f"params must be a list, a tuple or a dict, not {type(params).__name__}.")
+    if strategy is not None:
+        op["strategy"] = strategy
+    return op
+
+
+def verb_of(sql: str) -> str:
+    """The first word in capitals, or the verb that follows a WITH clause."""
+    words = _outer_words(sql)
+    verb = next(words, "")
+    if verb != "WITH":
+        return verb
+    after_group = (next(words, "") for word in words if word == ")")
+    return next((word for word in after_group if word in _READING_VERBS + _WRITING_VERBS), verb)
+
+
+def may_write(sql: object) -> bool:
+    """In doubt it says yes, which costs no more than an unused idempotency key."""
+    return not isinstance(sql, str) or verb_of(sql) not in _READING_VERBS
+
+
+def changes_rows(sql: str) -> bool:
+    return verb_of(sql) in _WRITING_VERBS
+
+
+def _outer_words(sql: str) -> Iterator[str]:
+    """The words outside parentheses, with a `)` in the place of each group."""
+    depth = 0
+    for token in _TOKEN.finditer(sql):
+        if word := token[1]:
+            depth += (word == "(") - (word == ")")
+            if depth == 0:
+                yield word.upper()
+
+
+def _parameter(name: object, value: object) -> Any:
+    match value:
+        case None:
+            return None
+        case str():
+            utf8(value)
+            return value
+        case float():
+            return None if math.isnan(value) else to_json(value)  # SQLite binds NaN as NULL.
+        case int() | Integral():
+            return int(value)
+        case bytes() | bytearray() | memoryview():
+            return to_json(bytes(value))
+    raise BadRequest(
+        f"Parameter {name} is a {type(value).__name__}, which SQLite has no type for. "
+        "Convert it to an int, float, str, bytes or None."
+    )
