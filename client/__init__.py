@@ -5,6 +5,7 @@ The asyncio API is those coroutines. The blocking API (`_blocking`) runs them ov
 never suspends, so it needs no event loop and disturbs none.
 """
 
+from quorlite import dbapi
 from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking import Database, Transaction, connect
 from quorlite._database import AsyncDatabase, connect_async
@@ -67,6 +68,7 @@ __all__ = [
     "Unsupported",
     "connect",
     "connect_async",
+    "dbapi",
     "local_cluster",
     "transactional",
 ]

@@ -1,4 +1,4 @@
-"""A SQL statement and its Python parameters, as an op of the HTTP API."""
+"""A SQL statement as an op of the HTTP API, and the little that the client tells from its text."""
 
 import math
 import re
@@ -16,6 +16,10 @@ _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
 _TOKEN = re.compile(
     r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|([\w$]+|[()])""", re.DOTALL
+)
+_CONTROL = re.compile(
+    r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
+    r"(?: TRANSACTION)?( READ ONLY)?[ ;]*"
 )
 
 
@@ -52,6 +56,23 @@ def may_write(sql: object) -> bool:
 
 def changes_rows(sql: str) -> bool:
     return verb_of(sql) in _WRITING_VERBS
+
+
+def has_word(sql: str, word: str) -> bool:
+    """Whether a keyword stands outside all parentheses."""
+    return word in sql.upper() and word in _outer_words(sql)
+
+
+def transaction_control(sql: str) -> str | None:
+    """BEGIN, BEGIN READ ONLY, COMMIT or ROLLBACK, if the statement is a spelling of one."""
+    verb = verb_of(sql)
+    if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
+        return None
+    bare = _TOKEN.sub(lambda token: " " if token[0][0] in "-/" else token[0], sql)
+    found = _CONTROL.fullmatch(" ".join(bare.upper().split()))
+    if not found or (found[2] and verb != "BEGIN"):
+        return None
+    return "COMMIT" if verb == "END" else verb + (found[2] or "")
 
 
 def _outer_words(sql: str) -> Iterator[str]:

@@ -78,6 +78,15 @@ def key(prefix):
     return prefix + "key"
 
 
+@pytest.fixture
+def table(cluster):
+    name = f"t_{secrets.token_hex(6)}"
+    with quorlite.connect(cluster.url) as db:
+        db.sql(f"CREATE TABLE {name} (id INTEGER PRIMARY KEY, v)")
+        yield name
+        db.sql(f"DROP TABLE {name}")
+
+
 class Seen(NamedTuple):
     line: str
     idempotency_key: str | None

@@ -2,12 +2,15 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 import quorlite
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/python.md").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:pandas only supports")
 def test_the_manuals_examples_run(cluster, monkeypatch):
     monkeypatch.setenv("QUORLITE_URL", cluster.url)
     examples = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)

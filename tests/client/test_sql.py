@@ -1,6 +1,5 @@
 import asyncio
 import math
-import secrets
 import signal
 import threading
 import time
@@ -12,15 +11,6 @@ import quorlite
 from quorlite._statements import verb_of
 
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
-
-
-@pytest.fixture
-def table(cluster):
-    name = f"t_{secrets.token_hex(6)}"
-    with quorlite.connect(cluster.url) as db:
-        db.sql(f"CREATE TABLE {name} (id INTEGER PRIMARY KEY, v)")
-        yield name
-        db.sql(f"DROP TABLE {name}")
 
 
 def test_every_kind_of_value_comes_back(db, table):
