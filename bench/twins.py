@@ -1,0 +1,176 @@
+"""A cluster and one SQLite database that are given the same statements, and must answer alike."""
+
+import json
+import math
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError
+from quorlite.protocol.operations import Strategy
+from quorlite.protocol.sql_values import SqlValue, from_json, to_json
+
+# None leaves the choice to the planner.
+STRATEGIES: tuple[Strategy | None, ...] = (None, *get_args(Strategy))
+KV_TABLE = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
+ROWS_SHOWN = 8
+
+_PLACEMENT = re.compile(r" WITH \((?:shard_key|replicas|nodes) = [^)]*\)")
+_PLACE_IN_TEXT = re.compile(r" \(line \d+, column \d+\)$")
+_CONSTRAINT_CODES = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH)
+
+Row = tuple[SqlValue, ...]
+Params = Sequence[SqlValue] | Mapping[str, SqlValue]
+# From the body of a request to /v1/sql, to that of its answer. Raises the API's errors.
+Send = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Difference(AssertionError):
+    pass
+
+
+@dataclass
+class Answer:
+    columns: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    changes: int = 0
+    # Its code and its message.
+    error: tuple[str, str] | None = None
+
+
+class Twins:
+    def __init__(self, send: Send) -> None:
+        self.send = send
+        self.sqlite = sqlite3.connect(":memory:", isolation_level=None, cached_statements=0)
+        self.sqlite.execute(KV_TABLE)
+        # How many statements each strategy has had a part in.
+        self.strategies: Counter[str] = Counter()
+
+    def check(
+        self,
+        sql: str,
+        params: Params = (),
+        *,
+        ordered: bool = False,
+        strategies: Sequence[Strategy | None] = (None,),
+        tolerance: float = 0,
+    ) -> Answer:
+        """Give SQLite's answer, or raise Difference. Only a query can take several strategies."""
+        expected = self.ask_sqlite(sql, params)
+        for strategy in strategies:
+            actual = self.ask_cluster(sql, params, strategy)
+            if problem := difference(expected, actual, ordered, tolerance):
+                raise Difference(f"{sql}\nparams: {params}, strategy: {strategy}\n{problem}")
+        return expected
+
+    def script(self, *statements: str) -> None:
+        for sql in statements:
+            _require_success(sql, self.check(sql))
+
+    def query(self, sql: str, params: Params = (), **options: Any) -> list[Row]:
+        """Under every strategy. An error is no answer here, even if both give it."""
+        answer = self.check(sql, params, strategies=STRATEGIES, **options)
+        _require_success(sql, answer)
+        return answer.rows
+
+    def strategies_used(self) -> str:
+        counts = (f"{name} {self.strategies[name]:,}" for name in get_args(Strategy))
+        return f"Statements by strategy: {', '.join(counts)}."
+
+    def ask_sqlite(self, sql: str, params: Params = ()) -> Answer:
+        # OR FAIL keeps the rows before the failure, where a cluster keeps none.
+        self.sqlite.execute("SAVEPOINT statement")
+        before = self.sqlite.total_changes
+        try:
+            with closing(self.sqlite.execute(_PLACEMENT.sub("", sql), params)) as cursor:
+                answer = Answer([column[0] for column in cursor.description or ()], list(cursor))
+            answer.changes = self.sqlite.total_changes - before
+        except sqlite3.Error as failure:
+            refused = getattr(failure, "sqlite_errorcode", 0) & 0xFF in _CONSTRAINT_CODES
+            answer = Answer(
+                error=((ConstraintViolation if refused else SqlError).code, str(failure))
+            )
+            if self.sqlite.in_transaction:
+                self.sqlite.execute("ROLLBACK TO statement")
+        if self.sqlite.in_transaction:
+            self.sqlite.execute("RELEASE statement")
+        return answer
+
+    def ask_cluster(
+        self, sql: str, params: Params = (), strategy: Strategy | None = None
+    ) -> Answer:
+        sent: object
+        if isinstance(params, Mapping):
+            sent = {name: to_json(value) for name, value in params.items()}
+        else:
+            sent = [to_json(value) for value in params]
+        try:
+            body = self.send({"sql": sql, "params": sent, "strategy": strategy})
+        except QuorliteError as failure:
+            return Answer(error=(failure.code, _PLACE_IN_TEXT.sub("", failure.message)))
+        self.strategies.update(body["stats"]["strategies"])
+        rows = [tuple(map(from_json, row)) for row in body["rows"]]
+        return Answer(body["columns"], rows, body["changes"])
+
+    def drop_everything(self) -> None:
+        listed = self.sqlite.execute(
+            "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view') "
+            "AND name NOT IN ('kv', 'sqlite_sequence', 'sqlite_stat1') ORDER BY rowid DESC"
+        )
+        self.script(*[f'DROP {kind} "{name}"' for kind, name in listed], "DELETE FROM kv")
+
+    def close(self) -> None:
+        self.sqlite.close()
+
+
+def difference(expected: Answer, actual: Answer, ordered: bool, tolerance: float = 0) -> str | None:
+    """`tolerance` is relative, and for sums of reals, which depend on the order of adding."""
+    for aspect in ("error", "columns", "changes"):
+        wanted, got = getattr(expected, aspect), getattr(actual, aspect)
+        if wanted != got:
+            return f"{aspect} of SQLite: {wanted}\n{aspect} of the cluster: {got}"
+    wanted, got = (a.rows if ordered else sorted(a.rows, key=_place) for a in (expected, actual))
+    if len(wanted) == len(got) and all(
+        _same(one, other, tolerance)
+        for rows in zip(wanted, got, strict=True)
+        for one, other in zip(*rows, strict=True)
+    ):
+        return None
+    ours, theirs = Counter(map(repr, got)), Counter(map(repr, wanted))
+    if ours == theirs:
+        return f"order of SQLite: {wanted[:ROWS_SHOWN]}\norder of the cluster: {got[:ROWS_SHOWN]}"
+    missing, extra = (list(rows.elements())[:ROWS_SHOWN] for rows in (theirs - ours, ours - theirs))
+    return f"only in SQLite: {', '.join(missing)}\nonly in the cluster: {', '.join(extra)}"
+
+
+def _require_success(sql: str, answer: Answer) -> None:
+    if answer.error:
+        raise Difference(f"{sql}\nboth refuse it: {answer.error}")
+
+
+def _place(row: Row) -> str:
+    """Adding zero turns -0.0 into 0.0, which SQLite holds to be the same."""
+    return repr([value + 0.0 if isinstance(value, float) else value for value in row])
+
+
+def _same(one: SqlValue, other: SqlValue, tolerance: float) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=tolerance)
+    return type(one) is type(other) and one == other
+
+
+def statements_of(script: str) -> Iterator[str]:
+    pending = ""
+    for piece in script.split(";")[:-1]:
+        pending += piece + ";"
+        if sqlite3.complete_statement(pending):
+            yield pending
+            pending = ""
+
+
+def encoded(body: dict[str, Any]) -> bytes:
+    return json.dumps(body).encode()
