@@ -1,22 +1,23 @@
 """Rows from delimited text. The first row names the columns, and every field stays text."""
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
-from quorlite.cli.rows import ROW_CHARACTERS, BadFile, Row
+from quorlite.cli.csv_quoting import QuotedText, mark_quoted, quotes_by_habit
+from quorlite.cli.rows import ROW_CHARACTERS, BadFile, OnHeader, Row
 from quorlite.cli.terminal import counted, quoted
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\r\n])"?[\r\n]*')
 _QUOTED_TEXT = re.compile(r'"[^"]*("|$)')
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def read_csv(lines: Iterator[str], first_line: int, delimiter: str | None) -> Iterator[Row]:
+def read_csv(
+    lines: Iterator[str], first_line: int, delimiter: str | None, on_header: OnHeader | None
+) -> Iterator[Row]:
     """With no `delimiter`, the header's most frequent one is used."""
     for header_line, header in enumerate(lines, first_line):  # noqa: B007
         if declared := _EXCEL_DELIMITER_LINE.fullmatch(header):
@@ -42,11 +43,12 @@ def read_csv(lines: Iterator[str], first_line: int, delimiter: str | None) -> It
     for column, count in Counter(columns).items():
         if column and count > 1:
             raise BadFile(header_line, f"the header names the column {quoted(column)} twice.")
+    if on_header:
+        on_header(header_line, [column for column in columns if column])
     for line, values in records:
-        if values == headings:
+        if values == headings and [*map(type, values)] == [*map(type, headings)]:
             raise BadFile(line, "the header appears again; remove it.")
-        fields = _name_values(values, columns, line, header_line)
-        yield Row(line, fields, _encode(fields))
+        yield Row(line, _name_values(values, columns, line, header_line))
 
 
 def _find_delimiter(header: str, line: int) -> str:
@@ -66,11 +68,26 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record that is not empty, with the line that it starts on."""
     csv.field_size_limit(ROW_CHARACTERS)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    record_lines: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for text in lines:
+            record_lines.append(text)
+            yield text
+
+    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = first_line
+    quotes_mark_text: bool | None = None  # The header settles it.
     try:
         for values in reader:
-            if any(value.strip() for value in values):
+            record = "".join(record_lines)
+            record_lines.clear()
+            if quotes_mark_text is None:
+                headings = list(mark_quoted(values, record, spaced))
+                quotes_mark_text = not quotes_by_habit(headings)
+            if quotes_mark_text and '"' in record:
+                values = list(mark_quoted(values, record, spaced))
+            if "".join(values).strip() or QuotedText in map(type, values):
                 yield line, values
             line = first_line + reader.line_num
     except csv.Error as error:

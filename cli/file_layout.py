@@ -1,6 +1,8 @@
 """What a reader must be told about a file."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 FORMATS_BY_SUFFIX = {
     ".csv": "csv",
@@ -19,3 +21,11 @@ class FileLayout:
     encoding: str = DEFAULT_ENCODING
     delimiter: str | None = None
     skip_lines: int = 0
+
+    @property
+    def is_json(self) -> bool:
+        return self.format in ("json", "jsonl")
+
+
+def format_of(path: str | os.PathLike[str]) -> str | None:
+    return FORMATS_BY_SUFFIX.get(Path(path).suffix.lower())

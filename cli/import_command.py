@@ -2,15 +2,15 @@
 
 import io
 import time
-from pathlib import Path
 from typing import BinaryIO
 
 import click
 
+import quorlite
 from quorlite.cli.failure import Failure
-from quorlite.cli.file_layout import DEFAULT_ENCODING, FORMATS_BY_SUFFIX, FileLayout
+from quorlite.cli.file_layout import DEFAULT_ENCODING, FORMATS_BY_SUFFIX, FileLayout, format_of
 from quorlite.cli.options import url_option
-from quorlite.cli.terminal import counted, quoted
+from quorlite.cli.terminal import counted, printable, quoted
 
 
 def _check_encoding(_context: click.Context, _option: click.Parameter, encoding: str) -> str:
@@ -33,8 +33,11 @@ def _check_delimiter(
 
 @click.command("import")
 @click.argument("file", type=click.File("rb"))
-@click.option("--prefix", required=True, metavar="PREFIX", help="What every key begins with.")
-@click.option("--key", "column", required=True, metavar="COLUMN", help="The rest of a row's key.")
+@click.option("--table", metavar="TABLE", help="Into this table, which is created if absent.")
+@click.option("--prefix", metavar="PREFIX", help="Into keys that begin with this.")
+@click.option(
+    "--key", metavar="COLUMN", help="A new table's primary key, or the rest of a row's key."
+)
 @click.option(
     "--format",
     "file_format",
@@ -64,28 +67,61 @@ def _check_delimiter(
 @url_option
 def import_file(
     file: BinaryIO,
-    prefix: str,
-    column: str,
+    table: str | None,
+    prefix: str | None,
+    key: str | None,
     file_format: str | None,
     encoding: str,
     delimiter: str | None,
     skip_lines: int,
     url: str | None,
 ) -> None:
-    """Load a CSV, TSV, JSON or JSON Lines file into keys.
+    """Load a CSV, TSV, JSON or JSON Lines file into a table or into keys.
 
-    Each row becomes one JSON object, under PREFIX followed by its value in COLUMN. FILE may be -
-    for standard input.
+    With --prefix, each row becomes one JSON object, under PREFIX followed by its value in the
+    --key column. FILE may be - for standard input.
     """
-    from quorlite.cli.key_import import import_keys
+    started = time.monotonic()
+    if (table is None) == (prefix is None):
+        raise click.UsageError("Give either --table or --prefix.")
+    layout = _layout_of(file, file_format, encoding, delimiter, skip_lines)
+    if table is not None:
+        imported = _into_table(url, file, layout, table, key)
+    else:
+        imported = _into_keys(url, file, layout, prefix or "", key)
+    click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
 
-    file_format = file_format or FORMATS_BY_SUFFIX.get(Path(file.name).suffix.lower())
+
+def _layout_of(
+    file: BinaryIO, file_format: str | None, encoding: str, delimiter: str | None, skip_lines: int
+) -> FileLayout:
+    file_format = file_format or format_of(file.name)
     if file_format is None:
         raise Failure(f"The name {file.name} does not show the format; give it with --format.")
-    if delimiter and file_format.startswith("json"):
-        raise click.UsageError("--delimiter is for CSV and TSV files.")
     layout = FileLayout(file_format, encoding, delimiter, skip_lines)
-    started = time.monotonic()
-    count = import_keys(url, file, layout, prefix, column)
-    seconds = time.monotonic() - started
-    click.echo(f"Imported {counted(count, 'row')} under {quoted(prefix)} in {seconds:.1f} s.")
+    if delimiter and layout.is_json:
+        raise click.UsageError("--delimiter is for CSV and TSV files.")
+    return layout
+
+
+def _into_table(
+    url: str | None, file: BinaryIO, layout: FileLayout, table: str, key: str | None
+) -> str:
+    from quorlite.cli.table_import import TableImport
+
+    with quorlite.connect(url) as db:
+        table_import = TableImport(db, file, layout, table, key)
+        count = table_import.run(on_interrupt=db.close)
+    if table_import.definition:
+        click.echo(printable(table_import.definition))
+    return f"{counted(count, 'row')} into {quoted(table)}"
+
+
+def _into_keys(
+    url: str | None, file: BinaryIO, layout: FileLayout, prefix: str, key: str | None
+) -> str:
+    from quorlite.cli.key_import import import_keys
+
+    if key is None:
+        raise click.UsageError("--prefix needs --key, the column that completes each key.")
+    return f"{counted(import_keys(url, file, layout, prefix, key), 'row')} under {quoted(prefix)}"

@@ -1,20 +1,21 @@
 """A file into keys: check all of it, write it, and show how far along that is."""
 
-import os
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
 from typing import BinaryIO
 
-from rich.console import Console
-from rich.progress import Progress, TextColumn
-
-from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
+import quorlite
+from quorlite.cli.batch_writer import BatchWriter, Outgoing
 from quorlite.cli.file_layout import FileLayout
-from quorlite.cli.key_writer import BATCH_ROWS, KeyWriter
+from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.progress import import_bar, progress_bars, rehearse
 from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
-from quorlite.cli.rows import BadFile, Row
+from quorlite.cli.terminal import quoted
+
+BATCH_ROWS = 500
+
+Entry = tuple[str, str]
+"""A key, and its value as JSON."""
 
 
 def import_keys(
@@ -22,43 +23,25 @@ def import_keys(
 ) -> int:
     """Give the number of rows, or raise a Failure that says which of them were written."""
 
-    def rows() -> Iterator[tuple[str, Row]]:
-        return keyed(read_rows(file, layout), column)
+    def entries() -> Iterator[Outgoing[Entry]]:
+        for key, row in keyed(read_rows(file, layout), column):
+            value = row.json
+            yield Outgoing(row.line, len(key) + len(value), (prefix + key, value))
 
-    with closing(KeyWriter(url, prefix)) as writer:
+    def commit(batch: list[Entry]) -> None:
+        db.atomic({"op": "put", "key": key, "value": quorlite.RawJSON(text)} for key, text in batch)
+
+    with quorlite.connect(url) as db:
+        writer = BatchWriter(commit, BATCH_ROWS, db.close)
         try:
-            with _progress_bars() as progress:
+            with progress_bars() as progress:
                 # A pipe can be read only once, so its faults are found along the way.
-                total = _rehearse(rows(), file, progress) if file.seekable() else None
-                bar = progress.add_task("Importing", total=total, rows=0)
-                writer.write(rows(), lambda done: progress.update(bar, completed=done, rows=done))
-        except (BadFile, *EXPECTED_ERRORS, sqlite3.OperationalError) as error:
-            where = f"{file.name}, " if isinstance(error, BadFile) else ""
-            # The cluster says this of one batch, and it would be read as said of the import.
-            cause = describe(error).removesuffix(" Nothing was written.")
-            raise Failure(f"{where}{cause} {writer.what_was_written()}", error) from error
+                total = rehearse(entries(), file, progress) if file.seekable() else None
+                writer.write(entries(), import_bar(progress, total))
+        except IMPORT_ERRORS as error:
+            raise import_failure(error, file.name, writer.what_was_written(_place_of)) from error
         return writer.rows_written
 
 
-def _rehearse(rows: Iterator[object], file: BinaryIO, progress: Progress) -> int:
-    """Count the rows and rewind, so that a faulty file writes nothing."""
-    start = file.tell()
-    bar = progress.add_task("Checking", total=os.fstat(file.fileno()).st_size, rows=0)
-    count = 0
-    for count, _ in enumerate(rows, 1):
-        if count % BATCH_ROWS == 0:
-            progress.update(bar, completed=file.tell(), rows=count)
-    progress.remove_task(bar)
-    file.seek(start)
-    return count
-
-
-def _progress_bars() -> Progress:
-    console = Console(stderr=True)
-    return Progress(
-        *Progress.get_default_columns(),
-        TextColumn("{task.fields[rows]:,} rows"),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+def _place_of(entry: Outgoing[Entry]) -> str:
+    return f"{quoted(entry.content[0])} on line {entry.line}"

@@ -5,8 +5,7 @@ import pytest
 import quorlite
 from quorlite.cli.failure import Failure
 from quorlite.cli.file_layout import FileLayout
-from quorlite.cli.key_import import import_keys
-from quorlite.cli.key_writer import BATCH_ROWS
+from quorlite.cli.key_import import BATCH_ROWS, import_keys
 
 
 def numbered_csv(count):

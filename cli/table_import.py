@@ -1,0 +1,137 @@
+"""A file into a table: check all of it, create the table if it is absent, and write the rows."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import click
+
+import quorlite
+from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter
+from quorlite.cli.cell_values import Cell, cells_of, json_text_of
+from quorlite.cli.failure import Failure
+from quorlite.cli.file_layout import FileLayout, format_of
+from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.new_table import NewTable
+from quorlite.cli.progress import import_bar, progress_bars, rehearse
+from quorlite.cli.readers import read_rows
+from quorlite.cli.row_keys import keyed
+from quorlite.cli.rows import Row
+from quorlite.cli.table_fit import TableFit
+from quorlite.cli.table_writer import Record, outgoing, table_writer
+from quorlite.cli.tables import Table, describe_table
+from quorlite.cli.terminal import quoted
+from quorlite.query.tokens import folded
+
+_See = Callable[[int, Mapping[str, Cell]], object]
+
+
+def import_table(
+    db: quorlite.Database, path: str | os.PathLike[str], table: str, key: str | None = None
+) -> int:
+    """Give the number of rows, or raise a Failure that says which of them were written."""
+    file_format = format_of(path)
+    if file_format is None:
+        raise Failure(f"The name {path} does not end in .csv, .tsv, .json or .jsonl.")
+    with open(path, "rb") as file:
+        return TableImport(db, file, FileLayout(file_format), table, key).run()
+
+
+class TableImport:
+    def __init__(
+        self, db: quorlite.Database, file: BinaryIO, layout: FileLayout, table: str, key: str | None
+    ) -> None:
+        self._db = db
+        self._file = file
+        self._file_name = file.name
+        self._layout = layout
+        self._name = table
+        self._key = key
+        self._writer: BatchWriter[Record] | None = None
+        self._creation = ""
+        self.definition: str | None = None
+        """The statement that created the table, if it was absent."""
+
+    def run(self, on_interrupt: Callable[[], None] | None = None) -> int:
+        try:
+            with ExitStack() as cleanup:
+                existing = self._existing_table()
+                if not self._file.seekable():
+                    self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
+                progress = cleanup.enter_context(progress_bars())
+                new = NewTable(self._name, self._key, self._layout.is_json)
+                see = TableFit(existing).record if existing else new.see
+                total = rehearse(self._check(see), self._file, progress)
+                table = existing or self._create(new)
+                fit = TableFit(table)
+                rows = (
+                    outgoing(row.line, *fit.record(row.line, self._cells(row)))
+                    for row in read_rows(self._file, self._layout)
+                )
+                self._writer = table_writer(self._db, table.name, len(table.columns), on_interrupt)
+                self._writer.write(rows, import_bar(progress, total))
+        except IMPORT_ERRORS as error:
+            raise import_failure(error, self._file_name, self._what_was_written()) from error
+        for surprise in new.surprises():
+            click.echo(surprise, err=True)
+        return self._writer.rows_written
+
+    def _existing_table(self) -> Table | None:
+        table = describe_table(lambda sql, params: self._db.sql(sql, params).rows, self._name)
+        if table and table.is_view:
+            raise Failure(f"{quoted(table.name)} is a view. {NOTHING_WRITTEN}")
+        if table and self._key and [*map(folded, table.primary_key)] != [folded(self._key)]:
+            raise Failure(
+                f"The table {quoted(table.name)} exists, and its primary key is not "
+                f"{quoted(self._key)}; leave out the key, or name a new table. {NOTHING_WRITTEN}"
+            )
+        return table
+
+    def _spool(self, copy: BinaryIO) -> None:
+        """A pipe can be read only once, and a column's type depends on its last row too."""
+        shutil.copyfileobj(self._file, copy)
+        copy.seek(0)
+        self._file = copy
+
+    def _check(self, see: _See) -> Iterator[object]:
+        rows = read_rows(
+            self._file, self._layout, lambda line, names: see(line, dict.fromkeys(names))
+        )
+        if self._key is not None:
+            rows = (row for _, row in keyed(rows, self._key))
+        return (see(row.line, self._cells(row)) for row in rows)
+
+    def _cells(self, row: Row) -> dict[str, Cell]:
+        cells = cells_of(row)
+        # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
+        if self._layout.is_json and folded(self._name) == "kv" and "value" in cells:
+            cells["value"] = json_text_of(row, "value")
+        return cells
+
+    def _create(self, new: NewTable) -> Table:
+        table = new.table()
+        names = [column.name for column in table.columns]
+        if not names or (self._key is not None and self._key not in names):
+            missing = f"no column {quoted(self._key)}" if names and self._key else "no columns"
+            raise Failure(f"{self._file_name} has {missing} to make a table of. {NOTHING_WRITTEN}")
+        self._creation = "may have been created"
+        try:
+            self._db.sql(new.definition())
+        except quorlite.QuorliteError as error:
+            if not isinstance(error, quorlite.OutcomeUnknown):
+                self._creation = ""
+            raise
+        self._creation, self.definition = "was created", new.definition()
+        return table
+
+    def _what_was_written(self) -> str:
+        rows = NOTHING_WRITTEN
+        if self._writer:
+            rows = self._writer.what_was_written(lambda row: f"line {row.line}")
+        if not self._creation:
+            return rows
+        created = f"The table {quoted(self._name)} {self._creation}"
+        return f"{created}, with no rows." if rows == NOTHING_WRITTEN else f"{created}. {rows}"

@@ -1,0 +1,68 @@
+"""What import and export need to know of a table, asked alike of a cluster and a SQLite file."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quorlite.query.describing import affinity_of
+from quorlite.query.schema import ROWID_NAMES
+from quorlite.query.tokens import folded
+from quorlite.query.tokens import quoted as identifier
+
+Ask = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
+"""Runs a query with its parameters, and gives all of its rows."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    affinity: str
+    not_null: bool = False
+    has_default: bool = False
+    generated: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[Column]
+    primary_key: list[str]
+    rowid: str | None = None
+    """A name for the rowid that no column hides, if there is a rowid."""
+    is_view: bool = False
+
+    @property
+    def copied_columns(self) -> list[str]:
+        """What a faithful copy must set. Without a primary key, the rowid is a row's identity."""
+        stored = [column.name for column in self.columns if not column.generated]
+        return [self.rowid, *stored] if self.rowid and not self.primary_key else stored
+
+
+def describe_table(ask: Ask, name: str) -> Table | None:
+    listed = ask(
+        "SELECT name, type, wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", [name]
+    )
+    if not listed:
+        return None
+    [(name, kind, without_rowid, strict)] = listed
+    rows = ask(
+        'SELECT name, pk, type, "notnull", dflt_value, hidden FROM pragma_table_xinfo(?)', [name]
+    )
+    columns = [
+        Column(column, affinity_of(declared, strict), not_null, default is not None, bool(hidden))
+        for column, _, declared, not_null, default, hidden in rows
+    ]
+    primary_key = [row[0] for row in sorted(rows, key=lambda row: row[1]) if row[1]]
+    taken = {folded(column.name) for column in columns}
+    free = [] if without_rowid else [alias for alias in ROWID_NAMES if alias not in taken]
+    return Table(name, columns, primary_key, next(iter(free), None), kind == "view")
+
+
+def identifiers(names: Iterable[str]) -> str:
+    return ", ".join(map(identifier, names))
+
+
+def insert_statement(table: str, columns: Sequence[str], rows: int) -> str:
+    row = f"({','.join('?' * len(columns))})"
+    values = ",".join([row] * rows)
+    return f"INSERT INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"
