@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quorlite.cli import demo, import_command, keys, node, status, up
+from quorlite.cli import demo, import_command, keys, node, shell, status, up
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.interrupts import unwind_on_signals
 
@@ -37,6 +37,7 @@ class Commands(click.Group):
         keys.put,
         keys.delete,
         keys.scan,
+        shell.shell,
         import_command.import_file,
     ],
 )
