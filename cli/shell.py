@@ -18,7 +18,9 @@ _ROLLED_BACK = "The open transaction was rolled back."
 
 
 @click.command()
-@click.option("-c", "texts", multiple=True, metavar="SQL", help="Run this and exit. Repeatable.")
+@click.option(
+    "--command", "-c", "texts", multiple=True, metavar="SQL", help="Run this and exit. Repeatable."
+)
 @click.option(
     "--format",
     "mode",

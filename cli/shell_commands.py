@@ -33,7 +33,8 @@ def run_dot_command(shell: Shell, line: str) -> Path | None:
         raise Mistake(f"There is no command {quoted(name)}; .help lists them.")
     most = len(command.arguments.split())
     if not most - command.arguments.count("[") <= len(arguments) <= most or "\0" in line:
-        raise Mistake(f"Write it as: {name} {command.arguments}".rstrip() + ".")
+        advice = ", with quotes around a name that has spaces" if 0 < most < len(arguments) else ""
+        raise Mistake(f"Write it as: {name} {command.arguments}".rstrip() + f"{advice}.")
     return command.run(shell, *arguments)
 
 

@@ -11,6 +11,7 @@ from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.lexers import PygmentsLexer
+from prompt_toolkit.output import create_output
 from prompt_toolkit.styles import Style
 from prompt_toolkit.utils import get_cwidth
 from pygments.lexers.sql import SqlLexer
@@ -58,8 +59,9 @@ def converse(shell: Shell) -> None:
         include_default_pygments_style=False,
         completer=ThreadedCompleter(completer),
         complete_while_typing=False,
+        output=create_output(always_prefer_tty=True),  # Rows may be going to a file.
     )
-    click.echo("Type .help for help, and Ctrl-D to leave.")
+    click.echo("Type .help for help, and Ctrl-D to leave.", err=True)
     while True:
         unwind_on_signals()  # Each time, since it lets only one signal through.
         completer.forget_schema()

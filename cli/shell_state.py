@@ -35,4 +35,4 @@ class Shell:
     def remark(self, sentence: str) -> None:
         """Tell a person what was done. A script's output has only its rows."""
         if self.at_prompt:
-            click.secho(printable(sentence), dim=True)
+            click.secho(printable(sentence), dim=True, err=True)

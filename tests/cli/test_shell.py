@@ -116,6 +116,7 @@ def test_a_script_as_windows_saves_it(run):
         (".tabels", 'line 1: There is no command ".tabels"'),
         (".mode xml", 'line 1: There is no mode "xml"'),
         (".read", "line 1: Write it as: .read FILE."),
+        (".read a b", "line 1: Write it as: .read FILE, with quotes"),
         (".read 'a", "line 1: No closing quotation."),
         ("put k", "line 1: Write it as: put KEY VALUE."),
         ("put k {a: 1}", "line 1: The value is not valid JSON"),
