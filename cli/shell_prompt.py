@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import click
@@ -59,7 +60,8 @@ def converse(shell: Shell) -> None:
         include_default_pygments_style=False,
         completer=ThreadedCompleter(completer),
         complete_while_typing=False,
-        output=create_output(always_prefer_tty=True),  # Rows may be going to a file.
+        # Rows may be going to a file. Only with None does a dumb terminal get a plain prompt.
+        output=None if sys.stdout.isatty() else create_output(always_prefer_tty=True),
     )
     click.echo("Type .help for help, and Ctrl-D to leave.", err=True)
     while True:
