@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import quorlite
+from quorlite.cli.failure import describe
 from quorlite.cli.rows import BadFile
 from quorlite.cli.terminal import counted
 from quorlite.protocol.limits import MIB
@@ -34,7 +35,8 @@ class Outgoing(NamedTuple, Generic[Content]):
 
 class RowRefused(BadFile):
     def __init__(self, line: int, refusal: quorlite.QuorliteError) -> None:
-        super().__init__(line, f"the row was refused: {refusal}")
+        cause = describe(refusal).removesuffix(" " + NOTHING_WRITTEN)
+        super().__init__(line, f"the row was refused: {cause}")
 
 
 class BatchWriter(Generic[Content]):

@@ -57,6 +57,11 @@ def text_of(cell: Cell) -> SqlValue:
     return str(cell).lower() if isinstance(cell, bool) else cell
 
 
+def looks_like_value(text: str) -> bool:
+    """Whether a CSV field with this text, and no quotes, spells a number or a blob."""
+    return _SPELLED_VALUE.fullmatch(text) is not None
+
+
 def _json_cell(row: Row, name: str, value: Any) -> Cell:
     if isinstance(value, str):
         return QuotedText(value)

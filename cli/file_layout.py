@@ -12,6 +12,7 @@ FORMATS_BY_SUFFIX = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
 }
+SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 DEFAULT_ENCODING = "utf-8-sig"
 
 

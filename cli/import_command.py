@@ -1,16 +1,20 @@
 """`quorlite import`."""
 
 import io
+import os
 import time
+from pathlib import Path
 from typing import BinaryIO
 
 import click
 
 import quorlite
 from quorlite.cli.failure import Failure
-from quorlite.cli.file_layout import DEFAULT_ENCODING, FORMATS_BY_SUFFIX, FileLayout, format_of
-from quorlite.cli.options import url_option
+from quorlite.cli.file_layout import DEFAULT_ENCODING, SQLITE_SUFFIXES, FileLayout, format_of
+from quorlite.cli.options import format_option, url_option
 from quorlite.cli.terminal import counted, printable, quoted
+
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 def _check_encoding(_context: click.Context, _option: click.Parameter, encoding: str) -> str:
@@ -38,12 +42,7 @@ def _check_delimiter(
 @click.option(
     "--key", metavar="COLUMN", help="A new table's primary key, or the rest of a row's key."
 )
-@click.option(
-    "--format",
-    "file_format",
-    type=click.Choice(sorted(set(FORMATS_BY_SUFFIX.values()))),
-    help="[default: from the file's name]",
-)
+@format_option
 @click.option(
     "--encoding",
     default=DEFAULT_ENCODING,
@@ -64,6 +63,11 @@ def _check_delimiter(
     metavar="N",
     help="Ignore this many lines at the top, such as a title.",
 )
+@click.option(
+    "--skip-unsupported",
+    is_flag=True,
+    help="Import a SQLite database without its triggers and virtual tables.",
+)
 @url_option
 def import_file(
     file: BinaryIO,
@@ -74,22 +78,42 @@ def import_file(
     encoding: str,
     delimiter: str | None,
     skip_lines: int,
+    skip_unsupported: bool,
     url: str | None,
 ) -> None:
-    """Load a CSV, TSV, JSON or JSON Lines file into a table or into keys.
+    """Load a CSV, TSV, JSON or JSON Lines file into a table or keys, or a SQLite database whole.
 
     With --prefix, each row becomes one JSON object, under PREFIX followed by its value in the
     --key column. FILE may be - for standard input.
     """
     started = time.monotonic()
-    if (table is None) == (prefix is None):
-        raise click.UsageError("Give either --table or --prefix.")
-    layout = _layout_of(file, file_format, encoding, delimiter, skip_lines)
-    if table is not None:
-        imported = _into_table(url, file, layout, table, key)
+    if _is_sqlite(file):
+        options = table, prefix, key, file_format, delimiter
+        if skip_lines or encoding != DEFAULT_ENCODING or any(o is not None for o in options):
+            raise click.UsageError(
+                "A SQLite database is imported whole, with only --skip-unsupported and --url."
+            )
+        imported = _whole_database(url, Path(file.name), skip_unsupported)
+    elif (table is None) == (prefix is None):
+        raise click.UsageError("Give either --table or --prefix, unless FILE is a SQLite file.")
+    elif skip_unsupported:
+        raise click.UsageError("--skip-unsupported is for a SQLite database.")
     else:
-        imported = _into_keys(url, file, layout, prefix or "", key)
+        layout = _layout_of(file, file_format, encoding, delimiter, skip_lines)
+        if table is not None:
+            imported = _into_table(url, file, layout, table, key)
+        else:
+            imported = _into_keys(url, file, layout, prefix or "", key)
     click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
+
+
+def _is_sqlite(file: BinaryIO) -> bool:
+    """SQLite needs a file's name, so it cannot come through standard input."""
+    path = Path(file.name)
+    return path.is_file() and (
+        os.pread(file.fileno(), len(_SQLITE_HEADER), 0) == _SQLITE_HEADER
+        or (path.suffix.lower() in SQLITE_SUFFIXES and path.stat().st_size == 0)
+    )
 
 
 def _layout_of(
@@ -102,6 +126,14 @@ def _layout_of(
     if delimiter and layout.is_json:
         raise click.UsageError("--delimiter is for CSV and TSV files.")
     return layout
+
+
+def _whole_database(url: str | None, path: Path, skip_unsupported: bool) -> str:
+    from quorlite.cli.sqlite_import import SqliteImport
+
+    with quorlite.connect(url) as db:
+        counts = SqliteImport(db, path, skip_unsupported).run(on_interrupt=db.close)
+    return f"{counted(sum(counts.values()), 'row')} into {counted(len(counts), 'table')}"
 
 
 def _into_table(

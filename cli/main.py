@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quorlite.cli import demo, import_command, keys, node, shell, status, up
+from quorlite.cli import demo, export_command, import_command, keys, node, shell, status, up
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.interrupts import unwind_on_signals
 
@@ -39,6 +39,7 @@ class Commands(click.Group):
         keys.scan,
         shell.shell,
         import_command.import_file,
+        export_command.export,
     ],
 )
 @click.version_option(package_name="quorlite", message="quorlite %(version)s")

@@ -63,18 +63,18 @@ def check_survivors(
     rows: Mapping[str, object],
 ) -> None:
     """`rows` is what was imported under `prefix`, by whole key."""
-    _confirm(
+    confirm(
         audit_transfers(outcomes, read_all(db, BANK_PREFIX)),
         "Every acknowledged transfer is there exactly once, and no refused one is.",
         "Every balance matches those transfers.",
     )
-    _confirm(
+    confirm(
         audit_values(rows, read_all(db, prefix)),
         f"All {len(rows):,} imported rows read back as written.",
     )
 
 
-def _confirm(faults: list[str], *claims: str) -> None:
+def confirm(faults: list[str], *claims: str) -> None:
     if faults:
         raise Failure(f"The audit failed ({len(faults):,} in all): {'; '.join(faults[:5])}.")
     for claim in claims:

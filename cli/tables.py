@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from quorlite.query.describing import affinity_of
 from quorlite.query.schema import ROWID_NAMES
@@ -11,6 +11,13 @@ from quorlite.query.tokens import quoted as identifier
 
 Ask = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
 """Runs a query with its parameters, and gives all of its rows."""
+
+
+class Definition(NamedTuple):
+    kind: str
+    name: str
+    table: str
+    sql: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,22 @@ class Table:
         """What a faithful copy must set. Without a primary key, the rowid is a row's identity."""
         stored = [column.name for column in self.columns if not column.generated]
         return [self.rowid, *stored] if self.rowid and not self.primary_key else stored
+
+
+def definitions_in(ask: Ask) -> list[Definition]:
+    """Tables first, and without those that SQLite makes for itself."""
+    query = (
+        "SELECT type, name, tbl_name, sql FROM sqlite_master "
+        r"WHERE name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY type <> 'table', rowid"
+    )
+    return [Definition(*row) for row in ask(query, [])]
+
+
+def counters_in(ask: Ask) -> list[tuple[str, int]]:
+    """The highest id that each AUTOINCREMENT table has used."""
+    if not ask("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'", []):
+        return []
+    return [(name, highest) for name, highest in ask("SELECT * FROM sqlite_sequence", [])]
 
 
 def describe_table(ask: Ask, name: str) -> Table | None:

@@ -11,6 +11,7 @@ import click
 import quorlite
 from quorlite.cli.failure import Failure
 from quorlite.cli.file_layout import FileLayout
+from quorlite.cli.join_tour import join_across_nodes
 from quorlite.cli.key_import import import_keys
 from quorlite.cli.status import print_nodes
 from quorlite.cli.survival import check_survivors, transfer_through_crashes
@@ -38,6 +39,9 @@ def run_tour() -> None:
 
         _heading("\n5. Check what survived")
         check_survivors(db, outcomes, PREFIX, rows)
+
+        _heading("\n6. Join two tables that live on different nodes")
+        join_across_nodes(cluster.urls["n1"], PREFIX, rows)
     click.echo(f"\nPassed in {time.monotonic() - started:.0f} s, and the cluster is gone.")
     click.echo("For one of your own, run `quorlite up`.")
 
@@ -46,7 +50,9 @@ def _heading(text: str) -> None:
     click.secho(text, bold=True)
 
 
-def _import_parts(cluster: quorlite.LocalCluster, db: quorlite.Database) -> dict[str, object]:
+def _import_parts(
+    cluster: quorlite.LocalCluster, db: quorlite.Database
+) -> dict[str, dict[str, str]]:
     names = ["bolt, hex", 'pipe 1/2"', "hinge", "écrou", "washer\nzinc", "NA", "ねじ"]
     parts = [
         {"id": f"{number:04}", "name": random.choice(names), "stock": str(random.randrange(500))}

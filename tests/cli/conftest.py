@@ -6,8 +6,11 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
+from click.testing import CliRunner
 
 import quorlite
+from quorlite.cli.main import main
+from quorlite.query.tokens import quoted as identifier
 
 COMMAND = [sys.executable, "-m", "quorlite.cli"]
 # No node can have this port, so a test that forgets its URL cannot reach a developer's cluster.
@@ -77,3 +80,53 @@ def wait_until():
             time.sleep(0.02)
 
     return wait
+
+
+@pytest.fixture(scope="session")
+def small_node():
+    """One node whose limits a few rows can reach."""
+    limits = {"result_bytes": 200_000, "value_bytes": 100_000}
+    with quorlite.local_cluster(nodes=1, limits=limits) as running:
+        yield running
+
+
+@pytest.fixture
+def empty_db(small_node, cli):
+    """A client of a database with nothing in it, at which `cli` and `run` are pointed too."""
+    cli.environment["QUORLITE_URL"] = small_node.url
+    with quorlite.connect(small_node.url) as database:
+        clear(database)
+        yield database
+
+
+def clear(database):
+    listed = "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view')"
+    for kind, name in database.sql(listed).rows:
+        if name not in ("kv", "sqlite_sequence"):
+            database.sql(f"DROP {kind} {identifier(name)}")
+    database.delete_range("")
+
+
+@pytest.fixture
+def start_afresh(empty_db):
+    return lambda: clear(empty_db)
+
+
+@pytest.fixture
+def run(cli, empty_db, tmp_path, monkeypatch):
+    """Runs a command in this process and in `tmp_path`, and gives all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(name, *arguments, status=0):
+        runner = CliRunner(env=cli.environment, catch_exceptions=False)
+        result = runner.invoke(main.commands[name], arguments)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return invoke
+
+
+@pytest.fixture
+def stored(empty_db):
+    """A query's rows as text, in which 1, 1.0 and '1' differ."""
+    return lambda query: repr(empty_db.sql(query).rows)

@@ -1,0 +1,48 @@
+"""A table, a query or a key prefix into a text file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import quorlite
+from quorlite._statements import may_write
+from quorlite.cli.exact_json import on_one_line
+from quorlite.cli.failure import Failure
+from quorlite.cli.paging import Pager, from_one_snapshot
+from quorlite.cli.tables import describe_table
+from quorlite.cli.terminal import quoted
+from quorlite.cli.text_writers import Rows, Written, write_rows
+from quorlite.query.tokens import folded
+from quorlite.query.tokens import quoted as identifier
+
+
+class TextExport:
+    def __init__(self, db: quorlite.Database, path: Path, file_format: str) -> None:
+        self._db = db
+        self._path = path
+        self._format = file_format
+
+    def table(self, name: str) -> Written:
+        def read(pager: Pager) -> Written:
+            table = describe_table(pager.ask, name)
+            if table is None:
+                raise Failure(f"There is no table or view {quoted(name)}.")
+            if table.is_view:
+                return self._write(*pager.query(f"SELECT * FROM {identifier(name)}"))
+            columns = [column.name for column in table.columns]
+            return self._write(columns, pager.table(table, columns))
+
+        return self.keys("") if folded(name) == "kv" else from_one_snapshot(self._db, read)
+
+    def query(self, sql: str) -> Written:
+        if may_write(sql):
+            raise Failure("--query must be a SELECT; run other statements in the shell.")
+        return from_one_snapshot(self._db, lambda pager: self._write(*pager.query(sql)))
+
+    def keys(self, prefix: str) -> Written:
+        items = self._db.scan(prefix)
+        rows = ((item.key, quorlite.RawJSON(on_one_line(item.json))) for item in items)
+        return self._write(["key", "value"], rows)
+
+    def _write(self, columns: Sequence[str], rows: Rows) -> Written:
+        with self._path.open("w", encoding="utf-8", newline="") as file:
+            return write_rows(file, self._format, columns, rows)

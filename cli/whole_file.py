@@ -1,0 +1,49 @@
+"""An output that appears only once all of it is written."""
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+STANDARD_OUTPUT = "-"
+
+
+def whole_file(name: str) -> AbstractContextManager[Path]:
+    """Gives an empty draft, which takes the name if the block ends well."""
+    if name == STANDARD_OUTPUT or (os.path.exists(name) and not os.path.isfile(name)):
+        return _copied_to_stream(name)
+    return _renamed(name)
+
+
+@contextmanager
+def _renamed(name: str) -> Iterator[Path]:
+    target = Path(name).resolve()
+    draft = target.with_name(f".quorlite-{secrets.token_hex(6)}.partial")
+    try:
+        try:
+            draft.touch(exist_ok=False)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, name) from None
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _copied_to_stream(name: str) -> Iterator[Path]:
+    """The draft also keeps a slow reader from outlasting the snapshot."""
+    with tempfile.NamedTemporaryFile() as draft:
+        yield Path(draft.name)
+        to_standard_output = name == STANDARD_OUTPUT
+        target = sys.stdout.fileno() if to_standard_output else name
+        with open(target, "wb", closefd=not to_standard_output) as stream:
+            shutil.copyfileobj(draft, stream)
