@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.statement import Statement
-from quorlite.query.syntax import Insert, parse_insert
-from quorlite.query.tokens import Kind, Tokens, quoted, source_text, split
+from quorlite.query.syntax import COMPOUNDS, Insert, parse_insert, take_with
+from quorlite.query.tokens import Kind, Tokens, find, quoted, source_text, split
 
 # Takes the row's place in a VALUES list, since SQLite may ask twice for one row's id; or NULL.
 NEXT_ID = "quorlite_next_id"
@@ -56,10 +56,19 @@ def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[s
         results[place] = f"coalesce(c{place}, {NEXT_ID}(NULL))"
     # The OFFSET keeps SQLite from merging the two, so that ids follow the query's ORDER BY.
     return (
-        f"WITH {_SOURCE} ({', '.join(columns)}) AS ({source_text(text, source)}) "
+        f"WITH {_SOURCE} ({', '.join(columns)}) AS ({_untyped(text, source, width)}) "
         f"SELECT {', '.join(results)} FROM (SELECT * FROM {_SOURCE} LIMIT -1 OFFSET 0) WHERE 1",
         0,
     )
+
+
+def _untyped(text: str, query: Tokens, width: int) -> str:
+    """As a subquery, a compound whose first arm has a REAL column would make every arm's a real."""
+    _, arms = take_with(query)
+    if find(arms, *COMPOUNDS) == len(arms):
+        return source_text(text, query)
+    empty = f"SELECT {', '.join(['CAST(NULL AS BLOB)'] * width)} WHERE 0"
+    return f"{text[query[0].start : arms[0].start]}{empty} UNION ALL {source_text(text, arms)}"
 
 
 def _row(text: str, row: Tokens, place: int | None, next_id: str) -> str:

@@ -56,7 +56,7 @@ def check(scratch: Scratch, statement: Statement, explain: bool = True) -> sqlit
     names = statement.parameters
     blanks = {name[1:]: None for name in names if name} or [None] * len(names)
     try:
-        with scratch.guarded():
+        with scratch.guarded(altering=statement.verb == "ALTER"):
             return scratch.execute("EXPLAIN " * explain + statement.text, blanks)
     except SqlError as failure:
         with scratch.guarded():

@@ -4,6 +4,7 @@ For an aggregate, each node groups by every column that is still needed afterwar
 finer than the statement's own GROUP BY, and is then still right: the coordinator groups again.
 """
 
+import re
 from dataclasses import dataclass, field
 
 from quorlite.query.expressions import (
@@ -21,6 +22,10 @@ from quorlite.query.tokens import Tokens, split, unwrapped, walk
 
 # An expression that starts with one of these may have an affinity or a collation.
 _INHERITING = ("cast", "+", "likely", "unlikely", "likelihood")
+# To another JSON function, the result of one is more than the text that a node would send.
+_GIVES_JSON = re.compile(r"json|->")
+_TAKES_JSON = re.compile(r"json|subtype")
+_FAILURE = "abs(-9223372036854775807 - 1)"
 
 
 @dataclass
@@ -48,6 +53,8 @@ def finishing_of(shape: Shape) -> Finishing | None:
     flat = shape.flat
     if flat is None or not shape.uses or "WINDOW" in flat.scope.select.clauses:
         return None
+    if len(shape.uses) > 1 and any(_trims(shape, c.rewritten) for c in flat.conditions):
+        return None
     select = flat.scope.select
     summarises = (
         select.distinct
@@ -62,6 +69,12 @@ def finishing_of(shape: Shape) -> Finishing | None:
         finishing.limit = None if summarises else flat.scope.limit()
         return finishing
     return None
+
+
+def _trims(shape: Shape, condition: Rewritten) -> bool:
+    """An index that SQLite 3.40 builds for one join misses matches that rely on RTRIM."""
+    collations = [shape.field_of(column).collation for column in condition.columns]
+    return "RTRIM" in collations or "RTRIM" in condition.sql.upper()
 
 
 class _Splitter:
@@ -92,6 +105,8 @@ class _Splitter:
             bounds = split(limit, lambda token: token.keyword == "OFFSET")
             sql += " LIMIT " + " OFFSET ".join(map(self._final, bounds))
         result.sql = sql
+        if _TAKES_JSON.search(sql) and any(map(_GIVES_JSON.search, result.outputs)):
+            raise NotPortable
         for column in result.carried:
             result.needed[column] = None
             result.outputs[str(column)] = definition(self._shape, column)
@@ -142,8 +157,7 @@ class _Splitter:
 
     def _call(self, name: str, arguments: Tokens) -> str | None:
         if not is_aggregate(name, arguments):
-            # Inside a larger expression, a JSON function's result is more than its text.
-            read = None if name.startswith("json") else self._scope.rewrite(arguments)
+            read = self._scope.rewrite(arguments)
             return self._grouped_by(read and Rewritten(f"{name}({read.sql})", read.columns))
         opening = arguments[0].keyword if arguments else ""
         if opening == "ALL":
@@ -157,9 +171,12 @@ class _Splitter:
         if name == "count":
             return f"coalesce(sum({self._output(f'count({read.sql})', read)}), 0)"
         if name in ("sum", "total"):
-            return f"{name}({self._output(f'{name}({read.sql})', read)})"
+            return f"{name}({self._partial_sum(name, read)})"
         if name == "avg":
-            total, count = (self._output(f"{f}({read.sql})", read) for f in ("total", "count"))
+            total, count = (
+                self._partial_sum("total", read),
+                self._output(f"count({read.sql})", read),
+            )
             return f"(total({total}) / sum({count}))"
         if name in ("min", "max"):
             collations = {self._shape.field_of(column).collation for column in read.columns}
@@ -168,6 +185,14 @@ class _Splitter:
             partial = self._output(f"{name}({read.sql})", read, min(collations, default="BINARY"))
             return f"{name}({partial})"
         raise NotPortable
+
+    def _partial_sum(self, function: str, read: Rewritten) -> str:
+        """Opposite infinities add up to NULL, which would pass for a node with nothing to add.
+
+        The fragment fails instead, and the statement then runs on the rows themselves.
+        """
+        failure = f"CASE WHEN count({read.sql}) THEN {_FAILURE} END"
+        return self._output(f"ifnull({function}({read.sql}), {failure})", read)
 
     def _grouped_by(self, read: Rewritten | None) -> str | None:
         """What stands for an expression that the statement groups by, if this is one."""

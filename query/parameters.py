@@ -12,12 +12,14 @@ from quorlite.query.statement import Statement
 # With a hook, a number too large for a float is infinity, as it is to SQLite.
 _decode = msgspec.json.Decoder(float_hook=float).decode
 
+Bindings = list[SqlValue] | dict[str, SqlValue]
+
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
     # By place, and as the statement's own text binds them.
     values: list[SqlValue]
-    bindings: list[SqlValue] | dict[str, SqlValue]
+    bindings: Bindings
 
     def named_by_place(self, places: set[int]) -> dict[str, SqlValue]:
         """As the SQL that we write binds them."""

@@ -48,7 +48,9 @@ def forced_plan(problem: Problem, finishing: Finishing | None, strategy: Strateg
         plan = joining_plan(problem, finishing, strategy)
     else:
         return None
-    return plan if strategy in plan.strategies or strategy == "ship" else None
+    # With one table, `local` is to aggregate where the rows are.
+    always = strategy == "ship" or (strategy == "local" and len(problem.uses) == 1)
+    return plan if always or strategy in plan.strategies else None
 
 
 def choose(problem: Problem, finishing: Finishing | None, strategy: Strategy | None) -> Plan:

@@ -9,8 +9,8 @@ from quorlite.query.compiling import check
 from quorlite.query.describing import Describer, Placing
 from quorlite.query.schema import Definition, Relation, Schema, View
 from quorlite.query.scratch import Scratch
-from quorlite.query.statement import Statement
-from quorlite.query.tokens import folded
+from quorlite.query.statement import Statement, parse
+from quorlite.query.tokens import find, folded, source_text, words
 
 
 def redefined(
@@ -26,7 +26,7 @@ def redefined(
         return _analyzed(statement, schema) if statement.verb == "ANALYZE" else schema
     scratch.execute("BEGIN")
     try:
-        check(scratch, statement, explain=False)
+        check(scratch, _without_rows(scratch, statement), explain=False)
         listed = scratch.execute(
             "SELECT type, name, tbl_name, sql FROM sqlite_master "
             "WHERE sql NOTNULL AND name <> 'sqlite_sequence' ORDER BY rowid"
@@ -38,6 +38,16 @@ def redefined(
         return _with_definitions(schema, definitions, describer, placing, new_id)
     finally:
         scratch.connection.rollback()
+
+
+def _without_rows(scratch: Scratch, statement: Statement) -> Statement:
+    """The query of a CREATE TABLE ... AS must not run here: it could fail on empty tables."""
+    tokens, text = statement.tokens, statement.text
+    query = tokens[find(tokens, "AS") + 1 :]
+    if words(tokens[:2]) != ("CREATE", "TABLE") or not query:
+        return statement
+    check(scratch, statement).close()
+    return parse(f"{text[: query[0].start]}SELECT * FROM ({source_text(text, query)}) LIMIT 0")
 
 
 def _with_definitions(

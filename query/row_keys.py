@@ -53,7 +53,12 @@ class RowKeys:
         if self._probe is None:
             self._probe = sqlite3.connect(":memory:")
             fields = self._relation.fields
-            columns = (f"{quoted(f.name)} {f.affinity} COLLATE {f.collation}" for f in fields)
+            # The WHERE of a partial index may name the rowid.
+            columns = (
+                f"{quoted(f.name)} {f.affinity} COLLATE {f.collation}"
+                + " PRIMARY KEY" * (f.slot == self._relation.rowid_slot)
+                for f in fields
+            )
             self._probe.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
         self._probe.execute(f"DELETE FROM {table}")
         self._probe.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(shown))})", shown)

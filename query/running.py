@@ -10,14 +10,14 @@ from quorlite.query.caches import RecentlyUsed
 from quorlite.query.compiling import SEQUENCE_TABLE, Compiled, check, compile_statement
 from quorlite.query.ddl import SchemaChange
 from quorlite.query.gathering import Gathering, Knowledge
-from quorlite.query.parameters import Parameters
+from quorlite.query.parameters import Bindings, Parameters
 from quorlite.query.results import Result, column_names, result_of
 from quorlite.query.schema import Relation, Schema
 from quorlite.query.scratch import Purpose, Scratch, ScratchPool
 from quorlite.query.sequences import HIGHEST_FOLLOWED, Sequences
 from quorlite.query.session import Session
 from quorlite.query.statement import DEFINITIONS, Statement, parse
-from quorlite.query.tokens import find, folded, quoted, words
+from quorlite.query.tokens import find, folded, quoted, source_text, walk, words
 from quorlite.query.writing import buffer, rehearse
 
 _NO_PARAMETERS = Parameters([], [])
@@ -164,11 +164,10 @@ class Attempt:
 
     def _query(self, scratch: Scratch, compiled: Compiled, final_sql: str | None) -> Result:
         parameters = self._parameters
-        with (
-            scratch.guarded(compiled.width),
-            # With a final statement the tables are empty, and this only names the columns.
-            closing(scratch.execute(compiled.statement.text, parameters.bindings)) as cursor,
-        ):
+        text, bindings = compiled.statement.text, parameters.bindings
+        if final_sql:
+            text, bindings = _naming_columns(compiled.statement, bindings)
+        with scratch.guarded(compiled.width), closing(scratch.execute(text, bindings)) as cursor:
             columns = column_names(cursor.description)
             if final_sql:
                 places = set(range(1, len(parameters.values) + 1))
@@ -210,6 +209,14 @@ class Attempt:
             relation = self._session.schema.relations.get(folded(str(name)))
             if relation and relation.autoincrement and isinstance(used, int):
                 await self._services.sequences.raise_to(relation, min(used, HIGHEST_FOLLOWED))
+
+
+def _naming_columns(select: Statement, bindings: Bindings) -> tuple[str, Bindings]:
+    """The SELECT with LIMIT 0. Its tables are empty, and an aggregate of no rows could fail."""
+    kept = select.tokens[: find(select.tokens, "LIMIT")]
+    if isinstance(bindings, list):
+        bindings = bindings[: max(token.number for token in walk(kept))]
+    return f"{source_text(select.text, kept)} LIMIT 0", bindings
 
 
 def _sets_statistics(statement: Statement) -> bool:

@@ -53,6 +53,7 @@ class Scope:
         self.uses = uses
         self.outer = outer
         self.merges_columns = any(s.using or "NATURAL" in s.join for s in select.sources)
+        self.keeps_both_sides = any(s.join & {"RIGHT", "FULL"} for s in select.sources)
         self._aliases = {aliased(item)[1] for item in select.items}
         self._holders: dict[str, list[Use]] = {}
         for use in filter(None, uses):
@@ -68,11 +69,12 @@ class Scope:
         if qualifier is None and holders:
             if name in ROWID_NAMES and len(self.uses) > 1:
                 raise NotPortable
-            # After USING, a shared name means the column of the leftmost table that has it.
-            if self.merges_columns and not opaque:
-                holders = holders[:1]
-            elif self.merges_columns:
+            # After USING, a shared name means the column of the leftmost table that has it,
+            # unless that table's row can be missing.
+            if self.merges_columns and (opaque or self.keeps_both_sides):
                 raise NotPortable
+            if self.merges_columns:
+                holders = holders[:1]
         if len(holders) == 1:
             slot = holders[0].relation.by_name[name].slot
             if slot == GENERATED:
@@ -121,11 +123,9 @@ class Scope:
         keys: list[tuple[int | Tokens, str]] = []
         for term in split(self.select.clauses.get("ORDER", ())):
             expression, manner = ordering(term)
-            core = unwrapped(expression)
-            if len(core) == 3 and core[1].keyword == "COLLATE":
-                core, collated = unwrapped(core[:1]), f"COLLATE {core[2].text} {manner}"
-            else:
-                collated = manner
+            core, collated = unwrapped(expression), manner
+            while len(core) > 2 and core[-2].keyword == "COLLATE":
+                core, collated = unwrapped(core[:-2]), f"COLLATE {core[-1].text} {collated}"
             if len(core) == 1 and core[0].is_name and core[0].name in aliases:
                 keys.append((aliases.index(core[0].name), collated))
             elif len(core) == 1 and core[0].kind is Kind.NUMBER and core[0].text.isdigit():

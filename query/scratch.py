@@ -62,7 +62,7 @@ class Scratch(Worker):
         self._definitions: Sequence[Definition] | None = None
         self._cleanups: dict[str, None] = {}
         self._deferred: list[Callable[[], None]] = []
-        self._guarding = False
+        self._guarding = self._altering = False
 
     def defer(self, job: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Run a job ahead of the next one, which saves a trip to a thread."""
@@ -134,11 +134,11 @@ class Scratch(Worker):
             self.connection.commit()
 
     @contextmanager
-    def guarded(self, width: int = 1) -> Iterator[None]:
+    def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
         """Around the user's SQL, whose rows have `width` columns."""
         longest = min(self._longest_value, ROW_BYTES // max(width, 1))
         before = self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest)
-        self._guarding, self.objection = True, None
+        self._guarding, self._altering, self.objection = True, altering, None
         try:
             yield
         except SQLITE_FAILURES as failure:
@@ -176,7 +176,9 @@ class Scratch(Worker):
     def _authorize(
         self, action: int, first: str | None, second: str | None, database: str | None, _: object
     ) -> int:
-        if not self._guarding:
+        # SQLite tests an added column's constraints with this PRAGMA.
+        own_check = self._altering and (action, first) == (sqlite3.SQLITE_PRAGMA, "quick_check")
+        if own_check or not self._guarding:
             return sqlite3.SQLITE_OK
         if feature := guard.refusal(action, first or "", second or "", database or ""):
             self.object_to(Unsupported(f"{feature} is not supported."))

@@ -10,15 +10,17 @@ database that has at least the rows that are left.
 from dataclasses import dataclass, field
 
 from quorlite.query import syntax
-from quorlite.query.expressions import ColumnRef, Rewritten, aggregates
+from quorlite.query.expressions import TRUTH_VALUES, ColumnRef, Rewritten, aggregates
 from quorlite.query.schema import Field, Schema
 from quorlite.query.scope import Scope, Use
 from quorlite.query.statement import QUERIES, Statement
 from quorlite.query.syntax import Select, Unfamiliar
 from quorlite.query.tokens import (
     Kind,
+    Token,
     Tokens,
     find,
+    folded,
     is_query,
     source_text,
     split,
@@ -80,6 +82,9 @@ def shape_of(statement: Statement, schema: Schema) -> Shape:
         analysis.statement(statement)
     except (IndexError, RecursionError) as surprise:
         raise Unfamiliar from surprise
+    # A subquery that is analysed by itself would take such a column for the constant.
+    if any(name in use.relation.by_name for use in analysis.shape.uses for name in TRUTH_VALUES):
+        raise Unfamiliar
     return analysis.shape
 
 
@@ -108,7 +113,7 @@ class _Analysis:
         self._schema = schema
         self._text = text
         self._views_seen: set[str] = set()
-        self._scopes: dict[int, Scope] = {}
+        self._scopes: dict[Token, Scope] = {}
         self._selects = 0
         self._last_flat: Flat | None = None
 
@@ -149,7 +154,7 @@ class _Analysis:
         for place, token in enumerate(tokens):
             if is_query(token):
                 if scope := self._query(token.items, outer):
-                    self._scopes[id(token)] = scope
+                    self._scopes[token] = scope
             elif token.items:
                 self._subqueries(token.items, outer)
             elif token.keyword == "IN" and tokens[place + 1].kind is not Kind.GROUP:
@@ -192,11 +197,13 @@ class _Analysis:
         if changes and scope.uses[0]:
             scope.uses[0].target = True
         # Rows on either side of these joins can go unmatched, so none is cut.
-        reducible = not any(source.join & {"RIGHT", "FULL"} for source in select.sources)
+        reducible = not scope.keeps_both_sides
         for item in select.items:
             self._subqueries(item, scope if reducible else None)
         for name, clause in select.clauses.items():
-            self._subqueries(clause, scope if reducible and name in ("WHERE", "SET") else None)
+            # A row that replaces another can be updated again, with values that no replica has.
+            correlated = name == "WHERE" or (name == "SET" and not self._may_replace(scope))
+            self._subqueries(clause, scope if reducible and correlated else None)
         for source in select.sources:
             self._subqueries(source.on, None)
         self._last_flat = self._conditions(scope) if reducible else None
@@ -204,6 +211,10 @@ class _Analysis:
         if alone and self._last_flat and not (compound or select.distinct) and _is_plain(select):
             alone.limit = scope.limit()
         return scope
+
+    def _may_replace(self, update: Scope) -> bool:
+        table = self._schema.sql_of.get(update.select.sources[0].name, "")
+        return "replace" in folded(self._text + table)
 
     def _conditions(self, scope: Scope) -> Flat | None:
         select = scope.select
@@ -290,7 +301,7 @@ class _Analysis:
 
     def _subquery_links(self, scope: Scope, term: Tokens) -> None:
         """For a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
-        inner = self._scopes.get(id(term[-1]))
+        inner = self._scopes.get(term[-1])
         if inner is None or len(term) < 2 or not _is_plain(inner.select):
             return
         outside = {use.number for use in scope.uses if use}
@@ -308,8 +319,7 @@ class _Analysis:
             link = self._link(left, right) if left and right else None
             if link and link.source.use in outside and link.target.use in inside:
                 self.shape.links.append(Link(link.target, link.source, link.collation))
-                both_sides = any(s.join & {"RIGHT", "FULL"} for s in inner.select.sources)
-                if "LIMIT" not in inner.select.clauses and not both_sides:
+                if "LIMIT" not in inner.select.clauses and not inner.keeps_both_sides:
                     self.shape.links.append(link)
 
     @staticmethod

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from quorlite.query.tokens import JOIN_WORDS, Kind, Token, Tokens, find, split, unwrapped, words
 
-_COMPOUNDS = ("UNION", "INTERSECT", "EXCEPT")
+COMPOUNDS = ("UNION", "INTERSECT", "EXCEPT")
 _CLAUSES = ("FROM", "WHERE", "GROUP", "HAVING", "ORDER", "LIMIT", "SET", "RETURNING")
 
 
@@ -75,7 +75,7 @@ def take_with(tokens: Tokens) -> tuple[dict[str, Token], Tokens]:
 
 def parse_query(tokens: Tokens) -> Query:
     common_tables, tokens = take_with(tokens)
-    arms = split(tokens, lambda token: token.keyword in _COMPOUNDS)
+    arms = split(tokens, lambda token: token.keyword in COMPOUNDS)
     return Query(common_tables, [_select(arm[arm[0].keyword == "ALL" :]) for arm in arms])
 
 
@@ -198,7 +198,15 @@ def aliased(item: Tokens) -> tuple[Tokens, str | None]:
     if len(item) > 2 and item[-2].keyword == "AS":
         return item[:-2], item[-1].name
     last = item[-1]
-    if len(item) > 1 and item[-2].ends_operand and (last.is_name or last.kind is Kind.STRING):
+    keywords = [token.keyword for token in item]
+    spare = last.keyword in ("ASC", "DESC", "OFFSET") or (
+        last.keyword == "END" and keywords.count("END") > keywords.count("CASE")
+    )
+    if (
+        len(item) > 1
+        and item[-2].ends_operand
+        and (last.is_name or last.kind is Kind.STRING or spare)
+    ):
         return item[:-1], last.name
     return item, None
 
