@@ -88,6 +88,9 @@ class Twins:
         try:
             with closing(self.sqlite.execute(_PLACEMENT.sub("", sql), params)) as cursor:
                 answer = Answer([column[0] for column in cursor.description or ()], list(cursor))
+            if sql.startswith("ALTER"):
+                # The driver lets through the columns of a check that SQLite makes for itself.
+                answer.columns = []
             answer.changes = self.sqlite.total_changes - before
         except sqlite3.Error as failure:
             refused = getattr(failure, "sqlite_errorcode", 0) & 0xFF in _CONSTRAINT_CODES
@@ -165,7 +168,7 @@ def _same(one: SqlValue, other: SqlValue, tolerance: float) -> bool:
 
 def statements_of(script: str) -> Iterator[str]:
     pending = ""
-    for piece in script.split(";")[:-1]:
+    for piece in script.rstrip().removesuffix(";").split(";"):
         pending += piece + ";"
         if sqlite3.complete_statement(pending):
             yield pending

@@ -1,0 +1,52 @@
+"""Five simulated nodes beside one SQLite."""
+
+from contextlib import contextmanager
+
+from twins import Difference, Twins
+
+from support import Cluster
+
+
+class SimulatedTwins(Twins):
+    """Statements go to the node `via`. A Difference lists the writes that led to it."""
+
+    def __init__(self, sim):
+        super().__init__(self._send)
+        self.sim = sim
+        self.via = "n1"
+        self._txn = None
+        self._history = []
+
+    def check(self, sql, params=(), **options):
+        try:
+            return super().check(sql, params, **options)
+        except Difference as difference:
+            raise Difference(";\n".join([*self._history, str(difference)])) from None
+        finally:
+            if not sql.startswith(("SELECT", "WITH")):
+                self._history.append(sql + (f" /* {params} */" if params else ""))
+
+    @contextmanager
+    def transaction(self, ending="COMMIT"):
+        self._txn = self.sim.run(self.sim[self.via].begin())
+        self.sqlite.execute("BEGIN")
+        self._history.append("BEGIN")
+        yield
+        txn, self._txn = self._txn, None
+        self.sim.run(txn.commit() if ending == "COMMIT" else txn.rollback())
+        self.sqlite.execute(ending)
+        self._history.append(ending)
+
+    def _send(self, body):
+        target = self._txn or self.sim[self.via]
+        return self.sim.run(target.sql(body["sql"], body["params"], strategy=body["strategy"]))
+
+
+@contextmanager
+def simulated_twins(seed=0):
+    with Cluster(nodes=5, replicas=3, seed=seed) as sim:
+        twins = SimulatedTwins(sim)
+        try:
+            yield twins
+        finally:
+            twins.close()

@@ -1,0 +1,190 @@
+"""Random schemas, rows, queries and writes, held against one SQLite.
+
+QUORLITE_EXAMPLES=500 runs that many databases in each test, and other ones each time.
+"""
+
+import os
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from random_queries import QueryMaker
+from random_schemas import (
+    FRAGILE_PLACEMENTS,
+    SURVIVING_PLACEMENTS,
+    Dice,
+    create_index,
+    create_table,
+    fill,
+    fill_kv,
+)
+from random_writes import WriteMaker, alteration
+from simulated_twins import simulated_twins
+from twins import STRATEGIES
+
+from quorlite.chaos.inspection import stored_rows
+from quorlite.protocol.catalog import MARKERS
+
+EXAMPLES = int(os.environ.get("QUORLITE_EXAMPLES", 0))
+pytestmark = [pytest.mark.timeout(0)] if EXAMPLES else []
+
+
+class Database:
+    def __init__(self, twins, dice, placements):
+        self.twins, self.dice = twins, dice
+        self.tables, self.views = [], []
+        self.outcomes = Counter()
+        # Rows that one node numbers keep SQLite's order, which decides conflicts within a write.
+        self.writer = twins.via = dice.pick(twins.sim.names)
+        while len(self.tables) < 3:
+            number = len(self.tables)
+            table, sql = create_table(dice, f"t{number}", placements)
+            if twins.check(sql).error:
+                continue
+            self.tables.append(table)
+            indexes = [create_index(dice, table, f"i{number}")] * dice.chance(0.5)
+            for statement in dice.random.sample(both := [*indexes, *fill(dice, table)], len(both)):
+                twins.check(statement)
+        twins.script(fill_kv(dice))
+
+    def add_view(self):
+        query = QueryMaker(self.dice, self.tables, parameters=False).query()
+        self.twins.script(f"CREATE VIEW v AS {query.sql}")
+        self.views.append(query.as_table("v"))
+
+    def query(self, strategies=STRATEGIES):
+        # An empty answer shows less, so most are passed over.
+        for _ in range(3):
+            maker = QueryMaker(self.dice, self.tables * 2 + self.views)
+            query = maker.listing() if self.dice.chance(0.15) else maker.statement()
+            if self.twins.ask_sqlite(query.sql, maker.params).rows:
+                break
+        answer = self.twins.check(
+            query.sql, maker.params, ordered=query.ordered, strategies=strategies
+        )
+        self.outcomes["refused" if answer.error else "rows" if answer.rows else "no rows"] += 1
+
+    def write(self):
+        table, maker = self.dice.pick(self.tables), WriteMaker(self.dice, self.tables)
+        self.twins.via = self.writer
+        sql = maker.write(table)
+        answer = self.twins.check(sql, maker.params, strategies=[self.dice.pick(STRATEGIES)])
+        self.outcomes[
+            answer.error[0] if answer.error else "wrote" if answer.changes else "idle"
+        ] += 1
+        return table
+
+    def alter(self):
+        table = self.dice.pick(self.tables)
+        self.twins.via = self.writer
+        sql, apply = alteration(self.dice, table, self.outcomes.total())
+        self.outcomes["altered"] += 1
+        if not self.twins.check(sql).error:
+            apply()
+        return table
+
+    def compare(self, *tables):
+        for table in tables:
+            self.twins.script(f"SELECT * FROM {table.name}")
+
+
+@contextmanager
+def database(seed, placements=SURVIVING_PLACEMENTS + FRAGILE_PLACEMENTS):
+    with simulated_twins(seed) as twins:
+        yield Database(twins, Dice(Random(seed)), placements)
+
+
+def explore(scenario, examples):
+    """Run a scenario on many seeds, and count its outcomes and the strategies that it used."""
+    seen = Counter()
+
+    @settings(
+        max_examples=EXAMPLES or examples,
+        derandomize=not EXAMPLES,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.integers(0, 2**32 if EXAMPLES else examples - 1))
+    def run(seed):
+        db = scenario(seed)
+        seen.update(db.outcomes + db.twins.strategies)
+
+    run()
+    print(dict(seen))
+    return seen
+
+
+def queries(seed):
+    with database(seed) as db:
+        db.add_view()
+        for _ in range(25):
+            db.twins.via = db.dice.pick(db.twins.sim.names)
+            db.query()
+        return db
+
+
+def writes(seed):
+    with database(seed) as db:
+        for _ in range(8):
+            ending = db.dice.pick((None, None, "COMMIT", "COMMIT", "ROLLBACK"))
+            db.twins.via = db.writer
+            with db.twins.transaction(ending) if ending else nullcontext():
+                for _ in range(4):
+                    alters = ending != "ROLLBACK" and db.dice.chance(0.2)
+                    db.compare(db.alter() if alters else db.write())
+                db.query([db.dice.pick(STRATEGIES)])
+            db.twins.via = db.dice.pick(db.twins.sim.names)
+            db.compare(*db.tables)
+        return db
+
+
+def is_behind(sim, name, other):
+    markers = stored_rows(sim, name, MARKERS.id)
+    for table in {int.from_bytes(item.key) for item in markers}:
+        own, others = stored_rows(sim, name, table), stored_rows(sim, other, table)
+        if any(others.get(item, row) != row for item, row in own.items()):
+            return True
+    return False
+
+
+def stale_and_down(seed):
+    with database(seed, SURVIVING_PLACEMENTS) as db:
+        sim = db.twins.sim
+        for strategy in STRATEGIES:
+            stale, down = db.dice.random.sample([n for n in sim.names if n != db.writer], 2)
+            sim.crash(stale)
+            for _ in range(4):
+                db.write()
+            sim.crash(down)
+            sim.start(stale)
+            sim.run(sim.healthy())
+            db.outcomes["stale"] += is_behind(sim, stale, db.writer)
+            db.twins.via = stale
+            for _ in range(3):
+                db.query([strategy])
+            db.compare(db.write())
+            sim.run(sim.restart(down))
+        return db
+
+
+def test_queries_under_every_strategy():
+    seen = explore(queries, 4)
+    assert all(seen[strategy] for strategy in STRATEGIES[1:])
+    assert seen["rows"] > seen["no rows"] > seen["refused"]
+
+
+def test_writes_and_changes_of_schema_in_and_out_of_transactions():
+    seen = explore(writes, 4)
+    assert seen["wrote"] > seen["constraint"] > 0
+    assert seen["semijoin"] and seen["bloom"] and seen["altered"]
+
+
+def test_with_one_replica_stale_and_another_down():
+    seen = explore(stale_and_down, 3)
+    assert seen["stale"]
+    assert all(seen[strategy] for strategy in STRATEGIES[1:])
