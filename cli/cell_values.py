@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -96,6 +97,8 @@ def _integer(text: str) -> int | str:
 
 def _real(text: str) -> float | str:
     nearest = float(text)
+    if len(text) <= sys.float_info.dig and "e" not in text and "E" not in text:
+        return nearest
     shortest = repr(nearest)
     with suppress(ArithmeticError):  # The exponent has more than 18 digits.
         if shortest == text or Decimal(shortest) == Decimal(text):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from quorlite.cli.csv_quoting import QuotedText, mark_quoted, quotes_by_habit
+from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.rows import ROW_CHARACTERS, BadFile, OnHeader, Row
 from quorlite.cli.terminal import counted, quoted
 
@@ -16,9 +17,10 @@ _QUOTED_TEXT = re.compile(r'"[^"]*("|$)')
 
 
 def read_csv(
-    lines: Iterator[str], first_line: int, delimiter: str | None, on_header: OnHeader | None
+    lines: Iterator[str], first_line: int, layout: FileLayout, on_header: OnHeader | None
 ) -> Iterator[Row]:
-    """With no `delimiter`, the header's most frequent one is used."""
+    """With no delimiter in the layout, the header's most frequent one is used."""
+    delimiter = layout.delimiter
     for header_line, header in enumerate(lines, first_line):  # noqa: B007
         if declared := _EXCEL_DELIMITER_LINE.fullmatch(header):
             delimiter = delimiter or declared[1]
@@ -33,7 +35,7 @@ def read_csv(
         header_lines.append(more)
         unclosed = '"' not in more
     unquoted = _QUOTED_TEXT.sub("x", "".join(header_lines))
-    delimiter = delimiter or _find_delimiter(unquoted, header_line)
+    delimiter = delimiter or _find_delimiter(unquoted, header_line, layout)
     # Someone who types "id, name" does not mean the spaces on the lines below either.
     spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
 
@@ -51,9 +53,12 @@ def read_csv(
         yield Row(line, _name_values(values, columns, line, header_line))
 
 
-def _find_delimiter(header: str, line: int) -> str:
+def _find_delimiter(header: str, line: int, layout: FileLayout) -> str:
     counts = Counter({delimiter: header.count(delimiter) for delimiter in _DELIMITERS})
     (first, most), (second, next_most) = counts.most_common(2)
+    # A TSV file's headings may hold commas, but one with no tab at all may be misnamed.
+    if layout.format == "tsv" and (counts["\t"] or not most):
+        return "\t"
     if most == next_most > 0:
         raise BadFile(
             line,

@@ -18,8 +18,7 @@ def read_rows(
     if layout.is_json:
         # A whole array may be on one line.
         return read_json(_read_lines(file, layout, WINDOW_CHARACTERS), first_line)
-    delimiter = layout.delimiter or ("\t" if layout.format == "tsv" else None)
-    return read_csv(_read_lines(file, layout), first_line, delimiter, on_header)
+    return read_csv(_read_lines(file, layout), first_line, layout, on_header)
 
 
 def _read_lines(file: BinaryIO, layout: FileLayout, longest_piece: int = -1) -> Iterator[str]:

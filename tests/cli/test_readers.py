@@ -24,6 +24,7 @@ def read(content, file_format="csv", **layout):
         ('\ufeffid,name\r0042,NA\r7,"é, ü"\r', {"encoding": "utf-8"}),
         ("id;name\n0042;NA\n7;é, ü\n", {}),
         ("id\tname\n0042\tNA\n7\té, ü\n", {"file_format": "tsv"}),
+        ("id;name\n0042;NA\n7;é, ü\n", {"file_format": "tsv"}),
         ("sep=:\nid:name\n0042:NA\n7:é, ü\n", {}),
         ("id:name\n0042:NA\n7:é, ü\n", {"delimiter": ":"}),
         ('\n,\nid,name\n\n0042,NA\n,\n7,"é, ü"\n \n', {}),
