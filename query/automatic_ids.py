@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.statement import Statement
 from quorlite.query.syntax import COMPOUNDS, Insert, parse_insert, take_with
-from quorlite.query.tokens import Kind, Tokens, find, quoted, source_text, split
+from quorlite.query.tokens import Kind, Tokens, find, quoted, source_text, split, walk
 
 # Takes the row's place in a VALUES list, since SQLite may ask twice for one row's id; or NULL.
 NEXT_ID = "quorlite_next_id"
@@ -65,7 +65,9 @@ def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[s
 def _untyped(text: str, query: Tokens, width: int) -> str:
     """As a subquery, a compound whose first arm has a REAL column would make every arm's a real."""
     _, arms = take_with(query)
-    if find(arms, *COMPOUNDS) == len(arms):
+    # Lists of literals need no extra arm, and are often as long as SQLite allows.
+    typed = any(token.word in ("FROM", "CAST") for token in walk(arms))
+    if not typed or find(arms, *COMPOUNDS) == len(arms):
         return source_text(text, query)
     empty = f"SELECT {', '.join(['CAST(NULL AS BLOB)'] * width)} WHERE 0"
     return f"{text[query[0].start : arms[0].start]}{empty} UNION ALL {source_text(text, arms)}"

@@ -86,13 +86,14 @@ class Scratch(Worker):
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
         if self._definitions is None:
             self._set_up()
+        # First, since the last statement's rows might not fit a new unique index.
+        for cleanup in self._cleanups:
+            self.execute(cleanup)
+        self._cleanups = {}
         if self._definitions is not schema.definitions:
             for definition in schema.definitions[len(self._definitions or ()) :]:
                 self.execute(definition.sql)
             self._definitions = schema.definitions
-        for cleanup in self._cleanups:
-            self.execute(cleanup)
-        self._cleanups = {}
 
     def can_adopt(self, schema: Schema) -> bool:
         held = self._definitions or ()

@@ -4,6 +4,7 @@ SQL leaves open which of several equal values stands for a group, and the order 
 value that stands for others is made canonical, and an ORDER BY goes on until no tie can show.
 """
 
+import re
 from dataclasses import dataclass
 from itertools import count
 
@@ -190,6 +191,10 @@ class QueryMaker:
         conditions = []
         for _ in range(min(most - 1, dice.pick((0, 0, 1, 1, 1, 2)))):
             join, (source, columns) = dice.pick(JOINS), self.source()
+            if dice.chance(0.05):
+                other, more = self.source()
+                source = f"({source} LEFT JOIN {other} ON {self.equality(columns, more)})"
+                columns += more
             shared = sorted(_names(columns) & _names(scope))
             if join == ",":
                 sql += f", {source}"
@@ -210,6 +215,12 @@ class QueryMaker:
             alias = f"x{next(self._numbers)}"
             sql += f", json_each(json_array(1, quote({dice.pick(scope).sql}))) {alias}"
             scope = [*scope, Term(f"{alias}.value")]
+        if dice.chance(0.4):
+            names = [term.sql.split(".")[-1] for term in scope]
+            scope = [
+                Term(name, term.plain) if names.count(name) == 1 and name[0] != "r" else term
+                for name, term in zip(names, scope, strict=True)
+            ]
         return sql, scope, conditions
 
     def _aggregate(self, scope):
@@ -239,7 +250,8 @@ class QueryMaker:
         sources, scope, conditions = self._from(2 if outer else 3)
         if outer and dice.chance(0.85):
             conditions.append(self.equality(outer, scope))
-        conditions += [self.condition(scope) for _ in range(dice.pick((0, 0, 0, 1, 1, 2)))]
+        visible = scope + list(outer) * dice.chance(0.3)
+        conditions += [self.condition(visible) for _ in range(dice.pick((0, 0, 0, 1, 1, 2)))]
         rest = f" FROM {sources}" + (f" WHERE {' AND '.join(conditions)}" if conditions else "")
         distinct = dice.chance(0.12)
         if dice.chance(0.4):
@@ -277,7 +289,7 @@ class QueryMaker:
         """A SELECT that leaves the naming of its columns to SQLite."""
         sources, scope, conditions = self._from(3)
         conditions.append(self.condition(scope))
-        star = self.dice.pick(("*", scope[0].sql.partition(".")[0] + ".*"))
+        star = self.dice.pick(("*", re.findall(r"x\d+", sources)[-1] + ".*"))
         items = self.dice.some([star, *(self.expression(scope).sql for _ in range(3))], 3)
         return Query(
             f"SELECT {', '.join(items)} FROM {sources} WHERE {' AND '.join(conditions)}", []

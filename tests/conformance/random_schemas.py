@@ -132,7 +132,7 @@ def create_index(dice, table, name):
     if dice.chance(0.2):
         terms[0] = dice.pick(("lower({})", "({} || 'x')", "length({})")).format(terms[0])
     partial = dice.maybe(0.2, f" WHERE {dice.pick(names)} > 1")
-    unique = dice.maybe(0.3, "UNIQUE ")
+    unique = dice.maybe(0.4, "UNIQUE ")
     return f"CREATE {unique}INDEX {name} ON {table.name} ({_index_terms(dice, terms)}){partial}"
 
 

@@ -99,7 +99,7 @@ def _settable(column, value):
 def alteration(dice, table, number):
     """A statement, and a function that brings `table` up to date if the statement succeeds."""
     column, altering = dice.pick(table.columns[1:] or table.columns), f"ALTER TABLE {table.name}"
-    kind = dice.between(0, 6)
+    kind = dice.between(0, 8)
     if kind <= 1:
         added, definition = column_definition(dice, f"n{number}")
         return f"{altering} ADD COLUMN {definition}", lambda: table.columns.append(added)

@@ -37,6 +37,15 @@ class SimulatedTwins(Twins):
         self.sqlite.execute(ending)
         self._history.append(ending)
 
+    def snapshot(self):
+        """Twins that go on showing the present, whatever is written to these."""
+        frozen = SimulatedTwins(self.sim)
+        frozen._txn = self.sim.run(self.sim[self.via].begin(read_only=True))
+        frozen._history, frozen.strategies = self._history, self.strategies
+        self.sqlite.backup(frozen.sqlite)
+        self._history.append("/* the snapshot */")
+        return frozen
+
     def _send(self, body):
         target = self._txn or self.sim[self.via]
         return self.sim.run(target.sql(body["sql"], body["params"], strategy=body["strategy"]))

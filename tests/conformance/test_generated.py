@@ -5,7 +5,8 @@ QUORLITE_EXAMPLES=500 runs that many databases in each test, and other ones each
 
 import os
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
 from random import Random
 
 import pytest
@@ -143,6 +144,18 @@ def writes(seed):
         return db
 
 
+def old_snapshot(seed):
+    with database(seed) as db, closing(db.twins.snapshot()) as frozen:
+        tables = deepcopy(db.tables)
+        for _ in range(12):
+            db.alter() if db.dice.chance(0.15) else db.write()
+        db.twins, db.tables = frozen, tables
+        db.compare(*tables)
+        for _ in range(8):
+            db.query()
+        return db
+
+
 def is_behind(sim, name, other):
     markers = stored_rows(sim, name, MARKERS.id)
     for table in {int.from_bytes(item.key) for item in markers}:
@@ -182,6 +195,11 @@ def test_writes_and_changes_of_schema_in_and_out_of_transactions():
     seen = explore(writes, 4)
     assert seen["wrote"] > seen["constraint"] > 0
     assert seen["semijoin"] and seen["bloom"] and seen["altered"]
+
+
+def test_a_snapshot_from_before_writes_and_changes_of_schema():
+    seen = explore(old_snapshot, 2)
+    assert seen["wrote"] and seen["semijoin"] and seen["broadcast"]
 
 
 def test_with_one_replica_stale_and_another_down():

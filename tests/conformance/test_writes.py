@@ -42,6 +42,18 @@ def test_a_unique_column_holds_across_shards(twins):
     assert len(twins.query("SELECT * FROM seat")) == 22
 
 
+def test_rows_that_earlier_statements_saw_do_not_upset_a_new_unique_index(twins):
+    twins.script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, u)",
+        "INSERT INTO t VALUES (1, 'x'), (2, 'x')",
+        "SELECT * FROM t",
+        "DELETE FROM t WHERE u = 'x'",
+        "CREATE UNIQUE INDEX later ON t (u)",
+        "SELECT * FROM t",
+        "INSERT INTO t VALUES (1, 'x')",
+    )
+
+
 def test_a_partial_unique_index_can_name_the_rowid(twins):
     twins.script(
         "CREATE TABLE t (id INTEGER PRIMARY KEY, u)",
@@ -68,6 +80,11 @@ def test_each_arm_of_an_inserted_compound_keeps_its_types(twins, source):
     )
     assert sorted(twins.query("SELECT typeof(v) FROM anything")) == [("integer",), ("real",)]
     twins.query("SELECT rowid, v FROM anything")
+
+
+def test_an_insert_takes_as_many_arms_as_sqlite_does(twins):
+    arms = " UNION ALL ".join(f"SELECT {number}" for number in range(500))
+    twins.script("CREATE TABLE t (n)", f"INSERT INTO t {arms}")
 
 
 def test_a_row_that_replaces_another_is_updated_again(twins):
