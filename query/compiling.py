@@ -17,7 +17,7 @@ from quorlite.query.scratch import Scratch
 from quorlite.query.shape import Shape, shape_of
 from quorlite.query.statement import WRITES, Statement
 from quorlite.query.syntax import Unfamiliar
-from quorlite.query.tokens import Kind, Tokens, find, folded, tokenize, walk
+from quorlite.query.tokens import Kind, Tokens, find, folded, tokenize, walk, words
 
 SEQUENCE_TABLE = "sqlite_sequence"
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
@@ -37,6 +37,8 @@ class Compiled:
     uses_sequences: bool
     target: Relation | None
     insertion: Insertion | None
+    # Whether it is an UPDATE that may delete the rows that are in its way.
+    replaces: bool
 
 
 class _Accesses:
@@ -90,8 +92,9 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
                 "keyed by other columns."
             )
 
+    replaces = bool(target and _may_replace(statement, schema.sql_of[folded(target.name)]))
     try:
-        shape = shape_of(statement, schema)
+        shape = shape_of(statement, schema, replaces)
         unaccounted = accesses.read.keys() - {folded(use.relation.name) for use in shape.uses}
         if insertion:
             # The conflict clause and RETURNING read the rows that the insert itself fetches.
@@ -118,7 +121,14 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         SEQUENCE_TABLE in named and any(r.autoincrement for r in schema.relations.values()),
         target,
         insertion,
+        replaces,
     )
+
+
+def _may_replace(statement: Statement, table_sql: str) -> bool:
+    opening = words(statement.tokens[statement.verb_place :][:3])
+    by_default = statement.verb == "UPDATE" and "replace" in folded(table_sql)
+    return by_default or opening == ("UPDATE", "OR", "REPLACE")
 
 
 def _width(program: sqlite3.Cursor, statement: Statement) -> int:

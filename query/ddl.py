@@ -16,7 +16,7 @@ import msgspec
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import KV, SCHEMA, Table
 from quorlite.protocol.errors import Conflict, OutcomeUnknown
-from quorlite.protocol.items import Item, Values, Write
+from quorlite.protocol.items import Item, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.compiling import check
 from quorlite.query.placing import placing_of
@@ -191,10 +191,8 @@ def _buffer(txn: Transaction, tables: dict[int, Table], writes: list[Write]) -> 
 
 
 def _entries(scratch: Scratch, relation: Relation, uniques: list[Unique]) -> Iterator[Write]:
-    names = ", ".join(quoted(field.name) for field in relation.fields)
-    rows: Iterator[Values] = scratch.execute(f"SELECT {names} FROM {quoted(relation.name)}")
     with closing(RowKeys(relation, uniques)) as keys:
-        for row in rows:
+        for row in scratch.rows_of(relation):
             yield from keys.writes(row)[1:]
 
 

@@ -3,7 +3,7 @@
 The run is always rolled back, so that it can be made again once more rows have been fetched.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -89,6 +89,9 @@ class Recorder:
         self._last_row = None
         text = compiled.insertion.text if compiled.insertion else compiled.statement.text
         run = Run()
+        if compiled.replaces:
+            # With a trigger on what it replaces, SQLite can find a row in conflict with itself.
+            scratch.execute("PRAGMA recursive_triggers = OFF")
         scratch.execute("BEGIN")
         scratch.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
         try:
@@ -104,11 +107,15 @@ class Recorder:
                 run.failure = TransactionViolation(failure.message)
         finally:
             scratch.connection.rollback()
+            if compiled.replaces:
+                scratch.execute("PRAGMA recursive_triggers = ON")
             events, self._events = self._events, []
         if compiled.statement.verb == "DELETE":
             run.result.changes = len(events)
         run.ids_taken = self._next_id - first_id
         with closing(RowKeys(relation, relation.uniques)) as keys:
+            if compiled.replaces:
+                events = list(_with_replaced(events, scratch.rows_of(relation), keys))
             _digest(events, relation, keys, run)
         return run
 
@@ -156,6 +163,29 @@ def _calls(relation: Relation, event: Event, row: str) -> Iterator[str]:
         kind = Event.CONTINUED if start else event
         arguments = ", ".join(names[start : start + COLUMNS_PER_CALL])
         yield f"SELECT {_RECORD}({kind.value}, {arguments});"
+
+
+def _with_replaced(
+    events: list[tuple[int, Values]], rows_before: Iterable[Values], keys: RowKeys
+) -> Iterator[tuple[int, Values]]:
+    """An UPDATE's events, and the removal of each row whose key or unique value it has taken."""
+
+    def items(row: Values) -> list[Item]:
+        return [write.item for write in keys.writes(row)]
+
+    def removed(row: Values) -> tuple[int, Values]:
+        for item in items(row):
+            holders.pop(item, None)
+        return Event.REMOVED, row
+
+    taken = {item for event, row in events if event == Event.UPDATED for item in items(row)}
+    holders = {item: row for row in rows_before for item in items(row) if item in taken}
+    for event, row in events:
+        for item in items(row) if event == Event.UPDATED else ():
+            if item in holders:
+                yield removed(holders[item])
+            holders[item] = row
+        yield removed(row) if event == Event.REMOVED else (event, row)
 
 
 def _digest(events: list[tuple[int, Values]], relation: Relation, keys: RowKeys, run: Run) -> None:

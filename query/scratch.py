@@ -127,6 +127,11 @@ class Scratch(Worker):
         whole = ([row[slot] for slot in slots] for row in map(relation.padded, rows))
         self.load(relation, slots, map(tuple, whole))
 
+    def rows_of(self, relation: Relation) -> Iterator[Values]:
+        """With every field, generated columns and the rowid too."""
+        names = ", ".join(quoted(field.name) for field in relation.fields)
+        return self.execute(f"SELECT {names} FROM {quoted(relation.name)}")
+
     def _fill(self, statement: str, rows: Iterable[Values]) -> None:
         self.execute("BEGIN")
         try:

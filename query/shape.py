@@ -20,7 +20,6 @@ from quorlite.query.tokens import (
     Token,
     Tokens,
     find,
-    folded,
     is_query,
     source_text,
     split,
@@ -75,9 +74,9 @@ class Shape:
         return self.uses[column.use].relation.by_slot[column.slot]
 
 
-def shape_of(statement: Statement, schema: Schema) -> Shape:
-    """Raises Unfamiliar."""
-    analysis = _Analysis(schema, statement.text)
+def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
+    """`replaces` is for an UPDATE that may replace rows. Raises Unfamiliar."""
+    analysis = _Analysis(schema, statement.text, replaces)
     try:
         analysis.statement(statement)
     except (IndexError, RecursionError) as surprise:
@@ -108,10 +107,11 @@ def _is_plain(select: Select) -> bool:
 
 
 class _Analysis:
-    def __init__(self, schema: Schema, text: str) -> None:
+    def __init__(self, schema: Schema, text: str, replaces: bool) -> None:
         self.shape = Shape()
         self._schema = schema
         self._text = text
+        self._replaces = replaces
         self._views_seen: set[str] = set()
         self._scopes: dict[Token, Scope] = {}
         self._selects = 0
@@ -202,7 +202,7 @@ class _Analysis:
             self._subqueries(item, scope if reducible else None)
         for name, clause in select.clauses.items():
             # A row that replaces another can be updated again, with values that no replica has.
-            correlated = name == "WHERE" or (name == "SET" and not self._may_replace(scope))
+            correlated = name == "WHERE" or (name == "SET" and not self._replaces)
             self._subqueries(clause, scope if reducible and correlated else None)
         for source in select.sources:
             self._subqueries(source.on, None)
@@ -211,10 +211,6 @@ class _Analysis:
         if alone and self._last_flat and not (compound or select.distinct) and _is_plain(select):
             alone.limit = scope.limit()
         return scope
-
-    def _may_replace(self, update: Scope) -> bool:
-        table = self._schema.sql_of.get(update.select.sources[0].name, "")
-        return "replace" in folded(self._text + table)
 
     def _conditions(self, scope: Scope) -> Flat | None:
         select = scope.select

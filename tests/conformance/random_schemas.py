@@ -41,6 +41,7 @@ class Table:
     name: str
     columns: list[Column]
     uniques: list[str] = field(default_factory=list)
+    types: tuple[str, ...] = TYPES
 
     @property
     def stored(self):
@@ -75,7 +76,7 @@ class Dice:
         return self.literal()
 
 
-def column_definition(dice, name, types=TYPES):
+def column_definition(dice, name, types):
     declared = dice.pick(types)
     collation = dice.maybe(0.3, f" COLLATE {dice.pick(COLLATIONS)}")
     sql = f"{name} {declared}{collation}{dice.maybe(0.2, f' DEFAULT {dice.literal()}')}"
@@ -98,8 +99,9 @@ def _index_terms(dice, names):
 def create_table(dice, name, placements):
     strict = dice.chance(0.07)
     names = ["id", "a", "b", *dice.some(["c", "d", "e"], 2)]
-    defined = [column_definition(dice, n, STRICT_TYPES if strict else TYPES) for n in names]
-    table = Table(name, [column for column, _ in defined])
+    types = STRICT_TYPES if strict else TYPES
+    defined = [column_definition(dice, n, types) for n in names]
+    table = Table(name, [column for column, _ in defined], types=types)
     parts, endings = [sql for _, sql in defined], ["STRICT"] * strict
     if dice.chance(0.12):
         expression = dice.pick(("a || b", "lower(a)", "b + 1"))

@@ -19,9 +19,10 @@ class WriteMaker(QueryMaker):
     def write(self, table):
         make = self.dice.pick((self._insert,) * 4 + (self._update,) * 4 + (self._delete,))
         sql = make(table)
-        # Before 3.41, SQLite can let a subquery in WHERE see the statement's own changes, unless
-        # there is a RETURNING.
-        if self.dice.chance(0.3) or (not sql.startswith("INSERT") and "SELECT" in sql):
+        # Without RETURNING, SQLite may change rows as it finds them, in the order of any index.
+        # That order is left open, and shows in conflicts and in subqueries.
+        order_shows = sql.startswith("UPDATE") or (sql.startswith("DELETE") and "SELECT" in sql)
+        if order_shows or self.dice.chance(0.3):
             returned = self.dice.pick(("*", self.dice.pick(table.columns).name + " || 'r'"))
             sql += f" RETURNING {returned}"
         return sql
@@ -101,7 +102,7 @@ def alteration(dice, table, number):
     column, altering = dice.pick(table.columns[1:] or table.columns), f"ALTER TABLE {table.name}"
     kind = dice.between(0, 8)
     if kind <= 1:
-        added, definition = column_definition(dice, f"n{number}")
+        added, definition = column_definition(dice, f"n{number}", table.types)
         return f"{altering} ADD COLUMN {definition}", lambda: table.columns.append(added)
     # A column of the shard key cannot be dropped, and SQLite has no such rule to compare with.
     if kind == 2 and column.name[0] in "cdeng":

@@ -102,6 +102,18 @@ def test_a_row_that_replaces_another_is_updated_again(twins):
     assert twins.query("SELECT v FROM t") == [("eleven",)]
 
 
+@pytest.mark.parametrize("change", ["a = 2, b = b WHERE id = 1", "a = 3, b = b", "id = 2, a = 3"])
+def test_an_update_replaces_by_one_unique_value_and_keeps_another(twins, change):
+    twins.script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, a UNIQUE, b UNIQUE, c AS (b || a) UNIQUE)",
+        "INSERT INTO t VALUES (1, 1, 'x'), (2, 2, 'y'), (3, 3, 'z')",
+        f"UPDATE OR REPLACE t SET {change}",
+        "SELECT * FROM t",
+        "INSERT OR IGNORE INTO t VALUES (4, 4, 'x'), (5, 5, 'y'), (6, 6, 'z'), (7, 1, 'w')",
+        "SELECT * FROM t",
+    )
+
+
 def test_create_table_as_runs_its_query_only_on_the_real_rows(twins):
     twins.script(
         "CREATE TABLE t (id INTEGER PRIMARY KEY, r REAL)",
