@@ -135,6 +135,9 @@ class QueryMaker:
 
     def equality(self, one, other):
         left, right = self.dice.pick(one).sql, self.dice.pick(other)
+        if self.dice.chance(0.2):
+            # The first columns are often the shard keys, and such tables are joined in place.
+            left, right = one[0].sql, other[0]
         namesakes = [t for t in other if t.sql.split(".")[-1] == left.split(".")[-1]]
         sides = [left, (namesakes[0] if namesakes and self.dice.chance(0.5) else right).sql]
         self.dice.random.shuffle(sides)

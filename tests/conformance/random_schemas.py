@@ -15,7 +15,7 @@ def _joins_by_rtrim():
 
 
 TYPES = ("INTEGER", "INTEGER", "INT", "TEXT", "TEXT", "VARCHAR(9)", "REAL", "NUMERIC", "BLOB", "")
-# See "a wrong type in a row that is ignored" in docs/conformance.md.
+# With other types, SQLite can ignore a row for its NULL where a cluster refuses it for its type.
 STRICT_TYPES = ("ANY",)
 COLLATIONS = ("NOCASE", "BINARY", "RTRIM" if _joins_by_rtrim() else "NOCASE")
 # Reals are exact in binary, so that a sum does not depend on the order of adding.
@@ -123,7 +123,7 @@ def create_table(dice, name, placements):
         parts.append(f"UNIQUE ({_index_terms(dice, unique)}){_on_conflict(dice)}")
         table.uniques.append(", ".join(unique))
     options = [f"shard_key = '{','.join(dice.some(names[:3], 2))}'"] * dice.chance(0.35)
-    options += [dice.pick(placements)] * dice.chance(0.3)
+    options += [dice.pick(placements)] * dice.chance(0.4)
     placing = f" WITH ({', '.join(options)})" if options else ""
     return table, f"CREATE TABLE {name} ({', '.join(parts)}) {', '.join(endings)}{placing}"
 

@@ -171,14 +171,18 @@ def stale_and_down(seed):
         for strategy in STRATEGIES:
             stale, down = db.dice.random.sample([n for n in sim.names if n != db.writer], 2)
             sim.crash(stale)
-            for _ in range(4):
-                db.write()
+            written = [db.write().name for _ in range(4)]
             sim.crash(down)
             sim.start(stale)
             sim.run(sim.healthy())
             db.outcomes["stale"] += is_behind(sim, stale, db.writer)
             db.twins.via = stale
-            for _ in range(3):
+            # It soon catches up, so what it missed is read first.
+            for name in dict.fromkeys(written):
+                db.twins.check(
+                    f"SELECT * FROM {name} JOIN {name} x USING (id)", strategies=[strategy]
+                )
+            for _ in range(2):
                 db.query([strategy])
             db.compare(db.write())
             sim.run(sim.restart(down))
