@@ -13,12 +13,25 @@ SYNC_SECONDS = (0.0002, 0.002)
 class SimulatedDisk:
     def __init__(self, random: Random) -> None:
         self.durable: bytes | None = None
-        self.full = False
+        # A sync that fails for any other reason may have written its pages all the same.
+        self.failing = False
         self.extra_sync_seconds = 0.0
         self._random = random
+        self._full = False
         self._connection: sqlite3.Connection | None = None
         # What a sync under way is writing. A crash may or may not keep it.
         self._syncing: bytes | None = None
+
+    @property
+    def full(self) -> bool:
+        return self._full
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        """Syncs fail, and so does any statement that would grow the database."""
+        self._full = full
+        if self._connection:
+            self._connection.execute(f"PRAGMA max_page_count = {1 if full else 2**30}")
 
     def open(self) -> sqlite3.Connection:
         self._connection = sqlite3.connect(":memory:")
@@ -36,6 +49,8 @@ class SimulatedDisk:
                 return
             if self.full:
                 done(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+            elif self.failing:
+                done(OSError(errno.EIO, os.strerror(errno.EIO)))
             else:
                 self.durable, self._syncing = image, None
                 done(None)
@@ -52,8 +67,8 @@ class SimulatedDisk:
     def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None:
         reader.close()
 
-    def close(self) -> None:
-        if self._syncing and not self.full and self._random.random() < 0.5:
+    def close(self, power_lost: bool = True) -> None:
+        if self._syncing and not self.full and (self._random.random() < 0.5 or not power_lost):
             self.durable = self._syncing
         if self._connection:
             self._connection.close()

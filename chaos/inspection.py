@@ -1,7 +1,13 @@
-"""What must be true inside a simulated cluster once its faults have healed."""
+"""What must be true inside a cluster once its faults have healed."""
+
+import sqlite3
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
 
 from quorlite.chaos.simulation import Simulation
-from quorlite.protocol.catalog import KV, MARKERS, SCHEMA, SEQUENCES
+from quorlite.protocol.catalog import KV, MARKERS, SCHEMA, SEQUENCES, Catalog
 from quorlite.protocol.items import Item, Row, Span
 from quorlite.replication.placement import Placement
 
@@ -14,10 +20,35 @@ def stored_rows(simulation: Simulation, name: str, table: int = KV.id) -> dict[I
     return {change.item: change.row for change in rows}
 
 
+def differences(databases: Mapping[str, sqlite3.Connection]) -> list[str]:
+    """The live rows on which replicas differ, given each node's own database."""
+    live = {name: _live_rows(database) for name, database in databases.items()}
+    stored = next(iter(databases.values())).execute(
+        "SELECT value FROM facts WHERE name = 'catalog'"
+    )
+    placement = Placement(msgspec.msgpack.decode(stored.fetchall()[0][0], type=Catalog))
+    return [
+        f"{name} and {other} differ on {item.key!r}"
+        for name, rows in live.items()
+        for item, row in rows.items()
+        for other in placement.group_of[item.shard]
+        if other in live and live[other].get(item) != row
+    ]
+
+
+def _live_rows(database: sqlite3.Connection) -> dict[Item, Any]:
+    marked = database.execute(f"SELECT key FROM rows_{MARKERS.id} WHERE live AND c1 NOTNULL")
+    tables = [KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, *(int.from_bytes(k) for (k,) in marked)]
+    return {
+        Item(table, key, shard): row
+        for table in dict.fromkeys(tables)
+        for key, shard, *row in database.execute(f"SELECT * FROM rows_{table} WHERE live")
+    }
+
+
 def leftovers(simulation: Simulation) -> list[str]:
     """The locks, undecided commits and differences between replicas on the running nodes."""
     found = []
-    live: dict[str, dict[Item, Row]] = {}
     for name, process in simulation.processes.items():
         replica = process.host.node and process.host.node.replica
         if not replica:
@@ -26,23 +57,9 @@ def leftovers(simulation: Simulation) -> list[str]:
             found.append(f"{name} has commits in doubt: {list(replica.participant.prepared)}")
         if replica.leases.locks or replica.leases.has_waiters:
             found.append(f"{name} has locks left")
-        marked = stored_rows(simulation, name, MARKERS.id).items()
-        tables = [int.from_bytes(item.key) for item, marker in marked if marker.values]
-        live[name] = {
-            item: row
-            for table in dict.fromkeys([KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, *tables])
-            for item, row in stored_rows(simulation, name, table).items()
-            if row.values
-        }
-    for name, rows in live.items():
-        catalog = simulation.node(name).membership.catalog
-        assert catalog
-        placement = Placement(catalog)
-        for item, row in rows.items():
-            for other in placement.group_of[item.shard]:
-                if other in live and live[other].get(item) != row:
-                    found.append(f"{name} and {other} differ on {item.key!r}")
-    return found
+        replica.store.flush()
+    databases = {name: simulation.node(name).database.connection for name in simulation.processes}
+    return found or differences(databases)
 
 
 async def settled(simulation: Simulation, seconds: float = 30) -> None:

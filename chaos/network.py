@@ -32,6 +32,7 @@ class SimulatedNetwork:
         self.scheduler = scheduler
         self.random = random
         self.latency_seconds = LATENCY_SECONDS
+        self.extra_delay: Callable[[tuple[str, str]], float] = lambda route: 0
         self.trace = xxh3_64()
         self.bytes_sent = 0
         self.holds: list[Hold] = []
@@ -145,6 +146,7 @@ class _Socket(asyncio.Transport):
     def _send(self, data: bytes) -> None:
         network = self._network
         arrival = network.scheduler.now + network.random.uniform(*network.latency_seconds)
+        arrival += network.extra_delay((self.interface.node, self.peer.interface.node))
         self._in_flight.append((arrival, data))
         network.bytes_sent += len(data)
         network.scheduler.outside.call_at(arrival, self.pump)

@@ -35,12 +35,17 @@ class Process:
 
 class Simulation:
     def __init__(
-        self, nodes: int = 3, replicas: int = 3, seed: int = 0, **limits: float | int
+        self,
+        nodes: int = 3,
+        replicas: int = 3,
+        seed: int = 0,
+        shards: int = 64,
+        **limits: float | int,
     ) -> None:
         self.names = [f"n{number}" for number in range(1, nodes + 1)]
         addresses = {name: {"http": f"{name}:1", "peer": f"{name}:2"} for name in self.names}
         self.config = Config.model_validate(
-            {"replicas": replicas, "nodes": addresses, "limits": limits}
+            {"replicas": replicas, "shards": shards, "nodes": addresses, "limits": limits}
         )
         self.random = Random(seed)
         self.scheduler = Scheduler()
@@ -84,12 +89,12 @@ class Simulation:
             loop.create_task(host.run()).add_done_callback(asyncio.Task.result)
             self.processes[name] = Process(loop, host)
 
-    def crash(self, *names: str) -> None:
-        """Cut the power: no more code runs, and the disk loses what was not synced."""
+    def crash(self, *names: str, power_lost: bool = True) -> None:
+        """No more code runs. With the power, the disk may lose what was not synced."""
         for name in names:
             process = self.processes.pop(name)
             process.loop.crashed = True
-            self.disks[name].close()
+            self.disks[name].close(power_lost)
             self.network.reset(name)
             for answer in list(process.requests):
                 fulfil(answer, OutcomeUnknown(f"{name} died before it answered."))

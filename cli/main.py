@@ -7,7 +7,17 @@ from typing import Any
 
 import click
 
-from quorlite.cli import demo, export_command, import_command, keys, node, shell, status, up
+from quorlite.cli import (
+    chaos_commands,
+    demo,
+    export_command,
+    import_command,
+    keys,
+    node,
+    shell,
+    status,
+    up,
+)
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.interrupts import unwind_on_signals
 
@@ -40,6 +50,7 @@ class Commands(click.Group):
         shell.shell,
         import_command.import_file,
         export_command.export,
+        chaos_commands.chaos,
     ],
 )
 @click.version_option(package_name="quorlite", message="quorlite %(version)s")

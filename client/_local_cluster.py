@@ -35,7 +35,7 @@ def local_cluster(
         raise StartupError(f"A cluster needs at least one node, not {nodes}.")
     if replicas is None:
         replicas = 3 if nodes >= 3 else 1
-    free = _free_addresses()
+    free = free_addresses()
     addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
     cluster = LocalCluster(
         {name: f"http://{http}" for name, (http, _) in addresses.items()}, directory
@@ -100,7 +100,7 @@ class LocalCluster:
         self.close()
 
 
-def _free_addresses() -> Iterator[str]:
+def free_addresses() -> Iterator[str]:
     # Not the shared generator: test processes that seed it alike would pick the same ports.
     for port in random.Random().sample(PORTS, len(PORTS)):
         with socket.socket() as probe:

@@ -38,7 +38,15 @@ def write_config(
 class NodeProcesses:
     """A node keeps its data in `directory/NAME`, and appends its stderr to `directory/NAME.log`."""
 
-    def __init__(self, config_path: Path, directory: Path, urls: dict[str, str]) -> None:
+    def __init__(
+        self,
+        config_path: Path,
+        directory: Path,
+        urls: dict[str, str],
+        commands: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        """`commands` gives each node another module to run, and its first arguments."""
+        self._commands = commands or {name: ["quorlite.cli", "node"] for name in urls}
         self._config_path = config_path.absolute()
         self._directory = directory.absolute()
         self._urls = urls
@@ -90,15 +98,8 @@ class NodeProcesses:
     def _spawn(self, name: str) -> None:
         if name in self._processes:
             _reap(self._processes[name])
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "quorlite.cli",
-            "node",
-            "--config",
-            str(self._config_path),
-        ]
+        command = [sys.executable, "-P", "-m", *self._commands[name]]
+        command += ["--config", str(self._config_path)]
         command += ["--name", name, "--dir", str(self._directory / name), "--stop-with-stdin"]
         with self._log_path(name).open("ab") as log:
             self._log_offsets[name] = log.tell()

@@ -16,9 +16,9 @@ import msgspec
 from quorlite.nodes.database import Database
 from quorlite.nodes.layout import Layout
 from quorlite.nodes.tables import StoredTable
+from quorlite.protocol import limits
 from quorlite.protocol.catalog import BUILT_IN_TABLES, MARKERS, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
-from quorlite.protocol.limits import LOG_PAGE_ENTRIES, SLICE_BYTES, SLICE_ROWS
 from quorlite.protocol.messages import LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
 
@@ -118,7 +118,7 @@ class Store:
         if spent_record:
             self._spent_records.append((spent_record,))
         waiting = max(len(self._unflushed), len(self._spent_records))
-        if waiting >= SLICE_ROWS or self._unflushed_bytes >= SLICE_BYTES:
+        if waiting >= limits.SLICE_ROWS or self._unflushed_bytes >= limits.SLICE_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -145,14 +145,14 @@ class Store:
         self._database.connection.commit()
 
     def log_page(
-        self, shards: Iterable[int], after: LogEntry, through: int, limit: int = LOG_PAGE_ENTRIES
+        self, shards: Iterable[int], after: LogEntry, through: int, limit: int = 0
     ) -> list[LogEntry]:
         self.flush()
         return self._database.execute(
             "SELECT * FROM log WHERE (version, tbl, key, shard) > (?, ?, ?, ?) AND version <= ? "
             f"AND shard IN ({', '.join(str(shard) for shard in shards)}) "
             "ORDER BY version, tbl, key, shard LIMIT ?",
-            (*after, through, limit),
+            (*after, through, limit or limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 
     def mark_complete(self, shards: Iterable[int], version: int) -> None:

@@ -1,0 +1,149 @@
+"""Bugs that can be planted in the product, to show that chaos finds them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from quorlite.chaos.patching import Patch, replaced, wrapped
+from quorlite.coordinator import commit, locking, requests
+from quorlite.coordinator.transaction import Transaction
+from quorlite.nodes.database import Database
+from quorlite.nodes.participant import Participant
+from quorlite.nodes.reader import Reader
+from quorlite.nodes.store import Store
+from quorlite.protocol.messages import ABORT
+from quorlite.query.session import Session
+from quorlite.replication import council, placement, reads
+from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.council import Council
+from quorlite.replication.membership import Membership
+from quorlite.replication.progress import ClusterProgress
+
+
+def _giving(result: object) -> Callable[..., Any]:
+    async def give(*_: object) -> object:
+        return result
+
+    return give
+
+
+def minority_quorum() -> list[Patch]:
+    """One replica counts as a majority."""
+
+    def any_one(group: Any, nodes: Any) -> bool:
+        return any(node in nodes for node in group)
+
+    return [
+        *(replaced(module, "majority", lambda group: 1) for module in (locking, reads)),
+        *(replaced(m, "has_majority", any_one) for m in (commit, council, locking, placement)),
+    ]
+
+
+def vote_before_fsync() -> list[Patch]:
+    """A replica votes yes before its prepare record is on disk."""
+
+    def prepare(original: Any, self: Any, request: Any, call: Any) -> None:
+        with replaced(Database, "after_sync", lambda _, reply: reply()):
+            original(self, request, call)
+
+    return [wrapped(Participant, "_prepare", prepare)]
+
+
+def early_release() -> list[Patch]:
+    """A replica frees a transaction's locks when it votes, and not at the decision."""
+
+    def prepare(original: Any, self: Any, request: Any, call: Any) -> None:
+        original(self, request, call)
+        for lease in self.prepared[request.commit].leases.values():
+            self._locks.release(lease)
+
+    return [wrapped(Participant, "_prepare", prepare)]
+
+
+def no_version_check() -> list[Patch]:
+    """Prepare does not check that what was read is unchanged."""
+    return [replaced(Store, "unchanged_since", lambda *_, **__: True)]
+
+
+def no_lease_check() -> list[Patch]:
+    """A replica vouches for a range whose lock it has lost since the read."""
+
+    def acceptable(original: Any, self: Any, piece: Any, lease: Any, throughout: bool) -> Any:
+        if piece.held:
+            piece = replace(piece, held=replace(piece.held, leases={self._name: lease.id}))
+        return original(self, piece, lease, throughout)
+
+    return [wrapped(Participant, "_acceptable", acceptable)]
+
+
+def reads_do_not_wait() -> list[Patch]:
+    """A read does not wait out a prepared write."""
+    return [replaced(Reader, "_wait_out", lambda _, __, call, answer: call.reply(answer()))]
+
+
+def recovery_aborts() -> list[Patch]:
+    """Recovery takes every commit in doubt for aborted."""
+    return [replaced(Council, "resolve", _giving(ABORT))]
+
+
+def wall_clock_versions() -> list[Patch]:
+    """A version is a wall clock's reading, whatever came before."""
+
+    async def stamp(self: Any) -> Any:
+        return min(clock.wall_micros for clock in (await self._clocks()).values())
+
+    return [replaced(Council, "stamp", stamp)]
+
+
+def early_collection() -> list[Patch]:
+    """A tombstone is collected before every replica has it."""
+    return [replaced(ClusterProgress, "on_every_replica", lambda *_: 2**62)]
+
+
+def wiped_node_votes() -> list[Patch]:
+    """A node votes from an empty directory."""
+    return [
+        replaced(Membership, "voting", True),
+        replaced(Membership, "_may_vote", lambda _, hello: hello.voting),
+        wrapped(Membership, "_hello", lambda hello, self: replace(hello(self), witnessed={})),
+    ]
+
+
+def no_idempotency() -> list[Patch]:
+    """A repeated request is applied again."""
+    return [wrapped(requests.Requests, "atomic", lambda atomic, self, ops, *_: atomic(self, ops))]
+
+
+def stale_sql_replica() -> list[Patch]:
+    """A replica runs a query's fragments without catching up."""
+    return [replaced(CatchUp, "complete", _giving(True))]
+
+
+def no_table_locks() -> list[Patch]:
+    """A statement scans a table without locking it."""
+    return [replaced(Transaction, "protect", _giving(None))]
+
+
+def trusted_schema() -> list[Patch]:
+    """A node trusts the schema that it has cached."""
+    return [replaced(Session, "rely_on", lambda *_: None)]
+
+
+PLANTS = {
+    plant.__name__.replace("_", "-"): plant
+    for plant in (
+        *(minority_quorum, vote_before_fsync, early_release, no_version_check, no_lease_check),
+        *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
+        *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
+    )
+}
+
+
+@contextmanager
+def planted(name: str | None) -> Iterator[None]:
+    with ExitStack() as patches:
+        for patch in PLANTS[name]() if name else ():
+            patches.enter_context(patch)
+        yield

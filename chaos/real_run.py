@@ -1,0 +1,69 @@
+"""Chaos on real processes: round after round on one cluster."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from random import Random
+
+from quorlite.chaos.checker import Violation
+from quorlite.chaos.clients import WORKLOADS
+from quorlite.chaos.faults import FAULTS, Episode
+from quorlite.chaos.history import Transaction
+from quorlite.chaos.real_ground import real_ground
+from quorlite.chaos.rounds import Round, Trial
+
+ROUND_SECONDS = 20
+CLIENTS = 8
+WORKLOADS_PER_ROUND = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    seconds: float
+    nodes: int
+    seed: int
+    workloads: Sequence[str] = ()
+    faults: Sequence[str] = ()
+    plant: str | None = None
+
+    @property
+    def replicas(self) -> int:
+        return 3 if self.nodes >= 3 else 1
+
+
+@dataclass(frozen=True)
+class Record:
+    setting: Setting
+    history: list[Transaction]
+    episodes: list[Episode]
+    violation: str | None
+
+
+async def run(setting: Setting, directory: Path, say: Callable[[str], None]) -> Record:
+    random, violation = Random(setting.seed), None
+    rounds = ceil(setting.seconds / ROUND_SECONDS)
+    nodes, replicas = setting.nodes, setting.replicas
+    async with real_ground(directory, nodes, replicas, random, setting.plant) as ground:
+        trial = Trial(ground, random)
+        due: list[str] = []
+        try:
+            for number in range(1, rounds + 1):
+                due = due[WORKLOADS_PER_ROUND:] or random.sample(list(WORKLOADS), len(WORKLOADS))
+                plan = Round(
+                    setting.workloads or due[:WORKLOADS_PER_ROUND],
+                    setting.faults or list(FAULTS),
+                    setting.seconds / rounds,
+                    CLIENTS,
+                    troublemakers=random.choice((1, 2)),
+                    client_rest_seconds=0.01,
+                    fault_rest_seconds=1,
+                )
+                say(f"Round {number} of {rounds}: {', '.join(plan.workloads)}")
+                await trial.play(plan, tidy=True)
+            if replicas > 1:
+                say("One node is cut off: it must refuse, while the others commit.")
+                await trial.drill()
+        except Violation as failure:
+            violation = str(failure)
+    return Record(setting, trial.clients.history, trial.nemesis.episodes, violation)

@@ -1,0 +1,118 @@
+"""One simulated run. Its seed picks the cluster, the limits, the workloads and the faults."""
+
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from quorlite.chaos import rare_paths
+from quorlite.chaos.checker import Violation
+from quorlite.chaos.clients import WORKLOADS
+from quorlite.chaos.faults import FAULTS
+from quorlite.chaos.patching import replaced
+from quorlite.chaos.plants import planted
+from quorlite.chaos.rounds import Round, Trial
+from quorlite.chaos.simulated_ground import SimulatedGround
+from quorlite.chaos.simulation import Simulation
+from quorlite.nodes import layout
+from quorlite.protocol import limits
+from quorlite.query import ddl
+
+# Nodes and replicas.
+SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
+FAULTY_SECONDS = 5
+DRILL_SHARE = 0.1
+# Sizes that real data would pass, made small enough for a few rows to.
+SMALL_SIZES = (
+    (limits, "SLICE_ROWS", 3),
+    (limits, "LOG_PAGE_ENTRIES", 5),
+    (limits, "CHUNK_BYTES", 64),
+    (layout, "INDEX_AT_ONCE_ROWS", 2),
+    (layout, "COPY_ROWS", 1),
+    (ddl, "BACKFILL_ROWS", 2),
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    seed: int
+    setting: str
+    outcomes: Counter[str]
+    faults: Counter[str]
+    rare_paths: Counter[str]
+    # A digest of every message with its moment, and of the history.
+    trace: str
+    violation: str | None
+
+
+def ignore_interrupts() -> None:
+    """For a process that runs seeds for another, which will end it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def run_seed(
+    seed: int, plant: str | None = None, workloads: Sequence[str] = (), faults: Sequence[str] = ()
+) -> Verdict:
+    random = Random(seed)
+    nodes, replicas = random.choice(SHAPES)
+    plan = Round(
+        workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2))),
+        faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
+        FAULTY_SECONDS,
+        clients=random.choice((3, 6, 9)),
+        troublemakers=random.choice((1, 2, 2, 3)),
+        client_rest_seconds=random.choice((0.03, 0.08)),
+        fault_rest_seconds=random.choice((0.1, 0.4, 1)),
+    )
+    sim = Simulation(
+        nodes,
+        replicas,
+        seed,
+        shards=random.choice((nodes, 8, 16)),
+        history_seconds=random.choice((0.3, 1, 600)),
+        idle_transaction_seconds=random.choice((0.6, 2)),
+        lock_timeout_seconds=random.choice((0.5, 10)),
+        majority_timeout_seconds=random.choice((1, 5)),
+    )
+    sim.network.latency_seconds = (0.0001, random.choice((0.001, 0.001, 0.01)))
+    trials: list[Trial] = []
+
+    async def scenario() -> None:
+        trials.append(Trial(SimulatedGround(sim, random), random))
+        await trials[0].play(plan)
+        if replicas > 1 and random.random() < DRILL_SHARE:
+            await trials[0].drill()
+
+    violation = None
+    with ExitStack() as stack:
+        stack.enter_context(planted(plant))
+        reached = stack.enter_context(rare_paths.counted())
+        for size in SMALL_SIZES if random.random() < 0.3 else ():
+            stack.enter_context(replaced(*size))
+        try:
+            stack.enter_context(sim).run(scenario())
+        except Violation as failure:
+            violation = str(failure)
+        except Exception as failure:
+            place = traceback.extract_tb(failure.__traceback__)[-1]
+            violation = f"{failure!r} was raised at {Path(place.filename).name}:{place.lineno}."
+        # Before the simulation closes, which ends calls that were under way.
+        reached = +reached
+    history = [txn for trial in trials for txn in trial.clients.history]
+    sim.network.trace.update(msgspec.json.encode(history))
+    return Verdict(
+        seed,
+        f"{nodes} nodes, {replicas} replicas, {' and '.join(plan.workloads)}",
+        Counter(txn.outcome for txn in history),
+        Counter(episode.fault for trial in trials for episode in trial.nemesis.episodes),
+        reached,
+        sim.network.trace.hexdigest(),
+        violation,
+    )

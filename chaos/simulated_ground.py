@@ -1,0 +1,79 @@
+"""The simulator, as the ground that faults strike."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from random import Random
+
+from quorlite.chaos.disk import SimulatedDisk
+from quorlite.chaos.faults import DiskTrouble, Impairment, extra_delay
+from quorlite.chaos.inspection import leftovers
+from quorlite.chaos.simulation import Simulation
+from quorlite.protocol import messages
+from quorlite.protocol.supervisor import fulfil
+
+AWKWARD_MESSAGES = (
+    *(messages.Granted, messages.Prepare, messages.Votes, messages.Accept, messages.Apply),
+    *(messages.Done, messages.Promise, messages.RaiseClock, messages.Fetch, messages.Ran),
+)
+AWKWARD_WAIT_SECONDS = 0.3
+SLOW_SYNC_SECONDS = (0.02, 0.3, 2)
+
+
+class SimulatedGround:
+    def __init__(self, simulation: Simulation, random: Random) -> None:
+        self.names = simulation.names
+        self.request = simulation.request
+        self.majority_timeout_seconds = simulation.config.limits.majority_timeout_seconds
+        self._sim = simulation
+        self._random = random
+        self._own_disks = dict(simulation.disks)
+
+    def impair(self, impairments: Sequence[Impairment]) -> None:
+        network = self._sim.network
+        network.cut = {route for each in impairments if each.cut for route in each.routes}
+        slowing = [each for each in impairments if not each.cut]
+        network.extra_delay = partial(extra_delay, slowing, random=self._random)
+        network.resume()
+
+    def reset_connections(self, name: str) -> None:
+        self._sim.network.reset(name)
+
+    async def kill(self, names: Sequence[str], power_lost: bool) -> None:
+        self._sim.crash(*names, power_lost=power_lost)
+
+    async def start(self, names: Sequence[str]) -> None:
+        self._sim.start(*names)
+
+    def pause(self, name: str, paused: bool) -> None:
+        (self._sim.freeze if paused else self._sim.thaw)(name)
+
+    def skew_clock(self, name: str, seconds: float) -> None:
+        self._sim.clock_skew_seconds[name] = seconds
+
+    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None:
+        disk = self._sim.disks[name]
+        disk.full, disk.failing = trouble == "full", trouble == "failing"
+        disk.extra_sync_seconds = self._random.choice(SLOW_SYNC_SECONDS) * (trouble == "slow")
+
+    def swap_directory(self, name: str, empty: bool) -> None:
+        self._sim.disks[name] = SimulatedDisk(self._random) if empty else self._own_disks[name]
+
+    async def awkward_moment(self) -> str | None:
+        kind, end = self._random.choice(AWKWARD_MESSAGES), self._random.randrange(2)
+        seen: asyncio.Future[str] = self._sim.scheduler.outside.create_future()
+
+        def watch(source: str, target: str, message: messages.Message) -> bool:
+            if isinstance(message, kind):
+                fulfil(seen, (source, target)[end])
+            return False
+
+        hold = self._sim.network.hold(watch)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(seen, AWKWARD_WAIT_SECONDS)
+        self._sim.network.release(hold)
+        return None if seen.cancelled() else seen.result()
+
+    async def leftovers(self) -> list[str]:
+        return leftovers(self._sim)
