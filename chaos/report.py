@@ -1,10 +1,10 @@
 """A run on real processes as one HTML page that loads nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from math import ceil, log10
-from typing import get_args
+from typing import Any, get_args
 
 from quorlite.chaos.faults import Episode
 from quorlite.chaos.history import Outcome
@@ -78,7 +78,7 @@ class _Charts:
     def lines(
         self,
         title: str,
-        series: dict[str, Series] | dict[str, list[float]],
+        series: Mapping[Any, Series],
         ticks: Sequence[int],
         scale: Callable[[float], float],
     ) -> str:

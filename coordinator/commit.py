@@ -176,7 +176,8 @@ class Committer:
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)
-        self._settlement.decided(commit)
+        groups = {group: None for shares in slices for group, _ in shares}
+        self._settlement.decided(commit, decision.version, groups)
         self._peers.tell(voting.involved, Apply(commit, decision))
         if len(slices) == 1:
             self._send_refused_writes(voting, decision)

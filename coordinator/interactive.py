@@ -187,6 +187,9 @@ class InteractiveTransactions:
             except QuorliteError as failure:
                 self._end(token, failure)
                 raise
+            except Exception:
+                self._end(token, TransactionExpired("The transaction hit a bug in the node."))
+                raise
             if token in self._open:
                 seconds = self._cluster.limits.idle_transaction_seconds
                 opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)

@@ -6,12 +6,14 @@ on disk. So an absent node does not hold up the collection of decisions.
 """
 
 import asyncio
+from collections.abc import Iterable
 from itertools import count
 
 from quorlite.protocol import limits
 from quorlite.protocol.messages import CommitId, Forget, Refusal, Seal
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group
 from quorlite.replication.progress import ClusterProgress
 
 
@@ -27,6 +29,8 @@ class Settlement:
         self._numbers = count(1)
         self._latest = 0
         self._undecided: dict[int, None] = {}
+        # This boot's last commit on each group, so that an unused one may be down.
+        self._newest: dict[Group, int] = {}
         self._earlier_boots_settled = False
 
     def begin(self) -> CommitId:
@@ -34,13 +38,16 @@ class Settlement:
         self._undecided[self._latest] = None
         return (self._coordinator, self._boot, self._latest)
 
-    def decided(self, commit: CommitId) -> None:
+    def decided(self, commit: CommitId, version: int, groups: Iterable[Group]) -> None:
+        """`version` is 0 for an abort."""
         del self._undecided[commit[2]]
+        for group in groups:
+            self._newest[group] = max(version, self._newest.get(group, 0))
 
     async def forget_this_boot(self) -> None:
         while True:
             floor = next(iter(self._undecided), self._latest + 1) - 1
-            await self._until_applied()
+            await self._until_applied(dict(self._newest))
             # Repeated even when idle, for a member that was away.
             notice = Forget((self._coordinator, self._boot, floor), self._earlier_boots_settled)
             self._peers.tell([m for m in self._council.members if m in self._peers.up], notice)
@@ -56,12 +63,11 @@ class Settlement:
             left.update(dict.fromkeys(answer.commits))
         for commit in left:
             await self._council.resolve(commit)
-        await self._until_applied()
+        await self._until_applied(dict.fromkeys(self._progress.groups(), self._council.reached))
         self._earlier_boots_settled = True
 
-    async def _until_applied(self) -> None:
-        """Wait until every commit that this node has seen decided is on a majority's disks."""
-        version = self._council.reached
+    async def _until_applied(self, versions: dict[Group, int]) -> None:
+        """Wait until each group's commits through its version are on a majority's disks."""
         await asyncio.sleep(limits.REPAIR_SECONDS)
-        while self._progress.on_every_majority() < version:
+        while not self._progress.on_majorities(versions):
             await asyncio.sleep(limits.REPAIR_SECONDS)

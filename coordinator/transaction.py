@@ -13,7 +13,7 @@ from quorlite.coordinator.commit import Failure, Proposal, Share
 from quorlite.coordinator.locking import Locker
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, MARKERS, SCHEMA, SEQUENCES, Table
-from quorlite.protocol.errors import Conflict, TooLarge
+from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, HeldSpan, Page, Piece, ReadSpan, Seen
 from quorlite.replication.placement import Group, covers
@@ -55,6 +55,7 @@ class Transaction:
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
+        self._released = False
         self._locks: dict[Item, bool] = {}
         self._reads: dict[Item, Row] = {}
         self._spans: list[tuple[HeldSpan, Sequence[Group]]] = []
@@ -214,10 +215,13 @@ class Transaction:
             await peers.pause(deadline)
 
     def release(self) -> None:
+        self._released = True
         if self._locker:
             self._locker.release()
 
     def _locking(self) -> Locker:
+        if self._released:
+            raise TransactionExpired("The transaction was rolled back while it ran a request.")
         self._locker = self._locker or Locker(self._cluster, self.id, self._age)
         return self._locker
 

@@ -27,7 +27,8 @@ def _literal(value: Any) -> str:
     if isinstance(value, bytes):
         return f"x'{value.hex()}'"
     if isinstance(value, str):
-        return "'" + value.replace("'", "''") + "'"
+        # Text may hold a NUL, which SQL cannot.
+        return f"(CAST(x'{value.encode().hex()}' AS TEXT))"
     if isinstance(value, float) and math.isinf(value):
         return "9e999" if value > 0 else "-9e999"
     return "NULL" if value is None else repr(value)

@@ -12,7 +12,7 @@ A prepare that arrives after its decision makes the commit prepared again. That 
 the council gives the same decision again, or says that it is forgotten.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -108,6 +108,19 @@ class Participant:
         holders = self._locks.holders_against(target, False)
         return [self.prepared[lease.commit] for lease in holders if lease.commit]
 
+    def writers_in(self, shards: Container[int]) -> list[Prepared]:
+        """The prepared commits that write to these shards."""
+        return [
+            prepared
+            for prepared in self.prepared.values()
+            if any(
+                write.item.shard in shards
+                for pieces in prepared.records.values()
+                for piece in pieces
+                for write in piece.writes
+            )
+        ]
+
     def settle(self, commit: CommitId, decision: Decision) -> None:
         prepared = self.prepared.get(commit)
         if prepared and not prepared.applying:
@@ -187,7 +200,9 @@ class Participant:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
             row, pieces = prepared.records.popitem()
-            tables = [table for piece in pieces for table in piece.tables]
+            # An omitted transaction's change of schema never happened.
+            committed = (piece for piece in pieces if piece.txn[2] not in decision.omitted)
+            tables = [table for piece in committed for table in piece.tables]
             self._store.write(changes_of(pieces, decision), tables, row)
         if prepared.records:
             self._supervisor.soon(self._apply, prepared, decision)

@@ -127,7 +127,8 @@ class Reader:
             horizon = max(self._store.horizon[shard] for shard in request.shards)
             return LogPage(None if digest_of(entries) == request.digest else entries, horizon)
 
-        self._wait_out(self._participant.prepared.values() if request.wait else (), call, compare)
+        writers = self._participant.writers_in(set(request.shards)) if request.wait else ()
+        self._wait_out(writers, call, compare)
 
     def _fetch(self, request: Fetch, call: Call) -> None:
         changes = []

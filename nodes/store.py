@@ -99,7 +99,7 @@ class Store:
         Only a repair comes without its `tables`. One that does not fit is left to anti-entropy.
         """
         newest = self._newest_unflushed
-        offered = {table.id: table for table in tables}
+        offered = {table.id: table for table in sorted(tables, key=lambda t: t.revision)}
         for change in changes:
             item, row = change.item, change.row
             # Anything older has been here already. Taking it again could revive a row whose

@@ -129,12 +129,16 @@ class SchemaChange:
 
     async def _drop_abandoned(self, kept: Container[int]) -> None:
         """Free the hidden tables of changes that never committed. After this one, they cannot."""
-        txn = self._session.transaction
-        if listed := await self._filled_on_the_side():
-            txn.write(self._side_tables, None)
+        txn, cluster = self._session.transaction, self._session.cluster
+        listed, later = await self._filled_on_the_side(), {}
         for table, shards in listed.items():
-            for shard in () if table in kept else shards:
-                txn.write(marker(table, shard), None)
+            if table not in kept and cluster.peers.missing(cluster.placement.groups_of(shards)):
+                later[table] = shards
+            elif table not in kept:
+                for shard in shards:
+                    txn.write(marker(table, shard), None)
+        if later != listed:
+            txn.write(self._side_tables, (0, msgspec.msgpack.encode(later)) if later else None)
 
     async def _checked_against_rows(self, was: Relation, relation: Relation) -> Relation:
         """Run the statement again on the table's rows, if SQLite's answer depends on them."""

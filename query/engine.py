@@ -10,7 +10,7 @@ from quorlite.coordinator.outcome import STATEMENT_FAILURES
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol import limits
-from quorlite.protocol.errors import Cancelled, Overloaded, TooLarge
+from quorlite.protocol.errors import Cancelled, Overloaded, TooLarge, Unavailable
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.caches import RecentlyUsed
@@ -107,7 +107,9 @@ class Engine:
         bound.deadline = bound.deadline or self._now() + allowed.statement_seconds
         try:
             async with asyncio.timeout_at(bound.deadline) as self._running[bound]:
-                encoded = await self._on_current_schema(bound, txn, room)
+                # A transaction that is run again does not undo a cancellation.
+                if not bound.cancelled:
+                    encoded = await self._on_current_schema(bound, txn, room)
         except TimeoutError:
             if not bound.cancelled:
                 raise TooLarge(
@@ -135,6 +137,13 @@ class Engine:
                 if not await session.refresh():
                     raise lost_locks() from None
             except STATEMENT_FAILURES:
-                # A missing table may be one that this node has not heard of yet.
-                if session.verified or not await session.refresh():
+                # A missing table may be one that this node has not heard of yet. If it is truly
+                # missing, that is a read like any other, and needs its lock.
+                if session.verified or not await session.refresh(hold=True):
+                    raise
+            except Unavailable:
+                # The table may since have been made anew on other nodes.
+                if session.verified or not self._cluster.council.reachable:
+                    raise
+                if not await session.refresh():
                     raise

@@ -57,8 +57,8 @@ class Execution:
             if report.first_chunk:
                 yield report.first_chunk
             if report.more_chunks:
-                before = self.meter.bytes
-                async for chunk in self.meter.pull(site, self._id, self._numbers[step], 0, 1):
+                before, first = self.meter.bytes, int(report.first_chunk is not None)
+                async for chunk in self.meter.pull(site, self._id, self._numbers[step], 0, first):
                     yield chunk
                 step.bytes += self.meter.bytes - before
 

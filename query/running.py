@@ -154,6 +154,8 @@ class Attempt:
         )
         result = run.result
         if not compiled.statement.explain:
+            if target.autoincrement and None in run.writes.values():
+                await services.sequences.remember_highest(target)
             await buffer(session, target, run.writes)
             services.sequences.pass_over(target, run.highest_id)
             services.knowledge.statistics.note_own_writes(target.table.id, result.changes)

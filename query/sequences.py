@@ -53,10 +53,22 @@ class Sequences:
     def abandon(self, relation: Relation) -> None:
         self._blocks[relation.table.id].last = 0
 
+    def has(self, relation: Relation, count: int) -> bool:
+        """Whether `take` can do without a new block."""
+        block = self._blocks[relation.table.id]
+        return block.next + count - 1 <= block.last
+
+    async def remember_highest(self, relation: Relation) -> None:
+        """Before rows go. With AUTOINCREMENT, an id given by hand must not be handed out later."""
+        reserved = (await self._cluster.reads.item(sequence_item(relation))).values or (0,)
+        used = max(self._blocks[relation.table.id].next - 1, await self._highest_stored(relation))
+        if used > reserved[0]:
+            await self.raise_to(relation, used)
+
     async def take(self, relation: Relation, count: int) -> range:
         block = self._blocks[relation.table.id]
         async with block.turn:
-            while block.next + count - 1 > block.last:
+            while not self.has(relation, count):
                 floor = max(block.next - 1, await self._highest_stored(relation))
                 start, block.last = await self._reserve(
                     relation, floor, count + BLOCK_IDS, block.last

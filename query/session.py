@@ -14,7 +14,7 @@ import msgspec
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import Transaction
+from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
@@ -83,6 +83,7 @@ class Session:
         # Whether what the statement has been told of the schema is known to be true.
         self.verified = False
         self.bytes_moved = 0
+        self._absent: list[Item] = []
         self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
 
     @property
@@ -108,10 +109,10 @@ class Session:
         self.schema, self.verified = schema, True
         self.remember(replace(self.context, schema=schema))
 
-    async def refresh(self) -> bool:
+    async def refresh(self, hold: bool = False) -> bool:
         """Look for a schema other than the one that was used, and say whether there is one."""
         used = self.schema
-        if isinstance(self.txn, Snapshot) or self.context.schema:
+        if hold or isinstance(self.txn, Snapshot) or self.context.schema:
             await self.hold_schema()
         else:
             await self.schemas.from_row(await self.cluster.reads.item(self.schemas.item))
@@ -150,7 +151,11 @@ class Session:
         """A snapshot that has the latest rows of whatever is locked."""
         if isinstance(self.txn, Snapshot):
             return self.txn.version
-        return await self.cluster.council.snapshot()
+        version = await self.cluster.council.snapshot()
+        # Prepare lets a key be absent, present and absent again. A snapshot must not see that.
+        if any(await self._read_snapshot(Snapshot(self.cluster, version), self._absent)):
+            raise lost_locks()
+        return version
 
     def own_writes(self, relation: Relation) -> list[Write]:
         if isinstance(self.txn, Snapshot) or not self.txn.has_writes:
@@ -205,6 +210,7 @@ class Session:
             [Claim(item, False, True) for item in sorted(markers)]
             + [Claim(item, exclusive, True) for item in shared]
         )
+        self._absent += [item for item in shared if txn.seen(item).values is None]
         self._count_traffic(unread, [txn.seen(item) for item in unread])
         return [txn.seen(item).values for item in (*markers, *items)]
 

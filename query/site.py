@@ -11,6 +11,7 @@ from functools import partial
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
 from quorlite.protocol.fragments import Fragment, Report
+from quorlite.protocol.limits import MIB
 from quorlite.protocol.messages import (
     Chunk,
     EndQuery,
@@ -29,6 +30,9 @@ from quorlite.query.worker import SQLITE_FAILURES
 from quorlite.query.workspace import Workspace
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.peers import Peers
+
+# A final step's first chunk comes with its report, until the reports together have this much.
+ANSWER_BYTES = 8 * MIB
 
 
 @dataclass
@@ -99,10 +103,12 @@ class Site:
         pulled = [await self._receive(workspace, request.query, f) for f in fragments]
         clock = self._runtime.workers.clock
         seconds = await workspace.run(workspace.evaluate, fragments, request.parameters, clock)
-        reports = []
+        reports, room = [], ANSWER_BYTES
         for fragment, sizes, took in zip(fragments, pulled, seconds, strict=True):
             spool = workspace.spools[fragment.step]
             first, last = spool.chunk(0, 0) if fragment.final else (None, True)
+            if (room := room - len(first or b"")) < 0 and first:
+                first, last = None, False
             writes = tuple(self._store.writes[read.table] for read in fragment.reads)
             reports.append(Report(spool.rows, int(took * 1e6), sizes, writes, first, not last))
         return reports

@@ -33,6 +33,8 @@ class Spool:
         self._chunks: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def add(self, part: int, rows: int, chunk: bytes) -> None:
+        if len(chunk) > limits.MESSAGE_BYTES - limits.MIB:
+            raise OverflowError("a row is too long to send")
         self.rows += rows
         self._chunks[part].append((self._file.tell(), len(chunk)))
         self._file.write(chunk)

@@ -44,6 +44,9 @@ async def rehearse(
     txn.uncounted.update(unique.table.id for unique in relation.uniques)
     ids = range(_FIRST_STAND_IN, _FIRST_STAND_IN)
     if compiled.insertion and compiled.insertion.ids:
+        if not sequences.has(relation, compiled.insertion.ids):
+            # A block for a table that has been dropped would stay for good.
+            await session.verify()
         ids = await sequences.take(relation, compiled.insertion.ids)
 
     def record() -> Run:

@@ -1,5 +1,6 @@
 """How complete every replica is. Collection and the forgetting of decisions wait on this."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from quorlite.nodes.identity import Identity
@@ -7,7 +8,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.messages import AskProgress, Progress, Refusal
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Placement, Unit, held_by_majority
+from quorlite.replication.placement import Group, Placement, Unit, held_by_majority
 
 
 class ClusterProgress:
@@ -26,10 +27,16 @@ class ClusterProgress:
         marks = self._marks(unit)
         return min(marks.get(node, 0) for node in self._placement.units[unit])
 
-    def on_every_majority(self) -> int:
-        """The same for some majority of every shard."""
-        units = self._placement.units.items()
-        return min(held_by_majority(group, self._marks(unit)) for unit, group in units)
+    def on_majorities(self, versions: Mapping[Group, int]) -> bool:
+        """Whether some majority of each group's shards has every write through its version."""
+        return all(
+            held_by_majority(group, self._marks(unit)) >= versions[group]
+            for unit, group in self._placement.units.items()
+            if group in versions
+        )
+
+    def groups(self) -> list[Group]:
+        return list(self._placement.units.values())
 
     def _marks(self, unit: Unit) -> dict[str, int]:
         return {
