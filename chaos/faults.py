@@ -217,7 +217,12 @@ class Nemesis:
                 await held.enter_async_context(self._processes[node])
             await self._ground.kill(nodes, power_lost)
             await self._linger()
-            await self._ground.start(nodes)
+            # Those that come back first have to make do with what their own disks kept.
+            late = self._random.sample(nodes, self._random.choice((0, (len(nodes) - 1) // 2, 1)))
+            await self._ground.start([node for node in nodes if node not in late])
+            if late:
+                await self._linger()
+                await self._ground.start(late)
         return nodes
 
     async def _trouble_disk(self, node: str, trouble: DiskTrouble) -> list[str]:

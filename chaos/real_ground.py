@@ -113,7 +113,8 @@ class RealGround:
 
     async def start(self, names: Sequence[str]) -> None:
         try:
-            await asyncio.to_thread(self._processes.start, *names)
+            if names:
+                await asyncio.to_thread(self._processes.start, *names)
         except StartupError as failure:
             raise Violation(str(failure)) from None
         self._killed.difference_update(names)

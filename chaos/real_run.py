@@ -8,6 +8,7 @@ from random import Random
 
 from quorlite.chaos.checker import Violation
 from quorlite.chaos.clients import WORKLOADS
+from quorlite.chaos.drills import DRILLS
 from quorlite.chaos.faults import FAULTS, Episode
 from quorlite.chaos.history import Transaction
 from quorlite.chaos.real_ground import real_ground
@@ -61,9 +62,9 @@ async def run(setting: Setting, directory: Path, say: Callable[[str], None]) -> 
                 )
                 say(f"Round {number} of {rounds}: {', '.join(plan.workloads)}")
                 await trial.play(plan, tidy=True)
-            if replicas > 1:
-                say("One node is cut off: it must refuse, while the others commit.")
-                await trial.drill()
+            for drill in DRILLS if replicas > 1 else ():
+                say(f"Drill: {drill.__name__.replace('_', ' ')}")
+                await drill(trial, random)
         except Violation as failure:
             violation = str(failure)
     return Record(setting, trial.clients.history, trial.nemesis.episodes, violation)

@@ -14,6 +14,7 @@ import msgspec
 from quorlite.chaos import rare_paths
 from quorlite.chaos.checker import Violation
 from quorlite.chaos.clients import WORKLOADS
+from quorlite.chaos.drills import DRILLS
 from quorlite.chaos.faults import FAULTS
 from quorlite.chaos.patching import replaced
 from quorlite.chaos.plants import planted
@@ -27,7 +28,7 @@ from quorlite.query import ddl
 # Nodes and replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
 FAULTY_SECONDS = 5
-DRILL_SHARE = 0.1
+DRILL_SHARE = 0.4
 # Sizes that real data would pass, made small enough for a few rows to.
 SMALL_SIZES = (
     (limits, "SLICE_ROWS", 3),
@@ -88,7 +89,7 @@ def run_seed(
         trials.append(Trial(SimulatedGround(sim, random), random))
         await trials[0].play(plan)
         if replicas > 1 and random.random() < DRILL_SHARE:
-            await trials[0].drill()
+            await random.choice(DRILLS)(trials[0], random)
 
     violation = None
     with ExitStack() as stack:

@@ -19,9 +19,11 @@ def test_the_manual_has_a_section_for_each_command():
 @pytest.mark.parametrize("name", [None, *main.commands])
 def test_the_manual_names_every_option(name):
     command, text = (main.commands[name], SECTIONS[name]) if name else (main, INTRODUCTION)
+    parts = [command, *getattr(command, "commands", {}).values()] if name else [main]
     options = {
         option.opts[0]
-        for option in command.params
+        for part in parts
+        for option in part.params
         if isinstance(option, click.Option) and not option.hidden
     }
     assert options - set(re.findall(r"--[a-z-]+", text)) <= {"--url"}

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, CheckFailed, Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.messages import (
     Accept,
@@ -271,3 +272,65 @@ async def test_a_stalled_shard_does_not_hold_up_commits_on_the_others(sim):
     stalled = await still_waiting(sim["n1"].put(sim.key_on("n3", "n4", "n5"), 1), 0.01)
     await sim["n1"].put(sim.key_on("n1", "n2", "n3"), 1)
     assert not stalled.done()
+
+
+@simulated()
+async def test_a_snapshot_reads_a_version_that_arrived_after_a_newer_one(sim):
+    first = await sim["n1"].put("k", "first")
+    await sim.settled()
+    to_n3 = sim.hold(Apply, "n1", "n3")
+    await sim["n1"].put("k", "second")
+    await sim.until(lambda: to_n3.caught)
+    snapshot = await sim["n2"].begin(read_only=True)
+    # n3 is outvoted, and is sent the row while it still holds the earlier write prepared.
+    third = await sim["n2"].put("k", "third")
+    await sim["n2"].get("k")
+    await sim.until(lambda: sim.stored("n3", "k").version == third, 0.3)
+    sim.network.release(to_n3)
+    await sim.settled()
+    store = sim.node("n3").replica.store
+    assert [store.read(sim.item("k"), at).values[1] for at in (first, third - 1, third)] == [
+        '"first"',
+        '"second"',
+        '"third"',
+    ]
+    assert await snapshot.get("k") == "second"
+
+
+@simulated()
+async def test_a_restart_that_keeps_a_later_prepare_keeps_the_write_before_it(sim):
+    await sim["n1"].put("k", 1)
+    accepts = sim.hold(Accept)
+    doomed = asyncio.ensure_future(sim["n2"].atomic(add("k", 1), put("other", 1)))
+    await sim.until(lambda: accepts.caught)
+    sim.crash(*sim.names)
+    await asyncio.wait([doomed])
+    assert doomed.exception()
+    sim.network.release(accepts)
+    await sim.restart("n1", "n3")
+    assert await sim["n3"].values("k", "other") in ([1, None], [2, 1])
+
+
+@pytest.mark.parametrize("trouble", ["failing", "full"])
+@simulated()
+async def test_no_yes_vote_follows_a_failed_write_to_disk(sim, trouble):
+    await sim.settled()
+    votes = sim.hold(Votes, "n2")
+    setattr(sim.disks["n2"], trouble, True)
+    await sim["n1"].put("k", 1)
+    await asyncio.sleep(3)
+    assert not votes.caught
+    setattr(sim.disks["n2"], trouble, False)
+    sim.network.release(votes)
+    await sim.healthy()
+    await sim.settled()
+
+
+@simulated()
+async def test_nothing_piles_up_for_a_peer_that_reads_nothing(sim, monkeypatch):
+    monkeypatch.setattr(limits, "SEND_QUEUE_BYTES", 100_000)
+    sim.network.cut.add(("n1", "n3"))
+    for _ in range(40):
+        await sim["n1"].put("k", "x" * 20_000)
+        queues = [s.get_write_buffer_size() for s in sim.network.sockets if not s.is_closing()]
+        assert max(queues) < 150_000

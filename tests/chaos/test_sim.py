@@ -1,0 +1,65 @@
+"""A quick share of `quorlite chaos sim`, and proof that it can fail."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from quorlite.chaos.clients import WORKLOADS
+from quorlite.chaos.plants import PLANTS, planted
+from quorlite.chaos.seeds import run_seed
+from support import Cluster, add, sql
+
+
+def sim(*arguments, hash_seed="0"):
+    command = [sys.executable, "-m", "quorlite.cli", "chaos", "sim", *arguments]
+    environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("seed", "workload"), list(enumerate(WORKLOADS, 20)))
+def test_each_workload_keeps_the_promises(seed, workload):
+    verdict = run_seed(seed, workloads=[workload])
+    assert verdict.violation is None
+    assert verdict.outcomes["committed"] > 10
+    assert verdict.faults
+
+
+def test_a_seed_prints_the_same_in_any_process():
+    first = sim("--seed", "25", "--runs", "2", hash_seed="1")
+    second = sim("--seed", "25", "--runs", "2", "--jobs", "2", hash_seed="2")
+    assert (first.returncode, first.stderr, first.stdout) == (0, "", second.stdout)
+    assert first.stdout.endswith("No violation.\n")
+
+
+def test_a_violation_is_explained_and_exits_with_1():
+    ended = sim("--plant", "minority-quorum", "--seed", "1", "--runs", "50")
+    assert (ended.returncode, ended.stderr) == (1, "")
+    assert "VIOLATION: " in ended.stdout
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    ended = sim("--plant", "nettle")
+    assert (ended.returncode, "minority-quorum" in ended.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("plant", "workload", "fault"),
+    [
+        ("no-version-check", "append", "partition"),
+        ("no-idempotency", "append", "partition"),
+        ("no-table-locks", "sql-ranges", "partition"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, workload, fault):
+    verdicts = (run_seed(seed, plant, [workload], [fault]) for seed in range(1, 51))
+    violation = next(verdict.violation for verdict in verdicts if verdict.violation)
+    assert "was raised at" not in violation
+
+
+@pytest.mark.parametrize("plant", PLANTS)
+def test_every_plant_fits_the_code_that_it_patches(plant):
+    with planted(plant), Cluster() as cluster:
+        cluster.run(cluster["n1"].atomic(add("k", 1), sql("SELECT * FROM kv")))
+        assert cluster.run(cluster["n1"].get("k", "?consistency=stale")) == 1
