@@ -1,54 +1,77 @@
-"""Quorlite beside etcd on this machine. Needs `etcd` and `wrk` on the PATH."""
+"""Quorlite beside its peers, all started here on loopback, with durability on and answers checked.
 
-import argparse
-import asyncio
+    apt-get install etcd-server postgresql wrk
+    uv run --group bench python bench/compare.py [NAME...]
+
+It prints the median of each round's ratio as Markdown, and its progress to stderr. To add a
+comparison, see measures.py.
+"""
+
 import shutil
 import sys
-from statistics import median
+import tempfile
+from importlib import import_module
+from pathlib import Path
 
-import workloads
-from rich.console import Console
-from rich.table import Table
-from systems import Etcd, Quorlite, running
+import click
+from chart import chart
+from measures import Measure, Trial, WrongAnswer
+from results import Result, cpu_table, ratio_table, rounded
 
-DEADLOCKS = 10
-MEASURES = ("puts a second", "gets a second", "longest pause in writes, ms")
+MODULES = (
+    "point_rates",
+    "latency",
+    "transfers",
+)
+MEASURES: dict[str, Measure] = {
+    measure.name: measure for module in MODULES for measure in import_module(module).MEASURES
+}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=10, help="of each throughput run")
-    arguments = parser.parse_args()
-    if not (shutil.which("etcd") and shutil.which("wrk")):
-        sys.exit("Install etcd and wrk first, as with `apt-get install etcd-server wrk`.")
+def run(measure: Measure, rounds: int, seconds: int, alone: bool) -> list[Result]:
+    results = [Result(row, measure.peer) for row in measure.rows]
+    sides = [("Quorlite", measure.ours, [result.ours for result in results])]
+    if measure.theirs and not alone:
+        sides.append((measure.peer, measure.theirs, [result.theirs for result in results]))
+    with tempfile.TemporaryDirectory(prefix="bench-") as directory:
+        for number in range(rounds):
+            # Taking turns to go first spreads any drift in the machine over both.
+            for name, side, columns in reversed(sides) if number % 2 else sides:
+                trial = Trial(number, seconds, Path(directory))
+                try:
+                    figures = side(trial)
+                except WrongAnswer as error:
+                    raise click.ClickException(f"{measure.name}, {name}: {error}") from error
+                for row, series in zip(measure.rows, columns, strict=True):
+                    series.figures.append(figures[row])
+                    if row in trial.cpu_microseconds:
+                        series.cpu_microseconds.append(trial.cpu_microseconds[row])
+                shown = ", ".join(f"{rounded(figures[row])} {row.unit}" for row in measure.rows)
+                print(f"{measure.name}, round {number + 1}, {name}: {shown}", file=sys.stderr)
+    return results
 
-    results: dict[str, list[tuple[float, float, float]]] = {Quorlite.name: [], Etcd.name: []}
-    deadlocks: list[float] = []
-    for attempt in range(arguments.rounds):
-        # Taking turns to go first spreads any drift in the machine over both.
-        for kind in (Etcd, Quorlite) if attempt % 2 else (Quorlite, Etcd):
-            with running(kind) as system:
-                puts, gets = workloads.throughput(system, arguments.seconds)
-                if kind is Quorlite:
-                    for number in range(DEADLOCKS):
-                        deadlocks.append(1000 * workloads.deadlock_seconds(system.urls, number))
-                victim = system.worst_to_lose(attempt)
-                pause = 1000 * asyncio.run(workloads.longest_pause(system, victim))
-            results[kind.name].append((puts, gets, pause))
-            print(f"{kind.name}: {puts:.0f} puts/s, {gets:.0f} gets/s, paused {pause:.0f} ms")
 
-    table = Table("median of the rounds", *results, "ratio", "range of the ratio")
-    for place, measure in enumerate(MEASURES):
-        ours, theirs = ([row[place] for row in rows] for rows in results.values())
-        ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-        figures = (f"{median(ours):,.0f}", f"{median(theirs):,.0f}", f"{median(ratios):.2f}")
-        table.add_row(measure, *figures, f"{min(ratios):.2f} to {max(ratios):.2f}")
-    Console().print(table)
-    print(
-        f"Quorlite broke {len(deadlocks)} deadlocks in a median of {median(deadlocks):.0f} ms, "
-        f"the slowest in {max(deadlocks):.0f} ms."
-    )
+@click.command(help=__doc__, epilog=f"The names: {', '.join(MEASURES)}.")
+@click.argument("names", nargs=-1, type=click.Choice(list(MEASURES)), metavar="[NAME]...")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--seconds", type=click.IntRange(1), default=4, show_default=True, help="Of a load.")
+@click.option("--alone", is_flag=True, help="Leave the peers out.")
+@click.option("--chart", "chart_file", type=click.File("w"), help="Draw the ratios in this SVG.")
+def main(names: tuple[str, ...], rounds: int, seconds: int, alone: bool, chart_file) -> None:
+    chosen = [MEASURES[name] for name in names or MEASURES]
+    programs = {program for measure in chosen for program in measure.programs}
+    if missing := sorted(program for program in programs if not shutil.which(program)):
+        raise click.ClickException(f"Install {', '.join(missing)} first. See --help.")
+    results: list[Result] = []
+    try:
+        for measure in chosen:
+            results += run(measure, rounds, seconds, alone)
+    finally:
+        # A late failure should not cost the minutes of measuring that came before it.
+        if results:
+            print(f"{ratio_table(results)}\n\n{cpu_table(results)}".strip())
+    if chart_file:
+        chart_file.write(chart(results))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,32 @@
--- Sends requests picked at random from a file, whose lines are method, path and body.
--- Each of wrk's threads talks to one of the ports in PORTS.
+-- Sends the requests of a file in turn, over and over. Its lines are method, path and body.
+-- The arguments are that file, and some text that every answer must hold.
 
-local threads = 0
+local requests, sent, expected, only_thread = {}, 0
+wrong = 0
 
 function setup(thread)
-  local ports = {}
-  for port in os.getenv("PORTS"):gmatch("%d+") do ports[#ports + 1] = port end
-  thread.addr = wrk.lookup("127.0.0.1", ports[threads % #ports + 1])[1]
-  threads = threads + 1
-  thread:set("seed", threads)
+  only_thread = thread
 end
 
-local requests = {}
-
-function init()
-  math.randomseed(seed)
-  for line in io.lines(os.getenv("REQUESTS")) do
+function init(arguments)
+  expected = arguments[2]
+  for line in io.lines(arguments[1]) do
     local method, path, body = line:match("^(%S+) (%S+) (.*)$")
     requests[#requests + 1] = wrk.format(method, path, nil, body ~= "" and body or nil)
   end
 end
 
 function request()
-  return requests[math.random(#requests)]
+  sent = sent + 1
+  return requests[sent % #requests + 1]
+end
+
+function response(status, _, body)
+  if status ~= 200 or not body:find(expected, 1, true) then wrong = wrong + 1 end
 end
 
 function done(summary)
   local errors = summary.errors
-  local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
-  print(string.format("%d %d %d", summary.requests, failed, summary.duration))
+  local failed = errors.connect + errors.read + errors.write + errors.timeout
+  print(string.format("%d %d %d", summary.requests, failed + only_thread:get("wrong"), summary.duration))
 end

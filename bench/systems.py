@@ -2,140 +2,155 @@
 
 import base64
 import json
-import socket
-import subprocess
+import signal
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from light_http import Refused, Request, post, send, send_all
+from measures import Figures, Measure, Row, Trial, WrongAnswer
+from processes import free_ports, start_server, wait_until
 
 import quorlite
 
-START_SECONDS = 30
+NODES = 3
+VALUE_BYTES = 100
 
 
-@dataclass(frozen=True)
-class HttpRequest:
-    method: str
-    path: str
-    body: str = ""
-
-    def send(self, url: str) -> Any:
-        request = urllib.request.Request(
-            url + self.path, self.body.encode() or None, method=self.method
-        )
-        with _direct.open(request, timeout=10) as response:
-            return json.load(response)
-
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-class System(Protocol):
-    name: str
-    urls: list[str]
-
-    def put(self, key: str, value: str) -> HttpRequest: ...
-
-    def get(self, key: str) -> HttpRequest: ...
-
-    def value_in(self, answer: Any) -> str: ...
-
-    def worst_to_lose(self, attempt: int) -> int:
-        """Which node to kill."""
-
-    def kill(self, node: int) -> None: ...
+def value_of(key: str, label: str) -> str:
+    return f"{label} {key} ".ljust(VALUE_BYTES, "x")
 
 
 class Quorlite:
-    name = "Quorlite"
+    # Any answer to a put holds this.
+    acknowledgement = '"version"'
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._cluster = stack.enter_context(quorlite.local_cluster(3))
-        self.urls = list(self._cluster.urls.values())
+    def __init__(self, stack: ExitStack, limits: Mapping[str, float] | None = None) -> None:
+        self.cluster = stack.enter_context(quorlite.local_cluster(NODES, limits=limits))
+        self.names = list(self.cluster.urls)
+        self.ports = [int(url.rpartition(":")[2]) for url in self.cluster.urls.values()]
 
-    def put(self, key: str, value: str) -> HttpRequest:
-        return HttpRequest("PUT", f"/v1/kv/{key}", json.dumps(value))
+    @property
+    def pids(self) -> list[int]:
+        return [self.cluster.pid(name) for name in self.names]
 
-    def get(self, key: str) -> HttpRequest:
-        return HttpRequest("GET", f"/v1/kv/{key}")
+    def fastest_node(self) -> int:
+        return 0
 
-    def value_in(self, answer: Any) -> str:
-        return str(answer["value"])
+    def put(self, key: str, value: str) -> Request:
+        return Request("PUT", f"/v1/kv/{key}", json.dumps(value).encode())
 
-    def worst_to_lose(self, attempt: int) -> int:
-        return attempt % 3
+    def get(self, key: str) -> Request:
+        return Request("GET", f"/v1/kv/{key}")
 
-    def kill(self, node: int) -> None:
-        self._cluster.kill(f"n{node + 1}")
+    def value_in(self, answer: Any) -> Any:
+        return answer["value"]
 
+    def on_the_wire(self, text: str) -> str:
+        return text
 
-def _base64(text: str) -> str:
-    return base64.b64encode(text.encode()).decode()
+    def load(self, items: Mapping[str, Any]) -> None:
+        puts = [{"op": "put", "key": key, "value": value} for key, value in items.items()]
+        send_all(self.ports[0], [post("/v1/atomic", {"ops": ops}) for ops in pieces(puts, 1000)])
 
-
-def _free_urls(count: int) -> list[str]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"http://127.0.0.1:{bound.getsockname()[1]}" for bound in sockets]
+    def read_all(self, prefix: str) -> dict[str, Any]:
+        with quorlite.connect(self.cluster.url) as db:
+            return {item.key: item.value for item in db.scan(prefix)}
 
 
 class Etcd:
     """Through its JSON gateway. Its gets are linearizable by default, as ours are."""
 
-    name = "etcd"
+    acknowledgement = '"revision"'
+    OPERATIONS_IN_A_TRANSACTION = 128
 
     def __init__(self, stack: ExitStack) -> None:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="etcd-"))
-        addresses = _free_urls(6)
-        self.urls, peers = addresses[:3], addresses[3:]
-        members = ",".join(f"e{node}={peer}" for node, peer in enumerate(peers))
-        self._processes = []
-        for node, (url, peer) in enumerate(zip(self.urls, peers, strict=True)):
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="etcd-")))
+        ports = free_ports(2 * NODES)
+        urls = [f"http://127.0.0.1:{port}" for port in ports]
+        members = ",".join(f"e{node}={peer}" for node, peer in enumerate(urls[NODES:]))
+        self.ports = ports[:NODES]
+        self.pids = []
+        for node, (url, peer) in enumerate(zip(urls[:NODES], urls[NODES:], strict=True)):
             command = [
                 *("etcd", f"--name=e{node}", f"--data-dir={directory}/e{node}"),
                 *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
                 *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
                 f"--initial-cluster={members}",
             ]
-            self._processes.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-            stack.callback(self.kill, node)
-        deadline = time.monotonic() + START_SECONDS
-        for url in self.urls:
-            while True:
-                try:
-                    self.put("ready", "yes").send(url)
-                    break
-                except OSError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.1)
+            self.pids.append(start_server(stack, command, directory / "log", signal.SIGKILL).pid)
+        wait_until(self._takes_writes, "etcd to start")
 
-    def put(self, key: str, value: str) -> HttpRequest:
-        body = json.dumps({"key": _base64(key), "value": _base64(value)})
-        return HttpRequest("POST", "/v3/kv/put", body)
+    def _takes_writes(self) -> bool:
+        try:
+            return all(send(port, self.put("ready", "yes")) for port in self.ports)
+        except (OSError, EOFError, Refused):
+            return False
 
-    def get(self, key: str) -> HttpRequest:
-        return HttpRequest("POST", "/v3/kv/range", json.dumps({"key": _base64(key)}))
-
-    def value_in(self, answer: Any) -> str:
-        return base64.b64decode(answer["kvs"][0]["value"]).decode()
-
-    def worst_to_lose(self, attempt: int) -> int:
-        statuses = [HttpRequest("POST", "/v3/maintenance/status", "{}").send(u) for u in self.urls]
+    def fastest_node(self) -> int:
+        """The leader."""
+        statuses = [send(port, post("/v3/maintenance/status", {})) for port in self.ports]
         return [status["header"]["member_id"] for status in statuses].index(statuses[0]["leader"])
 
-    def kill(self, node: int) -> None:
-        self._processes[node].kill()
-        self._processes[node].wait()
+    def put(self, key: str, value: str) -> Request:
+        return post("/v3/kv/put", {"key": key.encode(), "value": value.encode()})
+
+    def get(self, key: str) -> Request:
+        return post("/v3/kv/range", {"key": key.encode()})
+
+    def value_in(self, answer: Any) -> str:
+        return _text(answer["kvs"][0]["value"])
+
+    def on_the_wire(self, text: str) -> str:
+        """How a value that begins with this text begins. Base64 takes three bytes at a time."""
+        return base64.b64encode(text[: len(text) // 3 * 3].encode()).decode()
+
+    def load(self, items: Mapping[str, Any]) -> None:
+        batches = pieces(
+            [etcd_put(*item) for item in items.items()], self.OPERATIONS_IN_A_TRANSACTION
+        )
+        send_all(self.ports[0], [post("/v3/kv/txn", {"success": puts}) for puts in batches])
+
+    def read_all(self, prefix: str) -> dict[str, Any]:
+        bounds = {"key": prefix.encode(), "range_end": prefix.encode() + b"\xff"}
+        answer = send(self.ports[0], post("/v3/kv/range", bounds))
+        return {_text(item["key"]): _text(item["value"]) for item in answer.get("kvs", ())}
 
 
-@contextmanager
-def running(kind: type[Quorlite] | type[Etcd]) -> Iterator[System]:
+System = Quorlite | Etcd
+Workload = Callable[[Any, Trial], Figures]
+
+
+def etcd_put(key: str, value: object) -> dict[str, Any]:
+    """An operation of a transaction. msgspec writes bytes in base64, as the gateway wants them."""
+    return {"request_put": {"key": key.encode(), "value": str(value).encode()}}
+
+
+def pieces(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def require_stored(system: System, prefix: str, expected: Mapping[str, object]) -> None:
+    stored = system.read_all(prefix)
+    for key, value in expected.items():
+        if str(stored.get(key)) != str(value):
+            raise WrongAnswer(f"{key} holds {stored.get(key)!r}, but {value!r} was acknowledged")
+
+
+def on_fresh(kind: Callable[[ExitStack], Any], workload: Workload, trial: Trial) -> Figures:
     with ExitStack() as stack:
-        yield kind(stack)
+        return workload(kind(stack), trial)
+
+
+def beside_etcd(
+    name: str, rows: Sequence[Row], workload: Workload, programs: Sequence[str] = ()
+) -> Measure:
+    ours, theirs = (partial(on_fresh, kind, workload) for kind in (Quorlite, Etcd))
+    return Measure(name, "etcd", rows, ours, theirs, ("etcd", *programs))
+
+
+def _text(encoded: str) -> str:
+    return base64.b64decode(encoded).decode()

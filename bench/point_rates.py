@@ -1,0 +1,48 @@
+"""Puts and linearizable gets of single keys that exist, from many connections."""
+
+import random
+from collections.abc import Sequence
+
+import wrk
+from measures import Figures, Row, Trial, WrongAnswer
+from systems import System, beside_etcd, require_stored, value_of
+
+KEYS = [f"key{number:07}" for number in range(10_000)]
+PUTS = Row("puts, 64 connections", "/s", at_least=1.2)
+GETS = Row("gets, 64 connections", "/s", at_least=1.5)
+
+
+def overwrite(system: System, keys: Sequence[str], label: str, seconds: int) -> wrk.Load:
+    requests = [system.put(key, value_of(key, label)) for key in random.sample(keys, len(keys))]
+    return wrk.drive(system, requests, system.acknowledgement, seconds)
+
+
+def read(system: System, keys: Sequence[str], seconds: int) -> wrk.Load:
+    requests = [system.get(key) for key in random.sample(keys, len(keys))]
+    return wrk.drive(system, requests, system.on_the_wire("old key"), seconds)
+
+
+def require_overwritten(system: System, label: str, load: wrk.Load) -> None:
+    found = sum(value == value_of(key, label) for key, value in system.read_all("key").items())
+    if found < load.distinct:
+        raise WrongAnswer(f"puts to {load.distinct} keys were acknowledged, and {found} hold them")
+
+
+def puts(system: System, trial: Trial) -> Figures:
+    system.load({key: value_of(key, "old") for key in KEYS})
+    load = overwrite(system, KEYS, "new", trial.seconds)
+    require_overwritten(system, "new", load)
+    trial.cpu_microseconds[PUTS] = load.cpu_microseconds
+    return {PUTS: load.rate}
+
+
+def gets(system: System, trial: Trial) -> Figures:
+    items = {key: value_of(key, "old") for key in KEYS}
+    system.load(items)
+    require_stored(system, "key", items)
+    load = read(system, KEYS, trial.seconds)
+    trial.cpu_microseconds[GETS] = load.cpu_microseconds
+    return {GETS: load.rate}
+
+
+MEASURES = [beside_etcd("puts", [PUTS], puts, ["wrk"]), beside_etcd("gets", [GETS], gets, ["wrk"])]
