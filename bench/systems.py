@@ -40,6 +40,15 @@ class Quorlite:
     def fastest_node(self) -> int:
         return 0
 
+    def members(self, node: int) -> list[dict[str, Any]]:
+        return send(self.ports[node], Request("GET", "/v1/status"))["nodes"]
+
+    def wait_until_whole(self) -> None:
+        wait_until(
+            lambda: all(member["up"] for node in range(NODES) for member in self.members(node)),
+            "the nodes to see one another",
+        )
+
     def put(self, key: str, value: str) -> Request:
         return Request("PUT", f"/v1/kv/{key}", json.dumps(value).encode())
 
@@ -56,8 +65,8 @@ class Quorlite:
         puts = [{"op": "put", "key": key, "value": value} for key, value in items.items()]
         send_all(self.ports[0], [post("/v1/atomic", {"ops": ops}) for ops in pieces(puts, 1000)])
 
-    def read_all(self, prefix: str) -> dict[str, Any]:
-        with quorlite.connect(self.cluster.url) as db:
+    def read_all(self, prefix: str, node: int = 0) -> dict[str, Any]:
+        with quorlite.connect(self.cluster.urls[self.names[node]]) as db:
             return {item.key: item.value for item in db.scan(prefix)}
 
 
@@ -114,9 +123,9 @@ class Etcd:
         )
         send_all(self.ports[0], [post("/v3/kv/txn", {"success": puts}) for puts in batches])
 
-    def read_all(self, prefix: str) -> dict[str, Any]:
+    def read_all(self, prefix: str, node: int = 0) -> dict[str, Any]:
         bounds = {"key": prefix.encode(), "range_end": prefix.encode() + b"\xff"}
-        answer = send(self.ports[0], post("/v3/kv/range", bounds))
+        answer = send(self.ports[node], post("/v3/kv/range", bounds))
         return {_text(item["key"]): _text(item["value"]) for item in answer.get("kvs", ())}
 
 
@@ -133,8 +142,10 @@ def pieces(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def require_stored(system: System, prefix: str, expected: Mapping[str, object]) -> None:
-    stored = system.read_all(prefix)
+def require_stored(
+    system: System, prefix: str, expected: Mapping[str, object], node: int = 0
+) -> None:
+    stored = system.read_all(prefix, node)
     for key, value in expected.items():
         if str(stored.get(key)) != str(value):
             raise WrongAnswer(f"{key} holds {stored.get(key)!r}, but {value!r} was acknowledged")

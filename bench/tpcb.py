@@ -1,0 +1,112 @@
+"""pgbench's TPC-B-like transaction, serializable, in one round trip on each side.
+
+There are 10 branches, as in pgbench at scale 10, but each has 1,000 accounts and not 100,000, so
+that loading takes a moment. Both sides run the same five statements, and retry until they commit.
+"""
+
+import random
+import re
+import subprocess
+from collections.abc import Sequence
+from functools import partial
+
+from closed_loop import repeat_over_http
+from light_http import Connection, post, send
+from measures import Figures, Measure, Row, Trial, WrongAnswer
+from postgres import Postgres, program
+from processes import CpuMeter
+from systems import Quorlite, on_fresh
+
+CLIENTS = 16
+BRANCHES, TELLERS, ACCOUNTS = 10, 100, 10_000
+LARGEST_DELTA = 5000
+RATE = Row("TPC-B-like SQL transactions, 16 clients", "/s", at_least=1 / 4)
+
+
+def _numbered(table: str, rows: int, columns: str) -> str:
+    numbers = f"SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {rows}"
+    insert = f"INSERT INTO {table} SELECT {columns} FROM numbers"
+    return f"WITH RECURSIVE numbers (n) AS ({numbers}) {insert}"
+
+
+SETUP = (
+    "CREATE TABLE branches (bid INTEGER PRIMARY KEY, bbalance INTEGER, filler TEXT)",
+    "CREATE TABLE tellers (tid INTEGER PRIMARY KEY, bid INTEGER, tbalance INTEGER, filler TEXT)",
+    "CREATE TABLE accounts (aid INTEGER PRIMARY KEY, bid INTEGER, abalance INTEGER, filler TEXT)",
+    "CREATE TABLE history (tid INTEGER, bid INTEGER, aid INTEGER, delta INTEGER, mtime TIMESTAMP)",
+    _numbered("branches", BRANCHES, "n, 0, NULL"),
+    _numbered("tellers", TELLERS, f"n, n % {BRANCHES} + 1, 0, NULL"),
+    _numbered("accounts", ACCOUNTS, f"n, n % {BRANCHES} + 1, 0, '{' ' * 84}'"),
+)
+STATEMENTS = (
+    "UPDATE accounts SET abalance = abalance + :delta WHERE aid = :aid",
+    "SELECT abalance FROM accounts WHERE aid = :aid",
+    "UPDATE tellers SET tbalance = tbalance + :delta WHERE tid = :tid",
+    "UPDATE branches SET bbalance = bbalance + :delta WHERE bid = :bid",
+    "INSERT INTO history VALUES (:tid, :bid, :aid, :delta, CURRENT_TIMESTAMP)",
+)
+RANGES = {
+    "aid": (1, ACCOUNTS),
+    "tid": (1, TELLERS),
+    "bid": (1, BRANCHES),
+    "delta": (-LARGEST_DELTA, LARGEST_DELTA),
+}
+TOTALS = """SELECT (SELECT count(*) FROM history), (SELECT sum(delta) FROM history),
+    (SELECT sum(abalance) FROM accounts), (SELECT sum(tbalance) FROM tellers),
+    (SELECT sum(bbalance) FROM branches)"""
+
+
+def _require_balanced(totals: Sequence[int], acknowledged: int) -> None:
+    recorded, *sums = totals
+    if recorded != acknowledged or len(set(sums)) > 1:
+        raise WrongAnswer(f"{acknowledged} acknowledged, {recorded} recorded, sums {sums}")
+
+
+def in_one_request(system: Quorlite, trial: Trial) -> Figures:
+    for sql in SETUP:
+        send(system.ports[0], post("/v1/sql", {"sql": sql}))
+    names = {sql: re.findall(r":(\w+)", sql) for sql in STATEMENTS}
+
+    async def transact(connection: Connection) -> None:
+        drawn = {name: random.randint(*bounds) for name, bounds in RANGES.items()}
+        ops = [
+            {"op": "sql", "sql": sql, "params": {name: drawn[name] for name in names[sql]}}
+            for sql in STATEMENTS
+        ]
+        await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
+
+    meter = CpuMeter(system.pids)
+    timings = repeat_over_http(transact, system.ports, CLIENTS, trial.seconds)
+    trial.cpu_microseconds[RATE] = meter.microseconds_each(timings.count)
+    totals = send(system.ports[0], post("/v1/sql", {"sql": TOTALS}))["rows"][0]
+    _require_balanced(totals, timings.count)
+    return {RATE: timings.rate}
+
+
+def in_one_function(postgres: Postgres, trial: Trial) -> Figures:
+    steps = [f"{sql} INTO balance" if sql.startswith("SELECT") else sql for sql in STATEMENTS]
+    arguments = ", ".join(f"_{name} INTEGER" for name in RANGES)
+    function = f"""CREATE FUNCTION transact({arguments}, OUT balance INTEGER) LANGUAGE plpgsql
+        AS $$BEGIN {"; ".join(steps).replace(":", "_")}; END$$"""
+    postgres.run("; ".join([*SETUP, function, "ANALYZE"]))
+    script = trial.directory / "transact.sql"
+    lines = [f"\\set {name} random{bounds}" for name, bounds in RANGES.items()]
+    lines.append(f"SELECT transact({', '.join(f':{name}' for name in RANGES)});")
+    script.write_text("\n".join(lines))
+    options = ["--no-vacuum", "--protocol=prepared", "--max-tries=0", f"--file={script}"]
+    options += [f"--client={CLIENTS}", f"--time={trial.seconds}"]
+    report = subprocess.check_output([program("pgbench"), *options, postgres.address], text=True)
+    _require_balanced(postgres.numbers(TOTALS), int(re.findall(r"processed: (\d+)", report)[0]))
+    return {RATE: float(re.findall(r"tps = ([\d.]+)", report)[0])}
+
+
+MEASURES = [
+    Measure(
+        "tpcb",
+        "PostgreSQL",
+        [RATE],
+        partial(on_fresh, Quorlite, in_one_request),
+        partial(on_fresh, Postgres, in_one_function),
+        [program("postgres"), program("pgbench")],
+    )
+]
