@@ -34,6 +34,7 @@ async def connect_async(
     discover: bool = True,
 ) -> "AsyncDatabase":
     """Connect as `connect` does, for use on the running event loop."""
+    # Only here, so that a blocking program does not wait for asyncio to be imported.
     from quorlite._asyncio_transport import AsyncioTransport
 
     urls = node_urls(url)
@@ -56,8 +57,10 @@ class AsyncDatabase:
         self._router = router
 
     async def get(self, key: str, default: Any = None, *, stale: bool = False) -> Any:
-        item = await self.get_item(key, stale=stale)
-        return default if item is None else item.value
+        try:
+            return decode_raw((await self._router.call(_requests.get(key, stale), Row)).value)
+        except NotFound:
+            return default
 
     async def get_item(self, key: str, *, stale: bool = False) -> Item | None:
         try:

@@ -19,17 +19,20 @@ STATUS = Request("GET", "/v1/status")
 # No cluster can be configured to take more. A far longer URL is cut off and not answered.
 KEY_BYTES_CEILING = 64 * 1024
 _HEADER_TEXT = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
+_NEEDS_ONLY_SLASHES_ESCAPED = re.compile(r"[A-Za-z0-9_.~/-]*")
 _READING_OPS = ("get", "scan", "check")
 
 
 def get(key: str, stale: bool) -> Request:
-    return Request("GET", _key_path(key) + _query(consistency="stale" if stale else None))
+    return Request("GET", _key_path(key) + ("?consistency=stale" if stale else ""))
 
 
 def write(
     method: str, key: str, body: bytes | None, if_version: int | None, idempotency_key: str | None
 ) -> Request:
-    target = _key_path(key) + _query(if_version=whole_number("if_version", if_version))
+    target = _key_path(key)
+    if if_version is not None:
+        target += _query(if_version=whole_number("if_version", if_version))
     return Request(method, target, body, _given_or_new(idempotency_key))
 
 
@@ -126,7 +129,7 @@ def _key_path(key: str) -> str:
     if key == "":
         raise BadRequest("A key cannot be empty.")
     path = "/v1/kv/" + _escaped(key)
-    if len(utf8(key)) > KEY_BYTES_CEILING:
+    if len(path) > KEY_BYTES_CEILING and len(utf8(key)) > KEY_BYTES_CEILING:
         raise TooLarge(f"A key of {len(utf8(key)):,} bytes is past the limit key_bytes.")
     return path
 
@@ -143,4 +146,6 @@ def _query(**parameters: str | None) -> str:
 def _escaped(key: object) -> str:
     if not isinstance(key, str):
         raise BadRequest(f"A key must be a str, not {type(key).__name__}.")
+    if _NEEDS_ONLY_SLASHES_ESCAPED.fullmatch(key):
+        return key.replace("/", "%2F")
     return quote(utf8(key), safe="")

@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 CONNECT_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     method: str
     target: str  # Already percent-encoded. A transport must not touch it.
     body: bytes | None = None

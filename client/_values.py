@@ -109,4 +109,7 @@ _decoder = json.JSONDecoder(parse_float=_exact_real, parse_int=_exact_integer)
 
 
 def decode(text: str) -> Any:
+    """The text is known to be one JSON value."""
+    if text.startswith('"') and "\\" not in text:
+        return text[1:-1]
     return _decoder.decode(text)
