@@ -1,15 +1,21 @@
 """Puts and linearizable gets of single keys that exist, from many connections."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import wrk
 from measures import Figures, Row, Trial, WrongAnswer
-from systems import System, beside_etcd, require_stored, value_of
+from systems import VALUE_OPENING, System, beside_etcd, require_stored, value_of
 
-KEYS = [f"key{number:07}" for number in range(10_000)]
 PUTS = Row("puts, 64 connections", "/s", at_least=1.2)
 GETS = Row("gets, 64 connections", "/s", at_least=1.5)
+
+
+def key_of(number: int) -> str:
+    return f"key{number:07}"
+
+
+KEYS = [key_of(number) for number in range(10_000)]
 
 
 def overwrite(system: System, keys: Sequence[str], label: str, seconds: int) -> wrk.Load:
@@ -19,11 +25,11 @@ def overwrite(system: System, keys: Sequence[str], label: str, seconds: int) -> 
 
 def read(system: System, keys: Sequence[str], seconds: int) -> wrk.Load:
     requests = [system.get(key) for key in random.sample(keys, len(keys))]
-    return wrk.drive(system, requests, system.on_the_wire("old key"), seconds)
+    return wrk.drive(system, requests, system.on_the_wire(VALUE_OPENING), seconds)
 
 
-def require_overwritten(system: System, label: str, load: wrk.Load) -> None:
-    found = sum(value == value_of(key, label) for key, value in system.read_all("key").items())
+def require_overwritten(stored: Mapping[str, str], label: str, load: wrk.Load) -> None:
+    found = sum(value == value_of(key, label) for key, value in stored.items())
     if found < load.distinct:
         raise WrongAnswer(f"puts to {load.distinct} keys were acknowledged, and {found} hold them")
 
@@ -31,7 +37,7 @@ def require_overwritten(system: System, label: str, load: wrk.Load) -> None:
 def puts(system: System, trial: Trial) -> Figures:
     system.load({key: value_of(key, "old") for key in KEYS})
     load = overwrite(system, KEYS, "new", trial.seconds)
-    require_overwritten(system, "new", load)
+    require_overwritten(system.read_all("key"), "new", load)
     trial.cpu_microseconds[PUTS] = load.cpu_microseconds
     return {PUTS: load.rate}
 

@@ -56,6 +56,14 @@ def cpu_seconds(pids: Iterable[int]) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def memory_megabytes(pid: int, peak: bool = False) -> float:
+    """What is resident now, or the most that ever was."""
+    status = dict(
+        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+    )
+    return int(status["VmHWM" if peak else "VmRSS"].split()[0]) * 1024 / 1e6
+
+
 class CpuMeter:
     """Counts from when it is made."""
 

@@ -18,10 +18,11 @@ import quorlite
 
 NODES = 3
 VALUE_BYTES = 100
+VALUE_OPENING = "value of "
 
 
 def value_of(key: str, label: str) -> str:
-    return f"{label} {key} ".ljust(VALUE_BYTES, "x")
+    return f"{VALUE_OPENING}{key}, {label} ".ljust(VALUE_BYTES, "x")
 
 
 class Quorlite:
