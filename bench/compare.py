@@ -1,5 +1,6 @@
 """Quorlite beside its peers, all started here on loopback, with durability on and answers checked.
 
+\b
     apt-get install etcd-server postgresql wrk
     uv run --group bench python bench/compare.py [NAME...]
 

@@ -20,6 +20,8 @@ from systems import Quorlite, on_fresh
 CLIENTS = 16
 BRANCHES, TELLERS, ACCOUNTS = 10, 100, 10_000
 LARGEST_DELTA = 5000
+# A node's first second of SQL runs at half the rate of the later ones.
+WARM_UP_SECONDS = 1
 RATE = Row("TPC-B-like SQL transactions, 16 clients", "/s", at_least=1 / 4)
 
 
@@ -75,11 +77,12 @@ def in_one_request(system: Quorlite, trial: Trial) -> Figures:
         ]
         await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
 
+    warm_up = repeat_over_http(transact, system.ports, CLIENTS, WARM_UP_SECONDS)
     meter = CpuMeter(system.pids)
     timings = repeat_over_http(transact, system.ports, CLIENTS, trial.seconds)
     trial.cpu_microseconds[RATE] = meter.microseconds_each(timings.count)
     totals = send(system.ports[0], post("/v1/sql", {"sql": TOTALS}))["rows"][0]
-    _require_balanced(totals, timings.count)
+    _require_balanced(totals, warm_up.count + timings.count)
     return {RATE: timings.rate}
 
 
@@ -94,10 +97,14 @@ def in_one_function(postgres: Postgres, trial: Trial) -> Figures:
     lines.append(f"SELECT transact({', '.join(f':{name}' for name in RANGES)});")
     script.write_text("\n".join(lines))
     options = ["--no-vacuum", "--protocol=prepared", "--max-tries=0", f"--file={script}"]
-    options += [f"--client={CLIENTS}", f"--time={trial.seconds}"]
-    report = subprocess.check_output([program("pgbench"), *options, postgres.address], text=True)
-    _require_balanced(postgres.numbers(TOTALS), int(re.findall(r"processed: (\d+)", report)[0]))
-    return {RATE: float(re.findall(r"tps = ([\d.]+)", report)[0])}
+    command = [program("pgbench"), *options, f"--client={CLIENTS}", postgres.address]
+    reports = [
+        subprocess.check_output([*command, f"--time={seconds}"], text=True)
+        for seconds in (WARM_UP_SECONDS, trial.seconds)
+    ]
+    acknowledged = sum(int(re.findall(r"processed: (\d+)", report)[0]) for report in reports)
+    _require_balanced(postgres.numbers(TOTALS), acknowledged)
+    return {RATE: float(re.findall(r"tps = ([\d.]+)", reports[-1])[0])}
 
 
 MEASURES = [
