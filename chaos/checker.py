@@ -6,7 +6,8 @@ Those orders and real time say which transactions must come before which. The hi
 serializable exactly when that has no cycle.
 
 A transaction of unknown outcome counts as committed if a committed one saw it, and is otherwise
-left out, which no read can contradict.
+left out, which no read can contradict. A version is a transaction's, so a read of one of its
+writes places all of them.
 """
 
 from bisect import bisect_left
@@ -31,25 +32,28 @@ class Violation(Exception):
 class _Key:
     """Transactions are named by their place in the history."""
 
+    is_list: bool
     writer_of: dict[int, int] = field(default_factory=dict)
     # Each committed transaction's values, in the order that it wrote them.
     written: dict[int, list[int]] = field(default_factory=dict)
     # What others had written, as each reader found it.
     list_reads: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
     register_reads: list[tuple[int, int | None]] = field(default_factory=list)
-    versions: dict[int, int] = field(default_factory=dict)
-    is_list: bool = False
 
 
 def check(history: Sequence[Transaction]) -> None:
-    """Raise a Violation unless the history is strictly serializable."""
+    """Raise a Violation unless the history is strictly serializable.
+
+    Raise a ValueError if it breaks the rules for a history, so that there can be no verdict.
+    """
     _Checker(history).check()
 
 
 class _Checker:
     def __init__(self, history: Sequence[Transaction]) -> None:
         self._history = history
-        self._keys: defaultdict[str, _Key] = defaultdict(_Key)
+        self._keys: dict[str, _Key] = {}
+        self._versions: dict[int, int] = {}
         self._graph = Graph(len(history))
 
     def check(self) -> None:
@@ -67,6 +71,10 @@ class _Checker:
                 for (place, reason), later in zip(cycle, places[1:] + places[:1], strict=True)
             ]
             raise self._violation("\n".join(["No order fits these transactions.", *lines]), *places)
+        for name, key in self._keys.items():
+            if not key.is_list and (unplaced := key.written.keys() - self._versions.keys()):
+                txn = self._history[min(unplaced)]
+                raise ValueError(f"nothing gives the version at which T{txn.id} wrote {name}")
 
     def _violation(self, message: str, *places: int) -> Violation:
         for txn in (self._history[place] for place in dict.fromkeys(places)):
@@ -79,9 +87,13 @@ class _Checker:
 
     def _find_writers(self) -> None:
         for place, txn in enumerate(self._history):
+            if txn.ended < txn.began:
+                raise ValueError(f"T{txn.id} ends before it begins")
             for step in txn.steps:
-                key = self._keys[step.key]
-                key.is_list |= isinstance(step, (Append, ReadList))
+                is_list = isinstance(step, (Append, ReadList))
+                key = self._keys.get(step.key) or self._keys.setdefault(step.key, _Key(is_list))
+                if key.is_list != is_list:
+                    raise ValueError(f"{step.key} is both a list and a register")
                 if isinstance(step, (Append, Write)):
                     value = step.element if isinstance(step, Append) else step.value
                     if value in key.writer_of:
@@ -133,10 +145,12 @@ class _Checker:
                 raise self._violation(f"A read of {step.key} misses its own write.", place)
 
     def _note_version(self, place: int, step: Read | Write) -> None:
-        key = self._keys[step.key]
-        if step.value is not None and step.version is not None:
-            writer = key.writer_of[step.value]
-            if key.versions.setdefault(writer, step.version) != step.version:
+        if step.value is None:
+            if step.version:
+                raise self._violation(f"A read of {step.key} has a version and no value.", place)
+        elif step.version is not None:
+            writer = self._keys[step.key].writer_of[step.value]
+            if self._versions.setdefault(writer, step.version) != step.version:
                 message = f"The write of {step.value} to {step.key} has two versions."
                 raise self._violation(message, writer, place)
 
@@ -167,9 +181,10 @@ class _Checker:
         self._order_unread(name, writers[-1:], last, [w for w in key.written if w not in observed])
 
     def _order_register(self, name: str, key: _Key) -> None:
-        writers = sorted(key.versions, key=key.versions.__getitem__)
+        versions = self._versions
+        writers = sorted((w for w in key.written if w in versions), key=versions.__getitem__)
         for earlier, later in pairwise(writers):
-            if key.versions[earlier] == key.versions[later]:
+            if versions[earlier] == versions[later]:
                 raise self._violation(f"Two writes to {name} share a version.", earlier, later)
         seen: dict[int | None, int] = {key.written[w][-1]: n for n, w in enumerate(writers, 1)}
         seen[None] = 0

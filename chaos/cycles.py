@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from graphlib import CycleError, TopologicalSorter
 
 # The search for a shorter cycle starts from this many of a cycle's nodes.
-STARTS = 30
+STARTS = 10
 
 # A node, and why the next one follows it.
 Hop = tuple[int, str]
@@ -40,8 +40,13 @@ class Graph:
                 before[other].append(node)
         knot = _reached(cycle[0], self._after.__getitem__) & _reached(cycle[0], before.__getitem__)
         members = [node for node in cycle if node < self.size]
-        starts = members[:: len(members) // STARTS + 1]
-        return min((self._shortest_through(start, knot) for start in starts), key=len)
+        # Each cycle leads nearer to the fault, so the search goes on from the best one's nodes.
+        while True:
+            starts = members[:: len(members) // STARTS + 1]
+            best = min((self._shortest_through(start, knot) for start in starts), key=len)
+            if len(best) >= len(members):
+                return best
+            members = [node for node, _ in best]
 
     def _shortest_through(self, start: int, knot: set[int]) -> list[Hop]:
         came_from: dict[int, int] = {}

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 
-class _Step(Struct, array_like=True, frozen=True, gc=False):
+class _Step(Struct, array_like=True, frozen=True, gc=False, forbid_unknown_fields=True):
     key: str
 
 
@@ -23,7 +23,10 @@ class ReadList(_Step, tag="read list", frozen=True):
 
 
 class Write(_Step, tag="write", frozen=True):
-    """Sets a register, to a value that no other write gives it. The version is None if unknown."""
+    """Sets a register, to a value that no other write gives it. The version is None if unknown.
+
+    All the writes of one transaction have the same version.
+    """
 
     value: int
     version: int | None = None
@@ -64,4 +67,6 @@ def load(path: Path) -> list[Transaction]:
                 history += [decode(line)] if line.strip() else []
             except (msgspec.DecodeError, RecursionError) as failure:
                 raise ValueError(f"line {number}: {failure}") from None
+    if not history:
+        raise ValueError("it has no transactions")
     return history
