@@ -1,7 +1,8 @@
 """Requests and answers over a channel: a link at the asking end, a session at the other."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from functools import cache
+from typing import Any, Protocol, TypeVar, get_args
 
 from quorlite.protocol.channel import NOTICE, Channel
 from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
@@ -69,11 +70,16 @@ class Link(Protocol):
     def send(self, notice: Message) -> None: ...
 
 
+@cache
+def _answers_to(request: Any) -> tuple[type[Message], ...]:
+    return (*get_args(request.__orig_bases__[0]), Refusal)
+
+
 class RemoteLink:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._channel: Channel | None = None
-        self._pending: dict[int, Callable[[Any], None]] = {}
+        self._pending: dict[int, tuple[Any, Callable[[Any], None]]] = {}
         self._calls = NOTICE
         self.up = False
 
@@ -87,7 +93,7 @@ class RemoteLink:
             done(UNREACHABLE)
             return
         self._calls += 1
-        self._pending[self._calls] = done
+        self._pending[self._calls] = (type(request), done)
         self._channel.send(self._calls, request)
 
     def send(self, notice: Message) -> None:
@@ -96,14 +102,19 @@ class RemoteLink:
             self._channel.send(NOTICE, notice)
 
     def _receive(self, number: int, answer: Message) -> None:
-        if done := self._pending.pop(number, None):
-            done(answer)
+        if number in self._pending:
+            request, done = self._pending[number]
+            if type(answer) in _answers_to(request):
+                del self._pending[number]
+                done(answer)
+            elif self._channel:
+                self._channel.close()
 
     def _changed(self) -> None:
         self.up = self._channel is not None and self._channel.alive
         if not self.up:
             abandoned, self._pending = self._pending, {}
-            for done in abandoned.values():
+            for _, done in abandoned.values():
                 done(UNREACHABLE)
         self._on_change()
 

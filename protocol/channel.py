@@ -11,7 +11,7 @@ from typing import cast
 import msgspec
 
 from quorlite.protocol import limits
-from quorlite.protocol.messages import AnyMessage, Heartbeat, Message
+from quorlite.protocol.messages import AnyMessage, Heartbeat, Hello, Message
 from quorlite.protocol.supervisor import Supervisor
 
 LENGTH_BYTES = 4
@@ -20,6 +20,8 @@ NOTICE = 0
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_message = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
+# Other messages hold values of any shape, which can cost far more to decode than their size.
+_decode_greeting = msgspec.msgpack.Decoder(tuple[int, Hello | Heartbeat]).decode
 
 
 class Channel(asyncio.Protocol):
@@ -27,13 +29,15 @@ class Channel(asyncio.Protocol):
         self.on_message = on_message
         # Called when the peer falls silent, speaks again, or is gone.
         self.on_change: Callable[[], None] = lambda: None
-        self.max_message_bytes = limits.GREETING_BYTES
+        # Set once the peer has said who it is. Until then it gets little memory and little time.
+        self.greeted = False
         self.closed = False
         self._supervisor = supervisor
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._unsent: list[bytes] = []
         self._silent_beats = 0
+        self._ungreeted_beats = 0
         self._heard_by_peer = True
 
     @property
@@ -55,7 +59,8 @@ class Channel(asyncio.Protocol):
     def beat(self) -> None:
         """Send a heartbeat, and count one more period of the peer's silence."""
         self._silent_beats += 1
-        if self._silent_beats >= limits.DISCONNECT_AFTER_HEARTBEATS:
+        self._ungreeted_beats = 0 if self.greeted else self._ungreeted_beats + 1
+        if max(self._silent_beats, self._ungreeted_beats) >= limits.DISCONNECT_AFTER_HEARTBEATS:
             self.close()
             return
         self.send(NOTICE, Heartbeat(self._hearing))
@@ -65,6 +70,7 @@ class Channel(asyncio.Protocol):
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self._received = bytearray()
             if self._transport:
                 self._transport.abort()
             self._supervisor.run(self.on_change)
@@ -94,14 +100,15 @@ class Channel(asyncio.Protocol):
                 return
             body = start + LENGTH_BYTES
             length = int.from_bytes(received[start:body])
-            if length > self.max_message_bytes:
+            if length > (limits.MESSAGE_BYTES if self.greeted else limits.GREETING_BYTES):
                 self.close()
                 return
             if len(received) < body + length:
                 break
             start = body + length
+            decode = decode_message if self.greeted else _decode_greeting
             try:
-                number, message = decode_message(received[body:start])
+                number, message = decode(received[body:start])
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 self.close()
                 return

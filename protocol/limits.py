@@ -29,6 +29,9 @@ class Limits(BaseModel):
     transaction_scans: Count = 10_000
     concurrent_requests: Count = 4096
     concurrent_request_bytes: Count = 256 * MIB
+    connections: Count = 16_384
+    # For a client to send a request's head, to send its body, or to read the answer.
+    transfer_seconds: Seconds = 60
     open_transactions: Count = 10_000
     # Each may hold a thread, a SQLite page cache and a result.
     concurrent_statements: Count = 256
@@ -50,6 +53,7 @@ DISCONNECT_AFTER_HEARTBEATS = 30
 
 # A peer that has not said who it is gets little memory.
 GREETING_BYTES = 1 * MIB
+UNGREETED_CONNECTIONS = 64
 MESSAGE_BYTES = 128 * MIB
 # A peer that reads nothing is disconnected rather than buffered for.
 SEND_QUEUE_BYTES = 256 * MIB

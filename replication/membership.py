@@ -131,7 +131,7 @@ class Membership:
             channel, hello = await self._dial(peer)
             if hello and self._of_this_cluster(hello) and self._may_vote(hello):
                 self.problems.pop(peer, None)
-                channel.max_message_bytes = limits.MESSAGE_BYTES
+                channel.greeted = True
                 link.attach(channel)
                 log.info("connected to %s", peer)
                 while not channel.closed:
@@ -169,12 +169,15 @@ class Membership:
                 return
             channel.on_message = lambda _, __: channel.close()
             if self._of_this_cluster(hello) and self._serving:
-                channel.max_message_bytes = limits.MESSAGE_BYTES
+                channel.greeted = True
                 self._dispatcher.serve(channel, hello.name)
                 if self._may_vote(hello) and self.voting:
                     self._redial[hello.name].set()
             channel.send(NOTICE, self._hello())
 
+        strangers = [other for other in self._channels if not (other.greeted or other.closed)]
+        if len(strangers) >= limits.UNGREETED_CONNECTIONS + len(self._addresses.dial):
+            strangers[0].close()
         channel = self._open(Channel(self._supervisor, greeted))
         return channel
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+from typing import cast
 
-import msgspec
-from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp import StreamReader, web
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
@@ -16,45 +17,34 @@ from quorlite.protocol.errors import (
     TooLarge,
     Unavailable,
 )
+from quorlite.server.connections import (
+    JSON_HEADERS,
+    SMALL_ANSWER_BYTES,
+    UNLIMITED,
+    Connection,
+    Connections,
+    error_response,
+)
 from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
+from quorlite.server.pacing import Pacer
 
 log = logging.getLogger("quorlite")
 
-# A scan's URL can hold three percent-encoded keys and a cursor with two more.
-URL_BYTES_PER_KEY_BYTE = 16
-BODY_SECONDS = 60
 DRAIN_SECONDS = 2.0
-# An overloaded node must still be able to say how it is.
-UNLIMITED = ("/v1/health", "/v1/status")
-
-_HEADERS = {"Content-Type": "application/json"}
 
 
-def _error_response(error: QuorliteError) -> web.Response:
-    detail = {"code": error.code, "message": error.message, "retryable": error.retryable}
-    body = msgspec.json.encode({"error": detail})
-    return web.Response(body=body, status=error.status, headers=_HEADERS)
-
-
-class _Connection(web.RequestHandler):
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        """Answer what aiohttp cannot parse in the API's own shape, and log no traceback."""
-        if not isinstance(exc, HttpProcessingError):
-            return super().handle_error(request, status, exc, message)
-        response = _error_response(
-            TooLarge("The URL or a header is too long; is a key past its limit (key_bytes)?")
-            if isinstance(exc, LineTooLong)
-            else BadRequest("The request is not valid HTTP; percent-encode the key in the URL.")
-        )
-        response.force_close()
-        return response
+def _request(
+    message: RawRequestMessage,
+    payload: StreamReader,
+    protocol: web.RequestHandler,
+    writer: AbstractStreamWriter,
+    task: asyncio.Task[None],
+) -> web.BaseRequest:
+    # aiohttp would decode the host of an absolute URL, and never answer if that failed.
+    if message.url.absolute:
+        message = message._replace(url=message.url.relative())
+    return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
 
 
 class HttpApi:
@@ -64,17 +54,12 @@ class HttpApi:
         self._requests = 0
         self._request_bytes = 0
         self._draining = False
-        self._url_bytes = URL_BYTES_PER_KEY_BYTE * max(self._limits.key_bytes, 4 * limits.KIB)
-        self._server = web.Server(self._handle)
+        self._server = web.Server(self._handle, request_factory=_request)
+        pacer = Pacer(lambda: self._limits.concurrent_requests - self._requests)
+        self._connections = Connections(self._server, pacer, self._limits)
 
     def accept(self) -> asyncio.Protocol:
-        return _Connection(
-            self._server,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            max_line_size=self._url_bytes,
-            auto_decompress=False,
-        )
+        return self._connections.accept()
 
     async def drain(self) -> None:
         """Refuse new requests, and give those under way a moment to finish."""
@@ -90,12 +75,15 @@ class HttpApi:
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         self._requests += 1
         try:
-            return web.Response(body=await self._answer(request), headers=_HEADERS)
+            return web.Response(body=await self._answer(request), headers=JSON_HEADERS)
         except QuorliteError as error:
-            return _error_response(error)
+            response = error_response(error)
+            if request.content.exception():
+                response.force_close()
+            return response
         except Exception:
             log.exception("a request failed")
-            return _error_response(
+            return error_response(
                 QuorliteError("The node hit a bug, which its log shows. The outcome is unknown.")
             )
         finally:
@@ -107,9 +95,13 @@ class HttpApi:
         self._request_bytes += len(body)
         try:
             key = request.headers.get("Idempotency-Key")
-            return await respond(self._host, request.method, request.raw_path, body, key)
+            answer = await respond(self._host, request.method, request.raw_path, body, key)
         finally:
             self._request_bytes -= len(body)
+        # Any other request may have written by now, and is owed its answer.
+        if request.method == "GET" and len(answer) > SMALL_ANSWER_BYTES:
+            self._check_room(len(answer), 0)
+        return answer
 
     def _admit(self, request: web.BaseRequest) -> None:
         # Bodies are JSON whatever their type, so without this any web page could post a write.
@@ -117,7 +109,10 @@ class HttpApi:
             raise Forbidden("Web pages may not write to Quorlite; send no Origin header.")
         if self._draining:
             raise Unavailable(f"Node {self._host.name} is stopping. Nothing was written.")
-        if self._requests > self._limits.concurrent_requests and request.path not in UNLIMITED:
+        full = self._requests > self._limits.concurrent_requests
+        if (
+            full or not cast(Connection, request.protocol).has_place
+        ) and request.path not in UNLIMITED:
             raise Overloaded(
                 f"Node {self._host.name} is serving {self._limits.concurrent_requests:,} requests "
                 "(concurrent_requests). Nothing was written; wait and try again."
@@ -135,12 +130,16 @@ class HttpApi:
             request.writer.output_size = 0
         chunks, size = [], 0
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(self._limits.transfer_seconds):
                 async for chunk in content.iter_any():
                     chunks.append(chunk)
                     size += len(chunk)
                     self._request_bytes += len(chunk)
                     self._check_size(size, size)
+        except TimeoutError:
+            raise BadRequest(
+                "The body did not arrive in time (transfer_seconds). Nothing was written."
+            ) from None
         except (OSError, HttpProcessingError, web.RequestPayloadError):
             raise BadRequest("The body did not arrive whole. Nothing was written.") from None
         finally:
@@ -152,9 +151,12 @@ class HttpApi:
             raise TooLarge(
                 f"A request may have {self._limits.request_bytes:,} bytes (request_bytes)."
             )
-        others = self._request_bytes - counted
+        self._check_room(size, counted)
+
+    def _check_room(self, size: int, counted: int) -> None:
+        others = self._request_bytes - counted + self._connections.unread_answer_bytes
         if others and others + size > self._limits.concurrent_request_bytes:
             raise Overloaded(
-                f"Node {self._host.name} holds {others:,} bytes of other requests "
+                f"Node {self._host.name} holds {others:,} bytes of other requests and answers "
                 "(concurrent_request_bytes). Nothing was written; wait and try again."
             )
