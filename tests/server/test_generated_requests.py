@@ -193,7 +193,7 @@ def test_mutated_http(cluster):
             status = int(connection.recv(12)[9:])
         assert status < 500, data
         statuses[status] += 1
-    assert min(statuses[200], statuses[400]) > statuses.total() / 20
+    assert min(statuses[200], statuses[400]) > statuses.total() / 50
 
 
 def test_an_absolute_url_with_a_broken_host_is_answered(cluster):

@@ -182,6 +182,8 @@ def test_slow_clients_are_cut_off_and_busy_ones_are_not_displaced():
         writers = crowd(stack, cluster, 8, request("PUT /v1/kv/held", b"1"))
         assert answer(writers[-1])[0] == 429
         assert writers[0] not in answered(writers)
+        # Stopping would wait for the writers, and no connection is free to end their wait.
+        cluster.kill("n1")
 
 
 @pytest.mark.parametrize(("hard", "room"), [(256, 128), (3000, 1976), (4000, 2000)])
