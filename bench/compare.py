@@ -30,6 +30,8 @@ MODULES = (
     "tpcb",
     "bulk_import",
     "tpch",
+    "bulk_import",
+    "tpch",
 )
 MEASURES: dict[str, Measure] = {
     measure.name: measure

@@ -1,0 +1,81 @@
+"""`quorlite import` of a CSV file into three nodes, beside `sqlite-utils insert` into one file."""
+
+import csv
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import date, timedelta
+from functools import cache
+from itertools import zip_longest
+from pathlib import Path
+
+from measures import Figures, Measure, Row, Trial, WrongAnswer
+
+import quorlite
+
+NODES = 3
+ROWS = int(os.environ.get("QUORLITE_IMPORT_ROWS", 1_000_000))
+CITIES = ("Lagos", "Lima", "Osaka", "Oslo", "Perth", "Pune", "Quito", "São Paulo")
+COLUMNS = ("id", "name", "city", "day", "quantity", "price")
+CHECKED_AT_ONCE = 50_000
+SECONDS = Row(f"import of {ROWS:,} rows of CSV", "s", at_most=5)
+
+Sale = tuple[int, str, str, str, int, float]
+
+
+def sales() -> Iterator[Sale]:
+    chance = random.Random(0)
+    for number in range(ROWS):
+        day = date(2020, 1, 1) + timedelta(chance.randrange(2000))
+        name, city = f"customer {chance.getrandbits(40):x}", chance.choice(CITIES)
+        yield number, name, city, str(day), chance.randrange(1, 50), chance.randrange(10**5) / 100
+
+
+@cache
+def sales_file(directory: Path) -> Path:
+    with (directory / "sales.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(COLUMNS)
+        writer.writerows(sales())
+    return directory / "sales.csv"
+
+
+def timed(program: str, *arguments: str | Path) -> Figures:
+    started = time.perf_counter()
+    command = [Path(sys.executable).with_name(program), *arguments]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return {SECONDS: time.perf_counter() - started}
+
+
+def check(found: Iterable[tuple[object, ...]]) -> None:
+    for row, sale in zip_longest(found, sales()):
+        if row != sale:
+            raise WrongAnswer(f"the table has {row} for {sale}")
+
+
+def ours(trial: Trial) -> Figures:
+    path = sales_file(trial.directory)
+    with quorlite.local_cluster(NODES) as cluster, quorlite.connect(cluster.url) as db:
+        options = ("--table", "sales", "--key", "id", "--url", cluster.url)
+        figures = timed("quorlite", "import", path, *options)
+        query = "SELECT * FROM sales WHERE id >= ? AND id < ? ORDER BY id"
+        pages = (db.sql(query, [n, n + CHECKED_AT_ONCE]) for n in range(0, ROWS, CHECKED_AT_ONCE))
+        check(tuple(row) for page in pages for row in page.rows)
+    return figures
+
+
+def theirs(trial: Trial) -> Figures:
+    path, database = sales_file(trial.directory), trial.directory / "sales.db"
+    figures = timed("sqlite-utils", "insert", database, "sales", path, "--csv", "--pk", "id")
+    with closing(sqlite3.connect(database)) as single:
+        check(single.execute("SELECT * FROM sales ORDER BY id"))
+    database.unlink()
+    return figures
+
+
+MEASURES = [Measure("import", "sqlite-utils", [SECONDS], ours, theirs)]
