@@ -6,7 +6,7 @@ from quorlite.protocol.items import Record
 
 
 class Form(IntEnum):
-    """How a fragment's rows are packed. All but the first take one column of distinct values."""
+    """How a fragment's rows are packed. The others start with a column of distinct values."""
 
     ROWS = 0
     KEYS = 1
@@ -32,6 +32,8 @@ class Input(Record, frozen=True):
     form: Form
     # The column definitions of the table that receives it.
     columns: str
+    # The terms of an index on that table, if it needs one.
+    index: str = ""
 
 
 class Routing(Record, frozen=True):

@@ -107,6 +107,7 @@ class Execution:
                 tuple(given.reads),
                 given.form,
                 given.columns,
+                given.index,
             )
             for given in step.inputs
         )

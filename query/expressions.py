@@ -53,6 +53,8 @@ class Rewritten:
 Resolver = Callable[[str | None, str], ColumnRef | str]
 # Given a function's name and arguments, SQL to stand for the call, or None to rewrite it as usual.
 CallHook = Callable[[str, Tokens], str | None]
+# Given a subquery and the keyword before it, SQL to stand for it.
+QueryHook = Callable[[Token, str], str]
 
 
 @cache
@@ -88,7 +90,10 @@ def name_at(tokens: Tokens, place: int) -> tuple[str | None, str, int]:
 
 
 class Rewriter:
-    def __init__(self, resolve: Resolver, on_call: CallHook | None = None) -> None:
+    def __init__(
+        self, resolve: Resolver, on_call: CallHook | None = None, on_query: QueryHook | None = None
+    ) -> None:
+        self._on_query = on_query
         self._resolve = resolve
         self._on_call = on_call
         self._columns: list[ColumnRef] = []
@@ -109,6 +114,10 @@ class Rewriter:
                 place += 1
             elif token.keyword == "IN" and not (following and following.kind is Kind.GROUP):
                 raise NotPortable
+            elif self._on_query and is_query(token):
+                parts.append(self._on_query(token, tokens[place - 2].keyword if place > 1 else ""))
+            elif self._on_query and token.keyword == "EXISTS":
+                parts.append("EXISTS")
             elif token.is_name and following and following.kind is Kind.GROUP:
                 parts.append(self._call(token, following.items))
                 place += 1

@@ -17,7 +17,7 @@ from quorlite.query.expressions import (
 )
 from quorlite.query.scope import Limit
 from quorlite.query.scratch import JOINED
-from quorlite.query.shape import Flat, Shape
+from quorlite.query.shape import Condition, Flat, Shape
 from quorlite.query.tokens import Tokens, split, unwrapped, walk
 
 # An expression that starts with one of these may have an affinity or a collation.
@@ -42,6 +42,17 @@ class Finishing:
     # Of the grouping terms, how many are more than a column.
     computed: int = 0
     limit: Limit | None = None
+    # The columns that rows are grouped by, and each aggregate's argument if it is a column.
+    grouped_by: set[ColumnRef] = field(default_factory=set)
+    aggregated: list[ColumnRef | None] = field(default_factory=list)
+
+    def ignores_unmatched(self, use: int) -> bool:
+        """Whether more rows, in which a LEFT JOIN left this use NULL, would change no group."""
+        return (
+            self.grouped
+            and all(column.use != use for column in self.grouped_by)
+            and all(column and column.use == use for column in self.aggregated)
+        )
 
 
 def definition(shape: Shape, column: ColumnRef) -> str:
@@ -53,7 +64,7 @@ def finishing_of(shape: Shape) -> Finishing | None:
     flat = shape.flat
     if flat is None or not shape.uses or "WINDOW" in flat.scope.select.clauses:
         return None
-    if len(shape.uses) > 1 and any(_trims(shape, c.rewritten) for c in flat.conditions):
+    if len(shape.uses) > 1 and any(_trims(shape, c) for c in flat.conditions):
         return None
     select = flat.scope.select
     summarises = (
@@ -67,14 +78,17 @@ def finishing_of(shape: Shape) -> Finishing | None:
         except NotPortable:
             continue
         finishing.limit = None if summarises else flat.scope.limit()
+        if flat.surroundings:
+            finishing.sql = flat.surroundings.around(finishing.sql)
         return finishing
     return None
 
 
-def _trims(shape: Shape, condition: Rewritten) -> bool:
+def _trims(shape: Shape, condition: Condition) -> bool:
     """An index that SQLite 3.40 builds for one join misses matches that rely on RTRIM."""
-    collations = [shape.field_of(column).collation for column in condition.columns]
-    return "RTRIM" in collations or "RTRIM" in condition.sql.upper()
+    columns = condition.rewritten.columns + [c for n in condition.nested for c in n.columns]
+    collations = [shape.field_of(column).collation for column in columns]
+    return "RTRIM" in collations or "RTRIM" in condition.rewritten.sql.upper()
 
 
 class _Splitter:
@@ -109,6 +123,7 @@ class _Splitter:
             raise NotPortable
         for column in result.carried:
             result.needed[column] = None
+            result.grouped_by.add(column)
             result.outputs[str(column)] = definition(self._shape, column)
             # Values that compare equal can still be told apart by what is done with them later.
             result.grouping.append(f"{column} COLLATE BINARY")
@@ -168,6 +183,7 @@ class _Splitter:
         read = self._on_node(arguments)
         if _collates(arguments):
             raise NotPortable
+        self._result.aggregated.append(self._scope.column(arguments))
         if name == "count":
             return f"coalesce(sum({self._output(f'count({read.sql})', read)}), 0)"
         if name in ("sum", "total"):
@@ -201,6 +217,7 @@ class _Splitter:
         if read.sql not in self._result.outputs:
             self._result.grouping += [read.sql, f"typeof({read.sql})"]
             self._result.computed += 1
+            self._result.grouped_by.update(read.columns)
         # Like the expression, this has no affinity and no collation.
         return f"ifnull({self._output(read.sql, read)}, NULL)"
 

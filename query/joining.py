@@ -3,17 +3,20 @@
 The largest table stays where it is, and the others join it one at a time. Every row so far is on
 exactly one node, and each new table is brought to wherever its partners are. That keeps the
 meaning of a LEFT JOIN as well, provided that the tables are taken in the order written.
+The tables of subqueries come last, and are brought to the rows that they test in the same ways.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 from math import prod
 
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.fragments import Read
 from quorlite.protocol.operations import Strategy
-from quorlite.query.expressions import ColumnRef
+from quorlite.query.expressions import ColumnRef, Rewritten
 from quorlite.query.finishing import Finishing, definition
+from quorlite.query.loop_order import Source, leads_an_index
+from quorlite.query.nesting import Nested
 from quorlite.query.plan import (
     COPY_ROW,
     HASH_ROW,
@@ -29,37 +32,15 @@ from quorlite.query.plan import (
     where,
 )
 from quorlite.query.problem import Problem
+from quorlite.query.reductions import Semijoin, keys_step, semijoins_of
 from quorlite.query.scope import Use
 from quorlite.query.shape import Condition, Flat, Link
+from quorlite.query.streams import Spread, Stream, shares_of, spread_alike, spread_by
 
 # Guesses, for what is not measured.
 OTHER_CONDITION_KEEPS = 1 / 3
 COMPUTED_GROUPS = 500
 AGGREGATE_WIDTH = 6
-
-
-@dataclass
-class _Spread:
-    """Rows that agree on any of `keys` are on one node: `route[hash, modulo its length]`."""
-
-    keys: list[tuple[ColumnRef, ...]]
-    collations: tuple[str, ...]
-    route: tuple[str, ...]
-
-
-@dataclass
-class _Stream:
-    """Rows that are spread over some nodes, and the FROM clause that gives them there."""
-
-    title: str
-    source: str
-    reads: dict[str, tuple[Read, ...]]
-    shares: Shares
-    rows: float
-    uses: set[int]
-    spread: _Spread | None = None
-    inputs: list[Step] = field(default_factory=list)
-    conditions: list[str] = field(default_factory=list)
 
 
 def joining_plan(problem: Problem, finishing: Finishing, strategy: Strategy | None) -> Plan:
@@ -75,6 +56,7 @@ class _Joiner:
         self._problem = problem
         self._sites = problem.sites
         self._nullable = flat.nullable
+        self._joined_uses = [use for use in flat.scope.uses if use]
         self._finishing = finishing
         self._forced = strategy
         self._pending = [condition for condition in flat.conditions if not condition.spent]
@@ -83,8 +65,8 @@ class _Joiner:
         self._bytes = self._work = 0.0
 
     def plan(self) -> Plan:
-        waiting = list(self._problem.uses)
-        first = waiting[0] if self._nullable else max(waiting, key=self._size)
+        waiting = list(self._joined_uses)
+        first = waiting[0] if self._nullable else max(waiting, key=self._reason_to_stay)
         waiting.remove(first)
         stream = self._table(first)
         while waiting:
@@ -95,6 +77,8 @@ class _Joiner:
                 )
             waiting.remove(use)
             stream = self._join(stream, use)
+        for condition in list(self._pending):
+            stream = self._apply(stream, condition)
         step = self._last_step(stream)
         return Plan(
             [Delivery(step)],
@@ -107,19 +91,27 @@ class _Joiner:
 
     def _needed(self, uses: set[int]) -> list[ColumnRef]:
         later = [column for condition in self._pending for column in condition.rewritten.columns]
+        later += [c for condition in self._pending for n in condition.nested for c in n.columns]
         return sorted({c for c in (*self._finishing.needed, *later) if c.use in uses})
 
-    def _size(self, use: Use) -> float:
-        return self._problem.rows(use) * self._problem.width(self._needed({use.number}))
+    def _reason_to_stay(self, use: Use) -> tuple[bool, float]:
+        """A table that is everywhere already can join any other in place."""
+        sites = {site for other in self._joined_uses for site in self._sites.of(other)}
+        size = self._problem.rows(use) * self._problem.width(self._needed({use.number}))
+        return not self._is_whole_on(use, sites), size
+
+    def _is_whole_on(self, use: Use, sites: Iterable[str]) -> bool:
+        return all(self._sites.holds_all(site, use) for site in sites)
 
     def _slots(self, use: Use) -> set[int]:
         return {c.slot for c in self._needed({use.number})} | self._problem.filter_slots(use)
 
-    def _table(self, use: Use) -> _Stream:
+    def _table(self, use: Use) -> Stream:
         problem, relation = self._problem, use.relation
-        stream = _Stream(
+        sql = f"(SELECT * FROM u{use.number}{where(problem.filters(use))})"
+        stream = Stream(
             problem.described(use),
-            f"(SELECT * FROM u{use.number}{where(problem.filters(use))})",
+            [Source(sql, frozenset([use.number]), problem.rows(use), use)],
             self._sites.reads(use, self._slots(use)),
             self._sites.shares(use),
             problem.rows(use),
@@ -129,24 +121,31 @@ class _Joiner:
         if relation.table.id != KV.id and (route := self._sites.route(use)):
             parts = relation.key[: relation.shard_parts]
             key = tuple(ColumnRef(use.number, part.slot) for part in parts)
-            stream.spread = _Spread([key], tuple(part.collation for part in parts), route)
+            stream.spread = Spread([key], tuple(part.collation for part in parts), route)
         return stream
 
-    def _deciding(self, stream: _Stream, use: Use) -> list[Condition]:
+    def _deciding(self, stream: Stream, use: Use) -> list[Condition]:
         """The conditions that say which rows of the use a row of the stream is joined to."""
         matches = use.number if use.number in self._nullable else None
         reach = stream.uses | {use.number}
-        return [c for c in self._pending if c.matches == matches and c.rewritten.uses <= reach]
+        return self._due(matches, reach)
 
-    def _links(self, stream: _Stream, use: Use) -> list[Link]:
+    def _due(self, matches: int | None, uses: set[int]) -> list[Condition]:
+        pending = (c for c in self._pending if c.matches == matches and not c.nested)
+        return [condition for condition in pending if condition.rewritten.uses <= uses]
+
+    def _links(self, stream: Stream, use: Use) -> list[Link]:
         """Its equalities with the stream, each from the stream's column to the use's."""
         equalities = [c.equality for c in self._deciding(stream, use) if c.equality]
         both_ways = [*equalities, *(Link(e.target, e.source, e.collation) for e in equalities)]
         return [link for link in both_ways if link.target.use == use.number]
 
-    def _rows(self, stream: _Stream, use: Use) -> float:
-        shares = []
-        for link in self._links(stream, use):
+    def _rows(self, stream: Stream, use: Use) -> float:
+        shares, links = [], self._links(stream, use)
+        # Parts of a key find at most one row together, however many each finds alone.
+        if {part.slot for part in use.relation.key} <= {link.target.slot for link in links}:
+            shares.append(1 / max(self._problem.table_rows(use), 1))
+        for link in links:
             source, target = (
                 self._problem.column(c, link.collation) for c in (link.source, link.target)
             )
@@ -157,49 +156,22 @@ class _Joiner:
         rows = min(rows * OTHER_CONDITION_KEEPS**others, 1e30)
         return max(rows, stream.rows) if use.number in self._nullable else rows
 
-    def _join(self, stream: _Stream, use: Use) -> _Stream:
-        table, links, rows = self._table(use), self._links(stream, use), self._rows(stream, use)
-        replicated = all(self._sites.holds_all(site, use) for site in stream.reads)
-        costs: dict[Strategy, float] = {}
-        if replicated or _spread_alike(stream.spread, table.spread, links):
-            costs["local"] = 0
-        costs["broadcast"] = self._broadcast_bytes(table, stream)
-        if links:
-            spreads = [self._spread_for(link, stream, table) for link in links]
-            shuffles = [self._shuffle_cost(*spread, stream, table) for spread in spreads]
-            costs["repartition"] = min(shuffles)
-        choice = self._forced if self._forced in costs else min(costs, key=costs.__getitem__)
-        assert choice
-        self._used[choice] = None
-        if choice == "repartition":
-            link, route = spreads[shuffles.index(min(shuffles))]
-            stream = self._repartitioned(stream, link.source, link.collation, route)
-            table = self._repartitioned(table, link.target, link.collation, route)
-        elif choice == "broadcast":
-            table = self._broadcast(table, stream)
-        elif not _spread_alike(stream.spread, table.spread, links):
-            read = self._sites.read(use, self._slots(use), self._sites.shards[use.number])
-            table.reads, table.spread = dict.fromkeys(stream.reads, (read,)), None
-        return self._joined(stream, table, use, rows, choice)
-
-    def _joined(
-        self, stream: _Stream, table: _Stream, use: Use, rows: float, choice: Strategy
-    ) -> _Stream:
-        if use.number in self._nullable:
-            matching = [c for c in self._pending if c.matches == use.number]
-            on = where([c.rewritten.sql for c in matching]).replace("WHERE", "ON", 1)
-            stream.source += f" LEFT JOIN {table.source}{on}"
-        else:
-            matching = []
-            stream.source += f", {table.source}"
+    def _join(self, stream: Stream, use: Use) -> Stream:
+        links, rows = self._links(stream, use), self._rows(stream, use)
+        if met := self._left_side_everywhere(stream, use, links):
+            rows = max(rows, stream.rows * len(met[1].reads))
+        stream, table, choice = met or self._bring_together(stream, use, links)
+        (source,) = table.sources
+        stream.sources.append(source)
         stream.uses |= table.uses
-        due = [c for c in self._pending if c.matches is None and c.rewritten.uses <= stream.uses]
-        stream.conditions += [condition.rewritten.sql for condition in due]
-        done = {id(condition) for condition in (*matching, *due)}
-        self._pending = [condition for condition in self._pending if id(condition) not in done]
-        stream.reads = {site: reads + table.reads[site] for site, reads in stream.reads.items()}
-        stream.inputs += table.inputs
-        if stream.spread and table.spread and use.number not in self._nullable:
+        stream.take_in(table)
+        matching, due = self._due(use.number, stream.uses), self._due(None, stream.uses)
+        stream.conditions += due
+        self._done(*matching, *due)
+        if use.number in self._nullable:
+            on = where([condition.rewritten.sql for condition in matching])
+            stream.matching[source] = on.replace("WHERE", "ON", 1)
+        elif stream.spread and table.spread:
             stream.spread.keys += table.spread.keys
         kind = "left join" if use.number in self._nullable else "join"
         stream.title += f", {choice} {kind} {table.title}"
@@ -207,29 +179,165 @@ class _Joiner:
         stream.rows = rows
         return stream
 
-    def _bytes_of(self, stream: _Stream) -> float:
+    def _done(self, *conditions: Condition) -> None:
+        done = {id(condition) for condition in conditions}
+        self._pending = [condition for condition in self._pending if id(condition) not in done]
+
+    def _apply(self, stream: Stream, condition: Condition) -> Stream:
+        """Test the stream's rows by a condition that no join has seen to."""
+        sql = condition.rewritten.sql
+        for place, nested in enumerate(condition.nested):
+            # Rows that were brought for an earlier subquery would not follow the stream elsewhere.
+            links = self._nested_links(nested)
+            stream, table, choice = self._bring_together(
+                stream, nested.use, links, nested, may_move=place == 0
+            )
+            # SQLite would scan the rows that were sent, once for each row that it tests.
+            for step in table.inputs:
+                step.index = ", ".join(f"{k.target} COLLATE {k.collation}" for k in links)
+            stream.take_in(table)
+            sql = sql.replace(nested.blank, table.sources[0].sql)
+            stream.title += f", {choice} subquery of {table.title}"
+            self._work += SCAN_ROW * (stream.rows + table.rows)
+        stream.conditions.append(replace(condition, rewritten=Rewritten(sql)))
+        stream.rows *= OTHER_CONDITION_KEEPS ** bool(condition.nested)
+        self._done(condition)
+        return stream
+
+    def _nested_links(self, nested: Nested) -> list[Link]:
+        shape, own = self._problem.shape, nested.use.number
+        found = filter(None, (shape.link(*pair) for pair in nested.equalities))
+        links = (Link(k.target, k.source, k.collation) if k.source.use == own else k for k in found)
+        # By a looser collation than its own, a link could take part of one of the groups.
+        return [
+            link
+            for link in links
+            if link.source.use != own == link.target.use
+            and shape.field_of(link.target).collation in (link.collation, "BINARY")
+        ]
+
+    def _bring_together(
+        self,
+        stream: Stream,
+        use: Use,
+        links: list[Link],
+        nested: Nested | None = None,
+        may_move: bool = True,
+    ) -> tuple[Stream, Stream, Strategy]:
+        """The stream and the use's rows, once each row of the one has its partners beside it."""
+        table = self._table(use)
+        alike = spread_alike(stream.spread, table.spread, links)
+        costs: dict[Strategy, float] = {}
+        if alike or self._is_whole_on(use, stream.reads):
+            costs["local"] = 0
+        costs["broadcast"] = self._broadcast_cost(table, stream)
+        if links and may_move:
+            spreads = [self._spread_for(link, stream, table) for link in links]
+            shuffles = [self._shuffle_cost(*spread, stream, table) for spread in spreads]
+            costs["repartition"] = min(shuffles)
+        semijoin = None
+        if not self._forced and "local" not in costs:
+            for candidate in semijoins_of(self._problem, use):
+                fewer = replace(table, rows=self._rows_after(table, candidate, nested))
+                cost = candidate.bytes + candidate.work + self._broadcast_cost(fewer, stream)
+                if cost < costs["broadcast"]:
+                    semijoin, costs["broadcast"] = candidate, cost
+        choice = self._forced if self._forced in costs else min(costs, key=costs.__getitem__)
+        assert choice
+        if choice == "repartition":
+            link, route = spreads[shuffles.index(min(shuffles))]
+            stream = self._repartitioned(stream, link.source, link.collation, route)
+            table = self._repartitioned(table, link.target, link.collation, route)
+        elif choice == "broadcast":
+            if semijoin:
+                self._reduce(table, semijoin, nested)
+            table = self._broadcast(table, stream)
+        elif not alike:
+            table = self._whole_on(use, stream)
+        self._used[choice] = None
+        return stream, table, choice
+
+    def _whole_on(self, use: Use, other: Stream) -> Stream:
+        read = self._sites.read(use, self._slots(use), self._sites.shards[use.number])
+        reads: dict[str, tuple[Read, ...]] = dict.fromkeys(other.reads, (read,))
+        return replace(self._table(use), reads=reads, shares=other.shares, spread=None)
+
+    @staticmethod
+    def _rows_after(table: Stream, semijoin: Semijoin, nested: Nested | None) -> float:
+        if _one_row_a_key(nested, semijoin.link):
+            return semijoin.keys * len(table.reads)
+        return table.rows * semijoin.kept
+
+    def _reduce(self, table: Stream, semijoin: Semijoin, nested: Nested | None) -> None:
+        """Keep only the rows of a table that can have a partner."""
+        link, step = semijoin.link, keys_step(self._problem, semijoin)
+        (source,), keys = table.sources, numbered(self._steps, step)
+        column = f"{link.target} COLLATE {link.collation}"
+        sql = f"(SELECT * FROM {source.sql} WHERE {column} IN {keys})"
+        table.rows = self._rows_after(table, semijoin, nested)
+        if _one_row_a_key(nested, link):
+            found = f"EXISTS (SELECT 1 FROM {source.sql} WHERE {column} = key)"
+            sql = f"(SELECT key AS {link.target} FROM {keys} WHERE {found})"
+        table.sources = [replace(source, sql=sql)]
+        table.inputs.append(step)
+        self._used["semijoin"] = None
+        self._bytes += semijoin.bytes
+        self._work += semijoin.work
+
+    def _left_side_everywhere(
+        self, stream: Stream, use: Use, links: list[Link]
+    ) -> tuple[Stream, Stream, Strategy] | None:
+        """A last LEFT JOIN can leave its right side in place, and have its left on every node.
+
+        A row then goes unmatched on each node that lacks its partners, so that must not show.
+        """
+        if not (
+            use.number in self._nullable
+            and all(c.matches == use.number for c in self._pending)
+            and len(stream.uses) + 1 == len(self._joined_uses)
+            and self._finishing.ignores_unmatched(use.number)
+            and self._forced != "repartition"
+        ):
+            return None
+        table, first = self._table(use), self._joined_uses[0]
+        if spread_alike(stream.spread, table.spread, links) or self._is_whole_on(use, stream.reads):
+            return None
+        choice: Strategy
+        if len(stream.uses) == 1 and self._is_whole_on(first, table.reads):
+            stream, choice = self._whole_on(first, table), "local"
+        elif self._broadcast_cost(stream, table) < self._broadcast_cost(table, stream):
+            stream, choice = self._broadcast(stream, table), "broadcast"
+        else:
+            return None
+        self._used[choice] = None
+        return stream, table, choice
+
+    def _broadcast_cost(self, table: Stream, stream: Stream) -> float:
+        return self._broadcast_bytes(table, stream) + COPY_ROW * table.rows * len(stream.reads)
+
+    def _bytes_of(self, stream: Stream) -> float:
         return stream.rows * self._problem.width(self._needed(stream.uses))
 
-    def _broadcast_bytes(self, table: _Stream, stream: _Stream) -> float:
+    def _broadcast_bytes(self, table: Stream, stream: Stream) -> float:
         return self._sites.broadcast_bytes(table.shares, self._bytes_of(table), stream.reads)
 
-    def _broadcast(self, table: _Stream, stream: _Stream) -> _Stream:
+    def _broadcast(self, table: Stream, stream: Stream) -> Stream:
         moved = self._broadcast_bytes(table, stream)
         self._work += COPY_ROW * table.rows * len(stream.reads)
         return self._sent(table, f"broadcast: {table.title}", moved, stream.shares, None)
 
     def _spread_for(
-        self, link: Link, stream: _Stream, table: _Stream
+        self, link: Link, stream: Stream, table: Stream
     ) -> tuple[Link, tuple[str, ...]]:
         """The route to hash a join's two sides by: one that either has already, if possible."""
         sides = [(stream, link.source), (table, link.target)]
         for side, column in sorted(sides, key=lambda side: -self._bytes_of(side[0])):
-            if side.spread and _spread_by(side, column, link.collation, side.spread.route):
+            if side.spread and spread_by(side, column, link.collation, side.spread.route):
                 return link, side.spread.route
         return link, tuple(sorted({*stream.reads, *table.reads}))
 
-    def _shuffle_bytes(self, side: _Stream, route: tuple[str, ...]) -> float:
-        targets = _shares_of(route)
+    def _shuffle_bytes(self, side: Stream, route: tuple[str, ...]) -> float:
+        targets = shares_of(route)
         crossing = sum(share * (1 - targets.get(site, 0)) for site, share in side.shares.items())
         pulls = sum(sender != receiver for sender in side.shares for receiver in targets)
         return (
@@ -239,34 +347,35 @@ class _Joiner:
         )
 
     def _shuffle_cost(
-        self, link: Link, route: tuple[str, ...], stream: _Stream, table: _Stream
+        self, link: Link, route: tuple[str, ...], stream: Stream, table: Stream
     ) -> float:
         return sum(
-            self._shuffle_bytes(side, route) + HASH_ROW * side.rows
+            self._shuffle_bytes(side, route) + (HASH_ROW + COPY_ROW) * side.rows
             for side, column in ((stream, link.source), (table, link.target))
-            if not _spread_by(side, column, link.collation, route)
+            if not spread_by(side, column, link.collation, route)
         )
 
     def _repartitioned(
-        self, side: _Stream, column: ColumnRef, collation: str, route: tuple[str, ...]
-    ) -> _Stream:
-        if _spread_by(side, column, collation, route):
+        self, side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]
+    ) -> Stream:
+        if spread_by(side, column, collation, route):
             return side
         self._work += (HASH_ROW + COPY_ROW) * side.rows
         title = f"repartition by {self._problem.named(column)}: {side.title}"
         by = Partitioning(self._needed(side.uses).index(column), collation, route)
-        sent = self._sent(side, title, self._shuffle_bytes(side, route), _shares_of(route), by)
-        sent.spread = _Spread([(column,)], (collation,), route)
+        sent = self._sent(side, title, self._shuffle_bytes(side, route), shares_of(route), by)
+        sent.spread = Spread([(column,)], (collation,), route)
         return sent
 
     def _sent(
-        self, side: _Stream, title: str, moved: float, shares: Shares, by: Partitioning | None
-    ) -> _Stream:
+        self, side: Stream, title: str, moved: float, shares: Shares, by: Partitioning | None
+    ) -> Stream:
         """Make a step of a stream, and give the stream that its receivers then have."""
         columns = self._needed(side.uses)
         results = ", ".join(map(str, columns)) or "NULL"
-        sql = f"SELECT {results} FROM {side.source}{where(side.conditions)}"
-        step = Step(title, sql, side.reads, side.inputs, partitioning=by)
+        step = Step(
+            title, side.select(self._problem, results), side.reads, side.inputs, partitioning=by
+        )
         shape = self._problem.shape
         step.columns = (
             ", ".join(definition(shape, column) for column in columns) or "nothing_needed"
@@ -276,14 +385,12 @@ class _Joiner:
         self._work += START_STEP
         names = " and ".join(shape.uses[use].label for use in sorted(side.uses))
         reads: dict[str, tuple[Read, ...]] = dict.fromkeys(shares, ())
-        return _Stream(
-            names, numbered(self._steps, step), reads, shares, side.rows, side.uses, None, [step]
-        )
+        source = Source(numbered(self._steps, step), frozenset(side.uses), side.rows)
+        return Stream(names, [source], reads, shares, side.rows, side.uses, None, [step])
 
-    def _last_step(self, stream: _Stream) -> Step:
+    def _last_step(self, stream: Stream) -> Step:
         problem, finishing = self._problem, self._finishing
-        conditions = stream.conditions + [condition.rewritten.sql for condition in self._pending]
-        sql = f"SELECT {', '.join(finishing.outputs)} FROM {stream.source}{where(conditions)}"
+        sql = stream.select(problem, ", ".join(finishing.outputs))
         title, rows = stream.title, stream.rows
         width = problem.width(finishing.carried)
         width += AGGREGATE_WIDTH * (len(finishing.outputs) - len(finishing.carried))
@@ -321,32 +428,16 @@ class _Joiner:
                 problem.rows(use),
                 prod(distinct(c) for c in self._finishing.carried if c.use == use.number),
             )
-            for use in problem.uses
+            for use in self._joined_uses
         )
         return prod(by_use) * float(COMPUTED_GROUPS**self._finishing.computed)
 
 
-def _shares_of(route: tuple[str, ...]) -> Shares:
-    return {site: count / len(route) for site, count in sorted(Counter(route).items())}
-
-
-def _spread_by(side: _Stream, column: ColumnRef, collation: str, route: tuple[str, ...]) -> bool:
-    spread = side.spread
+def _one_row_a_key(nested: Nested | None, link: Link) -> bool:
+    """Whether a subquery asks only if the key is there, and an index can tell."""
     return bool(
-        spread
-        and (spread.collations, spread.route) == ((collation,), route)
-        and (column,) in spread.keys
-    )
-
-
-def _spread_alike(one: _Spread | None, other: _Spread | None, links: list[Link]) -> bool:
-    """Whether rows that these links match are sure to be on the same node."""
-    if not (one and other) or (one.collations, one.route) != (other.collations, other.route):
-        return False
-    return any(
-        all(
-            Link(left, right, collation) in links or Link(left, right, "BINARY") in links
-            for left, right, collation in zip(key, other.keys[0], one.collations, strict=True)
-        )
-        for key in one.keys
+        nested
+        and nested.any_row
+        and nested.columns == [link.target]
+        and leads_an_index(nested.use, link.target.slot, link.collation)
     )

@@ -36,13 +36,17 @@ class Sketch(Record, frozen=True):
     distinct: int
     hashes: list[int]
     packed_bytes_per_key: float
+    rows: int
+    # The hashes of the most common values that repeat, and the rows that have each.
+    common: dict[int, int]
 
 
 def pack(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
     if fragment.form is Form.ROWS:
         yield from _pack_rows(fragment, rows)
     elif fragment.form is Form.KEYS:
-        yield from ((0, len(keys), _pack_keys(keys)) for keys in _batches(rows))
+        for batch in _batches(rows):
+            yield 0, len(batch), _pack_keys([key for (key,) in batch])
     elif fragment.form is Form.BLOOM:
         hashes = array("Q", (hash_of(key, fragment.collation) for (key,) in rows))
         yield 0, len(hashes), _bloom(hashes, fragment.bits_per_key)
@@ -82,16 +86,16 @@ def _pack_rows(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
     yield from (emptied(part) for part in range(parts) if counts[part])
 
 
-def _batches(rows: Iterable[Values]) -> Iterator[list[SqlValue]]:
-    keys, size = [], 0
+def _batches(rows: Iterable[Values]) -> Iterator[list[Values]]:
+    batch, size = [], 0
     for row in rows:
-        keys.append(row[0])
-        size += size_of(row)
+        batch.append(row)
+        size += 8 if type(row[0]) is int else size_of(row)
         if size >= limits.CHUNK_BYTES:
-            yield keys
-            keys, size = [], 0
-    if keys:
-        yield keys
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _pack_keys(keys: list[Any]) -> bytes:
@@ -102,14 +106,19 @@ def _pack_keys(keys: list[Any]) -> bytes:
 
 
 def _sketch(rows: Iterable[Values], collation: str) -> Sketch:
+    """Of a column's distinct values, each with its number of rows."""
     smallest: list[int] = []
-    distinct, bytes_per_key = 0, 0.0
-    for keys in _batches(rows):
-        distinct += len(keys)
+    common: list[tuple[int, int]] = []
+    distinct, total, bytes_per_key = 0, 0, 0.0
+    for batch in _batches(rows):
+        keys, counts = map(list, zip(*batch, strict=True))
+        distinct, total = distinct + len(keys), total + sum(counts)
         bytes_per_key = bytes_per_key or len(_pack_keys(keys)) / len(keys)
-        hashes = {hash_of(key, collation) >> (64 - SKETCH_HASH_BITS) for key in keys}
-        smallest = heapq.nsmallest(SKETCH_HASHES, hashes.union(smallest))
-    return Sketch(distinct, smallest, bytes_per_key)
+        hashes = [hash_of(key, collation) >> (64 - SKETCH_HASH_BITS) for key in keys]
+        smallest = heapq.nsmallest(SKETCH_HASHES, {*hashes, *smallest})
+        common += [(-n, hashed) for n, hashed in zip(counts, hashes, strict=True) if n > 1]
+        common = heapq.nsmallest(SKETCH_HASHES, common)
+    return Sketch(distinct, smallest, bytes_per_key, total, {hashed: -n for n, hashed in common})
 
 
 @cache

@@ -7,9 +7,12 @@ from quorlite.protocol.operations import Strategy
 from quorlite.query.scope import Use
 
 # Costs are in bytes moved. Work is priced at what moving so many bytes would be worth.
-COPY_ROW = 1.5
+# A row that moves passes through Python twice, and is inserted again.
+COPY_ROW = 20
 HASH_ROW = 1.0
 SCAN_ROW = 0.1
+# Every plan reads each table once. This is for a row of any further pass.
+REREAD_ROW = 1.0
 START_STEP = 60
 # What a fragment's request and report weigh, and a pull's.
 FRAGMENT_BYTES = 190
@@ -41,6 +44,8 @@ class Step:
     partitioning: Partitioning | None = None
     # The definitions of its output's columns.
     columns: str = "key"
+    # The terms of an index that its receivers make.
+    index: str = ""
     estimated_rows: float = 0
     estimated_bytes: float = 0
     # Counted as it runs.

@@ -6,16 +6,19 @@ stays when it makes a later one pay.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import log2, prod
 
 from quorlite.protocol.fragments import Form
 from quorlite.protocol.operations import Strategy
 from quorlite.query.expressions import ColumnRef
+from quorlite.query.loop_order import FETCH, SEEK, leads_an_index
 from quorlite.query.packing import BLOOM_FALSE_POSITIVES
 from quorlite.query.plan import (
     COPY_ROW,
     HASH_ROW,
+    REREAD_ROW,
     SCAN_ROW,
     START_STEP,
     Delivery,
@@ -84,7 +87,7 @@ class _Estimate:
             return 1
         # The same join in the other direction dropped only values that the target lacks.
         reverse = Link(link.target, link.source, link.collation)
-        return target.share_found_in(source) * self.key_share(link, but_for=reverse)
+        return target.rows_found_in(source) * self.key_share(link, but_for=reverse)
 
     def make(self, reduction: Reduction) -> None:
         problem, link = self._problem, reduction.link
@@ -105,9 +108,20 @@ class _Estimate:
             problem.sites.shares(source), size, problem.sites.of(target)
         )
         self.bytes += moved
-        self.work += START_STEP + SCAN_ROW * (problem.rows(source) + keys)
+        self.work += START_STEP + REREAD_ROW * self._rows_read(source) + SCAN_ROW * keys
         self.sent.append((keys, moved))
         self._kept[target.number][link] = kept
+
+    def _rows_read(self, use: Use) -> float:
+        """A scan reads them all. An index finds those that an earlier semijoin keeps."""
+        if use.number in self._problem.keyed:
+            return self._problem.rows(use)
+        searches = [
+            (SEEK + FETCH) * kept
+            for link, kept in self._kept[use.number].items()
+            if leads_an_index(use, link.target.slot, link.collation)
+        ]
+        return self._problem.table_rows(use) * min([1.0, *searches])
 
     def delivered(self, use: Use) -> tuple[float, float]:
         """The rows of a use that reach the coordinator, and the bytes that cross."""
@@ -189,10 +203,43 @@ def reducing_plan(problem: Problem, strategy: Strategy | None) -> Plan:
     return _Builder(problem).build(chosen, strategy)
 
 
+@dataclass(frozen=True)
+class Semijoin:
+    """One reduction by itself, for a plan of the other kind."""
+
+    link: Link
+    kept: float
+    keys: float
+    bytes: float
+    work: float
+
+
+def semijoins_of(problem: Problem, use: Use) -> Iterator[Semijoin]:
+    """From each filtered use whose column is linked to one of this use's, through any others."""
+    links = problem.links
+    reached = [link for link in links if link.target.use == use.number]
+    for link in reached:
+        for earlier in links:
+            chained = Link(earlier.source, link.target, link.collation)
+            meets = (earlier.target, earlier.collation) == (link.source, link.collation)
+            if meets and chained.source.use != use.number and chained not in reached:
+                reached.append(chained)
+        if problem.filters(problem.shape.uses[link.source.use]):
+            estimate = _Estimate(problem, [])
+            kept = estimate.would_keep(link)
+            estimate.make(Reduction(link))
+            yield Semijoin(link, kept, *estimate.sent[0], estimate.work)
+
+
+def keys_step(problem: Problem, semijoin: Semijoin) -> Step:
+    return _Builder(problem).keys(Reduction(semijoin.link), semijoin.keys, semijoin.bytes)
+
+
 class _Builder:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._steps: list[Step] = []
+        self._keys: dict[tuple[str, int], tuple[Step, str]] = {}
         # For each use, the earlier steps that it is tested against, and the tests.
         self._tests: defaultdict[int, list[tuple[Step, ColumnRef, str]]] = defaultdict(list)
 
@@ -224,7 +271,7 @@ class _Builder:
         sql = f"SELECT {', '.join(results)} FROM u{use.number}{where(conditions)}"
         return Step(title, sql, problem.sites.reads(use, slots), [step for step, _, _ in tests])
 
-    def _add_keys(self, reduction: Reduction, keys: float, moved: float) -> None:
+    def keys(self, reduction: Reduction, keys: float, moved: float) -> Step:
         problem, link = self._problem, reduction.link
         use, source, target = problem.shape.uses[link.source.use], link.source, link.target
         title = (
@@ -237,7 +284,16 @@ class _Builder:
         step.form = Form.BLOOM if reduction.bits_per_key else Form.KEYS
         step.collation, step.bits_per_key = link.collation, reduction.bits_per_key
         step.estimated_rows, step.estimated_bytes = keys, moved
-        name = numbered(self._steps, step)
+        return step
+
+    def _add_keys(self, reduction: Reduction, keys: float, moved: float) -> None:
+        link, target = reduction.link, reduction.link.target
+        step = self.keys(reduction, keys, moved)
+        # Two uses can be cut down by the same keys.
+        same = (step.sql, step.bits_per_key)
+        if same not in self._keys:
+            self._keys[same] = step, numbered(self._steps, step)
+        step, name = self._keys[same]
         if reduction.bits_per_key:
             test = f"{name}({target}, '{link.collation}')"
         else:

@@ -17,6 +17,7 @@ from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Result, Workers
 from quorlite.query import guard
 from quorlite.query.failures import translated
+from quorlite.query.loading import insert_rows
 from quorlite.query.schema import Definition, Relation, Schema
 from quorlite.query.tokens import quoted
 from quorlite.query.worker import SQLITE_FAILURES, Arguments, Worker
@@ -112,15 +113,17 @@ class Scratch(Worker):
         # A table that the statement names twice can be sent the same row twice.
         table = quoted(relation.name)
         self._cleanups[f"DELETE FROM {table}"] = None
-        self._fill(f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({', '.join(values)})", rows)
+        statement = f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({', '.join(values)})"
+        with self._filling():
+            self.connection.executemany(statement, rows)
 
     def create_joined(self, columns: str) -> None:
         self.execute(f"CREATE TABLE {JOINED} ({columns})")
         self._cleanups[f"DROP TABLE {JOINED}"] = None
 
     def load_joined(self, rows: list[Values]) -> None:
-        if rows:
-            self._fill(f"INSERT INTO {JOINED} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+        with self._filling():
+            insert_rows(self.connection, JOINED, rows)
 
     def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
         slots = relation.slots
@@ -132,10 +135,11 @@ class Scratch(Worker):
         names = ", ".join(quoted(field.name) for field in relation.fields)
         return self.execute(f"SELECT {names} FROM {quoted(relation.name)}")
 
-    def _fill(self, statement: str, rows: Iterable[Values]) -> None:
+    @contextmanager
+    def _filling(self) -> Iterator[None]:
         self.execute("BEGIN")
         try:
-            self.connection.executemany(statement, rows)
+            yield
         finally:
             self.connection.commit()
 

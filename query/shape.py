@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from quorlite.query import syntax
 from quorlite.query.expressions import TRUTH_VALUES, ColumnRef, Rewritten, aggregates
+from quorlite.query.nesting import Nested, Surroundings, surroundings, with_subqueries
 from quorlite.query.schema import Field, Schema
 from quorlite.query.scope import Scope, Use
 from quorlite.query.statement import QUERIES, Statement
@@ -50,15 +51,22 @@ class Condition:
     equality: Link | None = None
     # Whether filtering its use has already seen to it.
     spent: bool = False
+    nested: list[Nested] = field(default_factory=list)
 
 
 @dataclass
 class Flat:
-    """A statement that is one SELECT over tables, all of whose conditions can run on a node."""
+    """One SELECT over tables, all of whose conditions can run on a node."""
 
     scope: Scope
     conditions: list[Condition]
     nullable: set[int]
+    # The rest of the statement, if this is a subquery in its FROM.
+    surroundings: Surroundings | None = None
+
+    @property
+    def nested(self) -> list[Nested]:
+        return [nested for condition in self.conditions for nested in condition.nested]
 
 
 @dataclass
@@ -72,6 +80,13 @@ class Shape:
 
     def field_of(self, column: ColumnRef) -> Field:
         return self.uses[column.use].relation.by_slot[column.slot]
+
+    def link(self, left: ColumnRef, right: ColumnRef) -> Link | None:
+        one, other = self.field_of(left), self.field_of(right)
+        # Between a numeric column and any other, SQLite converts text before it compares.
+        if (one.affinity in _NUMERIC) != (other.affinity in _NUMERIC):
+            return None
+        return Link(left, right, one.collation)
 
 
 def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
@@ -115,15 +130,14 @@ class _Analysis:
         self._views_seen: set[str] = set()
         self._scopes: dict[Token, Scope] = {}
         self._selects = 0
-        self._last_flat: Flat | None = None
+        self._flats: dict[Scope, Flat | None] = {}
 
     def statement(self, statement: Statement) -> None:
         tokens = statement.tokens
         if statement.verb in QUERIES:
-            self._query(tokens, None)
-            if self._selects == 1 and statement.verb_place == 0:
-                flat = self._last_flat
-                self.shape.flat = flat if flat and flat.scope.uses == self.shape.uses else None
+            scope = self._query(tokens, None)
+            if scope and statement.verb_place == 0:
+                self.shape.flat = self._only_flat(tokens, scope)
             return
         common_tables, rest = syntax.take_with(tokens)
         self._common_tables(syntax.Query(common_tables, []))
@@ -134,6 +148,20 @@ class _Analysis:
         if insert.source:
             self._query(insert.source, None)
         self._subqueries(insert.tail, None)
+
+    def _only_flat(self, tokens: Tokens, scope: Scope) -> Flat | None:
+        """The SELECT that does all of a query's reading, if there is one."""
+        flat, sources, selects = self._flats[scope], scope.select.sources, 1
+        if len(sources) == 1 and (group := sources[0].group) and group in self._scopes:
+            flat, selects = self._flats[self._scopes[group]], 2
+            if flat is None or group.items[0].word != "SELECT":
+                return None
+            flat.surroundings = surroundings(tokens, group, flat.scope)
+            if flat.surroundings is None:
+                return None
+        if flat is None or self._selects != selects + len(flat.nested):
+            return None
+        return flat if len(flat.scope.uses) + len(flat.nested) == len(self.shape.uses) else None
 
     def _common_tables(self, query: syntax.Query) -> None:
         for name, body in query.common_tables.items():
@@ -182,7 +210,7 @@ class _Analysis:
         if source.name:
             self._subqueries(group.items, None)
         elif is_query(group):
-            self._query(group.items, None)
+            self._subqueries([group], None)
         else:
             for inner in syntax.parse_sources(group.items):
                 self._source(inner)
@@ -206,9 +234,9 @@ class _Analysis:
             self._subqueries(clause, scope if reducible and correlated else None)
         for source in select.sources:
             self._subqueries(source.on, None)
-        self._last_flat = self._conditions(scope) if reducible else None
-        alone = scope.uses[0] if len(scope.uses) == 1 else None
-        if alone and self._last_flat and not (compound or select.distinct) and _is_plain(select):
+        flat = self._flats[scope] = self._conditions(scope) if reducible else None
+        alone = scope.uses[0] if len(scope.uses) == 1 and flat and not flat.nested else None
+        if alone and not (compound or select.distinct) and _is_plain(select):
             alone.limit = scope.limit()
         return scope
 
@@ -226,7 +254,7 @@ class _Analysis:
             if source.using or "NATURAL" in source.join:
                 whole &= self._merged_columns(flat, place, matches)
         for term in syntax.conjuncts(select.clauses.get("WHERE", ())):
-            whole &= self._condition(flat, term, None)
+            whole &= self._condition(flat, term, None) or self._nesting_condition(flat, term)
             self._subquery_links(scope, term)
         return flat if whole else None
 
@@ -255,6 +283,13 @@ class _Analysis:
                 self._choices(scope, use, term)
         return rewritten.uses <= own
 
+    def _nesting_condition(self, flat: Flat, term: Tokens) -> bool:
+        rewritten, nested = with_subqueries(term, flat.scope, self._scopes) or (None, [])
+        if not (rewritten and nested):
+            return False
+        flat.conditions.append(Condition(rewritten, None, nested=nested))
+        return rewritten.uses <= {use.number for use in flat.scope.uses if use}
+
     def _merged_columns(self, flat: Flat, place: int, matches: int | None) -> bool:
         scope = flat.scope
         use, source = scope.uses[place], scope.select.sources[place]
@@ -280,17 +315,10 @@ class _Analysis:
             self._equate(flat.conditions[-1], left, right, own)
         return True
 
-    def _link(self, left: ColumnRef, right: ColumnRef) -> Link | None:
-        one, other = self.shape.field_of(left), self.shape.field_of(right)
-        # Between a numeric column and any other, SQLite converts text before it compares.
-        if (one.affinity in _NUMERIC) != (other.affinity in _NUMERIC):
-            return None
-        return Link(left, right, one.collation)
-
     def _equate(
         self, condition: Condition, left: ColumnRef, right: ColumnRef, own: set[int]
     ) -> None:
-        condition.equality = link = self._link(left, right)
+        condition.equality = link = self.shape.link(left, right)
         for source, target in ((left, right), (right, left)):
             if link and target.use in own and condition.matches in (None, target.use):
                 self.shape.links.append(Link(source, target, link.collation))
@@ -305,14 +333,14 @@ class _Analysis:
         if words(term[:-1]) == ("EXISTS",):
             for condition in syntax.conjuncts(inner.select.clauses.get("WHERE", ())):
                 left, right = map(inner.column, _sides(condition, ("=", "==")))
-                if left and right and (link := self._link(left, right)):
+                if left and right and (link := self.shape.link(left, right)):
                     for source, target in ((left, right), (right, left)):
                         if source.use in inside and target.use in outside:
                             self.shape.links.append(Link(source, target, link.collation))
         elif term[-2].keyword == "IN" and len(inner.select.items) == 1:
             left = scope.column(term[:-2])
             right = inner.column(syntax.aliased(inner.select.items[0])[0])
-            link = self._link(left, right) if left and right else None
+            link = self.shape.link(left, right) if left and right else None
             if link and link.source.use in outside and link.target.use in inside:
                 self.shape.links.append(Link(link.target, link.source, link.collation))
                 if "LIMIT" not in inner.select.clauses and not inner.keeps_both_sides:

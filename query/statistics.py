@@ -4,6 +4,7 @@ For a table, its rows and each column's width. For a column that is joined or gr
 For a set of filters, the rows that pass. ANALYZE gives a table a new revision, which has none.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ STALE_SHARE = 0.2
 # A small table is quickly measured, and can be outgrown through another node unnoticed.
 SMALL_TABLE_ROWS = 10_000
 SMALL_TABLE_SECONDS = 10
+# A value is common if it has this many times the average number of rows.
+COMMON = 2
 MOST_TABLES = 1000
 MOST_FILTERS = 200
 
@@ -37,6 +40,8 @@ class ColumnStatistics:
     hashes: frozenset[int]
     # Every value that hashes to this or less is among `hashes`.
     ceiling: int
+    # The share of the rows that each of the most common values has, by its hash.
+    common: dict[int, float]
 
     def share_found_in(self, other: "ColumnStatistics") -> float:
         """The share of this column's values that the other has too."""
@@ -49,6 +54,16 @@ class ColumnStatistics:
             return found / len(comparable)
         # With little to compare, suppose that the smaller set lies inside the larger.
         return min(most, (found + most) / (len(comparable) + 1))
+
+    def rows_found_in(self, other: "ColumnStatistics") -> float:
+        """The share of this column's rows whose value the other has too."""
+        usual = self.share_found_in(other)
+        comparable = {h: share for h, share in self.common.items() if h <= other.ceiling}
+        if not comparable:
+            return usual
+        found = sum(share for hashed, share in comparable.items() if hashed in other.hashes)
+        common = sum(self.common.values())
+        return common * found / sum(comparable.values()) + (1 - common) * usual
 
 
 @dataclass
@@ -85,8 +100,11 @@ def _merged(sketches: list[Sketch]) -> ColumnStatistics:
         distinct = min(sent, max(estimate, *(sketch.distinct for sketch in sketches)))
         ceiling = hashes[-1]
     packed = sum(sketch.packed_bytes_per_key * sketch.distinct for sketch in sketches)
+    rows = sum(sketch.rows for sketch in sketches)
+    counts = sum((Counter(sketch.common) for sketch in sketches), Counter[int]())
+    common = {hashed: n / rows for hashed, n in counts.items() if n > COMMON * rows / distinct}
     return ColumnStatistics(
-        distinct, sent / max(distinct, 1), packed / max(sent, 1), frozenset(hashes), ceiling
+        distinct, sent / max(distinct, 1), packed / max(sent, 1), frozenset(hashes), ceiling, common
     )
 
 
@@ -141,7 +159,7 @@ def column_probe(
     use: Use, slot: int, collation: str, sites: Sites, known: TableStatistics
 ) -> Probe:
     column = ColumnRef(use.number, slot)
-    sql = f"SELECT {column} FROM u{use.number} WHERE {column} NOTNULL"
+    sql = f"SELECT {column}, count(*) FROM u{use.number} WHERE {column} NOTNULL"
     sql += f" GROUP BY {column} COLLATE {collation}"
 
     def record(chunks: list[bytes]) -> None:

@@ -17,6 +17,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, Input, Read
 from quorlite.protocol.runtime import Workers
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.loading import insert_rows
 from quorlite.query.packing import bloom_test, pack, unpack
 from quorlite.query.worker import Worker
 
@@ -73,9 +74,10 @@ class Workspace(Worker):
         if table not in self._input_tables:
             self._execute(f"CREATE TABLE {table} ({given.columns})")
             self._input_tables.append(table)
-        if rows := chunk and unpack(given.form, chunk):
-            slots = ", ".join("?" * len(rows[0]))
-            self.connection.executemany(f"INSERT INTO {table} VALUES ({slots})", rows)
+            if given.index:
+                self._execute(f"CREATE INDEX {table}_index ON s{given.step} ({given.index})")
+        if chunk:
+            insert_rows(self.connection, table, unpack(given.form, chunk))
         self.connection.commit()
 
     def evaluate(
@@ -122,13 +124,19 @@ def _width(value: SqlValue) -> int:
     return len(msgspec.msgpack.encode(value))
 
 
+def _in_mask(shards: tuple[int, ...]) -> str | None:
+    """A long IN searches a tree for every row, which adds a fifth to a scan."""
+    if len(shards) <= 2 or max(shards) >= 64:
+        return None
+    return f"1 << shard & {sum(1 << shard for shard in shards):#x}"
+
+
 def _view(read: Read, changed: bool) -> str:
     columns = ", ".join(f"c{slot} AS c{read.use}_{slot}" for slot in read.slots) or "1"
     shards = ", ".join(map(str, read.shards))
     table = read.table
-    sql = (
-        f"SELECT {columns} FROM rows_{table} WHERE live AND version <= :at AND +shard IN ({shards})"
-    )
+    wanted = _in_mask(read.shards) or f"+shard IN ({shards})"
+    sql = f"SELECT {columns} FROM rows_{table} WHERE {wanted} AND live AND version <= :at"
     if changed:
         sql += (
             f" UNION ALL SELECT {columns} FROM history_{table} WHERE live AND rowid IN ("

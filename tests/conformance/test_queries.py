@@ -79,6 +79,24 @@ SUBQUERIES = [
     "SELECT id FROM flag WHERE EXISTS (SELECT 1 FROM (SELECT * FROM van WHERE NOT true))",
     "SELECT * FROM (WITH van AS (SELECT 1 AS one) SELECT * FROM van), van WHERE id = 4",
     "SELECT * FROM (SELECT id, rank() OVER (PARTITION BY van ORDER BY km) r FROM trip) WHERE r = 1",
+    "SELECT count(*) FROM van v WHERE NOT EXISTS (SELECT * FROM trip WHERE van = v.id AND km > 9)",
+    "SELECT count(*) FROM trip t WHERE km > (SELECT avg(km) FROM trip WHERE city = t.city)",
+    "SELECT count(*) FROM trip WHERE id IN (SELECT van FROM trip GROUP BY van HAVING sum(km) > 70)",
+    "SELECT count(*) FROM trip WHERE (id IN (SELECT van FROM trip)) IS NULL",
+    "SELECT count(*) FROM trip WHERE id > 40 OR van IN (SELECT id FROM van WHERE depot = 'd1')",
+    "SELECT count(*) FROM van WHERE id IN (SELECT code FROM tag)",
+    "SELECT id FROM trip WHERE van IN (SELECT id FROM van) ORDER BY id LIMIT 3",
+    "SELECT count(*) FROM trip t WHERE (SELECT count(*) FROM trip WHERE van = t.van)"
+    " > (SELECT count(*) + 3 FROM trip WHERE km = t.km)",
+    "SELECT v.id, count(km) FROM van v LEFT JOIN trip t ON van = v.id"
+    " WHERE NOT EXISTS (SELECT 1 FROM tag WHERE van = t.van) GROUP BY 1",
+    "SELECT n, count(*) FROM (SELECT v.id, count(km) AS n FROM van v"
+    " LEFT JOIN trip ON van = v.id GROUP BY 1) GROUP BY n",
+    "SELECT depot, count(km), min(km), avg(km) FROM van v LEFT JOIN trip ON van = v.id GROUP BY 1",
+    "SELECT depot, sum(km IS NULL) FROM van v LEFT JOIN trip ON van = v.id GROUP BY 1",
+    "SELECT km ISNULL, count(km) FROM van v LEFT JOIN trip ON van = v.id GROUP BY 1",
+    "SELECT sum(n) FROM (SELECT city, van, count(*) n FROM trip GROUP BY 1, 2) x"
+    " WHERE x.city = 'oslo' AND van > '3'",
 ]
 KEYS_AND_SPELLINGS = [
     "SELECT id FROM van WHERE id IN (4.0, '5', '06', 7.5, 8e0, '9.0', 0xA, 'x', NULL)",

@@ -108,6 +108,38 @@ def test_golden_plans(shop):
     assert drawn == GOLDEN.read_text()
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT count(*) FROM orders o WHERE EXISTS (SELECT 1 FROM lines WHERE sale = o.id)",
+        "SELECT id FROM orders WHERE id IN "
+        "(SELECT sale FROM lines GROUP BY sale HAVING sum(price) > 130)",
+        "SELECT count(*) FROM customers c WHERE region = 3 AND NOT EXISTS "
+        "(SELECT 1 FROM lines WHERE sale = c.region)",
+        "SELECT max(n) FROM (SELECT count(sale) n FROM regions r "
+        "LEFT JOIN lines ON price = r.id GROUP BY r.id)",
+        "SELECT sum(price), max(note) FROM lines, orders o, customers c "
+        "WHERE sale = o.id AND c.id = customer AND c.region = 3",
+    ],
+)
+def test_subqueries_and_aggregates_of_joins_move_little(shop, query):
+    chosen, shipped = (shop.run(shop["n1"].sql(query, strategy=s)) for s in (None, "ship"))
+    assert sorted(chosen["rows"]) == sorted(shipped["rows"])
+    assert chosen["stats"]["bytes_moved"] < shipped["stats"]["bytes_moved"] / 2
+
+
+@simulated()
+async def test_a_few_keys_that_match_many_rows_are_broadcast(sim):
+    await sim["n1"].script(
+        "CREATE TABLE r (a TEXT, b INT) WITH (nodes = 'n1', replicas = 1)",
+        "CREATE TABLE s (c TEXT, d INT) WITH (nodes = 'n2', replicas = 1)",
+        filled("r", 40, "i, i"),
+        filled("s", 4000, "printf('%40d', i), iif(i % 2, 1 + i % 40, i + 40)"),
+    )
+    counted = await sim["n1"].sql("SELECT max(a), max(c) FROM r, s WHERE b = d")
+    assert counted["stats"]["strategies"] == ["broadcast"]
+
+
 def test_explain_analyze_adds_what_happened_and_writes_nothing(shop):
     plan = plan_of(shop, "EXPLAIN ANALYZE DELETE FROM orders WHERE customer = 7")
     assert re.match(r".*actual 2 rows, [\d.]+ k?B moved in all, [\d.]+ ms", plan)

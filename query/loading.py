@@ -1,0 +1,24 @@
+"""Inserting many rows into SQLite. Running a statement costs more than a narrow row does."""
+
+import sqlite3
+from collections.abc import Sequence
+from itertools import chain
+
+from quorlite.protocol.items import Values
+
+VALUES_AT_ONCE = 200
+
+
+def insert_rows(connection: sqlite3.Connection, table: str, rows: Sequence[Values]) -> None:
+    if not rows:
+        return
+    row = f"({', '.join('?' * len(rows[0]))})"
+    at_once = max(VALUES_AT_ONCE // len(rows[0]), 1)
+    whole = len(rows) - len(rows) % at_once
+    if whole:
+        runs = (rows[start : start + at_once] for start in range(0, whole, at_once))
+        connection.executemany(
+            f"INSERT INTO {table} VALUES {', '.join([row] * at_once)}",
+            (tuple(chain.from_iterable(run)) for run in runs),
+        )
+    connection.executemany(f"INSERT INTO {table} VALUES {row}", rows[whole:])

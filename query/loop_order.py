@@ -1,0 +1,164 @@
+"""The order of a join's loops on a node, and the index that each one uses.
+
+A replica's SQLite has no statistics: it takes every table to be large, and every index to be as
+good as any other. The planner knows better, so it pins the order with CROSS JOIN.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from math import prod
+
+from quorlite.query.expressions import ColumnRef
+from quorlite.query.problem import Problem
+from quorlite.query.scope import Use
+from quorlite.query.shape import Condition
+
+# Costs, where reading a table's next row is 1.
+SEEK = 4
+FETCH = 4
+INDEX_ROW = 8
+# Every subset of the sources is priced, so a larger join is left to SQLite.
+MOST_SOURCES = 8
+
+_INDEX_TERM = re.compile(r"c(\d+)(?: COLLATE (\w+))?(?: DESC)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """An item of a fragment's FROM: a stored table, or rows that were sent."""
+
+    sql: str
+    uses: frozenset[int]
+    rows: float
+    stored: Use | None = None
+
+
+@dataclass
+class Loops:
+    sources: tuple[Source, ...] = ()
+    # The equalities by which inner loops should look their rows up in an index.
+    lookups: tuple[Condition, ...] = ()
+    # Those that would only tempt SQLite to use a worse index.
+    tests: tuple[Condition, ...] = ()
+    rows: float = 1
+    cost: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Equality:
+    condition: Condition
+    target: ColumnRef
+    collation: str
+    # The source on its other side, the target's distinct values, and the share of pairs that match.
+    other: Source
+    distinct: float
+    share: float
+
+
+def best_loops(
+    problem: Problem, sources: list[Source], conditions: list[Condition]
+) -> Loops | None:
+    """For inner joins. None leaves the order to SQLite."""
+    if not 1 < len(sources) <= MOST_SOURCES or any(c.nested for c in conditions):
+        return None
+    equalities = _equalities(problem, sources, conditions)
+    if equalities is None:
+        return None
+    best = {frozenset([source]): _outermost(problem, source) for source in sources}
+    for _ in sources[1:]:
+        longer: dict[frozenset[Source], Loops] = {}
+        for placed, loops in best.items():
+            for source in sources:
+                bound = [e for e in equalities[source] if e.other in placed]
+                if source in placed or not bound:
+                    continue
+                nested, key = _nested(problem, loops, source, bound), placed | {source}
+                if nested and (key not in longer or nested.cost < longer[key].cost):
+                    longer[key] = nested
+        best = longer
+    return best.get(frozenset(sources))
+
+
+def _equalities(
+    problem: Problem, sources: list[Source], conditions: list[Condition]
+) -> dict[Source, list[_Equality]] | None:
+    """None if a column has not been measured."""
+    holder = {use: source for source in sources for use in source.uses}
+    found: dict[Source, list[_Equality]] = {source: [] for source in sources}
+    for condition in conditions:
+        if (link := condition.equality) is None:
+            continue
+        for target, other in ((link.target, link.source), (link.source, link.target)):
+            own, theirs = (problem.column(c, link.collation) for c in (target, other))
+            if not (own and theirs):
+                return None
+            share = 1 / max(own.distinct, theirs.distinct, 1)
+            found[holder[target.use]].append(
+                _Equality(condition, target, link.collation, holder[other.use], own.distinct, share)
+            )
+    return found
+
+
+@lru_cache(1024)
+def _columns_of(terms: str) -> tuple[tuple[int, str | None], ...]:
+    """The slots that lead an index, with their collations. A rowid's index names none."""
+    matches = takewhile(bool, map(_INDEX_TERM.fullmatch, terms.split(", ")))
+    return tuple((int(match[1]), match[2]) for match in matches if match)
+
+
+def leads_an_index(use: Use, slot: int, collation: str) -> bool:
+    leading = (_columns_of(terms)[:1] for terms in use.relation.table.indexes)
+    return any(first in (((slot, collation),), ((slot, None),)) for first in leading)
+
+
+def _may_search(problem: Problem, source: Source) -> bool:
+    """Whether an index may find the rows that pass its filters."""
+    if source.stored is None:
+        return False
+    filtered = problem.filter_slots(source.stored)
+    leading = (_columns_of(terms)[:1] for terms in source.stored.relation.table.indexes)
+    return any(not first or first[0][0] in filtered for first in leading if filtered)
+
+
+def _scanned(problem: Problem, source: Source) -> float:
+    return problem.table_rows(source.stored) if source.stored else source.rows
+
+
+def _outermost(problem: Problem, source: Source) -> Loops:
+    cost = _scanned(problem, source)
+    if _may_search(problem, source):
+        cost = min(cost, FETCH * source.rows)
+    return Loops((source,), (), (), max(source.rows, 1), cost)
+
+
+def _nested(problem: Problem, outer: Loops, source: Source, bound: list[_Equality]) -> Loops | None:
+    # Equalities with one other source are often parts of one key, and far from independent.
+    others = dict.fromkeys(equality.other for equality in bound)
+    shares = (min(e.share for e in bound if e.other is other) for other in others)
+    rows = max(outer.rows * source.rows * prod(shares), 1)
+    loops = Loops((*outer.sources, source), outer.lookups, outer.tests, rows, outer.cost)
+    scanned = _scanned(problem, source)
+    if key := _best_key(source.stored, bound) if source.stored else []:
+        loops.lookups += (key[0].condition,)
+        loops.tests += tuple(e.condition for e in bound if e not in key)
+        loops.cost += outer.rows * (SEEK + FETCH * scanned * min(e.share for e in key))
+        return loops
+    # SQLite expects few rows of a search, and would scan for each rather than build an index.
+    if _may_search(problem, outer.sources[0]):
+        return None
+    loops.cost += scanned + INDEX_ROW * source.rows + SEEK * outer.rows + rows
+    return loops
+
+
+def _best_key(use: Use, bound: list[_Equality]) -> list[_Equality]:
+    """Those that give the leading columns of the most selective index."""
+    by_column: dict[tuple[int, str | None], _Equality] = {
+        (e.target.slot, collation): e for e in bound for collation in (e.collation, None)
+    }
+    keys = (
+        [by_column[column] for column in takewhile(by_column.__contains__, _columns_of(terms))]
+        for terms in use.relation.table.indexes
+    )
+    return max(filter(None, keys), key=lambda key: prod(e.distinct for e in key), default=[])
