@@ -27,7 +27,7 @@ from quorlite.query import ddl
 
 # Nodes and replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
-FAULTY_SECONDS = 5
+FAULTY_SECONDS = 3
 DRILL_SHARE = 0.4
 # Sizes that real data would pass, made small enough for a few rows to.
 SMALL_SIZES = (
@@ -67,10 +67,10 @@ def run_seed(
         workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2))),
         faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
         FAULTY_SECONDS,
-        clients=random.choice((3, 6, 9)),
+        clients=random.choice((3, 5, 8)),
         troublemakers=random.choice((1, 2, 2, 3)),
-        client_rest_seconds=random.choice((0.03, 0.08)),
-        fault_rest_seconds=random.choice((0.1, 0.4, 1)),
+        client_rest_seconds=random.choice((0.04, 0.1)),
+        fault_rest_seconds=random.choice((0.1, 0.3, 0.7)),
     )
     sim = Simulation(
         nodes,

@@ -63,6 +63,8 @@ class Proposal:
     size: int
     # The items of a transaction that holds no locks. Nothing but the batch keeps those apart.
     unlocked: Collection[Item] = ()
+    # How many versions it needs below the commit's own.
+    earlier: int = 0
 
 
 @dataclass(slots=True)
@@ -194,6 +196,7 @@ class Committer:
             for _, outcome in batch:
                 fulfil(outcome, failure)
             return ABORT
+        version += max(proposal.earlier for proposal, _ in batch)
         decision = Decision(version, tuple(number for _, _, number in voting.failures))
         deadline = self._peers.deadline()
         if await self._council.propose(commit, 0, decision):

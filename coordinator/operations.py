@@ -39,6 +39,9 @@ class Statement(Protocol):
     writes: bool
     locks_exclusively: bool
 
+    def claims(self) -> list[Claim] | None:
+        """The keys that it is expected to read, if it is small and has no need of others."""
+
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         """Its result as JSON, refused if that would pass `room` bytes."""
 
@@ -66,6 +69,18 @@ class Program:
     def claims(self) -> list[Claim]:
         """The key locks that it needs, sorted: programs that follow one order cannot deadlock."""
         return [self._claims[item] for item in sorted(self._claims)]
+
+    def all_claims(self) -> list[Claim] | None:
+        """Its statements' too, if it can join a convoy. A get could not tell its version there."""
+        claims = list(self._claims.values())
+        for op in self.ops:
+            if isinstance(op, (Get, Range)):
+                return None
+            if not isinstance(op, KeyOperation):
+                if (expected := op.claims()) is None:
+                    return None
+                claims += expected
+        return claims
 
     async def run(self, txn: Transaction | Snapshot) -> bytes:
         """The results, as a JSON list."""
@@ -199,7 +214,7 @@ def _writable(txn: Transaction | Snapshot) -> Transaction:
 def _check(op: Check, row: Row) -> None:
     version = 0 if row.values is None else row.version
     if version != op.version:
-        states = {0: "is absent", PENDING: "was written earlier in this transaction"}
+        states = {0: "is absent", PENDING: "has just been written"}
         actual = states.get(version, f"has version {version}")
         wanted = f"to have version {op.version}" if op.version else "to be absent"
         raise CheckFailed(f"{op.key!r} was expected {wanted}, but it {actual}.")

@@ -68,14 +68,22 @@ def repeat(answer: Row, idempotency: Idempotency) -> Outcome:
     return outcome_at(answer.version, body)
 
 
+def record_answer(
+    cluster: Cluster, txn: Transaction, idempotency: Idempotency, answer: bytes | QuorliteError
+) -> None:
+    code, body = (
+        (None, answer) if isinstance(answer, bytes) else (answer.code, answer.message.encode())
+    )
+    txn.write(idempotency.item(cluster), (idempotency.request, code, body))
+
+
 async def confirm_failure(
     cluster: Cluster, txn: Transaction, failure: QuorliteError, idempotency: Idempotency | None
 ) -> None:
     """An error drawn from reads is reported only if those reads pass prepare's check."""
     txn.discard_writes()
     if idempotency:
-        record = (idempotency.request, failure.code, failure.message.encode())
-        txn.write(idempotency.item(cluster), record)
+        record_answer(cluster, txn, idempotency, failure)
     await txn.commit()
 
 
@@ -89,5 +97,5 @@ async def run_and_commit(
         await confirm_failure(cluster, txn, failure, idempotency)
         raise
     if idempotency:
-        txn.write(idempotency.item(cluster), (idempotency.request, None, results))
+        record_answer(cluster, txn, idempotency, results)
     return outcome_at(await txn.commit(), results)

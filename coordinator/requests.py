@@ -10,6 +10,7 @@ from msgspec import Raw
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
+from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.locking import lock_timeout
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import Idempotency, Outcome, repeat, run_and_commit
@@ -31,6 +32,7 @@ class Requests:
         # Writers of one key take turns here, so that they do not fight at the replicas. They
         # hold nothing else while they wait, and come in key order, so this cannot deadlock.
         self._turns: LockTable[Program] = LockTable()
+        self._convoys = Convoys(cluster)
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
@@ -88,6 +90,9 @@ class Requests:
             return Outcome(snapshot.version, await program.run(snapshot))
         if not program.writes:
             idempotency = None
+        fits_convoy = program.writes and not program.blind and self._every_majority_is_up
+        if fits_convoy and (outcome := await self._convoys.run(program, idempotency)):
+            return outcome
         age = cluster.wall_micros()
         give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
         try:

@@ -44,9 +44,14 @@ class Transaction:
     absent. Prepare's check makes that as safe as any other read, and saves a round.
     """
 
-    def __init__(self, cluster: Cluster, age: int, optimistic: bool = False) -> None:
+    def __init__(
+        self, cluster: Cluster, age: int, optimistic: bool = False, convoy: bool = False
+    ) -> None:
         self.id = next(cluster.txn_ids)
         self.optimistic = optimistic
+        self.convoy = convoy
+        # A marker that it has read, for each table or view.
+        self.markers: dict[bytes, Item] = {}
         # The SQL layer's state between statements. It is replaced, never changed in place.
         self.context: Any = None
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
@@ -64,6 +69,8 @@ class Transaction:
         self._writes: dict[Item, Values | None] = {}
         self._write_order: list[Item] = []
         self._savepoint: _Savepoint | None = None
+        # In a convoy, what each member has written.
+        self._members: list[dict[Item, Values | None]] = []
         self._rows = 0
         self._size = 0
 
@@ -73,7 +80,7 @@ class Transaction:
 
     async def lock(self, claims: Iterable[Claim]) -> None:
         """Take these locks in the order given, and remember the rows that they fetch."""
-        wanted = [claim for claim in claims if not self._has(claim)]
+        wanted = [claim for claim in claims if not self.has(claim)]
         done = 0
         while done < len(wanted):
             claims = wanted[done : done + limits.SLICE_ROWS]
@@ -87,6 +94,8 @@ class Transaction:
                 if claim.fetch:
                     # The first reading stands. If a lock was lost since, prepare will tell.
                     self._reads.setdefault(claim.item, row)
+                    if claim.item.table == MARKERS.id:
+                        self.markers[claim.item.key] = claim.item
             done += len(rows)
 
     async def read(self, item: Item, exclusive: bool = False) -> Row:
@@ -111,7 +120,9 @@ class Transaction:
         return [Write(item, self._writes[item]) for item in self._writes_in(span, False)]
 
     def suppose_absent(self, item: Item) -> None:
-        self._reads[item] = ABSENT
+        """Prepare will check that, and take the lock."""
+        self._count(item, 0)
+        self._reads[item], self._locks[item] = ABSENT, True
 
     def write(self, item: Item, values: Values | None) -> None:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
@@ -135,6 +146,14 @@ class Transaction:
                 self._size += size_of(earlier.values)
         self.context, self.tables, self._write_order = saved.context, saved.tables, []
         self.save()
+
+    def begin_member(self) -> None:
+        self.context = None
+        self.save()
+
+    def end_member(self) -> None:
+        assert self._savepoint
+        self._members.append({item: self._writes[item] for item in self._savepoint.replaced})
 
     def discard_writes(self) -> None:
         self._writes, self._write_order = {}, []
@@ -225,7 +244,7 @@ class Transaction:
         self._locker = self._locker or Locker(self._cluster, self.id, self._age)
         return self._locker
 
-    def _has(self, claim: Claim) -> bool:
+    def has(self, claim: Claim) -> bool:
         exclusive = self._locks.get(claim.item)
         return (
             exclusive is not None
@@ -306,12 +325,16 @@ class Transaction:
             slices[-1] += [(group, Piece(self.id, [], [], held)) for group in groups]
         for item, row in self._reads.items():
             piece_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
-        for item, values in writes.items():
-            piece_for(item, values).writes.append(Write(item, values))
+        members = self._members or [writes]
+        for place, written in enumerate(members, 1):
+            for item, values in written.items():
+                piece_for(item, values).writes.append(Write(item, values, len(members) - place))
         if self.tables:
             slices = [[(g, self._with_tables(piece)) for g, piece in shares] for shares in slices]
         unlocked = [*self._reads, *self._writes] if self.optimistic else ()
-        return Proposal(self.id, slices if slices[0] else [], rows, size, unlocked)
+        return Proposal(
+            self.id, slices if slices[0] else [], rows, size, unlocked, len(members) - 1
+        )
 
     def _with_tables(self, piece: Piece) -> Piece:
         written = dict.fromkeys(write.item.table for write in piece.writes)

@@ -47,7 +47,7 @@ def changes_of(pieces: Iterable[Piece], decision: Decision) -> list[Change]:
     if decision == ABORT:
         return []
     return [
-        Change(write.item, Row(decision.version, write.values))
+        Change(write.item, Row(decision.version - write.earlier, write.values))
         for piece in pieces
         if piece.txn[2] not in decision.omitted
         for write in piece.writes

@@ -1,5 +1,6 @@
 """Items, their rows and ranges of them, as stored and as sent between nodes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -31,6 +32,8 @@ ABSENT = Row(0, None)
 class Write(Record, frozen=True):
     item: Item
     values: Values | None
+    # How far its version is below its commit's, in a convoy.
+    earlier: int = 0
 
 
 class Change(Record, frozen=True):
@@ -66,7 +69,7 @@ class Span(Record, frozen=True):
         return self.within(b"", key) if reverse else self.within(key + b"\0", None)
 
 
-def size_of(values: Values | None) -> int:
+def size_of(values: Sequence[Any] | None) -> int:
     """Roughly the bytes that a row takes. Text beyond ASCII is counted as it is encoded."""
     size = 0
     for value in values or ():

@@ -21,6 +21,14 @@ from quorlite.query.tokens import Kind, Tokens, find, folded, tokenize, walk, wo
 
 SEQUENCE_TABLE = "sqlite_sequence"
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
+BRIEF_CHARACTERS, BRIEF_USES = 2000, 2
+# In the programs that SQLite compiles statements to.
+_COSTLY_STEPS = {b"Concat", b"Gosub", b"InitCoroutine", b"OpenPseudo", b"SorterOpen", b"VOpen"}
+_CALLS = (b"Function", b"PureFunc", b"AggStep")
+_CHEAP_FUNCTIONS = set(
+    b"abs count current_date current_time current_timestamp date datetime length lower max min "
+    b"nullif round sum total typeof unixepoch upper".split()
+)
 _CHANGES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
@@ -39,6 +47,8 @@ class Compiled:
     insertion: Insertion | None
     # Whether it is an UPDATE that may delete the rows that are in its way.
     replaces: bool
+    # Whether, given a few small rows, it is sure to take next to no time.
+    brief: bool
 
 
 class _Accesses:
@@ -122,7 +132,26 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         target,
         insertion,
         replaces,
+        len(shape.uses) <= BRIEF_USES
+        and not any(relation.computes for relation in (*relations.values(), target) if relation)
+        and all(name not in schema.views and not name.startswith("sqlite_") for name in named)
+        and _has_no_loops(scratch, statement),
     )
+
+
+def _has_no_loops(scratch: Scratch, statement: Statement) -> bool:
+    """Other than over its tables. Nor may it call what could make a value much longer."""
+    if len(statement.text) > BRIEF_CHARACTERS or any(
+        token.word == "WITH" for token in walk(statement.tokens)
+    ):
+        return False
+    scratch.connection.text_factory = bytes
+    try:
+        program = check(scratch, statement).fetchall()
+    finally:
+        scratch.connection.text_factory = str
+    called = {step[5].partition(b"(")[0] for step in program if step[1] in _CALLS}
+    return called <= _CHEAP_FUNCTIONS and _COSTLY_STEPS.isdisjoint(step[1] for step in program)
 
 
 def _may_replace(statement: Statement, table_sql: str) -> bool:

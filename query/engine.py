@@ -11,8 +11,10 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Cancelled, Overloaded, TooLarge, Unavailable
+from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
+from quorlite.query.brief import expected_claims
 from quorlite.query.caches import RecentlyUsed
 from quorlite.query.gathering import Knowledge
 from quorlite.query.parameters import Parameters, bind
@@ -44,8 +46,15 @@ class Bound:
     deadline: float | None = None
     cancelled: bool = False
 
+    def claims(self) -> list[Claim] | None:
+        return self.engine.claims(self)
+
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         return await self.engine.run(self, txn, room)
+
+
+def _is_short(request: SqlStatement) -> bool:
+    return len(request.sql) + len(request.params or b"") < QUICK_BYTES
 
 
 class Engine:
@@ -82,12 +91,17 @@ class Engine:
             statement = known or parse(request.sql)
             return statement, bind(statement, request.params)
 
-        quick = len(request.sql) + len(request.params or b"") < QUICK_BYTES
-        statement, parameters = read() if quick else await self._workers.start(read)
+        statement, parameters = read() if _is_short(request) else await self._workers.start(read)
         self._parsed.put(request.sql, statement, len(request.sql))
         return Bound(
             self, request, statement, parameters, statement.writes, statement.locks_exclusively
         )
+
+    def claims(self, bound: Bound) -> list[Claim] | None:
+        compiled = self._services.compiled.get((self._schemas.latest, bound.statement))
+        if compiled and compiled.brief and _is_short(bound.request):
+            return expected_claims(compiled, bound.parameters)
+        return None
 
     def cancel(self, name: str) -> bool:
         named = [bound for bound in self._running if bound.request.id == name]

@@ -17,6 +17,7 @@ from quorlite.protocol.messages import Reason
 from quorlite.protocol.operations import Strategy
 from quorlite.protocol.runtime import Result
 from quorlite.query import explain, planner
+from quorlite.query.brief import BRIEF_ROWS
 from quorlite.query.compiling import Compiled
 from quorlite.query.execution import Execution, FragmentFailed
 from quorlite.query.finishing import Finishing, finishing_of
@@ -105,6 +106,10 @@ class Gathering:
             return
         await self._prepare_scans(lock=True)
         await self._on_sites(partial(self._fill_from, scratch))
+
+    @property
+    def is_small(self) -> bool:
+        return self._by_key and len(self.loaded) <= BRIEF_ROWS
 
     async def foresee(self) -> None:
         """Choose a plan, without locks and without running it."""

@@ -4,8 +4,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from random import Random
 
+from quorlite.protocol.items import size_of
 from quorlite.protocol.operations import Strategy
 from quorlite.query import explain
+from quorlite.query.brief import BRIEF_BYTES
 from quorlite.query.caches import RecentlyUsed
 from quorlite.query.compiling import SEQUENCE_TABLE, Compiled, check, compile_statement
 from quorlite.query.ddl import SchemaChange
@@ -128,6 +130,12 @@ class Attempt:
         with services.pool.borrow(purpose, session.schema) as scratch:
             scratch.last_write = session.context.last_write
             await gathering.fill(scratch)
+            if (
+                compiled.brief
+                and gathering.is_small
+                and size_of(self._parameters.values) < BRIEF_BYTES
+            ):
+                scratch.stay_on_loop(session.schema)
             if compiled.uses_sequences:
                 await self._load_sequences(scratch)
             if compiled.target:

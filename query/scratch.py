@@ -63,7 +63,7 @@ class Scratch(Worker):
         self._definitions: Sequence[Definition] | None = None
         self._cleanups: dict[str, None] = {}
         self._deferred: list[Callable[[], None]] = []
-        self._guarding = self._altering = False
+        self._guarding = self._altering = self._on_loop = False
 
     def defer(self, job: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Run a job ahead of the next one, which saves a trip to a thread."""
@@ -77,11 +77,15 @@ class Scratch(Worker):
                 earlier()
             return job(*arguments)
 
-        return await super().run(all_in_turn)
+        return all_in_turn() if self._on_loop else await super().run(all_in_turn)
+
+    def stay_on_loop(self, schema: Schema) -> None:
+        """For a statement that takes less time than a trip to a thread, unless set-up is due."""
+        self._on_loop = self.reusable and self._definitions is schema.definitions
 
     def start_over(self, schema: Schema) -> None:
         """Be empty, with this schema, by the time that the next job runs."""
-        self._deferred = [partial(self._adopt, schema)]
+        self._deferred, self._on_loop = [partial(self._adopt, schema)], False
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""

@@ -167,6 +167,12 @@ class Session:
         group_of, up = self.cluster.placement.group_of, self.cluster.peers.up
         for object_id in objects:
             revision, shards = self._unverified[object_id]
+            known = isinstance(self.txn, Transaction) and self.txn.markers.get(
+                object_id.to_bytes(8)
+            )
+            if known:
+                markers[known] = revision
+                continue
             reachable = (shard for shard in shards if has_majority(group_of[shard], up))
             shard = near[object_id] if object_id in near else next(reachable, shards[0])
             markers[marker(object_id, shard)] = revision

@@ -66,6 +66,11 @@ async def rehearse(
                 sequences.pass_over(relation, max(given, default=0))
                 unused = ids = await sequences.take(relation, len(taken))
                 continue
+            if txn.convoy and compiled.statement.verb == "INSERT":
+                # It saves a round. If one is taken after all, the convoy's members run alone.
+                for item in run.contested:
+                    if not (txn.has_read(item) or txn.wrote(item)):
+                        txn.suppose_absent(item)
             rows, any_new = await _fetch_contested(session, scratch, relation, run, loaded)
             if taken and any(row[relation.rowid_slot or 0] in taken for row in rows):
                 sequences.abandon(relation)

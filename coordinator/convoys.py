@@ -1,0 +1,176 @@
+"""Small one-request transactions that arrive together run as one: a convoy.
+
+A convoy locks all their keys in one round, runs them in order, and commits once. Each member sees
+the earlier ones and gets a version of its own, so a hot key costs one commit for many writers.
+A member's own failure undoes only its writes, and those that must wait for a key go on apart. If
+anything else goes wrong, nothing has been written, and each member is left to run alone.
+"""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.operations import Program
+from quorlite.coordinator.outcome import (
+    DRAWN_FROM_READS,
+    Idempotency,
+    Outcome,
+    outcome_at,
+    record_answer,
+    repeat,
+)
+from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import MARKERS
+from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge
+from quorlite.protocol.items import Item
+from quorlite.protocol.messages import Claim
+from quorlite.protocol.supervisor import fulfil
+
+# The event loop is held for as long as these take to run.
+MEMBER_OPS, CONVOY_OPS = 16, 128
+# Alone, a member can be cancelled, and is told what it waited for.
+GIVE_UP_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Member:
+    program: Program
+    claims: list[Claim]
+    idempotency: Idempotency | None
+    # None tells it to run alone.
+    outcome: asyncio.Future[Outcome | None]
+
+
+class Convoys:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._waiting: deque[_Member] = deque()
+        self._running = False
+
+    async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
+        """None if it has not run, and must run alone."""
+        claims = program.all_claims() if len(program.ops) <= MEMBER_OPS else None
+        if claims is None:
+            return None
+        if idempotency:
+            claims.append(Claim(idempotency.item(self._cluster), exclusive=True, fetch=True))
+        supervisor = self._cluster.supervisor
+        member = _Member(program, claims, idempotency, supervisor.loop.create_future())
+        self._waiting.append(member)
+        if not self._running:
+            self._running = True
+            supervisor.spawn(self._run_convoys())
+        return await member.outcome
+
+    async def _run_convoys(self) -> None:
+        while self._waiting:
+            members, ops = [], 0
+            while self._waiting and ops < CONVOY_OPS:
+                members.append(self._waiting.popleft())
+                ops += len(members[-1].program.ops)
+            convoy = self._cluster.supervisor.spawn(self._run_convoy(members))
+            await asyncio.wait([convoy], timeout=2 * limits.STRAGGLER_SECONDS)
+        self._running = False
+
+    async def _run_convoy(self, members: list[_Member]) -> None:
+        txn = Transaction(self._cluster, self._cluster.wall_micros(), convoy=True)
+        ran: list[tuple[_Member, bytes | QuorliteError]] = []
+        try:
+            async with asyncio.timeout(GIVE_UP_SECONDS):
+                if parts := await self._lock(txn, members):
+                    for part in parts:
+                        self._cluster.supervisor.spawn(self._run_convoy(part))
+                    return
+                for member in members:
+                    if (result := await self._run_member(txn, member)) is not None:
+                        ran.append((member, result))
+            last = await txn.commit()
+        except OutcomeUnknown as unknown:
+            for member, _ in ran:
+                fulfil(member.outcome, unknown)
+        except (QuorliteError, TimeoutError):
+            pass
+        else:
+            for place, (member, result) in enumerate(ran, 1):
+                version = last - (len(ran) - place) * txn.has_writes
+                fulfil(
+                    member.outcome,
+                    outcome_at(version, result) if isinstance(result, bytes) else result,
+                )
+        finally:
+            txn.release()
+        for member in members:
+            fulfil(member.outcome, None)
+
+    async def _lock(self, txn: Transaction, members: list[_Member]) -> list[list[_Member]]:
+        """Take every lock. Or else part the members that one key is holding up from the rest."""
+        claims, supervisor = _together(members), self._cluster.supervisor
+        parts: list[list[_Member]] = []
+        timer: asyncio.TimerHandle
+
+        def look(before: Item | None) -> None:
+            nonlocal timer
+            awaited = next((claim.item for claim in claims if not txn.has(claim)), None)
+            needing = [any(claim.item == awaited for claim in m.claims) for m in members]
+            if awaited == before and any(needing) and not all(needing):
+                for side in (False, True):
+                    parts.append(
+                        [m for m, needs in zip(members, needing, strict=True) if needs == side]
+                    )
+                patience.reschedule(0)
+            else:
+                timer = supervisor.later(limits.STRAGGLER_SECONDS, look, awaited)
+
+        timer = supervisor.later(limits.STRAGGLER_SECONDS, look, None)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as patience:
+                    await txn.lock(claims)
+        finally:
+            timer.cancel()
+        return parts
+
+    async def _run_member(self, txn: Transaction, member: _Member) -> bytes | QuorliteError | None:
+        """Its results or its own failure; or None, if it is answered already or must run alone."""
+        idempotency = member.idempotency
+        if idempotency and txn.wrote(answer := idempotency.item(self._cluster)):
+            return None
+        if idempotency and txn.seen(answer).values:
+            try:
+                fulfil(member.outcome, repeat(txn.seen(answer), idempotency))
+            except QuorliteError as first_answer:
+                fulfil(member.outcome, first_answer)
+            return None
+        result: bytes | QuorliteError
+        txn.begin_member()
+        try:
+            result = await member.program.run(txn)
+        except DRAWN_FROM_READS as failure:
+            txn.undo()
+            # The limit may have been passed only by all the members together.
+            if isinstance(failure, TooLarge):
+                return None
+            result = failure
+        if idempotency:
+            record_answer(self._cluster, txn, idempotency, result)
+        txn.end_member()
+        return result
+
+
+def _together(members: list[_Member]) -> list[Claim]:
+    """Every member's claims in one sorted list. One marker is enough for a table."""
+    claims: dict[Item, Claim] = {}
+    markers: dict[bytes, Item] = {}
+    for member in members:
+        for claim in member.claims:
+            item = claim.item
+            if item.table == MARKERS.id and markers.setdefault(item.key, item) != item:
+                continue
+            if (first := claims.setdefault(item, claim)) is not claim:
+                claims[item] = Claim(
+                    item, claim.exclusive or first.exclusive, claim.fetch or first.fetch
+                )
+    return [claims[item] for item in sorted(claims)]

@@ -1,0 +1,50 @@
+"""Brief statements: those that work on a few rows by key, and cannot take long.
+
+They can join a convoy, and run on the event loop: a trip to a thread costs more than they do.
+"""
+
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.messages import Claim
+from quorlite.query.compiling import Compiled
+from quorlite.query.lookups import ByKey, lookup_of
+from quorlite.query.parameters import Parameters
+from quorlite.query.schema import marker
+from quorlite.query.tokens import find
+
+BRIEF_ROWS = 16
+BRIEF_BYTES = 64 * limits.KIB
+
+
+def expected_claims(compiled: Compiled, parameters: Parameters) -> list[Claim] | None:
+    """The rows and markers that it will read. None if it would need a second round of locks."""
+    statement, target = compiled.statement, compiled.target
+    tokens = statement.tokens
+    if statement.explain or (target and target.autoincrement and statement.verb != "INSERT"):
+        return None
+    if compiled.insertion:
+        # Such a statement expects to find its keys taken.
+        if (
+            tokens[1].word != "INTO"
+            or statement.verb != "INSERT"
+            or find(tokens, "ON") < len(tokens)
+        ):
+            return None
+    elif target and target.uniques and statement.verb == "DELETE":
+        return None
+    claims: list[Claim] = []
+    shards = {target.table.id: target.shards[0]} if target else {}
+    for use in compiled.shape.uses:
+        lookup = lookup_of(use, parameters)
+        if (
+            not isinstance(lookup, ByKey)
+            or lookup.unique
+            or not 0 < len(lookup.items) <= BRIEF_ROWS
+        ):
+            return None
+        exclusive = statement.for_update or use.relation is target
+        claims += [Claim(item, exclusive, True) for item in lookup.items]
+        shards[use.relation.table.id] = lookup.items[0].shard
+    return claims + [
+        Claim(marker(t, shard), False, True) for t, shard in shards.items() if t != KV.id
+    ]
