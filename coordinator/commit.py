@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
+from quorlite.coordinator.company import Company
 from quorlite.coordinator.settlement import Settlement
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
@@ -35,11 +36,6 @@ from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, covers, has_majority
-
-# Under load, a batch waits for company for up to this share of the time that the last one took.
-# A few clients alone are never made to wait.
-LINGER_SHARE = 0.5
-LINGER_FROM_BATCH = 4
 
 
 class Failure(Enum):
@@ -91,8 +87,7 @@ class Committer:
         self._supervisor = supervisor
         self._ready: deque[_Entry] = deque()
         self._batching = False
-        self._expected = 0
-        self._filled = asyncio.Event()
+        self._company = Company(supervisor, self._ready)
 
     async def validate(self, proposal: Proposal) -> Failure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
@@ -106,8 +101,7 @@ class Committer:
             self._supervisor.spawn(self._commit([entry], proposal.slices))
         else:
             self._ready.append(entry)
-            if len(self._ready) == self._expected:
-                self._filled.set()
+            self._company.arrived()
             if not self._batching:
                 self._batching = True
                 self._supervisor.spawn(self._commit_batches())
@@ -124,17 +118,8 @@ class Committer:
             committing = self._supervisor.spawn(self._commit(batch, [shares]))
             # One that is held up, as by a lost node, must not hold up the rest.
             await asyncio.wait([committing], timeout=limits.STRAGGLER_SECONDS)
-            await self._linger(len(batch), (loop.time() - started) * LINGER_SHARE)
+            await self._company.wait(len(batch), loop.time() - started)
         self._batching = False
-
-    async def _linger(self, answered: int, seconds: float) -> None:
-        """Give the clients that were just answered a moment to join the next batch."""
-        if answered >= LINGER_FROM_BATCH:
-            self._expected = len(self._ready) + answered
-            self._filled.clear()
-            timer = self._supervisor.later(seconds, self._filled.set)
-            await self._filled.wait()
-            timer.cancel()
 
     def _next_batch(self) -> list[_Entry]:
         batch, rows, size = [], 0, 0

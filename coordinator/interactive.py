@@ -24,6 +24,7 @@ from quorlite.coordinator.outcome import (
 )
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction
+from quorlite.coordinator.turns import Turn, Turns
 from quorlite.protocol.errors import (
     BadRequest,
     Conflict,
@@ -40,6 +41,7 @@ from quorlite.protocol.errors import (
 @dataclass(slots=True)
 class _Open:
     txn: Transaction | Snapshot
+    place_in_line: Turn
     # Requests for one transaction run one at a time.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     idle_timer: asyncio.TimerHandle | None = None
@@ -47,7 +49,8 @@ class _Open:
 
 
 class InteractiveTransactions:
-    def __init__(self, cluster: Cluster, random: Random) -> None:
+    def __init__(self, cluster: Cluster, turns: Turns, random: Random) -> None:
+        self._turns = turns
         self._cluster = cluster
         self._random = random
         self._open: dict[str, _Open] = {}
@@ -61,13 +64,15 @@ class InteractiveTransactions:
         program = Program(cluster, ops)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
         txn = await Snapshot.take(cluster) if read_only else Transaction(cluster, age)
+        place_in_line = await self._turns.take([] if read_only else program.claims())
         if len(self._open) >= cluster.limits.open_transactions:
+            self._turns.end(place_in_line)
             raise Overloaded(
                 f"Node {cluster.peers.name} has {len(self._open):,} transactions open "
                 "(open_transactions); end some, or wait."
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
-        self._open[token] = _Open(txn)
+        self._open[token] = _Open(txn, place_in_line)
         try:
             return token, await self._run(token, program)
         except QuorliteError as failure:
@@ -226,6 +231,7 @@ class InteractiveTransactions:
             opened.idle_timer.cancel()
         if isinstance(opened.txn, Transaction):
             opened.txn.release()
+        self._turns.end(opened.place_in_line)
         # After a commit, whatever came of it, the idempotency key is the one source of truth.
         if failure is None or opened.committing:
             return

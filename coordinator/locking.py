@@ -37,6 +37,8 @@ class Locker:
         self._numbers = count(1)
         self._asked: dict[str, None] = {}
         self._released = False
+        # The majority that each key is held at.
+        self.held_at: dict[Item, frozenset[str]] = {}
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
@@ -49,6 +51,8 @@ class Locker:
         """Lock a leading run of the claims, at least one, and give their newest rows."""
         claims = claims[: limits.SLICE_ROWS]
         grants = await self._try_keys(claims) or [await self._queue_for_key(claims[0])]
+        for claim, rows in zip(claims, grants, strict=False):
+            self.held_at[claim.item] = frozenset(rows)
         newest = self._cluster.reads.newest
         return [newest(claim.item, rows) for claim, rows in zip(claims, grants, strict=False)]
 

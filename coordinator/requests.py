@@ -1,6 +1,5 @@
 """Requests that are a whole transaction each: gets, pages of a scan, and `atomic`."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,27 +10,22 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.convoys import Convoys
-from quorlite.coordinator.locking import lock_timeout
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
-from quorlite.nodes.locks import LockTable
-from quorlite.protocol import limits
+from quorlite.coordinator.turns import Turns
 from quorlite.protocol.errors import BadRequest, Conflict, Deadlock
-from quorlite.protocol.items import Item, Row, Span, Write, size_of
+from quorlite.protocol.items import Row, Span, Write, size_of
 from quorlite.protocol.messages import Claim, Piece, Seen
 from quorlite.protocol.operations import Put
-from quorlite.protocol.supervisor import fulfil
 from quorlite.replication.placement import covers
 
 
 class Requests:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, turns: Turns) -> None:
         self._cluster = cluster
-        # Writers of one key take turns here, so that they do not fight at the replicas. They
-        # hold nothing else while they wait, and come in key order, so this cannot deadlock.
-        self._turns: LockTable[Program] = LockTable()
+        self._turns = turns
         self._convoys = Convoys(cluster)
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
@@ -95,11 +89,8 @@ class Requests:
             return outcome
         age = cluster.wall_micros()
         give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
+        turn = await self._turns.take(program.claims())
         try:
-            if len(ops) <= limits.SLICE_ROWS:
-                for claim in program.claims():
-                    if claim.exclusive and not self._turns.take(program, claim.item, True):
-                        await self._wait_for_turn(program, claim.item, give_up)
             if program.blind:
                 with suppress(Conflict):
                     return await self._attempt(program, idempotency, age, optimistic=True)
@@ -110,36 +101,11 @@ class Requests:
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
         finally:
-            self._turns.release(program)
+            self._turns.end(turn)
 
     def _count_majorities(self) -> None:
         placement, up = self._cluster.placement, self._cluster.peers.up
         self._every_majority_is_up = covers([placement.council, *placement.groups], up)
-
-    async def _wait_for_turn(self, program: Program, item: Item, give_up: float) -> None:
-        cluster = self._cluster
-        turn: asyncio.Future[None] = cluster.supervisor.loop.create_future()
-        granted = False
-
-        def grant() -> None:
-            nonlocal granted
-            granted = True
-            fulfil(turn, None)
-
-        waiter = self._turns.enqueue(program, item, True, grant)
-        # Waiting in line and waiting for a majority overlap, so that a queue fails together.
-        groups = [cluster.placement.group_of[item.shard], cluster.council.members]
-        try:
-            await cluster.peers.reach(groups, cluster.peers.deadline())
-            async with asyncio.timeout_at(give_up):
-                await turn
-        except TimeoutError:
-            await cluster.peers.reach(groups, 0)
-            what = f"the key {item.key.decode()!r}"
-            raise lock_timeout(what, cluster.limits.lock_timeout_seconds) from None
-        finally:
-            if not granted:
-                self._turns.cancel(waiter)
 
     async def _attempt(
         self, program: Program, idempotency: Idempotency | None, age: int, optimistic: bool

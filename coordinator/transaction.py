@@ -301,7 +301,10 @@ class Transaction:
     def _proposal(self, writes: dict[Item, Values | None]) -> Proposal:
         placement = self._cluster.placement
         slices: list[list[Share]] = [[]]
-        pieces: dict[Group, Piece] = {}
+        # Keys that are held at different majorities are voted on apart. A waiter may have taken
+        # each one's other replica, and then no majority would accept them together.
+        pieces: dict[tuple[Group, object], Piece] = {}
+        held_at = self._locker.held_at if self._locker else {}
         rows = size = 0
 
         def make_room(more: int) -> None:
@@ -315,10 +318,11 @@ class Transaction:
         def piece_for(item: Item, values: Values | None) -> Piece:
             make_room(len(item.key) + size_of(values))
             group = placement.group_of[item.shard]
-            if group not in pieces:
-                pieces[group] = Piece(self.id, [], [], None, self.optimistic)
-                slices[-1].append((group, pieces[group]))
-            return pieces[group]
+            voters = (group, held_at.get(item))
+            if voters not in pieces:
+                pieces[voters] = Piece(self.id, [], [], None, self.optimistic)
+                slices[-1].append((group, pieces[voters]))
+            return pieces[voters]
 
         for held, groups in self._spans:
             make_room(len(held.span.low) + len(held.span.high or b""))

@@ -106,7 +106,7 @@ class Council:
             served, self._awaiting_clocks = self._awaiting_clocks, []
             outcome: dict[str, Clock] | Unavailable
             try:
-                outcome = dict(await self._peers.quorum(ReadClock(), self._groups))
+                outcome = dict(await self._peers.quorum(ReadClock(), self._groups, thrifty=True))
             except Unavailable as failure:
                 outcome = failure
                 served, self._awaiting_clocks = served + self._awaiting_clocks, []

@@ -35,9 +35,12 @@ class Peers:
         self._loop = supervisor.loop
         self._timeout_seconds = majority_timeout_seconds
         self._changed = asyncio.Event()
+        self._preferred: list[str] = []
 
     def refresh(self) -> None:
         self.up = {name for name, link in self.links.items() if link.up}
+        # This node, and then those after it in turn, so that all are asked about as often.
+        self._preferred = sorted(self.up, key=lambda name: (name < self.name, name))
         self._changed.set()
         self._changed = asyncio.Event()
         for callback in self.on_change:
@@ -65,18 +68,47 @@ class Peers:
         requests: Mapping[str, Request[Answer]],
         groups: Collection[Group],
         settled: Callable[[dict[str, Answer]], bool] | None = None,
+        thrifty: bool = False,
     ) -> Round[Answer]:
         """Ask every node at once, until a majority of each group has answered or none can.
 
-        If `settled` finds those answers wanting, the other nodes get a moment longer.
+        If `settled` finds those answers wanting, the other nodes get a moment longer. A `thrifty`
+        round, of one group, asks just a majority unless one of those refuses or is slow.
         """
         result: Round[Answer] = Round()
         over: asyncio.Future[None] = self._loop.create_future()
-        timers = [self._loop.call_later(self._timeout_seconds, fulfil, over, None)]
+        first: Collection[str] = requests
+        spares: list[str] = []
+        if thrifty:
+            ranked, needed = [n for n in self._preferred if n in requests], len(requests) // 2 + 1
+            if len(ranked) == len(requests):
+                first, spares = ranked[:needed], ranked[needed:]
+
+        def ask(nodes: Iterable[str]) -> None:
+            for node in nodes:
+                if node in self.up:
+                    self.links[node].call(requests[node], partial(receive, node))
+                else:
+                    receive(node, UNREACHABLE)
+
+        def ask_spares() -> None:
+            waiting, spares[:] = list(spares), []
+            if waiting and not over.done():
+                self._preferred.sort(
+                    key=lambda n: n != self.name and n in first and n not in result.answers
+                )
+                timers.append(self._loop.call_later(self._timeout_seconds, fulfil, over, None))
+                ask(waiting)
+
+        if spares:
+            timers = [self._supervisor.later(limits.HEDGE_SECONDS, ask_spares)]
+        else:
+            timers = [self._loop.call_later(self._timeout_seconds, fulfil, over, None)]
 
         def receive(node: str, answer: Answer | Refusal) -> None:
             if isinstance(answer, Refusal):
                 result.refusals[node] = answer
+                ask_spares()
             else:
                 result.answers[node] = answer
             if over.done():
@@ -91,11 +123,7 @@ class Peers:
                         self._loop.call_later(limits.STRAGGLER_SECONDS, fulfil, over, None)
                     )
 
-        for node, request in requests.items():
-            if node in self.up:
-                self.links[node].call(request, partial(receive, node))
-            else:
-                receive(node, UNREACHABLE)
+        ask(first)
         try:
             await over
         finally:
@@ -104,14 +132,18 @@ class Peers:
         return result
 
     async def quorum(
-        self, request: Request[Answer], groups: Collection[Group], deadline: float | None = None
+        self,
+        request: Request[Answer],
+        groups: Collection[Group],
+        deadline: float | None = None,
+        thrifty: bool = False,
     ) -> dict[str, Answer]:
         """Answers from a majority of each group, asking again until the deadline."""
         deadline = deadline or self.deadline()
         requests = dict.fromkeys(nodes_of(groups), request)
         while True:
             await self.reach(groups, deadline)
-            result = await self.poll(requests, groups)
+            result = await self.poll(requests, groups, thrifty=thrifty)
             if covers(groups, result.answers):
                 return result.answers
             # Other refusals pass, but a replica never gets its history back.

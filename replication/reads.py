@@ -104,7 +104,8 @@ class Reads:
             del self._batches[group, at]
         deadline = self._peers.deadline()
         request = ReadItems([item for item, _ in batch], at, wait=False)
-        answers = (await self._peers.poll(dict.fromkeys(group, request), [group])).answers
+        asked = dict.fromkeys(group, request)
+        answers = (await self._peers.poll(asked, [group], thrifty=True)).answers
         needed = majority(group)
         for place, (item, future) in enumerate(batch):
             rows = _rows_at(answers, place)

@@ -28,6 +28,8 @@ IDLE_READERS = 4
 # Enough that a few long queries do not hold up the short ones.
 WORKER_THREADS = 32
 WAL_KEPT_BYTES = 16 * MIB
+# While recent syncs are this quick on average, handing one to a thread costs more than it saves.
+QUICK_SYNC_SECONDS, RECENT_SYNCS = 0.002, 16
 
 _Done = Callable[[OSError | None], None]
 
@@ -49,15 +51,17 @@ def _sync_directory(directory: Path) -> None:
 
 
 class FileDisk:
-    """SQLite in WAL mode. A commit only appends to the WAL, and a thread then fsyncs that file.
+    """SQLite in WAL mode. A commit only appends to the WAL, and that file is then fsynced.
 
-    That is what `synchronous = FULL` would do, without stopping the event loop for it.
+    That is what `synchronous = FULL` would do, but a slow disk is waited for by a thread.
     """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._connection: sqlite3.Connection | None = None
         self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
+        self._wal = -1
+        self._sync_seconds = 0.0
         self._idle_readers: list[sqlite3.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
@@ -88,7 +92,7 @@ class FileDisk:
         (blocked, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         if blocked:
             raise OSError(f"another program has {path} open")
-        wal = os.open(f"{path}-wal", os.O_RDWR)
+        wal = self._wal = os.open(f"{path}-wal", os.O_RDWR)
         self._syncs = SimpleQueue()
         loop = asyncio.get_running_loop()
         Thread(target=self._sync_forever, args=(wal, self._syncs, loop), daemon=True).start()
@@ -96,7 +100,10 @@ class FileDisk:
         return connection
 
     def sync(self, done: _Done) -> None:
-        self._syncs.put(done)
+        if self._sync_seconds < QUICK_SYNC_SECONDS:
+            asyncio.get_running_loop().call_soon(done, self._timed_sync(self._wal))
+        else:
+            self._syncs.put(done)
 
     def open_reader(self) -> sqlite3.Connection:
         if self._idle_readers:
@@ -120,16 +127,20 @@ class FileDisk:
             self._connection.close()
             self._connection = None
 
-    @staticmethod
+    def _timed_sync(self, wal: int) -> OSError | None:
+        started = time.perf_counter()
+        try:
+            _fsync(wal)
+        except OSError as failure:
+            return failure
+        self._sync_seconds += (time.perf_counter() - started - self._sync_seconds) / RECENT_SYNCS
+        return None
+
     def _sync_forever(
-        wal: int, syncs: SimpleQueue[_Done | None], loop: asyncio.AbstractEventLoop
+        self, wal: int, syncs: SimpleQueue[_Done | None], loop: asyncio.AbstractEventLoop
     ) -> None:
         while done := syncs.get():
-            outcome = None
-            try:
-                _fsync(wal)
-            except OSError as failure:
-                outcome = failure
+            outcome = self._timed_sync(wal)
             if not loop.is_closed():
                 loop.call_soon_threadsafe(done, outcome)
         os.close(wal)

@@ -10,6 +10,7 @@ from quorlite.coordinator.interactive import InteractiveTransactions
 from quorlite.coordinator.recovery import recover
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.settlement import Settlement
+from quorlite.coordinator.turns import Turns
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.leases import Leases
@@ -150,6 +151,7 @@ class Node:
             ((origin, identity.boot, number) for number in count(1)),
             self._runtime.wall_micros,
         )
-        transactions = InteractiveTransactions(cluster, self._runtime.random)
+        turns = Turns(cluster)
+        transactions = InteractiveTransactions(cluster, turns, self._runtime.random)
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
-        return Coordinator(cluster, progress, Requests(cluster), transactions, sql)
+        return Coordinator(cluster, progress, Requests(cluster, turns), transactions, sql)
