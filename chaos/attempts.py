@@ -57,11 +57,11 @@ def sql(text: str, *params: Json, strategy: str | None = None) -> Json:
 class Attempt:
     """A workload lists its writes in `steps` before it commits, and its reads as they come."""
 
-    def __init__(self, api: Api, random: Random, name: str) -> None:
+    def __init__(self, api: Api, node: str, random: Random, name: str) -> None:
         self.steps: list[Step] = []
         # Whether a request to commit has been sent, and is not known to have failed.
         self.in_doubt = False
-        self.node = random.choice(api.names)
+        self.node = node
         self._api = api
         self._random = random
         self._name = name

@@ -37,6 +37,7 @@ TRIES_IN_CALM = 10
 REFUSED_REST_SECONDS = 0.05
 MOVE_ON_SECONDS = 0.2
 MOST_UNANSWERED = 5
+BURST, BURST_SHARE = 4, 0.1
 
 
 class Clients:
@@ -62,7 +63,10 @@ class Clients:
         running: list[asyncio.Future[Transaction]] = []
         try:
             while not stop.is_set():
-                running.append(asyncio.ensure_future(self.run(self._random.choice(actions))))
+                action, node = self._random.choice(actions), self._random.choice(self._api.names)
+                # Requests that reach a node together share a commit.
+                for _ in range(BURST if self._random.random() < BURST_SHARE else 1):
+                    running.append(asyncio.ensure_future(self.run(action, node)))
                 # It does not wait long, or a fault would soon hold up every client and go untested.
                 await asyncio.wait(running[-1:], timeout=MOVE_ON_SECONDS)
                 if len(running) > MOST_UNANSWERED:
@@ -78,7 +82,8 @@ class Clients:
 
     async def must_run(self, action: Action) -> None:
         for _ in range(TRIES_IN_CALM):
-            if (txn := await self.run(action)).outcome == "committed":
+            txn = await self.run(action, self._random.choice(self._api.names))
+            if txn.outcome == "committed":
                 return
             if txn.outcome == "unknown":
                 break
@@ -90,9 +95,9 @@ class Clients:
 
         await self.must_run(housekeeping)
 
-    async def run(self, action: Action) -> Transaction:
+    async def run(self, action: Action, node: str) -> Transaction:
         number = next(self._numbers)
-        attempt = Attempt(self._api, self._random, f"chaos-{number}")
+        attempt = Attempt(self._api, node, self._random, f"chaos-{number}")
         workload = getattr(action, "__self__", None)
         label = f"{getattr(workload, 'space', 'the')} {action.__name__} via {attempt.node}"
         began, error = self.elapsed(), ""

@@ -9,6 +9,7 @@ from typing import Any
 from quorlite.chaos.patching import Patch, wrapped
 from quorlite.coordinator import interactive, outcome, requests
 from quorlite.coordinator.commit import Committer
+from quorlite.coordinator.convoys import Convoys
 from quorlite.nodes.layout import Layout
 from quorlite.nodes.leases import Leases
 from quorlite.nodes.participant import Participant
@@ -39,6 +40,9 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a restart found prepared commits": (Participant, "_restore", lambda _, p: p.prepared),
     "a coordinator gave up on an outcome": (Committer, "_give_up", _always),
     "a batch left a transaction out": (Committer, "_decide", lambda decision, *_: decision.omitted),
+    "a convoy had several members": (Convoys, "_run_convoy", lambda *a: len(a[-1]) > 1),
+    "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
+    "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),
     "a snapshot wrote its clock back": (Peers, "quorum", lambda _, *a: type(a[1]) is RaiseClock),
     "a deadlock was broken": (Leases, "_break_wait", _always),
     "a lock wait timed out": (Leases, "_stop_waiting", lambda *a: a[-1] is Reason.TIMED_OUT),

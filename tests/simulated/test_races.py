@@ -46,16 +46,16 @@ async def test_a_snapshot_writes_its_clock_back_durably(sim):
     sim.network.hold(lambda _, to, message: isinstance(message, Accept) and to != "n1")
     asyncio.ensure_future(sim["n5"].put(other, 1))  # noqa: RUF006
     await asyncio.sleep(0.02)
-    slow = sim.hold(ReadClock, source="n4", target="n3")
+    sim.hold(ReadClock, source="n4", target="n3")
     reader = await sim["n4"].begin(get(key), read_only=True)
+    ahead = sim.node("n1").database.recall("clock", int)
     sim.crash("n1", "n2", "n3", "n5")
     sim.network.holds.clear()
-    assert slow.caught
     sim.clock_skew_seconds = dict.fromkeys(sim.names, -3600)
     await sim.restart("n2", "n3")
     version = await sim["n4"].put(key, "new")
     assert await reader.get(key) == "old"
-    assert version > (await reader.commit())["version"]
+    assert version > (await reader.commit())["version"] == ahead
 
 
 @simulated(nodes=5)
