@@ -71,7 +71,9 @@ def ours(trial: Trial) -> Figures:
 
 def theirs(trial: Trial) -> Figures:
     path, database = sales_file(trial.directory), trial.directory / "sales.db"
-    figures = timed("sqlite-utils", "insert", database, "sales", path, "--csv", "--pk", "id")
+    # Its default is to commit every 100 rows, which is slower.
+    options = ("--csv", "--pk", "id", "--batch-size", "5000")
+    figures = timed("sqlite-utils", "insert", database, "sales", path, *options)
     with closing(sqlite3.connect(database)) as single:
         check(single.execute("SELECT * FROM sales ORDER BY id"))
     database.unlink()

@@ -150,7 +150,7 @@ class _Joiner:
                 self._problem.column(c, link.collation) for c in (link.source, link.target)
             )
             if source and target:
-                shares.append(target.share_found_in(source) / max(source.distinct, 1))
+                shares.append(target.pairs_matching(source))
         others = sum(not condition.equality for condition in self._deciding(stream, use))
         rows = stream.rows * self._problem.rows(use) * min(shares, default=1)
         rows = min(rows * OTHER_CONDITION_KEEPS**others, 1e30)

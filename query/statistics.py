@@ -65,6 +65,13 @@ class ColumnStatistics:
         common = sum(self.common.values())
         return common * found / sum(comparable.values()) + (1 - common) * usual
 
+    def pairs_matching(self, other: "ColumnStatistics") -> float:
+        """The share of the pairs of a row from each whose values are equal."""
+        share = self.rows_found_in(other) / max(other.distinct, 1)
+        if other.common:
+            share = max(share, other.rows_found_in(self) / max(self.distinct, 1))
+        return share
+
 
 @dataclass
 class TableStatistics:
