@@ -145,10 +145,12 @@ class _Checker:
                 raise self._violation(f"A read of {step.key} misses its own write.", place)
 
     def _note_version(self, place: int, step: Read | Write) -> None:
-        if step.value is None:
-            if step.version:
-                raise self._violation(f"A read of {step.key} has a version and no value.", place)
-        elif step.version is not None:
+        if step.version is None:
+            return
+        if (step.value is None) != (step.version == 0):
+            message = f"{step.key} has version 0 and a value, or a version and no value."
+            raise self._violation(message, place)
+        if step.value is not None:
             writer = self._keys[step.key].writer_of[step.value]
             if self._versions.setdefault(writer, step.version) != step.version:
                 message = f"The write of {step.value} to {step.key} has two versions."

@@ -125,11 +125,11 @@ class HttpApi:
             body = content.read_nowait()
             self._check_size(len(body), 0)
             return body
-        if request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
         chunks, size = [], 0
         try:
+            if request.headers.get("Expect", "").lower() == "100-continue":
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0
             async with asyncio.timeout(self._limits.transfer_seconds):
                 async for chunk in content.iter_any():
                     chunks.append(chunk)

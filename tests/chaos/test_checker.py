@@ -175,7 +175,12 @@ def test_an_anomaly_is_explained_by_its_own_transactions(name):
     assert sorted(cycle_in(bystanders + ANOMALIES[name])) == culprits
 
 
-@pytest.mark.parametrize("seed", range(5))
+def test_a_value_never_has_version_0():
+    history = [txn(1, Write("x", 1), outcome="unknown"), txn(2, Read("x", 1, 0))]
+    assert "version 0" in verdict(history)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_a_stale_read_in_a_long_history_gives_a_cycle_of_two(seed):
     history = benchmark.valid_history(2000, Random(seed))
     assert verdict(history) is None

@@ -1,7 +1,9 @@
 """Generated requests get an answer that fits the OpenAPI document, and never a 500."""
 
 import json
+import os
 import re
+import signal
 import socket
 from collections import Counter
 from random import Random
@@ -184,7 +186,7 @@ def test_mutated_http(cluster):
         data = b"".join(mutated(random, PIECE.findall(random.choice(REQUESTS)), PIECES))
         with dial(cluster) as connection:
             # What follows either completes the request or breaks it, so an answer is owed.
-            connection.sendall(data + b"\r\n\r\n" + b"\0" * 100)
+            connection.sendall(data + b"\r\n\r\n" + head("GET /v1/nothing") * 3)
             if re.search(rb"Length: *\d{3}|\r\n[0-9a-fA-F]{2,}(;|\r|$)", data):
                 # Unless it promised more, and this is a client that hangs up.
                 connection.shutdown(socket.SHUT_WR)
@@ -193,7 +195,20 @@ def test_mutated_http(cluster):
             status = int(connection.recv(12)[9:])
         assert status < 500, data
         statuses[status] += 1
-    assert min(statuses[200], statuses[400]) > statuses.total() / 50
+    assert min(statuses[200], statuses[400]) > statuses.total() / 20
+
+
+def test_a_client_that_asks_to_continue_and_hangs_up(cluster):
+    # While the node is stopped, the request and the hang-up both reach it.
+    os.kill(cluster.pid("n1"), signal.SIGSTOP)
+    try:
+        with dial(cluster) as connection:
+            asking = head("PUT /v1/kv/k", "Content-Length: 1", "Expect: 100-continue")
+            connection.sendall(asking)
+    finally:
+        os.kill(cluster.pid("n1"), signal.SIGCONT)
+    ask(cluster, request("PUT /v1/kv/k", b"1"))
+    assert_unharmed(cluster)
 
 
 def test_an_absolute_url_with_a_broken_host_is_answered(cluster):

@@ -165,16 +165,15 @@ def test_idle_connections_make_way_for_new_ones(cluster):
 
 
 def test_slow_clients_are_cut_off_and_busy_ones_are_not_displaced():
-    limits = {"transfer_seconds": 0.5, "connections": 4, "value_bytes": 16 * MIB}
+    limits = {"transfer_seconds": 0.5, "connections": 4}
     with quorlite.local_cluster(1, limits=limits) as cluster, ExitStack() as stack:
         holder, waiter = crowd(stack, cluster, 2, b"")
-        holder.sendall(request("PUT /v1/kv/large", b"1" * 16 * MIB))
-        assert answer(holder)[0] == 200
-        holder.sendall(head("GET /v1/kv/large"))
+        holder.sendall(request(*sql(b"SELECT zeroblob(%d)" % (12 * MIB))))
         answered([holder])
         for unfinished in (b"GET /v1/he", request("PUT /v1/kv/k", b"12")[:-1]):
             assert "transfer_seconds" in ask(cluster, unfinished)[1]
-        assert len(until_closed(holder)) < 16 * MIB
+        cut_short = until_closed(holder)
+        assert cut_short.startswith(b"HTTP/1.1 200") and len(cut_short) < 16 * MIB
 
         waiter.sendall(request("POST /v1/txns", ops(put("held"))[1]))
         assert answer(waiter)[0] == 200

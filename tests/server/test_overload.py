@@ -53,7 +53,6 @@ def test_a_flood_of_writers(allowed):
                 print(logs(cluster))
             canary.put("canary", 1)
         counts = Counter(statuses.values())
-        print(counts)
         assert counts.keys() == {200, 429}
         assert "lost the connection" not in logs(cluster)
         assert_unharmed(cluster)
