@@ -98,7 +98,7 @@ class Peers:
                     key=lambda n: n != self.name and n in first and n not in result.answers
                 )
                 timers.append(self._loop.call_later(self._timeout_seconds, fulfil, over, None))
-                ask(waiting)
+                ask(waiting)  # noqa: F821 (deleted only once the round is over)
 
         if spares:
             timers = [self._supervisor.later(limits.HEDGE_SECONDS, ask_spares)]
@@ -129,6 +129,8 @@ class Peers:
         finally:
             for timer in timers:
                 timer.cancel()
+            # The three functions name each other, which would keep the answers until a collection.
+            del ask
         return result
 
     async def quorum(

@@ -198,6 +198,8 @@ class Connection(web.RequestHandler):
             if timer:
                 timer.cancel()
                 connections.unread_answer_bytes -= size
+                # aiohttp keeps a connection's last response for as long as it is idle.
+                cast(web.Response, resp).body = None
             self.has_place = True
             self._owed = bool(self._messages)
             if self.transport and not self._owed:

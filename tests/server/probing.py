@@ -89,4 +89,4 @@ def memory_grows_less_than(cluster, size):
     (process / "clear_refs").write_text("5")
     before = peak()
     yield
-    assert peak() - before < size
+    assert (grown := peak() - before) < size, f"the node grew by {grown:,} bytes"

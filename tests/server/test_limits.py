@@ -155,6 +155,13 @@ def test_answers_that_nobody_reads(cluster):
         assert ask(cluster, head("GET /v1/health"))[0] == 200
 
 
+def test_idle_connections_do_not_keep_their_last_answers(cluster):
+    ask(cluster, request("PUT /v1/kv/large", b'"%s"' % (b"x" * MIB)))
+    with ExitStack() as stack:
+        for _ in range(150):
+            assert answer(*crowd(stack, cluster, 1, head("GET /v1/kv/large")))[0] == 200
+
+
 def test_idle_connections_make_way_for_new_ones(cluster):
     with ExitStack() as stack:
         oldest, *_ = crowd(stack, cluster, CONNECTIONS, b"")
