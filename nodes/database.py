@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
-import sqlite_utils
 
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.runtime import Disk
@@ -42,7 +41,7 @@ def check_format(connection: sqlite3.Connection) -> bool:
     """Refuse a database that this version cannot use. Return whether it is still blank."""
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     (storage_format,) = connection.execute("PRAGMA user_version").fetchone()
-    if application == 0 and not sqlite_utils.Database(connection).table_names():
+    if application == 0 and not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
         return True
     if application != APPLICATION_ID:
         raise StartupError("The data directory holds a database that is not Quorlite's.")
