@@ -12,7 +12,6 @@ import shutil
 import sys
 import tempfile
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -30,13 +29,9 @@ MODULES = (
     "tpcb",
     "bulk_import",
     "tpch",
-    "bulk_import",
-    "tpch",
 )
 MEASURES: dict[str, Measure] = {
-    measure.name: measure
-    for module in filter(find_spec, MODULES)
-    for measure in getattr(import_module(module), "MEASURES", ())
+    measure.name: measure for module in MODULES for measure in import_module(module).MEASURES
 }
 
 

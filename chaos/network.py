@@ -1,6 +1,7 @@
 """TCP between simulated processes: ordered, delayed, and held up rather than lost."""
 
 import asyncio
+import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from quorlite.protocol.runtime import ProtocolFactory
 LATENCY_SECONDS = (0.0001, 0.001)
 # Stands for the end of the connection among the data in flight.
 _CLOSE = b""
+
+_moment = struct.Struct("<d").pack
 
 
 @dataclass(eq=False)
@@ -129,7 +132,7 @@ class _Socket(asyncio.Transport):
             _, data = self._in_flight.popleft()
             passing = self._passing(data, route) if network.holds else len(data)
             if passing or data == _CLOSE:
-                network.trace.update(repr((now, route)).encode() + data[:passing])
+                network.trace.update(_moment(now) + "".join(route).encode() + data[:passing])
                 self.peer.interface.loop.call_soon(self.peer.receive, data[:passing])
             if data == _CLOSE:
                 del network.sockets[self]

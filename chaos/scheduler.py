@@ -5,6 +5,7 @@ A crash throws a process's loop away, so none of its code runs again, not even a
 
 import asyncio
 import heapq
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -25,6 +26,8 @@ class Scheduler:
         # The loop of the scenario itself, and of the network. It never crashes.
         self.outside = ProcessLoop(self)
         self._events: list[tuple[float, int, ProcessLoop, asyncio.Handle]] = []
+        # What is due now goes first, and needs no sorting.
+        self.ready: deque[tuple[ProcessLoop, asyncio.Handle]] = deque()
         self._order = count()
         self._loops = [self.outside]
         self._failure: BaseException | None = None
@@ -43,11 +46,19 @@ class Scheduler:
         """Run until the scenario returns. An exception in any process ends the run."""
         task: asyncio.Task[Result] = self.outside.create_task(scenario)
         deadline = self.now + seconds
+        ready, events, running = self.ready, self._events, None
         with _running_loop_restored():
             while not task.done():
-                if not self._events or self.now > deadline:
+                if ready:
+                    loop, handle = ready.popleft()
+                elif events and self.now <= deadline:
+                    self.now, _, loop, handle = heapq.heappop(events)
+                else:
                     raise Stalled(f"not finished after {seconds:g} s of virtual time")
-                self.now, _, loop, handle = heapq.heappop(self._events)
+                if loop.crashed or handle.cancelled():
+                    continue
+                if loop is not running:
+                    asyncio._set_running_loop(running := loop)
                 loop.step(handle)
                 if self._failure:
                     raise self._failure
@@ -66,6 +77,7 @@ class Scheduler:
         for loop in self._loops:
             loop.close()
         self._events.clear()
+        self.ready.clear()
 
 
 @contextmanager
@@ -91,12 +103,9 @@ class ProcessLoop(asyncio.BaseEventLoop):
         self._frozen: list[asyncio.Handle] | None = None
 
     def step(self, handle: asyncio.Handle) -> None:
-        if self.crashed or handle.cancelled():
-            return
         if self._frozen is not None:
             self._frozen.append(handle)
             return
-        asyncio._set_running_loop(self)
         handle._run()
         self.steps += 1
         if self.after_step:
@@ -107,8 +116,7 @@ class ProcessLoop(asyncio.BaseEventLoop):
 
     def thaw(self) -> None:
         due, self._frozen = self._frozen or [], None
-        for handle in due:
-            self._scheduler.add(0, self, handle)
+        self._scheduler.ready.extend((self, handle) for handle in due)
 
     def time(self) -> float:
         return self._scheduler.now
@@ -120,7 +128,7 @@ class ProcessLoop(asyncio.BaseEventLoop):
         context: Context | None = None,
     ) -> asyncio.Handle:
         handle = asyncio.Handle(callback, args, self, context)
-        self._scheduler.add(0, self, handle)
+        self._scheduler.ready.append((self, handle))
         return handle
 
     def call_at(

@@ -1,10 +1,11 @@
 """One simulated run. Its seed picks the cluster, the limits, the workloads and the faults."""
 
+import gc
 import signal
 import traceback
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -58,6 +59,16 @@ def ignore_interrupts() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A run is short, and collecting its garbage as it goes would only slow it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def run_seed(
     seed: int, plant: str | None = None, workloads: Sequence[str] = (), faults: Sequence[str] = ()
 ) -> Verdict:
@@ -93,6 +104,7 @@ def run_seed(
 
     violation = None
     with ExitStack() as stack:
+        stack.enter_context(_collector_paused())
         stack.enter_context(planted(plant))
         reached = stack.enter_context(rare_paths.counted())
         for size in SMALL_SIZES if random.random() < 0.3 else ():

@@ -25,10 +25,25 @@ def find_cycle(edges: Mapping[TxnId, Iterable[TxnId]]) -> list[TxnId]:
     return []
 
 
+def _may_have_cycle(waiting: dict[TxnId, Wait]) -> bool:
+    """The usual answer, found quickly: strike out those who wait for nobody who waits."""
+    stuck = set(waiting)
+    while True:
+        before = len(stuck)
+        for txn, wait in waiting.items():
+            if txn in stuck and stuck.isdisjoint(wait.holders) and stuck.isdisjoint(wait.ahead):
+                stuck.remove(txn)
+        # Each pass may strike out only one of a long chain, which the full search does better.
+        if not stuck or len(stuck) > 0.75 * before:
+            return bool(stuck)
+
+
 def choose_victims(waits: Iterable[Wait]) -> list[Wait]:
     """The youngest of each cycle, until none is left."""
     waiting = {wait.txn: wait for wait in waits}
-    victims = []
+    victims: list[Wait] = []
+    if not _may_have_cycle(waiting):
+        return victims
     # Cycles of holders go first. One that merely stands in a queue between two deadlocked
     # transactions is in a cycle too, but aborting it would free nobody.
     for with_queues in (False, True):
