@@ -12,6 +12,7 @@ from quorlite.protocol.errors import (
     NotFound,
     OutcomeUnknown,
     Overloaded,
+    QuorliteError,
     RolledBack,
     SnapshotTooOld,
     Unavailable,
@@ -61,6 +62,8 @@ class Attempt:
         self.steps: list[Step] = []
         # Whether a request to commit has been sent, and is not known to have failed.
         self.in_doubt = False
+        # The errors that the workload's own conditions can earn.
+        self.may_fail: tuple[type[QuorliteError], ...] = ()
         self.node = node
         self._api = api
         self._random = random

@@ -7,6 +7,7 @@ from random import Random
 from quorlite.chaos.attempts import Attempt, Json, get, put, sql
 from quorlite.chaos.history import Append, ReadList
 from quorlite.chaos.workload import Action, Workload, expect
+from quorlite.protocol.errors import CheckFailed, ConstraintViolation
 
 ACCOUNTS = range(5)
 OPENING_BALANCE = 20
@@ -54,6 +55,7 @@ class _Bank(Workload):
 
     async def add(self, attempt: Attempt) -> None:
         number, source, target, amount = self._new_transfer(attempt)
+        attempt.may_fail = (CheckFailed, ConstraintViolation)
         writes = [self.adding(target, amount), self.adding(source, -amount)]
         await attempt.commit([*writes, self.receipt(number)])
 
@@ -104,13 +106,16 @@ class Bank(_Bank):
         prefix = f"{self.space}/receipt/"
         scan = {"op": "scan", "prefix": prefix, "start": f"{prefix}{first_receipt:09}"}
         *entries, receipts = await attempt.read([*(get(self._key(a)) for a in ACCOUNTS), scan])
-        return [e["value"] or 0 for e in entries], [item["value"] for item in receipts["items"]]
+        expect(attempt, "the list of lost accounts", [e for e in entries if not e["version"]], [])
+        return [e["value"] for e in entries], [item["value"] for item in receipts["items"]]
 
     def _key(self, account: int) -> str:
         return f"{self.space}/account/{account}"
 
 
 class SqlBank(_Bank):
+    heavy = True
+
     def set_up(self) -> list[Json]:
         table, rows = self.space, ", ".join(f"({a}, {OPENING_BALANCE})" for a in ACCOUNTS)
         return [

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import count
 from random import Random
 
@@ -16,8 +15,6 @@ from quorlite.chaos.registers import Registers
 from quorlite.chaos.unique import UniqueInserts
 from quorlite.chaos.workload import Action, Workload
 from quorlite.protocol.errors import (
-    CheckFailed,
-    ConstraintViolation,
     OutcomeUnknown,
     QuorliteError,
 )
@@ -104,14 +101,10 @@ class Clients:
         outcome: Outcome = "committed"
         try:
             await action(attempt)
-        except (*REFUSALS, OutcomeUnknown, CheckFailed, ConstraintViolation) as failure:
-            outcome, error = "unknown" if attempt.in_doubt else "failed", failure.code
         except QuorliteError as failure:
-            # One drawn from reads is vouched for like any answer, so a workload never earns it.
-            raise Violation(f"{label} got {failure.code}: {failure.message}") from failure
+            if not isinstance(failure, (*REFUSALS, OutcomeUnknown, *attempt.may_fail)):
+                raise Violation(f"{label} got {failure.code}: {failure.message}") from failure
+            outcome, error = "unknown" if attempt.in_doubt else "failed", failure.code
         txn = Transaction(number, began, self.elapsed(), outcome, attempt.steps, label, error)
         self.history.append(txn)
-        if error == ConstraintViolation.code:
-            with suppress(QuorliteError):
-                await attempt.rollback()
         return txn

@@ -15,6 +15,8 @@ CUSTOMERS = range(4)
 
 
 class Joins(Workload):
+    heavy = True
+
     def set_up(self) -> list[Json]:
         shop, rows = self.space, ", ".join(f"({c}, 0, 0, NULL)" for c in CUSTOMERS)
         return [

@@ -7,6 +7,7 @@ from random import Random
 from quorlite.chaos.attempts import Attempt, Json, get, put, sql
 from quorlite.chaos.history import Append, ReadList
 from quorlite.chaos.workload import Action, Workload
+from quorlite.protocol.errors import CheckFailed
 
 # A list is retired after about this many appends, so that reads stay short.
 APPENDS_PER_LIST = 12
@@ -91,7 +92,7 @@ class ListAppend(_Lists):
         attempt.steps.append(ReadList(name, tuple(self.elements(await attempt.get(name)))))
 
     async def check_and_put(self, attempt: Attempt) -> None:
-        ops = []
+        ops, attempt.may_fail = [], (CheckFailed,)
         for name in self.some_lists(2):
             entry = await attempt.get(name)
             attempt.steps.append(ReadList(name, tuple(self.elements(entry))))
@@ -143,6 +144,8 @@ class Ranges(_Lists):
 
 class SqlRanges(_Lists):
     """A list is the rows that a condition finds, by shard key or through an index."""
+
+    heavy = True
 
     def set_up(self) -> list[Json]:
         table = self.space

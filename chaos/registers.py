@@ -15,7 +15,7 @@ def _read_of(entry: Json) -> Read:
 
 class Registers(Workload):
     def actions(self) -> list[Action]:
-        return [self.put, self.put, self.put_two, self.get, self.get, self.read_all]
+        return [self.put, self.put_two, self.delete_and_put, self.get, self.get, self.read_all]
 
     async def put(self, attempt: Attempt) -> None:
         key, value = self.random.choice(self._keys()), next(self.numbers)
@@ -28,6 +28,13 @@ class Registers(Workload):
         attempt.steps = [Write(key, value) for key in keys]
         answer = await attempt.commit([put(key, value) for key in keys])
         attempt.steps = [Write(key, value, answer["version"]) for key in keys]
+
+    async def delete_and_put(self, attempt: Attempt) -> None:
+        """A delete reads, so this travels in a convoy, where each member has its own version."""
+        key, value = self.random.choice(self._keys()), next(self.numbers)
+        attempt.steps = [Write(key, value)]
+        answer = await attempt.commit([{"op": "delete", "key": key}, put(key, value)])
+        attempt.steps = [Write(key, value, answer["version"])]
 
     async def get(self, attempt: Attempt) -> None:
         attempt.steps.append(_read_of(await attempt.get(self.random.choice(self._keys()))))

@@ -74,13 +74,15 @@ def run_seed(
 ) -> Verdict:
     random = Random(seed)
     nodes, replicas = random.choice(SHAPES)
+    workloads = workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2)))
+    heavy = any(WORKLOADS[name].heavy for name in workloads)
     plan = Round(
-        workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2))),
+        workloads,
         faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
         FAULTY_SECONDS,
-        clients=random.choice((3, 5, 8)),
+        clients=random.choice((3, 4) if heavy else (3, 5, 7)),
         troublemakers=random.choice((1, 2, 2, 3)),
-        client_rest_seconds=random.choice((0.04, 0.1)),
+        client_rest_seconds=random.choice((0.1, 0.2) if heavy else (0.06, 0.12)),
         fault_rest_seconds=random.choice((0.1, 0.3, 0.7)),
     )
     sim = Simulation(

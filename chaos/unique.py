@@ -9,6 +9,7 @@ from random import Random
 from quorlite.chaos.attempts import Attempt, Json, sql
 from quorlite.chaos.history import Append, ReadList
 from quorlite.chaos.workload import Action, Workload, expect
+from quorlite.protocol.errors import ConstraintViolation
 
 TRIES_PER_EMAIL = 3
 EMAILS_IN_USE = 4
@@ -16,6 +17,8 @@ BADGES = 6
 
 
 class UniqueInserts(Workload):
+    heavy = True
+
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         super().__init__(space, random, numbers)
         self._tries = 0
@@ -39,6 +42,8 @@ class UniqueInserts(Workload):
         if self.random.random() < 0.5:
             statement += " ON CONFLICT (email) DO UPDATE SET token = token"
         badge = self.random.choice([None, self.random.randrange(BADGES)])
+        if badge is not None or "CONFLICT" not in statement:
+            attempt.may_fail = (ConstraintViolation,)
         answer = await attempt.commit([sql(statement + " RETURNING token", email, token, badge)])
         ((owner,),) = answer["results"][0]["rows"]
         if owner != token:

@@ -11,6 +11,9 @@ Action = Callable[[Attempt], Awaitable[None]]
 
 
 class Workload(ABC):
+    # Whether its transactions take several times as long to simulate as those on keys.
+    heavy = False
+
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         self.space = space
         self.random = random

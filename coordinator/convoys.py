@@ -25,7 +25,7 @@ from quorlite.coordinator.outcome import (
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import MARKERS
-from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge
+from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge, Unavailable
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.supervisor import fulfil
@@ -97,6 +97,10 @@ class Convoys:
         except OutcomeUnknown as unknown:
             for member, _ in ran:
                 fulfil(member.outcome, unknown)
+        except Unavailable as failure:
+            # Without the council none could commit, and each would only wait for it again.
+            for member in () if self._cluster.council.reachable else members:
+                fulfil(member.outcome, failure)
         except (QuorliteError, TimeoutError):
             pass
         else:
@@ -160,6 +164,9 @@ class Convoys:
             if isinstance(failure, TooLarge):
                 return None
             result = failure
+        except Exception as failure:
+            # Alone, a member that hits a bug fails only its own request.
+            raise QuorliteError("A member of a convoy failed.") from failure
         if idempotency:
             record_answer(self._cluster, txn, idempotency, result)
         txn.end_member()

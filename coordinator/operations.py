@@ -74,7 +74,8 @@ class Program:
         """Its statements' too, if it can join a convoy. A get could not tell its version there."""
         claims = list(self._claims.values())
         for op in self.ops:
-            if isinstance(op, (Get, Range)):
+            # To such a check, an earlier member's write would look like its own.
+            if isinstance(op, (Get, Range)) or (isinstance(op, Check) and op.version == PENDING):
                 return None
             if not isinstance(op, KeyOperation):
                 if (expected := op.claims()) is None:

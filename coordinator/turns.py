@@ -14,6 +14,9 @@ from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.supervisor import fulfil
 
+# One that has waited this long for a key lets others have the keys that it is first in line for.
+STEP_ASIDE_SECONDS = 0.25
+
 
 class Turn:
     __slots__ = ("behind", "come", "items")
@@ -48,7 +51,10 @@ class Turns:
         return turn
 
     def end(self, turn: Turn) -> None:
-        for item in turn.items:
+        self._leave(turn, turn.items)
+
+    def _leave(self, turn: Turn, items: list[Item]) -> None:
+        for item in items:
             line = self._lines[item]
             del line[turn]
             if not line:
@@ -69,7 +75,10 @@ class Turns:
         await cluster.peers.reach(groups, cluster.peers.deadline())
         try:
             async with asyncio.timeout_at(give_up):
-                await turn.come
+                while not (await asyncio.wait([turn.come], timeout=STEP_ASIDE_SECONDS))[0]:
+                    if turn.behind:
+                        self._leave(turn, [item for item in turn.items if item not in turn.behind])
+                        turn.items = list(turn.behind)
         except TimeoutError:
             awaited = next(iter(turn.behind or turn.items))
             await cluster.peers.reach(groups, 0)

@@ -30,7 +30,7 @@ def expected_claims(compiled: Compiled, parameters: Parameters) -> list[Claim] |
             or find(tokens, "ON") < len(tokens)
         ):
             return None
-    elif target and target.uniques and statement.verb == "DELETE":
+    elif compiled.sets_a_key or (target and target.uniques and statement.verb == "DELETE"):
         return None
     claims: list[Claim] = []
     shards = {target.table.id: target.shards[0]} if target else {}

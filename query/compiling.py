@@ -15,13 +15,13 @@ from quorlite.query.schema import Relation, Schema, View
 from quorlite.query.scope import Use
 from quorlite.query.scratch import Scratch
 from quorlite.query.shape import Shape, shape_of
-from quorlite.query.statement import WRITES, Statement
+from quorlite.query.statement import WRITES, Statement, parse
 from quorlite.query.syntax import Unfamiliar
-from quorlite.query.tokens import Kind, Tokens, find, folded, tokenize, walk, words
+from quorlite.query.tokens import Kind, Tokens, find, folded, quoted, tokenize, walk, words
 
 SEQUENCE_TABLE = "sqlite_sequence"
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
-BRIEF_CHARACTERS, BRIEF_USES = 2000, 2
+BRIEF_CHARACTERS, BRIEF_STEPS, BRIEF_USES = 2000, 300, 2
 # In the programs that SQLite compiles statements to.
 _COSTLY_STEPS = {b"Concat", b"Gosub", b"InitCoroutine", b"OpenPseudo", b"SorterOpen", b"VOpen"}
 _CALLS = (b"Function", b"PureFunc", b"AggStep")
@@ -49,6 +49,8 @@ class Compiled:
     replaces: bool
     # Whether, given a few small rows, it is sure to take next to no time.
     brief: bool
+    # Whether it is an UPDATE of a primary key, a shard key or a unique value.
+    sets_a_key: bool
 
 
 class _Accesses:
@@ -118,6 +120,9 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
 
     relations = {use.relation.table.id: use.relation for use in shape.uses}
     own_tables = [name for name in named if name not in schema.sql_of]
+    # Loading a row for a write tests all its table's CHECKs.
+    checked = (r for r in relations.values() if target and r.has_checks)
+    loads = [f"INSERT INTO {quoted(relation.name)} DEFAULT VALUES" for relation in checked]
     return Compiled(
         statement,
         shape,
@@ -135,8 +140,15 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         len(shape.uses) <= BRIEF_USES
         and not any(relation.computes for relation in (*relations.values(), target) if relation)
         and all(name not in schema.views and not name.startswith("sqlite_") for name in named)
-        and _has_no_loops(scratch, statement),
+        and all(_has_no_loops(scratch, each) for each in (statement, *map(parse, loads))),
+        bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
     )
+
+
+def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
+    parts = (*target.key, *(part for unique in target.uniques for part in unique.parts))
+    fields = (target.by_name.get(column) for _, column in changed)
+    return not {part.slot for part in parts}.isdisjoint(field.slot for field in fields if field)
 
 
 def _has_no_loops(scratch: Scratch, statement: Statement) -> bool:
@@ -151,6 +163,9 @@ def _has_no_loops(scratch: Scratch, statement: Statement) -> bool:
     finally:
         scratch.connection.text_factory = str
     called = {step[5].partition(b"(")[0] for step in program if step[1] in _CALLS}
+    # Nested subqueries can flatten into a program that is far longer than their text.
+    if len(program) > BRIEF_STEPS:
+        return False
     return called <= _CHEAP_FUNCTIONS and _COSTLY_STEPS.isdisjoint(step[1] for step in program)
 
 

@@ -17,7 +17,7 @@ from quorlite.protocol.messages import Reason
 from quorlite.protocol.operations import Strategy
 from quorlite.protocol.runtime import Result
 from quorlite.query import explain, planner
-from quorlite.query.brief import BRIEF_ROWS
+from quorlite.query.brief import BRIEF_BYTES, BRIEF_ROWS
 from quorlite.query.compiling import Compiled
 from quorlite.query.execution import Execution, FragmentFailed
 from quorlite.query.finishing import Finishing, finishing_of
@@ -87,7 +87,7 @@ class Gathering:
         self._shards: dict[int, Sequence[int]] = {}
         self._own_writes: dict[int, dict[Item, Values | None]] = {}
         self._alternatives: dict[Strategy, Plan | None] = {}
-        self._at = 0
+        self._at = self._size = 0
         # Set once a fragment has failed. Whole tables are then fetched, which is always right.
         self._cautious = False
 
@@ -101,6 +101,7 @@ class Gathering:
             self._shards[use.number] = sorted({item.shard for item in rows})
             if self._by_key:
                 self.loaded.update(rows)
+                self._size += sum(map(size_of, rows.values()))
                 self._load_rows(scratch, use.relation, [row for row in rows.values() if row])
         if self._by_key:
             return
@@ -109,7 +110,7 @@ class Gathering:
 
     @property
     def is_small(self) -> bool:
-        return self._by_key and len(self.loaded) <= BRIEF_ROWS
+        return self._by_key and len(self.loaded) <= BRIEF_ROWS and self._size < BRIEF_BYTES
 
     async def foresee(self) -> None:
         """Choose a plan, without locks and without running it."""

@@ -83,6 +83,9 @@ class Scratch(Worker):
         """For a statement that takes less time than a trip to a thread, unless set-up is due."""
         self._on_loop = self.reusable and self._definitions is schema.definitions
 
+    def leave_loop(self) -> None:
+        self._on_loop = False
+
     def start_over(self, schema: Schema) -> None:
         """Be empty, with this schema, by the time that the next job runs."""
         self._deferred, self._on_loop = [partial(self._adopt, schema)], False

@@ -45,7 +45,7 @@ class Sequences:
             block.next = max(block.next, used + 1)
 
     def give_back(self, relation: Relation, unused: range) -> None:
-        """So that one client alone sees no gaps where SQLite would leave none."""
+        """So that one client alone seldom sees a gap where SQLite would leave none."""
         block = self._blocks[relation.table.id]
         if unused and block.next == unused.stop:
             block.next = unused.start

@@ -17,6 +17,7 @@ from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.json_depth import check_depth, too_deep
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import Claim
+from quorlite.query.brief import BRIEF_BYTES
 from quorlite.query.compiling import Compiled
 from quorlite.query.gathering import rows_by_key
 from quorlite.query.parameters import Parameters
@@ -94,6 +95,8 @@ async def _fetch_contested(
     rows = {item: row for item, row in found.items() if row}
     new = [row for item, row in rows.items() if item not in loaded]
     loaded.update(rows)
+    if sum(map(size_of, new)) >= BRIEF_BYTES:
+        scratch.leave_loop()
     if new:
         scratch.defer(scratch.load_whole, relation, new)
     return list(rows.values()), bool(new)

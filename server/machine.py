@@ -30,6 +30,8 @@ WORKER_THREADS = 32
 WAL_KEPT_BYTES = 16 * MIB
 # While recent syncs are this quick on average, handing one to a thread costs more than it saves.
 QUICK_SYNC_SECONDS, RECENT_SYNCS = 0.002, 16
+# A disk that has stalled may do so again, and would then hold up heartbeats.
+STALL_SECONDS, WARY_SECONDS = 0.1, 600
 
 _Done = Callable[[OSError | None], None]
 
@@ -61,7 +63,7 @@ class FileDisk:
         self._connection: sqlite3.Connection | None = None
         self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
         self._wal = -1
-        self._sync_seconds = 0.0
+        self._sync_seconds = self._wary_until = 0.0
         self._idle_readers: list[sqlite3.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
@@ -100,7 +102,7 @@ class FileDisk:
         return connection
 
     def sync(self, done: _Done) -> None:
-        if self._sync_seconds < QUICK_SYNC_SECONDS:
+        if self._sync_seconds < QUICK_SYNC_SECONDS and time.monotonic() > self._wary_until:
             asyncio.get_running_loop().call_soon(done, self._timed_sync(self._wal))
         else:
             self._syncs.put(done)
@@ -133,7 +135,10 @@ class FileDisk:
             _fsync(wal)
         except OSError as failure:
             return failure
-        self._sync_seconds += (time.perf_counter() - started - self._sync_seconds) / RECENT_SYNCS
+        took = time.perf_counter() - started
+        self._sync_seconds += (took - self._sync_seconds) / RECENT_SYNCS
+        if took > STALL_SECONDS:
+            self._wary_until = time.monotonic() + WARY_SECONDS
         return None
 
     def _sync_forever(

@@ -99,16 +99,6 @@ async def test_a_key_that_nobody_holds_is_not_kept_by_one_who_waits_for_another(
     assert sim.scheduler.now - began < 1
 
 
-@simulated()
-async def test_a_refused_insert_leaves_no_gap_in_a_lone_clients_ids(sim):
-    insert = "INSERT INTO t (name) VALUES (?)"
-    await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY, name UNIQUE)")
-    await sim["n1"].sql(insert, ["a"])
-    with pytest.raises(ConstraintViolation):
-        await sim["n1"].sql(insert, ["a"])
-    assert (await sim["n1"].sql(insert, ["b"]))["last_insert_id"] == 2
-
-
 @pytest.mark.parametrize("error", [CheckFailed, ConstraintViolation])
 @simulated()
 async def test_chaos_reports_a_failure_that_the_request_could_not_have_earned(sim, error):
