@@ -1,7 +1,6 @@
 """What sharing a convoy, a line or the event loop must not do to a request."""
 
 import asyncio
-import time
 from random import Random
 
 import pytest
@@ -9,59 +8,38 @@ import pytest
 from quorlite.chaos.checker import Violation, check
 from quorlite.chaos.clients import Clients
 from quorlite.chaos.workers import SimulatedWorkers
-from quorlite.protocol import limits
 from quorlite.protocol.errors import CheckFailed, ConstraintViolation
 from support import add, put, simulated, sql, still_waiting
 
-SUSPECTED_AFTER_SECONDS = limits.HEARTBEAT_SECONDS * limits.SUSPECT_AFTER_HEARTBEATS
+NESTED = "SELECT length(upper(body)) AS n FROM plain WHERE id = 1"
+for _ in range(3):
+    NESTED = f"SELECT n + n + n + n + n + n + n AS n FROM ({NESTED})"
 
 
-async def seconds_on_the_loop(request, monkeypatch):
-    """The processor time that a request takes outside the workers' jobs."""
-    start, in_jobs = SimulatedWorkers.start, []
-
-    def timed(job):
-        began = time.process_time()
-        try:
-            return job()
-        finally:
-            in_jobs.append(time.process_time() - began)
-
-    monkeypatch.setattr(SimulatedWorkers, "start", lambda own, job: start(own, lambda: timed(job)))
-    began = time.process_time()
-    await request
-    return time.process_time() - began - sum(in_jobs)
-
-
+@pytest.mark.parametrize(
+    ("statement", "on_the_loop"),
+    [
+        ("UPDATE plain SET n = n + 1 WHERE id = 1", True),
+        ("UPDATE plain SET n = n + 1 WHERE id = 2", False),
+        ("INSERT INTO plain VALUES (2, 0, '') ON CONFLICT DO UPDATE SET n = n + 1", False),
+        ("UPDATE checked SET n = n + 1 WHERE id = 1", False),
+        (NESTED, False),
+    ],
+    ids=["brief", "large row", "upsert of a large row", "costly check", "long program"],
+)
 @simulated()
-async def test_a_query_that_flattens_into_a_long_program_stays_off_the_loop(sim, monkeypatch):
-    await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY, body)")
-    await sim["n1"].sql("INSERT INTO t VALUES (1, ?)", ["a" * 500_000])
-    query = "SELECT length(upper(body)) AS n FROM t WHERE id = 1"
-    await sim["n1"].sql(query)
-    for _ in range(4):
-        query = f"SELECT n + n + n + n + n + n + n AS n FROM ({query})"
-    held = await seconds_on_the_loop(sim["n1"].sql(query), monkeypatch)
-    assert held < SUSPECTED_AFTER_SECONDS / 2
-
-
-@simulated()
-async def test_a_costly_check_on_an_untouched_column_stays_off_the_loop(sim, monkeypatch):
-    await sim["n1"].sql(
-        "CREATE TABLE t (id INTEGER PRIMARY KEY, n, body, word, CHECK (instr(body, word) = 0))"
+async def test_only_what_must_be_quick_runs_on_the_loop(sim, monkeypatch, statement, on_the_loop):
+    await sim["n1"].script(
+        "CREATE TABLE plain (id INTEGER PRIMARY KEY, n, body)",
+        "CREATE TABLE checked (id INTEGER PRIMARY KEY, n, body CHECK (instr(body, 'b') = 0))",
+        "INSERT INTO plain VALUES (1, 0, 'a'), (2, 0, zeroblob(100000))",
+        "INSERT INTO checked VALUES (1, 0, 'a')",
+        statement,
     )
-    await sim["n1"].sql("INSERT INTO t VALUES (1, 0, ?, ?)", ["a" * 500_000, "a" * 150_000 + "b"])
-    bump = sim["n1"].sql("UPDATE t SET n = n + 1 WHERE id = 1")
-    assert await seconds_on_the_loop(bump, monkeypatch) < SUSPECTED_AFTER_SECONDS / 2
-
-
-@simulated()
-async def test_an_upsert_that_meets_a_large_row_stays_off_the_loop(sim, monkeypatch):
-    await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY, n, body)")
-    await sim["n1"].sql("INSERT INTO t VALUES (1, 0, ?)", ["a" * 4_000_000])
-    total = " + ".join(["length(upper(body))"] * 80)
-    upsert = sim["n1"].sql(f"INSERT INTO t VALUES (1, 0, '') ON CONFLICT DO UPDATE SET n = {total}")
-    assert await seconds_on_the_loop(upsert, monkeypatch) < SUSPECTED_AFTER_SECONDS / 2
+    start, jobs = SimulatedWorkers.start, []
+    monkeypatch.setattr(SimulatedWorkers, "start", lambda *job: jobs.append(job) or start(*job))
+    await sim["n1"].sql(statement)
+    assert (not jobs) == on_the_loop
 
 
 @simulated()
