@@ -19,6 +19,7 @@ from quorlite.server.config import Config
 from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
 from quorlite.server.node import Node
+from quorlite.server.route import Document
 
 Result = TypeVar("Result")
 
@@ -31,6 +32,10 @@ class Process:
     loop: ProcessLoop
     host: Host
     requests: dict[asyncio.Future[bytes], None] = field(default_factory=dict)
+
+
+def _as_json(document: Document) -> bytes:
+    return json.dumps(document.body.decode()).encode()
 
 
 class Simulation:
@@ -146,7 +151,8 @@ class Simulation:
 
         async def serve() -> None:
             try:
-                fulfil(answer, await respond(process.host, method, target, body, idempotency_key))
+                given = await respond(process.host, method, target, body, idempotency_key)
+                fulfil(answer, given if isinstance(given, bytes) else _as_json(given))
             except QuorliteError as error:
                 fulfil(answer, error)
             finally:

@@ -42,7 +42,7 @@ class Commands(click.Group):
         demo.demo,
         up.up,
         node.node,
-        status.status,
+        *status.COMMANDS,
         keys.get,
         keys.put,
         keys.delete,

@@ -65,3 +65,6 @@ def _health(report: dict[str, Any]) -> str:
         f"Healthy: every node is up, and each of the {report['shards']} shards has "
         f"{counted(report['replicas'], 'replica')}."
     )
+
+
+COMMANDS = [status]

@@ -8,6 +8,7 @@ from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import TxnId
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.council import Council
+from quorlite.replication.holds import Holds
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
 from quorlite.replication.reads import Reads
@@ -21,6 +22,7 @@ class Cluster:
     peers: Peers
     council: Council
     reads: Reads
+    holds: Holds
     committer: Committer
     txn_ids: Iterator[TxnId]
     # Only for transactions' ages, which choose a deadlock's victim.

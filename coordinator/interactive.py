@@ -58,9 +58,15 @@ class InteractiveTransactions:
         self._rolled_back: dict[str, tuple[type[RolledBack], str]] = {}
 
     async def begin(
-        self, ops: Sequence[Operation], read_only: bool = False, retry_of: str | None = None
+        self,
+        ops: Sequence[Operation],
+        read_only: bool = False,
+        retry_of: str | None = None,
+        hold: bool = False,
     ) -> tuple[str, bytes]:
         cluster = self._cluster
+        if hold and not read_only:
+            raise BadRequest("`hold` is for a transaction that is `read_only`.")
         program = Program(cluster, ops)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
         txn = await Snapshot.take(cluster) if read_only else Transaction(cluster, age)
@@ -73,6 +79,8 @@ class InteractiveTransactions:
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
         self._open[token] = _Open(txn, place_in_line)
+        if hold and isinstance(txn, Snapshot):
+            cluster.holds.hold(token, txn.version)
         try:
             return token, await self._run(token, program)
         except QuorliteError as failure:
@@ -232,6 +240,7 @@ class InteractiveTransactions:
         if isinstance(opened.txn, Transaction):
             opened.txn.release()
         self._turns.end(opened.place_in_line)
+        self._cluster.holds.release(token)
         # After a commit, whatever came of it, the idempotency key is the one source of truth.
         if failure is None or opened.committing:
             return

@@ -55,6 +55,9 @@ class Atomic(Model):
 
 class Begin(Operations):
     read_only: bool = False
+    hold: Annotated[
+        bool, Field(description="Keep a read-only transaction's history for as long as it is open")
+    ] = False
     retry_of: Annotated[
         str | None, Field(description="An earlier attempt's id, whose age this one keeps")
     ] = None

@@ -341,6 +341,12 @@ class AskProgress(Request[Progress]):
     pass
 
 
+class Hold(Message):
+    """The oldest snapshot that the sender wants kept, if any."""
+
+    version: int | None
+
+
 # Queries. A query is named as a transaction is.
 
 
@@ -385,6 +391,6 @@ AnyMessage = (
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (Waits | ListWaits | BreakWait)
-    | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress)
+    | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)
     | (RunFragments | Ran | Pull | Chunk | EndQuery)
 )

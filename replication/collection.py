@@ -15,6 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import LogEntry
+from quorlite.replication.holds import Holds
 from quorlite.replication.placement import Unit
 from quorlite.replication.progress import ClusterProgress
 
@@ -46,12 +47,14 @@ class Collector:
         database: Database,
         store: Store,
         progress: ClusterProgress,
+        holds: Holds,
         retention: Limits,
     ) -> None:
         self._shards = shards
         self._database = database
         self._store = store
         self._progress = progress
+        self._holds = holds
         self._history = _Sweep(retention.history_seconds, store.drop_history)
         self._tombstones = _Sweep(retention.history_seconds, self._retire_write)
         self._answers = _Sweep(retention.idempotency_seconds, self._retire_answer)
@@ -62,8 +65,8 @@ class Collector:
             now = asyncio.get_running_loop().time()
             complete = min(self._store.complete[shard] for shard in self._shards)
             everywhere = self._progress.on_every_replica(self._shards)
-            horizon = self._history.old_enough(now, complete)
-            tombstones = min(everywhere, self._tombstones.old_enough(now, complete))
+            horizon = self._holds.collectable(self._history.old_enough(now, complete))
+            tombstones = min(everywhere, horizon)
             answers = min(everywhere, self._answers.old_enough(now, complete))
             self._store.raise_horizon(self._shards, horizon)
             # In this order: a tombstone must outlast the versions that it hides.

@@ -12,10 +12,12 @@ from quorlite.coordinator.outcome import Idempotency
 from quorlite.protocol.errors import BadRequest, NotFound, Unsupported
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.operations import Model
+from quorlite.server.data_routes import CANCEL, KEY, TXN
 from quorlite.server.host import Host
 from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
 from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
-from quorlite.server.routes import CANCEL, KEY, ROUTES, TXN, Input, Route
+from quorlite.server.route import Document, Input, Route
+from quorlite.server.routes import ROUTES
 
 PLANNED = {"/v1/watch": "Watching"}
 
@@ -25,20 +27,28 @@ _encode = msgspec.json.Encoder().encode
 
 async def respond(
     host: Host, method: str, target: str, body: bytes, idempotency_key: str | None
-) -> bytes:
-    """The JSON of a 200 answer. Any other is raised as a QuorliteError."""
+) -> bytes | Document:
+    """A 200 answer, as JSON if it is bytes. Any other is raised as a QuorliteError."""
     path, _, options = target.partition("?")
     if path == "/openapi.json" and method == "GET":
         return _description()
     route, subject = _find_route(method, path)
+    with host.metrics.request(route.method, route.path):
+        return await _run(host, route, subject, options, body, idempotency_key)
+
+
+async def _run(
+    host: Host, route: Route, subject: str, options: str, body: bytes, idempotency_key: str | None
+) -> bytes | Document:
     query = parse_query(options, route.query) if options else _no_options(route.query)
     request = Input(subject, query, await _parse(body, route, host.config.limits), None)
     if route.on_host:
-        return route.on_host(host).model_dump_json().encode()
+        answer = route.on_host(host)
+        return answer if isinstance(answer, Document) else answer.model_dump_json().encode()
     if route.commits and idempotency_key is not None:
         if not (0 < len(idempotency_key) <= MAX_IDEMPOTENCY_KEY and idempotency_key.isascii()):
             raise BadRequest(f"An Idempotency-Key is 1 to {MAX_IDEMPOTENCY_KEY} ASCII characters.")
-        digest = xxh3_128(_encode([method, route.path, subject, percent_decoded(options)]))
+        digest = xxh3_128(_encode([route.method, route.path, subject, percent_decoded(options)]))
         digest.update(body)
         request.idempotency = Idempotency(idempotency_key, digest.digest())
     handler = route.handler

@@ -17,6 +17,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.membership import Addresses, OutdatedDirectory
 from quorlite.server.config import Config
+from quorlite.server.metrics import Metrics
 from quorlite.server.node import Coordinator, Node
 
 log = logging.getLogger("quorlite")
@@ -32,6 +33,7 @@ class Host:
         self.config = config
         self.name = name
         self.node: Node | None = None
+        self.metrics = Metrics()
         peers = {peer: node.peer for peer, node in config.nodes.items() if peer != name}
         self._addresses = Addresses(config.nodes[name].peer, peers | dial)
         self._runtime = runtime

@@ -28,6 +28,7 @@ from quorlite.server.connections import (
 from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
 from quorlite.server.pacing import Pacer
+from quorlite.server.route import Document
 
 log = logging.getLogger("quorlite")
 
@@ -75,8 +76,12 @@ class HttpApi:
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         self._requests += 1
         try:
-            return web.Response(body=await self._answer(request), headers=JSON_HEADERS)
+            answer = await self._answer(request)
+            if isinstance(answer, Document):
+                return web.Response(body=answer.body, headers=answer.headers)
+            return web.Response(body=answer, headers=JSON_HEADERS)
         except QuorliteError as error:
+            self._host.metrics.failed(error.code)
             response = error_response(error)
             if request.content.exception():
                 response.force_close()
@@ -89,7 +94,7 @@ class HttpApi:
         finally:
             self._requests -= 1
 
-    async def _answer(self, request: web.BaseRequest) -> bytes:
+    async def _answer(self, request: web.BaseRequest) -> bytes | Document:
         self._admit(request)
         body = await self._read(request) if request.body_exists else b""
         self._request_bytes += len(body)
@@ -99,7 +104,7 @@ class HttpApi:
         finally:
             self._request_bytes -= len(body)
         # Any other request may have written by now, and is owed its answer.
-        if request.method == "GET" and len(answer) > SMALL_ANSWER_BYTES:
+        if request.method == "GET" and isinstance(answer, bytes) and len(answer) > SMALL_ANSWER_BYTES:
             self._check_room(len(answer), 0)
         return answer
 

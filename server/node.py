@@ -26,6 +26,7 @@ from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
 from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember
+from quorlite.replication.holds import Holds
 from quorlite.replication.membership import Addresses, Membership
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit
@@ -64,6 +65,7 @@ class Node:
         self.identity = Identity(name, self.database, runtime)
         self.peers = Peers(name, supervisor, config.limits.majority_timeout_seconds)
         self._dispatcher = Dispatcher()
+        self._holds = Holds(self.peers, self._dispatcher, supervisor)
         self.membership = Membership(
             config.plan,
             addresses,
@@ -122,7 +124,8 @@ class Node:
 
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
-                supervisor.spawn(Collector(unit, database, store, progress, self._limits).run())
+                collector = Collector(unit, database, store, progress, self._holds, self._limits)
+                supervisor.spawn(collector.run())
 
         for unit in placement.units:
             start_collector(unit)
@@ -147,6 +150,7 @@ class Node:
             peers,
             council,
             Reads(placement, peers, supervisor),
+            self._holds,
             Committer(peers, council, settlement, supervisor),
             ((origin, identity.boot, number) for number in count(1)),
             self._runtime.wall_micros,

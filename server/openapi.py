@@ -8,7 +8,8 @@ from pydantic.json_schema import models_json_schema
 
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
-from quorlite.server.routes import ROUTES, Route
+from quorlite.server.route import Document, Route
+from quorlite.server.routes import ROUTES
 
 REFERENCE = "#/components/schemas/{model}"
 MAX_IDEMPOTENCY_KEY = 255
@@ -19,7 +20,8 @@ def openapi_document() -> dict[str, Any]:
     models: dict[type[Model], None] = {api.Error: None}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
-        models[route.answer] = None
+        if issubclass(route.answer, Model):
+            models[route.answer] = None
         if route.body and issubclass(route.body, Model):
             models[route.body] = None
     _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
@@ -32,6 +34,8 @@ def openapi_document() -> dict[str, Any]:
 
 
 def _content(model: type) -> dict[str, Any]:
+    if model is Document:
+        return {"content": {"*/*": {}}}
     schema = {"$ref": REFERENCE.format(model=model.__name__)} if issubclass(model, Model) else {}
     return {"content": {"application/json": {"schema": schema}}}
 

@@ -16,6 +16,7 @@ from quorlite.protocol.errors import StartupError
 from quorlite.server.config import Config, load_config, split_address
 from quorlite.server.host import Host
 from quorlite.server.http import HttpApi
+from quorlite.server.logs import start_logging
 from quorlite.server.machine import machine_runtime
 
 log = logging.getLogger("quorlite")
@@ -26,7 +27,7 @@ def run_node(
 ) -> None:
     config = load_config(config_path)
     _check_arguments(config, name, dial)
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {name} %(message)s")
+    start_logging(name)
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)

@@ -1,0 +1,134 @@
+"""The routes for keys, transactions and SQL."""
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.coordinator import keys
+from quorlite.coordinator.operations import Operation
+from quorlite.protocol import api
+from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
+from quorlite.protocol.operations import Check, Delete, Put, Sql, SqlStatement
+from quorlite.server.cursors import Cursor
+from quorlite.server.node import Coordinator
+from quorlite.server.route import Input, Route
+
+
+async def locate(node: Coordinator, request: Input) -> object:
+    shard = keys.item_of(node.cluster, request.query.key).shard
+    return {"shard": shard, "replicas": node.cluster.placement.catalog.shards[shard]}
+
+
+async def get(node: Coordinator, request: Input) -> object:
+    row = await node.requests.get(request.subject, request.query.consistency == "stale")
+    if row.values is None:
+        raise NotFound(f"There is no key {request.subject!r}.")
+    return keys.entry(request.subject, row)
+
+
+def _conditional(request: Input, write: Operation) -> list[Operation]:
+    version = request.query.if_version
+    if version is None:
+        return [write]
+    return [Check(op="check", key=request.subject, version=version), write]
+
+
+async def put(node: Coordinator, request: Input) -> object:
+    if request.query.if_version is None and request.query.ttl is None:
+        version = await node.requests.put(request.subject, request.body, request.idempotency)
+        return {"version": version}
+    write = Put(op="put", key=request.subject, value=request.body, ttl=request.query.ttl)
+    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
+    return {"version": outcome.version}
+
+
+async def delete(node: Coordinator, request: Input) -> object:
+    write = Delete(op="delete", key=request.subject)
+    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
+    return {"version": outcome.version, **msgspec.json.decode(outcome.results)[-1]}
+
+
+async def scan(node: Coordinator, request: Input) -> object:
+    query: api.ScanQuery = request.query
+    span, reverse, version = keys.span_of(node.cluster, query), query.reverse, None
+    limit, most = query.limit or api.DEFAULT_PAGE_ITEMS, node.cluster.limits.transaction_rows
+    if query.limit and query.limit > most:
+        raise TooLarge(f"A page may have {most:,} items (transaction_rows); follow the cursor.")
+    if query.cursor:
+        cursor = Cursor.decode(query.cursor)
+        if "reverse" in query.model_fields_set and reverse != cursor.reverse:
+            raise BadRequest("The cursor is from a scan in the other direction.")
+        span = span.within(cursor.rest.low, cursor.rest.high)
+        reverse, version = cursor.reverse, cursor.version
+    items, version, rest = await node.requests.page(span, reverse, limit, version)
+    return {
+        "items": items,
+        "version": version,
+        "cursor": Cursor(version, reverse, rest).encode() if rest else None,
+    }
+
+
+async def _operations(node: Coordinator, request: Input) -> list[Operation]:
+    return [await node.sql.parse(op) if isinstance(op, Sql) else op for op in request.body.ops]
+
+
+async def atomic(node: Coordinator, request: Input) -> object:
+    outcome = await node.requests.atomic(await _operations(node, request), request.idempotency)
+    return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def sql(node: Coordinator, request: Input) -> object:
+    outcome = await node.requests.atomic([await node.sql.parse(request.body)], request.idempotency)
+    return Raw(outcome.results[1:-1])
+
+
+async def cancel(node: Coordinator, request: Input) -> object:
+    return {"cancelled": node.sql.cancel(request.subject)}
+
+
+async def begin(node: Coordinator, request: Input) -> object:
+    body: api.Begin = request.body
+    ops = await _operations(node, request)
+    token, results = await node.transactions.begin(ops, body.read_only, body.retry_of, body.hold)
+    return {"txn": token, "results": Raw(results)}
+
+
+async def run(node: Coordinator, request: Input) -> object:
+    ops = await _operations(node, request)
+    return {"results": Raw(await node.transactions.run(request.subject, ops))}
+
+
+async def commit(node: Coordinator, request: Input) -> object:
+    ops = await _operations(node, request)
+    outcome = await node.transactions.commit(request.subject, ops, request.idempotency)
+    return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def rollback(node: Coordinator, request: Input) -> object:
+    await node.transactions.rollback(request.subject)
+    return {}
+
+
+KEY = "/v1/kv/{key}"
+TXN = "/v1/txns/{txn}"
+CANCEL = "/v1/sql/{id}/cancel"
+
+ROUTES = (
+    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.LocateQuery),
+    Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
+    Route("GET", KEY, "Read a key", api.Entry, get, query=api.GetQuery),
+    Route("PUT", KEY, "Write a key", api.Written, put, query=api.PutQuery, body=Raw, commits=True),
+    Route("DELETE", KEY, "Delete a key", api.Deleted, delete, query=api.DeleteQuery, commits=True),
+    Route(
+        "POST", "/v1/atomic", "A transaction", api.Committed, atomic, body=api.Atomic, commits=True
+    ),
+    Route("POST", "/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
+    Route("POST", TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
+    Route(
+        "POST", f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True
+    ),
+    Route("POST", f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+    Route(
+        "POST", "/v1/sql", "A SQL statement", api.SqlResult, sql, body=SqlStatement, commits=True
+    ),
+    Route("POST", CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
+)

@@ -1,0 +1,50 @@
+"""What a route is. The HTTP server and the OpenAPI document are both made from these."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from quorlite.coordinator.outcome import Idempotency
+from quorlite.protocol import api
+from quorlite.protocol.operations import Model
+from quorlite.server.host import Host
+from quorlite.server.node import Coordinator
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """An answer that is not JSON."""
+
+    body: bytes
+    headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Input:
+    """A parsed request. `query` and `body` have the types that its route names."""
+
+    # The key or the transaction in the path.
+    subject: str
+    query: Any
+    body: Any
+    idempotency: Idempotency | None
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    summary: str
+    answer: type[Model] | type[Document]
+    # A route has one or the other. Those on the host answer even when the node cannot.
+    handler: Callable[[Coordinator, Input], Awaitable[object]] | None = None
+    on_host: Callable[[Host], Model | Document] | None = None
+    query: type[Model] = api.Query
+    body: type[Model] | type[Raw] | None = None
+    commits: bool = False
+    # It changes the cluster or others' work, so it is not for the read-only token.
+    administers: bool = False
+    # It needs no token at all.
+    public: bool = False
