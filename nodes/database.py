@@ -8,16 +8,15 @@ prepare survives the apply that freed its locks. One fsync serves everyone who w
 import asyncio
 import sqlite3
 from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from quorlite.protocol.errors import StartupError
+from quorlite.nodes import formats
 from quorlite.protocol.runtime import Disk
 from quorlite.protocol.supervisor import Supervisor, fulfil
-
-APPLICATION_ID = int.from_bytes(b"Qrlt")
-STORAGE_FORMAT = 1
 
 Fact = TypeVar("Fact")
 
@@ -37,20 +36,15 @@ CREATE TABLE decisions (
 """
 
 
-def check_format(connection: sqlite3.Connection) -> bool:
-    """Refuse a database that this version cannot use. Return whether it is still blank."""
-    (application,) = connection.execute("PRAGMA application_id").fetchone()
-    (storage_format,) = connection.execute("PRAGMA user_version").fetchone()
-    if application == 0 and not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
-        return True
-    if application != APPLICATION_ID:
-        raise StartupError("The data directory holds a database that is not Quorlite's.")
-    if storage_format != STORAGE_FORMAT:
-        raise StartupError(
-            f"The data directory has storage format {storage_format}, and this version of "
-            f"Quorlite reads format {STORAGE_FORMAT}; upgrade Quorlite."
-        )
-    return False
+def check_format(connection: sqlite3.Connection) -> None:
+    """Refuse a file that this version cannot use, before the connection has read any of it.
+
+    Once it had, closing it would move the write-ahead log into a file that is not ours to change.
+    """
+    (_, _, path) = connection.execute("PRAGMA database_list").fetchone()
+    # What cannot be read as it stands is left for the connection to recover, or to call damaged.
+    with suppress(sqlite3.DatabaseError), closing(formats.open_untouched(Path(path))) as reader:
+        formats.stored_format(reader)
 
 
 class Database:
@@ -63,11 +57,14 @@ class Database:
         self.connection = disk.open()
         self.execute = self.connection.execute
         self.execute_many = self.connection.executemany
-        if check_format(self.connection):
+        stored, current = formats.stored_format(self.connection), formats.current_format()
+        if stored == formats.BLANK:
             self.connection.executescript(
-                f"BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID};"
-                f"PRAGMA user_version = {STORAGE_FORMAT}; COMMIT;"
+                f"BEGIN; {SCHEMA} PRAGMA application_id = {formats.APPLICATION_ID};"
+                f"PRAGMA user_version = {current}; COMMIT;"
             )
+        elif stored < current:
+            formats.migrate(self.connection, stored)
 
     def recall(self, name: str, kind: type[Fact]) -> Fact | None:
         found = self.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
