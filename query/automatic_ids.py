@@ -1,6 +1,8 @@
 """Giving an INSERT's rows their ids, which a scratch database would otherwise pick by itself."""
 
 from dataclasses import dataclass
+from dataclasses import fields as dataclass_fields
+from functools import lru_cache
 
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.statement import Statement
@@ -18,7 +20,19 @@ class Insertion:
     text: str
     # How many ids it is sure to take.
     ids: int
+    # Whether it gives rowids that may not be unique.
     names_rowid: bool
+
+
+class _Restoring(Statement):
+    """Its rowids come from a backup, so they are unique even where no key would show it."""
+
+
+# A restore repeats one statement, which is compiled once if it stays the same object.
+@lru_cache(maxsize=1)
+def restoring(insert: Statement) -> Statement:
+    """The same INSERT, allowed to set the rowid of any table."""
+    return _Restoring(*(getattr(insert, field.name) for field in dataclass_fields(insert)))
 
 
 def insertion_of(statement: Statement, relation: Relation) -> Insertion:
@@ -38,7 +52,8 @@ def insertion_of(statement: Statement, relation: Relation) -> Insertion:
         names.append(quoted(relation.by_slot[relation.rowid_slot].name))
     source, ids = _source(text, insert, len(fields), place)
     head, tail = source_text(text, insert.head), text[insert.tail[0].start :] if insert.tail else ""
-    return Insertion(f"{head} ({', '.join(names)}) {source} {tail}", ids, place is not None)
+    names_rowid = place is not None and not isinstance(statement, _Restoring)
+    return Insertion(f"{head} ({', '.join(names)}) {source} {tail}", ids, names_rowid)
 
 
 def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[str, int]:

@@ -10,7 +10,8 @@ from quorlite.protocol.messages import Hold
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.peers import Peers
 
-LIFE_SECONDS = 10.0
+# Counted in repeats, so that a replica whose own loop stalled does not wake up and let go.
+LIFE_REPEATS = 20
 
 
 class Holds:
@@ -19,7 +20,8 @@ class Holds:
         self._supervisor = supervisor
         self._own: dict[str, int] = {}
         # Each coordinator's oldest, and when it last said so.
-        self._heard: dict[str, tuple[int, float]] = {}
+        self._heard: dict[str, tuple[int, int]] = {}
+        self._repeats = 0
         dispatcher.handle(Hold, self._hear)
         self._repeat()
 
@@ -33,13 +35,14 @@ class Holds:
 
     def collectable(self, version: int) -> int:
         """That version, or the oldest held one if it is lower."""
-        since = self._supervisor.loop.time() - LIFE_SECONDS
+        since = self._repeats - LIFE_REPEATS
         return min([version, *(held for held, heard in self._heard.values() if heard > since)])
 
     def _announce(self) -> None:
         self._peers.tell(self._peers.links, Hold(min(self._own.values(), default=None)))
 
     def _repeat(self) -> None:
+        self._repeats += 1
         if self._own:
             self._announce()
         self._supervisor.later(limits.REPAIR_SECONDS, self._repeat)
@@ -48,4 +51,4 @@ class Holds:
         if notice.version is None:
             self._heard.pop(call.session.peer, None)
         else:
-            self._heard[call.session.peer] = (notice.version, self._supervisor.loop.time())
+            self._heard[call.session.peer] = (notice.version, self._repeats)

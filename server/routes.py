@@ -1,5 +1,5 @@
 """Every route of the API."""
 
-from quorlite.server import data_routes, monitoring_routes
+from quorlite.server import backup_routes, data_routes, monitoring_routes
 
-ROUTES = (*monitoring_routes.ROUTES, *data_routes.ROUTES)
+ROUTES = (*monitoring_routes.ROUTES, *data_routes.ROUTES, *backup_routes.ROUTES)

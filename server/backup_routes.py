@@ -1,0 +1,140 @@
+"""The routes behind `quorlite backup` and `quorlite restore`."""
+
+import asyncio
+import sys
+
+from msgspec import Raw
+
+from quorlite.coordinator.operations import Operation
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.protocol import api, backup_api
+from quorlite.protocol.errors import BadRequest, NotFound
+from quorlite.protocol.messages import RaiseClock
+from quorlite.protocol.operations import Sql, SqlStatement
+from quorlite.query.automatic_ids import restoring
+from quorlite.query.results import result_of
+from quorlite.query.schema import Relation, Schema
+from quorlite.query.sequences import Sequences, sequence_item
+from quorlite.query.stored_tables import facts_of, page_of
+from quorlite.query.tokens import folded
+from quorlite.server.node import Coordinator
+from quorlite.server.route import Input, Route
+
+_READS_THE_SCHEMA = SqlStatement(sql="PRAGMA table_info(kv)")
+
+
+async def _schema_at(node: Coordinator, version: int) -> Schema:
+    council = node.cluster.council
+    # Commits could still be stamped below a version that the clock has not reached.
+    if version > council.reached and version > await council.snapshot():
+        raise BadRequest("`version` must be that of a snapshot of this cluster.")
+    snapshot = Snapshot(node.cluster, version)
+    await (await node.sql.parse(_READS_THE_SCHEMA)).run(snapshot, sys.maxsize)
+    schema: Schema = snapshot.context.schema
+    return schema
+
+
+def _table(schema: Schema, name: str) -> Relation:
+    if folded(name) not in schema.relations:
+        raise NotFound(f"There is no table {name[:100]!r}.")
+    return schema.relations[folded(name)]
+
+
+async def backup_manifest(node: Coordinator, request: Input) -> object:
+    cluster, version = node.cluster, request.query.version
+    schema = await _schema_at(node, version)
+    relations = schema.relations.values()
+    marks = await asyncio.gather(
+        *[cluster.reads.item(sequence_item(r), version) for r in relations]
+    )
+    return backup_api.Manifest(
+        cluster=cluster.placement.catalog.cluster,
+        version=version,
+        definitions=[definition.sql for definition in schema.definitions],
+        tables=[
+            facts_of(*table, cluster.placement) for table in zip(relations, marks, strict=True)
+        ],
+    ).model_dump()
+
+
+async def backup_rows(node: Coordinator, request: Input) -> object:
+    query: backup_api.RowsQuery = request.query
+    relation = _table(await _schema_at(node, query.version), query.table)
+    rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
+    return {
+        "rows": Raw(result_of((), rows, sys.maxsize).rows),
+        "cursor": None if rest is None else rest.hex(),
+    }
+
+
+async def restore_clock(node: Coordinator, request: Input) -> object:
+    cluster = node.cluster
+    await cluster.peers.quorum(RaiseClock(request.body.version), [cluster.council.members])
+    return {}
+
+
+async def restore_ids(node: Coordinator, request: Input) -> object:
+    schema = await _schema_at(node, await node.cluster.council.snapshot())
+    relation = _table(schema, request.body.table)
+    await Sequences(node.cluster).raise_to(relation, request.body.highest_id)
+    return {}
+
+
+async def restore_rows(node: Coordinator, request: Input) -> object:
+    ops: list[Operation] = []
+    for op in request.body.ops:
+        if not isinstance(op, Sql):
+            raise BadRequest("A restore takes only `sql` operations.")
+        bound = await node.sql.parse(op)
+        if bound.statement.verb == "INSERT":
+            bound.statement = restoring(bound.statement)
+        ops.append(bound)
+    return {"version": (await node.requests.atomic(ops, request.idempotency)).version}
+
+
+ROUTES = (
+    Route(
+        "GET",
+        "/v1/backup/manifest",
+        "A snapshot's schema",
+        backup_api.Manifest,
+        backup_manifest,
+        query=backup_api.ManifestQuery,
+    ),
+    Route(
+        "GET",
+        "/v1/backup/rows",
+        "One page of a table in a snapshot",
+        backup_api.RowsPage,
+        backup_rows,
+        query=backup_api.RowsQuery,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/clock",
+        "Give later commits versions above this one",
+        api.Empty,
+        restore_clock,
+        body=backup_api.ClockFloor,
+        administers=True,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/ids",
+        "Start a new table's automatic ids above this one",
+        api.Empty,
+        restore_ids,
+        body=backup_api.IdFloor,
+        administers=True,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/rows",
+        "A transaction whose inserts may set any rowid",
+        api.Written,
+        restore_rows,
+        body=api.Atomic,
+        commits=True,
+        administers=True,
+    ),
+)
