@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from quorlite.cli import (
+    backup_commands,
     chaos_commands,
     demo,
     export_command,
@@ -50,6 +51,8 @@ class Commands(click.Group):
         shell.shell,
         import_command.import_file,
         export_command.export,
+        backup_commands.backup,
+        backup_commands.restore,
         chaos_commands.chaos,
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import quorlite
 from quorlite.cli.failure import Failure
-from quorlite.cli.tables import Table, identifiers
+from quorlite.cli.tables import Table, identifiers, primary_key_order
 from quorlite.protocol.items import size_of
 from quorlite.protocol.limits import KIB, MIB
 from quorlite.protocol.sql_values import SqlValue
@@ -120,15 +120,11 @@ class Pager:
     def _unique_order(self, table: Table) -> list[tuple[str, str]]:
         """Columns that order the rows with no ties, each with its COLLATE clause."""
         if table.primary_key:
-            key = self.ask(
-                "SELECT part.name, part.coll FROM pragma_index_list(?) AS list, "
-                "pragma_index_xinfo(list.name) AS part WHERE origin = 'pk' AND key ORDER BY seqno",
-                [table.name],
-            )
+            key = primary_key_order(self.ask, table)
             if not key:  # It is the rowid's alias.
                 return [(table.primary_key[0], "")]
             if not self._has_null_key(table):
-                return [(name, f" COLLATE {identifier(collation)}") for name, collation in key]
+                return key
         assert table.rowid
         return [(table.rowid, "")]
 

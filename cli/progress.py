@@ -21,9 +21,11 @@ def progress_bars() -> Progress:
     )
 
 
-def import_bar(progress: Progress, total: int | None) -> Callable[[int], None]:
+def import_bar(
+    progress: Progress, total: int | None, title: str = "Importing"
+) -> Callable[[int], None]:
     """Gives the function to call with the number of rows done."""
-    bar = progress.add_task("Importing", total=total, rows=0)
+    bar = progress.add_task(title, total=total, rows=0)
     return lambda done: progress.update(bar, completed=done, rows=done)
 
 

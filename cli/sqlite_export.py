@@ -2,7 +2,8 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import quorlite
@@ -16,16 +17,21 @@ def export_database(db: quorlite.Database, path: Path) -> dict[str, int]:
     """Give each table's number of rows."""
 
     def read(pager: Pager) -> dict[str, int]:
-        os.truncate(path, 0)
-        with closing(sqlite3.connect(path)) as copy:
+        with new_database(path) as copy:
+            return _copy(pager, copy)
+
+    return from_one_snapshot(db, read)
+
+
+@contextmanager
+def new_database(draft: Path) -> Iterator[sqlite3.Connection]:
+    os.truncate(draft, 0)
+    try:
+        with closing(sqlite3.connect(draft)) as copy:
             # An unfinished file is thrown away, so it needs no journal.
             copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
-            counts = _copy(pager, copy)
+            yield copy
             copy.commit()
-        return counts
-
-    try:
-        return from_one_snapshot(db, read)
     except sqlite3.DatabaseError as error:
         raise Failure(f"SQLite could not write the file: {error}.") from error
 
@@ -47,6 +53,10 @@ def _copy(pager: Pager, copy: sqlite3.Connection) -> dict[str, int]:
         copy.execute("DROP TABLE kv")
         del counts["kv"]
     for name, highest in counters_in(pager.ask):
-        copy.execute("DELETE FROM sqlite_sequence WHERE name = ?", [name])
-        copy.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", [name, highest])
+        set_counter(copy, name, highest)
     return counts
+
+
+def set_counter(copy: sqlite3.Connection, table: str, highest: int) -> None:
+    copy.execute("DELETE FROM sqlite_sequence WHERE name = ?", [table])
+    copy.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", [table, highest])

@@ -81,6 +81,16 @@ def describe_table(ask: Ask, name: str) -> Table | None:
     return Table(name, columns, primary_key, next(iter(free), None), kind == "view")
 
 
+def primary_key_order(ask: Ask, table: Table) -> list[tuple[str, str]]:
+    """The columns of the primary key's index, if it has one, each with its COLLATE clause."""
+    key = ask(
+        "SELECT part.name, part.coll FROM pragma_index_list(?) AS list, "
+        "pragma_index_xinfo(list.name) AS part WHERE origin = 'pk' AND key ORDER BY seqno",
+        [table.name],
+    )
+    return [(name, f" COLLATE {identifier(collation)}") for name, collation in key]
+
+
 def identifiers(names: Iterable[str]) -> str:
     return ", ".join(map(identifier, names))
 

@@ -31,11 +31,19 @@ def _renamed(name: str) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        _sync(draft)
         draft.replace(target)
+        _sync(target.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -1,0 +1,86 @@
+"""A backup from start to end. Both kinds give their number of rows and their version."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import click
+
+import quorlite
+from quorlite.cli.backup_calls import BackupCalls
+from quorlite.cli.backup_file import BadBackup, open_backup
+from quorlite.cli.backup_writer import Source, Written, write_backup
+from quorlite.cli.batch_writer import NOTHING_WRITTEN
+from quorlite.cli.failure import Failure, describe
+from quorlite.cli.progress import progress_bars
+from quorlite.cli.salvage import Salvage
+from quorlite.cli.stopped_node import StoppedNode
+from quorlite.cli.terminal import counted, printable, quoted
+from quorlite.cli.whole_file import STANDARD_OUTPUT, whole_file
+
+
+def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
+    taken_micros = time.time_ns() // 1000
+    try:
+        with quorlite.connect(url) as db, (calls := BackupCalls(db)).held_snapshot() as version:
+            manifest = calls.manifest(version)
+            _refuse_to_replace(file, unless_of=manifest.cluster)
+            source = Source(
+                manifest, lambda table: calls.pages(version, table.name), version, taken_micros
+            )
+            return _write(source, file).rows, version
+    except quorlite.SnapshotTooOld as error:
+        raise Failure(
+            "The snapshot's history is gone, as when the node that was holding it has died or "
+            "this command was suspended. No backup was written; run it again."
+        ) from error
+    except quorlite.QuorliteError as error:
+        cause = describe(error).removesuffix(" " + NOTHING_WRITTEN)
+        raise Failure(f"{cause} No backup was written.") from error
+
+
+def back_up_directories(
+    directories: Sequence[Path], file: str, best_effort: bool
+) -> tuple[int, int]:
+    # Even an earlier backup may have what a salvage lacks.
+    _refuse_to_replace(file, unless_of=None)
+    with ExitStack() as cleanup:
+        salvage = Salvage([StoppedNode(directory, cleanup) for directory in directories])
+        defects = salvage.defects()
+        if defects and not best_effort:
+            raise Failure(
+                f"{' '.join(defects)} Give more directories, restore the last backup instead, or "
+                "add --best-effort to save what there is. No backup was written."
+            )
+        source = salvage.source()
+        written = _write(source, file)
+    left_out = [
+        f"Left out of {quoted(table)}: {counted(rows, 'row')} that broke a constraint."
+        for table, rows in written.left_out.items()
+    ]
+    for notice in (*defects, *left_out, *salvage.notices()):
+        click.echo(printable(notice), err=True)
+    return written.rows, source.manifest.version
+
+
+def _write(source: Source, file: str) -> Written:
+    with whole_file(file) as draft, progress_bars() as progress:
+        return write_backup(source, draft, progress)
+
+
+def _refuse_to_replace(file: str, unless_of: str | None) -> None:
+    """Backing up the new, empty cluster must not cost the one backup of the old."""
+    if file == STANDARD_OUTPUT:
+        return
+    # It would be played into the new file.
+    for journal in filter(os.path.exists, (f"{file}-wal", f"{file}-journal")):
+        raise Failure(f"{journal} exists; remove it, or choose another name.")
+    if not os.path.isfile(file) or os.path.getsize(file) == 0:
+        return
+    with suppress(BadBackup), open_backup(Path(file)) as earlier:
+        if earlier.facts.cluster == unless_of:
+            return
+    what = "exists, and is not a backup of this cluster" if unless_of else "exists"
+    raise Failure(f"{file} {what}; remove it, or choose another name.")

@@ -1,0 +1,68 @@
+"""`quorlite backup` and `quorlite restore`."""
+
+import time
+from pathlib import Path
+
+import click
+
+import quorlite
+from quorlite.cli.options import url_option
+from quorlite.cli.terminal import counted, printable
+from quorlite.cli.whole_file import STANDARD_OUTPUT
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
+@click.option(
+    "--from-dir",
+    "directories",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Salvage a stopped node's data directory instead. Repeat it for each that is left.",
+)
+@click.option(
+    "--best-effort",
+    is_flag=True,
+    help="With --from-dir, save what there is even if it is not one whole snapshot.",
+)
+@url_option
+def backup(file: str, directories: tuple[Path, ...], best_effort: bool, url: str | None) -> None:
+    """Write one snapshot of the whole database to a SQLite file, without stopping writers.
+
+    FILE may be - for standard output.
+    """
+    from quorlite.cli.backup import back_up_cluster, back_up_directories
+
+    if directories and url:
+        raise click.UsageError("Give --from-dir or --url, not both.")
+    if best_effort and not directories:
+        raise click.UsageError("--best-effort goes with --from-dir.")
+    started = time.monotonic()
+    if directories:
+        rows, version = back_up_directories(directories, file, best_effort)
+    else:
+        rows, version = back_up_cluster(url, file)
+    if file != STANDARD_OUTPUT:
+        seconds = time.monotonic() - started
+        what = f"{counted(rows, 'row')}, as of version {version},"
+        click.echo(printable(f"Backed up {what} to {file} in {seconds:.1f} s."))
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@url_option
+def restore(file: Path, url: str | None) -> None:
+    """Load a backup into an empty cluster. Run again, it continues where it stopped."""
+    from quorlite.cli.backup_file import open_backup
+    from quorlite.cli.progress import import_bar, progress_bars
+    from quorlite.cli.restore import Restore
+
+    started = time.monotonic()
+    with open_backup(file) as opened:
+        with progress_bars() as progress:
+            rows = opened.verify(import_bar(progress, None, "Checking"))
+        with quorlite.connect(url) as db:
+            Restore(db, opened, rows).run()
+    seconds = time.monotonic() - started
+    what = f"{counted(rows, 'row')}, as of version {opened.facts.version},"
+    click.echo(printable(f"Restored {what} from {file} in {seconds:.1f} s."))
