@@ -1,0 +1,61 @@
+"""What any released version has written, this one opens. tests/make_fixtures.py makes them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import quorlite
+from quorlite.cli import backup_format
+from quorlite.cli.backup_calls import BackupCalls
+from quorlite.cli.backup_commands import restore
+from quorlite.nodes.formats import current_format
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def check_contents(db):
+    assert {item.key: item.json for item in db.scan()} == {
+        "changed": '"after"',
+        "decided": "true",
+        "exact": '{"n":[9007199254740993,4.10]}',
+    }
+    people = [[1, "a@example.org", 30, b"\0\xff"], [2, "b@example.org", 12, b"\0\xff"]]
+    assert db.sql("SELECT * FROM people ORDER BY id").rows == people
+    assert db.sql("SELECT id FROM people INDEXED BY by_age WHERE age < 20").rows == [[2]]
+    assert db.sql("SELECT * FROM adults").rows == [["a@example.org"]]
+    assert db.sql("SELECT rowid, * FROM events WHERE kind = 'stop'").rows == [[2, "STOP", 0.5]]
+    with pytest.raises(quorlite.ConstraintViolation, match=r"people\.email"):
+        db.sql("INSERT INTO people (email) VALUES ('a@example.org')")
+    assert db.sql("INSERT INTO people (email) VALUES ('c')").last_insert_id > 3
+    assert db.sql("INSERT INTO events VALUES ('new', 1)").last_insert_id > 2
+    manifest = BackupCalls(db).manifest(db.put("undecided", "no longer locked"))
+    [events] = [table for table in manifest.tables if table.name == "events"]
+    assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
+
+
+@pytest.mark.parametrize("number", range(1, current_format() + 1))
+def test_every_storage_format_opens(tmp_path, number):
+    shutil.copytree(FIXTURES / f"storage-{number}", tmp_path, dirs_exist_ok=True)
+    versions = json.loads((tmp_path / "versions.json").read_text())
+    with (
+        quorlite.local_cluster(3, directory=tmp_path) as cluster,
+        quorlite.connect(cluster.url) as db,
+    ):
+        check_contents(db)
+        assert db.get_item("decided").version == versions["decided"]
+        assert db.put("changed", "after", idempotency_key="once") == versions["changed"]
+        assert db.put("changed", "again") > versions["decided"]
+        [earlier] = BackupCalls(db).pages(versions["history"], "kv")
+        assert earlier[:2] == [["changed", '"before"'], ["deleted", '"before"']]
+
+
+@pytest.mark.parametrize("number", range(1, backup_format.FORMAT + 1))
+def test_every_backup_format_restores(number):
+    with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
+        arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]
+        result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
+        assert result.output.startswith("Restored 7 rows")
+        check_contents(db)
