@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import quorlite
+from quorlite.cli.activity import activity, cancel
 from quorlite.cli.failure import Failure
 from quorlite.cli.options import url_option
 from quorlite.cli.terminal import counted, echo_json, printable
@@ -67,4 +68,4 @@ def _health(report: dict[str, Any]) -> str:
     )
 
 
-COMMANDS = [status]
+COMMANDS = [status, activity, cancel]

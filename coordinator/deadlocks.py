@@ -5,7 +5,9 @@ same ones: reports from different moments can show a cycle that never existed. A
 waiting for a lock, so it is never a transaction that has begun to commit.
 """
 
-from quorlite.coordinator.wait_graph import choose_victims
+from msgspec.structs import replace
+
+from quorlite.coordinator.wait_graph import choose_victims, find_deadlocks
 from quorlite.nodes.leases import Leases
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
@@ -86,7 +88,8 @@ class DeadlockDetector:
                     blockers = {*before.holders, *before.ahead}
                     holders = tuple(txn for txn in wait.holders if txn in blockers)
                     ahead = tuple(txn for txn in wait.ahead if txn in blockers)
-                    confirmed.append(Wait(wait.txn, wait.age, wait.number, holders, ahead))
-        for victim in choose_victims(confirmed):
-            self._peers.tell([suspected[victim.txn][0]], BreakWait(victim.txn, victim.number))
+                    confirmed.append(replace(wait, holders=holders, ahead=ahead))
+        for cycle in find_deadlocks(confirmed):
+            txn, number = cycle[0].txn, cycle[0].number
+            self._peers.tell([suspected[txn][0]], BreakWait(txn, number, cycle))
         self._confirming = False

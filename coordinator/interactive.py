@@ -4,7 +4,7 @@ A SQL statement that fails undoes its own request. Any other failure ends the wh
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from random import Random
@@ -25,8 +25,10 @@ from quorlite.coordinator.outcome import (
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction
 from quorlite.coordinator.turns import Turn, Turns
+from quorlite.protocol import limits
 from quorlite.protocol.errors import (
     BadRequest,
+    Cancelled,
     Conflict,
     OutcomeUnknown,
     Overloaded,
@@ -36,16 +38,27 @@ from quorlite.protocol.errors import (
     Unavailable,
     UnknownTransaction,
 )
+from quorlite.protocol.messages import TxnId
+from quorlite.protocol.operations import KeyOperation, Range
+
+CANCELLED = "The transaction was cancelled by an operator, and wrote nothing."
 
 
 @dataclass(slots=True)
-class _Open:
+class Open:
     txn: Transaction | Snapshot
     place_in_line: Turn
+    # What others know it by. Its token would let them act in it.
+    id: TxnId
+    began: float
     # Requests for one transaction run one at a time.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     idle_timer: asyncio.TimerHandle | None = None
+    idle_since: float | None = None
     committing: bool = False
+    cancelled: bool = False
+    # The last operation of its latest request, in words.
+    latest: str | None = None
 
 
 class InteractiveTransactions:
@@ -53,9 +66,15 @@ class InteractiveTransactions:
         self._turns = turns
         self._cluster = cluster
         self._random = random
-        self._open: dict[str, _Open] = {}
+        self._now = cluster.supervisor.loop.time
+        self._open: dict[str, Open] = {}
         # Why recent transactions were rolled back, for their owners' next requests.
-        self._rolled_back: dict[str, tuple[type[RolledBack], str]] = {}
+        self._rolled_back: dict[str, tuple[type[QuorliteError], str]] = {}
+
+    @property
+    def by_token(self) -> Mapping[str, Open]:
+        """The open transactions, oldest first."""
+        return self._open
 
     async def begin(
         self,
@@ -78,7 +97,8 @@ class InteractiveTransactions:
                 "(open_transactions); end some, or wait."
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
-        self._open[token] = _Open(txn, place_in_line)
+        txn_id = txn.id if isinstance(txn, Transaction) else next(cluster.txn_ids)
+        self._open[token] = Open(txn, place_in_line, txn_id, self._now())
         if hold and isinstance(txn, Snapshot):
             cluster.holds.hold(token, txn.version)
         try:
@@ -118,6 +138,17 @@ class InteractiveTransactions:
             return
         if token not in self._rolled_back:
             raise self._unknown(token)
+
+    def cancel(self, token: str) -> bool:
+        """Roll back another's transaction, unless it is committing.
+
+        Its owner gets an error that is not retryable, or a client would run it again at once.
+        """
+        opened = self._open[token]
+        if not opened.committing:
+            opened.cancelled = True
+            self._end(token, Cancelled(CANCELLED))
+        return opened.cancelled
 
     async def _run(self, token: str, program: Program) -> bytes:
         async with self._use(token, program) as opened:
@@ -184,7 +215,7 @@ class InteractiveTransactions:
         return repeat(answer, idempotency)
 
     @asynccontextmanager
-    async def _use(self, token: str, program: Program) -> AsyncIterator[_Open]:
+    async def _use(self, token: str, program: Program) -> AsyncIterator[Open]:
         opened = self._find(token)
         if isinstance(opened.txn, Snapshot) and program.locks_exclusively:
             raise BadRequest(
@@ -195,9 +226,15 @@ class InteractiveTransactions:
             self._find(token)
             if opened.idle_timer:
                 opened.idle_timer.cancel()
+            opened.idle_since = None
+            if program.ops:
+                opened.latest = _in_words(program.ops[-1])
             try:
                 yield opened
             except QuorliteError as failure:
+                # Whatever a request met after its locks were taken away, this is the cause.
+                if opened.cancelled:
+                    raise Cancelled(CANCELLED) from None
                 self._end(token, failure)
                 raise
             except Exception:
@@ -206,8 +243,9 @@ class InteractiveTransactions:
             if token in self._open:
                 seconds = self._cluster.limits.idle_transaction_seconds
                 opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
+                opened.idle_since = self._now()
 
-    def _find(self, token: str) -> _Open:
+    def _find(self, token: str) -> Open:
         if opened := self._open.get(token):
             return opened
         if token in self._rolled_back:
@@ -244,11 +282,19 @@ class InteractiveTransactions:
         # After a commit, whatever came of it, the idempotency key is the one source of truth.
         if failure is None or opened.committing:
             return
-        if not isinstance(failure, RolledBack):
+        if not (isinstance(failure, RolledBack) or opened.cancelled):
             failure = TransactionExpired(f"The transaction was rolled back: {failure.message}")
         self._rolled_back[token] = (type(failure), failure.message)
         if len(self._rolled_back) > self._cluster.limits.open_transactions:
             del self._rolled_back[next(iter(self._rolled_back))]
+
+
+def _in_words(op: Operation) -> str:
+    """Without values or parameters."""
+    if not isinstance(op, KeyOperation):
+        return str(op)
+    key = (op.prefix or op.start or "") if isinstance(op, Range) else op.key
+    return f"{op.op} {key[: limits.SHOWN_KEY_BYTES]!r}"
 
 
 def _age_of(token: str) -> int:

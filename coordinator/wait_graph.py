@@ -40,10 +40,15 @@ def _may_have_cycle(waiting: dict[TxnId, Wait]) -> bool:
 
 def choose_victims(waits: Iterable[Wait]) -> list[Wait]:
     """The youngest of each cycle, until none is left."""
+    return [cycle[0] for cycle in find_deadlocks(waits)]
+
+
+def find_deadlocks(waits: Iterable[Wait]) -> list[tuple[Wait, ...]]:
+    """Each cycle that needs a victim, starting at that victim."""
     waiting = {wait.txn: wait for wait in waits}
-    victims: list[Wait] = []
+    deadlocks: list[tuple[Wait, ...]] = []
     if not _may_have_cycle(waiting):
-        return victims
+        return deadlocks
     # Cycles of holders go first. One that merely stands in a queue between two deadlocked
     # transactions is in a cycle too, but aborting it would free nobody.
     for with_queues in (False, True):
@@ -53,6 +58,7 @@ def choose_victims(waits: Iterable[Wait]) -> list[Wait]:
         }
         while cycle := find_cycle(edges):
             youngest = max(cycle, key=lambda txn: (waiting[txn].age, txn))
-            victims.append(waiting.pop(youngest))
-            del edges[youngest]
-    return victims
+            start = cycle.index(youngest)
+            deadlocks.append(tuple(waiting[txn] for txn in cycle[start:] + cycle[:start]))
+            del waiting[youngest], edges[youngest]
+    return deadlocks

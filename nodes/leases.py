@@ -5,15 +5,16 @@ checks every read again and refuses a range that was read under another lease.
 """
 
 import asyncio
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from quorlite.nodes.locks import LockTable, Target, Waiter
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
-from quorlite.protocol.items import ABSENT, Row, size_of
+from quorlite.protocol.items import ABSENT, Row, Span, size_of
 from quorlite.protocol.messages import (
     BreakWait,
     Claim,
@@ -31,6 +32,7 @@ from quorlite.protocol.messages import (
     TxnId,
     Wait,
     Waits,
+    Wanted,
 )
 from quorlite.protocol.supervisor import Supervisor
 
@@ -58,6 +60,14 @@ class _Waiting:
     timeout: asyncio.TimerHandle
 
 
+def _wanted(waiter: Waiter[Lease]) -> Wanted:
+    target, shown = waiter.target, limits.SHOWN_KEY_BYTES
+    if isinstance(target, Span):
+        end = target.high and target.high[:shown]
+        return Wanted(target.table, waiter.exclusive, target.low[:shown], True, end)
+    return Wanted(target.table, waiter.exclusive, target.key[:shown])
+
+
 class Leases:
     def __init__(
         self,
@@ -70,6 +80,13 @@ class Leases:
         self.locks: LockTable[Lease] = LockTable()
         # Called when a wait starts. Whoever reports waits to the council sets it.
         self.on_wait: Callable[[], None] = lambda: None
+        # The waits that are over, by the reason for their refusal. None counts those granted.
+        self.ended_waits: Counter[Reason | None] = Counter()
+        self.waited_seconds = 0.0
+        # The cycles whose victim waited here, each with the time when it was broken.
+        self.deadlocks: deque[tuple[float, tuple[Wait, ...]]] = deque(
+            maxlen=limits.RECENT_DEADLOCKS
+        )
         self._supervisor = supervisor
         self._store = store
         self._boot = boot
@@ -82,12 +99,16 @@ class Leases:
         dispatcher.handle(HandBack, self._hand_back)
         dispatcher.handle(Release, lambda notice, _: self.drop(notice.txn))
         dispatcher.handle(BreakWait, self._break_wait)
-        dispatcher.handle(ListWaits, lambda _, call: call.reply(Waits(self.waits())))
+        dispatcher.handle(ListWaits, lambda _, call: call.reply(Waits(self.waits(described=True))))
         dispatcher.on_session_lost.append(self._session_lost)
 
     @property
     def has_waiters(self) -> bool:
         return bool(self._waiting)
+
+    @property
+    def waiters(self) -> int:
+        return len(self._waiting)
 
     def find(self, txn: TxnId) -> Lease:
         """The transaction's lease, or a new one that holds nothing and is not kept."""
@@ -106,7 +127,7 @@ class Leases:
         if lease := self._leases.pop(txn, None):
             self.locks.release(lease)
 
-    def waits(self) -> list[Wait]:
+    def waits(self, described: bool = False) -> list[Wait]:
         """This node's edges of the wait-for graph, leaving out the waits that just began."""
         cutoff = self._supervisor.loop.time() - limits.WAIT_REPORT_SECONDS / 2
         waits = []
@@ -122,9 +143,28 @@ class Leases:
                         # A prepared holder waits for nothing, so it is in no cycle.
                         tuple(h.txn for h in holders if h.txn != txn and h.commit is None),
                         tuple(lease.txn for lease in self.locks.ahead_of(waiter)),
+                        _wanted(waiter) if described else None,
                     )
                 )
         return waits
+
+    def longest_waits(self) -> list[tuple[float, Wait]]:
+        """For people: each with its seconds so far, and with the prepared holders too."""
+        now, listed = self._supervisor.loop.time(), []
+        for txn, waiting in islice(self._waiting.items(), limits.LISTED_ROWS):
+            waiter, request = waiting.waiter, waiting.request
+            against = self.locks.holders_against(waiter.target, waiter.exclusive)
+            holders = dict.fromkeys(lease.txn for lease in against if lease.txn != txn)
+            wait = Wait(
+                txn,
+                request.age,
+                request.number,
+                tuple(islice(holders, limits.LISTED_ROWS)),
+                tuple(lease.txn for lease in self.locks.ahead_of(waiter)[: limits.LISTED_ROWS]),
+                _wanted(waiter),
+            )
+            listed.append((now - waiting.since, wait))
+        return listed
 
     def turn_waiters_away(self) -> None:
         """Send them to another replica: here, nobody would see their deadlocks."""
@@ -176,7 +216,7 @@ class Leases:
         claim: Claim | None,
     ) -> None:
         def granted() -> None:
-            self._waiting.pop(lease.txn).timeout.cancel()
+            self._end_wait(self._waiting.pop(lease.txn), None)
             call.reply(Granted(lease.id, [self._fetch(claim)]))
 
         self._waiting[lease.txn] = _Waiting(
@@ -192,9 +232,14 @@ class Leases:
 
     def _stop_waiting(self, txn: TxnId, reason: Reason) -> None:
         if waiting := self._waiting.pop(txn, None):
-            waiting.timeout.cancel()
+            self._end_wait(waiting, reason)
             self.locks.cancel(waiting.waiter)
             waiting.call.reply(Refusal(reason))
+
+    def _end_wait(self, waiting: _Waiting, reason: Reason | None) -> None:
+        waiting.timeout.cancel()
+        self.ended_waits[reason] += 1
+        self.waited_seconds += self._supervisor.loop.time() - waiting.since
 
     def _hand_back(self, notice: HandBack, _: Call) -> None:
         lease = self._leases.get(notice.txn)
@@ -206,6 +251,8 @@ class Leases:
     def _break_wait(self, notice: BreakWait, _: Call) -> None:
         waiting = self._waiting.get(notice.txn)
         if waiting and waiting.request.number == notice.number:
+            # Several council members may send this. Only the first finds the wait.
+            self.deadlocks.append((self._supervisor.loop.time(), notice.cycle))
             self._stop_waiting(notice.txn, Reason.DEADLOCK)
 
     def _session_lost(self, session: Session) -> None:

@@ -36,6 +36,8 @@ class Limits(BaseModel):
     # Each may hold a thread, a SQLite page cache and a result.
     concurrent_statements: Count = 256
     statement_seconds: Seconds = 60
+    # A statement that takes longer is logged.
+    slow_statement_seconds: Seconds = 1
     # All that SQLite may allocate in a node. The floor leaves room for the store's page cache.
     sqlite_memory_bytes: Annotated[Count, Field(ge=128 * MIB)] = 1024 * MIB
     idle_transaction_seconds: Seconds = 30
@@ -78,6 +80,12 @@ PREPARED_SECONDS = 30.0
 # Most lock waits end sooner than this, and are never reported to the council.
 WAIT_REPORT_SECONDS = 0.005
 WAIT_REPEAT_SECONDS = 0.02
+
+# What a node shows of its work. A listing must stay small when the node is at its busiest.
+LISTED_ROWS = 200
+SHOWN_KEY_BYTES = 200
+SHOWN_SQL_CHARACTERS = 1000
+RECENT_DEADLOCKS = 20
 
 # Anti-entropy and collection run this often.
 REPAIR_SECONDS = 0.5

@@ -275,12 +275,25 @@ class Seal(Request[Unforgotten]):
 # Deadlocks
 
 
+class Wanted(Record, frozen=True):
+    """A lock, for people to read. Long keys are cut short."""
+
+    table: int
+    exclusive: bool
+    key: bytes
+    # If so, `key` is where it starts.
+    is_span: bool = False
+    end: bytes | None = None
+
+
 class Wait(Record, frozen=True):
     txn: TxnId
     age: int
     number: int
     holders: tuple[TxnId, ...]
     ahead: tuple[TxnId, ...]
+    # Left out of the routine reports, which are many.
+    wanted: Wanted | None = None
 
 
 class Waits(Message):
@@ -294,6 +307,54 @@ class ListWaits(Request[Waits]):
 class BreakWait(Message):
     txn: TxnId
     number: int
+    # From the victim on, each waits for the next.
+    cycle: tuple[Wait, ...] = ()
+
+
+# Monitoring
+
+
+class OpenTransaction(Record, frozen=True):
+    txn: TxnId
+    interactive: bool
+    read_only: bool
+    committing: bool
+    seconds: float
+    idle_seconds: float | None
+    statement: str | None
+
+
+class Activity(Message):
+    """The oldest of each, and for waits and deadlocks their age in seconds."""
+
+    transactions: list[OpenTransaction]
+    waits: list[tuple[float, Wait]]
+    unlisted: int
+    deadlocks: list[tuple[float, tuple[Wait, ...]]]
+
+
+class AskActivity(Request[Activity]):
+    pass
+
+
+class Traffic(Message):
+    """For each route the requests in each bucket of latency, and for each code the errors."""
+
+    requests: dict[str, list[int]]
+    errors: dict[str, int]
+
+
+class AskTraffic(Request[Traffic]):
+    pass
+
+
+class Cancellation(Message):
+    found: bool
+    cancelled: bool
+
+
+class CancelTransaction(Request[Cancellation]):
+    id: str
 
 
 # Anti-entropy
@@ -391,6 +452,7 @@ AnyMessage = (
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (Waits | ListWaits | BreakWait)
+    | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)
     | (RunFragments | Ran | Pull | Chunk | EndQuery)
 )

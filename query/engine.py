@@ -1,7 +1,9 @@
 """A node's way in to SQL: it parses statements, and runs them within their limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
@@ -10,8 +12,8 @@ from quorlite.coordinator.outcome import STATEMENT_FAILURES
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol import limits
-from quorlite.protocol.errors import Cancelled, Overloaded, TooLarge, Unavailable
-from quorlite.protocol.messages import Claim
+from quorlite.protocol.errors import Cancelled, Overloaded, QuorliteError, TooLarge, Unavailable
+from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.brief import expected_claims
@@ -19,12 +21,15 @@ from quorlite.query.caches import RecentlyUsed
 from quorlite.query.gathering import Knowledge
 from quorlite.query.parameters import Parameters, bind
 from quorlite.query.running import Attempt, Services
+from quorlite.query.schema import Schema
 from quorlite.query.scratch import ScratchPool
 from quorlite.query.sequences import Sequences
 from quorlite.query.session import Schemas, Session, StaleSchema
 from quorlite.query.statement import Statement, parse
 from quorlite.query.statistics import Statistics
 from quorlite.replication.progress import ClusterProgress
+
+log = logging.getLogger("quorlite")
 
 # In characters of SQL. Their tokens take about fifty times as many bytes.
 CACHED_CHARACTERS = 400_000
@@ -45,12 +50,29 @@ class Bound:
     # A transaction that is run again does not give its statements more time.
     deadline: float | None = None
     cancelled: bool = False
+    bytes_moved: int = 0
+
+    def __str__(self) -> str:
+        """What listings and logs show of it."""
+        text, shown = self.request.sql, limits.SHOWN_SQL_CHARACTERS
+        return text if len(text) <= shown else text[:shown] + "..."
 
     def claims(self) -> list[Claim] | None:
         return self.engine.claims(self)
 
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         return await self.engine.run(self, txn, room)
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One run of a statement."""
+
+    bound: Bound
+    txn: Transaction | Snapshot
+    # Its transaction's. A snapshot has none, so there it gets its own.
+    id: TxnId
+    began: float
 
 
 def _is_short(request: SqlStatement) -> bool:
@@ -70,7 +92,8 @@ class Engine:
         self._now = cluster.supervisor.loop.time
         self._schemas = Schemas(cluster, synced)
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
-        self._running: dict[Bound, asyncio.Timeout] = {}
+        self._running: dict[Run, asyncio.Timeout] = {}
+        self.slow_statements = 0
         allowed = cluster.limits
         pool = ScratchPool(
             runtime.workers, max(allowed.result_bytes, 4 * allowed.value_bytes, limits.MIB)
@@ -103,16 +126,54 @@ class Engine:
             return expected_claims(compiled, bound.parameters)
         return None
 
+    @property
+    def running(self) -> Collection[Run]:
+        return self._running
+
     def cancel(self, name: str) -> bool:
-        named = [bound for bound in self._running if bound.request.id == name]
-        for bound in named:
-            bound.cancelled = True
-            if not self._running[bound].expired():
-                self._running[bound].reschedule(self._now())
+        named = [run for run in self._running if run.bound.request.id == name]
+        for run in named:
+            self.stop(run)
         return bool(named)
 
+    def stop(self, run: Run) -> None:
+        run.bound.cancelled = True
+        if not self._running[run].expired():
+            self._running[run].reschedule(self._now())
+
+    async def recent_schema(self) -> Schema:
+        """For naming tables. It needs no majority, and may be out of date."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
+                row = await self._cluster.reads.stale(self._schemas.item)
+            await self._schemas.from_row(row)
+        return self._schemas.latest
+
     async def run(self, bound: Bound, txn: Transaction | Snapshot, room: int) -> bytes:
-        allowed = self._cluster.limits
+        txn_id = txn.id if isinstance(txn, Transaction) else next(self._cluster.txn_ids)
+        run, error = Run(bound, txn, txn_id, self._now()), None
+        try:
+            return await self._within_limits(run, room)
+        except QuorliteError as failure:
+            # Only the code, since a message may quote a parameter.
+            error = failure.code
+            raise
+        finally:
+            seconds = self._now() - run.began
+            if seconds >= self._cluster.limits.slow_statement_seconds:
+                self.slow_statements += 1
+                log.warning(
+                    "slow statement",
+                    extra={
+                        "seconds": round(seconds, 3),
+                        "sql": str(bound),
+                        "bytes_moved": bound.bytes_moved,
+                        "error": error,
+                    },
+                )
+
+    async def _within_limits(self, run: Run, room: int) -> bytes:
+        allowed, bound = self._cluster.limits, run.bound
         if len(self._running) >= allowed.concurrent_statements:
             raise Overloaded(
                 f"Node {self._cluster.peers.name} is running {len(self._running):,} statements "
@@ -120,10 +181,10 @@ class Engine:
             )
         bound.deadline = bound.deadline or self._now() + allowed.statement_seconds
         try:
-            async with asyncio.timeout_at(bound.deadline) as self._running[bound]:
+            async with asyncio.timeout_at(bound.deadline) as self._running[run]:
                 # A transaction that is run again does not undo a cancellation.
                 if not bound.cancelled:
-                    encoded = await self._on_current_schema(bound, txn, room)
+                    encoded = await self._on_current_schema(bound, run.txn, room)
         except TimeoutError:
             if not bound.cancelled:
                 raise TooLarge(
@@ -131,7 +192,7 @@ class Engine:
                     "This one was stopped, and its transaction wrote nothing."
                 ) from None
         finally:
-            self._running.pop(bound, None)
+            self._running.pop(run, None)
         if bound.cancelled:
             raise Cancelled("The statement was cancelled, and its transaction wrote nothing.")
         return encoded
@@ -161,3 +222,5 @@ class Engine:
                     raise
                 if not await session.refresh():
                     raise
+            finally:
+                bound.bytes_moved = session.bytes_moved

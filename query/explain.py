@@ -1,4 +1,7 @@
-"""A plan drawn as a tree, with the alternatives that were rejected."""
+"""A plan drawn as a tree, with the alternatives that were rejected.
+
+The console draws a plan from these lines, so server/console/plan.js changes with their wording.
+"""
 
 from collections.abc import Iterator
 

@@ -1,9 +1,15 @@
 """The routes that show how a cluster is doing."""
 
-from quorlite.protocol import api
-from quorlite.protocol.errors import Unavailable
+from quorlite.protocol import api, monitoring_api
+from quorlite.protocol.errors import Unavailable, UnknownTransaction
+from quorlite.protocol.messages import AskTraffic, CancelTransaction
+from quorlite.server import console_routes, prometheus
+from quorlite.server.activity import activity_of
 from quorlite.server.host import Host
-from quorlite.server.route import Route
+from quorlite.server.metrics import BOUNDS_SECONDS
+from quorlite.server.monitor import coordinator_of
+from quorlite.server.node import Coordinator
+from quorlite.server.route import Document, Input, Route
 from quorlite.server.status import status_of
 
 
@@ -13,9 +19,59 @@ def health(host: Host) -> api.Health:
     return api.Health(node=host.name)
 
 
+def metrics(host: Host) -> Document:
+    return Document(prometheus.exposition(host), {"Content-Type": prometheus.CONTENT_TYPE})
+
+
+async def traffic(node: Coordinator, _: Input) -> object:
+    answers, unreachable = await node.monitor.ask_all(AskTraffic())
+    nodes = {name: {"requests": a.requests, "errors": a.errors} for name, a in answers.items()}
+    return {"bounds_seconds": BOUNDS_SECONDS, "nodes": nodes, "unreachable": unreachable}
+
+
+async def activity(node: Coordinator, _: Input) -> object:
+    return (await activity_of(node)).model_dump()
+
+
+async def cancel_transaction(node: Coordinator, request: Input) -> object:
+    shown, coordinator = request.body.id, coordinator_of(request.body.id)
+    if coordinator in node.monitor.nodes:
+        answer = await node.monitor.ask(coordinator, CancelTransaction(shown))
+        if answer is None:
+            raise Unavailable(
+                f"Node {coordinator} has that transaction, and cannot be reached from here. Ask "
+                "it directly. If it is down, its transactions have lost their locks already."
+            )
+        if answer.found:
+            return {"cancelled": answer.cancelled}
+    raise UnknownTransaction(
+        f"No open transaction has the id {shown!r}. It has ended, or is a single request on "
+        "keys, which ends by itself. `quorlite activity` lists those that can be cancelled."
+    )
+
+
 ROUTES = (
     Route(
         "GET", "/v1/health", "Whether this node can commit", api.Health, on_host=health, public=True
     ),
     Route("GET", "/v1/status", "The members and their health", api.Status, on_host=status_of),
+    Route("GET", "/metrics", "This node's metrics, for Prometheus", Document, on_host=metrics),
+    Route("GET", "/v1/traffic", "Every node's counts of requests", monitoring_api.Traffic, traffic),
+    Route(
+        "GET",
+        "/v1/activity",
+        "The cluster's open transactions, lock waits and recent deadlocks",
+        monitoring_api.Activity,
+        activity,
+    ),
+    Route(
+        "POST",
+        "/v1/activity/cancel",
+        "Cancel a transaction on any node",
+        monitoring_api.TransactionCancelled,
+        cancel_transaction,
+        body=monitoring_api.TransactionToCancel,
+        administers=True,
+    ),
+    *console_routes.ROUTES,
 )

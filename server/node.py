@@ -33,6 +33,7 @@ from quorlite.replication.placement import Placement, Unit
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.reads import Reads
 from quorlite.server.config import Config
+from quorlite.server.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Coordinator:
     requests: Requests
     transactions: InteractiveTransactions
     sql: Engine
+    monitor: Monitor
 
 
 class Node:
@@ -158,4 +160,6 @@ class Node:
         turns = Turns(cluster)
         transactions = InteractiveTransactions(cluster, turns, self._runtime.random)
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
-        return Coordinator(cluster, progress, Requests(cluster, turns), transactions, sql)
+        leases = self.replica.leases if self.replica else None
+        monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
+        return Coordinator(cluster, progress, Requests(cluster, turns), transactions, sql, monitor)

@@ -1,0 +1,86 @@
+// Requests to the node that served the page, with the token if it wants one.
+
+const TOKEN_ITEM = "quorlite-token";
+const POLL_MILLISECONDS = 1000;
+// A frozen node keeps its connections open, and would otherwise leave old figures on show.
+const POLL_PATIENCE_MILLISECONDS = 8000;
+
+// The node's or the user's to mend, and no bug of the page.
+class Refused extends Error {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
+
+let tokenGiven = null;
+
+// Requests that are refused together share one question.
+function askForToken(wasWrong) {
+  tokenGiven ??= new Promise((resolve) => {
+    say("token-error", wasWrong ? "The node refused that token." : "");
+    byId("sign-in").showModal();
+    byId("token-form").onsubmit = (event) => {
+      event.preventDefault();
+      sessionStorage.setItem(TOKEN_ITEM, byId("token").value.trim());
+      byId("token").value = "";
+      tokenGiven = null;
+      byId("sign-in").close();
+      resolve();
+    };
+  });
+  return tokenGiven;
+}
+
+// Gives the answer's text.
+async function call(path, body, patience) {
+  for (;;) {
+    const token = sessionStorage.getItem(TOKEN_ITEM);
+    byId("forget-token").hidden = !token;
+    let response, text;
+    try {
+      response = await fetch(path, {
+        method: body ? "POST" : "GET",
+        headers: token ? { Authorization: `Bearer ${token}` } : {},
+        body,
+        cache: "no-store",
+        signal: patience && AbortSignal.timeout(patience),
+      });
+      text = await response.text();
+    } catch {
+      const doubt = body ? " If this was a write, it may have committed." : "";
+      throw new Refused(`The node at ${location.host} does not answer.${doubt}`);
+    }
+    if (response.ok) return text;
+    if (response.status !== 401) throw refusal(response, text);
+    if (token === sessionStorage.getItem(TOKEN_ITEM)) await askForToken(token !== null);
+  }
+}
+
+function refusal(response, text) {
+  try {
+    const { message, code } = JSON.parse(text).error;
+    return new Refused(message, code);
+  } catch {
+    return new Refused(`Something other than Quorlite answered, with HTTP ${response.status}.`);
+  }
+}
+
+const report = async (path) => JSON.parse(await call(path, undefined, POLL_PATIENCE_MILLISECONDS));
+
+async function poll(work) {
+  try {
+    if (!document.hidden) await work();
+  } finally {
+    setTimeout(poll, POLL_MILLISECONDS, work);
+  }
+}
+
+function startApi() {
+  // Nothing works without a token, so Escape does not dismiss the question.
+  byId("sign-in").addEventListener("close", () => tokenGiven && byId("sign-in").showModal());
+  byId("forget-token").addEventListener("click", () => {
+    sessionStorage.removeItem(TOKEN_ITEM);
+    location.reload();
+  });
+}

@@ -1,0 +1,25 @@
+// The address's fragment picks the view.
+
+const ON_SHOW = new Map([
+  ["#cluster", drawTraffic],
+  ["#keys", () => listKeys()],
+  ["#sql", () => reporting("sql-error", listTables)],
+  ["#activity", updateActivity],
+]);
+
+function showView() {
+  const view = ON_SHOW.has(location.hash) ? location.hash : "#cluster";
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.hash === view ? "page" : null;
+    document.querySelector(`${link.hash}-view`).hidden = link.hash !== view;
+  }
+  ON_SHOW.get(view)();
+}
+
+startApi();
+startCluster();
+startKeys();
+startSql();
+poll(updateActivity);
+addEventListener("hashchange", showView);
+showView();

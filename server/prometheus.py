@@ -1,0 +1,123 @@
+"""One node's figures in Prometheus's format, read from its parts at the moment of a scrape."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from quorlite.protocol.errors import ERRORS_BY_CODE
+from quorlite.protocol.messages import Reason
+from quorlite.server.host import Host
+from quorlite.server.metrics import BOUNDS_SECONDS, Metrics
+from quorlite.server.node import Coordinator, Node, Replica
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_version = cache(version)
+
+
+def exposition(host: Host) -> bytes:
+    # Not the library's global registry: several nodes may share a process.
+    registry = CollectorRegistry()
+    registry.register(_HostCollector(host))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+class _HostCollector(Collector):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def collect(self) -> Iterator[Metric]:
+        host, node = self._host, self._host.node
+        info = GaugeMetricFamily("quorlite_info", "Always 1", labels=["node", "version"])
+        info.add_metric([host.name, _version("quorlite")], 1)
+        yield info
+        yield _gauge("can_commit", "Whether this node reaches every majority", not host.problem())
+        yield from _of_requests(host.metrics)
+        if node and node.coordinator:
+            yield from _of_node(node)
+            yield from _of_coordinator(node.coordinator)
+        if node and node.replica:
+            yield from _of_replica(node.replica)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"quorlite_{name}", meaning, value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"quorlite_{name}", meaning, value)
+
+
+def _labelled(
+    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[str, float]
+) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _of_requests(metrics: Metrics) -> Iterator[Metric]:
+    labels, bounds = ["method", "route"], [*map(str, BOUNDS_SECONDS), "+Inf"]
+    answered = CounterMetricFamily("quorlite_requests", "Requests answered", labels=labels)
+    took = HistogramMetricFamily("quorlite_request_seconds", "Their latency", labels=labels)
+    in_progress = 0
+    for route, latencies in sorted(metrics.requests.items()):
+        counts = list(accumulate(latencies.buckets))
+        answered.add_metric(route, counts[-1])
+        took.add_metric(route, list(zip(bounds, counts, strict=True)), latencies.seconds)
+        in_progress += latencies.begun - counts[-1]
+    yield from (answered, took)
+    yield _gauge("requests_in_progress", "Requests being served", in_progress)
+    # A series that first appears at 1 would show no increase.
+    yield _labelled(
+        CounterMetricFamily("quorlite_errors", "Errors answered", labels=["code"]),
+        dict.fromkeys(ERRORS_BY_CODE, 0) | metrics.errors,
+    )
+
+
+def _of_node(node: Node) -> Iterator[Metric]:
+    peers = node.peers
+    yield _labelled(
+        GaugeMetricFamily("quorlite_peer_up", "Whether this node has its vote", labels=["peer"]),
+        {peer: peer in peers.up for peer in sorted(peers.links) if peer != peers.name},
+    )
+    pages, free_pages, page_bytes = (
+        node.database.execute(f"PRAGMA {figure}").fetchone()[0]
+        for figure in ("page_count", "freelist_count", "page_size")
+    )
+    yield _gauge("database_bytes", "The size of the node's database", pages * page_bytes)
+    yield _gauge("database_free_bytes", "The part that awaits reuse", free_pages * page_bytes)
+
+
+def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:
+    cluster, sql, opened = coordinator.cluster, coordinator.sql, coordinator.transactions.by_token
+    name, now = cluster.peers.name, cluster.supervisor.loop.time()
+    oldest = next((now - each.began for each in opened.values()), 0)
+    yield _gauge("open_transactions", "Interactive transactions open here", len(opened))
+    yield _gauge("oldest_transaction_seconds", "The age of the oldest", oldest)
+    yield _gauge("running_statements", "SQL statements running here", len(sql.running))
+    yield _counter("slow_statements", "Statements past slow_statement_seconds", sql.slow_statements)
+    held = sum(name in replicas for replicas in cluster.placement.catalog.shards)
+    yield _gauge("shards", "Shards that this node has a replica of", held)
+    report = coordinator.progress.reports.get(name)
+    if report and report.lag_seconds is not None:
+        yield _gauge("replica_lag_seconds", "It has every older write", report.lag_seconds)
+
+
+def _of_replica(replica: Replica) -> Iterator[Metric]:
+    leases, ended = replica.leases, replica.leases.ended_waits
+    yield _gauge("lock_waiters", "Transactions waiting for a lock here", leases.waiters)
+    yield _counter("lock_waits", "Lock waits that have ended", ended.total())
+    yield _counter("lock_wait_seconds", "The time that they took", leases.waited_seconds)
+    yield _counter("lock_timeouts", "Waits past lock_timeout_seconds", ended[Reason.TIMED_OUT])
+    yield _counter("deadlocks", "Deadlocks whose victim waited here", ended[Reason.DEADLOCK])
+    prepared = replica.participant.prepared.values()
+    yield _gauge("prepared_commits", "Commits voted for and not yet applied", len(prepared))
+    in_doubt = sum(commit.in_doubt for commit in prepared)
+    yield _gauge("commits_in_doubt", "Those whose coordinator was lost", in_doubt)
