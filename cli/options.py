@@ -1,16 +1,41 @@
 """Options that several commands share."""
 
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
 
 from quorlite._urls import DEFAULT_URL
 from quorlite.cli.file_layout import FORMATS_BY_SUFFIX
+from quorlite.protocol.credentials import CA_FILE_VARIABLE, TOKEN_VARIABLE
 
-# The client reads the variable and holds the default, so both mean the same in Python.
-url_option = click.option(
-    "--url",
-    metavar="URL",
-    help=f"Nodes, separated by commas.  [default: $QUORLITE_URL or {DEFAULT_URL}]",
-)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _in_place_of(
+    variable: str, name: str, metavar: str, meaning: str
+) -> Callable[[Command], Command]:
+    """An option that sets a variable, and so holds for every client that the command opens."""
+
+    def export(_context: click.Context, _option: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            os.environ[variable] = value
+
+    text = f"{meaning}  [default: ${variable}]"
+    return click.option(name, metavar=metavar, help=text, expose_value=False, callback=export)
+
+
+def url_option(command: Command) -> Command:
+    """`--url`, and with it `--token` and `--ca-file`, which the command need not pass on."""
+    command = _in_place_of(
+        CA_FILE_VARIABLE, "--ca-file", "FILE", "Who signs https nodes' certificates."
+    )(command)
+    command = _in_place_of(TOKEN_VARIABLE, "--token", "TOKEN", "The cluster's token.")(command)
+    # The client reads the variable and holds the default, so both mean the same in Python.
+    text = f"Nodes, separated by commas.  [default: $QUORLITE_URL or {DEFAULT_URL}]"
+    return click.option("--url", metavar="URL", help=text)(command)
+
 
 format_option = click.option(
     "--format",

@@ -54,8 +54,9 @@ def up(nodes: int | None, directory: Path, port: int, replicas: int | None) -> N
     directory = directory.absolute()
     with claim(directory):
         urls = configure(directory, nodes, replicas, port)
+        processes = NodeProcesses(directory / CONFIG_NAME, directory, urls, with_tokens=True)
         try:
-            with closing(NodeProcesses(directory / CONFIG_NAME, directory, urls)) as processes:
+            with closing(processes):
                 _start(processes, urls)
                 _report_deaths(processes, directory, len(urls))
         except Interrupted:

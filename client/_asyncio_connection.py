@@ -4,12 +4,13 @@ A request on an open connection costs one future: no task, and as a rule no time
 """
 
 import asyncio
-import os
+import ssl
 from collections.abc import Callable
 from typing import Any
 
 from quorlite._http import AnswerReader
-from quorlite._transport import CONNECT_SECONDS, Answer, NoAnswer, NotSent, WaitForAnswer
+from quorlite._transport import CONNECT_SECONDS, Answer, NoAnswer, WaitForAnswer, unreachable
+from quorlite.protocol.addresses import split_address
 
 # How soon a name's next address is tried while its first says nothing.
 NEXT_ADDRESS_SECONDS = 0.25
@@ -21,10 +22,15 @@ class Connection(asyncio.Protocol):
     """After `send`, it is the context manager that `Transport.exchange` promises."""
 
     def __init__(
-        self, address: str, idle: dict["Connection", None], on_close: Callable[["Connection"], None]
+        self,
+        address: str,
+        tls: ssl.SSLContext | None,
+        idle: dict["Connection", None],
+        on_close: Callable[["Connection"], None],
     ) -> None:
         """It keeps itself in `idle` for as long as it can take a request."""
         self.address = address
+        self._tls = tls
         self._idle = idle
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
@@ -104,17 +110,17 @@ class Connection(asyncio.Protocol):
         self.close()
 
     async def _connect_and_send(self, message: bytes) -> None:
-        host, _, port = self.address.rpartition(":")
+        host, port = split_address(self.address)
         racing: dict[str, Any] = {}
         if isinstance(self._loop, asyncio.BaseEventLoop):  # uvloop has no such option.
             racing["happy_eyeballs_delay"] = NEXT_ADDRESS_SECONDS
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 socket, _ = await self._loop.create_connection(
-                    lambda: self, host.strip("[]"), int(port), **racing
+                    lambda: self, host, port, ssl=self._tls, **racing
                 )
-        except (OSError, ValueError, OverflowError) as error:
-            self.close(NotSent(f"cannot be reached ({_reason(error)})"))
+        except OSError as error:
+            self.close(unreachable(error))
         else:
             self._connecting, self._socket = None, socket
             socket.write(message)
@@ -159,13 +165,3 @@ class Connection(asyncio.Protocol):
             self.close()
         else:
             self._wake()
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    if not isinstance(error, OSError):
-        return "not an address"
-    # asyncio replaces the system's wording with "Connect call failed".
-    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-    return reason or "no address accepts"

@@ -4,16 +4,19 @@ import asyncio
 from collections import defaultdict
 from contextlib import AbstractAsyncContextManager
 
+from quorlite._access import Access
 from quorlite._asyncio_connection import Connection
 from quorlite._http import request_bytes
 from quorlite._transport import NotSent, Request
+from quorlite._urls import address_of
 
 # Gathering ten thousand puts must not run the process out of file descriptors.
 CONCURRENT_CALLS = 128
 
 
 class AsyncioTransport:
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self._access = access
         self._loop = asyncio.get_running_loop()
         self._turns = asyncio.Semaphore(CONCURRENT_CALLS)
         # With a limit on these, a commit could queue behind the requests that wait for its locks.
@@ -33,9 +36,9 @@ class AsyncioTransport:
             if not connection.close_if_expired():
                 break
         else:
-            connection = Connection(node.removeprefix("http://"), idle, self._open.discard)
+            connection = Connection(address_of(node), self._access.tls, idle, self._open.discard)
             self._open.add(connection)
-        connection.send(request_bytes(request, connection.address))
+        connection.send(request_bytes(request, connection.address, self._access.token))
         return connection
 
     def turn(self) -> AbstractAsyncContextManager[object]:

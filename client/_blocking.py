@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from quorlite._access import CaFile, access_to
 from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking_transport import BlockingTransport, run_inline
 from quorlite._database import AsyncDatabase, Pages, open_database
@@ -17,6 +18,8 @@ from quorlite._values import Number
 def connect(
     url: str | Sequence[str] | None = None,
     *,
+    token: str | None = None,
+    ca_file: CaFile | None = None,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     discover: bool = True,
 ) -> "Database":
@@ -25,8 +28,13 @@ def connect(
     `url` is one node, several separated by commas, or a list. It defaults to `QUORLITE_URL`, then
     to http://127.0.0.1:7401. `timeout` bounds each call in seconds, resends included. With
     `discover`, the client also fails over to the nodes that the cluster lists.
+
+    `token` defaults to `QUORLITE_TOKEN`. For https URLs, `ca_file` has the authority to trust, and
+    defaults to `QUORLITE_CA_FILE`, then to the system's.
     """
-    router = Router(BlockingTransport(), node_urls(url), timeout, discover)
+    urls = node_urls(url)
+    access = access_to(urls, token, ca_file)
+    router = Router(BlockingTransport(access), urls, timeout, access.url_of if discover else None)
     return Database(run_inline(open_database(router)))
 
 

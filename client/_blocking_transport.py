@@ -2,20 +2,31 @@
 
 import os
 import select
+import socket
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext, suppress
-from http.client import HTTPConnection, HTTPException
-from io import BytesIO
 from typing import Any, TypeVar, cast
 
-from quorlite._transport import CONNECT_SECONDS, Answer, NoAnswer, NotSent, Request, WaitForAnswer
+from quorlite._access import Access
+from quorlite._http import AnswerReader, request_bytes
+from quorlite._transport import (
+    CONNECT_SECONDS,
+    Answer,
+    NoAnswer,
+    Request,
+    WaitForAnswer,
+    unreachable,
+)
+from quorlite._urls import address_of
+from quorlite.protocol.addresses import split_address
 
 Result = TypeVar("Result")
 
 SEND_BLOCK_BYTES = 256 * 1024
+RECEIVE_BLOCK_BYTES = 64 * 1024
 
 
 def run_inline(coroutine: Coroutine[Any, Any, Result]) -> Result:
@@ -29,23 +40,23 @@ def run_inline(coroutine: Coroutine[Any, Any, Result]) -> Result:
 class BlockingTransport:
     """Keeps idle connections in deques and takes no lock, so a fork cannot inherit a held one."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self._access = access
         # Keyed by process too: a child that used its parent's sockets would take its answers.
-        self._idle: defaultdict[tuple[int, str], deque[HTTPConnection]] = defaultdict(deque)
+        self._idle: defaultdict[tuple[int, str], deque[socket.socket]] = defaultdict(deque)
 
     @contextmanager
     def exchange(
         self, node: str, request: Request, stall_seconds: float
     ) -> Iterator[WaitForAnswer]:
         idle = self._idle[os.getpid(), node]
-        connection = _take_live(idle) or _connect(node, min(CONNECT_SECONDS, stall_seconds))
+        address, reader = address_of(node), AnswerReader()
+        connection = _take_live(idle) or self._connect(address, min(CONNECT_SECONDS, stall_seconds))
 
         async def wait(seconds: float) -> Answer | None:
-            if not _readable(connection, seconds):
-                return None
-            with _losing_the_answer(), connection.getresponse() as response:
-                answer = Answer(response.status, response.read())
-            if not response.will_close:
+            with _losing_the_answer():
+                answer = _receive(connection, reader, seconds, stall_seconds)
+            if answer and reader.is_reusable:
                 unfinished.pop_all()
                 idle.append(connection)
             return answer
@@ -53,8 +64,8 @@ class BlockingTransport:
         with ExitStack() as unfinished:
             unfinished.callback(connection.close)
             with _losing_the_answer():
-                connection.sock.settimeout(stall_seconds)
-                _send(connection, request)
+                connection.settimeout(stall_seconds)
+                _send(connection, request_bytes(request, address, self._access.token))
             yield wait
 
     def turn(self) -> AbstractAsyncContextManager[object]:
@@ -72,6 +83,15 @@ class BlockingTransport:
                 while True:
                     idle.pop().close()
 
+    def _connect(self, address: str, seconds: float) -> socket.socket:
+        (host, port), tls = split_address(address), self._access.tls
+        try:
+            connection = socket.create_connection((host, port), seconds)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            return tls.wrap_socket(connection, server_hostname=host) if tls else connection
+        except OSError as error:
+            raise unreachable(error) from error
+
 
 class _ThreadLock:
     def __init__(self) -> None:
@@ -84,39 +104,45 @@ class _ThreadLock:
         self._lock.release()
 
 
-def _take_live(idle: deque[HTTPConnection]) -> HTTPConnection | None:
+def _take_live(idle: deque[socket.socket]) -> socket.socket | None:
     """Skip connections that the node has closed: a write sent on one would be left in doubt."""
     with suppress(IndexError):
-        while _readable(connection := idle.pop(), 0):
+        while _readable(connection := idle.pop()):
             connection.close()
         return connection
     return None
 
 
-def _connect(node: str, seconds: float) -> HTTPConnection:
-    address = node.removeprefix("http://")
-    connection = HTTPConnection(address, timeout=seconds, blocksize=SEND_BLOCK_BYTES)
+def _send(connection: socket.socket, message: bytes) -> None:
+    # In blocks, so that the timeout bounds a stall and not the whole upload.
+    for start in range(0, len(message), SEND_BLOCK_BYTES):
+        connection.sendall(message[start : start + SEND_BLOCK_BYTES])
+
+
+def _receive(
+    connection: socket.socket, reader: AnswerReader, seconds: float, stall_seconds: float
+) -> Answer | None:
+    """None if the answer has not begun within `seconds`."""
+    # Polling would not do: TLS has records of its own, which are no sign of an answer.
+    connection.settimeout(seconds)
     try:
-        connection.connect()
-    except OSError as error:
-        raise NotSent(f"cannot be reached ({error.strerror or error})") from error
-    return connection
+        data = connection.recv(RECEIVE_BLOCK_BYTES)
+    except TimeoutError:
+        return None
+    while data:
+        if answer := reader.feed(data):
+            return answer
+        connection.settimeout(stall_seconds)
+        data = connection.recv(RECEIVE_BLOCK_BYTES)
+    if answer := reader.end():
+        return answer
+    raise NoAnswer("closed the connection")
 
 
-def _send(connection: HTTPConnection, request: Request) -> None:
-    headers = request.headers
-    body = None
-    if request.body is not None:
-        # A stream goes out in blocks, so the timeout bounds a stall and not the whole upload.
-        headers["Content-Length"] = str(len(request.body))
-        body = BytesIO(request.body)
-    connection.request(request.method, request.target, body, headers)
-
-
-def _readable(connection: HTTPConnection, seconds: float) -> bool:
+def _readable(connection: socket.socket) -> bool:
     poller = select.poll()
-    poller.register(connection.sock, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 @contextmanager
@@ -127,5 +153,3 @@ def _losing_the_answer() -> Iterator[None]:
         raise NoAnswer("does not answer") from error
     except OSError as error:
         raise NoAnswer("closed the connection") from error
-    except HTTPException as error:
-        raise NoAnswer("sent something that is not a Quorlite answer") from error

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self
 
 from quorlite import _requests
+from quorlite._access import CaFile, access_to
 from quorlite._answers import (
     Atomic,
     AtomicResult,
@@ -30,6 +31,8 @@ PAGE_ITEMS = 1000
 async def connect_async(
     url: str | Sequence[str] | None = None,
     *,
+    token: str | None = None,
+    ca_file: CaFile | None = None,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     discover: bool = True,
 ) -> "AsyncDatabase":
@@ -38,7 +41,9 @@ async def connect_async(
     from quorlite._asyncio_transport import AsyncioTransport
 
     urls = node_urls(url)
-    return await open_database(Router(AsyncioTransport(), urls, timeout, discover))
+    access = access_to(urls, token, ca_file)
+    discovery = access.url_of if discover else None
+    return await open_database(Router(AsyncioTransport(access), urls, timeout, discovery))
 
 
 async def open_database(router: Router) -> "AsyncDatabase":

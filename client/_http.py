@@ -21,8 +21,10 @@ _LENGTH = re.compile(rb"\d{1,18}[ \t]*")
 _BODILESS_STATUSES = (204, 304)
 
 
-def request_bytes(request: Request, address: str) -> bytes:
+def request_bytes(request: Request, address: str, token: str | None) -> bytes:
     head = f"{request.method} {request.target} HTTP/1.1\r\nHost: {address}\r\n"
+    if token is not None:
+        head += f"Authorization: Bearer {token}\r\n"
     if request.idempotency_key is not None:
         head += f"Idempotency-Key: {request.idempotency_key}\r\n"
     if request.body is None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from quorlite._processes import NodeProcesses, write_config
+from quorlite.protocol.credentials import TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
 
 HOST = "127.0.0.1"
@@ -29,7 +30,8 @@ def local_cluster(
 
     `replicas` defaults to 3, or to 1 with fewer than three nodes. The data lives in a temporary
     directory that goes with the cluster, unless `directory` names one to keep or to reopen.
-    `limits` is the `[limits]` table of the config file.
+    `limits` is the `[limits]` table of the config file. If `QUORLITE_TOKEN` is set, the nodes ask
+    for it, as `connect` sends it.
     """
     if nodes < 1:
         raise StartupError(f"A cluster needs at least one node, not {nodes}.")
@@ -60,7 +62,10 @@ class LocalCluster:
         self.directory = Path(directory or tempfile.mkdtemp(prefix="quorlite-")).absolute()
         self.directory.mkdir(parents=True, exist_ok=True)
         self._config_path = self.directory / "cluster.toml"
-        self._processes = NodeProcesses(self._config_path, self.directory, urls)
+        has_token = bool(os.environ.get(TOKEN_VARIABLE))
+        self._processes = NodeProcesses(
+            self._config_path, self.directory, urls, with_tokens=has_token
+        )
         self._owner_pid: int | None = os.getpid()
         atexit.register(self.close)
 

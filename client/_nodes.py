@@ -7,12 +7,21 @@ that as well is given up on. SQL is waited for even past the deadline: the node 
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from quorlite import _requests
 from quorlite._answers import Membership, Nothing, parse
-from quorlite._transport import Answer, NoAnswer, NotSent, Request, Transport, WaitForAnswer
-from quorlite.protocol.errors import Cancelled, QuorliteError
+from quorlite._transport import (
+    Answer,
+    NoAnswer,
+    NotSent,
+    Request,
+    TokenRefused,
+    Transport,
+    WaitForAnswer,
+)
+from quorlite.protocol.errors import Cancelled, QuorliteError, Unauthorized
 
 PROBE_AFTER_SECONDS = 0.5
 SILENCE_SECONDS = 2.0
@@ -24,11 +33,14 @@ SHORTEST_WAIT_SECONDS = 0.001
 CANCEL_SECONDS = 2.0
 CANCEL_AGAIN_SECONDS = 0.05
 
+# From the address that a node advertises to its URL, or to None if it is not to be used.
+Discovery = Callable[[str], str | None]
+
 
 class Nodes:
     """Threads share one of these without a lock: each change is a single dict or set operation."""
 
-    def __init__(self, transport: Transport, urls: list[str], discover: bool) -> None:
+    def __init__(self, transport: Transport, urls: list[str], discover: Discovery | None) -> None:
         self._transport = transport
         self._discover = discover
         self._failed_at = dict.fromkeys(urls, 0.0)
@@ -58,6 +70,8 @@ class Nodes:
             status = parse(await self._ask_briefly(node, _requests.STATUS, deadline), Membership)
         except NoAnswer as error:
             raise NotSent(str(error)) from error
+        except Unauthorized as error:
+            raise TokenRefused(f"refused this client ({error.message.rstrip('.')})") from error
         except QuorliteError as error:
             raise NotSent(f"did not give its status ({error})") from error
         self._cluster = self._cluster or status.cluster
@@ -66,8 +80,8 @@ class Nodes:
         self._identified.add(node)
         if self._discover:
             for member in status.nodes:
-                failed_at = 0.0 if member.up else time.monotonic()
-                self._failed_at.setdefault(f"http://{member.http}", failed_at)
+                if url := self._discover(member.http):
+                    self._failed_at.setdefault(url, 0.0 if member.up else time.monotonic())
 
     async def ask(self, node: str, request: Request, deadline: float) -> Answer:
         """Send the request once, and wait for as long as the node shows signs of life."""

@@ -1,6 +1,7 @@
 """Starts, watches and stops the node processes of a cluster on this machine."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+from quorlite.protocol.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
 
 START_SECONDS = 60.0
@@ -44,8 +46,15 @@ class NodeProcesses:
         directory: Path,
         urls: dict[str, str],
         commands: Mapping[str, list[str]] | None = None,
+        with_tokens: bool = False,
     ) -> None:
-        """`commands` gives each node another module to run, and its first arguments."""
+        """`commands` gives each node another module to run, and its first arguments.
+
+        Only `with_tokens` do the nodes ask clients for the tokens in this process's environment.
+        """
+        # Copied now, so that a node that is started again has the same secrets as its peers.
+        hidden = () if with_tokens else (TOKEN_VARIABLE, READ_TOKEN_VARIABLE)
+        self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
         self._commands = commands or {name: ["quorlite.cli", "node"] for name in urls}
         self._config_path = config_path.absolute()
         self._directory = directory.absolute()
@@ -106,7 +115,12 @@ class NodeProcesses:
             # The pipe closes however this process dies, which stops the node. Its own session
             # keeps a terminal's Ctrl-C from reaching it behind this process's back.
             self._processes[name] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=self._environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def _wait_for(self, names: Iterable[str], is_ready: Callable[[str], bool], goal: str) -> None:

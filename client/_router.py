@@ -12,14 +12,15 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from quorlite._answers import parse
-from quorlite._nodes import Nodes
-from quorlite._transport import NoAnswer, NotSent, Rejected, Request, Transport
+from quorlite._nodes import Discovery, Nodes
+from quorlite._transport import NoAnswer, NotSent, Rejected, Request, TokenRefused, Transport
 from quorlite.protocol import errors
 from quorlite.protocol.errors import (
     BadRequest,
     Overloaded,
     QuorliteError,
     TransactionExpired,
+    Unauthorized,
     Unavailable,
     UnknownTransaction,
 )
@@ -34,6 +35,9 @@ RESEND_SECONDS = 540.0
 FIRST_PAUSE_SECONDS = 0.005
 LONGEST_PAUSE_SECONDS = 0.5
 
+# While a token is being replaced, some nodes may take it and others not.
+_FAULTS_OF_ONE_NODE = (Unavailable, Overloaded, errors.OutcomeUnknown, Unauthorized)
+
 
 class OutcomeUnknown(errors.OutcomeUnknown):
     """The write may have committed. Repeat it with `idempotency_key` to find out."""
@@ -45,7 +49,7 @@ class OutcomeUnknown(errors.OutcomeUnknown):
 
 class Router:
     def __init__(
-        self, transport: Transport, urls: list[str], timeout: float, discover: bool
+        self, transport: Transport, urls: list[str], timeout: float, discover: Discovery | None
     ) -> None:
         self.transport = transport
         self.timeout = timeout
@@ -130,7 +134,7 @@ class Router:
                     # A fault in the node, at an unknown step, that a resend would only repeat.
                     raise _outcome_unknown(request, error.message) from error
                 in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
-                blames_node = isinstance(error, Unavailable | Overloaded | errors.OutcomeUnknown)
+                blames_node = isinstance(error, _FAULTS_OF_ONE_NODE)
                 if blames_node:
                     self.nodes.avoid(node)
                 if in_doubt:
@@ -174,11 +178,13 @@ def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
     """Whether the error speaks for the write itself, and not merely for this attempt at it."""
     if is_commit and isinstance(error, TransactionExpired):
         return True
-    return not error.retryable and not isinstance(error, UnknownTransaction)
+    return not error.retryable and not isinstance(error, UnknownTransaction | Unauthorized)
 
 
-def _unreachable(silent: dict[str, NoAnswer]) -> Unavailable:
+def _unreachable(silent: dict[str, NoAnswer]) -> Unavailable | Unauthorized:
     reasons = "; ".join(f"{node} {error}" for node, error in silent.items())
+    if any(isinstance(error, TokenRefused) for error in silent.values()):
+        return Unauthorized(f"{reasons}.")
     return Unavailable(f"No Quorlite node answered: {reasons}.")
 
 

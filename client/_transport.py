@@ -1,8 +1,12 @@
 """What the client needs from the outside world. There is a blocking and an asyncio version."""
 
+import os
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import NamedTuple, Protocol
+
+from quorlite.protocol.credentials import CA_FILE_VARIABLE
 
 CONNECT_SECONDS = 2.0
 
@@ -13,13 +17,6 @@ class Request(NamedTuple):
     body: bytes | None = None
     idempotency_key: str | None = None  # Set on every request that can commit a write.
     statement_id: str | None = None  # Set on every request that runs SQL, to cancel it by.
-
-    @property
-    def headers(self) -> dict[str, str]:
-        headers = {"Content-Type": "application/json"} if self.body else {}
-        if self.idempotency_key is not None:
-            headers["Idempotency-Key"] = self.idempotency_key
-        return headers
 
 
 class Answer(NamedTuple):
@@ -37,6 +34,28 @@ class NotSent(NoAnswer):
 
 class Rejected(NotSent):
     """An HTTP server turned the request away for its form, before any Quorlite code saw it."""
+
+
+class TokenRefused(NotSent):
+    """The node would not even give its status."""
+
+
+def unreachable(error: OSError) -> NotSent:
+    """For a connection that could not be opened."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return NotSent(
+            f"has a certificate that is not trusted ({error.verify_message.rstrip('.')}), which "
+            f"must name this host and be signed by the authority in {CA_FILE_VARIABLE}"
+        )
+    if isinstance(error, ssl.SSLEOFError):
+        return NotSent("cannot be reached (it hung up during TLS)")
+    if isinstance(error, ssl.SSLError):
+        return NotSent(f"failed at TLS ({error.reason}), as a node does whose URL is http://")
+    if isinstance(error, TimeoutError):
+        return NotSent("cannot be reached (timed out)")
+    # asyncio replaces the system's wording with "Connect call failed".
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return NotSent(f"cannot be reached ({reason or 'no connection was accepted'})")
 
 
 # Waits for at most so many seconds, and gives None if the answer has not come by then.

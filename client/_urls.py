@@ -1,19 +1,16 @@
-"""The URLs that a user gives, checked and brought to the one form `http://host:port`."""
+"""The URLs that a user gives, checked and brought to the one form `scheme://host:port`."""
 
 import os
 import re
 from collections.abc import Sequence
 
+from quorlite.protocol.addresses import split_address
+from quorlite.protocol.credentials import TOKEN_VARIABLE
 from quorlite.protocol.errors import BadRequest
 
 DEFAULT_URL = "http://127.0.0.1:7401"
 
-_NODE_URL = re.compile(
-    r"""(?:http://)?
-        (?P<host> (?:[\w-]{1,63}\.)*[\w-]{1,63}\.? | \[[0-9a-f:.]+\] )
-        : (?P<port>\d{1,5}) /?""",
-    re.ASCII | re.IGNORECASE | re.VERBOSE,
-)
+_NODE_URL = re.compile(r"(?:(https?)://)?(.*?)/?", re.DOTALL)
 
 
 def node_urls(url: str | Sequence[str] | None) -> list[str]:
@@ -22,11 +19,24 @@ def node_urls(url: str | Sequence[str] | None) -> list[str]:
     given = url.split(",") if isinstance(url, str) else url
     if not given:
         raise BadRequest(f"Give the URL of at least one node, such as {DEFAULT_URL}.")
-    return [_node_url(text) for text in given]
+    # Not quoted back, since what comes before the @ may be a secret.
+    if any("@" in str(text) for text in given):
+        raise BadRequest(f"A node's URL has no user or password; use {TOKEN_VARIABLE}.")
+    urls = [_node_url(text) for text in given]
+    if len({url.partition(":")[0] for url in urls}) > 1:
+        raise BadRequest("If one URL begins with https://, all of them must.")
+    return urls
+
+
+def address_of(url: str) -> str:
+    return url.partition("://")[2]
 
 
 def _node_url(text: str) -> str:
-    parts = _NODE_URL.fullmatch(str(text).strip())
-    if parts is None or not 0 < int(parts["port"]) < 65536:
-        raise BadRequest(f"{text!r} is not a node's URL, which looks like {DEFAULT_URL}.")
-    return f"http://{parts['host'].lower()}:{int(parts['port'])}"
+    parts = _NODE_URL.fullmatch(str(text).strip().lower())
+    assert parts
+    try:
+        host, port = split_address(parts[2])
+    except ValueError:
+        raise BadRequest(f"{text!r} is not a node's URL, which looks like {DEFAULT_URL}.") from None
+    return f"{parts[1] or 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, Self
 
 from quorlite import _blocking
+from quorlite._access import CaFile
 from quorlite._answers import SqlResult
 from quorlite._batch import Batch
 from quorlite._dbapi_errors import (
@@ -81,13 +82,17 @@ _Column = tuple[str, type | None, None, None, None, None, None]
 def connect(
     url: str | Sequence[str] | None = None,
     *,
+    token: str | None = None,
+    ca_file: CaFile | None = None,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     discover: bool = True,
     autocommit: bool = False,
 ) -> "Connection":
     """Connect as `quorlite.connect` does. With `autocommit`, only BEGIN opens a transaction."""
     with translating_errors():
-        database = _blocking.connect(url, timeout=timeout, discover=discover)
+        database = _blocking.connect(
+            url, token=token, ca_file=ca_file, timeout=timeout, discover=discover
+        )
     return Connection(Session(database), autocommit)
 
 

@@ -39,6 +39,12 @@ class Cancelled(QuorliteError):
     code, status = "cancelled", 400
 
 
+class Unauthorized(QuorliteError):
+    """The token is missing or wrong. Nothing was read or written."""
+
+    code, status = "unauthorized", 401
+
+
 class Forbidden(QuorliteError):
     """The caller may not do this."""
 
@@ -127,6 +133,10 @@ class StartupError(Exception):
     """A node or a local cluster cannot start. The message is one sentence for the operator."""
 
 
+class PeerRefused(OSError):
+    """A peer's address cannot be used, for a reason that the message gives and the log has had."""
+
+
 ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
     error.code: error
     for error in (
@@ -134,6 +144,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         SqlError,
         Unsupported,
         Cancelled,
+        Unauthorized,
         Forbidden,
         NotFound,
         UnknownTransaction,

@@ -1,0 +1,12 @@
+"""Where nodes and clients find their secrets, and what a token looks like."""
+
+import re
+
+TOKEN_VARIABLE = "QUORLITE_TOKEN"
+READ_TOKEN_VARIABLE = "QUORLITE_READ_TOKEN"
+CLUSTER_SECRET_VARIABLE = "QUORLITE_CLUSTER_SECRET"
+CA_FILE_VARIABLE = "QUORLITE_CA_FILE"
+
+# It travels in a header.
+TOKEN = re.compile(r"[!-~]{1,1024}")
+TOKEN_FORM = "1 to 1,024 printable ASCII characters with no space"
