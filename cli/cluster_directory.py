@@ -39,7 +39,9 @@ def configure(
     limits = None
     if path.exists():
         saved = load_config(path)
-        if list(saved.nodes) != _names(len(saved.nodes)):
+        # Writing it again would drop any other setting, such as a token's file or TLS.
+        kept = saved.model_fields_set <= {"replicas", "shards", "nodes", "limits"}
+        if not kept or list(saved.nodes) != _names(len(saved.nodes)):
             raise StartupError(
                 f"`quorlite up` did not write {path}; start its nodes with `quorlite node`."
             )

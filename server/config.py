@@ -14,17 +14,11 @@ from pydantic import (
     model_validator,
 )
 
+from quorlite.protocol.addresses import split_address as split_address
 from quorlite.protocol.catalog import Plan
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import Limits
 from quorlite.server.validation import describe
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise ValueError(f"{address!r} is not of the form HOST:PORT")
-    return host.strip("[]"), int(port)
 
 
 def _address(address: str) -> str:
@@ -33,14 +27,38 @@ def _address(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_address)]
+# Relative to the config file.
+File = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$")]
 NodeName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 
 
 class NodeConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    # Where clients and the other nodes find it.
     http: Address
     peer: Address
+    # Where it listens, which by default is the same.
+    listen_http: Address = ""
+    listen_peer: Address = ""
+
+    @model_validator(mode="after")
+    def _listening(self) -> Self:
+        self.listen_http = self.listen_http or self.http
+        self.listen_peer = self.listen_peer or self.peer
+        if self.listen_http == self.listen_peer:
+            raise ValueError(f"the address {self.listen_http} is used twice")
+        return self
+
+
+class TlsConfig(BaseModel):
+    """In these, `{name}` stands for the node's name."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    cert_file: File
+    key_file: File
+    ca_file: File
 
 
 class Config(BaseModel):
@@ -50,6 +68,10 @@ class Config(BaseModel):
     shards: Annotated[int, Field(ge=1, le=1024)] = 64
     nodes: Annotated[dict[NodeName, NodeConfig], Field(min_length=1)]
     limits: Limits = Limits()
+    token_file: File | None = None
+    read_token_file: File | None = None
+    cluster_secret_file: File | None = None
+    tls: TlsConfig | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

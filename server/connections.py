@@ -5,6 +5,7 @@ aiohttp bounds one header, but not their sum, the number of connections or the w
 
 import asyncio
 import resource
+import ssl
 from collections import OrderedDict
 from contextlib import suppress
 from http import HTTPStatus
@@ -15,8 +16,9 @@ from aiohttp import StreamReader, web
 from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
-from quorlite.protocol.errors import BadRequest, Overloaded, QuorliteError, TooLarge
+from quorlite.protocol.errors import BadRequest, Overloaded, QuorliteError, TooLarge, Unauthorized
 from quorlite.protocol.limits import KIB, MIB, Limits
+from quorlite.server.https import Arrival, Https
 from quorlite.server.pacing import Pacer
 
 # A scan's URL can hold three percent-encoded keys and a cursor with two more.
@@ -37,10 +39,12 @@ UNLIMITED = ("/v1/health", "/v1/status")
 _URGENT = tuple(f"GET {path}".encode() for path in UNLIMITED)
 
 JSON_HEADERS = {"Content-Type": "application/json"}
+_CHALLENGE_HEADERS = JSON_HEADERS | {"WWW-Authenticate": "Bearer"}
 
 
 def error_response(error: QuorliteError) -> web.Response:
-    return web.Response(body=_error_body(error), status=error.status, headers=JSON_HEADERS)
+    headers = _CHALLENGE_HEADERS if isinstance(error, Unauthorized) else JSON_HEADERS
+    return web.Response(body=_error_body(error), status=error.status, headers=headers)
 
 
 def _error_body(error: QuorliteError) -> bytes:
@@ -48,14 +52,18 @@ def _error_body(error: QuorliteError) -> bytes:
     return msgspec.json.encode({"error": detail})
 
 
-def _turn_away(transport: asyncio.Transport, error: QuorliteError) -> None:
-    """Answer a request that aiohttp has not seen whole, and never will."""
+def _last_answer(error: QuorliteError) -> bytes:
+    """For a request that aiohttp has not seen whole, and never will."""
     body = _error_body(error)
     head = (
         f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
-    transport.write(head.encode() + body)
+    return head.encode() + body
+
+
+def _turn_away(transport: asyncio.Transport, error: QuorliteError) -> None:
+    transport.write(_last_answer(error))
     transport.close()
 
 
@@ -79,27 +87,49 @@ def _room_for_connections(wanted: int) -> int:
 
 
 class Connections:
-    def __init__(self, server: web.Server, pacer: Pacer, allowed: Limits) -> None:
+    def __init__(
+        self, server: web.Server, pacer: Pacer, allowed: Limits, tls: ssl.SSLContext | None
+    ) -> None:
         self.server = server
         self.pacer = pacer
         self.loop = asyncio.get_running_loop()
         self.transfer_seconds = allowed.transfer_seconds
         self.url_bytes = URL_BYTES_PER_KEY_BYTE * max(allowed.key_bytes, 4 * KIB)
-        self.open: set[Connection] = set()
+        self.open: set[Connection | Arrival] = set()
         # Those that are owed no answer, and since when. The oldest is first.
-        self.idle: OrderedDict[Connection, float] = OrderedDict()
+        self.idle: OrderedDict[Connection | Arrival, float] = OrderedDict()
         self.head_bytes = 0
         self.unread_answer_bytes = 0
         self._most = _room_for_connections(allowed.connections)
+        not_tls = _last_answer(BadRequest("This port speaks TLS; begin the URL with https://."))
+        self._https = Https(tls, allowed.transfer_seconds, not_tls) if tls else None
 
     def accept(self) -> asyncio.Protocol:
         if len(self.open) >= self._most:
             oldest = next(iter(self.idle), None)
             if oldest is None or self.loop.time() - self.idle[oldest] < IDLE_SECONDS:
-                return _Unwelcome(self._most)
+                return _HangUp() if self._https else _Unwelcome(self._most)
             oldest.drop()
+        if self._https is None:
+            return self._connection()
+        self.open.add(arrival := Arrival(self._https, self._connection, self.forget))
+        self.idle[arrival] = self.loop.time()
+        return arrival
+
+    def forget(self, connection: "Connection | Arrival") -> None:
+        self.open.discard(connection)
+        self.idle.pop(connection, None)
+
+    def _connection(self) -> "Connection":
         self.open.add(connection := Connection(self))
         return connection
+
+
+class _HangUp(asyncio.Protocol):
+    """To tell a TLS client why, the node would have to keep its connection for a handshake."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.close()
 
 
 class _Unwelcome(asyncio.Protocol):
@@ -255,5 +285,4 @@ class Connection(web.RequestHandler):
 
     def _forget(self) -> None:
         self._end_head()
-        self._all.open.discard(self)
-        self._all.idle.pop(self, None)
+        self._all.forget(self)

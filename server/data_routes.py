@@ -1,5 +1,8 @@
 """The routes for keys, transactions and SQL."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import msgspec
 from msgspec import Raw
 
@@ -7,7 +10,8 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.operations import Operation
 from quorlite.protocol import api
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
-from quorlite.protocol.operations import Check, Delete, Put, Sql, SqlStatement
+from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
+from quorlite.server import read_only
 from quorlite.server.cursors import Cursor
 from quorlite.server.node import Coordinator
 from quorlite.server.route import Input, Route
@@ -67,44 +71,66 @@ async def scan(node: Coordinator, request: Input) -> object:
     }
 
 
-async def _operations(node: Coordinator, request: Input) -> list[Operation]:
-    return [await node.sql.parse(op) if isinstance(op, Sql) else op for op in request.body.ops]
+async def _parsed(
+    node: Coordinator, request: Input, given: Sequence[KeyOperation | SqlStatement]
+) -> list[Operation]:
+    if request.read_only:
+        given = [read_only.named_apart(op) if isinstance(op, SqlStatement) else op for op in given]
+    ops: list[Operation] = [
+        await node.sql.parse(op) if isinstance(op, SqlStatement) else op for op in given
+    ]
+    if request.read_only:
+        read_only.check_operations(node, ops)
+    return ops
+
+
+def _transaction(node: Coordinator, request: Input) -> str:
+    if request.read_only:
+        read_only.check_transaction(node, request.subject)
+    return request.subject
 
 
 async def atomic(node: Coordinator, request: Input) -> object:
-    outcome = await node.requests.atomic(await _operations(node, request), request.idempotency)
+    ops = await _parsed(node, request, request.body.ops)
+    outcome = await node.requests.atomic(ops, request.idempotency)
     return {"version": outcome.version, "results": Raw(outcome.results)}
 
 
 async def sql(node: Coordinator, request: Input) -> object:
-    outcome = await node.requests.atomic([await node.sql.parse(request.body)], request.idempotency)
+    ops = await _parsed(node, request, [request.body])
+    outcome = await node.requests.atomic(ops, request.idempotency)
     return Raw(outcome.results[1:-1])
 
 
 async def cancel(node: Coordinator, request: Input) -> object:
-    return {"cancelled": node.sql.cancel(request.subject)}
+    cancelled = node.sql.cancel(read_only.STATEMENT_PREFIX + request.subject)
+    if not request.read_only:
+        cancelled |= node.sql.cancel(request.subject)
+    return {"cancelled": cancelled}
 
 
 async def begin(node: Coordinator, request: Input) -> object:
     body: api.Begin = request.body
-    ops = await _operations(node, request)
+    if request.read_only and not body.read_only:
+        raise read_only.forbidden("begin a transaction that takes locks; make it `read_only`")
+    ops = await _parsed(node, request, body.ops)
     token, results = await node.transactions.begin(ops, body.read_only, body.retry_of, body.hold)
     return {"txn": token, "results": Raw(results)}
 
 
 async def run(node: Coordinator, request: Input) -> object:
-    ops = await _operations(node, request)
-    return {"results": Raw(await node.transactions.run(request.subject, ops))}
+    ops = await _parsed(node, request, request.body.ops)
+    return {"results": Raw(await node.transactions.run(_transaction(node, request), ops))}
 
 
 async def commit(node: Coordinator, request: Input) -> object:
-    ops = await _operations(node, request)
-    outcome = await node.transactions.commit(request.subject, ops, request.idempotency)
+    ops = await _parsed(node, request, request.body.ops)
+    outcome = await node.transactions.commit(_transaction(node, request), ops, request.idempotency)
     return {"version": outcome.version, "results": Raw(outcome.results)}
 
 
 async def rollback(node: Coordinator, request: Input) -> object:
-    await node.transactions.rollback(request.subject)
+    await node.transactions.rollback(_transaction(node, request))
     return {}
 
 
@@ -112,23 +138,19 @@ KEY = "/v1/kv/{key}"
 TXN = "/v1/txns/{txn}"
 CANCEL = "/v1/sql/{id}/cancel"
 
+_post = partial(Route, "POST", reads=True)
+
 ROUTES = (
     Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.LocateQuery),
     Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
     Route("GET", KEY, "Read a key", api.Entry, get, query=api.GetQuery),
     Route("PUT", KEY, "Write a key", api.Written, put, query=api.PutQuery, body=Raw, commits=True),
     Route("DELETE", KEY, "Delete a key", api.Deleted, delete, query=api.DeleteQuery, commits=True),
-    Route(
-        "POST", "/v1/atomic", "A transaction", api.Committed, atomic, body=api.Atomic, commits=True
-    ),
-    Route("POST", "/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
-    Route("POST", TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
-    Route(
-        "POST", f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True
-    ),
-    Route("POST", f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
-    Route(
-        "POST", "/v1/sql", "A SQL statement", api.SqlResult, sql, body=SqlStatement, commits=True
-    ),
-    Route("POST", CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
+    _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.Atomic, commits=True),
+    _post("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
+    _post(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
+    _post(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
+    _post(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+    _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=SqlStatement, commits=True),
+    _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
 )

@@ -16,6 +16,7 @@ from quorlite.server.data_routes import CANCEL, KEY, TXN
 from quorlite.server.host import Host
 from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
 from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
+from quorlite.server.read_only import forbidden
 from quorlite.server.route import Document, Input, Route
 from quorlite.server.routes import ROUTES
 
@@ -26,7 +27,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def respond(
-    host: Host, method: str, target: str, body: bytes, idempotency_key: str | None
+    host: Host,
+    method: str,
+    target: str,
+    body: bytes,
+    idempotency_key: str | None,
+    read_only: bool = False,
 ) -> bytes | Document:
     """A 200 answer, as JSON if it is bytes. Any other is raised as a QuorliteError."""
     path, _, options = target.partition("?")
@@ -34,18 +40,27 @@ async def respond(
         return _description()
     route, subject = _find_route(method, path)
     with host.metrics.request(route.method, route.path):
-        return await _run(host, route, subject, options, body, idempotency_key)
+        return await _run(host, route, subject, options, body, idempotency_key, read_only)
 
 
 async def _run(
-    host: Host, route: Route, subject: str, options: str, body: bytes, idempotency_key: str | None
+    host: Host,
+    route: Route,
+    subject: str,
+    options: str,
+    body: bytes,
+    idempotency_key: str | None,
+    read_only: bool,
 ) -> bytes | Document:
+    if read_only and not route.takes_read_token:
+        raise forbidden(f"use {route.method} {route.path}")
     query = parse_query(options, route.query) if options else _no_options(route.query)
-    request = Input(subject, query, await _parse(body, route, host.config.limits), None)
+    request = Input(subject, query, await _parse(body, route, host.config.limits), None, read_only)
     if route.on_host:
         answer = route.on_host(host)
         return answer if isinstance(answer, Document) else answer.model_dump_json().encode()
-    if route.commits and idempotency_key is not None:
+    # An idempotency key is a row, and with somebody else's a commit could be fenced off.
+    if route.commits and idempotency_key is not None and not read_only:
         if not (0 < len(idempotency_key) <= MAX_IDEMPOTENCY_KEY and idempotency_key.isascii()):
             raise BadRequest(f"An Idempotency-Key is 1 to {MAX_IDEMPOTENCY_KEY} ASCII characters.")
         digest = xxh3_128(_encode([route.method, route.path, subject, percent_decoded(options)]))

@@ -35,7 +35,7 @@ class Host:
         self.node: Node | None = None
         self.metrics = Metrics()
         peers = {peer: node.peer for peer, node in config.nodes.items() if peer != name}
-        self._addresses = Addresses(config.nodes[name].peer, peers | dial)
+        self._addresses = Addresses(config.nodes[name].listen_peer, peers | dial)
         self._runtime = runtime
         self._disk_problem: str | None = None
         self._requests: dict[asyncio.Task[Any], None] = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from typing import cast
 
 from aiohttp import StreamReader, web
@@ -11,7 +12,6 @@ from aiohttp.http import HttpProcessingError, RawRequestMessage
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
     BadRequest,
-    Forbidden,
     Overloaded,
     QuorliteError,
     TooLarge,
@@ -26,6 +26,7 @@ from quorlite.server.connections import (
     error_response,
 )
 from quorlite.server.dispatch import respond
+from quorlite.server.gate import Gate
 from quorlite.server.host import Host
 from quorlite.server.pacing import Pacer
 from quorlite.server.route import Document
@@ -49,15 +50,16 @@ def _request(
 
 
 class HttpApi:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, gate: Gate, tls: ssl.SSLContext | None) -> None:
         self._host = host
+        self._gate = gate
         self._limits = host.config.limits
         self._requests = 0
         self._request_bytes = 0
         self._draining = False
         self._server = web.Server(self._handle, request_factory=_request)
         pacer = Pacer(lambda: self._limits.concurrent_requests - self._requests)
-        self._connections = Connections(self._server, pacer, self._limits)
+        self._connections = Connections(self._server, pacer, self._limits, tls)
 
     def accept(self) -> asyncio.Protocol:
         return self._connections.accept()
@@ -95,23 +97,27 @@ class HttpApi:
             self._requests -= 1
 
     async def _answer(self, request: web.BaseRequest) -> bytes | Document:
+        read_only = self._gate.admit(request)
         self._admit(request)
         body = await self._read(request) if request.body_exists else b""
         self._request_bytes += len(body)
         try:
             key = request.headers.get("Idempotency-Key")
-            answer = await respond(self._host, request.method, request.raw_path, body, key)
+            answer = await respond(
+                self._host, request.method, request.raw_path, body, key, read_only
+            )
         finally:
             self._request_bytes -= len(body)
         # Any other request may have written by now, and is owed its answer.
-        if request.method == "GET" and isinstance(answer, bytes) and len(answer) > SMALL_ANSWER_BYTES:
+        if (
+            request.method == "GET"
+            and isinstance(answer, bytes)
+            and len(answer) > SMALL_ANSWER_BYTES
+        ):
             self._check_room(len(answer), 0)
         return answer
 
     def _admit(self, request: web.BaseRequest) -> None:
-        # Bodies are JSON whatever their type, so without this any web page could post a write.
-        if request.method != "GET" and "Origin" in request.headers:
-            raise Forbidden("Web pages may not write to Quorlite; send no Origin header.")
         if self._draining:
             raise Unavailable(f"Node {self._host.name} is stopping. Nothing was written.")
         full = self._requests > self._limits.concurrent_requests

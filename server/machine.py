@@ -1,4 +1,4 @@
-"""The real runtime: files, fsync, TCP and threads."""
+"""The real runtime: files, fsync and threads."""
 
 import asyncio
 import fcntl
@@ -16,8 +16,8 @@ from threading import Thread
 from quorlite.nodes.database import check_format
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB, Limits
-from quorlite.protocol.runtime import ProtocolFactory, Result, Runtime
-from quorlite.server.config import split_address
+from quorlite.protocol.runtime import Result, Runtime
+from quorlite.server.tcp import TcpNetwork
 
 DATABASE_FILE = "quorlite.db"
 # The first with `PRAGMA table_list`.
@@ -149,20 +149,6 @@ class FileDisk:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(done, outcome)
         os.close(wal)
-
-
-class TcpNetwork:
-    async def listen(self, address: str, factory: ProtocolFactory) -> Callable[[], None]:
-        loop = asyncio.get_running_loop()
-        try:
-            server = await loop.create_server(factory, *split_address(address), backlog=4096)
-        except OSError as failure:
-            reason = os.strerror(failure.errno) if failure.errno and failure.errno > 0 else failure
-            raise StartupError(f"Cannot listen on {address}: {reason}.") from None
-        return server.close
-
-    async def connect(self, address: str, factory: ProtocolFactory) -> None:
-        await asyncio.get_running_loop().create_connection(factory, *split_address(address))
 
 
 class Threads:

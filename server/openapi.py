@@ -13,6 +13,14 @@ from quorlite.server.routes import ROUTES
 
 REFERENCE = "#/components/schemas/{model}"
 MAX_IDEMPOTENCY_KEY = 255
+_TOKEN_SCHEME = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": (
+        "The cluster's token, or its read-only token. A missing or wrong one gets 401, and a write "
+        "with the read-only one 403. A cluster on loopback may have none, and then asks for none."
+    ),
+}
 
 
 def openapi_document() -> dict[str, Any]:
@@ -29,7 +37,8 @@ def openapi_document() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "Quorlite", "version": version("quorlite")},
         "paths": paths,
-        "components": {"schemas": schemas["$defs"]},
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"token": _TOKEN_SCHEME}},
+        "security": [{"token": []}],
     }
 
 
@@ -66,6 +75,10 @@ def _operation(route: Route) -> dict[str, Any]:
             "default": {"description": "An error", **_content(api.Error)},
         },
     }
+    if route.public:
+        operation["security"] = []
+    elif not route.takes_read_token:
+        operation["description"] = "Not for the read-only token."
     if route.body:
         optional = route.body in (api.Begin, api.Operations, api.Empty)
         operation["requestBody"] = {"required": not optional, **_content(route.body)}

@@ -2,22 +2,27 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
 import signal
 import sqlite3
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import uvloop
 
+from quorlite.protocol.addresses import split_address
 from quorlite.protocol.errors import StartupError
-from quorlite.server.config import Config, load_config, split_address
+from quorlite.server.config import Config, load_config
+from quorlite.server.gate import Gate
 from quorlite.server.host import Host
 from quorlite.server.http import HttpApi
 from quorlite.server.logs import start_logging
 from quorlite.server.machine import machine_runtime
+from quorlite.server.peer_handshake import Handshake
+from quorlite.server.peer_network import PeerNetwork
+from quorlite.server.protection import Protection, load_protection
 
 log = logging.getLogger("quorlite")
 
@@ -27,12 +32,15 @@ def run_node(
 ) -> None:
     config = load_config(config_path)
     _check_arguments(config, name, dial)
+    protection = load_protection(config, config_path.parent, name)
     start_logging(name)
+    for warning in protection.warnings:
+        log.warning("%s", warning)
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     try:
-        uvloop.run(_serve(config, name, directory, dial, stop_with_stdin))
+        uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin))
     except sqlite3.DatabaseError as failure:
         if type(failure) is not sqlite3.DatabaseError:
             raise
@@ -50,23 +58,15 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
             split_address(address)
         except ValueError as failure:
             raise StartupError(f"--dial is wrong: {failure}.") from None
-    for address in (config.nodes[name].http, config.nodes[name].peer):
-        if not _is_loopback(split_address(address)[0]):
-            raise StartupError(
-                f"Refusing to listen on {address}: this version has no token or cluster secret "
-                "to protect it, so use a loopback address such as 127.0.0.1."
-            )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 async def _serve(
-    config: Config, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+    config: Config,
+    protection: Protection,
+    name: str,
+    directory: Path,
+    dial: dict[str, str],
+    stop_with_stdin: bool,
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
@@ -76,9 +76,12 @@ async def _serve(
         _stop_at_end_of_input(loop, stop)
 
     runtime = machine_runtime(directory, config.limits)
-    host = Host(config, name, dial, runtime)
-    api = HttpApi(host)
-    stop_listening = await runtime.network.listen(config.nodes[name].http, api.accept)
+    credentials, tls, own = protection.credentials, protection.tls, config.nodes[name]
+    advertised = {dial[peer]: node.peer for peer, node in config.nodes.items() if peer in dial}
+    peers = PeerNetwork(runtime.network, Handshake(credentials.cluster_secrets, tls), advertised)
+    host = Host(config, name, dial, replace(runtime, network=peers))
+    api = HttpApi(host, Gate(credentials, own.http), tls.for_clients if tls else None)
+    stop_listening = await runtime.network.listen(own.listen_http, api.accept)
     running = asyncio.create_task(host.run())
     running.add_done_callback(lambda _: stop.set())
     await stop.wait()

@@ -30,6 +30,8 @@ class Input:
     query: Any
     body: Any
     idempotency: Idempotency | None
+    # It came with the read-only token.
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,9 @@ class Route:
     administers: bool = False
     # It needs no token at all.
     public: bool = False
+    # It is not a GET, and yet can read. Its handler refuses the rest to the read-only token.
+    reads: bool = False
+
+    @property
+    def takes_read_token(self) -> bool:
+        return not self.administers and (self.method == "GET" or self.reads)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from quorlite.protocol.addresses import split_address
 from quorlite.protocol.limits import KIB
-from quorlite.server.config import split_address
 
 # A long run multiplies the generated cases, and starts from other seeds.
 EFFORT = int(os.environ.get("QUORLITE_EFFORT", "1"))
@@ -38,7 +38,7 @@ def dial(cluster, port="http"):
 
 
 def head(line, *headers):
-    return "\r\n".join([f"{line} HTTP/1.1", "Host: test", *headers, "", ""]).encode()
+    return "\r\n".join([f"{line} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode()
 
 
 def request(line, body=b"", *headers):

@@ -1,6 +1,7 @@
 """Bad bytes between nodes end their own connection, and nothing else."""
 
 import asyncio
+import hmac
 from collections import Counter
 from contextlib import ExitStack, suppress
 from random import Random
@@ -20,7 +21,8 @@ from probing import (
 from quorlite.chaos.network import Interface
 from quorlite.protocol import limits
 from quorlite.protocol.channel import LENGTH_BYTES, NOTICE, decode_message
-from quorlite.protocol.messages import Done, Heartbeat, Hello, ReadItems
+from quorlite.protocol.messages import PEER_PROTOCOL, Done, Heartbeat, Hello, ReadItems
+from quorlite.server.peer_handshake import MAGIC
 from support import put, scan, simulated
 
 pytestmark = long_running
@@ -159,15 +161,26 @@ async def test_an_answer_of_the_wrong_kind_ends_only_its_connection(sim):
     assert sim.node("n1") is node
 
 
+def prove_the_empty_secret(connection):
+    connection.sendall(ours := MAGIC + PEER_PROTOCOL.to_bytes(2) + bytes(49))
+    openings = ours + connection.recv(len(ours))
+    connection.sendall(hmac.digest(b"", b"dialler" + openings, "sha256"))
+    assert connection.recv(32) == hmac.digest(b"", b"listener" + openings, "sha256")
+
+
 @needs_proc
-def test_callers_that_have_not_greeted_share_little_memory(cluster):
+@pytest.mark.parametrize("proven", [False, True])
+def test_callers_that_have_not_greeted_share_little_memory(cluster, proven):
     unfinished = framed(bytes(limits.GREETING_BYTES))[:-1]
     most = 2 * limits.UNGREETED_CONNECTIONS * limits.GREETING_BYTES
     with memory_grows_less_than(cluster, most), ExitStack() as stack:
         for _ in range(4 * limits.UNGREETED_CONNECTIONS):
             connection = stack.enter_context(dial(cluster, "peer"))
+            if proven:
+                prove_the_empty_secret(connection)
             with suppress(ConnectionError):
                 connection.sendall(unfinished)
-        connection.sendall(b"\0")
+        if proven:
+            connection.sendall(b"\0")
         until_closed(connection)
     assert_unharmed(cluster)

@@ -1,0 +1,136 @@
+"""Tokens and TLS in the clients and the commands."""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from protected import NEXT_TOKEN, READ_TOKEN, TOKEN, protected_cluster, write_certificates
+
+import quorlite
+from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable
+from quorlite._access import access_to
+from quorlite.cli.cluster_directory import configure
+
+
+def test_large_values_cross_tls(connect, protected, key):
+    db = connect(protected.url, **protected.access)
+    db.put(key, "x" * 3_000_000)
+    assert db.get(key) == "x" * 3_000_000
+
+
+def test_the_environment_gives_the_defaults(connect, protected, monkeypatch, key):
+    monkeypatch.setenv("QUORLITE_TOKEN", READ_TOKEN + "\n")
+    monkeypatch.setenv("QUORLITE_CA_FILE", str(protected.ca_file))
+    connect(protected.url, token=NEXT_TOKEN).put(key, 1)
+    reader = connect(protected.url)
+    with reader.transaction(read_only=True) as txn:
+        assert txn.sql("SELECT value FROM kv WHERE key = ?", [key]).rows == [["1"]]
+    with pytest.raises(Forbidden, match="read-only"):
+        reader.put(key, 2)
+
+
+def test_dbapi(protected):
+    with closing(quorlite.dbapi.connect(protected.url, **protected.access)) as connection:
+        assert connection.execute("SELECT 1").fetchall() == [(1,)]
+    with pytest.raises(quorlite.dbapi.OperationalError, match="token"):
+        quorlite.dbapi.connect(protected.url, ca_file=protected.ca_file)
+
+
+def test_each_mistake_is_named_and_the_token_is_not(connect, protected, cluster, tmp_path):
+    write_certificates(tmp_path, {})
+    url, good = protected.url, protected.access
+    for target, changes, error, named in [
+        (url, {"token": None}, Unauthorized, "QUORLITE_TOKEN"),
+        (url, {"token": TOKEN + "x"}, Unauthorized, "not this cluster's"),
+        (url, {"token": TOKEN + "\r\nX: y"}, BadRequest, "printable"),
+        (url, {"token": TOKEN.encode()}, BadRequest, "printable"),
+        (url, {"ca_file": tmp_path / "ca.pem"}, Unavailable, "not trusted"),
+        (url, {"ca_file": tmp_path / "missing"}, BadRequest, "No such file"),
+        (url, {"ca_file": __file__}, BadRequest, "PEM"),
+        (url.replace("127.0.0.1", "localhost"), {}, Unavailable, "mismatch"),
+        (url.replace("https", "http"), {"ca_file": None}, Unavailable, "https://"),
+        (url.replace("//", f"//me:{TOKEN}@"), {}, BadRequest, "no user or password"),
+        (cluster.urls["n1"].replace("http", "https"), {}, Unavailable, "http://"),
+        (cluster.url, {}, BadRequest, "ca_file is for https"),
+        ([url, cluster.urls["n1"]], {}, BadRequest, "all of them must"),
+    ]:
+        with pytest.raises(error, match=named) as raised:
+            connect(target, **good | changes)
+        assert TOKEN not in repr(raised.value)
+
+
+def test_a_slow_answer_on_a_new_connection_is_waited_for(connect, protected, key, monkeypatch):
+    """After a handshake the socket has TLS's session tickets to read, which are not the answer."""
+    monkeypatch.setattr("quorlite._nodes.SILENCE_SECONDS", 0.4)
+    waiter = connect(protected.url, **protected.access, discover=False)
+    transport = getattr(waiter, "_core", waiter)._router.transport
+    for idle in transport._idle.values():
+        idle.clear()
+    with quorlite.connect(protected.url, **protected.access) as db:
+        holder = db.transaction()
+        holder.put(key, 1)
+        threading.Timer(0.7, holder.commit).start()
+        with waiter.transaction() as txn:
+            assert txn.get(key) == 1
+
+
+def test_failover_keeps_to_tls(connectors, tmp_path):
+    with protected_cluster(tmp_path, 3) as cluster:
+        clients = [connect(cluster.url, **cluster.access) for connect in connectors.values()]
+        cluster.processes.kill("n1")
+        for count, db in enumerate(clients, 1):
+            assert db.add("count", 1) == count
+            db.close()
+
+
+@pytest.mark.parametrize(
+    ("given", "token", "advertised", "found"),
+    [
+        ("https://db1.test:1", TOKEN, "db2.test:1", "https://db2.test:1"),
+        ("https://db1.test:1", TOKEN, "http://db2.test:1", None),
+        ("http://db1.test:1", TOKEN, "[2001:db8::2]:1", "http://[2001:db8::2]:1"),
+        ("http://localhost:1", TOKEN, "127.0.0.1:2", "http://127.0.0.1:2"),
+        ("http://localhost:1", TOKEN, "db2.test:1", None),
+        ("http://localhost:1", None, "db2.test:1", "http://db2.test:1"),
+    ],
+)
+def test_discovery_never_takes_the_token_somewhere_less_safe(given, token, advertised, found):
+    access = access_to([given], token, None)
+    assert access.url_of(advertised) == found
+    assert TOKEN not in repr(access)
+
+
+def test_a_refused_token_says_nothing_of_an_earlier_attempt(connect, proxy, key, monkeypatch):
+    monkeypatch.setattr("quorlite._router.RESEND_SECONDS", 0.1)
+    db = connect(proxy.url, discover=False)
+    proxy.lose_answer("PUT")
+    proxy.refuse("PUT", Unauthorized, times=1000)
+    with pytest.raises(OutcomeUnknown):
+        db.put(key, 1)
+
+
+def test_a_local_cluster_asks_for_the_token_in_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("QUORLITE_TOKEN", TOKEN)
+    monkeypatch.setenv("QUORLITE_CA_FILE", str(tmp_path / "for another cluster"))
+    with quorlite.local_cluster(1) as cluster, quorlite.connect(cluster.url) as db:
+        assert db.add("count", 1) == 1
+        with pytest.raises(Unauthorized):
+            quorlite.connect(cluster.url, token="")
+
+
+def test_the_commands_options_come_before_the_environment(protected, key):
+    command = [sys.executable, "-m", "quorlite.cli", "put", key, "1", "--url", protected.url]
+    command += ["--ca-file", protected.ca_file]
+    environment = os.environ | {"QUORLITE_TOKEN": READ_TOKEN}
+    refused = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert "read-only token" in refused.stderr
+    subprocess.run([*command, "--token", TOKEN], env=environment, check=True)
+
+
+def test_up_does_not_write_over_a_protected_config(protected):
+    with pytest.raises(quorlite.StartupError, match="did not write"):
+        configure(protected.directory, None, None, 0)
