@@ -4,13 +4,14 @@ They act through `Ground`, so the same ones strike the simulator and real proces
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from random import Random
 from typing import Literal, Protocol
 
-from quorlite.chaos.attempts import Api
+from quorlite.chaos.operator import Operator, Premises
 
 # Traffic from the first node to the second.
 Route = tuple[str, str]
@@ -42,7 +43,7 @@ def extra_delay(impairments: Iterable[Impairment], route: Route, random: Random)
     )
 
 
-class Ground(Api, Protocol):
+class Ground(Premises, Protocol):
     majority_timeout_seconds: float
 
     def impair(self, impairments: Sequence[Impairment]) -> None:
@@ -93,8 +94,8 @@ class Nemesis:
         self._random = random
         self._elapsed = elapsed
         self._impairments: list[Impairment] = []
-        self._processes = {name: asyncio.Lock() for name in ground.names}
-        self._wiping = asyncio.Lock()
+        self._processes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._operator = Operator(ground, random)
 
     async def keep_striking(self, faults: Sequence[str], until: float, rest: float) -> None:
         while True:
@@ -194,15 +195,33 @@ class Nemesis:
         """A node runs on an empty directory for a while. Then its own is found again."""
         ground = self._ground
         # All at once, they would be a new cluster. So would the only node.
-        if len(nodes) == 1:
-            return []
-        async with self._wiping, self._processes[nodes[0]]:
-            for empty in (True, False):
-                await ground.kill(nodes[:1], power_lost=False)
-                ground.swap_directory(nodes[0], empty)
-                await ground.start(nodes[:1])
-                await (self._linger() if empty else asyncio.sleep(0))
+        async with self._operator.at_work():
+            if len(ground.names) == 1 or nodes[0] not in ground.names:
+                return []
+            async with self._processes[nodes[0]]:
+                await self._swap_directory(nodes[0], empty=True)
+                await self._linger()
+                await self._swap_directory(nodes[0], empty=False)
         return nodes[:1]
+
+    async def lost_disk(self, nodes: list[str]) -> list[str]:
+        """A node's directory is gone for good, and the node rebuilds itself."""
+        async with self._operator.at_work() as replicas:
+            if replicas == 1 or nodes[0] not in self._ground.names:
+                return []
+            async with self._processes[nodes[0]]:
+                await self._swap_directory(nodes[0], empty=True)
+        return nodes[:1]
+
+    async def membership(self, nodes: list[str]) -> list[str]:
+        """Nodes join, are removed alive or dead, or the number of replicas changes."""
+        async with self._operator.at_work() as replicas:
+            return await self._operator.change_something(nodes[0], replicas)
+
+    async def _swap_directory(self, node: str, empty: bool) -> None:
+        await self._ground.kill([node], power_lost=False)
+        self._ground.swap_directory(node, empty)
+        await self._ground.start([node])
 
     async def _linger(self) -> None:
         await asyncio.sleep(self._random.choice(DURATIONS_SECONDS) * self._random.uniform(0.8, 1.2))
@@ -240,5 +259,7 @@ FAULTS: dict[str, Callable[[Nemesis, list[str]], Awaitable[list[str]]]] = {
         *(Nemesis.delay, Nemesis.loss, Nemesis.reconnect),
         *(Nemesis.kill, Nemesis.pause, Nemesis.power_loss, Nemesis.clock),
         *(Nemesis.full_disk, Nemesis.failed_fsync, Nemesis.slow_disk, Nemesis.wipe),
+        *(Nemesis.lost_disk, Nemesis.membership),
     )
 }
+SIMULATED_ONLY = ("membership",)

@@ -27,7 +27,13 @@ def differences(databases: Mapping[str, sqlite3.Connection]) -> list[str]:
         "SELECT value FROM facts WHERE name = 'catalog'"
     )
     placement = Placement(msgspec.msgpack.decode(stored.fetchall()[0][0], type=Catalog))
-    return [
+    strays = [
+        f"{name} keeps {item.key!r}, which has moved away"
+        for name, rows in live.items()
+        for item in rows
+        if name not in placement.group_of[item.shard]
+    ]
+    return strays + [
         f"{name} and {other} differ on {item.key!r}"
         for name, rows in live.items()
         for item, row in rows.items()

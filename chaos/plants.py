@@ -17,9 +17,11 @@ from quorlite.protocol.messages import ABORT
 from quorlite.query.session import Session
 from quorlite.replication import council, placement, reads
 from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.membership import Membership
 from quorlite.replication.progress import ClusterProgress
+from quorlite.replication.steward import Steward
 
 
 def _giving(result: object) -> Callable[..., Any]:
@@ -35,10 +37,8 @@ def minority_quorum() -> list[Patch]:
     def any_one(group: Any, nodes: Any) -> bool:
         return any(node in nodes for node in group)
 
-    return [
-        *(replaced(module, "majority", lambda group: 1) for module in (locking, reads)),
-        *(replaced(m, "has_majority", any_one) for m in (commit, council, locking, placement)),
-    ]
+    modules = (commit, council, locking, placement, reads)
+    return [replaced(module, "has_majority", any_one) for module in modules]
 
 
 def vote_before_fsync() -> list[Patch]:
@@ -111,6 +111,15 @@ def wiped_node_votes() -> list[Patch]:
     ]
 
 
+def move_without_copy() -> list[Patch]:
+    """A move ends without waiting for the new replicas to be filled."""
+
+    async def at_once(*_: object) -> bool:
+        return True
+
+    return [replaced(Steward, "_copied", at_once), replaced(Copier, "logs_suffice", at_once)]
+
+
 def no_idempotency() -> list[Patch]:
     """A repeated request is applied again."""
     return [wrapped(requests.Requests, "atomic", lambda atomic, self, ops, *_: atomic(self, ops))]
@@ -137,6 +146,7 @@ PLANTS = {
         *(minority_quorum, vote_before_fsync, early_release, no_version_check, no_lease_check),
         *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
         *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
+        move_without_copy,
     )
 }
 

@@ -19,10 +19,13 @@ from quorlite.protocol.errors import SnapshotTooOld
 from quorlite.protocol.messages import ABORT, RaiseClock, Reason, Repair
 from quorlite.query.session import Session
 from quorlite.query.transfer import SiteLost
+from quorlite.replication import changes
 from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.membership import Membership
 from quorlite.replication.peers import Peers
+from quorlite.replication.readiness import Readiness
 from quorlite.server.host import DISK_FAILURES, Host
 
 # Told a call's result and then its arguments, it says whether the call took the path.
@@ -62,6 +65,10 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
         lambda f, _: isinstance(f, DISK_FAILURES),
     ),
     "a node ran without a vote": (Membership, "connect", lambda _, member: not member.voting),
+    "a lost directory was replaced": (changes, "admitted", lambda after, *_: after.map.lost),
+    "a replica was copied whole": (Copier, "_copy", _always),
+    "a council member was briefed": (Readiness, "get_briefed", _always),
+    "a move ended": (changes, "finished", _always),
     "a cached schema was out of date": (Session, "refresh", lambda changed, _: changed),
     "a query lost a replica": (SiteLost, "__init__", _always),
     "an index was built in a twin": (Layout, "_start_twin", _always),

@@ -30,6 +30,7 @@ from quorlite.protocol.errors import (
     QuorliteError,
     StartupError,
     Unavailable,
+    Unsupported,
 )
 from quorlite.server.machine import DATABASE_FILE
 
@@ -119,6 +120,11 @@ class RealGround:
             raise Violation(str(failure)) from None
         self._killed.difference_update(names)
 
+    def join(self, name: str) -> None:
+        raise Unsupported("Only `chaos sim` adds and removes nodes.")
+
+    retire = join
+
     def pause(self, name: str, paused: bool) -> None:
         self._check_nobody_died()
         os.kill(self._processes.pid(name), signal.SIGSTOP if paused else signal.SIGCONT)
@@ -138,6 +144,8 @@ class RealGround:
     def swap_directory(self, name: str, empty: bool) -> None:
         own, aside = self._directory / name, self._directory / f"{name}-aside"
         if empty:
+            if aside.exists():
+                shutil.rmtree(aside)
             own.rename(aside)
         else:
             shutil.rmtree(own)

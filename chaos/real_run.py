@@ -9,7 +9,7 @@ from random import Random
 from quorlite.chaos.checker import Violation
 from quorlite.chaos.clients import WORKLOADS
 from quorlite.chaos.drills import DRILLS
-from quorlite.chaos.faults import FAULTS, Episode
+from quorlite.chaos.faults import FAULTS, SIMULATED_ONLY, Episode
 from quorlite.chaos.history import Transaction
 from quorlite.chaos.real_ground import real_ground
 from quorlite.chaos.rounds import Round, Trial
@@ -53,7 +53,7 @@ async def run(setting: Setting, directory: Path, say: Callable[[str], None]) -> 
                 due = due[WORKLOADS_PER_ROUND:] or random.sample(list(WORKLOADS), len(WORKLOADS))
                 plan = Round(
                     setting.workloads or due[:WORKLOADS_PER_ROUND],
-                    setting.faults or list(FAULTS),
+                    setting.faults or [fault for fault in FAULTS if fault not in SIMULATED_ONLY],
                     setting.seconds / rounds,
                     CLIENTS,
                     troublemakers=random.choice((1, 2)),

@@ -101,7 +101,8 @@ def run_seed(
     async def scenario() -> None:
         trials.append(Trial(SimulatedGround(sim, random), random))
         await trials[0].play(plan)
-        if replicas > 1 and random.random() < DRILL_SHARE:
+        status = await sim.request(sim.names[0], "GET", "/v1/status")
+        if status["replicas"] > 1 and random.random() < DRILL_SHARE:
             await random.choice(DRILLS)(trials[0], random)
 
     violation = None

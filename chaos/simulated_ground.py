@@ -16,6 +16,7 @@ from quorlite.protocol.supervisor import fulfil
 AWKWARD_MESSAGES = (
     *(messages.Granted, messages.Prepare, messages.Votes, messages.Accept, messages.Apply),
     *(messages.Done, messages.Promise, messages.RaiseClock, messages.Fetch, messages.Ran),
+    *(messages.Adopt, messages.Copied),
 )
 AWKWARD_WAIT_SECONDS = 0.3
 SLOW_SYNC_SECONDS = (0.02, 0.3, 2)
@@ -28,7 +29,7 @@ class SimulatedGround:
         self.majority_timeout_seconds = simulation.config.limits.majority_timeout_seconds
         self._sim = simulation
         self._random = random
-        self._own_disks = dict(simulation.disks)
+        self._aside: dict[str, SimulatedDisk] = {}
 
     def impair(self, impairments: Sequence[Impairment]) -> None:
         network = self._sim.network
@@ -41,13 +42,22 @@ class SimulatedGround:
         self._sim.network.reset(name)
 
     async def kill(self, names: Sequence[str], power_lost: bool) -> None:
-        self._sim.crash(*names, power_lost=power_lost)
+        self._sim.crash(*[name for name in names if name in self.names], power_lost=power_lost)
 
     async def start(self, names: Sequence[str]) -> None:
-        self._sim.start(*names)
+        self._sim.start(*[name for name in names if name in self.names])
+
+    def join(self, name: str) -> None:
+        self._sim.join(name)
+
+    def retire(self, name: str) -> None:
+        self.names.remove(name)
+        if name in self._sim.processes:
+            self._sim.crash(name)
 
     def pause(self, name: str, paused: bool) -> None:
-        (self._sim.freeze if paused else self._sim.thaw)(name)
+        if name in self.names:
+            (self._sim.freeze if paused else self._sim.thaw)(name)
 
     def skew_clock(self, name: str, seconds: float) -> None:
         self._sim.clock_skew_seconds[name] = seconds
@@ -58,7 +68,12 @@ class SimulatedGround:
         disk.extra_sync_seconds = self._random.choice(SLOW_SYNC_SECONDS) * (trouble == "slow")
 
     def swap_directory(self, name: str, empty: bool) -> None:
-        self._sim.disks[name] = SimulatedDisk(self._random) if empty else self._own_disks[name]
+        disks = self._sim.disks
+        if empty:
+            self._aside[name], disks[name] = disks[name], SimulatedDisk(self._random)
+        else:
+            disks[name].close()
+            disks[name] = self._aside.pop(name)
 
     async def awkward_moment(self) -> str | None:
         kind, end = self._random.choice(AWKWARD_MESSAGES), self._random.randrange(2)

@@ -12,10 +12,11 @@ from quorlite.chaos.disk import SimulatedDisk
 from quorlite.chaos.network import Interface, SimulatedNetwork
 from quorlite.chaos.scheduler import ProcessLoop, Scheduler, Stalled
 from quorlite.chaos.workers import SimulatedWorkers
+from quorlite.protocol.catalog import Address
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import fulfil
-from quorlite.server.config import Config
+from quorlite.server.config import Config, NodeConfig
 from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
 from quorlite.server.node import Node
@@ -34,6 +35,10 @@ class Process:
     requests: dict[asyncio.Future[bytes], None] = field(default_factory=dict)
 
 
+def _addresses(name: str) -> NodeConfig:
+    return NodeConfig(http=f"{name}:1", peer=f"{name}:2")
+
+
 def _as_json(document: Document) -> bytes:
     return json.dumps(document.body.decode()).encode()
 
@@ -48,7 +53,7 @@ class Simulation:
         **limits: float | int,
     ) -> None:
         self.names = [f"n{number}" for number in range(1, nodes + 1)]
-        addresses = {name: {"http": f"{name}:1", "peer": f"{name}:2"} for name in self.names}
+        addresses = {name: _addresses(name) for name in self.names}
         self.config = Config.model_validate(
             {"replicas": replicas, "shards": shards, "nodes": addresses, "limits": limits}
         )
@@ -58,6 +63,7 @@ class Simulation:
         self.disks = {name: SimulatedDisk(self._fork_random()) for name in self.names}
         self.clock_skew_seconds = dict.fromkeys(self.names, 0.0)
         self.processes: dict[str, Process] = {}
+        self._joiners: dict[str, Config] = {}
 
     def __enter__(self) -> Self:
         self.start(*self.names)
@@ -90,9 +96,19 @@ class Simulation:
                 self._fork_random(),
                 self._wall_clock(name),
             )
-            host = Host(self.config, name, {}, runtime)
+            find_cluster = self._find_cluster if name in self._joiners else None
+            host = Host(self._joiners.get(name, self.config), name, {}, runtime, find_cluster)
             loop.create_task(host.run()).add_done_callback(asyncio.Task.result)
             self.processes[name] = Process(loop, host)
+
+    def join(self, name: str) -> None:
+        """Start a node on an empty directory, as `quorlite node --join` does."""
+        self._joiners[name] = self.config.model_copy(update={"nodes": {name: _addresses(name)}})
+        self.disks[name] = SimulatedDisk(self._fork_random())
+        self.clock_skew_seconds[name] = 0.0
+        if name not in self.names:
+            self.names.append(name)
+        self.start(name)
 
     def crash(self, *names: str, power_lost: bool = True) -> None:
         """No more code runs. With the power, the disk may lose what was not synced."""
@@ -161,6 +177,9 @@ class Simulation:
         process.requests[answer] = None
         process.loop.create_task(serve()).add_done_callback(asyncio.Task.result)
         return json.loads(await answer)
+
+    async def _find_cluster(self) -> dict[str, Address]:
+        return {name: Address(f"{name}:1", f"{name}:2") for name in self.names}
 
     def _wall_clock(self, name: str) -> Callable[[], int]:
         return lambda: (

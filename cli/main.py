@@ -10,6 +10,7 @@ import click
 from quorlite.cli import (
     backup_commands,
     chaos_commands,
+    cluster_commands,
     demo,
     export_command,
     import_command,
@@ -44,6 +45,7 @@ class Commands(click.Group):
         up.up,
         node.node,
         *status.COMMANDS,
+        cluster_commands.cluster,
         keys.get,
         keys.put,
         keys.delete,

@@ -1,8 +1,19 @@
 """`quorlite node`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
+
+import quorlite
+from quorlite._urls import node_urls
+from quorlite.protocol.catalog import Address
+
+
+async def _find_cluster(urls: list[str]) -> dict[str, Address]:
+    async with await quorlite.connect_async(urls) as db:
+        nodes = (await db.status())["nodes"]
+    return {node["name"]: Address(node["http"], node["peer"]) for node in nodes}
 
 
 def _parse_dial(
@@ -43,12 +54,23 @@ def _parse_dial(
     metavar="PEER=HOST:PORT",
     help="Reach a peer at another address than the config gives. May be repeated.",
 )
+@click.option(
+    "--join",
+    metavar="URL",
+    help="Join the running cluster that has a node at URL. It does no harm at later starts.",
+)
 # A parent holds the other end of standard input, so the node stops however the parent dies.
 @click.option("--stop-with-stdin", is_flag=True, hidden=True)
 def node(
-    config: Path, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+    config: Path,
+    name: str,
+    directory: Path,
+    dial: dict[str, str],
+    join: str | None,
+    stop_with_stdin: bool,
 ) -> None:
     """Run one node of a cluster."""
     from quorlite.server.process import run_node
 
-    run_node(config, name, directory, dial, stop_with_stdin)
+    find_cluster = None if join is None else partial(_find_cluster, node_urls(join))
+    run_node(config, name, directory, dial, stop_with_stdin, find_cluster)

@@ -9,7 +9,7 @@ import quorlite
 from quorlite.cli.activity import activity, cancel
 from quorlite.cli.failure import Failure
 from quorlite.cli.options import url_option
-from quorlite.cli.terminal import counted, echo_json, printable
+from quorlite.cli.terminal import echo_json, printable
 
 
 @click.command()
@@ -26,10 +26,13 @@ def status(as_json: bool, url: str | None) -> None:
         echo_json(json.dumps(report, indent=2))
     else:
         print_nodes(report)
+        for problem in report["problems"]:
+            if problem != report["problem"]:
+                click.echo(printable(problem))
     if not report["can_commit"]:
         raise Failure(f"The node that answered cannot commit. {report['problem']}")
     if not as_json:
-        click.echo(printable(_health(report)))
+        click.echo(printable(report["summary"]))
 
 
 def print_nodes(report: dict[str, Any]) -> None:
@@ -42,7 +45,8 @@ def print_nodes(report: dict[str, Any]) -> None:
     for node in report["nodes"]:
         table.add_row(
             Text(printable(node["name"])),
-            Text("up", "green") if node["up"] else Text("down", "red"),
+            (Text("up", "green") if node["up"] else Text("down", "red"))
+            + ("" if node["state"] == "member" else f", {node['state']}"),
             Text(printable(f"http://{node['http']}")),
             str(node["shards"]),
             "yes" if node["council"] else "no",
@@ -53,19 +57,6 @@ def print_nodes(report: dict[str, Any]) -> None:
     with console.capture() as capture:
         console.print(table)
     click.echo(capture.get(), nl=False)
-    for node in report["nodes"]:
-        if node["problem"]:
-            click.echo(printable(f"{node['name']}: {node['problem']}"))
-
-
-def _health(report: dict[str, Any]) -> str:
-    troubled = [node["name"] for node in report["nodes"] if node["problem"] or not node["up"]]
-    if troubled:
-        return f"Degraded: node {report['node']} can commit, but without {', '.join(troubled)}."
-    return (
-        f"Healthy: every node is up, and each of the {report['shards']} shards has "
-        f"{counted(report['replicas'], 'replica')}."
-    )
 
 
 COMMANDS = [status, activity, cancel]

@@ -25,7 +25,7 @@ from quorlite.protocol.messages import (
     Release,
     TxnId,
 )
-from quorlite.replication.placement import Group, covers, has_majority, majority, nodes_of
+from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
 class Locker:
@@ -103,7 +103,7 @@ class Locker:
             for place, row in zip(places[node], granted.rows, strict=False):
                 grants[place][node] = row
         for place, group in enumerate(groups):
-            if len(grants[place]) < majority(group):
+            if not has_majority(group, grants[place]):
                 # Later keys go back too. Holding them while waiting would break the sorted order.
                 for node, held in places.items():
                     keep = sum(other < place for other in held)
@@ -114,7 +114,7 @@ class Locker:
     async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
         placement = self._cluster.placement
         grants = await self._queue(
-            placement.queue_order(claim.item.shard),
+            placement.queue_order[claim.item.shard],
             [placement.group_of[claim.item.shard]],
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
             _described(claim.item),

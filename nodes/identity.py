@@ -18,6 +18,7 @@ class Identity:
 
     def __init__(self, name: str, database: Database, runtime: Runtime) -> None:
         self._database = database
+        self._random = runtime.random
         stored = database.recall("identity", _Stored)
         if stored is None:
             stored = _Stored(name, runtime.random.randbytes(8).hex(), 0)
@@ -29,19 +30,19 @@ class Identity:
         self.boot = max(stored.boot + 1, runtime.wall_micros() // 1_000_000)
         database.remember("identity", _Stored(name, self.directory, self.boot))
         self.catalog = database.recall("catalog", Catalog)
-        self.outdated = bool(database.recall("outdated", bool))
+        # By directory, the highest version through which each peer has said that it is complete.
         self.witnessed = database.recall("witnessed", dict[str, int]) or {}
 
-    def join(self, catalog: Catalog) -> None:
+    def adopt(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self._database.remember("catalog", catalog)
 
-    def mark_outdated(self) -> None:
-        """Record that this directory is an older copy of one that has since voted."""
-        self.outdated = True
-        self._database.remember("outdated", True)
+    def renew(self) -> None:
+        """Become a directory that the cluster has never counted on."""
+        self.directory = self._random.randbytes(8).hex()
+        self._database.remember("identity", _Stored(self.name, self.directory, self.boot))
 
-    def witness(self, peer: str, complete: int) -> None:
-        if complete > self.witnessed.get(peer, 0):
-            self.witnessed[peer] = complete
+    def witness(self, directory: str, complete: int) -> None:
+        if complete > self.witnessed.get(directory, 0):
+            self.witnessed[directory] = complete
             self._database.remember("witnessed", self.witnessed)

@@ -71,6 +71,8 @@ class Prepared:
     leases: dict[TxnId, Lease] = field(default_factory=dict)
     # The accepted pieces of each prepare message, by their row in the `prepared` table.
     records: dict[int, list[Piece]] = field(default_factory=dict)
+    # It was prepared before this run of the node, and so perhaps in an earlier epoch.
+    restored: bool = False
     in_doubt: bool = False
     applying: bool = False
     on_settled: dict[Callable[[], None], None] = field(default_factory=dict)
@@ -219,7 +221,7 @@ class Participant:
         for row, record in self._store.prepared_records():
             commit, pieces = _decode(record)
             prepared = self._open(commit)
-            prepared.records[row] = pieces
+            prepared.records[row], prepared.restored = pieces, True
             for piece in pieces:
                 self._lock(piece, self._lease_of(prepared, piece))
         for commit in self.prepared:

@@ -4,7 +4,7 @@ A read first waits out the writes that were prepared on its data when it came: o
 already be committed. It does not wait for later ones, and no writer ever waits for it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 from xxhash import xxh3_128_digest
@@ -39,17 +39,31 @@ def digest_of(entries: list[LogEntry]) -> bytes:
 
 class Reader:
     def __init__(
-        self, supervisor: Supervisor, dispatcher: Dispatcher, store: Store, participant: Participant
+        self,
+        supervisor: Supervisor,
+        dispatcher: Dispatcher,
+        store: Store,
+        participant: Participant,
+        held: Mapping[int, bool],
     ) -> None:
+        self._held = held
         self._supervisor = supervisor
         self._store = store
         self._participant = participant
         dispatcher.handle(ReadItems, self._read_items)
         dispatcher.handle(ReadSpan, self._read_span)
-        dispatcher.handle(ReadStale, lambda ask, call: call.reply(Rows([store.read(ask.item)])))
-        dispatcher.handle(Repair, lambda notice, _: store.write(notice.changes))
+        dispatcher.handle(ReadStale, self._read_stale)
+        dispatcher.handle(Repair, self._repair)
         dispatcher.handle(CompareLog, self._compare_log)
         dispatcher.handle(Fetch, self._fetch)
+
+    def _read_stale(self, request: ReadStale, call: Call) -> None:
+        blank = self._store.blank(request.item.shard)
+        call.reply(Refusal(Reason.BUSY) if blank else Rows([self._store.read(request.item)]))
+
+    def _repair(self, notice: Repair, _: Call) -> None:
+        # A blank replica could be sent an old version whose tombstone it will never be given.
+        self._store.write(c for c in notice.changes if not self._store.blank(c.item.shard))
 
     def _wait_out(
         self, commits: Iterable[Prepared], call: Call, answer: Callable[[], Message]
@@ -116,7 +130,7 @@ class Reader:
             if (examined >= request.limit or size > limits.SLICE_BYTES) and change.item.key != last:
                 return Page(changes, last)
             last = change.item.key
-            if change.row.version:
+            if change.row.version and self._held[change.item.shard]:
                 changes.append(change)
                 size += len(last) + size_of(change.row.values)
         return Page(changes, None)

@@ -19,8 +19,10 @@ from quorlite.nodes.tables import StoredTable
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import BUILT_IN_TABLES, MARKERS, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
-from quorlite.protocol.messages import LogEntry, Seen
+from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
+
+COPY_START: CopyPlace = (0, False, b"", -1, 0)
 
 
 def end_of(version: int) -> LogEntry:
@@ -33,8 +35,17 @@ def stored_marks(database: Database, name: str) -> Counter[int]:
     return Counter(database.recall(name, dict[int, int]) or {})
 
 
+def furthest_mark(database: Database) -> int:
+    """The highest `complete` that this directory has ever had, shed shards included."""
+    return max(
+        [database.recall("furthest", int) or 0, *stored_marks(database, "complete").values()]
+    )
+
+
 class Store:
-    def __init__(self, database: Database, supervisor: Supervisor) -> None:
+    def __init__(self, database: Database, supervisor: Supervisor, founding: bool = True) -> None:
+        """`founding` says that no shard has ever moved, so an empty replica is merely new."""
+        self._founding = founding
         self._database = database
         self._layout = Layout(database, supervisor)
         self._tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
@@ -52,6 +63,21 @@ class Store:
         """What another replica needs to store these."""
         tables = dict.fromkeys(change.item.table for change in changes)
         return [self._tables[table].definition for table in tables if table not in BUILT_IN_TABLES]
+
+    def blank(self, shard: int) -> bool:
+        """Whether this replica may lack rows that no log lists any more."""
+        return not (self._founding or self.complete[shard])
+
+    def versions(self, after: CopyPlace) -> Iterator[tuple[CopyPlace, Change]]:
+        """All that is stored. A table's history follows its rows, so no tombstone is overtaken."""
+        self.flush()
+        for table in sorted(self._tables):
+            for past in (False, True):
+                if (table, past) >= after[:2]:
+                    start = after[2:] if (table, past) == after[:2] else COPY_START[2:]
+                    for change in self._tables[table].versions(past, start):
+                        item = change.item
+                        yield (table, past, item.key, item.shard, change.row.version), change
 
     def read(self, item: Item, at: int | None = None) -> Row:
         if item.table not in self._tables:

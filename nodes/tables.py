@@ -72,6 +72,20 @@ class StoredTable:
         finally:
             cursor.close()
 
+    def versions(self, past: bool, after: tuple[bytes, int, int]) -> Iterator[Change]:
+        """The current rows or the history, in the order of key, shard and version."""
+        order = "key, shard, version" if past else "key, shard"
+        cursor = self._database.execute(
+            f"SELECT key, shard, {self._fields} FROM {self._history if past else self._rows} "
+            f"WHERE ({order}) > (?, ?{', ?' * past}) ORDER BY {order}",
+            after[: 2 + past],
+        )
+        try:
+            for stored in cursor:
+                yield Change(Item(self._id, stored[0], stored[1]), _row(stored[2:]))
+        finally:
+            cursor.close()
+
     def write(self, changes: list[Change]) -> None:
         """Thomas's rule: the highest version is current, and every other is history."""
         names = [(change.item.key, change.item.shard, change.row.version) for change in changes]

@@ -152,6 +152,9 @@ class NodeStatus(Model):
         float | None, Field(description="It has every write that is older than this")
     ]
     problem: str | None
+    peer: str
+    state: Literal["member", "joining", "rebuilding", "leaving"]
+    rows_copied: Annotated[int, Field(description="What it has copied in this step of a change")]
 
 
 class Status(Model):
@@ -162,6 +165,22 @@ class Status(Model):
     can_commit: bool
     problem: str | None
     nodes: list[NodeStatus]
+    summary: str
+    problems: list[str]
+    can_lose: Annotated[
+        int, Field(description="How many more nodes may be lost, whichever they are")
+    ]
+    changing: Annotated[bool, Field(description="Whether a change of members is unfinished")]
+    moving: Annotated[int, Field(description="The shards that are still to be copied somewhere")]
+    placement: Annotated[list[list[str]], Field(description="Each shard's replicas")]
+
+
+class Removal(Model):
+    node: str
+
+
+class Redundancy(Model):
+    replicas: Literal[1, 3, 5]
 
 
 class ErrorDetail(Model):

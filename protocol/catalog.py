@@ -40,6 +40,11 @@ MARKERS = _built_in(4, "INTEGER", "BLOB")
 SEQUENCES = _built_in(5, "INTEGER")
 BUILT_IN_TABLES = {table.id: table for table in (KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
 
+# It lives wherever the council does, and holds the schema. Pinned shards are numbered above it.
+COUNCIL_SHARD = 1 << 16
+# It lives on every node, those that join later too.
+EVERYWHERE_SHARD = COUNCIL_SHARD + (1 << 62)
+
 
 class Plan(Record, frozen=True):
     """What the config files of a new cluster must agree on."""
@@ -49,14 +54,57 @@ class Plan(Record, frozen=True):
     shards: int
 
 
-class Catalog(Record, frozen=True):
-    cluster: str
-    replicas: int
-    # The data directory that each member joined with. No other may vote under its name.
-    directories: dict[str, str]
+class Address(Record, frozen=True):
+    """Where a node says that it can be reached."""
+
+    http: str
+    peer: str
+
+
+class Member(Record, frozen=True):
+    # The data directory that it joined with. No other may vote under its name.
+    directory: str
+    address: Address
+    founder: bool = False
+    leaving: bool = False
+
+
+class ShardMap(Record, frozen=True):
     council: tuple[str, ...]
     # Each shard's replicas, in the order in which transactions queue at them.
     shards: tuple[tuple[str, ...], ...]
+    # The node that each bit of a pinned shard's number stands for, or "" if it has left.
+    slots: tuple[str, ...]
+    # Nodes that have lost their directory. What is listed for them counts as down for good.
+    lost: tuple[str, ...] = ()
+
+    @property
+    def nodes(self) -> list[str]:
+        return [node for node in self.slots if node]
+
+
+class Catalog(Record, frozen=True):
+    cluster: str
+    replicas: int
+    members: dict[str, Member]
+    map: ShardMap
+    # During a move, a majority means one of `map` and one of this.
+    target: ShardMap | None = None
+    epoch: int = 0
+    moves_ended: int = 0
+    # The directories that were removed or replaced.
+    retired: tuple[str, ...] = ()
+
+    @property
+    def shards(self) -> tuple[tuple[str, ...], ...]:
+        return self.map.shards
+
+    @property
+    def staying(self) -> list[str]:
+        return [name for name, member in self.members.items() if not member.leaving]
+
+    def admits(self, name: str, directory: str) -> bool:
+        return name in self.members and self.members[name].directory == directory
 
     def item(self, table: Table, key: bytes) -> Item:
-        return Item(table.id, key, xxh3_64_intdigest(key) % len(self.shards))
+        return Item(table.id, key, xxh3_64_intdigest(key) % len(self.map.shards))

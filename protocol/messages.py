@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from quorlite.protocol.catalog import Catalog, Plan, Table
+from quorlite.protocol.catalog import Address, Catalog, Plan, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
 
@@ -58,12 +58,18 @@ class Hello(Message):
     protocol: int
     name: str
     directory: str
+    address: Address
     plan: Plan
     catalog: Catalog | None
     voting: bool
-    outdated: bool
-    # The highest version through which each peer has told the sender that it is complete.
+    # The highest version through which each directory has told the sender that it is complete.
     witnessed: dict[str, int]
+
+
+class Adopt(Message):
+    """The council has chosen this as the next catalog."""
+
+    catalog: Catalog
 
 
 class Heartbeat(Message):
@@ -206,6 +212,8 @@ class Decision(Record, frozen=True):
 
     version: int
     omitted: tuple[int, ...] = ()
+    # What is decided in an epoch's register, which is no commit's.
+    catalog: Catalog | None = None
 
 
 ABORT = Decision(0)
@@ -270,6 +278,27 @@ class Seal(Request[Unforgotten]):
 
     coordinator: str
     boot: int
+
+
+class Floors(Struct):
+    """What one coordinator has let the council forget."""
+
+    # Boots below the first may start no more commits; those below the second are forgotten whole.
+    sealed_below: int = 0
+    forgotten_below: int = 0
+    by_boot: dict[int, int] = {}
+
+
+class Minutes(Message):
+    """A page of a member's registers: commit, promised ballot, accepted ballot and decision."""
+
+    registers: list[tuple[CommitId, int, int, bytes | None]]
+    clock: int
+    floors: dict[str, Floors]
+
+
+class AskMinutes(Request[Minutes]):
+    after: CommitId
 
 
 # Deadlocks
@@ -396,10 +425,38 @@ class Progress(Message):
     lag_seconds: float | None
     # Every pinned shard that the node knows of, so that their replicas come to hear of them.
     pinned: list[int]
+    # The pinned shards of which it has collected something.
+    collected: list[int]
+    # The nodes whose votes it can get.
+    up: list[str]
+    # It has settled what it had prepared before this run, and dropped what it no longer holds.
+    ready: bool
+    # As a member of a moving council, it has all that an old majority knew.
+    briefed: bool
+    rows_copied: int
 
 
 class AskProgress(Request[Progress]):
     pass
+
+
+# Table, whether in its history, key, shard, version.
+CopyPlace = tuple[int, bool, bytes, int, int]
+
+
+class Copied(Message):
+    """`last` is None at the end. The marks are the sender's, for each shard that was asked for."""
+
+    changes: list[Change]
+    tables: list[Table]
+    last: CopyPlace | None
+    complete: list[int]
+    horizon: list[int]
+
+
+class Copy(Request[Copied]):
+    shards: list[int]
+    after: CopyPlace
 
 
 class Hold(Message):
@@ -446,11 +503,12 @@ class EndQuery(Message):
 
 
 AnyMessage = (
-    (Hello | Heartbeat | Refusal | Done)
+    (Hello | Adopt | Heartbeat | Refusal | Done)
     | (LockKeys | LockSpan | Granted | HandBack | Release)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | Repair)
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
+    | (AskMinutes | Minutes | Copy | Copied)
     | (Waits | ListWaits | BreakWait)
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)

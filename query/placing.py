@@ -1,5 +1,6 @@
 """CREATE TABLE ... WITH (shard_key, replicas, nodes): which shards a new table gets."""
 
+from quorlite.protocol.catalog import EVERYWHERE_SHARD
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query.describing import Placing
 from quorlite.query.tokens import Kind, Token, folded
@@ -32,10 +33,12 @@ def placing_of(options: dict[str, Token], placement: Placement) -> Placing:
             raise SqlError(
                 f"replicas must be 'all' or from 1 to {len(nodes)}, the number of nodes."
             )
+        if options["replicas"].name == "all" and "nodes" not in options:
+            return Placing((EVERYWHERE_SHARD,), shard_key)
         replicas = counts[options["replicas"].name]
     if nodes == members and replicas == catalog.replicas:
         return Placing(tuple(range(len(catalog.shards))), shard_key)
-    if len(members) > PINNABLE_MEMBERS:
+    if len((catalog.target or catalog.map).slots) > PINNABLE_MEMBERS:
         raise Unsupported(f"Placing a table needs a cluster of {PINNABLE_MEMBERS} nodes or fewer.")
     ring = nodes * 2
     shards = (placement.pin(ring[first : first + replicas]) for first in range(len(nodes)))

@@ -15,7 +15,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
-from quorlite.protocol.catalog import KV, SCHEMA
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim
@@ -45,10 +45,11 @@ class Schemas:
 
     def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
         self._placement = placement = cluster.placement
+        self._reads = cluster.reads
         self._synced = synced
         self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
         self._durable: set[int] = set()
-        self.shard = placement.pin(placement.council)
+        self.shard = COUNCIL_SHARD
         self.item = Item(SCHEMA.id, b"", self.shard)
 
     async def from_row(self, row: Row) -> Schema:
@@ -61,6 +62,13 @@ class Schemas:
         if schema.revision > self.latest.revision:
             self.latest = schema
         return schema
+
+    async def tables_by_shard(self) -> dict[int, str]:
+        """Every shard that is in use, with the name of a table in it."""
+        schema = await self.from_row(await self._reads.item(self.item))
+        await self.admit(schema)
+        relations = reversed(schema.relations.values())
+        return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
 
     async def admit(self, schema: Schema) -> None:
         """Record a schema's pinned shards before any write to them.

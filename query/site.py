@@ -55,6 +55,7 @@ class Site:
         runtime: Runtime,
     ) -> None:
         self.queries: dict[TxnId, _Query] = {}
+        self.open_readers = 0
         self._supervisor = supervisor
         self._peers = peers
         self._store = store
@@ -86,6 +87,7 @@ class Site:
         try:
             if query.workspace is None:
                 reader = self._runtime.disk.open_reader()
+                self.open_readers += 1
                 query.workspace = Workspace(reader, self._runtime.workers, request.at)
             answer = Ran(await self._run(query.workspace, request))
         except SiteLost:
@@ -144,6 +146,7 @@ class Site:
             query.workspace.when_idle(partial(self._release, query.workspace))
 
     def _release(self, workspace: Workspace) -> None:
+        self.open_readers -= 1
         self._runtime.disk.close_reader(workspace.connection, workspace.tidy())
 
     def _session_lost(self, session: Session | None) -> None:

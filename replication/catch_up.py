@@ -17,11 +17,14 @@ from quorlite.nodes.reader import digest_of
 from quorlite.nodes.store import Store, end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.catalog import COUNCIL_SHARD
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
+from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, has_majority
+from quorlite.replication.readiness import Readiness
 
 ABOVE_EVERY_VERSION = 2**62
 
@@ -35,7 +38,11 @@ class CatchUp:
         dispatcher: Dispatcher,
         database: Database,
         store: Store,
+        copier: Copier,
+        readiness: Readiness,
     ) -> None:
+        self._copier = copier
+        self._readiness = readiness
         self._placement = placement
         self._peers = peers
         self._council = council
@@ -57,6 +64,10 @@ class CatchUp:
     async def fetch_applied(self, shards: Iterable[int]) -> None:
         """Fetch every write that some majority of these shards had applied before this call."""
         for unit in dict.fromkeys(map(self._placement.unit_of, shards)):
+            if self._peers.name not in self._placement.group_of[unit[0]]:
+                continue
+            while not await self._copier.logs_suffice(unit):
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
             # Peers must not wait out their prepared commits: they may be here for the same one.
             while not await self._pull_from_majority(unit, ABOVE_EVERY_VERSION, wait=False):
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS)
@@ -69,14 +80,29 @@ class CatchUp:
 
     def _report(self, _: AskProgress, call: Call) -> None:
         lag = None if self._caught_up_at is None else self._now() - self._caught_up_at
-        call.reply(Progress(self._durable, lag, list(self._placement.pinned)))
+        pinned = list(self._placement.pinned)
+        horizons = self._store.horizon
+        call.reply(
+            Progress(
+                self._durable,
+                lag,
+                pinned,
+                collected=[shard for shard in horizons if shard >= COUNCIL_SHARD],
+                up=sorted(self._peers.up),
+                ready=self._readiness.ready,
+                briefed=self._readiness.briefed,
+                rows_copied=self._copier.rows_copied,
+            )
+        )
 
     async def _round(self) -> None:
         started = self._now()
         self._store.flush()
-        version = await self._council.snapshot()
+        # Never 0, which is the mark of a blank replica. No commit has version 1.
+        version = await self._council.snapshot() or 1
         self._placement.learn(sorted(self._store.shards_written))
         units = self._placement.units_on(self._peers.name)
+        await self._copier.logs_suffice(shard for unit in units for shard in unit)
         completed = [await self._complete(unit, version) for unit in units]
         if (marks := dict(self._store.complete)) != self._durable:
             await self._database.synced()
@@ -89,6 +115,8 @@ class CatchUp:
         async with self._turns[shards]:
             if min(self._store.complete[shard] for shard in shards) >= version:
                 return True
+            if not await self._copier.logs_suffice(shards):
+                return False
             # This node goes first, to wait out its own prepared commits, and asks for no entries.
             if not await self._pull(self._peers.name, shards, version, version, wait=True):
                 return False

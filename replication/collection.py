@@ -21,11 +21,17 @@ from quorlite.replication.progress import ClusterProgress
 
 
 class _Sweep:
-    """Follows the log at a distance of `seconds`."""
+    """Follows the log, and acts on each entry."""
 
-    def __init__(self, seconds: float, action: Callable[[LogEntry], None]) -> None:
+    def __init__(self, action: Callable[[LogEntry], None]) -> None:
         self.action = action
         self.position = end_of(0)
+
+
+class _Age:
+    """How complete the replica was `seconds` ago."""
+
+    def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._samples: deque[tuple[float, int]] = deque()
         self._old_enough = 0
@@ -55,9 +61,11 @@ class Collector:
         self._store = store
         self._progress = progress
         self._holds = holds
-        self._history = _Sweep(retention.history_seconds, store.drop_history)
-        self._tombstones = _Sweep(retention.history_seconds, self._retire_write)
-        self._answers = _Sweep(retention.idempotency_seconds, self._retire_answer)
+        self._history_age = _Age(retention.history_seconds)
+        self._answer_age = _Age(retention.idempotency_seconds)
+        self._history = _Sweep(store.drop_history)
+        self._tombstones = _Sweep(self._retire_write)
+        self._answers = _Sweep(self._retire_answer)
 
     async def run(self) -> None:
         while True:
@@ -65,9 +73,9 @@ class Collector:
             now = asyncio.get_running_loop().time()
             complete = min(self._store.complete[shard] for shard in self._shards)
             everywhere = self._progress.on_every_replica(self._shards)
-            horizon = self._holds.collectable(self._history.old_enough(now, complete))
+            horizon = self._holds.collectable(self._history_age.old_enough(now, complete))
             tombstones = min(everywhere, horizon)
-            answers = min(everywhere, self._answers.old_enough(now, complete))
+            answers = min(everywhere, self._answer_age.old_enough(now, complete))
             self._store.raise_horizon(self._shards, horizon)
             # In this order: a tombstone must outlast the versions that it hides.
             await self._advance(self._history, horizon)

@@ -69,8 +69,8 @@ class Council:
             self.reached = max(self.reached, decision.version)
         return chosen
 
-    async def resolve(self, commit: CommitId) -> Decision | None:
-        """Learn a commit's decision, making it abort if there is none yet. None: forgotten.
+    async def resolve(self, commit: CommitId, otherwise: Decision = ABORT) -> Decision | None:
+        """Learn a register's decision, making one if there is none yet. None: forgotten.
 
         This goes on until a majority of the council can be reached.
         """
@@ -82,7 +82,7 @@ class Council:
                 return None
             if has_majority(self.members, result.answers):
                 latest = max(result.answers.values(), key=lambda answer: answer.accepted_ballot)
-                decision = latest.decision or ABORT
+                decision = latest.decision or otherwise
                 if await self.propose(commit, ballot, decision):
                     return decision
             ballot = max([ballot, *(refusal.ballot for refusal in result.refusals.values())]) + 1

@@ -6,20 +6,25 @@ Every answer that binds the member waits for the disk.
 """
 
 from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 
 import msgspec
-from msgspec import Struct
 
 from quorlite.nodes.database import Database
+from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.messages import (
     Accept,
+    AskMinutes,
     Clock,
     CommitId,
     Decision,
     Done,
+    Floors,
     Forget,
     Message,
+    Minutes,
     Promise,
     Promised,
     RaiseClock,
@@ -34,13 +39,14 @@ NEVER_ACCEPTED = -1
 REGISTER = "coordinator = ? AND boot = ? AND number = ?"
 
 
-class _Floors(Struct):
-    """What one coordinator has let the council forget."""
+def epoch_register(epoch: int) -> CommitId:
+    """Where the catalog of this epoch is decided. No coordinator has that name."""
+    return ("", epoch, 1)
 
-    # Boots below the first may start no more commits; those below the second are forgotten whole.
-    sealed_below: int = 0
-    forgotten_below: int = 0
-    by_boot: dict[int, int] = {}
+
+def forget_epochs(database: Database, through: int) -> None:
+    """Only nodes of the epoch before ask about one, and they are no longer served."""
+    database.execute("DELETE FROM decisions WHERE coordinator = '' AND boot <= ?", (through,))
 
 
 class CouncilMember:
@@ -50,13 +56,50 @@ class CouncilMember:
         self._database = database
         self._wall_micros = wall_micros
         self._clock = self._durable_clock = database.recall("clock", int) or 0
-        self._floors = database.recall("floors", dict[str, _Floors]) or {}
+        self._floors = database.recall("floors", dict[str, Floors]) or {}
         dispatcher.handle(ReadClock, self._read_clock)
         dispatcher.handle(RaiseClock, lambda ask, call: self._answer(call, Done(), ask.version))
         dispatcher.handle(Promise, self._promise)
         dispatcher.handle(Accept, self._accept)
         dispatcher.handle(Forget, self._forget)
         dispatcher.handle(Seal, self._seal)
+        dispatcher.handle(AskMinutes, self._minutes)
+
+    def accepted(self, commit: CommitId) -> Decision | None:
+        _, _, decision = self._register(commit)
+        return msgspec.msgpack.decode(decision, type=Decision) if decision else None
+
+    def merge(self, minutes: Minutes) -> None:
+        """Take over what another member knows, as though its messages had come here too."""
+        self._clock = max(self._clock, minutes.clock)
+        self._database.remember("clock", self._clock)
+        for coordinator, theirs in minutes.floors.items():
+            ours = self._floors_of(coordinator)
+            ours.sealed_below = max(ours.sealed_below, theirs.sealed_below)
+            self._raise_floor((coordinator, theirs.forgotten_below, 0), earlier=True)
+            for boot, number in theirs.by_boot.items():
+                self._raise_floor((coordinator, boot, number), earlier=False)
+        self._database.remember("floors", self._floors)
+        for commit, promised, accepted, decision in minutes.registers:
+            if not self._forgotten(commit):
+                own_promise, own_ballot, own_decision = self._register(commit)
+                latest = (
+                    (accepted, decision) if accepted > own_ballot else (own_ballot, own_decision)
+                )
+                self._store(commit, max(promised, own_promise), *latest)
+        self._database.after_sync(partial(self._note_durable, self._clock))
+
+    def _note_durable(self, clock: int) -> None:
+        self._durable_clock = max(self._durable_clock, clock)
+
+    def _minutes(self, request: AskMinutes, call: Call) -> None:
+        stored = self._database.execute(
+            "SELECT * FROM decisions WHERE (coordinator, boot, number) > (?, ?, ?) "
+            "ORDER BY coordinator, boot, number LIMIT ?",
+            (*request.after, limits.SLICE_ROWS),
+        )
+        registers = [(row[:3], *row[3:]) for row in stored]
+        self._answer(call, Minutes(registers, self._clock, deepcopy(self._floors)))
 
     def _read_clock(self, _: ReadClock, call: Call) -> None:
         # A snapshot counts this reading as written back, so a crash must not be able to undo it.
@@ -69,7 +112,7 @@ class CouncilMember:
             self._database.remember("clock", version)
 
         def synced() -> None:
-            self._durable_clock = max(self._durable_clock, version)
+            self._note_durable(version)
             call.reply(answer)
 
         self._database.after_sync(synced)
@@ -82,8 +125,7 @@ class CouncilMember:
             call.reply(Refusal(Reason.OUTBID, promised))
         else:
             self._store(request.commit, request.ballot, accepted, decision)
-            known = msgspec.msgpack.decode(decision, type=Decision) if decision else None
-            self._answer(call, Promised(accepted, known))
+            self._answer(call, Promised(accepted, self.accepted(request.commit)))
 
     def _accept(self, request: Accept, call: Call) -> None:
         coordinator, boot, _ = request.commit
@@ -99,22 +141,26 @@ class CouncilMember:
             self._answer(call, Done(), request.decision.version)
 
     def _forget(self, notice: Forget, _: Call) -> None:
-        coordinator, boot, number = notice.floor
+        if self._raise_floor(notice.floor, notice.earlier):
+            self._database.remember("floors", self._floors)
+            self._database.after_sync(lambda: None)
+
+    def _raise_floor(self, floor: CommitId, earlier: bool) -> bool:
+        coordinator, boot, number = floor
         floors = self._floors_of(coordinator)
-        if notice.earlier and boot > floors.forgotten_below:
+        if earlier and boot > floors.forgotten_below:
             floors.forgotten_below = boot
             floors.by_boot = {other: top for other, top in floors.by_boot.items() if other >= boot}
             self._database.execute(
                 "DELETE FROM decisions WHERE coordinator = ? AND boot < ?", (coordinator, boot)
             )
-        elif self._forgotten(notice.floor):
-            return
+        elif self._forgotten(floor):
+            return False
         floors.by_boot[boot] = max(number, floors.by_boot.get(boot, 0))
         self._database.execute(
-            "DELETE FROM decisions WHERE coordinator = ? AND boot = ? AND number <= ?", notice.floor
+            "DELETE FROM decisions WHERE coordinator = ? AND boot = ? AND number <= ?", floor
         )
-        self._database.remember("floors", self._floors)
-        self._database.after_sync(lambda: None)
+        return True
 
     def _seal(self, request: Seal, call: Call) -> None:
         floors = self._floors_of(request.coordinator)
@@ -126,9 +172,9 @@ class CouncilMember:
         )
         self._answer(call, Unforgotten(left.fetchall()))
 
-    def _floors_of(self, coordinator: str) -> _Floors:
+    def _floors_of(self, coordinator: str) -> Floors:
         if coordinator not in self._floors:
-            self._floors[coordinator] = _Floors()
+            self._floors[coordinator] = Floors()
         return self._floors[coordinator]
 
     def _forgotten(self, commit: CommitId) -> bool:

@@ -1,42 +1,45 @@
-"""Founding a cluster, and keeping a link to every member that may vote.
+"""Keeping a link to every member that may vote, and following the catalog.
 
 A member is a name together with the data directory that it joined with. A node that comes back
 with another directory, or with an older copy of its own, has forgotten its promises. Nobody
 counts its answers, itself included. It can still coordinate, since that needs no memory.
+
+Only nodes with the same epoch of the catalog serve each other. One that hears of a later epoch
+stores it and starts again, so nothing in its memory outlives the placement that it was made for.
 """
 
 import asyncio
 import logging
-from dataclasses import dataclass
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
-from quorlite.nodes.store import stored_marks
+from quorlite.nodes.store import furthest_mark
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
 from quorlite.protocol.channel import NOTICE, Channel
 from quorlite.protocol.errors import StartupError
-from quorlite.protocol.messages import PEER_PROTOCOL, Hello, Message
+from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
+from quorlite.replication.addresses import Addresses
+from quorlite.replication.founding import Founding
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import found
 
 log = logging.getLogger("quorlite")
 
 CONNECT_SECONDS = 1.0
 REDIAL_SECONDS = 0.25
+# Before a node starts again in a new epoch, the requests under way get this long to finish.
+WIND_DOWN_SECONDS = 0.1
 
 
-class OutdatedDirectory(Exception):
-    """The node must start again without a vote."""
+class StartAgain(Exception):
+    """The node has a new catalog, or has found that it must not vote."""
 
 
-@dataclass(frozen=True)
-class Addresses:
-    listen: str
-    dial: dict[str, str]
+class Removed(Exception):
+    """The node is no longer a member."""
 
 
 class Membership:
@@ -54,6 +57,8 @@ class Membership:
         self.catalog = identity.catalog
         # Why a node has no vote, where more is known than that it does not answer.
         self.problems: dict[str, str] = {}
+        # Whether this run is about to end, and should take no more requests.
+        self.ending = False
         self._plan = plan
         self._addresses = addresses
         self._identity = identity
@@ -64,72 +69,77 @@ class Membership:
         self._peers = peers
         self._serving = False
         self._channels: list[Channel] = []
-        self._redial = {peer: asyncio.Event() for peer in addresses.dial}
-        self.awaited = list(addresses.dial)
+        self._redial: dict[str, asyncio.Event] = {}
+        self.founding = Founding(self._hello(), addresses, self._greet, self.note)
+        dispatcher.handle(Adopt, lambda notice, _: self.adopt(notice.catalog))
         supervisor.on_stop(self._close_channels)
 
     @property
     def voting(self) -> bool:
-        return self._identity.catalog is not None and not self._identity.outdated
+        identity = self._identity
+        return self.catalog is not None and self.catalog.admits(identity.name, identity.directory)
 
     async def join(self) -> Catalog:
         """Listen for peers, and return the cluster's catalog as soon as there is one."""
         self._supervisor.on_stop(await self._network.listen(self._addresses.listen, self._accept))
         self._beat()
-        catalog = self.catalog or await self._form()
-        founded = Plan(tuple(catalog.directories), catalog.replicas, len(catalog.shards))
-        if (set(founded.nodes), founded.replicas, founded.shards) != (
-            (set(self._plan.nodes), self._plan.replicas, self._plan.shards)
-        ):
-            raise StartupError(
-                f"The cluster has nodes {', '.join(founded.nodes)} with {founded.replicas} "
-                f"replicas and {founded.shards} shards; make the config file say the same."
-            )
-        if not self.catalog and catalog.directories[self._peers.name] == self._identity.directory:
-            self._identity.join(catalog)
-            await self._database.synced()
+        identity, catalog = self._identity, self.catalog
+        if catalog is None:
+            identity.adopt(catalog := await self.founding.catalog())
+        elif identity.directory in catalog.retired:
+            if identity.name not in catalog.members:
+                raise Removed
+            identity.renew()
+        elif identity.name not in catalog.members and self._addresses.find_cluster:
+            # For the addresses, which the catalog may have wrong until its members call.
+            self._supervisor.spawn(self.founding.ask_the_cluster())
+        await self._database.synced()
         self.catalog = catalog
-        if not self.voting:
-            self._note(self._peers.name, self._amnesia(self._peers.name))
+        if identity.name not in catalog.members and not self._addresses.find_cluster:
+            raise StartupError(
+                f"The cluster has nodes {', '.join(catalog.members)}, and {identity.name} is not "
+                "one of them. To add it, start it with --join URL."
+            )
         return catalog
 
     def connect(self) -> None:
         """Start taking requests, and making them."""
+        assert self.catalog
         self._serving = True
         name = self._peers.name
         if self.voting:
             self._peers.links[name] = LocalLink(name, self._supervisor, self._dispatcher)
-        for peer in self._addresses.dial:
-            link = self._peers.links[peer] = RemoteLink(self._peers.refresh)
-            self._supervisor.spawn(self._keep_linked(peer, link))
+        for peer in self.catalog.members:
+            if peer != name:
+                self._redial[peer] = asyncio.Event()
+                link = self._peers.links[peer] = RemoteLink(self._peers.refresh)
+                self._supervisor.spawn(self._keep_linked(peer, link))
         self._peers.refresh()
 
-    async def _form(self) -> Catalog:
-        # Two equal rounds: in one alone, a peer could have founded a cluster just after it
-        # answered, with a directory that was then wiped before its owner was asked.
-        previous: dict[str, str] | None = None
-        while True:
-            directories = {self._peers.name: self._identity.directory}
-            for peer in self._addresses.dial:
-                channel, hello = await self._dial(peer)
-                channel.close()
-                if hello and hello.catalog:
-                    return hello.catalog
-                if hello and hello.plan != self._plan:
-                    self._note(peer, f"{peer} has other nodes, replicas or shards in its config.")
-                elif hello:
-                    directories[peer] = hello.directory
-            self.awaited = [peer for peer in self._addresses.dial if peer not in directories]
-            if not self.awaited and directories == previous:
-                return found(self._plan, directories)
-            previous = directories
-            await asyncio.sleep(limits.HEARTBEAT_SECONDS if self.awaited else 0)
+    def adopt(self, catalog: Catalog) -> None:
+        """Go over to a catalog that the council has chosen, if it is news."""
+        assert self._identity.catalog
+        if catalog.epoch > self._identity.catalog.epoch:
+            log.info("the cluster is in epoch %d", catalog.epoch)
+            self._identity.adopt(catalog)
+            self._peers.tell(self._peers.links, Adopt(catalog))
+            self._start_again(WIND_DOWN_SECONDS)
+
+    def note(self, node: str, problem: str) -> None:
+        if self.problems.get(node) != problem:
+            self.problems[node] = problem
+            log.warning("%s", problem)
+
+    def _start_again(self, seconds: float) -> None:
+        self.ending = True
+        stop = self._supervisor.stop
+        self._supervisor.later(seconds, self._database.after_sync, lambda: stop(StartAgain()))
 
     async def _keep_linked(self, peer: str, link: RemoteLink) -> None:
         while True:
             self._redial[peer].clear()
             channel, hello = await self._dial(peer)
-            if hello and self._of_this_cluster(hello) and self._may_vote(hello):
+            if hello and self._in_step(hello) and self._may_vote(hello):
                 self.problems.pop(peer, None)
                 channel.greeted = True
                 link.attach(channel)
@@ -144,21 +154,27 @@ class Membership:
             await self._redial[peer].wait()
             timer.cancel()
 
+    async def _greet(self, peer: str) -> Hello | None:
+        channel, hello = await self._dial(peer)
+        channel.close()
+        return hello
+
     async def _dial(self, peer: str) -> tuple[Channel, Hello | None]:
         first: asyncio.Future[Message | None] = self._supervisor.loop.create_future()
         channel = self._open(Channel(self._supervisor, lambda _, message: fulfil(first, message)))
         channel.on_change = lambda: fulfil(first, None) if channel.closed else None
         channel.send(NOTICE, self._hello())
+        address = self._addresses.to_dial(peer, self.catalog)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await self._network.connect(self._addresses.dial[peer], lambda: channel)
+                await self._network.connect(address, lambda: channel)
             hello = await first
         except OSError:
             return channel, None
         if not isinstance(hello, Hello):
             return channel, None
         if hello.name != peer:
-            self._note(peer, f"The address of {peer} is answered by a node named {hello.name}.")
+            self.note(peer, f"The address of {peer} is answered by a node named {hello.name}.")
             return channel, None
         return channel, hello
 
@@ -168,46 +184,60 @@ class Membership:
                 channel.close()
                 return
             channel.on_message = lambda _, __: channel.close()
-            if self._of_this_cluster(hello) and self._serving:
+            if hello.catalog and not self.catalog:
+                self.founding.offer(hello.catalog)
+            if self._in_step(hello) and self._serving:
                 channel.greeted = True
                 self._dispatcher.serve(channel, hello.name)
-                if self._may_vote(hello) and self.voting:
+                if hello.name in self._redial and self._may_vote(hello):
+                    self._addresses.heard[hello.name] = hello.address
                     self._redial[hello.name].set()
             channel.send(NOTICE, self._hello())
 
         strangers = [other for other in self._channels if not (other.greeted or other.closed)]
-        if len(strangers) >= limits.UNGREETED_CONNECTIONS + len(self._addresses.dial):
+        if len(strangers) >= limits.UNGREETED_CONNECTIONS + len(self._redial):
             strangers[0].close()
         channel = self._open(Channel(self._supervisor, greeted))
         return channel
 
-    def _of_this_cluster(self, hello: Hello) -> bool:
-        if hello.name not in self._addresses.dial or not (self.catalog and hello.catalog):
+    def _in_step(self, hello: Hello) -> bool:
+        """Whether that node is of this cluster and epoch. If it is ahead, this one follows."""
+        if not (self.catalog and hello.catalog):
             return False
         if hello.protocol != PEER_PROTOCOL:
-            self._note(hello.name, f"{hello.name} runs a version of Quorlite that does not fit.")
+            self._blame(hello, "runs a version of Quorlite that does not fit.")
             return False
         if hello.catalog.cluster != self.catalog.cluster:
-            self._note(hello.name, f"{hello.name} has a data directory of another cluster.")
+            self._blame(hello, "has a data directory of another cluster.")
             return False
-        complete = max(stored_marks(self._database, "complete").values(), default=0)
-        if self.voting and hello.witnessed.get(self._peers.name, 0) > complete:
-            self._identity.mark_outdated()
-            self._close_channels()
-            self._serving = False
-            self._peers.links.pop(self._peers.name, None)
-            self._peers.refresh()
-            self._database.after_sync(lambda: self._supervisor.stop(OutdatedDirectory()))
+        if hello.witnessed.get(self._identity.directory, 0) > furthest_mark(self._database):
+            self._give_up_the_vote()
             return False
-        return True
+        self.adopt(hello.catalog)
+        return hello.catalog.epoch == self.catalog.epoch
+
+    def _give_up_the_vote(self) -> None:
+        """This directory is an older copy of one that has since voted."""
+        self._identity.renew()
+        self._close_channels()
+        self._serving = False
+        self._peers.links.pop(self._peers.name, None)
+        self._peers.refresh()
+        self._start_again(0)
 
     def _may_vote(self, hello: Hello) -> bool:
         assert self.catalog
-        if hello.voting and hello.directory == self.catalog.directories[hello.name]:
-            return True
-        if hello.directory != self.catalog.directories[hello.name] or hello.outdated:
-            self._note(hello.name, self._amnesia(hello.name))
+        if self.catalog.admits(hello.name, hello.directory):
+            return hello.voting
+        if hello.name not in self._peers.up:
+            self._blame(
+                hello, "does not vote, because its data directory is empty or an older copy."
+            )
         return False
+
+    def _blame(self, hello: Hello, problem: str) -> None:
+        if self.catalog and hello.name in self.catalog.members:
+            self.note(hello.name, f"{hello.name} {problem}")
 
     def _hello(self) -> Hello:
         identity = self._identity
@@ -215,24 +245,12 @@ class Membership:
             PEER_PROTOCOL,
             identity.name,
             identity.directory,
+            self._addresses.listed[identity.name],
             self._plan,
             self.catalog,
             self.voting and self._serving,
-            identity.outdated,
             identity.witnessed,
         )
-
-    @staticmethod
-    def _amnesia(node: str) -> str:
-        return (
-            f"{node} does not vote, because its data directory is empty or an older copy; "
-            "start it on the directory that it last ran with."
-        )
-
-    def _note(self, node: str, problem: str) -> None:
-        if self.problems.get(node) != problem:
-            self.problems[node] = problem
-            log.warning("%s", problem)
 
     def _open(self, channel: Channel) -> Channel:
         self._channels.append(channel)

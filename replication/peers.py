@@ -10,7 +10,16 @@ from quorlite.protocol.calls import UNREACHABLE, Link
 from quorlite.protocol.errors import SnapshotTooOld, Unavailable
 from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
 from quorlite.protocol.supervisor import Supervisor, fulfil
-from quorlite.replication.placement import Group, covers, has_majority, majority, nodes_of
+from quorlite.replication.placement import (
+    LOST,
+    Group,
+    Joint,
+    covers,
+    has_majority,
+    majority,
+    nodes_of,
+    sets_of,
+)
 
 
 class Round(Generic[Answer]):
@@ -79,7 +88,7 @@ class Peers:
         over: asyncio.Future[None] = self._loop.create_future()
         first: Collection[str] = requests
         spares: list[str] = []
-        if thrifty:
+        if thrifty and Joint not in map(type, groups):
             ranked, needed = [n for n in self._preferred if n in requests], len(requests) // 2 + 1
             if len(ranked) == len(requests):
                 first, spares = ranked[:needed], ranked[needed:]
@@ -178,11 +187,12 @@ class Peers:
 
     def missing(self, groups: Iterable[Group]) -> str | None:
         """In words, a majority that cannot be reached."""
-        for group in groups:
-            if not has_majority(group, self.up):
-                down = ", ".join(node for node in group if node not in self.up)
+        for nodes in (nodes for group in groups for nodes in sets_of(group)):
+            if not has_majority(nodes, self.up):
+                named = [node for node in nodes if node != LOST]
+                down = ", ".join(node for node in named if node not in self.up)
                 return (
-                    f"Node {self.name} needs {majority(group)} of {', '.join(group)} and has no "
+                    f"Node {self.name} needs {majority(nodes)} of {', '.join(named)} and has no "
                     f"vote from {down}; check that they are running and their disks have room."
                 )
         return None

@@ -2,26 +2,57 @@
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import repeat
+from typing import Self, TypeVar
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_intdigest
 
-from quorlite.protocol.catalog import Catalog, Plan
+from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, Catalog, ShardMap
 
 # A set of replicas, sorted by name. Shards that have the same one are counted together.
 Group = tuple[str, ...]
 # Shards that catch up and are collected together: those of one group, or one pinned shard.
 Unit = tuple[int, ...]
 
-FIRST_PINNED_SHARD = 1 << 16
+Value = TypeVar("Value")
+
 # A pinned shard's number has a bit for each, and must fit a signed 64-bit integer.
 PINNABLE_MEMBERS = 62
+# In a set of replicas, one whose directory is gone. No node has this name.
+LOST = ""
 
 
-def majority(group: Group) -> int:
-    return len(group) // 2 + 1
+class Joint(tuple[str, ...]):
+    """A group that is moving, or has lost a replica. A majority is one of each of its `sets`."""
+
+    sets: tuple[Group, ...]
+
+    def __new__(cls, *sets: Group) -> Self:
+        group = super().__new__(cls, sorted({node for nodes in sets for node in nodes} - {LOST}))
+        group.sets = sets
+        return group
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Joint and self.sets == other.sets
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.sets)
+
+
+def sets_of(group: Group) -> tuple[Group, ...]:
+    """The set that has the data, and after it the one that the group is moving to, if any."""
+    return group.sets if type(group) is Joint else (group,)
+
+
+def majority(nodes: Group) -> int:
+    return len(nodes) // 2 + 1
 
 
 def has_majority(group: Group, nodes: Container[str]) -> bool:
+    if type(group) is Joint:
+        return covers(group.sets, nodes)
     lead = 0
     for node in group:
         lead += 1 if node in nodes else -1
@@ -38,32 +69,34 @@ def nodes_of(groups: Iterable[Group]) -> list[str]:
 
 def held_by_majority(group: Group, marks: dict[str, int]) -> int:
     """The highest mark that a majority of the group has reached. No report counts as 0."""
-    return sorted([marks.get(node, 0) for node in group])[-majority(group)]
-
-
-def found(plan: Plan, directories: dict[str, str]) -> Catalog:
-    """The catalog of a new cluster. Every founder works out the same one."""
-    nodes = plan.nodes
-    council_size = max(plan.replicas, 3 if len(nodes) >= 3 else 1)
-    return Catalog(
-        cluster=xxh3_64_hexdigest("".join(directories[node] for node in nodes).encode()),
-        replicas=plan.replicas,
-        directories={node: directories[node] for node in nodes},
-        council=nodes[:council_size],
-        shards=tuple(
-            tuple(nodes[(shard + step) % len(nodes)] for step in range(plan.replicas))
-            for shard in range(plan.shards)
-        ),
+    return min(
+        sorted([marks.get(node, 0) for node in nodes])[-majority(nodes)] for nodes in sets_of(group)
     )
 
 
-class _Groups(dict[int, Group]):
-    def __init__(self, members: list[str]) -> None:
-        self._members = members
+def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
+    """A shard's replicas in queueing order."""
+    if shard < COUNCIL_SHARD:
+        nodes = list(shard_map.shards[shard])
+    elif shard == COUNCIL_SHARD:
+        nodes = sorted(shard_map.council)
+    elif shard == EVERYWHERE_SHARD:
+        nodes = sorted(shard_map.nodes)
+    else:
+        mask = shard - COUNCIL_SHARD
+        nodes = sorted(n for bit, n in enumerate(shard_map.slots) if n and mask >> bit & 1)
+        stand_ins = [node for node in shard_map.nodes if node not in nodes]
+        stand_ins.sort(key=lambda node: xxh3_64_intdigest(node.encode(), mask))
+        nodes += stand_ins[: mask.bit_count() - len(nodes)]
+    return [LOST if node in shard_map.lost else node for node in nodes]
 
-    def __missing__(self, shard: int) -> Group:
-        mask = shard - FIRST_PINNED_SHARD
-        self[shard] = tuple(sorted(n for bit, n in enumerate(self._members) if mask >> bit & 1))
+
+class _ByShard(dict[int, Value]):
+    def __init__(self, work_out: Callable[[int], Value]) -> None:
+        self._work_out = work_out
+
+    def __missing__(self, shard: int) -> Value:
+        self[shard] = self._work_out(shard)
         return self[shard]
 
 
@@ -75,12 +108,14 @@ class Placement:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.members = list(catalog.directories)
-        self.council: Group = tuple(sorted(catalog.council))
-        self.group_of = _Groups(self.members)
+        self._maps = [catalog.map, catalog.target] if catalog.target else [catalog.map]
+        self.members = self._maps[-1].nodes
+        self.group_of = _ByShard(self._group)
+        self.queue_order: dict[int, Sequence[str]] = _ByShard(self._queue_order)
+        self.council = self.group_of[COUNCIL_SHARD]
         self._shards_of: dict[Group, Unit] = {}
-        for shard, replicas in enumerate(catalog.shards):
-            group = self.group_of[shard] = tuple(sorted(replicas))
+        for shard in range(len(catalog.shards)):
+            group = self.group_of[shard]
             self._shards_of[group] = (*self._shards_of.get(group, ()), shard)
         # The groups of the cluster's own shards.
         self.groups = list(self._shards_of)
@@ -88,16 +123,19 @@ class Placement:
         self.pinned: list[int] = []
         self.on_pinned: list[Callable[[Unit], None]] = []
 
-    def pin(self, nodes: Container[str]) -> int:
+    def held_by(self, node: str) -> dict[int, bool]:
+        """For any shard, whether this node is one of its replicas."""
+        return _ByShard(lambda shard: node in self.group_of[shard])
+
+    def pin(self, nodes: Iterable[str]) -> int:
         """The pinned shard that has these replicas."""
-        bits = (1 << bit for bit, member in enumerate(self.members) if member in nodes)
-        return FIRST_PINNED_SHARD + sum(bits)
+        return COUNCIL_SHARD + sum(1 << self._maps[-1].slots.index(node) for node in nodes)
 
     def learn(self, shards: Iterable[int]) -> bool:
         """Take note of pinned shards that are in use, and say whether any was news."""
         known = len(self.pinned)
         for shard in shards:
-            if shard >= FIRST_PINNED_SHARD and (shard,) not in self.units:
+            if shard >= COUNCIL_SHARD and (shard,) not in self.units:
                 self.units[shard,] = self.group_of[shard]
                 self.pinned.append(shard)
                 for callback in self.on_pinned:
@@ -108,10 +146,15 @@ class Placement:
         return list(dict.fromkeys(map(self.group_of.__getitem__, shards)))
 
     def unit_of(self, shard: int) -> Unit:
-        return (shard,) if shard >= FIRST_PINNED_SHARD else self._shards_of[self.group_of[shard]]
+        return (shard,) if shard >= COUNCIL_SHARD else self._shards_of[self.group_of[shard]]
 
     def units_on(self, node: str) -> list[Unit]:
         return [unit for unit, group in self.units.items() if node in group]
 
-    def queue_order(self, shard: int) -> Sequence[str]:
-        return self.group_of[shard] if shard >= FIRST_PINNED_SHARD else self.catalog.shards[shard]
+    def _group(self, shard: int) -> Group:
+        first, *others = dict.fromkeys(tuple(sorted(replicas_in(m, shard))) for m in self._maps)
+        return Joint(first, *others) if others or LOST in first else first
+
+    def _queue_order(self, shard: int) -> Sequence[str]:
+        listed = (node for shard_map in self._maps for node in replicas_in(shard_map, shard))
+        return [node for node in dict.fromkeys(listed) if node != LOST]

@@ -24,13 +24,13 @@ class ClusterProgress:
 
     def on_every_replica(self, unit: Unit) -> int:
         """The version through which all replicas of these shards have every write on disk."""
-        marks = self._marks(unit)
+        marks = self.marks(unit)
         return min(marks.get(node, 0) for node in self._placement.units[unit])
 
     def on_majorities(self, versions: Mapping[Group, int]) -> bool:
         """Whether some majority of each group's shards has every write through its version."""
         return all(
-            held_by_majority(group, self._marks(unit)) >= versions[group]
+            held_by_majority(group, self.marks(unit)) >= versions[group]
             for unit, group in self._placement.units.items()
             if group in versions
         )
@@ -38,7 +38,7 @@ class ClusterProgress:
     def groups(self) -> list[Group]:
         return list(self._placement.units.values())
 
-    def _marks(self, unit: Unit) -> dict[str, int]:
+    def marks(self, unit: Unit) -> dict[str, int]:
         return {
             node: min(self.reports[node].complete.get(shard, 0) for shard in unit)
             for node in self._placement.units[unit]
@@ -55,4 +55,5 @@ class ClusterProgress:
             self.reports[node] = report
             self._placement.learn(report.pinned)
             if node != self._peers.name:
-                self._identity.witness(node, max(report.complete.values(), default=0))
+                directory = self._placement.catalog.members[node].directory
+                self._identity.witness(directory, max(report.complete.values(), default=0))

@@ -9,7 +9,7 @@ from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 from quorlite.protocol.messages import Page, ReadItems, ReadSpan, ReadStale, Refusal, Repair, Rows
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Group, Placement, majority
+from quorlite.replication.placement import Group, Placement, has_majority
 
 _Batch = list[tuple[Item, asyncio.Future[Row]]]
 PageSource = Callable[[ReadSpan], Awaitable[dict[str, Page]]]
@@ -106,10 +106,9 @@ class Reads:
         request = ReadItems([item for item, _ in batch], at, wait=False)
         asked = dict.fromkeys(group, request)
         answers = (await self._peers.poll(asked, [group], thrifty=True)).answers
-        needed = majority(group)
         for place, (item, future) in enumerate(batch):
             rows = _rows_at(answers, place)
-            if len(rows) >= needed:
+            if has_majority(group, rows):
                 fulfil(future, self.newest(item, rows))
             else:
                 self._supervisor.spawn(self._read_alone(group, at, item, future, deadline))

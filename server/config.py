@@ -75,10 +75,6 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.replicas > len(self.nodes):
-            raise ValueError(
-                f"replicas = {self.replicas} needs as many nodes, and {len(self.nodes)} are listed"
-            )
         addresses = [address for node in self.nodes.values() for address in (node.http, node.peer)]
         for address in addresses:
             if addresses.count(address) > 1:

@@ -19,7 +19,7 @@ from quorlite.server.route import Input, Route
 
 async def locate(node: Coordinator, request: Input) -> object:
     shard = keys.item_of(node.cluster, request.query.key).shard
-    return {"shard": shard, "replicas": node.cluster.placement.catalog.shards[shard]}
+    return {"shard": shard, "replicas": node.cluster.placement.queue_order[shard]}
 
 
 async def get(node: Coordinator, request: Input) -> object:

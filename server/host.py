@@ -12,10 +12,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from quorlite.protocol import limits
+from quorlite.protocol.catalog import Address, Catalog
 from quorlite.protocol.errors import OutcomeUnknown, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
-from quorlite.replication.membership import Addresses, OutdatedDirectory
+from quorlite.query.site import Site
+from quorlite.replication.addresses import Addresses, FindCluster
+from quorlite.replication.membership import Removed, StartAgain
 from quorlite.server.config import Config
 from quorlite.server.metrics import Metrics
 from quorlite.server.node import Coordinator, Node
@@ -29,18 +32,31 @@ REOPEN_SECONDS = 1.0
 
 
 class Host:
-    def __init__(self, config: Config, name: str, dial: dict[str, str], runtime: Runtime) -> None:
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        dial: dict[str, str],
+        runtime: Runtime,
+        find_cluster: FindCluster | None = None,
+    ) -> None:
         self.config = config
         self.name = name
         self.node: Node | None = None
         self.metrics = Metrics()
-        peers = {peer: node.peer for peer, node in config.nodes.items() if peer != name}
-        self._addresses = Addresses(config.nodes[name].listen_peer, peers | dial)
+        listed = {peer: Address(node.http, node.peer) for peer, node in config.nodes.items()}
+        if find_cluster:
+            listed = {name: listed[name]}
+        self.addresses = Addresses(config.nodes[name].listen_peer, listed, dial, find_cluster)
         self._runtime = runtime
+        # So that status names the members between two runs too.
+        self.last_catalog: Catalog | None = None
         self._disk_problem: str | None = None
+        self._last_site: Site | None = None
         self._requests: dict[asyncio.Task[Any], None] = {}
 
     async def run(self) -> None:
+        """Return only once the node has been removed from its cluster."""
         while True:
             failure = await self._run_node()
             if isinstance(failure, DISK_FAILURES):
@@ -52,7 +68,14 @@ class Host:
             elif isinstance(failure, MemoryError):
                 log.error("Statements used up sqlite_memory_bytes, so the node starts again.")
                 await asyncio.sleep(REOPEN_SECONDS)
-            elif not isinstance(failure, OutdatedDirectory):
+            elif isinstance(failure, Removed):
+                log.warning(
+                    "Node %s has been removed from the cluster. Its directory can be deleted, and "
+                    "must be before the node joins again.",
+                    self.name,
+                )
+                return
+            elif not isinstance(failure, StartAgain):
                 assert failure
                 raise failure
 
@@ -67,7 +90,7 @@ class Host:
     async def serve(self, work: Callable[[Coordinator], Awaitable[Result]], writes: bool) -> Result:
         """Run a request on the node, and answer for the node if it crashes meanwhile."""
         node = self.node
-        if node is None or node.coordinator is None:
+        if node is None or node.coordinator is None or node.membership.ending:
             node = await self._ready_node()
         task = asyncio.current_task()
         assert task and node.coordinator
@@ -80,6 +103,10 @@ class Host:
         finally:
             del self._requests[task]
         reason = self._disk_problem or f"Node {self.name} stopped."
+        if isinstance(node.supervisor.failure, StartAgain):
+            if not writes:
+                return await self.serve(work, writes)
+            reason = f"Node {self.name} started again, as the cluster is changing its members."
         if writes:
             raise OutcomeUnknown(
                 f"{reason} The write may have committed; repeat it on another node with the "
@@ -90,19 +117,20 @@ class Host:
     async def _ready_node(self) -> Node:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.limits.majority_timeout_seconds
-        while self.node is None or self.node.coordinator is None:
+        while self.node is None or self.node.coordinator is None or self.node.membership.ending:
             if self._disk_problem or loop.time() >= deadline:
                 raise Unavailable(f"{self._not_ready()} Nothing was written.")
-            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            await asyncio.sleep(limits.RETRY_SECONDS)
         return self.node
 
     def _not_ready(self) -> str:
         if self._disk_problem:
             return self._disk_problem
         membership = self.node and self.node.membership
-        if membership and membership.awaited and not membership.catalog:
-            waiting = f"Node {self.name} is waiting for {', '.join(membership.awaited)} to start."
-            return " ".join([waiting, *membership.problems.values()])
+        if membership and not membership.catalog:
+            awaited = ", ".join(membership.founding.awaited)
+            doing = f"waiting for {awaited} to start" if awaited else "looking for its cluster"
+            return " ".join([f"Node {self.name} is {doing}.", *membership.problems.values()])
         return f"Node {self.name} is starting."
 
     async def _run_node(self) -> BaseException | None:
@@ -115,13 +143,18 @@ class Host:
             await stopped.wait()
         finally:
             supervisor.stop()
+        # Queries take a moment to stop, and the database cannot be opened under them.
+        while self._last_site and self._last_site.open_readers:
+            await asyncio.sleep(limits.RETRY_SECONDS)
         return supervisor.failure
 
     async def _start_node(self, supervisor: Supervisor) -> None:
-        node = self.node = Node(self.config, self.name, self._addresses, self._runtime, supervisor)
+        node = self.node = Node(self.config, self.name, self.addresses, self._runtime, supervisor)
         await node.database.synced()
         self._disk_problem = None
         await node.start()
+        self.last_catalog = node.membership.catalog
+        self._last_site = node.replica.site if node.replica else None
         log.info("node %s is running", self.name)
 
     def _abandon_requests(self) -> None:

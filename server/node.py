@@ -16,22 +16,29 @@ from quorlite.nodes.identity import Identity
 from quorlite.nodes.leases import Leases
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.reader import Reader
+from quorlite.nodes.shedding import drop_marks
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Dispatcher
+from quorlite.protocol.catalog import Member
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.engine import Engine
+from quorlite.query.session import Schemas
 from quorlite.query.site import Site
+from quorlite.replication.addresses import Addresses
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
+from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
-from quorlite.replication.council_member import CouncilMember
+from quorlite.replication.council_member import CouncilMember, forget_epochs
 from quorlite.replication.holds import Holds
-from quorlite.replication.membership import Addresses, Membership
+from quorlite.replication.membership import Membership
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Placement, Unit
+from quorlite.replication.placement import Placement, Unit, sets_of
 from quorlite.replication.progress import ClusterProgress
+from quorlite.replication.readiness import Readiness
 from quorlite.replication.reads import Reads
+from quorlite.replication.steward import Steward
 from quorlite.server.config import Config
 from quorlite.server.monitor import Monitor
 
@@ -41,6 +48,8 @@ class Replica:
     store: Store
     leases: Leases
     participant: Participant
+    site: Site
+    seat: CouncilMember | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Coordinator:
     transactions: InteractiveTransactions
     sql: Engine
     monitor: Monitor
+    steward: Steward
 
 
 class Node:
@@ -81,6 +91,7 @@ class Node:
         # Both are None until the cluster has formed, and the replica stays so without a vote.
         self.coordinator: Coordinator | None = None
         self.replica: Replica | None = None
+        self._address = addresses.listed[name]
         self._limits = config.limits
         self._runtime = runtime
 
@@ -96,9 +107,6 @@ class Node:
         progress = ClusterProgress(placement, self.peers, self.supervisor, self.identity)
         if self.membership.voting:
             self.replica = self._start_replica(placement, council, progress)
-            if self.identity.name in placement.council:
-                CouncilMember(self._dispatcher, self.database, self._runtime.wall_micros)
-                DeadlockDetector(self._dispatcher, self.peers, self.supervisor)
         self.membership.connect()
         self.coordinator = self._start_coordinator(placement, council, progress)
 
@@ -111,17 +119,24 @@ class Node:
         def start_recovery(prepared: Prepared) -> None:
             supervisor.spawn(recover(prepared, council, peers, catch_up, self._runtime.random))
 
-        store = Store(database, supervisor)
-        catch_up = CatchUp(placement, peers, council, dispatcher, database, store)
+        held, readiness = placement.held_by(name), Readiness(database, peers)
+        drop_marks(database, held)
+        store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
+        copier = Copier(placement, peers, dispatcher, database, store)
+        catch_up = CatchUp(
+            placement, peers, council, dispatcher, database, store, copier, readiness
+        )
         leases = Leases(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
         )
         participant = Participant(
             name, supervisor, dispatcher, database, store, leases, start_recovery
         )
-        Reader(supervisor, dispatcher, store, participant)
+        Reader(supervisor, dispatcher, store, participant, held)
         WaitReporter(leases, peers, council, supervisor)
-        Site(supervisor, dispatcher, peers, store, catch_up, self._runtime)
+        site = Site(supervisor, dispatcher, peers, store, catch_up, self._runtime)
+        supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
+        supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
 
         def start_collector(unit: Unit) -> None:
@@ -132,15 +147,28 @@ class Node:
         for unit in placement.units:
             start_collector(unit)
         placement.on_pinned.append(start_collector)
-        return Replica(store, leases, participant)
+        return Replica(store, leases, participant, site, self._take_seat(placement, readiness))
+
+    def _take_seat(self, placement: Placement, readiness: Readiness) -> CouncilMember | None:
+        if self.identity.name not in placement.council:
+            # Should it return, it must not bring decisions that the council has since sealed off.
+            self.database.execute("DELETE FROM decisions")
+            return None
+        forget_epochs(self.database, placement.catalog.epoch)
+        seat = CouncilMember(self._dispatcher, self.database, self._runtime.wall_micros)
+        DeadlockDetector(self._dispatcher, self.peers, self.supervisor)
+        old, *new = sets_of(placement.council)
+        if new and self.identity.name in new[0]:
+            self.supervisor.spawn(readiness.get_briefed(seat, old))
+        return seat
 
     def _start_coordinator(
         self, placement: Placement, council: Council, progress: ClusterProgress
     ) -> Coordinator:
         identity, peers, supervisor = self.identity, self.peers, self.supervisor
-        # Without a vote the node has lost count of its boots, so it commits under another name.
+        # Boots are counted by directory, so a name alone is only its founder's.
         origin = identity.name
-        if not self.membership.voting:
+        if not (self.membership.voting and placement.catalog.members[origin].founder):
             origin += f"/{identity.directory}"
         settlement = Settlement(origin, identity.boot, peers, council, progress)
         supervisor.spawn(settlement.forget_this_boot())
@@ -162,4 +190,9 @@ class Node:
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
-        return Coordinator(cluster, progress, Requests(cluster, turns), transactions, sql, monitor)
+        seat = self.replica.seat if self.replica else None
+        tables = Schemas(cluster, self.database.synced).tables_by_shard
+        steward = Steward(self.membership, placement, peers, council, seat, progress, tables)
+        supervisor.spawn(steward.run(Member(identity.directory, self._address)))
+        requests = Requests(cluster, turns)
+        return Coordinator(cluster, progress, requests, transactions, sql, monitor, steward)

@@ -14,6 +14,7 @@ import uvloop
 
 from quorlite.protocol.addresses import split_address
 from quorlite.protocol.errors import StartupError
+from quorlite.replication.addresses import FindCluster
 from quorlite.server.config import Config, load_config
 from quorlite.server.gate import Gate
 from quorlite.server.host import Host
@@ -28,7 +29,12 @@ log = logging.getLogger("quorlite")
 
 
 def run_node(
-    config_path: Path, name: str, directory: Path, dial: dict[str, str], stop_with_stdin: bool
+    config_path: Path,
+    name: str,
+    directory: Path,
+    dial: dict[str, str],
+    stop_with_stdin: bool,
+    find_cluster: FindCluster | None = None,
 ) -> None:
     config = load_config(config_path)
     _check_arguments(config, name, dial)
@@ -40,7 +46,7 @@ def run_node(
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     try:
-        uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin))
+        uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster))
     except sqlite3.DatabaseError as failure:
         if type(failure) is not sqlite3.DatabaseError:
             raise
@@ -52,8 +58,8 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
     if name not in config.nodes:
         raise StartupError(f"The config file has no node {name!r}; it lists {listed}.")
     for peer, address in dial.items():
-        if peer == name or peer not in config.nodes:
-            raise StartupError(f"--dial must name another of the nodes {listed}, not {peer!r}.")
+        if peer == name:
+            raise StartupError(f"--dial must name another node than {name}.")
         try:
             split_address(address)
         except ValueError as failure:
@@ -67,6 +73,7 @@ async def _serve(
     directory: Path,
     dial: dict[str, str],
     stop_with_stdin: bool,
+    find_cluster: FindCluster | None,
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
@@ -79,7 +86,7 @@ async def _serve(
     credentials, tls, own = protection.credentials, protection.tls, config.nodes[name]
     advertised = {dial[peer]: node.peer for peer, node in config.nodes.items() if peer in dial}
     peers = PeerNetwork(runtime.network, Handshake(credentials.cluster_secrets, tls), advertised)
-    host = Host(config, name, dial, replace(runtime, network=peers))
+    host = Host(config, name, dial, replace(runtime, network=peers), find_cluster)
     api = HttpApi(host, Gate(credentials, own.http), tls.for_clients if tls else None)
     stop_listening = await runtime.network.listen(own.listen_http, api.accept)
     running = asyncio.create_task(host.run())

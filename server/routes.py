@@ -1,5 +1,10 @@
 """Every route of the API."""
 
-from quorlite.server import backup_routes, data_routes, monitoring_routes
+from quorlite.server import backup_routes, cluster_routes, data_routes, monitoring_routes
 
-ROUTES = (*monitoring_routes.ROUTES, *data_routes.ROUTES, *backup_routes.ROUTES)
+ROUTES = (
+    *monitoring_routes.ROUTES,
+    *data_routes.ROUTES,
+    *cluster_routes.ROUTES,
+    *backup_routes.ROUTES,
+)

@@ -1,35 +1,126 @@
-"""The cluster as one node sees it."""
+"""The cluster as one node sees it, in figures and in words."""
+
+from typing import Literal
 
 from quorlite.protocol.api import NodeStatus, Status
+from quorlite.protocol.catalog import Catalog
+from quorlite.replication.placement import majority, sets_of
 from quorlite.server.host import Host
+from quorlite.server.node import Coordinator
+
+WORRYING_LAG_SECONDS = 10
 
 
 def status_of(host: Host) -> Status:
-    node, problem = host.node, host.problem()
-    coordinator = node.coordinator if node else None
-    catalog = coordinator.cluster.placement.catalog if coordinator else None
-    members = []
-    for name, addresses in host.config.nodes.items():
-        up = node is not None and name in node.peers.up
-        report = coordinator.progress.reports.get(name) if coordinator and up else None
-        lag = report.lag_seconds if report else None
-        members.append(
-            NodeStatus(
-                name=name,
-                up=up,
-                http=addresses.http,
-                shards=sum(name in replicas for replicas in catalog.shards) if catalog else 0,
-                council=catalog is not None and name in catalog.council,
-                lag_seconds=None if lag is None else round(lag, 3),
-                problem=node.membership.problems.get(name) if node else None,
-            )
-        )
-    return Status(
+    problem = host.problem()
+    coordinator = host.node.coordinator if host.node else None
+    catalog = coordinator.cluster.placement.catalog if coordinator else host.last_catalog
+    names = catalog.members if catalog else host.addresses.listed
+    nodes = [_node_status(host, name, catalog) for name in names]
+    status = Status(
         node=host.name,
         cluster=catalog.cluster if catalog else None,
-        replicas=host.config.replicas,
-        shards=host.config.shards,
+        replicas=catalog.replicas if catalog else host.config.replicas,
+        shards=len(catalog.shards) if catalog else host.config.shards,
         can_commit=problem is None,
         problem=problem,
-        nodes=members,
+        nodes=nodes,
+        summary="",
+        problems=[problem] if problem else [],
+        can_lose=_can_lose(coordinator) if coordinator else 0,
+        changing=_changing(host),
+        moving=_moving(coordinator) if coordinator else 0,
+        placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
     )
+    changing = status.changing or status.moving > 0
+    troubles = [trouble for node in nodes if (trouble := _trouble(node, changing))]
+    status = status.model_copy(
+        update={"changing": changing, "problems": status.problems + troubles}
+    )
+    return status.model_copy(update={"summary": _summary(status)})
+
+
+def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
+    node = host.node
+    up = node is not None and name in node.peers.up
+    report = node.coordinator.progress.reports.get(name) if node and node.coordinator else None
+    lag = report.lag_seconds if report and up else None
+    address = host.addresses.of(name, catalog)
+    return NodeStatus(
+        name=name,
+        up=up,
+        http=address.http,
+        peer=address.peer,
+        state=_state(name, catalog) if catalog else "joining",
+        shards=sum(name in replicas for replicas in catalog.shards) if catalog else 0,
+        council=catalog is not None and name in catalog.map.council,
+        lag_seconds=None if lag is None else round(lag, 3),
+        rows_copied=report.rows_copied if report else 0,
+        problem=node.membership.problems.get(name) if node else None,
+    )
+
+
+def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuilding", "leaving"]:
+    if catalog.members[name].leaving:
+        return "leaving"
+    if name not in catalog.map.slots:
+        return "joining"
+    return "rebuilding" if name in catalog.map.lost else "member"
+
+
+def _can_lose(node: Coordinator) -> int:
+    placement, up = node.cluster.placement, node.cluster.peers.up
+    sets = (nodes for group in (placement.council, *placement.groups) for nodes in sets_of(group))
+    return max(0, min(len(up.intersection(nodes)) - majority(nodes) for nodes in sets))
+
+
+def _changing(host: Host) -> bool:
+    node = host.node
+    if not (node and node.coordinator and node.membership.voting) or node.membership.ending:
+        return True
+    steward = node.coordinator.steward
+    return bool(
+        node.coordinator.cluster.placement.catalog.target or steward.plan or steward.proposed
+    )
+
+
+def _moving(node: Coordinator) -> int:
+    catalog, reports = node.cluster.placement.catalog, node.progress.reports
+    wanted = (node.steward.plan or catalog).target or catalog.map
+
+    def lacks(name: str, shard: int) -> bool:
+        if name in reports and catalog.epoch:
+            return not reports[name].complete.get(shard)
+        return name not in catalog.shards[shard] or name in catalog.map.lost
+
+    return sum(
+        any(lacks(name, shard) for name in replicas) for shard, replicas in enumerate(wanted.shards)
+    )
+
+
+def _trouble(node: NodeStatus, changing: bool) -> str | None:
+    if node.problem:
+        return node.problem
+    if not node.up and node.state != "leaving":
+        waits = " Shards may not move until then." if changing else ""
+        return f"{node.name} is down. Start it, or `quorlite cluster remove {node.name}`.{waits}"
+    if (node.lag_seconds or 0) > WORRYING_LAG_SECONDS:
+        return f"{node.name} is {node.lag_seconds:.0f} s behind, and catching up."
+    return None
+
+
+def _summary(status: Status) -> str:
+    if not status.can_commit:
+        return f"Unavailable: node {status.node} cannot commit."
+    margin = {0: "No node", 1: "Any one node"}.get(status.can_lose, f"Any {status.can_lose} nodes")
+    if missing := [node.name for node in status.nodes if not node.up]:
+        margin = margin.replace(" node", " more node")
+        state = f"Degraded: node {status.node} can commit, but without {', '.join(missing)}."
+    elif status.changing:
+        state = "Changing: every node is up."
+    else:
+        copies = "1 replica" if status.replicas == 1 else f"{status.replicas} replicas"
+        state = f"Healthy: every node is up, and each of the {status.shards} shards has {copies}."
+    if status.moving:
+        state += f" {status.moving} of {status.shards} shards are still to be copied."
+    return f"{state} {margin} may be lost."

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quorlite.protocol.catalog import KV, Plan
-from quorlite.replication.placement import Placement, covers, found, has_majority, held_by_majority
+from quorlite.protocol.catalog import KV, Address, Member, Plan
+from quorlite.replication import changes
+from quorlite.replication.placement import Joint, Placement, covers, has_majority, held_by_majority
 from support import seeded
 
 NODES = tuple("abcdefg")
@@ -14,8 +15,24 @@ groups = st.sets(st.sampled_from(NODES), min_size=1).map(lambda nodes: tuple(sor
 subsets = st.sets(st.sampled_from(NODES))
 
 
+def member(node):
+    return Member(node, Address("", ""))
+
+
 def catalog(nodes, replicas):
-    return found(Plan(NODES[:nodes], replicas, 64), {node: node for node in NODES})
+    return changes.founded(Plan(NODES[:nodes], replicas, 64), {n: member(n) for n in NODES})
+
+
+def moved(before):
+    """The catalog after its move, and how many replicas that copied."""
+    after = changes.finished(changes.planned(before))
+    assert changes.planned(after) is None
+    assert all(len({*shard} & {*after.members}) == after.replicas for shard in after.shards)
+    load = Counter(node for shard in after.shards for node in shard)
+    assert max(load.values()) - min(load[node] for node in after.members) <= 1
+    return after, sum(
+        len({*new} - {*old}) for old, new in zip(before.shards, after.shards, strict=True)
+    )
 
 
 @seeded
@@ -46,8 +63,8 @@ def test_the_mark_held_by_a_majority(group, marks):
 def test_shards_are_spread_evenly_over_distinct_nodes(nodes, replicas, council):
     placement = Placement(catalog(nodes, replicas))
     assert placement.council == NODES[:council]
-    assert all(len(set(group)) == replicas for group in placement.group_of.values())
-    load = Counter(node for group in placement.group_of.values() for node in group)
+    assert all(len(set(group)) == replicas for group in placement.groups)
+    load = Counter(node for shard in range(64) for node in placement.group_of[shard])
     assert len(load) == nodes
     assert max(load.values()) - min(load.values()) <= replicas
 
@@ -56,3 +73,30 @@ def test_the_shard_of_a_key_never_changes():
     # Stored data depends on these.
     shards = [catalog(3, 3).item(KV, key).shard for key in (b"a", b"account/1", "é".encode())]
     assert shards == [31, 11, 51]
+
+
+@seeded
+@given(groups, groups, subsets)
+def test_a_moving_group_needs_a_majority_of_both_sets(old, new, nodes):
+    joint = Joint(old, new)
+    assert has_majority(joint, nodes) == (has_majority(old, nodes) and has_majority(new, nodes))
+    assert len({joint, tuple(joint)}) == 2
+
+
+@pytest.mark.parametrize(("nodes", "replicas"), [(1, 1), (3, 1), (3, 3), (4, 3), (6, 3), (5, 5)])
+def test_joining_and_leaving_copy_little_more_than_they_must(nodes, replicas):
+    before = catalog(nodes, replicas)
+    assert changes.planned(before) is None
+    grown, copied = moved(changes.admitted(before, "z", member("z")))
+    assert copied <= 64 * replicas / (nodes + 1) + 1
+    _, copied = moved(changes.dismissed(grown, "a"))
+    assert copied <= 1.1 * sum("a" in shard for shard in grown.shards)
+
+
+def test_a_pinned_shard_gets_a_stand_in_until_a_newcomer_takes_the_place():
+    before = catalog(5, 3)
+    shard = Placement(before).pin("abc")
+    shrunk, _ = moved(changes.dismissed(before, "b"))
+    assert Placement(shrunk).group_of[shard] in (tuple("acd"), tuple("ace"))
+    grown, _ = moved(changes.admitted(shrunk, "z", member("z")))
+    assert Placement(grown).group_of[shard] == tuple("acz")

@@ -1,0 +1,46 @@
+"""Dropping the shards that have moved away from this node.
+
+Their rows grow stale from that moment, and would revive deleted ones if a shard came back. So no
+move starts until every member has finished with this.
+"""
+
+import asyncio
+from collections.abc import Mapping
+
+from quorlite.nodes.database import Database
+from quorlite.nodes.store import furthest_mark, stored_marks
+from quorlite.protocol import limits
+
+
+def drop_marks(database: Database, held: Mapping[int, bool]) -> None:
+    """For before the store is opened."""
+    database.remember("furthest", furthest_mark(database))
+    for name in ("complete", "horizon"):
+        marks = stored_marks(database, name).items()
+        database.remember(name, {shard: version for shard, version in marks if held[shard]})
+
+
+async def drop_rows(database: Database, held: Mapping[int, bool]) -> None:
+    for (table,) in database.execute("SELECT id FROM tables").fetchall():
+        await _sweep(database, held, f"rows_{table}", "key", b"")
+        await _sweep(database, held, f"history_{table}", "key", b"")
+    await _sweep(database, held, "log", "version", 0)
+
+
+async def _sweep(
+    database: Database, held: Mapping[int, bool], table: str, column: str, first: bytes | int
+) -> None:
+    low: bytes | int | None = first
+    execute = database.execute
+    while low is not None and execute("SELECT 1 FROM pragma_table_info(?)", (table,)).fetchall():
+        (high,) = execute(
+            f"SELECT {column} FROM {table} WHERE {column} > ? ORDER BY {column} LIMIT 1 OFFSET ?",
+            (low, limits.SLICE_ROWS),
+        ).fetchone() or (None,)
+        bounds = (low,) if high is None else (low, high)
+        rows = f"FROM {table} WHERE {column} >= ?" + f" AND {column} < ?" * (high is not None)
+        shards = execute(f"SELECT DISTINCT shard {rows}", bounds).fetchall()
+        if gone := ", ".join(str(shard) for (shard,) in shards if not held[shard]):
+            execute(f"DELETE {rows} AND shard IN ({gone})", bounds)
+        await (database.synced() if gone else asyncio.sleep(0))
+        low = high

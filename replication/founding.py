@@ -1,0 +1,87 @@
+"""How a node with an empty directory comes by a catalog: from a peer, or by founding a cluster."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import Catalog, Member, Plan
+from quorlite.protocol.errors import QuorliteError, StartupError
+from quorlite.protocol.messages import Hello
+from quorlite.replication.addresses import Addresses
+from quorlite.replication.changes import founded
+
+# Longer than the pause between a peer's attempts to reach this node.
+ALONE_SECONDS = 0.4
+
+
+class Founding:
+    def __init__(
+        self,
+        own: Hello,
+        addresses: Addresses,
+        greet: Callable[[str], Awaitable[Hello | None]],
+        note: Callable[[str, str], None],
+    ) -> None:
+        self._own = own
+        self._addresses = addresses
+        self._greet = greet
+        self._note = note
+        self._others = [node for node in own.plan.nodes if node != own.name]
+        self._offered: Catalog | None = None
+        self.awaited = [] if addresses.find_cluster else self._others
+
+    def offer(self, catalog: Catalog) -> None:
+        """A node that lists no peers may still have some, which joined it, and they call it."""
+        member = catalog.members.get(self._own.name)
+        if member and member.address.peer == self._own.address.peer:
+            self._offered = catalog
+
+    async def catalog(self) -> Catalog:
+        if self._addresses.find_cluster:
+            return await self.ask_the_cluster()
+        if not self._others:
+            await asyncio.sleep(ALONE_SECONDS)
+            if self._offered:
+                return self._offered
+        return await self._found(self._own.plan)
+
+    async def ask_the_cluster(self) -> Catalog:
+        assert self._addresses.find_cluster
+        while True:
+            try:
+                found = await self._addresses.find_cluster()
+            except QuorliteError as failure:
+                found = {}
+                self._note(self._own.name, f"The cluster to join was not reached: {failure}")
+            found.pop(self._own.name, None)
+            self._addresses.heard.update(found)
+            for peer in found:
+                if (hello := await self._greet(peer)) and hello.catalog:
+                    return hello.catalog
+            await asyncio.sleep(limits.REPAIR_SECONDS)
+
+    async def _found(self, plan: Plan) -> Catalog:
+        # Two equal rounds: in one alone, a peer could have founded a cluster just after it
+        # answered, with a directory that was then wiped before its owner was asked.
+        previous: dict[str, Member] | None = None
+        while True:
+            hellos = [self._own]
+            for peer in self._others:
+                hello = await self._greet(peer)
+                if hello and hello.catalog:
+                    return hello.catalog
+                if hello and hello.plan != plan:
+                    self._note(peer, f"{peer} has other nodes, replicas or shards in its config.")
+                elif hello:
+                    hellos.append(hello)
+            if plan.replicas > len(plan.nodes):
+                raise StartupError(
+                    f"replicas = {plan.replicas} needs as many nodes, and the config file lists "
+                    f"{len(plan.nodes)}. To add this node to a running cluster, use --join URL."
+                )
+            members = {h.name: Member(h.directory, h.address, founder=True) for h in hellos}
+            self.awaited = [peer for peer in self._others if peer not in members]
+            if not self.awaited and members == previous:
+                return founded(plan, members)
+            previous = members
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS if self.awaited else 0)

@@ -1,0 +1,56 @@
+"""What a node does at the start of each epoch, before a move can count on it."""
+
+import asyncio
+from collections.abc import Mapping
+
+from quorlite.nodes.database import Database
+from quorlite.nodes.participant import Participant
+from quorlite.nodes.shedding import drop_rows
+from quorlite.nodes.store import Store
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import Catalog
+from quorlite.protocol.messages import AskMinutes, CommitId, Refusal
+from quorlite.replication.council_member import CouncilMember
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, has_majority
+
+
+class Readiness:
+    def __init__(self, database: Database, peers: Peers) -> None:
+        self.ready = self.briefed = False
+        self._database = database
+        self._peers = peers
+
+    async def get_ready(
+        self, catalog: Catalog, participant: Participant, store: Store, held: Mapping[int, bool]
+    ) -> None:
+        """Wait out the commits that earlier epochs left prepared, then shed what has moved away."""
+        while any(prepared.restored for prepared in participant.prepared.values()):
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+        store.flush()
+        occasion = (catalog.members[self._peers.name].directory, catalog.moves_ended)
+        if self._database.recall("shed", tuple[str, int]) != occasion:
+            await drop_rows(self._database, held)
+            self._database.remember("shed", occasion)
+        await self._database.synced()
+        self.ready = True
+
+    async def get_briefed(self, member: CouncilMember, old_council: Group) -> None:
+        """Merge the clocks, floors and registers of a majority of the council that is moving."""
+        heard: list[str] = []
+        while not has_majority(old_council, heard):
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            for node in old_council:
+                if node not in heard and await self._merge_from(node, member):
+                    heard.append(node)
+        await self._database.synced()
+        self.briefed = True
+
+    async def _merge_from(self, node: str, member: CouncilMember) -> bool:
+        after: CommitId = ("", 0, 0)
+        while not isinstance(minutes := await self._peers.ask(node, AskMinutes(after)), Refusal):
+            member.merge(minutes)
+            if len(minutes.registers) < limits.SLICE_ROWS:
+                return True
+            after = minutes.registers[-1][0]
+        return False

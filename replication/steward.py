@@ -1,0 +1,169 @@
+"""Changing the catalog: for an operator, for a node that wants in, and to carry a move through.
+
+Each epoch's catalog is one Paxos decision of the epoch before. A move has three steps: majorities
+of both sets, the copy, which each new replica makes for itself, and the new set alone. The steward
+keeps nothing that it cannot work out again, so any node carries on where another stopped.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import Catalog, Member
+from quorlite.protocol.errors import BadRequest, NotFound, OutcomeUnknown, Unavailable
+from quorlite.protocol.messages import AskProgress, Decision
+from quorlite.replication import changes
+from quorlite.replication.council import Council
+from quorlite.replication.council_member import CouncilMember, epoch_register
+from quorlite.replication.membership import Membership
+from quorlite.replication.peers import Peers
+from quorlite.replication.placement import Group, Placement, Unit, covers, has_majority, sets_of
+from quorlite.replication.progress import ClusterProgress
+
+
+class Steward:
+    def __init__(
+        self,
+        membership: Membership,
+        placement: Placement,
+        peers: Peers,
+        council: Council,
+        seat: CouncilMember | None,
+        progress: ClusterProgress,
+        tables_by_shard: Callable[[], Awaitable[dict[int, str]]],
+    ) -> None:
+        self._catalog = catalog = placement.catalog
+        self._membership = membership
+        self._placement = placement
+        self._peers = peers
+        self._council = council
+        self._seat = seat
+        self._progress = progress
+        self._tables_by_shard = tables_by_shard
+        self._register = epoch_register(catalog.epoch + 1)
+        self.plan = None if catalog.target else changes.planned(catalog)
+        # The units that move, and a version that no commit of an earlier epoch is above.
+        self._to_copy: tuple[list[Unit], int] | None = None
+
+    @property
+    def proposed(self) -> Catalog | None:
+        """A next catalog that this node has accepted, which may or may not have been chosen."""
+        decision = self._seat.accepted(self._register) if self._seat else None
+        return decision.catalog if decision else None
+
+    async def run(self, own: Member) -> None:
+        while True:
+            await asyncio.sleep(limits.REPAIR_SECONDS)
+            with suppress(Unavailable, OutcomeUnknown):
+                # Left lying, it would take effect with some later change, however unwise by then.
+                if catalog := self.proposed or await self._next_step(own):
+                    await self._change(catalog)
+
+    async def remove(self, name: str) -> None:
+        catalog = self._catalog
+        if name not in catalog.members:
+            raise NotFound(f"There is no node {name!r}, only {', '.join(catalog.members)}.")
+        if catalog.members[name].leaving:
+            return
+        if len(catalog.staying) <= catalog.replicas:
+            raise BadRequest(
+                f"Without {name} there would be fewer nodes than the {catalog.replicas} that each "
+                "shard is kept on. Add a node first, with `quorlite node --join`."
+            )
+        if problem := await self._uncopyable(self._peers.up):
+            raise BadRequest(f"{name} cannot be removed now. {problem}")
+        await self._change(changes.dismissed(catalog, name))
+
+    async def set_replicas(self, replicas: int) -> None:
+        if replicas > (nodes := len(self._catalog.staying)):
+            raise BadRequest(
+                f"{replicas} replicas need as many nodes, and the cluster has {nodes}. "
+                "Add some first, with `quorlite node --join`."
+            )
+        if replicas != self._catalog.replicas:
+            await self._change(changes.with_replicas(self._catalog, replicas))
+
+    async def _change(self, catalog: Catalog) -> None:
+        deadline = self._peers.deadline()
+        await self._peers.reach([self._council.members], deadline)
+        try:
+            async with asyncio.timeout_at(deadline):
+                chosen = await self._council.resolve(self._register, Decision(0, (), catalog))
+        except TimeoutError:
+            raise OutcomeUnknown(
+                f"Node {self._peers.name} lost the council in the middle of the change, which may "
+                "yet take effect. It is safe to ask again."
+            ) from None
+        assert chosen and chosen.catalog
+        self._membership.adopt(chosen.catalog)
+        if chosen.catalog != catalog:
+            raise Unavailable("Another change to the cluster came first; ask again.")
+
+    async def _next_step(self, own: Member) -> Catalog | None:
+        if not self._membership.voting:
+            return await self._admission(own)
+        if self._peers.name != min(self._peers.up, default=None):
+            return None
+        if self._catalog.target:
+            return changes.finished(self._catalog) if await self._copied() else None
+        return self.plan if self._ready().issuperset(self._catalog.staying) else None
+
+    async def _admission(self, own: Member) -> Catalog | None:
+        name, peers = self._peers.name, self._peers
+        if name in self._catalog.members:
+            # Giving the old directory up is for good, so it must be neither in use nor needed.
+            asked = dict.fromkeys(peers.links, AskProgress())
+            reports = (await peers.poll(asked, [], lambda answers: False)).answers
+            if any(name in report.up for report in reports.values()):
+                problem = "Another node is running under that name; stop one, or rename this one."
+            else:
+                problem = await self._uncopyable(set(reports))
+            if problem:
+                self._membership.note(name, f"{name} does not vote and is not rebuilt. {problem}")
+                return None
+        return changes.admitted(self._catalog, name, own)
+
+    async def _uncopyable(self, up: set[str]) -> str:
+        """In words, a shard that has no majority among these nodes to be copied from."""
+        placement = self._placement
+        if not all(has_majority(sets_of(g)[0], up) for g in (placement.council, *placement.groups)):
+            return self._lacking("Some shards have", [placement.council, *placement.groups], up)
+        for shard, table in (await self._tables_by_shard()).items():
+            if not has_majority(sets_of(placement.group_of[shard])[0], up):
+                return self._lacking(f"The table {table} has", [placement.group_of[shard]], up)
+        return ""
+
+    @staticmethod
+    def _lacking(what: str, groups: list[Group], up: set[str]) -> str:
+        down = sorted({node for group in groups for node in group} - up)
+        return (
+            f"{what} no majority without {', '.join(down)}. Start those nodes on the directories "
+            "that they last ran with, or restore a backup into a new cluster."
+        )
+
+    def _ready(self) -> set[str]:
+        reports = self._progress.reports
+        return {node for node in self._peers.up if node in reports and reports[node].ready}
+
+    async def _copied(self) -> bool:
+        placement = self._placement
+        if self._to_copy is None:
+            units = dict.fromkeys(map(placement.unit_of, await self._tables_by_shard()))
+            moving = [unit for unit in units if len(sets_of(placement.units[unit])) > 1]
+            # Once an old majority has waited out what it had prepared, all of that is stamped.
+            if not covers([sets_of(placement.units[unit])[0] for unit in moving], self._ready()):
+                return False
+            self._to_copy = (moving, await self._council.snapshot() or 1)
+        moving, version = self._to_copy
+        for unit in moving:
+            filled = [node for node, mark in self._progress.marks(unit).items() if mark >= version]
+            if not self._enough(placement.units[unit], filled):
+                return False
+        briefed = [node for node, report in self._progress.reports.items() if report.briefed]
+        return len(sets_of(placement.council)) == 1 or self._enough(placement.council, briefed)
+
+    def _enough(self, group: Group, done: list[str]) -> bool:
+        """A majority of the new set is what safety needs. The rest is waited for if it is up."""
+        new = sets_of(group)[-1]
+        return has_majority(new, done) and self._peers.up.intersection(new).issubset(done)
