@@ -10,6 +10,7 @@ stores it and starts again, so nothing in its memory outlives the placement that
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
@@ -59,6 +60,7 @@ class Membership:
         self.problems: dict[str, str] = {}
         # Whether this run is about to end, and should take no more requests.
         self.ending = False
+        self.before_ending: Callable[[], None] = lambda: None
         self._plan = plan
         self._addresses = addresses
         self._identity = identity
@@ -132,8 +134,12 @@ class Membership:
 
     def _start_again(self, seconds: float) -> None:
         self.ending = True
-        stop = self._supervisor.stop
-        self._supervisor.later(seconds, self._database.after_sync, lambda: stop(StartAgain()))
+
+        def end() -> None:
+            self.before_ending()
+            self._database.after_sync(lambda: self._supervisor.stop(StartAgain()))
+
+        self._supervisor.later(seconds, end)
 
     async def _keep_linked(self, peer: str, link: RemoteLink) -> None:
         while True:

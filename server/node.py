@@ -122,6 +122,8 @@ class Node:
         held, readiness = placement.held_by(name), Readiness(database, peers)
         drop_marks(database, held)
         store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
+        # Whatever is not flushed comes back as prepared, and locks its keys until it is recovered.
+        self.membership.before_ending = store.flush
         copier = Copier(placement, peers, dispatcher, database, store)
         catch_up = CatchUp(
             placement, peers, council, dispatcher, database, store, copier, readiness

@@ -210,14 +210,13 @@ async def test_a_wiped_node_does_not_vote(sim):
     for name in ("n2", "n3"):
         with pytest.raises(Unavailable):
             await sim[name].get("k")
+        wiped = (await sim[name].request("GET", "/v1/status"))["nodes"][1]
+        assert not wiped["up"]
+        assert "does not vote" in wiped["problem"]
     sim.start("n1")
     for name in sim.names:
         assert await sim[name].get("k") == "value"
     await sim["n2"].put("k", "it still coordinates")
-    for name in ("n1", "n2"):
-        wiped = (await sim[name].request("GET", "/v1/status"))["nodes"][1]
-        assert not wiped["up"]
-        assert "does not vote" in wiped["problem"]
 
 
 @simulated()
