@@ -19,7 +19,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
 from quorlite.protocol.channel import NOTICE, Channel
-from quorlite.protocol.errors import StartupError
+from quorlite.protocol.errors import PeerRefused, StartupError
 from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
@@ -175,6 +175,9 @@ class Membership:
             async with asyncio.timeout(CONNECT_SECONDS):
                 await self._network.connect(address, lambda: channel)
             hello = await first
+        except PeerRefused as refusal:
+            self.problems[peer] = str(refusal)
+            return channel, None
         except OSError:
             return channel, None
         if not isinstance(hello, Hello):
