@@ -84,6 +84,9 @@ def _report_deaths(processes: NodeProcesses, directory: Path, node_count: int) -
             if name in reported:
                 continue
             reported.add(name)
+            if status == 0 and "removed from the cluster" in processes.last_words(name):
+                click.echo(f"Node {name} has been removed from the cluster.")
+                continue
             restart = ["quorlite", "node", "--config", str(directory / CONFIG_NAME)]
             restart += ["--name", name, "--dir", str(directory / name)]
             ending = f"signal {-status}" if status < 0 else f"status {status}"

@@ -32,19 +32,21 @@ SHORTEST_WAIT_SECONDS = 0.001
 # How long an interruption is held back while its statement is stopped, and how often to ask.
 CANCEL_SECONDS = 2.0
 CANCEL_AGAIN_SECONDS = 0.05
+# A client must hear of new nodes before the last of those that it knows is removed.
+REDISCOVER_SECONDS = 5.0
 
 # From the address that a node advertises to its URL, or to None if it is not to be used.
 Discovery = Callable[[str], str | None]
 
 
 class Nodes:
-    """Threads share one of these without a lock: each change is a single dict or set operation."""
+    """Threads share one of these without a lock: each change is a single dict operation."""
 
     def __init__(self, transport: Transport, urls: list[str], discover: Discovery | None) -> None:
         self._transport = transport
         self._discover = discover
         self._failed_at = dict.fromkeys(urls, 0.0)
-        self._identified: set[str] = set()
+        self._identified_at: dict[str, float] = {}
         self._cluster: str | None = None
 
     def known(self) -> list[str]:
@@ -56,7 +58,7 @@ class Nodes:
 
     def avoid(self, node: str) -> None:
         self._failed_at[node] = time.monotonic()
-        self._identified.discard(node)
+        self._identified_at.pop(node, None)
 
     async def identify(self, node: str, deadline: float) -> None:
         """Check that the node belongs to this cluster, and learn the others from it.
@@ -64,8 +66,11 @@ class Nodes:
         An address that a node advertises can lead somewhere else from here, such as to a local
         cluster on the same port as one reached through a tunnel.
         """
-        if node in self._identified:
-            return
+        if (identified_at := self._identified_at.get(node)) is not None:
+            if time.monotonic() < identified_at + REDISCOVER_SECONDS or not self._discover:
+                return
+            # One request asks again, and the others go on meanwhile.
+            self._identified_at[node] = time.monotonic()
         try:
             status = parse(await self._ask_briefly(node, _requests.STATUS, deadline), Membership)
         except NoAnswer as error:
@@ -77,7 +82,7 @@ class Nodes:
         self._cluster = self._cluster or status.cluster
         if status.cluster not in (None, self._cluster):
             raise NotSent("belongs to another cluster")
-        self._identified.add(node)
+        self._identified_at[node] = time.monotonic()
         if self._discover:
             for member in status.nodes:
                 if url := self._discover(member.http):

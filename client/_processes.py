@@ -127,9 +127,10 @@ class NodeProcesses:
         watched = list(names)
         waiting = watched
         deadline = time.monotonic() + START_SECONDS
-        while waiting := [name for name in waiting if not is_ready(name)]:
+        # A node that has been removed from its cluster exits with 0, and is not waited for.
+        while waiting := [n for n in waiting if self._process(n).poll() != 0 and not is_ready(n)]:
             for name in watched:
-                if (status := self._process(name).poll()) is not None:
+                if status := self._process(name).poll():
                     reason = self.last_words(name) or f"It exited with status {status}."
                     raise StartupError(f"Node {name} stopped: {reason.removeprefix('Error: ')}")
             if time.monotonic() > deadline:

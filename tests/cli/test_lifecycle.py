@@ -3,6 +3,7 @@
 import pytest
 
 import quorlite
+from quorlite import _nodes
 from quorlite._local_cluster import free_addresses
 from quorlite._processes import write_config
 from quorlite.cli.audit import audit_transfers, read_all
@@ -51,3 +52,23 @@ def test_a_cluster_grows_loses_a_node_and_is_restored_elsewhere(
     founders.kill("n2")
     with quorlite.connect(founders.url) as db:
         assert audit_transfers(transfers.outcomes, read_all(db, BANK_PREFIX)) == []
+
+
+def test_a_client_and_a_directory_outlast_the_only_node_that_they_knew(
+    cli, tmp_path, wait_until, monkeypatch
+):
+    monkeypatch.setattr(_nodes, "REDISCOVER_SECONDS", 0)
+    free, config = free_addresses(), tmp_path / "n2.toml"
+    write_config(config, {"n2": (next(free), next(free))}, 3)
+    with quorlite.local_cluster(nodes=1) as first, quorlite.connect(first.url) as db:
+        db.put("k", 1)
+        options = ["--config", config, "--name", "n2", "--dir", tmp_path / "n2"]
+        cli.spawn("node", *options, "--join", first.url)
+        wait_until(lambda: [node["shards"] for node in db.status()["nodes"]] == [32, 32])
+        assert (
+            "Healthy" in cli.spawn("cluster", "remove", "n1", "--url", first.url).communicate()[0]
+        )
+        assert db.get("k") == 1
+        first.start("n1")
+        first.wait_until_healthy()
+        assert "removed from the cluster" in (first.directory / "n1.log").read_text()
