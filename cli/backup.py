@@ -33,8 +33,8 @@ def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
             return _write(source, file).rows, version
     except quorlite.SnapshotTooOld as error:
         raise Failure(
-            "The snapshot's history is gone, as when the node that was holding it has died or "
-            "this command was suspended. No backup was written; run it again."
+            "The snapshot's history is gone, as when the node that held it has died or the "
+            "cluster has changed its members. No backup was written; run it again."
         ) from error
     except quorlite.QuorliteError as error:
         cause = describe(error).removesuffix(" " + NOTHING_WRITTEN)
@@ -60,7 +60,7 @@ def back_up_directories(
         f"Left out of {quoted(table)}: {counted(rows, 'row')} that broke a constraint."
         for table, rows in written.left_out.items()
     ]
-    for notice in (*defects, *left_out, *salvage.notices()):
+    for notice in (*defects, *left_out, salvage.possible_loss()):
         click.echo(printable(notice), err=True)
     return written.rows, source.manifest.version
 

@@ -90,7 +90,8 @@ class Restore:
         click.echo("Continuing an unfinished restore of this backup.", err=True)
 
     def _define(self) -> None:
-        members = [node["name"] for node in self._db.status()["nodes"]]
+        nodes = self._db.status()["nodes"]
+        members = [node["name"] for node in nodes if node["state"] not in ("joining", "leaving")]
         tables = {table.name: table for table in self._backup.facts.tables}
         statements: list[Outgoing[Op]] = []
         for number, (kind, name, _, sql) in enumerate(self._definitions):

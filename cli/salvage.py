@@ -20,7 +20,7 @@ from quorlite.protocol.catalog import MARKERS, SCHEMA
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of
 from quorlite.query.schema import Relation, Schema
 from quorlite.query.sequences import sequence_item
-from quorlite.query.stored_tables import facts_of, in_columns, is_pinned
+from quorlite.query.stored_tables import facts_of, in_columns
 from quorlite.query.tokens import folded
 
 
@@ -33,12 +33,13 @@ class Salvage:
     def __init__(self, nodes: Sequence[StoppedNode]) -> None:
         self._nodes = nodes
         for node in nodes:
-            if node.cluster != nodes[0].cluster:
+            if node.catalog.cluster != nodes[0].catalog.cluster:
                 raise Failure(
                     f"{nodes[0].directory} and {node.directory} belong to different clusters."
                 )
+        self._catalog = max((node.catalog for node in nodes), key=lambda catalog: catalog.epoch)
         self._schema_item = self._find_schema()
-        self._schema = Schema.initial(nodes[0].shards)
+        self._schema = self._no_tables = Schema.initial(len(self._catalog.shards))
         needed = {self._schema_item.shard} if self._schema_item else set()
         # The schema names more shards, and one of those may call for an earlier schema.
         while not needed >= (named := self._named_shards()):
@@ -51,7 +52,7 @@ class Salvage:
         """Why the result would not be one whole snapshot."""
         found = []
         if self._schema_is_lost():
-            found.append("No directory has the schema, so all tables are lost.")
+            found.append("No directory has the schema, so any tables are lost.")
         for relation in self._schema.relations.values():
             if lost := [s for s in relation.shards if not self._reading_of(relation, s)]:
                 found.append(
@@ -66,26 +67,22 @@ class Salvage:
             )
         return found
 
-    def notices(self) -> list[str]:
+    def possible_loss(self) -> str:
         version, latest = self._versions[0], self._latest_version()
         later = (
             f"The directories show commits until {_when(latest)}."
             if latest > version
             else "The directories show none, but the other nodes may have had some."
         )
-        pinned = [quoted(r.name) for r in self._schema.relations.values() if is_pinned(r)]
-        notices = [f"Transactions committed after {_when(version)} may be lost. {later}"]
-        if pinned:
-            notices.append(f"The `nodes` and `replicas` of {', '.join(pinned)} are not kept.")
-        return notices
+        return f"Transactions committed after {_when(version)} may be lost. {later}"
 
     def source(self) -> Source:
         relations = self._schema.relations.values()
         manifest = Manifest(
-            cluster=self._nodes[0].cluster,
+            cluster=self._catalog.cluster,
             version=self._versions[0],
             definitions=[definition.sql for definition in self._schema.definitions],
-            tables=[facts_of(r, self._read(sequence_item(r)), None) for r in relations],
+            tables=[facts_of(r, self._read(sequence_item(r)), self._catalog) for r in relations],
         )
         now, consistent = time.time_ns() // 1000, len(self._versions) == 1
         return Source(manifest, self._pages, self._latest_version(), now, consistent)
@@ -120,12 +117,14 @@ class Salvage:
 
     def _read_schema(self) -> Schema:
         values = self._schema_item and self._read(self._schema_item).values
-        return Schema.decode(values[1]) if values else Schema.initial(self._nodes[0].shards)
+        return Schema.decode(values[1]) if values else self._no_tables
 
     def _schema_is_lost(self) -> bool:
         if self._schema_item:
             return self._schema_item.shard not in self._readings
-        # Without a table there is no schema to lose.
+        if not any(node.on_council for node in self._nodes):
+            return True
+        # A cluster that never had a table has no schema to lose.
         return any(c.row.values for node in self._nodes for c in node.scan(MARKERS.id, None))
 
     def _read(self, item: Item) -> Row:

@@ -44,11 +44,12 @@ class StoppedNode:
             catalog = database.recall("catalog", Catalog) if stored else None
             if catalog is None:
                 raise Failure(f"{directory} has never joined a cluster; leave it out.")
-            self.cluster, self.shards = catalog.cluster, len(catalog.shards)
+            self.catalog = catalog
             self.complete = stored_marks(database, "complete")
             self.horizon = stored_marks(database, "horizon")
             (logged,) = database.execute("SELECT max(version) FROM log").fetchone()
             clock = database.recall("clock", int)
+            self.on_council = clock is not None
             self.latest_version = max(logged or 0, clock or 0, *self.complete.values())
             listed = database.execute("SELECT definition FROM tables")
             tables = (msgspec.msgpack.decode(table, type=Table) for (table,) in listed)

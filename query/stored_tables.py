@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
 from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, Catalog
 from quorlite.protocol.items import Row, Span, Values, size_of
 from quorlite.protocol.messages import Page, ReadSpan
 from quorlite.query.schema import Relation
-from quorlite.replication.placement import Placement
+from quorlite.replication.placement import replicas_in
 
 # A page ends after so many rounds even if it is empty, as it is in a long stretch of deleted rows.
 ROUNDS_A_PAGE = 16
@@ -19,12 +22,7 @@ class _PageFull(Exception):
         self.next_key = next_key
 
 
-def is_pinned(relation: Relation) -> bool:
-    """Any other table is in all of the cluster's own shards."""
-    return 0 not in relation.shards
-
-
-def facts_of(relation: Relation, sequence: Row, placement: Placement | None) -> TableFacts:
+def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
     declared = relation.fields[: relation.declared]
     key = (relation.by_slot[part.slot] for part in relation.key[: relation.shard_parts])
     rowid = relation.rowid_slot
@@ -38,14 +36,14 @@ def facts_of(relation: Relation, sequence: Row, placement: Placement | None) -> 
         replicas=None,
         nodes=[],
     )
-    if placement and is_pinned(relation):
-        groups = [placement.group_of[shard] for shard in relation.shards]
-        nodes = sorted({node for group in groups for node in group})
+    if relation.shards == (EVERYWHERE_SHARD,):
+        facts.replicas = "all"
+    elif relation.shards[0] > COUNCIL_SHARD:
+        intended = replace(catalog.target or catalog.map, lost=())
+        groups = [replicas_in(intended, shard) for shard in relation.shards]
+        nodes = {node for group in groups for node in group}
         facts.replicas = max(map(len, groups))
-        if not set(placement.members) <= set(nodes):
-            facts.nodes = nodes
-        elif facts.replicas == len(nodes):
-            facts.replicas = "all"
+        facts.nodes = [] if nodes == set(intended.nodes) else sorted(nodes)
     return facts
 
 

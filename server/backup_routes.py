@@ -43,17 +43,15 @@ def _table(schema: Schema, name: str) -> Relation:
 async def backup_manifest(node: Coordinator, request: Input) -> object:
     cluster, version = node.cluster, request.query.version
     schema = await _schema_at(node, version)
-    relations = schema.relations.values()
+    relations, catalog = schema.relations.values(), cluster.placement.catalog
     marks = await asyncio.gather(
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
     )
     return backup_api.Manifest(
-        cluster=cluster.placement.catalog.cluster,
+        cluster=catalog.cluster,
         version=version,
         definitions=[definition.sql for definition in schema.definitions],
-        tables=[
-            facts_of(*table, cluster.placement) for table in zip(relations, marks, strict=True)
-        ],
+        tables=[facts_of(*table, catalog) for table in zip(relations, marks, strict=True)],
     ).model_dump()
 
 

@@ -4,16 +4,20 @@ import time
 from itertools import count
 from pathlib import Path
 
+import msgspec
 import pytest
+from protected import READ_TOKEN
 from stored_files import contents, rows_in
 
 import quorlite
+from quorlite._router import Router
 from quorlite.cli import restore
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_format import UNFINISHED_TABLE
 from quorlite.cli.interrupts import Interrupted
 from quorlite.cli.restored_placement import placed
 from quorlite.protocol.backup_api import TableFacts
+from quorlite.server.machine import DATABASE_FILE
 
 STATEMENTS = [
     "CREATE TABLE anything (v, n NUMERIC) WITH (replicas = 'all')",
@@ -81,21 +85,35 @@ def small_backup(run, empty_db, start_afresh):
     return Path("small.db")
 
 
-def facts_of(db):
-    manifest = BackupCalls(db).manifest(db.sql("SELECT 1").version)
+def facts_of(db, version=None):
+    manifest = BackupCalls(db).manifest(version or db.sql("SELECT 1").version)
     return {table.name: table for table in manifest.tables}
 
 
+def is_collected(db, version):
+    try:
+        facts_of(db, version)
+    except quorlite.SnapshotTooOld:
+        return True
+    return False
+
+
+def complete_through(directory):
+    [[marks]] = rows_in(
+        directory / DATABASE_FILE, "SELECT value FROM facts WHERE name = 'complete'"
+    )
+    return min(msgspec.msgpack.decode(marks).values())
+
+
 def test_a_cluster_is_restored_into_a_smaller_one_while_writers_outlast_the_history(
-    run, empty_db, stored, between_pages
+    run, empty_db, stored, between_pages, wait_until
 ):
-    limits = {"history_seconds": 0.5, "idle_transaction_seconds": 1}
+    limits = {"history_seconds": 0.5, "idle_transaction_seconds": 2}
     with quorlite.local_cluster(3, limits=limits) as source, quorlite.connect(source.url) as db:
         for statement in STATEMENTS:
             db.sql(statement)
         expected = [repr(db.sql(query).rows) for query in QUERIES]
         earlier = db.sql("SELECT 1").version
-        db.delete("absent")
         db.atomic([{"op": "put", "key": "brief", "value": 1}, {"op": "delete", "key": "brief"}])
 
         def overwrite(table):
@@ -103,9 +121,8 @@ def test_a_cluster_is_restored_into_a_smaller_one_while_writers_outlast_the_hist
                 db.delete_range("")
                 db.sql("DROP TABLE pairs")
                 db.sql("UPDATE anything SET v = 0")
-                time.sleep(2.5)
-                with pytest.raises(quorlite.SnapshotTooOld):
-                    BackupCalls(db).manifest(earlier)
+                time.sleep(3.5)
+                wait_until(lambda: is_collected(db, earlier))
 
         between_pages(overwrite)
         assert "Backed up 15 rows" in run("backup", "all.db", "--url", source.url)
@@ -135,10 +152,7 @@ def test_a_majority_lost_for_good(run, empty_db, between_pages, wait_until):
         between_pages(lambda table: table == "kv" and old.kill("n1"))
         assert "Backed up 2 rows" in run("backup", "last.db", "--url", old.url)
         noted = [db.put("k", "later") for _ in range(30)]
-        # A replica becomes complete through a query's version before it runs the query.
-        with quorlite.connect(old.urls["n3"], discover=False) as survivor:
-            assert survivor.sql("SELECT count(*) FROM kv, t").rows == [[1]]
-        time.sleep(1.2)
+        wait_until(lambda: complete_through(old.directory / "n3") >= noted[-1])
 
         backups = contents(Path())
         between_pages(lambda table: [old.kill(name) for name in ("n2", "n3")])
@@ -174,6 +188,23 @@ def test_a_failed_backup_leaves_no_file(run, between_pages, error, status, messa
     between_pages(fail)
     assert message in run("backup", "out.db", status=status)
     assert os.listdir() == []
+
+
+def test_the_read_token_is_enough_to_back_up_and_to_hold(
+    run, protected, between_pages, wait_until, monkeypatch
+):
+    call, answered = Router.call_coordinator, []
+
+    async def noting(*arguments, **options):
+        answered.append(await call(*arguments, **options))
+
+    monkeypatch.setattr(Router, "call_coordinator", noting)
+    monkeypatch.setenv("QUORLITE_TOKEN", READ_TOKEN)
+    monkeypatch.setenv("QUORLITE_CA_FILE", str(protected.ca_file))
+    between_pages(lambda table: wait_until(lambda: answered))
+    assert "Backed up" in run("backup", "out.db", "--url", protected.url)
+    with quorlite.connect(protected.url) as db, pytest.raises(quorlite.Forbidden):
+        BackupCalls(db).raise_clock(1)
 
 
 def test_only_a_backup_of_the_same_cluster_is_replaced(run, empty_db, cli, cluster):

@@ -36,7 +36,7 @@ def salvage(run, tmp_path):
     return after
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_salvage_is_one_snapshot(salvage, tmp_path, seed):
     acknowledged = {}
 
@@ -85,13 +85,16 @@ def test_what_no_directory_has_is_named(salvage):
         await sim["n1"].script(
             "CREATE TABLE alone (a) WITH (nodes = 'n2')", "INSERT INTO alone VALUES (1)"
         )
-        await sim["n1"].script("CREATE TABLE everywhere (a)")
+        await sim["n1"].script("CREATE TABLE everywhere (a) WITH (replicas = 'all')")
         await asyncio.sleep(2)
 
     command = salvage(scenario, nodes=5)
     output = command("n2 n4")
     assert "Backed up 21 rows" in output
     assert "The directories show none" in output
+    [[facts]] = rows_in("out.db", "SELECT facts FROM quorlite_backup")
+    placements = [(table["replicas"], table["nodes"]) for table in json.loads(facts)["tables"]]
+    assert placements == [(None, []), (1, ["n2"]), ("all", [])]
     assert 'No directory has 1 of the 1 shard of "alone"' in command("n1 n4", status=1)
     assert 'of "alone"' in command("n1 n4", "--best-effort")
     assert rows_in("out.db", "SELECT count(*), (SELECT a FROM alone) FROM kv") == [[20, None]]

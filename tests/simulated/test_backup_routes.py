@@ -100,6 +100,20 @@ async def test_a_stall_everywhere_does_not_end_a_hold(sim):
     assert await txn.get("k") == 1
 
 
+@simulated(shards=8)
+async def test_a_snapshot_stays_whole_while_its_shards_move(sim):
+    keys = [f"k{number}" for number in range(10, 50)]
+    version = (await sim["n1"].atomic(*(put(key, 1) for key in keys)))["version"]
+    await sim["n1"].atomic(*map(delete, keys[:20]), *(put(key, 2) for key in keys[20:]))
+    sim.join("n4")
+    await sim["n2"].post("/v1/cluster/replicas", replicas=1)
+    for _ in range(100):
+        assert await pages(sim["n2"], version) == [[[key, "1"] for key in keys]]
+        await asyncio.sleep(0.1)
+    status = await sim["n2"].request("GET", "/v1/status")
+    assert [node["shards"] for node in status["nodes"]] == [2] * 4
+
+
 @simulated()
 async def test_a_page_ends_even_among_deleted_rows(sim, monkeypatch):
     keys = [f"k{number}" for number in range(100, 300)]
