@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 
 from quorlite.protocol.addresses import split_address
+from quorlite.protocol.credentials import CA_FILE_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
 from quorlite.replication.addresses import FindCluster
 from quorlite.server.config import Config, load_config
@@ -39,6 +40,8 @@ def run_node(
     config = load_config(config_path)
     _check_arguments(config, name, dial)
     protection = load_protection(config, config_path.parent, name)
+    if find_cluster:
+        _lend_to_client(protection)
     start_logging(name)
     for warning in protection.warnings:
         log.warning("%s", warning)
@@ -64,6 +67,14 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
             split_address(address)
         except ValueError as failure:
             raise StartupError(f"--dial is wrong: {failure}.") from None
+
+
+def _lend_to_client(protection: Protection) -> None:
+    """A joining node finds its cluster as a client does, and a client reads no config file."""
+    if tokens := protection.credentials.tokens:
+        os.environ[TOKEN_VARIABLE] = tokens[0].decode()
+    if protection.tls:
+        os.environ[CA_FILE_VARIABLE] = str(protection.tls.ca_file)
 
 
 async def _serve(

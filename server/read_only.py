@@ -25,7 +25,7 @@ def check_operations(node: Coordinator, ops: Sequence[Operation]) -> None:
 
 
 def check_transaction(node: Coordinator, txn: str) -> None:
-    opened = node.transactions._open.get(txn)
+    opened = node.transactions.by_token.get(txn)
     if opened and not isinstance(opened.txn, Snapshot):
         raise forbidden("use or end a transaction that can write")
 

@@ -14,6 +14,7 @@ class Tls:
     # Between peers both ends show a certificate, and only the cluster's own authority counts.
     accepting: ssl.SSLContext
     dialling: ssl.SSLContext
+    ca_file: Path
 
 
 def load_tls(files: TlsConfig, config_directory: Path, name: str) -> Tls:
@@ -25,6 +26,7 @@ def load_tls(files: TlsConfig, config_directory: Path, name: str) -> Tls:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        authority,
     )
     try:
         for context in (tls.for_clients, tls.accepting, tls.dialling):

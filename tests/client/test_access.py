@@ -1,18 +1,21 @@
 """Tokens and TLS in the clients and the commands."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
 from contextlib import closing
 
 import pytest
-from protected import NEXT_TOKEN, READ_TOKEN, TOKEN, protected_cluster, write_certificates
+from protected import NEXT_TOKEN, READ_TOKEN, TOKEN, until, write_certificates
 
 import quorlite
 from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable
 from quorlite._access import access_to
 from quorlite.cli.cluster_directory import configure
+
+COMMAND = [sys.executable, "-m", "quorlite.cli"]
 
 
 def test_large_values_cross_tls(connect, protected, key):
@@ -77,13 +80,16 @@ def test_a_slow_answer_on_a_new_connection_is_waited_for(connect, protected, key
             assert txn.get(key) == 1
 
 
-def test_failover_keeps_to_tls(connectors, tmp_path):
-    with protected_cluster(tmp_path, 3) as cluster:
-        clients = [connect(cluster.url, **cluster.access) for connect in connectors.values()]
-        cluster.processes.kill("n1")
+def test_failover_keeps_to_tls(connectors, protected, key):
+    clients = [connect(protected.urls["n3"], **protected.access) for connect in connectors.values()]
+    protected.processes.kill("n3")
+    try:
         for count, db in enumerate(clients, 1):
-            assert db.add("count", 1) == count
+            assert db.add(key, 1) == count
             db.close()
+    finally:
+        protected.processes.start("n3")
+        until(protected.is_whole)
 
 
 @pytest.mark.parametrize(
@@ -122,13 +128,22 @@ def test_a_local_cluster_asks_for_the_token_in_the_environment(monkeypatch, tmp_
 
 
 def test_the_commands_options_come_before_the_environment(protected, key):
-    command = [sys.executable, "-m", "quorlite.cli", "put", key, "1", "--url", protected.url]
+    command = [*COMMAND, "put", key, "1", "--url", protected.url]
     command += ["--ca-file", protected.ca_file]
     environment = os.environ | {"QUORLITE_TOKEN": READ_TOKEN}
     refused = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert "read-only token" in refused.stderr
     subprocess.run([*command, "--token", TOKEN], env=environment, check=True)
+
+
+def test_the_read_token_takes_a_backup(protected, tmp_path, key):
+    with quorlite.connect(protected.url, **protected.access) as db:
+        db.put(key, 1)
+    command = [*COMMAND, "backup", tmp_path / "backup.db", "--url", protected.url]
+    subprocess.run([*command, "--token", READ_TOKEN, "--ca-file", protected.ca_file], check=True)
+    with closing(sqlite3.connect(tmp_path / "backup.db")) as backup:
+        assert backup.execute("SELECT value FROM kv WHERE key = ?", [key]).fetchall() == [("1",)]
 
 
 def test_up_does_not_write_over_a_protected_config(protected):

@@ -27,6 +27,11 @@ def write_certificates(directory, hosts, authority=None, signer=None):
         issued.private_key_pem.write_to_path(directory / f"{name}.key")
 
 
+def write_protected_config(path, addresses, limits=None):
+    write_config(path, addresses, len(addresses), limits)
+    path.write_text(SECRET_FILES + path.read_text() + TLS_TABLE)
+
+
 def until(condition):
     while not (result := condition()):  # The test's own timeout bounds this.
         time.sleep(0.05)
@@ -50,13 +55,12 @@ class Protected:
 def protected_cluster(directory, nodes, limits=None):
     free = free_addresses()
     addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
-    config = directory / "cluster.toml"
-    write_config(config, addresses, nodes, limits)
-    config.write_text(SECRET_FILES + config.read_text() + TLS_TABLE)
+    write_protected_config(directory / "cluster.toml", addresses, limits)
     (directory / "token").write_text(f"{TOKEN}\r\n\n{NEXT_TOKEN}\n")
     (directory / "read").write_text(READ_TOKEN)
     (directory / "secret").write_text(CLUSTER_SECRET)
-    write_certificates(directory, dict.fromkeys(addresses, "127.0.0.1"))
+    # One more, for a node that joins.
+    write_certificates(directory, dict.fromkeys([*addresses, f"n{nodes + 1}"], "127.0.0.1"))
     cluster = Protected(directory, {n: f"https://{http}" for n, (http, _) in addresses.items()})
     with closing(cluster.processes):
         cluster.processes.start()

@@ -13,7 +13,8 @@ from openapi_spec_validator import validate
 import quorlite
 from quorlite.protocol import api
 from quorlite.protocol.limits import MIB
-from support import add, delete, get, keys_of, put, scan
+from quorlite.server.routes import ROUTES
+from support import add, delete, get, keys_of, put, scan, sql
 
 
 def caller(url):
@@ -168,13 +169,19 @@ def test_a_web_page_cannot_write(call):
 def test_answers_have_the_documented_shapes(call):
     document = call("GET", "/openapi.json")[1]
     validate(document)
-    unseen = {(method, path) for path, methods in document["paths"].items() for method in methods}
+    models = {route.answer.__name__: route.answer for route in ROUTES}
+    unseen = {
+        (method, path)
+        for path, methods in document["paths"].items()
+        for method, operation in methods.items()
+        if "application/json" in operation["responses"]["200"]["content"]
+    }
 
     def shaped(method, path, options="", body=None, **subject):
         status, answer = call(method.upper(), path.format(**subject) + options, body)
         assert status == 200
         content = document["paths"][path][method]["responses"]["200"]["content"]
-        model = getattr(api, content["application/json"]["schema"]["$ref"].split("/")[-1])
+        model = models[content["application/json"]["schema"]["$ref"].split("/")[-1]]
         model.model_validate(answer)
         unseen.discard((method, path))
         return answer
@@ -195,7 +202,24 @@ def test_answers_have_the_documented_shapes(call):
         txn = shaped("post", "/v1/txns")["txn"]
         shaped("post", "/v1/txns/{txn}", body={"ops": everything}, txn=txn)
         shaped("post", "/v1/txns/{txn}/" + ending, txn=txn)
-    assert not unseen
+
+    shaped("get", "/v1/traffic")
+    shaped("post", "/v1/txns", body={"ops": [put(key, 2)]})
+    listed = shaped("get", "/v1/activity")["transactions"]
+    [ours] = [txn for txn in listed if key in (txn["statement"] or "")]
+    shaped("post", "/v1/activity/cancel", body={"id": ours["id"]})
+
+    created = shaped("post", "/v1/sql", body={"sql": "CREATE TABLE shape (id INTEGER PRIMARY KEY)"})
+    shaped("post", "/v1/restore/clock", body={"version": created["version"]})
+    shaped("post", "/v1/restore/ids", body={"table": "shape", "highest_id": 5})
+    written = shaped(
+        "post", "/v1/restore/rows", body={"ops": [sql("INSERT INTO shape VALUES (1)")]}
+    )
+    shaped("get", "/v1/backup/manifest", f"?version={written['version']}")
+    shaped("get", "/v1/backup/rows", f"?version={written['version']}&table=shape")
+    shaped("post", "/v1/sql", body={"sql": "DROP TABLE shape"})
+    # These would change the cluster that all tests share.
+    assert unseen == {("post", "/v1/cluster/remove"), ("post", "/v1/cluster/replicas")}
 
 
 async def test_a_client_that_hangs_up_leaves_a_whole_commit_and_no_lock(cluster, call):

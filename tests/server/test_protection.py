@@ -2,12 +2,24 @@
 
 import re
 import subprocess
+from contextlib import closing
 from pathlib import Path
 from shutil import which
 
 import pytest
-from protected import SECRETS, TLS_TABLE, TOKEN, write_certificates
+from protected import (
+    SECRETS,
+    TLS_TABLE,
+    TOKEN,
+    protected_cluster,
+    until,
+    write_certificates,
+    write_protected_config,
+)
 
+import quorlite
+from quorlite._local_cluster import free_addresses
+from quorlite._processes import NodeProcesses
 from quorlite.protocol.addresses import split_address
 from quorlite.protocol.errors import StartupError
 from quorlite.server.config import load_config
@@ -85,6 +97,18 @@ def test_a_wrong_setting_is_named_and_no_secret_is(load, tmp_path, text, variabl
     with pytest.raises(StartupError, match=named) as raised:
         load(text, **variables)
     assert not any(secret in str(raised.value) for secret in SECRETS)
+
+
+def test_a_node_joins_with_the_secrets_and_authority_in_its_config(tmp_path):
+    with protected_cluster(tmp_path, 1) as cluster:
+        free, config = free_addresses(), tmp_path / "joining.toml"
+        write_protected_config(config, {"n2": (http := next(free), next(free))})
+        command = {"n2": ["quorlite.cli", "node", "--join", cluster.url]}
+        with closing(NodeProcesses(config, tmp_path, {"n2": f"http://{http}"}, command)) as joining:
+            joining.start()
+            with quorlite.connect(f"https://{http}", **cluster.access, discover=False) as db:
+                until(lambda: [node["up"] for node in db.status()["nodes"]] == [True, True])
+                assert db.add("count", 1) == 1
 
 
 def test_addresses():
