@@ -55,6 +55,10 @@ def document(cluster):
 def test_requests_made_from_the_document(cluster, document, route):
     operation = document[route.path][route.method]
     modes = schemathesis.GenerationMode
+    cases = operation.as_strategy(modes.NEGATIVE)
+    # A valid one would move shards under the other tests, which would rightly see a 503.
+    if route.path != "/v1/cluster/replicas":
+        cases = operation.as_strategy(modes.POSITIVE) | cases
 
     @hypothesis.seed(EFFORT)
     @hypothesis.settings(
@@ -63,10 +67,7 @@ def test_requests_made_from_the_document(cluster, document, route):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(
-        operation.as_strategy(modes.POSITIVE) | operation.as_strategy(modes.NEGATIVE),
-        hypothesis.strategies.booleans(),
-    )
+    @hypothesis.given(cases, hypothesis.strategies.booleans())
     def send(case, in_open_transaction):
         if in_open_transaction and "{txn}" in route.path:
             case.path_parameters = {"txn": ask(cluster, request("POST /v1/txns"))[1]["txn"]}

@@ -24,7 +24,6 @@ NODE = '[nodes.n1]\nhttp = "127.0.0.1:7401"\npeer = "127.0.0.1:7501"\n'
         ("replicas = ", "not valid TOML"),
         ("replicas = 1", "`nodes` is missing"),
         ("replicas = 2\n" + NODE, "1, 3 or 5"),
-        (NODE, "needs as many nodes"),
         ("replica = 1\n" + NODE, "`replica` is not a known field"),
         ("replicas = 1\n" + NODE.replace(":7401", ""), "HOST:PORT"),
         ("replicas = 1\n" + NODE.replace("7501", "7401"), "used twice"),
@@ -37,6 +36,11 @@ def test_a_bad_config_is_named(tmp_path, text, named):
     with pytest.raises(StartupError, match=named):
         run_node(tmp_path / "config", "n1", tmp_path / "data", {}, False)
     assert not (tmp_path / "data").exists()
+
+
+def test_too_few_nodes_found_no_cluster():
+    with pytest.raises(StartupError, match="needs as many nodes"):
+        quorlite.local_cluster(1, replicas=3)
 
 
 def test_only_loopback_is_listened_on(tmp_path, monkeypatch):
