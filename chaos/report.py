@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
+from itertools import groupby
 from math import ceil, log10
 from typing import Any, get_args
 
@@ -21,10 +22,10 @@ COLOURS = {
 }
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1020px; margin: 2em auto; color: #1f2328 }
-svg { width: 100%; font-size: 11px; overflow: visible } h2 { font-size: 1em; margin: 1.2em 0 .4em }
+svg { width: 100%; font-size: 11px; overflow: visible } h2 { font-size: 1em; margin: 1.2em 0 .8em }
 h2 span { font-weight: normal; margin-left: 1em } pre { white-space: pre-wrap }
 .fault { fill: #cf222e; opacity: .1 } .lane { fill: #cf222e } line { stroke: #d1d9e0 }
-polyline { fill: none; stroke-width: 1.4 } text { fill: #59636e }
+polyline { fill: none; stroke-width: 1.6; stroke-linecap: round } text { fill: #59636e }
 """
 
 # A value for each interval, or None where there was nothing to measure.
@@ -43,31 +44,38 @@ def page(record: Record) -> str:
             took[int(txn.ended / interval)].append(1000 * (txn.ended - txn.began))
 
     def percentile(share: float) -> Series:
-        return [sorted(took[p])[int(share * len(took[p]))] if took[p] else None for p in places]
+        return [sorted(took[p])[int(share * len(took[p]))] if p in took else None for p in places]
 
     outcomes: tuple[Outcome, ...] = get_args(Outcome)
-    rates = {outcome: [ended[outcome, p] / interval for p in places] for outcome in outcomes}
-    top = 10 * ceil(max(1, *(rate for each in rates.values() for rate in each)) / 10)
+    # The drills come after the clients have stopped. A rate of 0 there would look like an outage.
+    stopped = max((txn.ended for txn in history), default=0)
+    rates = {
+        outcome: [ended[outcome, p] / interval if p * interval <= stopped else None for p in places]
+        for outcome in outcomes
+    }
+    top = 20 * ceil(max(ended.values(), default=1) / interval / 20)
+    powers = ceil(log10(max([10, *map(max, took.values())])))
+    decades = [10**power for power in range(powers + 1)]
+    drilled = any(episode.began > stopped for episode in record.episodes)
+    drills = f" The clients stop at {stopped:,.0f} s, and the drills follow." * drilled
     latencies = {"median": percentile(0.5), "99th percentile": percentile(0.99)}
     chart = _Charts(len(places) * interval, record.episodes)
     totals = Counter(txn.outcome for txn in history)
     verdict = "A promise was broken" if record.violation else "No violation"
     return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>Quorlite chaos: {verdict}</title><style>{STYLE}</style>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>Quorlite chaos: {verdict}</title><style>{STYLE}</style>
 <h1 style="color: {COLOURS["unknown" if record.violation else "committed"]}">{verdict}</h1>
 <pre>{escape(record.violation or "")}</pre>
 <p>{setting.nodes} nodes, {setting.replicas} replicas, seed {setting.seed}.
 {len(record.episodes):,} faults in {seconds:,.0f} s. Transactions:
-{", ".join(f"{totals[outcome]:,} {outcome}" for outcome in outcomes)}. Shading marks a fault.</p>
+{", ".join(f"{totals[outcome]:,} {outcome}" for outcome in outcomes)}.
+Shading marks a fault.{drills}</p>
 {chart.lines("Transactions a second", rates, [0, top // 2, top], lambda rate: rate / top)}
-{chart.lines("Latency of commits, ms", latencies, [1, 10, 100, 1000, 10000], _logarithmic)}
+{chart.lines("Latency of commits, ms", latencies, decades, lambda ms: log10(max(ms, 1)) / powers)}
 {chart.lanes()}
 </html>
 """
-
-
-def _logarithmic(milliseconds: float) -> float:
-    return min(1, log10(max(milliseconds, 1)) / 4)
 
 
 class _Charts:
@@ -87,11 +95,18 @@ class _Charts:
         for name, values in series.items():
             step = WIDTH / len(values)
             points = (
-                f"{LEFT + step * (place + 0.5):.1f},{HEIGHT * (1 - scale(value)):.1f}"
+                None
+                if value is None
+                else f"{LEFT + step * (place + 0.5):.1f},{HEIGHT * (1 - scale(value)):.1f}"
                 for place, value in enumerate(values)
-                if value is not None
             )
-            shapes.append(f'<polyline stroke="{COLOURS[name]}" points="{" ".join(points)}"/>')
+            # A line across a gap would show commits where there were none.
+            for measured, group in groupby(points, bool):
+                run = list(filter(None, group))
+                if measured:
+                    # The first point comes twice, so that a lone one shows as a dot.
+                    line = " ".join([run[0], *run])
+                    shapes.append(f'<polyline stroke="{COLOURS[name]}" points="{line}"/>')
         legend = "".join(f'<span style="color: {COLOURS[name]}">{name}</span>' for name in series)
         return self._figure(title + legend, shapes, HEIGHT)
 
