@@ -1,11 +1,12 @@
 // Open transactions, the wait-for graph, and recent deadlocks.
 
 const STATE_TONES = { waiting: "warning", running: "good", committing: "good", idle: "" };
-const GRAPH = { waits: 30, blockers: 4, boxHeight: 46, rowHeight: 62, gap: 210, characterWidth: 7.4 };
+const GRAPH = { waits: 30, blockers: 4 };
+const PIXELS = { boxHeight: 46, rowHeight: 62, gap: 210, characterWidth: 7.4 };
 const SHOWN_CYCLE = 8;
 
 const modeOf = (wait) => (wait.exclusive ? "exclusive" : "shared");
-const idCell = (...ids) => html("td.code.id", {}, ids.join(" "));
+const idCell = (...ids) => html("td.code", {}, ids.join(" "));
 
 async function updateActivity() {
   if (byId("activity-view").hidden) return;
@@ -61,7 +62,10 @@ function transactionRow(each) {
     cell(badge(stateOf(each), STATE_TONES[each.state])),
     numberCell(duration(each.seconds)),
     html("td.code.wide", {}, each.statement),
-    cell(each.state !== "committing" && html("button.danger", { id: `cancel ${each.id}`, click }, "Cancel")),
+    cell(
+      each.state !== "committing" &&
+        html("button.danger", { id: `cancel ${each.id}`, click }, "Cancel"),
+    ),
   ];
 }
 
@@ -99,7 +103,9 @@ function placed(blockersOf) {
   const [places, heights] = [new Map(), []];
   const place = (id, path) => {
     if (places.has(id) || path.includes(id)) return places.get(id);
-    const blockers = (blockersOf.get(id) ?? []).flatMap((other) => place(other, [...path, id]) ?? []);
+    const blockers = (blockersOf.get(id) ?? []).flatMap(
+      (other) => place(other, [...path, id]) ?? [],
+    );
     const column = Math.max(-1, ...blockers.map((other) => other.column)) + 1;
     const row = Math.max(heights[column] ?? 0, blockers[0]?.row ?? 0);
     heights[column] = row + 1;
@@ -110,8 +116,9 @@ function placed(blockersOf) {
 }
 
 function waitGraph(waits, transactions) {
-  const { boxHeight, rowHeight, gap, characterWidth } = GRAPH;
-  const blockers = (wait) => (wait.holders.length ? wait.holders : wait.behind).slice(0, GRAPH.blockers);
+  const { boxHeight, rowHeight, gap, characterWidth } = PIXELS;
+  const blockers = (wait) =>
+    (wait.holders.length ? wait.holders : wait.behind).slice(0, GRAPH.blockers);
   const blockersOf = new Map(waits.map((wait) => [wait.transaction, blockers(wait)]));
   const places = placed(blockersOf);
   const boxWidth = 24 + characterWidth * Math.max(15, ...[...places.keys()].map((id) => id.length));
@@ -123,7 +130,9 @@ function waitGraph(waits, transactions) {
     const curves = blockers(wait).map((blocker) => {
       const [x2, y2] = [x(blocker) + boxWidth, y(blocker) + boxHeight / 2];
       return [
-        svg("path.arrow", { d: `M${x1},${y1} H${x2 + 44} C${x2 + 20},${y1} ${x2 + 32},${y2} ${x2 + 8},${y2}` }),
+        svg("path.arrow", {
+          d: `M${x1},${y1} H${x2 + 44} C${x2 + 20},${y1} ${x2 + 32},${y2} ${x2 + 8},${y2}`,
+        }),
         svg("path.arrowhead", { d: `M${x2 + 1},${y2} l9,-4.5 v9 z` }),
       ];
     });
@@ -141,6 +150,14 @@ function waitGraph(waits, transactions) {
     );
   });
   const ids = [...places.keys()];
-  const frame = { width: Math.max(...ids.map(x)) + boxWidth + 2, height: Math.max(...ids.map(y)) + rowHeight };
-  return svg("svg.graph", { ...frame, role: "img", "aria-label": "The wait-for graph" }, arrows, boxes);
+  const frame = {
+    width: Math.max(...ids.map(x)) + boxWidth + 2,
+    height: Math.max(...ids.map(y)) + rowHeight,
+  };
+  return svg(
+    "svg.graph",
+    { ...frame, role: "img", "aria-label": "The wait-for graph" },
+    arrows,
+    boxes,
+  );
 }

@@ -4,8 +4,7 @@
 const KINDS = {
   reads: /^GET \/v1\/kv/,
   writes: /^(PUT|DELETE) \/v1\/kv/,
-  transactions: /^POST \/v1\/(atomic|txns)/,
-  SQL: /^POST \/v1\/sql/,
+  "transactions and SQL": /^POST \/v1\/(atomic|txns|sql)/,
 };
 // One second's percentile jumps about, so the headline figures cover several.
 const HEADLINE_SAMPLES = 5;
@@ -86,8 +85,9 @@ function drawTraffic() {
   const series = (valuesOf) => traffic.samples.map((s) => ({ at: s.at, values: valuesOf(s) }));
   const rates = series(({ kinds, seconds }) => kinds.map((count) => count / seconds));
   const latencies = series(({ buckets }) => [0.5, 0.99].map((p) => percentile(buckets, p)));
-  drawChart("throughput", Object.keys(KINDS), rates, { label: rounded, least: 10, stacked: true });
-  drawChart("latency", ["median", "99th percentile"], latencies, { label: duration, least: 0.002 });
+  const [kinds, percentiles] = [Object.keys(KINDS), ["median", "99th percentile"]];
+  drawChart("throughput", kinds, rates, { label: rounded, scaleOf: linear, stacked: true });
+  drawChart("latency", percentiles, latencies, { label: duration, scaleOf: logarithmic });
 
   const buckets = [...traffic.bounds, null].map((_, b) => recentTotal((s) => s.buckets[b]));
   const latency = (share) => (buckets.some(Boolean) ? duration(percentile(buckets, share)) : "–");
@@ -117,7 +117,12 @@ function drawStatus(status) {
   refresh("health", html("b", {}, status.summary), problems.length > 0 && html("ul", {}, problems));
   refresh("serving", html(`span.dot.${tone}`, { title: status.summary }), `via ${status.node}`);
   const moving = status.moving ? `, ${status.moving} on the move` : "";
-  say("layout", `${counted(status.shards, "shard")}, ${counted(status.replicas, "replica")} each${moving}`);
+  const layout = `${counted(status.shards, "shard")}, ${counted(status.replicas, "replica")} each`;
+  const colours = status.nodes.some((node) => !node.up) && [
+    html("span.key.short", {}, "a copy elsewhere is down"),
+    html("span.key.lost", {}, "down, or no majority"),
+  ];
+  refresh("layout", colours, layout + moving);
 
   const up = new Set(status.nodes.filter((node) => node.up).map((node) => node.name));
   const rows = status.nodes.map((node) => [

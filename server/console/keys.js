@@ -14,7 +14,11 @@ function entryOf(text) {
 function listKeys(more = false) {
   const search = ++browsing.search;
   if (!more) browsing.prefix = byId("prefix").value;
-  const options = { prefix: browsing.prefix, limit: PAGE_KEYS, cursor: more ? browsing.cursor : "" };
+  const options = {
+    prefix: browsing.prefix,
+    limit: PAGE_KEYS,
+    cursor: more ? browsing.cursor : "",
+  };
   return reporting("keys-error", async () => {
     const page = fieldsOf(await call(`v1/kv?${new URLSearchParams(options)}`));
     // A slow answer must not replace a later one.
@@ -51,7 +55,9 @@ async function showEntry(entry, row) {
   fill("entry-facts");
   await reporting("entry-error", async () => {
     if (!entry) return;
-    const { shard, replicas } = await report(`v1/locate?${new URLSearchParams({ key: entry.key })}`);
+    const { shard, replicas } = await report(
+      `v1/locate?${new URLSearchParams({ key: entry.key })}`,
+    );
     const facts = {
       Version: `${entry.version} (${new Date(entry.version / 1000).toLocaleString()})`,
       Shard: `${shard}, on ${replicas.join(", ")}`,

@@ -39,7 +39,11 @@ function table(headings, rows) {
     "table",
     {},
     html("thead", {}, html("tr", {}, heads)),
-    html("tbody", {}, rows.map((cells) => html("tr", {}, cells))),
+    html(
+      "tbody",
+      {},
+      rows.map((cells) => html("tr", {}, cells)),
+    ),
   );
 }
 

@@ -45,7 +45,12 @@ function drawSteps(trees, most) {
       : `about ${step?.expectedRows}`;
     const moved = step?.moved ?? step?.expected;
     const figures = step && [
-      html("div.detail", {}, step.nodes.split(", ").map((node) => badge(node)), detail),
+      html(
+        "div.detail",
+        {},
+        step.nodes.split(", ").map((node) => badge(node)),
+        detail,
+      ),
       html("div.moved", {}, bar(moved, most), html("b", {}, moved)),
     ];
     const box = html("div.step", {}, html("div.code", {}, step?.title ?? text), figures);
@@ -55,7 +60,9 @@ function drawSteps(trees, most) {
 }
 
 function drawChoices(chosen, rejected) {
-  const choices = [chosen, ...rejected.branches].flatMap(({ text }) => text.match(CHOICE)?.groups ?? []);
+  const choices = [chosen, ...rejected.branches].flatMap(
+    ({ text }) => text.match(CHOICE)?.groups ?? [],
+  );
   const most = Math.max(...choices.map(({ moved }) => bytesIn(moved)));
   const rows = choices.map(({ name, moved, cost }, place) => [
     cell(place ? name : [html("b", {}, name), " ", badge("chosen", "good")]),
@@ -71,12 +78,22 @@ function drawPlan(lines) {
   const { title, node, totals } = root.text.match(ROOT).groups;
   const steps = lines.flatMap((line) => line.match(STEP)?.groups ?? []);
   const most = Math.max(0, ...steps.map((step) => bytesIn(step.moved ?? step.expected)));
-  const top = html("div.step.root", {}, html("b", {}, title), html("div.detail", {}, badge(node), totals));
+  const top = html(
+    "div.step.root",
+    {},
+    html("b", {}, title),
+    html("div.detail", {}, badge(node), totals),
+  );
   const legend = totals ? "bytes moved, as measured" : "bytes moved, as estimated";
   fill(
     "plan",
     html("h2", {}, "Plan", html("span.legend", {}, steps.length > 0 && legend)),
-    html("div.plan", {}, html("div", {}, top, drawSteps(root.branches, most)), rejected && drawChoices(chosen, rejected)),
+    html(
+      "div.plan",
+      {},
+      html("div", {}, top, drawSteps(root.branches, most)),
+      rejected && drawChoices(chosen, rejected),
+    ),
   );
   byId("plan").hidden = false;
 }

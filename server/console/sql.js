@@ -10,7 +10,9 @@ let runningId = null;
 async function send(sql, id) {
   const fields = { sql, id, strategy: byId("strategy").value || undefined };
   const typed = byId("parameters").value.trim();
-  const body = typed ? withTyped(fields, "params", typed, "The parameters") : JSON.stringify(fields);
+  const body = typed
+    ? withTyped(fields, "params", typed, "The parameters")
+    : JSON.stringify(fields);
   return fieldsOf(await call("v1/sql", body));
 }
 
