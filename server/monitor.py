@@ -33,12 +33,13 @@ log = logging.getLogger("quorlite")
 
 
 def shown_id(txn: TxnId) -> str:
-    return "{}:{}:{}".format(*txn)
+    # A node that is no founder names its transactions `node/directory`, which is long to read.
+    origin, boot, number = txn
+    return f"{origin.partition('/')[0]}:{boot}:{number}"
 
 
 def coordinator_of(shown: str) -> str:
-    # A node without a vote names its transactions `node/directory`.
-    return shown.partition(":")[0].partition("/")[0]
+    return shown.partition(":")[0]
 
 
 class Monitor:

@@ -9,11 +9,14 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from quorlite.nodes.database import Database
+from quorlite.protocol.api import Status
 from quorlite.protocol.errors import ERRORS_BY_CODE
 from quorlite.protocol.messages import Reason
 from quorlite.server.host import Host
 from quorlite.server.metrics import BOUNDS_SECONDS, Metrics
-from quorlite.server.node import Coordinator, Node, Replica
+from quorlite.server.node import Coordinator, Replica
+from quorlite.server.status import status_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,10 +40,10 @@ class _HostCollector(Collector):
         info = GaugeMetricFamily("quorlite_info", "Always 1", labels=["node", "version"])
         info.add_metric([host.name, _version("quorlite")], 1)
         yield info
-        yield _gauge("can_commit", "Whether this node reaches every majority", not host.problem())
+        yield from _of_status(status_of(host))
         yield from _of_requests(host.metrics)
         if node and node.coordinator:
-            yield from _of_node(node)
+            yield from _of_database(node.database)
             yield from _of_coordinator(node.coordinator)
         if node and node.replica:
             yield from _of_replica(node.replica)
@@ -81,14 +84,23 @@ def _of_requests(metrics: Metrics) -> Iterator[Metric]:
     )
 
 
-def _of_node(node: Node) -> Iterator[Metric]:
-    peers = node.peers
+def _of_status(status: Status) -> Iterator[Metric]:
+    yield _gauge("can_commit", "Whether this node reaches every majority", status.can_commit)
+    yield _gauge("can_lose", "How many more nodes may be lost", status.can_lose)
+    yield _gauge("moving_shards", "Shards that are still to be copied somewhere", status.moving)
     yield _labelled(
         GaugeMetricFamily("quorlite_peer_up", "Whether this node has its vote", labels=["peer"]),
-        {peer: peer in peers.up for peer in sorted(peers.links) if peer != peers.name},
+        {node.name: node.up for node in status.nodes if node.name != status.node},
     )
+    for own in (node for node in status.nodes if node.name == status.node):
+        yield _gauge("shards", "Shards that this node has a replica of", own.shards)
+        if own.lag_seconds is not None:
+            yield _gauge("replica_lag_seconds", "It has every older write", own.lag_seconds)
+
+
+def _of_database(database: Database) -> Iterator[Metric]:
     pages, free_pages, page_bytes = (
-        node.database.execute(f"PRAGMA {figure}").fetchone()[0]
+        database.execute(f"PRAGMA {figure}").fetchone()[0]
         for figure in ("page_count", "freelist_count", "page_size")
     )
     yield _gauge("database_bytes", "The size of the node's database", pages * page_bytes)
@@ -96,18 +108,13 @@ def _of_node(node: Node) -> Iterator[Metric]:
 
 
 def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:
-    cluster, sql, opened = coordinator.cluster, coordinator.sql, coordinator.transactions.by_token
-    name, now = cluster.peers.name, cluster.supervisor.loop.time()
+    sql, opened = coordinator.sql, coordinator.transactions.by_token
+    now = coordinator.cluster.supervisor.loop.time()
     oldest = next((now - each.began for each in opened.values()), 0)
     yield _gauge("open_transactions", "Interactive transactions open here", len(opened))
     yield _gauge("oldest_transaction_seconds", "The age of the oldest", oldest)
     yield _gauge("running_statements", "SQL statements running here", len(sql.running))
     yield _counter("slow_statements", "Statements past slow_statement_seconds", sql.slow_statements)
-    held = sum(name in replicas for replicas in cluster.placement.catalog.shards)
-    yield _gauge("shards", "Shards that this node has a replica of", held)
-    report = coordinator.progress.reports.get(name)
-    if report and report.lag_seconds is not None:
-        yield _gauge("replica_lag_seconds", "It has every older write", report.lag_seconds)
 
 
 def _of_replica(replica: Replica) -> Iterator[Metric]:

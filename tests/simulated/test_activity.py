@@ -7,7 +7,7 @@ import pytest
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Cancelled, Deadlock, Unavailable, UnknownTransaction
-from quorlite.protocol.messages import Accept, ReadItems
+from quorlite.protocol.messages import ReadItems
 from quorlite.protocol.monitoring_api import Activity
 from support import MISSING, add, get, put, scan, simulated, sql, still_waiting
 
@@ -104,13 +104,14 @@ async def test_a_query_on_a_snapshot_is_listed_and_cancelled(sim):
 @simulated()
 async def test_a_transaction_that_is_committing_is_left_to_finish(sim):
     txn = await sim["n1"].begin(put("a", 1))
-    held = sim.hold(Accept)
+    for disk in sim.disks.values():
+        disk.extra_sync_seconds = 1
     commit = await still_waiting(txn.commit())
     waiter = await still_waiting((await sim["n2"].begin()).get("a"))
-    listed = await activity(sim, "n1")
-    assert listed.transactions[0].state == "committing"
-    assert not await cancel(sim, listed.transactions[0].id, "n1")
-    sim.network.release(held)
+    listed = await activity(sim)
+    committing = listed.transactions[0]
+    assert (committing.state, listed.waits[0].holders) == ("committing", [committing.id])
+    assert not await cancel(sim, committing.id)
     await commit
     assert await waiter == 1
 
@@ -132,6 +133,19 @@ async def test_a_node_without_a_majority_still_lists_and_cancels_its_own(sim):
     sim.crash("n1", "n2")
     [txn] = (await activity(sim)).transactions
     assert await cancel(sim, txn.id)
+
+
+@simulated()
+async def test_a_node_that_has_joined_is_listed_and_keeps_the_counts_of_requests(sim):
+    await sim["n1"].put("a", 1)
+    sim.join("n4")
+    await asyncio.sleep(10)
+    await sim["n4"].begin(put("a", 2))
+    [txn] = (await activity(sim)).transactions
+    assert txn.id.startswith("n4:")
+    assert await cancel(sim, txn.id)
+    traffic = await sim["n4"].request("GET", "/v1/traffic")
+    assert sum(traffic["nodes"]["n1"]["requests"]["PUT /v1/kv/{key}"]) == 1
 
 
 @pytest.mark.parametrize("unknown", ["n1:1:999", "n9:1:1", "n1", ":", "n1:x:" + "9" * 99])

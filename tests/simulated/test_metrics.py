@@ -84,7 +84,7 @@ async def test_the_state_of_a_replica(sim):
     after = await scrape(sim, "n2")
     assert after["prepared_commits",] == 0
     assert after["database_bytes",] - before["database_bytes",] > 100_000
-    assert (after["can_commit",], after["shards",]) == (1, 64)
+    assert (after["can_commit",], after["can_lose",], after["shards",]) == (1, 1, 64)
 
     sim.crash("n1", "n3")
     await asyncio.sleep(10)
