@@ -4,15 +4,15 @@ import os
 import sqlite3
 import subprocess
 import sys
-import threading
 from contextlib import closing
 
 import pytest
 from protected import NEXT_TOKEN, READ_TOKEN, TOKEN, until, write_certificates
 
 import quorlite
-from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable
+from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable, _requests
 from quorlite._access import access_to
+from quorlite._blocking_transport import BlockingTransport, run_inline
 from quorlite.cli.cluster_directory import configure
 
 COMMAND = [sys.executable, "-m", "quorlite.cli"]
@@ -65,19 +65,16 @@ def test_each_mistake_is_named_and_the_token_is_not(connect, protected, cluster,
         assert TOKEN not in repr(raised.value)
 
 
-def test_a_slow_answer_on_a_new_connection_is_waited_for(connect, protected, key, monkeypatch):
-    """After a handshake the socket has TLS's session tickets to read, which are not the answer."""
-    monkeypatch.setattr("quorlite._nodes.SILENCE_SECONDS", 0.4)
-    waiter = connect(protected.url, **protected.access, discover=False)
-    transport = getattr(waiter, "_core", waiter)._router.transport
-    for idle in transport._idle.values():
-        idle.clear()
-    with quorlite.connect(protected.url, **protected.access) as db:
-        holder = db.transaction()
+def test_the_session_tickets_of_a_new_connection_are_not_taken_for_its_answer(protected, key):
+    transport = BlockingTransport(access_to([protected.url], **protected.access))
+    write = _requests.write("PUT", key, b"2", None, None)
+    with quorlite.connect(protected.url, **protected.access) as db, db.transaction() as holder:
         holder.put(key, 1)
-        threading.Timer(0.7, holder.commit).start()
-        with waiter.transaction() as txn:
-            assert txn.get(key) == 1
+        with transport.exchange(protected.url, write, stall_seconds=5) as wait:
+            assert run_inline(wait(0.1)) is None
+            holder.commit()
+            assert run_inline(wait(60)).status == 200
+    run_inline(transport.close())
 
 
 def test_failover_keeps_to_tls(connectors, protected, key):

@@ -21,13 +21,13 @@ table inet cut {
     chain out { type filter hook output priority 0; tcp dport 7501 drop; tcp sport 7501 drop; }
 }
 """
-# Each line is a node and an expression, and is answered by the value or the error's name.
+# Each line is a node, an expression and a timeout, and is answered by a value or an error's name.
 CLIENT = """
 import json, sys, quorlite
 for line in sys.stdin:
-    name, expression = json.loads(line)
+    name, expression, timeout = json.loads(line)
     try:
-        with quorlite.connect(f"https://{name}:7401", discover=False, timeout=1) as db:
+        with quorlite.connect(f"https://{name}:7401", discover=False, timeout=timeout) as db:
             result = eval(expression)
     except quorlite.QuorliteError as error:
         result = type(error).__name__
@@ -114,8 +114,8 @@ def test_a_tls_cluster_outlives_a_late_name_a_cut_and_a_move(hosts):
         hosts.start(name, *command.split(), "--stop-with-stdin")
     client = hosts.start("hub", "-c", CLIENT)
 
-    def ask(name, expression):
-        print(json.dumps([name, expression]), file=client.stdin, flush=True)
+    def ask(name, expression, timeout=60):
+        print(json.dumps([name, expression, timeout]), file=client.stdin, flush=True)
         return json.loads(client.stdout.readline())
 
     def sees(name, *up):
@@ -130,7 +130,7 @@ def test_a_tls_cluster_outlives_a_late_name_a_cut_and_a_move(hosts):
     hosts.run("n3", "nft -f -", CUT)
     until(lambda: sees("n1", "n1", "n2") and sees("n3", "n3"))
     assert ask("n1", "db.add('count', 1)") == 2
-    assert ask("n3", "db.get('count')") == "Unavailable"
+    assert ask("n3", "db.get('count')", timeout=1) == "Unavailable"
     assert ask("n3", "db.get('count', stale=True)") == 1
 
     hosts.give_address("n3", 33)

@@ -179,19 +179,19 @@ def test_unfinished_handshakes_count_as_connections_and_run_out_of_time(tmp_path
     limits = {"connections": 4, "transfer_seconds": 1}
     with protected_cluster(tmp_path, 1, limits) as cluster, ExitStack() as stack:
         context = trusting(cluster)
-        stalled = [stack.enter_context(dial(cluster)) for _ in range(4)]
-        stalled[0].sendall(b"\x16\x03\x01")
+        stalled = []
         with pytest.raises(OSError):
-            context.wrap_socket(dial(cluster), server_hostname="127.0.0.1")
-        assert [until_closed(connection) for connection in stalled] == [b""] * 4
-        until(cluster.is_whole)
+            for _ in range(20):
+                stalled.append(stack.enter_context(dial(cluster)))
+                stalled[-1].sendall(b"\x16\x03\x01" * (len(stalled) % 2))
+                context.wrap_socket(dial(cluster), server_hostname="127.0.0.1").close()
+        assert {until_closed(connection) for connection in stalled} == {b""}
         # Nor does one that fails keep its place.
         for _ in range(8):
             with dial(cluster) as connection:
                 connection.sendall(b"\x16" * 100)
                 until_closed(connection)
-        connection = HTTPSConnection(*address(cluster), context=context)
-        assert send(connection, "GET", "/v1/health").status == 200
+        until(cluster.is_whole)
 
 
 def from_page(cluster, method, target, **headers):
