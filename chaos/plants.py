@@ -45,7 +45,7 @@ def vote_before_fsync() -> list[Patch]:
     """A replica votes yes before its prepare record is on disk."""
 
     def prepare(original: Any, self: Any, request: Any, call: Any) -> None:
-        with replaced(Database, "after_sync", lambda _, reply: reply()):
+        with replaced(Database, "after_sync", lambda _, reply, spare: reply()):
             original(self, request, call)
 
     return [wrapped(Participant, "_prepare", prepare)]

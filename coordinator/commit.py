@@ -61,6 +61,8 @@ class Proposal:
     unlocked: Collection[Item] = ()
     # How many versions it needs below the commit's own.
     earlier: int = 0
+    # Where it holds locks that the other replicas may have given to someone else.
+    voters: Collection[str] = ()
 
 
 @dataclass(slots=True)
@@ -91,7 +93,7 @@ class Committer:
 
     async def validate(self, proposal: Proposal) -> Failure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
-        voting = await self._vote(proposal.slices, Validate)
+        voting = await self._vote(proposal.slices, lambda pieces, _: Validate(pieces), ())
         return voting.failures.get(proposal.txn)
 
     def commit(self, proposal: Proposal) -> asyncio.Future[int | Failure]:
@@ -135,7 +137,10 @@ class Committer:
         return batch
 
     async def _vote(
-        self, slices: list[list[Share]], ask: Callable[[list[Piece]], Request[Votes]]
+        self,
+        slices: list[list[Share]],
+        ask: Callable[[list[Piece], bool], Request[Votes]],
+        voters: Collection[str],
     ) -> _Voting:
         voting = _Voting()
         for shares in slices:
@@ -145,8 +150,9 @@ class Committer:
                     voting.asked.setdefault(node, []).append(piece)
             voting.involved.update(dict.fromkeys(voting.asked))
             groups = dict.fromkeys(group for group, _ in shares)
+            needed = self._peers.enough_for(groups, voters)
             result = await self._peers.poll(
-                {node: ask(pieces) for node, pieces in voting.asked.items()},
+                {node: ask(pieces, node not in needed) for node, pieces in voting.asked.items()},
                 groups,
                 settled=partial(_unopposed, groups),
             )
@@ -159,7 +165,8 @@ class Committer:
 
     async def _commit(self, batch: list[_Entry], slices: list[list[Share]]) -> None:
         commit = self._settlement.begin()
-        voting = await self._vote(slices, partial(Prepare, commit))
+        voters = [node for proposal, _ in batch for node in proposal.voters]
+        voting = await self._vote(slices, partial(Prepare, commit), voters)
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)

@@ -39,6 +39,8 @@ class Locker:
         self._released = False
         # The majority that each key is held at.
         self.held_at: dict[Item, frozenset[str]] = {}
+        # The replicas that granted a lock which not all of them did.
+        self.voters: set[str] = set()
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
@@ -72,6 +74,7 @@ class Locker:
         if not covers(groups, grants):
             self._peers.tell(nodes, HandBack(self._txn, number, 0))
             grants = await self._queue(nodes, groups, request, _described(span))
+        self.voters.update(grants)
         return HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
 
     def _next_request(self, nodes: Collection[str]) -> int:
@@ -109,6 +112,8 @@ class Locker:
                     keep = sum(other < place for other in held)
                     self._peers.tell([node], HandBack(self._txn, number, keep))
                 return grants[:place]
+            if len(grants[place]) < len(result.answers.keys() & group):
+                self.voters.update(grants[place])
         return grants
 
     async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
@@ -119,6 +124,7 @@ class Locker:
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
             _described(claim.item),
         )
+        self.voters.update(grants)
         return {node: granted.rows[0] for node, granted in grants.items()}
 
     async def _queue(

@@ -336,8 +336,9 @@ class Transaction:
         if self.tables:
             slices = [[(g, self._with_tables(piece)) for g, piece in shares] for shares in slices]
         unlocked = [*self._reads, *self._writes] if self.optimistic else ()
+        voters = self._locker.voters if self._locker else ()
         return Proposal(
-            self.id, slices if slices[0] else [], rows, size, unlocked, len(members) - 1
+            self.id, slices if slices[0] else [], rows, size, unlocked, len(members) - 1, voters
         )
 
     def _with_tables(self, piece: Piece) -> Piece:

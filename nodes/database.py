@@ -15,6 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from quorlite.nodes import formats
+from quorlite.protocol import limits
 from quorlite.protocol.runtime import Disk
 from quorlite.protocol.supervisor import Supervisor, fulfil
 
@@ -52,7 +53,8 @@ class Database:
         self._disk = disk
         self._supervisor = supervisor
         self._waiting: list[Callable[[], None]] = []
-        self._syncing = False
+        self._syncing = self._wanted = False
+        self._spare_timer: asyncio.TimerHandle | None = None
         supervisor.on_stop(disk.close)
         self.connection = disk.open()
         self.execute = self.connection.execute
@@ -73,19 +75,32 @@ class Database:
     def remember(self, name: str, fact: object) -> None:
         self.execute("REPLACE INTO facts VALUES (?, ?)", (name, msgspec.msgpack.encode(fact)))
 
-    def after_sync(self, callback: Callable[[], None]) -> None:
-        """Call back once every change made so far is on disk. Never, if the disk fails."""
+    def after_sync(self, callback: Callable[[], None], spare: bool = False) -> None:
+        """Call back once every change made so far is on disk. Never, if the disk fails.
+
+        A `spare` answer is unlikely to be needed, and waits a little for someone else's sync.
+        """
         self._waiting.append(callback)
-        if not self._syncing:
-            self._syncing = True
-            self._supervisor.soon(self._sync)
+        if not spare:
+            self._hurry()
+        elif self._spare_timer is None:
+            self._spare_timer = self._supervisor.later(limits.SPARE_SECONDS, self._hurry)
 
     async def synced(self) -> None:
         future: asyncio.Future[None] = self._supervisor.loop.create_future()
         self.after_sync(lambda: fulfil(future, None))
         await future
 
+    def _hurry(self) -> None:
+        self._wanted = True
+        if not self._syncing:
+            self._syncing = True
+            self._supervisor.soon(self._sync)
+
     def _sync(self) -> None:
+        if self._spare_timer:
+            self._spare_timer.cancel()
+        self._wanted, self._spare_timer = False, None
         served, self._waiting = self._waiting, []
         self.connection.commit()
         self._disk.sync(lambda failure: self._supervisor.run(self._finish, served, failure))
@@ -95,7 +110,7 @@ class Database:
             raise failure
         for callback in served:
             callback()
-        if self._waiting:
+        if self._wanted:
             self._supervisor.soon(self._sync)
         else:
             self._syncing = False

@@ -169,7 +169,7 @@ class Participant:
             call.reply(Votes(refused))
             return
         prepared.records[self._store.keep_prepared(_encode((request.commit, accepted)))] = accepted
-        self._database.after_sync(lambda: call.reply(Votes(refused)))
+        self._database.after_sync(lambda: call.reply(Votes(refused)), request.spare)
 
     def _take_all_at_once(self, prepared: Prepared, pieces: list[Piece]) -> bool:
         """The usual batch, of plain writes that nobody contests, needs no look at each."""

@@ -70,6 +70,8 @@ LOG_PAGE_ENTRIES = 2000
 STRAGGLER_SECONDS = 0.05
 # How long a read waits for a bare majority before it asks the other replicas too.
 HEDGE_SECONDS = 0.005
+# How long a replica that is not needed for a majority may put off its fsync, to share another.
+SPARE_SECONDS = 0.01
 # The pause before asking again when there was no majority.
 RETRY_SECONDS = 0.02
 # A read gives up its place behind a prepared write this often, so abandoned reads do not pile up.

@@ -199,6 +199,8 @@ class Votes(Message):
 class Prepare(Request[Votes]):
     commit: CommitId
     pieces: list[Piece]
+    # Others are expected to make the majority, so there is no hurry.
+    spare: bool = False
 
 
 class Validate(Request[Votes]):
@@ -260,6 +262,7 @@ class Accept(Request[Done]):
     commit: CommitId
     ballot: int
     decision: Decision
+    spare: bool = False
 
 
 class Forget(Message):

@@ -62,8 +62,9 @@ class Council:
 
     async def propose(self, commit: CommitId, ballot: int, decision: Decision) -> bool:
         """Whether a majority accepted. If not, some members may have."""
-        request = Accept(commit, ballot, decision)
-        result = await self._peers.poll(dict.fromkeys(self.members, request), self._groups)
+        needed = self._peers.enough_for(self._groups)
+        requests = {m: Accept(commit, ballot, decision, m not in needed) for m in self.members}
+        result = await self._peers.poll(requests, self._groups)
         chosen = has_majority(self.members, result.answers)
         if chosen:
             self.reached = max(self.reached, decision.version)

@@ -105,7 +105,7 @@ class CouncilMember:
         # A snapshot counts this reading as written back, so a crash must not be able to undo it.
         call.reply(Clock(self._durable_clock, self._wall_micros()))
 
-    def _answer(self, call: Call, answer: Message, version: int = 0) -> None:
+    def _answer(self, call: Call, answer: Message, version: int = 0, spare: bool = False) -> None:
         """Raise the clock to `version`, and answer once everything so far is on disk."""
         if version > self._clock:
             self._clock = version
@@ -115,7 +115,7 @@ class CouncilMember:
             self._note_durable(version)
             call.reply(answer)
 
-        self._database.after_sync(synced)
+        self._database.after_sync(synced, spare)
 
     def _promise(self, request: Promise, call: Call) -> None:
         promised, accepted, decision = self._register(request.commit)
@@ -138,12 +138,12 @@ class CouncilMember:
         else:
             decision = msgspec.msgpack.encode(request.decision)
             self._store(request.commit, request.ballot, request.ballot, decision)
-            self._answer(call, Done(), request.decision.version)
+            self._answer(call, Done(), request.decision.version, request.spare)
 
     def _forget(self, notice: Forget, _: Call) -> None:
         if self._raise_floor(notice.floor, notice.earlier):
             self._database.remember("floors", self._floors)
-            self._database.after_sync(lambda: None)
+            self._database.after_sync(lambda: None, spare=True)
 
     def _raise_floor(self, floor: CommitId, earlier: bool) -> bool:
         coordinator, boot, number = floor

@@ -59,6 +59,15 @@ class Peers:
         """When a request that starts now gives up on finding a majority."""
         return self._loop.time() + self._timeout_seconds
 
+    def enough_for(self, groups: Collection[Group], first: Iterable[str] = ()) -> set[str]:
+        """`first`, and as few more of the nodes that are up as make a majority of each group."""
+        chosen = self.up.intersection(first)
+        for node in self._preferred:
+            if covers(groups, chosen):
+                break
+            chosen.add(node)
+        return chosen
+
     def tell(self, nodes: Iterable[str], notice: Message) -> None:
         for node in nodes:
             if link := self.links.get(node):
