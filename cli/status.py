@@ -41,13 +41,13 @@ def print_nodes(report: dict[str, Any]) -> None:
     from rich.text import Text
 
     shards, lag = Column("shards", justify="right"), Column("lag", justify="right")
-    table = Table("node", "state", Column("url", overflow="fold"), shards, "council", lag, box=None)
+    table = Table("node", "state", Column("address", overflow="fold"), shards, "council", lag, box=None)
     for node in report["nodes"]:
         table.add_row(
             Text(printable(node["name"])),
             (Text("up", "green") if node["up"] else Text("down", "red"))
             + ("" if node["state"] == "member" else f", {node['state']}"),
-            Text(printable(f"http://{node['http']}")),
+            Text(printable(node["http"])),
             str(node["shards"]),
             "yes" if node["council"] else "no",
             "-" if node["lag_seconds"] is None else f"{node['lag_seconds']:.1f} s",

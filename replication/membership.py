@@ -29,7 +29,7 @@ from quorlite.replication.peers import Peers
 
 log = logging.getLogger("quorlite")
 
-CONNECT_SECONDS = 1.0
+CONNECT_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
 # Before a node starts again in a new epoch, the requests under way get this long to finish.
 WIND_DOWN_SECONDS = 0.1

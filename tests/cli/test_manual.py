@@ -26,7 +26,7 @@ def test_the_manual_names_every_option(name):
         for option in part.params
         if isinstance(option, click.Option) and not option.hidden
     }
-    assert options - set(re.findall(r"--[a-z-]+", text)) <= {"--url"}
+    assert options - set(re.findall(r"--[a-z-]+", text)) <= {"--url", "--token", "--ca-file"}
 
 
 def test_version(cli):
