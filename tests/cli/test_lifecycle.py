@@ -46,12 +46,20 @@ def test_a_cluster_grows_loses_a_node_and_is_restored_elsewhere(
             assert "of 64 shards to copy" in progress
         assert joined["n5"].wait() == 0
         assert "Add a node first" in cli.fails("cluster", "remove", "n2")
+        before_backup = transfers.outcomes.copy()
+        cli.succeeds("backup", tmp_path / "backup.db")
         transfers.wait_for_more(20)
 
     assert {*transfers.outcomes.values()} == {Outcome.ACKNOWLEDGED}
     founders.kill("n2")
     with quorlite.connect(founders.url) as db:
         assert audit_transfers(transfers.outcomes, read_all(db, BANK_PREFIX)) == []
+
+    with quorlite.local_cluster(nodes=3) as other, quorlite.connect(other.url) as db:
+        cli.succeeds("restore", tmp_path / "backup.db", "--url", other.url)
+        # A later transfer may be there or not, but only whole.
+        known = dict.fromkeys(transfers.outcomes, Outcome.UNKNOWN) | before_backup
+        assert audit_transfers(known, read_all(db, BANK_PREFIX)) == []
 
 
 def test_a_client_and_a_directory_outlast_the_only_node_that_they_knew(
