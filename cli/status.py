@@ -41,7 +41,9 @@ def print_nodes(report: dict[str, Any]) -> None:
     from rich.text import Text
 
     shards, lag = Column("shards", justify="right"), Column("lag", justify="right")
-    table = Table("node", "state", Column("address", overflow="fold"), shards, "council", lag, box=None)
+    table = Table(
+        "node", "state", Column("address", overflow="fold"), shards, "council", lag, box=None
+    )
     for node in report["nodes"]:
         table.add_row(
             Text(printable(node["name"])),

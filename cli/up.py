@@ -84,7 +84,7 @@ def _report_deaths(processes: NodeProcesses, directory: Path, node_count: int) -
             if name in reported:
                 continue
             reported.add(name)
-            if status == 0 and "removed from the cluster" in processes.last_words(name):
+            if processes.was_removed(name):
                 click.echo(f"Node {name} has been removed from the cluster.")
                 continue
             restart = ["quorlite", "node", "--config", str(directory / CONFIG_NAME)]

@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from quorlite.protocol.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
-from quorlite.protocol.errors import StartupError
+from quorlite.protocol.errors import NOT_A_MEMBER, StartupError
 
 START_SECONDS = 60.0
 STOP_SECONDS = 15.0
@@ -101,6 +101,10 @@ class NodeProcesses:
             log.seek(self._log_offsets[name])
             return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
+    def was_removed(self, name: str) -> bool:
+        """Whether the node has ended because it is no longer a member."""
+        return self._process(name).poll() is not None and NOT_A_MEMBER in self.last_words(name)
+
     def close(self) -> None:
         _stop_all(list(self._processes.values()))
 
@@ -127,10 +131,11 @@ class NodeProcesses:
         watched = list(names)
         waiting = watched
         deadline = time.monotonic() + START_SECONDS
-        # A node that has been removed from its cluster exits with 0, and is not waited for.
-        while waiting := [n for n in waiting if self._process(n).poll() != 0 and not is_ready(n)]:
+        while waiting := [n for n in waiting if not (self.was_removed(n) or is_ready(n))]:
             for name in watched:
-                if status := self._process(name).poll():
+                if (status := self._process(name).poll()) is not None and not self.was_removed(
+                    name
+                ):
                     reason = self.last_words(name) or f"It exited with status {status}."
                     raise StartupError(f"Node {name} stopped: {reason.removeprefix('Error: ')}")
             if time.monotonic() > deadline:

@@ -4,6 +4,7 @@ from quorlite.nodes.database import Database
 from quorlite.protocol.catalog import Catalog
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.items import Record
+from quorlite.protocol.messages import Witnessed
 from quorlite.protocol.runtime import Runtime
 
 
@@ -30,8 +31,7 @@ class Identity:
         self.boot = max(stored.boot + 1, runtime.wall_micros() // 1_000_000)
         database.remember("identity", _Stored(name, self.directory, self.boot))
         self.catalog = database.recall("catalog", Catalog)
-        # By directory, the highest version through which each peer has said that it is complete.
-        self.witnessed = database.recall("witnessed", dict[str, int]) or {}
+        self.witnessed = database.recall("witnessed", Witnessed) or {}
 
     def adopt(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -42,7 +42,8 @@ class Identity:
         self.directory = self._random.randbytes(8).hex()
         self._database.remember("identity", _Stored(self.name, self.directory, self.boot))
 
-    def witness(self, directory: str, complete: int) -> None:
-        if complete > self.witnessed.get(directory, 0):
-            self.witnessed[directory] = complete
+    def witness(self, directory: str, epoch: int, complete: int) -> None:
+        before = self.witnessed.get(directory, (0, 0))
+        if epoch > before[0] or complete > before[1]:
+            self.witnessed[directory] = (epoch, max(complete, before[1]))
             self._database.remember("witnessed", self.witnessed)

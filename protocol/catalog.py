@@ -92,8 +92,9 @@ class Catalog(Record, frozen=True):
     target: ShardMap | None = None
     epoch: int = 0
     moves_ended: int = 0
-    # The directories that were removed or replaced.
-    retired: tuple[str, ...] = ()
+    # The directories that will never vote again.
+    replaced: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
 
     @property
     def shards(self) -> tuple[tuple[str, ...], ...]:

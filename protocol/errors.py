@@ -129,6 +129,10 @@ class OutcomeUnknown(QuorliteError):
     code, status, retryable = "outcome_unknown", 504, True
 
 
+# How a node that the catalog does not list says so, which those who start it look for.
+NOT_A_MEMBER = "is not a member of the cluster"
+
+
 class StartupError(Exception):
     """A node or a local cluster cannot start. The message is one sentence for the operator."""
 

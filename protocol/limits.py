@@ -52,6 +52,9 @@ class Limits(BaseModel):
 HEARTBEAT_SECONDS = 0.1
 SUSPECT_AFTER_HEARTBEATS = 5
 DISCONNECT_AFTER_HEARTBEATS = 30
+# For a name lookup and a handshake, and then the pause before the next attempt.
+CONNECT_SECONDS = 2.0
+REDIAL_SECONDS = 0.25
 
 # A peer that has not said who it is gets little memory.
 GREETING_BYTES = 1 * MIB

@@ -18,6 +18,8 @@ CommitId = tuple[str, int, int]
 LeaseId = tuple[int, int]
 # Version, table, key, shard.
 LogEntry = tuple[int, int, bytes, int]
+# The latest epoch in which each directory was seen, and the furthest that it said it was complete.
+Witnessed = dict[str, tuple[int, int]]
 
 Answer = TypeVar("Answer")
 
@@ -62,8 +64,7 @@ class Hello(Message):
     plan: Plan
     catalog: Catalog | None
     voting: bool
-    # The highest version through which each directory has told the sender that it is complete.
-    witnessed: dict[str, int]
+    witnessed: Witnessed
 
 
 class Adopt(Message):

@@ -36,7 +36,7 @@ def placing_of(options: dict[str, Token], placement: Placement) -> Placing:
         if options["replicas"].name == "all" and "nodes" not in options:
             return Placing((EVERYWHERE_SHARD,), shard_key)
         replicas = counts[options["replicas"].name]
-    if nodes == members and replicas == catalog.replicas:
+    if "nodes" not in options and ("replicas" not in options or replicas == catalog.replicas):
         return Placing(tuple(range(len(catalog.shards))), shard_key)
     if len((catalog.target or catalog.map).slots) > PINNABLE_MEMBERS:
         raise Unsupported(f"Placing a table needs a cluster of {PINNABLE_MEMBERS} nodes or fewer.")

@@ -18,9 +18,9 @@ from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
-from quorlite.protocol.messages import Claim
+from quorlite.protocol.messages import Claim, ReadItems
 from quorlite.query.schema import Relation, Schema, View, marker
-from quorlite.replication.placement import has_majority
+from quorlite.replication.placement import has_majority, holders_of
 
 
 class StaleSchema(Exception):
@@ -45,7 +45,7 @@ class Schemas:
 
     def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
         self._placement = placement = cluster.placement
-        self._reads = cluster.reads
+        self._peers = cluster.peers
         self._synced = synced
         self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
         self._durable: set[int] = set()
@@ -65,7 +65,11 @@ class Schemas:
 
     async def tables_by_shard(self) -> dict[int, str]:
         """Every shard that is in use, with the name of a table in it."""
-        schema = await self.from_row(await self._reads.item(self.item))
+        # Not from a new set too, which may be what keeps a move from ending.
+        holders = [holders_of(self._placement.council)]
+        answers = await self._peers.quorum(ReadItems([self.item], None, wait=True), holders)
+        rows = [row for answer in answers.values() for row in answer.rows if row]
+        schema = await self.from_row(max(rows, key=lambda row: row.version))
         await self.admit(schema)
         relations = reversed(schema.relations.values())
         return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}

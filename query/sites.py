@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from quorlite.protocol.fragments import Read
 from quorlite.query.plan import FRAGMENT_BYTES, PULL_BYTES, Shares
 from quorlite.query.scope import Use
-from quorlite.replication.placement import Group, Placement, sets_of
+from quorlite.replication.placement import Group, Placement, holders_of
 
 
 class Sites:
@@ -61,7 +61,7 @@ class Sites:
 
     def holds_all(self, site: str, use: Use) -> bool:
         groups = {self._group_of[shard] for shard in self.shards[use.number]}
-        return all(site in sets_of(group)[0] for group in groups)
+        return all(site in holders_of(group) for group in groups)
 
     def step_bytes(self, shares: Shares) -> float:
         return FRAGMENT_BYTES * sum(site != self.here for site in shares)
@@ -76,6 +76,6 @@ class Sites:
         return self.step_bytes(shares) + sum(sent)
 
     def _fittest(self, group: Group) -> list[str]:
-        holders = sets_of(group)[0]
+        holders = holders_of(group)
         best = min(self._ranks[node] for node in holders if node in self._ranks)
         return [node for node in holders if self._ranks.get(node) == best]

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from quorlite.protocol.catalog import Catalog, Member, Plan, ShardMap
+from quorlite.protocol.catalog import Address, Catalog, Member, Plan, ShardMap
 
 
 def founded(plan: Plan, members: dict[str, Member]) -> Catalog:
@@ -33,18 +33,25 @@ def admitted(catalog: Catalog, name: str, member: Member) -> Catalog:
     if name not in catalog.members:
         return _next(catalog, members=catalog.members | {name: member})
     before = catalog.members[name]
-    lost = tuple(dict.fromkeys((*catalog.map.lost, name)))
     return _next(
         _at_rest(catalog),
         members=catalog.members | {name: replace(member, leaving=before.leaving)},
-        map=replace(catalog.map, lost=lost),
-        retired=(*catalog.retired, before.directory),
+        map=_losing(catalog.map, name),
+        replaced=(*catalog.replaced, before.directory),
     )
 
 
-def dismissed(catalog: Catalog, name: str) -> Catalog:
-    leaving = replace(catalog.members[name], leaving=True)
-    return _next(_at_rest(catalog), members=catalog.members | {name: leaving})
+def dismissed(catalog: Catalog, name: str, lost: bool = False) -> Catalog:
+    return _next(
+        _at_rest(catalog),
+        members=catalog.members | {name: replace(catalog.members[name], leaving=True)},
+        map=_losing(catalog.map, name) if lost else catalog.map,
+    )
+
+
+def readdressed(catalog: Catalog, name: str, address: Address) -> Catalog:
+    moved = replace(catalog.members[name], address=address)
+    return _next(catalog, members=catalog.members | {name: moved})
 
 
 def with_replicas(catalog: Catalog, replicas: int) -> Catalog:
@@ -74,7 +81,7 @@ def finished(catalog: Catalog) -> Catalog:
         _at_rest(catalog),
         map=catalog.target,
         members={name: catalog.members[name] for name in catalog.staying},
-        retired=(*catalog.retired, *left),
+        removed=(*catalog.removed, *left),
     )
 
 
@@ -84,6 +91,10 @@ def _next(catalog: Catalog, **changed: Any) -> Catalog:
 
 def _at_rest(catalog: Catalog) -> Catalog:
     return replace(catalog, target=None, moves_ended=catalog.moves_ended + bool(catalog.target))
+
+
+def _losing(shard_map: ShardMap, name: str) -> ShardMap:
+    return replace(shard_map, lost=tuple(dict.fromkeys((*shard_map.lost, name))))
 
 
 def _council_size(nodes: int, replicas: int) -> int:

@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from quorlite.protocol import limits
+from quorlite.protocol.addresses import is_loopback, split_address
 from quorlite.protocol.catalog import Catalog, Member, Plan
 from quorlite.protocol.errors import QuorliteError, StartupError
 from quorlite.protocol.messages import Hello
 from quorlite.replication.addresses import Addresses
 from quorlite.replication.changes import founded
-
-# Longer than the pause between a peer's attempts to reach this node.
-ALONE_SECONDS = 0.4
 
 
 class Founding:
@@ -31,7 +29,7 @@ class Founding:
         self.awaited = [] if addresses.find_cluster else self._others
 
     def offer(self, catalog: Catalog) -> None:
-        """A node that lists no peers may still have some, which joined it, and they call it."""
+        """This node may have peers that its config does not list, and they call it."""
         member = catalog.members.get(self._own.name)
         if member and member.address.peer == self._own.address.peer:
             self._offered = catalog
@@ -40,9 +38,9 @@ class Founding:
         if self._addresses.find_cluster:
             return await self.ask_the_cluster()
         if not self._others:
-            await asyncio.sleep(ALONE_SECONDS)
-            if self._offered:
-                return self._offered
+            # Until any peer has tried again. Only a host that was off keeps a caller waiting.
+            local = is_loopback(split_address(self._own.address.peer)[0])
+            await asyncio.sleep(1.5 * limits.REDIAL_SECONDS + (not local) * limits.CONNECT_SECONDS)
         return await self._found(self._own.plan)
 
     async def ask_the_cluster(self) -> Catalog:
@@ -65,6 +63,8 @@ class Founding:
         # answered, with a directory that was then wiped before its owner was asked.
         previous: dict[str, Member] | None = None
         while True:
+            if self._offered:
+                return self._offered
             hellos = [self._own]
             for peer in self._others:
                 hello = await self._greet(peer)

@@ -19,18 +19,17 @@ from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
 from quorlite.protocol.channel import NOTICE, Channel
-from quorlite.protocol.errors import PeerRefused, StartupError
+from quorlite.protocol.errors import NOT_A_MEMBER, PeerRefused, StartupError
 from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.addresses import Addresses
 from quorlite.replication.founding import Founding
 from quorlite.replication.peers import Peers
+from quorlite.replication.placement import has_majority
 
 log = logging.getLogger("quorlite")
 
-CONNECT_SECONDS = 2.0
-REDIAL_SECONDS = 0.25
 # Before a node starts again in a new epoch, the requests under way get this long to finish.
 WIND_DOWN_SECONDS = 0.1
 
@@ -88,19 +87,21 @@ class Membership:
         identity, catalog = self._identity, self.catalog
         if catalog is None:
             identity.adopt(catalog := await self.founding.catalog())
-        elif identity.directory in catalog.retired:
-            if identity.name not in catalog.members:
-                raise Removed
+        elif identity.directory in catalog.removed:
+            await self._take_leave(catalog)
+            raise Removed
+        elif identity.directory in catalog.replaced:
             identity.renew()
-        elif identity.name not in catalog.members and self._addresses.find_cluster:
-            # For the addresses, which the catalog may have wrong until its members call.
-            self._supervisor.spawn(self.founding.ask_the_cluster())
+        elif self._addresses.find_cluster and (
+            identity.name not in catalog.members or len(catalog.members) == 1
+        ):
+            self._supervisor.spawn(self._look_up(catalog))
         await self._database.synced()
         self.catalog = catalog
         if identity.name not in catalog.members and not self._addresses.find_cluster:
             raise StartupError(
-                f"The cluster has nodes {', '.join(catalog.members)}, and {identity.name} is not "
-                "one of them. To add it, start it with --join URL."
+                f"Node {identity.name} {NOT_A_MEMBER}, which has {', '.join(catalog.members)}. "
+                "To add it, start it with --join URL."
             )
         return catalog
 
@@ -120,8 +121,12 @@ class Membership:
 
     def adopt(self, catalog: Catalog) -> None:
         """Go over to a catalog that the council has chosen, if it is news."""
-        assert self._identity.catalog
-        if catalog.epoch > self._identity.catalog.epoch:
+        before = self._identity.catalog
+        assert before
+        if catalog.epoch > before.epoch:
+            for name, member in catalog.members.items():
+                if name in before.members and member.address != before.members[name].address:
+                    self._addresses.heard[name] = member.address
             log.info("the cluster is in epoch %d", catalog.epoch)
             self._identity.adopt(catalog)
             self._peers.tell(self._peers.links, Adopt(catalog))
@@ -131,6 +136,29 @@ class Membership:
         if self.problems.get(node) != problem:
             self.problems[node] = problem
             log.warning("%s", problem)
+
+    async def _look_up(self, catalog: Catalog) -> None:
+        """For addresses, which the catalog may have wrong, and to catch a start without --join."""
+        if (await self.founding.ask_the_cluster()).cluster != catalog.cluster:
+            raise StartupError(
+                "The data directory belongs to another cluster than the one at --join. "
+                "To join, start on an empty directory."
+            )
+
+    async def _take_leave(self, catalog: Catalog) -> None:
+        """Without this catalog, those who stay would wait for this node for ever."""
+        if self._database.recall("left", bool):
+            return
+        log.info("waiting for the council to hear that this node is removed")
+        told: list[str] = []
+        while not has_majority(catalog.map.council, told):
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            for peer in catalog.members:
+                hello = None if peer == self._peers.name else await self._greet(peer)
+                if hello and hello.catalog and hello.catalog.epoch >= catalog.epoch:
+                    told.append(peer)
+        self._database.remember("left", True)
+        await self._database.synced()
 
     def _start_again(self, seconds: float) -> None:
         self.ending = True
@@ -156,7 +184,7 @@ class Membership:
                 continue
             channel.close()
             # A peer that dials us has just come up, so there is no need to wait out the pause.
-            timer = self._supervisor.later(REDIAL_SECONDS, self._redial[peer].set)
+            timer = self._supervisor.later(limits.REDIAL_SECONDS, self._redial[peer].set)
             await self._redial[peer].wait()
             timer.cancel()
 
@@ -172,7 +200,7 @@ class Membership:
         channel.send(NOTICE, self._hello())
         address = self._addresses.to_dial(peer, self.catalog)
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(limits.CONNECT_SECONDS):
                 await self._network.connect(address, lambda: channel)
             hello = await first
         except PeerRefused as refusal:
@@ -219,7 +247,9 @@ class Membership:
         if hello.catalog.cluster != self.catalog.cluster:
             self._blame(hello, "has a data directory of another cluster.")
             return False
-        if hello.witnessed.get(self._identity.directory, 0) > furthest_mark(self._database):
+        epoch, complete = hello.witnessed.get(self._identity.directory, (0, 0))
+        stored = self._identity.catalog or self.catalog
+        if epoch > stored.epoch or complete > furthest_mark(self._database):
             self._give_up_the_vote()
             return False
         self.adopt(hello.catalog)

@@ -46,6 +46,12 @@ def sets_of(group: Group) -> tuple[Group, ...]:
     return group.sets if type(group) is Joint else (group,)
 
 
+def holders_of(group: Group) -> Group:
+    """The group as it would be if its move were given up."""
+    holders = sets_of(group)[0]
+    return Joint(holders) if LOST in holders else holders
+
+
 def majority(nodes: Group) -> int:
     return len(nodes) // 2 + 1
 
@@ -88,7 +94,11 @@ def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
         stand_ins = [node for node in shard_map.nodes if node not in nodes]
         stand_ins.sort(key=lambda node: xxh3_64_intdigest(node.encode(), mask))
         nodes += stand_ins[: mask.bit_count() - len(nodes)]
-    return [LOST if node in shard_map.lost else node for node in nodes]
+    nodes = [LOST if node in shard_map.lost else node for node in nodes]
+    # Half of an even number meets every majority of it, so one of a pair can carry on alone.
+    if LOST in nodes and len(nodes) % 2 == 0:
+        nodes.remove(LOST)
+    return nodes
 
 
 class _ByShard(dict[int, Value]):

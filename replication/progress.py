@@ -1,6 +1,6 @@
 """How complete every replica is. Collection and the forgetting of decisions wait on this."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from quorlite.nodes.identity import Identity
@@ -20,6 +20,7 @@ class ClusterProgress:
         self._peers = peers
         self._supervisor = supervisor
         self._identity = identity
+        peers.on_change.append(lambda: self._ask(sorted(peers.up - self.reports.keys())))
         self._ask_everyone()
 
     def on_every_replica(self, unit: Unit) -> int:
@@ -46,14 +47,18 @@ class ClusterProgress:
         }
 
     def _ask_everyone(self) -> None:
-        for node, link in self._peers.links.items():
-            link.call(AskProgress(), partial(self._note, node))
+        self._ask(self._peers.links)
         self._supervisor.later(limits.REPAIR_SECONDS, self._ask_everyone)
+
+    def _ask(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            self._peers.links[node].call(AskProgress(), partial(self._note, node))
 
     def _note(self, node: str, report: Progress | Refusal) -> None:
         if isinstance(report, Progress):
             self.reports[node] = report
             self._placement.learn(report.pinned)
             if node != self._peers.name:
-                directory = self._placement.catalog.members[node].directory
-                self._identity.witness(directory, max(report.complete.values(), default=0))
+                catalog = self._placement.catalog
+                complete = max(report.complete.values(), default=0)
+                self._identity.witness(catalog.members[node].directory, catalog.epoch, complete)

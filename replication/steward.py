@@ -8,9 +8,10 @@ keeps nothing that it cannot work out again, so any node carries on where anothe
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import count
 
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import Catalog, Member
+from quorlite.protocol.catalog import COUNCIL_SHARD, Catalog, Member
 from quorlite.protocol.errors import BadRequest, NotFound, OutcomeUnknown, Unavailable
 from quorlite.protocol.messages import AskProgress, Decision
 from quorlite.replication import changes
@@ -18,8 +19,19 @@ from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember, epoch_register
 from quorlite.replication.membership import Membership
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Group, Placement, Unit, covers, has_majority, sets_of
+from quorlite.replication.placement import (
+    Group,
+    Placement,
+    Unit,
+    covers,
+    has_majority,
+    holders_of,
+    nodes_of,
+    sets_of,
+)
 from quorlite.replication.progress import ClusterProgress
+
+TURNS_BETWEEN_LOOKS = 10
 
 
 class Steward:
@@ -29,10 +41,15 @@ class Steward:
         placement: Placement,
         peers: Peers,
         council: Council,
+        electors: Council,
         seat: CouncilMember | None,
         progress: ClusterProgress,
         tables_by_shard: Callable[[], Awaitable[dict[int, str]]],
     ) -> None:
+        """`electors` are the council without any new set, so that a move can always be given up."""
+        # The pinned shards in use, with a table of each, as of a few seconds ago.
+        self.pinned_tables: dict[int, str] = {}
+        self._electors = electors
         self._catalog = catalog = placement.catalog
         self._membership = membership
         self._placement = placement
@@ -60,20 +77,38 @@ class Steward:
                 if catalog := self.proposed or await self._next_step(own):
                     await self._change(catalog)
 
+    async def follow_tables(self) -> None:
+        known = 0
+        for turn in count():
+            await asyncio.sleep(limits.REPAIR_SECONDS)
+            pinned = sum(shard > COUNCIL_SHARD for shard in self._placement.pinned)
+            if pinned > known or (pinned and turn % TURNS_BETWEEN_LOOKS == 0):
+                with suppress(Unavailable):
+                    tables = (await self._tables_by_shard()).items()
+                    self.pinned_tables = {s: name for s, name in tables if s > COUNCIL_SHARD}
+                    known = pinned
+
     async def remove(self, name: str) -> None:
         catalog = self._catalog
         if name not in catalog.members:
             raise NotFound(f"There is no node {name!r}, only {', '.join(catalog.members)}.")
         if catalog.members[name].leaving:
-            return
+            return None
         if len(catalog.staying) <= catalog.replicas:
             raise BadRequest(
                 f"Without {name} there would be fewer nodes than the {catalog.replicas} that each "
                 "shard is kept on. Add a node first, with `quorlite node --join`."
             )
-        if problem := await self._uncopyable(self._peers.up):
-            raise BadRequest(f"{name} cannot be removed now. {problem}")
-        await self._change(changes.dismissed(catalog, name))
+        # Just after a step of another change, the nodes are still finding each other.
+        with suppress(Unavailable):
+            soon = asyncio.get_running_loop().time() + 2 * limits.REDIAL_SECONDS
+            await self._peers.reach([(member,) for member in catalog.members], soon)
+        # Its directory is written off only where a shard could not move otherwise.
+        for lost in (False,) if name in self._peers.up else (False, True):
+            after = changes.dismissed(catalog, name, lost)
+            if not (problem := await self._uncopyable(after, self._peers.up)):
+                return await self._change(after)
+        raise BadRequest(f"{name} cannot be removed now. {problem}")
 
     async def set_replicas(self, replicas: int) -> None:
         if replicas > (nodes := len(self._catalog.staying)):
@@ -86,10 +121,10 @@ class Steward:
 
     async def _change(self, catalog: Catalog) -> None:
         deadline = self._peers.deadline()
-        await self._peers.reach([self._council.members], deadline)
+        await self._peers.reach([self._electors.members], deadline)
         try:
             async with asyncio.timeout_at(deadline):
-                chosen = await self._council.resolve(self._register, Decision(0, (), catalog))
+                chosen = await self._electors.resolve(self._register, Decision(0, (), catalog))
         except TimeoutError:
             raise OutcomeUnknown(
                 f"Node {self._peers.name} lost the council in the middle of the change, which may "
@@ -103,6 +138,9 @@ class Steward:
     async def _next_step(self, own: Member) -> Catalog | None:
         if not self._membership.voting:
             return await self._admission(own)
+        # Founders find each other by their config files, and later members by the catalog.
+        if self._catalog.epoch and self._catalog.members[self._peers.name].address != own.address:
+            return changes.readdressed(self._catalog, self._peers.name, own.address)
         if self._peers.name != min(self._peers.up, default=None):
             return None
         if self._catalog.target:
@@ -111,6 +149,7 @@ class Steward:
 
     async def _admission(self, own: Member) -> Catalog | None:
         name, peers = self._peers.name, self._peers
+        after = changes.admitted(self._catalog, name, own)
         if name in self._catalog.members:
             # Giving the old directory up is for good, so it must be neither in use nor needed.
             asked = dict.fromkeys(peers.links, AskProgress())
@@ -118,29 +157,31 @@ class Steward:
             if any(name in report.up for report in reports.values()):
                 problem = "Another node is running under that name; stop one, or rename this one."
             else:
-                problem = await self._uncopyable(set(reports))
+                problem = await self._uncopyable(after, set(reports))
             if problem:
                 self._membership.note(name, f"{name} does not vote and is not rebuilt. {problem}")
                 return None
-        return changes.admitted(self._catalog, name, own)
+        return after
 
-    async def _uncopyable(self, up: set[str]) -> str:
-        """In words, a shard that has no majority among these nodes to be copied from."""
-        placement = self._placement
-        if not all(has_majority(sets_of(g)[0], up) for g in (placement.council, *placement.groups)):
-            return self._lacking("Some shards have", [placement.council, *placement.groups], up)
-        for shard, table in (await self._tables_by_shard()).items():
-            if not has_majority(sets_of(placement.group_of[shard])[0], up):
-                return self._lacking(f"The table {table} has", [placement.group_of[shard]], up)
-        return ""
+    async def _uncopyable(self, catalog: Catalog, up: set[str]) -> str:
+        """In words, a shard that would have no majority among these nodes to be copied from."""
+        after = Placement(catalog)
 
-    @staticmethod
-    def _lacking(what: str, groups: list[Group], up: set[str]) -> str:
-        down = sorted({node for group in groups for node in group} - up)
-        return (
-            f"{what} no majority without {', '.join(down)}. Start those nodes on the directories "
-            "that they last ran with, or restore a backup into a new cluster."
-        )
+        def lacking(what: str, shards: list[int]) -> str:
+            stuck = [shard for shard in shards if not has_majority(after.group_of[shard], up)]
+            if not stuck:
+                return ""
+            down = sorted({*nodes_of(map(holders_of, self._placement.groups_of(stuck)))} - up)
+            return (
+                f"{what} no majority without {', '.join(down)}. Start those nodes on the "
+                "directories that they last ran with, or restore a backup into a new cluster."
+            )
+
+        if problem := lacking("Some shards have", [COUNCIL_SHARD, *range(len(catalog.shards))]):
+            return problem
+        tables = (await self._tables_by_shard()).items()
+        problems = (lacking(f"The table {table} has", [shard]) for shard, table in tables)
+        return next(filter(None, problems), "")
 
     def _ready(self) -> set[str]:
         reports = self._progress.reports
@@ -152,7 +193,7 @@ class Steward:
             units = dict.fromkeys(map(placement.unit_of, await self._tables_by_shard()))
             moving = [unit for unit in units if len(sets_of(placement.units[unit])) > 1]
             # Once an old majority has waited out what it had prepared, all of that is stamped.
-            if not covers([sets_of(placement.units[unit])[0] for unit in moving], self._ready()):
+            if not covers([holders_of(placement.units[unit]) for unit in moving], self._ready()):
                 return False
             self._to_copy = (moving, await self._council.snapshot() or 1)
         moving, version = self._to_copy

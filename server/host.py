@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Address, Catalog
-from quorlite.protocol.errors import OutcomeUnknown, Unavailable
+from quorlite.protocol.errors import NOT_A_MEMBER, OutcomeUnknown, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.site import Site
@@ -45,8 +45,6 @@ class Host:
         self.node: Node | None = None
         self.metrics = Metrics()
         listed = {peer: Address(node.http, node.peer) for peer, node in config.nodes.items()}
-        if find_cluster:
-            listed = {name: listed[name]}
         self.addresses = Addresses(config.nodes[name].listen_peer, listed, dial, find_cluster)
         self._runtime = runtime
         # So that status names the members between two runs too.
@@ -70,9 +68,10 @@ class Host:
                 await asyncio.sleep(REOPEN_SECONDS)
             elif isinstance(failure, Removed):
                 log.warning(
-                    "Node %s has been removed from the cluster. Its directory can be deleted, and "
-                    "must be before the node joins again.",
+                    "Node %s was removed, and %s. Its directory can be deleted, and must be "
+                    "before the node joins again.",
                     self.name,
+                    NOT_A_MEMBER,
                 )
                 return
             elif not isinstance(failure, StartAgain):

@@ -34,7 +34,7 @@ from quorlite.replication.council_member import CouncilMember, forget_epochs
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership import Membership
 from quorlite.replication.peers import Peers
-from quorlite.replication.placement import Placement, Unit, sets_of
+from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.readiness import Readiness
 from quorlite.replication.reads import Reads
@@ -194,7 +194,11 @@ class Node:
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         seat = self.replica.seat if self.replica else None
         tables = Schemas(cluster, self.database.synced).tables_by_shard
-        steward = Steward(self.membership, placement, peers, council, seat, progress, tables)
+        electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
+        steward = Steward(
+            self.membership, placement, peers, council, electors, seat, progress, tables
+        )
+        supervisor.spawn(steward.follow_tables())
         supervisor.spawn(steward.run(Member(identity.directory, self._address)))
         requests = Requests(cluster, turns)
         return Coordinator(cluster, progress, requests, transactions, sql, monitor, steward)

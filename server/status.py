@@ -1,10 +1,11 @@
 """The cluster as one node sees it, in figures and in words."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from quorlite.protocol.api import NodeStatus, Status
 from quorlite.protocol.catalog import Catalog
-from quorlite.replication.placement import majority, sets_of
+from quorlite.replication.placement import Group, majority, sets_of
 from quorlite.server.host import Host
 from quorlite.server.node import Coordinator
 
@@ -17,6 +18,7 @@ def status_of(host: Host) -> Status:
     catalog = coordinator.cluster.placement.catalog if coordinator else host.last_catalog
     names = catalog.members if catalog else host.addresses.listed
     nodes = [_node_status(host, name, catalog) for name in names]
+    can_lose, frail_tables = _margins(coordinator) if coordinator else (0, [])
     status = Status(
         node=host.name,
         cluster=catalog.cluster if catalog else None,
@@ -27,7 +29,7 @@ def status_of(host: Host) -> Status:
         nodes=nodes,
         summary="",
         problems=[problem] if problem else [],
-        can_lose=_can_lose(coordinator) if coordinator else 0,
+        can_lose=can_lose,
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
         placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
@@ -35,7 +37,7 @@ def status_of(host: Host) -> Status:
     changing = status.changing or status.moving > 0
     troubles = [trouble for node in nodes if (trouble := _trouble(node, changing))]
     status = status.model_copy(
-        update={"changing": changing, "problems": status.problems + troubles}
+        update={"changing": changing, "problems": status.problems + troubles + frail_tables}
     )
     return status.model_copy(update={"summary": _summary(status)})
 
@@ -68,20 +70,36 @@ def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuild
     return "rebuilding" if name in catalog.map.lost else "member"
 
 
-def _can_lose(node: Coordinator) -> int:
-    placement, up = node.cluster.placement, node.cluster.peers.up
-    sets = (nodes for group in (placement.council, *placement.groups) for nodes in sets_of(group))
-    return max(0, min(len(up.intersection(nodes)) - majority(nodes) for nodes in sets))
+def _margin(node: Coordinator, groups: Iterable[Group]) -> int:
+    up = node.cluster.peers.up
+    return min(len(up.intersection(s)) - majority(s) for group in groups for s in sets_of(group))
+
+
+def _margins(node: Coordinator) -> tuple[int, list[str]]:
+    """How many more nodes may be lost, and in words, the tables that bear less than the rest."""
+    placement = node.cluster.placement
+    usual = _margin(node, [placement.council, *placement.groups])
+    frail: dict[str, int] = {}
+    for shard, table in node.steward.pinned_tables.items():
+        if (margin := _margin(node, [placement.group_of[shard]])) < frail.get(table, usual):
+            frail[table] = margin
+    said = [
+        f"The table {table} has no majority."
+        if margin < 0
+        else f"The table {table} can spare {margin} of its nodes, which is fewer than the rest."
+        for table, margin in frail.items()
+    ]
+    return max(0, min([usual, *frail.values()])), said
 
 
 def _changing(host: Host) -> bool:
     node = host.node
     if not (node and node.coordinator and node.membership.voting) or node.membership.ending:
         return True
-    steward = node.coordinator.steward
-    return bool(
-        node.coordinator.cluster.placement.catalog.target or steward.plan or steward.proposed
-    )
+    steward, catalog = node.coordinator.steward, node.coordinator.cluster.placement.catalog
+    # One that has not reported yet may have blank replicas.
+    unheard = catalog.epoch and node.peers.up - node.coordinator.progress.reports.keys()
+    return bool(catalog.target or steward.plan or steward.proposed or unheard)
 
 
 def _moving(node: Coordinator) -> int:

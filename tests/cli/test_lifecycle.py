@@ -1,5 +1,7 @@
 """A year in a cluster's life, on real processes and under load."""
 
+import shutil
+
 import pytest
 
 import quorlite
@@ -77,6 +79,16 @@ def test_a_client_and_a_directory_outlast_the_only_node_that_they_knew(
             "Healthy" in cli.spawn("cluster", "remove", "n1", "--url", first.url).communicate()[0]
         )
         assert db.get("k") == 1
+        first.stop("n1")
         first.start("n1")
         first.wait_until_healthy()
-        assert "removed from the cluster" in (first.directory / "n1.log").read_text()
+        assert "n1 was removed" in (first.directory / "n1.log").read_text()
+
+
+def test_a_local_cluster_reopens_without_a_removed_node_or_its_directory(cli, tmp_path):
+    with quorlite.local_cluster(nodes=2, directory=tmp_path) as cluster:
+        quorlite.connect(cluster.url).put("k", 1)
+        assert "Healthy" in cli.spawn("cluster", "remove", "n2", "--url", cluster.url).stdout.read()
+    shutil.rmtree(tmp_path / "n2")
+    with quorlite.local_cluster(nodes=2, directory=tmp_path) as cluster:
+        assert quorlite.connect(cluster.urls["n1"]).get("k") == 1

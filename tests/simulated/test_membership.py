@@ -327,3 +327,31 @@ async def test_status_says_what_is_wrong_and_what_more_can_be_borne(sim):
         (0, "Unavailable", 4),
     ]
     assert "quorlite cluster remove n5" in report["problems"][-1]
+
+
+@pytest.mark.parametrize("wiped", [False, True])
+@simulated(nodes=4, shards=8)
+async def test_a_table_on_two_nodes_outlives_either(sim, wiped):
+    await sim["n1"].script("CREATE TABLE t (a) WITH (nodes = 'n1,n2')", "INSERT INTO t VALUES (1)")
+    sim.crash("n2")
+    if wiped:
+        sim.join("n2")
+    else:
+        await asyncio.sleep(0.1)
+        await remove(sim, "n2")
+    await whole(sim, *sim.processes)
+    await sim["n3"].sql("INSERT INTO t VALUES (2)")
+    assert await sim["n4"].rows("SELECT sum(a) FROM t") == [[3]]
+    await sim.settled()
+
+
+def test_a_directory_that_founded_its_own_cluster_cannot_join_another():
+    with Cluster(nodes=1, replicas=1) as sim:
+        with Cluster(nodes=2, replicas=1, seed=1) as other:
+            other.run(remove(other, "n1"))
+            other.run(whole(other, "n2"))
+            foreign = other.disks["n2"].durable
+        sim.join("n2")
+        sim.disks["n2"].durable = foreign
+        with pytest.raises(StartupError, match="another cluster"):
+            sim.run(asyncio.sleep(1))

@@ -303,7 +303,7 @@ async def test_only_one_of_two_nodes_that_join_under_one_name_is_let_in(sim, mon
     sim.join("twin")
     await until_all(sim, lambda catalog: "n4" in catalog.map.nodes, *sim.names)
     await asyncio.sleep(3)
-    assert not catalog(sim, "n1").retired
+    assert not catalog(sim, "n1").replaced
     (refused,) = [name for name in ("n4", "twin") if not sim.node(name).membership.voting]
     assert "under that name" in " ".join((await status(sim, refused))["problems"])
     assert await sim[refused].values(*KEYS) == KEYS
