@@ -1,7 +1,11 @@
 """Ctrl-C, SIGTERM and a closed terminal all end a command the same way: by unwinding it."""
 
+import math
 import signal
+import time
 from types import FrameType
+
+CLEANING_UP_SECONDS = 15
 
 
 class Interrupted(KeyboardInterrupt):
@@ -11,13 +15,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def unwind_on_signals() -> None:
-    interrupted = False
+    interrupted_at = -math.inf
 
     def interrupt(signal_number: int, _frame: FrameType | None) -> None:
-        nonlocal interrupted
-        # A second signal would cut short the cleaning up that the first began.
-        if not interrupted:
-            interrupted = True
+        nonlocal interrupted_at
+        # A second signal would cut short the cleaning up that the first began. But the first is
+        # lost if it falls in a finalizer or a callback of SQLite's, so a later one counts.
+        if time.monotonic() > interrupted_at + CLEANING_UP_SECONDS:
+            interrupted_at = time.monotonic()
             raise Interrupted(signal_number)
 
     signal.signal(signal.SIGINT, interrupt)
