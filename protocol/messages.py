@@ -375,6 +375,7 @@ class Traffic(Message):
 
     requests: dict[str, list[int]]
     errors: dict[str, int]
+    clock_seconds: float
 
 
 class AskTraffic(Request[Traffic]):

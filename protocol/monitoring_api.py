@@ -64,6 +64,9 @@ class NodeTraffic(Model):
         dict[str, list[int]], Field(description="For each route, the requests in each bucket")
     ]
     errors: dict[str, int]
+    clock_seconds: Annotated[
+        float, Field(description="The node's steady clock, to work out rates between two readings")
+    ]
 
 
 class Traffic(Model):

@@ -92,7 +92,7 @@ class Monitor:
     def _traffic(self, _: AskTraffic) -> Traffic:
         by_route = self._metrics.requests.items()
         requests = {" ".join(route): list(latencies.buckets) for route, latencies in by_route}
-        return Traffic(requests, dict(self._metrics.errors))
+        return Traffic(requests, dict(self._metrics.errors), self._now())
 
     def _activity(self, _: AskActivity) -> Activity:
         now, leases = self._now(), self._leases

@@ -1,5 +1,7 @@
 """The routes that show how a cluster is doing."""
 
+from msgspec.structs import asdict
+
 from quorlite.protocol import api, monitoring_api
 from quorlite.protocol.errors import Unavailable, UnknownTransaction
 from quorlite.protocol.messages import AskTraffic, CancelTransaction
@@ -25,7 +27,7 @@ def metrics(host: Host) -> Document:
 
 async def traffic(node: Coordinator, _: Input) -> object:
     answers, unreachable = await node.monitor.ask_all(AskTraffic())
-    nodes = {name: {"requests": a.requests, "errors": a.errors} for name, a in answers.items()}
+    nodes = {name: asdict(answer) for name, answer in answers.items()}
     return {"bounds_seconds": BOUNDS_SECONDS, "nodes": nodes, "unreachable": unreachable}
 
 

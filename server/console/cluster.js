@@ -16,7 +16,7 @@ let clusterStatus = null;
 function sampleBetween(before, after) {
   const sample = {
     at: after.at,
-    seconds: after.at - before.at,
+    seconds: 0,
     kinds: Object.keys(KINDS).map(() => 0),
     buckets: Array(traffic.bounds.length + 1).fill(0),
     nodes: new Map(),
@@ -26,6 +26,8 @@ function sampleBetween(before, after) {
     const then = before.nodes.get(name);
     const fell = ([route, counts]) => counts.some((n, b) => n > (now.requests[route]?.[b] ?? 0));
     if (!then || Object.entries(then.requests).some(fell)) continue;
+    // By the node's clock, since a busy page gets to an answer late.
+    sample.seconds = Math.max(sample.seconds, now.clock_seconds - then.clock_seconds);
     let served = 0;
     for (const [route, counts] of Object.entries(now.requests)) {
       const kind = Object.values(KINDS).findIndex((pattern) => pattern.test(route));
@@ -71,7 +73,8 @@ async function updateTraffic() {
     const { bounds_seconds, nodes } = await report("v1/traffic");
     const reading = { at: performance.now() / 1000, nodes: new Map(Object.entries(nodes)) };
     traffic.bounds = bounds_seconds;
-    if (traffic.before) traffic.samples.push(sampleBetween(traffic.before, reading));
+    const sample = traffic.before && sampleBetween(traffic.before, reading);
+    if (sample?.seconds) traffic.samples.push(sample);
     traffic.samples = traffic.samples.filter(({ at }) => reading.at - at < WINDOWS_SECONDS.at(-1));
     traffic.before = reading;
   } catch (failure) {
@@ -112,7 +115,8 @@ async function updateStatus() {
 
 function drawStatus(status) {
   const tone = !status.can_commit ? "bad" : status.problems.length ? "warning" : "good";
-  const problems = status.problems.map((problem) => html("li", {}, problem));
+  const part = (text, place) => (place % 2 ? html("span.code", {}, text) : text);
+  const problems = status.problems.map((problem) => html("li", {}, problem.split("`").map(part)));
   byId("health").className = `notice ${tone}`;
   refresh("health", html("b", {}, status.summary), problems.length > 0 && html("ul", {}, problems));
   refresh("serving", html(`span.dot.${tone}`, { title: status.summary }), `via ${status.node}`);
