@@ -2,18 +2,23 @@
 
 A replica's SQLite has no statistics: it takes every table to be large, and every index to be as
 good as any other. The planner knows better, so it pins the order with CROSS JOIN.
+
+A loop may go by an equality that the statement only implies. Otherwise a filter's few rows could
+not lead straight to a table that the statement joins to them through a third.
 """
 
 import re
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
+from itertools import combinations, takewhile
 from math import prod
 
-from quorlite.query.expressions import ColumnRef
+from quorlite.query.expressions import ColumnRef, Rewritten
 from quorlite.query.problem import Problem
 from quorlite.query.scope import Use
-from quorlite.query.shape import Condition
+from quorlite.query.shape import Condition, Link
 
 # Costs, where reading a table's next row is 1.
 SEEK = 4
@@ -42,6 +47,8 @@ class Loops:
     lookups: tuple[Condition, ...] = ()
     # Those that would only tempt SQLite to use a worse index.
     tests: tuple[Condition, ...] = ()
+    # Those that the loops go by, and the statement does not have.
+    implied: tuple[Condition, ...] = ()
     rows: float = 1
     cost: float = 0
 
@@ -55,6 +62,7 @@ class _Equality:
     other: Source
     distinct: float
     share: float
+    implied: bool
 
 
 def best_loops(
@@ -87,8 +95,11 @@ def _equalities(
     """None if a column has not been measured."""
     holder = {use: source for source in sources for use in source.uses}
     found: dict[Source, list[_Equality]] = {source: [] for source in sources}
-    for condition in conditions:
-        if (link := condition.equality) is None:
+    stated = [condition for condition in conditions if condition.equality]
+    for place, condition in enumerate([*stated, *_implied(stated)]):
+        link, implied = condition.equality, place >= len(stated)
+        assert link
+        if holder[link.source.use] is holder[link.target.use]:
             continue
         for target, other in ((link.target, link.source), (link.source, link.target)):
             own, theirs = (problem.column(c, link.collation) for c in (target, other))
@@ -96,9 +107,33 @@ def _equalities(
                 return None
             share = 1 / max(own.distinct, theirs.distinct, 1)
             found[holder[target.use]].append(
-                _Equality(condition, target, link.collation, holder[other.use], own.distinct, share)
+                _Equality(
+                    condition,
+                    target,
+                    link.collation,
+                    holder[other.use],
+                    own.distinct,
+                    share,
+                    implied,
+                )
             )
     return found
+
+
+def _implied(stated: list[Condition]) -> Iterator[Condition]:
+    """If a = b and b = c by one collation, then a = c by it: a link converts neither side."""
+    links = [condition.equality for condition in stated if condition.equality]
+    for collation in dict.fromkeys(link.collation for link in links):
+        pairs = [{link.source, link.target} for link in links if link.collation == collation]
+        classes: list[set[ColumnRef]] = []
+        for pair in pairs:
+            merged = pair.union(*(columns for columns in classes if columns & pair))
+            classes = [*(columns for columns in classes if not columns & pair), merged]
+        for columns in classes:
+            for left, right in combinations(sorted(columns), 2):
+                if {left, right} not in pairs:
+                    rewritten = Rewritten(f"{left} = {right} COLLATE {collation}", [left, right])
+                    yield Condition(rewritten, None, Link(left, right, collation))
 
 
 @lru_cache(1024)
@@ -130,19 +165,23 @@ def _outermost(problem: Problem, source: Source) -> Loops:
     cost = _scanned(problem, source)
     if _may_search(problem, source):
         cost = min(cost, FETCH * source.rows)
-    return Loops((source,), (), (), max(source.rows, 1), cost)
+    return Loops((source,), rows=max(source.rows, 1), cost=cost)
 
 
 def _nested(problem: Problem, outer: Loops, source: Source, bound: list[_Equality]) -> Loops | None:
+    deciding = _one_a_column(bound)
     # Equalities with one other source are often parts of one key, and far from independent.
-    others = dict.fromkeys(equality.other for equality in bound)
-    shares = (min(e.share for e in bound if e.other is other) for other in others)
+    others = dict.fromkeys(equality.other for equality in deciding)
+    shares = (min(e.share for e in deciding if e.other is other) for other in others)
     rows = max(outer.rows * source.rows * prod(shares), 1)
-    loops = Loops((*outer.sources, source), outer.lookups, outer.tests, rows, outer.cost)
+    loops = replace(outer, sources=(*outer.sources, source), rows=rows)
+    loops.implied += tuple(e.condition for e in deciding if e.implied)
     scanned = _scanned(problem, source)
-    if key := _best_key(source.stored, bound) if source.stored else []:
+    if key := _best_key(source.stored, deciding) if source.stored else []:
         loops.lookups += (key[0].condition,)
-        loops.tests += tuple(e.condition for e in bound if e not in key)
+        loops.tests += tuple(
+            e.condition for e in bound if e not in key and (e in deciding or not e.implied)
+        )
         loops.cost += outer.rows * (SEEK + FETCH * scanned * min(e.share for e in key))
         return loops
     # SQLite expects few rows of a search, and would scan for each rather than build an index.
@@ -150,6 +189,13 @@ def _nested(problem: Problem, outer: Loops, source: Source, bound: list[_Equalit
         return None
     loops.cost += scanned + INDEX_ROW * source.rows + SEEK * outer.rows + rows
     return loops
+
+
+def _one_a_column(bound: list[_Equality]) -> list[_Equality]:
+    """The outer loops have made a column's partners equal already, so one stands for them all."""
+    parts = Counter(equality.other for equality in bound)
+    best_last = sorted(bound, key=lambda e: (parts[e.other], e.share, not e.implied))
+    return list({(e.target, e.collation): e for e in best_last}.values())
 
 
 def _best_key(use: Use, bound: list[_Equality]) -> list[_Equality]:

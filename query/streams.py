@@ -55,6 +55,7 @@ class Stream:
                 sql += f"{' CROSS JOIN' if loops else ','} {source.sql}"
         terms = {id(condition): condition.rewritten.sql for condition in self.conditions}
         if loops:
+            terms |= {id(c): c.rewritten.sql for c in loops.implied}
             terms |= {id(c): f"likelihood({c.rewritten.sql}, {ONE_ROW})" for c in loops.lookups}
             terms |= {id(c): f"+({c.rewritten.sql})" for c in loops.tests}
         return sql + where(list(terms.values()))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -77,3 +78,31 @@ def test_subqueries_and_outer_joins(seed):
             maker = QueryMaker(dice, tables)
             sql = query(maker)
             twins.check(sql, maker.params, strategies=(None, "broadcast", "repartition"))
+
+
+@pytest.mark.parametrize("seed", range(DATABASES))
+def test_equalities_in_a_chain(seed):
+    """A chain implies others only where it keeps to one collation, and converts nothing."""
+    dice = Dice(Random(seed))
+    kinds = ("TEXT", "TEXT COLLATE NOCASE", "TEXT COLLATE NOCASE", "BLOB", "INT", "REAL")
+    values = ("'a'", "'A'", "'b'", "'B'", "1", "1.0", "'1'", "'1.0'", "2", "NULL")
+    with simulated_twins(seed) as twins:
+        for name in "abcd":
+            columns = ", ".join(f"k{n} {kind}" for n, kind in enumerate(kinds))
+            placing = dice.maybe(0.5, f"WITH ({dice.pick(SURVIVING_PLACEMENTS)})")
+            count = dice.pick((3, 8, 20))
+            rows = (", ".join(dice.pick(values) for _ in kinds) for _ in range(count))
+            twins.script(
+                f"CREATE TABLE {name} ({columns}) {placing}",
+                *(
+                    f"CREATE INDEX {name}{k} ON {name} ({k})"
+                    for k in dice.some(["k0", "k1", "k4"], 3)
+                ),
+                f"INSERT INTO {name} VALUES ({'), ('.join(rows)})",
+            )
+        for _ in range(QUERIES):
+            alike = dice.pick(((0, 1, 2, 3), (1, 2), (4, 5), range(len(kinds))))
+            chain = [f"{name}.k{dice.pick(alike)}" for name in dice.random.sample("abcd", 4)]
+            equalities = (" = ".join(dice.random.sample(pair, 2)) for pair in pairwise(chain))
+            sql = f"SELECT count(*), sum(a.k4) FROM a, b, c, d WHERE {' AND '.join(equalities)}"
+            twins.check(sql, strategies=(None, "broadcast", "repartition"))

@@ -20,6 +20,19 @@ def filled(table, count, columns):
     )
 
 
+def counted_steps(monkeypatch):
+    """A list that grows with the work that SQLite does on fragments."""
+    steps = []
+    evaluate = workspace.Workspace.evaluate
+
+    def counting(self, *arguments):
+        self.connection.set_progress_handler(lambda: steps.append(None), 100)
+        return evaluate(self, *arguments)
+
+    monkeypatch.setattr(workspace.Workspace, "evaluate", counting)
+    return steps
+
+
 async def two_nodes(sim, offset):
     await sim["n1"].script(
         "CREATE TABLE r (a TEXT, b INT) WITH (nodes = 'n1', replicas = 1)",
@@ -64,18 +77,38 @@ async def test_an_index_is_used_in_a_snapshot_that_has_been_overtaken(sim, monke
     snapshot = await sim["n1"].begin(read_only=True)
     await sim["n1"].sql("UPDATE t SET b = 0 WHERE a IN (5, 6)")
     await sim.settled()
-    steps = []
-    evaluate = workspace.Workspace.evaluate
-
-    def counting(self, *arguments):
-        self.connection.set_progress_handler(lambda: steps.append(None), 100)
-        return evaluate(self, *arguments)
-
-    monkeypatch.setattr(workspace.Workspace, "evaluate", counting)
+    steps = counted_steps(monkeypatch)
     assert await snapshot.rows("SELECT a FROM t WHERE b BETWEEN 0 AND 5 AND b > 3") == [[4], [5]]
     indexed = len(steps)
     assert await snapshot.rows("SELECT a FROM t WHERE b + 0 BETWEEN 4 AND 5") == [[4], [5]]
     assert 20 * indexed < len(steps)
+
+
+@simulated()
+async def test_loops_follow_an_equality_that_is_only_implied(sim, monkeypatch):
+    await sim["n1"].script(
+        "CREATE TABLE towns (id INTEGER PRIMARY KEY, name TEXT) WITH (replicas = 'all')",
+        "CREATE TABLE shops (id INTEGER PRIMARY KEY, town INT) WITH (replicas = 'all')",
+        "CREATE TABLE people (id INTEGER PRIMARY KEY, town INT) WITH (replicas = 'all')",
+        "CREATE TABLE sales (buyer INT, shop INT)",
+        "CREATE INDEX by_town ON people (town)",
+        "CREATE INDEX by_buyer ON sales (buyer)",
+        filled("towns", 40, "i, 'town ' || i"),
+        filled("shops", 800, "i, 1 + i % 40"),
+        filled("people", 1000, "i, 1 + i % 40"),
+        filled("sales", 4000, "1 + i % 1000, 1 + i % 800"),
+    )
+    query = (
+        "SELECT count(*) FROM sales, people p, shops s, towns t WHERE p.id = buyer "
+        "AND s.id = shop AND p.town = s.town AND s.town = t.id AND name = 'town 7'"
+    )
+    assert await sim["n1"].rows(query) == [[100]]
+    steps = counted_steps(monkeypatch)
+    await sim["n1"].sql(query, strategy="local")
+    implied = len(steps)
+    await sim["n1"].sql(query + " AND p.town = t.id", strategy="local")
+    stated = len(steps) - implied
+    assert 0 < implied < 1.2 * stated
 
 
 @pytest.fixture(scope="module")
