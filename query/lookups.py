@@ -31,10 +31,17 @@ class BySpan:
 
 
 def lookup_of(use: Use, parameters: Parameters) -> ByKey | BySpan:
+    known: dict[object, ByKey | BySpan] = parameters.lookups
+    if use not in known:
+        known[use] = _lookup(use, parameters)
+    return known[use]
+
+
+def _lookup(use: Use, parameters: Parameters) -> ByKey | BySpan:
     relation = use.relation
     table = relation.table.id
     if (keys := _combinations(use, relation.key, parameters, MOST_KEYS)) is not None:
-        return ByKey(list(dict.fromkeys(Item(table, *relation.encode_key(key)) for key in keys)))
+        return ByKey(list({Item(table, *relation.encode_key(key)): None for key in keys}))
     for unique in relation.uniques:
         if (keys := _combinations(use, unique.parts, parameters, MOST_KEYS)) is not None:
             entries = (relation.entry(unique, key) for key in keys)
@@ -50,16 +57,15 @@ def _combinations(
     use: Use, parts: Sequence[KeyPart], parameters: Parameters, most: int
 ) -> list[tuple[SqlValue, ...]] | None:
     """Every value that these columns can have together, if the conditions list them."""
-    if not parts or any(part.slot not in use.choices for part in parts):
-        return None
-    if prod(len(use.choices[part.slot]) for part in parts) > most:
+    listed = [use.choices[part.slot] for part in parts if part.slot in use.choices]
+    if not parts or len(listed) < len(parts) or prod(map(len, listed)) > most:
         return None
     columns = []
-    for part in parts:
+    for part, constants in zip(parts, listed, strict=True):
         field = use.relation.by_slot[part.slot]
         # The comparison goes by the column's collation, which must be no looser than the key's.
         if field.collation not in ("BINARY", part.collation):
             return None
-        values = (value_of(c, parameters, field.affinity) for c in use.choices[part.slot])
+        values = [value_of(constant, parameters, field.affinity) for constant in constants]
         columns.append([value for value in values if value is not None])
     return list(product(*columns))

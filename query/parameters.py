@@ -1,6 +1,6 @@
 """A request's `params`, checked against its statement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -20,6 +20,8 @@ class Parameters:
     # By place, and as the statement's own text binds them.
     values: list[SqlValue]
     bindings: Bindings
+    # How each use's rows are reached with these values. Claiming locks and running both ask.
+    lookups: dict[object, Any] = field(default_factory=dict)
 
     def named_by_place(self, places: set[int]) -> dict[str, SqlValue]:
         """As the SQL that we write binds them."""

@@ -11,7 +11,7 @@ from enum import IntEnum
 from quorlite.coordinator.outcome import TransactionViolation
 from quorlite.coordinator.transaction import too_many_rows
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError, TooLarge
-from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.items import Item, Values, Write, size_of
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.automatic_ids import NEXT_ID
@@ -106,7 +106,9 @@ class Recorder:
             if isinstance(failure, ConstraintViolation) and not scratch.connection.in_transaction:
                 run.failure = TransactionViolation(failure.message)
         finally:
-            scratch.connection.rollback()
+            # Unlike the connection's own method, this is compiled only once.
+            if scratch.connection.in_transaction:
+                scratch.execute("ROLLBACK")
             if compiled.replaces:
                 scratch.execute("PRAGMA recursive_triggers = ON")
             events, self._events = self._events, []
@@ -192,15 +194,17 @@ def _digest(events: list[tuple[int, Values]], relation: Relation, keys: RowKeys,
     held: dict[Item, Values | None] = {}
     rowid = relation.rowid_slot
 
-    def contest(items: Iterator[Item]) -> None:
-        run.contested.update((item, None) for item in items if item not in held)
+    def contest(writes: list[Write]) -> None:
+        for write in writes:
+            if write.item not in held:
+                run.contested[write.item] = None
 
     # A row that was tried needs a look of its own only if it was not then written.
     tried: Values | None = None
     for event, shown in events:
         if event in (Event.TRIED_TO_INSERT, Event.TRIED_TO_UPDATE):
             if tried:
-                contest(write.item for write in keys.writes(tried))
+                contest(keys.writes(tried))
             tried = shown
             if event == Event.TRIED_TO_INSERT and rowid is not None:
                 run.ids_tried.append(keys.stored(shown)[rowid])
@@ -213,15 +217,16 @@ def _digest(events: list[tuple[int, Values]], relation: Relation, keys: RowKeys,
                 run.writes[write.item] = None
             continue
         tried = None
-        contest(write.item for write in writes)
-        run.writes.update((write.item, write.values) for write in writes)
+        contest(writes)
+        for write in writes:
+            run.writes[write.item] = write.values
         run.result.changes += 1
         if rowid is not None and (row := writes[0].values):
             run.highest_id = max(run.highest_id, row[rowid])
             if event == Event.INSERTED:
                 run.result.last_insert_id = row[rowid]
     if tried:
-        contest(write.item for write in keys.writes(tried))
+        contest(keys.writes(tried))
     for item, values in list(run.writes.items()):
         is_row = item.table == relation.table.id and values is not None
         if not is_row and values == held.get(item):

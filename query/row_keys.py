@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from quorlite.protocol.items import Item, Values, Write
-from quorlite.query.schema import GENERATED, Relation, Unique
+from quorlite.query.schema import Relation, Unique
 from quorlite.query.tokens import quoted
 
 
@@ -15,13 +15,11 @@ class RowKeys:
     def __init__(self, relation: Relation, uniques: Sequence[Unique]) -> None:
         self._relation = relation
         self._uniques = uniques
-        places = {f.slot: place for place, f in enumerate(relation.fields) if f.slot != GENERATED}
-        self._places = [places.get(slot) for slot in range(len(relation.table.columns))]
-        self._same_order = self._places == list(range(len(relation.fields)))
+        self._places = relation.places
         self._probe: sqlite3.Connection | None = None
 
     def stored(self, shown: Values) -> Values:
-        if self._same_order:
+        if self._places is None:
             return shown
         return tuple(None if place is None else shown[place] for place in self._places)
 

@@ -19,10 +19,8 @@ from quorlite.query.scratch import Purpose, Scratch, ScratchPool
 from quorlite.query.sequences import HIGHEST_FOLLOWED, Sequences
 from quorlite.query.session import Session
 from quorlite.query.statement import DEFINITIONS, Statement, parse
-from quorlite.query.tokens import find, folded, quoted, source_text, walk, words
+from quorlite.query.tokens import find, folded, quoted, source_text, walk
 from quorlite.query.writing import buffer, rehearse
-
-_NO_PARAMETERS = Parameters([], [])
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Attempt:
             return await self._pragma(statement)
         if statement.verb in DEFINITIONS:
             return await self._define(statement)
-        if _sets_statistics(statement):
+        if statement.sets_statistics:
             return Result()
         return await self._evaluate(await self._compile(statement))
 
@@ -84,9 +82,8 @@ class Attempt:
 
     async def _fill(self, scratch: Scratch, query: str) -> None:
         compiled = await self._compile(parse(query))
-        await Gathering(self._session, self._services.knowledge, compiled, _NO_PARAMETERS).fill(
-            scratch
-        )
+        gathering = Gathering(self._session, self._services.knowledge, compiled, Parameters([], []))
+        await gathering.fill(scratch)
 
     async def _compile(self, statement: Statement) -> Compiled:
         session, cache = self._session, self._services.compiled
@@ -227,11 +224,3 @@ def _naming_columns(select: Statement, bindings: Bindings) -> tuple[str, Binding
     if isinstance(bindings, list):
         bindings = bindings[: max(token.number for token in walk(kept))]
     return f"{source_text(select.text, kept)} LIMIT 0", bindings
-
-
-def _sets_statistics(statement: Statement) -> bool:
-    """A dump restores SQLite's own statistics, which mean nothing here."""
-    opening = statement.tokens[:3]
-    if words(opening[:2]) not in (("INSERT", "INTO"), ("DELETE", "FROM")):
-        return False
-    return opening[-1].name in ("sqlite_stat1", "sqlite_stat4")

@@ -13,7 +13,7 @@ from quorlite.protocol.catalog import KV, MARKERS, Table
 from quorlite.protocol.items import Item, Record, Values
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.encoding import encode
-from quorlite.query.tokens import folded
+from quorlite.query.tokens import folded, quoted
 
 GENERATED = -1
 # A longer unique value is stood in for by its hash, so that unique text can have any length.
@@ -88,6 +88,30 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return {field.slot: field for field in self.stored_fields}
 
     @cached_property
+    def places(self) -> tuple[int | None, ...] | None:
+        """Where each slot is among the fields. None if that is the slot itself, for all of them."""
+        found = {f.slot: place for place, f in enumerate(self.fields) if f.slot != GENERATED}
+        places = tuple(found.get(slot) for slot in range(len(self.table.columns)))
+        return None if places == tuple(range(len(self.fields))) else places
+
+    @cached_property
+    def whole_loading(self) -> str:
+        return self.loading(self.slots)
+
+    def loading(self, slots: Sequence[int]) -> str:
+        """SQL that adds a row with these slots to a scratch database. The others get fillers."""
+        fields = [self.by_slot[slot] for slot in slots]
+        values = ["?"] * len(fields)
+        for field in self.stored_fields:
+            if field.slot not in slots:
+                fields.append(field)
+                filler = "x''" if field.affinity == "BLOB" else "0"
+                values.append(filler if field.not_null else "NULL")
+        names = ", ".join(quoted(field.name) for field in fields)
+        # A table that the statement names twice can be sent the same row twice.
+        return f"INSERT OR IGNORE INTO {quoted(self.name)} ({names}) VALUES ({', '.join(values)})"
+
+    @cached_property
     def declared_names(self) -> dict[str, Field]:
         return {folded(field.name): field for field in self.fields[: self.declared]}
 
@@ -113,6 +137,9 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         if self.table.id == KV.id:
             key = values[0].encode() if isinstance(values[0], str) else b""
             return key, self.shard_of(key)
+        if len(self.key) == self.shard_parts == 1:
+            key = encode(values[0], self.key[0].collation)
+            return key, self.shard_of(key)
         parts = [encode(v, part.collation) for v, part in zip(values, self.key, strict=False)]
         return b"".join(parts), self.shard_of(b"".join(parts[: self.shard_parts]))
 
@@ -136,6 +163,8 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     def padded(self, row: Values) -> Values:
         """A row from before the last ADD COLUMN, brought up to date."""
+        if len(row) >= len(self.table.columns):
+            return row
         return (*row, *(column.default for column in self.table.columns[len(row) :]))
 
 

@@ -107,20 +107,15 @@ class Scratch(Worker):
         held = self._definitions or ()
         return held is schema.definitions or schema.definitions[: len(held)] == held
 
-    def load(self, relation: Relation, slots: Sequence[int], rows: Iterable[Values]) -> None:
+    def load(self, relation: Relation, slots: Sequence[int], rows: list[Values]) -> None:
         """Add rows that have these slots. Columns that the statement never reads get fillers."""
-        fields = [relation.by_slot[slot] for slot in slots]
-        values = ["?"] * len(fields)
-        for field in relation.stored_fields:
-            if field.slot not in slots:
-                fields.append(field)
-                filler = "x''" if field.affinity == "BLOB" else "0"
-                values.append(filler if field.not_null else "NULL")
-        names = ", ".join(quoted(field.name) for field in fields)
-        # A table that the statement names twice can be sent the same row twice.
-        table = quoted(relation.name)
-        self._cleanups[f"DELETE FROM {table}"] = None
-        statement = f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({', '.join(values)})"
+        self._insert(relation, relation.loading(slots), rows)
+
+    def _insert(self, relation: Relation, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._cleanups[f"DELETE FROM {quoted(relation.name)}"] = None
+        if len(rows) == 1:
+            self.execute(statement, rows[0])
+            return
         with self._filling():
             self.connection.executemany(statement, rows)
 
@@ -134,8 +129,8 @@ class Scratch(Worker):
 
     def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
         slots = relation.slots
-        whole = ([row[slot] for slot in slots] for row in map(relation.padded, rows))
-        self.load(relation, slots, map(tuple, whole))
+        whole = [[row[slot] for slot in slots] for row in map(relation.padded, rows)]
+        self._insert(relation, relation.whole_loading, whole)
 
     def rows_of(self, relation: Relation) -> Iterator[Values]:
         """With every field, generated columns and the rowid too."""

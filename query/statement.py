@@ -34,6 +34,7 @@ _REFUSED_OBJECTS = {
     "TEMPORARY": "TEMPORARY",
     "MATERIALIZED": "MATERIALIZED VIEW",
 }
+_STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
 # No build of SQLite takes more.
 MOST_PARAMETERS = 250_000
 
@@ -47,6 +48,8 @@ class Statement:
     verb_place: int = 0
     explain: Literal["plan", "analyze"] | None = None
     for_update: bool = False
+    # A dump restores SQLite's own statistics, which mean nothing here.
+    sets_statistics: bool = False
     # The placement options of a CREATE TABLE.
     options: dict[str, Token] = field(default_factory=dict)
     # Each parameter's name with its sign, or None for a `?`.
@@ -85,6 +88,8 @@ def parse(text: str) -> Statement:
         _blank(statement, tokens[-2:])
     if words(statement.tokens[:2]) == ("CREATE", "TABLE"):
         _take_options(statement)
+    if words(statement.tokens[:2]) in (("INSERT", "INTO"), ("DELETE", "FROM")):
+        statement.sets_statistics = statement.tokens[:3][-1].name in _STATISTICS_TABLES
     _number_parameters(statement)
     return statement
 

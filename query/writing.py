@@ -42,7 +42,8 @@ async def rehearse(
 ) -> Run:
     relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
     assert relation
-    txn.uncounted.update(unique.table.id for unique in relation.uniques)
+    for unique in relation.uniques:
+        txn.uncounted.add(unique.table.id)
     ids = range(_FIRST_STAND_IN, _FIRST_STAND_IN)
     if compiled.insertion and compiled.insertion.ids:
         if not sequences.has(relation, compiled.insertion.ids):
@@ -90,8 +91,11 @@ async def _fetch_contested(
     session: Session, scratch: Scratch, relation: Relation, run: Run, loaded: set[Item]
 ) -> tuple[list[Values], bool]:
     """The rows that are in the new ones' way, and whether the run was made without any of them."""
-    found = await rows_by_key(session, relation, list(run.contested), exclusive=True)
+    items = list(run.contested)
+    found = await rows_by_key(session, relation, items, exclusive=True) if items else {}
     await session.verify()
+    if not found:
+        return [], False
     rows = {item: row for item, row in found.items() if row}
     new = [row for item, row in rows.items() if item not in loaded]
     loaded.update(rows)
@@ -105,11 +109,12 @@ async def _fetch_contested(
 async def buffer(session: Session, relation: Relation, writes: dict[Item, Values | None]) -> None:
     txn, unlocked = session.transaction, (relation.table.id, *session.context.created)
     # The rows themselves are locked already, by key or by span.
-    entries = sorted(item for item in writes if item.table not in unlocked)
-    await txn.lock(Claim(item, True, False) for item in entries)
+    if entries := [item for item in writes if item.table not in unlocked]:
+        await txn.lock(Claim(item, True, False) for item in sorted(entries))
     if relation.table.id != KV.id:
-        tables = (relation.table, *(unique.table for unique in relation.uniques))
-        txn.tables.update((table.id, table) for table in tables)
+        txn.tables[relation.table.id] = relation.table
+        for unique in relation.uniques:
+            txn.tables[unique.table.id] = unique.table
     for count, (item, values) in enumerate(writes.items(), 1):
         txn.write(item, values)
         if count % (10 * limits.SLICE_ROWS) == 0:
