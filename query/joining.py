@@ -6,7 +6,7 @@ meaning of a LEFT JOIN as well, provided that the tables are taken in the order 
 The tables of subqueries come last, and are brought to the rows that they test in the same ways.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 
@@ -32,7 +32,7 @@ from quorlite.query.plan import (
     where,
 )
 from quorlite.query.problem import Problem
-from quorlite.query.reductions import Semijoin, keys_step, semijoins_of
+from quorlite.query.reductions import Semijoin, gathering_semijoins, keys_step, semijoins_of
 from quorlite.query.scope import Use
 from quorlite.query.shape import Condition, Flat, Link
 from quorlite.query.streams import Spread, Stream, shares_of, spread_alike, spread_by
@@ -237,9 +237,11 @@ class _Joiner:
             costs["repartition"] = min(shuffles)
         semijoin = None
         if not self._forced and "local" not in costs:
-            for candidate in semijoins_of(self._problem, use):
+            for candidate in self._semijoins(stream, table, use, links if may_move else []):
                 fewer = replace(table, rows=self._rows_after(table, candidate, nested))
-                cost = candidate.bytes + candidate.work + self._broadcast_cost(fewer, stream)
+                site = candidate.gathered_on
+                receiver = replace(stream, reads={site: ()}) if site else stream
+                cost = candidate.bytes + candidate.work + self._broadcast_cost(fewer, receiver)
                 if cost < costs["broadcast"]:
                     semijoin, costs["broadcast"] = candidate, cost
         choice = self._forced if self._forced in costs else min(costs, key=costs.__getitem__)
@@ -250,12 +252,19 @@ class _Joiner:
             table = self._repartitioned(table, link.target, link.collation, route)
         elif choice == "broadcast":
             if semijoin:
-                self._reduce(table, semijoin, nested)
+                stream = self._reduce(stream, table, semijoin, nested)
             table = self._broadcast(table, stream)
         elif not alike:
             table = self._whole_on(use, stream)
         self._used[choice] = None
         return stream, table, choice
+
+    def _semijoins(
+        self, stream: Stream, table: Stream, use: Use, links: list[Link]
+    ) -> Iterator[Semijoin]:
+        yield from semijoins_of(self._problem, use)
+        size = self._bytes_of(stream)
+        yield from gathering_semijoins(self._problem, stream, size, links, table.reads)
 
     def _whole_on(self, use: Use, other: Stream) -> Stream:
         read = self._sites.read(use, self._slots(use), self._sites.shards[use.number])
@@ -268,10 +277,24 @@ class _Joiner:
             return semijoin.keys * len(table.reads)
         return table.rows * semijoin.kept
 
-    def _reduce(self, table: Stream, semijoin: Semijoin, nested: Nested | None) -> None:
-        """Keep only the rows of a table that can have a partner."""
-        link, step = semijoin.link, keys_step(self._problem, semijoin)
-        (source,), keys = table.sources, numbered(self._steps, step)
+    def _reduce(
+        self, stream: Stream, table: Stream, semijoin: Semijoin, nested: Nested | None
+    ) -> Stream:
+        """Keep only the rows of a table that can have a partner. The stream may move for that."""
+        link, (source,) = semijoin.link, table.sources
+        if site := semijoin.gathered_on:
+            target, given = map(self._problem.named, (link.target, link.source))
+            title = f"semijoin: keep {target} if among {given} of the rows of {stream.title}"
+            stream = self._sent(stream, title, semijoin.bytes, {site: 1}, None)
+            (step,), (rows,) = stream.inputs, stream.sources
+            keys = (
+                f"(SELECT DISTINCT {link.source} COLLATE {link.collation} AS key FROM {rows.sql})"
+            )
+        else:
+            step = keys_step(self._problem, semijoin)
+            keys = numbered(self._steps, step)
+            self._bytes += semijoin.bytes
+        self._work += semijoin.work
         column = f"{link.target} COLLATE {link.collation}"
         sql = f"(SELECT * FROM {source.sql} WHERE {column} IN {keys})"
         table.rows = self._rows_after(table, semijoin, nested)
@@ -281,8 +304,7 @@ class _Joiner:
         table.sources = [replace(source, sql=sql)]
         table.inputs.append(step)
         self._used["semijoin"] = None
-        self._bytes += semijoin.bytes
-        self._work += semijoin.work
+        return stream
 
     def _left_side_everywhere(
         self, stream: Stream, use: Use, links: list[Link]

@@ -6,7 +6,7 @@ stays when it makes a later one pay.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from math import log2, prod
 
@@ -30,6 +30,7 @@ from quorlite.query.plan import (
 from quorlite.query.problem import Problem
 from quorlite.query.scope import Use
 from quorlite.query.shape import Link
+from quorlite.query.streams import Stream
 
 # A table with fewer rows costs less to fetch than a semijoin's messages do.
 REDUCIBLE_ROWS = 32
@@ -212,6 +213,8 @@ class Semijoin:
     keys: float
     bytes: float
     work: float
+    # The node that gathers the rows so far, if those give the keys and not the source's table.
+    gathered_on: str | None = None
 
 
 def semijoins_of(problem: Problem, use: Use) -> Iterator[Semijoin]:
@@ -229,6 +232,27 @@ def semijoins_of(problem: Problem, use: Use) -> Iterator[Semijoin]:
             kept = estimate.would_keep(link)
             estimate.make(Reduction(link))
             yield Semijoin(link, kept, *estimate.sent[0], estimate.work)
+
+
+def gathering_semijoins(
+    problem: Problem, stream: Stream, size: float, links: list[Link], receivers: Collection[str]
+) -> Iterator[Semijoin]:
+    """From a stream's own rows, of `size` bytes, which every condition so far has thinned out.
+
+    The rows are sent whole, and the plan goes on from them. To work them out again might give
+    others: a sum of reals depends on the order of its terms.
+    """
+    sites = problem.sites
+    site = sites.here if sites.here in stream.shares else next(iter(stream.shares))
+    receivers = dict.fromkeys([*receivers, site])
+    moved = sites.broadcast_bytes(stream.shares, size, receivers)
+    work = COPY_ROW * stream.rows * len(receivers)
+    for link in links:
+        source, target = (problem.column(c, link.collation) for c in (link.source, link.target))
+        if source and target:
+            keys = min(stream.rows, source.distinct)
+            kept = target.rows_found_in(source) * keys / max(source.distinct, 1)
+            yield Semijoin(link, kept, keys, moved, work, site)
 
 
 def keys_step(problem: Problem, semijoin: Semijoin) -> Step:
@@ -278,8 +302,10 @@ class _Builder:
             f"{'bloom' if reduction.bits_per_key else 'semijoin'}: keep {problem.named(target)} "
             f"if among {problem.named(source)} of {problem.described(use)}"
         )
-        step = self._step(use, title, [str(source)], {source.slot}, f"{source} NOTNULL")
-        key = f"{source} COLLATE {link.collation}"
+        # To save a sort, SQLite would walk the column's index, and fetch rows it then drops.
+        column = f"+{source}" if problem.filters(use) or self._tests[use.number] else str(source)
+        step = self._step(use, title, [str(source)], {source.slot}, f"{column} NOTNULL")
+        key = f"{column} COLLATE {link.collation}"
         step.sql += f" GROUP BY {key} ORDER BY {key}"
         step.form = Form.BLOOM if reduction.bits_per_key else Form.KEYS
         step.collation, step.bits_per_key = link.collation, reduction.bits_per_key

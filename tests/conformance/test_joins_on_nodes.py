@@ -16,15 +16,16 @@ DATABASES = int(os.environ.get("QUORLITE_EXAMPLES", 3))
 QUERIES = 30
 
 
-@pytest.fixture(autouse=True)
-def eager_planner(monkeypatch):
-    def free_semijoins(problem, use):
-        return (replace(s, kept=0, bytes=0, work=0) for s in reductions.semijoins_of(problem, use))
+@pytest.fixture(autouse=True, params=["semijoins_of", "gathering_semijoins"])
+def eager_planner(monkeypatch, request):
+    def free_semijoins(*arguments):
+        semijoins = getattr(reductions, request.param)(*arguments)
+        return (replace(s, kept=0, keys=0, bytes=0, work=0) for s in semijoins)
 
     monkeypatch.setattr(planner, "is_small", lambda _: False)
     monkeypatch.setattr(planner, "JOINING_HANDICAP", 0)
     monkeypatch.setattr(planner, "JOINING_HANDICAP_BYTES", 0)
-    monkeypatch.setattr(joining, "semijoins_of", free_semijoins)
+    monkeypatch.setattr(joining, request.param, free_semijoins)
 
 
 def subquery_test(maker, outer, alias):

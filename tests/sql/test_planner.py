@@ -161,6 +161,40 @@ def test_subqueries_and_aggregates_of_joins_move_little(shop, query):
     assert chosen["stats"]["bytes_moved"] < shipped["stats"]["bytes_moved"] / 2
 
 
+def test_rows_that_pass_one_subquery_cut_down_the_table_of_the_next(shop):
+    query = (
+        "SELECT count(*) FROM customers c WHERE id % 2 AND region > (SELECT avg(id) FROM regions) "
+        "AND NOT EXISTS (SELECT 1 FROM orders WHERE customer = c.id AND id > 1500)"
+    )
+    assert shop.run(shop["n1"].rows(query)) == [[130]]
+    plan = plan_of(shop, "EXPLAIN ANALYZE " + query)
+    assert re.search(r"broadcast: orders .* actual 130 rows", plan)
+
+
+@simulated()
+async def test_a_filtered_table_gives_its_keys_without_walking_their_index(sim, monkeypatch):
+    await two_nodes(sim, 0)
+    await sim["n1"].sql("CREATE INDEX by_b ON r (b)")
+    query = JOIN + " AND a LIKE '%77'"
+    await sim["n1"].sql(query)
+    plans = []
+    evaluate = workspace.Workspace.evaluate
+
+    def explaining(self, *arguments):
+        run = []
+        self.connection.set_trace_callback(run.append)
+        seconds = evaluate(self, *arguments)
+        self.connection.set_trace_callback(None)
+        keys = (sql for sql in run if "GROUP BY" in sql)
+        plans.extend(self.connection.execute(f"EXPLAIN QUERY PLAN {k}").fetchall() for k in keys)
+        return seconds
+
+    monkeypatch.setattr(workspace.Workspace, "evaluate", explaining)
+    await sim["n1"].sql(query, strategy="semijoin")
+    assert plans
+    assert "USING INDEX" not in str(plans)
+
+
 @simulated()
 async def test_a_few_keys_that_match_many_rows_are_broadcast(sim):
     await sim["n1"].script(
