@@ -104,6 +104,10 @@ def test_equalities_in_a_chain(seed):
         for _ in range(QUERIES):
             alike = dice.pick(((0, 1, 2, 3), (1, 2), (4, 5), range(len(kinds))))
             chain = [f"{name}.k{dice.pick(alike)}" for name in dice.random.sample("abcd", 4)]
-            equalities = (" = ".join(dice.random.sample(pair, 2)) for pair in pairwise(chain))
-            sql = f"SELECT count(*), sum(a.k4) FROM a, b, c, d WHERE {' AND '.join(equalities)}"
-            twins.check(sql, strategies=(None, "broadcast", "repartition"))
+            equalities = [" = ".join(dice.random.sample(pair, 2)) for pair in pairwise(chain)]
+            select = "SELECT count(*), sum(a.k4) FROM a, b, c, d WHERE "
+            # SQLite 3.40's own inferences can miss matches across collations. A + stops them.
+            expected = twins.ask_sqlite(select + " AND ".join(f"+({e})" for e in equalities))
+            for strategy in (None, "broadcast", "repartition"):
+                actual = twins.ask_cluster(select + " AND ".join(equalities), (), strategy)
+                assert actual.rows == expected.rows, (equalities, strategy)
