@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from protected import protected_cluster
 
@@ -10,6 +12,12 @@ def without_the_developers_secrets():
         for name in ("TOKEN", "READ_TOKEN", "CLUSTER_SECRET", "CA_FILE"):
             patch.delenv(f"QUORLITE_{name}", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def with_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

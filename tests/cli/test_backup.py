@@ -102,7 +102,7 @@ def complete_through(directory):
     [[marks]] = rows_in(
         directory / DATABASE_FILE, "SELECT value FROM facts WHERE name = 'complete'"
     )
-    return min(msgspec.msgpack.decode(marks).values())
+    return min(msgspec.msgpack.decode(marks).values(), default=0)
 
 
 def test_a_cluster_is_restored_into_a_smaller_one_while_writers_outlast_the_history(

@@ -129,6 +129,7 @@ def test_a_bad_config_is_one_sentence(cli, tmp_path):
 
 def test_status_lists_the_nodes(cli, db, cluster):
     table = cli.succeeds("status")
-    assert re.findall(r"(n\d) +up +(\S+)", table) == list(cluster.urls.items())
+    addresses = [(name, url.removeprefix("http://")) for name, url in cluster.urls.items()]
+    assert re.findall(r"(n\d) +up +(\S+)", table) == addresses
     assert "Healthy" in table
     assert json.loads(cli.succeeds("status", "--json"))["replicas"] == 3
