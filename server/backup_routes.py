@@ -6,11 +6,10 @@ import sys
 from msgspec import Raw
 
 from quorlite.coordinator.operations import Operation
-from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import api, backup_api
 from quorlite.protocol.errors import BadRequest, NotFound
 from quorlite.protocol.messages import RaiseClock
-from quorlite.protocol.operations import Sql, SqlStatement
+from quorlite.protocol.operations import Sql
 from quorlite.query.automatic_ids import restoring
 from quorlite.query.results import result_of
 from quorlite.query.schema import Relation, Schema
@@ -19,19 +18,7 @@ from quorlite.query.stored_tables import facts_of, page_of
 from quorlite.query.tokens import folded
 from quorlite.server.node import Coordinator
 from quorlite.server.route import Input, Route
-
-_READS_THE_SCHEMA = SqlStatement(sql="PRAGMA table_info(kv)")
-
-
-async def _schema_at(node: Coordinator, version: int) -> Schema:
-    council = node.cluster.council
-    # Commits could still be stamped below a version that the clock has not reached.
-    if version > council.reached and version > await council.snapshot():
-        raise BadRequest("`version` must be that of a snapshot of this cluster.")
-    snapshot = Snapshot(node.cluster, version)
-    await (await node.sql.parse(_READS_THE_SCHEMA)).run(snapshot, sys.maxsize)
-    schema: Schema = snapshot.context.schema
-    return schema
+from quorlite.server.snapshot_schema import schema_at
 
 
 def _table(schema: Schema, name: str) -> Relation:
@@ -42,7 +29,7 @@ def _table(schema: Schema, name: str) -> Relation:
 
 async def backup_manifest(node: Coordinator, request: Input) -> object:
     cluster, version = node.cluster, request.query.version
-    schema = await _schema_at(node, version)
+    schema = await schema_at(node, version)
     relations, catalog = schema.relations.values(), cluster.placement.catalog
     marks = await asyncio.gather(
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
@@ -57,7 +44,7 @@ async def backup_manifest(node: Coordinator, request: Input) -> object:
 
 async def backup_rows(node: Coordinator, request: Input) -> object:
     query: backup_api.RowsQuery = request.query
-    relation = _table(await _schema_at(node, query.version), query.table)
+    relation = _table(await schema_at(node, query.version), query.table)
     rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
     return {
         "rows": Raw(result_of((), rows, sys.maxsize).rows),
@@ -72,7 +59,7 @@ async def restore_clock(node: Coordinator, request: Input) -> object:
 
 
 async def restore_ids(node: Coordinator, request: Input) -> object:
-    schema = await _schema_at(node, await node.cluster.council.snapshot())
+    schema = await schema_at(node, await node.cluster.council.snapshot())
     relation = _table(schema, request.body.table)
     await Sequences(node.cluster).raise_to(relation, request.body.highest_id)
     return {}

@@ -1,10 +1,17 @@
 """Every route of the API."""
 
-from quorlite.server import backup_routes, cluster_routes, data_routes, monitoring_routes
+from quorlite.server import (
+    backup_routes,
+    cluster_routes,
+    data_routes,
+    monitoring_routes,
+    partition_routes,
+)
 
 ROUTES = (
     *monitoring_routes.ROUTES,
     *data_routes.ROUTES,
     *cluster_routes.ROUTES,
     *backup_routes.ROUTES,
+    *partition_routes.ROUTES,
 )

@@ -1,0 +1,54 @@
+"""The shapes of the routes that read a table in parallel, some of its shards at a time."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from quorlite.protocol.api import Query
+from quorlite.protocol.operations import Model, Parameters, Version
+
+# The statement is taken apart on the event loop, again for each page.
+SELECT_CHARACTERS = 50_000
+
+
+class Select(Model):
+    sql: Annotated[
+        str,
+        Field(max_length=SELECT_CHARACTERS, description="SELECT columns FROM table [WHERE ...]"),
+    ]
+    params: Parameters | None = None
+
+
+class SelectQuery(Query):
+    version: Annotated[Version, Field(description="A snapshot's")]
+    prefix: Annotated[str, Field(description="Only the keys of `kv` that begin with it")] = ""
+
+
+class PartitionsQuery(SelectQuery):
+    count: Annotated[int | None, Field(gt=0, description="How many partitions are wanted")] = None
+
+
+class PartitionRowsQuery(SelectQuery):
+    shards: Annotated[str, Field(pattern="^[0-9]{1,19}(,[0-9]{1,19})*$")]
+    cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
+
+
+class SelectedColumn(Model):
+    name: str
+    affinity: Annotated[str, Field(description="INTEGER, REAL, NUMERIC, TEXT or BLOB")]
+
+
+class Partition(Model):
+    shards: list[int]
+    nodes: Annotated[list[str], Field(description="Those that store it, the one to ask first")]
+
+
+class Partitions(Model):
+    columns: list[SelectedColumn]
+    partitions: list[Partition]
+
+
+class PartitionPage(Model):
+    rows: list[list[Any]]
+    cursor: str | None
+    read_from: Annotated[list[str], Field(description="The nodes whose replicas were read")]
