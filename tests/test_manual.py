@@ -22,13 +22,13 @@ def test_examples_run(cluster, page):
 
 
 @pytest.mark.parametrize(
-    ("page", "names"),
+    ("pages", "names"),
     [
-        ("docs/operating.md", [f"`{name}`" for name in Limits.model_fields]),
-        ("docs/http.md", [f"`{code}`" for code in ERRORS_BY_CODE]),
-        ("docs/http.md", [f"`{route.method} {route.path}" for route in ROUTES]),
+        (["docs/operating.md"], [f"`{name}`" for name in Limits.model_fields]),
+        (["docs/http.md"], [f"`{code}`" for code in ERRORS_BY_CODE]),
+        (["docs/http.md", "docs/dask.md"], [f"`{route.method} {route.path}" for route in ROUTES]),
     ],
 )
-def test_nothing_is_left_out(page, names):
-    text = (ROOT / page).read_text()
+def test_nothing_is_left_out(pages, names):
+    text = "".join((ROOT / page).read_text() for page in pages)
     assert [name for name in names if name not in text] == []
