@@ -13,6 +13,7 @@ from quorlite.cli.backup_format import FORMAT, BackupFacts
 from quorlite.cli.failure import Failure
 from quorlite.cli.tables import Definition, Table, definitions_in, describe_table
 from quorlite.protocol.backup_api import TableFacts
+from quorlite.query.tokens import quoted as identifier
 
 SQLITE_HEADER = b"SQLite format 3\0"
 SMALLEST_PAGE_BYTES = 512
@@ -93,6 +94,10 @@ class BackupFile:
         described = describe_table(self._ask, table.name)
         assert described
         return described
+
+    def count(self, table: str) -> int:
+        [[rows]] = self._ask(f"SELECT count(*) FROM {identifier(table)}", [])
+        return int(rows)
 
     def rows(self, table: TableFacts) -> Iterable[tuple[Any, ...]]:
         return backup_format.rows_of(self._connection, table)

@@ -26,6 +26,7 @@ from quorlite.cli.terminal import printable, quoted
 from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, TableFacts
 from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.view_tables import view_sql_in
 
 BATCH_DEFINITIONS = 20
 
@@ -44,8 +45,11 @@ class Restore:
         self._db = db
         self._calls = BackupCalls(db)
         self._backup = backup
-        self._rows = rows
         self._definitions = backup.definitions()
+        # A materialized view is made while its base table is empty, and fills as that does.
+        views = {d.name for d in self._definitions if view_sql_in(d.sql)}
+        self._tables = [table for table in backup.facts.tables if table.name not in views]
+        self._rows = rows - sum(map(backup.count, views))
         self._steps_done = 0
         self._begun = False
         self._under_way = ""
@@ -92,12 +96,14 @@ class Restore:
     def _define(self) -> None:
         nodes = self._db.status()["nodes"]
         members = [node["name"] for node in nodes if node["state"] not in ("joining", "leaving")]
-        tables = {table.name: table for table in self._backup.facts.tables}
+        tables = {table.name: table for table in self._tables}
         statements: list[Outgoing[Op]] = []
         for number, (kind, name, _, sql) in enumerate(self._definitions):
             if number < self._steps_done:
                 continue
-            if kind == "table":
+            if view_sql := view_sql_in(sql):
+                sql = view_sql
+            elif kind == "table":
                 primary_key = self._backup.describe(tables[name]).primary_key
                 sql, notices = placed(sql, tables[name], primary_key, members)
                 for notice in notices:
@@ -116,7 +122,7 @@ class Restore:
         first_step = len(self._definitions)
         with progress_bars() as progress:
             show = import_bar(progress, self._rows, "Restoring")
-            for table in self._backup.facts.tables:
+            for table in self._tables:
                 first_step += self._copy(
                     table, first_step, lambda _: show(self._steps_done - len(self._definitions))
                 )

@@ -14,6 +14,7 @@ from quorlite.cli.shell_splitter import is_complete
 from quorlite.cli.shell_state import Mistake, Quit, Shell
 from quorlite.cli.status import print_nodes
 from quorlite.cli.terminal import counted, printable, quoted
+from quorlite.query.view_tables import view_sql_in
 
 
 class DotCommand(NamedTuple):
@@ -44,14 +45,18 @@ def _tables(shell: Shell, pattern: str = "%") -> None:
 
 
 def _schema(shell: Shell, pattern: str = "%") -> None:
-    for [sql] in _schema_rows(shell, "sql", "sql IS NOT NULL", pattern):
+    rows = _schema_rows(shell, "tbl_name, sql", "sql IS NOT NULL", pattern)
+    # Last, since a materialized view cannot be created before its base table.
+    materialized = {table for table, sql in rows if view_sql_in(sql)}
+    for _, stored in sorted(rows, key=lambda row: row[0] in materialized):
+        sql = view_sql_in(stored) or stored
         # A view's text can end in a comment.
         print_text(f"{sql};" if is_complete(f"{sql};") else f"{sql}\n;")
 
 
-def _schema_rows(shell: Shell, column: str, condition: str, pattern: str) -> list[list[str]]:
+def _schema_rows(shell: Shell, columns: str, condition: str, pattern: str) -> list[list[str]]:
     return shell.session.target.sql(
-        f"SELECT {column} FROM sqlite_master"
+        f"SELECT {columns} FROM sqlite_master"
         f" WHERE {condition} AND tbl_name LIKE ? AND name NOT GLOB 'sqlite_*'"
         " ORDER BY type = 'view', tbl_name COLLATE NOCASE, type = 'index', name",
         [pattern],

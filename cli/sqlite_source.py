@@ -20,6 +20,7 @@ from quorlite.cli.terminal import quoted
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.tokens import folded
 from quorlite.query.tokens import quoted as identifier
+from quorlite.query.view_tables import view_sql_in
 
 
 class SqliteSource:
@@ -95,6 +96,10 @@ class SqliteSource:
         return None
 
     def _accept(self, definition: Definition) -> None:
+        if view_sql := view_sql_in(definition.sql):
+            # Its rows come of those of its base table.
+            self.statements.append(view_sql)
+            return
         if definition.sql != self._built_in_kv:
             self.statements.append(definition.sql)
         if definition.kind == "table":

@@ -93,6 +93,7 @@ class Convoys:
                 for member in members:
                     if (result := await self._run_member(txn, member)) is not None:
                         ran.append((member, result))
+                await txn.write_deferred()
             last = await txn.commit()
         except OutcomeUnknown as unknown:
             for member, _ in ran:

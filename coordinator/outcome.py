@@ -93,6 +93,7 @@ async def run_and_commit(
     """The transaction must have read the idempotency key as absent, or supposed it so."""
     try:
         results = await program.run(txn)
+        await txn.write_deferred()
     except DRAWN_FROM_READS as failure:
         await confirm_failure(cluster, txn, failure, idempotency)
         raise

@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -29,9 +29,23 @@ def lost_locks() -> Conflict:
     )
 
 
+class Deferred(Protocol):
+    """Writes to one table that are put off, so that their locks are taken late and in order."""
+
+    async def items(self) -> Iterable[Item]:
+        """What must be locked and read first."""
+
+    async def further_items(self, txn: "Transaction") -> Iterable[Item]:
+        """What those rows show must be too. Only the holder of their locks ever asks for these."""
+
+    async def write(self, txn: "Transaction") -> None:
+        """If this fails in a way that leaves the transaction open, it has written nothing."""
+
+
 @dataclass(slots=True)
 class _Savepoint:
     context: Any
+    deferred: Mapping[int, Deferred]
     tables: dict[int, Table]
     # The writes that later ones have replaced. None stands for an item that had none.
     replaced: dict[Item, Write | None] = field(default_factory=dict)
@@ -54,6 +68,8 @@ class Transaction:
         self.markers: dict[bytes, Item] = {}
         # The SQL layer's state between statements. It is replaced, never changed in place.
         self.context: Any = None
+        # By table. This too is only ever replaced.
+        self.deferred: Mapping[int, Deferred] = {}
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
@@ -71,6 +87,8 @@ class Transaction:
         self._savepoint: _Savepoint | None = None
         # In a convoy, what each member has written.
         self._members: list[dict[Item, Values | None]] = []
+        # What members have put off, each with its table and the writes that it belongs among.
+        self._members_deferred: list[tuple[int, Deferred, dict[Item, Values | None]]] = []
         self._rows = 0
         self._size = 0
 
@@ -132,9 +150,46 @@ class Transaction:
             self._savepoint.replaced[item] = earlier
         self._writes[item] = values
 
+    def defer(self, table: int, work: Deferred | None) -> None:
+        """This takes the place of whatever was put off for the table."""
+        others = {other: kept for other, kept in self.deferred.items() if other != table}
+        self.deferred = others | {table: work} if work else others
+
+    async def write_deferred_to(self, table: int) -> None:
+        """Before the table is read."""
+        if any(table == owed for owed, _, _ in self._members_deferred):
+            # Those writes belong to earlier members' versions. Each member then runs alone.
+            raise lost_locks()
+        if work := self.deferred.get(table):
+            await self._lock_for([work])
+            await work.write(self)
+            self.defer(table, None)
+
+    async def write_deferred(self) -> None:
+        """Before the commit. Each member of a convoy gets its own, for the snapshots between."""
+        if not (self.deferred or self._members_deferred):
+            return
+        members, self._members_deferred = self._members_deferred, []
+        await self._lock_for([*self.deferred.values(), *(work for _, work, _ in members)])
+        for table, work in self.deferred.items():
+            await work.write(self)
+            self.defer(table, None)
+        for _, work, written in members:
+            self.save()
+            await work.write(self)
+            written.update(self._written_since_save())
+
+    async def _lock_for(self, deferred: list[Deferred]) -> None:
+        await self._lock_in_order([await work.items() for work in deferred])
+        await self._lock_in_order([await work.further_items(self) for work in deferred])
+
+    async def _lock_in_order(self, wanted: list[Iterable[Item]]) -> None:
+        items = {item for some in wanted for item in some if item not in self._writes}
+        await self.lock(Claim(item, True, True) for item in sorted(items))
+
     def save(self) -> None:
         """Set the point that `undo` goes back to. Locks and reads are kept either way."""
-        self._savepoint = _Savepoint(self.context, dict(self.tables))
+        self._savepoint = _Savepoint(self.context, self.deferred, dict(self.tables))
 
     def undo(self) -> None:
         saved = self._savepoint
@@ -145,6 +200,7 @@ class Transaction:
                 self._writes[item] = earlier.values
                 self._size += size_of(earlier.values)
         self.context, self.tables, self._write_order = saved.context, saved.tables, []
+        self.deferred = saved.deferred
         self.save()
 
     def begin_member(self) -> None:
@@ -152,11 +208,17 @@ class Transaction:
         self.save()
 
     def end_member(self) -> None:
+        self._members.append(written := self._written_since_save())
+        if self.deferred:
+            self._members_deferred += [(*owed, written) for owed in self.deferred.items()]
+            self.deferred = {}
+
+    def _written_since_save(self) -> dict[Item, Values | None]:
         assert self._savepoint
-        self._members.append({item: self._writes[item] for item in self._savepoint.replaced})
+        return {item: self._writes[item] for item in self._savepoint.replaced}
 
     def discard_writes(self) -> None:
-        self._writes, self._write_order = {}, []
+        self._writes, self._write_order, self.deferred = {}, [], {}
 
     def holds(self, span: Span, exclusive: bool) -> bool:
         """Whether `protect` has locked this span, or its whole table."""
@@ -198,6 +260,7 @@ class Transaction:
 
     async def commit(self) -> int:
         """Commit, or with nothing to write, prove that everything read is still true."""
+        assert not (self.deferred or self._members_deferred)
         return await self._finish(self._writes)
 
     async def confirm_reads(self) -> None:

@@ -39,6 +39,8 @@ def expected_claims(compiled: Compiled, parameters: Parameters) -> list[Claim] |
         if (
             not isinstance(lookup, ByKey)
             or lookup.unique
+            # A convoy writes materialized views only once all of its members have run.
+            or use.relation.derivation
             or not 0 < len(lookup.items) <= BRIEF_ROWS
         ):
             return None

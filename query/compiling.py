@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query import guard
 from quorlite.query.automatic_ids import Insertion, insertion_of
+from quorlite.query.expressions import FIXED_TIME
 from quorlite.query.failures import place_of
 from quorlite.query.schema import Relation, Schema, View
 from quorlite.query.scope import Use
@@ -28,7 +29,7 @@ _CALLS = (b"Function", b"PureFunc", b"AggStep")
 _CHEAP_FUNCTIONS = set(
     b"abs count current_date current_time current_timestamp date datetime length lower max min "
     b"nullif round sum total typeof unixepoch upper".split()
-)
+) | {FIXED_TIME.encode()}
 _CHANGES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
@@ -93,6 +94,11 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
     # Virtual tables such as json_each report writes of their own when they are first used.
     changed = [change for change in accesses.changed if change[0] in schema.relations]
     target = schema.relations[changed[0][0]] if changed else None
+    if target and target.derivation:
+        base = schema.by_id[target.derivation.base]
+        raise SqlError(
+            f"cannot modify {target.name} because it is a materialized view; write to {base.name}"
+        )
     insertion = None
     if target and statement.verb in ("INSERT", "REPLACE"):
         insertion = insertion_of(statement, target)
@@ -123,6 +129,10 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
     # Loading a row for a write tests all its table's CHECKs.
     checked = (r for r in relations.values() if target and r.has_checks)
     loads = [f"INSERT INTO {quoted(relation.name)} DEFAULT VALUES" for relation in checked]
+    # A write also works out the expressions of its table's materialized views.
+    for view in schema.views_by_base.get(target.table.id, ()) if target else ():
+        assert target and view.derivation
+        loads.append(view.derivation.measuring_sql(quoted(target.name)))
     return Compiled(
         statement,
         shape,

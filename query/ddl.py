@@ -28,6 +28,7 @@ from quorlite.query.sequences import sequence_item
 from quorlite.query.session import Session
 from quorlite.query.statement import Statement
 from quorlite.query.tokens import quoted, walk
+from quorlite.query.view_filling import first_writes
 
 BACKFILL_ROWS = 2000
 # Ids are random, so that one which a rolled-back statement used never means anything else.
@@ -47,14 +48,15 @@ class _Marked:
 def _marked(schema: Schema, view_shard: int) -> dict[int, _Marked]:
     marked = {v.id: _Marked(v.revision, [view_shard], None) for v in schema.views.values()}
     for relation in schema.relations.values():
-        for table in (relation.table, *(unique.table for unique in relation.uniques)):
+        for table in relation.tables:
             marked[table.id] = _Marked(table.revision, relation.shards, table)
     del marked[KV.id]
     return marked
 
 
-def _by_id(schema: Schema) -> dict[int, Relation]:
-    return {relation.table.id: relation for relation in schema.relations.values()}
+def _marker_writes(object_id: int, marked: _Marked) -> list[Write]:
+    values = (marked.revision, marked.table and msgspec.msgpack.encode(marked.table))
+    return [Write(marker(object_id, shard), values) for shard in marked.shards]
 
 
 class SchemaChange:
@@ -88,20 +90,22 @@ class SchemaChange:
             for shard in sorted(was.shards)
         )
 
-        created, context, earlier = None, session.context, _by_id(old)
+        created, context, earlier = None, session.context, dict(old.by_id)
         for name, relation in list(new.relations.items()):
             was = earlier.pop(relation.table.id, None)
             if was is None:
-                created = relation
-                tables = (relation.table, *(unique.table for unique in relation.uniques))
-                context = replace(context, created=context.created | {t.id for t in tables})
-            elif was is not relation:
+                created = None if relation.derivation else relation
+                if created or not await self._fill_view(relation):
+                    ids = {table.id for table in relation.tables}
+                    context = replace(context, created=context.created | ids)
+            elif was is not relation and not self._statement.materialized:
                 new.relations[name] = await self._checked_against_rows(was, relation)
                 if len(relation.table.columns) > len(was.table.columns):
                     altered = {relation.table.id: len(was.table.columns)} | context.altered
                     context = replace(context, altered=altered)
         for dropped in earlier.values():
             txn.write(sequence_item(dropped), None)
+            txn.defer(dropped.table.id, None)
         self._write_markers(before, _marked(new, session.schemas.shard))
         await self._drop_abandoned(after)
         txn.write(session.schemas.item, (new.revision, new.encode()))
@@ -119,9 +123,7 @@ class SchemaChange:
                 txn.write(marker(object_id, shard), None)
         for object_id, now in after.items():
             if before.get(object_id) != now:
-                values = (now.revision, now.table and msgspec.msgpack.encode(now.table))
-                for shard in now.shards:
-                    txn.write(marker(object_id, shard), values)
+                _buffer(txn, {}, _marker_writes(object_id, now))
 
     async def _filled_on_the_side(self) -> dict[int, Sequence[int]]:
         row = await self._session.cluster.reads.item(self._side_tables)
@@ -159,20 +161,42 @@ class SchemaChange:
             if len(relation.table.columns) > len(was.table.columns):
                 relation = await scratch.run(_with_default, scratch, relation)
             if uniques:
-                await self._backfill(scratch, relation, uniques)
+                tables, entries = [u.table for u in uniques], _entries(scratch, relation, uniques)
+                await self._backfill(scratch, relation, tables, entries)
         return relation
 
-    async def _backfill(self, scratch: Scratch, relation: Relation, uniques: list[Unique]) -> None:
-        """Nobody sees a hidden table until this commits, so a large one is filled on the side."""
+    async def _fill_view(self, view: Relation) -> bool:
+        """Says whether its rows went to the replicas, rather than into the transaction."""
+        assert view.derivation
+        session = self._session
+        base = session.schema.by_id[view.derivation.base]
+        with self._pool.borrow(Purpose.READ, session.schema) as scratch:
+            scratch.reusable = False
+            await self._fill(scratch, f"SELECT * FROM {quoted(base.name)}")
+            writes = first_writes(scratch, view, base, session.cluster.limits.key_bytes)
+            # This transaction may query the view, even at a replica that gets none of its rows.
+            markers = _marker_writes(
+                view.table.id, _Marked(view.table.revision, view.shards, view.table)
+            )
+            return await self._backfill(scratch, view, view.tables, writes, markers)
+
+    async def _backfill(
+        self,
+        scratch: Scratch,
+        relation: Relation,
+        new_tables: Sequence[Table],
+        entries: Iterator[Write],
+        markers: Sequence[Write] = (),
+    ) -> bool:
+        """Nobody sees a new table until this commits, so a large one is filled on the side."""
         cluster, txn = self._session.cluster, self._session.transaction
-        tables = {unique.table.id: unique.table for unique in uniques}
-        entries = _entries(scratch, relation, uniques)
+        tables = {table.id: table for table in new_tables}
         batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
         if len(batch) < BACKFILL_ROWS:
             _buffer(txn, tables, batch)
-            return
+            return False
         listed = await self._filled_on_the_side() | dict.fromkeys(tables, relation.shards)
-        batch.append(Write(self._side_tables, (0, msgspec.msgpack.encode(listed))))
+        batch += [Write(self._side_tables, (0, msgspec.msgpack.encode(listed))), *markers]
         deadline = None
         while batch:
             side = Transaction(cluster, cluster.wall_micros(), optimistic=True)
@@ -185,6 +209,7 @@ class SchemaChange:
                 continue
             deadline = None
             batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
+        return True
 
 
 def _buffer(txn: Transaction, tables: dict[int, Table], writes: list[Write]) -> None:

@@ -14,9 +14,11 @@ from functools import cache
 from quorlite.query.tokens import Kind, Token, Tokens, find, is_query, split, walk, word_set
 
 _DETERMINISTIC = 0x800
-_TIME_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
+TIME_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
 # These make a time function depend on a node's clock or time zone.
-_LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
+LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
+# A function of scratch databases. It gives its argument back, and fails if that is such a word.
+FIXED_TIME = "quorlite_fixed_time"
 _OPERATORS = word_set("""
     AND OR NOT NULL IS IN BETWEEN CASE WHEN THEN ELSE END ESCAPE ISNULL NOTNULL LIKE GLOB
     DISTINCT FROM
@@ -159,7 +161,7 @@ class Rewriter:
             return replacement
         if is_aggregate(name, arguments) or name not in _functions()[0]:
             raise NotPortable
-        if name in _TIME_FUNCTIONS and not _is_fixed_time(name, arguments):
+        if name in TIME_FUNCTIONS and not _is_fixed_time(name, arguments):
             raise NotPortable
         return f"{name}({self._text(arguments)})"
 
@@ -168,5 +170,5 @@ def _is_fixed_time(function: str, arguments: Tokens) -> bool:
     given = split(arguments)[function == "strftime" :]
     tokens = [token for argument in given for token in walk(argument)]
     return bool(tokens) and not any(
-        token.kind is Kind.PARAMETER or token.name in _LOCAL_WORDS for token in tokens
+        token.kind is Kind.PARAMETER or token.name in LOCAL_WORDS for token in tokens
     )

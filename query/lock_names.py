@@ -22,9 +22,12 @@ class LockNames:
         self._names = {view.id: view.name for view in schema.views.values()}
         # The hidden tables of unique constraints, and the tables that they guard.
         self._guarded: dict[int, str] = {}
+        self._tallied: dict[int, str] = {}
         for relation in schema.relations.values():
             self._names[relation.table.id] = relation.name
             self._guarded |= {unique.table.id: relation.name for unique in relation.uniques}
+            if relation.tallies:
+                self._tallied[relation.tallies.id] = relation.name
 
     def of(self, wanted: Wanted) -> str:
         table = wanted.table
@@ -37,6 +40,8 @@ class LockNames:
         if table in (MARKERS.id, SEQUENCES.id):
             what = "definition" if table == MARKERS.id else "automatic ids"
             return f"the {what} of {self._name(int.from_bytes(wanted.key))}"
+        if view := self._tallied.get(table):
+            return f"a value in a group of {view}"
         values = _values(wanted.key)
         if guarded := self._guarded.get(table):
             known = values and not wanted.is_span

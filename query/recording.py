@@ -61,6 +61,9 @@ class Run:
     # The rowid of each row that it tried to insert, and the highest that it wrote.
     ids_tried: list[int] = field(default_factory=list)
     highest_id: int = 0
+    # With every field: the rows that went and came. An update is one of each.
+    removed: list[Values] = field(default_factory=list)
+    added: list[Values] = field(default_factory=list)
 
 
 class Recorder:
@@ -211,12 +214,14 @@ def _digest(events: list[tuple[int, Values]], relation: Relation, keys: RowKeys,
             continue
         writes = keys.writes(shown)
         if event == Event.REMOVED:
+            run.removed.append(shown)
             for write in writes:
                 if write.item not in run.writes:
                     held[write.item] = write.values
                 run.writes[write.item] = None
             continue
         tried = None
+        run.added.append(shown)
         contest(writes)
         for write in writes:
             run.writes[write.item] = write.values

@@ -11,6 +11,7 @@ from quorlite.query.schema import Definition, Relation, Schema, View
 from quorlite.query.scratch import Scratch
 from quorlite.query.statement import Statement, parse
 from quorlite.query.tokens import find, folded, source_text, words
+from quorlite.query.view_definitions import create_in, drop_in, with_views
 
 
 def redefined(
@@ -26,7 +27,13 @@ def redefined(
         return _analyzed(statement, schema) if statement.verb == "ANALYZE" else schema
     scratch.execute("BEGIN")
     try:
-        check(scratch, _without_rows(scratch, statement), explain=False)
+        made = None
+        if statement.verb == "DROP":
+            drop_in(scratch, statement, schema)
+        elif not statement.materialized:
+            check(scratch, _without_rows(scratch, statement), explain=False)
+        elif made := create_in(scratch, statement, schema):
+            placing = Placing(schema.by_id[made.base].shards)
         listed = scratch.execute(
             "SELECT type, name, tbl_name, sql FROM sqlite_master "
             "WHERE sql NOTNULL AND name <> 'sqlite_sequence' ORDER BY rowid"
@@ -35,7 +42,8 @@ def redefined(
         if definitions == schema.definitions:
             return schema
         describer = Describer(scratch.connection, schema.revision + 1, new_id)
-        return _with_definitions(schema, definitions, describer, placing, new_id)
+        new = _with_definitions(schema, definitions, describer, placing, new_id)
+        return with_views(scratch, schema, new, made, new_id)
     finally:
         scratch.connection.rollback()
 

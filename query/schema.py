@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from hashlib import blake2b
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -56,6 +57,41 @@ class Unique(Record, frozen=True):
     where: str = ""
 
 
+# What a materialized view keeps of an expression, for each group.
+Keeping = Literal["group", "count", "sum", "distinct", "order"]
+
+
+class Measure(Record, frozen=True):
+    keeping: Keeping
+    sql: str
+    collation: str
+
+
+class Output(Record, frozen=True):
+    """A column of a materialized view: "group", "rows", "distinct", or an aggregate's name."""
+
+    function: str
+    # Which term it shows, or of which measure it is.
+    of: int
+
+
+class Derivation(Record, frozen=True):
+    """How a materialized view follows from its base table. Its SQL is over the fields `reads`."""
+
+    base: int
+    reads: tuple[str, ...]
+    where: str
+    # Those of GROUP BY, in the order of the view's key.
+    terms: tuple[Measure, ...]
+    measures: tuple[Measure, ...]
+    outputs: tuple[Output, ...]
+
+    def measuring_sql(self, table: str) -> str:
+        """A query with a row for each that passes the filter: the terms, and then the measures."""
+        columns = [measure.sql for measure in (*self.terms, *self.measures)]
+        return f"SELECT {', '.join(columns) or 1} FROM {table} WHERE {self.where or 1}"
+
+
 class Relation(Struct, array_like=True, frozen=True, dict=True):
     name: str
     table: Table
@@ -74,6 +110,15 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     computes: bool = False
     has_checks: bool = False
     autoincrement: bool = False
+    # Only a materialized view has these. The hidden table holds what outgrows a group's row.
+    derivation: Derivation | None = None
+    tallies: Table | None = None
+
+    @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        """Its own, and the hidden ones."""
+        hidden = (*(unique.table for unique in self.uniques), self.tallies)
+        return (self.table, *filter(None, hidden))
 
     @cached_property
     def stored_fields(self) -> tuple[Field, ...]:
@@ -146,7 +191,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     def item(self, row: Values) -> Item:
         values = [row[part.slot] for part in self.key]
         key, shard = self.encode_key(values)
-        if None in values and self.rowid_slot is not None:
+        if None in values and self.rowid_slot is not None and not self.derivation:
             # SQLite lets a primary key be NULL in any number of rows.
             key += encode(row[self.rowid_slot])
         return Item(self.table.id, key, shard)
@@ -200,6 +245,19 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     def encode(self) -> bytes:
         return zlib.compress(msgspec.msgpack.encode(self), 1)
+
+    @cached_property
+    def by_id(self) -> dict[int, Relation]:
+        return {relation.table.id: relation for relation in self.relations.values()}
+
+    @cached_property
+    def views_by_base(self) -> dict[int, list[Relation]]:
+        """The materialized views of each table that has any."""
+        views: dict[int, list[Relation]] = {}
+        for relation in self.relations.values():
+            if relation.derivation:
+                views.setdefault(relation.derivation.base, []).append(relation)
+        return views
 
     @cached_property
     def sql_of(self) -> dict[str, str]:

@@ -15,7 +15,9 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError, Unsupported
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Result, Workers
+from quorlite.protocol.sql_values import SqlValue
 from quorlite.query import guard
+from quorlite.query.expressions import FIXED_TIME, LOCAL_WORDS
 from quorlite.query.failures import translated
 from quorlite.query.loading import insert_rows
 from quorlite.query.schema import Definition, Relation, Schema
@@ -174,6 +176,18 @@ class Scratch(Worker):
         connection.set_authorizer(self._authorize)
         connection.create_function("last_insert_rowid", 0, lambda: self._of_last_write(0))
         connection.create_function("changes", 0, lambda: self._of_last_write(1))
+        connection.create_function(FIXED_TIME, 1, self._fixed_time, deterministic=True)
+
+    def _fixed_time(self, value: SqlValue) -> SqlValue:
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        if isinstance(text, str) and (word := text.partition("\0")[0].lower()) in LOCAL_WORDS:
+            raise self.object_to(
+                Unsupported(
+                    f"A time function of '{word}', whose value can change, is not supported in a "
+                    "materialized view."
+                )
+            )
+        return value
 
     def _of_last_write(self, place: int) -> int:
         if self.last_write is None:

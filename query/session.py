@@ -150,12 +150,15 @@ class Session:
     ) -> list[Values | None]:
         """Rows of a table or of its hidden tables, by key."""
         table = relation.table.id
+        if relation.derivation:
+            await self._bring_up_to_date(table)
         checked = [table] if items and table in self._unverified else []
         return await self._read(
             items, exclusive, self._markers({table: items[0].shard} if items else {}, checked)
         )
 
     async def protect(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
+        await self._bring_up_to_date(span.table)
         if isinstance(self.txn, Transaction) and span.table not in self.context.created:
             await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
 
@@ -173,6 +176,11 @@ class Session:
         if isinstance(self.txn, Snapshot) or not self.txn.has_writes:
             return []
         return self.txn.writes_in(Span(relation.table.id))
+
+    async def _bring_up_to_date(self, table: int) -> None:
+        """A materialized view must show the transaction's own writes to its base table."""
+        if isinstance(self.txn, Transaction):
+            await self.txn.write_deferred_to(table)
 
     def _markers(self, near: dict[int, int], objects: list[int]) -> dict[Item, int]:
         markers = {}

@@ -1,7 +1,7 @@
 """What can be told of a statement without a schema: its verb, its parameters, and our additions.
 
 SQLite is given the user's own text. The few words that it does not know (FOR UPDATE, EXPLAIN
-ANALYZE, placement options) are blanked out, so that every other one keeps its place.
+ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other one keeps its place.
 """
 
 import re
@@ -26,13 +26,13 @@ _REFUSED_VERBS = {
     "ROLLBACK": _OWN_TRANSACTION,
     "SAVEPOINT": "a failed statement is undone by itself",
     "RELEASE": "there are no savepoints",
+    "REFRESH": "a materialized view is always up to date",
 }
 _REFUSED_OBJECTS = {
     "TRIGGER": "TRIGGER",
     "VIRTUAL": "VIRTUAL TABLE",
     "TEMP": "TEMP",
     "TEMPORARY": "TEMPORARY",
-    "MATERIALIZED": "MATERIALIZED VIEW",
 }
 _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
 # No build of SQLite takes more.
@@ -50,6 +50,8 @@ class Statement:
     for_update: bool = False
     # A dump restores SQLite's own statistics, which mean nothing here.
     sets_statistics: bool = False
+    # Whether its CREATE VIEW or DROP VIEW is of a materialized one.
+    materialized: bool = False
     # The placement options of a CREATE TABLE.
     options: dict[str, Token] = field(default_factory=dict)
     # Each parameter's name with its sign, or None for a `?`.
@@ -86,6 +88,9 @@ def parse(text: str) -> Statement:
     if words(tokens[-2:]) == ("FOR", "UPDATE") and statement.verb == "SELECT":
         statement.for_update = True
         _blank(statement, tokens[-2:])
+    if statement.verb in ("CREATE", "DROP") and words(tokens[1:3]) == ("MATERIALIZED", "VIEW"):
+        statement.materialized = True
+        _blank(statement, tokens[1:2])
     if words(statement.tokens[:2]) == ("CREATE", "TABLE"):
         _take_options(statement)
     if words(statement.tokens[:2]) in (("INSERT", "INTO"), ("DELETE", "FROM")):
@@ -94,10 +99,14 @@ def parse(text: str) -> Statement:
     return statement
 
 
+def blanked(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
 def _blank(statement: Statement, tokens: Tokens) -> None:
     if tokens:
         text, start, end = statement.text, tokens[0].start, tokens[-1].end
-        statement.text = text[:start] + re.sub(r"[^\n]", " ", text[start:end]) + text[end:]
+        statement.text = text[:start] + blanked(text[start:end]) + text[end:]
         statement.tokens = [token for token in statement.tokens if not start <= token.start < end]
 
 

@@ -26,6 +26,7 @@ from quorlite.query.schema import Relation
 from quorlite.query.scratch import Scratch
 from quorlite.query.sequences import Sequences
 from quorlite.query.session import Session
+from quorlite.query.view_upkeep import note_changes
 
 # Stand-in ids, for a run whose purpose is to count the real ones that it needs.
 _FIRST_STAND_IN = 3 * 2**61
@@ -81,6 +82,8 @@ async def rehearse(
                 break
         if run.failure:
             raise run.failure
+        if relation.table.id in session.schema.views_by_base and not compiled.statement.explain:
+            await note_changes(session, sequences, scratch, relation, run)
         unused = range(max(ids.start, run.highest_id + 1), ids.stop)
         return run
     finally:
