@@ -13,6 +13,7 @@ from quorlite.chaos.joins import Joins
 from quorlite.chaos.lists import ListAppend, Ranges, SqlRanges
 from quorlite.chaos.registers import Registers
 from quorlite.chaos.unique import UniqueInserts
+from quorlite.chaos.views import Views
 from quorlite.chaos.workload import Action, Workload
 from quorlite.protocol.errors import (
     OutcomeUnknown,
@@ -28,6 +29,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "sql-bank": SqlBank,
     "unique": UniqueInserts,
     "joins": Joins,
+    "views": Views,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_IN_CALM = 10
