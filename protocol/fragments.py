@@ -55,6 +55,8 @@ class Fragment(Record, frozen=True, omit_defaults=True):
     collation: str = "BINARY"
     bits_per_key: int = 0
     routing: Routing | None = None
+    # Chunks of keys from the coordinator. The SQL sees them as `s{step}`.
+    keys: tuple[bytes, ...] = ()
 
 
 class Report(Record, frozen=True):

@@ -88,7 +88,9 @@ class Execution:
             step.rows += report.rows
             step.seconds = max(step.seconds, report.micros / 1e6)
             if site != self._cluster.peers.name:
-                step.bytes += len(report.first_chunk or b"")
+                step.bytes += len(report.first_chunk or b"") + sum(
+                    map(len, step.keys.get(site, ()))
+                )
             for given, size in zip(step.inputs, report.pulled, strict=True):
                 given.bytes += size
                 self.meter.bytes += size
@@ -121,4 +123,5 @@ class Execution:
             step.collation,
             step.bits_per_key,
             routing,
+            step.keys.get(site, ()),
         )

@@ -6,10 +6,13 @@ The console draws a plan from these lines, so server/console/plan.js changes wit
 from collections.abc import Iterator
 
 from quorlite.protocol.operations import Strategy
-from quorlite.query.plan import Plan, Step
+from quorlite.query.plan import Plan, Round, Step
 
 # A line, and the lines under it.
 Tree = tuple[str, list["Tree"]]
+
+# Any further rounds of a recursion share a line.
+ROUNDS_SHOWN = 10
 
 
 def size(count: float) -> str:
@@ -49,7 +52,30 @@ def branches_of(plan: Plan, analyzed: bool) -> list[Tree]:
         line = f"{step.title}, on {', '.join(step.reads)} ({figures})"
         return line, [tree(given) for given in step.inputs]
 
-    return [tree(delivery.step) for delivery in plan.deliveries]
+    trees = [tree(delivery.step) for delivery in plan.deliveries]
+    for walk in plan.walks:
+        line, branches = tree(walk.step)
+        trees.append((line, branches + [(shown, []) for shown in _rounds(walk.rounds)]))
+    return trees
+
+
+def _rounds(rounds: list[Round]) -> Iterator[str]:
+    recursive = [each for each in rounds if each.recursive]
+    for number, each in enumerate(recursive[:ROUNDS_SHOWN], 1):
+        yield f"round {number}: {_totals([each])}"
+    if later := recursive[ROUNDS_SHOWN:]:
+        first = f"s {ROUNDS_SHOWN + 1} to" if len(later) > 1 else ""
+        yield f"round{first} {len(recursive):,}: {_totals(later)}"
+    if joined := rounds[len(recursive) :]:
+        yield f"joined to the result: {_totals(joined)}"
+
+
+def _totals(rounds: list[Round]) -> str:
+    keys = sum(each.keys for each in rounds)
+    asked = [counted(keys, "key")] if keys else []
+    asked += [f"the rest of {label}" for each in rounds for label in each.wholes]
+    rows = counted(sum(each.rows for each in rounds), "row")
+    return f"{' and '.join(asked)}, {rows}, {size(sum(each.bytes for each in rounds))}"
 
 
 def verdict(plan: Plan, alternatives: dict[Strategy, Plan | None]) -> list[Tree]:

@@ -11,7 +11,6 @@ from functools import partial
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
-from quorlite.protocol.fragments import Form
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.messages import Reason
 from quorlite.protocol.operations import Strategy
@@ -19,13 +18,14 @@ from quorlite.protocol.runtime import Result
 from quorlite.query import explain, planner
 from quorlite.query.brief import BRIEF_BYTES, BRIEF_ROWS
 from quorlite.query.compiling import Compiled
+from quorlite.query.delivering import Courier
 from quorlite.query.execution import Execution, FragmentFailed
 from quorlite.query.finishing import Finishing, finishing_of
 from quorlite.query.lookups import ByKey, BySpan, lookup_of
-from quorlite.query.packing import unpack
 from quorlite.query.parameters import Parameters
-from quorlite.query.plan import Delivery, Plan, Step
+from quorlite.query.plan import Plan
 from quorlite.query.problem import Problem
+from quorlite.query.rounds import Rounds
 from quorlite.query.schema import Relation
 from quorlite.query.scope import Use
 from quorlite.query.scratch import REUSABLE_BYTES, Scratch
@@ -116,7 +116,7 @@ class Gathering:
         """Choose a plan, without locks and without running it."""
         if not self._by_key:
             await self._prepare_scans(lock=False)
-            await self._on_sites(self._choose)
+            await self._on_sites(lambda ranks: self._choose(self._problem(ranks), ranks))
 
     def explained(self, analyzed: bool) -> tuple[list[explain.Tree], list[explain.Tree]]:
         """The tree under the statement itself, and those that follow it."""
@@ -197,14 +197,17 @@ class Gathering:
     def _problem(self, ranks: dict[str, int]) -> Problem:
         context, compiled, cluster = self._session.context, self._compiled, self._session.cluster
         uses = [use for use in self._uses if use.relation.table.id not in context.created]
-        slots, unsettled, opaque = {}, set(), set()
+        slots, unsettled, opaque, changing = {}, set(), set(), set()
         for use in uses:
             table = use.relation.table
             slots[use.number] = compiled.slots[table.id]
             if table.id in self._own_writes or table.id in context.altered:
                 slots[use.number] = tuple(range(context.altered.get(table.id, len(table.columns))))
-            if table.id in self._own_writes or (use.relation is compiled.target and not use.target):
+            changed = use.relation is compiled.target and not use.target
+            if changed or table.id in self._own_writes:
                 unsettled.add(use.number)
+            if changed and not compiled.shape.reads_first:
+                changing.add(use.number)
             if table.id in context.altered or self._cautious:
                 opaque.add(use.number)
         keyed = {
@@ -214,11 +217,10 @@ class Gathering:
         }
         sites = Sites(cluster.placement, cluster.peers.name, self._shards, ranks)
         return Problem(
-            compiled.shape, uses, slots, sites, self._parameters, unsettled, opaque, keyed
+            compiled.shape, uses, slots, sites, self._parameters, unsettled, opaque, keyed, changing
         )
 
-    async def _choose(self, ranks: dict[str, int]) -> Plan:
-        problem = self._problem(ranks)
+    async def _choose(self, problem: Problem, ranks: dict[str, int]) -> Plan:
         finishing = finishing_of(problem.shape)
         explaining = self._compiled.statement.explain is not None
         if explaining or (self._strategy != "ship" and planner.has_choices(problem, finishing)):
@@ -293,39 +295,14 @@ class Gathering:
     async def _fill_from(self, scratch: Scratch, ranks: dict[str, int]) -> None:
         session = self._session
         scratch.start_over(session.schema)
-        plan = await self._choose(ranks)
+        problem = self._problem(ranks)
+        plan = await self._choose(problem, ranks)
         on_writes = self._knowledge.statistics.note_writes
-        execution = Execution(session.cluster, self._at, self._parameters, on_writes)
-        finals: set[Step] = {delivery.step for delivery in plan.deliveries}
-        total = waiting = 0
-        try:
-            await execution.run(plan.steps, finals)
-            for delivery in plan.deliveries:
-                if delivery.use is None:
-                    scratch.defer(scratch.create_joined, delivery.step.columns)
-                async for chunk in execution.output(delivery.step):
-                    scratch.defer(self._load_chunk, scratch, delivery, chunk)
-                    total, waiting = total + len(chunk), waiting + len(chunk)
-                    scratch.reusable &= total < REUSABLE_BYTES
-                    if waiting >= limits.CHUNK_BYTES:
-                        waiting = 0
-                        await scratch.run(lambda: None)
-        finally:
-            execution.end()
-            session.bytes_moved += execution.meter.bytes
+        new_execution = partial(Execution, session.cluster, self._at, self._parameters, on_writes)
+        courier = Courier(session, scratch, self._own_writes, new_execution)
+        await courier.deliver(plan.steps, plan.deliveries)
         for relation in {use.relation.table.id: use.relation for use in self._uses}.values():
             written = self._own_writes.get(relation.table.id, {})
             self._load_rows(scratch, relation, [row for row in written.values() if row])
-
-    def _load_chunk(self, scratch: Scratch, delivery: Delivery, chunk: bytes) -> None:
-        rows = unpack(Form.ROWS, chunk)
-        if delivery.use is None:
-            scratch.load_joined(rows)
-            return
-        relation = delivery.use.relation
-        written = self._own_writes.get(relation.table.id)
-        if written or relation.table.id in self._session.context.altered:
-            rows = [row for row in rows if relation.item(row) not in (written or ())]
-            scratch.load_whole(relation, rows)
-        else:
-            scratch.load(relation, delivery.slots, rows)
+        for walk in plan.walks:
+            await Rounds(walk, problem, courier).run()

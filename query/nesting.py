@@ -161,7 +161,7 @@ def surroundings(statement: Tokens, source: Token, scope: Scope) -> Surroundings
     if len(set(names)) < len(names) or set(names) & {*ROWID_NAMES, "true", "false"}:
         return None
     place = statement.index(source)
-    return Surroundings(_spelled(statement[:place]), names, _spelled(statement[place + 1 :]))
+    return Surroundings(spelled(statement[:place]), names, spelled(statement[place + 1 :]))
 
 
 def _is_json(token: Token) -> bool:
@@ -174,10 +174,14 @@ def _name_of(column: Callable[[Tokens], ColumnRef | None], item: Tokens) -> str:
     return unwrapped(item)[-1].name
 
 
-def _spelled(tokens: Tokens) -> str:
+def spelled(tokens: Tokens, names_only: bool = False) -> str:
+    """With `names_only`, SQLite cannot take a double-quoted name that it lacks for a string."""
+
     def text(token: Token) -> str:
+        if names_only and token.text[0] == '"':
+            return "`" + token.text[1:-1].replace('""', '"').replace("`", "``") + "`"
         if token.kind is Kind.GROUP:
-            return f"({_spelled(token.items)})"
+            return f"({spelled(token.items, names_only)})"
         return f":p{token.number}" if token.kind is Kind.PARAMETER else token.text
 
     return " ".join(map(text, tokens))

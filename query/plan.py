@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from quorlite.protocol.fragments import Form, Read
 from quorlite.protocol.operations import Strategy
+from quorlite.query.expressions import ColumnRef
+from quorlite.query.recursion import Column, Recursion
 from quorlite.query.scope import Use
 
 # Costs are in bytes moved. Work is priced at what moving so many bytes would be worth.
@@ -14,6 +16,10 @@ SCAN_ROW = 0.1
 # Every plan reads each table once. This is for a row of any further pass.
 REREAD_ROW = 1.0
 START_STEP = 60
+# A round of a recursion waits for the network. Each of its keys is sent, stored and looked up.
+ROUND = 5000
+ASK_KEY = 30
+SQLITE_STEP = 0.1
 # What a fragment's request and report weigh, and a pull's.
 FRAGMENT_BYTES = 190
 PULL_BYTES = 45
@@ -46,6 +52,8 @@ class Step:
     columns: str = "key"
     # The terms of an index that its receivers make.
     index: str = ""
+    # Packed keys that the coordinator sends to each node. The SQL sees them under the step's name.
+    keys: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     estimated_rows: float = 0
     estimated_bytes: float = 0
     # Counted as it runs.
@@ -63,6 +71,61 @@ class Delivery:
     slots: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Feed:
+    """Where the keys come from by which a stored column is asked for."""
+
+    target: ColumnRef
+    collation: str
+    indexed: bool
+    # The fetched columns that give keys, and the types that a key must have to be trusted.
+    origins: frozenset[ColumnRef]
+    kinds: tuple[type, ...]
+    # The recursion's column that the target is joined to, unless that is a stored one.
+    place: int = 0
+    column: Column | None = None
+    # Whether SQLite may turn an integer key into a real.
+    may_round: bool = False
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A use of which only the rows that some feed has a key for are fetched."""
+
+    use: Use
+    feeds: list[Feed]
+    # The stored tables that are joined between it and the recursion.
+    hops: int
+    step: Step
+
+
+@dataclass
+class Round:
+    # If not, it is for the tables that the recursion's result is joined to.
+    recursive: bool
+    keys: int = 0
+    rows: int = 0
+    bytes: int = 0
+    # The uses whose remaining rows it fetched.
+    wholes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A recursion that is followed in rounds. Its steps are for show: each round makes its own."""
+
+    recursion: Recursion
+    followed: list[Followed]
+    insisted: bool
+    step: Step
+    rounds: list[Round] = field(default_factory=list)
+
+    def add(self, finished: Round) -> None:
+        self.rounds.append(finished)
+        self.step.rows += finished.rows
+        self.step.bytes += finished.bytes
+
+
 @dataclass
 class Plan:
     deliveries: list[Delivery]
@@ -72,6 +135,8 @@ class Plan:
     # What to run over the joined rows. Without it, the user's own statement runs.
     final_sql: str | None = None
     steps: list[Step] = field(default_factory=list)
+    # In turn, after the deliveries.
+    walks: list[Walk] = field(default_factory=list)
 
     @property
     def cost(self) -> float:

@@ -30,6 +30,8 @@ class Problem:
     opaque: set[int]
     # How many rows each use that is reached by key can have.
     keyed: dict[int, int]
+    # Those of the unsettled uses that the statement may change while it is still reading them.
+    changing: set[int]
     statistics: dict[int, TableStatistics] = field(default_factory=dict)
 
     @property

@@ -10,8 +10,10 @@ database that has at least the rows that are left.
 from dataclasses import dataclass, field
 
 from quorlite.query import syntax
+from quorlite.query.common_tables import CommonTable
 from quorlite.query.expressions import TRUTH_VALUES, ColumnRef, Rewritten, aggregates
 from quorlite.query.nesting import Nested, Surroundings, surroundings, with_subqueries
+from quorlite.query.recursion import Recursion, recursions_of
 from quorlite.query.schema import Field, Schema
 from quorlite.query.scope import Scope, Use
 from quorlite.query.statement import QUERIES, Statement
@@ -26,6 +28,7 @@ from quorlite.query.tokens import (
     split,
     tokenize,
     unwrapped,
+    walk,
     words,
 )
 
@@ -74,6 +77,9 @@ class Shape:
     uses: list[Use] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     flat: Flat | None = None
+    recursions: list[Recursion] = field(default_factory=list)
+    # Whether the statement is done with reading before it changes a row.
+    reads_first: bool = False
     # SQLite's authorizer is not told of the columns that USING and NATURAL compare.
     using: set[str] = field(default_factory=set)
     natural: bool = False
@@ -94,6 +100,7 @@ def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
     analysis = _Analysis(schema, statement.text, replaces)
     try:
         analysis.statement(statement)
+        analysis.find_recursions()
     except (IndexError, RecursionError) as surprise:
         raise Unfamiliar from surprise
     # A subquery that is analysed by itself would take such a column for the constant.
@@ -121,6 +128,16 @@ def _is_plain(select: Select) -> bool:
     return not grouped and not any(map(aggregates, expressions))
 
 
+def _tests_before_deleting(scope: Scope) -> bool:
+    """SQLite may put a subquery off until it is needed. Every row needs `column IN (...)`."""
+    clauses = scope.select.clauses
+    return not clauses.keys() & {"SET", "RETURNING"} and all(
+        (words(term[-2:-1]) == ("IN",) and scope.column(term[:-2]))
+        or not any(is_query(token) or token.keyword == "IN" for token in walk(term))
+        for term in syntax.conjuncts(clauses.get("WHERE", ()))
+    )
+
+
 class _Analysis:
     def __init__(self, schema: Schema, text: str, replaces: bool) -> None:
         self.shape = Shape()
@@ -129,25 +146,38 @@ class _Analysis:
         self._replaces = replaces
         self._views_seen: set[str] = set()
         self._scopes: dict[Token, Scope] = {}
-        self._selects = 0
+        self._selects: list[Scope] = []
+        # Each mention of what is not a stored table, and each name that a WITH defines.
+        self._others: list[str] = []
+        self._defined: list[str] = []
+        self._own_tables: list[CommonTable] = []
         self._flats: dict[Scope, Flat | None] = {}
 
     def statement(self, statement: Statement) -> None:
         tokens = statement.tokens
         if statement.verb in QUERIES:
-            scope = self._query(tokens, None)
+            scope = self._query(tokens, None, own=True)
             if scope and statement.verb_place == 0:
                 self.shape.flat = self._only_flat(tokens, scope)
             return
         common_tables, rest = syntax.take_with(tokens)
-        self._common_tables(syntax.Query(common_tables, []))
+        self._common_tables(syntax.Query(common_tables, []), own=True)
         if statement.verb in ("UPDATE", "DELETE"):
-            self._select(syntax.parse_change(rest), None, compound=True, changes=True)
+            change = syntax.parse_change(rest)
+            scope = self._select(change, None, compound=True, changes=True)
+            self.shape.reads_first = _tests_before_deleting(scope)
             return
         insert = syntax.parse_insert(tokens, statement.verb_place)
         if insert.source:
-            self._query(insert.source, None)
+            self._query(insert.source, None, own=not common_tables)
         self._subqueries(insert.tail, None)
+        self.shape.reads_first = not insert.tail
+
+    def find_recursions(self) -> None:
+        # Telling which of two tables a name means would need SQLite's rules of scope.
+        if self._own_tables and len(set(self._defined)) == len(self._defined):
+            found = recursions_of(self._own_tables, self._selects, self._scopes)
+            self.shape.recursions = list(found)
 
     def _only_flat(self, tokens: Tokens, scope: Scope) -> Flat | None:
         """The SELECT that does all of a query's reading, if there is one."""
@@ -159,24 +189,33 @@ class _Analysis:
             flat.surroundings = surroundings(tokens, group, flat.scope)
             if flat.surroundings is None:
                 return None
-        if flat is None or self._selects != selects + len(flat.nested):
+        if flat is None or len(self._selects) != selects + len(flat.nested):
             return None
         return flat if len(flat.scope.uses) + len(flat.nested) == len(self.shape.uses) else None
 
-    def _common_tables(self, query: syntax.Query) -> None:
-        for name, body in query.common_tables.items():
+    def _common_tables(self, query: syntax.Query, own: bool) -> None:
+        """The statement's `own` are those of no subquery or view."""
+        uses, selects, others = self.shape.uses, self._selects, self._others
+        for name, definition in query.common_tables.items():
             # Telling which of the two a mention means would need SQLite's rules of scope.
             if name in self._schema.relations or name in self._schema.views:
                 raise Unfamiliar
-            self._query(body.items, None)
+            self._defined.append(name)
+            first_use, first_select, first_other = len(uses), len(selects), len(others)
+            arms = self._arms(definition[-1].items, None)
+            if own:
+                within = selects[first_select:], range(first_use, len(uses)), others[first_other:]
+                self._own_tables.append(CommonTable(definition, arms, *within))
 
-    def _query(self, tokens: Tokens, outer: Scope | None) -> Scope | None:
+    def _query(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> Scope | None:
         """Gives the scope of a query that is a single SELECT."""
+        scopes = self._arms(tokens, outer, own)
+        return scopes[0] if len(scopes) == 1 else None
+
+    def _arms(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> list[Scope]:
         query = syntax.parse_query(tokens)
-        self._common_tables(query)
-        compound = len(query.selects) > 1
-        scopes = [self._select(select, outer, compound) for select in query.selects]
-        return None if compound else scopes[0]
+        self._common_tables(query, own)
+        return [self._select(select, outer, len(query.selects) > 1) for select in query.selects]
 
     def _subqueries(self, tokens: Tokens, outer: Scope | None) -> None:
         for place, token in enumerate(tokens):
@@ -193,6 +232,7 @@ class _Analysis:
         if relation := self._schema.relations.get(name):
             self.shape.uses.append(Use(len(self.shape.uses), relation, alias))
             return self.shape.uses[-1]
+        self._others.append(name)
         if name in self._schema.views and name not in self._views_seen:
             self._views_seen.add(name)
             text, self._text = self._text, self._schema.sql_of[name]
@@ -208,6 +248,7 @@ class _Analysis:
         if group is None:
             return self._mention(source.name, source.alias)
         if source.name:
+            self._others.append(source.name)
             self._subqueries(group.items, None)
         elif is_query(group):
             self._subqueries([group], None)
@@ -220,8 +261,9 @@ class _Analysis:
     def _select(
         self, select: Select, outer: Scope | None, compound: bool, changes: bool = False
     ) -> Scope:
-        self._selects += 1
+        place = len(self._selects)
         scope = Scope(select, [self._source(source) for source in select.sources], outer)
+        self._selects.insert(place, scope)
         if changes and scope.uses[0]:
             scope.uses[0].target = True
         # Rows on either side of these joins can go unmatched, so none is cut.

@@ -10,7 +10,7 @@ from functools import partial
 
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
-from quorlite.protocol.fragments import Fragment, Report
+from quorlite.protocol.fragments import Form, Fragment, Input, Report
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.messages import (
     Chunk,
@@ -104,7 +104,14 @@ class Site:
         fragments = request.fragments
         pulled = [await self._receive(workspace, request.query, f) for f in fragments]
         clock = self._runtime.workers.clock
-        seconds = await workspace.run(workspace.evaluate, fragments, request.parameters, clock)
+
+        def evaluate() -> list[float]:
+            for fragment in fragments:
+                for chunk in fragment.keys:
+                    workspace.receive(Input(fragment.step, 0, (), Form.KEYS, "key"), chunk)
+            return workspace.evaluate(fragments, request.parameters, clock)
+
+        seconds = await workspace.run(evaluate)
         reports, room = [], ANSWER_BYTES
         for fragment, sizes, took in zip(fragments, pulled, seconds, strict=True):
             spool = workspace.spools[fragment.step]

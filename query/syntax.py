@@ -40,7 +40,7 @@ class Select:
 
 @dataclass(eq=False)
 class Query:
-    common_tables: dict[str, Token]
+    common_tables: dict[str, Tokens]
     selects: list[Select]
 
 
@@ -55,28 +55,33 @@ class Insert:
     tail: Tokens
 
 
-def take_with(tokens: Tokens) -> tuple[dict[str, Token], Tokens]:
-    """The bodies of the common tables by name, and what follows them."""
-    bodies: dict[str, Token] = {}
+def take_with(tokens: Tokens) -> tuple[dict[str, Tokens], Tokens]:
+    """The common tables by name, each from its name to its body, and what follows them."""
+    definitions: dict[str, Tokens] = {}
     if not tokens or tokens[0].word != "WITH":
-        return bodies, tokens
+        return definitions, tokens
     place = 2 if tokens[1].word == "RECURSIVE" else 1
     while True:
-        name = tokens[place].name
+        start = place
         while tokens[place].keyword != "AS":
             place += 1
         while tokens[place].kind is not Kind.GROUP:
             place += 1
-        bodies[name] = tokens[place]
+        definitions[tokens[start].name] = tokens[start : place + 1]
         if tokens[place + 1].keyword != ",":
-            return bodies, tokens[place + 1 :]
+            return definitions, tokens[place + 1 :]
         place += 2
 
 
 def parse_query(tokens: Tokens) -> Query:
     common_tables, tokens = take_with(tokens)
-    arms = split(tokens, lambda token: token.keyword in COMPOUNDS)
-    return Query(common_tables, [_select(arm[arm[0].keyword == "ALL" :]) for arm in arms])
+    return Query(common_tables, [_select(arm) for arm in arms(tokens)])
+
+
+def arms(tokens: Tokens) -> list[Tokens]:
+    """The SELECTs of a compound."""
+    runs = split(tokens, lambda token: token.keyword in COMPOUNDS)
+    return [run[run[0].keyword == "ALL" :] for run in runs]
 
 
 def _select(tokens: Tokens) -> Select:
