@@ -79,6 +79,10 @@ class Attempt:
         except NotFound:
             return {"key": key, "value": None, "version": 0}
 
+    async def fetch(self, target: str, body: bytes = b"") -> Json:
+        """Any request that only reads."""
+        return await self._api.request(self.node, "POST" if body else "GET", target, body)
+
     async def pages(self, prefix: str, limit: int) -> list[Json]:
         """A scan whose every page may come from another node."""
         items: list[Json] = []

@@ -7,13 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from quorlite.chaos.patching import Patch, replaced, wrapped
-from quorlite.coordinator import commit, locking, requests
+from quorlite.coordinator import commit, expiry, locking, requests
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.database import Database
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
-from quorlite.protocol.messages import ABORT
+from quorlite.protocol.messages import ABORT, ReadChanges, Seen
+from quorlite.replication.peers import Peers
 from quorlite.query.session import Session
 from quorlite.replication import council, placement, reads
 from quorlite.replication.catch_up import CatchUp
@@ -140,13 +141,28 @@ def trusted_schema() -> list[Patch]:
     return [replaced(Session, "rely_on", lambda *_: None)]
 
 
+def one_replica_feed() -> list[Patch]:
+    """A change feed reads the history of a single replica."""
+
+    async def quorum(original: Any, self: Any, request: Any, *more: Any, **named: Any) -> Any:
+        answers = await original(self, request, *more, **named)
+        return dict([min(answers.items())]) if type(request) is ReadChanges else answers
+
+    return [wrapped(Peers, "quorum", quorum)]
+
+
+def expiry_despite_rewrite() -> list[Patch]:
+    """A timer deletes its key whatever has been written since."""
+    return [replaced(expiry, "Seen", lambda item, _, live: Seen(item, 2**62, live))]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
         *(minority_quorum, vote_before_fsync, early_release, no_version_check, no_lease_check),
         *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
         *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
-        move_without_copy,
+        *(move_without_copy, one_replica_feed, expiry_despite_rewrite),
     )
 }
 

@@ -20,7 +20,7 @@ from quorlite.server.config import Config, NodeConfig
 from quorlite.server.dispatch import respond
 from quorlite.server.host import Host
 from quorlite.server.node import Node
-from quorlite.server.route import Document
+from quorlite.server.route import Document, Stream
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,8 @@ def _addresses(name: str) -> NodeConfig:
     return NodeConfig(http=f"{name}:1", peer=f"{name}:2")
 
 
-def _as_json(document: Document) -> bytes:
+def _as_json(document: Document | Stream) -> bytes:
+    assert isinstance(document, Document), "a simulated watcher uses /v1/changes"
     return json.dumps(document.body.decode()).encode()
 
 

@@ -24,6 +24,9 @@ if_version_option = click.option(
     metavar="VERSION",
     help="Only if the key is at this version; 0 means absent.",
 )
+as_of_option = click.option(
+    "--as-of", type=click.IntRange(min=0), metavar="VERSION", help="As it was at this version."
+)
 
 
 class TakesNegativeNumbers(click.Command):
@@ -43,11 +46,12 @@ class TakesNegativeNumbers(click.Command):
 @click.argument("key")
 @click.option("--stale", is_flag=True, help="Read one replica: needs no majority, may be old.")
 @click.option("--with-version", is_flag=True, help="Print an object of key, value and version.")
+@as_of_option
 @url_option
-def get(key: str, stale: bool, with_version: bool, url: str | None) -> None:
+def get(key: str, stale: bool, with_version: bool, as_of: int | None, url: str | None) -> None:
     """Print a key's value as JSON."""
     with quorlite.connect(url) as db:
-        item = db.get_item(key, stale=stale)
+        item = db.get_item(key, stale=stale, as_of=as_of)
     if item is None:
         raise Failure(f"There is no key {quoted(key)}.")
     echo_json(_item_json(item) if with_version else item.json)
@@ -57,9 +61,12 @@ def get(key: str, stale: bool, with_version: bool, url: str | None) -> None:
 @click.argument("key")
 @click.argument("value")
 @click.option("--string", is_flag=True, help="Store VALUE as a string, whatever it looks like.")
+@click.option("--ttl", type=float, metavar="SECONDS", help="Delete the key after this long.")
 @if_version_option
 @url_option
-def put(key: str, value: str, string: bool, if_version: int | None, url: str | None) -> None:
+def put(
+    key: str, value: str, string: bool, ttl: float | None, if_version: int | None, url: str | None
+) -> None:
     """Store a value and print its version.
 
     VALUE is JSON, or - to read JSON from standard input. Plain words, such as hello, are stored as
@@ -69,7 +76,7 @@ def put(key: str, value: str, string: bool, if_version: int | None, url: str | N
     plain_words = value != "-" and not _MEANT_AS_JSON.match(text)
     stored = text if string or plain_words else _checked_json(text)
     with quorlite.connect(url) as db:
-        click.echo(db.put(key, stored, if_version=if_version))
+        click.echo(db.put(key, stored, if_version=if_version, ttl=ttl))
 
 
 @click.command()
@@ -90,6 +97,7 @@ def delete(key: str, if_version: int | None, url: str | None) -> None:
 @click.option("--end", metavar="KEY", help="Only the keys before this one.")
 @click.option("--limit", type=click.IntRange(min=0), metavar="N", help="At most this many.")
 @click.option("--reverse", is_flag=True, help="Last key first.")
+@as_of_option
 @url_option
 def scan(
     prefix_argument: str | None,
@@ -98,6 +106,7 @@ def scan(
     end: str | None,
     limit: int | None,
     reverse: bool,
+    as_of: int | None,
     url: str | None,
 ) -> None:
     """List keys and values in order, from one snapshot.
@@ -109,7 +118,9 @@ def scan(
     prefix = prefix_argument or prefix or ""
     to_terminal = sys.stdout.isatty()
     with quorlite.connect(url) as db:
-        for item in db.scan(prefix, start=start, end=end, limit=limit, reverse=reverse):
+        for item in db.scan(
+            prefix, start=start, end=end, limit=limit, reverse=reverse, as_of=as_of
+        ):
             if to_terminal:
                 key = click.style(printable(item.key), bold=True)
                 click.echo(f"{key}  {printable(on_one_line(item.json))}")

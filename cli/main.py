@@ -19,6 +19,7 @@ from quorlite.cli import (
     shell,
     status,
     up,
+    watch,
 )
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.interrupts import unwind_on_signals
@@ -50,6 +51,7 @@ class Commands(click.Group):
         keys.put,
         keys.delete,
         keys.scan,
+        watch.watch,
         shell.shell,
         import_command.import_file,
         export_command.export,

@@ -10,10 +10,12 @@ from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking import Database, Transaction, connect
 from quorlite._database import AsyncDatabase, connect_async
 from quorlite._local_cluster import LocalCluster, local_cluster
+from quorlite._lock import AsyncLock, Lock
 from quorlite._router import OutcomeUnknown
 from quorlite._transaction import AsyncTransaction
 from quorlite._transactional import transactional
 from quorlite._values import RawJSON
+from quorlite._watch import AsyncWatch, Change, Commit, Watch
 from quorlite.protocol.errors import (
     BadRequest,
     Cancelled,
@@ -39,11 +41,15 @@ from quorlite.protocol.errors import (
 
 __all__ = [
     "AsyncDatabase",
+    "AsyncLock",
     "AsyncTransaction",
+    "AsyncWatch",
     "AtomicResult",
     "BadRequest",
     "Cancelled",
+    "Change",
     "CheckFailed",
+    "Commit",
     "Conflict",
     "ConstraintViolation",
     "Database",
@@ -51,6 +57,7 @@ __all__ = [
     "Forbidden",
     "Item",
     "LocalCluster",
+    "Lock",
     "NotFound",
     "OutcomeUnknown",
     "Overloaded",
@@ -68,6 +75,7 @@ __all__ = [
     "Unavailable",
     "UnknownTransaction",
     "Unsupported",
+    "Watch",
     "connect",
     "connect_async",
     "dbapi",

@@ -7,12 +7,14 @@ from quorlite._access import CaFile, access_to
 from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking_transport import BlockingTransport, run_inline
 from quorlite._database import AsyncDatabase, Pages, open_database
+from quorlite._lock import DEFAULT_TTL_SECONDS, Lock
 from quorlite._requests import Op
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._statements import Params
 from quorlite._transaction import AsyncTransaction
 from quorlite._urls import node_urls
 from quorlite._values import Number
+from quorlite._watch import Watch
 
 
 def connect(
@@ -44,13 +46,15 @@ class Database:
     def __init__(self, core: AsyncDatabase) -> None:
         self._core = core
 
-    def get(self, key: str, default: Any = None, *, stale: bool = False) -> Any:
+    def get(
+        self, key: str, default: Any = None, *, stale: bool = False, as_of: int | None = None
+    ) -> Any:
         """The key's value, or `default`. A `stale` read needs no majority and may be old."""
-        return run_inline(self._core.get(key, default, stale=stale))
+        return run_inline(self._core.get(key, default, stale=stale, as_of=as_of))
 
-    def get_item(self, key: str, *, stale: bool = False) -> Item | None:
+    def get_item(self, key: str, *, stale: bool = False, as_of: int | None = None) -> Item | None:
         """The value with its version, or None if the key is absent."""
-        return run_inline(self._core.get_item(key, stale=stale))
+        return run_inline(self._core.get_item(key, stale=stale, as_of=as_of))
 
     def put(
         self,
@@ -58,11 +62,14 @@ class Database:
         value: Any,
         *,
         if_version: int | None = None,
+        ttl: float | None = None,
         idempotency_key: str | None = None,
     ) -> int:
         """Store a value and give its version. `if_version=0` requires the key to be absent."""
         return run_inline(
-            self._core.put(key, value, if_version=if_version, idempotency_key=idempotency_key)
+            self._core.put(
+                key, value, if_version=if_version, ttl=ttl, idempotency_key=idempotency_key
+            )
         )
 
     def delete(
@@ -95,9 +102,10 @@ class Database:
         end: str | None = None,
         limit: int | None = None,
         reverse: bool = False,
+        as_of: int | None = None,
     ) -> Iterator[Item]:
         """Yield the items of one snapshot in key order, from `start` up to but not `end`."""
-        pages = Pages(self._core._router, prefix, start, end, limit, reverse)
+        pages = Pages(self._core._router, prefix, start, end, limit, reverse, as_of)
         while not pages.finished:
             yield from run_inline(pages.next())
 
@@ -124,16 +132,29 @@ class Database:
         params: Params | None = None,
         *,
         strategy: str | None = None,
+        as_of: int | None = None,
         idempotency_key: str | None = None,
     ) -> SqlResult:
         """Run one statement as its own transaction. `params` is a list or a dict."""
         return run_inline(
-            self._core.sql(sql, params, strategy=strategy, idempotency_key=idempotency_key)
+            self._core.sql(
+                sql, params, strategy=strategy, as_of=as_of, idempotency_key=idempotency_key
+            )
         )
 
-    def transaction(self, read_only: bool = False) -> "Transaction":
+    def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> "Transaction":
         """One attempt, for a `with` block. `@transactional` also reruns it after a conflict."""
-        return Transaction(self._core.transaction(read_only))
+        return Transaction(self._core.transaction(read_only, as_of=as_of))
+
+    def watch(
+        self, prefix: str = "", *, table: str | None = None, after: int | None = None
+    ) -> Watch:
+        """Every commit to a prefix or a table, in order, from now or `after` a version."""
+        return Watch(self._core.watch(prefix, table=table, after=after))
+
+    def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> Lock:
+        """A lock for a `with` block. It comes free `ttl` seconds after its holder is lost."""
+        return Lock(self._core, key, ttl)
 
     def status(self) -> dict[str, Any]:
         """The cluster's members and their health, as one node sees them."""
@@ -175,8 +196,8 @@ class Transaction:
     def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
         return run_inline(self._core.get_item(key, for_update=for_update))
 
-    def put(self, key: str, value: Any) -> None:
-        run_inline(self._core.put(key, value))
+    def put(self, key: str, value: Any, *, ttl: float | None = None) -> None:
+        run_inline(self._core.put(key, value, ttl=ttl))
 
     def delete(self, key: str) -> bool:
         return run_inline(self._core.delete(key))

@@ -17,12 +17,14 @@ from quorlite._answers import (
     SqlResult,
     decode_raw,
 )
+from quorlite._lock import DEFAULT_TTL_SECONDS, AsyncLock
 from quorlite._requests import Op
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._statements import Params, sql_op
 from quorlite._transaction import AsyncTransaction
 from quorlite._urls import node_urls
 from quorlite._values import Number, encode
+from quorlite._watch import AsyncWatch
 from quorlite.protocol.errors import NotFound
 
 PAGE_ITEMS = 1000
@@ -61,15 +63,21 @@ class AsyncDatabase:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def get(self, key: str, default: Any = None, *, stale: bool = False) -> Any:
+    async def get(
+        self, key: str, default: Any = None, *, stale: bool = False, as_of: int | None = None
+    ) -> Any:
         try:
-            return decode_raw((await self._router.call(_requests.get(key, stale), Row)).value)
+            return decode_raw(
+                (await self._router.call(_requests.get(key, stale, as_of), Row)).value
+            )
         except NotFound:
             return default
 
-    async def get_item(self, key: str, *, stale: bool = False) -> Item | None:
+    async def get_item(
+        self, key: str, *, stale: bool = False, as_of: int | None = None
+    ) -> Item | None:
         try:
-            return (await self._router.call(_requests.get(key, stale), Row)).item()
+            return (await self._router.call(_requests.get(key, stale, as_of), Row)).item()
         except NotFound:
             return None
 
@@ -79,9 +87,10 @@ class AsyncDatabase:
         value: Any,
         *,
         if_version: int | None = None,
+        ttl: float | None = None,
         idempotency_key: str | None = None,
     ) -> int:
-        request = _requests.write("PUT", key, encode(value), if_version, idempotency_key)
+        request = _requests.write("PUT", key, encode(value), if_version, idempotency_key, ttl)
         return (await self._router.call(request, Committed)).version
 
     async def delete(
@@ -110,8 +119,9 @@ class AsyncDatabase:
         end: str | None = None,
         limit: int | None = None,
         reverse: bool = False,
+        as_of: int | None = None,
     ) -> AsyncIterator[Item]:
-        pages = Pages(self._router, prefix, start, end, limit, reverse)
+        pages = Pages(self._router, prefix, start, end, limit, reverse, as_of)
         while not pages.finished:
             for item in await pages.next():
                 yield item
@@ -139,12 +149,21 @@ class AsyncDatabase:
         params: Params | None = None,
         *,
         strategy: str | None = None,
+        as_of: int | None = None,
         idempotency_key: str | None = None,
     ) -> SqlResult:
-        return (await self._statements([sql_op(sql, params, strategy)], idempotency_key))[0]
+        return (await self._statements([sql_op(sql, params, strategy)], idempotency_key, as_of))[0]
 
-    def transaction(self, read_only: bool = False) -> AsyncTransaction:
-        return AsyncTransaction(self._router, read_only)
+    def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> AsyncTransaction:
+        return AsyncTransaction(self._router, read_only or as_of is not None, as_of=as_of)
+
+    def watch(
+        self, prefix: str = "", *, table: str | None = None, after: int | None = None
+    ) -> AsyncWatch:
+        return AsyncWatch(self._router, prefix, table, after)
+
+    def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLock:
+        return AsyncLock(self, key, ttl)
 
     async def status(self) -> dict[str, Any]:
         return await self._router.call(_requests.STATUS, dict[str, Any])
@@ -162,10 +181,10 @@ class AsyncDatabase:
         await self.close()
 
     async def _statements(
-        self, ops: Sequence[Op], idempotency_key: str | None = None
+        self, ops: Sequence[Op], idempotency_key: str | None = None, as_of: int | None = None
     ) -> list[SqlResult]:
         """Run statements in one request, as one transaction."""
-        request = _requests.atomic(ops, idempotency_key)
+        request = _requests.atomic(ops, idempotency_key, as_of)
         return (await self._router.call(request, Results[SqlResult])).results
 
 
@@ -180,10 +199,13 @@ class Pages:
         end: str | None,
         limit: int | None,
         reverse: bool,
+        as_of: int | None,
     ) -> None:
         _requests.whole_number("limit", limit)
         self._router = router
-        self._bounds = _requests.present(prefix=prefix, start=start, end=end)
+        self._bounds = _requests.present(
+            prefix=prefix, start=start, end=end, as_of=_requests.whole_number("as_of", as_of)
+        )
         self._reverse = reverse
         self._page_items = min(limit or PAGE_ITEMS, PAGE_ITEMS)
         self._wanted = limit

@@ -95,6 +95,8 @@ class Nodes:
             deadline = math.inf
         with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
             try:
+                if request.wait_seconds and (answer := await wait(request.wait_seconds)):
+                    return answer
                 return await self._wait_while_alive(node, wait, silence, deadline)
             except (NoAnswer, GeneratorExit):
                 raise

@@ -23,16 +23,30 @@ _NEEDS_ONLY_SLASHES_ESCAPED = re.compile(r"[A-Za-z0-9_.~/-]*")
 _READING_OPS = ("get", "scan", "check")
 
 
-def get(key: str, stale: bool) -> Request:
-    return Request("GET", _key_path(key) + ("?consistency=stale" if stale else ""))
+def get(key: str, stale: bool, as_of: int | None) -> Request:
+    target = _key_path(key)
+    if stale or as_of is not None:
+        target += _query(consistency="stale" if stale else None, as_of=whole_number("as_of", as_of))
+    return Request("GET", target)
+
+
+def changes(subject: Mapping[str, str], after: int | None, wait: float) -> Request:
+    query = _query(**subject, after=whole_number("after", after), wait=f"{wait:.3f}")
+    return Request("GET", "/v1/changes" + query, wait_seconds=wait)
 
 
 def write(
-    method: str, key: str, body: bytes | None, if_version: int | None, idempotency_key: str | None
+    method: str,
+    key: str,
+    body: bytes | None,
+    if_version: int | None,
+    idempotency_key: str | None,
+    ttl: float | None = None,
 ) -> Request:
     target = _key_path(key)
-    if if_version is not None:
-        target += _query(if_version=whole_number("if_version", if_version))
+    if if_version is not None or ttl is not None:
+        seconds = None if ttl is None else str(ttl)
+        target += _query(if_version=whole_number("if_version", if_version), ttl=seconds)
     return Request(method, target, body, _given_or_new(idempotency_key))
 
 
@@ -46,22 +60,23 @@ def locate(key: str) -> Request:
     return Request("GET", "/v1/locate" + _query(key=key))
 
 
-def atomic(ops: Iterable[Op], idempotency_key: str | None) -> Request:
+def atomic(ops: Iterable[Op], idempotency_key: str | None, as_of: int | None = None) -> Request:
     listed = list(ops)
     if not all(isinstance(op, Mapping) for op in listed):
         raise BadRequest('atomic() takes a list of dicts, such as [{"op": "get", "key": "a"}].')
     # A key is itself a write, and would cost a read its lock-free snapshot.
     if idempotency_key is not None or any(map(writes, listed)):
         idempotency_key = _given_or_new(idempotency_key)
-    return _with_ops("/v1/atomic", listed, idempotency_key)
+    return _with_ops("/v1/atomic", listed, idempotency_key, as_of)
 
 
 def cancel(statement_id: str) -> Request:
     return Request("POST", f"/v1/sql/{_escaped(statement_id)}/cancel", b"{}")
 
 
-def begin(read_only: bool, retry_of: str | None) -> Request:
-    return Request("POST", "/v1/txns", encode(present(read_only=read_only, retry_of=retry_of)))
+def begin(read_only: bool, retry_of: str | None, as_of: int | None) -> Request:
+    body = present(read_only=read_only, retry_of=retry_of, as_of=as_of)
+    return Request("POST", "/v1/txns", encode(body))
 
 
 def run_ops(transaction_id: str, ops: Sequence[Op]) -> Request:
@@ -106,13 +121,16 @@ def whole_number(name: str, number: int | None) -> str | None:
     return str(number)
 
 
-def _with_ops(target: str, ops: Sequence[Op], idempotency_key: str | None) -> Request:
+def _with_ops(
+    target: str, ops: Sequence[Op], idempotency_key: str | None, as_of: int | None = None
+) -> Request:
     statement_id = None
     if any(op.get("op") == "sql" for op in ops):
         # A repeat must be the same request, so a write's id cannot be drawn afresh.
         statement_id = idempotency_key or secrets.token_hex(16)
     named = [{"id": statement_id, **op} if op.get("op") == "sql" else dict(op) for op in ops]
-    return Request("POST", target, encode({"ops": named}), idempotency_key, statement_id)
+    body = encode(present(ops=named, as_of=as_of))
+    return Request("POST", target, body, idempotency_key, statement_id)
 
 
 def _given_or_new(idempotency_key: str | None) -> str:

@@ -77,6 +77,11 @@ class Router:
         async with self.transport.turn():
             return await self._resend(request, shape, self.timeout, None, in_doubt=False)
 
+    async def wait_for(self, request: Request, shape: type[Shape]) -> Shape:
+        """A read that the node may hold. It takes no turn, or watches would starve other calls."""
+        seconds = self.timeout + request.wait_seconds
+        return (await self._resend(request, shape, seconds, None, in_doubt=False))[1]
+
     async def call_coordinator(
         self,
         coordinator: str,

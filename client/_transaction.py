@@ -63,9 +63,10 @@ class AsyncTransaction:
         read_only: bool = False,
         retry_of: str | None = None,
         keys_to_lock: Set[str] = frozenset(),
+        as_of: int | None = None,
     ) -> None:
         self._router = router
-        self._begin_request = _requests.begin(read_only, retry_of)
+        self._begin_request = _requests.begin(read_only, retry_of, as_of)
         self._keys_to_lock = keys_to_lock
         self._one_at_a_time = router.transport.new_lock()
         self._state = State.OPEN
@@ -97,8 +98,9 @@ class AsyncTransaction:
         )
         return row.item() if row.version else None
 
-    async def put(self, key: str, value: Any) -> None:
-        await self._run(lambda: {"op": "put", "key": key, "value": value}, Results[Nothing])
+    async def put(self, key: str, value: Any, *, ttl: float | None = None) -> None:
+        op = {"op": "put", "key": key, "value": value, **_requests.present(ttl=ttl)}
+        await self._run(lambda: op, Results[Nothing])
 
     async def delete(self, key: str) -> bool:
         return (await self._run(lambda: {"op": "delete", "key": key}, Results[Deleted])).deleted

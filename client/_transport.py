@@ -17,6 +17,7 @@ class Request(NamedTuple):
     body: bytes | None = None
     idempotency_key: str | None = None  # Set on every request that can commit a write.
     statement_id: str | None = None  # Set on every request that runs SQL, to cancel it by.
+    wait_seconds: float = 0  # How long the node is asked to hold its answer.
 
 
 class Answer(NamedTuple):

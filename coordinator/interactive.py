@@ -82,13 +82,14 @@ class InteractiveTransactions:
         read_only: bool = False,
         retry_of: str | None = None,
         hold: bool = False,
+        as_of: int | None = None,
     ) -> tuple[str, bytes]:
         cluster = self._cluster
-        if hold and not read_only:
-            raise BadRequest("`hold` is for a transaction that is `read_only`.")
+        if (hold or as_of is not None) and not read_only:
+            raise BadRequest("`hold` and `as_of` are for a transaction that is `read_only`.")
         program = Program(cluster, ops)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
-        txn = await Snapshot.take(cluster) if read_only else Transaction(cluster, age)
+        txn = await Snapshot.take(cluster, as_of) if read_only else Transaction(cluster, age)
         place_in_line = await self._turns.take([] if read_only else program.claims())
         if len(self._open) >= cluster.limits.open_transactions:
             self._turns.end(place_in_line)

@@ -21,25 +21,28 @@ _EXACT = Context(prec=EXACT_DIGITS, traps=[Inexact, InvalidOperation, Overflow])
 
 
 def item_of(cluster: Cluster, key: str) -> Item:
-    return cluster.placement.catalog.item(KV, _encoded(cluster, key))
+    return cluster.placement.catalog.item(KV, encoded(cluster, key))
+
+
+def prefixed(prefix: bytes) -> Span:
+    # UTF-8 never contains 0xFF, so this is above every key with the prefix and below the rest.
+    return Span(KV.id, prefix, prefix + b"\xff" if prefix else None)
 
 
 def span_of(cluster: Cluster, keys: Range) -> Span:
-    prefix = _encoded(cluster, keys.prefix or "")
-    # UTF-8 never contains 0xFF, so this is above every key with the prefix and below the rest.
-    span = Span(KV.id, prefix, prefix + b"\xff" if prefix else None)
-    end = _encoded(cluster, keys.end) if keys.end else None
-    return span.within(_encoded(cluster, keys.start or ""), end)
+    span = prefixed(encoded(cluster, keys.prefix or ""))
+    end = encoded(cluster, keys.end) if keys.end else None
+    return span.within(encoded(cluster, keys.start or ""), end)
 
 
-def _encoded(cluster: Cluster, key: str) -> bytes:
-    encoded = key.encode()
-    if len(encoded) > cluster.limits.key_bytes:
+def encoded(cluster: Cluster, key: str) -> bytes:
+    text = key.encode()
+    if len(text) > cluster.limits.key_bytes:
         raise TooLarge(
             f"A key may have {cluster.limits.key_bytes:,} bytes (key_bytes), "
-            f"and {key[:40]!r}... has {len(encoded):,}."
+            f"and {key[:40]!r}... has {len(text):,}."
         )
-    return encoded
+    return text
 
 
 def entry(key: str, row: Row) -> dict[str, Any]:

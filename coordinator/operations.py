@@ -12,7 +12,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction, too_many_rows
 from quorlite.protocol import limits
-from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge, Unsupported
+from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
 from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import (
@@ -139,8 +139,6 @@ class Program:
             self._claims[item] = Claim(item, True, first.fetch)
 
     def _check_put(self, op: Put) -> None:
-        if op.ttl is not None:
-            raise Unsupported("Expiry (`ttl`) is not supported yet; leave it out.")
         if len(op.value) > self._cluster.limits.value_bytes:
             raise TooLarge(
                 f"A value may have {self._cluster.limits.value_bytes:,} bytes (value_bytes), "
@@ -151,7 +149,8 @@ class Program:
         self, txn: Transaction | Snapshot, op: Get | Put | Delete | Check | Add, item: Item
     ) -> dict[str, Any]:
         if isinstance(op, Put):
-            _writable(txn).write(item, (op.key, str(op.value, "utf-8")))
+            values = (op.key, str(op.value, "utf-8"))
+            _writable(txn).write(item, values if op.ttl is None else (*values, op.ttl))
             return {}
         row = await txn.read(item)
         if isinstance(op, Get):

@@ -31,8 +31,12 @@ class Requests:
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
 
-    async def get(self, key: str, stale: bool = False) -> Row:
+    async def get(self, key: str, stale: bool = False, as_of: int | None = None) -> Row:
         item = keys.item_of(self._cluster, key)
+        if as_of is not None:
+            if stale:
+                raise BadRequest("A read is either `stale` or `as_of` a version, and not both.")
+            return await (await Snapshot.take(self._cluster, as_of)).read(item)
         return await (self._cluster.reads.stale(item) if stale else self._cluster.reads.item(item))
 
     async def put(self, key: str, value: Raw, idempotency: Idempotency | None = None) -> int:
@@ -58,14 +62,11 @@ class Requests:
         self, span: Span, reverse: bool, limit: int, version: int | None
     ) -> tuple[list[dict[str, Any]], int, Span | None]:
         """Up to `limit` entries, their snapshot's version, and the span that is left, if any."""
-        council = self._cluster.council
-        if version is None:
-            version = await council.snapshot()
-        elif version > council.reached and version > await council.snapshot():
-            raise BadRequest("The cursor is not from this cluster; start the scan again.")
+        snapshot = await Snapshot.take(self._cluster, version)
+        version = snapshot.version
         entries: list[dict[str, Any]] = []
         size, last = 0, b""
-        async for page in Snapshot(self._cluster, version).scan(span, reverse, limit + 1):
+        async for page in snapshot.scan(span, reverse, limit + 1):
             for change in page:
                 size += size_of(change.row.values) + keys.ENTRY_BYTES
                 if len(entries) == limit or (entries and size > self._cluster.limits.result_bytes):
@@ -73,6 +74,12 @@ class Requests:
                 last = change.item.key
                 entries.append(keys.entry(last.decode(), change.row))
         return entries, version, None
+
+    async def read_as_of(self, ops: Sequence[Operation], version: int) -> Outcome:
+        program = Program(self._cluster, ops)
+        if program.locks_exclusively:
+            raise BadRequest("The past can only be read; leave out `as_of` to write or to lock.")
+        return Outcome(version, await program.run(await Snapshot.take(self._cluster, version)))
 
     async def atomic(
         self, ops: Sequence[Operation], idempotency: Idempotency | None = None

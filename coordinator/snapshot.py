@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.items import Change, Item, Row, Span
 from quorlite.replication.placement import Group
 
@@ -20,8 +21,18 @@ class Snapshot:
         self._fetched: dict[Item, Row] = {}
 
     @classmethod
-    async def take(cls, cluster: Cluster) -> "Snapshot":
-        return cls(cluster, await cluster.council.snapshot())
+    async def take(cls, cluster: Cluster, as_of: int | None = None) -> "Snapshot":
+        """The latest, or that of an earlier version."""
+        council = cluster.council
+        if as_of is None:
+            return cls(cluster, await council.snapshot())
+        # Commits could still be stamped below a version that the clock has not reached.
+        if as_of > council.reached and as_of > await council.snapshot():
+            raise BadRequest(
+                f"This cluster has not reached version {as_of}; use a version or a cursor that it "
+                "has given."
+            )
+        return cls(cluster, as_of)
 
     async def prefetch(self, items: Sequence[Item]) -> None:
         """Read these together, in place of the last lot, so that `read` needs no round each."""

@@ -34,6 +34,11 @@ CREATE TABLE decisions (
     promised INTEGER NOT NULL, accepted INTEGER NOT NULL, decision BLOB,
     PRIMARY KEY (coordinator, boot, number)
 ) WITHOUT ROWID;
+CREATE TABLE timers (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, shard INTEGER, version INTEGER, due REAL,
+    UNIQUE (key, shard)
+);
+CREATE INDEX timers_by_due ON timers (due);
 """
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from quorlite.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -19,8 +21,24 @@ log = logging.getLogger("quorlite")
 APPLICATION_ID = int.from_bytes(b"Qrlt")
 BLANK = 0
 
+
+def _add_expiry(database: "sqlite_utils.Database") -> None:
+    database.execute(
+        "CREATE TABLE timers (id INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, shard INTEGER, "
+        "version INTEGER, due REAL, UNIQUE (key, shard))"
+    )
+    database.execute("CREATE INDEX timers_by_due ON timers (due)")
+    # A node that has never had a vote has no tables of rows.
+    if database["rows_1"].exists():
+        for table in ("rows_1", "history_1"):
+            database.execute(f"ALTER TABLE {table} ADD c2 REAL COLLATE BINARY DEFAULT NULL")
+        columns = [[affinity, "BINARY", None] for affinity in ("TEXT", "TEXT", "REAL")]
+        definition = msgspec.msgpack.encode([1, columns, [], 0])
+        database.execute("UPDATE tables SET definition = ? WHERE id = 1", [definition])
+
+
 # The first leads from format 1 to format 2, and so on.
-MIGRATIONS: list[Callable[["sqlite_utils.Database"], None]] = []
+MIGRATIONS: list[Callable[["sqlite_utils.Database"], None]] = [_add_expiry]
 
 
 def current_format() -> int:

@@ -15,6 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import (
+    ChangePage,
     CompareLog,
     Fetch,
     Fetched,
@@ -22,6 +23,7 @@ from quorlite.protocol.messages import (
     LogPage,
     Message,
     Page,
+    ReadChanges,
     ReadItems,
     ReadSpan,
     ReadStale,
@@ -52,6 +54,7 @@ class Reader:
         self._participant = participant
         dispatcher.handle(ReadItems, self._read_items)
         dispatcher.handle(ReadSpan, self._read_span)
+        dispatcher.handle(ReadChanges, self._read_changes)
         dispatcher.handle(ReadStale, self._read_stale)
         dispatcher.handle(Repair, self._repair)
         dispatcher.handle(CompareLog, self._compare_log)
@@ -134,6 +137,28 @@ class Reader:
                 changes.append(change)
                 size += len(last) + size_of(change.row.values)
         return Page(changes, None)
+
+    def _read_changes(self, request: ReadChanges, call: Call) -> None:
+        writers = self._participant.writers_of(request.span)
+        self._wait_out(writers, call, lambda: self._changes(request))
+
+    def _changes(self, request: ReadChanges) -> Message:
+        store, span = self._store, request.span
+        if request.after[0] <= max(store.horizon.values(), default=0):
+            return Refusal(Reason.TOO_OLD)
+        entries = store.log_page(None, request.after, request.through)
+        changes: list[Change] = []
+        size = 0
+        for entry in entries:
+            version, table, key, shard = entry
+            if table == span.table and span.contains(key) and self._held[shard]:
+                item = Item(table, key, shard)
+                if (row := store.read(item, version)).version == version:
+                    changes.append(Change(item, row))
+                    size += len(key) + size_of(row.values)
+                if len(changes) >= limits.SLICE_ROWS or size > limits.SLICE_BYTES:
+                    return ChangePage(changes, entry)
+        return ChangePage(changes, entries[-1] if len(entries) == limits.LOG_PAGE_ENTRIES else None)
 
     def _compare_log(self, request: CompareLog, call: Call) -> None:
         def compare() -> Message:

@@ -16,8 +16,9 @@ import msgspec
 from quorlite.nodes.database import Database
 from quorlite.nodes.layout import Layout
 from quorlite.nodes.tables import StoredTable
+from quorlite.nodes.timers import Timers
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, MARKERS, Table
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
@@ -49,6 +50,7 @@ class Store:
         self._database = database
         self._layout = Layout(database, supervisor)
         self._tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
+        self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")
         self.horizon = stored_marks(database, "horizon")
         # Since this node started: the shards that it has had writes to, and how many by table.
@@ -132,7 +134,10 @@ class Store:
             # tombstone has been collected.
             if row.version <= self.complete[item.shard]:
                 continue
-            if item.table not in BUILT_IN_TABLES:
+            if item.table == KV.id:
+                if row.values and len(row.values) > TTL_SLOT and row.values[TTL_SLOT]:
+                    self.timers.start(item, row.version, row.values[TTL_SLOT])
+            elif item.table not in BUILT_IN_TABLES:
                 if not self._make_room(change, offered.pop(item.table, None)):
                     continue
             elif item.table == MARKERS.id and row.values and row.values[1]:
@@ -171,13 +176,13 @@ class Store:
         self._database.connection.commit()
 
     def log_page(
-        self, shards: Iterable[int], after: LogEntry, through: int, limit: int = 0
+        self, shards: Iterable[int] | None, after: LogEntry, through: int, limit: int = 0
     ) -> list[LogEntry]:
         self.flush()
+        chosen = "" if shards is None else f"AND shard IN ({', '.join(map(str, shards))})"
         return self._database.execute(
             "SELECT * FROM log WHERE (version, tbl, key, shard) > (?, ?, ?, ?) AND version <= ? "
-            f"AND shard IN ({', '.join(str(shard) for shard in shards)}) "
-            "ORDER BY version, tbl, key, shard LIMIT ?",
+            f"{chosen} ORDER BY version, tbl, key, shard LIMIT ?",
             (*after, through, limit or limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 

@@ -1,10 +1,20 @@
 """The shapes of the HTTP API. Requests are validated with these, and all of them describe it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from quorlite.protocol.operations import Key, Model, Operation, Range, Strategy, Version
+from quorlite.protocol.operations import (
+    AsOf,
+    Key,
+    Model,
+    Operation,
+    Range,
+    SqlStatement,
+    Strategy,
+    Ttl,
+    Version,
+)
 
 DEFAULT_PAGE_ITEMS = 1000
 
@@ -17,6 +27,7 @@ class Query(Model):
 
 class GetQuery(Query):
     consistency: Literal["strict", "stale"] = "strict"
+    as_of: AsOf | None = None
 
 
 class DeleteQuery(Query):
@@ -24,7 +35,7 @@ class DeleteQuery(Query):
 
 
 class PutQuery(DeleteQuery):
-    ttl: Annotated[str | None, Field(description="Not supported yet")] = None
+    ttl: Ttl | None = None
 
 
 class LocateQuery(Query):
@@ -35,6 +46,7 @@ class ScanQuery(Range, Query):
     model_config = ConfigDict(strict=False)
 
     cursor: str | None = None
+    as_of: AsOf | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +57,26 @@ class ScanQuery(Range, Query):
         }
 
 
+class WatchQuery(Query):
+    prefix: str | None = None
+    table: str | None = None
+    after: Annotated[
+        Version | None, Field(description="Begin with the commit after this version, and not now")
+    ] = None
+
+    @model_validator(mode="after")
+    def _of_one_thing(self) -> Self:
+        if self.prefix and self.table is not None:
+            raise ValueError("watch either a prefix or a table")
+        return self
+
+
+class ChangesQuery(WatchQuery):
+    wait: Annotated[
+        float, Field(ge=0, allow_inf_nan=False, description="The most seconds to wait for a commit")
+    ] = 0
+
+
 class Operations(Model):
     ops: list[Operation] = Field(default_factory=list)
 
@@ -53,8 +85,17 @@ class Atomic(Model):
     ops: list[Operation]
 
 
+class AtomicAsOf(Atomic):
+    as_of: AsOf | None = None
+
+
+class SqlAsOf(SqlStatement):
+    as_of: AsOf | None = None
+
+
 class Begin(Operations):
     read_only: bool = False
+    as_of: AsOf | None = None
     hold: Annotated[
         bool, Field(description="Keep a read-only transaction's history for as long as it is open")
     ] = False
@@ -87,6 +128,22 @@ class ScanPage(Model):
     items: list[Entry]
     version: int
     cursor: str | None
+
+
+class Change(Model):
+    key: Annotated[Any, Field(description="A key, or an object of the columns that name a row")]
+    value: Any = None
+    deleted: Literal[True] | None = None
+
+
+class Commit(Model):
+    version: int
+    changes: list[Change]
+
+
+class Changes(Model):
+    commits: list[Commit]
+    version: Annotated[int, Field(description="The `after` of the next request")]
 
 
 class DeleteResult(Model):

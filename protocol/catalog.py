@@ -28,8 +28,10 @@ def _built_in(number: int, *affinities: str) -> Table:
     return Table(number, tuple(map(Column, affinities)))
 
 
-# Key and value.
+# Key and value, as SQL sees them. Replicas store a ttl in seconds after those.
 KV = _built_in(1, "TEXT", "TEXT")
+STORED_KV = _built_in(KV.id, "TEXT", "TEXT", "REAL")
+TTL_SLOT = 2
 # The first answer to each idempotency key: the request's digest, an error's code, and the body.
 ANSWERS = _built_in(2, "BLOB", "TEXT", "BLOB")
 # One row: the SQL schema's revision, and the schema.
@@ -38,7 +40,7 @@ SCHEMA = _built_in(3, "INTEGER", "BLOB")
 MARKERS = _built_in(4, "INTEGER", "BLOB")
 # The highest automatic id that has been reserved for each table.
 SEQUENCES = _built_in(5, "INTEGER")
-BUILT_IN_TABLES = {table.id: table for table in (KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
+BUILT_IN_TABLES = {table.id: table for table in (STORED_KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
 
 # It lives wherever the council does, and holds the schema. Pinned shards are numbered above it.
 COUNCIL_SHARD = 1 << 16

@@ -32,6 +32,7 @@ class Limits(BaseModel):
     connections: Count = 16_384
     # For a client to send a request's head, to send its body, or to read the answer.
     transfer_seconds: Seconds = 60
+    watchers: Count = 10_000
     open_transactions: Count = 10_000
     # Each may hold a thread, a SQLite page cache and a result.
     concurrent_statements: Count = 256
@@ -91,6 +92,9 @@ LISTED_ROWS = 200
 SHOWN_KEY_BYTES = 200
 SHOWN_SQL_CHARACTERS = 1000
 RECENT_DEADLOCKS = 20
+
+# A watcher that has had no commit for this long is told how far the feed has got.
+WATCH_HEARTBEAT_SECONDS = 2.0
 
 # Anti-entropy and collection run this often.
 REPAIR_SECONDS = 0.5

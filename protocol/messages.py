@@ -9,7 +9,7 @@ from quorlite.protocol.catalog import Address, Catalog, Plan, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
 
-PEER_PROTOCOL = 1
+PEER_PROTOCOL = 2
 
 # Coordinator, its boot number, and a counter. Transactions and commits are counted apart.
 TxnId = tuple[str, int, int]
@@ -18,6 +18,8 @@ CommitId = tuple[str, int, int]
 LeaseId = tuple[int, int]
 # Version, table, key, shard.
 LogEntry = tuple[int, int, bytes, int]
+# The key, shard and version of a write that has a ttl.
+Timer = tuple[bytes, int, int]
 # The latest epoch in which each directory was seen, and the furthest that it said it was complete.
 Witnessed = dict[str, tuple[int, int]]
 
@@ -159,6 +161,34 @@ class ReadSpan(Request[Page]):
 
 class Repair(Message):
     changes: list[Change]
+
+
+class ChangePage(Message):
+    """`last` is the last entry covered, or None if that is all of them."""
+
+    changes: list[Change]
+    last: LogEntry | None
+
+
+class ReadChanges(Request[ChangePage]):
+    """The writes to a span in the log's order, through a snapshot's version."""
+
+    span: Span
+    after: LogEntry
+    through: int
+
+
+# Expiry
+
+
+class Remaining(Message):
+    """None for a timer that the replica does not have."""
+
+    seconds: list[float | None]
+
+
+class AskTimers(Request[Remaining]):
+    timers: list[Timer]
 
 
 # Commit
@@ -511,6 +541,7 @@ AnyMessage = (
     (Hello | Adopt | Heartbeat | Refusal | Done)
     | (LockKeys | LockSpan | Granted | HandBack | Release)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | Repair)
+    | (ReadChanges | ChangePage | AskTimers | Remaining)
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (AskMinutes | Minutes | Copy | Copied)

@@ -1,6 +1,6 @@
 """The operations of a transaction, as users write them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Raw
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WithJsonSchema
@@ -14,6 +14,11 @@ RAW_FIELDS = frozenset({"value", "by", "min", "max", "params"})
 
 Key = Annotated[str, Field(min_length=1)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
+AsOf = Annotated[Version, Field(description="Read the database as it was at this version")]
+Ttl = Annotated[
+    float,
+    Field(gt=0, le=1e10, allow_inf_nan=False, description="Seconds until the key is deleted"),
+]
 
 
 class Model(BaseModel):
@@ -30,7 +35,7 @@ class Put(Model):
     op: Literal["put"]
     key: Key
     value: JsonValue
-    ttl: Annotated[Any, WithJsonSchema({"description": "Not supported yet"})] = None
+    ttl: Ttl | None = None
 
 
 class Delete(Model):

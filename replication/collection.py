@@ -72,6 +72,9 @@ class Collector:
             await asyncio.sleep(limits.REPAIR_SECONDS)
             now = asyncio.get_running_loop().time()
             complete = min(self._store.complete[shard] for shard in self._shards)
+            # That mark says only that nothing was ever committed, and snapshots are then at 0.
+            if complete <= 1:
+                continue
             everywhere = self._progress.on_every_replica(self._shards)
             horizon = self._holds.collectable(self._history_age.old_enough(now, complete))
             tombstones = min(everywhere, horizon)

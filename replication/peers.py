@@ -170,8 +170,8 @@ class Peers:
             too_old = [n for n, no in result.refusals.items() if no.reason is Reason.TOO_OLD]
             if too_old and not covers(groups, self.up.difference(too_old)):
                 raise SnapshotTooOld(
-                    "This snapshot is older than the history that the cluster keeps "
-                    "(history_seconds); start the scan or transaction again."
+                    "This version is older than the history that the cluster keeps "
+                    "(history_seconds); start the scan, transaction or watch afresh."
                 )
             await self.pause(deadline)
 

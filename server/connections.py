@@ -44,17 +44,17 @@ _CHALLENGE_HEADERS = JSON_HEADERS | {"WWW-Authenticate": "Bearer"}
 
 def error_response(error: QuorliteError) -> web.Response:
     headers = _CHALLENGE_HEADERS if isinstance(error, Unauthorized) else JSON_HEADERS
-    return web.Response(body=_error_body(error), status=error.status, headers=headers)
+    return web.Response(body=error_body(error), status=error.status, headers=headers)
 
 
-def _error_body(error: QuorliteError) -> bytes:
+def error_body(error: QuorliteError) -> bytes:
     detail = {"code": error.code, "message": error.message, "retryable": error.retryable}
     return msgspec.json.encode({"error": detail})
 
 
 def _last_answer(error: QuorliteError) -> bytes:
     """For a request that aiohttp has not seen whole, and never will."""
-    body = _error_body(error)
+    body = error_body(error)
     head = (
         f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"

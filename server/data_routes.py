@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.operations import Operation
+from quorlite.coordinator.outcome import Outcome
 from quorlite.protocol import api
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
 from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
@@ -23,7 +24,8 @@ async def locate(node: Coordinator, request: Input) -> object:
 
 
 async def get(node: Coordinator, request: Input) -> object:
-    row = await node.requests.get(request.subject, request.query.consistency == "stale")
+    query: api.GetQuery = request.query
+    row = await node.requests.get(request.subject, query.consistency == "stale", query.as_of)
     if row.values is None:
         raise NotFound(f"There is no key {request.subject!r}.")
     return keys.entry(request.subject, row)
@@ -53,7 +55,7 @@ async def delete(node: Coordinator, request: Input) -> object:
 
 async def scan(node: Coordinator, request: Input) -> object:
     query: api.ScanQuery = request.query
-    span, reverse, version = keys.span_of(node.cluster, query), query.reverse, None
+    span, reverse, version = keys.span_of(node.cluster, query), query.reverse, query.as_of
     limit, most = query.limit or api.DEFAULT_PAGE_ITEMS, node.cluster.limits.transaction_rows
     if query.limit and query.limit > most:
         raise TooLarge(f"A page may have {most:,} items (transaction_rows); follow the cursor.")
@@ -61,6 +63,8 @@ async def scan(node: Coordinator, request: Input) -> object:
         cursor = Cursor.decode(query.cursor)
         if "reverse" in query.model_fields_set and reverse != cursor.reverse:
             raise BadRequest("The cursor is from a scan in the other direction.")
+        if version not in (None, cursor.version):
+            raise BadRequest("The cursor is from a scan as of another version.")
         span = span.within(cursor.rest.low, cursor.rest.high)
         reverse, version = cursor.reverse, cursor.version
     items, version, rest = await node.requests.page(span, reverse, limit, version)
@@ -90,16 +94,22 @@ def _transaction(node: Coordinator, request: Input) -> str:
     return request.subject
 
 
+async def _run_whole(
+    node: Coordinator, request: Input, given: Sequence[KeyOperation | SqlStatement]
+) -> Outcome:
+    ops = await _parsed(node, request, given)
+    if request.body.as_of is not None:
+        return await node.requests.read_as_of(ops, request.body.as_of)
+    return await node.requests.atomic(ops, request.idempotency)
+
+
 async def atomic(node: Coordinator, request: Input) -> object:
-    ops = await _parsed(node, request, request.body.ops)
-    outcome = await node.requests.atomic(ops, request.idempotency)
+    outcome = await _run_whole(node, request, request.body.ops)
     return {"version": outcome.version, "results": Raw(outcome.results)}
 
 
 async def sql(node: Coordinator, request: Input) -> object:
-    ops = await _parsed(node, request, [request.body])
-    outcome = await node.requests.atomic(ops, request.idempotency)
-    return Raw(outcome.results[1:-1])
+    return Raw((await _run_whole(node, request, [request.body])).results[1:-1])
 
 
 async def cancel(node: Coordinator, request: Input) -> object:
@@ -114,7 +124,9 @@ async def begin(node: Coordinator, request: Input) -> object:
     if request.read_only and not body.read_only:
         raise read_only.forbidden("begin a transaction that takes locks; make it `read_only`")
     ops = await _parsed(node, request, body.ops)
-    token, results = await node.transactions.begin(ops, body.read_only, body.retry_of, body.hold)
+    token, results = await node.transactions.begin(
+        ops, body.read_only, body.retry_of, body.hold, body.as_of
+    )
     return {"txn": token, "results": Raw(results)}
 
 
@@ -146,11 +158,11 @@ ROUTES = (
     Route("GET", KEY, "Read a key", api.Entry, get, query=api.GetQuery),
     Route("PUT", KEY, "Write a key", api.Written, put, query=api.PutQuery, body=Raw, commits=True),
     Route("DELETE", KEY, "Delete a key", api.Deleted, delete, query=api.DeleteQuery, commits=True),
-    _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.Atomic, commits=True),
+    _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.AtomicAsOf, commits=True),
     _post("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
     _post(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
     _post(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
     _post(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
-    _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=SqlStatement, commits=True),
+    _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=api.SqlAsOf, commits=True),
     _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
 )

@@ -9,7 +9,7 @@ import msgspec
 from xxhash import xxh3_128
 
 from quorlite.coordinator.outcome import Idempotency
-from quorlite.protocol.errors import BadRequest, NotFound, Unsupported
+from quorlite.protocol.errors import BadRequest, NotFound
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.operations import Model
 from quorlite.server.data_routes import CANCEL, KEY, TXN
@@ -17,10 +17,8 @@ from quorlite.server.host import Host
 from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
 from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
 from quorlite.server.read_only import forbidden
-from quorlite.server.route import Document, Input, Route
+from quorlite.server.route import Document, Input, Route, Stream
 from quorlite.server.routes import ROUTES
-
-PLANNED = {"/v1/watch": "Watching"}
 
 _ROUTES = {(route.method, route.path): route for route in ROUTES}
 _encode = msgspec.json.Encoder().encode
@@ -33,7 +31,7 @@ async def respond(
     body: bytes,
     idempotency_key: str | None,
     read_only: bool = False,
-) -> bytes | Document:
+) -> bytes | Document | Stream:
     """A 200 answer, as JSON if it is bytes. Any other is raised as a QuorliteError."""
     path, _, options = target.partition("?")
     if path == "/openapi.json" and method == "GET":
@@ -51,7 +49,7 @@ async def _run(
     body: bytes,
     idempotency_key: str | None,
     read_only: bool,
-) -> bytes | Document:
+) -> bytes | Document | Stream:
     if read_only and not route.takes_read_token:
         raise forbidden(f"use {route.method} {route.path}")
     query = parse_query(options, route.query) if options else _no_options(route.query)
@@ -68,7 +66,8 @@ async def _run(
         request.idempotency = Idempotency(idempotency_key, digest.digest())
     handler = route.handler
     assert handler
-    return _encode(await host.serve(lambda node: handler(node, request), route.commits))
+    result = await host.serve(lambda node: handler(node, request), route.commits)
+    return result if type(result) is Stream else _encode(result)
 
 
 @cache
@@ -94,8 +93,6 @@ def _find_route(method: str, path: str) -> tuple[Route, str]:
         template, subject = CANCEL, percent_decoded(path[len("/v1/sql/") : -len("/cancel")])
     if route := _ROUTES.get((method, template)):
         return route, subject
-    if path in PLANNED:
-        raise Unsupported(f"{PLANNED[path]} is not supported yet.")
     if methods := [route.method for route in ROUTES if route.path == template]:
         raise BadRequest(f"{template} takes {' or '.join(methods)}, not {method}.")
     raise NotFound(f"There is no route {path[:200]!r}; /openapi.json lists them.")

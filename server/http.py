@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 from typing import cast
+from urllib.parse import quote
 
 from aiohttp import StreamReader, web
 from aiohttp.abc import AbstractStreamWriter
@@ -29,7 +30,9 @@ from quorlite.server.dispatch import respond
 from quorlite.server.gate import Gate
 from quorlite.server.host import Host
 from quorlite.server.pacing import Pacer
-from quorlite.server.route import Document
+from quorlite.server.route import Document, Stream
+from quorlite.server.streaming import Streamer
+from quorlite.server.watch_routes import CHANGES, WATCH
 
 log = logging.getLogger("quorlite")
 
@@ -55,11 +58,13 @@ class HttpApi:
         self._gate = gate
         self._limits = host.config.limits
         self._requests = 0
+        self._watchers = 0
         self._request_bytes = 0
         self._draining = False
         self._server = web.Server(self._handle, request_factory=_request)
         pacer = Pacer(lambda: self._limits.concurrent_requests - self._requests)
         self._connections = Connections(self._server, pacer, self._limits, tls)
+        self._streamer = Streamer(host, self._connections, lambda: self._draining)
 
     def accept(self) -> asyncio.Protocol:
         return self._connections.accept()
@@ -75,13 +80,18 @@ class HttpApi:
         self._server.pre_shutdown()
         await self._server.shutdown(timeout=limits.HEARTBEAT_SECONDS)
 
-    async def _handle(self, request: web.BaseRequest) -> web.Response:
-        self._requests += 1
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        # Watchers wait for long, so they are counted apart and cannot crowd out the rest.
+        watches = request.raw_path.startswith((WATCH, CHANGES))
+        self._requests += not watches
+        self._watchers += watches
         try:
-            answer = await self._answer(request)
+            answer = await self._answer(request, watches)
+            if isinstance(answer, bytes):
+                return web.Response(body=answer, headers=JSON_HEADERS)
             if isinstance(answer, Document):
                 return web.Response(body=answer.body, headers=answer.headers)
-            return web.Response(body=answer, headers=JSON_HEADERS)
+            return await self._streamer.send(request, answer)
         except QuorliteError as error:
             self._host.metrics.failed(error.code)
             response = error_response(error)
@@ -94,18 +104,18 @@ class HttpApi:
                 QuorliteError("The node hit a bug, which its log shows. The outcome is unknown.")
             )
         finally:
-            self._requests -= 1
+            self._requests -= not watches
+            self._watchers -= watches
 
-    async def _answer(self, request: web.BaseRequest) -> bytes | Document:
+    async def _answer(self, request: web.BaseRequest, watches: bool) -> bytes | Document | Stream:
         read_only = self._gate.admit(request)
         self._admit(request)
+        target = self._admit_watcher(request) if watches else request.raw_path
         body = await self._read(request) if request.body_exists else b""
         self._request_bytes += len(body)
         try:
             key = request.headers.get("Idempotency-Key")
-            answer = await respond(
-                self._host, request.method, request.raw_path, body, key, read_only
-            )
+            answer = await respond(self._host, request.method, target, body, key, read_only)
         finally:
             self._request_bytes -= len(body)
         # Any other request may have written by now, and is owed its answer.
@@ -128,6 +138,19 @@ class HttpApi:
                 f"Node {self._host.name} is serving {self._limits.concurrent_requests:,} requests "
                 "(concurrent_requests). Nothing was written; wait and try again."
             )
+
+    def _admit_watcher(self, request: web.BaseRequest) -> str:
+        """Gives its target. A browser that reconnects says in a header how far it had got."""
+        if self._watchers > self._limits.watchers:
+            raise Overloaded(
+                f"Node {self._host.name} has {self._limits.watchers:,} watchers (watchers); "
+                "try another node, or wait."
+            )
+        if not (last_event := request.headers.get("Last-Event-ID")):
+            return request.raw_path
+        path, _, query = request.raw_path.partition("?")
+        options = [option for option in query.split("&") if not option.startswith("after=")]
+        return f"{path}?{'&'.join(options)}&after={quote(last_event, errors='replace')}"
 
     async def _read(self, request: web.BaseRequest) -> bytes:
         self._check_size(request.content_length or 0, 0)

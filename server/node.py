@@ -6,6 +6,8 @@ from itertools import count
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Committer
 from quorlite.coordinator.deadlocks import DeadlockDetector, WaitReporter
+from quorlite.coordinator.expiry import Expiry
+from quorlite.coordinator.feed import Feed
 from quorlite.coordinator.interactive import InteractiveTransactions
 from quorlite.coordinator.recovery import recover
 from quorlite.coordinator.requests import Requests
@@ -61,6 +63,8 @@ class Coordinator:
     sql: Engine
     monitor: Monitor
     steward: Steward
+    feed: Feed
+    schemas: Schemas
 
 
 class Node:
@@ -193,12 +197,25 @@ class Node:
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         seat = self.replica.seat if self.replica else None
-        tables = Schemas(cluster, self.database.synced).tables_by_shard
+        schemas = Schemas(cluster, self.database.synced)
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
         steward = Steward(
-            self.membership, placement, peers, council, electors, seat, progress, tables
+            self.membership,
+            placement,
+            peers,
+            council,
+            electors,
+            seat,
+            progress,
+            schemas.tables_by_shard,
         )
         supervisor.spawn(steward.follow_tables())
         supervisor.spawn(steward.run(Member(identity.directory, self._address)))
         requests = Requests(cluster, turns)
-        return Coordinator(cluster, progress, requests, transactions, sql, monitor, steward)
+        if self.replica:
+            expiry = Expiry(cluster, requests, self.replica.store, self._dispatcher)
+            supervisor.spawn(expiry.delete_what_is_due())
+            supervisor.spawn(expiry.compare_timers())
+        return Coordinator(
+            cluster, progress, requests, transactions, sql, monitor, steward, Feed(cluster), schemas
+        )

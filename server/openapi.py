@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
-from quorlite.server.route import Document, Route
+from quorlite.server.route import Document, Route, Stream
 from quorlite.server.routes import ROUTES
 
 REFERENCE = "#/components/schemas/{model}"
@@ -43,7 +43,7 @@ def openapi_document() -> dict[str, Any]:
 
 
 def _content(model: type) -> dict[str, Any]:
-    if model is Document:
+    if model in (Document, Stream):
         return {"content": {"*/*": {}}}
     schema = {"$ref": REFERENCE.format(model=model.__name__)} if issubclass(model, Model) else {}
     return {"content": {"application/json": {"schema": schema}}}

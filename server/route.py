@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from quorlite.coordinator.feed import Batch
 from quorlite.coordinator.outcome import Idempotency
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
@@ -19,6 +20,14 @@ class Document:
 
     body: bytes
     headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Stream:
+    """An answer that goes on. It outlives runs of the node, so each batch is served apart."""
+
+    first: Batch
+    following: Callable[[int], Callable[[Coordinator], Awaitable[Batch]]]
 
 
 @dataclass(slots=True)
@@ -39,7 +48,7 @@ class Route:
     method: str
     path: str
     summary: str
-    answer: type[Model] | type[Document]
+    answer: type[Model] | type[Document] | type[Stream]
     # A route has one or the other. Those on the host answer even when the node cannot.
     handler: Callable[[Coordinator, Input], Awaitable[object]] | None = None
     on_host: Callable[[Host], Model | Document] | None = None

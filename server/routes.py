@@ -6,11 +6,13 @@ from quorlite.server import (
     data_routes,
     monitoring_routes,
     partition_routes,
+    watch_routes,
 )
 
 ROUTES = (
     *monitoring_routes.ROUTES,
     *data_routes.ROUTES,
+    *watch_routes.ROUTES,
     *cluster_routes.ROUTES,
     *backup_routes.ROUTES,
     *partition_routes.ROUTES,

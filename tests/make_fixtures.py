@@ -43,6 +43,7 @@ async def live(sim):
     versions = {"history": (await n1.page())["version"]}
     versions["changed"] = await n1.put("changed", "after", idempotency_key="once")
     await n1.delete("deleted")
+    await n1.put("expiring", True, "?ttl=3")
     await asyncio.sleep(2)
 
     def prepared(name):
@@ -68,11 +69,12 @@ def main():
     storage = FIXTURES / f"storage-{current_format()}"
     backup = FIXTURES / f"backup-{backup_format.FORMAT}.db"
     shutil.rmtree(storage, ignore_errors=True)
-    backup.unlink(missing_ok=True)
     with Cluster() as sim:
         versions = sim.run(live(sim))
         write_directories(sim, storage, *sim.names)
     (storage / "versions.json").write_text(json.dumps(versions) + "\n")
+    if backup.exists():
+        return
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(storage, scratch, dirs_exist_ok=True)
         with quorlite.local_cluster(3, directory=scratch) as cluster:

@@ -17,6 +17,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def check_contents(db):
+    # Later formats have this key too, with a second of its ttl left.
+    watch = db.watch("expiring")
+    if db.get("expiring", as_of=watch.version):
+        assert next(watch).changes[0].deleted
     assert {item.key: item.json for item in db.scan()} == {
         "changed": '"after"',
         "decided": "true",

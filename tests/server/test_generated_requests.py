@@ -30,6 +30,8 @@ from quorlite.server.routes import ROUTES
 
 pytestmark = long_running
 
+# A watch never ends. It takes the same query as /v1/changes.
+ANSWERED = [route for route in ROUTES if route.path != "/v1/watch"]
 CHECKS = [
     schemathesis.checks.not_a_server_error,
     checks.content_type_conformance,
@@ -51,7 +53,7 @@ def document(cluster):
     return schemathesis.openapi.from_url(cluster.urls["n1"] + "/openapi.json")
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
+@pytest.mark.parametrize("route", ANSWERED, ids=lambda route: f"{route.method} {route.path}")
 def test_requests_made_from_the_document(cluster, document, route):
     operation = document[route.path][route.method]
     modes = schemathesis.GenerationMode

@@ -121,7 +121,7 @@ REFUSALS = [
     (("PUT", KEY + "?if_version=", "1"), "bad_request", "if_version"),
     (("PUT", KEY + "?if_version=0&if_version=1", "1"), "bad_request", "twice"),
     (("PUT", KEY + "?if_version=9", "1"), "check_failed", "http-refused"),
-    (("PUT", KEY + "?ttl=5", "1"), "unsupported", "ttl"),
+    (("PUT", KEY + "?ttl=0", "1"), "bad_request", "ttl"),
     (("PUT", KEY + "%ff", "1"), "bad_request", "UTF-8"),
     (("PUT", "/v1/kv/", "1"), "bad_request", "empty"),
     (("PUT", "/v1/kv/" + "%C3%A9" * 2049, "1"), "too_large", "key_bytes"),

@@ -1,0 +1,197 @@
+"""A lock: a key with a ttl, which its holder keeps rewriting. Its first version is the token."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Self
+
+from quorlite._answers import Item
+from quorlite._blocking_transport import run_inline
+from quorlite.protocol.errors import BadRequest, CheckFailed, QuorliteError, SnapshotTooOld
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from quorlite._blocking import Transaction
+    from quorlite._database import AsyncDatabase
+    from quorlite._transaction import AsyncTransaction
+
+DEFAULT_TTL_SECONDS = 10.0
+RENEWALS_PER_TTL = 3
+
+
+class _Tenure:
+    """One attempt to hold the lock. The key's value tells it from every other."""
+
+    def __init__(self, db: "AsyncDatabase", key: str, ttl: float) -> None:
+        self.token = 0
+        # The ttl runs from a commit, which is after its request was sent.
+        self.safe_until = -math.inf
+        self.lost = False
+        self._db, self._key, self._ttl = db, key, ttl
+        self._value = {"holder": secrets.token_hex(16)}
+
+    async def acquire(self, timeout: float | None) -> bool:
+        give_up = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            with suppress(CheckFailed, SnapshotTooOld):
+                if await self._until_free(give_up):
+                    self.token = await self._write(0)
+                    return True
+                return False
+
+    async def renew(self) -> None:
+        # A renewal that fails is tried again in time, and `held` tells if none gets through.
+        with suppress(QuorliteError):
+            await self._if_ours(self._write)
+
+    async def release(self) -> None:
+        self.safe_until = -math.inf
+        await self._if_ours(lambda version: self._db.delete(self._key, if_version=version))
+
+    async def check(self, txn: "AsyncTransaction") -> None:
+        try:
+            self._ours(await txn.get_item(self._key))
+        except CheckFailed as lost:
+            await txn._fail(lost)
+            raise
+
+    async def _until_free(self, give_up: float) -> bool:
+        watch = await self._db.watch(self._key)
+        if await self._db.get_item(self._key, as_of=watch.version) is None:
+            return True
+        while (left := give_up - time.monotonic()) > 0:
+            commit = await watch.poll(left)
+            if commit and any(c.key == self._key and c.deleted for c in commit.changes):
+                return True
+        return False
+
+    async def _write(self, version: int) -> int:
+        sent = time.monotonic()
+        version = await self._db.put(self._key, self._value, if_version=version, ttl=self._ttl)
+        self.safe_until = sent + self._ttl
+        return version
+
+    async def _if_ours(self, write: Callable[[int], Awaitable[object]]) -> None:
+        while True:
+            # Read afresh, since a renewal whose answer was lost may have changed the version.
+            version = self._ours(await self._db.get_item(self._key))
+            with suppress(CheckFailed):
+                await write(version)
+                return
+
+    def _ours(self, item: Item | None) -> int:
+        if item is None or item.value != self._value:
+            self.lost = True
+            raise CheckFailed(
+                f"The lock {self._key!r} was lost: it expired, or its key was changed. Another "
+                "may have held it since."
+            )
+        return item.version
+
+
+class _Lock:
+    def __init__(self, db: "AsyncDatabase", key: str, ttl: float) -> None:
+        if not (isinstance(ttl, int | float) and ttl > 0):
+            raise BadRequest(f"ttl must be a positive number of seconds, not {ttl!r}.")
+        self._db, self._key, self._ttl = db, key, ttl
+        self._tenure: _Tenure | None = None
+
+    @property
+    def token(self) -> int:
+        """Higher than that of every earlier holder."""
+        return self._acquired().token
+
+    @property
+    def held(self) -> bool:
+        """Whether it cannot have expired yet, by this machine's steady clock."""
+        tenure = self._tenure
+        return tenure is not None and not tenure.lost and time.monotonic() < tenure.safe_until
+
+    def _acquired(self) -> _Tenure:
+        if self._tenure is None:
+            raise BadRequest(f"The lock {self._key!r} has not been acquired.")
+        return self._tenure
+
+    async def _take(self, timeout: float | None) -> _Tenure | None:
+        if self._tenure:
+            raise BadRequest(f"The lock {self._key!r} is already acquired; release it first.")
+        tenure = _Tenure(self._db, self._key, self._ttl)
+        if not await tenure.acquire(timeout):
+            return None
+        self._tenure = tenure
+        return tenure
+
+    async def _give_back(self) -> None:
+        tenure, self._tenure = self._acquired(), None
+        await tenure.release()
+
+
+class Lock(_Lock):
+    """Made by `Database.lock`, for one thread at a time. Another thread keeps it from expiring."""
+
+    def acquire(self, timeout: float | None = None) -> bool:
+        """Wait for the lock, for at most `timeout` seconds if given, and say if it was taken."""
+        if tenure := run_inline(self._take(timeout)):
+            self._released = threading.Event()
+            threading.Thread(target=self._keep, args=(tenure, self._released), daemon=True).start()
+        return tenure is not None
+
+    def release(self) -> None:
+        """Raises `CheckFailed` if the lock had been lost."""
+        self._acquired()
+        self._released.set()
+        run_inline(self._give_back())
+
+    def check(self, txn: "Transaction") -> None:
+        """Let the transaction commit only while this lock is held. Else raise `CheckFailed`."""
+        run_inline(self._acquired().check(txn._core))
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with suppress(QuorliteError) if error_type else nullcontext():
+            self.release()
+
+    def _keep(self, tenure: _Tenure, released: threading.Event) -> None:
+        while not (tenure.lost or released.wait(self._ttl / RENEWALS_PER_TTL)):
+            run_inline(tenure.renew())
+
+
+class AsyncLock(_Lock):
+    """`Lock` for asyncio. A task keeps it from expiring."""
+
+    _keeper: "asyncio.Task[None]"
+
+    async def acquire(self, timeout: float | None = None) -> bool:
+        import asyncio
+
+        if tenure := await self._take(timeout):
+            self._keeper = asyncio.create_task(self._keep(tenure))
+        return tenure is not None
+
+    async def release(self) -> None:
+        self._acquired()
+        self._keeper.cancel()
+        await self._give_back()
+
+    async def check(self, txn: "AsyncTransaction") -> None:
+        await self._acquired().check(txn)
+
+    async def __aenter__(self) -> Self:
+        await self.acquire()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with suppress(QuorliteError) if error_type else nullcontext():
+            await self.release()
+
+    async def _keep(self, tenure: _Tenure) -> None:
+        while not tenure.lost:
+            await self._db._router.transport.sleep(self._ttl / RENEWALS_PER_TTL)
+            await tenure.renew()

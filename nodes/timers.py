@@ -1,0 +1,86 @@
+"""When each key that has a ttl is due, by this node's running time.
+
+A timer starts when the replica takes the committed write, and no wall clock can advance it. The
+running time is stored, so a restart loses only the time that the node was away.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+from quorlite.nodes.database import Database
+from quorlite.protocol import limits
+from quorlite.protocol.items import Item
+from quorlite.protocol.messages import Timer
+
+_TIMER = "key = ? AND shard = ? AND version = ?"
+
+
+class Timers:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._execute = database.execute
+        self._steady = asyncio.get_running_loop().time
+        self._saved = database.recall("running", float) or 0.0
+        self._origin = self._steady() - self._saved
+        self._started = asyncio.Event()
+
+    def now(self) -> float:
+        return self._steady() - self._origin
+
+    async def until_any(self) -> None:
+        while not self._execute("SELECT 1 FROM timers LIMIT 1").fetchall():
+            self._started.clear()
+            await self._started.wait()
+
+    def save_running_time(self) -> None:
+        if self.now() >= self._saved + limits.REPAIR_SECONDS:
+            self._saved = self.now()
+            self._database.remember("running", self._saved)
+            self._database.after_sync(lambda: None, spare=True)
+
+    def start(self, item: Item, version: int, seconds: float) -> None:
+        self._execute(
+            "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?",
+            (item.key, item.shard, version),
+        )
+        self._execute(
+            "INSERT OR IGNORE INTO timers (key, shard, version, due) VALUES (?, ?, ?, ?)",
+            (item.key, item.shard, version, self.now() + seconds),
+        )
+        self.save_running_time()
+        self._started.set()
+
+    def stop(self, timer: Timer) -> None:
+        self._execute(f"DELETE FROM timers WHERE {_TIMER}", timer)
+
+    def overdue(self, limit: int) -> list[tuple[Timer, float]]:
+        """The earliest, and by how many seconds."""
+        found = self._execute(
+            "SELECT key, shard, version, ?1 - due FROM timers WHERE due <= ?1 "
+            "ORDER BY due LIMIT ?2",
+            (self.now(), limit),
+        )
+        return [(row[:3], row[3]) for row in found]
+
+    def started_after(self, number: int, limit: int) -> dict[int, Timer]:
+        """Timers are numbered in the order in which they were started."""
+        found = self._execute(
+            "SELECT id, key, shard, version FROM timers WHERE id > ? ORDER BY id LIMIT ?",
+            (number, limit),
+        )
+        return {row[0]: row[1:] for row in found}
+
+    def remaining(self, timer: Timer) -> float | None:
+        found = self._execute(f"SELECT due FROM timers WHERE {_TIMER}", timer).fetchone()
+        return float(found[0]) - self.now() if found else None
+
+    def shorten(self, timers: Sequence[Timer], remaining: Sequence[float | None]) -> None:
+        now = self.now()
+        self._database.execute_many(
+            f"UPDATE timers SET due = ?1 WHERE due > ?1 AND {_TIMER}",
+            [
+                (now + seconds, *timer)
+                for timer, seconds in zip(timers, remaining, strict=False)
+                if seconds is not None
+            ],
+        )

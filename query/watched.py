@@ -1,0 +1,135 @@
+"""What can be watched, and how its changes are written as JSON."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import msgspec
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.feed import Commit
+from quorlite.coordinator.keys import prefixed
+from quorlite.coordinator.operations import PREFETCH_KEYS
+from quorlite.protocol import limits
+from quorlite.protocol.errors import NotFound
+from quorlite.protocol.items import Change, Span, Values
+from quorlite.protocol.sql_values import to_json
+from quorlite.query.schema import GENERATED, Relation
+from quorlite.query.session import Schemas
+from quorlite.query.tokens import folded
+from quorlite.replication.history import changes_between
+
+_encode = msgspec.json.Encoder().encode
+
+
+async def _commits_of(encoded: Iterable[tuple[Change, bytes]]) -> list[Commit]:
+    commits, count = [], 0
+    for version, pairs in groupby(encoded, lambda pair: pair[0].row.version):
+        commits.append(commit := Commit(version, [], []))
+        for change, text in pairs:
+            commit.keys.append(change.item.key)
+            commit.changes.append(text)
+            count += 1
+            if count % (4 * limits.SLICE_ROWS) == 0:
+                await asyncio.sleep(0)
+    return commits
+
+
+@dataclass(frozen=True)
+class WatchedKeys:
+    cluster: Cluster = field(compare=False)
+
+    async def commits(
+        self, prefix: bytes, after: int, through: int
+    ) -> AsyncIterator[tuple[list[Commit], int]]:
+        peers, groups = self.cluster.peers, self.cluster.placement.groups
+        async for changes, reached in changes_between(
+            peers, prefixed(prefix), groups, after, through
+        ):
+            yield await _commits_of((change, _key_change(change)) for change in changes), reached
+
+
+def _key_change(change: Change) -> bytes:
+    key, values = change.item.key.decode(), change.row.values
+    if values is None:
+        return _encode({"key": key, "deleted": True})
+    # SQL can store JSON that has line breaks, and a commit must stay one line.
+    return _encode({"key": key, "value": msgspec.Raw(msgspec.json.format(values[1], indent=-1))})
+
+
+@dataclass(frozen=True)
+class WatchedTable:
+    """Each commit is shown with the columns that the table had then."""
+
+    name: str
+    cluster: Cluster = field(compare=False)
+    schemas: Schemas = field(compare=False)
+
+    async def commits(
+        self, prefix: bytes, after: int, through: int
+    ) -> AsyncIterator[tuple[list[Commit], int]]:
+        followed, _ = await self._at(after)
+        eras = await self._eras(after, through)
+        if not (followed or any(relation for relation, _ in eras)):
+            raise NotFound(
+                f"There is no table {self.name[:100]!r}. A view that is not materialized cannot "
+                "be watched."
+            )
+        for relation, last in eras:
+            if followed and not (relation and relation.table.id == followed.table.id):
+                raise NotFound(
+                    f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}."
+                )
+            if relation:
+                span = Span(relation.table.id)
+                groups = self.cluster.placement.groups_of(relation.shards)
+                pages = changes_between(self.cluster.peers, span, groups, after, last)
+                async for changes, reached in pages:
+                    yield await self._commits(relation, changes), reached
+            followed, after = relation, last
+
+    async def _at(self, version: int) -> tuple[Relation | None, int]:
+        """The table in that snapshot, and the version since which the schema has been the same."""
+        row = await self.cluster.reads.item(self.schemas.item, version)
+        return (await self.schemas.from_row(row)).relations.get(folded(self.name)), row.version
+
+    async def _eras(self, after: int, through: int) -> list[tuple[Relation | None, int]]:
+        """Each definition that the table had between the two, and the last version that had it."""
+        eras = []
+        while through > after:
+            relation, since = await self._at(through)
+            eras.append((relation, through))
+            through = since - 1
+        return eras[::-1]
+
+    async def _commits(self, relation: Relation, changes: list[Change]) -> list[Commit]:
+        # A stored key cannot be turned back into values, so a delete needs the row that it ended.
+        deletes = [change for change in changes if change.row.values is None]
+        ended: dict[Change, bytes] = {}
+        for start in range(0, len(deletes), PREFETCH_KEYS):
+            some = deletes[start : start + PREFETCH_KEYS]
+            reads = [self.cluster.reads.item(each.item, each.row.version - 1) for each in some]
+            for delete, row in zip(some, await asyncio.gather(*reads), strict=True):
+                if row.values is not None:
+                    key = _identity(relation, relation.padded(row.values))
+                    ended[delete] = _encode({"key": key, "deleted": True})
+        return await _commits_of(
+            (change, _row_change(relation, values) if values else ended[change])
+            for change in changes
+            if (values := change.row.values) or change in ended
+        )
+
+
+def _identity(relation: Relation, row: Values) -> dict[str, object]:
+    slots = [part.slot for part in relation.key]
+    if relation.rowid_slot is not None and any(row[slot] is None for slot in slots):
+        slots.append(relation.rowid_slot)
+    return {relation.by_slot[slot].name: to_json(row[slot]) for slot in slots}
+
+
+def _row_change(relation: Relation, stored: Values) -> bytes:
+    row = relation.padded(stored)
+    declared = relation.fields[: relation.declared]
+    value = {field.name: to_json(row[field.slot]) for field in declared if field.slot != GENERATED}
+    return _encode({"key": _identity(relation, row), "value": value})

@@ -1,0 +1,39 @@
+"""The change feed's two routes: a stream, and the same a batch at a time."""
+
+from functools import partial
+from math import inf
+
+from msgspec import Raw
+
+from quorlite.coordinator import keys
+from quorlite.coordinator.feed import Batch, Source
+from quorlite.protocol import api
+from quorlite.query.tokens import folded
+from quorlite.query.watched import WatchedKeys, WatchedTable
+from quorlite.server.node import Coordinator
+from quorlite.server.route import Input, Route, Stream
+
+
+async def _next(query: api.WatchQuery, after: int | None, wait: float, node: Coordinator) -> Batch:
+    source: Source = WatchedKeys(node.cluster)
+    if query.table is not None and folded(query.table) != "kv":
+        source = WatchedTable(query.table, node.cluster, node.schemas)
+    return await node.feed.next(source, keys.encoded(node.cluster, query.prefix or ""), after, wait)
+
+
+async def watch(node: Coordinator, request: Input) -> object:
+    first = await _next(request.query, request.query.after, 0, node)
+    return Stream(first, lambda after: partial(_next, request.query, after, inf))
+
+
+async def changes(node: Coordinator, request: Input) -> object:
+    batch = await _next(request.query, request.query.after, request.query.wait, node)
+    return {"commits": [Raw(line) for _, line in batch.lines], "version": batch.through}
+
+
+WATCH, CHANGES = "/v1/watch", "/v1/changes"
+
+ROUTES = (
+    Route("GET", WATCH, "Follow a prefix or a table", Stream, watch, query=api.WatchQuery),
+    Route("GET", CHANGES, "Its next commits", api.Changes, changes, query=api.ChangesQuery),
+)

@@ -1,0 +1,146 @@
+"""Keys with a ttl. Times here are the simulator's."""
+
+import asyncio
+
+import pytest
+
+from quorlite.protocol.messages import Apply, Prepare
+from support import MISSING, add, get, put, simulated, sql
+
+
+async def expires_at(sim, via, key, moment):
+    await asyncio.sleep(moment - 0.01 - sim.scheduler.now)
+    assert await sim[via].get(key) is not MISSING
+    await asyncio.sleep(moment + 1 - sim.scheduler.now)
+    assert await sim[via].get(key) is MISSING
+    assert sim.scheduler.now < moment + 1.05
+
+
+@simulated()
+async def test_expiry_is_a_delete_that_watchers_see(sim):
+    due = sim.scheduler.now + 2
+    version = await sim["n1"].put("k", 1, "?ttl=2")
+    assert await sim["n2"].rows("SELECT * FROM kv") == [["k", "1"]]
+    await expires_at(sim, "n2", "k", due)
+    feed = await sim.request("n3", "GET", f"/v1/changes?after={version}")
+    assert [commit["changes"] for commit in feed["commits"]] == [[{"key": "k", "deleted": True}]]
+    assert [sim.count(name, "timers") for name in sim.names] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("fault", ["crash", "freeze", "partition"])
+@pytest.mark.parametrize("victim", ["n1", "n2", "n3"])
+@simulated()
+async def test_it_is_on_time_whichever_node_is_lost(sim, victim, fault):
+    key, due = sim.key_on("n1", "n2", "n3"), sim.scheduler.now + 1
+    await sim[victim].put(key, 1, "?ttl=1")
+    await asyncio.sleep(0.95)
+    getattr(sim, fault)(victim)
+    await expires_at(sim, "n1" if victim == "n2" else "n2", key, due)
+
+
+@simulated()
+async def test_a_node_that_freezes_in_the_middle_of_the_delete(sim):
+    key, due = sim.key_on("n1", "n2", "n3"), sim.scheduler.now + 1
+    await sim["n1"].put(key, 1, "?ttl=1")
+    await asyncio.sleep(0.9)
+    sim.network.hold(lambda source, _, message: type(message) is Prepare and sim.freeze(source)
+                     if source == "n1" else False)
+    await expires_at(sim, "n2", key, due)
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        put("k", 2),
+        put("k", 2) | {"ttl": 60},
+        add("k", 1),
+        sql("UPDATE kv SET value = '2' WHERE key = 'k'"),
+        sql("UPDATE kv SET value = value + 1"),
+    ],
+)
+@pytest.mark.parametrize("together", [False, True])
+@simulated()
+async def test_a_rewrite_cancels_it(sim, rewrite, together):
+    for ops in [[put("k", 1) | {"ttl": 0.5}, rewrite]] * together or [
+        [put("k", 1) | {"ttl": 0.5}],
+        [rewrite],
+    ]:
+        await sim["n1"].atomic(*ops)
+    await asyncio.sleep(2)
+    assert await sim["n2"].get("k") == 2
+
+
+@simulated()
+async def test_a_replica_that_missed_the_rewrite_does_not_delete_it(sim):
+    key = sim.key_on("n1", "n2", "n3")
+    await sim["n2"].put(key, 1, "?ttl=0.2")
+    await asyncio.sleep(0.1)
+    sim.network.hold(lambda s, t, m: (s, t) == ("n2", "n1") and type(m) in (Prepare, Apply))
+    await sim["n2"].put(key, 2)
+    await asyncio.sleep(2)
+    assert await sim["n3"].get(key) == 2
+
+
+@simulated()
+async def test_no_clock_can_hurry_or_delay_it(sim):
+    due = sim.scheduler.now + 3
+    await sim["n1"].put("k", 1, "?ttl=3")
+    for hours in (5, -5):
+        sim.clock_skew_seconds = dict.fromkeys(sim.names, hours * 3600)
+        await sim["n1"].put("other", hours)
+        await asyncio.sleep(1)
+    await expires_at(sim, "n2", "k", due)
+
+
+@simulated()
+async def test_restarts_one_by_one_lose_no_time(sim):
+    due = sim.scheduler.now + 12
+    sim.crash("n3")
+    await sim["n1"].put("k", 1, "?ttl=12")
+    for name in ("n3", "n1", "n2"):
+        if name in sim.processes:
+            sim.crash(name)
+        await asyncio.sleep(2)
+        await sim.restart(name)
+        await asyncio.sleep(1)
+    await expires_at(sim, "n2", "k", due)
+
+
+@simulated()
+async def test_only_the_time_that_all_were_down_is_lost(sim):
+    await asyncio.sleep(3)
+    due = sim.scheduler.now + 4
+    await sim["n1"].put("k", 1, "?ttl=4")
+    await asyncio.sleep(2)
+    sim.crash(*sim.names)
+    await asyncio.sleep(100)
+    await sim.restart(*sim.names)
+    await expires_at(sim, "n2", "k", due + 100)
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_timer_moves_with_its_shard(sim):
+    due = sim.scheduler.now + 15
+    await sim["n1"].put("k", 1, "?ttl=15")
+    await asyncio.sleep(3)
+    sim.join("n2")
+    await asyncio.sleep(4)
+    await sim["n2"].post("/v1/cluster/remove", node="n1")
+    await asyncio.sleep(4)
+    assert list(sim.node("n2").membership.catalog.members) == ["n2"]
+    await asyncio.sleep(due - sim.scheduler.now)
+    assert await sim["n2"].get("k") == 1
+    # Each step of a change stops the nodes' running time for a moment.
+    await asyncio.sleep(2)
+    assert await sim["n2"].get("k") is MISSING
+
+
+@simulated()
+async def test_a_locked_key_waits_for_its_transaction_and_holds_up_no_other(sim):
+    await sim["n1"].atomic(*(put(f"k{number}", 1) | {"ttl": 0.5} for number in range(50)))
+    txn = await sim["n2"].begin(get("k7"))
+    await asyncio.sleep(1.5)
+    assert [item["key"] for item in (await sim["n3"].page())["items"]] == ["k7"]
+    await txn.commit()
+    await asyncio.sleep(0.2)
+    assert (await sim["n3"].page())["items"] == []
