@@ -26,6 +26,7 @@ MODULES = (
     "pauses",
     "deadlocks",
     "client_rates",
+    "watchers",
     "tpcb",
     "bulk_import",
     "tpch",

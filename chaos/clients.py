@@ -8,6 +8,8 @@ from random import Random
 from quorlite.chaos.attempts import REFUSALS, Api, Attempt, Json
 from quorlite.chaos.bank import Bank, SqlBank
 from quorlite.chaos.checker import Violation
+from quorlite.chaos.expiring import Expiring
+from quorlite.chaos.feeds import KeyFeed, TableFeed
 from quorlite.chaos.history import Outcome, Transaction
 from quorlite.chaos.joins import Joins
 from quorlite.chaos.lists import ListAppend, Ranges, SqlRanges
@@ -30,6 +32,9 @@ WORKLOADS: dict[str, type[Workload]] = {
     "unique": UniqueInserts,
     "joins": Joins,
     "views": Views,
+    "watch": KeyFeed,
+    "sql-watch": TableFeed,
+    "expiry": Expiring,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_IN_CALM = 10

@@ -14,13 +14,13 @@ from quorlite.nodes.participant import Participant
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.protocol.messages import ABORT, ReadChanges, Seen
-from quorlite.replication.peers import Peers
 from quorlite.query.session import Session
 from quorlite.replication import council, placement, reads
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.membership import Membership
+from quorlite.replication.peers import Peers
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.steward import Steward
 

@@ -130,7 +130,7 @@ class _Tail:
             while not self.ended and self._unused_heartbeats < UNUSED_HEARTBEATS:
                 await asyncio.sleep(POLL_SECONDS)
                 through = await self._cluster.council.snapshot()
-                if through > self.position:
+                if through > self.position and not self.ended:
                     async for page in self._source.commits(self.prefix, self.position, through):
                         self._take(*page)
                 if now() >= heartbeat_due:

@@ -12,6 +12,13 @@ import pytest
 
 import quorlite
 
+WRAPPED = (
+    quorlite.AsyncDatabase,
+    quorlite.AsyncTransaction,
+    quorlite.AsyncWatch,
+    quorlite.AsyncLock,
+)
+
 
 class Awaited:
     """Makes an object of the asyncio API look blocking, so that one test covers both clients."""
@@ -23,7 +30,12 @@ class Awaited:
         attribute = getattr(self._target, name)
         if not callable(attribute):
             return attribute
-        return lambda *arguments, **keywords: self._settle(attribute(*arguments, **keywords))
+
+        def call(*arguments, **keywords):
+            given = [each._target if isinstance(each, Awaited) else each for each in arguments]
+            return self._settle(attribute(*given, **keywords))
+
+        return call
 
     def __enter__(self):
         return self.__getattr__("__aenter__")()
@@ -40,7 +52,7 @@ class Awaited:
                 return await awaitable
 
             result = asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
-        if isinstance(result, quorlite.AsyncDatabase | quorlite.AsyncTransaction):
+        if isinstance(result, WRAPPED):
             return Awaited(result, self._loop)
         return result
 

@@ -191,7 +191,8 @@ def test_answers_have_the_documented_shapes(call):
     shaped("get", "/v1/health")
     assert [node["up"] for node in shaped("get", "/v1/status")["nodes"]] == [True] * 3
     assert sorted(shaped("get", "/v1/locate", "?key=k")["replicas"]) == ["n1", "n2", "n3"]
-    shaped("put", "/v1/kv/{key}", body="1", key=key)
+    version = shaped("put", "/v1/kv/{key}", body="1", key=key)["version"]
+    assert shaped("get", "/v1/changes", f"?prefix={key}&after={version - 1}&wait=2")["commits"]
     shaped("get", "/v1/kv/{key}", "?consistency=stale", key=key)
     shaped("get", "/v1/kv", f"?prefix={key}")
     shaped("delete", "/v1/kv/{key}", key=key)

@@ -43,8 +43,11 @@ async def test_a_node_that_freezes_in_the_middle_of_the_delete(sim):
     key, due = sim.key_on("n1", "n2", "n3"), sim.scheduler.now + 1
     await sim["n1"].put(key, 1, "?ttl=1")
     await asyncio.sleep(0.9)
-    sim.network.hold(lambda source, _, message: type(message) is Prepare and sim.freeze(source)
-                     if source == "n1" else False)
+    sim.network.hold(
+        lambda source, _, message: (
+            type(message) is Prepare and sim.freeze(source) if source == "n1" else False
+        )
+    )
     await expires_at(sim, "n2", key, due)
 
 

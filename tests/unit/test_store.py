@@ -25,7 +25,7 @@ def new_store():
 
 def change(key, version):
     return Change(
-        Item(KV.id, key, 0), Row(version, None if version % 3 == 0 else ("k", str(version)))
+        Item(KV.id, key, 0), Row(version, None if version % 3 == 0 else ("k", str(version), None))
     )
 
 
