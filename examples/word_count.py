@@ -6,6 +6,7 @@ Start a cluster with `quorlite up`, then run `python examples/word_count.py FILE
 
 import argparse
 import re
+import sys
 import unicodedata
 from contextlib import closing
 from pathlib import Path
@@ -55,6 +56,7 @@ def main() -> None:
     print(f"{count():,} different words")
     with quorlite.connect() as db:
         commonest = db.sql("SELECT * FROM example_word ORDER BY count DESC, word LIMIT 10")
+    sys.stdout.reconfigure(errors="backslashreplace")
     for word, times in commonest.rows:
         print(f"{times:>9,} {word}")
 
