@@ -179,6 +179,17 @@ async def test_collected_history_is_refused(sim):
 
 
 @simulated(shards=4)
+async def test_a_materialized_view_is_read_as_a_table_is(sim):
+    await sim["n1"].script(
+        "CREATE TABLE t (a, b)",
+        "CREATE MATERIALIZED VIEW v AS SELECT a, avg(b) AS mean FROM t GROUP BY a",
+        "INSERT INTO t VALUES ('x', 1), ('x', 2), (NULL, 4), ('y', 0)",
+    )
+    rows = await read(sim, await now(sim["n1"]), "SELECT * FROM v WHERE mean > 1")
+    assert rows == [["x", 1.5], [None, 4.0]]
+
+
+@simulated(shards=4)
 async def test_the_widest_table_is_read(sim):
     names = ", ".join(f"c{number}" for number in range(1989))
     await sim["n1"].script(f"CREATE TABLE t ({names})", "INSERT INTO t DEFAULT VALUES")
