@@ -2,7 +2,12 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
+from urllib.request import urlopen
+
+import pytest
+from protected import until
 
 import quorlite
 
@@ -69,3 +74,24 @@ def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
         totals = db.sql("SELECT count(*), count(DISTINCT n), sum(length(padding)) FROM result")
         assert totals.rows == [[ROWS, ROWS, 1500 * ROWS]]
         assert list(db.scan()) == []
+
+
+def test_a_snapshot_is_held_through_its_nodes_death_and_a_change_of_members_until_closed():
+    from quorlite.dask import Job
+
+    history_seconds = 3
+    with quorlite.local_cluster(4, limits={"history_seconds": history_seconds}) as cluster:
+        survivor = cluster.urls["n2"]
+        with quorlite.connect(survivor) as db:
+            db.put("k", "old")
+            with Job(cluster.url) as job:
+                pairs = job.read_keys()
+                db.put("k", "new")
+                cluster.kill("n1")
+                # Every node then starts again, and forgets what it had heard of holds.
+                urlopen(f"{survivor}/v1/cluster/remove", b'{"node": "n1"}').close()
+                until(lambda: len((s := db.status())["nodes"]) == 3 and not s["changing"])
+                time.sleep(history_seconds + 1.5)
+                assert pairs.compute(scheduler="sync") == [("k", "old")]
+        with pytest.raises(quorlite.SnapshotTooOld):
+            until(lambda: pairs.compute(scheduler="sync") != [("k", "old")])
