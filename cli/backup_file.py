@@ -67,8 +67,9 @@ class BackupFile:
                 f"{path} has backup format {formats[0]}, and this version of Quorlite reads "
                 f"format {FORMAT}; upgrade Quorlite."
             )
-        if formats != [FORMAT]:
+        if len(formats) != 1 or formats[0] not in range(1, FORMAT + 1):
             raise _damaged(path, "it does not say which format it has")
+        self._ttl_table = backup_format.ttl_table_of(connection)
         [(self._facts_text, self.checksum)] = self._ask(
             f"SELECT facts, checksum FROM {own_table}", []
         )
@@ -76,9 +77,7 @@ class BackupFile:
 
     def verify(self, show: Callable[[int], None]) -> int:
         """Read all of it, and give its number of rows."""
-        checksum, rows = backup_format.checksum_of(
-            self._connection, self._own_table, self._facts_text, show
-        )
+        checksum, rows = backup_format.checksum_of(self._connection, self._facts_text, show)
         if checksum != self.checksum:
             raise BadBackup(
                 f"{self._path} has been damaged or edited, since it does not match its checksum. "
@@ -88,7 +87,16 @@ class BackupFile:
 
     def definitions(self) -> list[Definition]:
         """The user's own."""
-        return [d for d in definitions_in(self._ask) if d.name not in ("kv", self._own_table)]
+        ours = ("kv", self._own_table, self._ttl_table)
+        return [d for d in definitions_in(self._ask) if d.name not in ours]
+
+    def count_expiring(self) -> int:
+        return self.count(self._ttl_table) if self._ttl_table else 0
+
+    def expiring(self) -> Iterable[tuple[str, str, float]]:
+        """The key, value and ttl of those that have one, always in the same order."""
+        query = f"SELECT key, value, ttl FROM {self._ttl_table} JOIN kv USING (key) ORDER BY key"
+        return self._connection.execute(query) if self._ttl_table else ()
 
     def describe(self, table: TableFacts) -> Table:
         described = describe_table(self._ask, table.name)

@@ -83,7 +83,8 @@ def sim(
     with ExitStack() as stack:
         each: Any = map
         if jobs > 1:
-            each = stack.enter_context(get_context("fork").Pool(jobs, ignore_interrupts)).imap
+            pool = get_context("fork").Pool(jobs, ignore_interrupts, maxtasksperchild=50)
+            each = stack.enter_context(pool).imap
         for verdict in each(run_one, range(seed, seed + runs)):
             click.echo(
                 f"seed {verdict.seed}: {verdict.setting}; {verdict.faults.total()} faults; "

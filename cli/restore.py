@@ -1,11 +1,11 @@
 """A backup into an empty cluster, in many transactions, and from wherever an earlier run stopped.
 
-A backup is a fixed list of steps: its definitions, and then its rows. Each transaction takes the
-next few and counts them in a table in the cluster, which is dropped after the last.
+A backup is a fixed list of steps: its definitions, its rows, and the ttls. Each transaction takes
+the next few and counts them in a table in the cluster, which is dropped after the last.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import click
@@ -50,6 +50,7 @@ class Restore:
         views = {d.name for d in self._definitions if view_sql_in(d.sql)}
         self._tables = [table for table in backup.facts.tables if table.name not in views]
         self._rows = rows - sum(map(backup.count, views))
+        self._ttls = backup.count_expiring()
         self._steps_done = 0
         self._begun = False
         self._under_way = ""
@@ -59,6 +60,7 @@ class Restore:
             self._begin()
             self._define()
             self._fill()
+            self._start_ttls()
             self._db.sql(f"DROP TABLE {UNFINISHED_TABLE}")
         except (*EXPECTED_ERRORS, RowRefused) as error:
             raise Failure(f"{self._cause(error)} {self._state()}", error) from error
@@ -76,7 +78,7 @@ class Restore:
                 )
                 txn.sql(
                     f"INSERT INTO {UNFINISHED_TABLE} VALUES (?, 0, ?)",
-                    [self._backup.checksum, len(self._definitions) + self._rows],
+                    [self._backup.checksum, len(self._definitions) + self._rows + self._ttls],
                 )
             self._calls.raise_clock(clock_floor(self._backup.facts, time.time_ns() // 1000))
             self._begun = True
@@ -142,6 +144,22 @@ class Restore:
         writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
         return skipped + writer.rows_written
 
+    def _start_ttls(self) -> None:
+        """Last, so that no key expires while the rest is restored."""
+
+        def commit(puts: list[Op]) -> None:
+            self._commit(puts, len(puts))
+
+        self._under_way = "kv"
+        done = self._steps_done - len(self._definitions) - self._rows
+        puts: Iterator[Outgoing[Op]] = (
+            Outgoing(number, len(key) + len(text), _put_op(key, text, ttl))
+            for number, (key, text, ttl) in islice(
+                enumerate(self._backup.expiring(), 1), done, None
+            )
+        )
+        BatchWriter(commit, BATCH_ROWS, self._db.close).write(puts, lambda _: None)
+
     def _commit(self, statements: list[Op], steps: int) -> None:
         # The NULL fails the transaction if another run has taken these steps.
         count = sql_op(
@@ -170,6 +188,10 @@ class Restore:
             f"The restore is unfinished as long as the cluster has the table {UNFINISHED_TABLE}; "
             "run the same command again to continue it."
         )
+
+
+def _put_op(key: str, text: str, ttl: float) -> Op:
+    return {"op": "put", "key": key, "value": quorlite.RawJSON(text), "ttl": ttl}
 
 
 def _refuse_unless_empty(txn: quorlite.Transaction, names: list[str]) -> None:

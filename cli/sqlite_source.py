@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from quorlite.cli.backup_format import own_table_of
+from quorlite.cli.backup_format import own_table_of, ttl_table_of
 from quorlite.cli.failure import Failure
 from quorlite.cli.tables import (
     Definition,
@@ -37,7 +37,8 @@ class SqliteSource:
         self._connection.execute("BEGIN")
         definitions = definitions_in(self._ask)
         listed = self._ask("SELECT name FROM pragma_table_list WHERE type = 'shadow'")
-        left_out = {own_table_of(self._connection), *(name for (name,) in listed)}
+        ours = (own_table_of(self._connection), ttl_table_of(self._connection))
+        left_out = {*ours, *(name for (name,) in listed)}
         views = []
         with closing(sqlite3.connect(":memory:")) as trial:
             for definition in definitions:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
 from quorlite.protocol.backup_api import TableFacts
-from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, Catalog
+from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, KV, TTL_SLOT, Catalog
 from quorlite.protocol.items import Row, Span, Values, size_of
 from quorlite.protocol.messages import Page, ReadSpan
 from quorlite.query.schema import Relation
@@ -48,7 +48,12 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
 
 
 def in_columns(relation: Relation, stored: Values) -> Values:
-    """Replicas may have columns that have been dropped, or that were added after the snapshot."""
+    """Replicas may have columns that have been dropped, or that were added after the snapshot.
+
+    A key that has a ttl keeps it, as a third value.
+    """
+    if relation.table.id == KV.id and len(stored) > TTL_SLOT and stored[TTL_SLOT]:
+        return stored
     whole = relation.padded(stored)
     return tuple([whole[slot] for slot in relation.slots])
 

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from quorlite.coordinator.operations import Operation
 from quorlite.protocol import api, backup_api
-from quorlite.protocol.errors import BadRequest, NotFound
+from quorlite.protocol.errors import NotFound
 from quorlite.protocol.messages import RaiseClock
 from quorlite.protocol.operations import Sql
 from quorlite.query.automatic_ids import restoring
@@ -69,7 +69,8 @@ async def restore_rows(node: Coordinator, request: Input) -> object:
     ops: list[Operation] = []
     for op in request.body.ops:
         if not isinstance(op, Sql):
-            raise BadRequest("A restore takes only `sql` operations.")
+            ops.append(op)
+            continue
         bound = await node.sql.parse(op)
         if bound.statement.verb == "INSERT":
             bound.statement = restoring(bound.statement)

@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def check_contents(db):
-    # Later formats have this key too, with a second of its ttl left.
+    # Later formats have this key too, with a short ttl.
     watch = db.watch("expiring")
     if db.get("expiring", as_of=watch.version):
         assert next(watch).changes[0].deleted
@@ -61,5 +61,5 @@ def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]
         result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
-        assert result.output.startswith("Restored 7 rows")
+        assert result.output.startswith(f"Restored {7 if number == 1 else 8} rows")
         check_contents(db)

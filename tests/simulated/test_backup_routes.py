@@ -150,8 +150,6 @@ async def test_refusals(sim):
         await n1.request("GET", f"/v1/backup/rows?version={version}&table=kv&cursor=abc")
     with pytest.raises(BadRequest, match="version"):
         await n1.post("/v1/restore/clock", version=HIGHEST_RAISED_VERSION + 1)
-    with pytest.raises(BadRequest, match="only `sql`"):
-        await n1.post("/v1/restore/rows", ops=[put("k", 2)])
 
 
 @simulated()
