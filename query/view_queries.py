@@ -1,6 +1,7 @@
 """The query of a materialized view: what each row adds to it, or why it cannot be kept up."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from quorlite.protocol.errors import Unsupported
@@ -125,7 +126,7 @@ class _Analyst:
         self._measures: list[Measure] = []
 
     def analysis(self) -> Analysis:
-        where = self._sql(self._select.clauses.get("WHERE", ()))
+        where = self._sql(self._select.clauses.get("WHERE", ()), aliases=True)
         plain = {
             place: self._plain_result(tokens)
             for place, (tokens, _) in enumerate(self._results)
@@ -164,10 +165,10 @@ class _Analyst:
         grouped: dict[int, str] = {}
         for term in map(unwrapped, split(self._select.clauses.get("GROUP", ()))):
             operand = _before_collate(term)
-            sql = bare = self._sql(self._meant_by(operand))
+            sql = bare = self._sql(self._meant_by(operand), aliases=True)
             if operand is not term:
                 sql = f"({bare}) COLLATE {term[-1].text}"
-            spellings = (self._sql(term), bare) if operand is not term else (bare,)
+            spellings = (bare,) if operand is term else (bare, self._sql(term, aliases=True))
             collation = self._collation(sql)
             places = [place for place, result in plain.items() if result in spellings]
             for place in places:
@@ -216,31 +217,37 @@ class _Analyst:
             self._measures.append(measure)
         return Output(function, self._measures.index(measure)), f"ifnull({sql}, NULL)"
 
-    def _sql(self, tokens: Tokens) -> str:
-        """An expression over unqualified columns, spelled alike however it was written."""
-        try:
-            return Rewriter(self._resolve, self._call).rewrite(tokens).sql
-        except NotPortable:
-            raise refused(self._unrepeatable(tokens)) from None
+    def _sql(self, tokens: Tokens, aliases: bool = False) -> str:
+        """An expression over unqualified columns, spelled alike however it was written.
 
-    def _resolve(self, _: str | None, name: str) -> str:
+        `aliases` is for the clauses that can name a result column.
+        """
+        try:
+            return self._rewriter(aliases).rewrite(tokens).sql
+        except NotPortable:
+            raise refused(self._unrepeatable(tokens, aliases)) from None
+
+    def _rewriter(self, aliases: bool) -> Rewriter:
+        return Rewriter(partial(self._resolve, aliases), partial(self._call, aliases))
+
+    def _resolve(self, aliases: bool, _: str | None, name: str) -> str:
         if field := self._base.by_name.get(name):
             self._reads[field.name] = None
             return quoted(field.name)
-        if expression := self._aliased(name):
+        if aliases and (expression := self._aliased(name)):
             return f"({self._sql(expression)})"
         if name in TRUTH_VALUES:
             return name
         raise refused(f'A string in double quotes, as "{name[:_SHOWN_CHARACTERS]}" is,')
 
-    def _call(self, name: str, arguments: Tokens) -> str | None:
+    def _call(self, aliases: bool, name: str, arguments: Tokens) -> str | None:
         """A column could hold 'now', so what a time function is given is looked at row by row."""
         if name not in TIME_FUNCTIONS:
             return None
         given = split(arguments)
         if not given[name == "strftime" :]:
             raise refused(f"{name}() of the present time")
-        checked = [f"{FIXED_TIME}({self._sql(argument)})" for argument in given]
+        checked = [f"{FIXED_TIME}({self._sql(argument, aliases)})" for argument in given]
         for place, argument in enumerate(given):
             if len(argument) == 1 and argument[0].kind is Kind.STRING:
                 with self._scratch.guarded():
@@ -248,17 +255,17 @@ class _Analyst:
                 checked[place] = argument[0].text
         return f"{name}({', '.join(checked)})"
 
-    def _unrepeatable(self, tokens: Tokens) -> str:
+    def _unrepeatable(self, tokens: Tokens, aliases: bool) -> str:
         """The innermost part of an expression that is to blame for its refusal."""
         for place, token in enumerate(tokens):
             called = place > 0 and tokens[place - 1].is_name and token.kind is Kind.GROUP
             if called and tokens[place - 1].word == "CAST":
-                self._sql(token.items[: find(token.items, "AS")])
+                self._sql(token.items[: find(token.items, "AS")], aliases)
             elif token.kind is Kind.GROUP:
-                self._sql(token.items)
+                self._sql(token.items, aliases)
             if called:
                 try:
-                    Rewriter(self._resolve, self._call).rewrite(tokens[place - 1 : place + 1])
+                    self._rewriter(aliases).rewrite(tokens[place - 1 : place + 1])
                 except NotPortable:
                     return f"The function {tokens[place - 1].name}(), whose value can change,"
             if token.word.startswith("CURRENT_") and token.name not in self._base.by_name:

@@ -293,6 +293,7 @@ async def test_other_shapes_are_refused_by_name(sim):
         ("SELECT count(*) FROM t WHERE x > strftime('%s')", r"strftime\(\) of the present"),
         ("SELECT max(date(x, 'localtime')) FROM t", "'localtime'"),
         ('SELECT count(*) FROM t WHERE g = "a"', "double quotes"),
+        ('SELECT "a" AS a FROM t GROUP BY 1', "double quotes"),
     ]:
         with pytest.raises(Unsupported, match=f"{name}.* not supported in a materialized view"):
             await sim["n1"].sql(f"CREATE MATERIALIZED VIEW u AS {query}")
