@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 import quorlite
+from quorlite._hold import Hold
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_file import BadBackup, open_backup
 from quorlite.cli.backup_writer import Source, Written, write_backup
@@ -24,7 +25,11 @@ from quorlite.cli.whole_file import STANDARD_OUTPUT, whole_file
 def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
     taken_micros = time.time_ns() // 1000
     try:
-        with quorlite.connect(url) as db, (calls := BackupCalls(db)).held_snapshot() as version:
+        with ExitStack() as cleanup:
+            calls = BackupCalls(cleanup.enter_context(quorlite.connect(url)))
+            hold = Hold(cleanup.enter_context(quorlite.connect(url)))
+            cleanup.callback(hold.release)
+            version = hold.version
             manifest = calls.manifest(version)
             _refuse_to_replace(file, unless_of=manifest.cluster)
             source = Source(
@@ -33,8 +38,8 @@ def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
             return _write(source, file).rows, version
     except quorlite.SnapshotTooOld as error:
         raise Failure(
-            "The snapshot's history is gone, as when the node that held it has died or the "
-            "cluster has changed its members. No backup was written; run it again."
+            "The snapshot's history is gone, as when this command was out of touch with the "
+            "cluster for too long. No backup was written; run it again."
         ) from error
     except quorlite.QuorliteError as error:
         cause = describe(error).removesuffix(" " + NOTHING_WRITTEN)

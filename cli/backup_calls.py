@@ -1,8 +1,6 @@
 """The requests of a backup and a restore, for which the client has no methods."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from threading import Event, Thread
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -11,9 +9,8 @@ from pydantic import ValidationError
 
 import quorlite
 from quorlite import _requests
-from quorlite._answers import Committed, Nothing
+from quorlite._answers import Nothing
 from quorlite._blocking_transport import run_inline
-from quorlite._statements import sql_op
 from quorlite._transport import Request
 from quorlite._values import encode
 from quorlite.cli.failure import Failure
@@ -21,15 +18,6 @@ from quorlite.protocol.backup_api import Manifest
 from quorlite.protocol.sql_values import SqlValue, from_json
 
 Shape = TypeVar("Shape")
-
-# Well under any workable idle_transaction_seconds, which a client is not told.
-KEEP_OPEN_SECONDS = 0.2
-PATIENCE_SECONDS = 2.0
-
-
-class _Begun(Struct):
-    txn: str
-    results: list[Committed]
 
 
 class _Page(Struct):
@@ -40,34 +28,6 @@ class _Page(Struct):
 class BackupCalls:
     def __init__(self, db: quorlite.Database) -> None:
         self._router = db._core._router
-
-    @contextmanager
-    def held_snapshot(self) -> Iterator[int]:
-        """Gives a version whose history is kept, for as long as the node that gave it lives."""
-        body = encode({"read_only": True, "hold": True, "ops": [sql_op("SELECT 1")]})
-        node, begun = run_inline(self._router.call_any(Request("POST", "/v1/txns", body), _Begun))
-        over = Event()
-
-        def tell(request: Request) -> None:
-            # Losing the hold matters only once history is gone, and the next page then says so.
-            with suppress(quorlite.QuorliteError):
-                run_inline(
-                    self._router.call_coordinator(node, request, Nothing, timeout=PATIENCE_SECONDS)
-                )
-
-        def keep_open() -> None:
-            while not over.wait(KEEP_OPEN_SECONDS):
-                tell(_requests.run_ops(begun.txn, []))
-            tell(_requests.rollback(begun.txn))
-
-        # A thread, since writing one page to a slow disk can outlast an idle transaction.
-        keeper = Thread(target=keep_open, daemon=True)
-        keeper.start()
-        try:
-            yield begun.results[0].version
-        finally:
-            over.set()
-            keeper.join()
 
     def manifest(self, version: int) -> Manifest:
         answer = self._call(Request("GET", f"/v1/backup/manifest?version={version}"), Raw)

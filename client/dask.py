@@ -14,8 +14,8 @@ except ImportError as missing:
 
 from quorlite import _job_frames
 from quorlite._access import CaFile
+from quorlite._hold import Hold
 from quorlite._job_cluster import JobCluster
-from quorlite._job_hold import Hold
 from quorlite._job_reads import Partition, Selection
 from quorlite._job_writes import KeysTarget, TableTarget, Write
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS

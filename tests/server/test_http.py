@@ -218,6 +218,9 @@ def test_answers_have_the_documented_shapes(call):
     )
     shaped("get", "/v1/backup/manifest", f"?version={written['version']}")
     shaped("get", "/v1/backup/rows", f"?version={written['version']}&table=shape")
+    select, at = {"sql": "SELECT * FROM shape"}, f"?version={written['version']}"
+    shaped("post", "/v1/partitions", at, select)
+    shaped("post", "/v1/partitions/rows", at + "&shards=0,1", select)
     shaped("post", "/v1/sql", body={"sql": "DROP TABLE shape"})
     # These would change the cluster that all tests share.
     assert unseen == {("post", "/v1/cluster/remove"), ("post", "/v1/cluster/replicas")}

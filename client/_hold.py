@@ -1,4 +1,4 @@
-"""Keeps a snapshot's history for as long as a job is open, whichever nodes come and go.
+"""Keeps a snapshot's history for a job or a backup, whichever nodes come and go.
 
 A hold is a read-only transaction, and ends with its node or with a change of members. Replicas
 honour it for ten seconds more, in which it is taken again at the same version.
