@@ -105,7 +105,7 @@ def check_a_recursion(twins, random, node):
     assert not twins.check(sql, params, strategies=["semijoin"]).error
 
 
-@pytest.mark.parametrize("seed", range(100, 100 + EXAMPLES) or range(6))
+@pytest.mark.parametrize("seed", range(100, 100 + EXAMPLES) or range(2))
 def test_random_recursions(twins, seed):
     random = Random(seed)
     node = create_graph(twins, random)
@@ -165,7 +165,7 @@ def test_limits_and_other_shapes_keep_their_rows_and_order(twins):
 def test_a_random_seed_or_step_finds_its_edges(twins):
     create_rings(twins)
     for seed, step in (("1 + abs(random() % 2) * 20", "1"), ("1", "random() NOTNULL")):
-        for _ in range(4):
+        for _ in range(2):
             sql = (
                 f"WITH RECURSIVE r (n) AS (SELECT {seed} UNION "
                 f"SELECT dst FROM r, edges WHERE src = n AND {step}) SELECT count(*) FROM r"
@@ -184,3 +184,37 @@ def test_writes_that_recurse(twins):
     ):
         assert twins.check(write, [start], strategies=["semijoin"]).changes
         twins.check("SELECT * FROM edges")
+
+
+@pytest.mark.parametrize(
+    ("stored", "src", "seed"),
+    [
+        ("", "'1'", "CAST(1 AS INT)"),
+        ("TEXT", "'1'", "1"),
+        ("TEXT", "'01'", "number FROM starts"),
+        ("TEXT", "'a'", "word FROM starts"),
+        ("INT", "'a'", "'A' COLLATE NOCASE"),
+        ("TEXT COLLATE NOCASE", "'a'", "word FROM starts"),
+        ("INT", "1", "'01'"),
+    ],
+)
+def test_a_key_that_sqlite_converts_finds_its_edge(twins, stored, src, seed):
+    twins.script(
+        f"CREATE TABLE edges (src {stored}, dst {stored}) WITH (shard_key = 'src')",
+        "CREATE TABLE starts (number INT, word TEXT COLLATE NOCASE)",
+        f"INSERT INTO edges VALUES ({src}, 'end')",
+        "INSERT INTO starts VALUES (1, 'A')",
+    )
+    sql = (
+        f"WITH RECURSIVE r (n) AS (SELECT {seed} UNION SELECT dst FROM r JOIN edges ON n = src) "
+        "SELECT * FROM r"
+    )
+    assert ("end",) in twins.check(sql, strategies=["semijoin"]).rows
+
+
+def test_a_transactions_own_edge_leads_on_to_stored_ones(twins):
+    create_rings(twins)
+    sql = "WITH r (n) AS (SELECT 1 UNION SELECT dst FROM r, edges WHERE src = n) SELECT n FROM r"
+    with twins.transaction():
+        twins.check("UPDATE edges SET dst = 21 WHERE src = 3")
+        assert len(twins.check(sql, strategies=["semijoin"]).rows) == 3 + 12

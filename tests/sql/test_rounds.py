@@ -103,7 +103,7 @@ def test_rounds_that_scan_are_given_up_sooner(graphs):
     assert scanning < indexed
 
 
-def test_trials_take_work_in_proportion_to_the_rounds(graphs, monkeypatch):
+def test_a_trial_that_never_ends_is_stopped_and_not_repeated_each_round(graphs, monkeypatch):
     trials = []
 
     def recording(*arguments, try_out=rounds.try_out):
@@ -119,7 +119,7 @@ def test_trials_take_work_in_proportion_to_the_rounds(graphs, monkeypatch):
     assert sum(trial.values is None for trial in trials) == 1
 
 
-def test_bytes_moved_counts_every_round(graphs, monkeypatch):
+def test_bytes_moved_counts_every_round(graphs):
     graphs.run(graphs["n1"].sql(COUNT))
     graphs.run(graphs.settled())
     before = graphs.network.bytes_sent
