@@ -27,6 +27,7 @@ MODULES = (
     "deadlocks",
     "client_rates",
     "watchers",
+    "expiry",
     "tpcb",
     "bulk_import",
     "tpch",

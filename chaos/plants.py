@@ -13,6 +13,7 @@ from quorlite.nodes.database import Database
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
+from quorlite.nodes.timers import Timers
 from quorlite.protocol.messages import ABORT, ReadChanges, Seen
 from quorlite.query.session import Session
 from quorlite.replication import council, placement, reads
@@ -153,7 +154,10 @@ def one_replica_feed() -> list[Patch]:
 
 def expiry_despite_rewrite() -> list[Patch]:
     """A timer deletes its key whatever has been written since."""
-    return [replaced(expiry, "Seen", lambda item, _, live: Seen(item, 2**62, live))]
+    return [
+        replaced(Timers, "stop_replaced", lambda *_: None),
+        replaced(expiry, "Seen", lambda item, _, live: Seen(item, 2**62, live)),
+    ]
 
 
 PLANTS = {

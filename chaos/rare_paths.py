@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quorlite.chaos.patching import Patch, wrapped
-from quorlite.coordinator import expiry, interactive, outcome, requests
+from quorlite.coordinator import interactive, outcome, requests
 from quorlite.coordinator.commit import Committer
 from quorlite.coordinator.convoys import Convoys
+from quorlite.coordinator.expiry import Expiry
 from quorlite.nodes.layout import Layout
 from quorlite.nodes.leases import Leases
 from quorlite.nodes.participant import Participant
@@ -69,7 +70,7 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a replica was copied whole": (Copier, "_copy", _always),
     "a council member was briefed": (Readiness, "get_briefed", _always),
     "a move ended": (changes, "finished", _always),
-    "an expiry had to wait for its key": (expiry, "Check", _always),
+    "an expiry had to wait for its key": (Expiry, "_delete_under_lock", _always),
     "a cached schema was out of date": (Session, "refresh", lambda changed, _: changed),
     "a query lost a replica": (SiteLost, "__init__", _always),
     "an index was built in a twin": (Layout, "_start_twin", _always),

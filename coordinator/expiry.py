@@ -5,65 +5,73 @@ The delete is a transaction that checks the key's version, so a rewrite cancels 
 """
 
 import asyncio
-from collections.abc import Mapping
+import math
 from contextlib import suppress
+from functools import cache
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.requests import Requests
+from quorlite.nodes.leases import Lease
+from quorlite.nodes.locks import LockTable
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
-from quorlite.protocol.calls import Dispatcher
+from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import CheckFailed, QuorliteError
 from quorlite.protocol.items import Item, Write
-from quorlite.protocol.messages import AskTimers, Piece, Remaining, Seen, Timer
+from quorlite.protocol.messages import AskTimers, Backlog, Piece, Remaining, Seen, Timer
 from quorlite.protocol.operations import Check, Delete
-from quorlite.replication.placement import covers
+from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
 # The first replica allows for its timer having started before the writer had its answer.
 FIRST_TURN_SECONDS = 0.02
 TURN_SECONDS = 0.15
-DELETES_AT_ONCE = 2000
+# A replica that is working through a backlog keeps its turn for this long after each commit.
+BACKLOG_SECONDS = 0.3
+TIMERS_A_TICK = 4000
+DELETES_AT_ONCE = 1000
+DELETES_A_TRANSACTION = 250
+WAITERS_AT_ONCE = 100
+
+
+def _seen(timer: Timer) -> Seen:
+    key, shard, version = timer
+    return Seen(Item(KV.id, key, shard), version, live=True)
 
 
 class Expiry:
     def __init__(
-        self, cluster: Cluster, requests: Requests, store: Store, dispatcher: Dispatcher
+        self,
+        cluster: Cluster,
+        requests: Requests,
+        store: Store,
+        locks: LockTable[Lease],
+        dispatcher: Dispatcher,
     ) -> None:
         self._cluster = cluster
         self._requests = requests
         self._store = store
         self._timers = store.timers
-        self._held: Mapping[int, bool] = cluster.placement.held_by(cluster.peers.name)
+        self._locks = locks
+        self._now = cluster.supervisor.loop.time
         self._deleting: set[Timer] = set()
-        dispatcher.handle(
-            AskTimers,
-            lambda ask, call: call.reply(Remaining(list(map(self._timers.remaining, ask.timers)))),
-        )
+        self._waiting: set[Timer] = set()
+        self._behind = False
+        self._busy_until: dict[str, float] = {}
+        dispatcher.handle(AskTimers, self._tell_remaining)
+        dispatcher.handle(Backlog, self._note_backlog)
 
     async def delete_what_is_due(self) -> None:
-        placement, peers = self._cluster.placement, self._cluster.peers
         while True:
             await self._timers.until_any()
             await asyncio.sleep(TICK_SECONDS)
             self._timers.save_running_time()
-            for timer, late in self._timers.overdue(DELETES_AT_ONCE + len(self._deleting)):
-                if timer in self._deleting:
-                    continue
-                key, shard, version = timer
-                turn = self._turn_at(shard)
-                if late < FIRST_TURN_SECONDS + turn * TURN_SECONDS:
-                    continue
-                seen = Seen(Item(KV.id, key, shard), version, live=True)
-                if not (self._held[shard] and self._store.unchanged_since(seen, throughout=True)):
-                    self._timers.stop(timer)
-                elif len(self._deleting) < DELETES_AT_ONCE and covers(
-                    [placement.council, placement.group_of[shard]], peers.up
-                ):
-                    self._deleting.add(timer)
-                    self._cluster.supervisor.spawn(self._expire(timer, seen))
+            for group, timers in self._choose().items():
+                for start in range(0, len(timers), DELETES_A_TRANSACTION):
+                    some = timers[start : start + DELETES_A_TRANSACTION]
+                    self._cluster.supervisor.spawn(self._delete_together(group, some))
 
     async def compare_timers(self) -> None:
         """A replica that was away, or got a key late, learns from the others how long is left."""
@@ -83,27 +91,80 @@ class Expiry:
                     if len(page) < limits.SLICE_ROWS:
                         break
 
-    def _turn_at(self, shard: int) -> int:
-        peers, order = self._cluster.peers, self._cluster.placement.queue_order[shard]
-        up = [node for node in order if node in peers.up]
-        return up.index(peers.name) if peers.name in up else 0
+    def _tell_remaining(self, request: AskTimers, call: Call) -> None:
+        call.reply(Remaining(list(map(self._timers.remaining, request.timers))))
 
-    async def _expire(self, timer: Timer, seen: Seen) -> None:
+    def _note_backlog(self, _: Backlog, call: Call) -> None:
+        self._busy_until[call.session.peer] = self._now() + BACKLOG_SECONDS
+
+    def _choose(self) -> dict[Group, list[Timer]]:
+        """The latest first, so that a backlog, or keys that are stuck, make no others late."""
+        chosen: dict[Group, list[Timer]] = {}
+        name, group_of = self._cluster.peers.name, self._cluster.placement.group_of
+        patience, self._behind = cache(self._patience), False
+        for timer, late in self._timers.overdue(TIMERS_A_TICK):
+            if late < patience(timer[1]) or timer in self._waiting:
+                continue
+            if timer in self._deleting:
+                self._behind = True
+                continue
+            if len(self._deleting) >= DELETES_AT_ONCE:
+                self._behind = True
+                break
+            seen, group = _seen(timer), group_of[timer[1]]
+            if self._locks.holders_against(seen.item, True):
+                self._wait_in_line(timer)
+            elif name in group and self._store.unchanged_since(seen, throughout=True):
+                self._deleting.add(timer)
+                chosen.setdefault(group, []).append(timer)
+            else:
+                self._timers.stop(timer)
+        return chosen
+
+    def _patience(self, shard: int) -> float:
+        """How late a timer of this shard must be for this node to act on it."""
+        peers, placement = self._cluster.peers, self._cluster.placement
+        up = [node for node in placement.queue_order[shard] if node in peers.up]
+        earlier = up[: up.index(peers.name)] if peers.name in up else []
+        in_hand = any(self._now() < self._busy_until.get(node, 0) for node in earlier)
+        if in_hand or not covers([placement.council, placement.group_of[shard]], peers.up):
+            return math.inf
+        return FIRST_TURN_SECONDS + len(earlier) * TURN_SECONDS
+
+    async def _delete_together(self, group: Group, timers: list[Timer]) -> None:
+        """With no locks before prepare, which refuses all if any key is locked or has changed."""
+        cluster, reads = self._cluster, list(map(_seen, timers))
+        txn, items = next(cluster.txn_ids), [seen.item for seen in reads]
+        piece = Piece(txn, reads, [Write(item, None) for item in items], None, True)
+        size = sum(len(item.key) for item in items)
+        outcome: int | Failure = Failure.INTERRUPTED
+        with suppress(QuorliteError):
+            proposal = Proposal(txn, [[(group, piece)]], len(items), size, items)
+            outcome = await cluster.committer.commit(proposal)
+        if outcome is Failure.REFUSED and len(timers) > 1:
+            for part in range(min(4, len(timers))):
+                cluster.supervisor.spawn(self._delete_together(group, timers[part::4]))
+            return
+        self._deleting.difference_update(timers)
+        if outcome is Failure.REFUSED:
+            self._wait_in_line(timers[0])
+        elif isinstance(outcome, int):
+            for timer in timers:
+                self._timers.stop(timer)
+            if self._behind:
+                cluster.peers.tell(group, Backlog())
+
+    def _wait_in_line(self, timer: Timer) -> None:
+        """Or a key that is always locked by someone would never go."""
+        if len(self._waiting) < WAITERS_AT_ONCE:
+            self._waiting.add(timer)
+            self._cluster.supervisor.spawn(self._delete_under_lock(timer))
+
+    async def _delete_under_lock(self, timer: Timer) -> None:
+        key = timer[0].decode()
+        unchanged = Check(op="check", key=key, version=_seen(timer).version)
         with suppress(QuorliteError):
             with suppress(CheckFailed):
-                await self._delete(seen)
+                await self._requests.atomic([unchanged, Delete(op="delete", key=key)])
             self._timers.stop(timer)
-        self._deleting.remove(timer)
-
-    async def _delete(self, seen: Seen) -> None:
-        cluster, item = self._cluster, seen.item
-        txn = next(cluster.txn_ids)
-        piece = Piece(txn, [seen], [Write(item, None)], None, True)
-        shares = [(cluster.placement.group_of[item.shard], piece)]
-        outcome = await cluster.committer.commit(Proposal(txn, [shares], 1, len(item.key), [item]))
-        if isinstance(outcome, Failure):
-            # The key is locked or has changed. This way it waits in line, and finds out which.
-            key = item.key.decode()
-            await self._requests.atomic(
-                [Check(op="check", key=key, version=seen.version), Delete(op="delete", key=key)]
-            )
+        self._waiting.remove(timer)

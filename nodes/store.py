@@ -160,6 +160,7 @@ class Store:
             for table, changes in by_table.items():
                 self._tables[table].write(changes)
                 self.writes[table] += len(changes)
+            self.timers.stop_replaced(by_table.get(KV.id, ()))
             entries = [
                 (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
             ]

@@ -5,14 +5,15 @@ running time is stored, so a restart loses only the time that the node was away.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from quorlite.nodes.database import Database
 from quorlite.protocol import limits
-from quorlite.protocol.items import Item
+from quorlite.protocol.items import Change, Item
 from quorlite.protocol.messages import Timer
 
 _TIMER = "key = ? AND shard = ? AND version = ?"
+_STOP_OLDER = "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?"
 
 
 class Timers:
@@ -22,7 +23,9 @@ class Timers:
         self._steady = asyncio.get_running_loop().time
         self._saved = database.recall("running", float) or 0.0
         self._origin = self._steady() - self._saved
+        # It is clear only when there are none.
         self._started = asyncio.Event()
+        self._started.set()
 
     def now(self) -> float:
         return self._steady() - self._origin
@@ -39,10 +42,7 @@ class Timers:
             self._database.after_sync(lambda: None, spare=True)
 
     def start(self, item: Item, version: int, seconds: float) -> None:
-        self._execute(
-            "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?",
-            (item.key, item.shard, version),
-        )
+        self._execute(_STOP_OLDER, (item.key, item.shard, version))
         self._execute(
             "INSERT OR IGNORE INTO timers (key, shard, version, due) VALUES (?, ?, ?, ?)",
             (item.key, item.shard, version, self.now() + seconds),
@@ -53,11 +53,16 @@ class Timers:
     def stop(self, timer: Timer) -> None:
         self._execute(f"DELETE FROM timers WHERE {_TIMER}", timer)
 
+    def stop_replaced(self, writes: Iterable[Change]) -> None:
+        if self._started.is_set():
+            names = [(write.item.key, write.item.shard, write.row.version) for write in writes]
+            self._database.execute_many(_STOP_OLDER, names)
+
     def overdue(self, limit: int) -> list[tuple[Timer, float]]:
-        """The earliest, and by how many seconds."""
+        """The latest first, and by how many seconds."""
         found = self._execute(
             "SELECT key, shard, version, ?1 - due FROM timers WHERE due <= ?1 "
-            "ORDER BY due LIMIT ?2",
+            "ORDER BY due DESC LIMIT ?2",
             (self.now(), limit),
         )
         return [(row[:3], row[3]) for row in found]

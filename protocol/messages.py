@@ -191,6 +191,10 @@ class AskTimers(Request[Remaining]):
     timers: list[Timer]
 
 
+class Backlog(Message):
+    """The sender has just deleted keys that were due, and has more in hand."""
+
+
 # Commit
 
 
@@ -541,7 +545,7 @@ AnyMessage = (
     (Hello | Adopt | Heartbeat | Refusal | Done)
     | (LockKeys | LockSpan | Granted | HandBack | Release)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | Repair)
-    | (ReadChanges | ChangePage | AskTimers | Remaining)
+    | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (AskMinutes | Minutes | Copy | Copied)

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from random import Random
 
+from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol.items import size_of
 from quorlite.protocol.operations import Strategy
 from quorlite.query import explain
@@ -87,6 +88,10 @@ class Attempt:
 
     async def _compile(self, statement: Statement) -> Compiled:
         session, cache = self._session, self._services.compiled
+        txn = session.txn
+        past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
+        if past:
+            await session.hold_schema()
         schema = session.schema
         compiled = cache.get((schema, statement))
         if compiled is None:
@@ -99,6 +104,8 @@ class Attempt:
                 return await self._compile(statement)
             session.schema = schema
         relations = [use.relation for use in compiled.shape.uses]
+        for relation in relations if past else ():
+            await session.schemas.check_kept(relation, await session.version())
         session.rely_on([*relations, *filter(None, [compiled.target])], compiled.views)
         return compiled
 

@@ -16,7 +16,7 @@ from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
-from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.errors import SnapshotTooOld, TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, ReadItems
 from quorlite.query.schema import Relation, Schema, View, marker
@@ -45,6 +45,7 @@ class Schemas:
 
     def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
         self._placement = placement = cluster.placement
+        self._cluster = cluster
         self._peers = cluster.peers
         self._synced = synced
         self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
@@ -73,6 +74,20 @@ class Schemas:
         await self.admit(schema)
         relations = reversed(schema.relations.values())
         return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
+
+    def may_predate_a_move(self, version: int) -> bool:
+        first = self._cluster.council.first_snapshot
+        return self._placement.catalog.epoch > 0 and (first is None or version < first)
+
+    async def check_kept(self, relation: Relation, version: int) -> None:
+        """A change of members carries along only those pinned tables that have not been dropped."""
+        if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
+            now = await self.from_row(await self._cluster.reads.item(self.item))
+            if all(each.table.id != relation.table.id for each in now.relations.values()):
+                raise SnapshotTooOld(
+                    f"The table {relation.name[:100]!r} has been dropped, and its history may "
+                    "have gone with a change of members."
+                )
 
     async def admit(self, schema: Schema) -> None:
         """Record a schema's pinned shards before any write to them.

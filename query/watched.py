@@ -1,19 +1,19 @@
 """What can be watched, and how its changes are written as JSON."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
 import msgspec
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.feed import Commit
+from quorlite.coordinator.feed_batches import Commit
 from quorlite.coordinator.keys import prefixed
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.protocol import limits
 from quorlite.protocol.errors import NotFound
-from quorlite.protocol.items import Change, Span, Values
+from quorlite.protocol.items import Change, Item, Span, Values
 from quorlite.protocol.sql_values import to_json
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.session import Schemas
@@ -82,6 +82,7 @@ class WatchedTable:
                     f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}."
                 )
             if relation:
+                await self.schemas.check_kept(relation, after)
                 span = Span(relation.table.id)
                 groups = self.cluster.placement.groups_of(relation.shards)
                 pages = changes_between(self.cluster.peers, span, groups, after, last)
@@ -105,19 +106,22 @@ class WatchedTable:
 
     async def _commits(self, relation: Relation, changes: list[Change]) -> list[Commit]:
         # A stored key cannot be turned back into values, so a delete needs the row that it ended.
-        deletes = [change for change in changes if change.row.values is None]
-        ended: dict[Change, bytes] = {}
-        for start in range(0, len(deletes), PREFETCH_KEYS):
-            some = deletes[start : start + PREFETCH_KEYS]
-            reads = [self.cluster.reads.item(each.item, each.row.version - 1) for each in some]
-            for delete, row in zip(some, await asyncio.gather(*reads), strict=True):
+        # So does any write, if a key can change its spelling and stay the same key.
+        respelt = any(part.collation != "BINARY" for part in relation.key)
+        earlier: dict[tuple[Item, int], dict[str, object]] = {}
+        wanted = [(c.item, c.row.version) for c in changes if respelt or c.row.values is None]
+        for start in range(0, len(wanted), PREFETCH_KEYS):
+            some = wanted[start : start + PREFETCH_KEYS]
+            reads = [self.cluster.reads.item(item, version - 1) for item, version in some]
+            for write, row in zip(some, await asyncio.gather(*reads), strict=True):
                 if row.values is not None:
-                    key = _identity(relation, relation.padded(row.values))
-                    ended[delete] = _encode({"key": key, "deleted": True})
+                    earlier[write] = _identity(relation, relation.padded(row.values))
         return await _commits_of(
-            (change, _row_change(relation, values) if values else ended[change])
+            (change, text)
             for change in changes
-            if (values := change.row.values) or change in ended
+            for text in _row_changes(
+                relation, earlier.get((change.item, change.row.version)), change.row.values
+            )
         )
 
 
@@ -128,8 +132,14 @@ def _identity(relation: Relation, row: Values) -> dict[str, object]:
     return {relation.by_slot[slot].name: to_json(row[slot]) for slot in slots}
 
 
-def _row_change(relation: Relation, stored: Values) -> bytes:
-    row = relation.padded(stored)
-    declared = relation.fields[: relation.declared]
-    value = {field.name: to_json(row[field.slot]) for field in declared if field.slot != GENERATED}
-    return _encode({"key": _identity(relation, row), "value": value})
+def _row_changes(
+    relation: Relation, earlier_key: dict[str, object] | None, stored: Values | None
+) -> Iterator[bytes]:
+    row = stored and relation.padded(stored)
+    key = row and _identity(relation, row)
+    if earlier_key not in (None, key):
+        yield _encode({"key": earlier_key, "deleted": True})
+    if row:
+        declared = relation.fields[: relation.declared]
+        value = {each.name: to_json(row[each.slot]) for each in declared if each.slot != GENERATED}
+        yield _encode({"key": key, "value": value})

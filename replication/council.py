@@ -31,6 +31,8 @@ class Council:
         # A version that a majority's clocks are known to have reached, so a snapshot there is
         # safe to read, though not fresh.
         self.reached = 0
+        # The first snapshot of this run, which is later than any change of members so far.
+        self.first_snapshot: int | None = None
         self._groups = [members]
         self._peers = peers
         self._supervisor = supervisor
@@ -58,6 +60,8 @@ class Council:
             # Otherwise a later stamp could miss the one member that has it, and fall below it.
             await self._peers.quorum(RaiseClock(version), self._groups)
         self.reached = max(self.reached, version)
+        if self.first_snapshot is None:
+            self.first_snapshot = version
         return version
 
     async def propose(self, commit: CommitId, ballot: int, decision: Decision) -> bool:

@@ -45,6 +45,7 @@ async def backup_manifest(node: Coordinator, request: Input) -> object:
 async def backup_rows(node: Coordinator, request: Input) -> object:
     query: backup_api.RowsQuery = request.query
     relation = _table(await schema_at(node, query.version), query.table)
+    await node.schemas.check_kept(relation, query.version)
     rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
     return {
         "rows": Raw(result_of((), rows, sys.maxsize).rows),

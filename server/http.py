@@ -64,7 +64,7 @@ class HttpApi:
         self._server = web.Server(self._handle, request_factory=_request)
         pacer = Pacer(lambda: self._limits.concurrent_requests - self._requests)
         self._connections = Connections(self._server, pacer, self._limits, tls)
-        self._streamer = Streamer(host, self._connections, lambda: self._draining)
+        self._streamer = Streamer(host, lambda: self._draining)
 
     def accept(self) -> asyncio.Protocol:
         return self._connections.accept()

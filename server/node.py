@@ -213,7 +213,9 @@ class Node:
         supervisor.spawn(steward.run(Member(identity.directory, self._address)))
         requests = Requests(cluster, turns)
         if self.replica:
-            expiry = Expiry(cluster, requests, self.replica.store, self._dispatcher)
+            expiry = Expiry(
+                cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher
+            )
             supervisor.spawn(expiry.delete_what_is_due())
             supervisor.spawn(expiry.compare_timers())
         return Coordinator(

@@ -31,6 +31,7 @@ async def _selection(node: Coordinator, request: Input) -> tuple[PartitionSelect
     bound = await node.sql.parse(SqlStatement(sql=request.body.sql, params=request.body.params))
     schema = await schema_at(node, request.query.version)
     select = partition_select(bound.statement, bound.parameters, schema)
+    await node.schemas.check_kept(select.relation, request.query.version)
     if select.relation.table.id == KV.id:
         return select, keys.span_of(node.cluster, Range(prefix=request.query.prefix))
     if request.query.prefix:

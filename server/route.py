@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from quorlite.coordinator.feed import Batch
+from quorlite.coordinator.feed_batches import Batch
 from quorlite.coordinator.outcome import Idempotency
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
@@ -26,7 +26,9 @@ class Document:
 class Stream:
     """An answer that goes on. It outlives runs of the node, so each batch is served apart."""
 
-    first: Batch
+    after: int
+    # Already read, so that a watch which cannot start is refused with a status.
+    first: Batch | None
     following: Callable[[int], Callable[[Coordinator], Awaitable[Batch]]]
 
 

@@ -1,26 +1,31 @@
 """A watch as one endless answer: JSON Lines, or server-sent events."""
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from aiohttp import hdrs, web
 
-from quorlite.coordinator.feed import Batch, line_of
+from quorlite.coordinator.feed_batches import Batch, line_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError, Unavailable
-from quorlite.server.connections import SMALL_ANSWER_BYTES, Connections, error_body
+from quorlite.server.connections import SMALL_ANSWER_BYTES, error_body
 from quorlite.server.host import Host
 from quorlite.server.route import Stream
 
 EVENTS, LINES = "text/event-stream", "application/x-ndjson"
+NO_ROOM_SECONDS = 0.5
 
 
 class Streamer:
-    def __init__(self, host: Host, connections: Connections, stopping: Callable[[], bool]) -> None:
+    def __init__(self, host: Host, stopping: Callable[[], bool]) -> None:
         self._host = host
-        self._connections = connections
+        self._limits = host.config.limits
         self._stopping = stopping
+        # Large lines that are on their way out. Watchers share them, so each counts once.
+        self._senders: Counter[int] = Counter()
+        self._large_bytes = 0
 
     async def send(self, request: web.BaseRequest, stream: Stream) -> web.StreamResponse:
         events = EVENTS in request.headers.get(hdrs.ACCEPT, "")
@@ -33,65 +38,84 @@ class Streamer:
             }
         )
         response.force_close()
-        batch: Batch | None
-        batch, stream.first = stream.first, Batch([], stream.first.through)
         with suppress(OSError):
             await response.prepare(request)
             try:
-                while batch:
-                    after, text = batch.through, _framed(batch, events)
-                    # An idle or slow watcher must not keep its last commit in memory twice.
-                    del batch
-                    await self._write(request, response, text)
-                    del text
-                    batch = await self._next(request, stream, after)
+                while request.transport:
+                    if pause := await self._send_batch(request.transport, response, stream, events):
+                        await asyncio.sleep(pause)
             except QuorliteError as error:
                 self._host.metrics.failed(error.code)
-                body = error_body(error)
-                await response.write(
-                    b"event: error\ndata: %s\n\n" % body if events else body + b"\n"
-                )
+                form = b"event: error\ndata: %s\n\n" if events else b"%s\n"
+                await response.write(form % error_body(error))
         return response
 
-    async def _next(self, request: web.BaseRequest, stream: Stream, after: int) -> Batch | None:
-        """None once the client has gone. Without a majority there is silence, and no gap."""
-        most = self._host.config.limits.concurrent_request_bytes
-        while request.transport:
-            if self._stopping():
-                raise Unavailable(
-                    f"Node {self._host.name} is stopping; watch another, after version {after}."
-                )
-            # Slow watchers leave half of the room to other requests.
-            if self._connections.unread_answer_bytes <= most // 2:
-                try:
-                    return await self._host.serve(stream.following(after), writes=False)
-                except Unavailable:
-                    pass
-            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
-        return None
+    async def _send_batch(
+        self,
+        transport: asyncio.Transport,
+        response: web.StreamResponse,
+        stream: Stream,
+        events: bool,
+    ) -> float:
+        """Gives the seconds to wait before the next."""
+        if self._stopping():
+            raise Unavailable(
+                f"Node {self._host.name} is stopping; watch another, after version {stream.after}."
+            )
+        batch, stream.first = stream.first, None
+        try:
+            batch = batch or await self._host.serve(stream.following(stream.after), writes=False)
+        except Unavailable:
+            # Without a majority there is silence, and no gap.
+            return limits.HEARTBEAT_SECONDS
+        # Only the last line of a batch can be large.
+        last = batch.lines[-1][1] if batch.lines else b""
+        if len(last) <= SMALL_ANSWER_BYTES:
+            await self._write(transport, response, b"".join(_pieces(batch, events)))
+        elif self._take_room(last):
+            try:
+                for piece in _pieces(batch, events):
+                    for start in range(0, len(piece), SMALL_ANSWER_BYTES):
+                        part = piece[start : start + SMALL_ANSWER_BYTES]
+                        await self._write(transport, response, part)
+                        await asyncio.sleep(0)
+            finally:
+                self._give_room_back(last)
+        else:
+            return NO_ROOM_SECONDS
+        stream.after = batch.through
+        return 0
+
+    def _take_room(self, line: bytes) -> bool:
+        if id(line) not in self._senders:
+            taken = self._large_bytes
+            if taken and taken + len(line) > self._limits.concurrent_request_bytes:
+                return False
+            self._large_bytes += len(line)
+        self._senders[id(line)] += 1
+        return True
+
+    def _give_room_back(self, line: bytes) -> None:
+        self._senders[id(line)] -= 1
+        if not self._senders[id(line)]:
+            del self._senders[id(line)]
+            self._large_bytes -= len(line)
 
     async def _write(
-        self, request: web.BaseRequest, response: web.StreamResponse, text: bytes
+        self, transport: asyncio.Transport, response: web.StreamResponse, text: bytes
     ) -> None:
-        transport = request.transport
-        if transport and len(text) <= SMALL_ANSWER_BYTES and not transport.get_write_buffer_size():
+        # That cannot have to wait, and a timer would be much of its cost.
+        if len(text) < SMALL_ANSWER_BYTES and not transport.get_write_buffer_size():
             await response.write(text)
             return
-        self._connections.unread_answer_bytes += len(text)
         try:
-            for start in range(0, len(text), SMALL_ANSWER_BYTES):
-                async with asyncio.timeout(self._connections.transfer_seconds):
-                    await response.write(text[start : start + SMALL_ANSWER_BYTES])
+            async with asyncio.timeout(self._limits.transfer_seconds):
+                await response.write(text)
         except TimeoutError:
-            if transport:
-                transport.abort()
+            transport.abort()
             raise
-        finally:
-            self._connections.unread_answer_bytes -= len(text)
 
 
-def _framed(batch: Batch, events: bool) -> bytes:
-    lines = batch.lines or [(batch.through, line_of(batch.through))]
-    if events:
-        return b"".join([b"id: %d\ndata: %s\n\n" % line for line in lines])
-    return b"".join([line + b"\n" for _, line in lines])
+def _pieces(batch: Batch, events: bool) -> Iterator[bytes]:
+    for version, line in batch.lines or [(batch.through, line_of(batch.through))]:
+        yield from (b"id: %d\ndata: " % version, line, b"\n\n") if events else (line, b"\n")

@@ -6,7 +6,8 @@ from math import inf
 from msgspec import Raw
 
 from quorlite.coordinator import keys
-from quorlite.coordinator.feed import Batch, Source
+from quorlite.coordinator.feed_batches import Batch, Source
+from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import api
 from quorlite.query.tokens import folded
 from quorlite.query.watched import WatchedKeys, WatchedTable
@@ -22,8 +23,9 @@ async def _next(query: api.WatchQuery, after: int | None, wait: float, node: Coo
 
 
 async def watch(node: Coordinator, request: Input) -> object:
-    first = await _next(request.query, request.query.after, 0, node)
-    return Stream(first, lambda after: partial(_next, request.query, after, inf))
+    after = (await Snapshot.take(node.cluster, request.query.after)).version
+    first = await _next(request.query, after, 0, node)
+    return Stream(after, first, lambda after: partial(_next, request.query, after, inf))
 
 
 async def changes(node: Coordinator, request: Input) -> object:

@@ -142,7 +142,7 @@ async def test_refusals(sim):
     version = await n1.put("k", 1)
     with pytest.raises(BadRequest, match="read_only"):
         await n1.begin(hold=True)
-    with pytest.raises(BadRequest, match="snapshot of this cluster"):
+    with pytest.raises(BadRequest, match="has not reached"):
         await pages(n1, version + 1)
     with pytest.raises(NotFound, match="no table 'absent'"):
         await pages(n1, version, "absent")

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 import pytest
 
 from quorlite.coordinator import expiry, feed
+from quorlite.coordinator.feed_batches import Commit, line_of
 from quorlite.protocol.errors import SnapshotTooOld, Unavailable
 from quorlite.protocol.messages import Prepare, ReadChanges
 from support import MISSING, put, scan, simulated, sql
@@ -61,7 +62,7 @@ async def test_a_backlog_of_due_keys_is_deleted_by_one_replica_each(sim, monkeyp
 
     def note(source, target, message):
         if type(message) is Prepare:
-            attempts.update(piece.txn for piece in message.pieces)
+            attempts.update((p.txn, write.item) for p in message.pieces for write in p.writes)
 
     sim.network.hold(note)
     while (await sim["n1"].page(limit=1))["items"]:
@@ -115,9 +116,13 @@ def test_a_narrow_watcher_does_not_examine_all_of_a_large_commit():
             next(examined)
             return super().startswith(prefix)
 
+        def __lt__(self, other):
+            next(examined)
+            return super().__lt__(other)
+
     keys = [Key(b"user/%05d/name" % number) for number in range(20_000)]
-    commit = feed.Commit(7, keys, [b"%d" % number for number in range(len(keys))])
-    assert commit.line(b"user/00123/") == feed.line_of(7, [b"123"])
+    commit = Commit(7, keys, [b"%d" % number for number in range(len(keys))])
+    assert commit.line(b"user/00123/") == line_of(7, [b"123"])
     assert next(examined) < 100
 
 

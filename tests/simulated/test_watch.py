@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from quorlite.coordinator import feed
+from quorlite.coordinator import feed_tail
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, NotFound, SnapshotTooOld, Unavailable
 from quorlite.protocol.messages import Apply, CompareLog, Prepare, ReadChanges
@@ -105,7 +105,7 @@ async def test_a_watcher_on_a_node_that_is_cut_off_misses_nothing(sim):
 
 @simulated(history_seconds=1)
 async def test_a_late_watcher_is_refused_and_an_idle_one_is_not(sim, monkeypatch):
-    monkeypatch.setattr(feed, "TAIL_BYTES", 1000)
+    monkeypatch.setattr(feed_tail, "TAIL_BYTES", 1000)
     start = await sim["n1"].put("k", 0)
     idle, late = Watcher(sim, start, prefix="quiet/"), Watcher(sim, start)
     await late.poll("n2", wait=0)
