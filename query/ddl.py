@@ -172,7 +172,8 @@ class SchemaChange:
         base = session.schema.by_id[view.derivation.base]
         with self._pool.borrow(Purpose.READ, session.schema) as scratch:
             scratch.reusable = False
-            await self._fill(scratch, f"SELECT * FROM {quoted(base.name)}")
+            columns = ", ".join(map(quoted, view.derivation.reads)) or "1"
+            await self._fill(scratch, f"SELECT {columns} FROM {quoted(base.name)}")
             writes = first_writes(scratch, view, base, session.cluster.limits.key_bytes)
             # This transaction may query the view, even at a replica that gets none of its rows.
             markers = _marker_writes(

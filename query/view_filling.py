@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 4 * limits.SLICE_ROWS
 def first_writes(
     scratch: Scratch, view: Relation, base: Relation, longest_key: int
 ) -> Iterator[Write]:
-    """For a worker's thread, and a scratch database that has all of the base table."""
+    """For a worker's thread, and a scratch database that has every row of the base table."""
     layout = Layout(view)
     if not layout.derivation.terms:
         only = Item(view.table.id, *view.encode_key([ONLY_ROWID]))
