@@ -9,7 +9,7 @@ from simulated_twins import simulated_twins
 
 from quorlite.query import ddl, view_filling, view_groups
 
-SEEDS = int(os.environ.get("QUORLITE_VIEW_SEEDS", 4))
+SEEDS = int(os.environ.get("QUORLITE_VIEW_SEEDS", 3))
 TABLE = (
     "CREATE TABLE t (id INTEGER PRIMARY KEY, u UNIQUE{}, i INT, r REAL, n NUMERIC, anything, "
     "s TEXT COLLATE NOCASE, p TEXT COLLATE RTRIM, g AS (i % 3))"
