@@ -7,7 +7,6 @@ The delete is a transaction that checks the key's version, so a rewrite cancels 
 import asyncio
 import math
 from contextlib import suppress
-from functools import cache
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
@@ -28,9 +27,10 @@ TICK_SECONDS = 0.05
 # The first replica allows for its timer having started before the writer had its answer.
 FIRST_TURN_SECONDS = 0.02
 TURN_SECONDS = 0.15
-# A replica that is working through a backlog keeps its turn for this long after each commit.
-BACKLOG_SECONDS = 0.3
-TIMERS_A_TICK = 4000
+# A replica that is working through a backlog keeps its turn for this long after it says so.
+BACKLOG_SECONDS = 0.4
+STUCK_SECONDS = 1.0
+TIMERS_A_TICK = 2000
 DELETES_AT_ONCE = 1000
 DELETES_A_TRANSACTION = 250
 WAITERS_AT_ONCE = 100
@@ -58,7 +58,7 @@ class Expiry:
         self._now = cluster.supervisor.loop.time
         self._deleting: set[Timer] = set()
         self._waiting: set[Timer] = set()
-        self._behind = False
+        self._progressed_at = 0.0
         self._busy_until: dict[str, float] = {}
         dispatcher.handle(AskTimers, self._tell_remaining)
         dispatcher.handle(Backlog, self._note_backlog)
@@ -72,6 +72,7 @@ class Expiry:
                 for start in range(0, len(timers), DELETES_A_TRANSACTION):
                     some = timers[start : start + DELETES_A_TRANSACTION]
                     self._cluster.supervisor.spawn(self._delete_together(group, some))
+            self._claim_turn()
 
     async def compare_timers(self) -> None:
         """A replica that was away, or got a key late, learns from the others how long is left."""
@@ -100,26 +101,35 @@ class Expiry:
     def _choose(self) -> dict[Group, list[Timer]]:
         """The latest first, so that a backlog, or keys that are stuck, make no others late."""
         chosen: dict[Group, list[Timer]] = {}
-        name, group_of = self._cluster.peers.name, self._cluster.placement.group_of
-        patience, self._behind = cache(self._patience), False
-        for timer, late in self._timers.overdue(TIMERS_A_TICK):
-            if late < patience(timer[1]) or timer in self._waiting:
-                continue
-            if timer in self._deleting:
-                self._behind = True
+        name, placement = self._cluster.peers.name, self._cluster.placement
+        if len(self._deleting) > DELETES_AT_ONCE // 2 or not self._timers.any_overdue():
+            return chosen
+        patience = {shard: self._patience(shard) for shard in range(len(placement.catalog.shards))}
+        shards = [shard for shard, seconds in patience.items() if seconds < math.inf]
+        for timer, late in self._timers.overdue(shards, TIMERS_A_TICK):
+            if late < patience[timer[1]] or timer in self._waiting or timer in self._deleting:
                 continue
             if len(self._deleting) >= DELETES_AT_ONCE:
-                self._behind = True
                 break
-            seen, group = _seen(timer), group_of[timer[1]]
-            if self._locks.holders_against(seen.item, True):
-                self._wait_in_line(timer)
+            seen, group = _seen(timer), placement.group_of[timer[1]]
+            if holders := list(self._locks.holders_against(seen.item, True)):
+                # One that is prepared is about to let go, and may be this very delete.
+                if not all(lease.commit for lease in holders):
+                    self._wait_in_line(timer)
             elif name in group and self._store.unchanged_since(seen, throughout=True):
+                if not self._deleting:
+                    self._progressed_at = self._now()
                 self._deleting.add(timer)
                 chosen.setdefault(group, []).append(timer)
             else:
                 self._timers.stop(timer)
         return chosen
+
+    def _claim_turn(self) -> None:
+        """Others would compete for the same keys, and all would be refused again and again."""
+        peers, stuck = self._cluster.peers, self._now() > self._progressed_at + STUCK_SECONDS
+        if len(self._deleting) >= min(DELETES_A_TRANSACTION, DELETES_AT_ONCE) and not stuck:
+            peers.tell(peers.links, Backlog())
 
     def _patience(self, shard: int) -> float:
         """How late a timer of this shard must be for this node to act on it."""
@@ -151,8 +161,7 @@ class Expiry:
         elif isinstance(outcome, int):
             for timer in timers:
                 self._timers.stop(timer)
-            if self._behind:
-                cluster.peers.tell(group, Backlog())
+            self._progressed_at = self._now()
 
     def _wait_in_line(self, timer: Timer) -> None:
         """Or a key that is always locked by someone would never go."""

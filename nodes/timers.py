@@ -12,6 +12,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.items import Change, Item
 from quorlite.protocol.messages import Timer
 
+WORTH_SHORTENING_SECONDS = 0.05
 _TIMER = "key = ? AND shard = ? AND version = ?"
 _STOP_OLDER = "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?"
 
@@ -58,11 +59,15 @@ class Timers:
             names = [(write.item.key, write.item.shard, write.row.version) for write in writes]
             self._database.execute_many(_STOP_OLDER, names)
 
-    def overdue(self, limit: int) -> list[tuple[Timer, float]]:
+    def any_overdue(self) -> bool:
+        found = self._execute("SELECT 1 FROM timers WHERE due <= ? LIMIT 1", (self.now(),))
+        return bool(found.fetchall())
+
+    def overdue(self, shards: Iterable[int], limit: int) -> list[tuple[Timer, float]]:
         """The latest first, and by how many seconds."""
         found = self._execute(
             "SELECT key, shard, version, ?1 - due FROM timers WHERE due <= ?1 "
-            "ORDER BY due DESC LIMIT ?2",
+            f"AND shard IN ({', '.join(map(str, shards))}) ORDER BY due DESC LIMIT ?2",
             (self.now(), limit),
         )
         return [(row[:3], row[3]) for row in found]
@@ -82,7 +87,7 @@ class Timers:
     def shorten(self, timers: Sequence[Timer], remaining: Sequence[float | None]) -> None:
         now = self.now()
         self._database.execute_many(
-            f"UPDATE timers SET due = ?1 WHERE due > ?1 AND {_TIMER}",
+            f"UPDATE timers SET due = ?1 WHERE due > ?1 + {WORTH_SHORTENING_SECONDS} AND {_TIMER}",
             [
                 (now + seconds, *timer)
                 for timer, seconds in zip(timers, remaining, strict=False)

@@ -192,7 +192,7 @@ class AskTimers(Request[Remaining]):
 
 
 class Backlog(Message):
-    """The sender has just deleted keys that were due, and has more in hand."""
+    """The sender is working through many keys that are due."""
 
 
 # Commit

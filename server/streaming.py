@@ -42,8 +42,9 @@ class Streamer:
             await response.prepare(request)
             try:
                 while request.transport:
-                    if pause := await self._send_batch(request.transport, response, stream, events):
-                        await asyncio.sleep(pause)
+                    pause = await self._send_batch(request.transport, response, stream, events)
+                    # Even with no pause, so that every watcher has a commit before any asks again.
+                    await asyncio.sleep(pause)
             except QuorliteError as error:
                 self._host.metrics.failed(error.code)
                 form = b"event: error\ndata: %s\n\n" if events else b"%s\n"

@@ -1,10 +1,11 @@
 """Keys with a ttl. Times here are the simulator's."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
-from quorlite.protocol.messages import Apply, Prepare
+from quorlite.protocol.messages import Apply, LockKeys, Prepare
 from support import MISSING, add, get, put, simulated, sql
 
 
@@ -147,3 +148,14 @@ async def test_a_locked_key_waits_for_its_transaction_and_holds_up_no_other(sim)
     await txn.commit()
     await asyncio.sleep(0.2)
     assert (await sim["n3"].page())["items"] == []
+
+
+@simulated()
+async def test_keys_that_are_due_together_go_in_a_few_commits_without_locks(sim):
+    await sim["n1"].atomic(*(put(f"k{number}", 1) | {"ttl": 0.5} for number in range(1500)))
+    sent = Counter()
+    sim.network.hold(lambda _, __, message: sent.update([type(message)]))
+    await asyncio.sleep(1.5)
+    assert (await sim["n2"].page())["items"] == []
+    assert sent[LockKeys] == 0
+    assert sent[Prepare] < 30
