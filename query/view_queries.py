@@ -168,9 +168,11 @@ class _Analyst:
             sql = bare = self._sql(self._meant_by(operand), aliases=True)
             if operand is not term:
                 sql = f"({bare}) COLLATE {term[-1].text}"
-            spellings = (bare,) if operand is term else (bare, self._sql(term, aliases=True))
+            whole = bare if operand is term else self._sql(term, aliases=True)
+            # Failing `a COLLATE x` itself, the column `a` stands for it.
+            wanted = whole if whole in plain.values() else bare
             collation = self._collation(sql)
-            places = [place for place, result in plain.items() if result in spellings]
+            places = [place for place, result in plain.items() if result == wanted]
             for place in places:
                 grouped.setdefault(place, collation)
             if not any(grouped[place] == collation for place in places):

@@ -20,7 +20,7 @@ VALUES = (None, 0, 1, 1.0, -0.0, 2, 61, -7, 2.5, -0.25, 2**40, "1", "1.5", " 2",
 VALUES += ("a", "A", "a ", "b", "B ", "", "é", "a\0b", 9e999, -9e999)
 EXPRESSIONS = (
     *COLUMNS,
-    *("g", "i / 60", "t.i > 1", "+s", "lower(p)", "s COLLATE BINARY", "anything COLLATE NOCASE"),
+    *("g", "i / 64", "t.i > 1", "+s", "lower(p)", "s COLLATE BINARY", "anything COLLATE NOCASE"),
     *("CAST(anything AS NUMERIC)", "CAST(s AS TEXT)", "typeof(anything)", "ifnull(i, r)", "id % 4"),
     *("CASE WHEN s = 'a' THEN p ELSE n END", "i = '1'", "date(i, 'unixepoch')"),
 )

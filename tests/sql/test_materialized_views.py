@@ -212,6 +212,9 @@ async def test_what_a_view_allows_of_itself_and_its_table(sim):
         VIEW,
         "CREATE MATERIALIZED VIEW IF NOT EXISTS v AS SELECT count(*) FROM t",
         "CREATE MATERIALIZED VIEW w AS SELECT x / 60 AS minute FROM t GROUP BY minute",
+        "CREATE MATERIALIZED VIEW twice AS SELECT g COLLATE NOCASE, g FROM t "
+        "GROUP BY g COLLATE NOCASE, g",
+        "DROP MATERIALIZED VIEW twice",
         "DROP MATERIALIZED VIEW IF EXISTS absent",
     )
     for statement, message in [
