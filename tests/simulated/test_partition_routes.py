@@ -233,6 +233,6 @@ async def test_what_cannot_be_read_in_parts_is_refused(sim):
         await pages(n1, version, [4], "SELECT a FROM t")
     with pytest.raises(BadRequest, match="is for the table kv"):
         await divide(n1, version, "SELECT a FROM t", prefix="a")
-    with pytest.raises(BadRequest, match="snapshot of this cluster"):
+    with pytest.raises(BadRequest, match="has not reached"):
         await divide(n1, 2**62, "SELECT a FROM t")
     assert await read(sim, version, "SELECT * FROM t") == [["text"]]
