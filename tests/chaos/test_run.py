@@ -18,6 +18,7 @@ def chaos(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_a_run_leaves_a_history_and_a_page_that_loads_nothing(tmp_path):
     ended = chaos("run", "--seconds", 3, "--seed", 1, "--out", tmp_path)
     assert (ended.returncode, ended.stderr) == (0, ""), ended.stdout

@@ -19,6 +19,7 @@ def founders():
         yield cluster
 
 
+@pytest.mark.long
 def test_a_cluster_grows_loses_a_node_and_is_restored_elsewhere(
     founders, cli, tmp_path, wait_until
 ):
@@ -64,6 +65,7 @@ def test_a_cluster_grows_loses_a_node_and_is_restored_elsewhere(
         assert audit_transfers(known, read_all(db, BANK_PREFIX)) == []
 
 
+@pytest.mark.long
 def test_a_client_and_a_directory_outlast_the_only_node_that_they_knew(
     cli, tmp_path, wait_until, monkeypatch
 ):

@@ -18,6 +18,7 @@ FILL = (
 )
 
 
+@pytest.mark.long
 def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
     import distributed
 
@@ -76,6 +77,7 @@ def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
         assert list(db.scan()) == []
 
 
+@pytest.mark.long
 def test_a_snapshot_is_held_through_its_nodes_death_and_a_change_of_members_until_closed():
     from quorlite.dask import Job
 

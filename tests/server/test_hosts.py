@@ -103,6 +103,7 @@ def hosts(tmp_path):
         yield made
 
 
+@pytest.mark.long
 def test_a_tls_cluster_outlives_a_late_name_a_cut_and_a_move(hosts):
     config = CONFIG.read_text().replace('listen_peer = "0.0.0.0', 'listen_peer = "[::]', 1)
     (hosts.directory / "cluster.toml").write_text(config + TLS_TABLE)

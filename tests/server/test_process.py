@@ -117,6 +117,7 @@ def test_real_disks_that_fill_and_are_freed():
         db.close()
 
 
+@pytest.mark.long
 def test_the_largest_transaction_commits_and_survives_a_kill():
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url, timeout=100) as db:
         value = os.urandom(100).hex()

@@ -75,6 +75,7 @@ def test_the_loss_of_a_participant_is_not_noticed(restart):
     assert seen == {("committed", True)}
 
 
+@pytest.mark.long
 def test_a_power_cut_everywhere_keeps_what_was_acknowledged():
     seen = outcomes("n3", ["n3", "n1", "n2", "n4", "n5"], restart=True)
     assert seen == {("unknown", False), ("unknown", True), ("committed", True)}
