@@ -170,6 +170,9 @@ PLANTS = {
     )
 }
 
+# Too few seeds would pick the one kind of workload in which it can show.
+SHOWN_BY = {"no-lease-check": ["ranges"]}
+
 
 @contextmanager
 def planted(name: str | None) -> Iterator[None]:

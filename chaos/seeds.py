@@ -18,7 +18,7 @@ from quorlite.chaos.clients import WORKLOADS
 from quorlite.chaos.drills import DRILLS
 from quorlite.chaos.faults import FAULTS
 from quorlite.chaos.patching import replaced
-from quorlite.chaos.plants import planted
+from quorlite.chaos.plants import SHOWN_BY, planted
 from quorlite.chaos.rounds import Round, Trial
 from quorlite.chaos.simulated_ground import SimulatedGround
 from quorlite.chaos.simulation import Simulation
@@ -74,6 +74,7 @@ def run_seed(
 ) -> Verdict:
     random = Random(seed)
     nodes, replicas = random.choice(SHAPES)
+    workloads = workloads or SHOWN_BY.get(plant or "", ())
     workloads = workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2)))
     heavy = any(WORKLOADS[name].heavy for name in workloads)
     plan = Round(
