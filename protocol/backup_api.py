@@ -31,6 +31,9 @@ class TableFacts(Model):
     shard_key: list[str]
     replicas: Annotated[int | Literal["all"] | None, Field(description="Null if the cluster's")]
     nodes: Annotated[list[str], Field(description="Empty if any")]
+    disabled: Annotated[
+        str | None, Field(description="Why a materialized view cannot be worked out, if it cannot")
+    ] = None
 
 
 class Manifest(Model):

@@ -1,0 +1,74 @@
+"""The one SQLite that all of Quorlite runs on: the build that the pinned APSW carries.
+
+Indexes, unique values and materialized views store what SQLite computed, and builds compute
+differently. So nothing here uses Python's `sqlite3`, and `BUILD` is recorded with such data.
+"""
+
+from itertools import groupby
+from pathlib import Path
+from typing import NoReturn
+
+import apsw
+
+from quorlite.protocol.errors import SqlError
+from quorlite.protocol.sql_values import SqlValue
+
+# Two builds with the same name compute the same values. ICU replaces lower(), upper() and LIKE.
+BUILD = f"{apsw.sqlite_lib_version()}-{apsw.sqlite3_sourceid().split()[-1][:8]}" + "-icu" * (
+    "ENABLE_ICU" in apsw.compile_options
+)
+# The function and the collation that stand in a definition for one that this build lacks.
+DISABLED = "quorlite_disabled"
+# What APSW raises: the last three for memory, for a value that is too large, and for bad UTF-8.
+SQLITE_FAILURES = (apsw.Error, MemoryError, OverflowError, UnicodeError)
+
+READ_WRITE = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
+READ_ONLY = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+
+_SOUNDS = {
+    letter: str(digit)
+    for digit, letters in enumerate((b"BFPV", b"CGJKQSXZ", b"DT", b"L", b"MN", b"R"), 1)
+    for letter in letters + letters.lower()
+}
+
+
+def connect(
+    target: Path | str = ":memory:",
+    flags: int = READ_WRITE,
+    vfs: str | None = None,
+    cached_statements: int = 100,
+) -> apsw.Connection:
+    """Open a database that has every function which a stored definition may name.
+
+    The empty name gives a temporary database, which spills to disk and deletes itself.
+    """
+    name = target.absolute().as_uri() if isinstance(target, Path) else target
+    connection = apsw.Connection(name, flags, vfs, cached_statements)
+    connection.create_scalar_function("soundex", _soundex, 1, deterministic=True)
+    connection.create_scalar_function(DISABLED, _disabled_expression, deterministic=True)
+    connection.create_collation(DISABLED, _disabled_collation)
+    return connection
+
+
+def _soundex(*arguments: SqlValue) -> str:
+    """Give what the `soundex` of other SQLite builds gives, which reads bytes as 7-bit ASCII."""
+    (value,) = arguments
+    if isinstance(value, float):
+        # Only the letters of a real's text matter: those of Inf, or the e of an exponent.
+        value = f"{value:.15g}"
+    text = (value if isinstance(value, bytes) else str(value or "").encode()).partition(b"\0")[0]
+    start = next((at for at in range(len(text)) if text[at : at + 1].isalpha()), None)
+    if start is None:
+        return "?000"
+    sounds = [sound for sound, _ in groupby(_SOUNDS.get(byte & 0x7F, "") for byte in text[start:])]
+    return (chr(text[start]).upper() + "".join(sounds[1:]) + "000")[:4]
+
+
+def _disabled_expression(*arguments: SqlValue) -> NoReturn:
+    """Its first argument is the text of the expression that it stands for."""
+    text = str(arguments[0] if arguments else "")[:200]
+    raise SqlError(f"no such function or collation in this SQLite, for {text}")
+
+
+def _disabled_collation(one: str, other: str) -> NoReturn:
+    raise SqlError("no such collation sequence in this SQLite, for a column that is compared")
