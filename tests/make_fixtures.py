@@ -9,8 +9,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from release_fixtures import FIXTURES
 from stored_files import write_directories
 
 import quorlite
@@ -19,7 +19,6 @@ from quorlite.nodes.formats import current_format
 from quorlite.protocol.messages import Apply, ReadClock
 from support import Cluster, put
 
-FIXTURES = Path(__file__).parent / "fixtures"
 STATEMENTS = [
     "CREATE TABLE people (id INTEGER PRIMARY KEY AUTOINCREMENT, email TEXT UNIQUE, old, age INT)",
     "CREATE INDEX by_age ON people (age DESC)",

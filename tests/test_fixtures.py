@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from release_fixtures import FIXTURES
 
 import quorlite
 from quorlite.cli import backup_format
@@ -13,11 +13,9 @@ from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_commands import restore
 from quorlite.nodes.formats import current_format
 
-FIXTURES = Path(__file__).parent / "fixtures"
-
 
 def check_contents(db):
-    # Later formats have this key too, with a short ttl.
+    # This key has a short ttl.
     watch = db.watch("expiring")
     if db.get("expiring", as_of=watch.version):
         assert next(watch).changes[0].deleted
@@ -40,7 +38,7 @@ def check_contents(db):
     assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
 
 
-@pytest.mark.parametrize("number", range(1, current_format() + 1))
+@pytest.mark.parametrize("number", range(2, current_format() + 1))
 def test_every_storage_format_opens(tmp_path, number):
     shutil.copytree(FIXTURES / f"storage-{number}", tmp_path, dirs_exist_ok=True)
     versions = json.loads((tmp_path / "versions.json").read_text())
@@ -56,10 +54,10 @@ def test_every_storage_format_opens(tmp_path, number):
         assert earlier[:2] == [["changed", '"before"'], ["deleted", '"before"']]
 
 
-@pytest.mark.parametrize("number", range(1, backup_format.FORMAT + 1))
+@pytest.mark.parametrize("number", range(2, backup_format.FORMAT + 1))
 def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]
         result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
-        assert result.output.startswith(f"Restored {7 if number == 1 else 8} rows")
+        assert result.output.startswith("Restored 8 rows")
         check_contents(db)

@@ -1,0 +1,19 @@
+"""The directories that tests/make_release_fixtures.py has kept, one archive for each SQLite."""
+
+import json
+import tarfile
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent / "fixtures"
+BUILDS = ("3.40", "mixed", "3.53", "icu")
+
+
+def archive_of(build):
+    return FIXTURES / f"storage-2-sqlite-{build}.tar.xz"
+
+
+def unpack(build, directory):
+    """Write n1, n2 and n3 there, and give the ids in `stream` whose writes were acknowledged."""
+    with tarfile.open(archive_of(build)) as archive:
+        archive.extractall(directory, filter="data")
+    return json.loads((directory / "acknowledged.json").read_text())
