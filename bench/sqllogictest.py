@@ -8,7 +8,6 @@ errors. SQLite's answer is in turn held against the file's. Where those two diff
 
 import hashlib
 import re
-import sqlite3
 import sys
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import apsw
 import click
 from clusters import cluster_and_sqlite, simulator_option
 from twins import STRATEGIES, Answer, Difference, Twins
@@ -72,7 +72,7 @@ def _blocks(path: Path) -> Iterator[list[tuple[int, str]]]:
             block = []
 
 
-def matches_file(record: Record, answer: Answer, sqlite: sqlite3.Connection) -> bool:
+def matches_file(record: Record, answer: Answer, sqlite: apsw.Connection) -> bool:
     if not record.is_query:
         return (answer.error is None) == (record.header[1] == "ok")
     types = record.header[1]
@@ -90,7 +90,7 @@ def matches_file(record: Record, answer: Answer, sqlite: sqlite3.Connection) -> 
     return values == record.expected
 
 
-def _shown(value: SqlValue, kind: str, sqlite: sqlite3.Connection) -> str:
+def _shown(value: SqlValue, kind: str, sqlite: apsw.Connection) -> str:
     if value is None:
         return "NULL"
     (converted,) = sqlite.execute(f"SELECT {_FORMATS[kind]}", (value,)).fetchone()

@@ -3,13 +3,14 @@
 import json
 import math
 import re
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+import apsw
+
+from quorlite.nodes.sqlite import connect
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError
 from quorlite.protocol.operations import Strategy
 from quorlite.protocol.sql_values import SqlValue, from_json, to_json
@@ -21,7 +22,7 @@ ROWS_SHOWN = 8
 
 _PLACEMENT = re.compile(r" WITH \((?:shard_key|replicas|nodes) = [^)]*\)")
 _PLACE_IN_TEXT = re.compile(r" \(line \d+, column \d+\)$")
-_CONSTRAINT_CODES = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH)
+_CONSTRAINT_CODES = (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH)
 
 Row = tuple[SqlValue, ...]
 Params = Sequence[SqlValue] | Mapping[str, SqlValue]
@@ -45,7 +46,7 @@ class Answer:
 class Twins:
     def __init__(self, send: Send) -> None:
         self.send = send
-        self.sqlite = sqlite3.connect(":memory:", isolation_level=None, cached_statements=0)
+        self.sqlite = connect(cached_statements=0)
         self.sqlite.execute(KV_TABLE)
         # How many statements each strategy has had a part in.
         self.strategies: Counter[str] = Counter()
@@ -84,16 +85,22 @@ class Twins:
     def ask_sqlite(self, sql: str, params: Params = ()) -> Answer:
         # OR FAIL keeps the rows before the failure, where a cluster keeps none.
         self.sqlite.execute("SAVEPOINT statement")
-        before = self.sqlite.total_changes
+        before, answer, cursor = self.sqlite.total_changes(), Answer(), self.sqlite.cursor()
+
+        def note_columns(*_: object) -> bool:
+            # A comment after the statement is traced as one more, with no columns.
+            answer.columns += [name for name, _ in cursor.get_description()]
+            return True
+
+        cursor.exec_trace = note_columns
         try:
-            with closing(self.sqlite.execute(_PLACEMENT.sub("", sql), params)) as cursor:
-                answer = Answer([column[0] for column in cursor.description or ()], list(cursor))
+            answer.rows = cursor.execute(_PLACEMENT.sub("", sql), params).fetchall()
             if sql.startswith("ALTER"):
-                # The driver lets through the columns of a check that SQLite makes for itself.
+                # SQLite lets through the columns of a check that it makes for itself.
                 answer.columns = []
-            answer.changes = self.sqlite.total_changes - before
-        except sqlite3.Error as failure:
-            refused = getattr(failure, "sqlite_errorcode", 0) & 0xFF in _CONSTRAINT_CODES
+            answer.changes = self.sqlite.total_changes() - before
+        except apsw.Error as failure:
+            refused = getattr(failure, "result", 0) in _CONSTRAINT_CODES
             answer = Answer(
                 error=((ConstraintViolation if refused else SqlError).code, str(failure))
             )
@@ -122,7 +129,8 @@ class Twins:
     def drop_everything(self) -> None:
         listed = self.sqlite.execute(
             "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view') "
-            "AND name NOT IN ('kv', 'sqlite_sequence', 'sqlite_stat1') ORDER BY rowid DESC"
+            "AND name NOT IN ('kv', 'sqlite_sequence', 'sqlite_stat1', 'sqlite_stat4') "
+            "ORDER BY rowid DESC"
         )
         self.script(*[f'DROP {kind} "{name}"' for kind, name in listed], "DELETE FROM kv")
 
@@ -170,7 +178,7 @@ def statements_of(script: str) -> Iterator[str]:
     pending = ""
     for piece in script.rstrip().removesuffix(";").split(";"):
         pending += piece + ";"
-        if sqlite3.complete_statement(pending):
+        if apsw.complete(pending):
             yield pending
             pending = ""
 

@@ -3,9 +3,12 @@
 import asyncio
 import errno
 import os
-import sqlite3
 from collections.abc import Callable
 from random import Random
+
+import apsw
+
+from quorlite.nodes.sqlite import connect
 
 SYNC_SECONDS = (0.0002, 0.002)
 
@@ -18,7 +21,7 @@ class SimulatedDisk:
         self.extra_sync_seconds = 0.0
         self._random = random
         self._full = False
-        self._connection: sqlite3.Connection | None = None
+        self._connection: apsw.Connection | None = None
         # What a sync under way is writing. A crash may or may not keep it.
         self._syncing: bytes | None = None
 
@@ -33,16 +36,16 @@ class SimulatedDisk:
         if self._connection:
             self._connection.execute(f"PRAGMA max_page_count = {1 if full else 2**30}")
 
-    def open(self) -> sqlite3.Connection:
-        self._connection = sqlite3.connect(":memory:")
+    def open(self) -> apsw.Connection:
+        self._connection = connect()
         if self.durable:
-            self._connection.deserialize(self.durable)
+            self._connection.deserialize("main", self.durable)
         return self._connection
 
     def sync(self, done: Callable[[OSError | None], None]) -> None:
         connection = self._connection
-        assert connection and not connection.in_transaction
-        image = self._syncing = connection.serialize()
+        assert connection and connection.txn_state() != apsw.SQLITE_TXN_WRITE
+        image = self._syncing = connection.serialize("main")
 
         def finish() -> None:
             if connection is not self._connection:
@@ -58,13 +61,13 @@ class SimulatedDisk:
         seconds = self._random.uniform(*SYNC_SECONDS) + self.extra_sync_seconds
         asyncio.get_running_loop().call_later(seconds, finish)
 
-    def open_reader(self) -> sqlite3.Connection:
-        assert self._connection and not self._connection.in_transaction
-        reader = sqlite3.connect(":memory:", isolation_level=None)
-        reader.deserialize(self._connection.serialize())
+    def open_reader(self) -> apsw.Connection:
+        assert self._connection and self._connection.txn_state() != apsw.SQLITE_TXN_WRITE
+        reader = connect()
+        reader.deserialize("main", self._connection.serialize("main"))
         return reader
 
-    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None:
+    def close_reader(self, reader: apsw.Connection, reusable: bool) -> None:
         reader.close()
 
     def close(self, power_lost: bool = True) -> None:

@@ -1,12 +1,14 @@
 """What must be true inside a cluster once its faults have healed."""
 
-import sqlite3
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import apsw
 import msgspec
 
 from quorlite.chaos.simulation import Simulation
+from quorlite.protocol import fallbacks
 from quorlite.protocol.catalog import KV, MARKERS, SCHEMA, SEQUENCES, Catalog
 from quorlite.protocol.items import Item, Row, Span
 from quorlite.replication.placement import Placement
@@ -20,13 +22,13 @@ def stored_rows(simulation: Simulation, name: str, table: int = KV.id) -> dict[I
     return {change.item: change.row for change in rows}
 
 
-def differences(databases: Mapping[str, sqlite3.Connection]) -> list[str]:
+def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
     """The live rows on which replicas differ, given each node's own database."""
     live = {name: _live_rows(database) for name, database in databases.items()}
     stored = next(iter(databases.values())).execute(
         "SELECT value FROM facts WHERE name = 'catalog'"
     )
-    placement = Placement(msgspec.msgpack.decode(stored.fetchall()[0][0], type=Catalog))
+    placement = Placement(msgspec.msgpack.decode(stored.get, type=Catalog))
     strays = [
         f"{name} keeps {item.key!r}, which has moved away"
         for name, rows in live.items()
@@ -42,7 +44,7 @@ def differences(databases: Mapping[str, sqlite3.Connection]) -> list[str]:
     ]
 
 
-def _live_rows(database: sqlite3.Connection) -> dict[Item, Any]:
+def _live_rows(database: apsw.Connection) -> dict[Item, Any]:
     marked = database.execute(f"SELECT key FROM rows_{MARKERS.id} WHERE live AND c1 NOTNULL")
     tables = [KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, *(int.from_bytes(k) for (k,) in marked)]
     return {
@@ -50,6 +52,12 @@ def _live_rows(database: sqlite3.Connection) -> dict[Item, Any]:
         for table in dict.fromkeys(tables)
         for key, shard, *row in database.execute(f"SELECT * FROM rows_{table} WHERE live")
     }
+
+
+def unexpected_fallbacks(directory: Path) -> list[str]:
+    """Give the lines about one in the logs of a cluster of real nodes."""
+    logs = (path.read_text(errors="replace") for path in sorted(directory.glob("*.log")))
+    return [line for text in logs for line in text.splitlines() if fallbacks.UNEXPECTED in line]
 
 
 def leftovers(simulation: Simulation) -> list[str]:

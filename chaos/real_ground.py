@@ -6,7 +6,6 @@ import os
 import resource
 import shutil
 import signal
-import sqlite3
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from itertools import permutations
@@ -22,8 +21,9 @@ from quorlite.chaos.attempts import Json
 from quorlite.chaos.checker import Violation
 from quorlite.chaos.faults import DiskTrouble
 from quorlite.chaos.faulty_node import Controls, lose_unsynced
-from quorlite.chaos.inspection import differences
+from quorlite.chaos.inspection import differences, unexpected_fallbacks
 from quorlite.chaos.proxies import Proxies
+from quorlite.nodes.sqlite import READ_ONLY, connect
 from quorlite.protocol.errors import (
     ERRORS_BY_CODE,
     OutcomeUnknown,
@@ -157,11 +157,13 @@ class RealGround:
     async def leftovers(self) -> list[str]:
         """Read from the nodes' files. Locks are not there: the last transactions show them free."""
         self._check_nobody_died()
+        for line in unexpected_fallbacks(self._directory):
+            raise Violation(f"A node logged a bug: {line}")
         with ExitStack() as opened:
             files = {}
             for name in self.names:
-                uri = (self._directory / name / DATABASE_FILE).absolute().as_uri() + "?mode=ro"
-                files[name] = opened.enter_context(closing(sqlite3.connect(uri, uri=True)))
+                path = self._directory / name / DATABASE_FILE
+                files[name] = opened.enter_context(closing(connect(path, READ_ONLY)))
                 files[name].execute("BEGIN")
             doubtful = [n for n in files if files[n].execute("SELECT 1 FROM prepared").fetchall()]
             return [f"{name} has commits in doubt" for name in doubtful] or differences(files)

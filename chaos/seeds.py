@@ -23,7 +23,7 @@ from quorlite.chaos.rounds import Round, Trial
 from quorlite.chaos.simulated_ground import SimulatedGround
 from quorlite.chaos.simulation import Simulation
 from quorlite.nodes import layout
-from quorlite.protocol import limits
+from quorlite.protocol import fallbacks, limits
 from quorlite.query import ddl
 
 # Nodes and replicas.
@@ -106,7 +106,7 @@ def run_seed(
         if status["replicas"] > 1 and random.random() < DRILL_SHARE:
             await random.choice(DRILLS)(trials[0], random)
 
-    violation = None
+    violation, fallbacks_before = None, fallbacks.count_unexpected()
     with ExitStack() as stack:
         stack.enter_context(_collector_paused())
         stack.enter_context(planted(plant))
@@ -120,6 +120,8 @@ def run_seed(
         except Exception as failure:
             place = traceback.extract_tb(failure.__traceback__)[-1]
             violation = f"{failure!r} was raised at {Path(place.filename).name}:{place.lineno}."
+        if fallbacks.count_unexpected() > fallbacks_before:
+            violation = violation or "A node took an unexpected fallback, which its log shows."
         # Before the simulation closes, which ends calls that were under way.
         reached = +reached
     history = [txn for trial in trials for txn in trial.clients.history]

@@ -23,9 +23,10 @@ from quorlite.coordinator.outcome import (
     repeat,
 )
 from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol import limits
+from quorlite.protocol import fallbacks, limits
 from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge, Unavailable
+from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.supervisor import fulfil
@@ -43,6 +44,10 @@ class _Member:
     idempotency: Idempotency | None
     # None tells it to run alone.
     outcome: asyncio.Future[Outcome | None]
+
+
+class _MemberBug(Exception):
+    """A member hit a bug. Alone, it will fail only its own request."""
 
 
 class Convoys:
@@ -102,8 +107,11 @@ class Convoys:
             # Without the council none could commit, and each would only wait for it again.
             for member in () if self._cluster.council.reachable else members:
                 fulfil(member.outcome, failure)
-        except (QuorliteError, TimeoutError):
-            pass
+            fallbacks.expected(Fallback.CONVOY, type(failure).__name__)
+        except (QuorliteError, TimeoutError) as failure:
+            fallbacks.expected(Fallback.CONVOY, type(failure).__name__)
+        except _MemberBug as bug:
+            fallbacks.unexpected(Fallback.CONVOY, bug)
         else:
             for place, (member, result) in enumerate(ran, 1):
                 version = last - (len(ran) - place) * txn.has_writes
@@ -165,9 +173,11 @@ class Convoys:
             if isinstance(failure, TooLarge):
                 return None
             result = failure
-        except Exception as failure:
-            # Alone, a member that hits a bug fails only its own request.
+        except QuorliteError as failure:
+            # Whatever it says of this member, such as an unknown outcome, is not true of the rest.
             raise QuorliteError("A member of a convoy failed.") from failure
+        except Exception as failure:
+            raise _MemberBug from failure
         if idempotency:
             record_answer(self._cluster, txn, idempotency, result)
         txn.end_member()

@@ -6,11 +6,8 @@ prepare survives the apply that freed its locks. One fsync serves everyone who w
 """
 
 import asyncio
-import sqlite3
-from collections.abc import Callable
-from contextlib import closing, suppress
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -42,15 +39,20 @@ CREATE INDEX timers_by_due ON timers (due);
 """
 
 
-def check_format(connection: sqlite3.Connection) -> None:
-    """Refuse a file that this version cannot use, before the connection has read any of it.
+class Rows(Protocol):
+    """APSW's cursor, for callers who know which types their own tables hold."""
 
-    Once it had, closing it would move the write-ahead log into a file that is not ours to change.
-    """
-    (_, _, path) = connection.execute("PRAGMA database_list").fetchone()
-    # What cannot be read as it stands is left for the connection to recover, or to call damaged.
-    with suppress(sqlite3.DatabaseError), closing(formats.open_untouched(Path(path))) as reader:
-        formats.stored_format(reader)
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+    def close(self) -> None: ...
+
+    @property
+    def get(self) -> Any:
+        """The only value of the only row, or None without a row."""
 
 
 class Database:
@@ -62,16 +64,30 @@ class Database:
         self._spare_timer: asyncio.TimerHandle | None = None
         supervisor.on_stop(disk.close)
         self.connection = disk.open()
-        self.execute = self.connection.execute
+        self.execute: Callable[..., Rows] = self.connection.execute
         self.execute_many = self.connection.executemany
-        stored, current = formats.stored_format(self.connection), formats.current_format()
-        if stored == formats.BLANK:
-            self.connection.executescript(
+        if formats.stored_format(self.connection) == formats.BLANK:
+            self.execute(
                 f"BEGIN; {SCHEMA} PRAGMA application_id = {formats.APPLICATION_ID};"
-                f"PRAGMA user_version = {current}; COMMIT;"
+                f"PRAGMA user_version = {formats.CURRENT}; COMMIT;"
             )
-        elif stored < current:
-            formats.migrate(self.connection, stored)
+        self.execute("BEGIN")
+
+    def commit(self) -> None:
+        self.execute("COMMIT; BEGIN")
+
+    def count_changes(self, sql: str, rows: Iterable[Sequence[Any]]) -> int:
+        """Run a write for each row, and give the rows that it changed, without its triggers'."""
+        changed, changes = 0, self.connection.changes
+
+        def counting() -> Iterator[Sequence[Any]]:
+            nonlocal changed
+            for row in rows:
+                yield row
+                changed += changes()
+
+        self.execute_many(sql, counting())
+        return changed
 
     def recall(self, name: str, kind: type[Fact]) -> Fact | None:
         found = self.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
@@ -107,7 +123,7 @@ class Database:
             self._spare_timer.cancel()
         self._wanted, self._spare_timer = False, None
         served, self._waiting = self._waiting, []
-        self.connection.commit()
+        self.commit()
         self._disk.sync(lambda failure: self._supervisor.run(self._finish, served, failure))
 
     def _finish(self, served: list[Callable[[], None]], failure: OSError | None) -> None:

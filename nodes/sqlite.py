@@ -4,6 +4,7 @@ Indexes, unique values and materialized views store what SQLite computed, and bu
 differently. So nothing here uses Python's `sqlite3`, and `BUILD` is recorded with such data.
 """
 
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
@@ -44,15 +45,25 @@ def connect(
     """
     name = target.absolute().as_uri() if isinstance(target, Path) else target
     connection = apsw.Connection(name, flags, vfs, cached_statements)
-    connection.create_scalar_function("soundex", _soundex, 1, deterministic=True)
-    connection.create_scalar_function(DISABLED, _disabled_expression, deterministic=True)
+    define(connection, "soundex", _soundex, 1, deterministic=True)
+    define(connection, DISABLED, _disabled_expression, deterministic=True)
     connection.create_collation(DISABLED, _disabled_collation)
     return connection
 
 
-def _soundex(*arguments: SqlValue) -> str:
+def define(
+    connection: apsw.Connection,
+    name: str,
+    function: Callable[..., SqlValue],
+    arguments: int = -1,
+    deterministic: bool = False,
+) -> None:
+    """Give a connection a function. What that raises comes out of the statement that called it."""
+    connection.create_scalar_function(name, function, arguments, deterministic=deterministic)
+
+
+def _soundex(value: SqlValue) -> str:
     """Give what the `soundex` of other SQLite builds gives, which reads bytes as 7-bit ASCII."""
-    (value,) = arguments
     if isinstance(value, float):
         # Only the letters of a real's text matter: those of Inf, or the e of an exponent.
         value = f"{value:.15g}"

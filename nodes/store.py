@@ -112,9 +112,8 @@ class Store:
         return version <= seen.version or not (throughout or live or seen.live)
 
     def keep_prepared(self, record: bytes) -> int:
-        added = self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
-        assert added.lastrowid
-        return added.lastrowid
+        self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
+        return self._database.connection.last_insert_rowid()
 
     def prepared_records(self) -> list[tuple[int, bytes]]:
         return self._database.execute("SELECT id, record FROM prepared").fetchall()
@@ -174,7 +173,7 @@ class Store:
     def publish(self) -> None:
         """Let other connections see every write so far. That does not make them durable."""
         self.flush()
-        self._database.connection.commit()
+        self._database.commit()
 
     def log_page(
         self, shards: Iterable[int] | None, after: LogEntry, through: int, limit: int = 0

@@ -96,7 +96,7 @@ class StoredTable:
             for name, change in zip(names, changes, strict=True)
         ]
         self._database.execute_many(self._archive, names)
-        overwritten = self._database.execute_many(self._overwrite, stored).rowcount
+        overwritten = self._database.count_changes(self._overwrite, stored)
         # A write below the current version is kept, for a snapshot that falls between the two.
         # So is one that a later write in this same batch has replaced.
         if overwritten == len(changes):

@@ -512,6 +512,8 @@ class Ran(Message):
 
     reports: list[Report]
     error: str | None = None
+    # SQLite refused the fragment's text, which is a bug in the planner.
+    malformed: bool = False
 
 
 class RunFragments(Request[Ran]):

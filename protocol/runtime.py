@@ -4,27 +4,28 @@ Elapsed time and timers come from the running event loop, which the simulator re
 """
 
 import asyncio
-import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol, TypeVar
+
+import apsw
 
 ProtocolFactory = Callable[[], asyncio.Protocol]
 Result = TypeVar("Result")
 
 
 class Disk(Protocol):
-    def open(self) -> sqlite3.Connection:
+    def open(self) -> apsw.Connection:
         """Open the node's database. Whatever can be read from it at first is durable."""
 
     def sync(self, done: Callable[[OSError | None], None]) -> None:
         """Make everything committed so far durable, then call `done` on the event loop."""
 
-    def open_reader(self) -> sqlite3.Connection:
+    def open_reader(self) -> apsw.Connection:
         """A read-only connection for a worker. It sees at least what was committed before."""
 
-    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None: ...
+    def close_reader(self, reader: apsw.Connection, reusable: bool) -> None: ...
 
     def close(self) -> None:
         """Close the database, dropping what is not committed."""

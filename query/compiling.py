@@ -3,45 +3,51 @@
 SQLite's own compiler gives the errors, and its authorizer names the columns that are read.
 """
 
-import sqlite3
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import apsw
+
+from quorlite.protocol import fallbacks
 from quorlite.protocol.errors import SqlError, Unsupported
+from quorlite.protocol.fallbacks import Fallback
+from quorlite.protocol.items import Values
 from quorlite.query import guard
 from quorlite.query.automatic_ids import Insertion, insertion_of
 from quorlite.query.expressions import FIXED_TIME
 from quorlite.query.failures import place_of
-from quorlite.query.schema import Relation, Schema, View
+from quorlite.query.limited_writes import limited_by_subquery, without_limit
+from quorlite.query.schema import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scope import Use
 from quorlite.query.scratch import Scratch
 from quorlite.query.shape import Shape, shape_of
 from quorlite.query.statement import WRITES, Statement, parse
 from quorlite.query.syntax import Unfamiliar
-from quorlite.query.tokens import Kind, Tokens, find, folded, quoted, tokenize, walk, words
+from quorlite.query.tokens import Kind, Tokens, folded, quoted, tokenize, walk, word_set, words
 
-SEQUENCE_TABLE = "sqlite_sequence"
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
 BRIEF_CHARACTERS, BRIEF_STEPS, BRIEF_USES = 2000, 300, 2
 # In the programs that SQLite compiles statements to.
-_COSTLY_STEPS = {b"Concat", b"Gosub", b"InitCoroutine", b"OpenPseudo", b"SorterOpen", b"VOpen"}
-_CALLS = (b"Function", b"PureFunc", b"AggStep")
-_CHEAP_FUNCTIONS = set(
-    b"abs count current_date current_time current_timestamp date datetime length lower max min "
-    b"nullif round sum total typeof unixepoch upper".split()
-) | {FIXED_TIME.encode()}
-_CHANGES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
+_COSTLY_STEPS = {"Concat", "Gosub", "InitCoroutine", "OpenPseudo", "SorterOpen", "VOpen"}
+_CALLS = ("Function", "PureFunc", "AggStep")
+_CHEAP_FUNCTIONS = word_set(f"""
+    abs count current_date current_time current_timestamp date datetime length lower max min
+    nullif round sum total typeof unixepoch upper {FIXED_TIME}
+""")
+_CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
 
 
 @dataclass(frozen=True)
 class Compiled:
     statement: Statement
+    # What SQLite runs. It takes the statement's parameters.
+    sql: str
     shape: Shape
     # For each table read, the slots that a scratch database must be given.
     slots: dict[int, tuple[int, ...]]
     views: list[View]
-    # The result's columns, counted.
-    width: int
+    columns: list[str]
     reads_schema: bool
     uses_sequences: bool
     target: Relation | None
@@ -60,30 +66,52 @@ class _Accesses:
         self.changed: list[tuple[str, str]] = []
 
     def observe(self, action: int, table: str, column: str) -> None:
-        if action == sqlite3.SQLITE_READ:
+        if action == apsw.SQLITE_READ:
             self.read.setdefault(folded(table), set()).add(folded(column))
         elif action in _CHANGES:
             self.changed.append((folded(table), folded(column)))
 
+    def target_in(self, schema: Schema) -> Relation | None:
+        changed = (schema.relations[name] for name, _ in self.changed if name in schema.relations)
+        return next(changed, None)
 
-def check(scratch: Scratch, statement: Statement, explain: bool = True) -> sqlite3.Cursor:
-    """Compile or run a statement, with its errors saying where they are."""
-    names = statement.parameters
-    blanks = {name[1:]: None for name in names if name} or [None] * len(names)
+
+def check(scratch: Scratch, statement: Statement, sql: str | None = None) -> list[str]:
+    """Compile a statement, or `sql` that stands for it, and give the names of its columns."""
+    columns: list[str] = []
+
+    def never_run(names: list[str]) -> bool:
+        columns.extend(names)
+        return False
+
+    with _placing_errors(scratch, statement, exact=sql is None):
+        scratch.execute(sql or statement.text, [None] * len(statement.parameters), never_run)
+    return columns
+
+
+def perform(scratch: Scratch, statement: Statement) -> list[Values]:
+    """Run a change of schema or a PRAGMA to its end, and give its rows."""
+    with _placing_errors(scratch, statement, exact=True):
+        return scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
+
+
+@contextmanager
+def _placing_errors(scratch: Scratch, statement: Statement, exact: bool) -> Iterator[None]:
     try:
         with scratch.guarded(altering=statement.verb == "ALTER"):
-            return scratch.execute("EXPLAIN " * explain + statement.text, blanks)
+            yield
     except SqlError as failure:
-        with scratch.guarded():
-            place = place_of(failure, statement, scratch.connection)
-        raise SqlError(failure.message + place) from None
+        raise SqlError(failure.message + place_of(failure.__cause__, statement, exact)) from None
 
 
 def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) -> Compiled:
-    accesses = _Accesses()
+    accesses, sql = _Accesses(), statement.text
     scratch.observer = accesses.observe
     try:
-        width = _width(check(scratch, statement), statement)
+        columns = check(scratch, unlimited := without_limit(statement))
+        if unlimited is not statement:
+            sql = limited_by_subquery(statement, accesses.target_in(schema))
+            check(scratch, statement, sql)
     finally:
         scratch.observer = None
     named = dict.fromkeys(_names(statement.tokens, schema, set()))
@@ -93,7 +121,7 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
 
     # Virtual tables such as json_each report writes of their own when they are first used.
     changed = [change for change in accesses.changed if change[0] in schema.relations]
-    target = schema.relations[changed[0][0]] if changed else None
+    target = accesses.target_in(schema)
     if target and target.derivation:
         base = schema.by_id[target.derivation.base]
         raise SqlError(
@@ -117,7 +145,11 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         if insertion:
             # The conflict clause and RETURNING read the rows that the insert itself fetches.
             unaccounted -= {changed[0][0]}
-    except Unfamiliar:
+    except (Unfamiliar, RecursionError, IndexError) as failure:
+        if isinstance(failure, IndexError):
+            fallbacks.unexpected(Fallback.ANALYSIS, failure)
+        else:
+            fallbacks.expected(Fallback.ANALYSIS, str(failure))
         shape, unaccounted = Shape(natural=True), set(named)
     for name, relation in schema.relations.items() if unaccounted else ():
         if name in unaccounted:
@@ -135,13 +167,14 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         loads.append(view.derivation.measuring_sql(quoted(target.name)))
     return Compiled(
         statement,
+        insertion.text if insertion else sql,
         shape,
         {
             table: _slots(relation, accesses, shape, statement, relation is target)
             for table, relation in relations.items()
         },
         [schema.views[name] for name in named if name in schema.views],
-        width,
+        columns,
         any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables),
         SEQUENCE_TABLE in named and any(r.autoincrement for r in schema.relations.values()),
         target,
@@ -150,7 +183,8 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         len(shape.uses) <= BRIEF_USES
         and not any(relation.computes for relation in (*relations.values(), target) if relation)
         and all(name not in schema.views and not name.startswith("sqlite_") for name in named)
-        and all(_has_no_loops(scratch, each) for each in (statement, *map(parse, loads))),
+        and max(len(sql), len(statement.parameters)) <= BRIEF_CHARACTERS
+        and all(_has_no_loops(scratch, parse(each)) for each in (sql, *loads)),
         bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
     )
 
@@ -167,12 +201,13 @@ def _has_no_loops(scratch: Scratch, statement: Statement) -> bool:
         token.word == "WITH" for token in walk(statement.tokens)
     ):
         return False
-    scratch.connection.text_factory = bytes
+    blanks = [None] * len(statement.parameters)
     try:
-        program = check(scratch, statement).fetchall()
-    finally:
-        scratch.connection.text_factory = str
-    called = {step[5].partition(b"(")[0] for step in program if step[1] in _CALLS}
+        program = list(scratch.connection.execute(statement.text, blanks, explain=1))
+    except UnicodeDecodeError:
+        # The listing shows a blob literal as text, which need not be UTF-8.
+        return False
+    called = {step[5].partition("(")[0] for step in program if step[1] in _CALLS}
     # Nested subqueries can flatten into a program that is far longer than their text.
     if len(program) > BRIEF_STEPS:
         return False
@@ -183,18 +218,6 @@ def _may_replace(statement: Statement, table_sql: str) -> bool:
     opening = words(statement.tokens[statement.verb_place :][:3])
     by_default = statement.verb == "UPDATE" and "replace" in folded(table_sql)
     return by_default or opening == ("UPDATE", "OR", "REPLACE")
-
-
-def _width(program: sqlite3.Cursor, statement: Statement) -> int:
-    if statement.verb in WRITES and find(statement.tokens, "RETURNING") == len(statement.tokens):
-        program.close()
-        return 0
-    # The listing shows blob literals as text.
-    program.connection.text_factory = bytes
-    try:
-        return max((step[3] for step in program if step[1] == b"ResultRow"), default=0)
-    finally:
-        program.connection.text_factory = str
 
 
 def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """The value of a literal or a parameter, as a comparison with some column would see it."""
 
-import sqlite3
 from functools import cache
 
+import apsw
+
+from quorlite.nodes.sqlite import connect
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parameters import Parameters
 from quorlite.query.tokens import Kind, Tokens
@@ -33,8 +35,8 @@ def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -
 
 
 @cache
-def _calculator() -> sqlite3.Connection:
-    connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+def _calculator() -> apsw.Connection:
+    connection = connect()
     connection.execute(
         "CREATE TABLE conversions (id INTEGER PRIMARY KEY, text TEXT, number NUMERIC)"
     )

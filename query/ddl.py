@@ -18,7 +18,7 @@ from quorlite.protocol.catalog import KV, SCHEMA, Table
 from quorlite.protocol.errors import Conflict, OutcomeUnknown
 from quorlite.protocol.items import Item, Write
 from quorlite.protocol.messages import Claim
-from quorlite.query.compiling import check
+from quorlite.query.compiling import perform
 from quorlite.query.placing import placing_of
 from quorlite.query.redefining import redefined
 from quorlite.query.row_keys import RowKeys
@@ -157,7 +157,7 @@ class SchemaChange:
         with self._pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
             scratch.reusable = False
             await self._fill(scratch, f"SELECT * FROM {quoted(was.name)}{' LIMIT 1' * one_row}")
-            await scratch.run(check, scratch, statement, False)
+            await scratch.run(perform, scratch, statement)
             if len(relation.table.columns) > len(was.table.columns):
                 relation = await scratch.run(_with_default, scratch, relation)
             if uniques:

@@ -1,15 +1,16 @@
 """Reading a table's definition back from SQLite, and deciding how it is stored."""
 
-import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import apsw
 
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query.indexes import Index, indexes_of
 from quorlite.query.schema import GENERATED, ROWID_NAMES, Field, KeyPart, Relation, Unique
-from quorlite.query.tokens import folded, quoted, tokenize, walk
+from quorlite.query.tokens import folded, tokenize, walk
 
 _ENTRY_COLUMNS = (Column("BLOB"), Column("INTEGER"))
 # A stored row has four columns of its own, and SQLite allows 2,000.
@@ -39,7 +40,7 @@ class Describer:
     """For a worker's thread, inside a SQLite transaction that is then rolled back."""
 
     def __init__(
-        self, connection: sqlite3.Connection, revision: int, new_id: Callable[[], int]
+        self, connection: apsw.Connection, revision: int, new_id: Callable[[], int]
     ) -> None:
         self._execute = connection.execute
         self._connection = connection
@@ -48,9 +49,9 @@ class Describer:
 
     def describe(self, name: str, sql: str, before: Relation | Placing) -> Relation:
         earlier = before if isinstance(before, Relation) else None
-        without_rowid, strict = self._execute(
+        [(without_rowid, strict)] = self._execute(
             "SELECT wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", (name,)
-        ).fetchone()
+        )
         listed = self._execute("SELECT * FROM pragma_table_xinfo(?)", (name,)).fetchall()
         fields, columns = self._fields(name, listed, strict, earlier)
         declared = len(fields)
@@ -110,9 +111,10 @@ class Describer:
         columns = list(earlier.table.columns) if earlier else []
         renamed = earlier is not None and earlier.declared == len(listed)
         fields = []
-        for row, collation in zip(listed, self._collations(name, listed), strict=True):
+        for row in listed:
             place, column, declared, not_null, _, _, generated = row
             affinity = affinity_of(declared, strict)
+            collation = self._connection.column_metadata("main", name, column)[1].upper()
             if generated:
                 slot = GENERATED
             elif earlier and renamed:
@@ -124,16 +126,6 @@ class Describer:
                 columns.append(Column(affinity, collation))
             fields.append(Field(column, slot, affinity, collation, bool(not_null)))
         return fields, columns
-
-    def _collations(self, name: str, listed: list[Any]) -> list[str]:
-        """No PRAGMA gives a column's collation, but one gives that of an index on it."""
-        index, names = "quorlite collations", ", ".join(quoted(row[1]) for row in listed)
-        self._execute(f"CREATE INDEX {quoted(index)} ON {quoted(name)} ({names})")
-        found = self._execute(
-            "SELECT coll FROM pragma_index_xinfo(?) WHERE key", (index,)
-        ).fetchall()
-        self._execute(f"DROP INDEX {quoted(index)}")
-        return [collation.upper() for (collation,) in found]
 
     def _uniques(
         self, indexes: list[Index], key: tuple[KeyPart, ...], earlier: Relation | None

@@ -17,6 +17,10 @@ _PARAMETER = re.compile(r":p(\d{1,6})")
 class FragmentFailed(Exception):
     """SQLite refused a fragment, perhaps over a row that the whole statement would never reach."""
 
+    def __init__(self, error: str, malformed: bool) -> None:
+        super().__init__(error)
+        self.malformed = malformed
+
 
 class Execution:
     """One attempt. Any method may raise SiteLost."""
@@ -82,7 +86,7 @@ class Execution:
             site, RunFragments(self._id, self._at, shards, parameters, fragments)
         )
         if ran.error:
-            raise FragmentFailed(ran.error)
+            raise FragmentFailed(ran.error, ran.malformed)
         for step, report in zip(steps, ran.reports, strict=True):
             self._reports[step, site] = report
             step.rows += report.rows

@@ -5,15 +5,16 @@ was written, so SQLite reads the same expression. One that has a subquery, a nam
 placed, or a function whose value may differ between calls raises `NotPortable`.
 """
 
-import sqlite3
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
 
+import apsw
+
+from quorlite.nodes.sqlite import connect
 from quorlite.query.tokens import Kind, Token, Tokens, find, is_query, split, walk, word_set
 
-_DETERMINISTIC = 0x800
 TIME_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
 # These make a time function depend on a node's clock or time zone.
 LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
@@ -62,9 +63,11 @@ QueryHook = Callable[[Token, str], str]
 @cache
 def _functions() -> tuple[frozenset[str], frozenset[str]]:
     """The pure scalar functions of this SQLite, and its aggregates."""
-    with closing(sqlite3.connect(":memory:")) as connection:
-        listed = connection.execute("SELECT name, type, flags FROM pragma_function_list").fetchall()
-    pure = {name for name, kind, flags in listed if kind == "s" and flags & _DETERMINISTIC}
+    with closing(connect()) as connection:
+        listed = list(connection.execute("SELECT name, type, flags FROM pragma_function_list"))
+    pure = {
+        name for name, kind, flags in listed if kind == "s" and flags & apsw.SQLITE_DETERMINISTIC
+    }
     return frozenset(pure), frozenset(name for name, kind, _ in listed if kind != "s")
 
 

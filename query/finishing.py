@@ -17,7 +17,7 @@ from quorlite.query.expressions import (
 )
 from quorlite.query.scope import Limit
 from quorlite.query.scratch import JOINED
-from quorlite.query.shape import Condition, Flat, Shape
+from quorlite.query.shape import Flat, Shape
 from quorlite.query.tokens import Tokens, split, unwrapped, walk
 
 # An expression that starts with one of these may have an affinity or a collation.
@@ -64,8 +64,6 @@ def finishing_of(shape: Shape) -> Finishing | None:
     flat = shape.flat
     if flat is None or not shape.uses or "WINDOW" in flat.scope.select.clauses:
         return None
-    if len(shape.uses) > 1 and any(_trims(shape, c) for c in flat.conditions):
-        return None
     select = flat.scope.select
     summarises = (
         select.distinct
@@ -82,13 +80,6 @@ def finishing_of(shape: Shape) -> Finishing | None:
             finishing.sql = flat.surroundings.around(finishing.sql)
         return finishing
     return None
-
-
-def _trims(shape: Shape, condition: Condition) -> bool:
-    """An index that SQLite 3.40 builds for one join misses matches that rely on RTRIM."""
-    columns = condition.rewritten.columns + [c for n in condition.nested for c in n.columns]
-    collations = [shape.field_of(column).collation for column in columns]
-    return "RTRIM" in collations or "RTRIM" in condition.rewritten.sql.upper()
 
 
 class _Splitter:

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from quorlite.protocol import limits
+from quorlite.protocol import fallbacks, limits
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
+from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.messages import Reason
 from quorlite.protocol.operations import Strategy
@@ -182,6 +183,11 @@ class Gathering:
                 if self._cautious:
                     raise SqlError(f"A node could not read its rows: {failure}") from None
                 self._cautious = True
+                if failure.malformed:
+                    fallbacks.unexpected(Fallback.FRAGMENT, failure)
+                else:
+                    # Not SQLite's message, which may quote a row.
+                    fallbacks.expected(Fallback.FRAGMENT, "a row, or a limit of SQLite's")
             except SiteLost as lost:
                 if lost.reason is Reason.TOO_OLD and lost.node in too_old:
                     raise SnapshotTooOld(

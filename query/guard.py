@@ -1,6 +1,6 @@
 """What users' SQL may not do. SQLite's authorizer enforces it on every scratch database."""
 
-import sqlite3
+import apsw
 
 from quorlite.query.tokens import folded, word_set
 
@@ -13,26 +13,26 @@ _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes")
 # Tables that SQLite offers by itself and that describe a scratch database, not the user's.
 _REFUSED_TABLES = ("dbstat", "sqlite_stmt", "sqlite_dbpage", "bytecode", "tables_used")
 _REFUSED_ACTIONS = {
-    sqlite3.SQLITE_ATTACH: "ATTACH",
-    sqlite3.SQLITE_CREATE_TEMP_INDEX: "A temporary index",
-    sqlite3.SQLITE_CREATE_TEMP_TABLE: "A temporary table",
-    sqlite3.SQLITE_CREATE_TEMP_TRIGGER: "A trigger",
-    sqlite3.SQLITE_CREATE_TEMP_VIEW: "A temporary view",
-    sqlite3.SQLITE_CREATE_TRIGGER: "A trigger",
-    sqlite3.SQLITE_CREATE_VTABLE: "A virtual table",
+    apsw.SQLITE_ATTACH: "ATTACH",
+    apsw.SQLITE_CREATE_TEMP_INDEX: "A temporary index",
+    apsw.SQLITE_CREATE_TEMP_TABLE: "A temporary table",
+    apsw.SQLITE_CREATE_TEMP_TRIGGER: "A trigger",
+    apsw.SQLITE_CREATE_TEMP_VIEW: "A temporary view",
+    apsw.SQLITE_CREATE_TRIGGER: "A trigger",
+    apsw.SQLITE_CREATE_VTABLE: "A virtual table",
 }
 
 
 def refusal(action: int, first: str, second: str, database: str) -> str | None:
     """The name of the feature, if this action uses one that is refused."""
-    if action == sqlite3.SQLITE_PRAGMA:
+    if action == apsw.SQLITE_PRAGMA:
         name = folded(first)
         if name in READING_PRAGMAS or (name == "foreign_keys" and folded(second or "0") in _OFF):
             return None
         return "Enforcing foreign keys" if name == "foreign_keys" else f"PRAGMA {name}"
-    if action == sqlite3.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS:
+    if action == apsw.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS:
         return f"The function {second}()"
-    if action in (sqlite3.SQLITE_CREATE_TABLE, sqlite3.SQLITE_CREATE_VIEW) and database == "temp":
+    if action in (apsw.SQLITE_CREATE_TABLE, apsw.SQLITE_CREATE_VIEW) and database == "temp":
         return "A temporary table or view"
     return _REFUSED_ACTIONS.get(action)
 

@@ -1,7 +1,9 @@
 """A table's indexes as SQLite has them, and what replicas build for each."""
 
-import sqlite3
 from dataclasses import dataclass, replace
+from typing import Any
+
+import apsw
 
 from quorlite.query.schema import GENERATED, Field, KeyPart
 from quorlite.query.syntax import ordering
@@ -26,24 +28,24 @@ class Index:
     where: str = ""
 
 
-def indexes_of(connection: sqlite3.Connection, table: str, fields: list[Field]) -> list[Index]:
+def indexes_of(connection: apsw.Connection, table: str, fields: list[Field]) -> list[Index]:
     listed = connection.execute(
         'SELECT l.name, "unique", origin, sql FROM pragma_index_list(?) l '
         "LEFT JOIN sqlite_master m ON m.name = l.name ORDER BY seq DESC",
         (table,),
     )
-    return [_index(connection, fields, *row) for row in listed.fetchall()]
+    return [_index(connection, fields, *row) for row in list(listed)]
 
 
 def _index(
-    connection: sqlite3.Connection,
+    connection: apsw.Connection,
     fields: list[Field],
     name: str,
     unique: int,
     origin: str,
     sql: str | None,
 ) -> Index:
-    terms = connection.execute(
+    terms: list[Any] = connection.execute(
         'SELECT cid, "desc", upper(coll) FROM pragma_index_xinfo(?) WHERE key', (name,)
     ).fetchall()
     tokens = tokenize(sql or "")

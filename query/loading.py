@@ -1,15 +1,16 @@
 """Inserting many rows into SQLite. Running a statement costs more than a narrow row does."""
 
-import sqlite3
 from collections.abc import Sequence
 from itertools import chain
+
+import apsw
 
 from quorlite.protocol.items import Values
 
 VALUES_AT_ONCE = 200
 
 
-def insert_rows(connection: sqlite3.Connection, table: str, rows: Sequence[Values]) -> None:
+def insert_rows(connection: apsw.Connection, table: str, rows: Sequence[Values]) -> None:
     if not rows:
         return
     row = f"({', '.join('?' * len(rows[0]))})"

@@ -12,14 +12,11 @@ from quorlite.query.statement import Statement
 # With a hook, a number too large for a float is infinity, as it is to SQLite.
 _decode = msgspec.json.Decoder(float_hook=float).decode
 
-Bindings = list[SqlValue] | dict[str, SqlValue]
-
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
-    # By place, and as the statement's own text binds them.
+    # By place.
     values: list[SqlValue]
-    bindings: Bindings
     # How each use's rows are reached with these values. Claiming locks and running both ask.
     lookups: dict[object, Any] = field(default_factory=dict)
 
@@ -48,10 +45,7 @@ def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
             values.append(from_json(value))
     except ValueError as problem:
         raise BadRequest(f"Parameter {names[len(values)] or len(values) + 1} {problem}.") from None
-    named = {name[1:]: value for name, value in zip(names, values, strict=True) if name}
-    if named and len(named) < len(names):
-        raise BadRequest("Two parameters have the same name under different signs; use one sign.")
-    return Parameters(values, named or values)
+    return Parameters(values)
 
 
 def _by_place(names: list[str | None], given: dict[str, Any]) -> list[Any]:

@@ -136,7 +136,7 @@ class _Reading:
             # would go through every write since the snapshot again for each page.
             read = Read(0, table, (), tuple(shards))
             steps.append(Step("a page", before + source + after, {site: (read,)}))
-        parameters = Parameters([*given, low, high], [])
+        parameters = Parameters([*given, low, high])
         execution = Execution(self._cluster, self._version, parameters, lambda *_: None)
         rows: list[Values] = []
         try:

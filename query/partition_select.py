@@ -3,10 +3,10 @@
 No row's fate depends on another's, so the partitions together give what the statement would.
 """
 
-import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 
+from quorlite.nodes.sqlite import SQLITE_FAILURES, connect
 from quorlite.protocol.errors import NotFound, SqlError, Unsupported
 from quorlite.query.expressions import TRUTH_VALUES, NotPortable, Rewriter
 from quorlite.query.failures import place_of, translated
@@ -14,7 +14,7 @@ from quorlite.query.parameters import Parameters
 from quorlite.query.schema import GENERATED, Field, Relation, Schema
 from quorlite.query.statement import Statement
 from quorlite.query.tokens import Token, Tokens, find, folded, split, words
-from quorlite.query.worker import SQLITE_FAILURES
+from quorlite.query.variables import Overflow
 
 _FORM = (
     "Partitions are read with SELECT columns FROM table WHERE condition. The condition may use "
@@ -94,9 +94,13 @@ def _stored_field(relation: Relation, name: str) -> Field:
 
 
 def _compile(statement: Statement, parameters: Parameters, definition: str) -> None:
-    with closing(sqlite3.connect(":memory:")) as connection:
+    with closing(connect()) as connection:
         connection.execute(definition)
+        overflow = Overflow(statement.text, parameters.values)
+        overflow.define_in(connection)
         try:
-            connection.execute("EXPLAIN " + statement.text, parameters.bindings)
+            connection.execute(overflow.sql, overflow.bindings, explain=1)
         except SQLITE_FAILURES as failure:
-            raise translated(failure, place_of(failure, statement, connection)) from None
+            raise translated(
+                failure, place_of(failure, statement, overflow.sql == statement.text)
+            ) from None

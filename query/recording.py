@@ -10,6 +10,7 @@ from enum import IntEnum
 
 from quorlite.coordinator.outcome import TransactionViolation
 from quorlite.coordinator.transaction import too_many_rows
+from quorlite.nodes.sqlite import define
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError, TooLarge
 from quorlite.protocol.items import Item, Values, Write, size_of
 from quorlite.protocol.limits import Limits
@@ -17,7 +18,7 @@ from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.automatic_ids import NEXT_ID
 from quorlite.query.compiling import Compiled
 from quorlite.query.parameters import Parameters
-from quorlite.query.results import Result, column_names, result_of
+from quorlite.query.results import Result, result_of
 from quorlite.query.row_keys import RowKeys
 from quorlite.query.schema import Relation
 from quorlite.query.scratch import Scratch
@@ -26,8 +27,8 @@ from quorlite.query.tokens import quoted
 _RECORD = "quorlite_record"
 # It has a row only while the user's statement runs, so that loading records nothing.
 _SWITCH = '"quorlite recording"'
-# Older versions of SQLite let a function take 127 arguments.
-COLUMNS_PER_CALL = 100
+# A function may take 1,000 arguments, and a table may have twice as many columns.
+COLUMNS_PER_CALL = 999
 # An updated row is recorded three times: as tried, as it was, and as it became.
 EVENTS_PER_ROW = 4
 
@@ -77,8 +78,8 @@ class Recorder:
         self._size = 0
         self._first_id = self._next_id = 0
         self._last_row: int | None = None
-        scratch.connection.create_function(_RECORD, -1, self._record)
-        scratch.connection.create_function(NEXT_ID, 1, self._take_id)
+        define(scratch.connection, _RECORD, self._record)
+        define(scratch.connection, NEXT_ID, self._take_id, 1)
         scratch.execute(f"CREATE TEMP TABLE {_SWITCH} (anything)")
 
     def run(
@@ -90,7 +91,6 @@ class Recorder:
         self._events, self._size, self._allowed = [], 0, allowed
         self._first_id = self._next_id = first_id
         self._last_row = None
-        text = compiled.insertion.text if compiled.insertion else compiled.statement.text
         run = Run()
         if compiled.replaces:
             # With a trigger on what it replaces, SQLite can find a row in conflict with itself.
@@ -99,17 +99,16 @@ class Recorder:
         scratch.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
         try:
             with (
-                scratch.guarded(compiled.width),
-                closing(scratch.execute(text, parameters.bindings)) as cursor,
+                scratch.guarded(len(compiled.columns)),
+                closing(scratch.execute(compiled.sql, parameters.values)) as cursor,
             ):
-                run.result = result_of(column_names(cursor.description), cursor, room)
+                run.result = result_of(compiled.columns, cursor, room)
         except (ConstraintViolation, SqlError) as failure:
             # It may have failed only for want of a row that would have made it an update.
             run.failure = failure
             if isinstance(failure, ConstraintViolation) and not scratch.connection.in_transaction:
                 run.failure = TransactionViolation(failure.message)
         finally:
-            # Unlike the connection's own method, this is compiled only once.
             if scratch.connection.in_transaction:
                 scratch.execute("ROLLBACK")
             if compiled.replaces:
@@ -141,7 +140,7 @@ class Recorder:
             self._next_id += 1
         self._last_row = row
         if self._next_id - self._first_id > EVENTS_PER_ROW * self._allowed.transaction_rows:
-            raise self._scratch.object_to(too_many_rows(self._allowed.transaction_rows))
+            raise too_many_rows(self._allowed.transaction_rows)
         return self._next_id - 1
 
     def _record(self, event: int, *values: SqlValue) -> None:
@@ -152,13 +151,11 @@ class Recorder:
             events.append((event, values))
         self._size += size_of(values)
         if len(events) > EVENTS_PER_ROW * allowed.transaction_rows:
-            raise self._scratch.object_to(too_many_rows(allowed.transaction_rows))
+            raise too_many_rows(allowed.transaction_rows)
         if self._size > EVENTS_PER_ROW * allowed.transaction_bytes:
-            raise self._scratch.object_to(
-                TooLarge(
-                    f"A transaction may write {allowed.transaction_bytes:,} bytes "
-                    "(transaction_bytes); split it. Nothing was written."
-                )
+            raise TooLarge(
+                f"A transaction may write {allowed.transaction_bytes:,} bytes "
+                "(transaction_bytes); split it. Nothing was written."
             )
 
 

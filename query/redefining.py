@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from quorlite.protocol.errors import Unsupported
-from quorlite.query.compiling import check
+from quorlite.query.compiling import check, perform
 from quorlite.query.describing import Describer, Placing
 from quorlite.query.schema import Definition, Relation, Schema, View
 from quorlite.query.scratch import Scratch
@@ -23,7 +23,7 @@ def redefined(
 ) -> Schema:
     """For a worker's thread. Gives the same schema if the statement changes nothing."""
     if statement.verb in ("ANALYZE", "REINDEX"):
-        check(scratch, statement).close()
+        check(scratch, statement)
         return _analyzed(statement, schema) if statement.verb == "ANALYZE" else schema
     scratch.execute("BEGIN")
     try:
@@ -31,7 +31,7 @@ def redefined(
         if statement.verb == "DROP":
             drop_in(scratch, statement, schema)
         elif not statement.materialized:
-            check(scratch, _without_rows(scratch, statement), explain=False)
+            perform(scratch, _without_rows(scratch, statement))
         elif made := create_in(scratch, statement, schema):
             placing = Placing(schema.by_id[made.base].shards)
         listed = scratch.execute(
@@ -45,7 +45,8 @@ def redefined(
         new = _with_definitions(schema, definitions, describer, placing, new_id)
         return with_views(scratch, schema, new, made, new_id)
     finally:
-        scratch.connection.rollback()
+        if scratch.connection.in_transaction:
+            scratch.execute("ROLLBACK")
 
 
 def _without_rows(scratch: Scratch, statement: Statement) -> Statement:
@@ -54,7 +55,7 @@ def _without_rows(scratch: Scratch, statement: Statement) -> Statement:
     query = tokens[find(tokens, "AS") + 1 :]
     if words(tokens[:2]) != ("CREATE", "TABLE") or not query:
         return statement
-    check(scratch, statement).close()
+    check(scratch, statement)
     return parse(f"{text[: query[0].start]}SELECT * FROM ({source_text(text, query)}) LIMIT 0")
 
 

@@ -59,7 +59,3 @@ def result_of(columns: Sequence[str], rows: Iterable[Values], room: int) -> Resu
     if count:
         encoded.pop()
     return Result(columns, bytes(encoded + b"]"), count)
-
-
-def column_names(description: Sequence[Sequence[object]] | None) -> list[str]:
-    return [str(column[0]) for column in description or ()]

@@ -1,9 +1,11 @@
 """From a row as SQLite shows it, generated columns and all, to the items that it occupies."""
 
-import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import apsw
+
+from quorlite.nodes.sqlite import connect
 from quorlite.protocol.items import Item, Values, Write
 from quorlite.query.schema import Relation, Unique
 from quorlite.query.tokens import quoted
@@ -16,7 +18,7 @@ class RowKeys:
         self._relation = relation
         self._uniques = uniques
         self._places = relation.places
-        self._probe: sqlite3.Connection | None = None
+        self._probe: apsw.Connection | None = None
 
     def stored(self, shown: Values) -> Values:
         if self._places is None:
@@ -49,7 +51,7 @@ class RowKeys:
         """Have SQLite work out an index's expressions, in a table that holds only this row."""
         table = quoted(self._relation.name)
         if self._probe is None:
-            self._probe = sqlite3.connect(":memory:")
+            self._probe = connect()
             fields = self._relation.fields
             # The WHERE of a partial index may name the rowid.
             columns = (
@@ -62,7 +64,7 @@ class RowKeys:
         self._probe.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(shown))})", shown)
         found = None
         # A row that the expression fails on was only attempted: SQLite did not take it either.
-        with suppress(sqlite3.OperationalError):
+        with suppress(apsw.SQLError):
             query = f"SELECT {unique.terms} FROM {table} WHERE {unique.where or 1}"
             found = self._probe.execute(query).fetchone()
         return found or ()

@@ -10,17 +10,18 @@ from quorlite.protocol.operations import Strategy
 from quorlite.query import explain
 from quorlite.query.brief import BRIEF_BYTES
 from quorlite.query.caches import RecentlyUsed
-from quorlite.query.compiling import SEQUENCE_TABLE, Compiled, check, compile_statement
+from quorlite.query.compiling import Compiled, check, compile_statement, perform
 from quorlite.query.ddl import SchemaChange
 from quorlite.query.gathering import Gathering, Knowledge
-from quorlite.query.parameters import Bindings, Parameters
-from quorlite.query.results import Result, column_names, result_of
-from quorlite.query.schema import Relation, Schema
+from quorlite.query.parameters import Parameters
+from quorlite.query.results import Result, result_of
+from quorlite.query.schema import SEQUENCE_TABLE, Relation, Schema
 from quorlite.query.scratch import Purpose, Scratch, ScratchPool
 from quorlite.query.sequences import HIGHEST_FOLLOWED, Sequences
 from quorlite.query.session import Session
 from quorlite.query.statement import DEFINITIONS, Statement, parse
-from quorlite.query.tokens import find, folded, quoted, source_text, walk
+from quorlite.query.tokens import find, folded, quoted
+from quorlite.query.variables import Bindings
 from quorlite.query.writing import buffer, rehearse
 
 
@@ -64,8 +65,7 @@ class Attempt:
         with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
 
             def answer() -> Result:
-                cursor = check(scratch, statement, explain=False)
-                return result_of(column_names(cursor.description), cursor, self._room)
+                return result_of(check(scratch, statement), perform(scratch, statement), self._room)
 
             return await scratch.run(answer)
 
@@ -83,7 +83,7 @@ class Attempt:
 
     async def _fill(self, scratch: Scratch, query: str) -> None:
         compiled = await self._compile(parse(query))
-        gathering = Gathering(self._session, self._services.knowledge, compiled, Parameters([], []))
+        gathering = Gathering(self._session, self._services.knowledge, compiled, Parameters([]))
         await gathering.fill(scratch)
 
     async def _compile(self, statement: Statement) -> Compiled:
@@ -178,17 +178,17 @@ class Attempt:
 
     def _query(self, scratch: Scratch, compiled: Compiled, final_sql: str | None) -> Result:
         parameters = self._parameters
-        text, bindings = compiled.statement.text, parameters.bindings
+        sql = compiled.sql
+        bindings: Bindings = parameters.values
         if final_sql:
-            text, bindings = _naming_columns(compiled.statement, bindings)
-        with scratch.guarded(compiled.width), closing(scratch.execute(text, bindings)) as cursor:
-            columns = column_names(cursor.description)
-            if final_sql:
-                places = set(range(1, len(parameters.values) + 1))
-                cursor.execute(final_sql, parameters.named_by_place(places))
+            sql, bindings = final_sql, parameters.named_by_place(set(range(1, len(bindings) + 1)))
+        with (
+            scratch.guarded(len(compiled.columns)),
+            closing(scratch.execute(sql, bindings)) as rows,
+        ):
             if compiled.statement.explain:
-                return Result(count=sum(1 for _ in cursor))
-            return result_of(columns, cursor, self._room)
+                return Result(count=sum(1 for _ in rows))
+            return result_of(compiled.columns, rows, self._room)
 
     def _explained(self, gathering: Gathering, result: Result | None, seconds: float) -> Result:
         session = self._session
@@ -223,11 +223,3 @@ class Attempt:
             relation = self._session.schema.relations.get(folded(str(name)))
             if relation and relation.autoincrement and isinstance(used, int):
                 await self._services.sequences.raise_to(relation, min(used, HIGHEST_FOLLOWED))
-
-
-def _naming_columns(select: Statement, bindings: Bindings) -> tuple[str, Bindings]:
-    """The SELECT with LIMIT 0. Its tables are empty, and an aggregate of no rows could fail."""
-    kept = select.tokens[: find(select.tokens, "LIMIT")]
-    if isinstance(bindings, list):
-        bindings = bindings[: max(token.number for token in walk(kept))]
-    return f"{source_text(select.text, kept)} LIMIT 0", bindings

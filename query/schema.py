@@ -17,6 +17,7 @@ from quorlite.query.encoding import encode
 from quorlite.query.tokens import folded, quoted
 
 GENERATED = -1
+SEQUENCE_TABLE = "sqlite_sequence"
 # A longer unique value is stood in for by its hash, so that unique text can have any length.
 LONGEST_ENTRY_KEY = 256
 ROWID_NAMES = ("rowid", "_rowid_", "oid")

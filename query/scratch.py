@@ -4,15 +4,17 @@ They live in the page cache and spill to a temporary file. Each has a purpose, s
 constraints and recording changes would only slow a query down.
 """
 
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from typing import Any
 
+import apsw
+
+from quorlite.nodes.sqlite import SQLITE_FAILURES, connect, define
 from quorlite.protocol import limits
-from quorlite.protocol.errors import QuorliteError, Unsupported
+from quorlite.protocol.errors import Unsupported
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Result, Workers
 from quorlite.protocol.sql_values import SqlValue
@@ -22,7 +24,7 @@ from quorlite.query.failures import translated
 from quorlite.query.loading import insert_rows
 from quorlite.query.schema import Definition, Relation, Schema
 from quorlite.query.tokens import quoted
-from quorlite.query.worker import SQLITE_FAILURES, Arguments, Worker
+from quorlite.query.worker import Arguments, Worker
 
 CACHE_KIB = 8 * 1024
 IDLE_PER_PURPOSE = 8
@@ -45,19 +47,11 @@ class Scratch(Worker):
 
     def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
         cached = 0 if purpose is Purpose.COMPILE else 64
-        super().__init__(
-            sqlite3.connect(
-                "", isolation_level=None, check_same_thread=False, cached_statements=cached
-            ),
-            workers,
-        )
+        super().__init__(connect("", cached_statements=cached), workers)
         self.purpose = purpose
-        self.execute = self.connection.execute
         self.reusable = True
         # Told of everything that the user's SQL does, as it is compiled.
         self.observer: Callable[[int, str, str], None] | None = None
-        # What a function of ours has to say, since SQLite reports only that it failed.
-        self.objection: QuorliteError | None = None
         # Whatever a purpose has set up on the connection, and what SQL learns of earlier writes.
         self.equipment: Any = None
         self.last_write: tuple[int, int] | None = None
@@ -145,57 +139,41 @@ class Scratch(Worker):
         try:
             yield
         finally:
-            self.connection.commit()
+            if self.connection.in_transaction:
+                self.execute("COMMIT")
 
     @contextmanager
     def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
         """Around the user's SQL, whose rows have `width` columns."""
         longest = min(self._longest_value, ROW_BYTES // max(width, 1))
-        before = self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest)
-        self._guarding, self._altering, self.objection = True, altering, None
+        before = self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
+        self._guarding, self._altering = True, altering
         try:
             yield
         except SQLITE_FAILURES as failure:
-            raise self.objection or translated(failure) from failure
+            raise translated(failure) from failure
         finally:
             self._guarding = False
-            self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, before)
-
-    def object_to(self, objection: QuorliteError) -> QuorliteError:
-        self.objection = objection
-        return objection
+            self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, before)
 
     def _set_up(self) -> None:
         connection = self.connection
-        connection.executescript(
+        connection.execute(
             f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = MEMORY;"
             "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
             f"PRAGMA ignore_check_constraints = {self.purpose is Purpose.READ};"
-        )
-        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        ).fetchall()
+        connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
         connection.set_authorizer(self._authorize)
-        connection.create_function("last_insert_rowid", 0, lambda: self._of_last_write(0))
-        connection.create_function("changes", 0, lambda: self._of_last_write(1))
-        connection.create_function(FIXED_TIME, 1, self._fixed_time, deterministic=True)
-
-    def _fixed_time(self, value: SqlValue) -> SqlValue:
-        text = value.decode("latin-1") if isinstance(value, bytes) else value
-        if isinstance(text, str) and (word := text.partition("\0")[0].lower()) in LOCAL_WORDS:
-            raise self.object_to(
-                Unsupported(
-                    f"A time function of '{word}', whose value can change, is not supported in a "
-                    "materialized view."
-                )
-            )
-        return value
+        define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
+        define(connection, "changes", lambda: self._of_last_write(1), 0)
+        define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
 
     def _of_last_write(self, place: int) -> int:
         if self.last_write is None:
-            raise self.object_to(
-                Unsupported(
-                    "last_insert_rowid() and changes() work only after a write in the same "
-                    "transaction. Use RETURNING, or the result's last_insert_id and changes."
-                )
+            raise Unsupported(
+                "last_insert_rowid() and changes() work only after a write in the same "
+                "transaction. Use RETURNING, or the result's last_insert_id and changes."
             )
         return self.last_write[place]
 
@@ -203,15 +181,24 @@ class Scratch(Worker):
         self, action: int, first: str | None, second: str | None, database: str | None, _: object
     ) -> int:
         # SQLite tests an added column's constraints with this PRAGMA.
-        own_check = self._altering and (action, first) == (sqlite3.SQLITE_PRAGMA, "quick_check")
+        own_check = self._altering and (action, first) == (apsw.SQLITE_PRAGMA, "quick_check")
         if own_check or not self._guarding:
-            return sqlite3.SQLITE_OK
+            return apsw.SQLITE_OK
         if feature := guard.refusal(action, first or "", second or "", database or ""):
-            self.object_to(Unsupported(f"{feature} is not supported."))
-            return sqlite3.SQLITE_DENY
+            raise Unsupported(f"{feature} is not supported.")
         if self.observer:
             self.observer(action, first or "", second or "")
-        return sqlite3.SQLITE_OK
+        return apsw.SQLITE_OK
+
+
+def _fixed_time(value: SqlValue) -> SqlValue:
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    if isinstance(text, str) and (word := text.partition("\0")[0].lower()) in LOCAL_WORDS:
+        raise Unsupported(
+            f"A time function of '{word}', whose value can change, is not supported in a "
+            "materialized view."
+        )
+    return value
 
 
 class ScratchPool:

@@ -98,14 +98,11 @@ class Shape:
 def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
     """`replaces` is for an UPDATE that may replace rows. Raises Unfamiliar."""
     analysis = _Analysis(schema, statement.text, replaces)
-    try:
-        analysis.statement(statement)
-        analysis.find_recursions()
-    except (IndexError, RecursionError) as surprise:
-        raise Unfamiliar from surprise
+    analysis.statement(statement)
+    analysis.find_recursions()
     # A subquery that is analysed by itself would take such a column for the constant.
     if any(name in use.relation.by_name for use in analysis.shape.uses for name in TRUTH_VALUES):
-        raise Unfamiliar
+        raise Unfamiliar("a column is named true or false")
     return analysis.shape
 
 
@@ -199,7 +196,7 @@ class _Analysis:
         for name, definition in query.common_tables.items():
             # Telling which of the two a mention means would need SQLite's rules of scope.
             if name in self._schema.relations or name in self._schema.views:
-                raise Unfamiliar
+                raise Unfamiliar("a common table has the name of a stored one")
             self._defined.append(name)
             first_use, first_select, first_other = len(uses), len(selects), len(others)
             arms = self._arms(definition[-1].items, None)

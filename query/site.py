@@ -5,11 +5,16 @@ its first fragment it catches up through the query's version, exactly as anti-en
 """
 
 import asyncio
+import re
 from dataclasses import dataclass
 from functools import partial
 
+import apsw
+
+from quorlite.nodes.sqlite import SQLITE_FAILURES
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
+from quorlite.protocol.errors import SqlError
 from quorlite.protocol.fragments import Form, Fragment, Input, Report
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.messages import (
@@ -26,13 +31,14 @@ from quorlite.protocol.messages import (
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.transfer import Meter, SiteLost
-from quorlite.query.worker import SQLITE_FAILURES
 from quorlite.query.workspace import Workspace
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.peers import Peers
 
 # A final step's first chunk comes with its report, until the reports together have this much.
 ANSWER_BYTES = 8 * MIB
+# SQLite has one code for these and for wrong SQL. A fragment can be larger than its statement.
+_PAST_A_LIMIT = re.compile(r"^(too many |at most |Recursion limit|Expression tree is too large)")
 
 
 @dataclass
@@ -42,6 +48,11 @@ class _Query:
     session: Session
     task: asyncio.Task[None] | None = None
     workspace: Workspace | None = None
+
+
+def _is_about_the_text(failure: BaseException) -> bool:
+    """Tell SQL that is wrong from SQL that has outgrown a limit, or met a node in trouble."""
+    return isinstance(failure, apsw.SQLError) and not _PAST_A_LIMIT.search(str(failure))
 
 
 class Site:
@@ -92,8 +103,9 @@ class Site:
             answer = Ran(await self._run(query.workspace, request))
         except SiteLost:
             answer = Refusal(Reason.BUSY)
-        except (*SQLITE_FAILURES, OSError) as failure:
-            answer = Ran([], str(failure))
+        except (*SQLITE_FAILURES, OSError, SqlError) as failure:
+            malformed = query.workspace is not None and not query.workspace.compiled
+            answer = Ran([], str(failure), malformed and _is_about_the_text(failure))
         # Afterwards, since history may have been collected until the moment that it was read.
         reads = (read for fragment in request.fragments for read in fragment.reads)
         if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):

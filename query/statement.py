@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
-from quorlite.query.tokens import Kind, Token, Tokens, find, split, tokenize, walk, words
+from quorlite.query.tokens import Kind, Numbering, Token, Tokens, find, split, tokenize, walk, words
 
 QUERIES = ("SELECT", "VALUES")
 WRITES = ("INSERT", "REPLACE", "UPDATE", "DELETE")
@@ -35,7 +35,7 @@ _REFUSED_OBJECTS = {
     "TEMPORARY": "TEMPORARY",
 }
 _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
-# No build of SQLite takes more.
+# As many as any common build of SQLite takes.
 MOST_PARAMETERS = 250_000
 
 
@@ -149,22 +149,12 @@ def _take_options(statement: Statement) -> None:
 
 
 def _number_parameters(statement: Statement) -> None:
-    """Number them as SQLite does."""
-    names = statement.parameters
-    places: dict[str, int] = {}
+    numbering = Numbering()
     for token in walk(statement.tokens):
-        if token.kind is not Kind.PARAMETER:
-            continue
-        if token.text[0] != "?":
-            if token.text not in places:
-                names.append(token.text)
-                places[token.text] = len(names)
-            token.number = places[token.text]
-            continue
-        digits = token.text[1:]
-        token.number = int(digits.lstrip("0")[:9] or 0) if digits else len(names) + 1
-        if not 0 < token.number <= MOST_PARAMETERS:
-            raise SqlError(f"The parameter {token.text[:20]} is out of range.")
-        names += [None] * (token.number - len(names))
-    if places and len(places) < len(names):
+        if token.kind is Kind.PARAMETER:
+            token.number = numbering.of(token.text)
+            if not 0 < token.number <= MOST_PARAMETERS:
+                raise SqlError(f"The parameter {token.text[:20]} is out of range.")
+    if 0 < len(numbering.named) < numbering.highest:
         raise BadRequest("A statement takes either `?` parameters or named ones, not both.")
+    statement.parameters = [*numbering.named] or [None] * numbering.highest

@@ -88,7 +88,7 @@ def _select(tokens: Tokens) -> Select:
     if tokens[0].keyword == "VALUES":
         return Select(clauses={"VALUES": tokens[1:]})
     if tokens[0].keyword != "SELECT":
-        raise Unfamiliar
+        raise Unfamiliar("a query is neither SELECT nor VALUES")
     items, clauses = _clauses(tokens[2 if tokens[1].keyword in ("DISTINCT", "ALL") else 1 :])
     sources = parse_sources(clauses.pop("FROM", ()))
     return Select(tokens[1].keyword == "DISTINCT", split(items), sources, clauses)
@@ -100,6 +100,17 @@ def parse_change(tokens: Tokens) -> Select:
     target, clauses = _clauses(tokens[start:])
     sources = parse_sources(target) + parse_sources(clauses.pop("FROM", ()))
     return Select(sources=sources, clauses=clauses)
+
+
+def change_target(tokens: Tokens, verb_place: int) -> tuple[int, str, int]:
+    """Give the end of an UPDATE's or a DELETE's target, its alias, and its index hint's start."""
+    verb, following = tokens[verb_place : verb_place + 2]
+    start = verb_place + (3 if following.keyword == "OR" else 2 if verb.word == "DELETE" else 1)
+    end = find(tokens, "SET")
+    hint = start + find(tokens[start:end], "NOT")
+    if words(tokens[start:end][-3:-1]) == ("INDEXED", "BY"):
+        hint = end - 3
+    return end, tokens[hint - 1].name, hint
 
 
 def parse_insert(tokens: Tokens, verb_place: int) -> Insert:
@@ -133,7 +144,7 @@ def _clauses(tokens: Tokens) -> tuple[Tokens, dict[str, Tokens]]:
             opens = len(following) == 2 and following[0].is_name and following[1].word == "AS"
         if opens:
             if token.word in clauses:
-                raise Unfamiliar
+                raise Unfamiliar("a clause comes twice")
             current = clauses[token.word] = []
         elif token.keyword != "BY" or current:
             current.append(token)
@@ -173,7 +184,7 @@ def _source(tokens: Tokens, join: frozenset[str]) -> Source:
     if rest and rest[0].keyword == "AS":
         del rest[0]
     if len(rest) > 1:
-        raise Unfamiliar
+        raise Unfamiliar("a table is followed by more than an alias")
     source.alias = rest[0].name if rest else source.alias
     return source
 

@@ -124,6 +124,30 @@ def tokenize(text: str) -> list[Token]:
     return open_groups[0][1] if open_groups else level
 
 
+class Numbering:
+    """Numbers a statement's parameters as SQLite does, given their spellings in order."""
+
+    def __init__(self) -> None:
+        self.named: dict[str, int] = {}
+        self.highest = 0
+
+    def of(self, spelling: str) -> int:
+        if spelling[0] != "?":
+            number = self.named.setdefault(spelling, self.highest + 1)
+        else:
+            number = int(spelling[1:].lstrip("0")[:9] or 0) if spelling[1:] else self.highest + 1
+        self.highest = max(self.highest, number)
+        return number
+
+
+def parameters_in(text: str) -> Iterator[tuple[int, str, int]]:
+    """Give each parameter's start and spelling, and the number that SQLite would give it."""
+    numbering = Numbering()
+    for match in _TOKEN.finditer(text):
+        if spelling := match["parameter"]:
+            yield match.start("parameter"), spelling, numbering.of(spelling)
+
+
 def _is_keyword(word: str, before: list[Token]) -> bool:
     if word in _RESERVED:
         return True

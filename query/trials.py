@@ -6,6 +6,7 @@ The part may never end, or may fail where the statement would not. It then just 
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
@@ -49,7 +50,7 @@ def try_out(
             scratch.guarded(ROW_BYTES // LONGEST_VALUE),
             closing(scratch.execute(sql, bindings)) as cursor,
         ):
-            while rows := cursor.fetchmany(ROWS_A_BATCH):
+            while rows := list(islice(cursor, ROWS_A_BATCH)):
                 for place, seen in values.items():
                     new = {row[place] for row in rows} - seen
                     size += size_of(tuple(new))

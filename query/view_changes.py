@@ -168,7 +168,7 @@ class Measurer:
     def _number(self, value: int | float | str | bytes) -> int | float:
         if isinstance(value, (int, float)):
             return value
-        number: int | float = self._scratch.execute("SELECT sum(?)", (value,)).fetchone()[0]
+        number: int | float = self._scratch.execute("SELECT sum(?)", (value,)).get
         return number
 
     def _check_length(self, length: int, what: str) -> None:

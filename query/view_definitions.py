@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SqlError, Unsupported
-from quorlite.query.compiling import check
+from quorlite.query.compiling import perform
 from quorlite.query.schema import Derivation, Relation, Schema
 from quorlite.query.scratch import Scratch
 from quorlite.query.statement import Statement, parse
@@ -23,15 +23,15 @@ _TRIAL = "quorlite columns"
 
 def create_in(scratch: Scratch, statement: Statement, schema: Schema) -> Derivation | None:
     """Make the view's table. SQLite first makes an ordinary view, which names the columns."""
-    check(scratch, statement, explain=False)
-    listed = scratch.execute("SELECT name, sql FROM sqlite_master WHERE type = 'view'").fetchall()
+    perform(scratch, statement)
+    listed = scratch.execute("SELECT name, sql FROM sqlite_master WHERE type = 'view'")
     made = [(name, sql) for name, sql in listed if folded(name) not in schema.views]
     if not made:
         return None
     [(name, sql)] = made
     analysis = analysis_of(scratch, statement, schema)
     scratch.execute(f"CREATE TABLE {quoted(_TRIAL)} AS SELECT * FROM {quoted(name)} LIMIT 0")
-    typed = scratch.execute("SELECT name, type FROM pragma_table_info(?)", (_TRIAL,)).fetchall()
+    typed = list(scratch.execute("SELECT name, type FROM pragma_table_info(?)", (_TRIAL,)))
     scratch.execute(f"DROP TABLE {quoted(_TRIAL)}")
     scratch.execute(f"DROP VIEW {quoted(name)}")
     derivation, columns, key = analysis.derivation, [], []
@@ -64,7 +64,7 @@ def drop_in(scratch: Scratch, statement: Statement, schema: Schema) -> None:
         statement = parse(f"DROP TABLE{statement.text[kind.end :]}")
     elif statement.materialized and (relation or name in schema.views):
         raise SqlError(f"{name} is not a materialized view")
-    check(scratch, statement, explain=False)
+    perform(scratch, statement)
 
 
 def with_views(

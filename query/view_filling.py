@@ -1,7 +1,7 @@
 """The first rows of a materialized view, from those that its base table has."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 
 from quorlite.protocol import limits
 from quorlite.protocol.items import Item, Write
@@ -44,7 +44,7 @@ def _groups(
     changes: Changes = {}
     while True:
         with scratch.guarded(width):
-            rows = cursor.fetchmany(ROWS_AT_ONCE)
+            rows = list(islice(cursor, ROWS_AT_ONCE))
         if not rows:
             break
         measurer.count_into(changes, rows, 1)

@@ -64,7 +64,7 @@ def analysis_of(scratch: Scratch, statement: Statement, schema: Schema) -> Analy
     """For a worker's thread, and a CREATE MATERIALIZED VIEW whose syntax SQLite has accepted."""
     start = statement.tokens[find(statement.tokens, "AS") + 1].start
     query = parse(blanked(statement.text[:start]) + statement.text[start:])
-    check(scratch, query).close()
+    check(scratch, query)
     select = _only_select(query.tokens)
     return _Analyst(scratch, query.text, select, _base_of(select, schema)).analysis()
 
@@ -276,10 +276,10 @@ class _Analyst:
 
     def _collation(self, sql: str) -> str:
         """Nothing reports an expression's collation, but a UNION goes by that of its first arm."""
-        (kept,) = self._scratch.execute(
+        [(kept,)] = self._scratch.execute(
             f"SELECT count(*) FROM (SELECT {sql} FROM {quoted(self._base.name)} WHERE 0 "
             "UNION SELECT 'a' UNION SELECT 'A' UNION SELECT 'a ' UNION SELECT 'a  ')"
-        ).fetchone()
+        )
         return {4: "BINARY", 3: "NOCASE", 2: "RTRIM"}[kept]
 
     def _shown(self, tokens: Tokens) -> str:

@@ -1,23 +1,23 @@
 """A SQLite connection that is used off the event loop, one job at a time, and can be stopped."""
 
 import asyncio
-import sqlite3
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVarTuple
 
+import apsw
+
 from quorlite.protocol.runtime import Result, Workers
+from quorlite.query.variables import MOST_VARIABLES, Bindings, Overflow
 
 Arguments = TypeVarTuple("Arguments")
 
 # SQLite looks at the stop flag after this many steps, which is a millisecond or so.
 STEPS_BETWEEN_CHECKS = 100_000
-# What the sqlite3 module raises: the last two for a value that is too large, or is not UTF-8.
-SQLITE_FAILURES = (sqlite3.Error, MemoryError, OverflowError, UnicodeError)
 
 
 class Worker:
-    def __init__(self, connection: sqlite3.Connection, workers: Workers) -> None:
+    def __init__(self, connection: apsw.Connection, workers: Workers) -> None:
         self.connection = connection
         # Set once a job has been given up on. The connection's state is then unknown.
         self.stopped = False
@@ -26,10 +26,42 @@ class Worker:
         self._turn = asyncio.Lock()
         connection.set_progress_handler(lambda: self.stopped, STEPS_BETWEEN_CHECKS)
 
+    def execute(
+        self,
+        sql: str,
+        bindings: Bindings = (),
+        on_compiled: Callable[[list[str]], bool] | None = None,
+    ) -> apsw.Cursor:
+        """Run one statement, which may have any number of parameters.
+
+        `on_compiled` is given the names of its columns, and may say not to run it after all.
+        """
+        if len(bindings) <= MOST_VARIABLES and on_compiled is None:
+            return self.connection.execute(sql, bindings)
+        cursor = self.connection.cursor()
+        as_written: Callable[[str], str] = str
+        if overflows := len(bindings) > MOST_VARIABLES:
+            overflow = Overflow(sql, bindings)
+            sql, bindings, as_written = overflow.sql, overflow.bindings, overflow.as_written
+            overflow.define_in(self.connection)
+        if on_compiled:
+            cursor.exec_trace = lambda compiled, *_: on_compiled(
+                [as_written(name) for name, _ in compiled.get_description()]
+            )
+        try:
+            return cursor.execute(sql, bindings, can_cache=not overflows)
+        except apsw.ExecTraceAbort:
+            return cursor
+        except apsw.Error as failure:
+            if overflows:
+                # It is a place in another text than the caller's.
+                vars(failure).pop("error_offset", None)
+            raise
+
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         async with self._turn:
             if self.stopped:
-                raise sqlite3.OperationalError("interrupted")
+                raise apsw.InterruptError("interrupted")
             running: asyncio.Future[Result] = self._workers.start(partial(job, *arguments))
             self._job = running
             try:

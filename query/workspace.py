@@ -5,14 +5,15 @@ that the log shows written since, the row that the history holds. The second par
 empty and then left out, and the first is read through the table's indexes.
 """
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import apsw
 import msgspec
 
+from quorlite.nodes.sqlite import define
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, Input, Read
 from quorlite.protocol.runtime import Workers
@@ -54,12 +55,13 @@ class Spool:
 
 
 class Workspace(Worker):
-    def __init__(self, reader: sqlite3.Connection, workers: Workers, at: int) -> None:
+    def __init__(self, reader: apsw.Connection, workers: Workers, at: int) -> None:
         super().__init__(reader, workers)
         self.spools: dict[int, Spool] = {}
         self.received: set[int] = set()
         self._at = at
-        self._execute = reader.execute
+        # Whether SQLite has accepted the latest fragment, so that an error is about its rows.
+        self.compiled = True
         self._input_tables: list[str] = []
         self._input_bytes = 0
         self._filters: defaultdict[int, list[bytes]] = defaultdict(list)
@@ -70,15 +72,15 @@ class Workspace(Worker):
             self._filters[given.step] += [chunk] if chunk else []
             return
         table = f"temp.s{given.step}"
-        self._execute("BEGIN")
+        self.execute("BEGIN")
         if table not in self._input_tables:
-            self._execute(f"CREATE TABLE {table} ({given.columns})")
+            self.execute(f"CREATE TABLE {table} ({given.columns})")
             self._input_tables.append(table)
             if given.index:
-                self._execute(f"CREATE INDEX {table}_index ON s{given.step} ({given.index})")
+                self.execute(f"CREATE INDEX {table}_index ON s{given.step} ({given.index})")
         if chunk:
             insert_rows(self.connection, table, unpack(given.form, chunk))
-        self.connection.commit()
+        self.execute("COMMIT")
 
     def evaluate(
         self, fragments: list[Fragment], parameters: dict[str, Any], clock: Callable[[], float]
@@ -86,8 +88,8 @@ class Workspace(Worker):
         """Spool each fragment's output, and give the seconds that each took."""
         seconds = []
         # The log and the tables must be read in one transaction.
-        self._execute("BEGIN")
-        since = self._execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
+        self.execute("BEGIN")
+        since = self.execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
         changed = {table for (table,) in since}
         for fragment in fragments:
             started = clock()
@@ -95,10 +97,12 @@ class Workspace(Worker):
             views = ", ".join(_view(read, read.table in changed) for read in fragment.reads)
             sql = f"WITH {views} {fragment.sql}" if views else fragment.sql
             spool = self.spools[fragment.step] = Spool()
-            for packed in pack(fragment, self._execute(sql, parameters | {"at": self._at})):
+            self.compiled = False
+            rows = self.execute(sql, parameters | {"at": self._at}, self._note_compiled)
+            for packed in pack(fragment, rows):
                 spool.add(*packed)
             seconds.append(clock() - started)
-        self.connection.commit()
+        self.execute("COMMIT")
         return seconds
 
     def tidy(self) -> bool:
@@ -108,16 +112,20 @@ class Workspace(Worker):
         if self.stopped or self.connection.in_transaction or self._input_bytes > REUSABLE_BYTES:
             return False
         for table in self._input_tables:
-            self._execute(f"DROP TABLE {table}")
+            self.execute(f"DROP TABLE {table}")
+        return True
+
+    def _note_compiled(self, _: list[str]) -> bool:
+        self.compiled = True
         return True
 
     def _define_functions(self, fragment: Fragment) -> None:
         for given in fragment.inputs:
             if given.step in self._filters:
                 test = bloom_test(self._filters.pop(given.step))
-                self.connection.create_function(f"s{given.step}", 2, test, deterministic=True)
+                define(self.connection, f"s{given.step}", test, 2, deterministic=True)
         if "width(" in fragment.sql:
-            self.connection.create_function("width", 1, _width)
+            define(self.connection, "width", _width, 1)
 
 
 def _width(value: SqlValue) -> int:

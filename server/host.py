@@ -7,9 +7,10 @@ Any other exception is a broken invariant, and ends the process.
 
 import asyncio
 import logging
-import sqlite3
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+
+import apsw
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Address, Catalog
@@ -27,7 +28,7 @@ log = logging.getLogger("quorlite")
 
 Result = TypeVar("Result")
 
-DISK_FAILURES = (OSError, sqlite3.OperationalError)
+DISK_FAILURES = (OSError, apsw.FullError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError)
 REOPEN_SECONDS = 1.0
 
 

@@ -3,25 +3,23 @@
 import asyncio
 import fcntl
 import os
-import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from queue import SimpleQueue
 from random import Random
 from threading import Thread
 
-from quorlite.nodes.database import check_format
+import apsw
+
+from quorlite.nodes.sqlite import READ_ONLY, connect
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB, Limits
 from quorlite.protocol.runtime import Result, Runtime
 from quorlite.server.tcp import TcpNetwork
 
 DATABASE_FILE = "quorlite.db"
-# The first with `PRAGMA table_list`.
-OLDEST_SQLITE = (3, 37)
 PAGE_CACHE_KIB = 64 * 1024
 READER_CACHE_KIB = 8 * 1024
 IDLE_READERS = 4
@@ -60,11 +58,11 @@ class FileDisk:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._connection: sqlite3.Connection | None = None
+        self._connection: apsw.Connection | None = None
         self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
         self._wal = -1
         self._sync_seconds = self._wary_until = 0.0
-        self._idle_readers: list[sqlite3.Connection] = []
+        self._idle_readers: list[apsw.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
             directory.mkdir(parents=True, exist_ok=True)
@@ -80,18 +78,17 @@ class FileDisk:
                 f"Cannot use the directory {directory}: {failure.strerror}."
             ) from None
 
-    def open(self) -> sqlite3.Connection:
+    def open(self) -> apsw.Connection:
         path = self._directory / DATABASE_FILE
-        connection = self._connection = sqlite3.connect(path, cached_statements=512)
-        check_format(connection)
-        connection.executescript(
+        connection = self._connection = connect(path, cached_statements=512)
+        connection.execute(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
             f"PRAGMA cache_size = -{PAGE_CACHE_KIB}; PRAGMA journal_size_limit = {WAL_KEPT_BYTES};"
-        )
+        ).fetchall()
         # After a kill or a failed fsync, the WAL may hold pages that are only in the kernel's
         # cache. The checkpoint writes them again, and syncs them.
-        (blocked, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        [(blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if blocked:
             raise OSError(f"another program has {path} open")
         wal = self._wal = os.open(f"{path}-wal", os.O_RDWR)
@@ -107,15 +104,14 @@ class FileDisk:
         else:
             self._syncs.put(done)
 
-    def open_reader(self) -> sqlite3.Connection:
+    def open_reader(self) -> apsw.Connection:
         if self._idle_readers:
             return self._idle_readers.pop()
-        uri = (self._directory / DATABASE_FILE).absolute().as_uri() + "?mode=ro"
-        reader = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+        reader = connect(self._directory / DATABASE_FILE, READ_ONLY)
         reader.execute(f"PRAGMA cache_size = -{READER_CACHE_KIB}")
         return reader
 
-    def close_reader(self, reader: sqlite3.Connection, reusable: bool) -> None:
+    def close_reader(self, reader: apsw.Connection, reusable: bool) -> None:
         if reusable and self._connection and len(self._idle_readers) < IDLE_READERS:
             self._idle_readers.append(reader)
         else:
@@ -163,14 +159,7 @@ class Threads:
 
 
 def _limit_sqlite(memory_bytes: int) -> None:
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        raise StartupError(
-            f"This Python has SQLite {sqlite3.sqlite_version}, and Quorlite needs "
-            f"{'.'.join(map(str, OLDEST_SQLITE))} or later."
-        )
-    # The limit is the process's, whichever connection sets it.
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute(f"PRAGMA hard_heap_limit = {memory_bytes}")
+    apsw.hard_heap_limit(memory_bytes)
 
 
 def machine_runtime(directory: Path, limits: Limits) -> Runtime:

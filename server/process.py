@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import sqlite3
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -48,12 +47,7 @@ def run_node(
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-    try:
-        uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster))
-    except sqlite3.DatabaseError as failure:
-        if type(failure) is not sqlite3.DatabaseError:
-            raise
-        raise StartupError(f"The database in {directory} is damaged: {failure}.") from None
+    uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster))
 
 
 def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, product
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from quorlite.nodes.database import Database
+from quorlite.protocol import fallbacks
 from quorlite.protocol.api import Status
 from quorlite.protocol.errors import ERRORS_BY_CODE
 from quorlite.protocol.messages import Reason
@@ -42,6 +43,7 @@ class _HostCollector(Collector):
         yield info
         yield from _of_status(status_of(host))
         yield from _of_requests(host.metrics)
+        yield _of_fallbacks()
         if node and node.coordinator:
             yield from _of_database(node.database)
             yield from _of_coordinator(node.coordinator)
@@ -84,6 +86,16 @@ def _of_requests(metrics: Metrics) -> Iterator[Metric]:
     )
 
 
+def _of_fallbacks() -> Metric:
+    family = CounterMetricFamily(
+        "quorlite_fallbacks", "Times that a slow way was taken", labels=["kind", "expected"]
+    )
+    for kind, expected in product(fallbacks.Fallback, (True, False)):
+        labels = [kind.name.lower(), str(expected).lower()]
+        family.add_metric(labels, fallbacks.counts[kind, expected])
+    return family
+
+
 def _of_status(status: Status) -> Iterator[Metric]:
     yield _gauge("can_commit", "Whether this node reaches every majority", status.can_commit)
     yield _gauge("can_lose", "How many more nodes may be lost", status.can_lose)
@@ -100,7 +112,7 @@ def _of_status(status: Status) -> Iterator[Metric]:
 
 def _of_database(database: Database) -> Iterator[Metric]:
     pages, free_pages, page_bytes = (
-        database.execute(f"PRAGMA {figure}").fetchone()[0]
+        database.execute(f"PRAGMA {figure}").get
         for figure in ("page_count", "freelist_count", "page_size")
     )
     yield _gauge("database_bytes", "The size of the node's database", pages * page_bytes)

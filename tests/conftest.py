@@ -4,6 +4,9 @@ import pytest
 from protected import protected_cluster
 
 import quorlite
+from quorlite._processes import NodeProcesses
+from quorlite.chaos.inspection import unexpected_fallbacks
+from quorlite.protocol import fallbacks
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +21,27 @@ def without_the_developers_secrets():
 def with_ctrl_c():
     """A shell starts a background job with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def without_unexpected_fallbacks():
+    """A fallback gives the right answer, so no other check would show the bug behind it."""
+    counts, before = fallbacks.counts, fallbacks.counts.copy()
+    yield
+    assert all(expected for _, expected in counts - before), "the captured log has the cause"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_unexpected_fallbacks_in_real_nodes():
+    close = NodeProcesses.close
+
+    def close_and_read_logs(processes):
+        close(processes)
+        assert not unexpected_fallbacks(processes._directory)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NodeProcesses, "close", close_and_read_logs)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,11 @@
 """Random tables, indexes and rows, drawn from few values so that joins and conflicts are common."""
 
-import sqlite3
-from contextlib import closing
 from dataclasses import dataclass, field
-
-
-def _joins_by_rtrim():
-    """SQLite 3.40 loses some such matches, and which ones depends on the other rows."""
-    with closing(sqlite3.connect(":memory:")) as sqlite:
-        sqlite.executescript(
-            "CREATE TABLE t (x COLLATE RTRIM, y); INSERT INTO t VALUES ('a ', 'a')"
-        )
-        return bool(sqlite.execute("SELECT * FROM t p, t q WHERE p.x = q.y").fetchall())
-
 
 TYPES = ("INTEGER", "INTEGER", "INT", "TEXT", "TEXT", "VARCHAR(9)", "REAL", "NUMERIC", "BLOB", "")
 # With other types, SQLite can ignore a row for its NULL where a cluster refuses it for its type.
 STRICT_TYPES = ("ANY",)
-COLLATIONS = ("NOCASE", "BINARY", "RTRIM" if _joins_by_rtrim() else "NOCASE")
+COLLATIONS = ("NOCASE", "BINARY", "RTRIM")
 # Reals are exact in binary, so that a sum does not depend on the order of adding.
 NUMBERS = ("0", "1", "1", "2", "2", "3", "4", "5", "-1", "1.0", "2.0", "2.5")
 TEXTS = ("'1'", "'2'", "'1.0'", "'02'", "'a'", "'A'", "'a '", "'b'", "'B'", "''", "'é'", "'[1,2]'")

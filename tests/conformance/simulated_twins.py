@@ -42,7 +42,8 @@ class SimulatedTwins(Twins):
         frozen = SimulatedTwins(self.sim)
         frozen._txn = self.sim.run(self.sim[self.via].begin(read_only=True))
         frozen._history, frozen.strategies = self._history, self.strategies
-        self.sqlite.backup(frozen.sqlite)
+        with frozen.sqlite.backup("main", self.sqlite, "main") as copying:
+            copying.step()
         self._history.append("/* the snapshot */")
         return frozen
 

@@ -106,8 +106,7 @@ def test_equalities_in_a_chain(seed):
             chain = [f"{name}.k{dice.pick(alike)}" for name in dice.random.sample("abcd", 4)]
             equalities = [" = ".join(dice.random.sample(pair, 2)) for pair in pairwise(chain)]
             select = "SELECT count(*), sum(a.k4) FROM a, b, c, d WHERE "
-            # SQLite 3.40's own inferences can miss matches across collations. A + stops them.
-            expected = twins.ask_sqlite(select + " AND ".join(f"+({e})" for e in equalities))
+            expected = twins.ask_sqlite(select + " AND ".join(equalities))
             for strategy in (None, "broadcast", "repartition"):
                 actual = twins.ask_cluster(select + " AND ".join(equalities), (), strategy)
                 assert actual.rows == expected.rows, (equalities, strategy)

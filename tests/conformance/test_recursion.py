@@ -187,18 +187,19 @@ def test_writes_that_recurse(twins):
 
 
 @pytest.mark.parametrize(
-    ("stored", "src", "seed"),
+    ("stored", "src", "seed", "converted"),
     [
-        ("", "'1'", "CAST(1 AS INT)"),
-        ("TEXT", "'1'", "1"),
-        ("TEXT", "'01'", "number FROM starts"),
-        ("TEXT", "'a'", "word FROM starts"),
-        ("INT", "'a'", "'A' COLLATE NOCASE"),
-        ("TEXT COLLATE NOCASE", "'a'", "word FROM starts"),
-        ("INT", "1", "'01'"),
+        # Arms of unlike types leave the column of a compound with no affinity.
+        ("", "'1'", "CAST(1 AS INT)", False),
+        ("TEXT", "'1'", "1", False),
+        ("TEXT", "'01'", "number FROM starts", False),
+        ("TEXT", "'a'", "word FROM starts", True),
+        ("INT", "'a'", "'A' COLLATE NOCASE", True),
+        ("TEXT COLLATE NOCASE", "'a'", "word FROM starts", True),
+        ("INT", "1", "'01'", True),
     ],
 )
-def test_a_key_that_sqlite_converts_finds_its_edge(twins, stored, src, seed):
+def test_a_key_finds_its_edge_just_where_sqlite_converts_it(twins, stored, src, seed, converted):
     twins.script(
         f"CREATE TABLE edges (src {stored}, dst {stored}) WITH (shard_key = 'src')",
         "CREATE TABLE starts (number INT, word TEXT COLLATE NOCASE)",
@@ -209,7 +210,7 @@ def test_a_key_that_sqlite_converts_finds_its_edge(twins, stored, src, seed):
         f"WITH RECURSIVE r (n) AS (SELECT {seed} UNION SELECT dst FROM r JOIN edges ON n = src) "
         "SELECT * FROM r"
     )
-    assert ("end",) in twins.check(sql, strategies=["semijoin"]).rows
+    assert (("end",) in twins.check(sql, strategies=["semijoin"]).rows) == converted
 
 
 def test_a_transactions_own_edge_leads_on_to_stored_ones(twins):

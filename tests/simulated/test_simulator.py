@@ -37,7 +37,7 @@ async def test_a_crash_loses_what_was_not_synced(sim):
     database.after_sync(lambda: synced.append(True))
     await sim.until(lambda: synced)
     database.remember("only committed", True)
-    database.connection.commit()
+    database.commit()
     sim.crash("n1")
     await sim.restart("n1")
     database = sim.node("n1").database

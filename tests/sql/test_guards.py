@@ -13,8 +13,7 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         (f"ATTACH '{tmp_path}/other.db' AS other", "ATTACH"),
         (f"VACUUM INTO '{tmp_path}/copy.db'", "VACUUM"),
         ("SELECT load_extension('nothing')", "load_extension"),
-        ("CREATE TABLE u (a DEFAULT (load_extension('nothing')))", None),
-        ("INSERT INTO u DEFAULT VALUES", "load_extension"),
+        ("CREATE TABLE u (a DEFAULT (load_extension('nothing')))", "load_extension"),
         ("PRAGMA writable_schema = ON", "writable_schema"),
         (f"PRAGMA temp_store_directory = '{tmp_path}'", "temp_store_directory"),
         ("PRAGMA hard_heap_limit = 1", "hard_heap_limit"),
@@ -28,9 +27,6 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         ("SAVEPOINT s", "SAVEPOINT"),
         ("BEGIN", "BEGIN"),
     ]:
-        if feature is None:
-            await sim["n1"].sql(statement)
-            continue
         with pytest.raises((Unsupported, SqlError), match=feature):
             await sim["n1"].sql(statement)
     assert not list(tmp_path.iterdir())

@@ -26,7 +26,7 @@ def counted_steps(monkeypatch):
     evaluate = workspace.Workspace.evaluate
 
     def counting(self, *arguments):
-        self.connection.set_progress_handler(lambda: steps.append(None), 100)
+        self.connection.set_progress_handler(lambda: steps.append(None) or False, 100)
         return evaluate(self, *arguments)
 
     monkeypatch.setattr(workspace.Workspace, "evaluate", counting)
@@ -178,18 +178,14 @@ async def test_a_filtered_table_gives_its_keys_without_walking_their_index(sim, 
     query = JOIN + " AND a LIKE '%77'"
     await sim["n1"].sql(query)
     plans = []
-    evaluate = workspace.Workspace.evaluate
+    execute = workspace.Workspace.execute
 
-    def explaining(self, *arguments):
-        run = []
-        self.connection.set_trace_callback(run.append)
-        seconds = evaluate(self, *arguments)
-        self.connection.set_trace_callback(None)
-        keys = (sql for sql in run if "GROUP BY" in sql)
-        plans.extend(self.connection.execute(f"EXPLAIN QUERY PLAN {k}").fetchall() for k in keys)
-        return seconds
+    def explaining(self, sql, bindings=(), *more):
+        if "GROUP BY" in sql:
+            plans.append(execute(self, f"EXPLAIN QUERY PLAN {sql}", bindings).fetchall())
+        return execute(self, sql, bindings, *more)
 
-    monkeypatch.setattr(workspace.Workspace, "evaluate", explaining)
+    monkeypatch.setattr(workspace.Workspace, "execute", explaining)
     await sim["n1"].sql(query, strategy="semijoin")
     assert plans
     assert "USING INDEX" not in str(plans)
