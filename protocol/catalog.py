@@ -22,6 +22,8 @@ class Table(Record, frozen=True):
     # The terms of each index, as SQL over c0, c1 and so on.
     indexes: tuple[str, ...] = ()
     revision: int = 0
+    # Raised by REINDEX. A replica that sees it change rebuilds its own indexes of the table.
+    reindexed: int = 0
 
 
 def _built_in(number: int, *affinities: str) -> Table:
