@@ -9,33 +9,28 @@ from pathlib import Path
 import click
 
 import quorlite
-from quorlite._hold import Hold
-from quorlite.cli.backup_calls import BackupCalls
+from quorlite.cli.backup_calls import held_snapshot
 from quorlite.cli.backup_file import BadBackup, open_backup
-from quorlite.cli.backup_writer import Source, Written, write_backup
+from quorlite.cli.backup_writer import Source, write_backup
 from quorlite.cli.batch_writer import NOTHING_WRITTEN
 from quorlite.cli.failure import Failure, describe
 from quorlite.cli.progress import progress_bars
 from quorlite.cli.salvage import Salvage
 from quorlite.cli.stopped_node import StoppedNode
-from quorlite.cli.terminal import counted, printable, quoted
+from quorlite.cli.terminal import printable
 from quorlite.cli.whole_file import STANDARD_OUTPUT, whole_file
 
 
 def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
     taken_micros = time.time_ns() // 1000
     try:
-        with ExitStack() as cleanup:
-            calls = BackupCalls(cleanup.enter_context(quorlite.connect(url)))
-            hold = Hold(cleanup.enter_context(quorlite.connect(url)))
-            cleanup.callback(hold.release)
-            version = hold.version
-            manifest = calls.manifest(version)
+        with held_snapshot(url) as (calls, manifest):
+            version = manifest.version
             _refuse_to_replace(file, unless_of=manifest.cluster)
             source = Source(
                 manifest, lambda table: calls.pages(version, table.name), version, taken_micros
             )
-            return _write(source, file).rows, version
+            return _write(source, file), version
     except quorlite.SnapshotTooOld as error:
         raise Failure(
             "The snapshot's history is gone, as when this command was out of touch with the "
@@ -60,19 +55,21 @@ def back_up_directories(
                 "add --best-effort to save what there is. No backup was written."
             )
         source = salvage.source()
-        written = _write(source, file)
-    left_out = [
-        f"Left out of {quoted(table)}: {counted(rows, 'row')} that broke a constraint."
-        for table, rows in written.left_out.items()
-    ]
-    for notice in (*defects, *left_out, salvage.possible_loss()):
-        click.echo(printable(notice), err=True)
-    return written.rows, source.manifest.version
+        rows = _write(source, file)
+    _tell([*defects, salvage.possible_loss()])
+    return rows, source.manifest.version
 
 
-def _write(source: Source, file: str) -> Written:
+def _write(source: Source, file: str) -> int:
     with whole_file(file) as draft, progress_bars() as progress:
-        return write_backup(source, draft, progress)
+        rows, notices = write_backup(source, draft, progress)
+    _tell(notices)
+    return rows
+
+
+def _tell(notices: list[str]) -> None:
+    for notice in notices:
+        click.echo(printable(notice), err=True)
 
 
 def _refuse_to_replace(file: str, unless_of: str | None) -> None:

@@ -1,6 +1,7 @@
-"""The requests of a backup and a restore, for which the client has no methods."""
+"""The requests of a backup, an export and a restore, for which the client has no methods."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -11,6 +12,7 @@ import quorlite
 from quorlite import _requests
 from quorlite._answers import Nothing
 from quorlite._blocking_transport import run_inline
+from quorlite._hold import Hold
 from quorlite._transport import Request
 from quorlite._values import encode
 from quorlite.cli.failure import Failure
@@ -62,3 +64,13 @@ class BackupCalls:
 
     def _call(self, request: Request, shape: type[Shape]) -> Shape:
         return run_inline(self._router.call(request, shape))
+
+
+@contextmanager
+def held_snapshot(url: str | None) -> Iterator[tuple[BackupCalls, Manifest]]:
+    """Take a snapshot, whose history the cluster keeps until the block ends."""
+    with ExitStack() as cleanup:
+        calls = BackupCalls(cleanup.enter_context(quorlite.connect(url)))
+        hold = Hold(cleanup.enter_context(quorlite.connect(url)))
+        cleanup.callback(hold.release)
+        yield calls, calls.manifest(hold.version)

@@ -1,19 +1,22 @@
 """A backup file, opened read-only, and refused with the reason unless it is whole."""
 
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import apsw
 from pydantic import ValidationError
 
 from quorlite.cli import backup_format
-from quorlite.cli.backup_format import FORMAT, BackupFacts
+from quorlite.cli.backup_aside import Aside
+from quorlite.cli.backup_format import FORMAT, OLDEST_FORMAT, BackupFacts
 from quorlite.cli.failure import Failure
-from quorlite.cli.tables import Definition, Table, definitions_in, describe_table
+from quorlite.cli.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
+from quorlite.cli.tables import Definition, definitions_in, describe_table
 from quorlite.protocol.backup_api import TableFacts
-from quorlite.query.tokens import quoted as identifier
+from quorlite.query.view_tables import view_sql_in
 
 SQLITE_HEADER = b"SQLite format 3\0"
 SMALLEST_PAGE_BYTES = 512
@@ -34,12 +37,14 @@ def open_backup(path: Path) -> Iterator["BackupFile"]:
     # SQLite would read the missing end of a page as zeros.
     if path.stat().st_size % SMALLEST_PAGE_BYTES:
         raise _damaged(path, "it does not end with a whole page")
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-        try:
+    try:
+        # One snapshot, since what is checked must be what is then read.
+        with snapshot_of(path) as connection:
             yield BackupFile(path, connection)
-        except (sqlite3.DatabaseError, ValidationError, UnicodeDecodeError) as error:
-            reason = "its facts cannot be read" if isinstance(error, ValueError) else str(error)
-            raise _damaged(path, reason) from error
+    except ValidationError as error:
+        raise _damaged(path, "its facts cannot be read") from error
+    except READ_ERRORS as error:
+        raise _damaged(path, reason_for(error)) from error
 
 
 def _damaged(path: Path, reason: str) -> BadBackup:
@@ -47,37 +52,40 @@ def _damaged(path: Path, reason: str) -> BadBackup:
 
 
 class BackupFile:
-    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+    def __init__(self, path: Path, connection: apsw.Connection) -> None:
         self._path = path
         self._connection = connection
-        self._ask = backup_format.asking(connection)
-        # What is checked must be what is then read.
-        connection.execute("BEGIN")
-        own_table = backup_format.own_table_of(connection)
-        if own_table is None:
+        self._ask = asking(connection)
+        own = backup_format.own_tables_of(connection)
+        if own is None:
             raise BadBackup(
                 f"{path} was not written by `quorlite backup`. To load any other SQLite file, "
                 "use `quorlite import`."
             )
-        self._own_table = own_table
+        self._own = own
+        self._aside = Aside(connection, own.aside)
         # The format first, since a later one may have other columns.
-        formats = [number for (number,) in self._ask(f"SELECT format FROM {own_table}", [])]
-        if len(formats) == 1 and isinstance(formats[0], int) and formats[0] > FORMAT:
-            raise BadBackup(
-                f"{path} has backup format {formats[0]}, and this version of Quorlite reads "
-                f"format {FORMAT}; upgrade Quorlite."
-            )
-        if len(formats) != 1 or formats[0] not in range(1, FORMAT + 1):
-            raise _damaged(path, "it does not say which format it has")
-        self._ttl_table = backup_format.ttl_table_of(connection)
+        match self._ask(f"SELECT format FROM {own.facts}", []):
+            case [[int(number)]] if not OLDEST_FORMAT <= number <= FORMAT:
+                remedy = "upgrade Quorlite" if number > FORMAT else "load it with `quorlite import`"
+                raise BadBackup(
+                    f"{path} has backup format {number}, and this version of Quorlite reads "
+                    f"formats {OLDEST_FORMAT} to {FORMAT}; {remedy}."
+                )
+            case [[int()]]:
+                pass
+            case _:
+                raise _damaged(path, "it does not say which format it has")
         [(self._facts_text, self.checksum)] = self._ask(
-            f"SELECT facts, checksum FROM {own_table}", []
+            f"SELECT facts, checksum FROM {own.facts}", []
         )
         self.facts = BackupFacts.model_validate_json(self._facts_text)
 
     def verify(self, show: Callable[[int], None]) -> int:
         """Read all of it, and give its number of rows."""
-        checksum, rows = backup_format.checksum_of(self._connection, self._facts_text, show)
+        checksum, rows = backup_format.checksum_of(
+            self._connection, self._own, self._facts_text, show
+        )
         if checksum != self.checksum:
             raise BadBackup(
                 f"{self._path} has been damaged or edited, since it does not match its checksum. "
@@ -86,26 +94,27 @@ class BackupFile:
         return rows
 
     def definitions(self) -> list[Definition]:
-        """The user's own."""
-        ours = ("kv", self._own_table, self._ttl_table)
-        return [d for d in definitions_in(self._ask) if d.name not in ours]
+        """Give the user's own, in an order in which they can be made."""
+        made = [d for d in definitions_in(self._ask) if d.name not in ("kv", *self._own)]
+        return sorted(
+            made + self._aside.definitions(),
+            key=lambda d: (d.kind != "table", view_sql_in(d.sql) is not None),
+        )
 
     def count_expiring(self) -> int:
-        return self.count(self._ttl_table) if self._ttl_table else 0
+        return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)
 
-    def expiring(self) -> Iterable[tuple[str, str, float]]:
+    def expiring(self) -> Iterable[tuple[Any, ...]]:
         """The key, value and ttl of those that have one, always in the same order."""
-        query = f"SELECT key, value, ttl FROM {self._ttl_table} JOIN kv USING (key) ORDER BY key"
-        return self._connection.execute(query) if self._ttl_table else ()
+        query = f"SELECT key, value, ttl FROM {self._own.ttl} JOIN kv USING (key) ORDER BY key"
+        return self._connection.execute(query)
 
-    def describe(self, table: TableFacts) -> Table:
+    def primary_key(self, table: TableFacts) -> list[str]:
+        """Give its columns, or none for a table whose definition is set aside."""
         described = describe_table(self._ask, table.name)
-        assert described
-        return described
-
-    def count(self, table: str) -> int:
-        [[rows]] = self._ask(f"SELECT count(*) FROM {identifier(table)}", [])
-        return int(rows)
+        return described.primary_key if described else []
 
     def rows(self, table: TableFacts) -> Iterable[tuple[Any, ...]]:
-        return backup_format.rows_of(self._connection, table)
+        """Give all of a table's rows, always in the same order."""
+        in_table = backup_format.rows_in_table(self._connection, self._own, table)
+        return chain(in_table, self._aside.rows(table))

@@ -4,32 +4,26 @@ Every later version must read what this one writes. To change any of it, raise F
 """
 
 import re
-import sqlite3
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import apsw
 import msgspec
 from xxhash import xxh3_128
 
-from quorlite.cli.tables import (
-    Ask,
-    definitions_in,
-    describe_table,
-    identifiers,
-    primary_key_order,
-)
+from quorlite.cli.backup_aside import Aside
+from quorlite.cli.sqlite_files import asking
+from quorlite.cli.tables import definitions_in, describe_table, identifiers, primary_key_order
 from quorlite.protocol.backup_api import TableFacts
 from quorlite.protocol.operations import Model, Version
 from quorlite.query.tokens import folded
 from quorlite.query.tokens import quoted as identifier
 
 APPLICATION_ID = int.from_bytes(b"QrlB")
-FORMAT = 2
+FORMAT = 3
+OLDEST_FORMAT = 2
 OWN_TABLE = "quorlite_backup"
 OWN_COLUMNS = "format INTEGER, facts TEXT, checksum TEXT"
-# From format 2 on, the table with that name and this suffix has the keys that have a ttl.
-TTL_SUFFIX = "_ttl"
 # A cluster has this table from the first write of a restore until the last.
 UNFINISHED_TABLE = "quorlite_unfinished_restore"
 
@@ -45,67 +39,73 @@ class BackupFacts(Model):
     tables: list[TableFacts]
 
 
-def asking(connection: sqlite3.Connection) -> Ask:
-    return lambda sql, params: connection.execute(sql, params).fetchall()
+class OwnTables(NamedTuple):
+    facts: str
+    ttl: str
+    # Format 2 has none.
+    aside: str | None
 
 
-def _names_in(connection: sqlite3.Connection) -> list[str]:
-    return [folded(name) for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+def _own_tables(name: str, has_aside: bool = True) -> OwnTables:
+    return OwnTables(name, f"{name}_ttl", f"{name}_aside" if has_aside else None)
 
 
-def _longest_like_ours(connection: sqlite3.Connection) -> str | None:
-    return max(filter(partial(re.fullmatch, f"{OWN_TABLE}_*"), _names_in(connection)), default=None)
+def _longest_like_ours(names: Iterable[str]) -> str | None:
+    return max((name for name in names if re.fullmatch(f"{OWN_TABLE}_*", name)), default=None)
 
 
-def name_for_own_table(connection: sqlite3.Connection) -> str:
-    """It gets an underscore more than any name of the user's that is like it."""
-    taken = _longest_like_ours(connection)
-    name = f"{taken}_" if taken else OWN_TABLE
-    while name + TTL_SUFFIX in _names_in(connection):
-        name += "_"
-    return name
+def own_tables_beside(users_names: Iterable[str]) -> OwnTables:
+    """Name a new backup's tables, with an underscore more than any of the user's like them."""
+    names = set(map(folded, users_names))
+    taken = _longest_like_ours(names)
+    own = _own_tables(f"{taken}_" if taken else OWN_TABLE)
+    while names.intersection(own):
+        own = _own_tables(f"{own.facts}_")
+    return own
 
 
-def own_table_of(connection: sqlite3.Connection) -> str | None:
-    """None unless the file is a backup."""
-    (application,) = connection.execute("PRAGMA application_id").fetchone()
-    return _longest_like_ours(connection) if application == APPLICATION_ID else None
+def own_tables_of(file: apsw.Connection) -> OwnTables | None:
+    """Find a backup's own tables, or give None if the file is not a backup."""
+    names = [folded(definition.name) for definition in definitions_in(asking(file))]
+    name = _longest_like_ours(names)
+    if not name or file.pragma("application_id") != APPLICATION_ID:
+        return None
+    return _own_tables(name, not file.execute(f"SELECT 1 FROM {name} WHERE format < 3").fetchall())
 
 
-def ttl_table_of(connection: sqlite3.Connection) -> str | None:
-    own_table = own_table_of(connection)
-    if own_table and connection.execute(f"SELECT 1 FROM {own_table} WHERE format > 1").fetchall():
-        return own_table + TTL_SUFFIX
-    return None
-
-
-def rows_of(connection: sqlite3.Connection, table: TableFacts) -> Iterable[tuple[Any, ...]]:
-    """Always in the same order."""
+def rows_in_table(
+    file: apsw.Connection, own: OwnTables, table: TableFacts
+) -> Iterable[tuple[Any, ...]]:
+    """Give the rows that are not set aside, always in the same order."""
+    described = describe_table(asking(file), table.name)
+    if not described and any(d.name == table.name for d in Aside(file, own.aside).definitions()):
+        return ()
     if table.rowid:
         key = [(table.rowid, "")]
     else:
-        described = describe_table(asking(connection), table.name)
-        key = primary_key_order(asking(connection), described) if described else []
+        key = primary_key_order(asking(file), described) if described else []
     order = ", ".join(identifier(name) + collate for name, collate in key)
     source = f"{identifier(table.name)} ORDER BY {order or 1}"
-    return connection.execute(f"SELECT {identifiers(table.columns)} FROM {source}")
+    return file.execute(f"SELECT {identifiers(table.columns)} FROM {source}")
 
 
 def checksum_of(
-    connection: sqlite3.Connection, facts_text: str, show: Callable[[int], None]
+    file: apsw.Connection, own: OwnTables, facts_text: str, show: Callable[[int], None]
 ) -> tuple[str, int]:
-    """Of the facts, the schema and every row. Also gives the number of rows."""
+    """Hash the facts, the schema and every row. Also give the number of rows."""
     digest, encode, count = xxh3_128(), msgspec.msgpack.Encoder().encode, 0
-    own_table, ttl_table = own_table_of(connection), ttl_table_of(connection)
-    definitions = [d.sql for d in definitions_in(asking(connection)) if d.name != own_table]
+    definitions = [d.sql for d in definitions_in(asking(file)) if d.name != own.facts]
     digest.update(encode([facts_text, sorted(definitions)]))
     for table in BackupFacts.model_validate_json(facts_text).tables:
         digest.update(encode(table.name))
-        for row in rows_of(connection, table):
+        for row in rows_in_table(file, own, table):
             digest.update(encode(row))
             count += 1
             if count % _ROWS_AN_UPDATE == 0:
                 show(count)
-    for row in connection.execute(f"SELECT * FROM {ttl_table} ORDER BY key") if ttl_table else ():
+    for row in file.execute(f"SELECT * FROM {own.ttl} ORDER BY key"):
         digest.update(encode(row))
+    for entry in Aside(file, own.aside).entries():
+        digest.update(encode(entry))
+        count += entry.type == "row"
     return digest.hexdigest(), count

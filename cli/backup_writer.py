@@ -1,29 +1,24 @@
 """One snapshot, from a live cluster or from stopped nodes, into a backup file."""
 
-import sqlite3
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+import apsw
 from rich.progress import Progress
 
-from quorlite.cli import backup_format
-from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts
+from quorlite.cli import backup_aside, backup_format
+from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts, OwnTables
 from quorlite.cli.failure import Failure
 from quorlite.cli.progress import import_bar
-from quorlite.cli.sqlite_export import new_database, set_counter
-from quorlite.cli.tables import insert_statement
+from quorlite.cli.snapshot_copy import Pages as Pages
+from quorlite.cli.snapshot_copy import SnapshotCopy
+from quorlite.cli.sqlite_files import new_database
+from quorlite.cli.tables import definition_of
 from quorlite.cli.terminal import quoted
 from quorlite.protocol.backup_api import Manifest, TableFacts
 from quorlite.protocol.catalog import TTL_SLOT
-from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.sequences import HIGHEST_FOLLOWED
 from quorlite.query.tokens import folded
-from quorlite.query.tokens import quoted as identifier
-
-Pages = Iterator[Sequence[Sequence[SqlValue]]]
 
 
 @dataclass(frozen=True)
@@ -32,92 +27,48 @@ class Source:
     pages_of: Callable[[TableFacts], Pages]
     latest_version: int
     taken_micros: int
-    # Whether all of its rows are as of one version, so that none can break a constraint.
-    consistent: bool = True
 
 
-@dataclass
-class Written:
-    rows: int = 0
-    # How many of each table's rows broke a constraint.
-    left_out: Counter[str] = field(default_factory=Counter)
-
-
-def write_backup(source: Source, draft: Path, progress: Progress) -> Written:
-    manifest, written = source.manifest, Written()
+def write_backup(source: Source, draft: Path, progress: Progress) -> tuple[int, list[str]]:
+    """Give the number of rows, and a sentence on each thing that is not in its usual place."""
+    manifest = source.manifest
     if any(folded(table.name) == UNFINISHED_TABLE for table in manifest.tables):
         raise Failure(
             "The cluster holds part of a backup, and its restore is unfinished. Finish it, or "
             f"drop the table {UNFINISHED_TABLE} to keep what is there."
         )
-    # An index is built faster from all of its rows at once.
-    plain_indexes = [sql for sql in manifest.definitions if sql.startswith("CREATE INDEX")]
-    show = import_bar(progress, None, "Copying")
-    with new_database(draft) as copy:
-        copy.execute("PRAGMA ignore_check_constraints = ON")
-        _create(copy, (sql for sql in manifest.definitions if not sql.startswith("CREATE INDEX")))
-        own_table = _name_for_own_table(manifest)
-        ttl_table = own_table + backup_format.TTL_SUFFIX
-        copy.execute(f"CREATE TABLE {ttl_table} (key TEXT PRIMARY KEY, ttl REAL) WITHOUT ROWID")
-        for table in manifest.tables:
+    own = backup_format.own_tables_beside(definition_of(sql).name for sql in manifest.definitions)
+    with new_database(draft) as file:
+
+        def pages_of(table: TableFacts) -> Pages:
             pages = source.pages_of(table)
-            if table.name == "kv":
-                pages = _without_ttls(copy, ttl_table, pages)
-            _copy_table(copy, source, table, pages, written, show)
-        _create(copy, plain_indexes)
-        _seal(copy, source, own_table, import_bar(progress, written.rows, "Checking"))
-    return written
+            return _without_ttls(file, own.ttl, pages) if table.name == "kv" else pages
+
+        file.execute(f"CREATE TABLE {own.ttl} (key TEXT PRIMARY KEY, ttl REAL) WITHOUT ROWID")
+        file.execute(f"CREATE TABLE {own.aside} ({backup_aside.COLUMNS})")
+        aside = backup_aside.Aside(file, own.aside)
+        copy = SnapshotCopy(file, aside)
+        copy.run(manifest, pages_of, import_bar(progress, None, "Copying"))
+        rows = sum(copy.counts.values())
+        _seal(file, source, own, import_bar(progress, rows, "Checking"))
+        notices = [f"Kept in {own.aside}, for the restore: {what}." for what in aside.summary()]
+    return rows, notices + [
+        f"The materialized view {quoted(table.name)} cannot be worked out "
+        f"({table.disabled.removesuffix('.')}), and will be restored as an ordinary view."
+        for table in manifest.tables
+        if table.disabled
+    ]
 
 
-def _name_for_own_table(manifest: Manifest) -> str:
-    with closing(sqlite3.connect(":memory:")) as empty:
-        _create(empty, manifest.definitions)
-        return backup_format.name_for_own_table(empty)
-
-
-def _without_ttls(copy: sqlite3.Connection, ttl_table: str, pages: Pages) -> Pages:
+def _without_ttls(file: apsw.Connection, ttl_table: str, pages: Pages) -> Pages:
     for page in pages:
         ttls = [(row[0], row[TTL_SLOT]) for row in page if len(row) > TTL_SLOT]
-        copy.executemany(f"INSERT INTO {ttl_table} VALUES (?, ?)", ttls)
+        file.executemany(f"INSERT INTO {ttl_table} VALUES (?, ?)", ttls)
         yield [row[:TTL_SLOT] for row in page] if ttls else page
 
 
-def _create(copy: sqlite3.Connection, definitions: Iterable[str]) -> None:
-    for sql in definitions:
-        copy.execute(sql)
-
-
-def _copy_table(
-    copy: sqlite3.Connection,
-    source: Source,
-    table: TableFacts,
-    pages: Pages,
-    written: Written,
-    show: Callable[[int], None],
-) -> None:
-    # Not the table's own ON CONFLICT clause, under which a row could replace another unnoticed.
-    insert = insert_statement(table.name, table.columns, 1).replace("INSERT", "INSERT OR IGNORE", 1)
-    for page in pages:
-        taken = copy.executemany(insert, page).rowcount if page else 0
-        if taken < len(page):
-            if source.consistent:
-                raise Failure(f"Rows of {quoted(table.name)} break one of its constraints.")
-            written.left_out[table.name] += len(page) - taken
-        written.rows += taken
-        show(written.rows)
-    if table.rowid:
-        rowid = identifier(table.rowid)
-        (highest,) = copy.execute(
-            f"SELECT max({rowid}) FROM {identifier(table.name)} WHERE {rowid} <= ?",
-            [HIGHEST_FOLLOWED],
-        ).fetchone()
-        table.highest_id = max(table.highest_id, highest or 0)
-    if table.autoincrement and table.highest_id:
-        set_counter(copy, table.name, table.highest_id)
-
-
 def _seal(
-    copy: sqlite3.Connection, source: Source, own_table: str, show: Callable[[int], None]
+    file: apsw.Connection, source: Source, own: OwnTables, show: Callable[[int], None]
 ) -> None:
     manifest = source.manifest
     facts = BackupFacts(
@@ -127,8 +78,9 @@ def _seal(
         taken_micros=source.taken_micros,
         tables=manifest.tables,
     ).model_dump_json()
-    copy.execute(f"CREATE TABLE {own_table} ({backup_format.OWN_COLUMNS})")
-    copy.execute(f"INSERT INTO {own_table} VALUES (?, ?, NULL)", [backup_format.FORMAT, facts])
-    copy.execute(f"PRAGMA application_id = {backup_format.APPLICATION_ID}")
-    checksum, _ = backup_format.checksum_of(copy, facts, show)
-    copy.execute(f"UPDATE {own_table} SET checksum = ?", [checksum])
+    checksum, _ = backup_format.checksum_of(file, own, facts, show)
+    file.execute(f"CREATE TABLE {own.facts} ({backup_format.OWN_COLUMNS})")
+    file.execute(
+        f"INSERT INTO {own.facts} VALUES (?, ?, ?)", [backup_format.FORMAT, facts, checksum]
+    )
+    file.pragma("application_id", backup_format.APPLICATION_ID)

@@ -57,8 +57,8 @@ def _whole_database(url: str | None, file: str) -> str:
     # would be played into the new file.
     for taken in filter(os.path.exists, (file, f"{file}-wal", f"{file}-journal")):
         raise Failure(f"{taken} exists; remove it, or choose another name.")
-    with quorlite.connect(url) as db, whole_file(file) as draft:
-        counts = export_database(db, draft)
+    with whole_file(file) as draft:
+        counts = export_database(url, draft)
     return f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
 
 

@@ -1,12 +1,12 @@
 """How an import ends early: with the cause, and then exactly what was written."""
 
-import sqlite3
+import apsw
 
 from quorlite.cli.batch_writer import NOTHING_WRITTEN
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.rows import BadFile
 
-IMPORT_ERRORS = (*EXPECTED_ERRORS, BadFile, sqlite3.DatabaseError, KeyboardInterrupt)
+IMPORT_ERRORS = (*EXPECTED_ERRORS, BadFile, apsw.Error, KeyboardInterrupt)
 
 
 def import_failure(error: BaseException, file_name: str, written: str) -> Failure:

@@ -26,7 +26,8 @@ from quorlite.cli.terminal import printable, quoted
 from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, TableFacts
 from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.view_tables import view_sql_in
+from quorlite.query.tokens import folded
+from quorlite.query.view_tables import OPENING, view_sql_in
 
 BATCH_DEFINITIONS = 20
 
@@ -45,11 +46,18 @@ class Restore:
         self._db = db
         self._calls = BackupCalls(db)
         self._backup = backup
-        self._definitions = backup.definitions()
+        definitions = backup.definitions()
         # A materialized view is made while its base table is empty, and fills as that does.
-        views = {d.name for d in self._definitions if view_sql_in(d.sql)}
+        views = {d.name for d in definitions if view_sql_in(d.sql)}
+        # One that cannot be worked out becomes an ordinary view, which can have no index.
+        self._disabled = {folded(t.name): t.disabled for t in backup.facts.tables if t.disabled}
+        self._definitions = [
+            d for d in definitions if d.kind != "index" or folded(d.table) not in self._disabled
+        ]
         self._tables = [table for table in backup.facts.tables if table.name not in views]
-        self._rows = rows - sum(map(backup.count, views))
+        self._rows = rows - sum(
+            1 for table in backup.facts.tables if table.name in views for _ in backup.rows(table)
+        )
         self._ttls = backup.count_expiring()
         self._steps_done = 0
         self._begun = False
@@ -103,13 +111,14 @@ class Restore:
         for number, (kind, name, _, sql) in enumerate(self._definitions):
             if number < self._steps_done:
                 continue
+            notices: list[str] = []
             if view_sql := view_sql_in(sql):
-                sql = view_sql
+                sql, notices = self._as_view(name, view_sql)
             elif kind == "table":
-                primary_key = self._backup.describe(tables[name]).primary_key
+                primary_key = self._backup.primary_key(tables[name])
                 sql, notices = placed(sql, tables[name], primary_key, members)
-                for notice in notices:
-                    click.echo(printable(notice), err=True)
+            for notice in notices:
+                click.echo(printable(notice), err=True)
             statements.append(Outgoing(number, len(sql), sql_op(sql)))
 
         def commit(batch: list[Op]) -> None:
@@ -119,6 +128,17 @@ class Restore:
         for table in tables.values():
             if table.highest_id:
                 self._calls.raise_ids(table.name, table.highest_id)
+
+    def _as_view(self, name: str, view_sql: str) -> tuple[str, list[str]]:
+        """Give the statement that restores a materialized view, and a sentence if it changed."""
+        reason = self._disabled.get(folded(name))
+        if not reason:
+            return view_sql, []
+        notice = (
+            f"{quoted(name)} is now an ordinary view, with no index, since it could not be worked "
+            f"out as a materialized one ({reason.removesuffix('.')})."
+        )
+        return "CREATE VIEW " + view_sql.removeprefix(OPENING), [notice]
 
     def _fill(self) -> None:
         first_step = len(self._definitions)

@@ -1,26 +1,29 @@
 """Gives each row its key, and refuses rows that would be lost for want of one of their own."""
 
-import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+
+import apsw
 
 from quorlite.cli.exact_json import Number
 from quorlite.cli.rows import BadFile, Row
 from quorlite.cli.terminal import quoted
+from quorlite.nodes.sqlite import connect
 
 _COLUMNS_NAMED = 12
 
 
 def keyed(rows: Iterable[Row], column: str) -> Iterator[tuple[str, Row]]:
     # The empty name opens a temporary database, which spills to disk and deletes itself.
-    with closing(sqlite3.connect("")) as seen:
+    with closing(connect("")) as seen:
+        seen.execute("BEGIN")
         seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for row in rows:
             key = _key_of(row, column)
             try:
                 seen.execute("INSERT INTO seen VALUES (?, ?)", (key, row.line))
-            except sqlite3.IntegrityError:
-                [(line,)] = seen.execute("SELECT line FROM seen WHERE key = ?", (key,))
+            except apsw.ConstraintError:
+                line = seen.execute("SELECT line FROM seen WHERE key = ?", (key,)).get
                 raise BadFile(
                     row.line,
                     f"the key {quoted(key)} is also on line {line}; "

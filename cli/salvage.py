@@ -84,8 +84,7 @@ class Salvage:
             definitions=[definition.sql for definition in self._schema.definitions],
             tables=[facts_of(r, self._read(sequence_item(r)), self._catalog) for r in relations],
         )
-        now, consistent = time.time_ns() // 1000, len(self._versions) == 1
-        return Source(manifest, self._pages, self._latest_version(), now, consistent)
+        return Source(manifest, self._pages, self._latest_version(), time.time_ns() // 1000)
 
     def _latest_version(self) -> int:
         return max(node.latest_version for node in self._nodes)

@@ -1,62 +1,76 @@
-"""The whole database as an ordinary SQLite file, made from the original definitions."""
+"""The whole database as an ordinary SQLite file, made from the original definitions.
 
-import os
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+It reads stored rows as a backup does, since paging by a key would miss rows that share one.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import quorlite
+from quorlite.cli.backup_calls import held_snapshot
 from quorlite.cli.failure import Failure
-from quorlite.cli.paging import Pager, from_one_snapshot
-from quorlite.cli.tables import counters_in, definitions_in, describe_table, insert_statement
+from quorlite.cli.snapshot_copy import Pages, SnapshotCopy
+from quorlite.cli.sqlite_files import new_database
+from quorlite.cli.tables import Definition, definition_of
+from quorlite.cli.terminal import quoted
+from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.tokens import quoted as identifier
 from quorlite.query.tokens import tokenize, walk
+from quorlite.query.view_tables import view_sql_in
 
 
-def export_database(db: quorlite.Database, path: Path) -> dict[str, int]:
+def export_database(url: str | None, draft: Path) -> dict[str, int]:
     """Give each table's number of rows."""
+    with held_snapshot(url) as (calls, manifest), new_database(draft) as file:
+        _check_materialized_views(url, manifest)
 
-    def read(pager: Pager) -> dict[str, int]:
-        with new_database(path) as copy:
-            return _copy(pager, copy)
+        def pages_of(table: TableFacts) -> Pages:
+            for page in calls.pages(manifest.version, table.name):
+                # A key's ttl follows its columns.
+                yield [row[: len(table.columns)] for row in page]
 
-    return from_one_snapshot(db, read)
-
-
-@contextmanager
-def new_database(draft: Path) -> Iterator[sqlite3.Connection]:
-    os.truncate(draft, 0)
-    try:
-        with closing(sqlite3.connect(draft)) as copy:
-            # An unfinished file is thrown away, so it needs no journal.
-            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN")
-            yield copy
-            copy.commit()
-    except sqlite3.DatabaseError as error:
-        raise Failure(f"SQLite could not write the file: {error}.") from error
+        copy = SnapshotCopy(file, _Refusing())
+        copy.run(manifest, pages_of, lambda _: None)
+        if not copy.counts["kv"] and not _kv_is_read(manifest.definitions):
+            file.execute("DROP TABLE kv")
+            del copy.counts["kv"]
+        return copy.counts
 
 
-def _copy(pager: Pager, copy: sqlite3.Connection) -> dict[str, int]:
-    counts = {}
-    definitions = definitions_in(pager.ask)
-    views = [definition.sql for definition in definitions if definition.kind == "view"]
-    kv_is_read = any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
-    for kind, name, _, sql in definitions:
-        copy.execute(sql)
-        if kind == "table":
-            table = describe_table(pager.ask, name)
-            assert table
-            columns = table.copied_columns
-            insert = insert_statement(name, columns, rows=1)
-            counts[name] = copy.executemany(insert, pager.table(table, columns)).rowcount
-    if not counts["kv"] and not kv_is_read:
-        copy.execute("DROP TABLE kv")
-        del counts["kv"]
-    for name, highest in counters_in(pager.ask):
-        set_counter(copy, name, highest)
-    return counts
+def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
+    """Fail unless each has its rows. One that is being rebuilt would be exported in part."""
+    for table in manifest.tables:
+        if table.disabled:
+            what = f"The materialized view {quoted(table.name)} cannot be worked out"
+            _refuse(what, table.disabled, "Drop it")
+    with quorlite.connect(url) as db:
+        for sql in filter(view_sql_in, manifest.definitions):
+            view = identifier(definition_of(sql).name)
+            db.sql(f"SELECT 1 FROM {view} LIMIT 1", as_of=manifest.version)
 
 
-def set_counter(copy: sqlite3.Connection, table: str, highest: int) -> None:
-    copy.execute("DELETE FROM sqlite_sequence WHERE name = ?", [table])
-    copy.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", [table, highest])
+def _kv_is_read(definitions: list[str]) -> bool:
+    views = (sql for sql in definitions if definition_of(sql).kind == "view")
+    return any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
+
+
+class _Refusing:
+    """Ends the export, since its file has no place for what SQLite will not take."""
+
+    def definition(self, definition: Definition, reason: str) -> None:
+        of_table = f" of {quoted(definition.table)}" if definition.kind == "index" else ""
+        what = f"SQLite cannot make the {definition.kind} {quoted(definition.name)}{of_table}"
+        _refuse(what, reason, "Drop it or mend its rows")
+
+    def row(self, table: TableFacts, row: Sequence[SqlValue], reason: str) -> None:
+        what = f"The table {quoted(table.name)} has a row that SQLite will not take"
+        _refuse(what, reason, "Mend or delete such rows")
+
+
+def _refuse(what: str, reason: str, remedy: str) -> NoReturn:
+    raise Failure(
+        f"{what} ({reason.removesuffix('.')}). {remedy}, or use `quorlite backup`, whose SQLite "
+        "file holds everything. No file was written."
+    )

@@ -1,8 +1,6 @@
 """A whole SQLite database into a cluster: the schema in one transaction, then each table's rows."""
 
-import sqlite3
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
 import click
@@ -13,9 +11,9 @@ from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, RowRefused
 from quorlite.cli.failure import Failure
 from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.progress import import_bar, progress_bars
-from quorlite.cli.sqlite_source import SqliteSource
+from quorlite.cli.sqlite_files import READ_ERRORS, reason_for, snapshot_of
+from quorlite.cli.sqlite_source import CopiedTable, SqliteSource
 from quorlite.cli.table_writer import Record, outgoing, table_writer
-from quorlite.cli.tables import Table
 from quorlite.cli.terminal import printable, quoted
 
 
@@ -25,6 +23,7 @@ class SqliteImport:
         self._path = path
         self._skip_unsupported = skip_unsupported
         self._schema = ""
+        self._way_out = ""
         self._under_way: tuple[str, BatchWriter[Record]] | None = None
         self._finished: dict[str, int] = {}
 
@@ -32,8 +31,10 @@ class SqliteImport:
         """Give each table's number of rows, or raise a Failure that says what was written."""
         try:
             [[kv]] = self._db.sql("SELECT sql FROM sqlite_master WHERE name = 'kv'").rows
-            with closing(SqliteSource(self._path, kv)) as source:
-                source.read_schema()
+            with snapshot_of(self._path) as snapshot:
+                source = SqliteSource(snapshot, kv)
+                if source.is_backup:
+                    self._way_out = "`quorlite restore` loads all of a backup, as it is. "
                 self._name_unsupported(source.unsupported)
                 total = sum(map(source.count, source.tables))
                 self._create_schema(source)
@@ -41,15 +42,15 @@ class SqliteImport:
                     show = import_bar(progress, total)
                     for table in source.tables:
                         self._copy(source, table, show, on_interrupt)
-        except IMPORT_ERRORS as error:
+        except (*IMPORT_ERRORS, *READ_ERRORS) as error:
             raise self._failure(error) from error
         return self._finished
 
     def _name_unsupported(self, unsupported: list[str]) -> None:
         if unsupported and not self._skip_unsupported:
             raise Failure(
-                f"{self._path} has what Quorlite cannot hold: {'; '.join(unsupported)}. "
-                f"Add --skip-unsupported to import the rest. {NOTHING_WRITTEN}"
+                f"{self._path} has what cannot be imported: {'; '.join(unsupported)}. "
+                f"Add --skip-unsupported to import the rest. {self._way_out}{NOTHING_WRITTEN}"
             )
         for what in unsupported:
             click.echo(printable(f"Leaving out {what}."), err=True)
@@ -74,11 +75,11 @@ class SqliteImport:
     def _copy(
         self,
         source: SqliteSource,
-        table: Table,
+        table: CopiedTable,
         show: Callable[[int], None],
         on_interrupt: Callable[[], None] | None,
     ) -> None:
-        columns, earlier = table.copied_columns, sum(self._finished.values())
+        columns, earlier = table.columns, sum(self._finished.values())
         writer = table_writer(self._db, table.name, len(columns), on_interrupt)
         self._under_way = table.name, writer
         rows = (outgoing(number, columns, row) for number, row in enumerate(source.rows(table), 1))
@@ -88,9 +89,10 @@ class SqliteImport:
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, RowRefused) and self._under_way:
             place = f"table {quoted(self._under_way[0])}, row {error.line:,}"
-            return Failure(f"{self._path}, {place}: {error.problem} {self._what_was_written()}")
-        if isinstance(error, sqlite3.DatabaseError):
-            return Failure(f"{self._path}: {error}. {self._what_was_written()}")
+            advice = self._way_out + self._what_was_written()
+            return Failure(f"{self._path}, {place}: {error.problem} {advice}")
+        if isinstance(error, READ_ERRORS):
+            return Failure(f"{self._path}: {reason_for(error)}. {self._what_was_written()}")
         return import_failure(error, str(self._path), self._what_was_written())
 
     def _what_was_written(self) -> str:

@@ -1,112 +1,125 @@
 """One snapshot of a SQLite file: what of it a cluster can hold, and its rows."""
 
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from quorlite.cli.backup_format import own_table_of, ttl_table_of
+import apsw
+from sqlite_utils.db import Table
+
+from quorlite.cli.backup_aside import Aside
+from quorlite.cli.backup_format import own_tables_of
 from quorlite.cli.failure import Failure
-from quorlite.cli.tables import (
-    Definition,
-    Table,
-    counters_in,
-    definitions_in,
-    describe_table,
-    identifiers,
-)
+from quorlite.cli.sqlite_files import READ_ERRORS, REFUSALS, asking, create, reason_for
+from quorlite.cli.sqlite_inspection import inspector_of
+from quorlite.cli.tables import Definition, definitions_in, free_rowid_name, identifiers
 from quorlite.cli.terminal import quoted
-from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.tokens import folded
+from quorlite.nodes.sqlite import DISABLED, connect
+from quorlite.query.tokens import folded, tokenize, walk
 from quorlite.query.tokens import quoted as identifier
 from quorlite.query.view_tables import view_sql_in
 
 
-class SqliteSource:
-    def __init__(self, path: Path, built_in_kv: str) -> None:
-        """`built_in_kv` is the cluster's definition of kv, which an exported file has too."""
-        self._connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
-        self._built_in_kv = built_in_kv
-        self.statements: list[str] = []
-        self.tables: list[Table] = []
-        self.unsupported: list[str] = []
+class CopiedTable(NamedTuple):
+    name: str
+    # What a faithful copy must set. Without a primary key, the rowid is a row's identity.
+    columns: list[str]
+    # A name for the rowid that no column hides, if there is a rowid.
+    rowid: str | None
 
-    def read_schema(self) -> None:
-        """Try each definition in an empty SQLite, which lacks what only the file's program has."""
-        self._connection.execute("BEGIN")
-        definitions = definitions_in(self._ask)
-        listed = self._ask("SELECT name FROM pragma_table_list WHERE type = 'shadow'")
-        ours = (own_table_of(self._connection), ttl_table_of(self._connection))
-        left_out = {*ours, *(name for (name,) in listed)}
-        views = []
-        with closing(sqlite3.connect(":memory:")) as trial:
-            for definition in definitions:
-                if definition.kind != "trigger" and definition.table in left_out:
-                    continue
-                if objection := self._objection(definition, trial):
-                    self.unsupported.append(objection)
-                    if definition.kind == "table":
-                        left_out.add(definition.name)
-                elif definition.kind == "view":
-                    views.append(definition)
-                else:
-                    self._accept(definition)
-            # A view may be defined before the views that it reads.
-            for view in views:
-                try:
-                    trial.execute(f"SELECT * FROM {identifier(view.name)} LIMIT 0")
-                except sqlite3.OperationalError as error:
-                    self.unsupported.append(f"the view {quoted(view.name)} ({error})")
-                else:
-                    self._accept(view)
+
+class SqliteSource:
+    def __init__(self, snapshot: apsw.Connection, built_in_kv: str) -> None:
+        """`built_in_kv` is the cluster's definition of kv, which an exported file has too."""
+        self._snapshot = snapshot
+        self._inspector = inspector_of(snapshot)
+        self._built_in_kv = built_in_kv
+        self._definitions = {(d.kind, d.name): d for d in definitions_in(asking(snapshot))}
+        own = own_tables_of(snapshot)
+        self.is_backup = own is not None
+        self.statements: list[str] = []
+        self.tables: list[CopiedTable] = []
+        self.unsupported = Aside(snapshot, own.aside if own else None).summary()
+        self.unsupported += [f"the trigger {quoted(t.name)}" for t in self._inspector.triggers]
+        # Each definition is tried in an empty SQLite, which lacks what only the file's program has.
+        with closing(connect()) as trial:
+            for table in self._inspector.tables:
+                if ("table", table.name) in self._definitions and table.name not in (own or ()):
+                    self._try_table(table, trial)
+            self._try_views(trial)
 
     def counters(self) -> list[tuple[str, int]]:
+        """Give the highest id that each AUTOINCREMENT table has used."""
         names = {table.name for table in self.tables}
-        return [(name, highest) for name, highest in counters_in(self._ask) if name in names]
+        counters = self._inspector.table("sqlite_sequence").rows
+        return [(row["name"], row["seq"]) for row in counters if row["name"] in names]
 
-    def rows(self, table: Table) -> Iterator[tuple[SqlValue, ...]]:
+    def rows(self, table: CopiedTable) -> Iterator[tuple[Any, ...]]:
         order = f"ORDER BY {table.rowid}" if table.rowid else ""
-        query = f"SELECT {identifiers(table.copied_columns)} FROM {identifier(table.name)} {order}"
-        return self._connection.execute(query)
+        query = f"SELECT {identifiers(table.columns)} FROM {identifier(table.name)} {order}"
+        return self._snapshot.execute(query)
 
-    def count(self, table: Table) -> int:
-        """Reads every value, so that a damaged page or text that is not UTF-8 is found early."""
+    def count(self, table: CopiedTable) -> int:
+        """Read every value, so that a damaged page or text that is not UTF-8 is found early."""
         try:
             return sum(1 for _ in self.rows(table))
-        except sqlite3.DatabaseError as error:
+        except READ_ERRORS as error:
             raise Failure(
-                f"The table {quoted(table.name)} cannot be read: {error}. Nothing was written."
+                f"The table {quoted(table.name)} cannot be read: {reason_for(error)}. "
+                "Nothing was written."
             ) from None
 
-    def close(self) -> None:
-        self._connection.close()
+    def _try_table(self, table: Table, trial: apsw.Connection) -> None:
+        [listed] = self._inspector.query(f"PRAGMA main.table_list({identifier(table.name)})")
+        definition = self._definitions["table", table.name]
+        if listed["type"] == "virtual":
+            module = f" ({table.virtual_table_using})" if table.virtual_table_using else ""
+            self.unsupported.append(f"the virtual table {quoted(table.name)}{module}")
+        elif listed["type"] != "shadow" and self._passes(definition, trial):
+            # A materialized view's rows come of those of its base table.
+            view_sql = view_sql_in(definition.sql)
+            if definition.sql != self._built_in_kv:
+                self.statements.append(view_sql or definition.sql)
+            if not view_sql:
+                self.tables.append(self._to_copy(table, has_rowid=not listed["wr"]))
+            # SQLite lists the newest first, and with those that the table's constraints made.
+            made = [index.name for index in reversed(table.indexes) if index.origin == "c"]
+            indexes = [self._definitions["index", name] for name in made]
+            self.statements += [index.sql for index in indexes if self._passes(index, trial)]
 
-    def _objection(self, definition: Definition, trial: sqlite3.Connection) -> str | None:
-        kind, name, table, sql = definition
-        if kind == "trigger":
-            return f"the trigger {quoted(name)}"
-        if sql.upper().startswith("CREATE VIRTUAL"):
-            return f"the virtual table {quoted(name)}"
-        if folded(table) == "kv" and sql != self._built_in_kv:
-            return f"the {kind} {quoted(name)} (kv is built in)"
-        try:
-            trial.execute(sql)
-        except sqlite3.OperationalError as error:
-            return f"the {kind} {quoted(name)} ({error})"
-        return None
+    def _to_copy(self, table: Table, has_rowid: bool) -> CopiedTable:
+        stored = [column.name for column in table.columns]
+        # A generated column is not among those, and can hide a name of the rowid too.
+        every = self._inspector.query(f"PRAGMA table_xinfo({identifier(table.name)})")
+        rowid = free_rowid_name(column["name"] for column in every) if has_rowid else None
+        columns = [rowid, *stored] if rowid and table.use_rowid else stored
+        return CopiedTable(table.name, columns, rowid)
 
-    def _accept(self, definition: Definition) -> None:
-        if view_sql := view_sql_in(definition.sql):
-            # Its rows come of those of its base table.
-            self.statements.append(view_sql)
-            return
-        if definition.sql != self._built_in_kv:
-            self.statements.append(definition.sql)
-        if definition.kind == "table":
-            table = describe_table(self._ask, definition.name)
-            assert table
-            self.tables.append(table)
+    def _try_views(self, trial: apsw.Connection) -> None:
+        views = [self._definitions["view", name] for name in self._inspector.view_names()]
+        # All are made before any is read, since a view may be defined before those that it reads.
+        for view in [view for view in views if self._passes(view, trial)]:
+            try:
+                trial.execute(f"SELECT * FROM {identifier(view.name)} LIMIT 0")
+            except REFUSALS as error:
+                self._object_to(view, reason_for(error))
+            else:
+                self.statements.append(view.sql)
 
-    def _ask(self, sql: str, params: Sequence[Any] = ()) -> list[Any]:
-        return self._connection.execute(sql, params).fetchall()
+    def _passes(self, definition: Definition, trial: apsw.Connection) -> bool:
+        """Make it in the trial database, or else note why it cannot be imported."""
+        if folded(definition.table) == "kv" and definition.sql != self._built_in_kv:
+            objection = "kv is built in"
+        elif any(token.name == DISABLED for token in walk(tokenize(definition.sql))):
+            objection = "it needs a function or collation that this SQLite lacks"
+        else:
+            try:
+                create(trial, definition.sql)
+                return True
+            except REFUSALS as error:
+                objection = reason_for(error)
+        self._object_to(definition, objection)
+        return False
+
+    def _object_to(self, definition: Definition, reason: str) -> None:
+        self.unsupported.append(f"the {definition.kind} {quoted(definition.name)} ({reason})")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from quorlite.query.describing import affinity_of
 from quorlite.query.schema import ROWID_NAMES
-from quorlite.query.tokens import folded
+from quorlite.query.tokens import Kind, Token, folded, tokenize
 from quorlite.query.tokens import quoted as identifier
 
 Ask = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
@@ -38,12 +38,6 @@ class Table:
     """A name for the rowid that no column hides, if there is a rowid."""
     is_view: bool = False
 
-    @property
-    def copied_columns(self) -> list[str]:
-        """What a faithful copy must set. Without a primary key, the rowid is a row's identity."""
-        stored = [column.name for column in self.columns if not column.generated]
-        return [self.rowid, *stored] if self.rowid and not self.primary_key else stored
-
 
 def definitions_in(ask: Ask) -> list[Definition]:
     """Tables first, and without those that SQLite makes for itself."""
@@ -54,11 +48,18 @@ def definitions_in(ask: Ask) -> list[Definition]:
     return [Definition(*row) for row in ask(query, [])]
 
 
-def counters_in(ask: Ask) -> list[tuple[str, int]]:
-    """The highest id that each AUTOINCREMENT table has used."""
-    if not ask("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'", []):
-        return []
-    return [(name, highest) for name, highest in ask("SELECT * FROM sqlite_sequence", [])]
+def definition_of(sql: str) -> Definition:
+    """Read the kind and the names from a definition as sqlite_master spells it."""
+    kind, name, *rest = (token for token in tokenize(sql)[1:] if token.word != "UNIQUE")
+    table = rest[1] if kind.word == "INDEX" else name
+    return Definition(kind.word.lower(), _unquoted(name), _unquoted(table), sql)
+
+
+def _unquoted(name: Token) -> str:
+    if name.kind is Kind.WORD:
+        return name.text
+    mark, inside = name.text[0], name.text[1:-1]
+    return inside if mark == "[" else inside.replace(mark * 2, mark)
 
 
 def describe_table(ask: Ask, name: str) -> Table | None:
@@ -76,9 +77,13 @@ def describe_table(ask: Ask, name: str) -> Table | None:
         for column, _, declared, not_null, default, hidden in rows
     ]
     primary_key = [row[0] for row in sorted(rows, key=lambda row: row[1]) if row[1]]
-    taken = {folded(column.name) for column in columns}
-    free = [] if without_rowid else [alias for alias in ROWID_NAMES if alias not in taken]
-    return Table(name, columns, primary_key, next(iter(free), None), kind == "view")
+    rowid = None if without_rowid else free_rowid_name(column.name for column in columns)
+    return Table(name, columns, primary_key, rowid, kind == "view")
+
+
+def free_rowid_name(columns: Iterable[str]) -> str | None:
+    taken = set(map(folded, columns))
+    return next((alias for alias in ROWID_NAMES if alias not in taken), None)
 
 
 def primary_key_order(ask: Ask, table: Table) -> list[tuple[str, str]]:
@@ -96,6 +101,7 @@ def identifiers(names: Iterable[str]) -> str:
 
 
 def insert_statement(table: str, columns: Sequence[str], rows: int) -> str:
+    """Make an INSERT that overrules the table's ON CONFLICT, which could drop a row unnoticed."""
     row = f"({','.join('?' * len(columns))})"
     values = ",".join([row] * rows)
-    return f"INSERT INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"
+    return f"INSERT OR ABORT INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"

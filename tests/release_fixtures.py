@@ -6,6 +6,16 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parent / "fixtures"
 BUILDS = ("3.40", "mixed", "3.53", "icu")
+# In the ICU build's fixtures, each has the same two rows, and something that the pin cannot run.
+TABLES_WITH_MISSING_PARTS = (
+    "indexed",
+    "uniquely_indexed",
+    "with_check",
+    "with_default",
+    "with_generated",
+    "with_collation",
+    "viewed",
+)
 
 
 def archive_of(build):

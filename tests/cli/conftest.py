@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import quorlite
 from quorlite.cli.main import main
 from quorlite.query.tokens import quoted as identifier
+from quorlite.query.view_tables import view_sql_in
 
 COMMAND = [sys.executable, "-m", "quorlite.cli"]
 # No node can have this port, so a test that forgets its URL cannot reach a developer's cluster.
@@ -100,10 +101,12 @@ def empty_db(small_node, cli):
 
 
 def clear(database):
-    listed = "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view')"
-    for kind, name in database.sql(listed).rows:
+    listed = database.sql("SELECT type, name, sql FROM sqlite_master WHERE type <> 'index'").rows
+    # A materialized view must go before its base table.
+    for kind, name, sql in sorted(listed, key=lambda row: not view_sql_in(row[2])):
         if name not in ("kv", "sqlite_sequence"):
-            database.sql(f"DROP {kind} {identifier(name)}")
+            dropped = "MATERIALIZED VIEW" if view_sql_in(sql) else kind
+            database.sql(f"DROP {dropped} {identifier(name)}")
     database.delete_range("")
 
 

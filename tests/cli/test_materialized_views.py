@@ -15,8 +15,7 @@ def with_view(empty_db):
     empty_db.sql("INSERT INTO t VALUES (NULL, 1), ('a', 2), ('a', 0.5)")
     empty_db.sql(VIEW)
     empty_db.sql('CREATE INDEX by_total ON "by g" (total)')
-    yield empty_db
-    empty_db.sql('DROP MATERIALIZED VIEW IF EXISTS "by g"')
+    return empty_db
 
 
 @pytest.mark.parametrize(("save", "load"), [("backup", "restore"), ("export", "import")])
@@ -25,7 +24,6 @@ def test_a_view_is_kept_up_after_a_round_trip(with_view, run, start_afresh, tmp_
     before = with_view.sql(schema).rows
     run(save, "copy.db")
     assert rows_in(tmp_path / "copy.db", ROWS) == [[None, 1, 1], ["a", 2, 2.5]]
-    with_view.sql('DROP MATERIALIZED VIEW "by g"')
     start_afresh()
     run(load, "copy.db")
     assert with_view.sql(schema).rows == before

@@ -1,8 +1,10 @@
-import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from quorlite.cli.sqlite_source import SqliteSource
+from quorlite.nodes.sqlite import connect
 
 SCHEMA = """
 CREATE TABLE anything (v, n NUMERIC);
@@ -36,14 +38,15 @@ QUERIES = [
 
 
 def make(script, name="app #1?.db"):
-    with closing(sqlite3.connect(name)) as file:
-        file.create_collation("mine", lambda a, b: 0)
-        file.executescript(script)
+    with closing(connect(Path(name))) as file:
+        file.create_collation("mine", lambda a, b: (a < b) - (a > b))
+        file.create_scalar_function("lower", lambda text, locale: text, 2, deterministic=True)
+        file.execute(script).fetchall()
     return name
 
 
 def ask(name, query):
-    with closing(sqlite3.connect(name)) as file:
+    with closing(connect(Path(name))) as file:
         return repr([list(row) for row in file.execute(query)])
 
 
@@ -94,6 +97,54 @@ def test_a_database_that_cannot_be_loaded_writes_nothing(run, empty_db, script, 
     assert message in output
     assert output.endswith("Nothing was written.\n")
     assert empty_db.sql("PRAGMA table_info(first)").rows == []
+
+
+def test_a_file_of_another_sqlite_imports(run, stored):
+    name = make("""
+        CREATE TABLE new (n DEFAULT 1_000, oid AS (1), rowid AS (2));
+        INSERT INTO new (_rowid_) VALUES (7);
+        CREATE INDEX in_turkish ON new (lower(n, 'tr_TR'));
+        CREATE TABLE checked (a CHECK (lower(a, 'tr_TR') = a));
+        CREATE VIRTUAL TABLE `some boxes` USING rtree(id, low, high);
+    """)
+    output = run("import", name, "--skip-unsupported")
+    assert all(f'"{what}"' in output for what in ("in_turkish", "checked", "some boxes"))
+    assert "1 row into 1 table" in output
+    assert stored("SELECT _rowid_, n FROM new") == "[[7, 1000]]"
+
+
+@pytest.mark.parametrize(
+    ("joint", "message"), [("';'", "malformed database schema (t)"), ("char(0)", "NUL")]
+)
+def test_a_definition_cannot_bring_a_second_statement(run, stored, joint, message):
+    name = make(f"""
+        CREATE TABLE t (a); CREATE TABLE u (a); PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET sql = sql || {joint} || 'VACUUM INTO ''made.db''' WHERE name = 't'
+    """)
+    assert message in run("import", name, status=1)
+    assert stored("SELECT name FROM sqlite_master WHERE name IN ('t', 'u')") == "[]"
+    assert not Path("made.db").exists()
+
+
+def test_a_conflict_clause_drops_no_row(run):
+    name = make("""
+        CREATE TABLE t (a); INSERT INTO t VALUES (NULL); PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET sql = 'CREATE TABLE t (a NOT NULL ON CONFLICT IGNORE)'
+    """)
+    assert 'table "t", row 1: the row was refused: NOT NULL' in run("import", name, status=1)
+
+
+def test_rows_come_from_the_snapshot_that_the_schema_did(run, stored, monkeypatch):
+    name = make("PRAGMA journal_mode = WAL; CREATE TABLE t (a); INSERT INTO t VALUES (1)")
+    count = SqliteSource.count
+
+    def changing(source, table):
+        make("ALTER TABLE t RENAME a TO b; INSERT INTO t VALUES (2)")
+        return count(source, table)
+
+    monkeypatch.setattr(SqliteSource, "count", changing)
+    run("import", name)
+    assert (stored("SELECT a FROM t"), ask(name, "SELECT b FROM t")) == ("[[1]]", "[[1], [2]]")
 
 
 def test_a_damaged_file_is_named(run):
