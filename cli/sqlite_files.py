@@ -27,6 +27,11 @@ REFUSALS = (
 # How long to wait for a program that is committing to the file.
 BUSY_MILLISECONDS = 5000
 
+_BLOBS_IN_SCHEMA = (
+    "SELECT 1 FROM sqlite_master "
+    "WHERE 'blob' IN (typeof(type), typeof(name), typeof(tbl_name), typeof(sql))"
+)
+
 
 @contextmanager
 def snapshot_of(path: Path) -> Iterator[apsw.Connection]:
@@ -39,6 +44,9 @@ def snapshot_of(path: Path) -> Iterator[apsw.Connection]:
         connection.collation_needed(_stand_in_for_collation)
         connection.execute("BEGIN")
         _load_schema(connection)
+        # SQLite reads a blob there as text, and one flipped bit turns text into a blob.
+        if connection.execute(_BLOBS_IN_SCHEMA).fetchall():
+            raise apsw.CorruptError("malformed database schema")
         yield connection
 
 

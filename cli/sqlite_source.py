@@ -34,7 +34,9 @@ class SqliteSource:
         self._snapshot = snapshot
         self._inspector = inspector_of(snapshot)
         self._built_in_kv = built_in_kv
-        self._definitions = {(d.kind, d.name): d for d in definitions_in(asking(snapshot))}
+        # Tables, indexes and views share one set of names, and triggers have another.
+        definitions = definitions_in(asking(snapshot))
+        self._definitions = {folded(d.name): d for d in definitions if d.kind != "trigger"}
         own = own_tables_of(snapshot)
         self.is_backup = own is not None
         self.statements: list[str] = []
@@ -44,15 +46,16 @@ class SqliteSource:
         # Each definition is tried in an empty SQLite, which lacks what only the file's program has.
         with closing(connect()) as trial:
             for table in self._inspector.tables:
-                if ("table", table.name) in self._definitions and table.name not in (own or ()):
+                if folded(table.name) in self._definitions and table.name not in (own or ()):
                     self._try_table(table, trial)
             self._try_views(trial)
 
     def counters(self) -> list[tuple[str, int]]:
         """Give the highest id that each AUTOINCREMENT table has used."""
         names = {table.name for table in self.tables}
-        counters = self._inspector.table("sqlite_sequence").rows
-        return [(row["name"], row["seq"]) for row in counters if row["name"] in names]
+        sequence = self._inspector.table("sqlite_sequence")
+        counters = sequence.rows_where(select="name, seq")
+        return [(name, seq) for name, seq in map(dict.values, counters) if name in names]
 
     def rows(self, table: CopiedTable) -> Iterator[tuple[Any, ...]]:
         order = f"ORDER BY {table.rowid}" if table.rowid else ""
@@ -71,7 +74,7 @@ class SqliteSource:
 
     def _try_table(self, table: Table, trial: apsw.Connection) -> None:
         [listed] = self._inspector.query(f"PRAGMA main.table_list({identifier(table.name)})")
-        definition = self._definitions["table", table.name]
+        definition = self._definitions[folded(table.name)]
         if listed["type"] == "virtual":
             module = f" ({table.virtual_table_using})" if table.virtual_table_using else ""
             self.unsupported.append(f"the virtual table {quoted(table.name)}{module}")
@@ -84,7 +87,7 @@ class SqliteSource:
                 self.tables.append(self._to_copy(table, has_rowid=not listed["wr"]))
             # SQLite lists the newest first, and with those that the table's constraints made.
             made = [index.name for index in reversed(table.indexes) if index.origin == "c"]
-            indexes = [self._definitions["index", name] for name in made]
+            indexes = [self._definitions[folded(name)] for name in made]
             self.statements += [index.sql for index in indexes if self._passes(index, trial)]
 
     def _to_copy(self, table: Table, has_rowid: bool) -> CopiedTable:
@@ -96,7 +99,7 @@ class SqliteSource:
         return CopiedTable(table.name, columns, rowid)
 
     def _try_views(self, trial: apsw.Connection) -> None:
-        views = [self._definitions["view", name] for name in self._inspector.view_names()]
+        views = [self._definitions[folded(name)] for name in self._inspector.view_names()]
         # All are made before any is read, since a view may be defined before those that it reads.
         for view in [view for view in views if self._passes(view, trial)]:
             try:

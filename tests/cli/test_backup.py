@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_format import UNFINISHED_TABLE
 from quorlite.cli.interrupts import Interrupted
 from quorlite.cli.restored_placement import placed
+from quorlite.nodes.sqlite import connect
 from quorlite.protocol.backup_api import TableFacts
 from quorlite.server.machine import DATABASE_FILE
 
@@ -278,6 +280,15 @@ def edited(statement):
     return lambda path: rows_in(path, statement)
 
 
+def with_a_blob_for_a_name(data):
+    with closing(connect()) as file:
+        file.deserialize("main", data)
+        file.execute(
+            "PRAGMA writable_schema = ON; UPDATE sqlite_master SET name = CAST(name AS BLOB)"
+        )
+        return file.serialize("main")
+
+
 def rewritten(change):
     return lambda path: path.write_bytes(change(path.read_bytes()))
 
@@ -297,6 +308,7 @@ def rewritten(change):
         (edited("UPDATE quorlite_backup SET format = 1"), "format 1, and this version"),
         (edited("UPDATE quorlite_backup SET facts = '{}'"), "facts cannot be read"),
         (edited("DELETE FROM quorlite_backup"), "which format"),
+        (rewritten(with_a_blob_for_a_name), "malformed database schema"),
         (edited("DROP INDEX i"), "match its checksum"),
         (edited("DROP TABLE t"), "no such table"),
     ],
