@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import quorlite
 from quorlite.cli.failure import Failure
 from quorlite.cli.tables import Table, identifiers, primary_key_order
+from quorlite.cli.terminal import quoted
 from quorlite.protocol.items import size_of
 from quorlite.protocol.limits import KIB, MIB
 from quorlite.protocol.sql_values import SqlValue
@@ -70,7 +71,7 @@ class Pager:
             query = f"SELECT {results} FROM {source} ORDER BY {order} LIMIT ?"
             return self.ask(query, [*last_key, limit])
 
-        wanted = FIRST_PAGE_ROWS
+        wanted, total = FIRST_PAGE_ROWS, 0
         while True:
             limits = self._split(page(_size(selected), wanted)) if self._measured else [wanted]
             count = size = 0
@@ -81,7 +82,9 @@ class Pager:
                     yield row[: len(columns)]
                 if count:
                     last_key = [row[selected.index(name)] for name in names]
+            total += count
             if count < wanted:
+                self._check_total(table, total)
                 return
             fitting = max(1, self._page_bytes * count // size)
             wanted = min(fitting, _GROWTH * wanted, MOST_PAGE_ROWS)
@@ -116,6 +119,15 @@ class Pager:
                 offset += limit
             if len(sizes) < wanted:
                 return
+
+    def _check_total(self, table: Table, total: int) -> None:
+        """Fail if a page ended between two rows that share a key, and so skipped the second."""
+        [[stored]] = self.ask(f"SELECT count(*) FROM {identifier(table.name)}")
+        if total != stored:
+            raise Failure(
+                f"The table {quoted(table.name)} has rows that share a primary key, which "
+                "`quorlite status` names. Delete those, or export it with --query."
+            )
 
     def _unique_order(self, table: Table) -> list[tuple[str, str]]:
         """Columns that order the rows with no ties, each with its COLLATE clause."""

@@ -11,6 +11,7 @@ from release_fixtures import FIXTURES, TABLES_WITH_MISSING_PARTS
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_file import open_backup
 from quorlite.cli.backup_writer import Source, write_backup
+from quorlite.cli.paging import FIRST_PAGE_ROWS
 from quorlite.cli.progress import progress_bars
 from quorlite.nodes.sqlite import DISABLED, connect
 from quorlite.protocol.backup_api import Manifest, TableFacts
@@ -125,6 +126,15 @@ def test_rows_that_share_a_primary_key_are_restored(run, empty_db):
     run("restore", "out.db")
     assert held_in(empty_db, "t") == rows
     assert 'The table "t" has a row' in run("export", "copy.db", status=1)
+
+
+def test_a_page_of_an_export_skips_no_row_that_shares_a_key(run):
+    rows = [(number, "ann") for number in range(1, FIRST_PAGE_ROWS + 1)]
+    rows.append((FIRST_PAGE_ROWS, "bob"))
+    back_up(["CREATE TABLE t (id INTEGER PRIMARY KEY, v)"], rows, shard_key=["v"])
+    run("restore", "out.db")
+    assert "share a primary key" in run("export", "t.csv", "--table", "t", status=1)
+    assert f"Exported {len(rows)} rows" in run("export", "t.csv", "--query", "SELECT * FROM t")
 
 
 def test_a_definition_cannot_bring_a_second_statement(run, empty_db, stored):
