@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal, Protocol
 
+from quorlite.chaos.damage import TARGETS, Damage
 from quorlite.chaos.operator import Operator, Premises
 
 # Traffic from the first node to the second.
@@ -64,6 +65,9 @@ class Ground(Premises, Protocol):
 
     def swap_directory(self, name: str, empty: bool) -> None:
         """Give a stopped node an empty data directory, or its own again."""
+
+    def damage(self, name: str, damage: Damage) -> bool:
+        """Spoil a node's files, and say whether that could be done in the state that it is in."""
 
     async def awkward_moment(self) -> str | None:
         """Wait for a step of the protocol, and name a node that takes part, if that can be told."""
@@ -213,6 +217,21 @@ class Nemesis:
                 await self._swap_directory(nodes[0], empty=True)
         return nodes[:1]
 
+    async def damage(self, nodes: list[str]) -> list[str]:
+        """A node's files are spoilt, while it runs or while it is down, and it mends itself."""
+        ground, random = self._ground, self._random
+        async with self._operator.at_work() as replicas:
+            if nodes[0] not in ground.names:
+                return []
+            damage = Damage(random.choice(TARGETS), replicas > 1 and random.random() < 0.5, random)
+            async with self._processes[nodes[0]]:
+                if not (random.random() < 0.5 and ground.damage(nodes[0], damage)):
+                    await ground.kill(nodes[:1], power_lost=False)
+                    ground.damage(nodes[0], damage)
+                    await ground.start(nodes[:1])
+            await self._operator.until_scrubbed(nodes[0])
+        return nodes[:1]
+
     async def membership(self, nodes: list[str]) -> list[str]:
         """Nodes join, are removed alive or dead, or the number of replicas changes."""
         async with self._operator.at_work() as replicas:
@@ -259,7 +278,7 @@ FAULTS: dict[str, Callable[[Nemesis, list[str]], Awaitable[list[str]]]] = {
         *(Nemesis.delay, Nemesis.loss, Nemesis.reconnect),
         *(Nemesis.kill, Nemesis.pause, Nemesis.power_loss, Nemesis.clock),
         *(Nemesis.full_disk, Nemesis.failed_fsync, Nemesis.slow_disk, Nemesis.wipe),
-        *(Nemesis.lost_disk, Nemesis.membership),
+        *(Nemesis.lost_disk, Nemesis.damage, Nemesis.membership),
     )
 }
 SIMULATED_ONLY = ("membership",)

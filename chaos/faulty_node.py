@@ -16,10 +16,11 @@ from typing import Any, Self
 
 from quorlite.chaos.patching import replaced, wrapped
 from quorlite.chaos.plants import planted
-from quorlite.server import machine
+from quorlite.nodes.checksums import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
+from quorlite.nodes.directory import DATABASE_FILE
+from quorlite.server import disk as file_disk
 
 # From SQLite's description of its file formats.
-WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 32, 24
 WAL_PAGE_SIZE, WAL_SALT = slice(8, 12), slice(16, 24)
 INDEX_BYTES = 136
 INDEX_FRAMES, INDEX_SALT, INDEX_CHECKPOINTED = slice(16, 20), slice(32, 40), slice(128, 132)
@@ -48,7 +49,7 @@ def _position(index: bytes) -> int:
 
 def lose_unsynced(directory: Path) -> None:
     """For a node that has been killed."""
-    wal, shared = (directory / f"{machine.DATABASE_FILE}-{end}" for end in ("wal", "shm"))
+    wal, shared = (directory / f"{DATABASE_FILE}-{end}" for end in ("wal", "shm"))
     if not (wal.exists() and shared.exists()):
         return
     index, synced = shared.read_bytes()[:INDEX_BYTES], Controls.of(directory).synced
@@ -74,7 +75,7 @@ def main() -> None:
 
     def opened(open_database: Any, disk: Any) -> Any:
         connection = open_database(disk)
-        indexes.append(os.open(directory / f"{machine.DATABASE_FILE}-shm", os.O_RDONLY))
+        indexes.append(os.open(directory / f"{DATABASE_FILE}-shm", os.O_RDONLY))
         return connection
 
     def sync(original: Any, disk: Any, done: Any) -> None:
@@ -95,9 +96,9 @@ def main() -> None:
 
     with (
         planted(plant or None),
-        wrapped(machine.FileDisk, "open", opened),
-        wrapped(machine.FileDisk, "sync", sync),
-        wrapped(machine, "_fsync", fsync),
+        wrapped(file_disk.FileDisk, "open", opened),
+        wrapped(file_disk.FileDisk, "sync", sync),
+        wrapped(file_disk, "_fsync", fsync),
         replaced(time, "time_ns", lambda: time_ns() + int(controls.skew_seconds * 1e9)),
     ):
         runpy.run_module("quorlite.cli", run_name="__main__")

@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_64
 
 from quorlite.chaos.scheduler import ProcessLoop, Scheduler
-from quorlite.protocol.channel import LENGTH_BYTES, decode_message
+from quorlite.protocol.channel import HEADER, HEADER_BYTES, decode_message
 from quorlite.protocol.messages import Message
 from quorlite.protocol.runtime import ProtocolFactory
 
@@ -158,8 +158,8 @@ class _Socket(asyncio.Transport):
         """How much of the data comes before the first message that is held."""
         start = 0
         while start < len(data):
-            body = start + LENGTH_BYTES
-            end = body + int.from_bytes(data[start:body])
+            body = start + HEADER_BYTES
+            end = body + HEADER.unpack_from(data, start)[0]
             _, message = decode_message(data[body:end])
             for hold in self._network.holds:
                 if hold.matches(*route, message):

@@ -65,6 +65,19 @@ class Operator:
             self._ground.retire(victim)
         return struck
 
+    async def until_scrubbed(self, name: str) -> None:
+        """Wait until all of a node's pages pass. Damage to a second node could be one too many."""
+        async for _ in _patiently():
+            with suppress(Unavailable, OutcomeUnknown):
+                start = 0
+                while start is not None:
+                    body = json.dumps({"node": name, "start": start}).encode()
+                    answer = await self._ground.request(name, "POST", "/v1/verify/pages", body)
+                    start = answer["next"]
+                if not (await self._ground.request(name, "GET", "/v1/verify/damage"))["problems"]:
+                    return
+        raise Violation(f"After {STUCK_SECONDS} s, {name} has not mended its damage.")
+
     def _join(self) -> str:
         self._ground.join(name := next(self._new_names))
         return name

@@ -7,7 +7,7 @@ import resource
 import shutil
 import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from itertools import permutations
 from pathlib import Path
 from random import Random
@@ -19,10 +19,12 @@ from quorlite._local_cluster import free_addresses
 from quorlite._processes import NodeProcesses, write_config
 from quorlite.chaos.attempts import Json
 from quorlite.chaos.checker import Violation
+from quorlite.chaos.damage import Damage
 from quorlite.chaos.faults import DiskTrouble
 from quorlite.chaos.faulty_node import Controls, lose_unsynced
 from quorlite.chaos.inspection import differences, unexpected_fallbacks
 from quorlite.chaos.proxies import Proxies
+from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.nodes.sqlite import READ_ONLY, connect
 from quorlite.protocol.errors import (
     ERRORS_BY_CODE,
@@ -32,7 +34,6 @@ from quorlite.protocol.errors import (
     Unavailable,
     Unsupported,
 )
-from quorlite.server.machine import DATABASE_FILE
 
 # Short, so that collection, expiry and timeouts happen within a round.
 LIMITS = {"history_seconds": 3, "idle_transaction_seconds": 2, "majority_timeout_seconds": 2}
@@ -150,6 +151,15 @@ class RealGround:
         else:
             shutil.rmtree(own)
             aside.rename(own)
+
+    def damage(self, name: str, damage: Damage) -> bool:
+        path = self._directory / name / (DATABASE_FILE + "-wal" * (damage.target == "wal"))
+        with suppress(FileNotFoundError), path.open("r+b") as file:
+            if content := file.read():
+                offset, spoilt = damage.aimed_at(content)
+                os.pwrite(file.fileno(), spoilt, offset)
+                return True
+        return False
 
     async def awkward_moment(self) -> str | None:
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
@@ -68,7 +69,7 @@ class Trial:
             await clients.must_commit([op for workload in workloads for op in workload.tear_down()])
 
     async def settle(self) -> None:
-        """Every node commits again, no lock or doubt is left, and replicas are equal."""
+        """Every node commits again, no lock, doubt or loss is left, and replicas are equal."""
         give_up = self.clients.elapsed() + STUCK_SECONDS
         for look in (self._unhealthy, self.ground.leftovers):
             while found := "; ".join((await look())[:5]):
@@ -83,6 +84,10 @@ class Trial:
                 await self.ground.request(name, "PUT", f"/v1/kv/progress/{name}", b"1")
             except QuorliteError as failure:
                 found.append(f"{name} cannot commit ({failure.message})")
+                continue
+            with suppress(QuorliteError):
+                if (status := await self.ground.request(name, "GET", "/v1/status"))["damaged"]:
+                    found.append(f"{name} reports a loss ({' '.join(status['problems'])})")
         return found
 
     @staticmethod

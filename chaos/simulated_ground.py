@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from random import Random
 
+from quorlite.chaos.damage import Damage
 from quorlite.chaos.disk import SimulatedDisk
 from quorlite.chaos.faults import DiskTrouble, Impairment, extra_delay
 from quorlite.chaos.inspection import leftovers
@@ -74,6 +75,20 @@ class SimulatedGround:
         else:
             disks[name].close()
             disks[name] = self._aside.pop(name)
+
+    def damage(self, name: str, damage: Damage) -> bool:
+        def spoil(file: bytearray) -> None:
+            offset, spoilt = damage.aimed_at(bytes(file))
+            file[offset : offset + len(spoilt)] = spoilt
+
+        disk = self._sim.disks[name]
+        if name in self._sim.processes or not disk.durable:
+            return False
+        if damage.target == "wal" and damage.zeroes_a_block:
+            disk.lose_last_sync()
+        else:
+            disk.damage(spoil)
+        return True
 
     async def awkward_moment(self) -> str | None:
         kind, end = self._random.choice(AWKWARD_MESSAGES), self._random.randrange(2)

@@ -116,7 +116,7 @@ class Simulation:
         for name in names:
             process = self.processes.pop(name)
             process.loop.crashed = True
-            self.disks[name].close(power_lost)
+            self.disks[name].close(power_lost=power_lost)
             self.network.reset(name)
             for answer in list(process.requests):
                 fulfil(answer, OutcomeUnknown(f"{name} died before it answered."))

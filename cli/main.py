@@ -19,6 +19,7 @@ from quorlite.cli import (
     shell,
     status,
     up,
+    verify,
     watch,
 )
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
@@ -47,6 +48,7 @@ class Commands(click.Group):
         node.node,
         *status.COMMANDS,
         cluster_commands.cluster,
+        verify.verify,
         keys.get,
         keys.put,
         keys.delete,

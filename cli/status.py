@@ -26,6 +26,9 @@ def status(as_json: bool, url: str | None) -> None:
         echo_json(json.dumps(report, indent=2))
     else:
         print_nodes(report)
+        for node in report["nodes"]:
+            if node["mended"]:
+                click.echo(printable(node["mended"]))
         for problem in report["problems"]:
             if problem != report["problem"]:
                 click.echo(printable(problem))

@@ -1,26 +1,29 @@
 """The data directory of a node that is not running, read without changing a byte of it."""
 
 import fcntl
-import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import apsw
 import msgspec
 
 from quorlite.cli.failure import Failure
 from quorlite.nodes import formats
 from quorlite.nodes.database import Database
+from quorlite.nodes.directory import DATABASE_FILE
+from quorlite.nodes.readable_rows import UNREADABLE
+from quorlite.nodes.stopped_file import StoppedFile
 from quorlite.nodes.store import stored_marks
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.catalog import Catalog, Table
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.items import Change, Item, Row, Span
-from quorlite.server.machine import DATABASE_FILE
+from quorlite.protocol.messages import LossKind
 
 
 class _ReadOnlyDatabase(Database):
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: apsw.Connection) -> None:
         self.connection = connection
         self.execute = connection.execute
 
@@ -32,20 +35,21 @@ class StoppedNode:
             raise Failure(f"{directory} has no {DATABASE_FILE}; give a node's data directory.")
         self._lock(cleanup)
         with self._reading():
-            connection = formats.open_untouched(directory / DATABASE_FILE)
-            cleanup.enter_context(closing(connection))
-            database = self._database = _ReadOnlyDatabase(connection)
-            stored = formats.stored_format(connection)
-            if formats.BLANK < stored < formats.current_format():
-                raise Failure(
-                    f"{directory} has the older storage format {stored}; salvage it with the "
-                    "version of Quorlite that last ran on it."
-                )
+            file = StoppedFile(directory / DATABASE_FILE, cleanup)
+            database = self._database = _ReadOnlyDatabase(cleanup.enter_context(file.connection()))
+            stored = file.format or file.damage
             catalog = database.recall("catalog", Catalog) if stored else None
             if catalog is None:
                 raise Failure(f"{directory} has never joined a cluster; leave it out.")
             self.catalog = catalog
             self.complete = stored_marks(database, "complete")
+            if file.format >= formats.FIRST_WITH_CHECKSUMS:
+                # A shard that lacks a row would give a snapshot that never was.
+                lacking = "SELECT DISTINCT shard FROM losses WHERE kind IN (?, ?)"
+                for (shard,) in database.execute(
+                    lacking, (LossKind.ROW.value, LossKind.TABLE.value)
+                ):
+                    del self.complete[shard]
             self.horizon = stored_marks(database, "horizon")
             (logged,) = database.execute("SELECT max(version) FROM log").fetchone()
             clock = database.recall("clock", int)
@@ -85,5 +89,5 @@ class StoppedNode:
             yield
         except StartupError as error:
             raise Failure(f"{self.directory}: {error}") from None
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+        except (*UNREADABLE, msgspec.DecodeError) as error:
             raise Failure(f"{self.directory} cannot be read ({error}); leave it out.") from error

@@ -17,6 +17,7 @@ from quorlite._transport import NoAnswer, NotSent, Rejected, Request, TokenRefus
 from quorlite.protocol import errors
 from quorlite.protocol.errors import (
     BadRequest,
+    DataLost,
     Overloaded,
     QuorliteError,
     TransactionExpired,
@@ -139,7 +140,7 @@ class Router:
                     # A fault in the node, at an unknown step, that a resend would only repeat.
                     raise _outcome_unknown(request, error.message) from error
                 in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
-                blames_node = isinstance(error, _FAULTS_OF_ONE_NODE)
+                blames_node = isinstance(error, _FAULTS_OF_ONE_NODE) and type(error) is not DataLost
                 if blames_node:
                     self.nodes.avoid(node)
                 if in_doubt:

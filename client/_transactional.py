@@ -122,7 +122,7 @@ class _Attempts:
         # Without a failure of its own the attempt may have committed, or the error is another's.
         if type(attempt._failure) is not type(error) or time.monotonic() >= self._deadline:
             return False
-        if isinstance(error, Unavailable):
+        if isinstance(error, Unavailable) and error.retryable:
             # This coordinator may be the only node that is cut off, so try the others.
             if attempt._coordinator in self._refused_by:
                 return False

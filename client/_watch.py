@@ -128,8 +128,8 @@ class AsyncWatch:
             try:
                 batch = await self._router.wait_for(request, _Batch)
                 break
-            except Unavailable:
-                if time.monotonic() >= give_up:
+            except Unavailable as error:
+                if not error.retryable or time.monotonic() >= give_up:
                     raise
                 await self._router.transport.sleep(LONGEST_PAUSE_SECONDS)
         self._unread += [

@@ -139,6 +139,7 @@ class Locker:
             await self._peers.reach(groups, deadline or self._peers.deadline())
             grants: dict[str, Granted] = {}
             numbers: dict[str, int] = {}
+            lacking = []
             for node in order:
                 if all(node not in group or has_majority(group, grants) for group in groups):
                     continue
@@ -154,11 +155,13 @@ class Locker:
                 elif answer.reason is Reason.TIMED_OUT:
                     raise lock_timeout(what, self._cluster.limits.lock_timeout_seconds)
                 else:
+                    lacking += [node] * (answer.reason is Reason.LOST)
                     self._peers.tell([node], HandBack(self._txn, number, 0))
             if covers(groups, grants):
                 return grants
             for node in grants:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
+            self._peers.check_not_lost(groups, lacking)
             deadline = deadline or self._peers.deadline()
             await self._peers.pause(deadline)
 

@@ -6,37 +6,36 @@ prepare survives the apply that freed its locks. One fsync serves everyone who w
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
+import apsw
 import msgspec
 
-from quorlite.nodes import formats
+from quorlite.nodes import sqlite
 from quorlite.protocol import limits
 from quorlite.protocol.runtime import Disk
 from quorlite.protocol.supervisor import Supervisor, fulfil
 
+log = logging.getLogger("quorlite")
+
 Fact = TypeVar("Fact")
 
-SCHEMA = """
-CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE log (
-    version INTEGER, tbl INTEGER, key BLOB, shard INTEGER,
-    PRIMARY KEY (version, tbl, key, shard)
-) WITHOUT ROWID;
-CREATE TABLE tables (id INTEGER PRIMARY KEY, definition BLOB NOT NULL);
-CREATE TABLE prepared (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE decisions (
-    coordinator TEXT, boot INTEGER, number INTEGER,
-    promised INTEGER NOT NULL, accepted INTEGER NOT NULL, decision BLOB,
-    PRIMARY KEY (coordinator, boot, number)
-) WITHOUT ROWID;
-CREATE TABLE timers (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, shard INTEGER, version INTEGER, due REAL,
-    UNIQUE (key, shard)
-);
-CREATE INDEX timers_by_due ON timers (due);
-"""
+# The fact that counts commits, by which a database shows that it has lost none.
+COMMITS = "commits"
+# The fact that names the SQLite which last ran here, and computed the expression indexes.
+SQLITE_BUILD = "sqlite"
+
+
+def recall(connection: apsw.Connection, name: str, kind: type[Fact]) -> Fact | None:
+    found = connection.execute("SELECT value FROM facts WHERE name = ?", (name,)).get
+    return msgspec.msgpack.decode(found, type=kind) if found else None
+
+
+def remember(connection: apsw.Connection, name: str, fact: object, table: str = "facts") -> None:
+    connection.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, msgspec.msgpack.encode(fact)))
 
 
 class Rows(Protocol):
@@ -62,19 +61,30 @@ class Database:
         self._waiting: list[Callable[[], None]] = []
         self._syncing = self._wanted = False
         self._spare_timer: asyncio.TimerHandle | None = None
-        supervisor.on_stop(disk.close)
+        supervisor.on_stop(lambda: disk.close(supervisor.failure is not None))
         self.connection = disk.open()
         self.execute: Callable[..., Rows] = self.connection.execute
         self.execute_many = self.connection.executemany
-        if formats.stored_format(self.connection) == formats.BLANK:
-            self.execute(
-                f"BEGIN; {SCHEMA} PRAGMA application_id = {formats.APPLICATION_ID};"
-                f"PRAGMA user_version = {formats.CURRENT}; COMMIT;"
-            )
+        self._commits = self.recall(COMMITS, int) or 0
+        self._committing = False
+        # After an error has rolled the transaction back, each later change would commit by itself.
+        self.connection.set_commit_hook(lambda: not self._committing)
         self.execute("BEGIN")
+        if (build := self.recall(SQLITE_BUILD, str)) != sqlite.BUILD:
+            if build:
+                log.info("SQLite has changed from %s to %s", build, sqlite.BUILD)
+            self.remember(SQLITE_BUILD, sqlite.BUILD)
 
     def commit(self) -> None:
-        self.execute("COMMIT; BEGIN")
+        """Let other connections see every change so far. That does not make them durable."""
+        if self.connection.txn_state() == apsw.SQLITE_TXN_WRITE:
+            self._commits += 1
+            self.remember(COMMITS, self._commits)
+        self._committing = True
+        try:
+            self.execute("COMMIT; BEGIN")
+        finally:
+            self._committing = False
 
     def count_changes(self, sql: str, rows: Iterable[Sequence[Any]]) -> int:
         """Run a write for each row, and give the rows that it changed, without its triggers'."""
@@ -90,11 +100,13 @@ class Database:
         return changed
 
     def recall(self, name: str, kind: type[Fact]) -> Fact | None:
-        found = self.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-        return msgspec.msgpack.decode(found[0], type=kind) if found else None
+        return recall(self.connection, name, kind)
 
-    def remember(self, name: str, fact: object) -> None:
-        self.execute("REPLACE INTO facts VALUES (?, ?)", (name, msgspec.msgpack.encode(fact)))
+    def remember(self, name: str, fact: object, with_spare: bool = False) -> None:
+        """A spare is kept on another page, for a fact without which no row could be served."""
+        remember(self.connection, name, fact)
+        if with_spare:
+            remember(self.connection, name, fact, "spare_facts")
 
     def after_sync(self, callback: Callable[[], None], spare: bool = False) -> None:
         """Call back once every change made so far is on disk. Never, if the disk fails.
@@ -124,11 +136,16 @@ class Database:
         self._wanted, self._spare_timer = False, None
         served, self._waiting = self._waiting, []
         self.commit()
-        self._disk.sync(lambda failure: self._supervisor.run(self._finish, served, failure))
+        finish = partial(self._finish, served, self._commits)
+        self._disk.sync(lambda failure: self._supervisor.run(finish, failure))
 
-    def _finish(self, served: list[Callable[[], None]], failure: OSError | None) -> None:
+    def _finish(
+        self, served: list[Callable[[], None]], commits: int, failure: OSError | None
+    ) -> None:
         if failure:
             raise failure
+        # Before any answer leaves, so that every vote is counted there.
+        self._disk.note_synced(commits)
         for callback in served:
             callback()
         if self._wanted:

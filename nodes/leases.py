@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from quorlite.nodes.locks import LockTable, Target, Waiter
+from quorlite.nodes.losses import LOST, RowLost, unless_lost
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
@@ -185,8 +186,13 @@ class Leases:
         for claim in request.claims:
             if size > limits.SLICE_BYTES or not self.locks.take(lease, claim.item, claim.exclusive):
                 break
+            try:
+                rows.append(self._fetch(claim))
+            except RowLost:
+                self.locks.release(lease, lease.marks[-1])
+                call.reply(Granted(lease.id, rows) if rows or not request.wait else LOST)
+                return
             lease.marks.append(self.locks.mark(lease))
-            rows.append(self._fetch(claim))
             size += size_of(rows[-1].values)
         if rows or not request.wait:
             call.reply(Granted(lease.id, rows))
@@ -217,7 +223,7 @@ class Leases:
     ) -> None:
         def granted() -> None:
             self._end_wait(self._waiting.pop(lease.txn), None)
-            call.reply(Granted(lease.id, [self._fetch(claim)]))
+            call.reply(unless_lost(lambda: Granted(lease.id, [self._fetch(claim)])))
 
         self._waiting[lease.txn] = _Waiting(
             request,

@@ -39,7 +39,7 @@ from quorlite.protocol.messages import (
 from quorlite.protocol.supervisor import Supervisor
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[CommitId, list[Piece]]).decode
+decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[Piece]]).decode
 
 
 def changes_of(pieces: Iterable[Piece], decision: Decision) -> list[Change]:
@@ -219,7 +219,7 @@ class Participant:
         # Some of these had been applied but not flushed, so their locks may overlap. That is
         # harmless: everyone else is kept out until all are settled, in whatever order.
         for row, record in self._store.prepared_records():
-            commit, pieces = _decode(record)
+            commit, pieces = decode_record(record)
             prepared = self._open(commit)
             prepared.records[row], prepared.restored = pieces, True
             for piece in pieces:

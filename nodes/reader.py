@@ -5,16 +5,19 @@ already be committed. It does not wait for later ones, and no writer ever waits 
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import msgspec
 from xxhash import xxh3_128_digest
 
+from quorlite.nodes.losses import RowLost, unless_lost
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import (
+    AskLosses,
     ChangePage,
     CompareLog,
     Fetch,
@@ -58,11 +61,16 @@ class Reader:
         dispatcher.handle(ReadStale, self._read_stale)
         dispatcher.handle(Repair, self._repair)
         dispatcher.handle(CompareLog, self._compare_log)
-        dispatcher.handle(Fetch, self._fetch)
+        dispatcher.handle(
+            Fetch, lambda ask, call: call.reply(unless_lost(partial(self._fetch, ask)))
+        )
+        dispatcher.handle(AskLosses, lambda ask, call: call.reply(store.loss_report(ask.most)))
 
     def _read_stale(self, request: ReadStale, call: Call) -> None:
-        blank = self._store.blank(request.item.shard)
-        call.reply(Refusal(Reason.BUSY) if blank else Rows([self._store.read(request.item)]))
+        if self._store.blank(request.item.shard):
+            call.reply(Refusal(Reason.BUSY))
+        else:
+            call.reply(unless_lost(lambda: Rows([self._store.read(request.item)])))
 
     def _repair(self, notice: Repair, _: Call) -> None:
         # A blank replica could be sent an old version whose tombstone it will never be given.
@@ -73,7 +81,7 @@ class Reader:
     ) -> None:
         unsettled = dict.fromkeys(commits)
         if not unsettled:
-            call.reply(answer())
+            call.reply(unless_lost(answer))
             return
         remaining = len(unsettled)
 
@@ -82,7 +90,7 @@ class Reader:
             remaining -= 1
             if not remaining:
                 timer.cancel()
-                call.reply(answer())
+                call.reply(unless_lost(answer))
 
         def give_up() -> None:
             for prepared in unsettled:
@@ -113,9 +121,14 @@ class Reader:
         for item in request.items:
             if size > limits.SLICE_BYTES or (skipped and item in skipped):
                 rows.append(None)
-            else:
+                continue
+            try:
                 rows.append(row := store.read(item, at))
                 size += size_of(row.values)
+            except RowLost:
+                if request.wait:
+                    raise
+                rows.append(None)
         return Rows(rows)
 
     def _read_span(self, request: ReadSpan, call: Call) -> None:
@@ -164,12 +177,14 @@ class Reader:
         def compare() -> Message:
             entries = self._store.log_page(request.shards, request.after, request.through)
             horizon = max(self._store.horizon[shard] for shard in request.shards)
-            return LogPage(None if digest_of(entries) == request.digest else entries, horizon)
+            complete = min(self._store.complete[shard] for shard in request.shards)
+            differing = None if digest_of(entries) == request.digest else entries
+            return LogPage(differing, horizon, complete)
 
         writers = self._participant.writers_in(set(request.shards)) if request.wait else ()
         self._wait_out(writers, call, compare)
 
-    def _fetch(self, request: Fetch, call: Call) -> None:
+    def _fetch(self, request: Fetch) -> Message:
         changes = []
         size = covered = horizon = 0
         for version, table, key, shard in request.entries:
@@ -182,4 +197,4 @@ class Reader:
             if row.version == version:
                 changes.append(Change(item, row))
                 size += size_of(row.values)
-        call.reply(Fetched(changes, covered, horizon, self._store.definitions(changes)))
+        return Fetched(changes, covered, horizon, self._store.definitions(changes))

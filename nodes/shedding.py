@@ -8,16 +8,19 @@ import asyncio
 from collections.abc import Mapping
 
 from quorlite.nodes.database import Database
-from quorlite.nodes.store import furthest_mark, stored_marks
+from quorlite.nodes.identity import furthest_mark
+from quorlite.nodes.losses import forget_shed
+from quorlite.nodes.store import stored_marks
 from quorlite.protocol import limits
 
 
 def drop_marks(database: Database, held: Mapping[int, bool]) -> None:
     """For before the store is opened."""
     database.remember("furthest", furthest_mark(database))
-    for name in ("complete", "horizon"):
+    for name in ("complete", "horizon", "audited"):
         marks = stored_marks(database, name).items()
         database.remember(name, {shard: version for shard, version in marks if held[shard]})
+    forget_shed(database, held)
 
 
 async def drop_rows(database: Database, held: Mapping[int, bool]) -> None:

@@ -1,7 +1,8 @@
-"""A node's replicas: versioned rows, a log of them in version order, and two marks a shard.
+"""A node's replicas: versioned rows, a log of them in version order, and three marks a shard.
 
 `complete`: every committed write up to this version has reached the replica.
 `horizon`: history below this version may be gone, so snapshots there are refused.
+`audited`: no other replica has lost a write that this one has, up to this version.
 
 Writes gather in memory and go into the tables together, since a page that is written once for
 many commits costs far less. Until then their prepare records stand in for them: those are deleted
@@ -9,18 +10,20 @@ only with the flush, so a crash brings the commits back as prepared, to be recov
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import islice
 
 import msgspec
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.layout import Layout
+from quorlite.nodes.losses import Losses, RowLost
 from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
+from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
-from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
+from quorlite.protocol.messages import CopyPlace, LogEntry, Loss, LossKind, LossReport, Seen
 from quorlite.protocol.supervisor import Supervisor
 
 COPY_START: CopyPlace = (0, False, b"", -1, 0)
@@ -36,13 +39,6 @@ def stored_marks(database: Database, name: str) -> Counter[int]:
     return Counter(database.recall(name, dict[int, int]) or {})
 
 
-def furthest_mark(database: Database) -> int:
-    """The highest `complete` that this directory has ever had, shed shards included."""
-    return max(
-        [database.recall("furthest", int) or 0, *stored_marks(database, "complete").values()]
-    )
-
-
 class Store:
     def __init__(self, database: Database, supervisor: Supervisor, founding: bool = True) -> None:
         """`founding` says that no shard has ever moved, so an empty replica is merely new."""
@@ -53,6 +49,8 @@ class Store:
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")
         self.horizon = stored_marks(database, "horizon")
+        self.audited = stored_marks(database, "audited")
+        self.losses = Losses(database)
         # Since this node started: the shards that it has had writes to, and how many by table.
         self.shards_written: set[int] = set()
         self.writes: Counter[int] = Counter()
@@ -82,6 +80,7 @@ class Store:
                         yield (table, past, item.key, item.shard, change.row.version), change
 
     def read(self, item: Item, at: int | None = None) -> Row:
+        """Raises `RowLost`, as every other way of reading does, rather than give a wrong row."""
         if item.table not in self._tables:
             return ABSENT
         unflushed = self._newest_unflushed.get(item)
@@ -89,12 +88,96 @@ class Store:
             self.flush()
             unflushed = None
         stored = self._tables[item.table].read(item, at)
-        return unflushed if unflushed and unflushed.version > stored.version else stored
+        row = unflushed if unflushed and unflushed.version > stored.version else stored
+        if self.losses.hides_rows:
+            self.losses.check(item, row.version)
+        return row
 
     def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
         self.flush()
         table = self._tables.get(span.table)
-        return table.scan(span, reverse, at) if table else iter(())
+        changes = table.scan(span, reverse, at) if table else iter(())
+        return self._unless_lost(span.table, changes) if self.losses.hides_rows else changes
+
+    def check_whole(self, table: int | None, shards: Container[int], at: int | None) -> None:
+        """Raise `RowLost` unless SQL can read these shards of a table, or of all, as they are."""
+        self.losses.check_named(table, shards)
+        for item in self.losses.rows:
+            if table in (None, item.table) and item.shard in shards:
+                self.read(item, at)
+
+    def is_marked(self, item: Item, at: int | None = None) -> bool:
+        """Say whether an item's table exists. Replicas keep a dropped one for a while."""
+        if item.table in BUILT_IN_TABLES:
+            return True
+        marker = Item(MARKERS.id, item.table.to_bytes(8), item.shard)
+        return self.read(marker, at).values is not None
+
+    def comparable(self, after: Item, at: int) -> Iterator[tuple[Item, Row | None]]:
+        """Give the later items of all tables as every replica must have them, or None if lost."""
+        self.flush()
+        # Idempotency keys go from each replica at its own time.
+        for number in sorted(n for n in self._tables if n >= after.table and n != ANSWERS.id):
+            table, marked = self._tables[number], dict[int, bool]()
+            span = Span(number, after.key if number == after.table else b"")
+            for change in table.scan(span, False, at):
+                if (item := change.item) <= after:
+                    continue
+                try:
+                    if item.shard not in marked:
+                        marked[item.shard] = self.is_marked(item, at)
+                    self.losses.check(item, change.row.version)
+                    yield item, table.without_defaults(change.row) if marked[item.shard] else ABSENT
+                except RowLost:
+                    yield item, None
+
+    def loss_report(self, most: int) -> LossReport:
+        """Leave out the lost rows that have been written again, of which only the past is gone."""
+        report = LossReport({}, [])
+        for kind, count in self.losses.counts().items():
+            if kind is LossKind.ROW:
+                lost = self._still_lost()
+                count = len(lost)
+                report.first += [Loss(kind, item, 0) for item in islice(lost, most)]
+            else:
+                report.first += self.losses.of_kind(kind, most)
+            if count:
+                report.counts[kind] = count
+        return report
+
+    def distrust(self, item: Item, through: int) -> bool:
+        """Take a row for lost, since other replicas have another. Say whether it was."""
+        self.flush()
+        if (table := self._tables.get(item.table)) is None:
+            return False
+        seen, (current, _) = table.read(item, through).version, table.head(item)
+        # It may be a write that the others have lost, which is the audit's to put back.
+        if seen > self.audited[item.shard] and self._is_logged(item, seen):
+            return False
+        if current > through and not self._is_logged(item, current):
+            table.drop_versions(item, current - 1, current)
+        table.keep_place(item)
+        self.losses.note_row(item, through)
+        return True
+
+    def mend(
+        self, item: Item, versions: list[Change], tables: list[Table], rest: int | None
+    ) -> None:
+        """Replace a lost row's versions. Those up to `rest` stay lost."""
+        self.flush()
+        if table := self._tables.get(item.table):
+            table.drop_versions(item, -(2**63) if rest is None else rest, self.losses.rows[item])
+        self.write(versions, tables, even_below_complete=True)
+        self.flush()
+        if rest is None:
+            self.losses.forget_row(item)
+        else:
+            self.losses.note_row(item, rest)
+
+    def give_up(self, item: Item) -> None:
+        """Take a lost row for deleted. Snapshots that may have had it are too old from now on."""
+        self.raise_horizon([item.shard], min(self.losses.rows[item], self.complete[item.shard]))
+        self.mend(item, [], [], None)
 
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
         """Whether this replica knows of nothing that contradicts what a transaction read.
@@ -106,6 +189,8 @@ class Store:
         unflushed = self._newest_unflushed.get(seen.item)
         if unflushed and unflushed.version > version:
             version, live = unflushed.version, unflushed.values is not None
+        if self.losses.hides_rows and self.losses.hides(seen.item, version):
+            return False
         if version == 0:
             # Being complete past a row and not having it means that its tombstone was collected.
             return not seen.live or seen.version > self.complete[seen.item.shard]
@@ -119,7 +204,11 @@ class Store:
         return self._database.execute("SELECT id, record FROM prepared").fetchall()
 
     def write(
-        self, changes: Iterable[Change], tables: Iterable[Table] = (), spent_record: int = 0
+        self,
+        changes: Iterable[Change],
+        tables: Iterable[Table] = (),
+        spent_record: int = 0,
+        even_below_complete: bool = False,
     ) -> None:
         """Take committed writes, and with them end the prepare record that they came from.
 
@@ -131,7 +220,7 @@ class Store:
             item, row = change.item, change.row
             # Anything older has been here already. Taking it again could revive a row whose
             # tombstone has been collected.
-            if row.version <= self.complete[item.shard]:
+            if row.version <= self.complete[item.shard] and not even_below_complete:
                 continue
             if item.table == KV.id:
                 if row.values and len(row.values) > TTL_SLOT and row.values[TTL_SLOT]:
@@ -171,7 +260,7 @@ class Store:
             self._spent_records = []
 
     def publish(self) -> None:
-        """Let other connections see every write so far. That does not make them durable."""
+        """Let other connections see every write so far."""
         self.flush()
         self._database.commit()
 
@@ -190,6 +279,9 @@ class Store:
         self.flush()
         self._raise("complete", self.complete, shards, version)
 
+    def mark_audited(self, shards: Iterable[int], version: int) -> None:
+        self._raise("audited", self.audited, shards, version)
+
     def raise_horizon(self, shards: Iterable[int], version: int) -> None:
         self._raise("horizon", self.horizon, shards, version)
 
@@ -199,6 +291,8 @@ class Store:
         if table in self._tables:
             for (replaced,) in self._tables[table].drop_history(key, shard, version):
                 self._unlog((replaced, table, key, shard))
+        if self.losses.rows and self.losses.rows.get(Item(table, key, shard), version) < version:
+            self.losses.forget_row(Item(table, key, shard))
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
@@ -208,6 +302,24 @@ class Store:
         self._unlog(entry)
         if table == MARKERS.id:
             self._drop_if_unmarked(key, version)
+
+    def _unless_lost(self, table: int, changes: Iterator[Change]) -> Iterator[Change]:
+        self.losses.check_named(table)
+        for change in changes:
+            self.losses.check(change.item, change.row.version)
+            yield change
+
+    def _still_lost(self) -> list[Item]:
+        self.flush()
+        return [
+            item
+            for item, through in self.losses.rows.items()
+            if item.table in self._tables and self._tables[item.table].head(item)[0] <= through
+        ]
+
+    def _is_logged(self, item: Item, version: int) -> bool:
+        query = "SELECT 1 FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?"
+        return bool(self._database.execute(query, (version, item.table, item.key, item.shard)).get)
 
     def _make_room(self, change: Change, definition: Table | None) -> bool:
         if definition:
@@ -233,6 +345,8 @@ class Store:
             self.raise_horizon([shard for (shard,) in logged.fetchall()], version)
             del self._tables[table]
             self._layout.drop(table)
+            for item in [item for item in self.losses.rows if item.table == table]:
+                self.losses.forget_row(item)
 
     def _unlog(self, entry: LogEntry) -> None:
         self._database.execute(

@@ -9,10 +9,15 @@ from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 
 ITEM = "key = ?1 AND shard = ?2"
+KEEP_PLACE = "INSERT OR IGNORE INTO rows_{table} (key, shard, version, live) VALUES (?, ?, 0, 0)"
 
 
 def _row(stored: tuple[Any, ...] | None) -> Row:
     return Row(stored[0], stored[2:] if stored[1] else None) if stored else ABSENT
+
+
+def _is_same(one: object, other: object) -> bool:
+    return type(one) is type(other) and one == other
 
 
 class StoredTable:
@@ -62,7 +67,7 @@ class StoredTable:
         cursor = self._database.execute(
             f"SELECT key, shard, {self._fields} FROM {self._rows} WHERE key >= ? "
             f"{'' if span.high is None else 'AND key < ?'} "
-            f"ORDER BY key {'DESC' if reverse else 'ASC'}",
+            f"ORDER BY {'key DESC, shard DESC' if reverse else 'key, shard'}",
             bounds,
         )
         try:
@@ -116,6 +121,34 @@ class StoredTable:
             f"DELETE FROM {self._rows} WHERE {ITEM} AND version = ?3 AND (?4 OR NOT live)",
             (key, shard, version, even_live),
         )
+
+    def drop_versions(self, item: Item, above: int, through: int) -> None:
+        """Delete an item's versions in a range. The newest of the rest is then the current one."""
+        execute, named = self._database.execute, (item.key, item.shard)
+        for name in (self._rows, self._history):
+            execute(
+                f"DELETE FROM {name} WHERE {ITEM} AND version > ?3 AND version <= ?4",
+                (*named, above, through),
+            )
+        execute(
+            f"INSERT OR IGNORE INTO {self._rows} SELECT * FROM {self._history} WHERE {ITEM} "
+            "ORDER BY version DESC LIMIT 1",
+            named,
+        )
+        current, _ = self.head(item)
+        execute(f"DELETE FROM {self._history} WHERE {ITEM} AND version = ?3", (*named, current))
+
+    def keep_place(self, item: Item) -> None:
+        """Give a lost item a row of version 0, if it has none, so that no scan passes it by."""
+        self._database.execute(KEEP_PLACE.format(table=self._id), (item.key, item.shard))
+
+    def without_defaults(self, row: Row) -> Row:
+        """Give a row as it would be whichever columns had been added to the table since."""
+        values = row.values or ()
+        end = len(values)
+        while end and _is_same(values[end - 1], self._defaults[end - 1]):
+            end -= 1
+        return row if end == len(values) else Row(row.version, values[:end])
 
     def has_key(self, key: bytes) -> bool:
         """Whether any shard has a row or a tombstone under this key."""

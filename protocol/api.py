@@ -212,6 +212,9 @@ class NodeStatus(Model):
     peer: str
     state: Literal["member", "joining", "rebuilding", "leaving"]
     rows_copied: Annotated[int, Field(description="What it has copied in this step of a change")]
+    mended: Annotated[
+        str | None, Field(description="The latest damage that it has found since it was started")
+    ]
 
 
 class Status(Model):
@@ -229,6 +232,8 @@ class Status(Model):
     ]
     changing: Annotated[bool, Field(description="Whether a change of members is unfinished")]
     moving: Annotated[int, Field(description="The shards that are still to be copied somewhere")]
+    sqlite: Annotated[str, Field(description="The build of SQLite that this node runs")]
+    damaged: Annotated[bool, Field(description="Whether `problems` names damage or lost writes")]
     placement: Annotated[list[list[str]], Field(description="Each shard's replicas")]
 
 

@@ -1,20 +1,28 @@
-"""One TCP connection between nodes: length-prefixed MessagePack, one write per loop turn.
+"""One TCP connection between nodes: checksummed MessagePack, one write per loop turn.
 
 Messages arrive in order or the connection ends. Whoever loses a connection cleans up after it,
 so no single message needs to be acknowledged or sent twice.
 """
 
 import asyncio
+import logging
+import struct
 from collections.abc import Callable
 from typing import cast
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from quorlite.protocol import limits
 from quorlite.protocol.messages import AnyMessage, Heartbeat, Hello, Message
 from quorlite.protocol.supervisor import Supervisor
 
-LENGTH_BYTES = 4
+log = logging.getLogger("quorlite")
+
+# A message's length, that length with its bits inverted, and its checksum. TCP's has only 16 bits.
+HEADER = struct.Struct("!IIQ")
+HEADER_BYTES = HEADER.size
+_ALL_BITS = 2**32 - 1
 # The call number of a message that is neither a request nor an answer.
 NOTICE = 0
 
@@ -24,7 +32,14 @@ decode_message = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
 _decode_greeting = msgspec.msgpack.Decoder(tuple[int, Hello | Heartbeat]).decode
 
 
+def header_for(body: bytes) -> bytes:
+    return HEADER.pack(len(body), len(body) ^ _ALL_BITS, xxh3_64_intdigest(body))
+
+
 class Channel(asyncio.Protocol):
+    # How many messages have reached this process damaged.
+    damaged_messages = 0
+
     def __init__(self, supervisor: Supervisor, on_message: Callable[[int, Message], None]) -> None:
         self.on_message = on_message
         # Called when the peer falls silent, speaks again, or is gone.
@@ -54,7 +69,7 @@ class Channel(asyncio.Protocol):
         if not self._unsent:
             self._supervisor.soon(self._flush)
         body = _encode((number, message))
-        self._unsent += (len(body).to_bytes(LENGTH_BYTES), body)
+        self._unsent += (header_for(body), body)
 
     def beat(self) -> None:
         """Send a heartbeat, and count one more period of the peer's silence."""
@@ -95,20 +110,26 @@ class Channel(asyncio.Protocol):
         received = self._received
         received += data
         start = 0
-        while len(received) - start >= LENGTH_BYTES:
+        while len(received) - start >= HEADER_BYTES:
             if self.closed or self._supervisor.stopped:
                 return
-            body = start + LENGTH_BYTES
-            length = int.from_bytes(received[start:body])
+            body = start + HEADER_BYTES
+            length, inverted, checksum = HEADER.unpack_from(received, start)
+            if length ^ inverted != _ALL_BITS:
+                self._close_damaged()
+                return
             if length > (limits.MESSAGE_BYTES if self.greeted else limits.GREETING_BYTES):
                 self.close()
                 return
             if len(received) < body + length:
                 break
             start = body + length
+            if xxh3_64_intdigest(content := received[body:start]) != checksum:
+                self._close_damaged()
+                return
             decode = decode_message if self.greeted else _decode_greeting
             try:
-                number, message = decode(received[body:start])
+                number, message = decode(content)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 self.close()
                 return
@@ -118,6 +139,13 @@ class Channel(asyncio.Protocol):
                 self._heard_by_peer = message.hearing
                 self.on_change()
         del received[:start]
+
+    def _close_damaged(self) -> None:
+        # Anybody can send a stranger's bytes, which must not fill the log.
+        if self.greeted:
+            Channel.damaged_messages += 1
+            log.warning("a message from a peer was damaged on the way, so its connection is closed")
+        self.close()
 
     def _flush(self) -> None:
         transport = self._transport

@@ -123,6 +123,12 @@ class Unavailable(QuorliteError):
     code, status, retryable = "unavailable", 503, True
 
 
+class DataLost(Unavailable):
+    """Damage has taken a row that the request needs from its replicas. Nothing was written."""
+
+    code, status, retryable = "data_lost", 500, False
+
+
 class OutcomeUnknown(QuorliteError):
     """The write may have committed. Repeat it with the same idempotency key to find out."""
 
@@ -161,6 +167,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         TooLarge,
         Overloaded,
         Unavailable,
+        DataLost,
         OutcomeUnknown,
     )
 }

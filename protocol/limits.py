@@ -39,7 +39,7 @@ class Limits(BaseModel):
     statement_seconds: Seconds = 60
     # A statement that takes longer is logged.
     slow_statement_seconds: Seconds = 1
-    # All that SQLite may allocate in a node. The floor leaves room for the store's page cache.
+    # Statements fail once SQLite has this much in a node. The floor leaves room for the store.
     sqlite_memory_bytes: Annotated[Count, Field(ge=128 * MIB)] = 1024 * MIB
     idle_transaction_seconds: Seconds = 30
     lock_timeout_seconds: Seconds = 10
@@ -92,6 +92,7 @@ LISTED_ROWS = 200
 SHOWN_KEY_BYTES = 200
 SHOWN_SQL_CHARACTERS = 1000
 RECENT_DEADLOCKS = 20
+LISTED_LOSSES = 20
 
 # A watcher that has had no commit for this long is told how far the feed has got.
 WATCH_HEARTBEAT_SECONDS = 2.0

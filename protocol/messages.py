@@ -9,7 +9,7 @@ from quorlite.protocol.catalog import Address, Catalog, Plan, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
 
-PEER_PROTOCOL = 2
+PEER_PROTOCOL = 3
 
 # Coordinator, its boot number, and a counter. Transactions and commits are counted apart.
 TxnId = tuple[str, int, int]
@@ -20,8 +20,6 @@ LeaseId = tuple[int, int]
 LogEntry = tuple[int, int, bytes, int]
 # The key, shard and version of a write that has a ttl.
 Timer = tuple[bytes, int, int]
-# The latest epoch in which each directory was seen, and the furthest that it said it was complete.
-Witnessed = dict[str, tuple[int, int]]
 
 Answer = TypeVar("Answer")
 
@@ -42,6 +40,8 @@ class Reason(Enum):
     TOO_OLD = "too old"
     FORGOTTEN = "forgotten"
     OUTBID = "outbid"
+    # Damage has taken a row that the answer depends on.
+    LOST = "lost"
 
 
 class Refusal(Message):
@@ -56,6 +56,26 @@ class Done(Message):
 # Connections
 
 
+class Sighting(Record, frozen=True):
+    """The latest epoch in which a directory was seen, and the furthest that it was complete."""
+
+    epoch: int
+    complete: int
+    # The boot in which it said so.
+    boot: int = 0
+
+
+class Start(Record, frozen=True):
+    """How complete a directory was when its node started."""
+
+    directory: str
+    boot: int
+    complete: int
+
+
+Witnessed = dict[str, Sighting]
+
+
 class Hello(Message):
     """The first message in each direction."""
 
@@ -67,6 +87,9 @@ class Hello(Message):
     catalog: Catalog | None
     voting: bool
     witnessed: Witnessed
+    starts: list[Start]
+    # The build of SQLite that computes its derived data.
+    sqlite: str
 
 
 class Adopt(Message):
@@ -425,6 +448,99 @@ class CancelTransaction(Request[Cancellation]):
     id: str
 
 
+# Damage
+
+
+class LossKind(Enum):
+    # A row, of which the replica cannot tell the versions up to `version`.
+    ROW = "row"
+    # Rows of a table and shard whose keys are not known.
+    TABLE = "table"
+    # Writes to a shard from after `version`, which may or may not have been made.
+    RECENT = "recent"
+    # An acknowledged write that some replicas had gone on without.
+    UNDONE = "undone"
+    # A row on which no majority of the replicas agrees.
+    DISPUTED = "disputed"
+
+
+class Loss(Record, frozen=True):
+    kind: LossKind
+    item: Item
+    version: int
+
+
+class LossReport(Message):
+    """How many losses of each kind a replica knows of, and the first few of each."""
+
+    counts: dict[LossKind, int]
+    first: list[Loss]
+
+
+class AskLosses(Request[LossReport]):
+    most: int
+
+
+class GiveUp(Request[Done]):
+    """Take the rows that no replica has for deleted, and forget the other losses."""
+
+
+class Versions(Message):
+    """A row's versions, newest first. Those up to `rest` are still to be asked for."""
+
+    changes: list[Change]
+    tables: list[Table]
+    rest: int | None
+    horizon: int
+
+
+class FetchVersions(Request[Versions]):
+    item: Item
+    through: int
+
+
+class Reinstated(Message):
+    """The places of the writes that were missing, and of those that may have been collected."""
+
+    put_back: list[int]
+    beyond_horizon: list[int]
+
+
+class Reinstate(Request[Reinstated]):
+    """Committed writes that the receiver is complete past, and has not logged."""
+
+    changes: list[Change]
+    tables: list[Table]
+
+
+class Scrubbed(Message):
+    next: int | None
+
+
+class Scrub(Request[Scrubbed]):
+    start: int
+
+
+class RowHashes(Message):
+    """A hash for each live row, or None for a lost one. `last` is None at the end."""
+
+    hashes: list[tuple[Item, int | None]]
+    last: Item | None
+
+
+class HashRows(Request[RowHashes]):
+    at: int
+    after: Item
+
+
+class Outvote(Request[Done]):
+    """The rows on which the receiver differs as of a version: from a majority, or from some."""
+
+    at: int
+    wrong: list[Item]
+    disputed: list[Item]
+
+
 # Anti-entropy
 
 
@@ -433,6 +549,7 @@ class LogPage(Message):
 
     entries: list[LogEntry] | None
     horizon: int
+    complete: int
 
 
 class CompareLog(Request[LogPage]):
@@ -473,6 +590,12 @@ class Progress(Message):
     # As a member of a moving council, it has all that an old majority knew.
     briefed: bool
     rows_copied: int
+    boot: int
+    # For each shard, the version through which it has seen that no peer has lost a write.
+    audited: dict[int, int]
+    losses: LossReport
+    # In words, the latest damage that it has found and rewritten its database for.
+    mended: str | None
 
 
 class AskProgress(Request[Progress]):
@@ -554,5 +677,7 @@ AnyMessage = (
     | (Waits | ListWaits | BreakWait)
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)
+    | (AskLosses | LossReport | GiveUp | FetchVersions | Versions | Reinstate | Reinstated)
+    | (Scrub | Scrubbed | HashRows | RowHashes | Outvote)
     | (RunFragments | Ran | Pull | Chunk | EndQuery)
 )

@@ -17,17 +17,32 @@ Result = TypeVar("Result")
 
 class Disk(Protocol):
     def open(self) -> apsw.Connection:
-        """Open the node's database. Whatever can be read from it at first is durable."""
+        """Open the node's database. Whatever can be read from it at first is durable.
+
+        Raises `Damaged` or `Outdated` for one that must be rewritten first.
+        """
+
+    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> None:
+        """Replace the closed database by all that can be read of it. For a worker's thread."""
+
+    def discard_damaged(self) -> None:
+        """Delete the damaged databases that `rewrite` has kept."""
+
+    def scrub(self, start: int, count: int) -> int | None:
+        """Check some stored pages, and give where to go on, or None at the end."""
 
     def sync(self, done: Callable[[OSError | None], None]) -> None:
         """Make everything committed so far durable, then call `done` on the event loop."""
+
+    def note_synced(self, commits: int) -> None:
+        """Record, apart from the database, that so many of its commits are durable."""
 
     def open_reader(self) -> apsw.Connection:
         """A read-only connection for a worker. It sees at least what was committed before."""
 
     def close_reader(self, reader: apsw.Connection, reusable: bool) -> None: ...
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         """Close the database, dropping what is not committed."""
 
 

@@ -11,6 +11,8 @@ from functools import partial
 
 import apsw
 
+from quorlite.nodes.checksums import DAMAGE
+from quorlite.nodes.losses import LOST, RowLost
 from quorlite.nodes.sqlite import SQLITE_FAILURES
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
@@ -95,7 +97,10 @@ class Site:
                 return
             self._store.publish()
         answer: Message
+        reads = [read for fragment in request.fragments for read in fragment.reads]
         try:
+            for read in reads:
+                self._store.check_whole(read.table, read.shards, request.at)
             if query.workspace is None:
                 reader = self._runtime.disk.open_reader()
                 self.open_readers += 1
@@ -103,11 +108,15 @@ class Site:
             answer = Ran(await self._run(query.workspace, request))
         except SiteLost:
             answer = Refusal(Reason.BUSY)
+        except RowLost:
+            answer = LOST
+        except DAMAGE:
+            # This stops the node, and its coordinator goes on at another replica.
+            raise
         except (*SQLITE_FAILURES, OSError, SqlError) as failure:
             malformed = query.workspace is not None and not query.workspace.compiled
             answer = Ran([], str(failure), malformed and _is_about_the_text(failure))
         # Afterwards, since history may have been collected until the moment that it was read.
-        reads = (read for fragment in request.fragments for read in fragment.reads)
         if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):
             answer = Refusal(Reason.TOO_OLD)
         call.reply(answer)

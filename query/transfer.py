@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from quorlite.protocol.channel import LENGTH_BYTES
+from quorlite.protocol.channel import HEADER_BYTES
 from quorlite.protocol.messages import Answer, Pull, Reason, Refusal, Request, TxnId
 from quorlite.replication.peers import Peers
 
@@ -34,7 +34,7 @@ class Meter:
     def count(self, node: str, *messages: object) -> None:
         if node != self._peers.name:
             for message in messages:
-                self.bytes += LENGTH_BYTES + len(msgspec.msgpack.encode((0, message)))
+                self.bytes += HEADER_BYTES + len(msgspec.msgpack.encode((0, message)))
 
     async def pull(
         self, node: str, query: TxnId, step: int, part: int, number: int = 0

@@ -40,7 +40,11 @@ class CatchUp:
         store: Store,
         copier: Copier,
         readiness: Readiness,
+        boot: int,
+        mended: str | None,
     ) -> None:
+        self._boot = boot
+        self._mended = mended
         self._copier = copier
         self._readiness = readiness
         self._placement = placement
@@ -92,6 +96,10 @@ class CatchUp:
                 ready=self._readiness.ready,
                 briefed=self._readiness.briefed,
                 rows_copied=self._copier.rows_copied,
+                boot=self._boot,
+                audited=dict(self._store.audited),
+                losses=self._store.loss_report(limits.LISTED_LOSSES),
+                mended=self._mended,
             )
         )
 

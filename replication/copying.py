@@ -8,11 +8,13 @@ because that waits for every replica.
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from quorlite.nodes.database import Database
+from quorlite.nodes.losses import unless_lost
 from quorlite.nodes.store import COPY_START, Store
 from quorlite.protocol import limits
-from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.catalog import COUNCIL_SHARD
 from quorlite.protocol.items import size_of
 from quorlite.protocol.messages import AskProgress, Copied, Copy, CopyPlace, Progress, Refusal
@@ -38,7 +40,7 @@ class Copier:
         # The shards that are to be copied, and the peers that have each.
         self._sources: dict[int, list[str]] = {}
         self._wanted = asyncio.Event()
-        dispatcher.handle(Copy, self._serve)
+        dispatcher.handle(Copy, lambda ask, call: call.reply(unless_lost(partial(self._page, ask))))
 
     async def logs_suffice(self, shards: Iterable[int]) -> bool:
         """Whether anti-entropy can fill these shards. Those that it cannot are to be copied."""
@@ -79,7 +81,8 @@ class Copier:
         if never_complete or never_collected:
             self._logged_whole.add(shard)
         elif filled:
-            self._sources[shard] = filled
+            # One that has lost rows would refuse, and be chosen again each time.
+            self._sources[shard] = [n for n in filled if not reports[n].losses.counts] or filled
             self._wanted.set()
 
     async def _copy(self, source: str, shards: list[int]) -> None:
@@ -100,18 +103,25 @@ class Copier:
             place = page.last
         for shard, version in zip(shards, complete, strict=True):
             store.mark_complete([shard], version)
+            # The peer audits whatever it has given.
+            store.mark_audited([shard], version)
 
-    def _serve(self, request: Copy, call: Call) -> None:
+    def _page(self, request: Copy) -> Copied:
         store, wanted = self._store, set(request.shards)
+        store.check_whole(None, wanted, None)
         changes = []
         size, last = 0, None
         for examined, (place, change) in enumerate(store.versions(request.after), 1):
-            if change.item.shard in wanted:
+            if change.item.shard in wanted and change.row.version:
                 changes.append(change)
             size += len(change.item.key) + size_of(change.row.values)
             if examined >= limits.LOG_PAGE_ENTRIES or size > limits.SLICE_BYTES:
                 last = place
                 break
         complete = [store.complete[shard] for shard in request.shards]
-        horizon = [store.horizon[shard] for shard in request.shards]
-        call.reply(Copied(changes, store.definitions(changes), last, complete, horizon))
+        horizon = {shard: store.horizon[shard] for shard in request.shards}
+        # Of a lost row that has been written again, only the past is gone.
+        for item in store.losses.rows:
+            if item.shard in wanted:
+                horizon[item.shard] = max(horizon[item.shard], store.read(item).version)
+        return Copied(changes, store.definitions(changes), last, complete, [*horizon.values()])

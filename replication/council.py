@@ -83,7 +83,7 @@ class Council:
         while True:
             request = Promise(commit, ballot)
             result = await self._peers.poll(dict.fromkeys(self.members, request), self._groups)
-            if result.refused(Reason.FORGOTTEN):
+            if result.refusing(Reason.FORGOTTEN):
                 return None
             if has_majority(self.members, result.answers):
                 latest = max(result.answers.values(), key=lambda answer: answer.accepted_ballot)

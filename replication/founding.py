@@ -19,14 +19,17 @@ class Founding:
         addresses: Addresses,
         greet: Callable[[str], Awaitable[Hello | None]],
         note: Callable[[str, str], None],
+        may_found: bool,
     ) -> None:
+        """A node whose damaged database cannot be read may not found: its cluster had data."""
+        self._may_found = may_found
         self._own = own
         self._addresses = addresses
         self._greet = greet
         self._note = note
         self._others = [node for node in own.plan.nodes if node != own.name]
         self._offered: Catalog | None = None
-        self.awaited = [] if addresses.find_cluster else self._others
+        self.awaited = self._others if may_found and not addresses.find_cluster else []
 
     def offer(self, catalog: Catalog) -> None:
         """This node may have peers that its config does not list, and they call it."""
@@ -74,6 +77,15 @@ class Founding:
                     self._note(peer, f"{peer} has other nodes, replicas or shards in its config.")
                 elif hello:
                     hellos.append(hello)
+            if not self._may_found:
+                self._note(
+                    self._own.name,
+                    f"The database of {self._own.name} is damaged beyond reading, and no other "
+                    "node has answered for its cluster. Start one, or restore a backup into a new "
+                    "cluster.",
+                )
+                await asyncio.sleep(limits.REPAIR_SECONDS)
+                continue
             if plan.replicas > len(plan.nodes):
                 raise StartupError(
                     f"replicas = {plan.replicas} needs as many nodes, and the config file lists "

@@ -12,9 +12,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from quorlite.nodes import sqlite
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
-from quorlite.nodes.store import furthest_mark
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
@@ -71,9 +71,16 @@ class Membership:
         self._serving = False
         self._channels: list[Channel] = []
         self._redial: dict[str, asyncio.Event] = {}
-        self.founding = Founding(self._hello(), addresses, self._greet, self.note)
+        self.founding = Founding(
+            self._hello(), addresses, self._greet, self.note, may_found=not identity.votes_in_doubt
+        )
         dispatcher.handle(Adopt, lambda notice, _: self.adopt(notice.catalog))
         supervisor.on_stop(self._close_channels)
+
+    @property
+    def salvaged(self) -> bool:
+        """Whether the directory has what could be read of a damaged one."""
+        return self._identity.salvaged
 
     @property
     def voting(self) -> bool:
@@ -247,9 +254,13 @@ class Membership:
         if hello.catalog.cluster != self.catalog.cluster:
             self._blame(hello, "has a data directory of another cluster.")
             return False
-        epoch, complete = hello.witnessed.get(self._identity.directory, (0, 0))
-        stored = self._identity.catalog or self.catalog
-        if epoch > stored.epoch or complete > furthest_mark(self._database):
+        if hello.sqlite != sqlite.BUILD:
+            # Their answers would differ, and so would what they computed for indexes and views.
+            problem = f"runs SQLite {hello.sqlite}, and {self._peers.name} {sqlite.BUILD}."
+            self._blame(hello, f"{problem} Install the same release of Quorlite and APSW on both.")
+            return False
+        self._identity.note_starts(hello.starts)
+        if self._identity.is_older_copy(hello.witnessed):
             self._give_up_the_vote()
             return False
         self.adopt(hello.catalog)
@@ -257,6 +268,7 @@ class Membership:
 
     def _give_up_the_vote(self) -> None:
         """This directory is an older copy of one that has since voted."""
+        log.error("the data directory is an older copy of itself, so the node gives its vote up")
         self._identity.renew()
         self._close_channels()
         self._serving = False
@@ -270,7 +282,8 @@ class Membership:
             return hello.voting
         if hello.name not in self._peers.up:
             self._blame(
-                hello, "does not vote, because its data directory is empty or an older copy."
+                hello,
+                "does not vote, because its data directory is empty, damaged or an older copy.",
             )
         return False
 
@@ -289,6 +302,8 @@ class Membership:
             self.catalog,
             self.voting and self._serving,
             identity.witnessed,
+            identity.starts,
+            sqlite.BUILD,
         )
 
     def _open(self, channel: Channel) -> Channel:

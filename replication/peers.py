@@ -7,7 +7,7 @@ from typing import Generic
 
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Link
-from quorlite.protocol.errors import SnapshotTooOld, Unavailable
+from quorlite.protocol.errors import DataLost, SnapshotTooOld, Unavailable
 from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.placement import (
@@ -29,8 +29,15 @@ class Round(Generic[Answer]):
         self.answers: dict[str, Answer] = {}
         self.refusals: dict[str, Refusal] = {}
 
-    def refused(self, reason: Reason) -> bool:
-        return any(refusal.reason is reason for refusal in self.refusals.values())
+    def refusing(self, reason: Reason) -> list[str]:
+        return [node for node, refusal in self.refusals.items() if refusal.reason is reason]
+
+
+def data_lost(nodes: Iterable[str]) -> DataLost:
+    return DataLost(
+        f"Damage to the disk of {', '.join(sorted(nodes))} has taken a row that this request "
+        "needs. `quorlite status` names it, and says what to do. Nothing was written."
+    )
 
 
 class Peers:
@@ -166,14 +173,20 @@ class Peers:
             result = await self.poll(requests, groups, thrifty=thrifty)
             if covers(groups, result.answers):
                 return result.answers
+            self.check_not_lost(groups, result.refusing(Reason.LOST))
             # Other refusals pass, but a replica never gets its history back.
-            too_old = [n for n, no in result.refusals.items() if no.reason is Reason.TOO_OLD]
+            too_old = result.refusing(Reason.TOO_OLD)
             if too_old and not covers(groups, self.up.difference(too_old)):
                 raise SnapshotTooOld(
                     "This version is older than the history that the cluster keeps "
                     "(history_seconds); start the scan, transaction or watch afresh."
                 )
             await self.pause(deadline)
+
+    def check_not_lost(self, groups: Collection[Group], lacking: Collection[str]) -> None:
+        """Raise if the nodes that have lost a row leave no majority, whoever else comes back."""
+        if lacking and not covers(groups, {*nodes_of(groups)}.difference(lacking)):
+            raise data_lost(lacking)
 
     async def reach(self, groups: Collection[Group], deadline: float) -> None:
         """Wait until a majority of each group is up."""

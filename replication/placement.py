@@ -94,7 +94,9 @@ def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
         stand_ins = [node for node in shard_map.nodes if node not in nodes]
         stand_ins.sort(key=lambda node: xxh3_64_intdigest(node.encode(), mask))
         nodes += stand_ins[: mask.bit_count() - len(nodes)]
-    nodes = [LOST if node in shard_map.lost else node for node in nodes]
+    # A sole replica is admitted again only with what it has salvaged, which is all that there is.
+    if len(nodes) > 1:
+        nodes = [LOST if node in shard_map.lost else node for node in nodes]
     # Half of an even number meets every majority of it, so one of a pair can carry on alone.
     if LOST in nodes and len(nodes) % 2 == 0:
         nodes.remove(LOST)

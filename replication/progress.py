@@ -5,7 +5,7 @@ from functools import partial
 
 from quorlite.nodes.identity import Identity
 from quorlite.protocol import limits
-from quorlite.protocol.messages import AskProgress, Progress, Refusal
+from quorlite.protocol.messages import AskProgress, Progress, Refusal, Sighting
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, Placement, Unit, held_by_majority
@@ -24,9 +24,15 @@ class ClusterProgress:
         self._ask_everyone()
 
     def on_every_replica(self, unit: Unit) -> int:
-        """The version through which all replicas of these shards have every write on disk."""
-        marks = self.marks(unit)
-        return min(marks.get(node, 0) for node in self._placement.units[unit])
+        """The version through which all replicas of these shards have every write on disk.
+
+        They have also seen that the others have. Before that, a log entry may still show a loss.
+        """
+        marks, nodes = self.marks(unit), self._placement.units[unit]
+        if any(node not in marks for node in nodes):
+            return 0
+        audited = (self.reports[node].audited.get(shard, 0) for node in nodes for shard in unit)
+        return min(*marks.values(), *audited)
 
     def on_majorities(self, versions: Mapping[Group, int]) -> bool:
         """Whether some majority of each group's shards has every write through its version."""
@@ -61,4 +67,5 @@ class ClusterProgress:
             if node != self._peers.name:
                 catalog = self._placement.catalog
                 complete = max(report.complete.values(), default=0)
-                self._identity.witness(catalog.members[node].directory, catalog.epoch, complete)
+                seen = Sighting(catalog.epoch, complete, report.boot)
+                self._identity.witness(catalog.members[node].directory, seen)

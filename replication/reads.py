@@ -6,9 +6,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
-from quorlite.protocol.messages import Page, ReadItems, ReadSpan, ReadStale, Refusal, Repair, Rows
+from quorlite.protocol.messages import (
+    Page,
+    ReadItems,
+    ReadSpan,
+    ReadStale,
+    Reason,
+    Refusal,
+    Repair,
+    Rows,
+)
 from quorlite.protocol.supervisor import Supervisor, fulfil
-from quorlite.replication.peers import Peers
+from quorlite.replication.peers import Peers, data_lost
 from quorlite.replication.placement import Group, Placement, has_majority
 
 _Batch = list[tuple[Item, asyncio.Future[Row]]]
@@ -38,10 +47,14 @@ class Reads:
         group = self._placement.group_of[item.shard]
         deadline = self._peers.deadline()
         while True:
+            lacking = []
             for node in sorted(group, key=lambda node: node != self._peers.name):
                 answer = await self._peers.ask(node, ReadStale(item))
                 if not isinstance(answer, Refusal):
                     return answer.rows[0] or ABSENT
+                lacking += [node] * (answer.reason is Reason.LOST)
+            if len(lacking) == len(group):
+                raise data_lost(lacking)
             await self._peers.pause(deadline)
 
     def newest(self, item: Item, rows: dict[str, Row]) -> Row:

@@ -157,7 +157,8 @@ class Steward:
             if any(name in report.up for report in reports.values()):
                 problem = "Another node is running under that name; stop one, or rename this one."
             else:
-                problem = await self._uncopyable(after, set(reports))
+                sources = {*reports, name} if self._membership.salvaged else {*reports}
+                problem = await self._uncopyable(after, sources)
             if problem:
                 self._membership.note(name, f"{name} does not vote and is not rebuilt. {problem}")
                 return None

@@ -2,16 +2,23 @@
 
 After a failed write or fsync nothing in memory can be trusted, and crash recovery is the one
 path that is known to be right. So a node with a full disk is simply down until there is room.
+A database that is damaged, or of an older format, is first rewritten.
 Any other exception is a broken invariant, and ends the process.
 """
 
 import asyncio
+import errno
 import logging
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+from threading import Event
 from typing import Any, TypeVar
 
 import apsw
 
+from quorlite.nodes.checksums import DAMAGE
+from quorlite.nodes.directory import Outdated
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Address, Catalog
 from quorlite.protocol.errors import NOT_A_MEMBER, OutcomeUnknown, Unavailable
@@ -28,7 +35,12 @@ log = logging.getLogger("quorlite")
 
 Result = TypeVar("Result")
 
-DISK_FAILURES = (OSError, apsw.FullError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError)
+# The disk, or the machine, cannot do what is asked of it now. Any other error of SQLite's is a bug.
+DISK_FAILURES = (
+    *(OSError, apsw.IOError, apsw.FullError, apsw.CantOpenError),
+    *(apsw.ReadOnlyError, apsw.PermissionsError, apsw.BusyError, MemoryError),
+)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REOPEN_SECONDS = 1.0
 
 
@@ -50,6 +62,10 @@ class Host:
         self._runtime = runtime
         # So that status names the members between two runs too.
         self.last_catalog: Catalog | None = None
+        # How often this process has found its database damaged, and the latest time in words.
+        self.damage_found = 0
+        self.mended: str | None = None
+        self._upgrading = False
         self._disk_problem: str | None = None
         self._last_site: Site | None = None
         self._requests: dict[asyncio.Task[Any], None] = {}
@@ -58,15 +74,10 @@ class Host:
         """Return only once the node has been removed from its cluster."""
         while True:
             failure = await self._run_node()
-            if isinstance(failure, DISK_FAILURES):
-                problem = f"The disk of node {self.name} failed ({failure}); is it full?"
-                if problem != self._disk_problem:
-                    log.error("%s The node is down until it can write again.", problem)
-                self._disk_problem = problem
-                await asyncio.sleep(REOPEN_SECONDS)
-            elif isinstance(failure, MemoryError):
-                log.error("Statements used up sqlite_memory_bytes, so the node starts again.")
-                await asyncio.sleep(REOPEN_SECONDS)
+            if isinstance(failure, (*DAMAGE, Outdated)):
+                await self._rewrite(failure)
+            elif isinstance(failure, DISK_FAILURES):
+                await self._wait_for_the_disk(failure)
             elif isinstance(failure, Removed):
                 log.warning(
                     "Node %s was removed, and %s. Its directory can be deleted, and must be "
@@ -114,6 +125,52 @@ class Host:
             )
         raise Unavailable(f"{reason} Try another node.")
 
+    async def _rewrite(self, cause: Exception) -> None:
+        self._upgrading = isinstance(cause, Outdated)
+        if self._upgrading:
+            log.info("upgrading the database %s", cause)
+        else:
+            self.damage_found += 1
+            problem = f"The database of node {self.name} is damaged: {cause}."
+            self._disk_problem = f"{problem} The node has stepped aside to mend it."
+            log.error("%s", self._disk_problem)
+        stopping = Event()
+        job = partial(
+            self._runtime.disk.rewrite, not self._upgrading, lambda: not stopping.is_set()
+        )
+        try:
+            # Damage may be in a page that the next run would not read, so this is not left to it.
+            while failure := await self._failure_of(job):
+                await self._wait_for_the_disk(failure)
+        finally:
+            stopping.set()
+        if not self._upgrading:
+            moment = datetime.fromtimestamp(self._runtime.wall_micros() / 1e6, UTC)
+            self.mended = (
+                f"{self.name} found its database damaged ({cause}), and mended it at "
+                f"{moment:%Y-%m-%d %H:%M:%S} UTC."
+            )
+            log.warning("the node has mended its database")
+        self._upgrading = False
+
+    async def _failure_of(self, job: Callable[[], None]) -> Exception | None:
+        try:
+            await self._runtime.workers.start(job)
+        except DISK_FAILURES as failure:
+            return failure
+        return None
+
+    async def _wait_for_the_disk(self, failure: Exception) -> None:
+        full = isinstance(failure, apsw.FullError) or getattr(failure, "errno", 0) in _NO_ROOM
+        if isinstance(failure, MemoryError):
+            problem = f"The machine of node {self.name} has run out of memory."
+        else:
+            problem = f"The disk of node {self.name} {'is full' if full else 'failed'} ({failure})."
+        if problem != self._disk_problem:
+            log.error("%s The node is down until it can write again.", problem)
+        self._disk_problem = problem
+        await asyncio.sleep(REOPEN_SECONDS)
+
     async def _ready_node(self) -> Node:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.limits.majority_timeout_seconds
@@ -126,6 +183,8 @@ class Host:
     def _not_ready(self) -> str:
         if self._disk_problem:
             return self._disk_problem
+        if self._upgrading:
+            return f"Node {self.name} is upgrading its database."
         membership = self.node and self.node.membership
         if membership and not membership.catalog:
             awaited = ", ".join(membership.founding.awaited)
@@ -149,7 +208,9 @@ class Host:
         return supervisor.failure
 
     async def _start_node(self, supervisor: Supervisor) -> None:
-        node = self.node = Node(self.config, self.name, self.addresses, self._runtime, supervisor)
+        node = self.node = Node(
+            self.config, self.name, self.addresses, self._runtime, supervisor, self.mended
+        )
         await node.database.synced()
         self._disk_problem = None
         await node.start()

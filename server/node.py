@@ -28,18 +28,22 @@ from quorlite.query.engine import Engine
 from quorlite.query.session import Schemas
 from quorlite.query.site import Site
 from quorlite.replication.addresses import Addresses
+from quorlite.replication.audit import Auditor
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
+from quorlite.replication.comparison import RowHasher
 from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember, forget_epochs
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership import Membership
+from quorlite.replication.mending import Mender
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.readiness import Readiness
 from quorlite.replication.reads import Reads
+from quorlite.replication.scrubbing import Scrubber
 from quorlite.replication.steward import Steward
 from quorlite.server.config import Config
 from quorlite.server.monitor import Monitor
@@ -52,6 +56,7 @@ class Replica:
     participant: Participant
     site: Site
     seat: CouncilMember | None
+    scrubber: Scrubber
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,10 @@ class Node:
         addresses: Addresses,
         runtime: Runtime,
         supervisor: Supervisor,
+        mended: str | None = None,
     ) -> None:
+        """`mended` tells of the latest damage that an earlier run in this process found."""
+        self._mended = mended
         self.supervisor = supervisor
         self.database = Database(runtime.disk, supervisor)
         self.identity = Identity(name, self.database, runtime)
@@ -130,7 +138,16 @@ class Node:
         self.membership.before_ending = store.flush
         copier = Copier(placement, peers, dispatcher, database, store)
         catch_up = CatchUp(
-            placement, peers, council, dispatcher, database, store, copier, readiness
+            placement,
+            peers,
+            council,
+            dispatcher,
+            database,
+            store,
+            copier,
+            readiness,
+            self.identity.boot,
+            self._mended,
         )
         leases = Leases(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
@@ -144,6 +161,7 @@ class Node:
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
+        scrubber = self._guard_against_damage(placement, council, progress, store, catch_up)
 
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
@@ -153,7 +171,32 @@ class Node:
         for unit in placement.units:
             start_collector(unit)
         placement.on_pinned.append(start_collector)
-        return Replica(store, leases, participant, site, self._take_seat(placement, readiness))
+        return Replica(
+            store, leases, participant, site, self._take_seat(placement, readiness), scrubber
+        )
+
+    def _guard_against_damage(
+        self,
+        placement: Placement,
+        council: Council,
+        progress: ClusterProgress,
+        store: Store,
+        catch_up: CatchUp,
+    ) -> Scrubber:
+        peers, database = self.peers, self.database
+        supervisor, dispatcher, disk = self.supervisor, self._dispatcher, self._runtime.disk
+        RowHasher(placement, peers, dispatcher, supervisor, database, store, catch_up)
+        mender = Mender(placement, peers, dispatcher, supervisor, database, store)
+        auditor = Auditor(
+            placement, peers, council, progress, dispatcher, database, store, self.identity
+        )
+        scrubber = Scrubber(placement, peers, council, dispatcher, disk, database, store)
+        supervisor.spawn(mender.run())
+        supervisor.spawn(auditor.run())
+        supervisor.spawn(scrubber.check_pages())
+        supervisor.spawn(scrubber.compare_replicas())
+        supervisor.spawn(scrubber.discard_damaged_files())
+        return scrubber
 
     def _take_seat(self, placement: Placement, readiness: Readiness) -> CouncilMember | None:
         if self.identity.name not in placement.council:

@@ -12,8 +12,9 @@ from prometheus_client.registry import Collector
 from quorlite.nodes.database import Database
 from quorlite.protocol import fallbacks
 from quorlite.protocol.api import Status
+from quorlite.protocol.channel import Channel
 from quorlite.protocol.errors import ERRORS_BY_CODE
-from quorlite.protocol.messages import Reason
+from quorlite.protocol.messages import LossKind, Reason
 from quorlite.server.host import Host
 from quorlite.server.metrics import BOUNDS_SECONDS, Metrics
 from quorlite.server.node import Coordinator, Replica
@@ -44,6 +45,8 @@ class _HostCollector(Collector):
         yield from _of_status(status_of(host))
         yield from _of_requests(host.metrics)
         yield _of_fallbacks()
+        yield _counter("damage_found", "Times that its database was damaged", host.damage_found)
+        yield _counter("damaged_messages", "Peers' messages that were", Channel.damaged_messages)
         if node and node.coordinator:
             yield from _of_database(node.database)
             yield from _of_coordinator(node.coordinator)
@@ -98,6 +101,7 @@ def _of_fallbacks() -> Metric:
 
 def _of_status(status: Status) -> Iterator[Metric]:
     yield _gauge("can_commit", "Whether this node reaches every majority", status.can_commit)
+    yield _gauge("damaged", "Whether any node reports something lost", status.damaged)
     yield _gauge("can_lose", "How many more nodes may be lost", status.can_lose)
     yield _gauge("moving_shards", "Shards that are still to be copied somewhere", status.moving)
     yield _labelled(
@@ -130,6 +134,12 @@ def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:
 
 
 def _of_replica(replica: Replica) -> Iterator[Metric]:
+    counts = replica.store.loss_report(0).counts
+    yield _labelled(
+        GaugeMetricFamily("quorlite_losses", "What it knows to be lost", labels=["kind"]),
+        {kind.value: counts.get(kind, 0) for kind in LossKind},
+    )
+    yield _counter("scrubs", "Passes over all of its pages", replica.scrubber.passes)
     leases, ended = replica.leases, replica.leases.ended_waits
     yield _gauge("lock_waiters", "Transactions waiting for a lock here", leases.waiters)
     yield _counter("lock_waits", "Lock waits that have ended", ended.total())

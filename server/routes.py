@@ -6,6 +6,7 @@ from quorlite.server import (
     data_routes,
     monitoring_routes,
     partition_routes,
+    verify_routes,
     watch_routes,
 )
 
@@ -14,6 +15,7 @@ ROUTES = (
     *data_routes.ROUTES,
     *watch_routes.ROUTES,
     *cluster_routes.ROUTES,
+    *verify_routes.ROUTES,
     *backup_routes.ROUTES,
     *partition_routes.ROUTES,
 )

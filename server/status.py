@@ -3,9 +3,13 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from quorlite.nodes import sqlite
+from quorlite.protocol import limits
 from quorlite.protocol.api import NodeStatus, Status
 from quorlite.protocol.catalog import Catalog
+from quorlite.query.lock_names import LockNames
 from quorlite.replication.placement import Group, majority, sets_of
+from quorlite.server import damage
 from quorlite.server.host import Host
 from quorlite.server.node import Coordinator
 
@@ -19,6 +23,7 @@ def status_of(host: Host) -> Status:
     names = catalog.members if catalog else host.addresses.listed
     nodes = [_node_status(host, name, catalog) for name in names]
     can_lose, frail_tables = _margins(coordinator) if coordinator else (0, [])
+    losses = _losses(coordinator) if coordinator else []
     status = Status(
         node=host.name,
         cluster=catalog.cluster if catalog else None,
@@ -28,10 +33,12 @@ def status_of(host: Host) -> Status:
         problem=problem,
         nodes=nodes,
         summary="",
-        problems=[problem] if problem else [],
+        problems=[problem, *losses] if problem else losses,
         can_lose=can_lose,
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
+        sqlite=sqlite.BUILD,
+        damaged=bool(losses),
         placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
     )
     changing = status.changing or status.moving > 0
@@ -58,8 +65,16 @@ def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
         council=catalog is not None and name in catalog.map.council,
         lag_seconds=None if lag is None else round(lag, 3),
         rows_copied=report.rows_copied if report else 0,
+        mended=host.mended if name == host.name else report.mended if report else None,
         problem=node.membership.problems.get(name) if node else None,
     )
+
+
+def _losses(node: Coordinator) -> list[str]:
+    reports = {name: r.losses for name, r in node.progress.reports.items() if r.losses.counts}
+    if not reports:
+        return []
+    return list(damage.sentences(reports, LockNames(node.schemas.latest), limits.LISTED_LOSSES))
 
 
 def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuilding", "leaving"]:
@@ -134,6 +149,8 @@ def _summary(status: Status) -> str:
     if missing := [node.name for node in status.nodes if not node.up]:
         margin = margin.replace(" node", " more node")
         state = f"Degraded: node {status.node} can commit, but without {', '.join(missing)}."
+    elif status.damaged:
+        state = "Damaged: every node is up, but something is lost."
     elif status.changing:
         state = "Changing: every node is up."
     else:

@@ -15,7 +15,7 @@ from stored_files import write_directories
 
 import quorlite
 from quorlite.cli import backup_format
-from quorlite.nodes.formats import current_format
+from quorlite.nodes.formats import CURRENT
 from quorlite.protocol.messages import Apply, ReadClock
 from support import Cluster, put
 
@@ -65,7 +65,7 @@ async def live(sim):
 
 
 def main():
-    storage = FIXTURES / f"storage-{current_format()}"
+    storage = FIXTURES / f"storage-{CURRENT}"
     backup = FIXTURES / f"backup-{backup_format.FORMAT}.db"
     shutil.rmtree(storage, ignore_errors=True)
     with Cluster() as sim:

@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from quorlite.server.machine import DATABASE_FILE
+from quorlite.nodes.directory import DATABASE_FILE
 
 
 def write_directories(sim, parent, *names):

@@ -11,7 +11,7 @@ import quorlite
 from quorlite.cli import backup_format
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_commands import restore
-from quorlite.nodes.formats import current_format
+from quorlite.nodes.formats import CURRENT
 
 
 def check_contents(db):
@@ -38,7 +38,7 @@ def check_contents(db):
     assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
 
 
-@pytest.mark.parametrize("number", range(2, current_format() + 1))
+@pytest.mark.parametrize("number", range(2, CURRENT + 1))
 def test_every_storage_format_opens(tmp_path, number):
     shutil.copytree(FIXTURES / f"storage-{number}", tmp_path, dirs_exist_ok=True)
     versions = json.loads((tmp_path / "versions.json").read_text())

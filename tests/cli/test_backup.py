@@ -17,9 +17,9 @@ from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_format import UNFINISHED_TABLE
 from quorlite.cli.interrupts import Interrupted
 from quorlite.cli.restored_placement import placed
+from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.nodes.sqlite import connect
 from quorlite.protocol.backup_api import TableFacts
-from quorlite.server.machine import DATABASE_FILE
 
 STATEMENTS = [
     "CREATE TABLE anything (v, n NUMERIC) WITH (replicas = 'all')",

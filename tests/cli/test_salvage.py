@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 from stored_files import contents, rows_in, write_directories
 
+from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.protocol.errors import QuorliteError
-from quorlite.server.machine import DATABASE_FILE
 from support import Cluster, add, put, sql
 
 ACCOUNTS = [f"account/{number}" for number in range(20)]

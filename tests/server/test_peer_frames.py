@@ -20,7 +20,7 @@ from probing import (
 )
 from quorlite.chaos.network import Interface
 from quorlite.protocol import limits
-from quorlite.protocol.channel import LENGTH_BYTES, NOTICE, decode_message
+from quorlite.protocol.channel import HEADER, NOTICE, decode_message, header_for
 from quorlite.protocol.messages import PEER_PROTOCOL, Done, Heartbeat, Hello, ReadItems
 from quorlite.server.peer_handshake import MAGIC
 from support import put, scan, simulated
@@ -30,8 +30,12 @@ pytestmark = long_running
 SETTLE_SECONDS = 0.01
 
 
+def announcing(length):
+    return HEADER.pack(length, length ^ (2**32 - 1), 0)
+
+
 def framed(body):
-    return len(body).to_bytes(LENGTH_BYTES) + body
+    return header_for(body) + body
 
 
 def encoded(message):
@@ -115,7 +119,7 @@ async def test_spoiled_frames(sim, greeted):
         ):
             continue
         most = limits.MESSAGE_BYTES if greeted else limits.GREETING_BYTES
-        oversized = random.randrange(most + 1, 2**32).to_bytes(LENGTH_BYTES)
+        oversized = announcing(random.randrange(most + 1, 2**32))
         data = framed(greeting) * greeted + (framed(body) if seed % 10 else oversized)
         caller, cut = await call_n1(sim), random.randrange(1, len(data))
         caller.transport.write(data[:cut])
@@ -133,7 +137,7 @@ async def test_spoiled_frames(sim, greeted):
 
 @pytest.mark.parametrize(
     ("first", "trickle"),
-    [(b"", framed(encoded(Heartbeat(True)))), ((10_000).to_bytes(LENGTH_BYTES), b"\0")],
+    [(b"", framed(encoded(Heartbeat(True)))), (announcing(10_000), b"\0")],
     ids=["heartbeats", "an endless frame"],
 )
 @simulated()

@@ -10,9 +10,10 @@ from contextlib import closing
 import pytest
 
 import quorlite
+from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.protocol.errors import StartupError
 from quorlite.server.config import load_config
-from quorlite.server.machine import DATABASE_FILE, FileDisk
+from quorlite.server.disk import FileDisk
 from quorlite.server.process import run_node
 
 NODE = '[nodes.n1]\nhttp = "127.0.0.1:7401"\npeer = "127.0.0.1:7501"\n'

@@ -143,7 +143,10 @@ async def test_catching_up_pages_through_one_large_commit(sim):
     sim.crash("n3")
     await sim["n1"].atomic(*(put(f"k{n}", n) for n in range(4500)))
     pages = []
-    sim.network.hold(lambda at, _, m: at == "n3" and isinstance(m, CompareLog) and pages.append(m))
+    # An audit compares logs too, and waits for nothing.
+    sim.network.hold(
+        lambda at, _, m: at == "n3" and isinstance(m, CompareLog) and m.wait and pages.append(m)
+    )
     await sim.restart("n3")
     await asyncio.sleep(2)
     assert stored_rows(sim, "n3") == stored_rows(sim, "n1")

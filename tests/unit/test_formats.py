@@ -8,9 +8,10 @@ from stored_files import contents, rows_in
 
 from quorlite.nodes import formats
 from quorlite.nodes.database import Database
+from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.supervisor import Supervisor
-from quorlite.server.machine import DATABASE_FILE, FileDisk
+from quorlite.server.disk import FileDisk
 from support import simulated
 
 NOW = formats.current_format()

@@ -1,0 +1,145 @@
+"""A checksum on every page that a node stores, checked whenever SQLite reads one.
+
+A page of the database ends with a hash of its other bytes and its place. So a flipped bit, a page
+of zeros and a page written to the wrong place all fail, and no byte of the header can turn the
+check off. Any SQLite can still read the file, since those bytes are reserved in its format.
+
+The write-ahead log is left as SQLite writes it, whose own checksums count only after a crash. So
+the hash of each page in the log is kept in memory. A node empties the log whenever it starts.
+"""
+
+from typing import Any
+
+import apsw
+from xxhash import xxh3_64_digest
+
+PAGE_BYTES, CHECKSUM_BYTES = 4096, 8
+# From SQLite's description of its file formats.
+DATABASE_HEADER_BYTES, WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 100, 32, 24
+
+_FRAME_BYTES = FRAME_HEADER_BYTES + PAGE_BYTES
+_read, _write = apsw.VFSFile.xRead, apsw.VFSFile.xWrite
+
+
+class Damaged(Exception):
+    """What a node has read is not what it stored. The message says where."""
+
+
+# SQLite finds by itself what is wrong with a page's meaning, rather than with its bytes.
+DAMAGE = (Damaged, apsw.CorruptError, apsw.NotADBError)
+
+
+def sealed(page: bytes, offset: int) -> bytes:
+    """Give the page with its checksum in place."""
+    content = page[:-CHECKSUM_BYTES]
+    return content + xxh3_64_digest(content, offset)
+
+
+def is_whole(page: bytes, offset: int) -> bool:
+    return xxh3_64_digest(page[:-CHECKSUM_BYTES], offset) == page[-CHECKSUM_BYTES:]
+
+
+def corrected(page: bytes, offset: int) -> bytes | None:
+    """Give the page as it was written, if just one of its bytes has changed since.
+
+    Of a million guesses, a wrong one passes a checksum of 64 bits once in 10**13 pages.
+    """
+    content, checksum = bytearray(page[:-CHECKSUM_BYTES]), page[-CHECKSUM_BYTES:]
+    if sum(a != b for a, b in zip(xxh3_64_digest(content, offset), checksum, strict=True)) == 1:
+        return sealed(page, offset)
+    # The single bits first, which are the likeliest.
+    for flips in ([1 << bit for bit in range(8)], range(1, 256)):
+        for place, found in enumerate(bytes(content)):
+            for flip in flips:
+                content[place] = found ^ flip
+                if xxh3_64_digest(content, offset) == checksum:
+                    return bytes(content) + checksum
+            content[place] = found
+    return None
+
+
+class ChecksumVfs(apsw.VFS):
+    """SQLite's way to one database's files. All connections to it must share one."""
+
+    def __init__(self) -> None:
+        self.name = f"quorlite-checksums-{id(self)}"
+        # The hash of the page at each offset of the write-ahead log.
+        self.logged: dict[int, bytes] = {}
+        # What the database's own file should have. Whoever opens an existing one sets it.
+        self.size_bytes = 0
+        super().__init__(self.name, "")
+
+    def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
+        if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
+            return _DatabaseFile(name, flags, self)
+        if flags[0] & apsw.SQLITE_OPEN_WAL:
+            return _LogFile(name, flags, self.logged)
+        return apsw.VFSFile("", name, flags)
+
+
+class _DatabaseFile(apsw.VFSFile):
+    def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: ChecksumVfs) -> None:
+        super().__init__("", name, flags)
+        self._vfs = vfs
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        if amount != PAGE_BYTES:
+            return self._read_part(amount, offset)
+        try:
+            page = _read(self, amount, offset)
+        except apsw.IOError as failure:
+            raise Damaged(f"page {offset // PAGE_BYTES + 1} cannot be read") from failure
+        # This is `is_whole`, spelled out since a scan comes here for every page.
+        if xxh3_64_digest(page[:-CHECKSUM_BYTES], offset) != page[-CHECKSUM_BYTES:]:
+            raise Damaged(f"page {offset // PAGE_BYTES + 1} does not match its checksum")
+        return page
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        # SQLite skips some pages, and a scrub could not tell such a hole from damage.
+        for hole in range(self._vfs.size_bytes, offset, PAGE_BYTES):
+            _write(self, sealed(bytes(PAGE_BYTES), hole), hole)
+        _write(self, sealed(data, offset), offset)
+        self._vfs.size_bytes = max(self._vfs.size_bytes, offset + PAGE_BYTES)
+
+    def xTruncate(self, newsize: int) -> None:
+        super().xTruncate(newsize)
+        self._vfs.size_bytes = min(self._vfs.size_bytes, newsize)
+
+    def _read_part(self, amount: int, offset: int) -> bytes:
+        # SQLite glances at the header before it has a lock, and then reads the whole page.
+        if offset + amount <= DATABASE_HEADER_BYTES:
+            return _read(self, amount, offset)
+        within = offset % PAGE_BYTES
+        if within + amount > PAGE_BYTES:
+            raise Damaged("the header gives another size of page")
+        return self.xRead(PAGE_BYTES, offset - within)[within : within + amount]
+
+
+class _LogFile(apsw.VFSFile):
+    def __init__(
+        self, name: str | apsw.URIFilename | None, flags: list[int], logged: dict[int, bytes]
+    ) -> None:
+        super().__init__("", name, flags)
+        self._logged = logged
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        data = _read(self, amount, offset)
+        # A frame is read whole when SQLite works its checksum out again.
+        start = offset + FRAME_HEADER_BYTES * (amount == _FRAME_BYTES)
+        checksum = self._logged.get(start)
+        if checksum and amount >= PAGE_BYTES and xxh3_64_digest(data[start - offset :]) != checksum:
+            raise Damaged(f"frame {start // _FRAME_BYTES + 1} of the write-ahead log has changed")
+        return data
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        if len(data) == PAGE_BYTES:
+            self._logged[offset] = xxh3_64_digest(data)
+        elif offset == 0:
+            # The log starts again, and nobody is reading it.
+            self._logged.clear()
+        _write(self, data, offset)
+
+    def xTruncate(self, newsize: int) -> None:
+        for offset in [offset for offset in self._logged if offset + PAGE_BYTES > newsize]:
+            del self._logged[offset]
+        super().xTruncate(newsize)

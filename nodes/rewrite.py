@@ -1,0 +1,231 @@
+"""Copying a node's database into a new one, to upgrade its format or to leave its damage behind.
+
+Indexes are made afresh, and the log and the timers follow from the rows, so damage to those loses
+nothing. A row that cannot be read is still named by its table's index, and is recorded as a loss
+for its peers to make good. Anything else that is missing may have been a vote, which no peer can
+give back. The new database then says so, and the node rejoins as a wiped one does.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import apsw
+import msgspec
+
+from quorlite.nodes import formats, layout
+from quorlite.nodes.database import COMMITS, recall, remember
+from quorlite.nodes.identity import VOTES_IN_DOUBT
+from quorlite.nodes.participant import decode_record
+from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows
+from quorlite.nodes.stopped_file import StoppedFile
+from quorlite.nodes.tables import KEEP_PLACE
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
+from quorlite.protocol.messages import Decision, LossKind
+
+# Set until the replicas have been compared, since older damage gets a valid checksum here.
+COMPARISON_DUE = "comparison due"
+# The types of a stored row's rowid, key, shard, version and liveness.
+_ROW_HEAD = (int, bytes, int, int, int)
+
+_decode_table = msgspec.msgpack.Decoder(Table).decode
+_decode_decision = msgspec.msgpack.Decoder(Decision).decode
+
+
+class Abandoned(Exception):
+    """The node is stopping."""
+
+
+class Rewrite:
+    """For a worker's thread."""
+
+    def __init__(
+        self, file: StoppedFile, draft: apsw.Connection, synced: int, go_on: Callable[[], bool]
+    ) -> None:
+        self._file = file
+        self._draft = draft
+        self._synced = synced
+        self._go_on = go_on
+        self._source: apsw.Connection
+        # Which of the node's own tables, and of the tables of rows, lack what has no name.
+        self._incomplete: list[str] = []
+        self._incomplete_rows: list[int] = []
+        # The table, key and shard of each row that is lost, and whether its current version is.
+        self._lost: dict[tuple[int, bytes, int], bool] = {}
+
+    def run(self) -> list[str]:
+        """Give a sentence for the log on each kind of loss."""
+        with ExitStack() as cleanup:
+            try:
+                self._file.page(1)
+                self._source = cleanup.enter_context(self._file.connection())
+                self._source.execute("SELECT count(*) FROM sqlite_master").fetchall()
+            except UNREADABLE:
+                remember(self._draft, VOTES_IN_DOUBT, True)
+                return ["Nothing of the damaged database can be read."]
+            self._copy_votes()
+            tables = self._definitions()
+            for table in tables:
+                self._copy_rows(table)
+            self._copy_or_derive_log(tables)
+            self._copy_or_derive_timers(tables)
+        if self._file.format < formats.FIRST_WITH_CHECKSUMS:
+            remember(self._draft, COMPARISON_DUE, True)
+        return self._record_losses()
+
+    def _copy_votes(self) -> None:
+        self._copy("facts", "name", lambda row: msgspec.msgpack.decode(row[1]))
+        self._copy("prepared", "id", lambda row: decode_record(row[1]))
+        order = "coordinator, boot, number"
+        self._copy("decisions", order, lambda row: row[5] and _decode_decision(row[5]))
+        if self._file.format >= formats.FIRST_WITH_CHECKSUMS:
+            self._copy("losses", "kind, tbl, key, shard")
+            if "facts" in self._incomplete:
+                spare = ReadableRows(self._source, "spare_facts").from_both_ends("name")
+                self._insert("facts", spare)
+        if (recall(self._draft, COMMITS, int) or 0) < self._synced:
+            self._incomplete.append("its last commits")
+
+    def _copy(self, name: str, order: str, decode: Callable[[Any], object] = tuple) -> None:
+        if not self._copied_whole(name, order, decode):
+            self._incomplete.append(name)
+
+    def _copied_whole(self, name: str, order: str, decode: Callable[[Any], object]) -> bool:
+        rows = ReadableRows(self._source, name)
+
+        def decodes(row: Any) -> bool:
+            try:
+                decode(row)
+            except (msgspec.DecodeError, UnicodeDecodeError, TypeError):
+                rows.whole = False
+                return False
+            return True
+
+        self._insert(name, filter(decodes, rows.from_both_ends(*order.split(", "))))
+        return rows.whole
+
+    def _definitions(self) -> list[Table]:
+        if not self._copied_whole("tables", "id", lambda row: _decode_table(row[1])):
+            # A table's markers have its definition too.
+            known = list(BUILT_IN_TABLES.values())
+            for *_, definition in ReadableRows(self._source, f"rows_{MARKERS.id}").by_rowid():
+                with suppress(msgspec.DecodeError, TypeError):
+                    known.append(_decode_table(definition))
+            known.sort(key=lambda table: -table.revision)
+            self._insert("tables", ((table.id, msgspec.msgpack.encode(table)) for table in known))
+            self._incomplete.append("tables")
+        stored: Iterable[Any] = self._draft.execute("SELECT definition FROM tables")
+        return [_decode_table(definition) for (definition,) in stored]
+
+    def _copy_rows(self, table: Table) -> None:
+        layout.create_tables(self._draft, table)
+        width = len(_ROW_HEAD) + len(table.columns)
+        columns = ", ".join(
+            ["rowid, key, shard, version, live", *(f"c{n}" for n in range(len(table.columns)))]
+        )
+
+        def fits(row: Any) -> bool:
+            return bool(row) and len(row) == width and tuple(map(type, row[:5])) == _ROW_HEAD
+
+        for past, name in enumerate((f"rows_{table.id}", f"history_{table.id}")):
+            rows = ReadableRows(self._source, name)
+            offered = self._insert(name, rows.by_rowid(), columns, fits)
+            if rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
+                continue
+            index = ReadableRows(self._source, name)
+            for key, shard, rowid in index.from_both_ends(
+                "key", "shard", columns="key, shard, rowid"
+            ):
+                if not self._draft.execute(f"SELECT 1 FROM {name} WHERE rowid = ?", (rowid,)).get:
+                    if fits(row := rows.one(rowid)):
+                        self._insert(name, [row], columns)
+                    else:
+                        self._lost.setdefault((table.id, key, shard), not past)
+            if not index.whole:
+                self._incomplete_rows.append(table.id)
+        layout.create_indexes(self._draft, f"rows_{table.id}", table, table.indexes)
+
+    def _copy_or_derive_log(self, tables: list[Table]) -> None:
+        def check_types(entry: Any) -> None:
+            if tuple(map(type, entry)) != (int, int, bytes, int):
+                raise TypeError
+
+        if self._copied_whole("log", "version, tbl, key, shard", check_types):
+            return
+        if self._lost:
+            # Nothing then tells how new the lost rows were.
+            self._incomplete.append("log")
+        for table in tables:
+            for name in (f"rows_{table.id}", f"history_{table.id}"):
+                self._draft.execute(
+                    f"INSERT OR IGNORE INTO log SELECT version, {table.id}, key, shard FROM {name} "
+                    "WHERE version"
+                )
+
+    def _copy_or_derive_timers(self, tables: list[Table]) -> None:
+        """A timer that is lost starts again in full, until the other replicas shorten it."""
+        if not self._copied_whole("timers", "id", tuple) and tables:
+            self._draft.execute(
+                "INSERT OR IGNORE INTO timers (key, shard, version, due) SELECT key, shard, "
+                f"version, ? + c{TTL_SLOT} FROM rows_{KV.id} WHERE live AND c{TTL_SLOT}",
+                (recall(self._draft, "running", float) or 0,),
+            )
+
+    def _record_losses(self) -> list[str]:
+        draft, said = self._draft, []
+        complete = recall(draft, "complete", dict[int, int]) or {}
+        logged = draft.execute("SELECT max(version) FROM log").get or 0
+        latest = max(logged, recall(draft, "clock", int) or 0, *complete.values())
+        losses: list[tuple[LossKind, int, bytes, int, int]] = []
+        for (table, key, shard), current in self._lost.items():
+            draft.execute(KEEP_PLACE.format(table=table), (key, shard))
+            query = f"SELECT version FROM rows_{table} WHERE key = ? AND shard = ?"
+            through = latest if current else draft.execute(query, (key, shard)).get - 1
+            losses.append((LossKind.ROW, table, key, shard, max(through, 0)))
+        if self._lost:
+            said.append(
+                f"{len(self._lost):,} rows cannot be read, and are asked of other replicas."
+            )
+        if self._incomplete or self._incomplete_rows:
+            shards = {*complete, *(s for (s,) in draft.execute("SELECT DISTINCT shard FROM log"))}
+            for shard in sorted(map(int, shards)) or [0]:
+                if self._incomplete:
+                    losses.append((LossKind.RECENT, 0, b"", shard, complete.get(shard, 0)))
+                losses += [(LossKind.TABLE, t, b"", shard, latest) for t in self._incomplete_rows]
+            remember(draft, VOTES_IN_DOUBT, True)
+            remember(draft, "clock", latest)
+            lacking = [*self._incomplete, *(["some rows"] if self._incomplete_rows else [])]
+            said.append(
+                f"The node may have lost votes. It cannot read all of: {', '.join(lacking)}."
+            )
+        self._draft.executemany(
+            "REPLACE INTO losses VALUES (?, ?, ?, ?, ?)",
+            [(kind.value, *loss) for kind, *loss in losses],
+        )
+        return said
+
+    def _insert(
+        self,
+        name: str,
+        rows: Iterable[Any],
+        columns: str = "",
+        fits: Callable[[Any], bool] = bool,
+    ) -> int:
+        """Add those rows that fit and are not there yet, and give the number that were offered."""
+        columns = columns or ", ".join(row[1] for row in self._draft.pragma("table_info", name))
+        offered = 0
+
+        def fitting() -> Iterator[Any]:
+            nonlocal offered
+            for offered, row in enumerate(rows, 1):
+                if offered % limits.SLICE_ROWS == 0 and not self._go_on():
+                    raise Abandoned
+                if fits(row):
+                    yield row
+
+        blanks = ", ".join("?" * (columns.count(",") + 1))
+        self._draft.executemany(
+            f"INSERT OR IGNORE INTO {name} ({columns}) VALUES ({blanks})", fitting()
+        )
+        return offered

@@ -1,0 +1,120 @@
+"""A node's database while nobody is writing it, read without changing a byte of any file.
+
+SQLite is shown one file: the database with its write-ahead log laid over it. A page that fails its
+checksum is corrected if it can be, and otherwise raises `Damaged` in the statement that needs it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import apsw
+
+from quorlite.nodes import formats
+from quorlite.nodes.checksums import PAGE_BYTES, Damaged, corrected, is_whole
+from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.nodes.wal import Log, read_log
+
+# Each try takes up to a second, and damage to more pages than this is not of single bytes.
+MOST_FAILED_CORRECTIONS = 8
+
+
+class StoppedFile:
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+        """Raises StartupError for a file that this version cannot use."""
+        self._path = path
+        self._main = cleanup.enter_context(path.open("rb")).fileno()
+        self._log = Log()
+        with suppress(FileNotFoundError):
+            wal = cleanup.enter_context(open(f"{path}-wal", "rb"))  # noqa: SIM115
+            self._wal, self._log = wal.fileno(), read_log(wal)
+        self.size_bytes = self._log.size * PAGE_BYTES or os.fstat(self._main).st_size
+        # By number, the damaged pages so far: as corrected, or None.
+        self._damaged: dict[int, bytes | None] = {}
+        header = self._stored(1)
+        self._has_checksums = not formats.predates_checksums(header)
+        self._header_is_whole = True
+        try:
+            header = self.page(1)
+        except Damaged:
+            self._header_is_whole = False
+        self.format = formats.format_of(header, self._header_is_whole)
+
+    @property
+    def damage(self) -> str | None:
+        """Say what has been found wrong so far, even if it was corrected."""
+        if self._log.corrected:
+            return "a frame of the write-ahead log does not match its checksum"
+        return next((_fails(number) for number in self._damaged), None)
+
+    def page(self, number: int) -> bytes:
+        if number not in self._damaged:
+            page, offset = self._stored(number), (number - 1) * PAGE_BYTES
+            whole = len(page) == PAGE_BYTES
+            # A page in the log has the log's checksum, and gets its own when it leaves.
+            if whole and (
+                number in self._log.pages or not self._has_checksums or is_whole(page, offset)
+            ):
+                return page
+            failed = sum(other is None for other in self._damaged.values())
+            hopeful = whole and any(page) and failed < MOST_FAILED_CORRECTIONS
+            self._damaged[number] = corrected(page, offset) if hopeful else None
+        if (mended := self._damaged[number]) is None:
+            raise Damaged(_fails(number))
+        return mended
+
+    @contextmanager
+    def connection(self) -> Iterator[apsw.Connection]:
+        vfs = _Overlay(self)
+        name = f"{self._path.absolute().as_uri()}?immutable=1"
+        try:
+            with closing(connect(name, READ_ONLY, vfs.name)) as connection:
+                # A file that is cut short, or a definition that is spoilt, must not hide the rest.
+                connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
+                yield connection
+        finally:
+            vfs.unregister()
+
+    def _stored(self, number: int) -> bytes:
+        logged = self._log.pages.get(number)
+        if isinstance(logged, bytes):
+            return logged
+        if logged:
+            return os.pread(self._wal, PAGE_BYTES, logged)
+        try:
+            return os.pread(self._main, PAGE_BYTES, (number - 1) * PAGE_BYTES)
+        except OSError:
+            # A disk that cannot give even the first page has failed, and may yet come back.
+            if number == 1:
+                raise
+            return b""
+
+
+def _fails(number: int) -> str:
+    return f"page {number} does not match its checksum"
+
+
+class _Overlay(apsw.VFS):
+    def __init__(self, file: StoppedFile) -> None:
+        self.name = f"quorlite-stopped-{id(self)}"
+        self._file = file
+        super().__init__(self.name, "")
+
+    def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
+        if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
+            return _OverlaidFile(name, flags, self._file)
+        return apsw.VFSFile("", name, flags)
+
+
+class _OverlaidFile(apsw.VFSFile):
+    def __init__(self, name: str | apsw.URIFilename, flags: list[int], file: StoppedFile) -> None:
+        super().__init__("", name, flags)
+        self._file = file
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        before, within = divmod(offset, PAGE_BYTES)
+        return self._file.page(before + 1)[within : within + amount]
+
+    def xFileSize(self) -> int:
+        return self._file.size_bytes

@@ -1,0 +1,165 @@
+"""A node's real disk: SQLite in WAL mode behind checksums, and fsync."""
+
+import asyncio
+import fcntl
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+
+import apsw
+
+from quorlite.nodes.checksums import PAGE_BYTES, ChecksumVfs, Damaged
+from quorlite.nodes.directory import SYNCED_FILE, DataDirectory, sync_path, synced_record
+from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.protocol.errors import StartupError
+from quorlite.protocol.limits import MIB
+
+PAGE_CACHE_KIB = 64 * 1024
+READER_CACHE_KIB = 8 * 1024
+IDLE_READERS = 4
+WAL_KEPT_BYTES = 16 * MIB
+# While recent syncs are this quick on average, handing one to a thread costs more than it saves.
+QUICK_SYNC_SECONDS, RECENT_SYNCS = 0.002, 16
+# A disk that has stalled may do so again, and would then hold up heartbeats.
+STALL_SECONDS, WARY_SECONDS = 0.1, 600
+# The files that `Connection.read` can be asked for.
+_DATABASE, _WAL = 0, 1
+
+_Done = Callable[[OSError | None], None]
+
+
+def _fsync(descriptor: int) -> None:
+    # On macOS, only this flag makes the drive empty its cache.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
+
+
+class FileDisk:
+    """SQLite in WAL mode. A commit only appends to the WAL, and that file is then fsynced.
+
+    That is what `synchronous = FULL` would do, but a slow disk is waited for by a thread.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = DataDirectory(directory)
+        self.rewrite = self._directory.rewrite
+        self.discard_damaged = self._directory.discard_damaged
+        self._vfs = ChecksumVfs()
+        self._connection: apsw.Connection | None = None
+        self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
+        self._wal = self._synced = -1
+        self._sync_seconds = self._wary_until = 0.0
+        self._idle_readers: list[apsw.Connection] = []
+        try:
+            created = [path for path in (directory, *directory.parents) if not path.exists()]
+            directory.mkdir(parents=True, exist_ok=True)
+            for path in created:
+                sync_path(path.parent)
+            # Held until the process ends, however it ends.
+            self._lock = (directory / "lock").open("a")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"Another process is using the directory {directory}.") from None
+        except OSError as failure:
+            raise StartupError(
+                f"Cannot use the directory {directory}: {failure.strerror}."
+            ) from None
+
+    def open(self) -> apsw.Connection:
+        path = self._directory.database
+        self._directory.check()
+        self._vfs.logged.clear()
+        self._vfs.size_bytes = path.stat().st_size
+        connection = self._connection = connect(path, vfs=self._vfs.name, cached_statements=512)
+        connection.execute(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
+            f"PRAGMA cache_size = -{PAGE_CACHE_KIB}; PRAGMA journal_size_limit = {WAL_KEPT_BYTES};"
+        ).fetchall()
+        # After a kill or a failed fsync, the WAL may hold pages that are only in the kernel's
+        # cache. The checkpoint writes them again, and syncs them.
+        [(blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if blocked:
+            raise OSError(f"another program has {path} open")
+        self._synced = os.open(path.with_name(SYNCED_FILE), os.O_WRONLY | os.O_CREAT, 0o666)
+        wal = self._wal = os.open(f"{path}-wal", os.O_RDWR)
+        self._syncs = SimpleQueue()
+        loop = asyncio.get_running_loop()
+        Thread(target=self._sync_forever, args=(wal, self._syncs, loop), daemon=True).start()
+        sync_path(path.parent)
+        return connection
+
+    def sync(self, done: _Done) -> None:
+        if self._sync_seconds < QUICK_SYNC_SECONDS and time.monotonic() > self._wary_until:
+            asyncio.get_running_loop().call_soon(done, self._timed_sync(self._wal))
+        else:
+            self._syncs.put(done)
+
+    def note_synced(self, commits: int) -> None:
+        os.pwrite(self._synced, synced_record(commits), 0)
+
+    def scrub(self, start: int, count: int) -> int | None:
+        """The pages of the database come first, and then those of the log."""
+        assert self._connection
+        # Not the file's size now. SQLite's cache may hide that it has been cut short.
+        pages = self._vfs.size_bytes // PAGE_BYTES
+        logged = list(self._vfs.logged) if start + count > pages else []
+        for number in range(start, min(start + count, pages + len(logged))):
+            in_wal = number >= pages
+            offset = logged[number - pages] if in_wal else number * PAGE_BYTES
+            self._connection.read("main", _WAL if in_wal else _DATABASE, offset, PAGE_BYTES)
+        return start + count if start + count <= pages + len(logged) else None
+
+    def open_reader(self) -> apsw.Connection:
+        if self._idle_readers:
+            return self._idle_readers.pop()
+        reader = connect(self._directory.database, READ_ONLY, self._vfs.name)
+        reader.execute(f"PRAGMA cache_size = -{READER_CACHE_KIB}")
+        return reader
+
+    def close_reader(self, reader: apsw.Connection, reusable: bool) -> None:
+        if reusable and self._connection and len(self._idle_readers) < IDLE_READERS:
+            self._idle_readers.append(reader)
+        else:
+            reader.close()
+
+    def close(self, failed: bool = False) -> None:
+        self._syncs.put(None)
+        while self._idle_readers:
+            self._idle_readers.pop().close()
+        if self._synced >= 0:
+            os.close(self._synced)
+        connection, self._connection, self._synced = self._connection, None, -1
+        if connection:
+            # After a failure the files stay as they are, for the next start to examine.
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(failed))
+            # A checkpoint that fails leaves the log in place too.
+            with suppress(Damaged, apsw.Error):
+                connection.close()
+
+    def _timed_sync(self, wal: int) -> OSError | None:
+        started = time.perf_counter()
+        try:
+            _fsync(wal)
+        except OSError as failure:
+            return failure
+        took = time.perf_counter() - started
+        self._sync_seconds += (took - self._sync_seconds) / RECENT_SYNCS
+        if took > STALL_SECONDS:
+            self._wary_until = time.monotonic() + WARY_SECONDS
+        return None
+
+    def _sync_forever(
+        self, wal: int, syncs: SimpleQueue[_Done | None], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        while done := syncs.get():
+            outcome = self._timed_sync(wal)
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(done, outcome)
+        os.close(wal)

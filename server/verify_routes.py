@@ -1,0 +1,118 @@
+"""The routes behind `quorlite verify`."""
+
+import msgspec
+
+from quorlite.protocol import verify_api
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import BadRequest, NotFound, Unavailable
+from quorlite.protocol.items import Item
+from quorlite.protocol.messages import AskLosses, GiveUp, LossKind, LossReport, Refusal, Scrub
+from quorlite.protocol.operations import SqlStatement
+from quorlite.query.lock_names import LockNames
+from quorlite.replication.comparison import BEFORE_ALL, compare_page
+from quorlite.server import damage
+from quorlite.server.node import Coordinator
+from quorlite.server.route import Input, Route
+
+# A request goes on for this long, so that a large database needs few of them.
+WORK_SECONDS = 0.5
+NAMED_ROWS = 1000
+
+
+async def check_pages(node: Coordinator, request: Input) -> object:
+    cluster, name = node.cluster, request.body.node
+    if name not in cluster.placement.catalog.members:
+        raise NotFound(f"There is no node {name!r}.")
+    now = cluster.supervisor.loop.time
+    start, until = request.body.start, now() + WORK_SECONDS
+    while start is not None and now() < until:
+        answer = await cluster.peers.ask(name, Scrub(start))
+        if isinstance(answer, Refusal):
+            raise Unavailable(f"{name} is down, or has stepped aside to mend its database.")
+        start = answer.next
+    return {"next": start}
+
+
+async def compare_rows(node: Coordinator, request: Input) -> object:
+    cluster, cursor = node.cluster, bytes.fromhex(request.body.cursor)
+    try:
+        after = msgspec.msgpack.decode(cursor, type=Item) if cursor else BEFORE_ALL
+        if not (0 <= after.table < 2**63 and 0 <= after.shard < 2**63):
+            raise msgspec.DecodeError
+    except msgspec.DecodeError:
+        raise BadRequest("`cursor` must be one that an earlier answer gave.") from None
+    page = await compare_page(cluster.placement, cluster.peers, cluster.council, after)
+    return {
+        "rows": page.rows,
+        "outvoted": dict(page.outvoted),
+        "unreachable": page.unheard,
+        "cursor": page.last and msgspec.msgpack.encode(page.last).hex(),
+    }
+
+
+async def list_damage(node: Coordinator, _: Input) -> object:
+    reports, unreachable = await _losses(node)
+    names = LockNames(await node.sql.recent_schema())
+    problems = list(damage.sentences(reports, names, NAMED_ROWS))
+    return {"problems": problems, "unreachable": unreachable}
+
+
+async def accept_loss(node: Coordinator, request: Input) -> object:
+    reports, unreachable = await _losses(node)
+    if unreachable:
+        raise Unavailable(
+            f"{', '.join(unreachable)} may have what is lost, and cannot be reached. Start or "
+            "remove each of them first. Nothing was given up."
+        )
+    for name in reports:
+        await node.cluster.peers.ask(name, GiveUp())
+    if any(map(_may_touch_a_table, reports.values())):
+        # Unique values and materialized views must follow the rows that are left.
+        await node.requests.atomic([await node.sql.parse(SqlStatement(sql="REINDEX"))])
+    return await list_damage(node, request)
+
+
+async def _losses(node: Coordinator) -> tuple[dict[str, LossReport], list[str]]:
+    cluster = node.cluster
+    members = list(cluster.placement.catalog.members)
+    asked = dict.fromkeys(members, AskLosses(NAMED_ROWS))
+    reports = (await cluster.peers.poll(asked, [(name,) for name in members])).answers
+    return reports, [name for name in members if name not in reports]
+
+
+def _may_touch_a_table(report: LossReport) -> bool:
+    unlisted = sum(report.counts.values()) > len(report.first)
+    return unlisted or any(
+        loss.kind is LossKind.RECENT or loss.item.table != KV.id for loss in report.first
+    )
+
+
+ROUTES = (
+    Route(
+        "POST",
+        "/v1/verify/pages",
+        "Check some of a node's pages against their checksums",
+        verify_api.PagesChecked,
+        check_pages,
+        body=verify_api.PagesToCheck,
+        administers=True,
+    ),
+    Route(
+        "POST",
+        "/v1/verify/rows",
+        "Compare some rows between their replicas, and mend those that are outvoted",
+        verify_api.RowsCompared,
+        compare_rows,
+        body=verify_api.RowsToCompare,
+        administers=True,
+    ),
+    Route("GET", "/v1/verify/damage", "What is damaged or lost", verify_api.Damage, list_damage),
+    Route(
+        "POST",
+        "/v1/verify/accept-loss",
+        "Give up what no replica has, and clear the reports of losses",
+        verify_api.Damage,
+        accept_loss,
+        administers=True,
+    ),
+)
