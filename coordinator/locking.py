@@ -25,6 +25,7 @@ from quorlite.protocol.messages import (
     Release,
     TxnId,
 )
+from quorlite.replication.peers import check_a_majority_has_it
 from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
@@ -161,7 +162,7 @@ class Locker:
                 return grants
             for node in grants:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
-            self._peers.check_not_lost(groups, lacking)
+            check_a_majority_has_it(groups, lacking)
             deadline = deadline or self._peers.deadline()
             await self._peers.pause(deadline)
 

@@ -16,6 +16,7 @@ from quorlite.protocol.catalog import ANSWERS, MARKERS, SCHEMA, SEQUENCES, Table
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, HeldSpan, Page, Piece, ReadSpan, Reason, Seen
+from quorlite.replication.peers import check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
 
 # The version of a row that the transaction has written and not yet committed. No commit has it.
@@ -336,7 +337,7 @@ class Transaction:
         result = await self._cluster.peers.poll(
             dict.fromkeys(held.leases, request), groups, settled=lambda answers: False
         )
-        self._cluster.peers.check_not_lost(groups, result.refusing(Reason.LOST))
+        check_a_majority_has_it(groups, result.refusing(Reason.LOST))
         # A replica whose rows were not used cannot vouch that none was missed.
         for node in [node for node in held.leases if node not in result.answers]:
             del held.leases[node]

@@ -24,6 +24,7 @@ import apsw
 from quorlite.nodes import formats
 from quorlite.nodes.checksums import CHECKSUM_BYTES, ChecksumVfs, Damaged, is_whole, sealed
 from quorlite.nodes.database import COMMITS, recall
+from quorlite.nodes.readable_rows import UNREADABLE
 from quorlite.nodes.rewrite import Rewrite
 from quorlite.nodes.sqlite import connect
 from quorlite.nodes.stopped_file import StoppedFile
@@ -108,11 +109,13 @@ class DataDirectory:
             return False
         if formats.UNKNOWN < file.format < formats.CURRENT:
             raise Outdated(f"from storage format {file.format} to {formats.CURRENT}")
-        if not file.damage:
+        try:
             with file.connection() as connection:
                 commits = recall(connection, COMMITS, int) or 0
-            if commits < synced and not file.damage:
-                raise Damaged(f"the last {synced - commits:,} of its synced commits are gone")
+        except UNREADABLE as failure:
+            raise Damaged(file.damage or str(failure)) from failure
+        if commits < synced and not file.damage:
+            raise Damaged(f"the last {synced - commits:,} of its synced commits are gone")
         if file.damage:
             raise Damaged(file.damage)
         return True

@@ -8,6 +8,7 @@ give back. The new database then says so, and the node rejoins as a wiped one do
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any
 
 import apsw
@@ -16,6 +17,7 @@ import msgspec
 from quorlite.nodes import formats, layout
 from quorlite.nodes.database import COMMITS, recall, remember
 from quorlite.nodes.identity import VOTES_IN_DOUBT
+from quorlite.nodes.orphans import orphaned_leaves
 from quorlite.nodes.participant import decode_record
 from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows
 from quorlite.nodes.stopped_file import StoppedFile
@@ -133,6 +135,7 @@ class Rewrite:
             offered = self._insert(name, rows.by_rowid(), columns, fits)
             if rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
                 continue
+            self._insert(name, self._orphaned_rows(name), columns, fits)
             index = ReadableRows(self._source, name)
             for key, shard, rowid in index.from_both_ends(
                 "key", "shard", columns="key, shard, rowid"
@@ -145,6 +148,28 @@ class Rewrite:
             if not index.whole:
                 self._incomplete_rows.append(table.id)
         layout.create_indexes(self._draft, f"rows_{table.id}", table, table.indexes)
+
+    @cached_property
+    def _roots(self) -> dict[str, int]:
+        listed: Iterable[Any] = self._source.execute(
+            "SELECT name, rootpage FROM sqlite_master WHERE type = 'table' "
+            "AND sql NOT LIKE '%WITHOUT ROWID'"
+        )
+        return dict(listed, sqlite_master=1)
+
+    @cached_property
+    def _orphans(self) -> dict[str, list[int]]:
+        return orphaned_leaves(self._file, self._roots)
+
+    def _orphaned_rows(self, name: str) -> Iterator[Any]:
+        """Have SQLite read each leaf that damage has cut off, as if it were the table's root."""
+        in_place_of: dict[int, int] = {}
+        with self._file.connection(in_place_of) as connection:
+            for leaf in self._orphans.get(name, ()):
+                in_place_of[self._roots[name]] = leaf
+                # That empties its cache, which has the last one.
+                connection.release_memory()
+                yield from ReadableRows(connection, name).by_rowid()
 
     def _copy_or_derive_log(self, tables: list[Table]) -> None:
         def check_types(entry: Any) -> None:

@@ -5,7 +5,7 @@ checksum is corrected if it can be, and otherwise raises `Damaged` in the statem
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -44,7 +44,7 @@ class StoppedFile:
     @property
     def damage(self) -> str | None:
         """Say what has been found wrong so far, even if it was corrected."""
-        if self._log.corrected:
+        if self._log.damaged:
             return "a frame of the write-ahead log does not match its checksum"
         return next((_fails(number) for number in self._damaged), None)
 
@@ -65,8 +65,9 @@ class StoppedFile:
         return mended
 
     @contextmanager
-    def connection(self) -> Iterator[apsw.Connection]:
-        vfs = _Overlay(self)
+    def connection(self, in_place_of: Mapping[int, int] = {}) -> Iterator[apsw.Connection]:
+        """`in_place_of` gives, for some pages, the number of another that is to be read instead."""
+        vfs = _Overlay(self.size_bytes, lambda number: self.page(in_place_of.get(number, number)))
         name = f"{self._path.absolute().as_uri()}?immutable=1"
         try:
             with closing(connect(name, READ_ONLY, vfs.name)) as connection:
@@ -82,6 +83,8 @@ class StoppedFile:
             return logged
         if logged:
             return os.pread(self._wal, PAGE_BYTES, logged)
+        if number < 1:
+            return b""
         try:
             return os.pread(self._main, PAGE_BYTES, (number - 1) * PAGE_BYTES)
         except OSError:
@@ -96,25 +99,26 @@ def _fails(number: int) -> str:
 
 
 class _Overlay(apsw.VFS):
-    def __init__(self, file: StoppedFile) -> None:
+    def __init__(self, size_bytes: int, page: Callable[[int], bytes]) -> None:
         self.name = f"quorlite-stopped-{id(self)}"
-        self._file = file
+        self.size_bytes = size_bytes
+        self.page = page
         super().__init__(self.name, "")
 
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
-            return _OverlaidFile(name, flags, self._file)
+            return _OverlaidFile(name, flags, self)
         return apsw.VFSFile("", name, flags)
 
 
 class _OverlaidFile(apsw.VFSFile):
-    def __init__(self, name: str | apsw.URIFilename, flags: list[int], file: StoppedFile) -> None:
+    def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: _Overlay) -> None:
         super().__init__("", name, flags)
-        self._file = file
+        self._vfs = vfs
 
     def xRead(self, amount: int, offset: int) -> bytes:
         before, within = divmod(offset, PAGE_BYTES)
-        return self._file.page(before + 1)[within : within + amount]
+        return self._vfs.page(before + 1)[within : within + amount]
 
     def xFileSize(self) -> int:
-        return self._file.size_bytes
+        return self._vfs.size_bytes

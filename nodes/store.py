@@ -145,20 +145,23 @@ class Store:
                 report.counts[kind] = count
         return report
 
-    def distrust(self, item: Item, through: int) -> bool:
-        """Take a row for lost, since other replicas have another. Say whether it was."""
+    def awaits_audit(self, item: Item, at: int) -> bool:
+        """Say whether a row that other replicas lack may be a write that they have lost."""
         self.flush()
+        table = self._tables.get(item.table)
+        version = table.read(item, at).version if table else 0
+        return version > self.audited[item.shard] and self._is_logged(item, version)
+
+    def distrust(self, item: Item, through: int) -> None:
+        """Take a row for lost, since a majority of the replicas has another."""
         if (table := self._tables.get(item.table)) is None:
-            return False
-        seen, (current, _) = table.read(item, through).version, table.head(item)
-        # It may be a write that the others have lost, which is the audit's to put back.
-        if seen > self.audited[item.shard] and self._is_logged(item, seen):
-            return False
+            return
+        # Damage can put a version in the future, where it would hide every other.
+        current, _ = table.head(item)
         if current > through and not self._is_logged(item, current):
             table.drop_versions(item, current - 1, current)
         table.keep_place(item)
         self.losses.note_row(item, through)
-        return True
 
     def mend(
         self, item: Item, versions: list[Change], tables: list[Table], rest: int | None

@@ -34,6 +34,7 @@ from quorlite.query.session import Session
 from quorlite.query.sites import Sites
 from quorlite.query.statistics import Probe, Statistics, column_probe, filter_probe, filters_key
 from quorlite.query.transfer import SiteLost
+from quorlite.replication.peers import check_some_replica_has_it
 from quorlite.replication.progress import ClusterProgress
 
 # A replica that is further behind than this would be slow to catch up for a query.
@@ -170,6 +171,7 @@ class Gathering:
         groups = cluster.placement.groups_of(s for shards in self._shards.values() for s in shards)
         failures: dict[str, int] = {}
         too_old: set[str] = set()
+        lacking: set[str] = set()
         deadline = None
         while True:
             await cluster.peers.reach(groups, deadline or cluster.peers.deadline())
@@ -196,6 +198,9 @@ class Gathering:
                     ) from None
                 if lost.reason is Reason.TOO_OLD:
                     too_old.add(lost.node)
+                if lost.reason is Reason.LOST:
+                    lacking.add(lost.node)
+                    check_some_replica_has_it(groups, lacking)
                 failures[lost.node] = failures.get(lost.node, 0) + 1
                 deadline = deadline or cluster.peers.deadline()
                 await cluster.peers.pause(deadline)

@@ -23,6 +23,7 @@ from quorlite.query.partition_select import PartitionSelect
 from quorlite.query.partitions import shards_by_holders
 from quorlite.query.plan import Step
 from quorlite.query.transfer import SiteLost
+from quorlite.replication.peers import check_some_replica_has_it
 
 # Rows count whether they pass the condition or not, which bounds a page's time as well.
 PAGE_BYTES = 2 * limits.MIB
@@ -52,6 +53,7 @@ async def read_page(
     peers, groups = cluster.peers, shards_by_holders(cluster.placement, shards)
     failures: Counter[str] = Counter()
     too_old: set[str] = set()
+    lacking: set[str] = set()
     deadline = None
     while True:
         await peers.reach(groups, deadline or peers.deadline())
@@ -71,6 +73,9 @@ async def read_page(
             raise SqlError(f"A node could not read its rows: {failure}") from None
         except SiteLost as lost:
             failures[lost.node] += 1
+            if lost.reason is Reason.LOST:
+                lacking.add(lost.node)
+                check_some_replica_has_it(groups, lacking)
             if lost.reason is Reason.TOO_OLD:
                 too_old.add(lost.node)
             else:

@@ -60,10 +60,12 @@ class CatchUp:
         dispatcher.handle(AskProgress, self._report)
 
     async def run(self) -> None:
+        # The first round comes soon, since only a replica that is complete can be audited.
+        await asyncio.sleep(limits.HEARTBEAT_SECONDS)
         while True:
-            await asyncio.sleep(limits.REPAIR_SECONDS)
             with suppress(Unavailable):
                 await self._round()
+            await asyncio.sleep(limits.REPAIR_SECONDS)
 
     async def fetch_applied(self, shards: Iterable[int]) -> None:
         """Fetch every write that some majority of these shards had applied before this call."""

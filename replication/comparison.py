@@ -139,12 +139,14 @@ class RowHasher:
 
     def _accept_verdict(self, verdict: Outvote, call: Call) -> None:
         store = self._store
+        if any(store.awaits_audit(item, verdict.at) for item in verdict.wrong):
+            call.reply(Refusal(Reason.BUSY))
+            return
         for item in verdict.wrong:
-            if store.distrust(item, verdict.at):
-                key = item.key.decode(errors="backslashreplace")
-                log.error(
-                    "a row is damaged: the other replicas outvote it",
-                    extra={"table": item.table, "key": key},
-                )
+            store.distrust(item, verdict.at)
+            log.error(
+                "a row is damaged: the other replicas outvote it",
+                extra={"table": item.table, "key": item.key.decode(errors="backslashreplace")},
+            )
         store.losses.report(Loss(LossKind.DISPUTED, item, verdict.at) for item in verdict.disputed)
         self._database.after_sync(lambda: call.reply(Done()))

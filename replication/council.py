@@ -81,8 +81,13 @@ class Council:
         """
         ballot, backoff = 1, FIRST_BACKOFF_SECONDS
         while True:
-            request = Promise(commit, ballot)
-            result = await self._peers.poll(dict.fromkeys(self.members, request), self._groups)
+            # Before an abort, all that are up are heard. If a member has been put back from an
+            # older copy, the one that is left out may be the only one to know of a commit.
+            result = await self._peers.poll(
+                dict.fromkeys(self.members, Promise(commit, ballot)),
+                self._groups,
+                settled=lambda answers: any(answer.decision for answer in answers.values()),
+            )
             if result.refusing(Reason.FORGOTTEN):
                 return None
             if has_majority(self.members, result.answers):

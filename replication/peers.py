@@ -33,7 +33,19 @@ class Round(Generic[Answer]):
         return [node for node, refusal in self.refusals.items() if refusal.reason is reason]
 
 
-def data_lost(nodes: Iterable[str]) -> DataLost:
+def check_a_majority_has_it(groups: Collection[Group], lacking: Collection[str]) -> None:
+    """Raise if the nodes that have lost a row leave no majority, whoever else comes back."""
+    if lacking and not covers(groups, {*nodes_of(groups)}.difference(lacking)):
+        raise _data_lost(lacking)
+
+
+def check_some_replica_has_it(groups: Iterable[Group], lacking: set[str]) -> None:
+    """The same, for a read that needs just one replica of each group."""
+    if any(map(lacking.issuperset, groups)):
+        raise _data_lost(lacking)
+
+
+def _data_lost(nodes: Iterable[str]) -> DataLost:
     return DataLost(
         f"Damage to the disk of {', '.join(sorted(nodes))} has taken a row that this request "
         "needs. `quorlite status` names it, and says what to do. Nothing was written."
@@ -173,7 +185,7 @@ class Peers:
             result = await self.poll(requests, groups, thrifty=thrifty)
             if covers(groups, result.answers):
                 return result.answers
-            self.check_not_lost(groups, result.refusing(Reason.LOST))
+            check_a_majority_has_it(groups, result.refusing(Reason.LOST))
             # Other refusals pass, but a replica never gets its history back.
             too_old = result.refusing(Reason.TOO_OLD)
             if too_old and not covers(groups, self.up.difference(too_old)):
@@ -182,11 +194,6 @@ class Peers:
                     "(history_seconds); start the scan, transaction or watch afresh."
                 )
             await self.pause(deadline)
-
-    def check_not_lost(self, groups: Collection[Group], lacking: Collection[str]) -> None:
-        """Raise if the nodes that have lost a row leave no majority, whoever else comes back."""
-        if lacking and not covers(groups, {*nodes_of(groups)}.difference(lacking)):
-            raise data_lost(lacking)
 
     async def reach(self, groups: Collection[Group], deadline: float) -> None:
         """Wait until a majority of each group is up."""

@@ -17,7 +17,7 @@ from quorlite.protocol.messages import (
     Rows,
 )
 from quorlite.protocol.supervisor import Supervisor, fulfil
-from quorlite.replication.peers import Peers, data_lost
+from quorlite.replication.peers import Peers, check_some_replica_has_it
 from quorlite.replication.placement import Group, Placement, has_majority
 
 _Batch = list[tuple[Item, asyncio.Future[Row]]]
@@ -47,14 +47,14 @@ class Reads:
         group = self._placement.group_of[item.shard]
         deadline = self._peers.deadline()
         while True:
-            lacking = []
+            lacking = set()
             for node in sorted(group, key=lambda node: node != self._peers.name):
                 answer = await self._peers.ask(node, ReadStale(item))
                 if not isinstance(answer, Refusal):
                     return answer.rows[0] or ABSENT
-                lacking += [node] * (answer.reason is Reason.LOST)
-            if len(lacking) == len(group):
-                raise data_lost(lacking)
+                if answer.reason is Reason.LOST:
+                    lacking.add(node)
+                    check_some_replica_has_it([group], lacking)
             await self._peers.pause(deadline)
 
     def newest(self, item: Item, rows: dict[str, Row]) -> Row:

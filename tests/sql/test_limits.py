@@ -76,3 +76,14 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     assert (error["code"], limit in error["message"]) == ("too_large", True), error
     assert (await post(sql="REPLACE INTO kv VALUES ('still', '1')"))["changes"] == 1
     assert peak_bytes(strict, "n1") < 400 * MIB
+
+
+async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(strict, post):
+    greedy = f"SELECT length(max({', '.join(['randomblob(200000)'] * 900)}))"
+    starts = (strict.directory / "n1.log").read_text().count("is running")
+    running = asyncio.gather(*(post(sql=greedy) for _ in range(4)))
+    large = {"op": "put", "key": "large", "value": "x" * 2 * MIB}
+    while not running.done():
+        assert "version" in await post("/v1/atomic", ops=[large])
+    assert all("sqlite_memory_bytes" in error["message"] for error in running.result())
+    assert (strict.directory / "n1.log").read_text().count("is running") == starts
