@@ -19,6 +19,8 @@ from quorlite.nodes.store import Store
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.errors import SnapshotTooOld
 from quorlite.protocol.messages import ABORT, RaiseClock, Reason, Repair
+from quorlite.query.rebuild_steps import RebuildSteps
+from quorlite.query.rebuilder import Rebuilder
 from quorlite.query.session import Session
 from quorlite.query.transfer import SiteLost
 from quorlite.replication import changes
@@ -77,6 +79,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "an expiry had to wait for its key": (Expiry, "_delete_under_lock", _always),
     "a cached schema was out of date": (Session, "refresh", lambda changed, _: changed),
     "a query lost a replica": (SiteLost, "__init__", _always),
+    "a page of derived data was rebuilt": (RebuildSteps, "page", _always),
+    "a request waited for a rebuild": (Rebuilder, "wait_for", _always),
     "an index was built in a twin": (Layout, "_start_twin", _always),
 }
 NAMES = list(_PATHS)

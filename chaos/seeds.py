@@ -24,7 +24,7 @@ from quorlite.chaos.simulated_ground import SimulatedGround
 from quorlite.chaos.simulation import Simulation
 from quorlite.nodes import layout
 from quorlite.protocol import fallbacks, limits
-from quorlite.query import ddl
+from quorlite.query import ddl, rebuild_steps
 
 # Nodes and replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
@@ -38,6 +38,7 @@ SMALL_SIZES = (
     (layout, "INDEX_AT_ONCE_ROWS", 2),
     (layout, "COPY_ROWS", 1),
     (ddl, "BACKFILL_ROWS", 2),
+    (rebuild_steps, "PAGE_ROWS", 2),
 )
 
 

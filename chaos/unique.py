@@ -73,6 +73,7 @@ class UniqueInserts(Workload):
                 f"AND id NOT IN (SELECT min(id) FROM {table} GROUP BY badge)",
                 f"CREATE UNIQUE INDEX {table}_badge ON {table} (badge)",
             ],
+            [f"REINDEX {table}"],
         ]
         for place, index in enumerate((f"{table}_token", f"{table}_badge"), 1):
             if index in indexes:

@@ -1,5 +1,7 @@
 """Rows come, change and go under materialized views, one of which is made and dropped meanwhile.
 
+REINDEX has them worked out again now and then.
+
 Whoever reads a view and its query together must find the same rows. To the checker each row that
 is never deleted is a register, so that a view cannot agree with its table by both losing a write.
 """
@@ -34,7 +36,8 @@ class Views(Workload):
 
     def actions(self) -> list[Action]:
         writes = [self.update, self.update, self.update, self.churn, self.churn, self.churn]
-        return [*writes, self.write_and_look, self.read_all, self.read_all, self.make_or_drop]
+        usual = [*writes, self.write_and_look, self.read_all, self.read_all, self.make_or_drop]
+        return [*usual, *usual, self.reindex]
 
     @property
     def _queries(self) -> dict[str, str]:
@@ -71,6 +74,10 @@ class Views(Workload):
     async def make_or_drop(self, attempt: Attempt) -> None:
         drop = f"DROP MATERIALIZED VIEW IF EXISTS {self.space}_whole"
         await attempt.commit([sql(drop if self.random.random() < 0.3 else self._creation("whole"))])
+
+    async def reindex(self, attempt: Attempt) -> None:
+        attempt.may_fail = (ConstraintViolation,)
+        await attempt.commit([sql(f"REINDEX {self.space}"), self._write()])
 
     async def read_all(self, attempt: Attempt) -> None:
         registers = f"SELECT id, writer, turn FROM {self.space} WHERE id < {len(REGISTERS)}"

@@ -1,8 +1,6 @@
 """Giving an INSERT's rows their ids, which a scratch database would otherwise pick by itself."""
 
 from dataclasses import dataclass
-from dataclasses import fields as dataclass_fields
-from functools import lru_cache
 
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.statement import Statement
@@ -24,21 +22,14 @@ class Insertion:
     names_rowid: bool
 
 
-class _Restoring(Statement):
-    """Its rowids come from a backup, so they are unique even where no key would show it."""
-
-
-# A restore repeats one statement, which is compiled once if it stays the same object.
-@lru_cache(maxsize=1)
-def restoring(insert: Statement) -> Statement:
-    """The same INSERT, allowed to set the rowid of any table."""
-    return _Restoring(*(getattr(insert, field.name) for field in dataclass_fields(insert)))
-
-
 def insertion_of(statement: Statement, relation: Relation) -> Insertion:
-    text = statement.text
+    text, verb = statement.text, statement.tokens[statement.verb_place]
+    opening = text[: verb.end]
+    if statement.restoring and statement.tokens[statement.verb_place + 1].keyword == "INTO":
+        # A table's own ON CONFLICT clause would skip, change or replace a row.
+        opening += " OR ABORT"
     if relation.rowid_slot is None:
-        return Insertion(text, 0, False)
+        return Insertion(opening + text[verb.end :], 0, False)
     insert = parse_insert(statement.tokens, statement.verb_place)
     if insert.columns:
         fields = [relation.by_name[name[0].name] for name in split(insert.columns.items)]
@@ -51,8 +42,10 @@ def insertion_of(statement: Statement, relation: Relation) -> Insertion:
     if place is None:
         names.append(quoted(relation.by_slot[relation.rowid_slot].name))
     source, ids = _source(text, insert, len(fields), place)
-    head, tail = source_text(text, insert.head), text[insert.tail[0].start :] if insert.tail else ""
-    names_rowid = place is not None and not isinstance(statement, _Restoring)
+    head = opening + text[verb.end : insert.head[-1].end]
+    tail = text[insert.tail[0].start :] if insert.tail else ""
+    # A backup's rowids are unique even where no key would show it.
+    names_rowid = place is not None and not statement.restoring
     return Insertion(f"{head} ({', '.join(names)}) {source} {tail}", ids, names_rowid)
 
 

@@ -20,7 +20,9 @@ def expected_claims(compiled: Compiled, parameters: Parameters) -> list[Claim] |
     """The rows and markers that it will read. None if it would need a second round of locks."""
     statement, target = compiled.statement, compiled.target
     tokens = statement.tokens
-    if statement.explain or (target and target.autoincrement and statement.verb != "INSERT"):
+    if statement.explain or statement.restoring:
+        return None
+    if target and target.autoincrement and statement.verb != "INSERT":
         return None
     if compiled.insertion:
         # Such a statement expects to find its keys taken.

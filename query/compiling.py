@@ -22,7 +22,7 @@ from quorlite.query.schema import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scope import Use
 from quorlite.query.scratch import Scratch
 from quorlite.query.shape import Shape, shape_of
-from quorlite.query.statement import WRITES, Statement, parse
+from quorlite.query.statement import Statement, parse
 from quorlite.query.syntax import Unfamiliar
 from quorlite.query.tokens import Kind, Tokens, folded, quoted, tokenize, walk, word_set, words
 
@@ -58,6 +58,8 @@ class Compiled:
     brief: bool
     # Whether it is an UPDATE of a primary key, a shard key or a unique value.
     sets_a_key: bool
+    # Whether its table has disabled generated columns, and it writes rows without reading those.
+    spares_disabled_columns: bool
 
 
 class _Accesses:
@@ -162,7 +164,7 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
     checked = (r for r in relations.values() if target and r.has_checks)
     loads = [f"INSERT INTO {quoted(relation.name)} DEFAULT VALUES" for relation in checked]
     # A write also works out the expressions of its table's materialized views.
-    for view in schema.views_by_base.get(target.table.id, ()) if target else ():
+    for view in schema.working_views(target) if target else ():
         assert target and view.derivation
         loads.append(view.derivation.measuring_sql(quoted(target.name)))
     return Compiled(
@@ -170,7 +172,7 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         insertion.text if insertion else sql,
         shape,
         {
-            table: _slots(relation, accesses, shape, statement, relation is target)
+            table: _slots(relation, accesses, shape, relation is target)
             for table, relation in relations.items()
         },
         [schema.views[name] for name in named if name in schema.views],
@@ -186,7 +188,14 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
         and max(len(sql), len(statement.parameters)) <= BRIEF_CHARACTERS
         and all(_has_no_loops(scratch, parse(each)) for each in (sql, *loads)),
         bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
+        bool(target and statement.verb != "DELETE" and _spares_disabled(target, accesses, shape)),
     )
+
+
+def _spares_disabled(target: Relation, accesses: _Accesses, shape: Shape) -> bool:
+    disabled = {name for name, field in target.declared_names.items() if field.is_disabled}
+    read = accesses.read.get(folded(target.name), set()) | shape.using
+    return bool(disabled) and disabled.isdisjoint(read) and not shape.natural
 
 
 def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
@@ -230,19 +239,13 @@ def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str
                 yield from _names(tokenize(schema.sql_of[name]), schema, views_seen)
 
 
-def _slots(
-    relation: Relation, accesses: _Accesses, shape: Shape, statement: Statement, changed: bool
-) -> tuple[int, ...]:
+def _slots(relation: Relation, accesses: _Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:
     read = accesses.read.get(folded(relation.name))
     # INSERT ... SELECT * can copy a table without the authorizer's hearing of it.
-    if (
-        read is None
-        or changed
-        or shape.natural
-        or (statement.verb in WRITES and relation.has_checks)
-    ):
+    if read is None or changed or shape.natural:
         return relation.slots
     wanted = {
         relation.by_name[name].slot for name in (read | shape.using) & relation.by_name.keys()
     }
-    return tuple(slot for slot in relation.slots if slot in wanted or slot in relation.required)
+    wanted.update(relation.required, relation.identity)
+    return tuple(slot for slot in relation.slots if slot in wanted)

@@ -1,20 +1,35 @@
 """Reading a table's definition back from SQLite, and deciding how it is stored."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import apsw
+from msgspec.structs import replace
 
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SqlError, Unsupported
+from quorlite.query.definition_text import TableText
 from quorlite.query.indexes import Index, indexes_of
-from quorlite.query.schema import GENERATED, ROWID_NAMES, Field, KeyPart, Relation, Unique
-from quorlite.query.tokens import folded, tokenize, walk
+from quorlite.query.schema import (
+    DISABLED_COLLATION,
+    GENERATED,
+    ROWID_NAMES,
+    Field,
+    KeyPart,
+    Relation,
+    Unique,
+)
+from quorlite.query.tokens import folded, source_text, tokenize, walk
 
 _ENTRY_COLUMNS = (Column("BLOB"), Column("INTEGER"))
 # A stored row has four columns of its own, and SQLite allows 2,000.
 MOST_SLOTS = 1990
+# The name of an INTEGER PRIMARY KEY, which has no index in SQLite.
+PRIMARY_KEY = "the primary key"
+# What a relation records that its definition does not say.
+_NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled")
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Describer:
             "SELECT wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", (name,)
         )
         listed = self._execute("SELECT * FROM pragma_table_xinfo(?)", (name,)).fetchall()
-        fields, columns = self._fields(name, listed, strict, earlier)
+        fields, columns = self._fields(name, sql, listed, strict, earlier)
         declared = len(fields)
         indexes = indexes_of(self._connection, name, fields)
         primary = next((index.parts for index in indexes if index.primary), ())
@@ -73,7 +88,7 @@ class Describer:
         if not primary:
             assert rowid_slot is not None
             primary = (KeyPart(rowid_slot, "BINARY"),)
-            indexes.append(Index("the primary key", bool(aliases), True, primary, f"c{rowid_slot}"))
+            indexes.append(Index(PRIMARY_KEY, bool(aliases), True, primary, f"c{rowid_slot}"))
 
         if isinstance(before, Relation):
             key, shard_parts = before.key, before.shard_parts
@@ -84,13 +99,14 @@ class Describer:
         words = {token.keyword for token in walk(tokenize(sql))}
         computes = any(f.slot == GENERATED for f in fields) or any(i.terms for i in indexes)
         stored_indexes = dict.fromkeys(index.stored for index in indexes if index.stored)
-        return Relation(
+        relation = Relation(
             name,
             Table(
                 earlier.table.id if earlier else self._new_id(),
                 tuple(columns),
                 tuple(stored_indexes),
                 self._revision,
+                earlier.table.reindexed if earlier else 0,
             ),
             before.shards,
             tuple(fields),
@@ -104,12 +120,17 @@ class Describer:
             "CHECK" in words,
             "AUTOINCREMENT" in words,
         )
+        if earlier is None:
+            return relation
+        return replace(relation, **{name: getattr(earlier, name) for name in _NOT_IN_SQL})
 
     def _fields(
-        self, name: str, listed: list[Any], strict: bool, earlier: Relation | None
+        self, name: str, sql: str, listed: list[Any], strict: bool, earlier: Relation | None
     ) -> tuple[list[Field], list[Column]]:
         columns = list(earlier.table.columns) if earlier else []
         renamed = earlier is not None and earlier.declared == len(listed)
+        clauses = TableText(sql).of_kind("AS") if any(row[6] for row in listed) else []
+        expressions = {clause.column: source_text(sql, clause.operand) for clause in clauses}
         fields = []
         for row in listed:
             place, column, declared, not_null, _, _, generated = row
@@ -123,25 +144,32 @@ class Describer:
                 slot = earlier.declared_names[folded(column)].slot
             else:
                 slot = len(columns)
-                columns.append(Column(affinity, collation))
-            fields.append(Field(column, slot, affinity, collation, bool(not_null)))
+                comparable = collation != DISABLED_COLLATION
+                columns.append(Column(affinity, collation if comparable else "BINARY"))
+            expression = expressions.get(folded(column), "")
+            fields.append(Field(column, slot, affinity, collation, bool(not_null), expression))
         return fields, columns
 
     def _uniques(
         self, indexes: list[Index], key: tuple[KeyPart, ...], earlier: Relation | None
     ) -> tuple[Unique, ...]:
-        kept = {u.parts or u.name: u.table for u in earlier.uniques} if earlier else {}
+        kept = {u.parts or _lasting(u.name): u.table for u in earlier.uniques} if earlier else {}
         uniques: dict[object, Unique] = {}
         for index in indexes:
             parts = () if index.terms else index.parts
             # A primary key that takes in the shard key is the key of the rows themselves.
             if not index.unique or (index.primary and set(key) <= set(parts)):
                 continue
-            identity = parts or index.name
+            identity = parts or _lasting(index.name)
             table = kept.get(identity) or Table(self._new_id(), _ENTRY_COLUMNS, (), self._revision)
             unique = Unique(table, index.name, parts, index.terms, index.collations, index.where)
             uniques.setdefault(identity, unique)
         return tuple(uniques.values())
+
+
+def _lasting(index: str) -> str:
+    """Give an index a name that renaming its table does not change."""
+    return re.sub(r"(?s)^(sqlite_autoindex_).*_", r"\1", index)
 
 
 def _rowid_name(table: str, fields: list[Field]) -> str:

@@ -18,13 +18,18 @@ from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.brief import expected_claims
 from quorlite.query.caches import RecentlyUsed
+from quorlite.query.findings import Findings
 from quorlite.query.gathering import Knowledge
 from quorlite.query.parameters import Parameters, bind
+from quorlite.query.rebuild_steps import RebuildSteps
+from quorlite.query.rebuilder import Rebuilder
 from quorlite.query.running import Attempt, Services
 from quorlite.query.schema import Schema
+from quorlite.query.schema_writes import ID_RANGE
 from quorlite.query.scratch import ScratchPool
 from quorlite.query.sequences import Sequences
 from quorlite.query.session import Schemas, Session, StaleSchema
+from quorlite.query.staleness import Rebuilding
 from quorlite.query.statement import Statement, parse
 from quorlite.query.statistics import Statistics
 from quorlite.replication.progress import ClusterProgress
@@ -99,12 +104,17 @@ class Engine:
             runtime.workers, max(allowed.result_bytes, 4 * allowed.value_bytes, limits.MIB)
         )
         cluster.supervisor.on_stop(pool.close)
+        sequences = Sequences(cluster)
+        steps = RebuildSteps(pool, sequences, lambda: runtime.random.randrange(*ID_RANGE))
+        self.rebuilder = Rebuilder(cluster, self._schemas, steps)
+        self.findings = Findings(cluster, self._schemas, self.rebuilder)
         self._services = Services(
             pool,
             Knowledge(Statistics(self._now), progress),
-            Sequences(cluster),
+            sequences,
             RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
+            self.rebuilder,
         )
 
     async def parse(self, request: SqlStatement) -> Bound:
@@ -121,7 +131,10 @@ class Engine:
         )
 
     def claims(self, bound: Bound) -> list[Claim] | None:
-        compiled = self._services.compiled.get((self._schemas.latest, bound.statement))
+        schema = self._schemas.latest
+        compiled = self._services.compiled.get((schema, bound.statement))
+        if compiled and compiled.target and compiled.target.table.id in schema.stale:
+            return None
         if compiled and compiled.brief and _is_short(bound.request):
             return expected_claims(compiled, bound.parameters)
         return None
@@ -201,7 +214,9 @@ class Engine:
         self, bound: Bound, txn: Transaction | Snapshot, room: int
     ) -> bytes:
         version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
+        patience = None
         while True:
+            self.rebuilder.notice()
             session = Session(self._cluster, self._schemas, txn)
             attempt = Attempt(
                 self._services, session, bound.parameters, bound.request.strategy, room
@@ -216,6 +231,14 @@ class Engine:
                 # missing, that is a read like any other, and needs its lock.
                 if session.verified or not await session.refresh(hold=True):
                     raise
+            except Rebuilding as rebuilding:
+                if await session.refresh():
+                    continue
+                # Otherwise the request waits once its transaction has ended.
+                if not session.can_wait_for(rebuilding.base):
+                    raise
+                patience = patience or self.rebuilder.deadline()
+                await self.rebuilder.wait_for(rebuilding.base, patience)
             except Unavailable:
                 # The table may since have been made anew on other nodes.
                 if session.verified or not self._cluster.council.reachable:

@@ -11,12 +11,15 @@ from quorlite.protocol.errors import (
     SqlError,
     TooLarge,
 )
+from quorlite.query.schema import Relation, Unique
 from quorlite.query.statement import Statement
-from quorlite.query.tokens import folded, walk
+from quorlite.query.tokens import folded, split, tokenize, walk
 
 # SQLite gives no place for some errors about a name.
 _NAMED = re.compile(r"no such \w+: (.+)|.* has no column named (.+)", re.DOTALL)
 MESSAGE_CHARACTERS = 1000
+# What a row's own values can cause, unlike an interruption or a lack of memory or disk.
+ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
 
 
 def translated(failure: BaseException, place: str = "") -> QuorliteError:
@@ -33,6 +36,21 @@ def translated(failure: BaseException, place: str = "") -> QuorliteError:
     if isinstance(failure, UnicodeError):
         return SqlError("The statement made text that is not UTF-8; keep such bytes as a blob.")
     return SqlError(message + place)
+
+
+def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
+    """Give the error that SQLite gives for a second holder of a unique value."""
+    return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}")
+
+
+def described(relation: Relation, unique: Unique) -> str:
+    """Name a unique constraint as SQLite does: by its columns, unless it has an expression."""
+    fields = [relation.by_slot[part.slot] for part in unique.parts]
+    for term in split(tokenize(unique.terms)):
+        if len(term) > 1 or term[0].name not in relation.by_name:
+            return f"index '{unique.name}'"
+        fields.append(relation.by_name[term[0].name])
+    return ", ".join(f"{relation.name}.{field.name}" for field in fields)
 
 
 def place_of(failure: BaseException | None, statement: Statement, exact: bool = True) -> str:

@@ -20,6 +20,7 @@ from quorlite.query import explain, planner
 from quorlite.query.brief import BRIEF_BYTES, BRIEF_ROWS
 from quorlite.query.compiling import Compiled
 from quorlite.query.delivering import Courier
+from quorlite.query.entries import holders_in
 from quorlite.query.execution import Execution, FragmentFailed
 from quorlite.query.finishing import Finishing, finishing_of
 from quorlite.query.lookups import ByKey, BySpan, lookup_of
@@ -50,7 +51,11 @@ class Knowledge:
 
 
 async def rows_by_key(
-    session: Session, relation: Relation, items: Sequence[Item], exclusive: bool
+    session: Session,
+    relation: Relation,
+    items: Sequence[Item],
+    exclusive: bool,
+    most_holders: int | None = None,
 ) -> dict[Item, Values | None]:
     """The rows that these items are, or that these hidden rows name."""
     rows: dict[Item, Values | None] = {}
@@ -58,8 +63,8 @@ async def rows_by_key(
     for item, values in zip(items, await session.read(relation, items, exclusive), strict=True):
         if item.table == relation.table.id:
             rows[item] = values
-        elif values:
-            named.append(Item(relation.table.id, *values))
+        else:
+            named += holders_in(relation, values)[:most_holders]
     if named:
         rows.update(zip(named, await session.read(relation, named, exclusive), strict=True))
     return rows

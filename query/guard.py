@@ -2,6 +2,8 @@
 
 import apsw
 
+from quorlite.query.inert_columns import LOADING
+from quorlite.query.schema import REFUSE
 from quorlite.query.tokens import folded, word_set
 
 READING_PRAGMAS = word_set("""
@@ -9,7 +11,7 @@ READING_PRAGMAS = word_set("""
     table_list table_xinfo
 """)
 _OFF = ("0", "off", "no", "false")
-_REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes")
+_REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes", LOADING, REFUSE)
 # Tables that SQLite offers by itself and that describe a scratch database, not the user's.
 _REFUSED_TABLES = ("dbstat", "sqlite_stmt", "sqlite_dbpage", "bytecode", "tables_used")
 _REFUSED_ACTIONS = {

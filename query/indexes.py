@@ -5,9 +5,10 @@ from typing import Any
 
 import apsw
 
-from quorlite.query.schema import GENERATED, Field, KeyPart
-from quorlite.query.syntax import ordering
-from quorlite.query.tokens import Kind, Tokens, find, folded, quoted, source_text, split, tokenize
+from quorlite.protocol.errors import SqlError
+from quorlite.query.definition_text import IndexText
+from quorlite.query.schema import DISABLED_COLLATION, GENERATED, Field, KeyPart
+from quorlite.query.tokens import Tokens, folded, quoted, source_text
 
 # Replicas also index tombstones and stale rows, so only functions that cannot fail will do.
 _HARMLESS_FUNCTIONS = ("lower", "upper", "trim", "length")
@@ -48,9 +49,10 @@ def _index(
     terms: list[Any] = connection.execute(
         'SELECT cid, "desc", upper(coll) FROM pragma_index_xinfo(?) WHERE key', (name,)
     ).fetchall()
-    tokens = tokenize(sql or "")
-    groups = [token for token in tokens[: find(tokens, "WHERE")] if token.kind is Kind.GROUP]
-    written = [ordering(term)[0] for term in split(groups[0].items)] if groups else []
+    text = IndexText(sql) if sql else None
+    if text and any(collation == DISABLED_COLLATION for _, _, collation in terms):
+        raise SqlError(f"no such collation sequence in this SQLite, for the index {name}")
+    written = text.terms if text else []
     parts: list[KeyPart] = []
     stored = []
     for place, (column, descending, collation) in enumerate(terms):
@@ -60,10 +62,12 @@ def _index(
         )
         if term is None:
             break
-        stored.append(f"{term} COLLATE {collation}{' DESC' * descending}")
+        # Replicas keep such a column as BINARY, and no filter on it is sent to them.
+        comparable = "BINARY" if collation == DISABLED_COLLATION else collation
+        stored.append(f"{term} COLLATE {comparable}{' DESC' * descending}")
         if slot != GENERATED and len(parts) == place:
             parts.append(KeyPart(slot, collation))
-    where = source_text(sql or "", tokens[find(tokens, "WHERE") + 1 :])
+    where = source_text(sql or "", text.where if text else ())
     plain = Index(name, bool(unique), origin == "pk", tuple(parts), ", ".join(stored))
     if len(parts) == len(terms) and not where:
         return plain

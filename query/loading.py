@@ -1,6 +1,7 @@
 """Inserting many rows into SQLite. Running a statement costs more than a narrow row does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import apsw
@@ -8,6 +9,17 @@ import apsw
 from quorlite.protocol.items import Values
 
 VALUES_AT_ONCE = 200
+
+
+@contextmanager
+def in_one_transaction(connection: apsw.Connection) -> Iterator[None]:
+    """Rows that went in before a failure stay."""
+    connection.execute("BEGIN")
+    try:
+        yield
+    finally:
+        if connection.in_transaction:
+            connection.execute("COMMIT")
 
 
 def insert_rows(connection: apsw.Connection, table: str, rows: Sequence[Values]) -> None:

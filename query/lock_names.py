@@ -42,7 +42,7 @@ class LockNames:
             return f"the {what} of {self._name(int.from_bytes(wanted.key))}"
         if view := self._tallied.get(table):
             return f"a value in a group of {view}"
-        values = _values(wanted.key)
+        values = key_in_words(wanted.key)
         if guarded := self._guarded.get(table):
             known = values and not wanted.is_span
             return (
@@ -73,8 +73,8 @@ def _key(key: bytes) -> str:
     return repr(key.decode(errors="replace")) + "..." * (len(key) == limits.SHOWN_KEY_BYTES)
 
 
-def _values(key: bytes) -> str:
-    """Nothing, if the key was cut short or is a hash."""
+def key_in_words(key: bytes) -> str:
+    """Give the values of a row's key, or nothing if the key was cut short or is a hash."""
     values, place = [], 0
     while value := _VALUE.match(key, place):
         values.append(_literal(value))

@@ -42,7 +42,7 @@ def _lookup(use: Use, parameters: Parameters) -> ByKey | BySpan:
     table = relation.table.id
     if (keys := _combinations(use, relation.key, parameters, MOST_KEYS)) is not None:
         return ByKey(list({Item(table, *relation.encode_key(key)): None for key in keys}))
-    for unique in relation.uniques:
+    for unique in relation.uniques if relation.is_built else ():
         if (keys := _combinations(use, unique.parts, parameters, MOST_KEYS)) is not None:
             entries = (relation.entry(unique, key) for key in keys)
             return ByKey(list(dict.fromkeys(filter(None, entries))), unique)

@@ -12,6 +12,7 @@ from quorlite.query.expressions import TRUTH_VALUES, NotPortable, Rewriter
 from quorlite.query.failures import place_of, translated
 from quorlite.query.parameters import Parameters
 from quorlite.query.schema import GENERATED, Field, Relation, Schema
+from quorlite.query.staleness import require_built
 from quorlite.query.statement import Statement
 from quorlite.query.tokens import Token, Tokens, find, folded, split, words
 from quorlite.query.variables import Overflow
@@ -35,7 +36,9 @@ class PartitionSelect:
         def resolve(_: str | None, name: str) -> str:
             if name in TRUTH_VALUES and name not in self.relation.by_name:
                 return name
-            return f"{alias}.c{_stored_field(self.relation, name).slot}"
+            if not (field := _stored_field(self.relation, name)).is_portable:
+                raise SqlError(f"no such collation sequence in this SQLite, for {field.name}")
+            return f"{alias}.c{field.slot}"
 
         try:
             return Rewriter(resolve).rewrite(self.condition).sql or "1"
@@ -53,6 +56,8 @@ def partition_select(
     if not (plain and source and source[0].is_name and words(source[1:2]) in ((), ("WHERE",))):
         raise Unsupported(_FORM)
     relation = _relation(schema, source[0])
+    if relation.derivation:
+        require_built(schema, relation)
     fields = [field for item in items for field in _fields(relation, item)]
     # Only a well-formed condition is sure to stay inside the parentheses that it is put in.
     _compile(statement, parameters, schema.sql_of[folded(relation.name)])

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from quorlite.nodes import sqlite
 from quorlite.protocol.errors import Unsupported
 from quorlite.query.compiling import check, perform
 from quorlite.query.describing import Describer, Placing
+from quorlite.query.reindexing import reindexed, revised
 from quorlite.query.schema import Definition, Relation, Schema, View
 from quorlite.query.scratch import Scratch
 from quorlite.query.statement import Statement, parse
@@ -24,7 +26,11 @@ def redefined(
     """For a worker's thread. Gives the same schema if the statement changes nothing."""
     if statement.verb in ("ANALYZE", "REINDEX"):
         check(scratch, statement)
-        return _analyzed(statement, schema) if statement.verb == "ANALYZE" else schema
+        return (
+            _analyzed(statement, schema)
+            if statement.verb == "ANALYZE"
+            else reindexed(statement, schema)
+        )
     scratch.execute("BEGIN")
     try:
         made = None
@@ -43,7 +49,7 @@ def redefined(
             return schema
         describer = Describer(scratch.connection, schema.revision + 1, new_id)
         new = _with_definitions(schema, definitions, describer, placing, new_id)
-        return with_views(scratch, schema, new, made, new_id)
+        return _with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
     finally:
         if scratch.connection.in_transaction:
             scratch.execute("ROLLBACK")
@@ -88,16 +94,24 @@ def _with_definitions(
     return Schema(revision, definitions, relations, views)
 
 
+def _with_new_data_built(old: Schema, new: Schema) -> Schema:
+    """A table's first unique constraint or materialized view is filled by this SQLite."""
+    built = {
+        folded(relation.name): replace(relation, built_by=sqlite.BUILD)
+        for table, relation in new.stale.items()
+        if table not in old.stale
+    }
+    return replace(new, relations=new.relations | built)
+
+
 def _analyzed(statement: Statement, schema: Schema) -> Schema:
     """A new revision is all that it takes: each node then measures the table again."""
     named = statement.tokens[-1].name if len(statement.tokens) > 1 else "main"
     tables = {folded(d.table) for d in schema.definitions if named in ("main", folded(d.name))}
     revision = schema.revision + 1
-    renewed = {
-        name: replace(relation, table=replace(relation.table, revision=revision))
+    renewed = [
+        replace(relation, table=replace(relation.table, revision=revision))
         for name, relation in schema.relations.items()
         if name in tables and name != "kv"
-    }
-    if not renewed:
-        return schema
-    return Schema(revision, schema.definitions, schema.relations | renewed, schema.views)
+    ]
+    return revised(schema, renewed) if renewed else schema

@@ -1,12 +1,12 @@
-"""From a row as SQLite shows it, generated columns and all, to the items that it occupies."""
+"""From a stored row to the items that it occupies: its own, and an entry for each unique value."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-import apsw
-
 from quorlite.nodes.sqlite import connect
-from quorlite.protocol.items import Item, Values, Write
+from quorlite.protocol.items import Item, Values
+from quorlite.query.failures import ROW_FAILURES
+from quorlite.query.inert_columns import InertColumns, bare_columns
 from quorlite.query.schema import Relation, Unique
 from quorlite.query.tokens import quoted
 
@@ -17,54 +17,51 @@ class RowKeys:
     def __init__(self, relation: Relation, uniques: Sequence[Unique]) -> None:
         self._relation = relation
         self._uniques = uniques
-        self._places = relation.places
-        self._probe: apsw.Connection | None = None
+        self._probe: _Probe | None = None
 
-    def stored(self, shown: Values) -> Values:
-        if self._places is None:
-            return shown
-        return tuple(None if place is None else shown[place] for place in self._places)
-
-    def writes(self, shown: Values) -> list[Write]:
-        """The row itself, and then its entry in each hidden table."""
-        row = self.stored(shown)
+    def items(self, row: Values) -> list[Item]:
+        """Give the row's own item, and then its entry in each hidden table."""
         item = self._relation.item(row)
-        if not self._uniques:
-            return [Write(item, row)]
-        entries = (Write(entry, (item.key, item.shard)) for entry in self._entries(shown, row))
-        return [Write(item, row), *entries]
+        return [item, *self._entries(row)] if self._uniques else [item]
 
     def close(self) -> None:
         if self._probe:
-            self._probe.close()
+            self._probe.connection.close()
 
-    def _entries(self, shown: Values, row: Values) -> Iterator[Item]:
+    def _entries(self, row: Values) -> Iterator[Item]:
         for unique in self._uniques:
             if unique.parts:
                 values = tuple(row[part.slot] for part in unique.parts)
             else:
-                values = self._computed(unique, shown)
+                self._probe = self._probe or _Probe(self._relation)
+                values = self._probe.terms(unique, row)
             if values and (entry := self._relation.entry(unique, values)):
                 yield entry
 
-    def _computed(self, unique: Unique, shown: Values) -> Values:
-        """Have SQLite work out an index's expressions, in a table that holds only this row."""
-        table = quoted(self._relation.name)
-        if self._probe is None:
-            self._probe = connect()
-            fields = self._relation.fields
-            # The WHERE of a partial index may name the rowid.
-            columns = (
-                f"{quoted(f.name)} {f.affinity} COLLATE {f.collation}"
-                + " PRIMARY KEY" * (f.slot == self._relation.rowid_slot)
-                for f in fields
-            )
-            self._probe.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
-        self._probe.execute(f"DELETE FROM {table}")
-        self._probe.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(shown))})", shown)
+
+class _Probe:
+    """A table that holds one row, in which SQLite works out an index's expressions."""
+
+    def __init__(self, relation: Relation) -> None:
+        self.connection = connect()
+        self._inert_columns = InertColumns(self.connection)
+        self._slots = relation.slots
+        self._table = quoted(relation.name)
+        self._row: Values | None = None
+        # The WHERE of a partial index may name the rowid.
+        columns = bare_columns(relation.fields, relation.rowid_slot)
+        self.connection.execute(f"CREATE TABLE {self._table} ({columns})")
+
+    def terms(self, unique: Unique, row: Values) -> Values:
+        """Give nothing for a row that the index leaves out, or that an expression fails on."""
+        execute, table = self.connection.execute, self._table
+        if row is not self._row:
+            self._row, values = row, [row[slot] for slot in self._slots]
+            execute(f"DELETE FROM {table}")
+            with self._inert_columns.loading():
+                execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))})", values)
         found = None
-        # A row that the expression fails on was only attempted: SQLite did not take it either.
-        with suppress(apsw.SQLError):
+        with suppress(*ROW_FAILURES):
             query = f"SELECT {unique.terms} FROM {table} WHERE {unique.where or 1}"
-            found = self._probe.execute(query).fetchone()
+            found = execute(query).fetchone()
         return found or ()

@@ -1,10 +1,11 @@
 """One attempt at one statement, on one version of the schema."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from random import Random
 
 from quorlite.coordinator.snapshot import Snapshot
+from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import size_of
 from quorlite.protocol.operations import Strategy
 from quorlite.query import explain
@@ -14,11 +15,14 @@ from quorlite.query.compiling import Compiled, check, compile_statement, perform
 from quorlite.query.ddl import SchemaChange
 from quorlite.query.gathering import Gathering, Knowledge
 from quorlite.query.parameters import Parameters
+from quorlite.query.rebuilder import Rebuilder
+from quorlite.query.reindexing import covered_by
 from quorlite.query.results import Result, result_of
 from quorlite.query.schema import SEQUENCE_TABLE, Relation, Schema
 from quorlite.query.scratch import Purpose, Scratch, ScratchPool
 from quorlite.query.sequences import HIGHEST_FOLLOWED, Sequences
 from quorlite.query.session import Session
+from quorlite.query.staleness import require_enabled
 from quorlite.query.statement import DEFINITIONS, Statement, parse
 from quorlite.query.tokens import find, folded, quoted
 from quorlite.query.variables import Bindings
@@ -34,6 +38,7 @@ class Services:
     sequences: Sequences
     compiled: RecentlyUsed[tuple[Schema, Statement], Compiled]
     random: Random
+    rebuilder: Rebuilder
 
 
 class Attempt:
@@ -72,7 +77,11 @@ class Attempt:
     async def _define(self, statement: Statement) -> Result:
         services = self._services
         change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
+        if statement.verb == "REINDEX":
+            await self._let_rebuilds_end(statement)
         created = await change.run()
+        if statement.verb == "REINDEX":
+            services.rebuilder.expect_reindex()
         if statement.verb == "ANALYZE":
             services.knowledge.statistics.forget()
         query = statement.tokens[find(statement.tokens, "AS") + 1 :]
@@ -80,6 +89,20 @@ class Attempt:
             insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
             await self._evaluate(await self._compile(parse(insert)))
         return Result()
+
+    async def _let_rebuilds_end(self, reindex: Statement) -> None:
+        """So that later statements of the transaction have old derived data to go on with.
+
+        A rebuild that takes too long is started again instead, since it may be stuck on damage.
+        """
+        session, rebuilder = self._session, self._services.rebuilder
+        if session.context.schema is None:
+            await session.refresh()
+        deadline = rebuilder.deadline()
+        for base in covered_by(reindex, session.schema):
+            if base.table.id in session.schema.stale and session.can_wait_for(base):
+                with suppress(Unavailable):
+                    await rebuilder.wait_for(base, deadline)
 
     async def _fill(self, scratch: Scratch, query: str) -> None:
         compiled = await self._compile(parse(query))
@@ -90,7 +113,8 @@ class Attempt:
         session, cache = self._session, self._services.compiled
         txn = session.txn
         past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
-        if past:
+        # The end of a rebuild changes no marker, so markers cannot vouch for an older snapshot.
+        if past or (isinstance(txn, Snapshot) and txn.version < session.schemas.latest_since):
             await session.hold_schema()
         schema = session.schema
         compiled = cache.get((schema, statement))
@@ -104,6 +128,10 @@ class Attempt:
                 return await self._compile(statement)
             session.schema = schema
         relations = [use.relation for use in compiled.shape.uses]
+        for relation in (*relations, *filter(None, [compiled.target])):
+            if relation.derivation or relation is compiled.target:
+                session.require_fresh(relation)
+                require_enabled(relation)
         for relation in relations if past else ():
             await session.schemas.check_kept(relation, await session.version())
         session.rely_on([*relations, *filter(None, [compiled.target])], compiled.views)
@@ -169,6 +197,8 @@ class Attempt:
             if target.autoincrement and None in run.writes.values():
                 await services.sequences.remember_highest(target)
             await buffer(session, target, run.writes)
+            if run.failed_views:
+                await services.rebuilder.steps.disable(session, run.failed_views)
             services.sequences.pass_over(target, run.highest_id)
             services.knowledge.statistics.note_own_writes(target.table.id, result.changes)
             earlier, _ = session.context.last_write or (0, 0)
@@ -205,6 +235,10 @@ class Attempt:
 
     async def _load_sequences(self, scratch: Scratch) -> None:
         sequences, relations = self._services.sequences, self._session.schema.relations.values()
+        for relation in relations:
+            # Its highest id is then found among its entries.
+            if relation.autoincrement and relation.uniques_in_key:
+                self._session.require_fresh(relation)
         marks = [(r.name, await sequences.highest(r)) for r in relations if r.autoincrement]
 
         def load() -> None:

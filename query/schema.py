@@ -8,8 +8,10 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from quorlite.nodes import sqlite
 from quorlite.protocol.catalog import KV, MARKERS, Table
 from quorlite.protocol.items import Item, Record, Values
 from quorlite.protocol.sql_values import SqlValue
@@ -21,6 +23,10 @@ SEQUENCE_TABLE = "sqlite_sequence"
 # A longer unique value is stood in for by its hash, so that unique text can have any length.
 LONGEST_ENTRY_KEY = 256
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
+# What stands for a collation that this SQLite lacks. Any comparison under it fails.
+DISABLED_COLLATION = sqlite.DISABLED.upper()
+# A function of scratch databases. It fails as a constraint does, with the message that it is given.
+REFUSE = "quorlite_refuse"
 
 
 class Definition(Record, frozen=True):
@@ -39,6 +45,18 @@ class Field(Record, frozen=True):
     affinity: str
     collation: str
     not_null: bool = False
+    # The SQL of a generated column.
+    expression: str = ""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether replicas have its values, and compare them as the user's table does."""
+        return self.slot != GENERATED and self.collation != DISABLED_COLLATION
+
+    @property
+    def is_disabled(self) -> bool:
+        """Whether it is generated, by an expression that this SQLite cannot work out."""
+        return self.expression.startswith(f"{sqlite.DISABLED}(")
 
 
 class KeyPart(Record, frozen=True):
@@ -47,7 +65,7 @@ class KeyPart(Record, frozen=True):
 
 
 class Unique(Record, frozen=True):
-    """A unique constraint, held in a hidden table from the unique value to the row's item."""
+    """A unique constraint, held in a hidden table from the unique value to its holders."""
 
     table: Table
     name: str
@@ -114,6 +132,22 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     # Only a materialized view has these. The hidden table holds what outgrows a group's row.
     derivation: Derivation | None = None
     tallies: Table | None = None
+    # The build of SQLite that computes its unique entries and its materialized views, and whether
+    # that has yet to reach all its rows. REINDEX blanks the first. A view goes by its base table's.
+    built_by: str = ""
+    rebuilding: bool = False
+    # Why a materialized view cannot be worked out, if it cannot.
+    disabled: str = ""
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its derived data is whole, and is what this SQLite would compute."""
+        return self.built_by == sqlite.BUILD and not self.rebuilding
+
+    @property
+    def is_being_built(self) -> bool:
+        """Whether this SQLite's rebuild of it has begun, and not ended."""
+        return self.built_by == sqlite.BUILD and self.rebuilding
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:
@@ -135,10 +169,32 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def places(self) -> tuple[int | None, ...] | None:
-        """Where each slot is among the fields. None if that is the slot itself, for all of them."""
-        found = {f.slot: place for place, f in enumerate(self.fields) if f.slot != GENERATED}
+        """Where each slot is among the stored fields. None if that is always the slot itself."""
+        found = {slot: place for place, slot in enumerate(self.slots)}
         places = tuple(found.get(slot) for slot in range(len(self.table.columns)))
-        return None if places == tuple(range(len(self.fields))) else places
+        return None if places == tuple(range(len(self.slots))) else places
+
+    @cached_property
+    def has_hidden_rowid(self) -> bool:
+        return len(self.fields) > self.declared
+
+    @cached_property
+    def identity(self) -> tuple[int, ...]:
+        """The slots that tell any two stored rows apart, whatever constraints they break."""
+        if self.has_hidden_rowid:
+            return (self.fields[-1].slot,)
+        return tuple(dict.fromkeys(part.slot for part in self.key))
+
+    @cached_property
+    def uniques_in_key(self) -> list[Unique]:
+        """The primary key leads these, if the shard key keeps it from being the rows' own key."""
+        return [u for u in self.uniques if u.parts and set(u.parts) <= set(self.key)]
+
+    @cached_property
+    def disabled_keys(self) -> list[tuple[KeyPart, ...]]:
+        """The primary key and unique constraints that go by a collation which is missing."""
+        keys = [unique.parts for unique in self.uniques] + [self.key] * (not self.uniques_in_key)
+        return [key for key in keys if any(part.collation == DISABLED_COLLATION for part in key)]
 
     @cached_property
     def whole_loading(self) -> str:
@@ -154,8 +210,19 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
                 filler = "x''" if field.affinity == "BLOB" else "0"
                 values.append(filler if field.not_null else "NULL")
         names = ", ".join(quoted(field.name) for field in fields)
-        # A table that the statement names twice can be sent the same row twice.
-        return f"INSERT OR IGNORE INTO {quoted(self.name)} ({names}) VALUES ({', '.join(values)})"
+        # A table that the statement names twice can be sent the same row twice. Only a unique
+        # constraint that is not the rows' own key can put a different row in the way.
+        action = "NOTHING"
+        if self.uniques:
+            identity = [quoted(self.by_slot[slot].name) for slot in self.identity]
+            differs = " OR ".join(f"held.{c} COLLATE BINARY IS NOT excluded.{c}" for c in identity)
+            action = (
+                f"UPDATE SET {identity[0]} = {REFUSE}(typeof(held.{identity[0]})) WHERE {differs}"
+            )
+        return (
+            f"INSERT OR ABORT INTO {quoted(self.name)} AS held ({names}) "
+            f"VALUES ({', '.join(values)}) ON CONFLICT DO {action}"
+        )
 
     @cached_property
     def declared_names(self) -> dict[str, Field]:
@@ -207,6 +274,12 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
             key = blake2b(key).digest()
         return Item(unique.table.id, key, self.shard_of(key))
 
+    def in_slots(self, values: Values) -> Values:
+        """Give a row as replicas store it, from the values of its stored fields."""
+        if self.places is None:
+            return values
+        return tuple(None if place is None else values[place] for place in self.places)
+
     def padded(self, row: Values) -> Values:
         """A row from before the last ADD COLUMN, brought up to date."""
         if len(row) >= len(self.table.columns):
@@ -230,6 +303,8 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     # Both by folded name.
     relations: dict[str, Relation]
     views: dict[str, View]
+    # The build of SQLite that is known to accept every definition.
+    accepted_by: str = ""
 
     @classmethod
     def initial(cls, shards: int) -> "Schema":
@@ -245,7 +320,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
         return msgspec.msgpack.decode(zlib.decompress(stored), type=cls)
 
     def encode(self) -> bytes:
-        return zlib.compress(msgspec.msgpack.encode(self), 1)
+        return zlib.compress(msgspec.msgpack.encode(replace(self, accepted_by=sqlite.BUILD)), 1)
 
     @cached_property
     def by_id(self) -> dict[int, Relation]:
@@ -259,6 +334,26 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
             if relation.derivation:
                 views.setdefault(relation.derivation.base, []).append(relation)
         return views
+
+    def base_of(self, relation: Relation) -> Relation:
+        """Give a materialized view's base table, or any other table itself."""
+        return self.by_id[relation.derivation.base] if relation.derivation else relation
+
+    def working_views(self, base: Relation) -> list[Relation]:
+        """Give the materialized views that a write to this table keeps up."""
+        return [view for view in self.views_by_base.get(base.table.id, ()) if not view.disabled]
+
+    def has_derived_data(self, relation: Relation) -> bool:
+        return bool(relation.uniques) or relation.table.id in self.views_by_base
+
+    @cached_property
+    def stale(self) -> dict[int, Relation]:
+        """The tables whose derived data must be rebuilt before anything uses it."""
+        return {
+            table: relation
+            for table, relation in self.by_id.items()
+            if relation.rebuilding or (self.has_derived_data(relation) and not relation.is_built)
+        }
 
     @cached_property
     def sql_of(self) -> dict[str, str]:

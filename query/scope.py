@@ -10,7 +10,7 @@ from quorlite.query.expressions import (
     Rewritten,
     name_at,
 )
-from quorlite.query.schema import GENERATED, ROWID_NAMES, Relation
+from quorlite.query.schema import ROWID_NAMES, Relation
 from quorlite.query.syntax import Select, aliased, ordering
 from quorlite.query.tokens import Kind, Token, Tokens, find, folded, quoted, split, unwrapped, words
 
@@ -76,10 +76,10 @@ class Scope:
             if self.merges_columns:
                 holders = holders[:1]
         if len(holders) == 1:
-            slot = holders[0].relation.by_name[name].slot
-            if slot == GENERATED:
+            column = holders[0].relation.by_name[name]
+            if not column.is_portable:
                 raise NotPortable
-            return ColumnRef(holders[0].number, slot)
+            return ColumnRef(holders[0].number, column.slot)
         if holders or opaque or (qualifier is None and name in self._aliases):
             raise NotPortable
         if not self.outer and qualifier is None and name in TRUTH_VALUES:

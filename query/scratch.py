@@ -8,21 +8,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import apsw
 
-from quorlite.nodes.sqlite import SQLITE_FAILURES, connect, define
+from quorlite.nodes.sqlite import DISABLED, SQLITE_FAILURES, connect, define
 from quorlite.protocol import limits
-from quorlite.protocol.errors import Unsupported
+from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Result, Workers
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query import guard
 from quorlite.query.expressions import FIXED_TIME, LOCAL_WORDS
 from quorlite.query.failures import translated
-from quorlite.query.loading import insert_rows
+from quorlite.query.loading import in_one_transaction, insert_rows
 from quorlite.query.schema import Definition, Relation, Schema
+from quorlite.query.stored_rows import StoredRows
 from quorlite.query.tokens import quoted
 from quorlite.query.worker import Arguments, Worker
 
@@ -45,11 +46,16 @@ class Purpose(Enum):
 class Scratch(Worker):
     """Whatever touches the connection is for `run` or `defer` to call."""
 
+    schema: Schema
+
     def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
         cached = 0 if purpose is Purpose.COMPILE else 64
         super().__init__(connect("", cached_statements=cached), workers)
         self.purpose = purpose
         self.reusable = True
+        self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
+        # The functions that this SQLite lacks, and that have been defined so that SQL compiles.
+        self.stand_ins: set[str] = set()
         # Told of everything that the user's SQL does, as it is compiled.
         self.observer: Callable[[int, str, str], None] | None = None
         # Whatever a purpose has set up on the connection, and what SQL learns of earlier writes.
@@ -88,6 +94,7 @@ class Scratch(Worker):
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
+        self.schema = schema
         if self._definitions is None:
             self._set_up()
         # First, since the last statement's rows might not fit a new unique index.
@@ -103,44 +110,28 @@ class Scratch(Worker):
         held = self._definitions or ()
         return held is schema.definitions or schema.definitions[: len(held)] == held
 
-    def load(self, relation: Relation, slots: Sequence[int], rows: list[Values]) -> None:
-        """Add rows that have these slots. Columns that the statement never reads get fillers."""
-        self._insert(relation, relation.loading(slots), rows)
-
-    def _insert(self, relation: Relation, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    def load(self, relation: Relation, slots: tuple[int, ...], rows: Sequence[Any]) -> None:
+        """Add stored rows, of which these slots are given."""
         self._cleanups[f"DELETE FROM {quoted(relation.name)}"] = None
-        if len(rows) == 1:
-            self.execute(statement, rows[0])
-            return
-        with self._filling():
-            self.connection.executemany(statement, rows)
+        self.stored.load(self.schema, relation, slots, rows)
 
     def create_joined(self, columns: str) -> None:
         self.execute(f"CREATE TABLE {JOINED} ({columns})")
         self._cleanups[f"DROP TABLE {JOINED}"] = None
 
     def load_joined(self, rows: list[Values]) -> None:
-        with self._filling():
+        with in_one_transaction(self.connection):
             insert_rows(self.connection, JOINED, rows)
 
     def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
         slots = relation.slots
         whole = [[row[slot] for slot in slots] for row in map(relation.padded, rows)]
-        self._insert(relation, relation.whole_loading, whole)
+        self.load(relation, slots, whole)
 
     def rows_of(self, relation: Relation) -> Iterator[Values]:
-        """With every field, generated columns and the rowid too."""
-        names = ", ".join(quoted(field.name) for field in relation.fields)
-        return self.execute(f"SELECT {names} FROM {quoted(relation.name)}")
-
-    @contextmanager
-    def _filling(self) -> Iterator[None]:
-        self.execute("BEGIN")
-        try:
-            yield
-        finally:
-            if self.connection.in_transaction:
-                self.execute("COMMIT")
+        """Give a table's rows as replicas store them."""
+        names = ", ".join(quoted(field.name) for field in relation.stored_fields)
+        return map(relation.in_slots, self.execute(f"SELECT {names} FROM {quoted(relation.name)}"))
 
     @contextmanager
     def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
@@ -161,13 +152,13 @@ class Scratch(Worker):
         connection.execute(
             f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = MEMORY;"
             "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
-            f"PRAGMA ignore_check_constraints = {self.purpose is Purpose.READ};"
         ).fetchall()
         connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
         connection.set_authorizer(self._authorize)
         define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
         define(connection, "changes", lambda: self._of_last_write(1), 0)
         define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
+        define(connection, DISABLED, _disabled, deterministic=True)
 
     def _of_last_write(self, place: int) -> int:
         if self.last_write is None:
@@ -186,9 +177,21 @@ class Scratch(Worker):
             return apsw.SQLITE_OK
         if feature := guard.refusal(action, first or "", second or "", database or ""):
             raise Unsupported(f"{feature} is not supported.")
+        if second == "ROWID":
+            self.stored.check_rowid_is_known(first or "")
         if self.observer:
             self.observer(action, first or "", second or "")
         return apsw.SQLITE_OK
+
+
+def _disabled(*arguments: SqlValue) -> NoReturn:
+    """Its first argument is the text of the expression that it stands for."""
+    text = str(arguments[0] if arguments else "")[: limits.SHOWN_KEY_BYTES]
+    raise SqlError(
+        f"{text} is disabled, since it needs a function or collation that this SQLite lacks. Drop "
+        "the index, constraint or column that has it, as `quorlite status` shows, or for a "
+        "DEFAULT give the column a value."
+    )
 
 
 def _fixed_time(value: SqlValue) -> SqlValue:
@@ -229,7 +232,8 @@ class ScratchPool:
 
     def _give_back(self, scratch: Scratch) -> None:
         idle = self._idle[scratch.purpose]
-        if scratch.reusable and not scratch.stopped and len(idle) < IDLE_PER_PURPOSE:
+        spoilt = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
+        if scratch.reusable and not spoilt and len(idle) < IDLE_PER_PURPOSE:
             idle.append(scratch)
         else:
             scratch.connection.close()

@@ -19,7 +19,9 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
 from quorlite.protocol.errors import SnapshotTooOld, TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, ReadItems
+from quorlite.query.disabling import usable_schema
 from quorlite.query.schema import Relation, Schema, View, marker
+from quorlite.query.staleness import Rebuilding
 from quorlite.replication.placement import has_majority, holders_of
 
 
@@ -36,6 +38,8 @@ class Context:
     # The tables that it has created, and how many slots replicas have of those it has altered.
     created: frozenset[int] = frozenset()
     altered: dict[int, int] = field(default_factory=dict)
+    # The tables that are stale only by its own REINDEX, whose old derived data it goes on using.
+    reindexed: frozenset[int] = frozenset()
     # The last insert's rowid and the last write's number of rows.
     last_write: tuple[int, int] | None = None
 
@@ -49,6 +53,7 @@ class Schemas:
         self._peers = cluster.peers
         self._synced = synced
         self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
+        self.latest_since = 0
         self._durable: set[int] = set()
         self.shard = COUNCIL_SHARD
         self.item = Item(SCHEMA.id, b"", self.shard)
@@ -58,11 +63,16 @@ class Schemas:
             return self._initial
         if row.values[0] == self.latest.revision:
             return self.latest
-        schema = Schema.decode(row.values[1])
+        schema = usable_schema(row.values[1])
         await self.admit(schema)
         if schema.revision > self.latest.revision:
-            self.latest = schema
+            self.latest, self.latest_since = schema, row.version
         return schema
+
+    async def current(self) -> Schema:
+        """Bring `latest` up to date, from a majority and without a lock."""
+        await self.from_row(await self._cluster.reads.item(self.item))
+        return self.latest
 
     async def tables_by_shard(self) -> dict[int, str]:
         """Every shard that is in use, with the name of a table in it."""
@@ -82,7 +92,7 @@ class Schemas:
     async def check_kept(self, relation: Relation, version: int) -> None:
         """A change of members carries along only those pinned tables that have not been dropped."""
         if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
-            now = await self.from_row(await self._cluster.reads.item(self.item))
+            now = await self.current()
             if all(each.table.id != relation.table.id for each in now.relations.values()):
                 raise SnapshotTooOld(
                     f"The table {relation.name[:100]!r} has been dropped, and its history may "
@@ -142,9 +152,23 @@ class Session:
         if hold or isinstance(self.txn, Snapshot) or self.context.schema:
             await self.hold_schema()
         else:
-            await self.schemas.from_row(await self.cluster.reads.item(self.schemas.item))
-            self.schema = self.schemas.latest
+            self.schema = await self.schemas.current()
         return self.schema.revision != used.revision
+
+    def require_fresh(self, relation: Relation) -> None:
+        """Refuse a table or materialized view while the table's derived data is stale."""
+        base = self.schema.base_of(relation)
+        if base.table.id in self.schema.stale and base.table.id not in self.context.reindexed:
+            raise Rebuilding(base, self.schema)
+
+    def can_wait_for(self, base: Relation) -> bool:
+        """Whether the transaction holds no lock that a table's rebuild has yet to take."""
+        txn = self.txn
+        if isinstance(txn, Snapshot) or txn.convoy or self.context.schema:
+            return False
+        views = self.schema.views_by_base.get(base.table.id, ())
+        held = (relation.table.id.to_bytes(8) in txn.markers for relation in (base, *views))
+        return base.is_being_built or not any(held)
 
     def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
         if self.context.schema is None:

@@ -346,7 +346,7 @@ class _Analysis:
             left, right = (
                 ColumnRef(u.number, u.relation.by_name[name].slot) for u in (earlier[0], use)
             )
-            if min(left.slot, right.slot) < 0:
+            if not all(u.relation.by_name[name].is_portable for u in (earlier[0], use)):
                 return False
             flat.conditions.append(
                 Condition(Rewritten(f"{left} = {right}", [left, right]), matches)

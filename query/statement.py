@@ -5,7 +5,8 @@ ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other o
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Literal
 
 from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
@@ -52,6 +53,8 @@ class Statement:
     sets_statistics: bool = False
     # Whether its CREATE VIEW or DROP VIEW is of a materialized one.
     materialized: bool = False
+    # Whether it comes from a backup, whose rows and definitions are taken as they are.
+    restoring: bool = False
     # The placement options of a CREATE TABLE.
     options: dict[str, Token] = field(default_factory=dict)
     # Each parameter's name with its sign, or None for a `?`.
@@ -97,6 +100,12 @@ def parse(text: str) -> Statement:
         statement.sets_statistics = statement.tokens[:3][-1].name in _STATISTICS_TABLES
     _number_parameters(statement)
     return statement
+
+
+# A restore repeats one statement, which is compiled once if it stays the same object.
+@lru_cache(maxsize=1)
+def restoring(statement: Statement) -> Statement:
+    return replace(statement, restoring=True)
 
 
 def blanked(text: str) -> str:

@@ -35,6 +35,7 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
         shard_key=[field.name for field in dict.fromkeys(key) if field in declared],
         replicas=None,
         nodes=[],
+        disabled=relation.disabled or None,
     )
     if relation.shards == (EVERYWHERE_SHARD,):
         facts.replicas = "all"

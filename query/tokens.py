@@ -62,6 +62,10 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
 class Token:
     __slots__ = ("end", "items", "keyword", "kind", "number", "start", "text", "word")
 

@@ -10,13 +10,14 @@ from operator import add
 
 import msgspec
 
-from quorlite.protocol.errors import SqlError, TooLarge
+from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Values
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.encoding import encode
 from quorlite.query.exact_sums import Sum, sum_of
+from quorlite.query.inert_columns import bare_columns
 from quorlite.query.loading import insert_rows
-from quorlite.query.schema import LONGEST_ENTRY_KEY, Derivation, Relation
+from quorlite.query.schema import GENERATED, LONGEST_ENTRY_KEY, Derivation, Relation
 from quorlite.query.scratch import Scratch
 from quorlite.query.tokens import quoted
 
@@ -104,14 +105,11 @@ class Measurer:
         self._longest_key = longest_key
 
     def changes(self, base: Relation, removed: list[Values], added: list[Values]) -> Changes:
-        """Of a write, whose rows have every field of the base table."""
+        """Of a write, whose rows are as replicas store them."""
         changes: Changes = {}
-        try:
-            for sign, rows in ((-1, removed), (1, added)):
-                if rows:
-                    self.count_into(changes, self._measured(base, rows), sign)
-        except SqlError as failure:
-            raise SqlError(f"{failure.message} (in materialized view {self._view.name})") from None
+        for sign, rows in ((-1, removed), (1, added)):
+            if rows:
+                self.count_into(changes, self._measured(base, rows), sign)
         return {item: change for item, change in changes.items() if not change.is_void}
 
     def count_into(self, changes: Changes, measured: Iterable[Values], sign: int) -> None:
@@ -131,14 +129,16 @@ class Measurer:
     def _measured(self, base: Relation, rows: list[Values]) -> list[Values]:
         """SQLite works out the expressions, in a table with the affinities and collations."""
         scratch, reads = self._scratch, self._derivation.reads
-        places = [p for p, field in enumerate(base.fields) if field.name in reads] or [0]
-        fields = (base.fields[place] for place in places)
-        columns = ", ".join(f"{quoted(f.name)} {f.affinity} COLLATE {f.collation}" for f in fields)
+        fields = [field for field in base.fields if field.name in reads] or base.stored_fields[:1]
+        if any(field.slot == GENERATED for field in fields):
+            fields = base.fields
+        slots = [field.slot for field in fields if field.slot != GENERATED]
         table = f"temp.{quoted(f'quorlite view {self._view.table.id}')}"
-        scratch.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
+        scratch.execute(f"CREATE TABLE IF NOT EXISTS {table} ({bare_columns(fields)})")
         scratch.execute("BEGIN")
         try:
-            insert_rows(scratch.connection, table, [tuple([r[p] for p in places]) for r in rows])
+            with scratch.stored.inert_columns.loading():
+                insert_rows(scratch.connection, table, [tuple([r[s] for s in slots]) for r in rows])
             with scratch.guarded(len(self._view.fields)):
                 return scratch.execute(self._derivation.measuring_sql(table)).fetchall()
         finally:

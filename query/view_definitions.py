@@ -6,12 +6,14 @@ and sends any whose cached schema lacks the change back for the new one.
 
 from collections.abc import Callable
 
+import apsw
 from msgspec.structs import replace
 
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query.compiling import perform
-from quorlite.query.schema import Derivation, Relation, Schema
+from quorlite.query.disabling import stand_in_for_missing
+from quorlite.query.schema import DISABLED_COLLATION, Derivation, Relation, Schema
 from quorlite.query.scratch import Scratch
 from quorlite.query.statement import Statement, parse
 from quorlite.query.tokens import folded, quoted, tokenize
@@ -29,6 +31,8 @@ def create_in(scratch: Scratch, statement: Statement, schema: Schema) -> Derivat
     if not made:
         return None
     [(name, sql)] = made
+    if statement.restoring:
+        stand_in_for_missing(scratch, statement)
     analysis = analysis_of(scratch, statement, schema)
     scratch.execute(f"CREATE TABLE {quoted(_TRIAL)} AS SELECT * FROM {quoted(name)} LIMIT 0")
     typed = list(scratch.execute("SELECT name, type FROM pragma_table_info(?)", (_TRIAL,)))
@@ -48,6 +52,23 @@ def create_in(scratch: Scratch, statement: Statement, schema: Schema) -> Derivat
     view_sql = OPENING + sql[: tokenize(sql)[-1].end].removeprefix("CREATE VIEW ")
     scratch.execute(table_sql(name, view_sql, columns))
     return derivation
+
+
+def obstacle_to(scratch: Scratch, view: Relation, base: Relation) -> str:
+    """Say why this SQLite could not work the view out from any row, or nothing if it could."""
+    assert view.derivation
+    for field in (base.by_name[folded(name)] for name in view.derivation.reads):
+        if field.is_disabled or field.collation == DISABLED_COLLATION:
+            return f"the column {field.name} needs a function or collation that this SQLite lacks"
+    measures = (*view.derivation.terms, *view.derivation.measures)
+    # SQLite looks for a collation only where it compares.
+    order = "".join(f"{place}, " for place in range(1, len(measures) + 1))
+    try:
+        query = f"{view.derivation.measuring_sql(quoted(base.name))} ORDER BY {order}1"
+        scratch.execute(query, on_compiled=lambda _: False)
+    except apsw.SQLError as failure:
+        return str(failure)
+    return ""
 
 
 def _collate(collation: str, default: str = "BINARY") -> str:
@@ -79,7 +100,6 @@ def with_views(
             relations[name] = _as_view(relation, made, new_id())
         elif was and was.derivation and was is not relation:
             _refuse_unless_indexed(was, relation, old, new)
-            relations[name] = replace(relation, derivation=was.derivation, tallies=was.tallies)
         elif was is not relation and view_sql_in(new.sql_of[name]):
             raise Unsupported(
                 f"The table {relation.name} is a copy of a materialized view, and would not be "
@@ -89,7 +109,7 @@ def with_views(
         for view in views:
             if view.table.id not in new.by_id:
                 renewed.append(base)
-            elif new.by_id.get(base) is not known[base]:
+            elif new.sql_of.get(name := folded(known[base].name)) != old.sql_of[name]:
                 _refuse_unless_same_query(scratch, view, old, new)
     for base in renewed:
         table = replace(known[base].table, revision=new.revision)

@@ -30,6 +30,14 @@ def first_writes(
         yield from _writes(layout, item, change, next(rowids))
 
 
+def empty_view_writes(view: Relation) -> Iterator[Write]:
+    """A view without GROUP BY has a row even when its base table has none."""
+    layout = Layout(view)
+    if not layout.derivation.terms:
+        only = Item(view.table.id, *view.encode_key([ONLY_ROWID]))
+        yield from _writes(layout, only, None, ONLY_ROWID)
+
+
 def _groups(
     scratch: Scratch, layout: Layout, base: Relation, longest_key: int
 ) -> Iterator[tuple[Item, GroupChange]]:

@@ -21,6 +21,7 @@ from quorlite.query.view_changes import GroupChange, Tally, places_of, spelling_
 # Of keys. Up to here, rewriting them all with the group costs less than a row for each would.
 INLINE_BYTES = 2048
 LEAST, GREATEST = 0, 1
+OVERFLOW = "integer overflow"
 
 Writes = dict[Item, Values | None]
 
@@ -72,8 +73,8 @@ class Layout:
     def damaged(self) -> SqlError:
         """A transaction that has lost a lock can see this too, and is then told that instead."""
         return SqlError(
-            f"the materialized view {self.view.name} does not match its table; drop it and "
-            "create it again"
+            f"the materialized view {self.view.name} does not match its table; run "
+            f"REINDEX {self.view.name}"
         )
 
 
@@ -93,6 +94,17 @@ class Group:
     @property
     def is_gone(self) -> bool:
         return not self._totals[0] and bool(self._layout.derivation.terms)
+
+    @property
+    def overflows(self) -> bool:
+        """Whether a sum of integers that it shows is too large for one."""
+        try:
+            for output in self._layout.derivation.outputs:
+                if output.function == "sum":
+                    self._aggregate("sum", self._layout.places[output.of])
+        except OverflowError:
+            return True
+        return False
 
     def spilled_items(self, change: GroupChange) -> Iterator[Item]:
         """The hidden rows that `apply` must be able to read."""
@@ -126,7 +138,7 @@ class Group:
                 )
         return lost
 
-    def row(self) -> Values | None:
+    def row(self, may_overflow: bool = False) -> Values | None:
         if self.is_gone:
             return None
         layout, totals, tallies = self._layout, self._totals, self._tallies
@@ -140,7 +152,13 @@ class Group:
             elif function == "rows":
                 shown.append(totals[0])
             else:
-                shown.append(self._aggregate(function, layout.places[output.of]))
+                try:
+                    shown.append(self._aggregate(function, layout.places[output.of]))
+                except OverflowError:
+                    if not may_overflow:
+                        name = layout.view.name
+                        raise SqlError(f"{OVERFLOW} (in materialized view {name})") from None
+                    shown.append(None)
         return (*shown, self.rowid, _encode(_State(list(map(packed, totals)), tallies)))
 
     def _aggregate(self, function: str, place: int) -> SqlValue:
@@ -148,11 +166,7 @@ class Group:
             return self._totals[place]
         if function in ("sum", "avg"):
             added = Sum(*self._totals[place : place + len(Sum._fields)])
-            try:
-                return added.total() if function == "sum" else added.average()
-            except OverflowError:
-                name = self._layout.view.name
-                raise SqlError(f"integer overflow (in materialized view {name})") from None
+            return added.total() if function == "sum" else added.average()
         tally = self._tallies[place]
         if function == "distinct":
             return tally.size if isinstance(tally, Spilled) else len(tally)

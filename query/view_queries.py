@@ -244,6 +244,8 @@ class _Analyst:
 
     def _call(self, aliases: bool, name: str, arguments: Tokens) -> str | None:
         """A column could hold 'now', so what a time function is given is looked at row by row."""
+        if name in self._scratch.stand_ins:
+            return f"{name}({self._sql(arguments, aliases)})"
         if name not in TIME_FUNCTIONS:
             return None
         given = split(arguments)

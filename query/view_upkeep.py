@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
+import apsw
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
-from quorlite.protocol.items import Item
+from quorlite.protocol.errors import QuorliteError, SqlError, TooLarge, Unsupported
+from quorlite.protocol.items import Item, Values
 from quorlite.query.recording import Run
 from quorlite.query.schema import Relation
 from quorlite.query.scratch import Scratch
@@ -30,19 +33,63 @@ Element = TypeVar("Element")
 async def note_changes(
     session: Session, sequences: Sequences, scratch: Scratch, base: Relation, run: Run
 ) -> None:
-    txn, cluster = session.transaction, session.cluster
-    views = session.schema.views_by_base[base.table.id]
+    changes, failures = await _measured(session, scratch, base, run.removed, run.added)
+    for table, failure in failures.items():
+        if isinstance(failure, SqlError):
+            name = session.schema.by_id[table].name
+            raise SqlError(f"{failure.message} (in materialized view {name})")
+        raise failure
+    for table, some in changes.items():
+        if some:
+            _defer(session, sequences, session.schema.by_id[table], some)
 
-    def measure() -> list[Changes]:
-        measurers = (Measurer(scratch, view, cluster.limits.key_bytes) for view in views)
-        return [measurer.changes(base, run.removed, run.added) for measurer in measurers]
 
-    for view, changes in zip(views, await scratch.run(measure), strict=True):
-        if changes:
-            earlier = txn.deferred.get(view.table.id)
-            assert isinstance(earlier, Upkeep | None)
-            txn.uncounted.update(table.id for table in view.tables)
-            txn.defer(view.table.id, Upkeep(cluster, sequences, view, changes, earlier))
+async def write_added(
+    session: Session, sequences: Sequences, scratch: Scratch, base: Relation, rows: list[Values]
+) -> tuple[dict[int, str], dict[int, int]]:
+    """Add rows that must be stored whatever a view makes of them, as a restore or rebuild does.
+
+    Gives why each view that failed did so, and for the others, how many more of their groups have
+    a sum that overflows. Such a sum is shown as NULL.
+    """
+    changes, failures = await _measured(session, scratch, base, [], rows)
+    overflows = {}
+    for table, some in changes.items():
+        upkeep = _defer(session, sequences, session.schema.by_id[table], some)
+        upkeep.may_overflow = True
+        await session.transaction.write_deferred_to(table)
+        overflows[table] = upkeep.overflows
+    return {table: failure.message for table, failure in failures.items()}, overflows
+
+
+async def _measured(
+    session: Session, scratch: Scratch, base: Relation, removed: list[Values], added: list[Values]
+) -> tuple[dict[int, Changes], dict[int, QuorliteError]]:
+    """Give each view's changes, or else what some row made it fail with."""
+    changes: dict[int, Changes] = {}
+    failures: dict[int, QuorliteError] = {}
+
+    def measure() -> None:
+        for view in session.schema.working_views(base):
+            measurer = Measurer(scratch, view, session.cluster.limits.key_bytes)
+            try:
+                changes[view.table.id] = measurer.changes(base, removed, added)
+            except (SqlError, TooLarge, Unsupported) as failure:
+                if isinstance(failure.__cause__, (MemoryError, apsw.InterruptError)):
+                    raise
+                failures[view.table.id] = failure
+
+    await scratch.run(measure)
+    return changes, failures
+
+
+def _defer(session: Session, sequences: Sequences, view: Relation, changes: Changes) -> "Upkeep":
+    txn = session.transaction
+    earlier = txn.deferred.get(view.table.id)
+    assert isinstance(earlier, Upkeep | None)
+    txn.uncounted.update(table.id for table in view.tables)
+    txn.defer(view.table.id, upkeep := Upkeep(session.cluster, sequences, view, changes, earlier))
+    return upkeep
 
 
 async def _in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]]:
@@ -63,6 +110,9 @@ class Upkeep:
     view: Relation
     changes: Changes
     earlier: "Upkeep | None"
+    # Whether a sum may overflow, and then how many more groups' sums do once it is written.
+    may_overflow: bool = False
+    overflows: int = 0
 
     async def items(self) -> Iterable[Item]:
         if self.earlier:
@@ -86,7 +136,9 @@ class Upkeep:
             lost: list[LostEnd] = []
             for item, change in some:
                 groups.append(Group(layout, item, txn.seen(item).values))
+                self.overflows -= self.may_overflow and groups[-1].overflows
                 lost += groups[-1].apply(change, lambda entry: txn.seen(entry).values, writes)
+                self.overflows += self.may_overflow and groups[-1].overflows
             if lost:
                 # With the groups locked, any snapshot from now on has their latest tallies.
                 snapshot = await Snapshot.take(self.cluster)
@@ -95,7 +147,7 @@ class Upkeep:
         for group, rowid in zip(new, await self._rowids(len(new)), strict=True):
             group.rowid = rowid
         async for some_groups in _in_slices(groups):
-            writes.update((group.item, group.row()) for group in some_groups)
+            writes.update((group.item, group.row(self.may_overflow)) for group in some_groups)
         # Only now that nothing can fail which would leave the transaction open.
         txn.tables.update((table.id, table) for table in view.tables)
         async for some_writes in _in_slices(writes.items()):

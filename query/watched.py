@@ -12,11 +12,12 @@ from quorlite.coordinator.feed_batches import Commit
 from quorlite.coordinator.keys import prefixed
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.protocol import limits
-from quorlite.protocol.errors import NotFound
+from quorlite.protocol.errors import NotFound, SnapshotTooOld
 from quorlite.protocol.items import Change, Item, Span, Values
 from quorlite.protocol.sql_values import to_json
 from quorlite.query.schema import GENERATED, Relation
 from quorlite.query.session import Schemas
+from quorlite.query.staleness import require_enabled
 from quorlite.query.tokens import folded
 from quorlite.replication.history import changes_between
 
@@ -93,7 +94,16 @@ class WatchedTable:
     async def _at(self, version: int) -> tuple[Relation | None, int]:
         """The table in that snapshot, and the version since which the schema has been the same."""
         row = await self.cluster.reads.item(self.schemas.item, version)
-        return (await self.schemas.from_row(row)).relations.get(folded(self.name)), row.version
+        schema = await self.schemas.from_row(row)
+        relation = schema.relations.get(folded(self.name))
+        if relation and relation.derivation:
+            if relation.derivation.base in schema.stale:
+                raise SnapshotTooOld(
+                    f"The materialized view {relation.name} has been rebuilt since this version, "
+                    "or is being; read it and watch afresh."
+                )
+            require_enabled(relation)
+        return relation, row.version
 
     async def _eras(self, after: int, through: int) -> list[tuple[Relation | None, int]]:
         """Each definition that the table had between the two, and the last version that had it."""

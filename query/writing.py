@@ -7,26 +7,30 @@ The last run is then the one that SQLite would have made with the whole table.
 
 import asyncio
 from collections import Counter
+from contextlib import closing
+from functools import partial
 
 import msgspec
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import ConstraintViolation, TooLarge
+from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.json_depth import check_depth, too_deep
 from quorlite.protocol.limits import Limits
-from quorlite.protocol.messages import Claim
 from quorlite.query.brief import BRIEF_BYTES
 from quorlite.query.compiling import Compiled
+from quorlite.query.entries import entry_writes
 from quorlite.query.gathering import rows_by_key
 from quorlite.query.parameters import Parameters
 from quorlite.query.recording import Recorder, Run
+from quorlite.query.row_keys import RowKeys
 from quorlite.query.schema import Relation
 from quorlite.query.scratch import Scratch
 from quorlite.query.sequences import Sequences
 from quorlite.query.session import Session
-from quorlite.query.view_upkeep import note_changes
+from quorlite.query.view_groups import OVERFLOW
+from quorlite.query.view_upkeep import note_changes, write_added
 
 # Stand-in ids, for a run whose purpose is to count the real ones that it needs.
 _FIRST_STAND_IN = 3 * 2**61
@@ -43,6 +47,7 @@ async def rehearse(
 ) -> Run:
     relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
     assert relation
+    restoring = compiled.statement.restoring
     for unique in relation.uniques:
         txn.uncounted.add(unique.table.id)
     ids = range(_FIRST_STAND_IN, _FIRST_STAND_IN)
@@ -57,6 +62,8 @@ async def rehearse(
         run: Run = scratch.equipment.run(compiled, parameters, ids.start, allowed, room)
         if not run.failure:
             _check_rows(relation, run.writes, allowed)
+            if not restoring:
+                _check_disabled_keys(relation, run)
         return run
 
     unused = ids
@@ -82,8 +89,16 @@ async def rehearse(
                 break
         if run.failure:
             raise run.failure
+        confirm = None if restoring else partial(_true_holders, session, scratch, relation)
+        run.writes |= await entry_writes(session, relation, run.entries, confirm)
         if relation.table.id in session.schema.views_by_base and not compiled.statement.explain:
-            await note_changes(session, sequences, scratch, relation, run)
+            if restoring and not run.removed:
+                failed, overflows = await write_added(
+                    session, sequences, scratch, relation, run.added
+                )
+                run.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
+            else:
+                await note_changes(session, sequences, scratch, relation, run)
         unused = range(max(ids.start, run.highest_id + 1), ids.stop)
         return run
     finally:
@@ -95,7 +110,8 @@ async def _fetch_contested(
 ) -> tuple[list[Values], bool]:
     """The rows that are in the new ones' way, and whether the run was made without any of them."""
     items = list(run.contested)
-    found = await rows_by_key(session, relation, items, exclusive=True) if items else {}
+    # One holder shows that a value is taken, and lets SQLite keep the constraint and ON CONFLICT.
+    found = await rows_by_key(session, relation, items, True, most_holders=1) if items else {}
     await session.verify()
     if not found:
         return [], False
@@ -109,11 +125,25 @@ async def _fetch_contested(
     return list(rows.values()), bool(new)
 
 
+async def _true_holders(
+    session: Session, scratch: Scratch, relation: Relation, entry: Item, named: list[Item]
+) -> list[Item]:
+    """Give those that have the entry's value, so that an entry which is wrong refuses nothing."""
+    rows = await session.read(relation, named, exclusive=True)
+
+    def holders() -> list[Item]:
+        with closing(RowKeys(relation, relation.uniques)) as keys:
+            found = zip(named, rows, strict=True)
+            return [
+                item for item, row in found if row and entry in keys.items(relation.padded(row))
+            ]
+
+    return await scratch.run(holders)
+
+
 async def buffer(session: Session, relation: Relation, writes: dict[Item, Values | None]) -> None:
-    txn, unlocked = session.transaction, (relation.table.id, *session.context.created)
-    # The rows themselves are locked already, by key or by span.
-    if entries := [item for item in writes if item.table not in unlocked]:
-        await txn.lock(Claim(item, True, False) for item in sorted(entries))
+    """Rows and entries are locked already, by key or by span."""
+    txn = session.transaction
     if relation.table.id != KV.id:
         txn.tables[relation.table.id] = relation.table
         for unique in relation.uniques:
@@ -122,6 +152,20 @@ async def buffer(session: Session, relation: Relation, writes: dict[Item, Values
         txn.write(item, values)
         if count % (10 * limits.SLICE_ROWS) == 0:
             await asyncio.sleep(0)
+
+
+def _check_disabled_keys(relation: Relation, run: Run) -> None:
+    """Without its collation, nothing can tell which rows a new value would conflict with."""
+    for parts in relation.disabled_keys:
+        added, removed = (
+            Counter(tuple(row[part.slot] for part in parts) for row in rows)
+            for rows in (run.added, run.removed)
+        )
+        if any(None not in values for values in added - removed):
+            raise SqlError(
+                f"A unique constraint of {relation.name} is disabled, since it needs a collation "
+                "that this SQLite lacks. Copy the rows to a new table."
+            )
 
 
 def _check_rows(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:

@@ -10,10 +10,10 @@ from quorlite.protocol import api, backup_api
 from quorlite.protocol.errors import NotFound
 from quorlite.protocol.messages import RaiseClock
 from quorlite.protocol.operations import Sql
-from quorlite.query.automatic_ids import restoring
 from quorlite.query.results import result_of
 from quorlite.query.schema import Relation, Schema
 from quorlite.query.sequences import Sequences, sequence_item
+from quorlite.query.statement import restoring
 from quorlite.query.stored_tables import facts_of, page_of
 from quorlite.query.tokens import folded
 from quorlite.server.node import Coordinator
@@ -44,7 +44,10 @@ async def backup_manifest(node: Coordinator, request: Input) -> object:
 
 async def backup_rows(node: Coordinator, request: Input) -> object:
     query: backup_api.RowsQuery = request.query
-    relation = _table(await schema_at(node, query.version), query.table)
+    schema = await schema_at(node, query.version)
+    relation = _table(schema, query.table)
+    if relation.derivation and relation.derivation.base in schema.stale and not relation.disabled:
+        return {"rows": [], "cursor": None}
     await node.schemas.check_kept(relation, query.version)
     rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
     return {
@@ -73,7 +76,7 @@ async def restore_rows(node: Coordinator, request: Input) -> object:
             ops.append(op)
             continue
         bound = await node.sql.parse(op)
-        if bound.statement.verb == "INSERT":
+        if bound.statement.verb in ("INSERT", "CREATE"):
             bound.statement = restoring(bound.statement)
         ops.append(bound)
     return {"version": (await node.requests.atomic(ops, request.idempotency)).version}
@@ -117,7 +120,7 @@ ROUTES = (
     Route(
         "POST",
         "/v1/restore/rows",
-        "A transaction whose inserts may set any rowid",
+        "A transaction that stores rows and definitions as they are given",
         api.Written,
         restore_rows,
         body=api.Atomic,

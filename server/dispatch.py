@@ -3,7 +3,8 @@
 Routing works on the path as it was sent, because a key's slashes and dots are its own.
 """
 
-from functools import cache
+from functools import cache, partial
+from inspect import isawaitable
 
 import msgspec
 from xxhash import xxh3_128
@@ -56,6 +57,7 @@ async def _run(
     request = Input(subject, query, await _parse(body, route, host.config.limits), None, read_only)
     if route.on_host:
         answer = route.on_host(host)
+        answer = await answer if isawaitable(answer) else answer
         return answer if isinstance(answer, Document) else answer.model_dump_json().encode()
     # An idempotency key is a row, and with somebody else's a commit could be fenced off.
     if route.commits and idempotency_key is not None and not read_only:
@@ -66,7 +68,12 @@ async def _run(
         request.idempotency = Idempotency(idempotency_key, digest.digest())
     handler = route.handler
     assert handler
-    result = await host.serve(lambda node: handler(node, request), route.commits)
+    # A transaction that is open across requests ends with any such failure.
+    repeatable = not route.path.startswith(TXN)
+    result = await host.serve(
+        lambda node: node.sql.rebuilder.patiently(partial(handler, node, request), repeatable),
+        route.commits,
+    )
     return result if type(result) is Stream else _encode(result)
 
 

@@ -21,6 +21,13 @@ def health(host: Host) -> api.Health:
     return api.Health(node=host.name)
 
 
+async def status(host: Host) -> api.Status:
+    node = host.node.coordinator if host.node else None
+    about_data = await node.sql.findings.problems() if node else []
+    known = status_of(host)
+    return known.model_copy(update={"problems": known.problems + about_data})
+
+
 def metrics(host: Host) -> Document:
     return Document(prometheus.exposition(host), {"Content-Type": prometheus.CONTENT_TYPE})
 
@@ -56,7 +63,7 @@ ROUTES = (
     Route(
         "GET", "/v1/health", "Whether this node can commit", api.Health, on_host=health, public=True
     ),
-    Route("GET", "/v1/status", "The members and their health", api.Status, on_host=status_of),
+    Route("GET", "/v1/status", "The members and their health", api.Status, on_host=status),
     Route("GET", "/metrics", "This node's metrics, for Prometheus", Document, on_host=metrics),
     Route("GET", "/v1/traffic", "Every node's counts of requests", monitoring_api.Traffic, traffic),
     Route(

@@ -237,6 +237,7 @@ class Node:
         turns = Turns(cluster)
         transactions = InteractiveTransactions(cluster, turns, self._runtime.random)
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
+        supervisor.spawn(sql.rebuilder.run())
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         seat = self.replica.seat if self.replica else None

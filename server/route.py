@@ -53,7 +53,7 @@ class Route:
     answer: type[Model] | type[Document] | type[Stream]
     # A route has one or the other. Those on the host answer even when the node cannot.
     handler: Callable[[Coordinator, Input], Awaitable[object]] | None = None
-    on_host: Callable[[Host], Model | Document] | None = None
+    on_host: Callable[[Host], Model | Document | Awaitable[Model]] | None = None
     query: type[Model] = api.Query
     body: type[Model] | type[Raw] | None = None
     commits: bool = False

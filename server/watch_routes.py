@@ -9,6 +9,7 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.feed_batches import Batch, Source
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import api
+from quorlite.query.staleness import require_built
 from quorlite.query.tokens import folded
 from quorlite.query.watched import WatchedKeys, WatchedTable
 from quorlite.server.node import Coordinator
@@ -22,14 +23,26 @@ async def _next(query: api.WatchQuery, after: int | None, wait: float, node: Coo
     return await node.feed.next(source, keys.encoded(node.cluster, query.prefix or ""), after, wait)
 
 
+async def _start(node: Coordinator, query: api.WatchQuery) -> int:
+    """Give the version to follow from. A materialized view has a present only once it is built."""
+    version = (await Snapshot.take(node.cluster, query.after)).version
+    if query.table is not None and query.after is None:
+        schema = await node.schemas.from_row(
+            await node.cluster.reads.item(node.schemas.item, version)
+        )
+        if (relation := schema.relations.get(folded(query.table))) and relation.derivation:
+            require_built(schema, relation)
+    return version
+
+
 async def watch(node: Coordinator, request: Input) -> object:
-    after = (await Snapshot.take(node.cluster, request.query.after)).version
+    after = await _start(node, request.query)
     first = await _next(request.query, after, 0, node)
     return Stream(after, first, lambda after: partial(_next, request.query, after, inf))
 
 
 async def changes(node: Coordinator, request: Input) -> object:
-    batch = await _next(request.query, request.query.after, request.query.wait, node)
+    batch = await _next(request.query, await _start(node, request.query), request.query.wait, node)
     return {"commits": [Raw(line) for _, line in batch.lines], "version": batch.through}
 
 

@@ -159,6 +159,22 @@ class Cluster(Simulation):
         await settled(self)
 
 
+async def restore(via, *statements):
+    """Run statements as a restore does, which stores rows whatever constraints they break."""
+    ops = [sql(each) if isinstance(each, str) else each for each in statements]
+    await via.post("/v1/restore/rows", ops=ops)
+
+
+async def backed_up(via, table):
+    """The first page of a table's rows, as a backup is given them."""
+    version = (await via.sql("SELECT 1"))["version"]
+    return (await via.request("GET", f"/v1/backup/rows?version={version}&table={table}"))["rows"]
+
+
+async def problems(via):
+    return (await via.request("GET", "/v1/status"))["problems"]
+
+
 async def still_waiting(work, seconds=0.2):
     """Start the work, and show that it does not finish by itself."""
     task = asyncio.ensure_future(work)
