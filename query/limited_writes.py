@@ -3,10 +3,11 @@
 The clauses move into a subquery that picks the rows by key, which is how other builds run them.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from quorlite.protocol.errors import SqlError
-from quorlite.query.schema import SEQUENCE_TABLE, Relation
+from quorlite.query.schema import DISABLED_COLLATION, SEQUENCE_TABLE, Relation
 from quorlite.query.statement import Statement
 from quorlite.query.syntax import change_target
 from quorlite.query.tokens import Kind, Tokens, find, quoted, walk
@@ -47,7 +48,7 @@ def limited_by_subquery(statement: Statement, target: Relation | None) -> str:
     where = find(tokens[:returning], "WHERE")
     source, alias, hint = change_target(tokens[:where], statement.verb_place)
     condition = spelled(tokens[where + 1 : returning]) or "1"
-    key = ", ".join(f"{quoted(alias)}.{column}" for column in _key_columns(target))
+    key = ", ".join(_identity(target, quoted(alias)))
     name = target.name if target else SEQUENCE_TABLE
     tables = f"main.{quoted(name)} AS {quoted(alias)} {spelled(tokens[hint:source])}"
     grouping = joining = ""
@@ -70,14 +71,21 @@ def _joined(assignments: Tokens) -> Tokens:
     return ()
 
 
-def _key_columns(table: Relation | None) -> list[str]:
+def _identity(table: Relation | None, alias: str) -> Iterator[str]:
+    """Give terms that tell any two rows apart, even two that share a primary key."""
     if table is None:
-        return ["rowid"]
-    if table.rowid_slot is not None:
-        return [quoted(table.by_slot[table.rowid_slot].name)]
-    # A shard key may be NULL, and is then no part of the primary key.
-    parts = ((table.by_slot[part.slot], part.collation) for part in table.key)
-    return [f"{quoted(f.name)} COLLATE {collation}" for f, collation in parts if f.not_null]
+        yield f"{alias}.rowid"
+        return
+    collations = {part.slot: part.collation for part in table.key}
+    for slot in table.identity:
+        column = f"{alias}.{quoted(table.by_slot[slot].name)}"
+        if slot == table.rowid_slot:
+            yield column
+        elif table.by_slot[slot].not_null and collations[slot] != DISABLED_COLLATION:
+            yield f"{column} COLLATE {collations[slot]}"
+        else:
+            # A shard key may be NULL, which IN would never match.
+            yield f"quote({column})"
 
 
 def _with_numbered_parameters(text: str, tokens: Tokens) -> str:

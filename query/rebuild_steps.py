@@ -72,7 +72,7 @@ class RebuildSteps:
         next_key = None
         if base.uniques or session.schema.working_views(base):
             rows, next_key = await _rows_from(session, base, before.next_key)
-        with self._pool.borrow(Purpose.READ, session.schema) as scratch:
+        with self._pool.borrow(Purpose.WRITE, session.schema) as scratch:
             reasons, more = await write_added(session, self._sequences, scratch, base, rows)
             entries = await scratch.run(_entries_of, base, rows)
         # Until the last page, later rows may bring a sum back within range.

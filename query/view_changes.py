@@ -133,7 +133,7 @@ class Measurer:
         if any(field.slot == GENERATED for field in fields):
             fields = base.fields
         slots = [field.slot for field in fields if field.slot != GENERATED]
-        table = f"temp.{quoted(f'quorlite view {self._view.table.id}')}"
+        table = f"temp.{quoted(f'quorlite view {self._view.name}')}"
         scratch.execute(f"CREATE TABLE IF NOT EXISTS {table} ({bare_columns(fields)})")
         scratch.execute("BEGIN")
         try:

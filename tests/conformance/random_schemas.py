@@ -69,8 +69,13 @@ def column_definition(dice, name, types):
     collation = dice.maybe(0.3, f" COLLATE {dice.pick(COLLATIONS)}")
     sql = f"{name} {declared}{collation}{dice.maybe(0.2, f' DEFAULT {dice.literal()}')}"
     sql += dice.maybe(0.08, " NOT NULL" + _on_conflict(dice))
-    sql += dice.maybe(0.05, f" CHECK ({name} IS NOT 3)")
+    sql += dice.maybe(0.12, f" CHECK ({check_of(dice, name)})")
     return Column(name, declared not in ("BLOB", "", "ANY") and not collation), sql
+
+
+def check_of(dice, name):
+    """`today()` changes as a test goes on, so rows that passed come to fail."""
+    return f"{name} IS NOT {dice.pick(('3', 'today()', 'today()'))}"
 
 
 def _on_conflict(dice):
@@ -84,8 +89,8 @@ def _index_terms(dice, names):
     )
 
 
-def create_table(dice, name, placements):
-    strict = dice.chance(0.07)
+def create_table(dice, name, placements, strict_share=0.07):
+    strict = dice.chance(strict_share)
     names = ["id", "a", "b", *dice.some(["c", "d", "e"], 2)]
     types = STRICT_TYPES if strict else TYPES
     defined = [column_definition(dice, n, types) for n in names]

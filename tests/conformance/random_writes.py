@@ -1,7 +1,7 @@
 """Random writes and changes of schema."""
 
 from random_queries import QueryMaker, terms_of
-from random_schemas import column_definition, create_index, values_clause
+from random_schemas import check_of, column_definition, create_index, values_clause
 
 CONFLICT_CLAUSES = (
     "",
@@ -100,7 +100,7 @@ def _settable(column, value):
 def alteration(dice, table, number):
     """A statement, and a function that brings `table` up to date if the statement succeeds."""
     column, altering = dice.pick(table.columns[1:] or table.columns), f"ALTER TABLE {table.name}"
-    kind = dice.between(0, 8)
+    kind = dice.between(0, 12)
     if kind <= 1:
         added, definition = column_definition(dice, f"n{number}", table.types)
         return f"{altering} ADD COLUMN {definition}", lambda: table.columns.append(added)
@@ -115,4 +115,47 @@ def alteration(dice, table, number):
         return f"{altering} RENAME TO u{number}", lambda: setattr(table, "name", f"u{number}")
     if kind == 5:
         return f"DROP INDEX IF EXISTS i{dice.between(0, 2)}", lambda: None
+    if kind == 6:
+        action = dice.pick(("SET", "SET", "DROP"))
+        return (
+            f"{altering} ALTER {dice.maybe(0.5, 'COLUMN ')}{column.name} {action} NOT NULL",
+            lambda: None,
+        )
+    if kind == 7:
+        named = dice.maybe(0.7, f"CONSTRAINT k{dice.between(0, 1)} ")
+        return f"{altering} ADD {named}CHECK ({check_of(dice, column.name)})", lambda: None
+    if kind == 8:
+        return f"{altering} DROP CONSTRAINT k{dice.between(0, 1)}", lambda: None
+    if kind == 9:
+        return f"REINDEX {dice.pick(('', table.name, 'nocase'))}", lambda: None
     return create_index(dice, table, f"i{dice.between(0, 4)}"), lambda: None
+
+
+def risky_column(dice, table, name):
+    """An added column that SQLite refuses over some rows, or accepts and then fails on."""
+    declared = dice.pick(("ANY", "ANY", "INT", "TEXT", "BLOB")) if "ANY" in table.types else ""
+    if declared and dice.chance(0.5):
+        return f"ALTER TABLE {table.name} ADD {name} {declared} DEFAULT {dice.literal()}"
+    expression = dice.pick(("json_extract({}, '$.k')", "json(coalesce({}, 1))"))
+    constraint = dice.maybe(0.2, dice.pick((" NOT NULL", f" CHECK ({name} IS NOT 2)")))
+    source = expression.format(dice.pick(table.stored).name)
+    return f"ALTER TABLE {table.name} ADD {name} {declared} AS ({source}){constraint}"
+
+
+def mending(dice, table):
+    """A write whose outcome does not hang on which rows SQLite works a generated column out for."""
+    column, tested = dice.pick(table.stored), dice.pick(table.stored)
+    where = f"WHERE {tested.name} {dice.pick(('IS', 'IS', '>', '<>'))} {dice.value_for(tested)}"
+    update = f"UPDATE {table.name} SET {column.name} = {dice.value_for(column)}"
+    names = ", ".join(each.name for each in table.stored)
+    insert = f"INTO {table.name} ({names}) {values_clause(dice, table.stored, 1)}"
+    write = dice.pick(
+        (
+            f"DELETE FROM {table.name} {where}",
+            f"{update} {where}",
+            f"{update} {where}",
+            f"{dice.pick(('INSERT', 'REPLACE'))} {insert}",
+            f"INSERT {insert} ON CONFLICT DO {update.replace(f' {table.name} ', ' ')}",
+        )
+    )
+    return f"{write} RETURNING {tested.name}"

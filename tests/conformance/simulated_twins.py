@@ -1,9 +1,12 @@
 """Five simulated nodes beside one SQLite."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
+import apsw
 from twins import Difference, Twins
 
+from quorlite.nodes.sqlite import define
 from support import Cluster
 
 
@@ -14,6 +17,8 @@ class SimulatedTwins(Twins):
         super().__init__(self._send)
         self.sim = sim
         self.via = "n1"
+        # What the function today() gives, to both.
+        self.today = -7
         self._txn = None
         self._history = []
 
@@ -54,7 +59,13 @@ class SimulatedTwins(Twins):
 
 @contextmanager
 def simulated_twins(seed=0):
-    with Cluster(nodes=5, replicas=3, seed=seed) as sim:
+    def with_today(connection):
+        define(connection, "today", lambda: twins.today, 0)
+
+    with (
+        patch.object(apsw, "connection_hooks", [with_today]),
+        Cluster(nodes=5, replicas=3, seed=seed) as sim,
+    ):
         twins = SimulatedTwins(sim)
         try:
             yield twins

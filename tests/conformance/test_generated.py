@@ -22,7 +22,7 @@ from random_schemas import (
     fill,
     fill_kv,
 )
-from random_writes import WriteMaker, alteration
+from random_writes import WriteMaker, alteration, mending, risky_column
 from simulated_twins import simulated_twins
 from twins import STRATEGIES
 
@@ -34,7 +34,7 @@ pytestmark = [pytest.mark.timeout(0)] if EXAMPLES else []
 
 
 class Database:
-    def __init__(self, twins, dice, placements):
+    def __init__(self, twins, dice, placements, strict_share):
         self.twins, self.dice = twins, dice
         self.tables, self.views = [], []
         self.outcomes = Counter()
@@ -42,7 +42,7 @@ class Database:
         self.writer = twins.via = dice.pick(twins.sim.names)
         while len(self.tables) < 3:
             number = len(self.tables)
-            table, sql = create_table(dice, f"t{number}", placements)
+            table, sql = create_table(dice, f"t{number}", placements, strict_share)
             if twins.check(sql).error:
                 continue
             self.tables.append(table)
@@ -71,6 +71,7 @@ class Database:
     def write(self):
         table, maker = self.dice.pick(self.tables), WriteMaker(self.dice, self.tables)
         self.twins.via = self.writer
+        self.twins.today = self.dice.between(0, 5)
         sql = maker.write(table)
         answer = self.twins.check(sql, maker.params, strategies=[self.dice.pick(STRATEGIES)])
         self.outcomes[
@@ -93,9 +94,9 @@ class Database:
 
 
 @contextmanager
-def database(seed, placements=SURVIVING_PLACEMENTS + FRAGILE_PLACEMENTS):
+def database(seed, placements=SURVIVING_PLACEMENTS + FRAGILE_PLACEMENTS, strict_share=0.07):
     with simulated_twins(seed) as twins:
-        yield Database(twins, Dice(Random(seed)), placements)
+        yield Database(twins, Dice(Random(seed)), placements, strict_share)
 
 
 def explore(scenario, examples):
@@ -141,6 +142,24 @@ def writes(seed):
                 db.query([db.dice.pick(STRATEGIES)])
             db.twins.via = db.dice.pick(db.twins.sim.names)
             db.compare(*db.tables)
+        return db
+
+
+def offending_rows(seed):
+    with database(seed, strict_share=0.4) as db:
+        twins, dice = db.twins, db.dice
+        for number in range(4):
+            table = dice.pick(db.tables)
+            refused = twins.check(risky_column(dice, table, f"r{number}")).error
+            db.outcomes["column refused" if refused else "column added"] += 1
+            with twins.transaction() if dice.chance(0.3) else nullcontext():
+                for _ in range(6):
+                    twins.today = dice.between(0, 5)
+                    unreadable = twins.check(f"SELECT * FROM {table.name}").error
+                    answer = twins.check(mending(dice, table), strategies=[dice.pick(STRATEGIES)])
+                    db.outcomes["wrote beside a failing row"] += bool(unreadable and answer.changes)
+                    stored = ", ".join(column.name for column in table.stored)
+                    twins.script(f"SELECT {stored} FROM {table.name}")
         return db
 
 
@@ -199,6 +218,11 @@ def test_writes_and_changes_of_schema_in_and_out_of_transactions():
     seen = explore(writes, 4)
     assert seen["wrote"] > seen["constraint"] > 0
     assert seen["semijoin"] and seen["bloom"] and seen["altered"]
+
+
+def test_columns_that_fail_on_rows_which_are_stored_already():
+    seen = explore(offending_rows, 4)
+    assert seen["wrote beside a failing row"] and seen["column refused"]
 
 
 def test_a_snapshot_from_before_writes_and_changes_of_schema():

@@ -188,6 +188,27 @@ async def test_a_shared_rowid_is_not_guessed_at(sim):
         await n1.sql("UPDATE t SET id = 'x' || owner")
     with pytest.raises(ConstraintViolation, match=r"UNIQUE constraint failed: t\.id"):
         await n1.sql("UPDATE t SET owner = 'ann'")
+    assert await n1.rows("DELETE FROM t RETURNING owner ORDER BY owner LIMIT 1") == [["ann"]]
+
+
+@simulated()
+async def test_a_restored_row_that_a_view_fails_on_disables_the_view(sim):
+    n1 = sim["n1"]
+    await n1.script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, j, n)",
+        "CREATE MATERIALIZED VIEW parsed AS SELECT max(json(j)) FROM t",
+        "CREATE MATERIALIZED VIEW summed AS SELECT sum(n) FROM t",
+        "CREATE MATERIALIZED VIEW counted AS SELECT count(*) FROM t",
+    )
+    await sim["n2"].sql("INSERT INTO t VALUES (1, '1', 1)")
+    await restore(
+        n1, f"INSERT INTO t VALUES (2, 'oops', {2**63 - 1})", "INSERT INTO t (id) VALUES (3)"
+    )
+    for view, reason in (("parsed", "malformed JSON"), ("summed", "integer overflow")):
+        with pytest.raises(SqlError, match=f"{view} is disabled: {reason}"):
+            await sim["n3"].sql(f"SELECT * FROM {view}")
+    await sim["n2"].script("DELETE FROM t WHERE id = 2", "REINDEX t")
+    assert await n1.rows("SELECT * FROM parsed, summed, counted") == [["1", 1, 2]]
 
 
 @simulated()
