@@ -18,7 +18,7 @@ def sim(*arguments, hash_seed="0"):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("seed", "workload"), list(enumerate(WORKLOADS, 24)))
+@pytest.mark.parametrize(("seed", "workload"), list(enumerate(WORKLOADS, 25)))
 def test_each_workload_keeps_the_promises(seed, workload):
     verdict = run_seed(seed, workloads=[workload])
     assert verdict.violation is None

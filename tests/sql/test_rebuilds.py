@@ -75,10 +75,11 @@ async def test_a_moved_pin_rebuilds_at_once_and_keeps_rows_that_collide(sim, mov
     before = (await n2.sql("SELECT * FROM v"))["version"]
     await move_pin(sim)
     await sim.healthy()
-    started = asyncio.get_running_loop().time()
+    started = sim.scheduler.now
     assert await n2.rows("SELECT r FROM v ORDER BY 1") == [[2.0], [5.0]]
     await sim["n3"].sql("INSERT INTO t11 VALUES (1)")
-    assert asyncio.get_running_loop().time() - started < 1
+    assert sim.scheduler.now - started < 1
+    await asyncio.sleep(started + 1 - sim.scheduler.now)
     with pytest.raises(ConstraintViolation, match="one_price"):
         await n2.sql("INSERT INTO p (price) VALUES (5.9)")
     [problem] = await problems(sim["n1"])
