@@ -14,8 +14,10 @@ from release_fixtures import FIXTURES
 from stored_files import write_directories
 
 import quorlite
+from quorlite._statements import sql_op
 from quorlite.cli import backup_format
-from quorlite.nodes.formats import CURRENT
+from quorlite.cli.backup_calls import BackupCalls
+from quorlite.nodes import formats
 from quorlite.protocol.messages import Apply, ReadClock
 from support import Cluster, put
 
@@ -30,6 +32,12 @@ STATEMENTS = [
     "CREATE TABLE events (kind TEXT COLLATE NOCASE, size REAL) "
     "WITH (shard_key = 'kind', nodes = 'n2,n3', replicas = 2)",
     "INSERT INTO events VALUES ('start', 4), ('STOP', 0.5)",
+]
+# Only a restore lets these rows in. A backup sets the second aside, and the index too.
+UNSOUND_STATEMENTS = [
+    "CREATE TABLE aside (id INTEGER PRIMARY KEY, v CHECK (id = 1))",
+    "CREATE UNIQUE INDEX failing ON aside (v ->> 'a')",
+    "INSERT INTO aside VALUES (1, 'oops'), (2, x'00')",
 ]
 
 
@@ -65,7 +73,7 @@ async def live(sim):
 
 
 def main():
-    storage = FIXTURES / f"storage-{CURRENT}"
+    storage = FIXTURES / f"storage-{formats.CURRENT}"
     backup = FIXTURES / f"backup-{backup_format.FORMAT}.db"
     shutil.rmtree(storage, ignore_errors=True)
     with Cluster() as sim:
@@ -77,6 +85,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(storage, scratch, dirs_exist_ok=True)
         with quorlite.local_cluster(3, directory=scratch) as cluster:
+            with quorlite.connect(cluster.url) as db:
+                for statement in UNSOUND_STATEMENTS:
+                    BackupCalls(db).commit([sql_op(statement)])
             command = [sys.executable, "-m", "quorlite.cli", "backup", backup, "--url", cluster.url]
             subprocess.run(command, check=True)
 

@@ -11,7 +11,7 @@ import quorlite
 from quorlite.cli import backup_format
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_commands import restore
-from quorlite.nodes.formats import CURRENT
+from quorlite.nodes import formats
 
 
 def check_contents(db):
@@ -38,7 +38,7 @@ def check_contents(db):
     assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
 
 
-@pytest.mark.parametrize("number", range(2, CURRENT + 1))
+@pytest.mark.parametrize("number", range(formats.OLDEST, formats.CURRENT + 1))
 def test_every_storage_format_opens(tmp_path, number):
     shutil.copytree(FIXTURES / f"storage-{number}", tmp_path, dirs_exist_ok=True)
     versions = json.loads((tmp_path / "versions.json").read_text())
@@ -54,10 +54,13 @@ def test_every_storage_format_opens(tmp_path, number):
         assert earlier[:2] == [["changed", '"before"'], ["deleted", '"before"']]
 
 
-@pytest.mark.parametrize("number", range(2, backup_format.FORMAT + 1))
+@pytest.mark.parametrize("number", range(backup_format.OLDEST_FORMAT, backup_format.FORMAT + 1))
 def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]
         result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
-        assert result.output.startswith("Restored 8 rows")
+        assert result.output.startswith(f"Restored {8 if number == 2 else 10} rows")
         check_contents(db)
+        if number > 2:
+            assert db.sql("SELECT * FROM aside ORDER BY id").rows == [[1, "oops"], [2, b"\0"]]
+            assert db.sql("SELECT name FROM pragma_index_list('aside')").rows == [["failing"]]
