@@ -6,7 +6,6 @@ of them have run.
 """
 
 import time
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import pytest
@@ -56,10 +55,10 @@ class Upgraded(NamedTuple):
         return [problem for problem in self.db.status()["problems"] if name in problem]
 
 
-@contextmanager
-def upgrade(build, tmp_path_factory):
+@pytest.fixture(scope="class")
+def old(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("upgraded")
-    acknowledged = unpack(build, directory)
+    acknowledged = unpack(request.cls.build, directory)
     with (
         quorlite.local_cluster(3, directory=directory) as cluster,
         quorlite.connect(cluster.url) as db,
@@ -98,16 +97,13 @@ def check_backup(upgraded, tmp_path, *queries):
         result = runner.invoke(restore, [file, "--url", cluster.url])
         assert result.exit_code == 0, result.output
         assert stored_rows(db) == stored_rows(upgraded.db)
-        names = "SELECT name FROM sqlite_master ORDER BY name"
+        names = "SELECT name FROM sqlite_master WHERE sql NOTNULL ORDER BY name"
         assert db.sql(names).rows == upgraded.rows(names)
         assert [Upgraded(cluster, db, []).rows(query) for query in queries] == answers
 
 
 class TestFromSqlite340:
-    @pytest.fixture(scope="class")
-    def old(self, tmp_path_factory):
-        with upgrade("3.40", tmp_path_factory) as upgraded:
-            yield upgraded
+    build = "3.40"
 
     def test_every_acknowledged_write_is_there(self, old):
         check_acknowledged_writes(old)
@@ -182,10 +178,7 @@ class TestFromSqlite340:
 
 
 class TestFromSqlite340And346:
-    @pytest.fixture(scope="class")
-    def old(self, tmp_path_factory):
-        with upgrade("mixed", tmp_path_factory) as upgraded:
-            yield upgraded
+    build = "mixed"
 
     def test_every_acknowledged_write_is_there(self, old):
         check_acknowledged_writes(old)
@@ -215,10 +208,7 @@ class TestFromSqlite340And346:
 
 
 class TestFromSqlite353:
-    @pytest.fixture(scope="class")
-    def old(self, tmp_path_factory):
-        with upgrade("3.53", tmp_path_factory) as upgraded:
-            yield upgraded
+    build = "3.53"
 
     def test_every_acknowledged_write_is_there(self, old):
         check_acknowledged_writes(old)
@@ -244,10 +234,7 @@ class TestFromSqlite353:
 
 
 class TestFromIcu:
-    @pytest.fixture(scope="class")
-    def old(self, tmp_path_factory):
-        with upgrade("icu", tmp_path_factory) as upgraded:
-            yield upgraded
+    build = "icu"
 
     def test_every_acknowledged_write_is_there(self, old):
         check_acknowledged_writes(old)

@@ -43,7 +43,7 @@ CASES = {
             "CREATE INDEX [failing one] ON t (v ->> 'a')",
             'CREATE UNIQUE INDEX "colliding ""one""" ON T (v)',
             "CREATE INDEX disabled ON t (quorlite_disabled('slug(v)', v))",
-            "CREATE INDEX unordered ON t (v COLLATE quorlite_disabled)",
+            "CREATE INDEX unordered ON t (v COLLATE backwards)",
             "CREATE INDEX sound ON t (v)",
         ],
         ["{}", "oops", "oops"],
@@ -199,6 +199,12 @@ def test_a_format_2_backup_with_expired_rows(run, stored):
     assert stored("SELECT id, tok FROM s ORDER BY id") == "[[1, 'a'], [2, 'b'], [3, 'c']]"
     assert stored("SELECT id FROM offers ORDER BY id") == "[[1], [2], [3]]"
     assert stored("SELECT * FROM by_price ORDER BY 1") == "[[2.67, 1], [5.0, 1]]"
+    assert "has a row that SQLite will not take" in run("export", "copy.db", status=1)
+    stored("DELETE FROM s")
+    stored("DELETE FROM owned")
+    assert 'cannot make the index "one_offer" of "offers"' in run("export", "copy.db", status=1)
+    stored("DELETE FROM offers WHERE id = 2")
+    assert "Exported 6 rows" in run("export", "copy.db")
 
 
 def test_a_format_2_backup_that_names_missing_functions(run, stored):
@@ -210,5 +216,6 @@ def test_a_format_2_backup_that_names_missing_functions(run, stored):
         assert stored(f"SELECT id, name FROM {table} ORDER BY id") == (
             "[[1, 'Ann Lee'], [2, 'Bo Ek']]"
         )
+    assert '"by_name" cannot be worked out' in run("export", "copy.db", status=1)
     assert stored("SELECT tag FROM with_default") == "[['no-tag'], ['no-tag']]"
     assert stored("SELECT id FROM users WHERE lower(email) = lower('Émile@x.fr')") == "[[1]]"
