@@ -23,9 +23,7 @@ def health(host: Host) -> api.Health:
 
 async def status(host: Host) -> api.Status:
     node = host.node.coordinator if host.node else None
-    about_data = await node.sql.findings.problems() if node else []
-    known = status_of(host)
-    return known.model_copy(update={"problems": known.problems + about_data})
+    return status_of(host, await node.sql.findings.problems() if node else [])
 
 
 def metrics(host: Host) -> Document:

@@ -131,6 +131,10 @@ def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:
     yield _gauge("oldest_transaction_seconds", "The age of the oldest", oldest)
     yield _gauge("running_statements", "SQL statements running here", len(sql.running))
     yield _counter("slow_statements", "Statements past slow_statement_seconds", sql.slow_statements)
+    found = sql.findings.counts()
+    yield _gauge("rebuilding_tables", "Tables that take no writes yet", found.rebuilding_tables)
+    yield _gauge("colliding_indexes", "Unique ones with duplicates", found.colliding_indexes)
+    yield _gauge("disabled_objects", "Those that SQLite cannot run", found.disabled_objects)
 
 
 def _of_replica(replica: Replica) -> Iterator[Metric]:

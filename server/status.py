@@ -1,6 +1,6 @@
 """The cluster as one node sees it, in figures and in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from quorlite.nodes import sqlite
@@ -16,7 +16,7 @@ from quorlite.server.node import Coordinator
 WORRYING_LAG_SECONDS = 10
 
 
-def status_of(host: Host) -> Status:
+def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
     problem = host.problem()
     coordinator = host.node.coordinator if host.node else None
     catalog = coordinator.cluster.placement.catalog if coordinator else host.last_catalog
@@ -43,10 +43,9 @@ def status_of(host: Host) -> Status:
     )
     changing = status.changing or status.moving > 0
     troubles = [trouble for node in nodes if (trouble := _trouble(node, changing))]
-    status = status.model_copy(
-        update={"changing": changing, "problems": status.problems + troubles + frail_tables}
-    )
-    return status.model_copy(update={"summary": _summary(status)})
+    problems = [*status.problems, *troubles, *frail_tables, *about_tables]
+    status = status.model_copy(update={"changing": changing, "problems": problems})
+    return status.model_copy(update={"summary": _summary(status, bool(about_tables))})
 
 
 def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
@@ -142,7 +141,7 @@ def _trouble(node: NodeStatus, changing: bool) -> str | None:
     return None
 
 
-def _summary(status: Status) -> str:
+def _summary(status: Status, tables_limited: bool) -> str:
     if not status.can_commit:
         return f"Unavailable: node {status.node} cannot commit."
     margin = {0: "No node", 1: "Any one node"}.get(status.can_lose, f"Any {status.can_lose} nodes")
@@ -153,6 +152,8 @@ def _summary(status: Status) -> str:
         state = "Damaged: every node is up, but something is lost."
     elif status.changing:
         state = "Changing: every node is up."
+    elif tables_limited:
+        state = "Limited: every node is up, but some tables are being rebuilt or need attention."
     else:
         copies = "1 replica" if status.replicas == 1 else f"{status.replicas} replicas"
         state = f"Healthy: every node is up, and each of the {status.shards} shards has {copies}."

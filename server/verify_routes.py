@@ -1,10 +1,12 @@
 """The routes behind `quorlite verify`."""
 
+from contextlib import suppress
+
 import msgspec
 
 from quorlite.protocol import verify_api
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import BadRequest, NotFound, Unavailable
+from quorlite.protocol.errors import BadRequest, DataLost, NotFound, Unavailable
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import AskLosses, GiveUp, LossKind, LossReport, Refusal, Scrub
 from quorlite.protocol.operations import SqlStatement
@@ -64,11 +66,15 @@ async def accept_loss(node: Coordinator, request: Input) -> object:
             f"{', '.join(unreachable)} may have what is lost, and cannot be reached. Start or "
             "remove each of them first. Nothing was given up."
         )
-    for name in reports:
-        await node.cluster.peers.ask(name, GiveUp())
+    # Unique values and materialized views must follow the rows that are left. That is asked for
+    # first, so that no crash forgets it. The rebuild waits at each lost row until it is given up.
     if any(map(_may_touch_a_table, reports.values())):
-        # Unique values and materialized views must follow the rows that are left.
-        await node.requests.atomic([await node.sql.parse(SqlStatement(sql="REINDEX"))])
+        # A schema that is itself lost has nothing to rebuild.
+        with suppress(DataLost):
+            await node.requests.atomic([await node.sql.parse(SqlStatement(sql="REINDEX"))])
+    for name in reports:
+        if isinstance(await node.cluster.peers.ask(name, GiveUp()), Refusal):
+            raise Unavailable(f"{name} has stopped answering. Ask again once it is up.")
     return await list_damage(node, request)
 
 

@@ -59,11 +59,15 @@ async def outcomes(via, keys=KEYS):
     return lost
 
 
-def table_id(sim, name):
+def relations_of(sim):
     definitions = (
         c.row.values[1] for c in sim.node("n1").replica.store.scan(Span(SCHEMA.id), False, None)
     )
-    return Schema.decode(next(definitions)).relations[name].table.id
+    return Schema.decode(next(definitions)).relations
+
+
+def table_id(sim, name):
+    return relations_of(sim)[name].table.id
 
 
 async def compare(sim):
@@ -233,6 +237,63 @@ async def test_rows_whose_keys_are_lost_too_are_not_called_absent(sim):
     assert await outcomes(sim["n2"], KEYS[:10]) == []
     await sim.request("n1", "POST", "/v1/verify/accept-loss")
     await db.sql("INSERT INTO t VALUES (1, printf('%200d', 1))")
+    await whole(sim)
+
+
+@pytest.mark.parametrize("with_keys", [False, True])
+@pytest.mark.parametrize("victim", ["rows", "unique", "view"])
+def test_accepting_a_loss_makes_unique_values_and_views_follow_the_rows(victim, with_keys):
+    @simulated(nodes=1, replicas=1, shards=4)
+    async def scenario(sim):
+        db, groups = sim["n1"], "SELECT kind, count(*) AS n FROM t GROUP BY kind"
+        await db.script(
+            "CREATE TABLE t (id INTEGER PRIMARY KEY, body UNIQUE, kind)",
+            f"CREATE MATERIALIZED VIEW v AS {groups}",
+            "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 200) "
+            "INSERT INTO t SELECT i, printf('%99d', i), printf('%99d', i / 2) FROM n",
+        )
+        await asyncio.sleep(2)
+        relations = relations_of(sim)
+        holder = {
+            "rows": relations["t"],
+            "unique": relations["t"].uniques[0],
+            "view": relations["v"],
+        }
+        name = f"rows_{holder[victim].table.id}"
+        await spoil(sim, zero(name, *[f"sqlite_autoindex_{name}_1"] * with_keys), "n1")
+        await asyncio.sleep(8)
+        assert (await status(sim))["damaged"]
+
+        await sim.request("n1", "POST", "/v1/verify/accept-loss")
+        await whole(sim)
+        kept = {id for (id,) in await db.rows("SELECT id FROM t")}
+        assert (len(kept) < 200) == (victim == "rows")
+        assert await db.rows("SELECT * FROM v ORDER BY 1") == await db.rows(f"{groups} ORDER BY 1")
+        await db.sql(
+            "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 200) "
+            "INSERT OR IGNORE INTO t SELECT -i, printf('%99d', i), 0 FROM n"
+        )
+        added = {-id for (id,) in await db.rows("SELECT id FROM t WHERE id < 0")}
+        assert added == set(range(1, 201)) - kept
+
+    scenario()
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_lost_schema_leaves_the_keys_served_and_can_be_given_up(sim):
+    db = sim["n1"]
+    await db.sql("CREATE TABLE t (id INTEGER PRIMARY KEY)")
+    await fill(sim)
+    await spoil(sim, zero(f"rows_{SCHEMA.id}"), "n1")
+    await asyncio.sleep(8)
+    assert await outcomes(db) == []
+    with pytest.raises(DataLost):
+        await db.sql("SELECT * FROM t")
+    assert (await status(sim))["damaged"]
+    assert (await sim.request("n1", "GET", "/v1/verify/damage"))["problems"]
+    await sim.request("n1", "POST", "/v1/verify/accept-loss")
+    await db.script("CREATE TABLE u (id INTEGER PRIMARY KEY)", "INSERT INTO u VALUES (1)")
+    assert await db.rows("SELECT * FROM u") == [[1]]
     await whole(sim)
 
 
