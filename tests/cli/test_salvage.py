@@ -116,7 +116,7 @@ def test_copies_too_far_apart_are_refused_or_said_to_be(salvage):
     assert "in n4 only as of version" in command("n1 n4", status=1)
     output = command("n1 n4", "--best-effort")
     assert "may be there in part" in output
-    assert 'Left out of "t"' in output
+    assert 'Kept in quorlite_backup_aside, for the restore: 5 rows of "t"' in output
     assert rows_in("out.db", "PRAGMA integrity_check") == [["ok"]]
     # A directory that is far behind does no harm where others have its shards.
     assert "Backed up 20 rows" in command("n1 n3 n4")
