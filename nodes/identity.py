@@ -85,6 +85,8 @@ class Identity:
             further = seen if seen.complete > before.complete else before
             self.witnessed[directory] = replace(further, epoch=seen.epoch)
             self._database.remember("witnessed", self.witnessed)
+            # An idle node might not sync again before it crashes, and would then trust the copy.
+            self._database.after_sync(lambda: None, spare=True)
 
     def is_older_copy(self, witnessed: Witnessed) -> bool:
         """Say whether a peer has seen this directory with more than it has, or had at a start."""

@@ -218,13 +218,29 @@ async def test_a_move_outlives_the_node_that_drives_it(sim, moment):
     await has_everything(sim, "n4")
 
 
-@simulated(**SHORT_HISTORY)
-async def test_a_move_to_a_node_that_dies_is_given_up(sim):
+async def lose_a_node_that_is_joining(sim):
     await fill(sim)
-    sim.hold(Copied)
+    copying = sim.hold(Copied)
     sim.join("n4")
     await until_moving(sim, *sim.names)
     sim.crash("n4")
+    sim.network.release(copying)
+
+
+@simulated(replicas=1, **SHORT_HISTORY)
+async def test_a_move_to_a_node_that_dies_is_given_up(sim):
+    await lose_a_node_that_is_joining(sim)
+    await asyncio.sleep(3)
+    assert catalog(sim, "n1").target
+    await remove(sim, "n4")
+    await whole(sim, "n1", "n2", "n3")
+    await has_everything(sim, "n3")
+
+
+@simulated(**SHORT_HISTORY)
+async def test_a_move_ends_without_a_dead_node_where_the_rest_are_a_majority(sim):
+    await lose_a_node_that_is_joining(sim)
+    await sim.until(lambda: catalog(sim, "n1") and "n4" in catalog(sim, "n1").map.nodes)
     await remove(sim, "n4")
     await whole(sim, "n1", "n2", "n3")
     await has_everything(sim, "n3")

@@ -233,13 +233,14 @@ async def test_a_wiped_majority_does_not_found_a_new_cluster(sim):
             await sim["n1"].get("k")
 
 
+@pytest.mark.parametrize("idle_seconds", [1.5, 1.75, 2, 2.25, 5])
 @simulated()
-async def test_a_directory_restored_from_an_older_copy_does_not_vote(sim):
+async def test_a_directory_restored_from_an_older_copy_does_not_vote(sim, idle_seconds):
     await sim["n1"].put("k", "old")
     await asyncio.sleep(2)
     copy = sim.disks["n2"].durable
     await sim["n1"].put("other", 1)
-    await asyncio.sleep(2)
+    await asyncio.sleep(idle_seconds)
     sim.crash("n3")
     await sim["n1"].put("k", "new")
     sim.crash("n1", "n2")
