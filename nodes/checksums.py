@@ -8,6 +8,7 @@ The write-ahead log is left as SQLite writes it, whose own checksums count only 
 the hash of each page in the log is kept in memory. A node empties the log whenever it starts.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import apsw
@@ -16,6 +17,11 @@ from xxhash import xxh3_64_digest
 PAGE_BYTES, CHECKSUM_BYTES = 4096, 8
 # From SQLite's description of its file formats.
 DATABASE_HEADER_BYTES, WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 100, 32, 24
+
+# Queries share this many pages that have passed the check, which saves reading them again too.
+CACHED_PAGES = 128 * 1024 * 1024 // PAGE_BYTES
+# A full cache takes one page of this many, so that a scan of more than fits leaves most of it be.
+MISSES_PER_REPLACEMENT = 16
 
 _FRAME_BYTES = FRAME_HEADER_BYTES + PAGE_BYTES
 _read, _write = apsw.VFSFile.xRead, apsw.VFSFile.xWrite
@@ -65,13 +71,16 @@ class ChecksumVfs(apsw.VFS):
         self.name = f"quorlite-checksums-{id(self)}"
         # The hash of the page at each offset of the write-ahead log.
         self.logged: dict[int, bytes] = {}
+        # Checked pages of the database, by offset, and the oldest first.
+        self.cached: OrderedDict[int, bytes] = OrderedDict()
         # What the database's own file should have. Whoever opens an existing one sets it.
         self.size_bytes = 0
         super().__init__(self.name, "")
 
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
-            return _DatabaseFile(name, flags, self)
+            kind = _QueriedFile if flags[0] & apsw.SQLITE_OPEN_READONLY else _DatabaseFile
+            return kind(name, flags, self)
         if flags[0] & apsw.SQLITE_OPEN_WAL:
             return _LogFile(name, flags, self.logged)
         return apsw.VFSFile("", name, flags)
@@ -98,11 +107,14 @@ class _DatabaseFile(apsw.VFSFile):
         # SQLite skips some pages, and a scrub could not tell such a hole from damage.
         for hole in range(self._vfs.size_bytes, offset, PAGE_BYTES):
             _write(self, sealed(bytes(PAGE_BYTES), hole), hole)
+        self._vfs.cached.pop(offset, None)
         _write(self, sealed(data, offset), offset)
         self._vfs.size_bytes = max(self._vfs.size_bytes, offset + PAGE_BYTES)
 
     def xTruncate(self, newsize: int) -> None:
         super().xTruncate(newsize)
+        for offset in range(newsize, self._vfs.size_bytes, PAGE_BYTES):
+            self._vfs.cached.pop(offset, None)
         self._vfs.size_bytes = min(self._vfs.size_bytes, newsize)
 
     def _read_part(self, amount: int, offset: int) -> bytes:
@@ -113,6 +125,33 @@ class _DatabaseFile(apsw.VFSFile):
         if within + amount > PAGE_BYTES:
             raise Damaged("the header gives another size of page")
         return self.xRead(PAGE_BYTES, offset - within)[within : within + amount]
+
+
+class _QueriedFile(_DatabaseFile):
+    """The database as a query's thread reads it. SQLite empties its own cache at every commit.
+
+    No stale page can enter ours, since a checkpoint never writes one that a query may be reading.
+    """
+
+    def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: ChecksumVfs) -> None:
+        super().__init__(name, flags, vfs)
+        self._cached = vfs.cached
+        self._misses = 0
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        if amount != PAGE_BYTES:
+            return self._read_part(amount, offset)
+        cached = self._cached
+        if page := cached.get(offset):
+            return page
+        page = _DatabaseFile.xRead(self, amount, offset)
+        if len(cached) >= CACHED_PAGES:
+            self._misses += 1
+            if self._misses % MISSES_PER_REPLACEMENT:
+                return page
+            cached.popitem(last=False)
+        cached[offset] = page
+        return page
 
 
 class _LogFile(apsw.VFSFile):

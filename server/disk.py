@@ -75,6 +75,7 @@ class FileDisk:
         path = self._directory.database
         self._directory.check()
         self._vfs.logged.clear()
+        self._vfs.cached.clear()
         self._vfs.size_bytes = path.stat().st_size
         connection = self._connection = connect(path, vfs=self._vfs.name, cached_statements=512)
         connection.execute(

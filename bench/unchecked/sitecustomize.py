@@ -14,7 +14,7 @@ if "--stop-with-stdin" in sys.orig_argv:
         self.execute("COMMIT; BEGIN")
         self._committing = False
 
-    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, logged={})
+    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, logged={}, cached={})
     disk.FileDisk.scrub = disk.FileDisk.note_synced = lambda *_: None
     database.Database.commit = commit_uncounted
     stopped_file.is_whole = lambda *_: True

@@ -16,7 +16,7 @@ import pytest
 from spoiling import flip_in, spoil_file, zero_pages_with
 from stored_files import contents, rows_in
 
-from quorlite.nodes import formats
+from quorlite.nodes import checksums, formats
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged
 from quorlite.nodes.database import Database
 from quorlite.nodes.directory import DATABASE_FILE, DataDirectory, Outdated
@@ -259,9 +259,7 @@ async def test_damage_under_a_running_node_reaches_no_reader(tmp_path, end):
     with running(disk) as database:
         # Its end is on a page of its own, which as zeros would still be a valid one.
         database.remember("large", "x" * 9000 + "the end")
-        await database.synced()
-        if not end:
-            database.connection.execute("COMMIT; PRAGMA wal_checkpoint(TRUNCATE); BEGIN").fetchall()
+        await (database.synced() if end else checkpoint(database))
         assert disk.scrub(0, 1000) is None
         spoil_file(tmp_path / f"{DATABASE_FILE}{end}", zero_pages_with(b"the end"))
         with closing(disk.open_reader()) as reader, pytest.raises(Damaged):
@@ -271,6 +269,41 @@ async def test_damage_under_a_running_node_reaches_no_reader(tmp_path, end):
     # Nor does a checkpoint give the damaged page a valid checksum.
     with pytest.raises(Damaged), running(disk) as database:
         database.execute(query).fetchall()
+
+
+async def checkpoint(database):
+    await database.synced()
+    database.connection.execute("COMMIT; PRAGMA wal_checkpoint(TRUNCATE); BEGIN").fetchall()
+
+
+async def test_a_query_is_never_given_a_page_that_a_checkpoint_has_replaced(tmp_path):
+    disk, query = FileDisk(tmp_path), "SELECT value FROM facts WHERE name = 'large'"
+    with running(disk) as database, closing(disk.open_reader()) as reader:
+        for letter in "abc":
+            database.remember("large", letter * 9000)
+            await checkpoint(database)
+            assert reader.execute(query).fetchall() == database.execute(query).fetchall()
+
+
+@pytest.mark.parametrize("pages", [1000, 4])
+async def test_queries_keep_only_so_many_checked_pages(tmp_path, monkeypatch, pages):
+    monkeypatch.setattr(checksums, "CACHED_PAGES", pages)
+    disk, query = FileDisk(tmp_path), "SELECT value FROM facts WHERE name = 'large'"
+    with running(disk) as database:
+        database.remember("large", "x" * 10 * PAGE_BYTES)
+        await checkpoint(database)
+        with closing(disk.open_reader()) as reader:
+            whole = reader.execute(query).fetchall()
+        spoil_file(tmp_path / DATABASE_FILE, zero_pages_with(b"x" * 4000))
+        with closing(disk.open_reader()) as reader:
+            if pages > 10:
+                assert reader.execute(query).fetchall() == whole
+            else:
+                with pytest.raises(Damaged):
+                    reader.execute(query).fetchall()
+        # The scrub reads the file itself, whatever is cached.
+        with pytest.raises(Damaged):
+            disk.scrub(0, 1000)
 
 
 def test_a_node_loads_neither_sqlite_utils_nor_another_sqlite():
