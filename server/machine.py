@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 
@@ -18,9 +18,28 @@ from quorlite.server.tcp import TcpNetwork
 # Enough that a few long queries do not hold up the short ones.
 WORKER_THREADS = 32
 # A job can take a few MiB more between two looks at SQLite's memory.
-MEMORY_CHECK_SECONDS = 0.005
+CHECK_SECONDS = 0.005
+# How long the event loop stands still for jobs that it has kept from running since the last look.
+TURN_SECONDS = 0.003
 # How long the event loop stands still for a job to run into the limit.
 MEMORY_WAIT_SECONDS, MEMORY_POLL_SECONDS = 0.02, 0.001
+
+
+class _Usage(NamedTuple):
+    """Seconds by the clock, and of CPU time on this thread and on all the others."""
+
+    elapsed: float
+    own: float
+    others: float
+
+    @classmethod
+    def now(cls) -> "_Usage":
+        own = time.thread_time()
+        return cls(time.perf_counter(), own, time.process_time() - own)
+
+    def starved_others_since(self, before: "_Usage") -> bool:
+        elapsed, own, others = (now - then for now, then in zip(self, before, strict=True))
+        return own > elapsed / 2 > others
 
 
 class Threads:
@@ -28,6 +47,9 @@ class Threads:
 
     SQLite's own limit is the process's, and would fail the store as readily as a statement. So it
     is in force only while the event loop, on which the store runs, is standing still.
+
+    A job needs the interpreter's lock for every page that it checks and every row that it gives.
+    A busy loop takes that lock back before a waiting thread has woken, so it must step aside.
     """
 
     def __init__(self, memory_bytes: int) -> None:
@@ -43,20 +65,25 @@ class Threads:
         running.add_done_callback(self._jobs.discard)
         if not self._watching:
             self._watching = True
-            loop.call_later(MEMORY_CHECK_SECONDS, self._watch_memory)
+            self._watch_later(CHECK_SECONDS)
         return running
 
     def clock(self) -> float:
         return time.perf_counter()
 
-    def _watch_memory(self) -> None:
-        pause = MEMORY_CHECK_SECONDS
+    def _watch_later(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._watch, {*self._jobs}, _Usage.now())
+
+    def _watch(self, jobs_before: set[asyncio.Future[Any]], before: _Usage) -> None:
+        if jobs_before & self._jobs and _Usage.now().starved_others_since(before):
+            time.sleep(TURN_SECONDS)
+        pause = CHECK_SECONDS
         if apsw.memory_used() > self._memory_bytes and not self._enforce_limit():
             # Whoever holds the memory is asking for no more, and the loop has other work.
             pause = 4 * MEMORY_WAIT_SECONDS
         self._watching = bool(self._jobs)
         if self._watching:
-            asyncio.get_running_loop().call_later(pause, self._watch_memory)
+            self._watch_later(pause)
 
     def _enforce_limit(self) -> bool:
         """Fail the jobs that ask for memory in the next moment, and say whether that was enough."""
