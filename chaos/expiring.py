@@ -1,4 +1,4 @@
-"""Keys with a ttl, some of which are rewritten in time. None may go early, and the rest must go."""
+"""Keys with a ttl, some changed or rewritten in time. None may go early, and the rest must go."""
 
 import asyncio
 import math
@@ -33,7 +33,7 @@ class Expiring(Workload):
         self._lives: dict[str, _Life] = {}
 
     def actions(self) -> list[Action]:
-        return [self.put, self.put, self.rewrite, self.get, self.get]
+        return [self.put, self.put, self.rewrite, self.change, self.get, self.get]
 
     async def put(self, attempt: Attempt) -> None:
         ttl = self.random.choice((*SHORT_TTLS, LONG_TTL))
@@ -51,6 +51,15 @@ class Expiring(Workload):
             unchanged = {"op": "check", "key": key, "version": life.version}
             answer = await attempt.commit([unchanged, put(key, ttl) | {"ttl": ttl}])
             life.version, life.safe_until = answer["version"], sent + (ttl or math.inf)
+
+    async def change(self, attempt: Attempt) -> None:
+        """Write the key in a way that keeps its deadline, and its value too."""
+        for key, life in self._recent():
+            attempt.may_fail = (CheckFailed,)
+            unchanged = {"op": "check", "key": key, "version": life.version}
+            update = {"op": "sql", "sql": "UPDATE kv SET value = value WHERE key = ?"}
+            answer = await attempt.commit([unchanged, update | {"params": [key]}])
+            life.version = max(life.version, answer["version"])
 
     async def get(self, attempt: Attempt) -> None:
         for key, life in self._recent():

@@ -14,7 +14,7 @@ from quorlite.nodes.participant import Participant
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.nodes.timers import Timers
-from quorlite.protocol.messages import ABORT, ReadChanges, Seen
+from quorlite.protocol.messages import ABORT, ReadChanges
 from quorlite.query.session import Session
 from quorlite.replication import council, placement, reads
 from quorlite.replication.catch_up import CatchUp
@@ -156,7 +156,7 @@ def expiry_despite_rewrite() -> list[Patch]:
     """A timer deletes its key whatever has been written since."""
     return [
         replaced(Timers, "stop_replaced", lambda *_: None),
-        replaced(expiry, "Seen", lambda item, _, live: Seen(item, 2**62, live)),
+        replaced(expiry, "_is_timed_by", lambda _, row: row.values is not None),
     ]
 
 

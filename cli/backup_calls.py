@@ -1,5 +1,6 @@
 """The requests of a backup, an export and a restore, for which the client has no methods."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from quorlite._transport import Request
 from quorlite._values import encode
 from quorlite.cli.failure import Failure
 from quorlite.protocol.backup_api import Manifest
+from quorlite.protocol.deadlines import TTL_SLOT
 from quorlite.protocol.sql_values import SqlValue, from_json
 
 Shape = TypeVar("Shape")
@@ -40,13 +42,16 @@ class BackupCalls:
             raise Failure("The cluster runs a newer Quorlite; back it up with that.") from None
 
     def pages(self, version: int, table: str) -> Iterator[list[list[SqlValue]]]:
-        """Any node can give the next."""
+        """Any node can give the next. A key that expires is followed by its `Lifetime`."""
         cursor: str | None = ""
         while cursor is not None:
             query = urlencode(
                 {"version": version, "table": table, "cursor": cursor}, quote_via=quote
             )
             page = self._call(Request("GET", f"/v1/backup/rows?{query}"), _Page)
+            for row in page.rows if table == "kv" else ():
+                if len(row) > TTL_SLOT:
+                    row.append(time.time())
             yield [
                 list(map(from_json, row)) if dict in map(type, row) else row for row in page.rows
             ]

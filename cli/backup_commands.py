@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import quorlite
-from quorlite.cli.options import url_option
+from quorlite.cli.options import ttl_from_now_option, url_option
 from quorlite.cli.terminal import counted, printable
 from quorlite.cli.whole_file import STANDARD_OUTPUT
 
@@ -50,19 +50,23 @@ def backup(file: str, directories: tuple[Path, ...], best_effort: bool, url: str
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@ttl_from_now_option
 @url_option
-def restore(file: Path, url: str | None) -> None:
+def restore(file: Path, ttl_from_now: bool, url: str | None) -> None:
     """Load a backup into an empty cluster. Run again, it continues where it stopped."""
     from quorlite.cli.backup_file import open_backup
+    from quorlite.cli.lifetimes import Countdown
     from quorlite.cli.progress import import_bar, progress_bars
     from quorlite.cli.restore import Restore
 
-    started = time.monotonic()
+    started, countdown = time.monotonic(), Countdown(ttl_from_now)
     with open_backup(file) as opened:
         with progress_bars() as progress:
             rows = opened.verify(import_bar(progress, None, "Checking"))
         with quorlite.connect(url) as db:
-            Restore(db, opened, rows).run()
+            Restore(db, opened, rows, countdown).run()
+    countdown.report()
+    rows -= countdown.left_out
     seconds = time.monotonic() - started
     what = f"{counted(rows, 'row')}, as of version {opened.facts.version},"
     click.echo(printable(f"Restored {what} from {file} in {seconds:.1f} s."))

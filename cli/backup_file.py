@@ -105,9 +105,11 @@ class BackupFile:
         return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)
 
     def expiring(self) -> Iterable[tuple[Any, ...]]:
-        """The key, value and ttl of those that have one, always in the same order."""
-        query = f"SELECT key, value, ttl FROM {self._own.ttl} JOIN kv USING (key) ORDER BY key"
-        return self._connection.execute(query)
+        """Give the key, value and lifetime of those that expire, always in the same order."""
+        joined = f"{backup_format.lifetimes_in(self._own)} JOIN kv USING (key)"
+        return self._connection.execute(
+            f"SELECT key, value, ttl, ttl_at FROM {joined} ORDER BY key"
+        )
 
     def primary_key(self, table: TableFacts) -> list[str]:
         """Give its columns, or none for a table whose definition is set aside."""
@@ -115,6 +117,11 @@ class BackupFile:
         return described.primary_key if described else []
 
     def rows(self, table: TableFacts) -> Iterable[tuple[Any, ...]]:
-        """Give all of a table's rows, always in the same order."""
+        """Give a table's rows, less the keys that expire, always in the same order."""
+        if table.name == "kv":
+            lasting = f"key NOT IN (SELECT key FROM {self._own.ttl})"
+            return self._connection.execute(
+                f"SELECT key, value FROM kv WHERE {lasting} ORDER BY key"
+            )
         in_table = backup_format.rows_in_table(self._connection, self._own, table)
         return chain(in_table, self._aside.rows(table))

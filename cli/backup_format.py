@@ -73,6 +73,15 @@ def own_tables_of(file: apsw.Connection) -> OwnTables | None:
     return _own_tables(name, not file.execute(f"SELECT 1 FROM {name} WHERE format < 3").fetchall())
 
 
+def lifetimes_in(own: OwnTables) -> str:
+    """Give a subquery of the keys that expire, each with its `ttl` and `ttl_at`."""
+    if own.aside:
+        return own.ttl
+    # Format 2 has only each key's full ttl, which counts from the snapshot.
+    taken = f"(SELECT (facts ->> 'taken_micros') / 1e6 FROM {own.facts})"
+    return f"(SELECT key, ttl, {taken} AS ttl_at FROM {own.ttl})"
+
+
 def rows_in_table(
     file: apsw.Connection, own: OwnTables, table: TableFacts
 ) -> Iterable[tuple[Any, ...]]:

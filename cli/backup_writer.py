@@ -7,7 +7,7 @@ from pathlib import Path
 import apsw
 from rich.progress import Progress
 
-from quorlite.cli import backup_aside, backup_format
+from quorlite.cli import backup_aside, backup_format, lifetimes
 from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts, OwnTables
 from quorlite.cli.failure import Failure
 from quorlite.cli.progress import import_bar
@@ -17,7 +17,6 @@ from quorlite.cli.sqlite_files import new_database
 from quorlite.cli.tables import definition_of
 from quorlite.cli.terminal import quoted
 from quorlite.protocol.backup_api import Manifest, TableFacts
-from quorlite.protocol.catalog import TTL_SLOT
 from quorlite.query.tokens import folded
 
 
@@ -42,9 +41,11 @@ def write_backup(source: Source, draft: Path, progress: Progress) -> tuple[int, 
 
         def pages_of(table: TableFacts) -> Pages:
             pages = source.pages_of(table)
-            return _without_ttls(file, own.ttl, pages) if table.name == "kv" else pages
+            return (
+                lifetimes.without_lifetimes(file, own.ttl, pages) if table.name == "kv" else pages
+            )
 
-        file.execute(f"CREATE TABLE {own.ttl} (key TEXT PRIMARY KEY, ttl REAL) WITHOUT ROWID")
+        file.execute(lifetimes.table_definition(own.ttl))
         file.execute(f"CREATE TABLE {own.aside} ({backup_aside.COLUMNS})")
         aside = backup_aside.Aside(file, own.aside)
         copy = SnapshotCopy(file, aside)
@@ -58,13 +59,6 @@ def write_backup(source: Source, draft: Path, progress: Progress) -> tuple[int, 
         for table in manifest.tables
         if table.disabled
     ]
-
-
-def _without_ttls(file: apsw.Connection, ttl_table: str, pages: Pages) -> Pages:
-    for page in pages:
-        ttls = [(row[0], row[TTL_SLOT]) for row in page if len(row) > TTL_SLOT]
-        file.executemany(f"INSERT INTO {ttl_table} VALUES (?, ?)", ttls)
-        yield [row[:TTL_SLOT] for row in page] if ttls else page
 
 
 def _seal(

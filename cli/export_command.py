@@ -81,6 +81,13 @@ def _rows(
             written = text.table(table)
         else:
             written = text.keys(prefix or "") if query is None else text.query(query)
+    if text.ttls_dropped:
+        keys = counted(text.ttls_dropped, "key")
+        click.echo(
+            f"{file_format.upper()} cannot hold a ttl, so {keys} would never expire if "
+            "imported. JSON, JSON Lines and a FILE.db keep ttls.",
+            err=True,
+        )
     if written.empty_rows:
         click.echo(
             f"Import will skip {counted(written.empty_rows, 'row')} of nothing but NULL as empty. "

@@ -11,7 +11,7 @@ import click
 import quorlite
 from quorlite.cli.failure import Failure
 from quorlite.cli.file_layout import DEFAULT_ENCODING, SQLITE_SUFFIXES, FileLayout, format_of
-from quorlite.cli.options import format_option, url_option
+from quorlite.cli.options import format_option, ttl_from_now_option, url_option
 from quorlite.cli.terminal import counted, printable, quoted
 
 _SQLITE_HEADER = b"SQLite format 3\0"
@@ -68,6 +68,7 @@ def _check_delimiter(
     is_flag=True,
     help="Import a SQLite database without its triggers and virtual tables.",
 )
+@ttl_from_now_option
 @url_option
 def import_file(
     file: BinaryIO,
@@ -79,6 +80,7 @@ def import_file(
     delimiter: str | None,
     skip_lines: int,
     skip_unsupported: bool,
+    ttl_from_now: bool,
     url: str | None,
 ) -> None:
     """Load a CSV, TSV, JSON or JSON Lines file into a table or keys, or a SQLite database whole.
@@ -91,9 +93,10 @@ def import_file(
         options = table, prefix, key, file_format, delimiter
         if skip_lines or encoding != DEFAULT_ENCODING or any(o is not None for o in options):
             raise click.UsageError(
-                "A SQLite database is imported whole, with only --skip-unsupported and --url."
+                "A SQLite database is imported whole, with only --skip-unsupported, --ttl-from-now "
+                "and --url."
             )
-        imported = _whole_database(url, Path(file.name), skip_unsupported)
+        imported = _whole_database(url, Path(file.name), skip_unsupported, ttl_from_now)
     elif (table is None) == (prefix is None):
         raise click.UsageError("Give either --table or --prefix, unless FILE is a SQLite file.")
     elif skip_unsupported:
@@ -101,7 +104,7 @@ def import_file(
     else:
         layout = _layout_of(file, file_format, encoding, delimiter, skip_lines)
         if table is not None:
-            imported = _into_table(url, file, layout, table, key)
+            imported = _into_table(url, file, layout, table, key, ttl_from_now)
         else:
             imported = _into_keys(url, file, layout, prefix or "", key)
     click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
@@ -128,22 +131,34 @@ def _layout_of(
     return layout
 
 
-def _whole_database(url: str | None, path: Path, skip_unsupported: bool) -> str:
+def _whole_database(url: str | None, path: Path, skip_unsupported: bool, ttl_from_now: bool) -> str:
+    from quorlite.cli.lifetimes import Countdown
     from quorlite.cli.sqlite_import import SqliteImport
 
+    countdown = Countdown(ttl_from_now)
     with quorlite.connect(url) as db:
-        counts = SqliteImport(db, path, skip_unsupported).run(on_interrupt=db.close)
-    return f"{counted(sum(counts.values()), 'row')} into {counted(len(counts), 'table')}"
+        counts = SqliteImport(db, path, skip_unsupported, countdown).run(on_interrupt=db.close)
+    countdown.report()
+    rows = sum(counts.values()) - countdown.left_out
+    return f"{counted(rows, 'row')} into {counted(len(counts), 'table')}"
 
 
 def _into_table(
-    url: str | None, file: BinaryIO, layout: FileLayout, table: str, key: str | None
+    url: str | None,
+    file: BinaryIO,
+    layout: FileLayout,
+    table: str,
+    key: str | None,
+    ttl_from_now: bool,
 ) -> str:
+    from quorlite.cli.lifetimes import Countdown
     from quorlite.cli.table_import import TableImport
 
+    countdown = Countdown(ttl_from_now)
     with quorlite.connect(url) as db:
-        table_import = TableImport(db, file, layout, table, key)
-        count = table_import.run(on_interrupt=db.close)
+        table_import = TableImport(db, file, layout, table, key, countdown)
+        count = table_import.run(on_interrupt=db.close) - countdown.left_out
+    countdown.report()
     if table_import.definition:
         click.echo(printable(table_import.definition))
     return f"{counted(count, 'row')} into {quoted(table)}"

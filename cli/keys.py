@@ -45,7 +45,9 @@ class TakesNegativeNumbers(click.Command):
 @click.command()
 @click.argument("key")
 @click.option("--stale", is_flag=True, help="Read one replica: needs no majority, may be old.")
-@click.option("--with-version", is_flag=True, help="Print an object of key, value and version.")
+@click.option(
+    "--with-version", is_flag=True, help="Print an object of key, value, version and any ttl."
+)
 @as_of_option
 @url_option
 def get(key: str, stale: bool, with_version: bool, as_of: int | None, url: str | None) -> None:
@@ -62,10 +64,17 @@ def get(key: str, stale: bool, with_version: bool, as_of: int | None, url: str |
 @click.argument("value")
 @click.option("--string", is_flag=True, help="Store VALUE as a string, whatever it looks like.")
 @click.option("--ttl", type=float, metavar="SECONDS", help="Delete the key after this long.")
+@click.option("--keep-ttl", is_flag=True, help="Keep the key's deadline, which a put clears.")
 @if_version_option
 @url_option
 def put(
-    key: str, value: str, string: bool, ttl: float | None, if_version: int | None, url: str | None
+    key: str,
+    value: str,
+    string: bool,
+    ttl: float | None,
+    keep_ttl: bool,
+    if_version: int | None,
+    url: str | None,
 ) -> None:
     """Store a value and print its version.
 
@@ -76,7 +85,7 @@ def put(
     plain_words = value != "-" and not _MEANT_AS_JSON.match(text)
     stored = text if string or plain_words else _checked_json(text)
     with quorlite.connect(url) as db:
-        click.echo(db.put(key, stored, if_version=if_version, ttl=ttl))
+        click.echo(db.put(key, stored, if_version=if_version, ttl=ttl, keep_ttl=keep_ttl))
 
 
 @click.command()
@@ -111,7 +120,7 @@ def scan(
 ) -> None:
     """List keys and values in order, from one snapshot.
 
-    Into a pipe or a file it writes JSON Lines of key, value and version.
+    Into a pipe or a file it writes JSON Lines of key, value, version and any ttl.
     """
     if prefix_argument is not None and prefix is not None:
         raise click.UsageError("Give the prefix once, as the argument or as --prefix.")
@@ -130,7 +139,8 @@ def scan(
 
 def _item_json(item: quorlite.Item) -> str:
     key = json.dumps(item.key, ensure_ascii=False)
-    return f'{{"key":{key},"value":{on_one_line(item.json)},"version":{item.version}}}'
+    ttl = "" if item.ttl is None else f',"ttl":{item.ttl}'
+    return f'{{"key":{key},"value":{on_one_line(item.json)},"version":{item.version}{ttl}}}'
 
 
 def _read_standard_input() -> str:

@@ -37,6 +37,11 @@ def url_option(command: Command) -> Command:
     return click.option("--url", metavar="URL", help=text)(command)
 
 
+ttl_from_now_option = click.option(
+    "--ttl-from-now",
+    is_flag=True,
+    help="Give keys the time that they had left when the file was written, however long ago.",
+)
 format_option = click.option(
     "--format",
     "file_format",

@@ -1,11 +1,12 @@
 """A backup into an empty cluster, in many transactions, and from wherever an earlier run stopped.
 
-A backup is a fixed list of steps: its definitions, its rows, and the ttls. Each transaction takes
-the next few and counts them in a table in the cluster, which is dropped after the last.
+A backup is a fixed list of steps: its definitions, its rows, and the keys that expire. Each
+transaction takes the next few and counts them in a table in the cluster, which is dropped after
+the last.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import click
@@ -18,6 +19,7 @@ from quorlite.cli.backup_file import BackupFile
 from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts
 from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, Outgoing, RowRefused
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.lifetimes import Countdown, Lifetime
 from quorlite.cli.progress import import_bar, progress_bars
 from quorlite.cli.restored_placement import placed
 from quorlite.cli.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
@@ -42,7 +44,10 @@ def clock_floor(facts: BackupFacts, now_micros: int) -> int:
 
 
 class Restore:
-    def __init__(self, db: quorlite.Database, backup: BackupFile, rows: int) -> None:
+    def __init__(
+        self, db: quorlite.Database, backup: BackupFile, rows: int, countdown: Countdown
+    ) -> None:
+        self._countdown = countdown
         self._db = db
         self._calls = BackupCalls(db)
         self._backup = backup
@@ -58,7 +63,8 @@ class Restore:
         self._rows = rows - sum(
             1 for table in backup.facts.tables if table.name in views for _ in backup.rows(table)
         )
-        self._ttls = backup.count_expiring()
+        self._steps = len(self._definitions) + self._rows
+        self._rows -= backup.count_expiring()
         self._steps_done = 0
         self._begun = False
         self._under_way = ""
@@ -68,7 +74,7 @@ class Restore:
             self._begin()
             self._define()
             self._fill()
-            self._start_ttls()
+            self._put_expiring_keys()
             self._db.sql(f"DROP TABLE {UNFINISHED_TABLE}")
         except (*EXPECTED_ERRORS, RowRefused) as error:
             raise Failure(f"{self._cause(error)} {self._state()}", error) from error
@@ -86,14 +92,14 @@ class Restore:
                 )
                 txn.sql(
                     f"INSERT INTO {UNFINISHED_TABLE} VALUES (?, 0, ?)",
-                    [self._backup.checksum, len(self._definitions) + self._rows + self._ttls],
+                    [self._backup.checksum, self._steps],
                 )
             self._calls.raise_clock(clock_floor(self._backup.facts, time.time_ns() // 1000))
             self._begun = True
 
     def _resume(self, txn: quorlite.Transaction) -> None:
-        query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ?"
-        found = txn.sql(query, [self._backup.checksum]).rows
+        query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ? AND steps = ?"
+        found = txn.sql(query, [self._backup.checksum, self._steps]).rows
         if not found:
             raise Failure(
                 "The cluster holds an unfinished restore of another backup. Finish it with that "
@@ -164,21 +170,23 @@ class Restore:
         writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
         return skipped + writer.rows_written
 
-    def _start_ttls(self) -> None:
-        """Last, so that no key expires while the rest is restored."""
+    def _put_expiring_keys(self) -> None:
+        """Last, so that with `--ttl-from-now` no key expires while the rest is restored."""
 
-        def commit(puts: list[Op]) -> None:
-            self._commit(puts, len(puts))
+        def commit(keys: list[tuple[str, str, Lifetime]]) -> None:
+            puts = [put for key in keys if (put := self._countdown.put(*key))]
+            self._commit(puts, len(keys))
+            self._countdown.left_out += len(keys) - len(puts)
 
         self._under_way = "kv"
         done = self._steps_done - len(self._definitions) - self._rows
-        puts: Iterator[Outgoing[Op]] = (
-            Outgoing(number, len(key) + len(text), _put_op(key, text, ttl))
-            for number, (key, text, ttl) in islice(
+        keys = (
+            Outgoing(number, len(key) + len(text), (key, text, Lifetime(*lifetime)))
+            for number, (key, text, *lifetime) in islice(
                 enumerate(self._backup.expiring(), 1), done, None
             )
         )
-        BatchWriter(commit, BATCH_ROWS, self._db.close).write(puts, lambda _: None)
+        BatchWriter(commit, BATCH_ROWS, self._db.close).write(keys, lambda _: None)
 
     def _commit(self, statements: list[Op], steps: int) -> None:
         # The NULL fails the transaction if another run has taken these steps.
@@ -208,10 +216,6 @@ class Restore:
             f"The restore is unfinished as long as the cluster has the table {UNFINISHED_TABLE}; "
             "run the same command again to continue it."
         )
-
-
-def _put_op(key: str, text: str, ttl: float) -> Op:
-    return {"op": "put", "key": key, "value": quorlite.RawJSON(text), "ttl": ttl}
 
 
 def _refuse_unless_empty(txn: quorlite.Transaction, names: list[str]) -> None:

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from quorlite.cli.backup_writer import Pages, Source
 from quorlite.cli.failure import Failure
+from quorlite.cli.lifetimes import Lifetime
 from quorlite.cli.stopped_node import StoppedNode
 from quorlite.cli.terminal import counted, quoted
 from quorlite.protocol import limits
 from quorlite.protocol.backup_api import Manifest, TableFacts
-from quorlite.protocol.catalog import MARKERS, SCHEMA
+from quorlite.protocol.catalog import KV, MARKERS, SCHEMA
+from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of
 from quorlite.query.schema import Relation, Schema
 from quorlite.query.sequences import sequence_item
@@ -142,7 +144,8 @@ class Salvage:
         for (node, version), shards in shards_of.items():
             for change in node.scan(relation.table.id, version):
                 if change.item.shard in shards and change.row.values:
-                    yield in_columns(relation, change.row.values)
+                    lifetime = _lifetime(change.row, version) if relation.table.id == KV.id else ()
+                    yield (*in_columns(relation, change.row.values), *lifetime)
 
     def _pages(self, table: TableFacts) -> Pages:
         page: list[Values] = []
@@ -154,6 +157,13 @@ class Salvage:
                 yield page
                 page, size = [], 0
         yield page
+
+
+def _lifetime(row: Row, version: int) -> Values:
+    """Timers stood still with their nodes, so only versions can tell how long a key had left."""
+    if deadline := deadline_of(row):
+        return Lifetime(deadline.seconds_left_at(version), min(version / 1e6, time.time()))
+    return ()
 
 
 def _when(version: int) -> str:

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import apsw
+
 import quorlite
+from quorlite.cli import lifetimes
 from quorlite.cli.backup_calls import held_snapshot
 from quorlite.cli.failure import Failure
 from quorlite.cli.snapshot_copy import Pages, SnapshotCopy
@@ -25,18 +28,30 @@ def export_database(url: str | None, draft: Path) -> dict[str, int]:
     """Give each table's number of rows."""
     with held_snapshot(url) as (calls, manifest), new_database(draft) as file:
         _check_materialized_views(url, manifest)
+        ttls = lifetimes.exported_table_beside(
+            definition_of(sql).name for sql in manifest.definitions
+        )
+        file.execute(f"CREATE TEMP TABLE {ttls} (key, ttl, ttl_at)")
 
         def pages_of(table: TableFacts) -> Pages:
-            for page in calls.pages(manifest.version, table.name):
-                # A key's ttl follows its columns.
-                yield [row[: len(table.columns)] for row in page]
+            pages = calls.pages(manifest.version, table.name)
+            return lifetimes.without_lifetimes(file, ttls, pages) if table.name == "kv" else pages
 
         copy = SnapshotCopy(file, _Refusing())
         copy.run(manifest, pages_of, lambda _: None)
+        _store_lifetimes(file, ttls)
         if not copy.counts["kv"] and not _kv_is_read(manifest.definitions):
             file.execute("DROP TABLE kv")
             del copy.counts["kv"]
         return copy.counts
+
+
+def _store_lifetimes(file: apsw.Connection, name: str) -> None:
+    """Make their table last, so that a dump of the file has the keys before their ttls."""
+    # Without it, a user's table of the same kind would be taken for it.
+    if name != lifetimes.EXPORTED_TABLE or file.execute(f"SELECT 1 FROM temp.{name} LIMIT 1").get:
+        file.execute(lifetimes.table_definition(name))
+        file.execute(f"INSERT INTO main.{name} SELECT * FROM temp.{name}")
 
 
 def _check_materialized_views(url: str | None, manifest: Manifest) -> None:

@@ -10,21 +10,25 @@ from quorlite._statements import sql_op
 from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, RowRefused
 from quorlite.cli.failure import Failure
 from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.lifetimes import Countdown
 from quorlite.cli.progress import import_bar, progress_bars
 from quorlite.cli.sqlite_files import READ_ERRORS, reason_for, snapshot_of
 from quorlite.cli.sqlite_source import CopiedTable, SqliteSource
-from quorlite.cli.table_writer import Record, outgoing, table_writer
+from quorlite.cli.table_writer import Insertion, outgoing, table_writer
 from quorlite.cli.terminal import printable, quoted
 
 
 class SqliteImport:
-    def __init__(self, db: quorlite.Database, path: Path, skip_unsupported: bool) -> None:
+    def __init__(
+        self, db: quorlite.Database, path: Path, skip_unsupported: bool, countdown: Countdown
+    ) -> None:
+        self._countdown = countdown
         self._db = db
         self._path = path
         self._skip_unsupported = skip_unsupported
         self._schema = ""
         self._way_out = ""
-        self._under_way: tuple[str, BatchWriter[Record]] | None = None
+        self._under_way: tuple[str, BatchWriter[Insertion]] | None = None
         self._finished: dict[str, int] = {}
 
     def run(self, on_interrupt: Callable[[], None] | None = None) -> dict[str, int]:
@@ -80,9 +84,9 @@ class SqliteImport:
         on_interrupt: Callable[[], None] | None,
     ) -> None:
         columns, earlier = table.columns, sum(self._finished.values())
-        writer = table_writer(self._db, table.name, len(columns), on_interrupt)
+        writer = table_writer(self._db, table.name, len(columns), self._countdown, on_interrupt)
         self._under_way = table.name, writer
-        rows = (outgoing(number, columns, row) for number, row in enumerate(source.rows(table), 1))
+        rows = (outgoing(number, columns, *row) for number, row in enumerate(source.rows(table), 1))
         writer.write(rows, lambda done: show(earlier + done))
         self._finished[table.name] = writer.rows_written
 

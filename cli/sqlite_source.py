@@ -1,15 +1,17 @@
 """One snapshot of a SQLite file: what of it a cluster can hold, and its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import apsw
 from sqlite_utils.db import Table
 
 from quorlite.cli.backup_aside import Aside
-from quorlite.cli.backup_format import own_tables_of
+from quorlite.cli.backup_format import lifetimes_in, own_tables_of
 from quorlite.cli.failure import Failure
+from quorlite.cli.lifetimes import Lifetime, exported_table_in
 from quorlite.cli.sqlite_files import READ_ERRORS, REFUSALS, asking, create, reason_for
 from quorlite.cli.sqlite_inspection import inspector_of
 from quorlite.cli.tables import Definition, definitions_in, free_rowid_name, identifiers
@@ -39,6 +41,8 @@ class SqliteSource:
         self._definitions = {folded(d.name): d for d in definitions if d.kind != "trigger"}
         own = own_tables_of(snapshot)
         self.is_backup = own is not None
+        exported = None if own else exported_table_in(definitions)
+        self._lifetimes = lifetimes_in(own) if own else exported
         self.statements: list[str] = []
         self.tables: list[CopiedTable] = []
         self.unsupported = Aside(snapshot, own.aside if own else None).summary()
@@ -46,7 +50,9 @@ class SqliteSource:
         # Each definition is tried in an empty SQLite, which lacks what only the file's program has.
         with closing(connect()) as trial:
             for table in self._inspector.tables:
-                if folded(table.name) in self._definitions and table.name not in (own or ()):
+                if folded(table.name) in self._definitions and table.name not in (
+                    own or [exported]
+                ):
                     self._try_table(table, trial)
             self._try_views(trial)
 
@@ -57,10 +63,14 @@ class SqliteSource:
         counters = sequence.rows_where(select="name, seq")
         return [(name, seq) for name, seq in map(dict.values, counters) if name in names]
 
-    def rows(self, table: CopiedTable) -> Iterator[tuple[Any, ...]]:
+    def rows(self, table: CopiedTable) -> Iterator[tuple[Sequence[Any], Lifetime | None]]:
+        if table.name == "kv" and self._lifetimes:
+            joined = f"kv LEFT JOIN {self._lifetimes} USING (key)"
+            keys = self._snapshot.execute(f"SELECT key, value, ttl, ttl_at FROM {joined}")
+            return ((row[:2], None if row[2] is None else self._lifetime(row)) for row in keys)
         order = f"ORDER BY {table.rowid}" if table.rowid else ""
         query = f"SELECT {identifiers(table.columns)} FROM {identifier(table.name)} {order}"
-        return self._snapshot.execute(query)
+        return zip(self._snapshot.execute(query), repeat(None))
 
     def count(self, table: CopiedTable) -> int:
         """Read every value, so that a damaged page or text that is not UTF-8 is found early."""
@@ -71,6 +81,14 @@ class SqliteSource:
                 f"The table {quoted(table.name)} cannot be read: {reason_for(error)}. "
                 "Nothing was written."
             ) from None
+
+    def _lifetime(self, row: Sequence[Any]) -> Lifetime:
+        key, _, *lifetime = row
+        if not all(isinstance(seconds, float) for seconds in lifetime):
+            raise Failure(
+                f"The ttl of the key {quoted(str(key))} is not a number. Nothing was written."
+            )
+        return Lifetime(*lifetime)
 
     def _try_table(self, table: Table, trial: apsw.Connection) -> None:
         [listed] = self._inspector.query(f"PRAGMA main.table_list({identifier(table.name)})")

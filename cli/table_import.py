@@ -1,5 +1,6 @@
 """A file into a table: check all of it, create the table if it is absent, and write the rows."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -15,13 +16,14 @@ from quorlite.cli.cell_values import Cell, cells_of, json_text_of
 from quorlite.cli.failure import Failure
 from quorlite.cli.file_layout import FileLayout, format_of
 from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.lifetimes import Countdown, Lifetime
 from quorlite.cli.new_table import NewTable
 from quorlite.cli.progress import import_bar, progress_bars, rehearse
 from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
-from quorlite.cli.rows import Row
+from quorlite.cli.rows import BadFile, Row
 from quorlite.cli.table_fit import TableFit
-from quorlite.cli.table_writer import Record, outgoing, table_writer
+from quorlite.cli.table_writer import Insertion, outgoing, table_writer
 from quorlite.cli.tables import Table, describe_table
 from quorlite.cli.terminal import quoted
 from quorlite.query.tokens import folded
@@ -37,20 +39,28 @@ def import_table(
     if file_format is None:
         raise Failure(f"The name {path} does not end in .csv, .tsv, .json or .jsonl.")
     with open(path, "rb") as file:
-        return TableImport(db, file, FileLayout(file_format), table, key).run()
+        return TableImport(db, file, FileLayout(file_format), table, key, Countdown()).run()
 
 
 class TableImport:
     def __init__(
-        self, db: quorlite.Database, file: BinaryIO, layout: FileLayout, table: str, key: str | None
+        self,
+        db: quorlite.Database,
+        file: BinaryIO,
+        layout: FileLayout,
+        table: str,
+        key: str | None,
+        countdown: Countdown,
     ) -> None:
+        self._countdown = countdown
+        self._has_keys = layout.is_json and folded(table) == "kv"
         self._db = db
         self._file = file
         self._file_name = file.name
         self._layout = layout
         self._name = table
         self._key = key
-        self._writer: BatchWriter[Record] | None = None
+        self._writer: BatchWriter[Insertion] | None = None
         self._creation = ""
         self.definition: str | None = None
         """The statement that created the table, if it was absent."""
@@ -68,10 +78,12 @@ class TableImport:
                 table = existing or self._create(new)
                 fit = TableFit(table)
                 rows = (
-                    outgoing(row.line, *fit.record(row.line, self._cells(row)))
+                    outgoing(row.line, *fit.record(row.line, self._cells(row)), self._lifetime(row))
                     for row in read_rows(self._file, self._layout)
                 )
-                self._writer = table_writer(self._db, table.name, len(table.columns), on_interrupt)
+                self._writer = table_writer(
+                    self._db, table.name, len(table.columns), self._countdown, on_interrupt
+                )
                 self._writer.write(rows, import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, self._file_name, self._what_was_written()) from error
@@ -102,14 +114,29 @@ class TableImport:
         )
         if self._key is not None:
             rows = (row for _, row in keyed(rows, self._key))
-        return (see(row.line, self._cells(row)) for row in rows)
+        return ((see(row.line, self._cells(row)), self._lifetime(row)) for row in rows)
 
     def _cells(self, row: Row) -> dict[str, Cell]:
         cells = cells_of(row)
-        # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
-        if self._layout.is_json and folded(self._name) == "kv" and "value" in cells:
-            cells["value"] = json_text_of(row, "value")
+        if self._has_keys:
+            cells = {name: cell for name, cell in cells.items() if name not in Lifetime._fields}
+            # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
+            if "value" in cells:
+                cells["value"] = json_text_of(row, "value")
         return cells
+
+    def _lifetime(self, row: Row) -> Lifetime | None:
+        """Give what `export` wrote of a key's ttl. One without a time counts from now."""
+        if not self._has_keys or row.fields.get("ttl") is None:
+            return None
+        given = (json_text_of(row, name) for name in Lifetime._fields if name in row.fields)
+        try:
+            ttl, *at = map(float, given)
+        except ValueError:
+            raise BadFile(
+                row.line, "a key's `ttl` and `ttl_at` must be numbers of seconds."
+            ) from None
+        return Lifetime(ttl, at[0] if at else math.inf)
 
     def _create(self, new: NewTable) -> Table:
         table = new.table()

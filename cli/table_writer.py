@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 import quorlite
+from quorlite._requests import Op
 from quorlite._statements import sql_op
 from quorlite.cli.batch_writer import BatchWriter, Outgoing
+from quorlite.cli.lifetimes import Countdown, Lifetime
 from quorlite.cli.tables import insert_statement
 from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
@@ -19,19 +22,42 @@ Record = tuple[Sequence[str], Sequence[SqlValue]]
 """The columns that a row sets, and their values."""
 
 
+class Insertion(NamedTuple):
+    columns: Sequence[str]
+    values: Sequence[SqlValue]
+    # For a row of `kv` that expires.
+    lifetime: Lifetime | None
+
+
 def table_writer(
-    db: quorlite.Database, table: str, width: int, on_interrupt: Callable[[], None] | None
-) -> BatchWriter[Record]:
-    def commit(batch: list[Record]) -> None:
+    db: quorlite.Database,
+    table: str,
+    width: int,
+    countdown: Countdown,
+    on_interrupt: Callable[[], None] | None,
+) -> BatchWriter[Insertion]:
+    def commit(batch: list[Insertion]) -> None:
+        # A key that expires is inserted as any row is, to find conflicts, and then gets its ttl.
+        kept: list[Insertion] = []
+        puts: list[Op] = []
+        for row in batch:
+            if row.lifetime is None:
+                kept.append(row)
+            elif put := countdown.put(str(row.values[0]), str(row.values[1]), row.lifetime):
+                kept.append(row)
+                puts.append(put)
         statements = []
-        for columns, records in groupby(batch, itemgetter(0)):
-            values = [value for _, row in records for value in row]
+        for columns, rows in groupby(kept, attrgetter("columns")):
+            values = [value for row in rows for value in row.values]
             text = insert_statement(table, columns, len(values) // len(columns))
             statements.append(sql_op(text, values))
-        db.atomic(statements)
+        db.atomic([*statements, *puts])
+        countdown.left_out += len(batch) - len(kept)
 
     return BatchWriter(commit, min(BATCH_ROWS, STATEMENT_PARAMETERS // width), on_interrupt)
 
 
-def outgoing(line: int, columns: Sequence[str], values: Sequence[SqlValue]) -> Outgoing[Record]:
-    return Outgoing(line, size_of(tuple(values)), (columns, values))
+def outgoing(
+    line: int, columns: Sequence[str], values: Sequence[SqlValue], lifetime: Lifetime | None
+) -> Outgoing[Insertion]:
+    return Outgoing(line, size_of(tuple(values)), Insertion(columns, values, lifetime))

@@ -1,12 +1,15 @@
 """A table, a query or a key prefix into a text file."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import quorlite
 from quorlite._statements import may_write
 from quorlite.cli.exact_json import on_one_line
 from quorlite.cli.failure import Failure
+from quorlite.cli.lifetimes import Lifetime
 from quorlite.cli.paging import Pager, from_one_snapshot
 from quorlite.cli.tables import describe_table
 from quorlite.cli.terminal import quoted
@@ -20,6 +23,8 @@ class TextExport:
         self._db = db
         self._path = path
         self._format = file_format
+        # The keys whose ttl the format cannot hold.
+        self.ttls_dropped = 0
 
     def table(self, name: str) -> Written:
         def read(pager: Pager) -> Written:
@@ -39,9 +44,19 @@ class TextExport:
         return from_one_snapshot(self._db, lambda pager: self._write(*pager.query(sql)))
 
     def keys(self, prefix: str) -> Written:
-        items = self._db.scan(prefix)
-        rows = ((item.key, quorlite.RawJSON(on_one_line(item.json))) for item in items)
-        return self._write(["key", "value"], rows)
+        is_json = self._format in ("json", "jsonl")
+
+        def rows() -> Iterator[tuple[Any, ...]]:
+            for item in self._db.scan(prefix):
+                row = item.key, quorlite.RawJSON(on_one_line(item.json))
+                if item.ttl is not None and is_json:
+                    yield *row, *Lifetime(item.ttl, round(time.time(), 3))
+                else:
+                    self.ttls_dropped += item.ttl is not None
+                    yield row
+
+        # A JSON row that stops short lacks the last members.
+        return self._write(["key", "value", *(Lifetime._fields if is_json else ())], rows())
 
     def _write(self, columns: Sequence[str], rows: Rows) -> Written:
         with self._path.open("w", encoding="utf-8", newline="") as file:

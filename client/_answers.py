@@ -1,6 +1,6 @@
 """The shapes of the HTTP API's answers. Values stay JSON text until they are asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -19,11 +19,12 @@ MALFORMED_STATUSES = (400, 413, 414, 431)
 
 @dataclass(frozen=True)
 class Item:
-    """A key as it was read. `json` is the value's exact text."""
+    """A key as it was read. `json` is the value's exact text, and `ttl` its seconds left."""
 
     key: str
     json: str
     version: int
+    ttl: float | None = field(default=None, compare=False)
 
     @cached_property
     def value(self) -> Any:
@@ -64,9 +65,10 @@ class Row(Struct):
     key: str
     value: Raw
     version: int
+    ttl: float | None = None
 
     def item(self) -> Item:
-        return Item(self.key, str(self.value, "utf-8"), self.version)
+        return Item(self.key, str(self.value, "utf-8"), self.version, self.ttl)
 
 
 class Page(Struct):

@@ -63,12 +63,18 @@ class Database:
         *,
         if_version: int | None = None,
         ttl: float | None = None,
+        keep_ttl: bool = False,
         idempotency_key: str | None = None,
     ) -> int:
         """Store a value and give its version. `if_version=0` requires the key to be absent."""
         return run_inline(
             self._core.put(
-                key, value, if_version=if_version, ttl=ttl, idempotency_key=idempotency_key
+                key,
+                value,
+                if_version=if_version,
+                ttl=ttl,
+                keep_ttl=keep_ttl,
+                idempotency_key=idempotency_key,
             )
         )
 
@@ -87,11 +93,15 @@ class Database:
         *,
         min: Number | None = None,
         max: Number | None = None,
+        ttl: float | None = None,
         idempotency_key: str | None = None,
     ) -> Any:
-        """Add to a number (0 if absent) and give the sum. Past a bound it is `CheckFailed`."""
+        """Add to a number (0 if absent) and give the sum. Past a bound it is `CheckFailed`.
+
+        The key keeps its deadline. `ttl` applies only if the key was absent.
+        """
         return run_inline(
-            self._core.add(key, by, min=min, max=max, idempotency_key=idempotency_key)
+            self._core.add(key, by, min=min, max=max, ttl=ttl, idempotency_key=idempotency_key)
         )
 
     def scan(
@@ -196,16 +206,24 @@ class Transaction:
     def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
         return run_inline(self._core.get_item(key, for_update=for_update))
 
-    def put(self, key: str, value: Any, *, ttl: float | None = None) -> None:
-        run_inline(self._core.put(key, value, ttl=ttl))
+    def put(
+        self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
+    ) -> None:
+        run_inline(self._core.put(key, value, ttl=ttl, keep_ttl=keep_ttl))
 
     def delete(self, key: str) -> bool:
         return run_inline(self._core.delete(key))
 
     def add(
-        self, key: str, by: Number, *, min: Number | None = None, max: Number | None = None
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        ttl: float | None = None,
     ) -> Any:
-        return run_inline(self._core.add(key, by, min=min, max=max))
+        return run_inline(self._core.add(key, by, min=min, max=max, ttl=ttl))
 
     def check(self, key: str, version: int) -> None:
         """Fail with `CheckFailed` unless the key is at this version. 0 means absent."""

@@ -88,9 +88,12 @@ class AsyncDatabase:
         *,
         if_version: int | None = None,
         ttl: float | None = None,
+        keep_ttl: bool = False,
         idempotency_key: str | None = None,
     ) -> int:
-        request = _requests.write("PUT", key, encode(value), if_version, idempotency_key, ttl)
+        request = _requests.write(
+            "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl
+        )
         return (await self._router.call(request, Committed)).version
 
     async def delete(
@@ -106,9 +109,10 @@ class AsyncDatabase:
         *,
         min: Number | None = None,
         max: Number | None = None,
+        ttl: float | None = None,
         idempotency_key: str | None = None,
     ) -> Any:
-        op = _requests.add_op(key, by, min, max)
+        op = _requests.add_op(key, by, min, max, ttl)
         return (await self.atomic([op], idempotency_key=idempotency_key)).results[0]["value"]
 
     async def scan(

@@ -42,11 +42,15 @@ def write(
     if_version: int | None,
     idempotency_key: str | None,
     ttl: float | None = None,
+    keep_ttl: bool = False,
 ) -> Request:
     target = _key_path(key)
-    if if_version is not None or ttl is not None:
-        seconds = None if ttl is None else str(ttl)
-        target += _query(if_version=whole_number("if_version", if_version), ttl=seconds)
+    if if_version is not None or ttl is not None or keep_ttl:
+        target += _query(
+            if_version=whole_number("if_version", if_version),
+            ttl=None if ttl is None else str(ttl),
+            keep_ttl="true" if keep_ttl else None,
+        )
     return Request(method, target, body, _given_or_new(idempotency_key))
 
 
@@ -92,8 +96,14 @@ def rollback(transaction_id: str) -> Request:
     return Request("POST", _transaction_path(transaction_id) + "/rollback", b"{}")
 
 
-def add_op(key: str, by: Number, lowest: Number | None, highest: Number | None) -> Op:
-    return {"op": "add", "key": key, "by": by, **present(min=lowest, max=highest)}
+def put_op(key: str, value: Any, ttl: float | None, keep_ttl: bool = False) -> Op:
+    return {"op": "put", "key": key, "value": value, **present(ttl=ttl, keep_ttl=keep_ttl or None)}
+
+
+def add_op(
+    key: str, by: Number, lowest: Number | None, highest: Number | None, ttl: float | None
+) -> Op:
+    return {"op": "add", "key": key, "by": by, **present(min=lowest, max=highest, ttl=ttl)}
 
 
 def delete_range_op(prefix: str | None, start: str | None, end: str | None) -> Op:

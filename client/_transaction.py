@@ -98,17 +98,24 @@ class AsyncTransaction:
         )
         return row.item() if row.version else None
 
-    async def put(self, key: str, value: Any, *, ttl: float | None = None) -> None:
-        op = {"op": "put", "key": key, "value": value, **_requests.present(ttl=ttl)}
-        await self._run(lambda: op, Results[Nothing])
+    async def put(
+        self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
+    ) -> None:
+        await self._run(lambda: _requests.put_op(key, value, ttl, keep_ttl), Results[Nothing])
 
     async def delete(self, key: str) -> bool:
         return (await self._run(lambda: {"op": "delete", "key": key}, Results[Deleted])).deleted
 
     async def add(
-        self, key: str, by: Number, *, min: Number | None = None, max: Number | None = None
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        ttl: float | None = None,
     ) -> Any:
-        result = await self._run(lambda: _requests.add_op(key, by, min, max), Results[Sum])
+        result = await self._run(lambda: _requests.add_op(key, by, min, max, ttl), Results[Sum])
         return decode_raw(result.value)
 
     async def check(self, key: str, version: int) -> None:

@@ -12,6 +12,7 @@ from quorlite.replication.holds import Holds
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
 from quorlite.replication.reads import Reads
+from quorlite.replication.time_left import TimeLeft
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Cluster:
     peers: Peers
     council: Council
     reads: Reads
+    time_left: TimeLeft
     holds: Holds
     committer: Committer
     txn_ids: Iterator[TxnId]

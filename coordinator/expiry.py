@@ -1,26 +1,29 @@
 """Deleting keys whose ttl has run out.
 
 Every replica of a key has a timer for it, and they act in turn, so the loss of one costs a moment.
-The delete is a transaction that checks the key's version, so a rewrite cancels it.
+The delete is a transaction that finds the key's deadline unchanged, so a plain put cancels it.
 """
 
 import asyncio
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.requests import Requests
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.leases import Lease
 from quorlite.nodes.locks import LockTable
+from quorlite.nodes.losses import RowLost
 from quorlite.nodes.store import Store
-from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import CheckFailed, QuorliteError
-from quorlite.protocol.items import Item, Write
-from quorlite.protocol.messages import AskTimers, Backlog, Piece, Remaining, Seen, Timer
-from quorlite.protocol.operations import Check, Delete
+from quorlite.protocol.deadlines import deadline_of
+from quorlite.protocol.errors import QuorliteError
+from quorlite.protocol.items import Item, Row, Write
+from quorlite.protocol.messages import Backlog, Claim, Piece, Seen, Timer
 from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
@@ -36,9 +39,33 @@ DELETES_A_TRANSACTION = 250
 WAITERS_AT_ONCE = 100
 
 
-def _seen(timer: Timer) -> Seen:
-    key, shard, version = timer
-    return Seen(Item(KV.id, key, shard), version, live=True)
+def _item_of(timer: Timer) -> Item:
+    key, shard, _ = timer
+    return Item(KV.id, key, shard)
+
+
+def _is_timed_by(timer: Timer, row: Row) -> bool:
+    deadline = deadline_of(row)
+    return deadline is not None and deadline.started == timer[2]
+
+
+@dataclass
+class _Expire:
+    """A statement that deletes a key, if this is still its timer."""
+
+    timer: Timer
+    writes: bool = True
+    locks_exclusively: bool = True
+
+    def claims(self) -> list[Claim]:
+        return [Claim(_item_of(self.timer), exclusive=True, fetch=True)]
+
+    async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
+        assert isinstance(txn, Transaction)
+        item = _item_of(self.timer)
+        if _is_timed_by(self.timer, await txn.read(item, exclusive=True)):
+            txn.write(item, None)
+        return b"{}"
 
 
 class Expiry:
@@ -56,11 +83,11 @@ class Expiry:
         self._timers = store.timers
         self._locks = locks
         self._now = cluster.supervisor.loop.time
-        self._deleting: set[Timer] = set()
+        # Each timer whose key is being deleted, with the version that the key had here.
+        self._deleting: dict[Timer, int] = {}
         self._waiting: set[Timer] = set()
         self._progressed_at = 0.0
         self._busy_until: dict[str, float] = {}
-        dispatcher.handle(AskTimers, self._tell_remaining)
         dispatcher.handle(Backlog, self._note_backlog)
 
     async def delete_what_is_due(self) -> None:
@@ -73,27 +100,6 @@ class Expiry:
                     some = timers[start : start + DELETES_A_TRANSACTION]
                     self._cluster.supervisor.spawn(self._delete_together(group, some))
             self._claim_turn()
-
-    async def compare_timers(self) -> None:
-        """A replica that was away, or got a key late, learns from the others how long is left."""
-        peers, group_of = self._cluster.peers, self._cluster.placement.group_of
-        compared = {peer: 0 for peer in peers.links if peer != peers.name}
-        while compared:
-            await self._timers.until_any()
-            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
-            for peer in compared:
-                while page := self._timers.started_after(compared[peer], limits.SLICE_ROWS):
-                    shared = [timer for timer in page.values() if peer in group_of[timer[1]]]
-                    answer = await peers.ask(peer, AskTimers(shared))
-                    if not isinstance(answer, Remaining):
-                        break
-                    self._timers.shorten(shared, answer.seconds)
-                    compared[peer] = max(page)
-                    if len(page) < limits.SLICE_ROWS:
-                        break
-
-    def _tell_remaining(self, request: AskTimers, call: Call) -> None:
-        call.reply(Remaining(list(map(self._timers.remaining, request.timers))))
 
     def _note_backlog(self, _: Backlog, call: Call) -> None:
         self._busy_until[call.session.peer] = self._now() + BACKLOG_SECONDS
@@ -111,19 +117,32 @@ class Expiry:
                 continue
             if len(self._deleting) >= DELETES_AT_ONCE:
                 break
-            seen, group = _seen(timer), placement.group_of[timer[1]]
-            if holders := list(self._locks.holders_against(seen.item, True)):
-                # One that is prepared is about to let go, and may be this very delete.
-                if not all(lease.commit for lease in holders):
+            group, version = placement.group_of[timer[1]], self._version_timed_by(timer)
+            if version is None or name not in group:
+                self._timers.stop(timer)
+            elif holders := list(self._locks.holders_against(_item_of(timer), True)):
+                # One that is prepared is about to let go, and may be this very delete. But a key
+                # that has been written since may be a busy counter, which is never free for long.
+                if version != timer[2] or not all(lease.commit for lease in holders):
                     self._wait_in_line(timer)
-            elif name in group and self._store.unchanged_since(seen, throughout=True):
+            else:
                 if not self._deleting:
                     self._progressed_at = self._now()
-                self._deleting.add(timer)
+                self._deleting[timer] = version
                 chosen.setdefault(group, []).append(timer)
-            else:
-                self._timers.stop(timer)
         return chosen
+
+    def _version_timed_by(self, timer: Timer) -> int | None:
+        """Give the key's version here, if this is still its timer."""
+        item, started = _item_of(timer), timer[2]
+        # Most keys have not been written since, and their values need not be read.
+        if self._store.unchanged_since(Seen(item, started, live=True), throughout=True):
+            return started
+        # A lost row gets its timer again when it is mended.
+        with suppress(RowLost):
+            if _is_timed_by(timer, row := self._store.read(item)):
+                return row.version
+        return None
 
     def _claim_turn(self) -> None:
         """Others would compete for the same keys, and all would be refused again and again."""
@@ -143,7 +162,8 @@ class Expiry:
 
     async def _delete_together(self, group: Group, timers: list[Timer]) -> None:
         """With no locks before prepare, which refuses all if any key is locked or has changed."""
-        cluster, reads = self._cluster, list(map(_seen, timers))
+        cluster = self._cluster
+        reads = [Seen(_item_of(timer), self._deleting[timer], live=True) for timer in timers]
         txn, items = next(cluster.txn_ids), [seen.item for seen in reads]
         piece = Piece(txn, reads, [Write(item, None) for item in items], None, True)
         size = sum(len(item.key) for item in items)
@@ -155,7 +175,8 @@ class Expiry:
             for part in range(min(4, len(timers))):
                 cluster.supervisor.spawn(self._delete_together(group, timers[part::4]))
             return
-        self._deleting.difference_update(timers)
+        for timer in timers:
+            del self._deleting[timer]
         if outcome is Failure.REFUSED:
             self._wait_in_line(timers[0])
         elif isinstance(outcome, int):
@@ -170,10 +191,7 @@ class Expiry:
             self._cluster.supervisor.spawn(self._delete_under_lock(timer))
 
     async def _delete_under_lock(self, timer: Timer) -> None:
-        key = timer[0].decode()
-        unchanged = Check(op="check", key=key, version=_seen(timer).version)
         with suppress(QuorliteError):
-            with suppress(CheckFailed):
-                await self._requests.atomic([unchanged, Delete(op="delete", key=key)])
+            await self._requests.atomic([_Expire(timer)])
             self._timers.stop(timer)
         self._waiting.remove(timer)

@@ -1,5 +1,7 @@
 """The key-value store as the table `kv`: its keys, ranges and numbers."""
 
+import math
+from collections.abc import Sequence
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation, Overflow
 from typing import Any
 
@@ -8,8 +10,9 @@ from msgspec import Raw
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.transaction import PENDING
 from quorlite.protocol.catalog import KV
+from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, deadline_of
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
-from quorlite.protocol.items import Item, Row, Span
+from quorlite.protocol.items import Item, Row, Span, Values
 from quorlite.protocol.operations import Add, Range
 
 # Stands in encoded results for the version of the commit to come. JSON never holds this byte.
@@ -45,11 +48,49 @@ def encoded(cluster: Cluster, key: str) -> bytes:
     return text
 
 
-def entry(key: str, row: Row) -> dict[str, Any]:
-    if row.values is None:
-        return {"key": key, "value": None, "version": 0}
-    version = Raw(PENDING_MARK) if row.version == PENDING else row.version
-    return {"key": key, "value": Raw(row.values[1]), "version": version}
+class Entries:
+    """Keys as an answer gives them. Those that expire are told their time left together."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._expiring: list[tuple[Item, Row]] = []
+        self._waiting: list[dict[str, Any]] = []
+
+    def entry(self, item: Item, row: Row) -> dict[str, Any]:
+        if row.values is None:
+            return {"key": item.key.decode(), "value": None, "version": 0}
+        version = Raw(PENDING_MARK) if row.version == PENDING else row.version
+        entry = {"key": item.key.decode(), "value": Raw(row.values[1]), "version": version}
+        if deadline_of(row):
+            self._expiring.append((item, row))
+            self._waiting.append(entry)
+        return entry
+
+    async def add_ttls(self) -> None:
+        """Complete the entries, before they are encoded."""
+        if self._waiting:
+            left = await seconds_left(self._cluster, self._expiring)
+            for entry, seconds in zip(self._waiting, left, strict=True):
+                entry["ttl"] = max(math.floor(seconds * 1000) / 1000, SHORTEST_TTL_SECONDS)
+
+
+async def seconds_left(cluster: Cluster, rows: Sequence[tuple[Item, Row]]) -> list[float]:
+    """Give the time left of rows that have a deadline. One that a commit will start has it all."""
+    deadlines = [(item, deadline) for item, row in rows if (deadline := deadline_of(row))]
+    started = [(item, deadline) for item, deadline in deadlines if deadline.started != PENDING]
+    left = iter(await cluster.time_left.of(started))
+    return [ttl if version == PENDING else next(left) for _, (ttl, version) in deadlines]
+
+
+def kept_deadline(row: Row) -> Values:
+    """Give what follows the key and the value in a write that keeps this row's deadline."""
+    if row.values and row.version == PENDING:
+        return row.values[TTL_SLOT:]
+    return tuple(deadline_of(row) or ())
+
+
+def new_deadline(ttl: float | None) -> Values:
+    return () if ttl is None else (ttl,)
 
 
 def number_in(text: str | Raw, what: str) -> Decimal:

@@ -61,6 +61,7 @@ class Program:
         self._items: list[Item | None] = []
         self._claims: dict[Item, Claim] = {}
         self._result_bytes = 0
+        self._entries = keys.Entries(cluster)
         for op in ops:
             self._add(op)
         if len(self._claims) > cluster.limits.transaction_rows:
@@ -87,7 +88,7 @@ class Program:
         """The results, as a JSON list."""
         if isinstance(txn, Transaction):
             await txn.lock(self.claims())
-        self._result_bytes = 0
+        self._result_bytes, self._entries = 0, keys.Entries(self._cluster)
         results: list[dict[str, Any] | Raw] = []
         for place, (op, item) in enumerate(zip(self.ops, self._items, strict=True)):
             if isinstance(txn, Snapshot) and place % PREFETCH_KEYS == 0:
@@ -103,6 +104,7 @@ class Program:
                 encoded = await op.run(txn, self._cluster.limits.result_bytes - self._result_bytes)
                 self._count_result(len(encoded))
                 results.append(Raw(encoded))
+        await self._entries.add_ttls()
         # The running count is only an estimate, since escaping can make a key six times longer.
         encoded, self._result_bytes = _encode(results), 0
         self._count_result(len(encoded))
@@ -119,7 +121,8 @@ class Program:
         exclusive = writes or (isinstance(op, Get) and op.for_update)
         self.writes |= writes
         self.locks_exclusively |= exclusive
-        self.blind &= isinstance(op, Put) or (isinstance(op, Check) and op.version == 0)
+        overwrites = isinstance(op, Put) and not op.keep_ttl
+        self.blind &= overwrites or (isinstance(op, Check) and op.version == 0)
         if isinstance(op, Range):
             keys.span_of(self._cluster, op)
             self._items.append(None)
@@ -134,7 +137,7 @@ class Program:
         self._items.append(item)
         first = self._claims.get(item)
         if first is None:
-            self._claims[item] = Claim(item, exclusive, fetch=not isinstance(op, Put))
+            self._claims[item] = Claim(item, exclusive, fetch=not overwrites)
         elif exclusive:
             self._claims[item] = Claim(item, True, first.fetch)
 
@@ -149,18 +152,21 @@ class Program:
         self, txn: Transaction | Snapshot, op: Get | Put | Delete | Check | Add, item: Item
     ) -> dict[str, Any]:
         if isinstance(op, Put):
-            values = (op.key, str(op.value, "utf-8"))
-            _writable(txn).write(item, values if op.ttl is None else (*values, op.ttl))
+            deadline = keys.new_deadline(op.ttl)
+            if op.keep_ttl:
+                deadline = keys.kept_deadline(await txn.read(item))
+            _writable(txn).write(item, (op.key, str(op.value, "utf-8"), *deadline))
             return {}
         row = await txn.read(item)
         if isinstance(op, Get):
-            return self._entry(op.key, row)
+            return self._entry(item, row)
         if isinstance(op, Check):
             _check(op, row)
             return {}
         if isinstance(op, Add):
             total = keys.added(op, row)
-            _writable(txn).write(item, (op.key, total))
+            deadline = keys.kept_deadline(row) if row.values else keys.new_deadline(op.ttl)
+            _writable(txn).write(item, (op.key, total, *deadline))
             self._count_result(len(total))
             return {"value": Raw(total)}
         if row.values is not None:
@@ -177,14 +183,14 @@ class Program:
             return {"deleted": deleted}
         items = []
         async for change in _first(op.limit, txn.scan(span, op.reverse, op.limit)):
-            items.append(self._entry(change.item.key.decode(), change.row))
+            items.append(self._entry(change.item, change.row))
             if len(items) > self._cluster.limits.transaction_rows:
                 raise too_many_rows(self._cluster.limits.transaction_rows)
         return {"items": items}
 
-    def _entry(self, key: str, row: Row) -> dict[str, Any]:
-        self._count_result(size_of(row.values or (key,)) + keys.ENTRY_BYTES)
-        return keys.entry(key, row)
+    def _entry(self, item: Item, row: Row) -> dict[str, Any]:
+        self._count_result(size_of(row.values or (item.key,)) + keys.ENTRY_BYTES)
+        return self._entries.entry(item, row)
 
     def _count_result(self, size: int) -> None:
         self._result_bytes += size

@@ -16,7 +16,7 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.coordinator.turns import Turns
 from quorlite.protocol.errors import BadRequest, Conflict, Deadlock
-from quorlite.protocol.items import Row, Span, Write, size_of
+from quorlite.protocol.items import Change, Span, Write, size_of
 from quorlite.protocol.messages import Claim, Piece, Seen
 from quorlite.protocol.operations import Put
 from quorlite.replication.placement import covers
@@ -31,13 +31,24 @@ class Requests:
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
 
-    async def get(self, key: str, stale: bool = False, as_of: int | None = None) -> Row:
-        item = keys.item_of(self._cluster, key)
-        if as_of is not None:
-            if stale:
-                raise BadRequest("A read is either `stale` or `as_of` a version, and not both.")
-            return await (await Snapshot.take(self._cluster, as_of)).read(item)
-        return await (self._cluster.reads.stale(item) if stale else self._cluster.reads.item(item))
+    async def get(
+        self, key: str, stale: bool = False, as_of: int | None = None
+    ) -> dict[str, Any] | None:
+        """Give a key's entry, or None if it is absent."""
+        cluster = self._cluster
+        item = keys.item_of(cluster, key)
+        if as_of is None:
+            row = await (cluster.reads.stale(item) if stale else cluster.reads.item(item))
+        elif stale:
+            raise BadRequest("A read is either `stale` or `as_of` a version, and not both.")
+        else:
+            row = await (await Snapshot.take(cluster, as_of)).read(item)
+        if row.values is None:
+            return None
+        entries = keys.Entries(cluster)
+        entry = entries.entry(item, row)
+        await entries.add_ttls()
+        return entry
 
     async def put(self, key: str, value: Raw, idempotency: Idempotency | None = None) -> int:
         """What `atomic` does for one put, without its generality when nothing is in the way."""
@@ -63,17 +74,11 @@ class Requests:
     ) -> tuple[list[dict[str, Any]], int, Span | None]:
         """Up to `limit` entries, their snapshot's version, and the span that is left, if any."""
         snapshot = await Snapshot.take(self._cluster, version)
-        version = snapshot.version
-        entries: list[dict[str, Any]] = []
-        size, last = 0, b""
-        async for page in snapshot.scan(span, reverse, limit + 1):
-            for change in page:
-                size += size_of(change.row.values) + keys.ENTRY_BYTES
-                if len(entries) == limit or (entries and size > self._cluster.limits.result_bytes):
-                    return entries, version, span.past(last, reverse)
-                last = change.item.key
-                entries.append(keys.entry(last.decode(), change.row))
-        return entries, version, None
+        changes, rest = await self._first_of(snapshot, span, reverse, limit)
+        entries = keys.Entries(self._cluster)
+        items = [entries.entry(change.item, change.row) for change in changes]
+        await entries.add_ttls()
+        return items, snapshot.version, rest
 
     async def read_as_of(self, ops: Sequence[Operation], version: int) -> Outcome:
         program = Program(self._cluster, ops)
@@ -109,6 +114,19 @@ class Requests:
                         raise
         finally:
             self._turns.end(turn)
+
+    async def _first_of(
+        self, snapshot: Snapshot, span: Span, reverse: bool, limit: int
+    ) -> tuple[list[Change], Span | None]:
+        changes: list[Change] = []
+        size = 0
+        async for page in snapshot.scan(span, reverse, limit + 1):
+            for change in page:
+                size += size_of(change.row.values) + keys.ENTRY_BYTES
+                if len(changes) == limit or (changes and size > self._cluster.limits.result_bytes):
+                    return changes, span.past(changes[-1].item.key, reverse)
+                changes.append(change)
+        return changes, None
 
     def _count_majorities(self) -> None:
         placement, up = self._cluster.placement, self._cluster.peers.up

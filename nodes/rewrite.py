@@ -23,7 +23,8 @@ from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows
 from quorlite.nodes.stopped_file import StoppedFile
 from quorlite.nodes.tables import KEEP_PLACE
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, STORED_KV, Table
+from quorlite.protocol.deadlines import STARTED_SLOT, TTL_SLOT
 from quorlite.protocol.messages import Decision, LossKind
 
 # Set until the replicas have been compared, since older damage gets a valid checksum here.
@@ -117,15 +118,19 @@ class Rewrite:
             known.sort(key=lambda table: -table.revision)
             self._insert("tables", ((table.id, msgspec.msgpack.encode(table)) for table in known))
             self._incomplete.append("tables")
+        # Format 2 has a narrower one.
+        widen = "UPDATE tables SET definition = ? WHERE id = ?"
+        self._draft.execute(widen, (msgspec.msgpack.encode(STORED_KV), KV.id))
         stored: Iterable[Any] = self._draft.execute("SELECT definition FROM tables")
         return [_decode_table(definition) for (definition,) in stored]
 
     def _copy_rows(self, table: Table) -> None:
         layout.create_tables(self._draft, table)
-        width = len(_ROW_HEAD) + len(table.columns)
-        columns = ", ".join(
-            ["rowid, key, shard, version, live", *(f"c{n}" for n in range(len(table.columns)))]
-        )
+        slots = len(table.columns)
+        if table.id == KV.id and self._file.format == formats.OLDEST:
+            slots = STARTED_SLOT
+        width = len(_ROW_HEAD) + slots
+        columns = ", ".join(["rowid, key, shard, version, live", *(f"c{n}" for n in range(slots))])
 
         def fits(row: Any) -> bool:
             return bool(row) and len(row) == width and tuple(map(type, row[:5])) == _ROW_HEAD
@@ -193,7 +198,8 @@ class Rewrite:
         if not self._copied_whole("timers", "id", tuple) and tables:
             self._draft.execute(
                 "INSERT OR IGNORE INTO timers (key, shard, version, due) SELECT key, shard, "
-                f"version, ? + c{TTL_SLOT} FROM rows_{KV.id} WHERE live AND c{TTL_SLOT}",
+                f"ifnull(c{STARTED_SLOT}, version), ? + c{TTL_SLOT} FROM rows_{KV.id} "
+                f"WHERE live AND c{TTL_SLOT}",
                 (recall(self._draft, "running", float) or 0,),
             )
 

@@ -21,7 +21,8 @@ from quorlite.nodes.losses import Losses, RowLost
 from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KV, MARKERS, TTL_SLOT, Table
+from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KV, MARKERS, Table
+from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Loss, LossKind, LossReport, Seen
 from quorlite.protocol.supervisor import Supervisor
@@ -226,8 +227,8 @@ class Store:
             if row.version <= self.complete[item.shard] and not even_below_complete:
                 continue
             if item.table == KV.id:
-                if row.values and len(row.values) > TTL_SLOT and row.values[TTL_SLOT]:
-                    self.timers.start(item, row.version, row.values[TTL_SLOT])
+                if deadline := deadline_of(row):
+                    self.timers.start(item, deadline)
             elif item.table not in BUILT_IN_TABLES:
                 if not self._make_room(change, offered.pop(item.table, None)):
                     continue

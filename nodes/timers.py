@@ -1,20 +1,33 @@
 """When each key that has a ttl is due, by this node's running time.
 
-A timer starts when the replica takes the committed write, and no wall clock can advance it. The
-running time is stored, so a restart loses only the time that the node was away.
+A timer starts when the replica takes the committed write, and no wall clock can advance it. It is
+named by the version of the write that set the ttl, so writes that keep the deadline leave it be.
+The running time is stored, so a restart loses only the time that the node was away.
 """
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from quorlite.nodes.database import Database
 from quorlite.protocol import limits
-from quorlite.protocol.items import Change, Item
+from quorlite.protocol.deadlines import Deadline, deadline_of
+from quorlite.protocol.items import Change, Item, Row
 from quorlite.protocol.messages import Timer
 
 WORTH_SHORTENING_SECONDS = 0.05
 _TIMER = "key = ? AND shard = ? AND version = ?"
 _STOP_OLDER = "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?"
+
+
+class Running(NamedTuple):
+    number: int
+    seconds_left: float
+
+
+def _timed_from(row: Row) -> int:
+    deadline = deadline_of(row)
+    return deadline.started if deadline else row.version
 
 
 class Timers:
@@ -42,7 +55,8 @@ class Timers:
             self._database.remember("running", self._saved)
             self._database.after_sync(lambda: None, spare=True)
 
-    def start(self, item: Item, version: int, seconds: float) -> None:
+    def start(self, item: Item, deadline: Deadline) -> None:
+        seconds, version = deadline
         self._execute(_STOP_OLDER, (item.key, item.shard, version))
         self._execute(
             "INSERT OR IGNORE INTO timers (key, shard, version, due) VALUES (?, ?, ?, ?)",
@@ -56,7 +70,7 @@ class Timers:
 
     def stop_replaced(self, writes: Iterable[Change]) -> None:
         if self._started.is_set():
-            names = [(write.item.key, write.item.shard, write.row.version) for write in writes]
+            names = [(write.item.key, write.item.shard, _timed_from(write.row)) for write in writes]
             self._database.execute_many(_STOP_OLDER, names)
 
     def any_overdue(self) -> bool:
@@ -80,9 +94,9 @@ class Timers:
         )
         return {row[0]: row[1:] for row in found}
 
-    def remaining(self, timer: Timer) -> float | None:
-        found = self._execute(f"SELECT due FROM timers WHERE {_TIMER}", timer).fetchone()
-        return float(found[0]) - self.now() if found else None
+    def find(self, timer: Timer) -> Running | None:
+        found = self._execute(f"SELECT id, due FROM timers WHERE {_TIMER}", timer).fetchone()
+        return Running(found[0], found[1] - self.now()) if found else None
 
     def shorten(self, timers: Sequence[Timer], remaining: Sequence[float | None]) -> None:
         now = self.now()

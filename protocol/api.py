@@ -7,12 +7,12 @@ from pydantic import ConfigDict, Field, model_validator
 from quorlite.protocol.operations import (
     AsOf,
     Key,
+    Lifetime,
     Model,
     Operation,
     Range,
     SqlStatement,
     Strategy,
-    Ttl,
     Version,
 )
 
@@ -34,8 +34,8 @@ class DeleteQuery(Query):
     if_version: Version | None = None
 
 
-class PutQuery(DeleteQuery):
-    ttl: Ttl | None = None
+class PutQuery(Lifetime, DeleteQuery):
+    model_config = ConfigDict(strict=False)
 
 
 class LocateQuery(Query):
@@ -114,6 +114,7 @@ class Entry(Model):
     version: Annotated[
         int, Field(description="0 if absent; 1 if written by a transaction still open")
     ]
+    ttl: Annotated[float | None, Field(description="Seconds left, if the key expires")] = None
 
 
 class Written(Model):

@@ -30,10 +30,9 @@ def _built_in(number: int, *affinities: str) -> Table:
     return Table(number, tuple(map(Column, affinities)))
 
 
-# Key and value, as SQL sees them. Replicas store a ttl in seconds after those.
+# Key and value, as SQL sees them. Replicas store a deadline after those.
 KV = _built_in(1, "TEXT", "TEXT")
-STORED_KV = _built_in(KV.id, "TEXT", "TEXT", "REAL")
-TTL_SLOT = 2
+STORED_KV = _built_in(KV.id, "TEXT", "TEXT", "REAL", "INTEGER")
 # The first answer to each idempotency key: the request's digest, an error's code, and the body.
 ANSWERS = _built_in(2, "BLOB", "TEXT", "BLOB")
 # One row: the SQL schema's revision, and the schema.

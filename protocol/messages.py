@@ -18,7 +18,7 @@ CommitId = tuple[str, int, int]
 LeaseId = tuple[int, int]
 # Version, table, key, shard.
 LogEntry = tuple[int, int, bytes, int]
-# The key, shard and version of a write that has a ttl.
+# The key, shard and version of a write that set a ttl.
 Timer = tuple[bytes, int, int]
 
 Answer = TypeVar("Answer")

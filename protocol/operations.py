@@ -1,9 +1,16 @@
 """The operations of a transaction, as users write them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Raw
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic_core import core_schema
 
 # JSON is kept as the text that was sent, since parsing it would round its numbers.
@@ -31,11 +38,23 @@ class Get(Model):
     for_update: bool = False
 
 
-class Put(Model):
+class Lifetime(Model):
+    """What a put does to its key's deadline. With neither field, it clears it."""
+
+    ttl: Ttl | None = None
+    keep_ttl: Annotated[bool, Field(description="Keep the key's deadline, if it has one")] = False
+
+    @model_validator(mode="after")
+    def _one_or_the_other(self) -> Self:
+        if self.keep_ttl and self.ttl is not None:
+            raise ValueError("give `ttl` or `keep_ttl`, and not both")
+        return self
+
+
+class Put(Lifetime):
     op: Literal["put"]
     key: Key
     value: JsonValue
-    ttl: Ttl | None = None
 
 
 class Delete(Model):
@@ -52,13 +71,17 @@ class Check(Model):
 
 
 class Add(Model):
-    """Add to a number. An absent key counts as 0. Crossing a bound fails the transaction."""
+    """Add to a number. An absent key counts as 0. Crossing a bound fails the transaction.
+
+    The key keeps its deadline. `ttl` applies only if the key was absent.
+    """
 
     op: Literal["add"]
     key: Key
     by: JsonNumber
     min: JsonNumber | None = None
     max: JsonNumber | None = None
+    ttl: Ttl | None = None
 
 
 class Range(Model):

@@ -11,6 +11,7 @@ from enum import IntEnum
 from quorlite.coordinator.outcome import TransactionViolation
 from quorlite.coordinator.transaction import too_many_rows
 from quorlite.nodes.sqlite import define
+from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError, TooLarge
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.limits import Limits
@@ -70,6 +71,8 @@ class Run:
     # The rows that went and came. An update is one of each.
     removed: list[Values] = field(default_factory=list)
     added: list[Values] = field(default_factory=list)
+    # In `kv`, the key that each updated row had before the statement.
+    earlier_keys: dict[str, str] = field(default_factory=dict)
     # The materialized views that restored rows have made impossible to keep up, with the reasons.
     failed_views: dict[int, str] = field(default_factory=dict)
 
@@ -113,6 +116,8 @@ class Recorder:
             events = _with_removed_rows(events, scratch.rows_of(relation), relation)
         elif relation.places:
             events = [(event, relation.in_slots(values)) for event, values in events]
+        if relation.table.id == KV.id:
+            run.earlier_keys = _earlier_keys(events)
         # Nothing is replaced for a constraint that was relaxed. Its entry then refuses the write.
         if compiled.replaces and not loses_primary_key(relation, relaxed):
             with closing(RowKeys(relation, surely_enforced(relation, relaxed))) as keys:
@@ -216,6 +221,18 @@ def _with_removed_rows(events: Events, rows_before: Iterable[Values], relation: 
             rows[identity(row)] = row
         completed.append((event, row))
     return completed
+
+
+def _earlier_keys(events: Events) -> dict[str, str]:
+    """Follow each row of `kv` through its updates. A row that the statement inserted has none."""
+    earlier: dict[str, str | None] = {}
+    for place, (event, row) in enumerate(events):
+        if event == Event.INSERTED:
+            earlier[row[0]] = None
+        elif event == Event.UPDATED:
+            _, (old_key, _) = events[place - 1]
+            earlier[row[0]] = earlier.pop(old_key, old_key)
+    return {key: first for key, first in earlier.items() if first is not None}
 
 
 def _with_replaced(

@@ -14,6 +14,7 @@ from quorlite.query.caches import RecentlyUsed
 from quorlite.query.compiling import Compiled, check, compile_statement, perform
 from quorlite.query.ddl import SchemaChange
 from quorlite.query.gathering import Gathering, Knowledge
+from quorlite.query.key_deadlines import keep_deadlines
 from quorlite.query.parameters import Parameters
 from quorlite.query.rebuilder import Rebuilder
 from quorlite.query.reindexing import covered_by
@@ -196,6 +197,8 @@ class Attempt:
         if not compiled.statement.explain:
             if target.autoincrement and None in run.writes.values():
                 await services.sequences.remember_highest(target)
+            if run.earlier_keys:
+                await keep_deadlines(session, run)
             await buffer(session, target, run.writes)
             if run.failed_views:
                 await services.rebuilder.steps.disable(session, run.failed_views)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
 from quorlite.protocol.backup_api import TableFacts
-from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, KV, TTL_SLOT, Catalog
-from quorlite.protocol.items import Row, Span, Values, size_of
+from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, KV, Catalog
+from quorlite.protocol.deadlines import deadline_of
+from quorlite.protocol.items import Change, Row, Span, Values, size_of
 from quorlite.protocol.messages import Page, ReadSpan
 from quorlite.query.schema import Relation
 from quorlite.replication.placement import replicas_in
@@ -49,14 +51,20 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
 
 
 def in_columns(relation: Relation, stored: Values) -> Values:
-    """Replicas may have columns that have been dropped, or that were added after the snapshot.
-
-    A key that has a ttl keeps it, as a third value.
-    """
-    if relation.table.id == KV.id and len(stored) > TTL_SLOT and stored[TTL_SLOT]:
-        return stored
+    """Replicas may have columns that have been dropped, or that were added after the snapshot."""
     whole = relation.padded(stored)
     return tuple([whole[slot] for slot in relation.slots])
+
+
+async def _rows_of(cluster: Cluster, relation: Relation, changes: list[Change]) -> list[Values]:
+    """A key that has a deadline gets its seconds left as a third value."""
+    rows = {c.item: in_columns(relation, c.row.values) for c in changes if c.row.values}
+    if relation.table.id == KV.id:
+        expiring = {change.item: change.row for change in changes if deadline_of(change.row)}
+        left = await keys.seconds_left(cluster, list(expiring.items()))
+        for item, seconds in zip(expiring, left, strict=True):
+            rows[item] += (seconds,)
+    return list(rows.values())
 
 
 async def page_of(
@@ -78,7 +86,7 @@ async def page_of(
     span = Span(relation.table.id, start)
     try:
         async for changes in cluster.reads.span(span, False, None, version, ask):
-            found = [in_columns(relation, c.row.values) for c in changes if c.row.values]
+            found = await _rows_of(cluster, relation, changes)
             rows += found
             rounds, size = rounds + 1, size + sum(map(size_of, found))
     except _PageFull as full:

@@ -25,10 +25,10 @@ async def locate(node: Coordinator, request: Input) -> object:
 
 async def get(node: Coordinator, request: Input) -> object:
     query: api.GetQuery = request.query
-    row = await node.requests.get(request.subject, query.consistency == "stale", query.as_of)
-    if row.values is None:
+    entry = await node.requests.get(request.subject, query.consistency == "stale", query.as_of)
+    if entry is None:
         raise NotFound(f"There is no key {request.subject!r}.")
-    return keys.entry(request.subject, row)
+    return entry
 
 
 def _conditional(request: Input, write: Operation) -> list[Operation]:
@@ -39,10 +39,13 @@ def _conditional(request: Input, write: Operation) -> list[Operation]:
 
 
 async def put(node: Coordinator, request: Input) -> object:
-    if request.query.if_version is None and request.query.ttl is None:
+    query: api.PutQuery = request.query
+    if query.if_version is None and query.ttl is None and not query.keep_ttl:
         version = await node.requests.put(request.subject, request.body, request.idempotency)
         return {"version": version}
-    write = Put(op="put", key=request.subject, value=request.body, ttl=request.query.ttl)
+    write = Put(
+        op="put", key=request.subject, value=request.body, ttl=query.ttl, keep_ttl=query.keep_ttl
+    )
     outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
     return {"version": outcome.version}
 

@@ -45,6 +45,7 @@ from quorlite.replication.readiness import Readiness
 from quorlite.replication.reads import Reads
 from quorlite.replication.scrubbing import Scrubber
 from quorlite.replication.steward import Steward
+from quorlite.replication.time_left import TimeLeft
 from quorlite.server.config import Config
 from quorlite.server.monitor import Monitor
 
@@ -222,6 +223,9 @@ class Node:
         settlement = Settlement(origin, identity.boot, peers, council, progress)
         supervisor.spawn(settlement.forget_this_boot())
         supervisor.spawn(settlement.forget_earlier_boots())
+        timers = self.replica.store.timers if self.replica else None
+        time_left = TimeLeft(placement, peers, self._dispatcher, timers, self._runtime.wall_micros)
+        supervisor.spawn(time_left.compare_timers())
         cluster = Cluster(
             supervisor,
             self._limits,
@@ -229,6 +233,7 @@ class Node:
             peers,
             council,
             Reads(placement, peers, supervisor),
+            time_left,
             self._holds,
             Committer(peers, council, settlement, supervisor),
             ((origin, identity.boot, number) for number in count(1)),
@@ -261,7 +266,6 @@ class Node:
                 cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher
             )
             supervisor.spawn(expiry.delete_what_is_due())
-            supervisor.spawn(expiry.compare_timers())
         return Coordinator(
             cluster, progress, requests, transactions, sql, monitor, steward, Feed(cluster), schemas
         )

@@ -50,7 +50,8 @@ async def live(sim):
     versions = {"history": (await n1.page())["version"]}
     versions["changed"] = await n1.put("changed", "after", idempotency_key="once")
     await n1.delete("deleted")
-    await n1.put("expiring", True, "?ttl=4")
+    await n1.put("expiring", False, "?ttl=4")
+    await n1.put("expiring", True, "?keep_ttl=true")
     await asyncio.sleep(2)
 
     def prepared(name):

@@ -17,7 +17,8 @@ from quorlite.nodes import formats
 def check_contents(db):
     # This key has a short ttl.
     watch = db.watch("expiring")
-    if db.get("expiring", as_of=watch.version):
+    if item := db.get_item("expiring", as_of=watch.version):
+        assert item.ttl < 4
         assert next(watch).changes[0].deleted
     assert {item.key: item.json for item in db.scan()} == {
         "changed": '"after"',
@@ -59,7 +60,8 @@ def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]
         result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
-        assert result.output.startswith(f"Restored {8 if number == 2 else 10} rows")
+        assert "Left out 1 key that had expired" in result.output
+        assert f"Restored {7 if number == 2 else 9} rows" in result.output
         check_contents(db)
         if number > 2:
             assert db.sql("SELECT * FROM aside ORDER BY id").rows == [[1, "oops"], [2, b"\0"]]

@@ -344,20 +344,3 @@ def test_placement_is_adapted(shard_key, replicas, nodes, options, notices):
     )
     sql, said = placed("CREATE TABLE t (id) STRICT -- why", table, ["id"], ["n1", "n2", "n3"])
     assert (sql, len(said)) == (f"CREATE TABLE t (id) STRICT {options}", notices)
-
-
-def test_a_ttl_starts_again_after_a_restore(run, empty_db, start_afresh):
-    empty_db.sql("CREATE TABLE quorlite_backup_ttl (mine)")
-    empty_db.put("lasting", 1)
-    with empty_db.transaction() as holding_expiry_back:
-        empty_db.put("brief", [1.10], ttl=1.0)
-        assert holding_expiry_back.get("brief")
-        run("backup", "out.db")
-    assert rows_in("out.db", "SELECT * FROM quorlite_backup__ttl") == [["brief", 1.0]]
-    start_afresh()
-    watch = empty_db.watch("brief")
-    run("restore", "out.db")
-    assert [next(watch).changes[0].value for _ in range(3)] == [[1.1], [1.1], None]
-    assert empty_db.sql("SELECT * FROM kv LEFT JOIN quorlite_backup_ttl").rows == [
-        ["lasting", "1", None]
-    ]

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
+from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.messages import Apply, LockKeys, Prepare
-from support import MISSING, add, get, put, simulated, sql
+from support import MISSING, add, delete, get, put, scan, simulated, sql
 
 
 async def expires_at(sim, via, key, moment):
@@ -52,26 +54,120 @@ async def test_a_node_that_freezes_in_the_middle_of_the_delete(sim):
     await expires_at(sim, "n2", key, due)
 
 
+async def write_and_rewrite(sim, rewrite, together):
+    """Give the moment at which the first write is due."""
+    due, first = sim.scheduler.now + 3, put("k", 1) | {"ttl": 3}
+    if not together:
+        await sim["n1"].atomic(first)
+        await asyncio.sleep(2)
+    await sim["n3"].atomic(*[first] * together, *rewrite)
+    return due
+
+
 @pytest.mark.parametrize(
     "rewrite",
     [
-        put("k", 2),
-        put("k", 2) | {"ttl": 60},
-        add("k", 1),
-        sql("UPDATE kv SET value = '2' WHERE key = 'k'"),
-        sql("UPDATE kv SET value = value + 1"),
+        [put("k", 2)],
+        [put("k", 2) | {"ttl": 60}],
+        [put("k", 1), add("k", 1)],
+        [delete("k"), add("k", 2)],
+        [delete("k"), put("k", 2) | {"keep_ttl": True}],
+        [sql("REPLACE INTO kv VALUES ('k', '2')")],
+        [sql("DELETE FROM kv"), sql("INSERT INTO kv VALUES ('k', '2')")],
+        [put("j", 2), sql("UPDATE OR REPLACE kv SET key = 'k' WHERE key = 'j'")],
     ],
 )
 @pytest.mark.parametrize("together", [False, True])
 @simulated()
-async def test_a_rewrite_cancels_it(sim, rewrite, together):
-    for ops in [[put("k", 1) | {"ttl": 0.5}, rewrite]] * together or [
-        [put("k", 1) | {"ttl": 0.5}],
-        [rewrite],
-    ]:
-        await sim["n1"].atomic(*ops)
-    await asyncio.sleep(2)
+async def test_a_new_value_cancels_it(sim, rewrite, together):
+    await write_and_rewrite(sim, rewrite, together)
+    await asyncio.sleep(5)
     assert await sim["n2"].get("k") == 2
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "key"),
+    [
+        (add("k", 1), "k"),
+        (add("k", 1, ttl=60), "k"),
+        (put("k", 2) | {"keep_ttl": True}, "k"),
+        (sql("UPDATE kv SET value = '2' WHERE key = 'k'"), "k"),
+        (sql("UPDATE kv SET value = value + 1"), "k"),
+        (sql("INSERT INTO kv VALUES ('k', '0') ON CONFLICT DO UPDATE SET value = '2'"), "k"),
+        (sql("UPDATE kv SET key = key || '2', value = '2'"), "k2"),
+    ],
+)
+@pytest.mark.parametrize("together", [False, True])
+@simulated(nodes=5)
+async def test_a_change_keeps_the_deadline(sim, rewrite, key, together):
+    due = await write_and_rewrite(sim, [rewrite], together)
+    for name in sim.names:
+        entry = await sim[name].entry(key)
+        assert entry["value"] == 2
+        assert entry["ttl"] == pytest.approx(due - sim.scheduler.now, abs=0.1)
+    await expires_at(sim, "n2", key, due)
+    assert [sim.count(name, "timers") for name in sim.names] == [0] * 5
+
+
+@simulated()
+async def test_a_busy_counter_starts_again_on_time(sim):
+    began, firsts = sim.scheduler.now, []
+
+    async def count(via):
+        while sim.scheduler.now < began + 3.8:
+            if (await sim[via].atomic(add("rate", 1, ttl=1)))["results"] == [{"value": 1}]:
+                firsts.append(sim.scheduler.now)
+
+    await asyncio.gather(*map(count, sim.names * 2))
+    assert len(firsts) == 4
+    assert all(0.99 < later - earlier < 1.25 for earlier, later in pairwise(firsts))
+
+
+@simulated(nodes=5)
+async def test_every_read_gives_the_time_left(sim):
+    await sim["n1"].put("lasting", 1)
+    version = await sim["n1"].put("k", 1, "?ttl=60")
+    await asyncio.sleep(10)
+    for via in map(sim.__getitem__, sim.names):
+        txn = await via.begin(get("k"), scan(), put("new", 1) | {"ttl": 7}, get("new"))
+        await txn.rollback()
+        entries = [
+            await via.entry("k"),
+            await via.entry("k", "?consistency=stale"),
+            await via.entry("k", f"?as_of={version}"),
+            (await via.page())["items"][0],
+            (await via.atomic(get("k")))["results"][0],
+            txn.results[0],
+            txn.results[1]["items"][0],
+        ]
+        assert [entry["ttl"] for entry in entries] == [pytest.approx(50, abs=0.5)] * 7
+        assert txn.results[3]["ttl"] == 7
+        assert "ttl" not in await via.entry("lasting")
+    await sim["n1"].put("k", 2)
+    await asyncio.sleep(1)
+    assert (await sim["n2"].entry("k", f"?as_of={version}"))["ttl"] == pytest.approx(49, abs=0.5)
+
+
+@simulated()
+async def test_a_replica_that_saw_only_a_later_change_knows_the_deadline(sim):
+    due = sim.scheduler.now + 20
+    sim.crash("n3")
+    await sim["n1"].put("k", 1, "?ttl=20")
+    await asyncio.sleep(10)
+    await sim.restart("n3")
+    await sim["n3"].atomic(add("k", 1))
+    assert (await sim["n3"].entry("k"))["ttl"] == pytest.approx(due - sim.scheduler.now, abs=0.1)
+    await asyncio.sleep(1)
+    sim.crash("n1")
+    await expires_at(sim, "n3", "k", due)
+
+
+@simulated()
+async def test_a_put_cannot_both_set_and_keep_a_ttl(sim):
+    with pytest.raises(BadRequest, match="not both"):
+        await sim["n1"].put("k", 1, "?ttl=1&keep_ttl=true")
+    with pytest.raises(BadRequest, match="not both"):
+        await sim["n1"].atomic(put("k", 1) | {"ttl": 1, "keep_ttl": True})
 
 
 @simulated()

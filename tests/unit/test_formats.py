@@ -27,7 +27,12 @@ from quorlite.protocol.supervisor import Supervisor
 from quorlite.server.disk import FileDisk
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "storage-2" / "n1"
-KEPT = ("prepared", "decisions", "log", "timers", "tables", "rows_1", "history_1", "rows_3")
+# An upgrade adds a column to kv.
+OF_KV = "SELECT key, shard, version, live, c0, c1, c2 FROM"
+KEPT = [
+    *(f"SELECT * FROM {name}" for name in ("prepared", "decisions", "log", "timers", "rows_3")),
+    *("SELECT * FROM tables WHERE id > 1", f"{OF_KV} rows_1", f"{OF_KV} history_1"),
+]
 
 
 def rewrite(directory, damaged=True):
@@ -35,7 +40,7 @@ def rewrite(directory, damaged=True):
 
 
 def dump(directory):
-    return [rows_in(directory / DATABASE_FILE, f"SELECT * FROM {table}") for table in KEPT]
+    return [rows_in(directory / DATABASE_FILE, query) for query in KEPT]
 
 
 @contextmanager
