@@ -1,4 +1,7 @@
-"""Builds the requests of the HTTP API, refusing what a URL or a header would mangle."""
+"""Builds the requests of the HTTP API, refusing what a URL or a header would mangle.
+
+A user's text goes in the query or the body. A proxy may decode a path and resolve its dots.
+"""
 
 import re
 import secrets
@@ -19,20 +22,21 @@ STATUS = Request("GET", "/v1/status")
 # No cluster can be configured to take more. A far longer URL is cut off and not answered.
 KEY_BYTES_CEILING = 64 * 1024
 _HEADER_TEXT = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
-_NEEDS_ONLY_SLASHES_ESCAPED = re.compile(r"[A-Za-z0-9_.~/-]*")
+_NEEDS_NO_ESCAPES = re.compile(r"[A-Za-z0-9_.~/-]*")
 _READING_OPS = ("get", "scan", "check")
 
 
 def get(key: str, stale: bool, as_of: int | None) -> Request:
-    target = _key_path(key)
+    target = _key_target(key)
     if stale or as_of is not None:
-        target += _query(consistency="stale" if stale else None, as_of=whole_number("as_of", as_of))
+        consistency = "stale" if stale else None
+        target += "&" + _options(consistency=consistency, as_of=whole_number("as_of", as_of))
     return Request("GET", target)
 
 
 def changes(subject: Mapping[str, str], after: int | None, wait: float) -> Request:
-    query = _query(**subject, after=whole_number("after", after), wait=f"{wait:.3f}")
-    return Request("GET", "/v1/changes" + query, wait_seconds=wait)
+    query = _options(**subject, after=whole_number("after", after), wait=f"{wait:.3f}")
+    return Request("GET", "/v1/changes?" + query, wait_seconds=wait)
 
 
 def write(
@@ -44,9 +48,9 @@ def write(
     ttl: float | None = None,
     keep_ttl: bool = False,
 ) -> Request:
-    target = _key_path(key)
+    target = _key_target(key)
     if if_version is not None or ttl is not None or keep_ttl:
-        target += _query(
+        target += "&" + _options(
             if_version=whole_number("if_version", if_version),
             ttl=None if ttl is None else str(ttl),
             keep_ttl="true" if keep_ttl else None,
@@ -56,12 +60,12 @@ def write(
 
 def scan_page(bounds: Mapping[str, str], limit: int, reverse: bool, cursor: str | None) -> Request:
     order = "true" if reverse else None
-    query = _query(**bounds, limit=str(limit), reverse=order, cursor=cursor)
-    return Request("GET", "/v1/kv" + query)
+    query = _options(**bounds, limit=str(limit), reverse=order, cursor=cursor)
+    return Request("GET", "/v1/kv?" + query)
 
 
 def locate(key: str) -> Request:
-    return Request("GET", "/v1/locate" + _query(key=key))
+    return Request("GET", "/v1/locate?" + _options(key=key))
 
 
 def atomic(ops: Iterable[Op], idempotency_key: str | None, as_of: int | None = None) -> Request:
@@ -75,7 +79,7 @@ def atomic(ops: Iterable[Op], idempotency_key: str | None, as_of: int | None = N
 
 
 def cancel(statement_id: str) -> Request:
-    return Request("POST", f"/v1/sql/{_escaped(statement_id)}/cancel", b"{}")
+    return Request("POST", "/v1/sql/cancel", encode({"id": statement_id}))
 
 
 def begin(read_only: bool, retry_of: str | None, as_of: int | None) -> Request:
@@ -153,27 +157,24 @@ def _given_or_new(idempotency_key: str | None) -> str:
     return idempotency_key
 
 
-def _key_path(key: str) -> str:
+def _key_target(key: str) -> str:
     if key == "":
         raise BadRequest("A key cannot be empty.")
-    path = "/v1/kv/" + _escaped(key)
-    if len(path) > KEY_BYTES_CEILING and len(utf8(key)) > KEY_BYTES_CEILING:
+    target = "/v1/kv/?key=" + _escaped(key)
+    if len(target) > KEY_BYTES_CEILING and len(utf8(key)) > KEY_BYTES_CEILING:
         raise TooLarge(f"A key of {len(utf8(key)):,} bytes is past the limit key_bytes.")
-    return path
+    return target
 
 
 def _transaction_path(transaction_id: str) -> str:
     return "/v1/txns/" + _escaped(transaction_id)
 
 
-def _query(**parameters: str | None) -> str:
-    pairs = [f"{name}={_escaped(text)}" for name, text in present(**parameters).items()]
-    return "?" + "&".join(pairs) if pairs else ""
+def _options(**parameters: str | None) -> str:
+    return "&".join(f"{name}={_escaped(text)}" for name, text in present(**parameters).items())
 
 
 def _escaped(key: object) -> str:
     if not isinstance(key, str):
         raise BadRequest(f"A key must be a str, not {type(key).__name__}.")
-    if _NEEDS_ONLY_SLASHES_ESCAPED.fullmatch(key):
-        return key.replace("/", "%2F")
-    return quote(utf8(key), safe="")
+    return key if _NEEDS_NO_ESCAPES.fullmatch(key) else quote(utf8(key), safe="/")

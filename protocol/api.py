@@ -38,8 +38,27 @@ class PutQuery(Lifetime, DeleteQuery):
     model_config = ConfigDict(strict=False)
 
 
-class LocateQuery(Query):
+class KeyQuery(Query):
     key: Key
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_key(cls, options: dict[str, str]) -> dict[str, str]:
+        if not options.get("key"):
+            raise ValueError("`key` cannot be missing or empty; GET /v1/kv lists the keys")
+        return options
+
+
+class KeyedGetQuery(GetQuery, KeyQuery):
+    pass
+
+
+class KeyedDeleteQuery(DeleteQuery, KeyQuery):
+    pass
+
+
+class KeyedPutQuery(PutQuery, KeyQuery):
+    pass
 
 
 class ScanQuery(Range, Query):
@@ -172,6 +191,10 @@ class SqlResult(Model):
     last_insert_id: int | None
     version: int
     stats: SqlStats
+
+
+class StatementToCancel(Model):
+    id: str
 
 
 class Cancellation(Model):

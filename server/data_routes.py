@@ -116,9 +116,10 @@ async def sql(node: Coordinator, request: Input) -> object:
 
 
 async def cancel(node: Coordinator, request: Input) -> object:
-    cancelled = node.sql.cancel(read_only.STATEMENT_PREFIX + request.subject)
+    statement_id = request.subject or request.body.id
+    cancelled = node.sql.cancel(read_only.STATEMENT_PREFIX + statement_id)
     if not request.read_only:
-        cancelled |= node.sql.cancel(request.subject)
+        cancelled |= node.sql.cancel(statement_id)
     return {"cancelled": cancelled}
 
 
@@ -150,17 +151,26 @@ async def rollback(node: Coordinator, request: Input) -> object:
 
 
 KEY = "/v1/kv/{key}"
+# The same routes with the key as an option, since proxies and browsers rewrite paths.
+KEY_IN_QUERY = "/v1/kv/"
 TXN = "/v1/txns/{txn}"
 CANCEL = "/v1/sql/{id}/cancel"
+CANCEL_IN_BODY = "/v1/sql/cancel"
 
 _post = partial(Route, "POST", reads=True)
+_get = partial(Route, "GET", summary="Read a key", answer=api.Entry, handler=get)
+_put = partial(Route, "PUT", summary="Write a key", answer=api.Written, handler=put, body=Raw)
+_delete = partial(Route, "DELETE", summary="Delete a key", answer=api.Deleted, handler=delete)
 
 ROUTES = (
-    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.LocateQuery),
+    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.KeyQuery),
     Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
-    Route("GET", KEY, "Read a key", api.Entry, get, query=api.GetQuery),
-    Route("PUT", KEY, "Write a key", api.Written, put, query=api.PutQuery, body=Raw, commits=True),
-    Route("DELETE", KEY, "Delete a key", api.Deleted, delete, query=api.DeleteQuery, commits=True),
+    _get(KEY, query=api.GetQuery),
+    _put(KEY, query=api.PutQuery, commits=True),
+    _delete(KEY, query=api.DeleteQuery, commits=True),
+    _get(KEY_IN_QUERY, query=api.KeyedGetQuery, name="get_by_query"),
+    _put(KEY_IN_QUERY, query=api.KeyedPutQuery, commits=True, name="put_by_query"),
+    _delete(KEY_IN_QUERY, query=api.KeyedDeleteQuery, commits=True, name="delete_by_query"),
     _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.AtomicAsOf, commits=True),
     _post("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
     _post(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
@@ -168,4 +178,12 @@ ROUTES = (
     _post(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
     _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=api.SqlAsOf, commits=True),
     _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
+    _post(
+        CANCEL_IN_BODY,
+        "Cancel a statement",
+        api.Cancellation,
+        cancel,
+        body=api.StatementToCancel,
+        name="cancel_by_body",
+    ),
 )

@@ -5,15 +5,17 @@ Routing works on the path as it was sent, because a key's slashes and dots are i
 
 from functools import cache, partial
 from inspect import isawaitable
+from typing import cast
 
 import msgspec
 from xxhash import xxh3_128
 
 from quorlite.coordinator.outcome import Idempotency
+from quorlite.protocol.api import KeyQuery
 from quorlite.protocol.errors import BadRequest, NotFound
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.operations import Model
-from quorlite.server.data_routes import CANCEL, KEY, TXN
+from quorlite.server.data_routes import CANCEL, KEY, KEY_IN_QUERY, TXN
 from quorlite.server.host import Host
 from quorlite.server.openapi import MAX_IDEMPOTENCY_KEY, openapi_document
 from quorlite.server.parsing import parse_body, parse_query, parse_value, percent_decoded
@@ -22,6 +24,7 @@ from quorlite.server.route import Document, Input, Route, Stream
 from quorlite.server.routes import ROUTES
 
 _ROUTES = {(route.method, route.path): route for route in ROUTES}
+_FIXED_PATHS = {route.path for route in ROUTES if "{" not in route.path}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -54,6 +57,8 @@ async def _run(
     if read_only and not route.takes_read_token:
         raise forbidden(f"use {route.method} {route.path}")
     query = parse_query(options, route.query) if options else _no_options(route.query)
+    if route.path == KEY_IN_QUERY:
+        subject = cast(KeyQuery, query).key
     request = Input(subject, query, await _parse(body, route, host.config.limits), None, read_only)
     if route.on_host:
         answer = route.on_host(host)
@@ -63,9 +68,7 @@ async def _run(
     if route.commits and idempotency_key is not None and not read_only:
         if not (0 < len(idempotency_key) <= MAX_IDEMPOTENCY_KEY and idempotency_key.isascii()):
             raise BadRequest(f"An Idempotency-Key is 1 to {MAX_IDEMPOTENCY_KEY} ASCII characters.")
-        digest = xxh3_128(_encode([route.method, route.path, subject, percent_decoded(options)]))
-        digest.update(body)
-        request.idempotency = Idempotency(idempotency_key, digest.digest())
+        request.idempotency = Idempotency(idempotency_key, _digest(route, subject, options, body))
     handler = route.handler
     assert handler
     # A transaction that is open across requests ends with any such failure.
@@ -75,6 +78,17 @@ async def _run(
         route.commits,
     )
     return result if type(result) is Stream else _encode(result)
+
+
+def _digest(route: Route, subject: str, options: str, body: bytes) -> bytes:
+    """Sum up a request, to tell its repeats from others. Both ways to name a key are alike."""
+    path = route.path
+    if path == KEY_IN_QUERY:
+        others = [o for o in options.split("&") if percent_decoded(o.partition("=")[0]) != "key"]
+        path, options = KEY, "&".join(others)
+    digest = xxh3_128(_encode([route.method, path, subject, percent_decoded(options)]))
+    digest.update(body)
+    return digest.digest()
 
 
 @cache
@@ -89,15 +103,17 @@ def _description() -> bytes:
 
 def _find_route(method: str, path: str) -> tuple[Route, str]:
     template, subject = path, ""
-    if path.startswith("/v1/kv/"):
+    if path in _FIXED_PATHS:
+        pass
+    elif path.startswith("/v1/kv/"):
         template, subject = KEY, percent_decoded(path.removeprefix("/v1/kv/"))
-        if not subject:
-            raise BadRequest("A key cannot be empty. To list keys, use GET /v1/kv.")
     elif path.startswith("/v1/txns/"):
         token, slash, action = path.removeprefix("/v1/txns/").partition("/")
         template, subject = TXN + slash + action, percent_decoded(token)
     elif path.startswith("/v1/sql/") and path.endswith("/cancel"):
         template, subject = CANCEL, percent_decoded(path[len("/v1/sql/") : -len("/cancel")])
+        if not subject:
+            raise BadRequest("A statement's id cannot be empty.")
     if route := _ROUTES.get((method, template)):
         return route, subject
     if methods := [route.method for route in ROUTES if route.path == template]:

@@ -67,7 +67,7 @@ def _operation(route: Route) -> dict[str, Any]:
     function = route.handler or route.on_host
     assert function
     operation: dict[str, Any] = {
-        "operationId": function.__name__.removesuffix("_of"),
+        "operationId": route.name or function.__name__.removesuffix("_of"),
         "summary": route.summary,
         "parameters": parameters,
         "responses": {

@@ -63,6 +63,8 @@ class Route:
     public: bool = False
     # It is not a GET, and yet can read. Its handler refuses the rest to the read-only token.
     reads: bool = False
+    # What the OpenAPI document calls it, if another route has the same handler.
+    name: str | None = None
 
     @property
     def takes_read_token(self) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import closing
 from http.client import HTTPConnection
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import aiohttp
 import pytest
@@ -59,6 +59,19 @@ def test_a_path_is_not_normalised(call, key):
     call("PUT", f"/v1/kv/{key}", "1")
     assert call("GET", "/v1/kv/" + quote(key, safe=""))[1]["key"] == key
     assert call("DELETE", f"/v1/kv/{key}")[1]["deleted"] is True
+
+
+@pytest.mark.parametrize("key", ["q/../r", "q//r", "q r+s", "q&ttl=1#?%2F", "é\0"])
+def test_a_key_in_the_query_is_the_same_request(call, key):
+    in_path, in_query = "/v1/kv/" + quote(key, safe=""), "/v1/kv/?" + urlencode({"key": key})
+    once = {"Idempotency-Key": in_path}
+    written = call("PUT", in_query + "&if_version=0&ttl=99", "1", **once)
+    assert written[0] == 200
+    assert call("PUT", in_path + "?if_version=0&ttl=99", "1", **once) == written
+    assert call("PUT", in_query + "x&if_version=0&ttl=99", "1", **once)[0] == 400
+    assert call("GET", in_query + "&consistency=strict")[1]["key"] == key
+    assert call("DELETE", in_query)[1]["deleted"] is True
+    assert call("GET", in_path)[0] == 404
 
 
 def test_prefixes(call):
@@ -124,6 +137,11 @@ REFUSALS = [
     (("PUT", KEY + "?ttl=0", "1"), "bad_request", "ttl"),
     (("PUT", KEY + "%ff", "1"), "bad_request", "UTF-8"),
     (("PUT", "/v1/kv/", "1"), "bad_request", "empty"),
+    (("PUT", "/v1/kv/?key=", "1"), "bad_request", "empty"),
+    (("PUT", "/v1/kv/?key=http-refused&key=b", "1"), "bad_request", "twice"),
+    (("PUT", "/v1/kv/?key=http-refused&if_version=9", "1"), "check_failed", "http-refused"),
+    (("PUT", "/v1/kv/?key=%ff", "1"), "bad_request", "UTF-8"),
+    (("PUT", KEY + "?key=b", "1"), "bad_request", "key"),
     (("PUT", "/v1/kv/" + "%C3%A9" * 2049, "1"), "too_large", "key_bytes"),
     (("PUT", "/v1/kv/" + "k" * 70_000, "1"), "too_large", "key_bytes"),
     (("PUT", KEY, '"' + "x" * 4 * MIB + '"'), "too_large", "value_bytes"),
@@ -196,6 +214,10 @@ def test_answers_have_the_documented_shapes(call):
     shaped("get", "/v1/kv/{key}", "?consistency=stale", key=key)
     shaped("get", "/v1/kv", f"?prefix={key}")
     shaped("delete", "/v1/kv/{key}", key=key)
+    shaped("put", "/v1/kv/", f"?key={key}", body="1")
+    shaped("get", "/v1/kv/", f"?key={key}")
+    shaped("delete", "/v1/kv/", f"?key={key}")
+    shaped("post", "/v1/sql/cancel", body={"id": "nothing"})
     shaped("post", "/v1/atomic", body={"ops": everything})
     shaped("post", "/v1/sql", body={"sql": "SELECT 1, 2.5, 'a', x'00', NULL, 9e999"})
     shaped("post", "/v1/sql/{id}/cancel", id="nothing")
