@@ -15,6 +15,7 @@ from quorlite.protocol.operations import (
     Strategy,
     Version,
 )
+from quorlite.protocol.plan_api import QueryPlan
 
 DEFAULT_PAGE_ITEMS = 1000
 
@@ -191,6 +192,7 @@ class SqlResult(Model):
     last_insert_id: int | None
     version: int
     stats: SqlStats
+    plan: Annotated[QueryPlan | None, Field(description="In the answer to an EXPLAIN")] = None
 
 
 class StatementToCancel(Model):
