@@ -125,20 +125,18 @@ class Gathering:
             await self._prepare_scans(lock=False)
             await self._on_sites(lambda ranks: self._choose(self._problem(ranks), ranks))
 
-    def explained(self, analyzed: bool) -> tuple[list[explain.Tree], list[explain.Tree]]:
-        """The tree under the statement itself, and those that follow it."""
+    def choice(self) -> explain.Choice:
+        """Return how the statement gets its rows, for EXPLAIN."""
         if self.plan:
-            return explain.branches_of(self.plan, analyzed), explain.verdict(
-                self.plan, self._alternatives
-            )
-        trees: list[explain.Tree] = []
+            return explain.Choice(self.plan, self._alternatives)
+        gets = []
         for use, lookup in zip(self._uses, self._lookups, strict=True):
             assert isinstance(lookup, ByKey)
             through = f"through {lookup.unique.name}" if lookup.unique else "by primary key"
             shards = explain.counted(len({item.shard for item in lookup.items}), "shard")
             keys = explain.counted(len(lookup.items), "key")
-            trees.append((f"get {use.label} {through}: {keys} in {shards}", []))
-        return trees, []
+            gets.append(f"get {use.label} {through}: {keys} in {shards}")
+        return explain.Choice(gets=gets)
 
     def _exclusive(self, use: Use) -> bool:
         return self._compiled.statement.for_update or use.relation is self._compiled.target

@@ -24,6 +24,8 @@ class Result:
     last_insert_id: int | None = None
     strategies: list[Strategy] = field(default_factory=list)
     statistics_bytes: int = 0
+    # A JSON object, in the answer to an EXPLAIN.
+    plan: bytes | None = None
 
     def encode(self, version: bytes, bytes_moved: int) -> bytes:
         return _encoder.encode(
@@ -38,6 +40,7 @@ class Result:
                     "bytes_moved": bytes_moved,
                     "statistics_bytes": self.statistics_bytes,
                 },
+                **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
             }
         )
 

@@ -8,6 +8,7 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import size_of
 from quorlite.protocol.operations import Strategy
+from quorlite.protocol.plan_api import PlanMeasurement
 from quorlite.query import explain
 from quorlite.query.brief import BRIEF_BYTES
 from quorlite.query.caches import RecentlyUsed
@@ -224,17 +225,14 @@ class Attempt:
             return result_of(compiled.columns, rows, self._room)
 
     def _explained(self, gathering: Gathering, result: Result | None, seconds: float) -> Result:
-        session = self._session
-        root = f"SQLite runs the statement on {session.cluster.peers.name}"
-        if gathering.plan and gathering.plan.final_sql:
-            root = f"SQLite finishes the statement on {session.cluster.peers.name}"
+        session, choice, actual = self._session, gathering.choice(), None
         if result:
-            rows = explain.counted(result.count or result.changes, "row")
-            moved = explain.size(session.bytes_moved)
-            root += f" (actual {rows}, {moved} moved in all, {seconds * 1000:,.1f} ms)"
-        branches, following = gathering.explained(result is not None)
-        lines = [(line,) for tree in [(root, branches), *following] for line in explain.drawn(tree)]
-        return result_of(["plan"], lines, self._room)
+            rows = result.count or result.changes
+            actual = PlanMeasurement(rows=rows, bytes_moved=session.bytes_moved, seconds=seconds)
+        plan = explain.described(choice, session.cluster.peers.name, actual)
+        encoded = plan.model_dump_json().encode()
+        lines = [(line,) for line in explain.lines_of(plan, choice)]
+        return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
 
     async def _load_sequences(self, scratch: Scratch) -> None:
         sequences, relations = self._services.sequences, self._session.schema.relations.values()
