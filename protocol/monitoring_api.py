@@ -20,6 +20,7 @@ class OpenTransaction(Model):
     statement: Annotated[
         str | None, Field(description="The running or latest operation, without parameters")
     ]
+    blocking: Annotated[int, Field(description="How many of the listed waiters want its locks")]
 
 
 class WantedLock(Model):

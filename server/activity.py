@@ -1,5 +1,6 @@
 """Every node's transactions, lock waits and deadlocks, as one listing."""
 
+from collections import Counter
 from collections.abc import Container
 
 from quorlite.protocol import limits, messages
@@ -21,8 +22,11 @@ async def activity_of(coordinator: Coordinator) -> Activity:
     names = LockNames(await coordinator.sql.recent_schema())
     waits = [(node, *wait) for node, answer in answers.items() for wait in answer.waits]
     waiting = {wait.txn for _, _, wait in waits}
+    # A transaction that queues at several replicas is still one waiter.
+    blocked = {(holder, wait.txn) for _, _, wait in waits for holder in wait.holders}
+    blocking = Counter(holder for holder, _ in blocked)
     transactions = [
-        _transaction(node, opened, waiting)
+        _transaction(node, opened, waiting, blocking[opened.txn])
         for node, answer in answers.items()
         for opened in answer.transactions
     ]
@@ -45,7 +49,7 @@ async def activity_of(coordinator: Coordinator) -> Activity:
 
 
 def _transaction(
-    node: str, opened: messages.OpenTransaction, waiting: Container[TxnId]
+    node: str, opened: messages.OpenTransaction, waiting: Container[TxnId], blocking: int
 ) -> OpenTransaction:
     listed = OpenTransaction(
         id=shown_id(opened.txn),
@@ -56,6 +60,7 @@ def _transaction(
         seconds=round(opened.seconds, 3),
         idle_seconds=None,
         statement=opened.statement,
+        blocking=blocking,
     )
     if opened.committing:
         listed.state = "committing"

@@ -22,7 +22,7 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
     catalog = coordinator.cluster.placement.catalog if coordinator else host.last_catalog
     names = catalog.members if catalog else host.addresses.listed
     nodes = [_node_status(host, name, catalog) for name in names]
-    can_lose, frail_tables = _margins(coordinator) if coordinator else (0, [])
+    margin, frail_tables = _margins(coordinator) if coordinator else (-1, [])
     losses = _losses(coordinator) if coordinator else []
     status = Status(
         node=host.name,
@@ -34,7 +34,7 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         nodes=nodes,
         summary="",
         problems=[problem, *losses] if problem else losses,
-        can_lose=can_lose,
+        can_lose=max(0, margin),
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
         sqlite=sqlite.BUILD,
@@ -42,7 +42,12 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
     )
     changing = status.changing or status.moving > 0
-    troubles = [trouble for node in nodes if (trouble := _trouble(node, changing))]
+    has_spare = catalog is not None and len(catalog.staying) > catalog.replicas
+    troubles = [
+        trouble
+        for node in nodes
+        if (trouble := _trouble(node, changing, has_spare, has_majorities=margin >= 0))
+    ]
     problems = [*status.problems, *troubles, *frail_tables, *about_tables]
     status = status.model_copy(update={"changing": changing, "problems": problems})
     return status.model_copy(update={"summary": _summary(status, bool(about_tables))})
@@ -90,7 +95,10 @@ def _margin(node: Coordinator, groups: Iterable[Group]) -> int:
 
 
 def _margins(node: Coordinator) -> tuple[int, list[str]]:
-    """How many more nodes may be lost, and in words, the tables that bear less than the rest."""
+    """Return how many more nodes may be lost, and in words, the tables that bear fewer.
+
+    The number is negative if some majority is lost already.
+    """
     placement = node.cluster.placement
     usual = _margin(node, [placement.council, *placement.groups])
     frail: dict[str, int] = {}
@@ -103,7 +111,7 @@ def _margins(node: Coordinator) -> tuple[int, list[str]]:
         else f"The table {table} can spare {margin} of its nodes, which is fewer than the rest."
         for table, margin in frail.items()
     ]
-    return max(0, min([usual, *frail.values()])), said
+    return min([usual, *frail.values()]), said
 
 
 def _changing(host: Host) -> bool:
@@ -130,15 +138,25 @@ def _moving(node: Coordinator) -> int:
     )
 
 
-def _trouble(node: NodeStatus, changing: bool) -> str | None:
+def _trouble(node: NodeStatus, changing: bool, has_spare: bool, has_majorities: bool) -> str | None:
     if node.problem:
         return node.problem
     if not node.up and node.state != "leaving":
         waits = " Shards may not move until then." if changing else ""
-        return f"{node.name} is down. Start it, or `quorlite cluster remove {node.name}`.{waits}"
+        return f"{node.name} is down. {_remedy(node, has_spare, has_majorities)}{waits}"
     if (node.lag_seconds or 0) > WORRYING_LAG_SECONDS:
         return f"{node.name} is {node.lag_seconds:.0f} s behind, and catching up."
     return None
+
+
+def _remedy(node: NodeStatus, has_spare: bool, has_majorities: bool) -> str:
+    """Say what to do about a node that is down, leaving out what the cluster would refuse."""
+    # Nothing has to be copied from a node that is still joining.
+    if has_spare and (has_majorities or node.state == "joining"):
+        return f"Start it, or `quorlite cluster remove {node.name}`."
+    if has_majorities:
+        return "Start it. If it is gone for good, first add a node with `quorlite node --join`."
+    return "Start it."
 
 
 def _summary(status: Status, tables_limited: bool) -> str:

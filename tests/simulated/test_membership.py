@@ -342,7 +342,7 @@ async def test_status_says_what_is_wrong_and_what_more_can_be_borne(sim):
         (0, "Degraded", 2),
         (0, "Unavailable", 4),
     ]
-    assert "quorlite cluster remove n5" in report["problems"][-1]
+    assert report["problems"][-1] == "n5 is down. Start it."
 
 
 @pytest.mark.parametrize("wiped", [False, True])
