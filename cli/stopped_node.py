@@ -11,9 +11,8 @@ import msgspec
 from quorlite.cli.failure import Failure
 from quorlite.nodes import formats
 from quorlite.nodes.database import Database
-from quorlite.nodes.directory import DATABASE_FILE
-from quorlite.nodes.readable_rows import UNREADABLE
-from quorlite.nodes.stopped_file import StoppedFile
+from quorlite.nodes.directory import DATABASE_FILE, DataDirectory
+from quorlite.nodes.readable_rows import UNREADABLE, is_sound
 from quorlite.nodes.store import stored_marks
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.catalog import Catalog, Table
@@ -35,7 +34,7 @@ class StoppedNode:
             raise Failure(f"{directory} has no {DATABASE_FILE}; give a node's data directory.")
         self._lock(cleanup)
         with self._reading():
-            file = StoppedFile(directory / DATABASE_FILE, cleanup)
+            file, lacks_commits = DataDirectory(directory).latest_state(cleanup)
             database = self._database = _ReadOnlyDatabase(cleanup.enter_context(file.connection()))
             stored = file.format or file.damage
             catalog = database.recall("catalog", Catalog) if stored else None
@@ -58,6 +57,9 @@ class StoppedNode:
             listed = database.execute("SELECT definition FROM tables")
             tables = (msgspec.msgpack.decode(table, type=Table) for (table,) in listed)
             self._tables = {table.id: StoredTable(database, table) for table in tables}
+            names = (f"{kind}_{table}" for table in self._tables for kind in ("rows", "history"))
+            if lacks_commits and not all(is_sound(database.connection, name) for name in names):
+                raise Failure(f"{directory} has a damaged write-ahead log; leave it out.")
 
     def has(self, shard: int, version: int) -> bool:
         """Whether it can show the shard as of this version."""

@@ -20,6 +20,7 @@ from itertools import count
 from pathlib import Path
 
 import apsw
+import msgspec
 
 from quorlite.nodes import formats
 from quorlite.nodes.checksums import CHECKSUM_BYTES, ChecksumVfs, Damaged, is_whole, sealed
@@ -58,6 +59,12 @@ def sync_path(path: Path) -> None:
         os.close(descriptor)
 
 
+def _commits_in(file: StoppedFile) -> int | None:
+    with suppress(*UNREADABLE, msgspec.DecodeError), file.connection() as connection:
+        return recall(connection, COMMITS, int) or 0
+    return None
+
+
 class DataDirectory:
     """No connection to the database may be open while any of this runs."""
 
@@ -86,10 +93,10 @@ class DataDirectory:
         self.database.touch()
         self._draft.unlink(missing_ok=True)
         with ExitStack() as cleanup:
-            source = StoppedFile(self.database, cleanup)
+            source, lacks_commits = self.latest_state(cleanup)
             self._check_room(source.size_bytes, damaged)
             with self._drafting() as draft:
-                losses = Rewrite(source, draft, self._synced_commits(), go_on).run()
+                losses = Rewrite(source, draft, lacks_commits, go_on).run()
         for loss in losses:
             log.error("%s", loss)
         if damaged or losses or source.damage:
@@ -97,6 +104,16 @@ class DataDirectory:
             self._take_draft()
         else:
             self._take_draft_at_once()
+
+    def latest_state(self, cleanup: ExitStack) -> tuple[StoppedFile, bool]:
+        """Open the database for reading, and say whether it may lack synced commits."""
+        file = StoppedFile(self.database, cleanup)
+        commits, synced = _commits_in(file), self._synced_commits()
+        if commits is None or commits >= synced:
+            return file, commits is None and synced > 0
+        # What is left of the log may be older than what a checkpoint has taken from it.
+        alone = StoppedFile(self.database, cleanup, with_log=False)
+        return alone if (_commits_in(alone) or 0) > commits else file, True
 
     def discard_damaged(self) -> None:
         for kept in sorted(self.path.glob("damaged-*/")):

@@ -78,6 +78,7 @@ class Identity:
         """Become a directory that the cluster has never counted on."""
         self.directory = self._random.randbytes(8).hex()
         self._store()
+        self._set_salvaged(False)
 
     def witness(self, directory: str, seen: Sighting) -> None:
         before = self.witnessed.get(directory, Sighting(0, 0))
@@ -110,18 +111,22 @@ class Identity:
 
     def _settle_doubt(self, catalog: Catalog) -> None:
         """Give the vote up, unless this node is the whole council and nobody could admit it."""
-        self.votes_in_doubt, self.salvaged = False, self.catalog is not None
+        self.votes_in_doubt = False
         self._database.remember(VOTES_IN_DOUBT, False)
-        self._database.remember(_SALVAGED, self.salvaged)
         if catalog.map.council != (self.name,):
             log.warning("the node gives its vote up, and rejoins as a wiped one does")
             self.renew()
+            self._set_salvaged(self.catalog is not None)
             return
         # It must pass for no older copy, and must stamp no commit below one that it has lost.
         now = max(self._wall_micros(), self._database.recall("clock", int) or 0)
         self._database.remember("clock", now)
         self._database.remember("furthest", max(now, furthest_mark(self._database)))
         self.starts = []
+
+    def _set_salvaged(self, salvaged: bool) -> None:
+        self.salvaged = salvaged
+        self._database.remember(_SALVAGED, salvaged)
 
     def _store(self) -> None:
         stored = _Stored(self.name, self.directory, self.boot)

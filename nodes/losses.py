@@ -51,8 +51,8 @@ class Losses:
         """Whether something is lost that the node's damaged database may still hold."""
         return self.hides_rows or LossKind.RECENT in self.counts()
 
-    async def until_any_row(self) -> None:
-        while not self.rows:
+    async def until_rows_are_hidden(self) -> None:
+        while not self.hides_rows:
             self._row_lost.clear()
             await self._row_lost.wait()
 
@@ -102,8 +102,19 @@ class Losses:
             )
             self.hides_rows = bool(self.rows or self.tables)
 
+    def forget_table(self, table: int, shard: int) -> None:
+        self.tables.discard((table, shard))
+        self._database.execute(
+            f"DELETE FROM losses WHERE kind = ? AND {_ITEM}",
+            (LossKind.TABLE.value, table, b"", shard),
+        )
+        self.hides_rows = bool(self.rows or self.tables)
+
+    def forget_reports(self) -> None:
+        """Drop the losses that hide no row, and are only for an operator to see."""
+        hiding = (LossKind.ROW.value, LossKind.TABLE.value)
+        self._database.execute("DELETE FROM losses WHERE kind NOT IN (?, ?)", hiding)
+
     def forget(self, kind: LossKind) -> None:
-        """Drop all losses of a kind other than rows."""
+        """Drop all reports of one kind."""
         self._database.execute("DELETE FROM losses WHERE kind = ?", (kind.value,))
-        if kind is LossKind.TABLE:
-            self.tables, self.hides_rows = set(), bool(self.rows)

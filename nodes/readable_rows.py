@@ -12,6 +12,14 @@ UNREADABLE = (*DAMAGE, UnicodeDecodeError, apsw.SQLError, apsw.TooBigError)
 _HIGHEST_ROWID = 2**63 - 1
 
 
+def is_sound(connection: apsw.Connection, table: str) -> bool:
+    """Say whether a table's pages fit together, and its indexes agree with it."""
+    try:
+        return bool(connection.pragma("integrity_check", table) == "ok")
+    except UNREADABLE:
+        return False
+
+
 class ReadableRows:
     """`whole` says afterwards whether nothing had to be passed over."""
 

@@ -15,17 +15,17 @@ import apsw
 import msgspec
 
 from quorlite.nodes import formats, layout
-from quorlite.nodes.database import COMMITS, recall, remember
+from quorlite.nodes.database import recall, remember
 from quorlite.nodes.identity import VOTES_IN_DOUBT
+from quorlite.nodes.missing import LossRecorder, Missing
 from quorlite.nodes.orphans import orphaned_leaves
 from quorlite.nodes.participant import decode_record
-from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows
+from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows, is_sound
 from quorlite.nodes.stopped_file import StoppedFile
-from quorlite.nodes.tables import KEEP_PLACE
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, STORED_KV, Table
 from quorlite.protocol.deadlines import STARTED_SLOT, TTL_SLOT
-from quorlite.protocol.messages import Decision, LossKind
+from quorlite.protocol.messages import Decision
 
 # Set until the replicas have been compared, since older damage gets a valid checksum here.
 COMPARISON_DUE = "comparison due"
@@ -44,18 +44,18 @@ class Rewrite:
     """For a worker's thread."""
 
     def __init__(
-        self, file: StoppedFile, draft: apsw.Connection, synced: int, go_on: Callable[[], bool]
+        self,
+        file: StoppedFile,
+        draft: apsw.Connection,
+        lacks_commits: bool,
+        go_on: Callable[[], bool],
     ) -> None:
         self._file = file
         self._draft = draft
-        self._synced = synced
+        self._lacks_commits = lacks_commits
         self._go_on = go_on
         self._source: apsw.Connection
-        # Which of the node's own tables, and of the tables of rows, lack what has no name.
-        self._incomplete: list[str] = []
-        self._incomplete_rows: list[int] = []
-        # The table, key and shard of each row that is lost, and whether its current version is.
-        self._lost: dict[tuple[int, bytes, int], bool] = {}
+        self._missing = Missing()
 
     def run(self) -> list[str]:
         """Give a sentence for the log on each kind of loss."""
@@ -75,7 +75,7 @@ class Rewrite:
             self._copy_or_derive_timers(tables)
         if self._file.format < formats.FIRST_WITH_CHECKSUMS:
             remember(self._draft, COMPARISON_DUE, True)
-        return self._record_losses()
+        return LossRecorder(self._draft, [table.id for table in tables], self._missing).run()
 
     def _copy_votes(self) -> None:
         self._copy("facts", "name", lambda row: msgspec.msgpack.decode(row[1]))
@@ -84,15 +84,15 @@ class Rewrite:
         self._copy("decisions", order, lambda row: row[5] and _decode_decision(row[5]))
         if self._file.format >= formats.FIRST_WITH_CHECKSUMS:
             self._copy("losses", "kind, tbl, key, shard")
-            if "facts" in self._incomplete:
+            if "facts" in self._missing.parts:
                 spare = ReadableRows(self._source, "spare_facts").from_both_ends("name")
                 self._insert("facts", spare)
-        if (recall(self._draft, COMMITS, int) or 0) < self._synced:
-            self._incomplete.append("its last commits")
+        if self._lacks_commits:
+            self._missing.parts.append("its last commits")
 
     def _copy(self, name: str, order: str, decode: Callable[[Any], object] = tuple) -> None:
         if not self._copied_whole(name, order, decode):
-            self._incomplete.append(name)
+            self._missing.parts.append(name)
 
     def _copied_whole(self, name: str, order: str, decode: Callable[[Any], object]) -> bool:
         rows = ReadableRows(self._source, name)
@@ -117,7 +117,7 @@ class Rewrite:
                     known.append(_decode_table(definition))
             known.sort(key=lambda table: -table.revision)
             self._insert("tables", ((table.id, msgspec.msgpack.encode(table)) for table in known))
-            self._incomplete.append("tables")
+            self._missing.parts.append("tables")
         # Format 2 has a narrower one.
         widen = "UPDATE tables SET definition = ? WHERE id = ?"
         self._draft.execute(widen, (msgspec.msgpack.encode(STORED_KV), KV.id))
@@ -138,7 +138,10 @@ class Rewrite:
         for past, name in enumerate((f"rows_{table.id}", f"history_{table.id}")):
             rows = ReadableRows(self._source, name)
             offered = self._insert(name, rows.by_rowid(), columns, fits)
-            if rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
+            # A checkpoint may have left pages of the lost commits among those of earlier ones.
+            if self._lacks_commits and not is_sound(self._source, name):
+                self._missing.tables.add(table.id)
+            elif rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
                 continue
             self._insert(name, self._orphaned_rows(name), columns, fits)
             index = ReadableRows(self._source, name)
@@ -149,9 +152,9 @@ class Rewrite:
                     if fits(row := rows.one(rowid)):
                         self._insert(name, [row], columns)
                     else:
-                        self._lost.setdefault((table.id, key, shard), not past)
+                        self._missing.rows.setdefault((table.id, key, shard), not past)
             if not index.whole:
-                self._incomplete_rows.append(table.id)
+                self._missing.tables.add(table.id)
         layout.create_indexes(self._draft, f"rows_{table.id}", table, table.indexes)
 
     @cached_property
@@ -183,9 +186,9 @@ class Rewrite:
 
         if self._copied_whole("log", "version, tbl, key, shard", check_types):
             return
-        if self._lost:
+        if self._missing.rows or "losses" in self._missing.parts:
             # Nothing then tells how new the lost rows were.
-            self._incomplete.append("log")
+            self._missing.parts.append("log")
         for table in tables:
             for name in (f"rows_{table.id}", f"history_{table.id}"):
                 self._draft.execute(
@@ -202,39 +205,6 @@ class Rewrite:
                 f"WHERE live AND c{TTL_SLOT}",
                 (recall(self._draft, "running", float) or 0,),
             )
-
-    def _record_losses(self) -> list[str]:
-        draft, said = self._draft, []
-        complete = recall(draft, "complete", dict[int, int]) or {}
-        logged = draft.execute("SELECT max(version) FROM log").get or 0
-        latest = max(logged, recall(draft, "clock", int) or 0, *complete.values())
-        losses: list[tuple[LossKind, int, bytes, int, int]] = []
-        for (table, key, shard), current in self._lost.items():
-            draft.execute(KEEP_PLACE.format(table=table), (key, shard))
-            query = f"SELECT version FROM rows_{table} WHERE key = ? AND shard = ?"
-            through = latest if current else draft.execute(query, (key, shard)).get - 1
-            losses.append((LossKind.ROW, table, key, shard, max(through, 0)))
-        if self._lost:
-            said.append(
-                f"{len(self._lost):,} rows cannot be read, and are asked of other replicas."
-            )
-        if self._incomplete or self._incomplete_rows:
-            shards = {*complete, *(s for (s,) in draft.execute("SELECT DISTINCT shard FROM log"))}
-            for shard in sorted(map(int, shards)) or [0]:
-                if self._incomplete:
-                    losses.append((LossKind.RECENT, 0, b"", shard, complete.get(shard, 0)))
-                losses += [(LossKind.TABLE, t, b"", shard, latest) for t in self._incomplete_rows]
-            remember(draft, VOTES_IN_DOUBT, True)
-            remember(draft, "clock", latest)
-            lacking = [*self._incomplete, *(["some rows"] if self._incomplete_rows else [])]
-            said.append(
-                f"The node may have lost votes. It cannot read all of: {', '.join(lacking)}."
-            )
-        self._draft.executemany(
-            "REPLACE INTO losses VALUES (?, ?, ?, ?, ?)",
-            [(kind.value, *loss) for kind, *loss in losses],
-        )
-        return said
 
     def _insert(
         self,

@@ -14,13 +14,15 @@ from quorlite.nodes.store import stored_marks
 from quorlite.protocol import limits
 
 
-def drop_marks(database: Database, held: Mapping[int, bool]) -> None:
-    """For before the store is opened."""
+def drop_marks(database: Database, held: Mapping[int, bool]) -> dict[int, int]:
+    """Before the store is opened, forget the other shards. Give how complete they were."""
+    shed = {s: mark for s, mark in stored_marks(database, "complete").items() if not held[s]}
     database.remember("furthest", furthest_mark(database))
     for name in ("complete", "horizon", "audited"):
         marks = stored_marks(database, name).items()
         database.remember(name, {shard: version for shard, version in marks if held[shard]})
     forget_shed(database, held)
+    return shed
 
 
 async def drop_rows(database: Database, held: Mapping[int, bool]) -> None:

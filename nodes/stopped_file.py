@@ -6,7 +6,7 @@ checksum is corrected if it can be, and otherwise raises `Damaged` in the statem
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import apsw
@@ -21,12 +21,12 @@ MOST_FAILED_CORRECTIONS = 8
 
 
 class StoppedFile:
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, cleanup: ExitStack, with_log: bool = True) -> None:
         """Raises StartupError for a file that this version cannot use."""
         self._path = path
         self._main = cleanup.enter_context(path.open("rb")).fileno()
         self._log = Log()
-        with suppress(FileNotFoundError):
+        if with_log and os.path.exists(f"{path}-wal"):
             wal = cleanup.enter_context(open(f"{path}-wal", "rb"))  # noqa: SIM115
             self._wal, self._log = wal.fileno(), read_log(wal)
         self.size_bytes = self._log.size * PAGE_BYTES or os.fstat(self._main).st_size

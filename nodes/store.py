@@ -151,7 +151,7 @@ class Store:
         self.flush()
         table = self._tables.get(item.table)
         version = table.read(item, at).version if table else 0
-        return version > self.audited[item.shard] and self._is_logged(item, version)
+        return version > self.audited[item.shard] and self.is_logged(item, version)
 
     def distrust(self, item: Item, through: int) -> None:
         """Take a row for lost, since a majority of the replicas has another."""
@@ -159,7 +159,7 @@ class Store:
             return
         # Damage can put a version in the future, where it would hide every other.
         current, _ = table.head(item)
-        if current > through and not self._is_logged(item, current):
+        if current > through and not self.is_logged(item, current):
             table.drop_versions(item, current - 1, current)
         table.keep_place(item)
         self.losses.note_row(item, through)
@@ -172,7 +172,8 @@ class Store:
         if table := self._tables.get(item.table):
             table.drop_versions(item, -(2**63) if rest is None else rest, self.losses.rows[item])
         self.write(versions, tables, even_below_complete=True)
-        self.flush()
+        # A query that is under way must see them, once it is no longer refused.
+        self.publish()
         if rest is None:
             self.losses.forget_row(item)
         else:
@@ -279,6 +280,10 @@ class Store:
             (*after, through, limit or limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 
+    def is_logged(self, item: Item, version: int) -> bool:
+        query = "SELECT 1 FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?"
+        return bool(self._database.execute(query, (version, item.table, item.key, item.shard)).get)
+
     def mark_complete(self, shards: Iterable[int], version: int) -> None:
         self.flush()
         self._raise("complete", self.complete, shards, version)
@@ -301,11 +306,13 @@ class Store:
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
         version, table, key, shard = entry
-        if table in self._tables:
-            self._tables[table].drop_row(key, shard, version, even_live)
+        stored = self._tables.get(table)
         self._unlog(entry)
-        if table == MARKERS.id:
-            self._drop_if_unmarked(key, version)
+        if stored and stored.drop_row(key, shard, version, even_live):
+            # Mending may have brought back versions that this one hid. A copy would revive them.
+            self.drop_history(entry)
+            if table == MARKERS.id:
+                self._drop_if_unmarked(key, version)
 
     def _unless_lost(self, table: int, changes: Iterator[Change]) -> Iterator[Change]:
         self.losses.check_named(table)
@@ -320,10 +327,6 @@ class Store:
             for item, through in self.losses.rows.items()
             if item.table in self._tables and self._tables[item.table].head(item)[0] <= through
         ]
-
-    def _is_logged(self, item: Item, version: int) -> bool:
-        query = "SELECT 1 FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?"
-        return bool(self._database.execute(query, (version, item.table, item.key, item.shard)).get)
 
     def _make_room(self, change: Change, definition: Table | None) -> bool:
         if definition:

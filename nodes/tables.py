@@ -116,11 +116,13 @@ class StoredTable:
             (key, shard, below),
         ).fetchall()
 
-    def drop_row(self, key: bytes, shard: int, version: int, even_live: bool) -> None:
+    def drop_row(self, key: bytes, shard: int, version: int, even_live: bool) -> bool:
+        """Delete an item that is still at this version, and say whether it was."""
         self._database.execute(
             f"DELETE FROM {self._rows} WHERE {ITEM} AND version = ?3 AND (?4 OR NOT live)",
             (key, shard, version, even_live),
         )
+        return self._database.connection.changes() > 0
 
     def drop_versions(self, item: Item, above: int, through: int) -> None:
         """Delete an item's versions in a range. The newest of the rest is then the current one."""

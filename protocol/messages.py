@@ -484,6 +484,9 @@ class AskLosses(Request[LossReport]):
 class GiveUp(Request[Done]):
     """Take the rows that no replica has for deleted, and forget the other losses."""
 
+    # If given, only this table's rows.
+    table: int | None = None
+
 
 class Versions(Message):
     """A row's versions, newest first. Those up to `rest` are still to be asked for."""
@@ -497,6 +500,8 @@ class Versions(Message):
 class FetchVersions(Request[Versions]):
     item: Item
     through: int
+    # No replica that is complete has the row. One that is behind must then give it up too.
+    giving_up: bool = False
 
 
 class Reinstated(Message):

@@ -1,6 +1,7 @@
 """What a node does at the start of each epoch, before a move can count on it."""
 
 import asyncio
+import math
 from collections.abc import Mapping
 
 from quorlite.nodes.database import Database
@@ -9,10 +10,13 @@ from quorlite.nodes.shedding import drop_rows
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Catalog
-from quorlite.protocol.messages import AskMinutes, CommitId, Refusal
+from quorlite.protocol.messages import AskLosses, AskMinutes, CommitId, LossKind, Refusal
 from quorlite.replication.council_member import CouncilMember
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, has_majority
+
+# A replica that has lost rows asks for them several times within this.
+MENDING_SECONDS = 4 * limits.REPAIR_SECONDS
 
 
 class Readiness:
@@ -30,6 +34,8 @@ class Readiness:
         store.flush()
         occasion = (catalog.members[self._peers.name].directory, catalog.moves_ended)
         if self._database.recall("shed", tuple[str, int]) != occasion:
+            if self._peers.name in catalog.map.lost:
+                await self._let_peers_mend(catalog)
             await drop_rows(self._database, held)
             self._database.remember("shed", occasion)
         await self._database.synced()
@@ -45,6 +51,21 @@ class Readiness:
                     heard.append(node)
         await self._database.synced()
         self.briefed = True
+
+    async def _let_peers_mend(self, catalog: Catalog) -> None:
+        """Wait while others' lost rows grow fewer, since this node may have the only copies."""
+        others = [name for name in catalog.members if name != self._peers.name]
+        before = math.inf
+        # The others are starting again too, in this epoch.
+        await asyncio.sleep(limits.REPAIR_SECONDS)
+        while True:
+            asked = dict.fromkeys(others, AskLosses(0))
+            reports = (await self._peers.poll(asked, [(name,) for name in others])).answers
+            lost = sum(report.counts.get(LossKind.ROW, 0) for report in reports.values())
+            if not 0 < lost < before:
+                return
+            before = lost
+            await asyncio.sleep(MENDING_SECONDS)
 
     async def _merge_from(self, node: str, member: CouncilMember) -> bool:
         after: CommitId = ("", 0, 0)

@@ -37,7 +37,7 @@ from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember, forget_epochs
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership import Membership
-from quorlite.replication.mending import Mender
+from quorlite.replication.mending import Mender, VersionSource
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
@@ -133,7 +133,7 @@ class Node:
             supervisor.spawn(recover(prepared, council, peers, catch_up, self._runtime.random))
 
         held, readiness = placement.held_by(name), Readiness(database, peers)
-        drop_marks(database, held)
+        shed = drop_marks(database, held)
         store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
         # Whatever is not flushed comes back as prepared, and locks its keys until it is recovered.
         self.membership.before_ending = store.flush
@@ -162,7 +162,7 @@ class Node:
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
-        scrubber = self._guard_against_damage(placement, council, progress, store, catch_up)
+        scrubber = self._guard_against_damage(placement, council, progress, store, catch_up, shed)
 
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
@@ -183,10 +183,12 @@ class Node:
         progress: ClusterProgress,
         store: Store,
         catch_up: CatchUp,
+        shed: dict[int, int],
     ) -> Scrubber:
         peers, database = self.peers, self.database
         supervisor, dispatcher, disk = self.supervisor, self._dispatcher, self._runtime.disk
         RowHasher(placement, peers, dispatcher, supervisor, database, store, catch_up)
+        VersionSource(placement.held_by(peers.name), shed, dispatcher, database, store)
         mender = Mender(placement, peers, dispatcher, supervisor, database, store)
         auditor = Auditor(
             placement, peers, council, progress, dispatcher, database, store, self.identity

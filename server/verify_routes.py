@@ -1,11 +1,11 @@
 """The routes behind `quorlite verify`."""
 
-from contextlib import suppress
+from collections.abc import Iterable
 
 import msgspec
 
 from quorlite.protocol import verify_api
-from quorlite.protocol.catalog import KV
+from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.errors import BadRequest, DataLost, NotFound, Unavailable
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import AskLosses, GiveUp, LossKind, LossReport, Refusal, Scrub
@@ -69,13 +69,22 @@ async def accept_loss(node: Coordinator, request: Input) -> object:
     # Unique values and materialized views must follow the rows that are left. That is asked for
     # first, so that no crash forgets it. The rebuild waits at each lost row until it is given up.
     if any(map(_may_touch_a_table, reports.values())):
-        # A schema that is itself lost has nothing to rebuild.
-        with suppress(DataLost):
-            await node.requests.atomic([await node.sql.parse(SqlStatement(sql="REINDEX"))])
-    for name in reports:
-        if isinstance(await node.cluster.peers.ask(name, GiveUp()), Refusal):
-            raise Unavailable(f"{name} has stopped answering. Ask again once it is up.")
+        reindex = SqlStatement(sql="REINDEX")
+        try:
+            await node.requests.atomic([await node.sql.parse(reindex)])
+        except DataLost:
+            await _give_up(node, reports, SCHEMA.id)
+            await node.requests.atomic([await node.sql.parse(reindex)])
+    await _give_up(node, reports)
+    # A replica that was behind may have heard of a loss only after its own turn.
+    await _give_up(node, [name for name, left in (await _losses(node))[0].items() if left.counts])
     return await list_damage(node, request)
+
+
+async def _give_up(node: Coordinator, names: Iterable[str], table: int | None = None) -> None:
+    for name in names:
+        if isinstance(await node.cluster.peers.ask(name, GiveUp(table)), Refusal):
+            raise Unavailable(f"{name} has stopped answering. Ask again once it is up.")
 
 
 async def _losses(node: Coordinator) -> tuple[dict[str, LossReport], list[str]]:

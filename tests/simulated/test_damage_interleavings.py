@@ -1,0 +1,321 @@
+"""Damage that meets a second damage, an absent node, collection or a change of members."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from spoiling import zero, zero_leaf_with
+
+from quorlite.protocol.catalog import MARKERS, SCHEMA
+from quorlite.protocol.errors import DataLost, QuorliteError, Unavailable
+from quorlite.protocol.items import Span
+from quorlite.query.schema import Schema
+from support import MISSING, put, simulated
+
+KEYS = [f"k{number:03}" for number in range(120)]
+ROW_OF_K007 = zero_leaf_with("rows_1", b"value of k007")
+HUNDRED_ROWS = (
+    "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 100) "
+    "INSERT INTO t SELECT i, printf('%200d', i) FROM n"
+)
+
+
+def value_of(key):
+    return f"{'.' * 100} value of {key}"
+
+
+async def fill(sim):
+    await sim["n1"].atomic(*(put(key, value_of(key)) for key in KEYS))
+    await asyncio.sleep(2)
+
+
+async def spoil(sim, damage, *names):
+    """Stop these nodes, damage their files, and start them."""
+    sim.crash(*names)
+    for name in names:
+        sim.disks[name].damage(damage)
+    sim.start(*names)
+    await asyncio.sleep(0.1)
+
+
+async def status(sim, name="n1"):
+    return await sim.request(name, "GET", "/v1/status")
+
+
+async def outcomes(via, keys=KEYS):
+    """The keys that are refused as lost. Every other has its value."""
+    lost = []
+    for key in keys:
+        try:
+            assert await via.get(key) == value_of(key)
+        except DataLost:
+            lost.append(key)
+    return lost
+
+
+def relations_of(sim):
+    definitions = (
+        c.row.values[1] for c in sim.node("n1").replica.store.scan(Span(SCHEMA.id), False, None)
+    )
+    return Schema.decode(next(definitions)).relations
+
+
+def table_id(sim, name):
+    return relations_of(sim)[name].table.id
+
+
+async def accept_loss(sim):
+    return await sim.request("n1", "POST", "/v1/verify/accept-loss")
+
+
+@simulated(shards=4)
+async def test_a_lost_row_is_still_mended_after_its_history_is_damaged_too(sim):
+    await sim["n1"].put("k007", "an earlier value")
+    await fill(sim)
+    sim.crash(*sim.names)
+    sim.disks["n2"].damage(ROW_OF_K007)
+    sim.start("n2")
+    await asyncio.sleep(1)
+    await spoil(sim, zero("history_1"), "n2")
+    await sim.restart("n1", "n3")
+    await asyncio.sleep(5)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    query = "SELECT count(*) FROM kv WHERE value LIKE '%of k%'"
+    assert [await sim[name].rows(query) for name in sim.names] == [[[120]]] * 3
+    assert await sim["n2"].get("k007", "?consistency=stale") == value_of("k007")
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_lost_rows_are_not_called_absent_after_the_list_of_them_is_damaged(sim):
+    await fill(sim)
+    await spoil(sim, ROW_OF_K007, "n1")
+    await asyncio.sleep(3)
+    assert "k007" in await outcomes(sim["n1"])
+    await spoil(sim, zero("losses"), "n1")
+    await asyncio.sleep(3)
+    with pytest.raises(DataLost):
+        await sim["n1"].get("k007")
+
+
+@simulated(shards=4)
+async def test_a_loss_can_be_accepted_when_the_third_replica_never_had_the_rows(sim):
+    sim.crash("n3")
+    await fill(sim)
+    await spoil(sim, ROW_OF_K007, "n1", "n2")
+    await sim.restart("n3")
+    await asyncio.sleep(5)
+    assert (await accept_loss(sim))["problems"] == []
+    assert await sim["n1"].get("k007") == MISSING
+
+
+@pytest.mark.parametrize(("nodes", "replicas"), [(1, 1), (3, 3)])
+def test_a_loss_can_be_accepted_while_its_shard_is_moving(nodes, replicas):
+    @simulated(nodes=nodes, replicas=replicas, shards=4, history_seconds=0.5)
+    async def scenario(sim):
+        await fill(sim)
+        await spoil(sim, ROW_OF_K007, *sim.names)
+        await asyncio.sleep(3)
+        sim.join("n4")
+        await asyncio.sleep(10)
+        left = (await accept_loss(sim))["problems"]
+        await asyncio.sleep(5)
+        assert (left, (await status(sim))["changing"]) == ([], False)
+
+    scenario()
+
+
+@simulated(shards=4, history_seconds=0.5)
+async def test_a_node_that_has_lost_votes_keeps_the_only_copy_of_a_row(sim):
+    await fill(sim)
+    sim.crash(*sim.names)
+    sim.disks["n1"].damage(ROW_OF_K007)
+    sim.disks["n3"].damage(ROW_OF_K007)
+    sim.disks["n2"].damage(zero("prepared"))
+    sim.start(*sim.names)
+    await asyncio.sleep(15)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    assert await outcomes(sim["n2"]) == []
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+@simulated(shards=4, history_seconds=3)
+async def test_mending_leaves_no_history_that_revives_a_deleted_row(sim, damaged):
+    await fill(sim)
+    await sim["n1"].delete("k007")
+    await asyncio.sleep(1.5)
+    sim.crash(*sim.names)
+    if damaged:
+        sim.disks["n1"].damage(zero_leaf_with("rows_1", b"k007"))
+    sim.start("n1")
+    await asyncio.sleep(6)
+    await sim.restart("n2", "n3")
+    await asyncio.sleep(15)
+    assert await sim["n1"].get("k007") == MISSING
+    sim.join("n4")
+    await asyncio.sleep(10)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    assert [await sim[name].get("k007") for name in sim.names] == [MISSING] * 4
+
+
+@pytest.mark.parametrize("once_mended", [False, True])
+@simulated(nodes=3, replicas=1, shards=4)
+async def test_an_older_copy_of_a_sole_replica_loses_no_write_unreported(sim, once_mended):
+    await fill(sim)
+    if once_mended:
+        await spoil(sim, zero("prepared"), "n2")
+        await asyncio.sleep(8)
+        await accept_loss(sim)
+    await asyncio.sleep(3)
+    key = sim.key_on("n2")
+    await sim["n1"].put(key, "old")
+    await asyncio.sleep(2)
+    copy = sim.disks["n2"].durable
+    await sim["n1"].put(key, "acknowledged")
+    await asyncio.sleep(3)
+    sim.crash("n2")
+    sim.disks["n2"].durable = copy
+    sim.start("n2")
+    await asyncio.sleep(10)
+    with suppress(Unavailable):
+        answer, report = await sim["n1"].get(key), await status(sim)
+        assert answer == "acknowledged" or report["problems"], report["summary"]
+
+
+@simulated(nodes=2, replicas=1, shards=4)
+async def test_the_whole_council_mends_a_table_that_has_another_replica(sim):
+    db = sim["n1"]
+    await db.script("CREATE TABLE t (id INTEGER PRIMARY KEY, body) WITH (replicas = 2)")
+    await db.sql(HUNDRED_ROWS)
+    await asyncio.sleep(3)
+    rows = f"rows_{table_id(sim, 't')}"
+    await spoil(sim, zero(rows, f"sqlite_autoindex_{rows}_1"), "n1")
+    await asyncio.sleep(8)
+    await accept_loss(sim)
+    await asyncio.sleep(3)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    counts = [await sim[name].rows("SELECT count(*) FROM t") for name in sim.names]
+    assert counts == [[[100]]] * 2
+
+
+@pytest.mark.parametrize("with_keys", [False, True])
+@simulated(nodes=1, replicas=1, shards=4, history_seconds=5)
+async def test_damage_to_the_markers_costs_no_table_its_rows(sim, with_keys):
+    db = sim["n1"]
+    await db.script("CREATE TABLE t (id INTEGER PRIMARY KEY, body)", HUNDRED_ROWS)
+    await db.sql("CREATE VIEW w AS SELECT count(*) FROM t")
+    await asyncio.sleep(2)
+    name = f"rows_{MARKERS.id}"
+    await spoil(sim, zero(name, *[f"sqlite_autoindex_{name}_1"] * with_keys), "n1")
+    await asyncio.sleep(15)
+    assert (await accept_loss(sim))["problems"] == []
+    await asyncio.sleep(3)
+    assert await db.rows("SELECT count(*) FROM t") == [[100]]
+    assert await db.rows("SELECT * FROM w") == [[100]]
+
+
+@simulated(shards=4)
+async def test_an_undone_write_is_reported_though_its_last_holder_is_damaged(sim):
+    await sim["n1"].put("k007", "before")
+    await asyncio.sleep(2)
+    sim.crash("n3")
+    copy = sim.disks["n1"].durable
+    await sim["n1"].put("k007", value_of("k007"))
+    await asyncio.sleep(2)
+    sim.crash("n1", "n2")
+    sim.disks["n1"].durable = copy
+    await sim.restart("n1", "n3")
+    await sim["n3"].put("other", 1)
+    await asyncio.sleep(2)
+    sim.disks["n2"].damage(ROW_OF_K007)
+    sim.start("n2")
+    await asyncio.sleep(10)
+    assert await sim["n3"].get("k007") == "before"
+    assert "'k007'" in str((await status(sim))["problems"])
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_row_that_was_given_up_does_not_come_back_as_an_older_version(sim):
+    await sim["n1"].atomic(*(put(key, "stale") for key in KEYS))
+    await fill(sim)
+    await spoil(sim, zero("rows_1", "sqlite_autoindex_rows_1_1"), "n1")
+    await asyncio.sleep(3)
+    await accept_loss(sim)
+    before = await sim["n1"].values(*KEYS)
+    assert None in before
+    sim.join("n2")
+    await asyncio.sleep(10)
+    assert await sim["n1"].values(*KEYS) == before
+
+
+@simulated(nodes=1, replicas=1, shards=4, history_seconds=2)
+async def test_damage_to_the_facts_lets_no_snapshot_read_collected_history(sim):
+    past = await sim["n1"].put("k", 1)
+    await sim["n1"].put("k", 2)
+    await asyncio.sleep(6)
+    await spoil(sim, zero("facts"), "n1")
+    await asyncio.sleep(1)
+    with suppress(QuorliteError):
+        read = await sim["n1"].post("/v1/atomic", ops=[{"op": "get", "key": "k"}], as_of=past)
+        assert read["results"][0]["value"] == 1
+
+
+@simulated(nodes=3, replicas=1, shards=4, history_seconds=0.5)
+async def test_rows_lost_together_with_the_facts_are_reported(sim):
+    await fill(sim)
+    await sim.until(lambda: not sim.count("n2", "log"))
+    await spoil(sim, zero("facts", "rows_1", "sqlite_autoindex_rows_1_1"), "n2")
+    await asyncio.sleep(10)
+    absent = []
+    for key in KEYS:
+        with suppress(DataLost):
+            absent += [key] * (await sim["n1"].get(key) == MISSING)
+    state = (await status(sim))["summary"].partition(":")[0]
+    assert (len(absent), state, sim.disks["n2"].keeps_damaged) == (0, "Damaged", True)
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_views_follow_the_rows_though_the_history_of_the_schema_is_lost(sim):
+    db = sim["n1"]
+    await db.script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, body)",
+        "CREATE MATERIALIZED VIEW v AS SELECT count(*) FROM t",
+        HUNDRED_ROWS,
+    )
+    await asyncio.sleep(2)
+    past = f"history_{SCHEMA.id}"
+    await spoil(sim, zero(f"rows_{table_id(sim, 't')}", past, f"sqlite_autoindex_{past}_1"), "n1")
+    await asyncio.sleep(3)
+    assert (await accept_loss(sim))["problems"] == []
+    await asyncio.sleep(3)
+    assert await db.rows("SELECT * FROM v") == await db.rows("SELECT count(*) FROM t")
+
+
+@simulated(shards=4, history_seconds=0.5)
+async def test_a_node_is_rebuilt_from_two_replicas_that_each_lack_other_rows(sim):
+    await fill(sim)
+    sim.crash(*sim.names)
+    sim.disks["n1"].damage(zero("rows_1", which=0))
+    sim.disks["n3"].damage(zero("rows_1", which=1))
+    sim.disks["n2"].damage(zero("prepared"))
+    sim.start(*sim.names)
+    await asyncio.sleep(15)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    assert await outcomes(sim["n2"]) == []
+
+
+@simulated(shards=4)
+async def test_a_replica_that_was_behind_keeps_no_older_version_of_a_row_that_is_given_up(sim):
+    await sim["n1"].atomic(*(put(key, "stale") for key in KEYS))
+    await asyncio.sleep(2)
+    sim.crash("n3")
+    await fill(sim)
+    await spoil(sim, ROW_OF_K007, "n1", "n2")
+    await sim.restart("n3")
+    await asyncio.sleep(3)
+    assert (await accept_loss(sim))["problems"] == []
+    await asyncio.sleep(3)
+    assert (await status(sim))["summary"].startswith("Healthy")
+    assert [await sim[name].get("k007", "?consistency=stale") for name in sim.names] == [
+        MISSING
+    ] * 3
+    assert await sim["n3"].rows("""SELECT count(*) FROM kv WHERE value = '"stale"'""") == [[0]]
