@@ -49,6 +49,7 @@ class SqlResult:
     last_insert_id: int | None
     version: int
     stats: dict[str, Any]
+    declared_types: list[str | None] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # Blobs and infinities arrive as JSON objects.

@@ -187,6 +187,9 @@ class SqlStats(Model):
 
 class SqlResult(Model):
     columns: list[str]
+    declared_types: Annotated[
+        list[str | None], Field(description="Each column's type in its table, or null if none")
+    ]
     rows: list[list[Any]]
     changes: int
     last_insert_id: int | None

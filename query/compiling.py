@@ -25,6 +25,7 @@ from quorlite.query.shape import Shape, shape_of
 from quorlite.query.statement import Statement, parse
 from quorlite.query.syntax import Unfamiliar
 from quorlite.query.tokens import Kind, Tokens, folded, quoted, tokenize, walk, word_set, words
+from quorlite.query.worker import Description
 
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
 BRIEF_CHARACTERS, BRIEF_STEPS, BRIEF_USES = 2000, 300, 2
@@ -48,6 +49,7 @@ class Compiled:
     slots: dict[int, tuple[int, ...]]
     views: list[View]
     columns: list[str]
+    declared_types: list[str | None]
     reads_schema: bool
     uses_sequences: bool
     target: Relation | None
@@ -78,12 +80,12 @@ class _Accesses:
         return next(changed, None)
 
 
-def check(scratch: Scratch, statement: Statement, sql: str | None = None) -> list[str]:
-    """Compile a statement, or `sql` that stands for it, and give the names of its columns."""
-    columns: list[str] = []
+def check(scratch: Scratch, statement: Statement, sql: str | None = None) -> Description:
+    """Compile a statement, or `sql` that stands for it, and describe its columns."""
+    columns: Description = []
 
-    def never_run(names: list[str]) -> bool:
-        columns.extend(names)
+    def never_run(described: Description) -> bool:
+        columns.extend(described)
         return False
 
     with _placing_errors(scratch, statement, exact=sql is None):
@@ -176,7 +178,8 @@ def compile_statement(scratch: Scratch, statement: Statement, schema: Schema) ->
             for table, relation in relations.items()
         },
         [schema.views[name] for name in named if name in schema.views],
-        columns,
+        [name for name, _ in columns],
+        [declared for _, declared in columns],
         any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables),
         SEQUENCE_TABLE in named and any(r.autoincrement for r in schema.relations.values()),
         target,

@@ -26,11 +26,13 @@ class Result:
     statistics_bytes: int = 0
     # A JSON object, in the answer to an EXPLAIN.
     plan: bytes | None = None
+    declared_types: Sequence[str | None] = ()
 
     def encode(self, version: bytes, bytes_moved: int) -> bytes:
         return _encoder.encode(
             {
                 "columns": self.columns,
+                "declared_types": self.declared_types or [None] * len(self.columns),
                 "rows": msgspec.Raw(self.rows),
                 "changes": self.changes,
                 "last_insert_id": self.last_insert_id,

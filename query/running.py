@@ -72,7 +72,8 @@ class Attempt:
         with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
 
             def answer() -> Result:
-                return result_of(check(scratch, statement), perform(scratch, statement), self._room)
+                columns = [name for name, _ in check(scratch, statement)]
+                return result_of(columns, perform(scratch, statement), self._room)
 
             return await scratch.run(answer)
 
@@ -151,6 +152,7 @@ class Attempt:
             result = self._explained(gathering, None, 0)
         else:
             result = await self._execute(compiled, gathering)
+            result.declared_types = compiled.declared_types
             if statement.explain:
                 seconds = session.cluster.supervisor.loop.time() - started
                 result = self._explained(gathering, result, seconds)

@@ -11,6 +11,8 @@ from quorlite.protocol.runtime import Result, Workers
 from quorlite.query.variables import MOST_VARIABLES, Bindings, Overflow
 
 Arguments = TypeVarTuple("Arguments")
+# The name and the declared type of each column of a result.
+Description = list[tuple[str, str | None]]
 
 # SQLite looks at the stop flag after this many steps, which is a millisecond or so.
 STEPS_BETWEEN_CHECKS = 100_000
@@ -30,11 +32,11 @@ class Worker:
         self,
         sql: str,
         bindings: Bindings = (),
-        on_compiled: Callable[[list[str]], bool] | None = None,
+        on_compiled: Callable[[Description], bool] | None = None,
     ) -> apsw.Cursor:
         """Run one statement, which may have any number of parameters.
 
-        `on_compiled` is given the names of its columns, and may say not to run it after all.
+        `on_compiled` is given its columns, and may say not to run it after all.
         """
         if len(bindings) <= MOST_VARIABLES and on_compiled is None:
             return self.connection.execute(sql, bindings)
@@ -46,7 +48,7 @@ class Worker:
             overflow.define_in(self.connection)
         if on_compiled:
             cursor.exec_trace = lambda compiled, *_: on_compiled(
-                [as_written(name) for name, _ in compiled.get_description()]
+                [(as_written(name), declared) for name, declared in compiled.get_description()]
             )
         try:
             return cursor.execute(sql, bindings, can_cache=not overflows)

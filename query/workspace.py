@@ -20,7 +20,7 @@ from quorlite.protocol.runtime import Workers
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.loading import insert_rows
 from quorlite.query.packing import bloom_test, pack, unpack
-from quorlite.query.worker import Worker
+from quorlite.query.worker import Description, Worker
 
 # Past this, the connection's temporary file is worth giving back.
 REUSABLE_BYTES = 1 * limits.MIB
@@ -115,7 +115,7 @@ class Workspace(Worker):
             self.execute(f"DROP TABLE {table}")
         return True
 
-    def _note_compiled(self, _: list[str]) -> bool:
+    def _note_compiled(self, _: Description) -> bool:
         self.compiled = True
         return True
 

@@ -134,3 +134,10 @@ async def test_a_cancelled_task_cancels_even_a_statement_that_has_not_begun(prox
 )
 def test_the_verb_is_found(sql, verb):
     assert verb_of(sql) == verb
+
+
+def test_a_result_has_its_columns_declared_types(db, table):
+    assert db.sql(f"SELECT id, v, id + 1 FROM {table}").declared_types == ["INTEGER", None, None]
+    assert db.sql(f"INSERT INTO {table} VALUES (1, 2) RETURNING id").declared_types == ["INTEGER"]
+    assert db.sql(f"EXPLAIN ANALYZE SELECT id, id FROM {table}").declared_types == [None]
+    assert db.sql(f"DELETE FROM {table}").declared_types == []
