@@ -61,7 +61,7 @@ def back_up_directories(
 
 
 def _write(source: Source, file: str) -> int:
-    with whole_file(file) as draft, progress_bars() as progress:
+    with whole_file(file, private=True) as draft, progress_bars() as progress:
         rows, notices = write_backup(source, draft, progress)
     _tell(notices)
     return rows

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quorlite._processes import write_config
+from quorlite._processes import make_cluster_directory, write_config
 from quorlite.cli.terminal import counted
 from quorlite.protocol.errors import StartupError
+from quorlite.protocol.private_files import private_opener
 
 CONFIG_NAME = "cluster.toml"
 HOST = "127.0.0.1"
@@ -18,8 +19,8 @@ PEER_PORT_OFFSET = 100
 @contextmanager
 def claim(directory: Path) -> Iterator[None]:
     """Hold the directory against another `up`. The kernel lets go if this process is killed."""
-    directory.mkdir(parents=True, exist_ok=True)
-    with (directory / "up.lock").open("a") as lock:
+    make_cluster_directory(directory)
+    with open(directory / "up.lock", "a", opener=private_opener) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

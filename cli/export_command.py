@@ -57,7 +57,7 @@ def _whole_database(url: str | None, file: str) -> str:
     # would be played into the new file.
     for taken in filter(os.path.exists, (file, f"{file}-wal", f"{file}-journal")):
         raise Failure(f"{taken} exists; remove it, or choose another name.")
-    with whole_file(file) as draft:
+    with whole_file(file, private=True) as draft:
         counts = export_database(url, draft)
     return f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
 

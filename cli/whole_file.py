@@ -9,26 +9,31 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from quorlite.protocol.private_files import PRIVATE_FILE
+
 STANDARD_OUTPUT = "-"
 
 
-def whole_file(name: str) -> AbstractContextManager[Path]:
-    """Gives an empty draft, which takes the name if the block ends well."""
+def whole_file(name: str, private: bool = False) -> AbstractContextManager[Path]:
+    """Give an empty draft, which takes the name if the block ends well.
+
+    One that is not `private` gets the mode of the file that it replaces, or the usual one.
+    """
     if name == STANDARD_OUTPUT or (os.path.exists(name) and not os.path.isfile(name)):
         return _copied_to_stream(name)
-    return _renamed(name)
+    return _renamed(name, private)
 
 
 @contextmanager
-def _renamed(name: str) -> Iterator[Path]:
+def _renamed(name: str, private: bool) -> Iterator[Path]:
     target = Path(name).resolve()
     draft = target.with_name(f".quorlite-{secrets.token_hex(6)}.partial")
     try:
         try:
-            draft.touch(exist_ok=False)
+            draft.touch(PRIVATE_FILE if private or target.exists() else 0o666, exist_ok=False)
         except OSError as error:
             raise OSError(error.errno, error.strerror, name) from None
-        if target.exists():
+        if target.exists() and not private:
             shutil.copymode(target, draft)
         yield draft
         _sync(draft)

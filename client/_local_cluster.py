@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from quorlite._processes import NodeProcesses, write_config
+from quorlite._processes import NodeProcesses, make_cluster_directory, write_config
 from quorlite.protocol.credentials import TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
 
@@ -60,7 +60,7 @@ class LocalCluster:
         self.url = ",".join(urls.values())
         self._is_temporary = not directory
         self.directory = Path(directory or tempfile.mkdtemp(prefix="quorlite-")).absolute()
-        self.directory.mkdir(parents=True, exist_ok=True)
+        make_cluster_directory(self.directory)
         self._config_path = self.directory / "cluster.toml"
         has_token = bool(os.environ.get(TOKEN_VARIABLE))
         self._processes = NodeProcesses(

@@ -13,11 +13,19 @@ from pathlib import Path
 
 from quorlite.protocol.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import NOT_A_MEMBER, StartupError
+from quorlite.protocol.private_files import make_private_directory, private_opener
 
 START_SECONDS = 60.0
 STOP_SECONDS = 15.0
 POLL_SECONDS = 0.02
 HEALTH_SECONDS = 1.0
+
+
+def make_cluster_directory(directory: Path) -> None:
+    """Make the directory of a cluster on this machine, or close an earlier one to other users."""
+    nodes = [path.parent.name for path in directory.glob("n*/quorlite.db")]
+    logs = [f"{name}.log" for name in nodes]
+    make_private_directory(directory, ["cluster.toml", "up.lock", *nodes, *logs])
 
 
 def write_config(
@@ -34,7 +42,8 @@ def write_config(
     for title, table in {**tables, **({"limits": limits} if limits else {})}.items():
         # JSON's strings and numbers are TOML's too.
         lines += ["", f"[{title}]", *(f"{name} = {json.dumps(table[name])}" for name in table)]
-    path.write_text("\n".join(lines) + "\n")
+    with open(path, "w", opener=private_opener) as file:
+        file.write("\n".join(lines) + "\n")
 
 
 class NodeProcesses:
@@ -114,7 +123,7 @@ class NodeProcesses:
         command = [sys.executable, "-P", "-m", *self._commands[name]]
         command += ["--config", str(self._config_path)]
         command += ["--name", name, "--dir", str(self._directory / name), "--stop-with-stdin"]
-        with self._log_path(name).open("ab") as log:
+        with open(self._log_path(name), "ab", opener=private_opener) as log:
             self._log_offsets[name] = log.tell()
             # The pipe closes however this process dies, which stops the node. Its own session
             # keeps a terminal's Ctrl-C from reaching it behind this process's back.

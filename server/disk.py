@@ -13,10 +13,17 @@ from threading import Thread
 import apsw
 
 from quorlite.nodes.checksums import PAGE_BYTES, ChecksumVfs, Damaged
-from quorlite.nodes.directory import SYNCED_FILE, DataDirectory, sync_path, synced_record
+from quorlite.nodes.directory import (
+    DATABASE_FILE,
+    SYNCED_FILE,
+    DataDirectory,
+    sync_path,
+    synced_record,
+)
 from quorlite.nodes.sqlite import READ_ONLY, connect
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
+from quorlite.protocol.private_files import make_private_directory
 
 PAGE_CACHE_KIB = 64 * 1024
 READER_CACHE_KIB = 8 * 1024
@@ -58,7 +65,7 @@ class FileDisk:
         self._idle_readers: list[apsw.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
-            directory.mkdir(parents=True, exist_ok=True)
+            make_private_directory(directory, ("lock", f"{DATABASE_FILE}*", "damaged-*"))
             for path in created:
                 sync_path(path.parent)
             # Held until the process ends, however it ends.

@@ -36,6 +36,8 @@ def run_node(
     stop_with_stdin: bool,
     find_cluster: FindCluster | None = None,
 ) -> None:
+    # Whatever the node writes is then private from the start, temporary files included.
+    os.umask(0o077)
     config = load_config(config_path)
     _check_arguments(config, name, dial)
     protection = load_protection(config, config_path.parent, name)
