@@ -10,8 +10,8 @@ from quorlite._urls import node_urls
 from quorlite.protocol.catalog import Address
 
 
-async def _find_cluster(urls: list[str]) -> dict[str, Address]:
-    async with await quorlite.connect_async(urls) as db:
+async def _find_cluster(url: str) -> dict[str, Address]:
+    async with await quorlite.connect_async(url) as db:
         nodes = (await db.status())["nodes"]
     return {node["name"]: Address(node["http"], node["peer"]) for node in nodes}
 
@@ -72,5 +72,8 @@ def node(
     """Run one node of a cluster."""
     from quorlite.server.process import run_node
 
-    find_cluster = None if join is None else partial(_find_cluster, node_urls(join))
+    if join is not None:
+        # This only checks it. Its scheme may depend on the config, which is not yet read.
+        node_urls(join)
+    find_cluster = None if join is None else partial(_find_cluster, join)
     run_node(config, name, directory, dial, stop_with_stdin, find_cluster)

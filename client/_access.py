@@ -43,7 +43,13 @@ def access_to(urls: list[str], token: str | None, ca_file: CaFile | None) -> Acc
     if ca_file:
         raise BadRequest(f"ca_file is for https:// URLs, and {urls[0]} is not one.")
     hosts = (split_address(url.removeprefix("http://"))[0] for url in urls)
-    return Access(token, None, token is not None and all(map(is_loopback, hosts)))
+    is_local = all(map(is_loopback, hosts))
+    if token and not is_local and os.environ.get(CA_FILE_VARIABLE):
+        raise BadRequest(
+            f"{CA_FILE_VARIABLE} is set, and yet http:// would send the token in clear. Use "
+            "https:// URLs, or unset it."
+        )
+    return Access(token, None, token is not None and is_local)
 
 
 def _trusting(ca_file: CaFile | None) -> ssl.SSLContext:

@@ -32,9 +32,10 @@ def connect(
     `discover`, the client also fails over to the nodes that the cluster lists.
 
     `token` defaults to `QUORLITE_TOKEN`. For https URLs, `ca_file` has the authority to trust, and
-    defaults to `QUORLITE_CA_FILE`, then to the system's.
+    defaults to `QUORLITE_CA_FILE`, then to the system's. With either, a URL that has no scheme is
+    https.
     """
-    urls = node_urls(url)
+    urls = node_urls(url, ca_file)
     access = access_to(urls, token, ca_file)
     router = Router(BlockingTransport(access), urls, timeout, access.url_of if discover else None)
     return Database(run_inline(open_database(router)))

@@ -42,7 +42,7 @@ async def connect_async(
     # Only here, so that a blocking program does not wait for asyncio to be imported.
     from quorlite._asyncio_transport import AsyncioTransport
 
-    urls = node_urls(url)
+    urls = node_urls(url, ca_file)
     access = access_to(urls, token, ca_file)
     discovery = access.url_of if discover else None
     return await open_database(Router(AsyncioTransport(access), urls, timeout, discovery))

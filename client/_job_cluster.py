@@ -30,7 +30,7 @@ class JobCluster:
         discover: bool,
     ) -> None:
         self.timeout = timeout
-        self._urls = node_urls(url)
+        self._urls = node_urls(url, ca_file)
         self._discover = discover
         access = access_to(self._urls, token, ca_file)
         self._token, self._keeps_to_loopback = access.token, access.keeps_to_loopback
