@@ -118,6 +118,7 @@ class Member(Struct):
 class Membership(Struct):
     cluster: str | None
     nodes: list[Member]
+    idempotency_seconds: float
 
 
 class _Problem(Struct):

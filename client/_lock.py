@@ -6,11 +6,22 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypeVar
 
-from quorlite._answers import Item
+from quorlite import _requests
+from quorlite._answers import Committed, Item, Row
 from quorlite._blocking_transport import run_inline
-from quorlite.protocol.errors import BadRequest, CheckFailed, QuorliteError, SnapshotTooOld
+from quorlite._nodes import SILENCE_SECONDS
+from quorlite._transport import Request
+from quorlite._values import encode
+from quorlite.protocol.errors import (
+    BadRequest,
+    CheckFailed,
+    NotFound,
+    QuorliteError,
+    SnapshotTooOld,
+)
 
 if TYPE_CHECKING:
     import asyncio
@@ -21,6 +32,11 @@ if TYPE_CHECKING:
 
 DEFAULT_TTL_SECONDS = 10.0
 RENEWALS_PER_TTL = 3
+# As shares of the ttl: the pause after a renewal that failed, and a wait for a sign of life. A
+# node is given up on after three such waits.
+RETRY_SHARE, SILENCE_SHARE = 1 / 20, 1 / 15
+
+Shape = TypeVar("Shape")
 
 
 class _Tenure:
@@ -43,6 +59,14 @@ class _Tenure:
                     return True
                 return False
 
+    @property
+    def is_renewed(self) -> bool:
+        return not (self.lost or self._db._router.closed)
+
+    def seconds_until_renewal(self) -> float:
+        due = self.safe_until - self._ttl * (1 - 1 / RENEWALS_PER_TTL)
+        return max(due - time.monotonic(), self._ttl * RETRY_SHARE)
+
     async def renew(self) -> None:
         # A renewal that fails is tried again in time, and `held` tells if none gets through.
         with suppress(QuorliteError):
@@ -53,11 +77,21 @@ class _Tenure:
         await self._if_ours(lambda version: self._db.delete(self._key, if_version=version))
 
     async def check(self, txn: "AsyncTransaction") -> None:
-        try:
-            self._ours(await txn.get_item(self._key))
-        except CheckFailed as lost:
-            await txn._fail(lost)
-            raise
+        """Look now, and again as the transaction commits. Its read lock would hold up renewals."""
+
+        async def look(read: Callable[[str], Awaitable[Item | None]]) -> None:
+            try:
+                self._ours(await read(self._key))
+            except QuorliteError as error:
+                await txn._fail(error)
+                raise
+
+        if txn._read_only:
+            await look(txn.get_item)
+        else:
+            await txn._open()
+            await look(self._db.get_item)
+            txn._last_checks.append(partial(look, txn.get_item))
 
     async def _until_free(self, give_up: float) -> bool:
         watch = await self._db.watch(self._key)
@@ -71,17 +105,28 @@ class _Tenure:
 
     async def _write(self, version: int) -> int:
         sent = time.monotonic()
-        version = await self._db.put(self._key, self._value, if_version=version, ttl=self._ttl)
+        put = _requests.write("PUT", self._key, encode(self._value), version, None, self._ttl)
+        version = (await self._call_urgently(put, Committed)).version
         self.safe_until = sent + self._ttl
         return version
 
     async def _if_ours(self, write: Callable[[int], Awaitable[object]]) -> None:
         while True:
             # Read afresh, since a renewal whose answer was lost may have changed the version.
-            version = self._ours(await self._db.get_item(self._key))
+            version = self._ours(await self._read())
             with suppress(CheckFailed):
                 await write(version)
                 return
+
+    async def _read(self) -> Item | None:
+        with suppress(NotFound):
+            return (await self._call_urgently(_requests.get(self._key, False, None), Row)).item()
+        return None
+
+    async def _call_urgently(self, request: Request, shape: type[Shape]) -> Shape:
+        """Leave a frozen node while there is still time to renew through another."""
+        silence = min(self._ttl * SILENCE_SHARE, SILENCE_SECONDS)
+        return await self._db._router.call_at_once(request._replace(silence_seconds=silence), shape)
 
     def _ours(self, item: Item | None) -> int:
         if item is None or item.value != self._value:
@@ -159,7 +204,7 @@ class Lock(_Lock):
             self.release()
 
     def _keep(self, tenure: _Tenure, released: threading.Event) -> None:
-        while not (tenure.lost or released.wait(self._ttl / RENEWALS_PER_TTL)):
+        while tenure.is_renewed and not released.wait(tenure.seconds_until_renewal()):
             run_inline(tenure.renew())
 
 
@@ -192,6 +237,6 @@ class AsyncLock(_Lock):
             await self.release()
 
     async def _keep(self, tenure: _Tenure) -> None:
-        while not tenure.lost:
-            await self._db._router.transport.sleep(self._ttl / RENEWALS_PER_TTL)
+        while tenure.is_renewed:
+            await self._db._router.transport.sleep(tenure.seconds_until_renewal())
             await tenure.renew()

@@ -48,6 +48,8 @@ class Nodes:
         self._failed_at = dict.fromkeys(urls, 0.0)
         self._identified_at: dict[str, float] = {}
         self._cluster: str | None = None
+        # The shortest time for which any node has said that it remembers an idempotency key.
+        self.idempotency_seconds = math.inf
 
     def known(self) -> list[str]:
         return list(self._failed_at)
@@ -60,7 +62,7 @@ class Nodes:
         self._failed_at[node] = time.monotonic()
         self._identified_at.pop(node, None)
 
-    async def identify(self, node: str, deadline: float) -> None:
+    async def identify(self, node: str, deadline: float, silence: float | None = None) -> None:
         """Check that the node belongs to this cluster, and learn the others from it.
 
         An address that a node advertises can lead somewhere else from here, such as to a local
@@ -72,7 +74,9 @@ class Nodes:
             # One request asks again, and the others go on meanwhile.
             self._identified_at[node] = time.monotonic()
         try:
-            status = parse(await self._ask_briefly(node, _requests.STATUS, deadline), Membership)
+            seconds = silence or SILENCE_SECONDS
+            answer = await self._ask_briefly(node, _requests.STATUS, deadline, seconds)
+            status = parse(answer, Membership)
         except NoAnswer as error:
             raise NotSent(str(error)) from error
         except Unauthorized as error:
@@ -82,6 +86,7 @@ class Nodes:
         self._cluster = self._cluster or status.cluster
         if status.cluster not in (None, self._cluster):
             raise NotSent("belongs to another cluster")
+        self.idempotency_seconds = min(self.idempotency_seconds, status.idempotency_seconds)
         self._identified_at[node] = time.monotonic()
         if self._discover:
             for member in status.nodes:
@@ -90,7 +95,8 @@ class Nodes:
 
     async def ask(self, node: str, request: Request, deadline: float) -> Answer:
         """Send the request once, and wait for as long as the node shows signs of life."""
-        silence = SILENCE_SECONDS + len(request.body or b"") / PARSED_BYTES_PER_SECOND
+        silence = request.silence_seconds or SILENCE_SECONDS
+        silence += len(request.body or b"") / PARSED_BYTES_PER_SECOND
         if request.statement_id:
             deadline = math.inf
         with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
@@ -108,8 +114,8 @@ class Nodes:
     async def _wait_while_alive(
         self, node: str, wait: WaitForAnswer, silence: float, deadline: float
     ) -> Answer:
-        alive = True
-        while (answer := await wait(_at_most(PROBE_AFTER_SECONDS, deadline))) is None:
+        alive, probe_after = True, min(PROBE_AFTER_SECONDS, silence)
+        while (answer := await wait(_at_most(probe_after, deadline))) is None:
             if time.monotonic() >= deadline:
                 raise NoAnswer("did not answer within the timeout")
             # Checked after one more wait: the answer may have come during the probe.

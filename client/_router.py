@@ -1,4 +1,4 @@
-"""Gets a request answered by some node. `Router._resend` is the only place that sends one twice.
+"""Gets a request answered by some node. `Router._try_nodes` alone sends one twice.
 
 The rule that matters: once an attempt at a write has gone unanswered, no later refusal proves that
 nothing was written. From then on the call ends with the write's own outcome or `OutcomeUnknown`.
@@ -8,7 +8,9 @@ import itertools
 import math
 import random
 import time
+from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from quorlite._answers import parse
@@ -31,8 +33,9 @@ Shape = TypeVar("Shape")
 DEFAULT_TIMEOUT_SECONDS = 60.0
 # Once every node has failed, a call that wrote nothing goes on only for this long.
 UNAVAILABLE_SECONDS = 2.0
-# The cluster remembers an idempotency key for ten minutes. A later resend could apply twice.
-RESEND_SECONDS = 540.0
+# A resend could apply twice once the cluster has forgotten its key, so it keeps well within that.
+RESEND_SHARE = 0.9
+REMEMBERED_DOUBTS = 10_000
 FIRST_PAUSE_SECONDS = 0.005
 LONGEST_PAUSE_SECONDS = 0.5
 
@@ -48,6 +51,12 @@ class OutcomeUnknown(errors.OutcomeUnknown):
         self.idempotency_key = idempotency_key
 
 
+@dataclass(slots=True)
+class _Doubt:
+    # When the first attempt was sent that may have committed. Never, if none has.
+    since: float = math.inf
+
+
 class Router:
     def __init__(
         self, transport: Transport, urls: list[str], timeout: float, discover: Discovery | None
@@ -55,7 +64,9 @@ class Router:
         self.transport = transport
         self.timeout = timeout
         self.nodes = Nodes(transport, urls, discover)
-        self._closed = False
+        self.closed = False
+        # The writes that were left in doubt, by idempotency key, in case they are repeated.
+        self._left_in_doubt: OrderedDict[str, float] = OrderedDict()
 
     async def connect(self) -> None:
         """Find one node that answers, trying each of the given ones once."""
@@ -76,12 +87,12 @@ class Router:
     async def call_any(self, request: Request, shape: type[Shape]) -> tuple[str, Shape]:
         """Give the answer together with the node that gave it."""
         async with self.transport.turn():
-            return await self._resend(request, shape, self.timeout, None, in_doubt=False)
+            return await self._resend(request, shape, self.timeout, None)
 
-    async def wait_for(self, request: Request, shape: type[Shape]) -> Shape:
-        """A read that the node may hold. It takes no turn, or watches would starve other calls."""
+    async def call_at_once(self, request: Request, shape: type[Shape]) -> Shape:
+        """Take no turn. Watches would starve other calls, and others a lock's renewal."""
         seconds = self.timeout + request.wait_seconds
-        return (await self._resend(request, shape, seconds, None, in_doubt=False))[1]
+        return (await self._resend(request, shape, seconds, None))[1]
 
     async def call_coordinator(
         self,
@@ -94,10 +105,12 @@ class Router:
     ) -> Shape:
         """Continue a transaction. Other nodes are asked only how an unanswered commit ended."""
         seconds = timeout or self.timeout
-        return (await self._resend(request, shape, seconds, coordinator, in_doubt))[1]
+        if in_doubt and request.idempotency_key:
+            self._left_in_doubt.setdefault(request.idempotency_key, time.monotonic())
+        return (await self._resend(request, shape, seconds, coordinator))[1]
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         await self.transport.close()
 
     async def _resend(
@@ -106,22 +119,45 @@ class Router:
         shape: type[Shape],
         timeout: float,
         coordinator: str | None,
-        in_doubt: bool,
+    ) -> tuple[str, Shape]:
+        key, doubts = request.idempotency_key, self._left_in_doubt
+        doubt = _Doubt(doubts.pop(key, math.inf) if key else math.inf)
+        try:
+            return await self._try_nodes(request, shape, timeout, coordinator, doubt)
+        except BaseException as error:
+            is_settled = isinstance(error, QuorliteError) and not isinstance(error, OutcomeUnknown)
+            if key and doubt.since < math.inf and not is_settled:
+                doubts[key] = doubt.since
+                if len(doubts) > REMEMBERED_DOUBTS:
+                    doubts.popitem(last=False)
+            raise
+
+    async def _try_nodes(
+        self,
+        request: Request,
+        shape: type[Shape],
+        timeout: float,
+        coordinator: str | None,
+        doubt: _Doubt,
     ) -> tuple[str, Shape]:
         started = time.monotonic()
         deadline = started + timeout
-        is_write = request.idempotency_key is not None
+        is_write, in_doubt = request.idempotency_key is not None, doubt.since < math.inf
         silent: dict[str, NoAnswer] = {}
         refusals: dict[str, QuorliteError] = {}
 
         for attempt in itertools.count():
-            if self._closed:
+            if self.closed:
                 closed = BadRequest("This client is closed.")
                 raise _outcome_unknown(request, closed.message) if in_doubt else closed
             node = self.nodes.best() if coordinator is None or in_doubt else coordinator
             try:
                 if node != coordinator:
-                    await self.nodes.identify(node, deadline)
+                    await self.nodes.identify(node, deadline, request.silence_seconds)
+                if in_doubt and self._is_too_late(doubt):
+                    break
+                if is_write and not in_doubt:
+                    doubt.since = time.monotonic()
                 return node, parse(await self.nodes.ask(node, request, deadline), shape)
             except NoAnswer as error:
                 if isinstance(error, Rejected) and not in_doubt:
@@ -150,21 +186,34 @@ class Router:
                     raise
                 refusals[node] = error
 
+            if not in_doubt:
+                doubt.since = math.inf
             if attempt == 0 and request.statement_id:
                 # However long the statement ran, there must be time to try it elsewhere.
                 deadline = time.monotonic() + timeout
             all_failed = {*silent, *refusals}.issuperset(self.nodes.known())
             if all_failed:
                 await self.transport.sleep(backoff_seconds(attempt))
+                # The nodes may be slow and not silent.
+                request = request._replace(silence_seconds=None)
             patience = _patience_seconds(in_doubt, all_failed, refusals.values())
-            if time.monotonic() >= min(deadline, started + patience):
+            if time.monotonic() >= min(deadline, started + patience) or self._is_too_late(doubt):
                 break
 
         # What a node said about the cluster explains more than a refused connection.
         cause = next(reversed(refusals.values()), None) or _unreachable(silent)
+        if in_doubt and self._is_too_late(doubt):
+            raise OutcomeUnknown(
+                "The write may or may not have committed, and the cluster may since have forgotten "
+                "its idempotency key (idempotency_seconds). Read what it wrote to find out.",
+                request.idempotency_key,
+            ) from (cause if refusals or silent else None)
         if in_doubt:
             raise _outcome_unknown(request, "No node could say in time.") from cause
         raise cause
+
+    def _is_too_late(self, doubt: _Doubt) -> bool:
+        return time.monotonic() - doubt.since >= RESEND_SHARE * self.nodes.idempotency_seconds
 
 
 def backoff_seconds(attempt: int) -> float:
@@ -173,11 +222,8 @@ def backoff_seconds(attempt: int) -> float:
 
 
 def _patience_seconds(in_doubt: bool, all_failed: bool, refusals: Iterable[QuorliteError]) -> float:
-    if in_doubt:
-        return RESEND_SECONDS
-    if all_failed and not any(isinstance(refusal, Overloaded) for refusal in refusals):
-        return UNAVAILABLE_SECONDS
-    return math.inf
+    is_busy = any(isinstance(refusal, Overloaded) for refusal in refusals)
+    return UNAVAILABLE_SECONDS if all_failed and not (in_doubt or is_busy) else math.inf
 
 
 def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:

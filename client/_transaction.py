@@ -5,7 +5,7 @@ again. Code that catches an error and carries on therefore cannot commit half of
 exception is a SQL statement's own error, which undoes only that statement, as it does in SQLite.
 """
 
-from collections.abc import AsyncIterator, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Self, TypeVar
@@ -67,7 +67,10 @@ class AsyncTransaction:
     ) -> None:
         self._router = router
         self._begin_request = _requests.begin(read_only, retry_of, as_of)
+        self._read_only = read_only
         self._keys_to_lock = keys_to_lock
+        # Reads that are put off until the commit, so that their locks are held only for that.
+        self._last_checks: list[Callable[[], Awaitable[None]]] = []
         self._one_at_a_time = router.transport.new_lock()
         self._state = State.OPEN
         self._id = ""
@@ -147,6 +150,8 @@ class AsyncTransaction:
         return (await self._statements([sql_op(sql, params, strategy)]))[0]
 
     async def commit(self) -> int:
+        while self._state is State.OPEN and self._last_checks:
+            await self._last_checks.pop()()
         async with self._one_at_a_time:
             if self._version is not None:
                 return self._version
@@ -158,7 +163,7 @@ class AsyncTransaction:
             self._commit_request, self._state = request, State.IN_DOUBT
             try:
                 committed = await self._router.call_coordinator(
-                    self._coordinator, request, Committed, in_doubt=in_doubt and self._has_writes
+                    self._coordinator, request, Committed, in_doubt=in_doubt
                 )
             except OutcomeUnknown:
                 raise
@@ -177,8 +182,7 @@ class AsyncTransaction:
         await self._release_locks()
 
     async def __aenter__(self) -> Self:
-        async with self._one_at_a_time:
-            await self._ensure_open()
+        await self._open()
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -243,6 +247,10 @@ class AsyncTransaction:
                 self._written_keys.add(key)
         request = _requests.run_ops(self._id, ops)
         return (await self._router.call_coordinator(self._coordinator, request, shape)).results
+
+    async def _open(self) -> None:
+        async with self._one_at_a_time:
+            await self._ensure_open()
 
     async def _ensure_open(self) -> None:
         if self._state is State.OPEN and not self._id:

@@ -18,6 +18,7 @@ class Request(NamedTuple):
     idempotency_key: str | None = None  # Set on every request that can commit a write.
     statement_id: str | None = None  # Set on every request that runs SQL, to cancel it by.
     wait_seconds: float = 0  # How long the node is asked to hold its answer.
+    silence_seconds: float | None = None  # Set on one that must soon leave a silent node.
 
 
 class Answer(NamedTuple):

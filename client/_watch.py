@@ -126,7 +126,7 @@ class AsyncWatch:
         give_up = time.monotonic() + self._router.timeout
         while True:
             try:
-                batch = await self._router.wait_for(request, _Batch)
+                batch = await self._router.call_at_once(request, _Batch)
                 break
             except Unavailable as error:
                 if not error.retryable or time.monotonic() >= give_up:

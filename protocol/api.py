@@ -263,6 +263,9 @@ class Status(Model):
     moving: Annotated[int, Field(description="The shards that are still to be copied somewhere")]
     sqlite: Annotated[str, Field(description="The build of SQLite that this node runs")]
     damaged: Annotated[bool, Field(description="Whether `problems` names damage or lost writes")]
+    idempotency_seconds: Annotated[
+        float, Field(description="How long this node remembers an idempotency key")
+    ]
     placement: Annotated[list[list[str]], Field(description="Each shard's replicas")]
 
 

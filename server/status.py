@@ -39,6 +39,7 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         moving=_moving(coordinator) if coordinator else 0,
         sqlite=sqlite.BUILD,
         damaged=bool(losses),
+        idempotency_seconds=host.config.limits.idempotency_seconds,
         placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
     )
     changing = status.changing or status.moving > 0

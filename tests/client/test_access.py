@@ -1,6 +1,8 @@
 """Tokens and TLS in the clients and the commands."""
 
 import os
+import select
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -65,6 +67,33 @@ def test_each_mistake_is_named_and_the_token_is_not(connect, protected, cluster,
         assert TOKEN not in repr(raised.value)
 
 
+def test_an_authority_means_tls_or_a_refusal(connect, protected, cluster, monkeypatch):
+    bare = protected.urls["n1"].removeprefix("https://")
+    assert connect(bare, **protected.access).status()["node"] == "n1"
+    monkeypatch.setenv("QUORLITE_CA_FILE", str(protected.ca_file))
+    assert connect(bare, token=TOKEN).status()["node"] == "n1"
+    with pytest.raises(Unavailable, match="TLS"):
+        connect(cluster.urls["n1"].removeprefix("http://"), token=TOKEN)
+    with pytest.raises(BadRequest, match="in clear"):
+        access_to(["http://db.example.com:7401"], TOKEN, None)
+    assert connect(cluster.url, token=TOKEN).status()["can_commit"]
+
+
+@pytest.mark.parametrize("scheme", ["", "http://"])
+def test_a_command_with_an_authority_sends_no_token_in_clear(protected, scheme):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"{scheme}127.0.0.1:{listener.getsockname()[1]}"
+        options = ["--url", url, "--token", TOKEN, "--ca-file", protected.ca_file]
+        with subprocess.Popen([*COMMAND, "get", "k", *options], stderr=subprocess.PIPE) as command:
+            if scheme:
+                assert b"--ca-file is for https" in command.communicate()[1]
+                assert not select.select([listener], [], [], 0)[0]
+            else:
+                with listener.accept()[0] as connection:
+                    # That is how a TLS handshake begins.
+                    assert connection.recv(2) == b"\x16\x03"
+
+
 def test_the_session_tickets_of_a_new_connection_are_not_taken_for_its_answer(protected, key):
     transport = BlockingTransport(access_to([protected.url], **protected.access))
     write = _requests.write("PUT", key, b"2", None, None)
@@ -107,7 +136,7 @@ def test_discovery_never_takes_the_token_somewhere_less_safe(given, token, adver
 
 
 def test_a_refused_token_says_nothing_of_an_earlier_attempt(connect, proxy, key, monkeypatch):
-    monkeypatch.setattr("quorlite._router.RESEND_SECONDS", 0.1)
+    monkeypatch.setattr("quorlite._router.RESEND_SHARE", 0.1 / 600)
     db = connect(proxy.url, discover=False)
     proxy.lose_answer("PUT")
     proxy.refuse("PUT", Unauthorized, times=1000)

@@ -1,6 +1,8 @@
 """Watches, expiry, locks and reads of the past, through both clients."""
 
 import asyncio
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,6 +96,43 @@ def test_a_lock_that_was_lost_fences_its_transactions_and_spares_the_next_holder
         first.release()
     assert db.get(key + "/guarded") is None
     second.release()
+
+
+def test_a_transaction_that_checks_a_lock_does_not_hold_up_its_renewals(db, key):
+    with db.lock(key, ttl=1.5) as lock:
+        watch = db.watch(key)
+        with db.transaction() as txn:
+            lock.check(txn)
+            txn.put(key + "/guarded", 1)
+            assert [watch.poll(30).changes[0].deleted for _ in range(4)] == [False] * 4
+        assert db.get(key + "/guarded") == 1
+
+
+@pytest.mark.parametrize("taken_again", [False, True])
+def test_a_lock_that_is_lost_after_the_check_fences_the_commit(db, key, taken_again):
+    first = db.lock(key)
+    assert first.acquire()
+    with pytest.raises(quorlite.CheckFailed, match="was lost"), db.transaction() as txn:
+        first.check(txn)
+        txn.put(key + "/guarded", 1)
+        db.delete(key)
+        if taken_again:
+            db.put(key, {"holder": "another"})
+    assert db.get(key + "/guarded") is None
+
+
+@pytest.mark.long
+def test_a_lock_is_kept_when_its_node_freezes(connect):
+    with quorlite.local_cluster(3) as cluster:
+        db = connect(cluster.urls["n1"])
+        watch = connect(cluster.urls["n3"], discover=False).watch("lock")
+        with db.lock("lock", ttl=3) as lock:
+            os.kill(cluster.pid("n1"), signal.SIGSTOP)
+            try:
+                assert [watch.poll(30).changes[0].deleted for _ in range(5)] == [False] * 5
+                assert lock.held
+            finally:
+                os.kill(cluster.pid("n1"), signal.SIGCONT)
 
 
 def test_holders_take_turns_after_one_that_vanished(cluster, key):

@@ -1,5 +1,6 @@
 """A proxy loses or replaces answers. A write applies once, and doubt is never called failure."""
 
+import json
 import time
 
 import pytest
@@ -26,7 +27,7 @@ def proxied(connect, proxy):
 @pytest.fixture
 def impatient(proxied, monkeypatch):
     """Soon stops resending, though unlike a short timeout it cuts no slow attempt short."""
-    monkeypatch.setattr("quorlite._router.RESEND_SECONDS", 0.1)
+    monkeypatch.setattr("quorlite._router._patience_seconds", lambda *_: 0.1)
     return proxied
 
 
@@ -72,6 +73,49 @@ def test_unresolved_doubt_carries_the_key_that_resolves_it(impatient, db, proxy,
         impatient.add(key, 1)
     assert db.add(key, 1, idempotency_key=raised.value.idempotency_key) == 1
     assert db.get(key) == 1
+
+
+@pytest.fixture
+def forgetful(connect, proxy):
+    """A client of a node that says it remembers idempotency keys for a moment."""
+
+    def shorten(relay):
+        status = json.loads(relay.forward()[1])
+        assert status["idempotency_seconds"] == 600
+        relay.answer(200, json.dumps(status | {"idempotency_seconds": 0.2}).encode())
+
+    proxy.on("/v1/status", shorten)
+    return connect(proxy.url, discover=False, timeout=100)
+
+
+def test_nothing_is_resent_once_its_key_may_be_forgotten(forgetful, proxy, key):
+    proxy.lose_answer("/v1/atomic")
+    proxy.refuse("/v1/atomic", Unavailable, times=1000)
+    with pytest.raises(OutcomeUnknown, match="forgotten") as raised:
+        forgetful.add(key, 1)
+    sent = len(proxy.requests("/v1/atomic"))
+    with pytest.raises(OutcomeUnknown, match="forgotten"):
+        forgetful.add(key, 1, idempotency_key=raised.value.idempotency_key)
+    assert len(proxy.requests("/v1/atomic")) == sent
+
+
+def test_a_late_commit_is_not_told_that_it_failed(forgetful, proxy, key):
+    proxy.on("/commit", lambda relay: (relay.forward(), time.sleep(0.2)))
+    txn = forgetful.transaction()
+    txn.put(key, 1)
+    for _ in range(2):
+        with pytest.raises(OutcomeUnknown, match="forgotten"):
+            txn.commit()
+    assert len(proxy.requests("/commit")) == 1
+
+
+def test_a_repeat_that_is_refused_is_still_in_doubt(connect, proxy, key):
+    db = connect(proxy.url, discover=False)
+    proxy.refuse("PUT", QuorliteError)
+    with pytest.raises(OutcomeUnknown) as raised:
+        db.put(key, 1)
+    proxy.refuse("PUT", Conflict)
+    assert db.put(key, 1, idempotency_key=raised.value.idempotency_key)
 
 
 def test_a_node_that_dies_with_the_answer_leaves_doubt(impatient, proxy, key):
