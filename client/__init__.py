@@ -5,7 +5,10 @@ The asyncio API is those coroutines. The blocking API (`_blocking`) runs them ov
 never suspends, so it needs no event loop and disturbs none.
 """
 
-from quorlite import dbapi
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from quorlite._answers import AtomicResult, Item, SqlResult
 from quorlite._blocking import Database, Transaction, connect
 from quorlite._database import AsyncDatabase, connect_async
@@ -39,6 +42,17 @@ from quorlite.protocol.errors import (
     UnknownTransaction,
     Unsupported,
 )
+
+if TYPE_CHECKING:
+    from quorlite import dbapi
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import `dbapi` on first use. It loads Python's `sqlite3`, which a node must never do."""
+        if name != "dbapi":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("quorlite.dbapi")
+
 
 __all__ = [
     "AsyncDatabase",

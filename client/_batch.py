@@ -24,6 +24,8 @@ class Batch:
         self._characters = 0
         # The places of the statements last sent. After an error, all before them have run.
         self.sent = range(0)
+        # How many rows all of its runs have changed.
+        self.changes = 0
 
     @property
     def full(self) -> bool:
@@ -33,12 +35,13 @@ class Batch:
         self._ops.append(op)
         self._characters += len(str(op))
 
-    def run(self) -> int:
-        """Empty the batch, and count the rows that it changed."""
+    def run(self) -> None:
+        """Send the statements, which empties the batch."""
         ops, self._ops, self._characters = self._ops, [], 0
-        return self._run(ops, range(len(ops))) if ops else 0
+        if ops:
+            self._run(ops, range(len(ops)))
 
-    def _run(self, ops: list[Op], places: range) -> int:
+    def _run(self, ops: list[Op], places: range) -> None:
         self.sent = places
         try:
             results = self._session.run(merged(ops[places.start : places.stop]))
@@ -46,7 +49,9 @@ class Batch:
             if len(places) == 1 or self._session.state not in (None, State.OPEN):
                 raise
         else:
-            return sum(result.changes for result in results)
+            self.changes += sum(result.changes for result in results)
+            return
         # The request was undone. Its halves keep what came before the fault, and close in on it.
         half = len(places) // 2
-        return self._run(ops, places[:half]) + self._run(ops, places[half:])
+        self._run(ops, places[:half])
+        self._run(ops, places[half:])

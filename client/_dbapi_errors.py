@@ -1,63 +1,120 @@
-"""PEP 249's exceptions, and which of them each of the client's errors becomes."""
+"""The exceptions of `quorlite.dbapi`, and which of them each of the client's errors becomes.
 
+Each is a subclass of the one that has its name in `sqlite3`, since libraries catch those.
+"""
+
+import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from quorlite.protocol import errors
 
 
-class Warning(Exception):
+class Warning(sqlite3.Warning):
     """Never raised."""
 
 
-class Error(Exception):
+class Error(sqlite3.Error):
     """Base of every error of this module. The client's own error is its `__cause__`."""
 
 
-class InterfaceError(Error):
+class InterfaceError(Error, sqlite3.InterfaceError):
     """Never raised."""
 
 
-class DatabaseError(Error):
+class DatabaseError(Error, sqlite3.DatabaseError):
     """Base of the errors below."""
 
 
-class DataError(DatabaseError):
+class DataError(DatabaseError, sqlite3.DataError):
     """Never raised: SQLite stores a value of any type in any column."""
 
 
-class OperationalError(DatabaseError):
-    """The transaction was rolled back, a limit was passed, or the cluster could not answer."""
+class OperationalError(DatabaseError, sqlite3.OperationalError):
+    """The statement failed, its transaction was lost, or the cluster could not answer."""
 
 
-class IntegrityError(DatabaseError):
+class IntegrityError(DatabaseError, sqlite3.IntegrityError):
     """The statement broke a constraint."""
 
 
-class InternalError(DatabaseError):
+class InternalError(DatabaseError, sqlite3.InternalError):
     """A fault in a node."""
 
 
-class ProgrammingError(DatabaseError):
+class ProgrammingError(DatabaseError, sqlite3.ProgrammingError):
     """The statement, its parameters or the call is wrong."""
 
 
-class NotSupportedError(DatabaseError):
-    """The statement needs a feature that Quorlite lacks."""
+class NotSupportedError(DatabaseError, sqlite3.NotSupportedError):
+    """The statement or the call needs a feature that Quorlite lacks."""
 
 
-_TRANSLATIONS: dict[type[errors.QuorliteError], type[Error]] = {
-    errors.ConstraintViolation: IntegrityError,
-    errors.SqlError: ProgrammingError,
-    errors.BadRequest: ProgrammingError,
-    errors.Unsupported: NotSupportedError,
-    errors.QuorliteError: InternalError,
+class FaultyStatement(OperationalError, ProgrammingError):
+    """SQLite refused the statement, as it does for a syntax error or a missing table.
+
+    `sqlite3` calls that an OperationalError, and PEP 249 a ProgrammingError.
+    """
+
+
+# Some libraries, peewee among them, translate a driver's errors by the name of their class.
+FaultyStatement.__name__ = OperationalError.__name__
+
+# The first that fits is taken. BUSY is only for what can safely be run again.
+_TRANSLATIONS: dict[type[errors.QuorliteError], tuple[type[Error], str]] = {
+    errors.ConstraintViolation: (IntegrityError, "CONSTRAINT"),
+    errors.SqlError: (FaultyStatement, "ERROR"),
+    errors.BadRequest: (ProgrammingError, "MISUSE"),
+    errors.Unsupported: (NotSupportedError, "ERROR"),
+    errors.RolledBack: (OperationalError, "BUSY"),
+    errors.UnknownTransaction: (OperationalError, "BUSY"),
+    errors.Overloaded: (OperationalError, "BUSY"),
+    errors.SnapshotTooOld: (OperationalError, "BUSY_SNAPSHOT"),
+    errors.Cancelled: (OperationalError, "INTERRUPT"),
+    errors.TooLarge: (OperationalError, "TOOBIG"),
+    errors.Unauthorized: (OperationalError, "AUTH"),
+    errors.Forbidden: (OperationalError, "READONLY"),
+    errors.DataLost: (OperationalError, "CORRUPT"),
+    errors.Unavailable: (OperationalError, "CANTOPEN"),
+    errors.OutcomeUnknown: (OperationalError, "IOERR"),
 }
+# By how SQLite's message begins. It has the same one for a primary key as for a unique value.
+_CONSTRAINTS = {
+    "UNIQUE constraint": "CONSTRAINT_UNIQUE",
+    "NOT NULL constraint": "CONSTRAINT_NOTNULL",
+    "CHECK constraint": "CONSTRAINT_CHECK",
+    "FOREIGN KEY constraint": "CONSTRAINT_FOREIGNKEY",
+    "datatype mismatch": "MISMATCH",
+}
+_PLACE = re.compile(r"(.*) \((line \d+, column \d+)\)", re.DOTALL)
 
 
 @contextmanager
 def translating_errors() -> Iterator[None]:
+    """Raise the client's errors as this module's."""
     try:
         yield
     except errors.QuorliteError as error:
-        raise _TRANSLATIONS.get(type(error), OperationalError)(error.message) from error
+        raise _translated(error) from error
+
+
+def _translated(error: errors.QuorliteError) -> Error:
+    other = (
+        (InternalError, "INTERNAL")
+        if type(error) is errors.QuorliteError
+        else (OperationalError, "ERROR")
+    )
+    fitting = (found for kind, found in _TRANSLATIONS.items() if isinstance(error, kind))
+    error_type, code = next(fitting, other)
+    message = error.message
+    if error_type is IntegrityError:
+        code = next((name for text, name in _CONSTRAINTS.items() if message.startswith(text)), code)
+    # Programs compare messages with SQLite's own, so the place goes into a note.
+    placed = _PLACE.fullmatch(message) if isinstance(error, errors.SqlError) else None
+    translation = error_type(placed[1] if placed else message)
+    if placed:
+        translation.add_note(f"At {placed[2]} of the statement.")
+    translation.sqlite_errorname = f"SQLITE_{code}"
+    translation.sqlite_errorcode = getattr(sqlite3, translation.sqlite_errorname)
+    return translation

@@ -1,10 +1,7 @@
 """PEP 249's type objects and constructors, and the binding of dates and times."""
 
 import datetime
-from collections.abc import Mapping
 from typing import Any
-
-from quorlite._statements import Params
 
 
 class _TypeObject:
@@ -27,7 +24,7 @@ ROWID = _TypeObject()
 Date = datetime.date
 Time = datetime.time
 Timestamp = datetime.datetime
-Binary = bytes
+Binary = memoryview
 
 
 def DateFromTicks(ticks: float) -> datetime.date:
@@ -42,14 +39,6 @@ def TimestampFromTicks(ticks: float) -> datetime.datetime:
     return Timestamp.fromtimestamp(ticks)
 
 
-def adapted(params: Params | None) -> Params | None:
-    if isinstance(params, Mapping):
-        return {name: _adapted(value) for name, value in params.items()}
-    if isinstance(params, list | tuple):
-        return [_adapted(value) for value in params]
-    return params
-
-
-def _adapted(value: Any) -> Any:
-    # A timestamp has a space in it, as those of SQLite's date functions have.
+def with_times_as_text(value: Any) -> Any:
+    """Give a date or a time as SQLite's date functions write it, and any other value as it is."""
     return str(value) if isinstance(value, Date | Time) else value

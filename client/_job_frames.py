@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 import pandas
 
-from quorlite._dbapi_types import adapted
+from quorlite._dbapi_types import with_times_as_text
 from quorlite._job_reads import Column, Partition
 from quorlite._job_writes import Write
 from quorlite.protocol.errors import BadRequest
@@ -103,7 +103,7 @@ def write_frame(write: Write, frame: Any, number: int, columns: list[str]) -> in
 def _values(series: Any) -> Any:
     """By column, since a row of mixed dtypes would make floats of its integers."""
     pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
-    return adapted([None if missing else _plain(value) for value, missing in pairs])
+    return [None if missing else with_times_as_text(_plain(value)) for value, missing in pairs]
 
 
 def _plain(value: object) -> object:

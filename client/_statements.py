@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -14,8 +16,17 @@ Params = Sequence[Any] | Mapping[str, Any]
 
 _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+_COMMENT = r"--[^\n]*+|/\*.*?(?:\*/|\Z)"
+_QUOTED = r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?"""
+_WORD = r"[\w$\x80-\U0010ffff]++"
+# A word or a parenthesis is its first group, and a parameter its second.
 _TOKEN = re.compile(
-    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|([\w$]+|[()])""", re.DOTALL
+    rf"{_COMMENT}|{_QUOTED}|((?![$\ufeff]){_WORD}|[()])|([:@$]{_WORD}|\?\d*+)", re.DOTALL
+)
+_STATEMENT = re.compile(
+    rf"(?:[ \t\n\f\r;\ufeff]|{_COMMENT})*+"
+    rf"""((?:[^;'"`\[/-]++|{_COMMENT}|{_QUOTED}|[/-])*+;?)""",
+    re.DOTALL,
 )
 _CONTROL = re.compile(
     r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
@@ -61,6 +72,45 @@ def changes_rows(sql: str) -> bool:
 def has_word(sql: str, word: str) -> bool:
     """Whether a keyword stands outside all parentheses."""
     return word in sql.upper() and word in _outer_words(sql)
+
+
+def locks_for_update(sql: str) -> bool:
+    """Whether it is a SELECT ... FOR UPDATE."""
+    if "UPDATE" not in sql.upper() or verb_of(sql) != "SELECT":
+        return False
+    return ("FOR", "UPDATE") in pairwise(_outer_words(sql))
+
+
+def split_statements(script: str) -> Iterator[str]:
+    """Yield each statement, without the comments before it. Empty ones are left out."""
+    return (found[1] for found in _STATEMENT.finditer(script) if found[1])
+
+
+@lru_cache(maxsize=1)
+def parameter_names(sql: str) -> tuple[str, ...]:
+    """Give the named parameters of a statement, without their `:`, `@` or `$`."""
+    return tuple(token[2][1:] for token in _TOKEN.finditer(sql) if token[2] and token[2][0] != "?")
+
+
+def with_parameters(sql: str, params: Params, spell: Callable[[Any], str]) -> str:
+    """Write the parameters into the text, for people to read. One with no value stays as it is."""
+    given = params if isinstance(params, Mapping) else dict(enumerate(params, 1))
+    numbers: dict[str, int] = {}
+    highest = 0
+
+    def filled(token: re.Match[str]) -> str:
+        nonlocal highest
+        if not (name := token[2]):
+            return token[0]
+        if name[0] == "?":
+            number = int(name[1:] or highest + 1)
+        else:
+            number = numbers.setdefault(name, highest + 1)
+        highest = max(highest, number)
+        key: Any = name[1:] if given is params else number
+        return spell(given[key]) if key in given else name
+
+    return _TOKEN.sub(filled, sql)
 
 
 def transaction_control(sql: str) -> str | None:

@@ -1,13 +1,19 @@
+import pickle
 import sqlite3
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy
 import pandas
 import pytest
 
 import quorlite
 from quorlite import dbapi
 from quorlite._inserts import merged
-from quorlite._statements import sql_op, transaction_control
+from quorlite._statements import split_statements, sql_op, transaction_control
 
 
 @pytest.fixture
@@ -26,8 +32,7 @@ def test_a_cursor_describes_counts_and_fetches(connection, table):
     cursor = connection.cursor()
     cursor.execute(f"INSERT INTO {table} VALUES (1, NULL), (2, :v), (3, 'c'), (4, 'd')", {"v": "b"})
     assert (cursor.description, cursor.rowcount, cursor.lastrowid) == (None, 4, 4)
-    with pytest.raises(dbapi.ProgrammingError, match="nothing to fetch"):
-        cursor.fetchone()
+    assert (cursor.fetchone(), cursor.fetchall()) == (None, [])
 
     cursor.execute(f"SELECT id, v, ? AS b FROM {table} ORDER BY id", [dbapi.Binary(b"x")])
     described = [column[:2] for column in cursor.description]
@@ -35,7 +40,7 @@ def test_a_cursor_describes_counts_and_fetches(connection, table):
     assert cursor.fetchone() == (1, None, b"x")
     assert cursor.fetchmany() == [(2, "b", b"x")]
     assert [row[0] for row in cursor] == [3, 4]
-    assert (cursor.fetchone(), cursor.fetchall(), cursor.rowcount) == (None, [], 4)
+    assert (cursor.fetchone(), cursor.fetchall(), cursor.rowcount) == (None, [], -1)
 
 
 def test_dates_bind_as_sqlite_writes_them(connection):
@@ -65,7 +70,14 @@ def test_writes_wait_for_a_commit(connection, table, committed):
 
 @pytest.mark.parametrize(
     ("sql", "opens"),
-    [("SELECT 'UPDATE'", False), ("SELECT * FROM {} FOR UPDATE", True), ("begin immediate;", True)],
+    [
+        ("SELECT 'UPDATE'", False),
+        ("SELECT * FROM {} FOR UPDATE", True),
+        ("begin immediate;", True),
+        ("WITH gone AS (SELECT 1) DELETE FROM {} WHERE id IN gone", True),
+        ("EXPLAIN UPDATE {} SET v = 1", False),
+        ("ALTER TABLE {0} ADD parent REFERENCES {0} ON UPDATE CASCADE", False),
+    ],
 )
 def test_what_opens_a_transaction(connection, table, sql, opens):
     connection.execute(sql.format(table))
@@ -78,6 +90,106 @@ def test_autocommit(connection, table, committed):
     assert committed() == [1]
 
 
+def test_commit_ends_an_explicit_transaction_under_autocommit(connection, table, committed):
+    connection.autocommit = True
+    for number, end in enumerate([connection.commit, connection.rollback]):
+        connection.execute("BEGIN")
+        connection.execute(f"INSERT INTO {table} (id) VALUES (?)", [number])
+        end()
+        assert not connection.in_transaction
+    assert committed() == [0]
+
+
+def test_without_autocommit_every_statement_is_in_a_transaction(connection, table, committed):
+    assert connection.autocommit == dbapi.LEGACY_TRANSACTION_CONTROL == -1
+    connection.autocommit = False
+    connection.execute(f"INSERT INTO {table} (id) VALUES (1)")
+    connection.execute("COMMIT")
+    assert connection.in_transaction
+    connection.execute(f"DROP TABLE {table}")
+    connection.rollback()
+    connection.executescript(f"DELETE FROM {table}")
+    connection.executescript("SELECT 1")
+    connection.rollback()
+    connection.execute(f"INSERT INTO {table} (id) VALUES (2)")
+    assert committed() == [1]
+    connection.autocommit = True
+    assert (committed(), connection.in_transaction) == ([1, 2], False)
+
+
+def test_isolation_level_none_keeps_a_write_that_is_never_committed(connection, table, committed):
+    connection.isolation_level = None
+    connection.execute(f"INSERT INTO {table} (id) VALUES (1)")
+    connection.close()
+    assert committed() == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"isolation": None}, TypeError),
+        ({"uri": True}, TypeError),
+        ({"factory": sqlite3.Connection}, TypeError),
+        ({"autocommit": 1}, ValueError),
+        ({"detect_types": 4}, ValueError),
+        ({"autocommit": False, "isolation_level": None}, dbapi.ProgrammingError),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(cluster, options, error):
+    with pytest.raises(error):
+        dbapi.connect(cluster.url, **options)
+
+
+def test_nothing_of_sqlite3_is_missing_or_inherited_unnoticed(connection):
+    def public(namespace):
+        return {name for name in dir(namespace) if not name.startswith("_")}
+
+    factories = {"row_factory", "text_factory"}
+    assert public(sqlite3.Connection) - vars(dbapi.Connection).keys() == factories
+    assert public(sqlite3.Cursor) - vars(dbapi.Cursor).keys() == {"row_factory"}
+    modules = {name for name in public(sqlite3) if isinstance(getattr(sqlite3, name), type(sys))}
+    missing = {name for name in public(sqlite3) - modules if not hasattr(dbapi, name)}
+    assert missing <= {"Blob", "enable_shared_cache", "version", "version_info"}
+    for call in (connection.iterdump, lambda: connection.create_function("f", 0, int)):
+        with pytest.raises(sqlite3.NotSupportedError, match="is not supported: "):
+            call()
+
+
+def test_the_version_of_sqlite_is_the_clusters(connection):
+    [version] = connection.execute("SELECT sqlite_version()").fetchone()
+    assert version == dbapi.sqlite_version == ".".join(map(str, dbapi.sqlite_version_info))
+
+
+def test_numpys_numbers_never_bind_as_blobs(connection):
+    numbers = [numpy.int64(3), numpy.float64(0.5)]
+    assert connection.execute("SELECT ?, ?", numbers).fetchone() == (3, 0.5)
+    with pytest.raises(dbapi.ProgrammingError, match="float32"):
+        connection.execute("SELECT ?", [numpy.float32(1)])
+
+
+def test_threads_share_one_transaction(connection, table, committed):
+    together = threading.Barrier(4)
+
+    def insert(number):
+        together.wait()
+        connection.execute(f"INSERT INTO {table} (id) VALUES (?)", [number])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(insert, range(4)))
+    connection.commit()
+    assert committed() == [0, 1, 2, 3]
+
+
+def test_a_dropped_connection_rolls_back(proxy, table):
+    dbapi.connect(proxy.url, discover=False).execute(f"INSERT INTO {table} (id) VALUES (1)")
+    assert len(proxy.requests("/rollback")) == 1
+
+
+def test_only_the_dbapi_loads_sqlite3():
+    code = "import sys, quorlite; assert 'sqlite3' not in sys.modules; quorlite.dbapi.connect"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_lost_transaction_refuses_statements_until_a_rollback(
     connection, proxy, table, committed
 ):
@@ -87,6 +199,7 @@ def test_a_lost_transaction_refuses_statements_until_a_rollback(
         with pytest.raises(dbapi.OperationalError) as raised:
             connection.execute(f"INSERT INTO {table} (id) VALUES (2)")
         assert isinstance(raised.value.__cause__, quorlite.Deadlock)
+        assert raised.value.sqlite_errorcode == dbapi.SQLITE_BUSY
     connection.rollback()
     with connection:
         connection.execute(f"INSERT INTO {table} (id) VALUES (3)")
@@ -103,14 +216,21 @@ def test_a_lost_transaction_refuses_statements_until_a_rollback(
     ],
 )
 def test_errors(connection, sql, error):
-    with pytest.raises(error):
+    with pytest.raises(error) as raised:
         connection.execute(sql)
+    assert type(pickle.loads(pickle.dumps(raised.value))) is raised.type
+
+
+def test_a_script_is_batched(connection, proxy, table, committed):
+    connection.executescript("".join(f"INSERT INTO {table} VALUES ({n}, ';');" for n in range(50)))
+    assert (committed(), len(proxy.requests("/v1/atomic"))) == (list(range(50)), 1)
 
 
 def test_executemany_is_batched(connection, proxy, table):
     rows = ({"id": number, "v": f":{number}"} for number in range(2100))
     cursor = connection.executemany(f"INSERT INTO {table} (v, id) VALUES (:v, :id)", rows)
     assert (cursor.rowcount, len(proxy.requests("/v1/txns/"))) == (2100, 2)
+    assert proxy.requests("/v1/txns/")[0].body.count(b"INSERT") == 2
     assert cursor.execute(f"SELECT sum(v = ':' || id) FROM {table}").fetchone() == (2100,)
 
 
@@ -122,7 +242,7 @@ def test_executemany_keeps_the_rows_before_a_faulty_one(connection, table, commi
     assert committed() == [1, 2]
 
 
-@pytest.mark.filterwarnings("ignore:pandas only supports")
+@pytest.mark.filterwarnings("error:pandas only supports")
 def test_pandas_writes_and_reads(connection, table):
     frame = pandas.DataFrame({"n": [1, 2], "x": [0.5, None], "name": ["é", None]})
     frame["at"] = pandas.to_datetime(["2024-02-29 01:02:03", "2025-01-01 00:00:00"])
@@ -173,3 +293,17 @@ def test_merged_inserts_mean_the_same(sql, params, statements):
 )
 def test_transaction_control_is_recognized_whole(sql, action):
     assert transaction_control(sql) == action
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        [],
+        ["a;", "b-1/2"],
+        ["a ';''' \";\" `;` [;] /*;*/ --;\n;", "b;"],
+        ["a '; b"],
+    ],
+)
+def test_a_script_is_split_outside_quotes_and_comments(statements):
+    script = "\ufeff" + "".join(f" ;; -- a;\n/* b; */{statement}" for statement in statements)
+    assert list(split_statements(script)) == statements
