@@ -13,6 +13,7 @@ from quorlite._dbapi_cursor import Cursor, RowFactory
 from quorlite._dbapi_errors import NotSupportedError, ProgrammingError, translating_errors
 from quorlite._dbapi_session import LEGACY_TRANSACTION_CONTROL, DbapiSession
 from quorlite._router import DEFAULT_TIMEOUT_SECONDS
+from quorlite._transaction import State
 
 _ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
 _DETECTIONS = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
@@ -188,10 +189,16 @@ class Connection(sqlite3.Connection):
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> Literal[False]:
-        if error_type is None:
-            self.commit()
-        else:
+        if error_type is not None:
             self.rollback()
+            return False
+        try:
+            self.commit()
+        except _dbapi_errors.Error:
+            # One that is in doubt stays, since another commit finds out how it ended.
+            if self._open_session().state is State.FAILED:
+                self.rollback()
+            raise
         return False
 
     def __del__(self) -> None:

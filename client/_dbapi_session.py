@@ -114,7 +114,7 @@ class DbapiSession(Session):
     def commit(self) -> None:
         if self.transaction:
             self._traced(sql_op("COMMIT"))
-        super().commit()
+        self._commit()
 
     def rollback(self) -> None:
         was_open = self.transaction is not None
@@ -122,6 +122,15 @@ class DbapiSession(Session):
         super().rollback()
         if was_open:
             self._traced(sql_op("ROLLBACK"))
+
+    def _commit(self) -> None:
+        """Commit, and keep a transaction that fails to until it is rolled back.
+
+        Programs repeat a commit that SQLite refused as busy. With nothing open, that would succeed.
+        """
+        if self.transaction:
+            self.transaction.commit()
+            self.transaction = None
 
     def _control(self, sql: str, action: str) -> None:
         """Carry out a BEGIN, COMMIT or ROLLBACK statement, with SQLite's errors."""
@@ -133,7 +142,7 @@ class DbapiSession(Session):
         elif not self.in_transaction:
             raise SqlError(f"cannot {action.lower()} - no transaction is active")
         elif action == "COMMIT":
-            super().commit()
+            self._commit()
         else:
             super().rollback()
 

@@ -190,6 +190,21 @@ def test_only_the_dbapi_loads_sqlite3():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_refused_commit_does_not_succeed_when_repeated(connection, proxy, table, committed):
+    insert = f"INSERT INTO {table} (id) VALUES (?)"
+    connection.execute(insert, [1])
+    proxy.refuse("/commit", quorlite.Conflict, times=2)
+    for commit in connection.commit, connection.commit, lambda: connection.execute("COMMIT"):
+        with pytest.raises(sqlite3.OperationalError):
+            commit()
+    connection.rollback()
+    with pytest.raises(sqlite3.OperationalError), connection:
+        connection.execute(insert, [2])
+    with connection:
+        connection.execute(insert, [3])
+    assert committed() == [3]
+
+
 def test_a_lost_transaction_refuses_statements_until_a_rollback(
     connection, proxy, table, committed
 ):
