@@ -60,7 +60,7 @@ class BatchWriter(Generic[Content]):
         with ThreadPoolExecutor(1) as sender:
             in_flight: Future[None] | None = None
             try:
-                for batch in self._batches(rows):
+                for batch in batches(rows, self._batch_rows):
                     if in_flight:
                         in_flight.result()
                         on_progress(self.rows_written)
@@ -109,14 +109,15 @@ class BatchWriter(Generic[Content]):
             self.rows_written += len(batch)
             self._last_written = batch[-1]
 
-    def _batches(self, rows: Iterable[Outgoing[Content]]) -> Iterator[list[Outgoing[Content]]]:
-        batch: list[Outgoing[Content]] = []
-        characters = 0
-        for row in rows:
-            batch.append(row)
-            characters += row.characters
-            if len(batch) == self._batch_rows or characters >= BATCH_CHARACTERS:
-                yield batch
-                batch, characters = [], 0
-        if batch:
+
+def batches(rows: Iterable[Outgoing[Content]], most_rows: int) -> Iterator[list[Outgoing[Content]]]:
+    batch: list[Outgoing[Content]] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += row.characters
+        if len(batch) == most_rows or characters >= BATCH_CHARACTERS:
             yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

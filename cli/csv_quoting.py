@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 # Any of the delimiters, since a reader finds the file's own by counting them.
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|\A[\s\ufeff]|\s\Z')
-_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+# East Asian spreadsheets take the full-width signs too.
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
 
 
 class QuotedText(str):

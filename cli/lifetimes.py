@@ -72,6 +72,7 @@ class Countdown:
         return put_op(key, quorlite.RawJSON(value), left) if left > 0 else None
 
     def report(self) -> None:
+        """Say how many keys were left out, if any were."""
         if self.left_out:
             advice = "" if self._from_now else " --ttl-from-now counts each ttl from now instead."
             click.echo(

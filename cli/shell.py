@@ -11,7 +11,7 @@ import quorlite
 from quorlite._session import Session
 from quorlite._transaction import State
 from quorlite.cli.failure import Failure
-from quorlite.cli.options import url_option
+from quorlite.cli.options import ttl_from_now_option, url_option
 from quorlite.cli.shell_output import FORMATS
 
 _ROLLED_BACK = "The open transaction was rolled back."
@@ -34,8 +34,11 @@ _ROLLED_BACK = "The open transaction was rolled back."
     is_flag=True,
     help="Pass over BEGIN and COMMIT, to load a dump too large for one transaction.",
 )
+@ttl_from_now_option
 @url_option
-def shell(texts: tuple[str, ...], mode: str, autocommit: bool, url: str | None) -> None:
+def shell(
+    texts: tuple[str, ...], mode: str, autocommit: bool, ttl_from_now: bool, url: str | None
+) -> None:
     """Run SQL and key commands, at a prompt or from a script.
 
     If standard input is not a terminal it is the script, which stops at its first error.
@@ -48,7 +51,7 @@ def shell(texts: tuple[str, ...], mode: str, autocommit: bool, url: str | None) 
 
     interactive = not texts and sys.stdin.isatty()
     with closing(Session(quorlite.connect(url))) as session:
-        state = Shell(session, mode, autocommit, interactive=interactive)
+        state = Shell(session, mode, autocommit, ttl_from_now, interactive=interactive)
         try:
             with suppress(Quit):
                 for text in texts:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import click
 
+from quorlite.cli.backup_calls import BackupCalls
+from quorlite.cli.lifetimes import Countdown
+from quorlite.cli.placement_text import shown_definitions
 from quorlite.cli.shell_keys import KEY_COMMANDS
 from quorlite.cli.shell_output import FORMATS, print_text
 from quorlite.cli.shell_splitter import is_complete
@@ -48,8 +51,13 @@ def _schema(shell: Shell, pattern: str = "%") -> None:
     rows = _schema_rows(shell, "tbl_name, sql", "sql IS NOT NULL", pattern)
     # Last, since a materialized view cannot be created before its base table.
     materialized = {table for table, sql in rows if view_sql_in(sql)}
+    db = shell.session.database
+    manifest = BackupCalls(db).manifest(db.sql("SELECT 1 FROM sqlite_master LIMIT 1").version)
+    placed = shown_definitions(manifest)
     for _, stored in sorted(rows, key=lambda row: row[0] in materialized):
-        sql = view_sql_in(stored) or stored
+        sql = view_sql_in(stored) or placed.get(stored, stored)
+        if stored not in placed and sql.startswith("CREATE TABLE"):
+            print_text("-- Any WITH (...) of this table is shown once it is committed.")
         # A view's text can end in a comment.
         print_text(f"{sql};" if is_complete(f"{sql};") else f"{sql}\n;")
 
@@ -88,8 +96,10 @@ def _import(shell: Shell, file: str, table: str) -> None:
     if shell.session.transaction:
         # It would wait for that transaction's locks, and a ROLLBACK would not undo it.
         raise Mistake("An import commits by itself, so end the transaction first.")
-    count = import_table(shell.session.database, os.path.expanduser(file), table)
-    shell.remark(f"Imported {counted(count, 'row')}.")
+    countdown = Countdown(shell.ttl_from_now)
+    count = import_table(shell.session.database, os.path.expanduser(file), table, None, countdown)
+    countdown.report()
+    shell.remark(f"Imported {counted(count - countdown.left_out, 'row')}.")
 
 
 def _nodes(shell: Shell) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,13 +10,13 @@ import click
 
 from quorlite import RawJSON
 from quorlite.cli.terminal import printable
+from quorlite.cli.text_writers import heading_field, text_field
 from quorlite.protocol.sql_values import to_json
 
 Rows = Sequence[Sequence[Any]]
 
 # A longer value sticks out of its column, and does not widen every other row.
 WIDEST_COLUMN = 60
-_NEEDS_QUOTES = re.compile(r'[",\r\n]|^\Z')
 
 
 def print_rows(mode: str, columns: Sequence[str], rows: Rows) -> None:
@@ -50,14 +49,16 @@ def _table(columns: Sequence[str], rows: Rows) -> Iterator[str]:
 
 
 def _csv(columns: Sequence[str], rows: Rows) -> Iterator[str]:
-    # Before Python 3.12, the csv module writes NULL and the empty text alike.
-    def field(value: object) -> str:
-        if value is None:
-            return ""
-        text = _text(value)
-        return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+    def field(value: object, heading: str) -> str:
+        text = "" if value is None else _text(value)
+        # A key's value that is a number stays one, and is no formula even with a minus.
+        is_text = isinstance(value, str) or (
+            isinstance(value, RawJSON) and text[0] not in "-0123456789"
+        )
+        return text_field(text, heading) if is_text else text
 
-    return (",".join(map(field, row)) for row in (columns, *rows))
+    yield ",".join(map(heading_field, columns))
+    yield from (",".join(map(field, row, columns)) for row in rows)
 
 
 def _json(columns: Sequence[str], rows: Rows) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import click
@@ -13,7 +13,7 @@ from quorlite._statements import changes_rows, sql_op, transaction_control
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.rows import BadFile
 from quorlite.cli.shell_commands import run_dot_command
-from quorlite.cli.shell_dumps import is_needless, refuse_virtual_table
+from quorlite.cli.shell_dumps import Dump
 from quorlite.cli.shell_errors import ScriptError
 from quorlite.cli.shell_keys import run_key_command
 from quorlite.cli.shell_output import print_rows
@@ -21,11 +21,12 @@ from quorlite.cli.shell_source import read_lines
 from quorlite.cli.shell_splitter import Entry, Splitter
 from quorlite.cli.shell_state import Mistake, Shell
 from quorlite.cli.terminal import counted
-from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.errors import QuorliteError, TooLarge
 
 # These give rows, or would give something else for sharing a transaction with their neighbours.
 _RUNS_ALONE = re.compile(r"returning|last_insert_rowid|changes\s*\(", re.IGNORECASE)
 _TRANSACTION_LIMIT = re.compile(r"transaction_(rows|bytes)")
+_HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or all were not."
 
 
 class Script:
@@ -34,16 +35,33 @@ class Script:
         self._file = file
         self._batch = Batch(shell.session)
         self._batched: list[Entry] = []
+        self._dump = Dump(shell, self._take, self._run_batch)
 
     def run(self, groups: Iterable[Iterable[str]]) -> None:
         """Run groups of lines. Raises ScriptError, once everything before its place has run."""
+        with closing(self._dump):
+            try:
+                self._run(groups)
+            except ScriptError as error:
+                if self._dump.is_holding and not self._shell.session.transaction:
+                    error.args = (f"{error} {_HELD_BACK}",)
+                raise
+
+    def _run(self, groups: Iterable[Iterable[str]]) -> None:
         splitter = Splitter()
         try:
             for lines in groups:
                 for line in lines:
                     for entry in splitter.feed(line):
-                        self._take(entry)
+                        self._feed(entry)
                 self._run_batch()
+            if splitter.in_comment:
+                raise BadFile(splitter.comment_line, "the comment is not closed; end it with */.")
+            for entry in splitter.finish():
+                self._feed(entry)
+            with self._blaming(Entry("", splitter.lines, 1)):
+                self._dump.finish()
+            self._run_batch()
         except BadFile as error:
             self._run_batch()
             place, _, problem = str(error).partition(": ")
@@ -51,12 +69,13 @@ class Script:
         except KeyboardInterrupt as error:
             reached = self._batched[0].line if self._batched else splitter.lines + 1
             raise ScriptError(self._file, f"before line {reached}", describe(error)) from error
-        if splitter.in_comment:
-            problem = "the comment is not closed; end it with */."
-            raise ScriptError(self._file, f"line {splitter.comment_line}", problem)
-        for entry in splitter.finish():
-            self._take(entry)
-        self._run_batch()
+
+    def _feed(self, entry: Entry) -> None:
+        try:
+            self._dump.take(entry)
+        except (Mistake, QuorliteError) as error:
+            self._run_batch()
+            raise self._located(error, entry, entry) from error
 
     def _take(self, entry: Entry) -> None:
         if self._can_batch(entry):
@@ -97,8 +116,7 @@ class Script:
                 shell.session.control(action)
             elif action == "ROLLBACK":
                 raise Mistake("With --autocommit, nothing can be rolled back.")
-        elif not is_needless(sql):
-            refuse_virtual_table(sql)
+        else:
             [result] = shell.session.run([sql_op(sql)])
             if result.columns:
                 print_rows(shell.mode, result.columns, result.rows)

@@ -23,6 +23,8 @@ class Shell:
     mode: str
     # Whether BEGIN and COMMIT are passed over.
     autocommit: bool
+    # Whether the ttls in a dump or an imported file count from now.
+    ttl_from_now: bool = False
     timer: bool = False
     # The files that `.read` is in the middle of.
     reading: list[Path] = field(default_factory=list)

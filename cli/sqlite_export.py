@@ -13,6 +13,7 @@ import quorlite
 from quorlite.cli import lifetimes
 from quorlite.cli.backup_calls import held_snapshot
 from quorlite.cli.failure import Failure
+from quorlite.cli.placement_text import exported_definitions
 from quorlite.cli.snapshot_copy import Pages, SnapshotCopy
 from quorlite.cli.sqlite_files import new_database
 from quorlite.cli.tables import Definition, definition_of
@@ -37,6 +38,7 @@ def export_database(url: str | None, draft: Path) -> dict[str, int]:
             pages = calls.pages(manifest.version, table.name)
             return lifetimes.without_lifetimes(file, ttls, pages) if table.name == "kv" else pages
 
+        manifest.definitions = exported_definitions(manifest)
         copy = SnapshotCopy(file, _Refusing())
         copy.run(manifest, pages_of, lambda _: None)
         _store_lifetimes(file, ttls)

@@ -11,6 +11,7 @@ from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, RowRefused
 from quorlite.cli.failure import Failure
 from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.lifetimes import Countdown
+from quorlite.cli.placement_text import imported_definition, members_of
 from quorlite.cli.progress import import_bar, progress_bars
 from quorlite.cli.sqlite_files import READ_ERRORS, reason_for, snapshot_of
 from quorlite.cli.sqlite_source import CopiedTable, SqliteSource
@@ -34,9 +35,8 @@ class SqliteImport:
     def run(self, on_interrupt: Callable[[], None] | None = None) -> dict[str, int]:
         """Give each table's number of rows, or raise a Failure that says what was written."""
         try:
-            [[kv]] = self._db.sql("SELECT sql FROM sqlite_master WHERE name = 'kv'").rows
             with snapshot_of(self._path) as snapshot:
-                source = SqliteSource(snapshot, kv)
+                source = SqliteSource(snapshot)
                 if source.is_backup:
                     self._way_out = "`quorlite restore` loads all of a backup, as it is. "
                 self._name_unsupported(source.unsupported)
@@ -61,7 +61,10 @@ class SqliteImport:
 
     def _create_schema(self, source: SqliteSource) -> None:
         """Indexes come before the rows, since filling a unique one is a single transaction."""
-        statements = [sql_op(statement) for statement in source.statements] + [
+        placed = (
+            imported_definition(sql, lambda: members_of(self._db)) for sql in source.statements
+        )
+        statements = [sql_op(sql) for sql in placed] + [
             sql_op("INSERT INTO sqlite_sequence VALUES (?, ?)", counter)
             for counter in source.counters()
         ]

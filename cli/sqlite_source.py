@@ -17,6 +17,7 @@ from quorlite.cli.sqlite_inspection import inspector_of
 from quorlite.cli.tables import Definition, definitions_in, free_rowid_name, identifiers
 from quorlite.cli.terminal import quoted
 from quorlite.nodes.sqlite import DISABLED, connect
+from quorlite.query.schema import KV_DEFINITION
 from quorlite.query.tokens import folded, tokenize, walk
 from quorlite.query.tokens import quoted as identifier
 from quorlite.query.view_tables import view_sql_in
@@ -31,11 +32,9 @@ class CopiedTable(NamedTuple):
 
 
 class SqliteSource:
-    def __init__(self, snapshot: apsw.Connection, built_in_kv: str) -> None:
-        """`built_in_kv` is the cluster's definition of kv, which an exported file has too."""
+    def __init__(self, snapshot: apsw.Connection) -> None:
         self._snapshot = snapshot
         self._inspector = inspector_of(snapshot)
-        self._built_in_kv = built_in_kv
         # Tables, indexes and views share one set of names, and triggers have another.
         definitions = definitions_in(asking(snapshot))
         self._definitions = {folded(d.name): d for d in definitions if d.kind != "trigger"}
@@ -99,7 +98,7 @@ class SqliteSource:
         elif listed["type"] != "shadow" and self._passes(definition, trial):
             # A materialized view's rows come of those of its base table.
             view_sql = view_sql_in(definition.sql)
-            if definition.sql != self._built_in_kv:
+            if definition.sql != KV_DEFINITION:
                 self.statements.append(view_sql or definition.sql)
             if not view_sql:
                 self.tables.append(self._to_copy(table, has_rowid=not listed["wr"]))
@@ -129,7 +128,7 @@ class SqliteSource:
 
     def _passes(self, definition: Definition, trial: apsw.Connection) -> bool:
         """Make it in the trial database, or else note why it cannot be imported."""
-        if folded(definition.table) == "kv" and definition.sql != self._built_in_kv:
+        if folded(definition.table) == "kv" and definition.sql != KV_DEFINITION:
             objection = "kv is built in"
         elif any(token.name == DISABLED for token in walk(tokenize(definition.sql))):
             objection = "it needs a function or collation that this SQLite lacks"

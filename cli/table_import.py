@@ -32,14 +32,20 @@ _See = Callable[[int, Mapping[str, Cell]], object]
 
 
 def import_table(
-    db: quorlite.Database, path: str | os.PathLike[str], table: str, key: str | None = None
+    db: quorlite.Database,
+    path: str | os.PathLike[str],
+    table: str,
+    key: str | None = None,
+    countdown: Countdown | None = None,
 ) -> int:
     """Give the number of rows, or raise a Failure that says which of them were written."""
     file_format = format_of(path)
     if file_format is None:
         raise Failure(f"The name {path} does not end in .csv, .tsv, .json or .jsonl.")
     with open(path, "rb") as file:
-        return TableImport(db, file, FileLayout(file_format), table, key, Countdown()).run()
+        return TableImport(
+            db, file, FileLayout(file_format), table, key, countdown or Countdown()
+        ).run()
 
 
 class TableImport:

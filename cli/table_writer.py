@@ -37,24 +37,32 @@ def table_writer(
     on_interrupt: Callable[[], None] | None,
 ) -> BatchWriter[Insertion]:
     def commit(batch: list[Insertion]) -> None:
-        # A key that expires is inserted as any row is, to find conflicts, and then gets its ttl.
-        kept: list[Insertion] = []
-        puts: list[Op] = []
-        for row in batch:
-            if row.lifetime is None:
-                kept.append(row)
-            elif put := countdown.put(str(row.values[0]), str(row.values[1]), row.lifetime):
-                kept.append(row)
-                puts.append(put)
-        statements = []
-        for columns, rows in groupby(kept, attrgetter("columns")):
-            values = [value for row in rows for value in row.values]
-            text = insert_statement(table, columns, len(values) // len(columns))
-            statements.append(sql_op(text, values))
-        db.atomic([*statements, *puts])
-        countdown.left_out += len(batch) - len(kept)
+        inserts, puts, expired = insertion_ops(table, batch, countdown)
+        db.atomic([*inserts, *puts])
+        countdown.left_out += expired
 
     return BatchWriter(commit, min(BATCH_ROWS, STATEMENT_PARAMETERS // width), on_interrupt)
+
+
+def insertion_ops(
+    table: str, batch: list[Insertion], countdown: Countdown
+) -> tuple[list[Op], list[Op], int]:
+    """Give a batch's INSERTs, the puts that must follow them, and how many keys have expired."""
+    # A key that expires is inserted as any row is, to find conflicts, and then gets its ttl.
+    kept: list[Insertion] = []
+    puts: list[Op] = []
+    for row in batch:
+        if row.lifetime is None:
+            kept.append(row)
+        elif put := countdown.put(str(row.values[0]), str(row.values[1]), row.lifetime):
+            kept.append(row)
+            puts.append(put)
+    inserts: list[Op] = []
+    for columns, rows in groupby(kept, attrgetter("columns")):
+        values = [value for row in rows for value in row.values]
+        text = insert_statement(table, columns, len(values) // len(columns))
+        inserts.append(sql_op(text, values))
+    return inserts, puts, len(batch) - len(kept)
 
 
 def outgoing(

@@ -45,7 +45,7 @@ def _distinct(columns: Sequence[str]) -> list[str]:
 
 def _write_csv(file: TextIO, names: list[str], rows: Rows, delimiter: str) -> Written:
     written = Written()
-    header = delimiter.join(in_quotes(name) if needs_quotes(name) else name for name in names)
+    header = delimiter.join(map(heading_field, names))
     file.write(header + "\n")
     for row in rows:
         line = delimiter.join(map(_csv_field, row, names))
@@ -55,11 +55,20 @@ def _write_csv(file: TextIO, names: list[str], rows: Rows, delimiter: str) -> Wr
     return written
 
 
+def heading_field(name: str) -> str:
+    return in_quotes(name) if needs_quotes(name) else name
+
+
+def text_field(text: str, heading: str) -> str:
+    """Spell text so that it stays text, both for `import` and in a spreadsheet."""
+    # Unquoted, a row that equals the header would be taken for a repeat of it.
+    marked = not text or text == heading or needs_quotes(text) or looks_like_value(text)
+    return in_quotes(text) if marked else text
+
+
 def _csv_field(value: SqlValue | RawJSON, heading: str) -> str:
     if isinstance(value, str):
-        # Unquoted, a row that equals the header would be taken for a repeat of it.
-        marked = not value or value == heading or needs_quotes(value) or looks_like_value(value)
-        return in_quotes(value) if marked else value
+        return text_field(value, heading)
     if value is None:
         return ""
     if isinstance(value, RawJSON):

@@ -20,6 +20,7 @@ from quorlite.query.tokens import folded, quoted
 
 GENERATED = -1
 SEQUENCE_TABLE = "sqlite_sequence"
+KV_DEFINITION = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
 # A longer unique value is stood in for by its hash, so that unique text can have any length.
 LONGEST_ENTRY_KEY = 256
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
@@ -312,8 +313,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
         kv = Relation(
             "kv", KV, tuple(range(shards)), fields, 2, None, (KeyPart(0, "BINARY"),), 1, (), (0,)
         )
-        sql = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
-        return cls(0, (Definition("table", "kv", "kv", sql),), {"kv": kv}, {})
+        return cls(0, (Definition("table", "kv", "kv", KV_DEFINITION),), {"kv": kv}, {})
 
     @classmethod
     def decode(cls, stored: bytes) -> "Schema":

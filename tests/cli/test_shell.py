@@ -83,6 +83,14 @@ def test_formats(run, mode, expected):
     assert run(stdin=f".mode {mode}\n{query};") == expected
 
 
+def test_no_text_in_csv_reaches_a_spreadsheet_as_a_formula(run, prefix):
+    query = "SELECT '=1+1' AS \"@a\", -5 AS n, ' -5' AS s, 'a;=1' AS t, '\uff1d1' AS u"
+    shown = run("--format", "csv", "-c", query)
+    assert shown == '"\'@a",n,s,t,u\n"\'=1+1",-5,"\' -5","a;=1","\'\uff1d1"\n'
+    script = f".mode csv\nput ={prefix} -5\nget ={prefix}\ndelete ={prefix}"
+    assert f'\n"\'={prefix}",-5,' in run(stdin=script)
+
+
 def test_a_dump_loads(run, db, name):
     dump = DUMP.format(t=name)
     assert run(stdin=dump) == ""
