@@ -11,6 +11,7 @@ import msgspec
 
 from quorlite.cli.csv_quoting import QuotedText
 from quorlite.cli.exact_json import Number
+from quorlite.cli.numerals import looks_like_number
 from quorlite.cli.rows import Row
 from quorlite.protocol.sql_values import SqlValue, from_json
 
@@ -19,7 +20,7 @@ Cell = str | Number | bool | bytes | float | None
 
 INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 
-# No sign, zero or space in front: those belong to phone numbers and codes. So does 12E3.
+# As an export spells values. Other spellings of numbers depend on the rest of their column.
 _SPELLED_VALUE = re.compile(
     r"(?P<integer>0|-?[1-9][0-9]*)"
     r"|(?P<real>-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?|[eE][-+][0-9]+))"
@@ -44,9 +45,13 @@ def value_of(cell: Cell) -> SqlValue:
     if type(cell) is str:
         return _spelled_value(cell) if cell else None
     if isinstance(cell, Number):
-        is_integer = cell.text.lstrip("-").isdigit()
-        return _integer(cell.text) if is_integer else _real(cell.text)
+        return number_of(cell.text)
     return int(cell) if isinstance(cell, bool) else cell
+
+
+def number_of(plain: str) -> int | float | str:
+    """Give the number that is spelled as JSON spells one, or the text if SQLite would round it."""
+    return _integer(plain) if plain.lstrip("-").isdigit() else _real(plain)
 
 
 def text_of(cell: Cell) -> SqlValue:
@@ -59,8 +64,11 @@ def text_of(cell: Cell) -> SqlValue:
 
 
 def looks_like_value(text: str) -> bool:
-    """Whether a CSV field with this text, and no quotes, spells a number or a blob."""
-    return _SPELLED_VALUE.fullmatch(text) is not None
+    """Whether a CSV field with this text, and no quotes, could be taken for a number or a blob."""
+    if _SPELLED_VALUE.fullmatch(text):
+        return True
+    # Any other row of digits has a zero in front, and is read as text.
+    return not text.isdigit() and looks_like_number(text)
 
 
 def _json_cell(row: Row, name: str, value: Any) -> Cell:

@@ -7,10 +7,11 @@ would run as a formula also gets an apostrophe, as does text that looks as if it
 import re
 from collections.abc import Iterator
 
-# Any of the delimiters, since a reader finds the file's own by counting them.
-_NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|\A[\s\ufeff]|\s\Z')
 # East Asian spreadsheets take the full-width signs too.
-_FORMULA = re.compile(r"'*(?:\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
+_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_FORMULA = re.compile(rf"'*(?:\s*{_SIGN}|[\t\r])")
+# Many spreadsheets split at semicolons, and would find a formula after one.
+_NEEDS_QUOTES = re.compile(rf'[,\t"\r\n]|\A[\s\ufeff]|\s\Z|;\s*+{_SIGN}')
 
 
 class QuotedText(str):
@@ -23,9 +24,19 @@ def needs_quotes(text: str) -> bool:
     return bool(_NEEDS_QUOTES.search(text) or _FORMULA.match(text))
 
 
+def heading_needs_quotes(name: str) -> bool:
+    """Any delimiter in a heading needs them, since a reader finds the file's own by counting."""
+    return needs_quotes(name) or ";" in name or "|" in name
+
+
 def in_quotes(text: str) -> str:
     guard = "'" if _FORMULA.match(text) else ""
     return '"' + guard + text.replace('"', '""') + '"'
+
+
+def is_guarded(field: str) -> bool:
+    """Whether a field begins with the apostrophe that `in_quotes` puts before a formula."""
+    return isinstance(field, QuotedText) and field.startswith("'") and bool(_FORMULA.match(field))
 
 
 def mark_quoted(values: list[str], record: str, spaced: bool) -> Iterator[str]:
@@ -36,8 +47,7 @@ def mark_quoted(values: list[str], record: str, spaced: bool) -> Iterator[str]:
             position += 1
         if record.startswith('"', position):
             position += value.count('"') + 2
-            guarded = value.startswith("'") and _FORMULA.match(value)
-            yield QuotedText(value[1:] if guarded else value)
+            yield QuotedText(value)
         else:
             yield value
         position += len(value) + 1
@@ -45,4 +55,19 @@ def mark_quoted(values: list[str], record: str, spaced: bool) -> Iterator[str]:
 
 def quotes_by_habit(headings: list[str]) -> bool:
     """A file that quotes a heading for no reason means nothing by its other quotes."""
-    return any(isinstance(name, QuotedText) and not needs_quotes(name) for name in headings)
+    return any(isinstance(name, QuotedText) and not heading_needs_quotes(name) for name in headings)
+
+
+def looks_like_rows(record: str, delimiter: str, width: int) -> bool:
+    """Whether a record with a quoted line break could be rows of a file that does not quote.
+
+    Commas and semicolons are common in text, so two lines that merely have as many are not enough.
+    A writer ends such a record with CRLF and the others with LF, to say that it means its quotes.
+    """
+    rows = [line.split(delimiter) for line in re.split(r"[\r\n]+", record.rstrip("\r\n"))]
+    if len(rows) < 2 or any(len(row) != width for row in rows):
+        return False
+    if delimiter not in ",;":
+        return True
+    columns = zip(*rows, strict=True)
+    return width > 1 and (len(rows) > 2 or any(all(map(str.isdigit, c)) for c in columns))

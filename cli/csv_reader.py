@@ -1,14 +1,13 @@
 """Rows from delimited text. The first row names the columns, and every field stays text."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
-from quorlite.cli.csv_quoting import QuotedText, mark_quoted, quotes_by_habit
+from quorlite.cli.csv_records import Records
 from quorlite.cli.file_layout import FileLayout
-from quorlite.cli.rows import ROW_CHARACTERS, BadFile, OnHeader, Row
+from quorlite.cli.rows import BadFile, Findings, OnHeader, Row
 from quorlite.cli.terminal import counted, quoted
 
 _DELIMITERS = ",;\t|"
@@ -17,7 +16,11 @@ _QUOTED_TEXT = re.compile(r'"[^"]*("|$)')
 
 
 def read_csv(
-    lines: Iterator[str], first_line: int, layout: FileLayout, on_header: OnHeader | None
+    lines: Iterator[str],
+    first_line: int,
+    layout: FileLayout,
+    found: Findings,
+    on_header: OnHeader | None,
 ) -> Iterator[Row]:
     """With no delimiter in the layout, the header's most frequent one is used."""
     delimiter = layout.delimiter
@@ -30,24 +33,32 @@ def read_csv(
         return
     # A spreadsheet's heading may hold a line break, with the first delimiter only after it.
     header_lines = [header]
-    unclosed = header.startswith('"') and header.count('"') % 2
+    quotes = layout.quoting != "none"
+    unclosed = quotes and header.startswith('"') and header.count('"') % 2
     while unclosed and len(header_lines) < 10 and (more := next(lines, "")):
         header_lines.append(more)
         unclosed = '"' not in more
-    unquoted = _QUOTED_TEXT.sub("x", "".join(header_lines))
+    unquoted = _QUOTED_TEXT.sub("x", "".join(header_lines)) if quotes else header
     delimiter = delimiter or _find_delimiter(unquoted, header_line, layout)
     # Someone who types "id, name" does not mean the spaces on the lines below either.
     spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
 
-    records = _records(chain(header_lines, lines), header_line, delimiter, spaced)
+    records = Records(layout, delimiter, spaced, found).read(
+        chain(header_lines, lines), header_line
+    )
     _, headings = next(records, (header_line, []))
     columns = [heading.strip() for heading in headings]
     for column, count in Counter(columns).items():
         if column and count > 1:
             raise BadFile(header_line, f"the header names the column {quoted(column)} twice.")
+    found.delimiter = delimiter
+    found.commas_separate_columns = delimiter == "," and len(columns) > 1
+    first = list(islice(records, 1)) if columns[:1] == [""] else []
+    if first and (index := _index_name(columns, first[0][1])):
+        columns[0] = found.index_column = index
     if on_header:
         on_header(header_line, [column for column in columns if column])
-    for line, values in records:
+    for line, values in chain(first, records):
         if values == headings and [*map(type, values)] == [*map(type, headings)]:
             raise BadFile(line, "the header appears again; remove it.")
         yield Row(line, _name_values(values, columns, line, header_line))
@@ -68,39 +79,14 @@ def _find_delimiter(header: str, line: int, layout: FileLayout) -> str:
     return first
 
 
-def _records(
-    lines: Iterator[str], first_line: int, delimiter: str, spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not empty, with the line that it starts on."""
-    csv.field_size_limit(ROW_CHARACTERS)
-    record_lines: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for text in lines:
-            record_lines.append(text)
-            yield text
-
-    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = first_line
-    quotes_mark_text: bool | None = None  # The header settles it.
-    try:
-        for values in reader:
-            record = "".join(record_lines)
-            record_lines.clear()
-            if quotes_mark_text is None:
-                headings = list(mark_quoted(values, record, spaced))
-                quotes_mark_text = not quotes_by_habit(headings)
-            if quotes_mark_text and '"' in record:
-                values = list(mark_quoted(values, record, spaced))
-            if "".join(values).strip() or QuotedText in map(type, values):
-                yield line, values
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise BadFile(
-            line,
-            f"a quoted field in this row is not closed properly ({error}); "
-            'end it with " and write any quote inside it as "".',
-        ) from None
+def _index_name(columns: list[str], first_row: list[str]) -> str | None:
+    """Name a first column that has values and no heading, as pandas and R write their index."""
+    if columns[:1] != [""] or not any(columns[1:2]) or not first_row[0].strip():
+        return None
+    name = "index"
+    while name in map(str.casefold, columns):
+        name += "_"
+    return name
 
 
 def _name_values(

@@ -1,8 +1,10 @@
 """What a reader must be told about a file."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 FORMATS_BY_SUFFIX = {
     ".csv": "csv",
@@ -22,6 +24,12 @@ class FileLayout:
     encoding: str = DEFAULT_ENCODING
     delimiter: str | None = None
     skip_lines: int = 0
+    # These two are worked out from the file unless they are given.
+    quoting: Literal["csv", "none"] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    keep_apostrophes: bool = False
+    # SQL types by the columns' names.
+    types: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_json(self) -> bool:

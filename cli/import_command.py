@@ -4,7 +4,7 @@ import io
 import os
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
@@ -33,6 +33,17 @@ def _check_delimiter(
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise click.BadParameter("it must be one character other than a quote, or the word tab.")
     return delimiter
+
+
+def _check_types(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    types = {}
+    for column, equals, name in (text.rpartition("=") for text in given):
+        if not equals or name.upper() not in ("TEXT", "INTEGER", "REAL"):
+            raise click.BadParameter("write it as COLUMN=text, COLUMN=integer or COLUMN=real.")
+        types[column] = name.upper()
+    return types
 
 
 @click.command("import")
@@ -64,6 +75,29 @@ def _check_delimiter(
     help="Ignore this many lines at the top, such as a title.",
 )
 @click.option(
+    "--quoting",
+    type=click.Choice(["csv", "none"]),
+    help="Whether quotes enclose fields, or are mere text.  [default: from the file]",
+)
+@click.option(
+    "--keep-apostrophes",
+    is_flag=True,
+    help='Keep the apostrophe in "\'=1+1", which export puts there.',
+)
+@click.option(
+    "--decimal",
+    type=click.Choice(["point", "comma"]),
+    help="The numbers' decimal mark. The other separates thousands.  [default: from the file]",
+)
+@click.option(
+    "--type",
+    "types",
+    multiple=True,
+    callback=_check_types,
+    metavar="COLUMN=TYPE",
+    help="Make a new column text, integer or real. Repeatable.",
+)
+@click.option(
     "--skip-unsupported",
     is_flag=True,
     help="Import a SQLite database without its triggers and virtual tables.",
@@ -76,12 +110,10 @@ def import_file(
     prefix: str | None,
     key: str | None,
     file_format: str | None,
-    encoding: str,
-    delimiter: str | None,
-    skip_lines: int,
     skip_unsupported: bool,
     ttl_from_now: bool,
     url: str | None,
+    **of_layout: Any,
 ) -> None:
     """Load a CSV, TSV, JSON or JSON Lines file into a table or keys, or a SQLite database whole.
 
@@ -90,8 +122,8 @@ def import_file(
     """
     started = time.monotonic()
     if _is_sqlite(file):
-        options = table, prefix, key, file_format, delimiter
-        if skip_lines or encoding != DEFAULT_ENCODING or any(o is not None for o in options):
+        options = table, prefix, key, file_format
+        if FileLayout("", **of_layout) != FileLayout("") or any(o is not None for o in options):
             raise click.UsageError(
                 "A SQLite database is imported whole, with only --skip-unsupported, --ttl-from-now "
                 "and --url."
@@ -102,9 +134,11 @@ def import_file(
     elif skip_unsupported:
         raise click.UsageError("--skip-unsupported is for a SQLite database.")
     else:
-        layout = _layout_of(file, file_format, encoding, delimiter, skip_lines)
+        layout = _layout_of(file, file_format, of_layout)
         if table is not None:
             imported = _into_table(url, file, layout, table, key, ttl_from_now)
+        elif layout.decimal or layout.types:
+            raise click.UsageError("--decimal and --type are for --table. Keys keep their fields.")
         else:
             imported = _into_keys(url, file, layout, prefix or "", key)
     click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
@@ -119,15 +153,15 @@ def _is_sqlite(file: BinaryIO) -> bool:
     )
 
 
-def _layout_of(
-    file: BinaryIO, file_format: str | None, encoding: str, delimiter: str | None, skip_lines: int
-) -> FileLayout:
+def _layout_of(file: BinaryIO, file_format: str | None, options: dict[str, Any]) -> FileLayout:
     file_format = file_format or format_of(file.name)
     if file_format is None:
         raise Failure(f"The name {file.name} does not show the format; give it with --format.")
-    layout = FileLayout(file_format, encoding, delimiter, skip_lines)
-    if delimiter and layout.is_json:
-        raise click.UsageError("--delimiter is for CSV and TSV files.")
+    layout = FileLayout(file_format, **options)
+    if layout.is_json and (layout.delimiter or layout.quoting or layout.keep_apostrophes):
+        raise click.UsageError(
+            "--delimiter, --quoting and --keep-apostrophes are for CSV and TSV files."
+        )
     return layout
 
 

@@ -10,6 +10,7 @@ from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.progress import import_bar, progress_bars, rehearse
 from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
+from quorlite.cli.rows import Findings
 from quorlite.cli.terminal import quoted
 
 BATCH_ROWS = 500
@@ -22,9 +23,10 @@ def import_keys(
     url: str | None, file: BinaryIO, layout: FileLayout, prefix: str, column: str
 ) -> int:
     """Give the number of rows, or raise a Failure that says which of them were written."""
+    found = Findings()
 
     def entries() -> Iterator[Outgoing[Entry]]:
-        for key, row in keyed(read_rows(file, layout), column):
+        for key, row in keyed(read_rows(file, layout, found), column):
             value = row.json
             yield Outgoing(row.line, len(key) + len(value), (prefix + key, value))
 
@@ -40,6 +42,7 @@ def import_keys(
                 writer.write(entries(), import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, file.name, writer.what_was_written(_place_of)) from error
+        found.report()
         return writer.rows_written
 
 

@@ -7,18 +7,21 @@ from typing import BinaryIO
 from quorlite.cli.csv_reader import read_csv
 from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.json_reader import WINDOW_CHARACTERS, read_json
-from quorlite.cli.rows import BadFile, OnHeader, Row
+from quorlite.cli.rows import BadFile, Findings, OnHeader, Row
 
 
 def read_rows(
-    file: BinaryIO, layout: FileLayout, on_header: OnHeader | None = None
+    file: BinaryIO,
+    layout: FileLayout,
+    found: Findings | None = None,
+    on_header: OnHeader | None = None,
 ) -> Iterator[Row]:
     """Raises BadFile at the first row that it cannot be sure of. Leaves `file` open."""
     first_line = layout.skip_lines + 1
     if layout.is_json:
         # A whole array may be on one line.
         return read_json(_read_lines(file, layout, WINDOW_CHARACTERS), first_line)
-    return read_csv(_read_lines(file, layout), first_line, layout, on_header)
+    return read_csv(_read_lines(file, layout), first_line, layout, found or Findings(), on_header)
 
 
 def _read_lines(file: BinaryIO, layout: FileLayout, longest_piece: int = -1) -> Iterator[str]:

@@ -6,6 +6,7 @@ from contextlib import closing
 import apsw
 
 from quorlite.cli.exact_json import Number
+from quorlite.cli.headings import heading_for
 from quorlite.cli.rows import BadFile, Row
 from quorlite.cli.terminal import quoted
 from quorlite.nodes.sqlite import connect
@@ -33,9 +34,10 @@ def keyed(rows: Iterable[Row], column: str) -> Iterator[tuple[str, Row]]:
 
 
 def _key_of(row: Row, column: str) -> str:
-    if column not in row.fields:
+    heading = heading_for(column, row.fields)
+    if heading is None:
         raise BadFile(row.line, _explain_absence(column, list(row.fields)))
-    match row.fields[column]:
+    match row.fields[heading]:
         case Number(text):
             return text
         case str(text) if text.strip():

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import click
+
+from quorlite.cli.terminal import printable
 from quorlite.protocol.limits import MIB
 
 # No cluster can be set to take a larger value. This keeps an unclosed quote from filling memory.
@@ -28,6 +31,25 @@ class Row:
     def json(self) -> str:
         """The row as one JSON object, with its numbers as the file spells them."""
         return self.source or _encode(self.fields)
+
+
+@dataclass
+class Findings:
+    """What reading a file has shown of it. Each pass over the file finds the same."""
+
+    # None for JSON.
+    delimiter: str | None = None
+    commas_separate_columns: bool = False
+    quotes_mark_text: bool = False
+    ends_lines_with_lf: bool = False
+    # The name that was given to a first column which has values and no heading.
+    index_column: str | None = None
+    # What the user should know of how the file was read, a sentence or two for each subject.
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def report(self) -> None:
+        for note in self.notes.values():
+            click.echo(printable(note), err=True)
 
 
 class BadFile(Exception):

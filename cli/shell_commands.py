@@ -9,8 +9,10 @@ from typing import NamedTuple
 import click
 
 from quorlite.cli.backup_calls import BackupCalls
+from quorlite.cli.failure import Failure
 from quorlite.cli.lifetimes import Countdown
 from quorlite.cli.placement_text import shown_definitions
+from quorlite.cli.rows import BadFile
 from quorlite.cli.shell_keys import KEY_COMMANDS
 from quorlite.cli.shell_output import FORMATS, print_text
 from quorlite.cli.shell_splitter import is_complete
@@ -97,7 +99,14 @@ def _import(shell: Shell, file: str, table: str) -> None:
         # It would wait for that transaction's locks, and a ROLLBACK would not undo it.
         raise Mistake("An import commits by itself, so end the transaction first.")
     countdown = Countdown(shell.ttl_from_now)
-    count = import_table(shell.session.database, os.path.expanduser(file), table, None, countdown)
+    try:
+        path = os.path.expanduser(file)
+        count = import_table(shell.session.database, path, table, None, countdown)
+    except Failure as failure:
+        if isinstance(failure.__cause__, BadFile) and " --" in failure.message:
+            advice = "`quorlite import` has the options that .import lacks."
+            raise Mistake(f"{failure.message} {advice}") from failure
+        raise
     countdown.report()
     shell.remark(f"Imported {counted(count - countdown.left_out, 'row')}.")
 

@@ -4,31 +4,34 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
-import click
+from rich.progress import Progress
 
 import quorlite
 from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter
 from quorlite.cli.cell_values import Cell, cells_of, json_text_of
+from quorlite.cli.column_readings import Cells, ColumnReadings
+from quorlite.cli.existing_table import ExistingTable
 from quorlite.cli.failure import Failure
 from quorlite.cli.file_layout import FileLayout, format_of
+from quorlite.cli.headings import heading_for
 from quorlite.cli.import_failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.lifetimes import Countdown, Lifetime
 from quorlite.cli.new_table import NewTable
 from quorlite.cli.progress import import_bar, progress_bars, rehearse
 from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
-from quorlite.cli.rows import BadFile, Row
+from quorlite.cli.rows import BadFile, Findings, Row
 from quorlite.cli.table_fit import TableFit
 from quorlite.cli.table_writer import Insertion, outgoing, table_writer
 from quorlite.cli.tables import Table, describe_table
 from quorlite.cli.terminal import quoted
 from quorlite.query.tokens import folded
 
-_See = Callable[[int, Mapping[str, Cell]], object]
+_See = Callable[[int, Cells], object]
 
 
 def import_table(
@@ -67,6 +70,8 @@ class TableImport:
         self._name = table
         self._key = key
         self._writer: BatchWriter[Insertion] | None = None
+        self._found = Findings()
+        self._existing: ExistingTable | None = None
         self._creation = ""
         self.definition: str | None = None
         """The statement that created the table, if it was absent."""
@@ -78,11 +83,7 @@ class TableImport:
                 if not self._file.seekable():
                     self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
                 progress = cleanup.enter_context(progress_bars())
-                new = NewTable(self._name, self._key, self._layout.is_json)
-                see = TableFit(existing).record if existing else new.see
-                total = rehearse(self._check(see), self._file, progress)
-                table = existing or self._create(new)
-                fit = TableFit(table)
+                table, fit, total = self._prepare(existing, progress)
                 rows = (
                     outgoing(row.line, *fit.record(row.line, self._cells(row)), self._lifetime(row))
                     for row in read_rows(self._file, self._layout)
@@ -93,15 +94,18 @@ class TableImport:
                 self._writer.write(rows, import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, self._file_name, self._what_was_written()) from error
-        for surprise in new.surprises():
-            click.echo(surprise, err=True)
+        self._found.report()
         return self._writer.rows_written
 
     def _existing_table(self) -> Table | None:
         table = describe_table(lambda sql, params: self._db.sql(sql, params).rows, self._name)
         if table and table.is_view:
             raise Failure(f"{quoted(table.name)} is a view. {NOTHING_WRITTEN}")
-        if table and self._key and [*map(folded, table.primary_key)] != [folded(self._key)]:
+        if (
+            table
+            and self._key
+            and [*map(str.casefold, table.primary_key)] != [self._key.casefold()]
+        ):
             raise Failure(
                 f"The table {quoted(table.name)} exists, and its primary key is not "
                 f"{quoted(self._key)}; leave out the key, or name a new table. {NOTHING_WRITTEN}"
@@ -114,21 +118,62 @@ class TableImport:
         copy.seek(0)
         self._file = copy
 
-    def _check(self, see: _See) -> Iterator[object]:
-        rows = read_rows(
-            self._file, self._layout, lambda line, names: see(line, dict.fromkeys(names))
+    def _prepare(self, existing: Table | None, progress: Progress) -> tuple[Table, TableFit, int]:
+        """Check the whole file, and create any new table. Also give the number of rows."""
+        new = NewTable(self._name, self._key, self._layout.types)
+        self._existing = (
+            ExistingTable(existing, self._layout.types, self._found) if existing else None
         )
+        readings = ColumnReadings(self._layout, self._found, (self._existing or new).add_column)
+        fit = TableFit(existing, readings) if existing else None
+
+        def see(line: int, cells: Cells) -> None:
+            readings.see(line, cells)
+            if fit:
+                fit.check_names(line, cells)
+
+        total = rehearse(self._check(see), self._file, progress)
+        for name in self._layout.types:
+            if heading_for(name, readings.by_name) is None:
+                raise Failure(
+                    f"--type names {quoted(name)}, which the file lacks. {NOTHING_WRITTEN}"
+                )
+        readings.settle(self._read_again)
+        table = existing or new.table()
+        fit = fit or TableFit(table, readings)
+        if readings.may_not_fit:
+            for line, cells in self._read_again():
+                fit.record(line, cells)
+        if not existing:
+            self._create(new)
+        return table, fit, total
+
+    def _check(self, see: _See) -> Iterator[object]:
+        def on_header(line: int, names: list[str]) -> None:
+            see(line, self._fitting(line, dict.fromkeys(names)))
+
+        rows = read_rows(self._file, self._layout, self._found, on_header)
         if self._key is not None:
             rows = (row for _, row in keyed(rows, self._key))
         return ((see(row.line, self._cells(row)), self._lifetime(row)) for row in rows)
 
+    def _read_again(self) -> Iterator[tuple[int, Cells]]:
+        """Give every row's cells once more, and rewind."""
+        start = self._file.tell()
+        for row in read_rows(self._file, self._layout):
+            yield row.line, self._cells(row)
+        self._file.seek(start)
+
+    def _fitting(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
+        return self._existing.without_row_number(line, cells) if self._existing else cells
+
     def _cells(self, row: Row) -> dict[str, Cell]:
-        cells = cells_of(row)
+        cells = self._fitting(row.line, cells_of(row))
         if self._has_keys:
             cells = {name: cell for name, cell in cells.items() if name not in Lifetime._fields}
             # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
-            if "value" in cells:
-                cells["value"] = json_text_of(row, "value")
+            if value := heading_for("value", cells):
+                cells[value] = json_text_of(row, value)
         return cells
 
     def _lifetime(self, row: Row) -> Lifetime | None:
@@ -144,10 +189,10 @@ class TableImport:
             ) from None
         return Lifetime(ttl, at[0] if at else math.inf)
 
-    def _create(self, new: NewTable) -> Table:
+    def _create(self, new: NewTable) -> None:
         table = new.table()
         names = [column.name for column in table.columns]
-        if not names or (self._key is not None and self._key not in names):
+        if not names or (self._key is not None and not table.primary_key):
             missing = f"no column {quoted(self._key)}" if names and self._key else "no columns"
             raise Failure(f"{self._file_name} has {missing} to make a table of. {NOTHING_WRITTEN}")
         self._creation = "may have been created"
@@ -158,7 +203,6 @@ class TableImport:
                 self._creation = ""
             raise
         self._creation, self.definition = "was created", new.definition()
-        return table
 
     def _what_was_written(self) -> str:
         rows = NOTHING_WRITTEN

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from quorlite import RawJSON
 from quorlite.cli.cell_values import INFINITIES, looks_like_value
-from quorlite.cli.csv_quoting import in_quotes, needs_quotes
+from quorlite.cli.csv_quoting import heading_needs_quotes, in_quotes, looks_like_rows, needs_quotes
 from quorlite.protocol.sql_values import SqlValue, to_json
 from quorlite.query.tokens import folded
 
@@ -49,14 +49,15 @@ def _write_csv(file: TextIO, names: list[str], rows: Rows, delimiter: str) -> Wr
     file.write(header + "\n")
     for row in rows:
         line = delimiter.join(map(_csv_field, row, names))
-        file.write(line + "\n")
+        is_doubtful = '"' in line and looks_like_rows(line, delimiter, len(names))
+        file.write(line + ("\r\n" if is_doubtful else "\n"))
         written.rows += 1
         written.empty_rows += len(line) < len(names)
     return written
 
 
 def heading_field(name: str) -> str:
-    return in_quotes(name) if needs_quotes(name) else name
+    return in_quotes(name) if heading_needs_quotes(name) else name
 
 
 def text_field(text: str, heading: str) -> str:

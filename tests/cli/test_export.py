@@ -128,3 +128,10 @@ def test_a_failed_export_leaves_the_old_file(run, options, status, message):
 def test_a_view_to_standard_output(cli, empty_db):
     empty_db.sql("CREATE VIEW v AS SELECT 1 AS a, 'é' AS b")
     assert cli.succeeds("export", "-", "--format", "csv", "--table", "V") == "a,b\n1,é\n"
+
+
+@pytest.mark.parametrize("file_format, text", [("tsv", "a\n2\tb\n3\tc"), ("csv", "a\n2,b\n3,c")])
+def test_text_that_resembles_rows_imports_back(run, stored, file_format, text):
+    run("export", f"t.{file_format}", "--query", f"SELECT 1 AS id, '{text}' AS note")
+    run("import", f"t.{file_format}", "--table", "back")
+    assert stored("SELECT * FROM back") == repr([[1, text]])

@@ -8,7 +8,7 @@ from quorlite.cli.file_layout import FileLayout
 from quorlite.cli.json_reader import WINDOW_CHARACTERS
 from quorlite.cli.readers import read_rows
 from quorlite.cli.row_keys import keyed
-from quorlite.cli.rows import BadFile
+from quorlite.cli.rows import BadFile, Findings
 
 
 def read(content, file_format="csv", **layout):
@@ -78,7 +78,7 @@ def test_a_json_row_may_straddle_the_window_at_any_character():
         ("csv", "id;price, net\n1;2,5\n", "line 1: .*--delimiter"),
         ("csv", "Parts\nid\n1\n", "line 2: .*--skip-lines"),
         ("csv", "code,name\n1,a\n", 'no key column "id"; it has "code", "name"'),
-        ("csv", "ID,name\n1,a\n", 'as the file spells it, "ID"'),
+        ("csv", "ID,Id\n1,a\n", 'as the file spells it, "ID"'),
         ("csv", "id,name\n ,a\n", "line 2: .* is empty"),
         ("csv", "id\n1\n2\n1\n", 'line 4: the key "1" is also on line 2'),
         ("csv", b"id\n" + b"\n" * 20_000 + b"caf\xe9\n", "line 20002: .*--encoding"),
@@ -114,3 +114,66 @@ def test_memory_does_not_grow_with_the_file(file_format):
     tracemalloc.stop()
     assert count == len(rows)
     assert peak < len(content) / 8
+
+
+def notes_in(content, file_format="tsv", **layout):
+    found = Findings()
+    rows = read_rows(io.BytesIO(content.encode()), FileLayout(file_format, **layout), found)
+    return [row.fields["note"] for row in rows], " ".join(found.notes.values())
+
+
+@pytest.mark.parametrize(
+    "rows, notes",
+    [
+        ('1\t"Blue" moon\n2\t"Red"\n', ['"Blue" moon', '"Red"']),
+        ('1\t"Hello\n2\tmiddle\n', ['"Hello', "middle"]),
+        ('"1\tsize 12"\n', ['size 12"']),
+        ('1\tsize 12"\n', ['size 12"']),
+        ('1\t"two\nlines"\n2\t"a\n3\tb"\n', ["two\nlines", "a\n3\tb"]),
+    ],
+)
+def test_a_tsv_shows_whether_it_quotes(rows, notes):
+    assert notes_in("id\tnote\n" + rows)[0] == notes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id\tnote\n1\t"Hello\n2\tmiddle\n3\tsize 12"\n',
+        'id\tnote\r\n1\t"Hello\r\n2\tmiddle\r\n3\tsize 12"\r\n',
+        'id\tnote\n1\t"Hello"\n2\tmiddle\n3\tsize 12"\n',
+        'id\tnote\n1\t"Hello"\n2\t"Blue" moon\n3\tsize 12"\n',
+        'id,note\n1,"Hello\n2,middle\n3,size 12"\n',
+        'id|note\na|"Hello\nb|middle\nc|size 12"\n',
+        'id,note\n1,"Hello" you\n2,middle\n3,size 12"\n',
+    ],
+)
+def test_quotes_that_could_be_text_are_refused_with_the_option(content):
+    with pytest.raises(BadFile, match="--quoting none"):
+        notes_in(content, "csv")
+    notes, _ = notes_in(content, "csv", quoting="none")
+    assert (len(notes), notes[0][:6], notes[2]) == (3, '"Hello', 'size 12"')
+
+
+def test_a_field_of_several_lines_is_one_where_the_file_quotes():
+    assert notes_in('id\tnote\n1\t"a\n2\tb"\n', quoting="csv")[0] == ["a\n2\tb"]
+    assert notes_in('id,note\n1,"1 Main St\nTroy, NY"\n', "csv")[0] == ["1 Main St\nTroy, NY"]
+
+
+@pytest.mark.parametrize(
+    "field, changed, option, layout, kept",
+    [
+        ('"\'-5 below"', "-5 below", "--keep-apostrophes", {"keep_apostrophes": True}, "'-5 below"),
+        ('"Hello"', "Hello", "--quoting none", {"quoting": "none"}, '"Hello"'),
+    ],
+)
+def test_what_is_dropped_from_a_field_is_said(field, changed, option, layout, kept):
+    notes, said = notes_in(f"id\tnote\n1\t{field}\n")
+    assert notes == [changed]
+    assert "line 2" in said and option in said
+    assert notes_in(f"id\tnote\n1\t{field}\n", **layout) == ([kept], "")
+
+
+@pytest.mark.parametrize("header", [",ID,index", '"","ID","index"'])
+def test_an_unnamed_index_gets_a_name_and_a_key_any_case(header):
+    assert read(header + "\n0,7,a\n")["7"].fields == {"index_": "0", "ID": "7", "index": "a"}

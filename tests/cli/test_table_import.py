@@ -27,7 +27,7 @@ def test_csv_types_change_no_value(load, empty_db):
         "1.5E+3 ": ("REAL", [1500.0, None]),
         "7 0042": ("TEXT", ["7", "0042"]),
         "4.10 NA": ("TEXT", ["4.10", "NA"]),
-        "+1 -0": ("TEXT", ["+1", "-0"]),
+        "+1 -0": ("INTEGER", [1, 0]),
         "12E3 1": ("TEXT", ["12E3", "1"]),
         "2 9223372036854775808": ("TEXT", ["2", "9223372036854775808"]),
         "0.5 9007199254740993": ("TEXT", ["0.5", "9007199254740993"]),
@@ -67,8 +67,8 @@ def test_a_spreadsheets_file_gives_the_clean_result(load, stored, content):
 
 
 def test_numbers_that_stay_text_are_explained(load):
-    output = load("price;zip;name\n2;0042;a\n1,5;7;b\n")
-    assert '"price" is text, because line 3 holds "1,5"' in output
+    output = load("price;zip;name\n2;0042;a\n1,5 €;7;b\n")
+    assert '"price" is text, because line 3 holds "1,5 €"' in output
     assert output.count("is text") == 1
 
 
@@ -158,3 +158,18 @@ def test_memory_does_not_grow_with_the_file(empty_db, tmp_path, monkeypatch):
     tracemalloc.stop()
     assert count == 4000
     assert peak < size / 8
+
+
+def test_the_index_that_pandas_writes(load, empty_db, stored):
+    load(",ID,É\n0,7,a\n1,8,b\n", "--key", "id")
+    assert stored("SELECT * FROM t ORDER BY id") == "[[0, 7, 'a'], [1, 8, 'b']]"
+    empty_db.sql('ALTER TABLE t DROP COLUMN "index"')
+    assert "Left out the unnamed first column" in load(",id,é\n5,9,c\n", "--key", "Id")
+    assert stored("SELECT * FROM t WHERE id = 9") == "[[9, 'c']]"
+    for content in (",id,é\n2024-01-31,10,d\n", ",é\n10,d\n"):
+        assert "may be more than the row's number" in load(content, status=1)
+
+
+def test_a_dropped_apostrophe_is_reported_once(load, run):
+    assert load('id,a\n1,"\'-5 below"\n2,"\'=1"\n').count("--keep-apostrophes") == 1
+    assert "--keep-apostrophes" in run("import", "rows.csv", "--prefix", "p/", "--key", "ID")

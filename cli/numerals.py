@@ -1,0 +1,72 @@
+"""Numbers as people and spreadsheets write them, with either decimal mark."""
+
+import re
+from typing import Literal, NamedTuple
+
+Mark = Literal["point", "comma"]
+MARKS: tuple[Mark, ...] = ("point", "comma")
+
+# As a person might write an amount, whether or not it can be read: $1,200.00 or (12) or 7 %.
+_NUMBER_TO_THE_EYE = re.compile(r"[-+\u2212(\s$€£¥]*+[.,]?\d[\d.,'\u2019\s]*+[-)%$€£¥\s]*+")
+
+
+def _pattern(decimal: str, separator: str, more_wholes: str = "") -> re.Pattern[str]:
+    # A zero in front belongs to a code, such as 0042.
+    return re.compile(
+        rf"\s*+(?P<sign>[-+\u2212]?)(?={decimal}?[0-9])"
+        r"(?P<whole>0|[1-9][0-9]*+"
+        rf"|[1-9][0-9]{{0,2}}(?P<by>[{separator} '\u2019\u00a0\u2009\u202f])"
+        rf"[0-9]{{3}}(?:(?P=by)[0-9]{{3}})*+{more_wholes})?"
+        rf"(?:{decimal}(?P<fraction>[0-9]++|(?<=\.)))?(?P<exponent>[eE][-+]?[0-9]++)?\s*+"
+    )
+
+
+# India groups the digits above a thousand by two.
+_PATTERNS = {
+    "point": _pattern(r"\.", ",", r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"),
+    "comma": _pattern(",", "."),
+}
+# The usual spelling of a real, short enough that a double gives it back, and so never rounded.
+SHORT_REAL = re.compile(r"(?=.{1,15}\Z)-?(?:0|[1-9][0-9]*)\.([0-9]+)")
+_NOT_DIGITS = re.compile(r"\D")
+
+
+class Numeral(NamedTuple):
+    sign: str
+    whole: str
+    # None without a decimal mark.
+    fraction: str | None
+    exponent: str
+    is_grouped: bool
+
+    @property
+    def is_integer(self) -> bool:
+        return self.fraction is None and not self.exponent
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a real would drop a zero that may mean something, as in version 3.10."""
+        return bool(self.fraction and self.fraction[-1] == "0" and self.fraction.strip("0"))
+
+    @property
+    def plain(self) -> str:
+        """The number as Python and SQL spell it."""
+        fraction = "" if self.fraction is None else f".{self.fraction or 0}"
+        return f"{self.sign.strip('+')}{self.whole}{fraction}{self.exponent}"
+
+
+def numeral_in(text: str, mark: Mark) -> Numeral | None:
+    """Read text as a number with this decimal mark, if it is one."""
+    found = _PATTERNS[mark].fullmatch(text)
+    if found is None:
+        return None
+    sign, whole, _, fraction, exponent = found.groups()
+    is_grouped = bool(whole) and not whole.isdigit()
+    whole = _NOT_DIGITS.sub("", whole) if is_grouped else whole or "0"
+    return Numeral(sign.replace("\u2212", "-"), whole, fraction, exponent or "", is_grouped)
+
+
+def looks_like_number(text: str) -> bool:
+    if text[:1].isalpha():
+        return False
+    return bool(_NUMBER_TO_THE_EYE.fullmatch(text) or any(numeral_in(text, m) for m in MARKS))
