@@ -7,7 +7,13 @@ from quorlite.server.host import Host
 from quorlite.server.route import Document, Route
 
 # Sent as one script, in this order.
-SCRIPTS = ("page", "json", "api", "charts", "cluster", "keys", "plan", "sql", "activity", "main")
+SCRIPTS = (
+    *("page", "json", "api"),
+    *("charts", "cluster"),
+    *("key_list", "key_editor"),
+    *("plan", "results", "schema", "history", "sql"),
+    *("activity", "main"),
+)
 
 # With trusted types and no policy, the browser refuses to parse any string as markup.
 POLICY = (

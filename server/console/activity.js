@@ -1,6 +1,6 @@
 // Open transactions, the wait-for graph, and recent deadlocks.
 
-const STATE_TONES = { waiting: "warning", running: "good", committing: "good", idle: "" };
+const STATE_TONES = { waiting: "warning", running: "good", committing: "good", idle: "quiet" };
 const GRAPH = { waits: 30, blockers: 4 };
 const PIXELS = { boxHeight: 46, rowHeight: 62, gap: 210, characterWidth: 7.4 };
 const SHOWN_CYCLE = 8;
@@ -15,7 +15,7 @@ async function updateActivity() {
 
 async function cancelTransaction(id) {
   if (!confirm(`Roll back ${id}? Its client gets an error.`)) return;
-  const { cancelled } = JSON.parse(await call("v1/activity/cancel", JSON.stringify({ id })));
+  const { cancelled } = await post("v1/activity/cancel", { id });
   if (!cancelled) throw new Refused(`${id} is already committing, so it is left to finish.`);
   await updateActivity();
 }
@@ -27,11 +27,11 @@ function drawActivity({ transactions, waits, deadlocks, unreachable, unlisted })
   ];
   say("left-out", gaps.filter(Boolean).join(" "));
   const listing = (id, rows, headings, otherwise) =>
-    refresh(id, rows.length ? table(headings, rows) : nothing(otherwise));
+    refresh(id, rows.length ? stackingTable(headings, rows) : nothing(otherwise));
   listing(
     "transactions",
     transactions.map(transactionRow),
-    ["Id", "Kind", "State", ["Age"], "Latest statement", ""],
+    ["Id", "Kind", "State", ["Age"], "Statement", ""],
     "No transaction is open.",
   );
   listing(
@@ -56,29 +56,35 @@ function stateOf({ state, idle_seconds }) {
 function transactionRow(each) {
   const click = () => reporting("cancel-error", () => cancelTransaction(each.id));
   const kind = each.interactive ? "transaction" : "statement";
-  return [
+  // One that is itself waiting only passes the delay on.
+  const tone = !each.blocking ? "" : each.state === "waiting" ? "warning" : "bad";
+  return html(
+    `tr.${tone && "blocker"}.${tone}`,
+    { "data-key": each.id },
     idCell(each.id),
     cell(each.read_only ? `read-only ${kind}` : kind),
-    cell(badge(stateOf(each), STATE_TONES[each.state])),
+    cell(
+      badge(stateOf(each), STATE_TONES[each.state]),
+      tone && badge(`blocks ${counted(each.blocking, "other")}`, tone),
+    ),
     numberCell(duration(each.seconds)),
     html("td.code.wide", {}, each.statement),
-    cell(
-      each.state !== "committing" &&
-        html("button.danger", { id: `cancel ${each.id}`, click }, "Cancel"),
-    ),
-  ];
+    cell(each.state !== "committing" && button("danger", "Cancel", click)),
+  );
 }
 
 function waitRow(wait) {
   const holders = wait.holders.slice(0, GRAPH.blockers);
   const others = wait.holders.length - holders.length;
-  return [
+  return html(
+    "tr",
+    { "data-key": `${wait.transaction} ${wait.node}` },
     idCell(wait.transaction),
     holders.length ? idCell(...holders, others ? `+${others}` : "") : cell("an earlier waiter"),
     cell(wait.node),
     numberCell(duration(wait.seconds)),
     html("td.wide", {}, wait.lock, " ", badge(modeOf(wait))),
-  ];
+  );
 }
 
 function deadlockRow({ seconds_ago, victim, cycle }) {
@@ -91,11 +97,13 @@ function deadlockRow({ seconds_ago, victim, cycle }) {
       html("span.code", {}, cycle[(place + 1) % cycle.length].transaction),
     );
   const rest = cycle.length > SHOWN_CYCLE && `and ${cycle.length - SHOWN_CYCLE} more`;
-  return [
+  return html(
+    "tr",
+    { "data-key": victim },
     cell(`${duration(Math.ceil(seconds_ago))} ago`),
     cell(html("span.badge.bad.code", {}, victim)),
     html("td.wide", {}, cycle.slice(0, SHOWN_CYCLE).map(step), rest),
-  ];
+  );
 }
 
 // Those who wait for nobody stand on the left, and each waiter to the right of its blockers.
@@ -143,7 +151,7 @@ function waitGraph(waits, transactions) {
     const known = transactions.find((each) => each.id === id);
     return svg(
       `g.${blockersOf.has(id) ? "waiter" : "holder"}`,
-      { transform: `translate(${x(id)},${y(id)})` },
+      { "data-key": id, transform: `translate(${x(id)},${y(id)})` },
       svg("rect", { width: boxWidth, height: boxHeight, rx: 8 }),
       svg("text.code", { x: 12, y: 19 }, id),
       svg("text", { x: 12, y: 36 }, known ? stateOf(known) : "a single request"),

@@ -3,7 +3,7 @@
 const TOKEN_ITEM = "quorlite-token";
 const POLL_MILLISECONDS = 1000;
 // A frozen node keeps its connections open, and would otherwise leave old figures on show.
-const POLL_PATIENCE_MILLISECONDS = 8000;
+const POLL_PATIENCE_MILLISECONDS = 5000;
 
 // The node's or the user's to mend, and no bug of the page.
 class Refused extends Error {
@@ -32,23 +32,28 @@ function askForToken(wasWrong) {
   return tokenGiven;
 }
 
-// Gives the answer's text.
-async function call(path, body, patience) {
+const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const withQuery = (path, options) => `${path}?${new URLSearchParams(options)}`;
+
+// Sends a request, and returns the answer's text. Every path is relative to the page.
+async function call(path, { body, method = body ? "POST" : "GET", writes, patience } = {}) {
+  // A browser sends a request again by itself if a connection that it has reused breaks.
+  const headers = writes ? { "Idempotency-Key": randomId() } : {};
   for (;;) {
     const token = sessionStorage.getItem(TOKEN_ITEM);
     byId("forget-token").hidden = !token;
     let response, text;
     try {
       response = await fetch(path, {
-        method: body ? "POST" : "GET",
-        headers: token ? { Authorization: `Bearer ${token}` } : {},
+        method,
+        headers: token ? { ...headers, Authorization: `Bearer ${token}` } : headers,
         body,
         cache: "no-store",
         signal: patience && AbortSignal.timeout(patience),
       });
       text = await response.text();
     } catch {
-      const doubt = body ? " If this was a write, it may have committed." : "";
+      const doubt = writes ? " If this was a write, it may have committed." : "";
       throw new Refused(`The node at ${location.host} does not answer.${doubt}`);
     }
     if (response.ok) return text;
@@ -66,7 +71,9 @@ function refusal(response, text) {
   }
 }
 
-const report = async (path) => JSON.parse(await call(path, undefined, POLL_PATIENCE_MILLISECONDS));
+const report = async (path) =>
+  JSON.parse(await call(path, { patience: POLL_PATIENCE_MILLISECONDS }));
+const post = async (path, fields) => JSON.parse(await call(path, { body: JSON.stringify(fields) }));
 
 async function poll(work) {
   try {
@@ -80,7 +87,8 @@ function startApi() {
   // Nothing works without a token, so Escape does not dismiss the question.
   byId("sign-in").addEventListener("close", () => tokenGiven && byId("sign-in").showModal());
   byId("forget-token").addEventListener("click", () => {
-    sessionStorage.removeItem(TOKEN_ITEM);
+    // The statements go too, since whoever comes next may not be meant to read them.
+    sessionStorage.clear();
     location.reload();
   });
 }

@@ -106,17 +106,46 @@ function drawTraffic() {
 }
 
 async function updateStatus() {
-  await reporting("offline", async () => {
+  let failure = null;
+  try {
     clusterStatus = await report("v1/status");
     drawStatus(clusterStatus);
-  });
-  byId("cluster-view").classList.toggle("stale", !byId("offline").hidden);
+  } catch (caught) {
+    if (!(caught instanceof Refused)) throw caught;
+    drawOffline((failure = caught));
+  }
+  byId("offline").hidden = !failure;
+  byId("health").hidden = Boolean(failure);
+  document.body.classList.toggle("offline", Boolean(failure));
+}
+
+// Returns a link to the same view on a node's own console.
+const linkTo = (node, text) => html("a", { href: `//${node.http}/${location.hash}` }, text);
+
+function drawOffline(failure) {
+  const name = clusterStatus?.node ?? location.host;
+  const others = (clusterStatus?.nodes ?? []).filter((node) => node.name !== name);
+  const item = (node) =>
+    html("li", {}, linkTo(node, `${node.name} at ${node.http}`), !node.up && ", which was down");
+  refresh("serving", html("span.dot.bad", { title: failure.message }), `${name} does not answer`);
+  refresh(
+    "offline",
+    html("b", {}, failure.message),
+    " What is shown may be out of date. This page keeps trying",
+    others.length ? ", or you can go on at another node:" : ".",
+    others.length > 0 && html("ul", {}, others.sort((a, b) => b.up - a.up).map(item)),
+  );
+  if (!clusterStatus) return;
+  const asNow = (node) => (node.name === name ? { ...node, up: false, lag_seconds: null } : node);
+  drawNodes(clusterStatus.nodes.map(asNow), clusterStatus.placement);
 }
 
 function drawStatus(status) {
   const tone = !status.can_commit ? "bad" : status.problems.length ? "warning" : "good";
-  const part = (text, place) => (place % 2 ? html("span.code", {}, text) : text);
-  const problems = status.problems.map((problem) => html("li", {}, problem.split("`").map(part)));
+  const part = (text, place) => (place % 2 ? html("code", {}, text) : text);
+  const problems = status.problems.map((text) =>
+    html("li", { "data-key": text }, text.split(/`([^`]+)`/).map(part)),
+  );
   byId("health").className = `notice ${tone}`;
   refresh("health", html("b", {}, status.summary), problems.length > 0 && html("ul", {}, problems));
   refresh("serving", html(`span.dot.${tone}`, { title: status.summary }), `via ${status.node}`);
@@ -127,23 +156,26 @@ function drawStatus(status) {
     html("span.key.lost", {}, "down, or no majority"),
   ];
   refresh("layout", colours, layout + moving);
+  drawNodes(status.nodes, status.placement);
+}
 
-  const up = new Set(status.nodes.filter((node) => node.up).map((node) => node.name));
-  const rows = status.nodes.map((node) => [
+function drawNodes(members, placement) {
+  const up = new Set(members.filter((node) => node.up).map((node) => node.name));
+  const rows = members.map((node) => [
     cell(html(`span.dot.${node.up ? "good" : "bad"}`), html("b", {}, node.name)),
     cell(
       node.up ? badge("up", "good") : badge("down", "bad"),
       node.state !== "member" && badge(node.state, "warning"),
       node.council && badge("council"),
     ),
-    html("td.code.muted", {}, node.http),
+    html("td.code", {}, linkTo(node, node.http)),
     numberCell(node.up ? recentRate(({ nodes }) => nodes.get(node.name) ?? 0) : "–"),
     numberCell(node.lag_seconds === null ? "–" : `${node.lag_seconds.toFixed(1)} s`),
     numberCell(node.shards),
-    html("td.wide", {}, shardStrip(node, status.placement, up)),
+    html("td.wide", {}, shardStrip(node, placement, up)),
   ]);
   const headings = ["Node", "State", "Address", ["Requests/s"], ["Lag"], ["Shards"], "Placement"];
-  refresh("nodes", table(headings, rows));
+  refresh("nodes", stackingTable(headings, rows));
 }
 
 // One place for each shard, filled where the node has a replica.

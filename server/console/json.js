@@ -4,18 +4,22 @@ const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g;
 
 const opens = (token) => token === "{" || token === "[";
 const closes = (token) => token === "}" || token === "]";
+const separates = (token) => token === "," || token === ":";
 
-// The text of each element of a list. For an object, names and values alternate.
+// Returns the text of each element of a list. For an object, names and values alternate.
+// It makes no tokens, since an answer may have tens of megabytes.
 function elementsOf(text) {
   const elements = [];
-  let [depth, start] = [0, 0];
-  for (const { 0: token, index } of text.matchAll(JSON_TOKEN)) {
-    if (depth === 1 && (token === "," || token === ":" || closes(token))) {
-      elements.push(text.slice(start, index).trim());
-      start = index + 1;
+  let [depth, start, quoted] = [0, 0, false];
+  for (let place = 0; place < text.length; place++) {
+    const character = text[place];
+    if (character === '"') quoted = !quoted;
+    else if (quoted) place += character === "\\" ? 1 : 0;
+    else if (opens(character)) start = ++depth === 1 ? place + 1 : start;
+    else if (closes(character) ? depth-- === 1 : depth === 1 && separates(character)) {
+      elements.push(text.slice(start, place).trim());
+      start = place + 1;
     }
-    if (opens(token) && ++depth === 1) start = index + 1;
-    if (closes(token)) depth--;
   }
   return elements.filter(Boolean);
 }
@@ -40,12 +44,12 @@ function indented(text) {
   return shown;
 }
 
-// An object of `fields`, and of one more whose value is the user's JSON exactly as typed.
-function withTyped(fields, name, text, what) {
+// Returns the user's text exactly as typed, once it is known to be one JSON value.
+function checkedJson(text, what) {
   try {
     JSON.parse(text);
   } catch (failure) {
     throw new Refused(`${what} must be JSON, so text needs its quotes. ${failure.message}.`);
   }
-  return `${JSON.stringify(fields).slice(0, -1)},"${name}":${text}}`;
+  return text;
 }

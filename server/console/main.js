@@ -2,8 +2,8 @@
 
 const ON_SHOW = new Map([
   ["#cluster", drawTraffic],
-  ["#keys", () => listKeys()],
-  ["#sql", () => reporting("sql-error", listTables)],
+  ["#keys", revisitKeys],
+  ["#sql", listTables],
   ["#activity", updateActivity],
 ]);
 
@@ -16,9 +16,13 @@ function showView() {
   ON_SHOW.get(view)();
 }
 
+ignoreRepeats();
 startApi();
 startCluster();
-startKeys();
+startKeyList();
+startKeyEditor();
+startSchema();
+startHistory();
 startSql();
 poll(updateActivity);
 addEventListener("hashchange", showView);

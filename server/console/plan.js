@@ -1,98 +1,108 @@
-// A plan drawn from the lines of EXPLAIN, as query/explain.py writes them.
+// A plan, drawn from the `plan` in the answer to an EXPLAIN. protocol/plan_api.py has its shape.
 
-const SIZE = String.raw`[\d,.]+ [kMG]?B`;
-const ROWS = String.raw`[\d,]+ rows?`;
-const BRANCH = /^((?:[│ ]  )*[├└]─ )?(.*)$/s;
-// A title quotes the user's SQL, so the figures are matched from the end of the line.
-const STEP = new RegExp(
-  String.raw`^(?<title>.*), on (?<nodes>[\w.-]+(?:, [\w.-]+)*) ` +
-    String.raw`\(estimated (?<expectedRows>${ROWS}), (?<expected>${SIZE})` +
-    String.raw`(?:; actual (?<rows>${ROWS}), (?<moved>${SIZE}), (?<time>[\d,.]+ ms))?\)$`,
-  "s",
-);
-const ROOT = /^(?<title>.*?) on (?<node>\S+)(?: \(actual (?<totals>.*)\))?$/;
-const CHOICE = new RegExp(
-  String.raw`^(?:chosen: )?(?<name>[^:,]+)[:,] estimated (?<moved>${SIZE}) moved, cost (?<cost>\S+)$`,
-);
+// A title quotes the statement's conditions, which may be very long.
+const TITLE_CHARACTERS = 400;
 
-function bytesIn(text) {
-  const [number, unit] = text.replaceAll(",", "").split(" ");
-  return number * BYTE_UNITS[unit];
-}
+const rowCount = ({ rows }) => counted(Math.round(rows), "row");
+const movedBy = (step) => (step.actual ?? step.estimated)?.bytes_moved ?? 0;
 
-function treesOf(lines) {
-  const path = [{ branches: [] }];
-  for (const line of lines) {
-    const [, indent = "", text] = line.match(BRANCH);
-    const tree = { text, branches: [] };
-    path.length = indent.length / 3 + 1;
-    path.at(-1).branches.push(tree);
-    path.push(tree);
-  }
-  return path[0].branches;
-}
-
-function bar(text, most) {
-  const width = `${(100 * bytesIn(text)) / (most || 1)}%`;
+function bar(amount, most) {
+  const width = `${(100 * amount) / (most || 1)}%`;
   return html("span.meter", {}, html("span", { style: { width } }));
 }
 
-function drawSteps(trees, most) {
-  const items = trees.map(({ text, branches }) => {
-    const step = text.match(STEP)?.groups;
-    const detail = step?.moved
-      ? `${step.rows} in ${step.time}; estimated ${step.expectedRows}, ${step.expected}`
-      : `about ${step?.expectedRows}`;
-    const moved = step?.moved ?? step?.expected;
-    const figures = step && [
-      html(
-        "div.detail",
-        {},
-        step.nodes.split(", ").map((node) => badge(node)),
-        detail,
-      ),
-      html("div.moved", {}, bar(moved, most), html("b", {}, moved)),
-    ];
-    const box = html("div.step", {}, html("div.code", {}, step?.title ?? text), figures);
-    return html("li", {}, box, drawSteps(branches, most));
-  });
-  return items.length > 0 && html("ul.steps", {}, items);
-}
-
-function drawChoices(chosen, rejected) {
-  const choices = [chosen, ...rejected.branches].flatMap(
-    ({ text }) => text.match(CHOICE)?.groups ?? [],
+function stepBox(title, detail, bytes, most) {
+  return html(
+    "div.step",
+    {},
+    html("div.code", {}, clipped(title, TITLE_CHARACTERS)),
+    detail && html("div.detail", {}, detail),
+    detail && html("div.moved", {}, bar(bytes, most), html("b", {}, size(bytes))),
   );
-  const most = Math.max(...choices.map(({ moved }) => bytesIn(moved)));
-  const rows = choices.map(({ name, moved, cost }, place) => [
-    cell(place ? name : [html("b", {}, name), " ", badge("chosen", "good")]),
-    html("td.wide", {}, bar(moved, most)),
-    numberCell(moved),
-    numberCell(cost),
-  ]);
-  return html("div.choices", {}, table(["Strategy", "", ["Would move"], ["Cost"]], rows));
 }
 
-function drawPlan(lines) {
-  const [root, chosen, rejected] = treesOf(lines);
-  const { title, node, totals } = root.text.match(ROOT).groups;
-  const steps = lines.flatMap((line) => line.match(STEP)?.groups ?? []);
-  const most = Math.max(0, ...steps.map((step) => bytesIn(step.moved ?? step.expected)));
-  const top = html(
+function figuresOf({ nodes, estimated, actual }) {
+  const expected = `estimated ${rowCount(estimated)}, ${size(estimated.bytes_moved)}`;
+  return [
+    nodes.map((node) => badge(node)),
+    actual
+      ? `${rowCount(actual)} in ${duration(actual.seconds)}; ${expected}`
+      : `about ${rowCount(estimated)}`,
+  ];
+}
+
+function drawRounds(rounds, most) {
+  return rounds.map((each, place) => {
+    const [first, last] = [place + 1, place + each.count];
+    const name = first === last ? `round ${first}` : `rounds ${first} to ${last}`;
+    const whole = each.fetched_whole.map((label) => `, the rest of ${label}`).join("");
+    const detail = `${counted(each.keys, "key")}${whole}: ${rowCount(each)}`;
+    const title = each.recursive ? name : "joined to the result";
+    return html("li", {}, stepBox(title, detail, each.bytes_moved, most));
+  });
+}
+
+function drawSteps({ steps, inputs }) {
+  const [most, shown] = [Math.max(0, ...steps.map(movedBy)), new Set()];
+  const list = (items) => items.length > 0 && html("ul.steps", {}, items);
+  const item = (place) => {
+    const step = steps[place];
+    if (shown.has(place)) return html("li", {}, stepBox(`${step.title} (as above)`));
+    shown.add(place);
+    return html(
+      "li",
+      {},
+      stepBox(step.title, step.estimated && figuresOf(step), movedBy(step), most),
+      list([...step.inputs.map(item), ...drawRounds(step.rounds, most)]),
+    );
+  };
+  return list(inputs.map(item));
+}
+
+// Compares the strategies by cost, which is what the planner chooses by.
+function drawChoices(name, { estimated, rejected }) {
+  const others = rejected.filter((each) => each.estimated);
+  const unfit = rejected.filter((each) => !each.estimated).map((each) => each.strategy);
+  const most = Math.max(estimated.cost, ...others.map((each) => each.estimated.cost));
+  const row = (label, { bytes_moved, cost }) => [
+    html("td.wraps", {}, label),
+    numberCell(size(bytes_moved)),
+    numberCell(rounded(Math.round(cost))),
+    html("td.wide", {}, bar(cost, most)),
+  ];
+  const rows = [
+    row([html("b", {}, name), " ", badge("chosen", "good")], estimated),
+    ...others.map((each) => row(each.strategy, each.estimated)),
+  ];
+  return html(
+    "div.choices.scrolls",
+    {},
+    table(["Strategy", ["Would move"], ["Cost"], ""], rows),
+    unfit.length > 0 && html("p.muted", {}, `Not applicable: ${unfit.join(", ")}`),
+  );
+}
+
+function drawPlan(plan) {
+  const { actual, estimated, strategies } = plan;
+  const name = strategies.join(" + ");
+  const totals =
+    actual &&
+    `${rowCount(actual)} in ${duration(actual.seconds)}, ${size(actual.bytes_moved)} moved in all`;
+  const root = html(
     "div.step.root",
     {},
-    html("b", {}, title),
-    html("div.detail", {}, badge(node), totals),
+    html("b", {}, plan.title),
+    html("div.detail", {}, badge(plan.node), totals),
   );
-  const legend = totals ? "bytes moved, as measured" : "bytes moved, as estimated";
+  const legend = estimated && `bytes moved, as ${actual ? "measured" : "estimated"}`;
   fill(
     "plan",
-    html("h2", {}, "Plan", html("span.legend", {}, steps.length > 0 && legend)),
+    html("h2", {}, name ? `Plan: ${name}` : "Plan", html("span.legend", {}, legend)),
     html(
       "div.plan",
       {},
-      html("div", {}, top, drawSteps(root.branches, most)),
-      rejected && drawChoices(chosen, rejected),
+      html("div.scrolls", {}, root, drawSteps(plan)),
+      plan.rejected.length > 0 && drawChoices(name || "no join", plan),
     ),
   );
   byId("plan").hidden = false;

@@ -1,99 +1,105 @@
-// The SQL editor and its results.
+// The SQL editor: running a statement, and pointing to its error.
 
-const SHOWN_ROWS = 1000;
-const SHOWN_CHARACTERS = 2000;
 const COMMENTS = /^(?:\s|--.*|\/\*[^]*?\*\/)*/;
+const EXPLAIN_WORDS = /^EXPLAIN(?:\s+(?:ANALYZE|QUERY\s+PLAN))?\b/i;
+const ERROR_PLACE = / \(line (\d+), column (\d+)\)$/;
+const READING_VERBS = ["SELECT", "VALUES", "EXPLAIN", "PRAGMA"];
+const CONTEXT_CHARACTERS = 60;
 
 // The name by which the running statement can be cancelled.
 let runningId = null;
 
-async function send(sql, id) {
-  const fields = { sql, id, strategy: byId("strategy").value || undefined };
-  const typed = byId("parameters").value.trim();
-  const body = typed
-    ? withTyped(fields, "params", typed, "The parameters")
-    : JSON.stringify(fields);
-  return fieldsOf(await call("v1/sql", body));
+const verbOf = (sql) => sql.replace(COMMENTS, "").match(/^\w*/)[0].toUpperCase();
+
+// Returns the statement under `explain`. That has a line to itself, and any EXPLAIN that the user
+// typed becomes spaces, so every word keeps its column and moves down by exactly one line.
+function explained(sql, explain) {
+  const [comments] = sql.match(COMMENTS);
+  const blanked = (words) => words.replace(/\S/g, " ");
+  return `${explain}\n${comments}${sql.slice(comments.length).replace(EXPLAIN_WORDS, blanked)}`;
 }
 
-const linesOf = (answer) => JSON.parse(answer.rows).flat();
-
-async function runStatement(prefix) {
-  if (runningId) return;
-  const sql = prefix + byId("statement").value;
-  const verb = sql.replace(COMMENTS, "").match(/^\w*/)[0].toUpperCase();
-  runningId = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  byId("result").hidden = byId("plan").hidden = true;
-  byId("stop").hidden = false;
-  say("sql-error", "");
+async function send({ sql: typed, parameters = "", strategy }, explain) {
+  const sql = explain ? explained(typed, explain) : typed;
+  const fields = JSON.stringify({ sql, id: runningId, strategy: strategy || undefined });
+  const params = parameters.trim() && `,"params":${checkedJson(parameters, "The parameters")}`;
+  const [body, writes] = [`${fields.slice(0, -1)}${params}}`, !READING_VERBS.includes(verbOf(sql))];
   try {
-    const began = performance.now();
-    const answer = await send(sql, runningId);
-    if (verb === "EXPLAIN") return drawPlan(linesOf(answer));
-    drawResult(answer, (performance.now() - began) / 1000);
-    if (["CREATE", "DROP", "ALTER"].includes(verb)) await listTables();
-    if (["SELECT", "WITH"].includes(verb) && answer.changes === "0") {
-      drawPlan(linesOf(await send(`EXPLAIN ${sql}`, runningId)));
+    return fieldsOf(await call("v1/sql", { body, writes }));
+  } catch (failure) {
+    const [, line, column] = failure.message.match(ERROR_PLACE) ?? [];
+    const place = { line: line - (explain ? 1 : 0), column: Number(column) };
+    if (failure.code === "sql_error" && typed.split("\n")[place.line - 1] !== undefined) {
+      const message = failure.message.replace(
+        ERROR_PLACE,
+        ` (line ${place.line}, column ${column})`,
+      );
+      Object.assign(failure, { place, message });
     }
+    throw failure;
+  }
+}
+
+// Runs a statement and shows what came of it. One that has a `source` is not from the editor.
+async function runStatement(statement, { explain, source }) {
+  const note = (...outcome) => source || remember(statement, ...outcome);
+  runningId = randomId();
+  byId("result").hidden = byId("plan").hidden = byId("sql-error").hidden = true;
+  byId("stop").hidden = false;
+  let answer;
+  try {
+    const [began, verb] = [performance.now(), verbOf(statement.sql)];
+    answer = await send(statement, explain);
+    if (answer.plan) {
+      note("explained");
+      return drawPlan(JSON.parse(answer.plan));
+    }
+    note(drawResult(answer, (performance.now() - began) / 1000, source));
+    byId("result").scrollIntoView({ block: "nearest" });
+    if (["CREATE", "DROP", "ALTER"].includes(verb)) await listTables();
+    if (!source && ["SELECT", "WITH"].includes(verb) && answer.changes === "0") {
+      drawPlan(JSON.parse((await send(statement, "EXPLAIN QUERY PLAN")).plan));
+    }
+  } catch (failure) {
+    if (!answer) note(clipped(failure.message, CELL_CHARACTERS), true);
+    showSqlError(failure, statement.sql, answer && "The statement ran, but its plan is missing. ");
+    if (!(failure instanceof Refused)) throw failure;
   } finally {
     runningId = null;
     byId("stop").hidden = true;
   }
 }
 
-function valueCell(text) {
-  if (text === "null") return html("td.null", {}, "NULL");
-  if (text[0] === '"') return html("td.text", {}, clipped(JSON.parse(text), SHOWN_CHARACTERS));
-  if (text[0] !== "{") return numberCell(text);
-  const { $base64, $real } = JSON.parse(text);
-  if ($real) return numberCell($real);
-  const hex = (byte) => byte.charCodeAt(0).toString(16).padStart(2, "0");
-  const digits = [...atob($base64).slice(0, SHOWN_CHARACTERS)].map(hex).join("");
-  return html("td.text.muted", {}, clipped(`x'${digits}'`, SHOWN_CHARACTERS));
+function showSqlError({ message, place }, sql, preface) {
+  fill("sql-error", preface, message, place && pointTo(place, sql));
+  byId("sql-error").hidden = false;
 }
 
-function drawResult(answer, seconds) {
-  const [columns, stats] = [JSON.parse(answer.columns), JSON.parse(answer.stats)];
-  const rows = elementsOf(answer.rows);
-  const shown = rows.slice(0, SHOWN_ROWS).map((row) => elementsOf(row).map(valueCell));
-  const isNumeric = (place) => shown.some((cells) => cells[place].matches(".number"));
-  const headings = columns.map((name, place) => (isNumeric(place) ? [name] : name));
-  const changed = `${counted(Number(answer.changes), "row")} changed`;
-  const facts = [
-    rows.length > SHOWN_ROWS && `the first ${rounded(SHOWN_ROWS)} are shown`,
-    duration(seconds),
-    `${size(stats.bytes_moved)} moved`,
-    ...stats.strategies,
-  ];
-  const legend = html("span.legend", {}, facts.filter(Boolean).join(" · "));
-  fill(
-    "result",
-    html("h2", {}, columns.length ? counted(rows.length, "row") : changed, legend),
-    columns.length > 0 && html("div.scrolls.rows", { tabindex: 0 }, table(headings, shown)),
-  );
-  byId("result").hidden = false;
-}
-
-async function listTables() {
-  const sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY name";
-  const names = JSON.parse(await call("v1/sql", JSON.stringify({ sql }))).rows.flat();
-  const open = (name) => {
-    byId("statement").value = `SELECT * FROM "${name.replaceAll('"', '""')}" LIMIT 100`;
-    byId("parameters").value = "";
-    byId("query").requestSubmit();
-  };
-  const chip = (name) => html("button.chip", { type: "button", click: () => open(name) }, name);
-  fill("tables", html("span.muted", {}, "Tables"), names.map(chip));
+// Puts the editor's caret at an error, and returns its line with the word there marked.
+function pointTo({ line, column }, sql) {
+  const lines = sql.split("\n");
+  // A column counts code points, and an offset UTF-16 units.
+  const before = [...lines[line - 1]].slice(0, column - 1).join("");
+  const [, word, after] = lines[line - 1].slice(before.length).match(/^([\p{L}\d_.]+|.?)(.*)/su);
+  if (byId("statement").value === sql) {
+    const offset = [...lines.slice(0, line - 1), before].join("\n").length;
+    byId("statement").setSelectionRange(offset, offset);
+  }
+  const lead =
+    before.length > CONTEXT_CHARACTERS ? `…${before.slice(-CONTEXT_CHARACTERS)}` : before;
+  const marked = html("mark", {}, clipped(word, CONTEXT_CHARACTERS) || " ");
+  return html("pre", {}, lead, marked, clipped(after, CONTEXT_CHARACTERS));
 }
 
 function startSql() {
   onSubmit("query", ({ submitter }) => {
-    reporting("sql-error", () => runStatement(submitter?.value ?? ""));
+    if (runningId) return;
+    once("query", () => runStatement(typedStatement(), { explain: submitter?.value }));
   });
   byId("statement").addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("query").requestSubmit();
+    if (submits(event)) byId("query").requestSubmit();
   });
   byId("stop").addEventListener("click", () => {
-    call(`v1/sql/${runningId}/cancel`, "{}").catch((failure) => say("sql-error", failure.message));
+    post("v1/sql/cancel", { id: runningId }).catch(showSqlError);
   });
 }

@@ -43,3 +43,8 @@ def db(cluster):
 @pytest.fixture
 def name():
     return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def press(page):
+    return lambda label: page.get_by_role("button", name=label, exact=True).click()
