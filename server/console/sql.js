@@ -44,7 +44,7 @@ async function send({ sql: typed, parameters = "", strategy }, explain) {
 async function runStatement(statement, { explain, source }) {
   const note = (...outcome) => source || remember(statement, ...outcome);
   runningId = randomId();
-  byId("result").hidden = byId("plan").hidden = byId("sql-error").hidden = true;
+  for (const id of ["result", "plan", "sql-error"]) say(id, "");
   byId("stop").hidden = false;
   let answer;
   try {

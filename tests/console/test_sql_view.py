@@ -97,9 +97,9 @@ def test_a_double_click_or_a_held_key_writes_once(page, cluster, db, table):
         expect(page.locator("#result")).to_contain_text("1 row changed")
         expect(button).to_be_enabled()
 
-    # The second half of this double click comes after the answer.
-    button.click()
+    button.dblclick()
     finished()
+    # The second half of a slow double click comes after the answer.
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
     finished()
