@@ -1,6 +1,7 @@
 """Transactions that stay open across requests.
 
 A SQL statement that fails undoes its own request. Any other failure ends the whole transaction.
+A transaction knows the idempotency keys of its requests, and never runs one of them twice.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from quorlite.coordinator.outcome import (
     repeat,
     run_and_commit,
 )
+from quorlite.coordinator.repeats import Repeats
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction
 from quorlite.coordinator.turns import Turn, Turns
@@ -34,6 +36,7 @@ from quorlite.protocol.errors import (
     Overloaded,
     QuorliteError,
     RolledBack,
+    TooLarge,
     TransactionExpired,
     Unavailable,
     UnknownTransaction,
@@ -42,6 +45,10 @@ from quorlite.protocol.messages import TxnId
 from quorlite.protocol.operations import KeyOperation, Range
 
 CANCELLED = "The transaction was cancelled by an operator, and wrote nothing."
+FORGOTTEN = (
+    "The transaction has run a request with this Idempotency-Key, whose answer the node no longer "
+    "has. It is rolled back; run all of it again."
+)
 
 
 @dataclass(slots=True)
@@ -59,15 +66,19 @@ class Open:
     cancelled: bool = False
     # The last operation of its latest request, in words.
     latest: str | None = None
+    begun_by: Idempotency | None = None
+    idempotency_keys: set[str] = field(default_factory=set)
 
 
 class InteractiveTransactions:
     def __init__(self, cluster: Cluster, turns: Turns, random: Random) -> None:
+        self.repeats = Repeats(cluster)
         self._turns = turns
         self._cluster = cluster
         self._random = random
         self._now = cluster.supervisor.loop.time
         self._open: dict[str, Open] = {}
+        self._begun_by: dict[Idempotency, str] = {}
         # Why recent transactions were rolled back, for their owners' next requests.
         self._rolled_back: dict[str, tuple[type[QuorliteError], str]] = {}
 
@@ -83,11 +94,15 @@ class InteractiveTransactions:
         retry_of: str | None = None,
         hold: bool = False,
         as_of: int | None = None,
+        idempotency: Idempotency | None = None,
     ) -> tuple[str, bytes]:
         cluster = self._cluster
         if (hold or as_of is not None) and not read_only:
             raise BadRequest("`hold` and `as_of` are for a transaction that is `read_only`.")
         program = Program(cluster, ops)
+        if idempotency and (first := self._begun_by.get(idempotency)):
+            async with self._use(first, program):
+                raise TransactionExpired(FORGOTTEN)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
         txn = await Snapshot.take(cluster, as_of) if read_only else Transaction(cluster, age)
         place_in_line = await self._turns.take([] if read_only else program.claims())
@@ -99,7 +114,9 @@ class InteractiveTransactions:
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
         txn_id = txn.id if isinstance(txn, Transaction) else next(cluster.txn_ids)
-        self._open[token] = Open(txn, place_in_line, txn_id, self._now())
+        self._open[token] = Open(txn, place_in_line, txn_id, self._now(), begun_by=idempotency)
+        if idempotency:
+            self._begun_by[idempotency] = token
         if hold and isinstance(txn, Snapshot):
             cluster.holds.hold(token, txn.version)
         try:
@@ -108,8 +125,19 @@ class InteractiveTransactions:
             self._end(token, failure)
             raise
 
-    async def run(self, token: str, ops: Sequence[Operation]) -> bytes:
-        return await self._run(token, Program(self._cluster, ops))
+    async def run(
+        self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
+    ) -> bytes:
+        return await self._run(token, Program(self._cluster, ops), idempotency)
+
+    def only_reads(self, token: str, ops: Sequence[Operation]) -> bool:
+        """Say whether the transaction is open, and would commit these with no write."""
+        if (opened := self._open.get(token)) is None:
+            return False
+        txn = opened.txn
+        return isinstance(txn, Snapshot) or not (
+            txn.has_writes or Program(self._cluster, ops).writes
+        )
 
     async def commit(
         self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
@@ -151,8 +179,12 @@ class InteractiveTransactions:
             self._end(token, Cancelled(CANCELLED))
         return opened.cancelled
 
-    async def _run(self, token: str, program: Program) -> bytes:
+    async def _run(
+        self, token: str, program: Program, idempotency: Idempotency | None = None
+    ) -> bytes:
         async with self._use(token, program) as opened:
+            if idempotency:
+                self._spend(opened, idempotency.key)
             txn = opened.txn
             if isinstance(txn, Transaction):
                 txn.save()
@@ -171,6 +203,18 @@ class InteractiveTransactions:
                 self._find(token)
                 return outcome_at(PENDING, results).results
         raise undone
+
+    def _spend(self, opened: Open, idempotency_key: str) -> None:
+        """Note a key as used. A repeat gets this far only if `repeats` has dropped its answer."""
+        if idempotency_key in opened.idempotency_keys:
+            raise TransactionExpired(FORGOTTEN)
+        most = self._cluster.limits.transaction_rows
+        if len(opened.idempotency_keys) >= most:
+            raise TooLarge(
+                f"A transaction may have {most:,} requests with an Idempotency-Key "
+                "(transaction_rows); put more operations in each."
+            )
+        opened.idempotency_keys.add(idempotency_key)
 
     async def _commit(
         self, token: str, program: Program, idempotency: Idempotency | None
@@ -278,6 +322,8 @@ class InteractiveTransactions:
             opened.idle_timer.cancel()
         if isinstance(opened.txn, Transaction):
             opened.txn.release()
+        if opened.begun_by:
+            del self._begun_by[opened.begun_by]
         self._turns.end(opened.place_in_line)
         self._cluster.holds.release(token)
         # After a commit, whatever came of it, the idempotency key is the one source of truth.

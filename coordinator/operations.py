@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.preconditions import ABSENT, EveryVersion, Precondition
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction, too_many_rows
 from quorlite.protocol import limits
@@ -46,7 +47,8 @@ class Statement(Protocol):
         """Its result as JSON, refused if that would pass `room` bytes."""
 
 
-Operation = KeyOperation | Statement
+_OnKeys = KeyOperation | Precondition
+Operation = _OnKeys | Statement
 
 
 class Program:
@@ -78,7 +80,7 @@ class Program:
             # To such a check, an earlier member's write would look like its own.
             if isinstance(op, (Get, Range)) or (isinstance(op, Check) and op.version == PENDING):
                 return None
-            if not isinstance(op, KeyOperation):
+            if not isinstance(op, _OnKeys):
                 if (expected := op.claims()) is None:
                     return None
                 claims += expected
@@ -97,7 +99,7 @@ class Program:
                 await asyncio.sleep(0)
             if isinstance(op, Range):
                 results.append(await self._run_on_range(txn, op))
-            elif isinstance(op, KeyOperation):
+            elif isinstance(op, _OnKeys):
                 assert item
                 results.append(await self._run_on_key(txn, op, item))
             else:
@@ -111,18 +113,18 @@ class Program:
         return encoded
 
     def _add(self, op: Operation) -> None:
-        if not isinstance(op, KeyOperation):
+        if not isinstance(op, _OnKeys):
             self.writes |= op.writes
             self.locks_exclusively |= op.locks_exclusively
             self.blind = False
             self._items.append(None)
             return
-        writes = not isinstance(op, (Get, Check, Scan))
+        writes = not isinstance(op, (Get, Check, Scan, Precondition))
         exclusive = writes or (isinstance(op, Get) and op.for_update)
         self.writes |= writes
         self.locks_exclusively |= exclusive
         overwrites = isinstance(op, Put) and not op.keep_ttl
-        self.blind &= overwrites or (isinstance(op, Check) and op.version == 0)
+        self.blind &= overwrites or _expects_absent(op)
         if isinstance(op, Range):
             keys.span_of(self._cluster, op)
             self._items.append(None)
@@ -149,7 +151,10 @@ class Program:
             )
 
     async def _run_on_key(
-        self, txn: Transaction | Snapshot, op: Get | Put | Delete | Check | Add, item: Item
+        self,
+        txn: Transaction | Snapshot,
+        op: Get | Put | Delete | Check | Add | Precondition,
+        item: Item,
     ) -> dict[str, Any]:
         if isinstance(op, Put):
             deadline = keys.new_deadline(op.ttl)
@@ -162,6 +167,9 @@ class Program:
             return self._entry(item, row)
         if isinstance(op, Check):
             _check(op, row)
+            return {}
+        if isinstance(op, Precondition):
+            op.check(ABSENT if row.values is None else row.version)
             return {}
         if isinstance(op, Add):
             total = keys.added(op, row)
@@ -215,6 +223,12 @@ def _writable(txn: Transaction | Snapshot) -> Transaction:
     if isinstance(txn, Snapshot):
         raise BadRequest("A read-only transaction cannot write; begin one without read_only.")
     return txn
+
+
+def _expects_absent(op: _OnKeys) -> bool:
+    if isinstance(op, Precondition):
+        return op.match is None and isinstance(op.none_match, EveryVersion)
+    return isinstance(op, Check) and op.version == 0
 
 
 def _check(op: Check, row: Row) -> None:

@@ -39,6 +39,15 @@ class Idempotency:
     key: str
     # A digest of the request, to tell a repeat from another use of the same key.
     request: bytes
+    # The read-only token's keys are apart from the writers', and never become rows.
+    read_only: bool = False
+
+    def check_repeats(self, first_request: bytes) -> None:
+        if first_request != self.request:
+            raise BadRequest(
+                f"The Idempotency-Key {self.key!r} was used for a different request; "
+                "give each request a key of its own."
+            )
 
     def item(self, cluster: Cluster) -> Item:
         return cluster.placement.catalog.item(ANSWERS, self.key.encode())
@@ -58,11 +67,7 @@ def repeat(answer: Row, idempotency: Idempotency) -> Outcome:
     """Give the recorded answer again, or raise the recorded error."""
     assert answer.values
     request, error, body = answer.values
-    if request != idempotency.request:
-        raise BadRequest(
-            f"The Idempotency-Key {idempotency.key!r} was used for a different request; "
-            "give each request a key of its own."
-        )
+    idempotency.check_repeats(request)
     if error:
         raise ERRORS_BY_CODE[error](body.decode())
     return outcome_at(answer.version, body)

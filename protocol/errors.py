@@ -1,5 +1,6 @@
 """The errors of the public API. The server raises them and the client raises them again."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 
@@ -19,6 +20,16 @@ class BadRequest(QuorliteError):
     """Nothing was written. Fix the request."""
 
     code, status = "bad_request", 400
+
+
+class MethodNotAllowed(BadRequest):
+    """The route takes other methods. Nothing was written."""
+
+    code, status = "method_not_allowed", 405
+
+    def __init__(self, message: str, allowed: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.allowed = allowed
 
 
 class SqlError(QuorliteError):
@@ -67,6 +78,12 @@ class CheckFailed(QuorliteError):
     """A version check or a bound did not hold. Nothing was written."""
 
     code, status = "check_failed", 409
+
+
+class PreconditionFailed(CheckFailed):
+    """The header `If-Match` or `If-None-Match` did not hold. Nothing was written."""
+
+    code, status = "precondition_failed", 412
 
 
 class ConstraintViolation(QuorliteError):
@@ -151,6 +168,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
     error.code: error
     for error in (
         BadRequest,
+        MethodNotAllowed,
         SqlError,
         Unsupported,
         Cancelled,
@@ -159,6 +177,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         NotFound,
         UnknownTransaction,
         CheckFailed,
+        PreconditionFailed,
         ConstraintViolation,
         Deadlock,
         Conflict,

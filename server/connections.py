@@ -8,6 +8,7 @@ import resource
 import ssl
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -16,8 +17,17 @@ from aiohttp import StreamReader, web
 from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
-from quorlite.protocol.errors import BadRequest, Overloaded, QuorliteError, TooLarge, Unauthorized
+from quorlite.protocol.errors import (
+    BadRequest,
+    MethodNotAllowed,
+    Overloaded,
+    QuorliteError,
+    TooLarge,
+    Unauthorized,
+)
 from quorlite.protocol.limits import KIB, MIB, Limits
+from quorlite.server.chunks import ChunkChecker
+from quorlite.server.heads import HeadSweeper
 from quorlite.server.https import Arrival, Https
 from quorlite.server.pacing import Pacer
 
@@ -33,17 +43,25 @@ SMALL_ANSWER_BYTES = 64 * KIB
 RESERVED_FILES = 1024
 # A connection that has been quiet for less is likely to have a request on its way.
 IDLE_SECONDS = 1.0
+# Past the limit, a few more are taken for one short request each. That lets a scraper in, and
+# lets a refusal take the form that its request needs.
+SPARE_CONNECTIONS = 32
+SPARE_SECONDS = 2.0
 
+METRICS = "/metrics"
 # An overloaded node must still be able to say how it is.
-UNLIMITED = ("/v1/health", "/v1/status")
-_URGENT = tuple(f"GET {path}".encode() for path in UNLIMITED)
+UNLIMITED = ("/v1/health", "/v1/status", METRICS)
+_URGENT = tuple(f"{method} {path}".encode() for path in UNLIMITED for method in ("GET", "HEAD"))
 
 JSON_HEADERS = {"Content-Type": "application/json"}
-_CHALLENGE_HEADERS = JSON_HEADERS | {"WWW-Authenticate": "Bearer"}
 
 
 def error_response(error: QuorliteError) -> web.Response:
-    headers = _CHALLENGE_HEADERS if isinstance(error, Unauthorized) else JSON_HEADERS
+    headers = dict(JSON_HEADERS)
+    if isinstance(error, Unauthorized):
+        headers["WWW-Authenticate"] = "Bearer"
+    elif isinstance(error, MethodNotAllowed):
+        headers["Allow"] = ", ".join(error.allowed)
     return web.Response(body=error_body(error), status=error.status, headers=headers)
 
 
@@ -95,34 +113,57 @@ class Connections:
         self.loop = asyncio.get_running_loop()
         self.transfer_seconds = allowed.transfer_seconds
         self.url_bytes = URL_BYTES_PER_KEY_BYTE * max(allowed.key_bytes, 4 * KIB)
-        self.open: set[Connection | Arrival] = set()
+        self.heads = HeadSweeper()
+        self._open: set[Connection | Arrival] = set()
+        self._spare: dict[Connection | Arrival, asyncio.TimerHandle] = {}
         # Those that are owed no answer, and since when. The oldest is first.
         self.idle: OrderedDict[Connection | Arrival, float] = OrderedDict()
         self.head_bytes = 0
         self.unread_answer_bytes = 0
         self._most = _room_for_connections(allowed.connections)
+        self._most_spare = min(SPARE_CONNECTIONS, (self._most + 1) // 2)
         not_tls = _last_answer(BadRequest("This port speaks TLS; begin the URL with https://."))
         self._https = Https(tls, allowed.transfer_seconds, not_tls) if tls else None
 
     def accept(self) -> asyncio.Protocol:
-        if len(self.open) >= self._most:
-            oldest = next(iter(self.idle), None)
-            if oldest is None or self.loop.time() - self.idle[oldest] < IDLE_SECONDS:
-                return _HangUp() if self._https else _Unwelcome(self._most)
-            oldest.drop()
+        is_spare = len(self._open) >= self._most and not self._drop_an_idle_one()
+        if is_spare and len(self._spare) >= self._most_spare:
+            return _HangUp() if self._https else _Unwelcome(self.too_many())
         if self._https is None:
-            return self._connection()
-        self.open.add(arrival := Arrival(self._https, self._connection, self.forget))
+            return self._connection(is_spare)
+        arrival = Arrival(self._https, partial(self._connection, is_spare), self.forget)
+        self._count(arrival, is_spare)
         self.idle[arrival] = self.loop.time()
         return arrival
 
     def forget(self, connection: "Connection | Arrival") -> None:
-        self.open.discard(connection)
+        self._open.discard(connection)
         self.idle.pop(connection, None)
+        if timer := self._spare.pop(connection, None):
+            timer.cancel()
 
-    def _connection(self) -> "Connection":
-        self.open.add(connection := Connection(self))
+    def too_many(self) -> Overloaded:
+        return Overloaded(
+            f"The node has {self._most:,} connections in use (connections, or the system's limit "
+            "on open files). Nothing was written; wait and try again."
+        )
+
+    def _drop_an_idle_one(self) -> bool:
+        oldest = next((idle for idle in self.idle if idle in self._open), None)
+        if oldest is None or self.loop.time() - self.idle[oldest] < IDLE_SECONDS:
+            return False
+        oldest.drop()
+        return True
+
+    def _connection(self, is_spare: bool) -> "Connection":
+        self._count(connection := Connection(self, is_spare), is_spare)
         return connection
+
+    def _count(self, connection: "Connection | Arrival", is_spare: bool) -> None:
+        if is_spare:
+            self._spare[connection] = self.loop.call_later(SPARE_SECONDS, connection.drop)
+        else:
+            self._open.add(connection)
 
 
 class _HangUp(asyncio.Protocol):
@@ -133,18 +174,15 @@ class _HangUp(asyncio.Protocol):
 
 
 class _Unwelcome(asyncio.Protocol):
-    def __init__(self, most: int) -> None:
-        self._error = Overloaded(
-            f"The node has {most:,} connections in use (connections, or the system's limit on "
-            "open files). Nothing was written; wait and try again."
-        )
+    def __init__(self, error: Overloaded) -> None:
+        self._error = error
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         _turn_away(cast(asyncio.Transport, transport), self._error)
 
 
 class Connection(web.RequestHandler):
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: Connections, is_spare: bool) -> None:
         super().__init__(
             connections.server,
             loop=connections.loop,
@@ -155,14 +193,23 @@ class Connection(web.RequestHandler):
         )
         # False if the node was full when the request came, whatever it is by its turn.
         self.has_place = True
+        self.is_spare = is_spare
         self._all = connections
-        # That of the last request whose head is whole.
+        # That of the last request that has begun.
         self._body: StreamReader | None = None
+        self._chunks: ChunkChecker | None = None
         self._owed = False
+        # What has come of the next request: while an answer was owed, and since.
+        self._pipelined_bytes = 0
+        self._received: list[bytes] = []
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
 
     def drop(self, error: QuorliteError | None = None) -> None:
+        # A request whose head has only just become whole must not run after all.
+        self.has_place = False
+        if self.is_spare and self._body is None:
+            error = error or self._all.too_many()
         # With an answer still owed, the error would be taken for that answer.
         if self.transport and error and not self._owed:
             _turn_away(self.transport, error)
@@ -183,11 +230,12 @@ class Connection(web.RequestHandler):
         connections = self._all
         connections.pacer.hurry(self)
         begins = data and self in connections.idle and not (self._head_bytes or self._in_body())
-        if not begins or data.startswith(_URGENT):
-            self.parse(data, self.has_place)
-        else:
+        if begins:
             # A client that waits for its turn is not to be dropped for being idle.
             del connections.idle[self]
+        if not begins or self.is_spare or data.startswith(_URGENT):
+            self.parse(data, self.has_place)
+        else:
             connections.pacer.offer(self, data)
 
     def parse(self, data: bytes, has_place: bool) -> None:
@@ -195,30 +243,58 @@ class Connection(web.RequestHandler):
             return
         self.has_place = has_place
         in_body = self._in_body()
-        queued = len(self._messages)
         super().data_received(data)
-        if len(self._messages) > queued:
-            self._owed = True
-            self._all.idle.pop(self, None)
-            self._end_head()
-            message, body = self._messages[-1]
-            if in_body and self._body and not isinstance(message, RawRequestMessage):
-                # The parser does not tell a body's reader of a bad chunk, so it would wait on.
-                self._body.set_exception(web.RequestPayloadError())
-                self._body.feed_eof()
-            self._body = body
-        elif data and not in_body:
-            if not self._owed:
-                self._all.idle.setdefault(self, self._all.loop.time())
+        if not data:
+            return
+        if in_body:
+            self._check_chunks([data])
+        elif self._owed:
+            self._pipelined_bytes += 0 if data.isspace() else len(data)
+        else:
             # A blank line between requests begins nothing.
-            if self._head_bytes or not data.isspace():
-                self._extend_head(len(data))
+            is_blank = not self._received and data.isspace()
+            if not is_blank:
+                self._received.append(data)
+            self._all.heads.note(self, 0 if is_blank else len(data))
+
+    def begin_request(self, message: RawRequestMessage, body: StreamReader) -> None:
+        """Note that a request's head is whole, and that it is about to be served."""
+        self._owed, self._body, self._chunks = True, body, None
+        self._all.idle.pop(self, None)
+        if message.chunked:
+            self._chunks = ChunkChecker(message, self._all.url_bytes)
+            self._check_chunks(self._received)
+        self._end_head()
+
+    def extend_head(self, size: int) -> None:
+        """Count bytes of which no request has come, and hold them to the limits."""
+        connections = self._all
+        connections.idle.setdefault(self, connections.loop.time())
+        if not size:
+            return
+        if len(self._received) > HEADERS:
+            # A head that comes a few bytes at a time would cost many times its size.
+            self._received = [b"".join(self._received)]
+        self._head_bytes += size
+        connections.head_bytes += size
+        if self._head_bytes > connections.url_bytes + HEADER_BYTES:
+            self.drop(_head_too_long())
+        elif connections.head_bytes > UNFINISHED_HEAD_BYTES:
+            self.drop(
+                Overloaded("Too many requests are half sent. Nothing was written; try again.")
+            )
+        elif self._head_timer is None:
+            late = BadRequest("The request did not arrive in time (transfer_seconds).")
+            seconds = connections.transfer_seconds
+            self._head_timer = connections.loop.call_later(seconds, self.drop, late)
 
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
         connections, size = self._all, resp.content_length or 0
         timer = None
+        if self.is_spare:
+            resp.force_close()
         if size > SMALL_ANSWER_BYTES:
             connections.unread_answer_bytes += size
             timer = connections.loop.call_later(connections.transfer_seconds, self.drop)
@@ -230,10 +306,11 @@ class Connection(web.RequestHandler):
                 connections.unread_answer_bytes -= size
                 # aiohttp keeps a connection's last response for as long as it is idle.
                 cast(web.Response, resp).body = None
-            self.has_place = True
-            self._owed = bool(self._messages)
-            if self.transport and not self._owed:
+            self.has_place, self._owed = True, False
+            if self.transport:
                 connections.idle[self] = connections.loop.time()
+                if self._pipelined_bytes:
+                    connections.heads.note(self, self._pipelined_bytes)
 
     def handle_error(
         self,
@@ -261,24 +338,17 @@ class Connection(web.RequestHandler):
     def _in_body(self) -> bool:
         return self._body is not None and not self._body.is_eof()
 
-    def _extend_head(self, size: int) -> None:
-        connections = self._all
-        self._head_bytes += size
-        connections.head_bytes += size
-        if self._head_bytes > connections.url_bytes + HEADER_BYTES:
-            self.drop(_head_too_long())
-        elif connections.head_bytes > UNFINISHED_HEAD_BYTES:
-            self.drop(
-                Overloaded("Too many requests are half sent. Nothing was written; try again.")
-            )
-        elif self._head_timer is None:
-            late = BadRequest("The request did not arrive in time (transfer_seconds).")
-            seconds = connections.transfer_seconds
-            self._head_timer = connections.loop.call_later(seconds, self.drop, late)
+    def _check_chunks(self, received: list[bytes]) -> None:
+        body = self._body
+        if self._chunks and body and not body.is_eof() and self._chunks.is_broken_by(received):
+            body.set_exception(web.RequestPayloadError())
+            body.feed_eof()
 
     def _end_head(self) -> None:
         self._all.head_bytes -= self._head_bytes
-        self._head_bytes = 0
+        self._all.heads.forget(self)
+        self._head_bytes = self._pipelined_bytes = 0
+        self._received.clear()
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None

@@ -1,7 +1,7 @@
 """The routes for keys, transactions and SQL."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, wraps
 
 import msgspec
 from msgspec import Raw
@@ -15,7 +15,9 @@ from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlSt
 from quorlite.server import read_only
 from quorlite.server.cursors import Cursor
 from quorlite.server.node import Coordinator
-from quorlite.server.route import Input, Route
+from quorlite.server.route import Handler, Input, Route, Tagged
+
+_encode = msgspec.json.Encoder().encode
 
 
 async def locate(node: Coordinator, request: Input) -> object:
@@ -28,26 +30,30 @@ async def get(node: Coordinator, request: Input) -> object:
     entry = await node.requests.get(request.subject, query.consistency == "stale", query.as_of)
     if entry is None:
         raise NotFound(f"There is no key {request.subject!r}.")
-    return entry
+    version, expires = entry["version"], "ttl" in entry
+    if precondition := request.precondition:
+        precondition.check_match(version)
+        if precondition.is_excluded(version):
+            return Tagged(None, version, expires)
+    return Tagged(_encode(entry), version, expires)
 
 
 def _conditional(request: Input, write: Operation) -> list[Operation]:
-    version = request.query.if_version
-    if version is None:
-        return [write]
-    return [Check(op="check", key=request.subject, version=version), write]
+    ops: list[Operation] = [request.precondition] if request.precondition else []
+    if (version := request.query.if_version) is not None:
+        ops.append(Check(op="check", key=request.subject, version=version))
+    return [*ops, write]
 
 
 async def put(node: Coordinator, request: Input) -> object:
     query: api.PutQuery = request.query
-    if query.if_version is None and query.ttl is None and not query.keep_ttl:
-        version = await node.requests.put(request.subject, request.body, request.idempotency)
-        return {"version": version}
-    write = Put(
-        op="put", key=request.subject, value=request.body, ttl=query.ttl, keep_ttl=query.keep_ttl
-    )
-    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
-    return {"version": outcome.version}
+    key, value, idempotency = request.subject, request.body, request.idempotency
+    if query.if_version is None and not (query.ttl or query.keep_ttl or request.precondition):
+        version = await node.requests.put(key, value, idempotency)
+    else:
+        write = Put(op="put", key=key, value=value, ttl=query.ttl, keep_ttl=query.keep_ttl)
+        version = (await node.requests.atomic(_conditional(request, write), idempotency)).version
+    return Tagged(b'{"version":%d}' % version, version)
 
 
 async def delete(node: Coordinator, request: Input) -> object:
@@ -123,28 +129,58 @@ async def cancel(node: Coordinator, request: Input) -> object:
     return {"cancelled": cancelled}
 
 
+def _once(handler: Handler) -> Handler:
+    """Have a handler run once for each idempotency key of a transaction, or of those that begin."""
+
+    @wraps(handler)
+    async def remembering(node: Coordinator, request: Input) -> object:
+        async def work() -> bytes:
+            return _encode(await handler(node, request))
+
+        if request.idempotency is None:
+            return await handler(node, request)
+        return Raw(await node.transactions.repeats.once(request.subject, request.idempotency, work))
+
+    return remembering
+
+
+@_once
 async def begin(node: Coordinator, request: Input) -> object:
     body: api.Begin = request.body
     if request.read_only and not body.read_only:
         raise read_only.forbidden("begin a transaction that takes locks; make it `read_only`")
     ops = await _parsed(node, request, body.ops)
     token, results = await node.transactions.begin(
-        ops, body.read_only, body.retry_of, body.hold, body.as_of
+        ops, body.read_only, body.retry_of, body.hold, body.as_of, request.idempotency
     )
     return {"txn": token, "results": Raw(results)}
 
 
+@_once
 async def run(node: Coordinator, request: Input) -> object:
     ops = await _parsed(node, request, request.body.ops)
-    return {"results": Raw(await node.transactions.run(_transaction(node, request), ops))}
+    results = await node.transactions.run(_transaction(node, request), ops, request.idempotency)
+    return {"results": Raw(results)}
 
 
 async def commit(node: Coordinator, request: Input) -> object:
     ops = await _parsed(node, request, request.body.ops)
-    outcome = await node.transactions.commit(_transaction(node, request), ops, request.idempotency)
-    return {"version": outcome.version, "results": Raw(outcome.results)}
+    transactions, token, idempotency = node.transactions, request.subject, request.idempotency
+
+    async def end(node: Coordinator, request: Input) -> object:
+        # The key would become a row, and with somebody else's a commit could be fenced off.
+        recorded = None if request.read_only else idempotency
+        outcome = await transactions.commit(_transaction(node, request), ops, recorded)
+        return {"version": outcome.version, "results": Raw(outcome.results)}
+
+    # A commit that writes records its own answer, for any node to repeat.
+    in_memory = idempotency and (
+        transactions.repeats.has(token, idempotency) or transactions.only_reads(token, ops)
+    )
+    return await (_once(end) if in_memory else end)(node, request)
 
 
+@_once
 async def rollback(node: Coordinator, request: Input) -> object:
     await node.transactions.rollback(_transaction(node, request))
     return {}
@@ -158,6 +194,7 @@ CANCEL = "/v1/sql/{id}/cancel"
 CANCEL_IN_BODY = "/v1/sql/cancel"
 
 _post = partial(Route, "POST", reads=True)
+_step = partial(_post, remembers=True)
 _get = partial(Route, "GET", summary="Read a key", answer=api.Entry, handler=get)
 _put = partial(Route, "PUT", summary="Write a key", answer=api.Written, handler=put, body=Raw)
 _delete = partial(Route, "DELETE", summary="Delete a key", answer=api.Deleted, handler=delete)
@@ -172,10 +209,10 @@ ROUTES = (
     _put(KEY_IN_QUERY, query=api.KeyedPutQuery, commits=True, name="put_by_query"),
     _delete(KEY_IN_QUERY, query=api.KeyedDeleteQuery, commits=True, name="delete_by_query"),
     _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.AtomicAsOf, commits=True),
-    _post("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
-    _post(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
-    _post(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
-    _post(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+    _step("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
+    _step(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
+    _step(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
+    _step(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
     _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=api.SqlAsOf, commits=True),
     _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
     _post(

@@ -16,7 +16,7 @@ from quorlite.protocol.errors import Forbidden, Unauthorized
 from quorlite.server.credentials import Credentials
 from quorlite.server.routes import ROUTES
 
-_PUBLIC = {(route.method, route.path) for route in ROUTES if route.public}
+_PUBLIC = {(method, route.path) for route in ROUTES if route.public for method in route.methods}
 # The console's own requests, and an address that the user typed.
 _OWN_SITES = ("same-origin", "none")
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import ssl
+from http import HTTPStatus
 from typing import cast
 from urllib.parse import quote
 
@@ -20,18 +21,20 @@ from quorlite.protocol.errors import (
 )
 from quorlite.server.connections import (
     JSON_HEADERS,
+    METRICS,
     SMALL_ANSWER_BYTES,
     UNLIMITED,
     Connection,
     Connections,
     error_response,
 )
-from quorlite.server.dispatch import respond
+from quorlite.server.dispatch import Answer, dispatch
 from quorlite.server.gate import Gate
+from quorlite.server.headers import conditions_of
 from quorlite.server.host import Host
 from quorlite.server.pacing import Pacer
-from quorlite.server.route import Document, Stream
-from quorlite.server.streaming import Streamer
+from quorlite.server.route import Document, Tagged
+from quorlite.server.streaming import Streamer, wants_events
 from quorlite.server.watch_routes import CHANGES, WATCH
 
 log = logging.getLogger("quorlite")
@@ -46,10 +49,24 @@ def _request(
     writer: AbstractStreamWriter,
     task: asyncio.Task[None],
 ) -> web.BaseRequest:
+    cast(Connection, protocol).begin_request(message, payload)
     # aiohttp would decode the host of an absolute URL, and never answer if that failed.
     if message.url.absolute:
         message = message._replace(url=message.url.relative())
     return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
+
+
+def _tagged_response(answer: Tagged) -> web.Response:
+    headers = {"ETag": f'"{answer.version}"'}
+    if answer.expires:
+        headers["Cache-Control"] = "no-store"
+    if answer.body is None:
+        return web.Response(status=HTTPStatus.NOT_MODIFIED, headers=headers)
+    return web.Response(body=answer.body, headers=JSON_HEADERS | headers)
+
+
+def _is_event_source(request: web.BaseRequest) -> bool:
+    return request.method == "GET" and request.path == WATCH and wants_events(request)
 
 
 class HttpApi:
@@ -87,6 +104,8 @@ class HttpApi:
         self._watchers += watches
         try:
             answer = await self._answer(request, watches)
+            if isinstance(answer, Tagged):
+                return _tagged_response(answer)
             if isinstance(answer, bytes):
                 return web.Response(body=answer, headers=JSON_HEADERS)
             if isinstance(answer, Document):
@@ -94,6 +113,8 @@ class HttpApi:
             return await self._streamer.send(request, answer)
         except QuorliteError as error:
             self._host.metrics.failed(error.code)
+            if error.retryable and _is_event_source(request):
+                return self._streamer.put_off(request, error)
             response = error_response(error)
             if request.content.exception():
                 response.force_close()
@@ -107,33 +128,34 @@ class HttpApi:
             self._requests -= not watches
             self._watchers -= watches
 
-    async def _answer(self, request: web.BaseRequest, watches: bool) -> bytes | Document | Stream:
+    async def _answer(self, request: web.BaseRequest, watches: bool) -> Answer:
         read_only = self._gate.admit(request)
         self._admit(request)
         target = self._admit_watcher(request) if watches else request.raw_path
         body = await self._read(request) if request.body_exists else b""
         self._request_bytes += len(body)
         try:
-            key = request.headers.get("Idempotency-Key")
-            answer = await respond(self._host, request.method, target, body, key, read_only)
+            key, conditions = request.headers.get("Idempotency-Key"), conditions_of(request)
+            answer = await dispatch(
+                self._host, request.method, target, body, key, conditions, read_only
+            )
         finally:
             self._request_bytes -= len(body)
         # Any other request may have written by now, and is owed its answer.
-        if (
-            request.method == "GET"
-            and isinstance(answer, bytes)
-            and len(answer) > SMALL_ANSWER_BYTES
-        ):
-            self._check_room(len(answer), 0)
+        if request.method == "GET":
+            text = answer.body if isinstance(answer, Tagged) else answer
+            if isinstance(text, bytes) and len(text) > SMALL_ANSWER_BYTES:
+                self._check_room(len(text), 0)
         return answer
 
     def _admit(self, request: web.BaseRequest) -> None:
         if self._draining:
             raise Unavailable(f"Node {self._host.name} is stopping. Nothing was written.")
+        connection = cast(Connection, request.protocol)
+        if connection.is_spare and request.path != METRICS:
+            raise self._connections.too_many()
         full = self._requests > self._limits.concurrent_requests
-        if (
-            full or not cast(Connection, request.protocol).has_place
-        ) and request.path not in UNLIMITED:
+        if (full or not connection.has_place) and request.path not in UNLIMITED:
             raise Overloaded(
                 f"Node {self._host.name} is serving {self._limits.concurrent_requests:,} requests "
                 "(concurrent_requests). Nothing was written; wait and try again."

@@ -8,11 +8,12 @@ from pydantic.json_schema import models_json_schema
 
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
+from quorlite.server.headers import MAX_IDEMPOTENCY_KEY
 from quorlite.server.route import Document, Route, Stream
 from quorlite.server.routes import ROUTES
 
 REFERENCE = "#/components/schemas/{model}"
-MAX_IDEMPOTENCY_KEY = 255
+_ON_HEAD = "Every GET is also a HEAD, which has the same status and headers and no body."
 _TOKEN_SCHEME = {
     "type": "http",
     "scheme": "bearer",
@@ -35,7 +36,7 @@ def openapi_document() -> dict[str, Any]:
     _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Quorlite", "version": version("quorlite")},
+        "info": {"title": "Quorlite", "version": version("quorlite"), "description": _ON_HEAD},
         "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": {"token": _TOKEN_SCHEME}},
         "security": [{"token": []}],
@@ -61,7 +62,7 @@ def _operation(route: Route) -> dict[str, Any]:
         given = schema.get("anyOf", [schema])[0]
         required = name in query.get("required", ())
         parameters.append({"name": name, "in": "query", "required": required, "schema": given})
-    if route.commits:
+    if route.takes_idempotency_key:
         key = text | {"maxLength": MAX_IDEMPOTENCY_KEY}
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
     function = route.handler or route.on_host
@@ -75,6 +76,8 @@ def _operation(route: Route) -> dict[str, Any]:
             "default": {"description": "An error", **_content(api.Error)},
         },
     }
+    if route.takes_conditions:
+        _add_conditions(route, operation)
     if route.public:
         operation["security"] = []
     elif not route.takes_read_token:
@@ -83,3 +86,17 @@ def _operation(route: Route) -> dict[str, Any]:
         optional = route.body in (api.Begin, api.Operations, api.Empty)
         operation["requestBody"] = {"required": not optional, **_content(route.body)}
     return operation
+
+
+def _add_conditions(route: Route, operation: dict[str, Any]) -> None:
+    text, responses = {"type": "string"}, operation["responses"]
+    for name in ("If-Match", "If-None-Match"):
+        operation["parameters"].append(
+            {"name": name, "in": "header", "description": "* or a list of ETags", "schema": text}
+        )
+    responses["412"] = {"description": "A condition does not hold", **_content(api.Error)}
+    tagged = {"headers": {"ETag": {"description": "The key's version, in quotes", "schema": text}}}
+    if route.method != "DELETE":
+        responses["200"] |= tagged
+    if route.method == "GET":
+        responses["304"] = {"description": "If-None-Match names the key's version", **tagged}

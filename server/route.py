@@ -8,10 +8,13 @@ from msgspec import Raw
 
 from quorlite.coordinator.feed_batches import Batch
 from quorlite.coordinator.outcome import Idempotency
+from quorlite.coordinator.preconditions import Precondition
 from quorlite.protocol import api
 from quorlite.protocol.operations import Model
 from quorlite.server.host import Host
 from quorlite.server.node import Coordinator
+
+READING_METHODS = ("GET", "HEAD")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,17 @@ class Document:
 
     body: bytes
     headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Tagged:
+    """An answer about one version of a key, which is its ETag."""
+
+    # None says that the client has this version already.
+    body: bytes | None
+    version: int
+    # The body has the key's time left, so a cache's copy would be wrong at the same version.
+    expires: bool = False
 
 
 @dataclass(slots=True)
@@ -43,6 +57,10 @@ class Input:
     idempotency: Idempotency | None
     # It came with the read-only token.
     read_only: bool = False
+    precondition: Precondition | None = None
+
+
+Handler = Callable[[Coordinator, Input], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -52,11 +70,13 @@ class Route:
     summary: str
     answer: type[Model] | type[Document] | type[Stream]
     # A route has one or the other. Those on the host answer even when the node cannot.
-    handler: Callable[[Coordinator, Input], Awaitable[object]] | None = None
+    handler: Handler | None = None
     on_host: Callable[[Host], Model | Document | Awaitable[Model]] | None = None
     query: type[Model] = api.Query
     body: type[Model] | type[Raw] | None = None
     commits: bool = False
+    # It answers the repeats of a request from its node's memory.
+    remembers: bool = False
     # It changes the cluster or others' work, so it is not for the read-only token.
     administers: bool = False
     # It needs no token at all.
@@ -65,6 +85,18 @@ class Route:
     reads: bool = False
     # What the OpenAPI document calls it, if another route has the same handler.
     name: str | None = None
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return READING_METHODS if self.method == "GET" else (self.method,)
+
+    @property
+    def takes_conditions(self) -> bool:
+        return self.path.startswith("/v1/kv/")
+
+    @property
+    def takes_idempotency_key(self) -> bool:
+        return self.commits or self.remembers
 
     @property
     def takes_read_token(self) -> bool:

@@ -1,4 +1,8 @@
-"""A watch as one endless answer: JSON Lines, or server-sent events."""
+"""A watch as one endless answer: JSON Lines, or server-sent events.
+
+A browser's EventSource gives up for good on any status but 200, and reconnects whenever a stream
+ends. So a failure that may pass is always an event, whose id says where to resume.
+"""
 
 import asyncio
 from collections import Counter
@@ -16,6 +20,11 @@ from quorlite.server.route import Stream
 
 EVENTS, LINES = "text/event-stream", "application/x-ndjson"
 NO_ROOM_SECONDS = 0.5
+RECONNECT_MILLISECONDS = 1000
+
+
+def wants_events(request: web.BaseRequest) -> bool:
+    return EVENTS in request.headers.get(hdrs.ACCEPT, "")
 
 
 class Streamer:
@@ -26,18 +35,16 @@ class Streamer:
         # Large lines that are on their way out. Watchers share them, so each counts once.
         self._senders: Counter[int] = Counter()
         self._large_bytes = 0
+        # A recent version of the cluster. It outlasts a run of the node, as no council does.
+        self._reached = 0
+        self._keep_up()
 
     async def send(self, request: web.BaseRequest, stream: Stream) -> web.StreamResponse:
-        events = EVENTS in request.headers.get(hdrs.ACCEPT, "")
-        response = web.StreamResponse(
-            headers={
-                hdrs.CONTENT_TYPE: EVENTS if events else LINES,
-                hdrs.CACHE_CONTROL: "no-store",
-                # nginx would hold the lines back.
-                "X-Accel-Buffering": "no",
-            }
-        )
+        events = wants_events(request)
+        response = web.StreamResponse(headers=_headers(events))
         response.force_close()
+        if request.method == "HEAD":
+            return response
         with suppress(OSError):
             await response.prepare(request)
             try:
@@ -47,9 +54,30 @@ class Streamer:
                     await asyncio.sleep(pause)
             except QuorliteError as error:
                 self._host.metrics.failed(error.code)
-                form = b"event: error\ndata: %s\n\n" if events else b"%s\n"
-                await response.write(form % error_body(error))
+                last = (
+                    _error_event(error, str(stream.after)) if events else error_body(error) + b"\n"
+                )
+                await response.write(last)
         return response
+
+    def put_off(self, request: web.BaseRequest, error: QuorliteError) -> web.Response:
+        """Answer an event stream that cannot start yet, so that its reader tries again."""
+        position = request.headers.get("Last-Event-ID", "")
+        if not position and "after" not in request.query:
+            # By the next attempt, "now" would have moved past the commits in between.
+            position = str(self._latest_version() or "")
+        response = web.Response(body=_error_event(error, position), headers=_headers(events=True))
+        response.force_close()
+        return response
+
+    def _latest_version(self) -> int:
+        if self._host.node and (node := self._host.node.coordinator):
+            self._reached = max(self._reached, node.cluster.council.reached)
+        return self._reached
+
+    def _keep_up(self) -> None:
+        self._latest_version()
+        asyncio.get_running_loop().call_later(limits.REPAIR_SECONDS, self._keep_up)
 
     async def _send_batch(
         self,
@@ -66,7 +94,9 @@ class Streamer:
         batch, stream.first = stream.first, None
         try:
             batch = batch or await self._host.serve(stream.following(stream.after), writes=False)
-        except Unavailable:
+        except Unavailable as error:
+            if not error.retryable:
+                raise
             # Without a majority there is silence, and no gap.
             return limits.HEARTBEAT_SECONDS
         # Only the last line of a batch can be large.
@@ -83,6 +113,9 @@ class Streamer:
             finally:
                 self._give_room_back(last)
         else:
+            if events:
+                # This may be the first batch, and the reader would not know where to resume.
+                await self._write(transport, response, b"id: %d\n\n" % stream.after)
             return NO_ROOM_SECONDS
         stream.after = batch.through
         return 0
@@ -115,6 +148,22 @@ class Streamer:
         except TimeoutError:
             transport.abort()
             raise
+
+
+def _headers(events: bool) -> dict[str, str]:
+    return {
+        hdrs.CONTENT_TYPE: EVENTS if events else LINES,
+        hdrs.CACHE_CONTROL: "no-store",
+        # nginx would hold the lines back.
+        "X-Accel-Buffering": "no",
+    }
+
+
+def _error_event(error: QuorliteError, position: str) -> bytes:
+    event = b"event: error\ndata: %s\nretry: %d\n" % (error_body(error), RECONNECT_MILLISECONDS)
+    if position.isascii() and position.isdigit():
+        event += b"id: %s\n" % position.encode()
+    return event + b"\n"
 
 
 def _pieces(batch: Batch, events: bool) -> Iterator[bytes]:

@@ -59,6 +59,16 @@ def ask(cluster, data):
         return answer(connection)
 
 
+def call(cluster, method, target, body=None, *headers):
+    """Give the whole response, with its body as `text`. A header may be given twice."""
+    with dial(cluster) as connection:
+        connection.sendall(request(f"{method} {target}", body or b"", *headers))
+        with HTTPResponse(connection, method=method) as response:
+            response.begin()
+            response.text = response.read().decode()
+    return response
+
+
 def until_closed(connection):
     received = b""
     try:

@@ -3,6 +3,7 @@
 import json
 import resource
 import select
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -169,6 +170,42 @@ def test_idle_connections_make_way_for_new_ones(cluster):
             assert "connections" in told[1]
             select.select([oldest], [], [], 0.1)
         assert until_closed(oldest) == b""
+
+
+def test_pipelined_requests_are_not_taken_for_a_long_head(cluster):
+    holder = ask(cluster, request("POST /v1/txns", ops(put("piped"))[1]))[1]["txn"]
+    large = request("PUT /v1/kv/piped", b"1" * 300 * KIB, "Connection: close")
+    with dial(cluster) as connection:
+        connection.sendall(request("PUT /v1/kv/piped", b"1") + head("GET /v1/health") + large[:99])
+        for part in (large[99 : 150 * KIB], large[150 * KIB :]):
+            assert not select.select([connection], [], [], 0.03)[0]
+            connection.sendall(part)
+        ask(cluster, request(f"POST /v1/txns/{holder}/rollback"))
+        assert until_closed(connection).count(b"HTTP/1.1 200") == 3
+
+
+def test_a_long_head_behind_a_waiting_request_is_refused_in_its_turn(cluster):
+    holder = ask(cluster, request("POST /v1/txns", ops(put("piped"))[1]))[1]["txn"]
+    with dial(cluster) as connection:
+        connection.sendall(request("PUT /v1/kv/piped", b"1"))
+        assert not select.select([connection], [], [], 0.03)[0]
+        connection.sendall(head("GET /v1/health", *(f"H{n}: {'x' * 8000}" for n in range(60)))[:-2])
+        ask(cluster, request(f"POST /v1/txns/{holder}/rollback"))
+        first, _, second = until_closed(connection).partition(b"HTTP/1.1 413")
+        assert first.startswith(b"HTTP/1.1 200") and b"too long" in second
+
+
+@pytest.mark.parametrize(("end", "status"), [(b"0\r\nA: b\r\n\r\n", 200), (b"1\r\n3zz", 400)])
+def test_a_chunked_request_that_comes_a_byte_at_a_time(cluster, end, status):
+    text = head("PUT /v1/kv/slow", "Transfer-Encoding: chunked") + b"1;x=y\r\n1\r\n1\r\n2\r\n" + end
+    with dial(cluster) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for byte in text:
+            if select.select([connection], [], [], 0.001)[0]:
+                break
+            connection.sendall(bytes([byte]))
+        assert answer(connection)[0] == status
+    assert ask(cluster, request("DELETE /v1/kv/slow"))[1]["deleted"] == (status == 200)
 
 
 def test_slow_clients_are_cut_off_and_busy_ones_are_not_displaced():

@@ -69,6 +69,20 @@ def test_only_public_routes_answer_without_the_token(call, token):
         assert json.loads(refusal.text)["error"]["code"] == "unauthorized"
 
 
+def test_head_needs_the_token_that_get_does(call):
+    assert call(None, "HEAD", "/v1/health").status == 200
+    assert call(None, "HEAD", "/v1/kv/guarded").status == 401
+    assert call(READ_TOKEN, "HEAD", "/v1/status").status == 200
+
+
+def test_the_read_tokens_idempotency_keys_are_its_own(call):
+    def begin(token):
+        key = {"Idempotency-Key": "whose"}
+        return json.loads(call(token, "POST", "/v1/txns", {"read_only": True}, **key).text)["txn"]
+
+    assert begin(READ_TOKEN) == begin(READ_TOKEN) != begin(TOKEN)
+
+
 def test_the_public_routes_are_health_and_the_console():
     paths = {route.path for route in ROUTES if route.public} - {"/v1/health", "/"}
     assert all(path.startswith("/console") for path in paths)
