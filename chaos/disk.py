@@ -107,11 +107,12 @@ class SimulatedDisk:
         """There is nothing to find, since every page was checked when the node opened it."""
         return None
 
-    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> None:
+    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> bool:
         with self._directory() as directory:
-            directory.rewrite(damaged, go_on)
+            damaged = directory.rewrite(damaged, go_on)
             self.durable = directory.database.read_bytes()
         self.keeps_damaged |= damaged
+        return damaged
 
     def discard_damaged(self) -> None:
         self.keeps_damaged = False

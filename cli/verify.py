@@ -50,7 +50,7 @@ def verify(wait: float, accept_loss: bool, url: str | None) -> None:
         if accept_loss and problems:
             _say(f"Accepting: {problem}" for problem in problems)
             problems = run.post("accept-loss", None)["problems"]
-        status = db.status()
+        status = db.status() if problems or unchecked else run.settled_status()
     _say(node["mended"] for node in status["nodes"] if node["mended"])
     _say(f"{n} was outvoted on {counted(rows, 'row')}." for n, rows in sorted(run.outvoted.items()))
     _say(problems)
@@ -107,6 +107,14 @@ class _Verification:
                 problems, changed_at = found, time.monotonic()
             time.sleep(POLL_SECONDS)
         return problems
+
+    def settled_status(self) -> dict[str, Any]:
+        """Wait for rebuilds of nodes to end, and for the news of that to reach `status`."""
+        for _ in self._patiently():
+            status = self._db.status()
+            if not status["damaged"] and all(n["state"] != "rebuilding" for n in status["nodes"]):
+                break
+        return status
 
     def post(self, step: str, body: object) -> dict[str, Any]:
         return self._call(Request("POST", f"/v1/verify/{step}", encode(body) if body else b""))

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 import apsw
 import msgspec
 
-from quorlite.nodes import sqlite
+from quorlite.nodes import spare_schema, sqlite
 from quorlite.protocol import limits
 from quorlite.protocol.runtime import Disk
 from quorlite.protocol.supervisor import Supervisor, fulfil
@@ -67,6 +67,7 @@ class Database:
         self.execute_many = self.connection.executemany
         self._commits = self.recall(COMMITS, int) or 0
         self._committing = False
+        self._schema_version = 0
         # After an error has rolled the transaction back, each later change would commit by itself.
         self.connection.set_commit_hook(lambda: not self._committing)
         self.execute("BEGIN")
@@ -78,6 +79,9 @@ class Database:
     def commit(self) -> None:
         """Let other connections see every change so far. That does not make them durable."""
         if self.connection.txn_state() == apsw.SQLITE_TXN_WRITE:
+            if (version := self.execute("PRAGMA schema_version").get) != self._schema_version:
+                self._schema_version = version
+                spare_schema.store(self.connection)
             self._commits += 1
             self.remember(COMMITS, self._commits)
         self._committing = True

@@ -22,7 +22,7 @@ from pathlib import Path
 import apsw
 import msgspec
 
-from quorlite.nodes import formats
+from quorlite.nodes import formats, spare_schema
 from quorlite.nodes.checksums import CHECKSUM_BYTES, ChecksumVfs, Damaged, is_whole, sealed
 from quorlite.nodes.database import COMMITS, recall
 from quorlite.nodes.readable_rows import UNREADABLE
@@ -88,8 +88,11 @@ class DataDirectory:
             pass
         self._take_draft()
 
-    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> None:
-        """Copy all that can be read into a new database, which then takes the old one's place."""
+    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> bool:
+        """Copy all that can be read into a new database, which then takes the old one's place.
+
+        Say whether the old one was damaged.
+        """
         self.database.touch()
         self._draft.unlink(missing_ok=True)
         with ExitStack() as cleanup:
@@ -99,15 +102,17 @@ class DataDirectory:
                 losses = Rewrite(source, draft, lacks_commits, go_on).run()
         for loss in losses:
             log.error("%s", loss)
-        if damaged or losses or source.damage:
+        if damaged := bool(damaged or losses or source.damage):
             self._keep_damaged()
             self._take_draft()
         else:
             self._take_draft_at_once()
+        return damaged
 
     def latest_state(self, cleanup: ExitStack) -> tuple[StoppedFile, bool]:
         """Open the database for reading, and say whether it may lack synced commits."""
         file = StoppedFile(self.database, cleanup)
+        spare_schema.stand_in_if_needed(file)
         commits, synced = _commits_in(file), self._synced_commits()
         if commits is None or commits >= synced:
             return file, commits is None and synced > 0
@@ -171,6 +176,7 @@ class DataDirectory:
                     f"PRAGMA cache_size = -{_DRAFT_CACHE_KIB}; BEGIN"
                 ).fetchall()
                 yield draft
+                spare_schema.store(draft)
                 draft.execute("COMMIT; PRAGMA journal_mode = WAL").fetchall()
             sync_path(self._draft)
         except BaseException:

@@ -38,6 +38,7 @@ CREATE TABLE losses (
     PRIMARY KEY (kind, tbl, key, shard)
 ) WITHOUT ROWID;
 CREATE TABLE spare_facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE spare_schema (type, name, tbl_name, rootpage, sql);
 """
 
 # From SQLite's description of its file format.

@@ -106,6 +106,10 @@ class Identity:
                 # Versions follow the wall clock, and so do boot numbers.
                 self._gaps.add((start.complete, (start.boot + 1) * 1_000_000))
 
+    def has_gone_back(self, start: Start) -> bool:
+        seen = self.witnessed.get(start.directory)
+        return bool(seen and _went_back([start], seen))
+
     def in_a_gap(self, version: int) -> bool:
         return any(after < version <= through for after, through in self._gaps)
 

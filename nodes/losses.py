@@ -5,9 +5,11 @@ it, and the other replicas make the majority.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from quorlite.nodes.database import Database
+from quorlite.protocol.catalog import BUILT_IN_TABLES
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Loss, LossKind, Message, Reason, Refusal
 
@@ -45,6 +47,9 @@ class Losses:
         self.tables = {(loss.item.table, loss.item.shard) for loss in self.of_kind(LossKind.TABLE)}
         self.hides_rows = bool(self.rows or self.tables)
         self._row_lost = asyncio.Event()
+        # The tables whose derived data must be rebuilt, each with a count of its repairs.
+        self.repaired = Counter(database.recall("repaired", dict[int, int]) or {})
+        self._was_repaired = asyncio.Event()
 
     @property
     def any_own(self) -> bool:
@@ -55,6 +60,22 @@ class Losses:
         while not self.hides_rows:
             self._row_lost.clear()
             await self._row_lost.wait()
+
+    async def until_repaired(self) -> None:
+        while not self.repaired:
+            self._was_repaired.clear()
+            await self._was_repaired.wait()
+
+    def note_repairs(self, items: Iterable[Item]) -> None:
+        """Remember that rows have been changed by no statement."""
+        if tables := {item.table for item in items}.difference(BUILT_IN_TABLES):
+            self.repaired.update(sorted(tables))
+            self._database.remember("repaired", self.repaired)
+            self._was_repaired.set()
+
+    def forget_repairs(self, repairs: Mapping[int, int]) -> None:
+        self.repaired -= Counter(repairs)
+        self._database.remember("repaired", self.repaired)
 
     def hides(self, item: Item, version: int) -> bool:
         """Say whether the version that was found for an item may not be the right one."""

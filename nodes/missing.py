@@ -51,7 +51,7 @@ class LossRecorder:
         if missing.rows:
             self._record_rows()
             said.append(
-                f"{len(missing.rows):,} rows cannot be read, and are asked of other replicas."
+                f"Other replicas are asked for the rows that cannot be read: {len(missing.rows):,}."
             )
         if missing.parts or missing.tables:
             self._record_the_unnamed()

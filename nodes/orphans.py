@@ -23,7 +23,8 @@ def orphaned_leaves(file: StoppedFile, roots: Mapping[str, int]) -> dict[str, li
     """
     reached: set[int] = set()
     broken = [name for name, root in roots.items() if not _walk(file, root, reached)]
-    if len(broken) != 1:
+    # A first page that stands in for a damaged one lists no free pages.
+    if len(broken) != 1 or file.patches:
         return {}
     try:
         reached.update(_free_pages(file))

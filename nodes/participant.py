@@ -90,6 +90,8 @@ class Participant:
         recover: Callable[[Prepared], None],
     ) -> None:
         self.prepared: dict[CommitId, Prepared] = {}
+        # Is told of the writes that were prepared before this run, as they are applied.
+        self.on_recovered: Callable[[list[Change]], None] = lambda _: None
         self._name = name
         self._supervisor = supervisor
         self._database = database
@@ -205,7 +207,10 @@ class Participant:
             # An omitted transaction's change of schema never happened.
             committed = (piece for piece in pieces if piece.txn[2] not in decision.omitted)
             tables = [table for piece in committed for table in piece.tables]
-            self._store.write(changes_of(pieces, decision), tables, row)
+            changes = list(changes_of(pieces, decision))
+            self._store.write(changes, tables, row)
+            if prepared.restored:
+                self.on_recovered(changes)
         if prepared.records:
             self._supervisor.soon(self._apply, prepared, decision)
             return

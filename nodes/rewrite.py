@@ -27,8 +27,9 @@ from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, STORED_KV, T
 from quorlite.protocol.deadlines import STARTED_SLOT, TTL_SLOT
 from quorlite.protocol.messages import Decision
 
-# Set until the replicas have been compared, since older damage gets a valid checksum here.
-COMPARISON_DUE = "comparison due"
+# Older damage gets a valid checksum here. So these facts say that the replicas are to be compared,
+# that requests are to wait for it, and how far it is.
+COMPARISON_DUE, HOLDS_REQUESTS, COMPARED = "comparison due", "holds requests", "compared"
 # The types of a stored row's rowid, key, shard, version and liveness.
 _ROW_HEAD = (int, bytes, int, int, int)
 
@@ -75,6 +76,7 @@ class Rewrite:
             self._copy_or_derive_timers(tables)
         if self._file.format < formats.FIRST_WITH_CHECKSUMS:
             remember(self._draft, COMPARISON_DUE, True)
+            remember(self._draft, HOLDS_REQUESTS, True)
         return LossRecorder(self._draft, [table.id for table in tables], self._missing).run()
 
     def _copy_votes(self) -> None:

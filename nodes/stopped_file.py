@@ -5,9 +5,10 @@ checksum is corrected if it can be, and otherwise raises `Damaged` in the statem
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import apsw
 
@@ -29,7 +30,9 @@ class StoppedFile:
         if with_log and os.path.exists(f"{path}-wal"):
             wal = cleanup.enter_context(open(f"{path}-wal", "rb"))  # noqa: SIM115
             self._wal, self._log = wal.fileno(), read_log(wal)
-        self.size_bytes = self._log.size * PAGE_BYTES or os.fstat(self._main).st_size
+        self._stored_bytes = self._log.size * PAGE_BYTES or os.fstat(self._main).st_size
+        # By number, pages that are shown in place of the file's own, or after them.
+        self.patches: dict[int, bytes] = {}
         # By number, the damaged pages so far: as corrected, or None.
         self._damaged: dict[int, bytes | None] = {}
         header = self._stored(1)
@@ -42,6 +45,10 @@ class StoppedFile:
         self.format = formats.format_of(header, self._header_is_whole)
 
     @property
+    def size_bytes(self) -> int:
+        return max(self._stored_bytes, max(self.patches, default=0) * PAGE_BYTES)
+
+    @property
     def damage(self) -> str | None:
         """Say what has been found wrong so far, even if it was corrected."""
         if self._log.damaged:
@@ -49,6 +56,8 @@ class StoppedFile:
         return next((_fails(number) for number in self._damaged), None)
 
     def page(self, number: int) -> bytes:
+        if number in self.patches:
+            return self.patches[number]
         if number not in self._damaged:
             page, offset = self._stored(number), (number - 1) * PAGE_BYTES
             whole = len(page) == PAGE_BYTES
@@ -65,12 +74,18 @@ class StoppedFile:
         return mended
 
     @contextmanager
-    def connection(self, in_place_of: Mapping[int, int] = {}) -> Iterator[apsw.Connection]:
-        """`in_place_of` gives, for some pages, the number of another that is to be read instead."""
-        vfs = _Overlay(self.size_bytes, lambda number: self.page(in_place_of.get(number, number)))
-        name = f"{self._path.absolute().as_uri()}?immutable=1"
+    def connection(
+        self, in_place_of: Mapping[int, int] = {}, patching: bool = False
+    ) -> Iterator[apsw.Connection]:
+        """`in_place_of` gives, for some pages, the number of another that is to be read instead.
+
+        A connection that is `patching` can write, and its pages go into `patches`.
+        """
+        vfs = _Overlay(self, in_place_of)
+        name = f"{self._path.absolute().as_uri()}?{'nolock' if patching else 'immutable'}=1"
+        flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI if patching else READ_ONLY
         try:
-            with closing(connect(name, READ_ONLY, vfs.name)) as connection:
+            with closing(connect(name, flags, vfs.name)) as connection:
                 # A file that is cut short, or a definition that is spoilt, must not hide the rest.
                 connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
                 yield connection
@@ -99,26 +114,43 @@ def _fails(number: int) -> str:
 
 
 class _Overlay(apsw.VFS):
-    def __init__(self, size_bytes: int, page: Callable[[int], bytes]) -> None:
+    def __init__(self, file: StoppedFile, in_place_of: Mapping[int, int]) -> None:
         self.name = f"quorlite-stopped-{id(self)}"
-        self.size_bytes = size_bytes
-        self.page = page
+        self.file = file
+        self.in_place_of = in_place_of
         super().__init__(self.name, "")
 
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
-            return _OverlaidFile(name, flags, self)
+            # The real file is never opened for writing, whatever SQLite is told.
+            read_only = apsw.SQLITE_OPEN_MAIN_DB | apsw.SQLITE_OPEN_READONLY
+            flags[1] = flags[0]
+            return _OverlaidFile(name, [read_only, 0], self)
         return apsw.VFSFile("", name, flags)
+
+    def xAccess(self, pathname: str, flags: int) -> bool:
+        """Hide the write-ahead log, which is laid over the database already."""
+        return False
 
 
 class _OverlaidFile(apsw.VFSFile):
     def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: _Overlay) -> None:
         super().__init__("", name, flags)
-        self._vfs = vfs
+        self._file, self._in_place_of = vfs.file, vfs.in_place_of
 
     def xRead(self, amount: int, offset: int) -> bytes:
         before, within = divmod(offset, PAGE_BYTES)
-        return self._vfs.page(before + 1)[within : within + amount]
+        number = self._in_place_of.get(before + 1, before + 1)
+        return self._file.page(number)[within : within + amount]
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        self._file.patches[offset // PAGE_BYTES + 1] = bytes(data)
+
+    def xSync(self, flags: int) -> None:
+        pass
+
+    def xFileControl(self, op: int, ptr: int) -> bool:
+        return False
 
     def xFileSize(self) -> int:
-        return self._vfs.size_bytes
+        return self._file.size_bytes

@@ -90,6 +90,9 @@ class Hello(Message):
     starts: list[Start]
     # The build of SQLite that computes its derived data.
     sqlite: str
+    # The latest start of each node whose vote it has counted, and its own `complete` marks.
+    voters: list[Start]
+    complete: dict[int, int]
 
 
 class Adopt(Message):
@@ -599,8 +602,10 @@ class Progress(Message):
     # For each shard, the version through which it has seen that no peer has lost a write.
     audited: dict[int, int]
     losses: LossReport
-    # In words, the latest damage that it has found and rewritten its database for.
+    # In words, the latest damage that it has found.
     mended: str | None
+    # How many pages of the comparison after an upgrade it has done, or -1 once that has ended.
+    compared: int
 
 
 class AskProgress(Request[Progress]):

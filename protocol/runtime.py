@@ -22,8 +22,11 @@ class Disk(Protocol):
         Raises `Damaged` or `Outdated` for one that must be rewritten first.
         """
 
-    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> None:
-        """Replace the closed database by all that can be read of it. For a worker's thread."""
+    def rewrite(self, damaged: bool, go_on: Callable[[], bool]) -> bool:
+        """Replace the closed database by all that can be read of it. Say whether it was damaged.
+
+        This is for a worker's thread.
+        """
 
     def discard_damaged(self) -> None:
         """Delete the damaged databases that `rewrite` has kept."""

@@ -154,6 +154,10 @@ class Engine:
         if not self._running[run].expired():
             self._running[run].reschedule(self._now())
 
+    @property
+    def latest_schema(self) -> Schema:
+        return self._schemas.latest
+
     async def recent_schema(self) -> Schema:
         """For naming tables. It needs no majority, and may be out of date."""
         with suppress(Unavailable, TimeoutError):

@@ -48,10 +48,11 @@ class Rebuilder:
         self._at_a_turn: dict[int, None] = {}
         self._turn = asyncio.Lock()
         self._due = asyncio.Event()
-        self._reindexing = False
+        self._reindexing = self._started = False
         cluster.peers.on_change.append(self._due.set)
 
     async def run(self) -> None:
+        self._started = True
         self._due.set()
         while await self._due.wait():
             self._due.clear()
@@ -65,7 +66,7 @@ class Rebuilder:
     def notice(self) -> None:
         """Take up the tables that are stale in the newest schema that this node has seen."""
         for table in self._schemas.latest.stale:
-            if table not in self._under_way:
+            if self._started and table not in self._under_way:
                 self._under_way.add(table)
                 self._cluster.supervisor.spawn(self._rebuild(table))
 

@@ -8,7 +8,7 @@ them in this way.
 """
 
 import asyncio
-import logging
+import math
 from collections import Counter
 from contextlib import suppress
 
@@ -21,9 +21,10 @@ from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.errors import Unavailable
-from quorlite.protocol.items import Change, Item, size_of
+from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import (
     CompareLog,
+    Hello,
     LogEntry,
     Loss,
     LossKind,
@@ -32,11 +33,15 @@ from quorlite.protocol.messages import (
     Reinstated,
 )
 from quorlite.replication.council import Council
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit
 from quorlite.replication.progress import ClusterProgress
 
-log = logging.getLogger("quorlite")
+
+def _without_key(entry: LogEntry) -> tuple[int, int, int]:
+    version, table, _, shard = entry
+    return version, table, shard
 
 
 class Auditor:
@@ -50,7 +55,9 @@ class Auditor:
         database: Database,
         store: Store,
         identity: Identity,
+        damage: DamageLog,
     ) -> None:
+        self._damage = damage
         self._placement = placement
         self._peers = peers
         self._council = council
@@ -62,6 +69,9 @@ class Auditor:
         self._checked: Counter[tuple[str, Unit]] = Counter()
         # A snapshot from after the last change of connections. No peer has gone back since.
         self._settled_at: int | None = None
+        # For each shard, the version above which a peer that counted on an older copy lacks writes.
+        self._unseen_above: dict[int, int] = {}
+        self._logged_at_start = database.execute("SELECT max(version) FROM log").get or 0
         peers.on_change.append(self._start_over)
         dispatcher.handle(Reinstate, self._reinstate)
 
@@ -75,6 +85,35 @@ class Auditor:
                     self._settled_at = version if checked is self._checked else None
             for unit in self._placement.units_on(self._peers.name):
                 await self._audit(unit)
+
+    def note_misled(self, peer: Hello, copy_complete: int) -> None:
+        """Report the writes that a peer and an older copy both lack, and may have served without.
+
+        The audit finds those that the peer is complete past. These it would quietly catch up on.
+        """
+        for unit in self._placement.units_on(self._peers.name):
+            if peer.name in self._placement.units[unit]:
+                mark = max(copy_complete, min(peer.complete.get(shard, 0) for shard in unit))
+                self._unseen_above |= dict.fromkeys(unit, mark)
+                after = end_of(mark)
+                while entries := self._store.log_page(unit, after, self._logged_at_start):
+                    self.report_unseen([Change(Item(*e[1:]), Row(e[0], None)) for e in entries])
+                    after = entries[-1]
+
+    def report_unseen(self, changes: list[Change]) -> None:
+        """Report those of the writes from before this run that a misled peer lacks."""
+        unseen = [
+            (item, change.row.version)
+            for change in changes
+            if (item := change.item).table != ANSWERS.id
+            and change.row.version > self._unseen_above.get(item.shard, math.inf)
+        ]
+        if unseen:
+            self._damage.log_rows("the others may have served without a write", unseen)
+            losses = self._store.losses
+            losses.report(Loss(LossKind.UNDONE, item, version) for item, version in unseen)
+            losses.note_repairs(item for item, _ in unseen)
+            self._database.after_sync(lambda: None)
 
     def _start_over(self) -> None:
         self._checked, self._settled_at = Counter(), None
@@ -110,7 +149,14 @@ class Auditor:
                 entries for entries in (mine, theirs) if len(entries) == limits.LOG_PAGE_ENTRIES
             )
             last = min((entries[-1] for entries in full), default=end_of(through))
-            lacking = sorted(entry for entry in {*mine}.difference(theirs) if entry <= last)
+            # Where the peer has another key for the same write, one of the two is damaged. That is
+            # for a majority to settle.
+            renamed = {_without_key(entry) for entry in {*theirs}.difference(mine)}
+            lacking = sorted(
+                entry
+                for entry in {*mine}.difference(theirs)
+                if entry <= last and _without_key(entry) not in renamed
+            )
             if not await self._offer(peer, lacking):
                 return max(start, after[0] - 1)
             after = last
@@ -143,17 +189,9 @@ class Auditor:
         doubted = [changes[place] for place in answer.beyond_horizon]
         undone = [changes[place] for place in answer.put_back]
         undone += [change for change in doubted if self._identity.in_a_gap(change.row.version)]
-        for change in undone:
-            log.error(
-                "%s had lost an acknowledged write",
-                peer,
-                extra={
-                    "table": change.item.table,
-                    "key": change.item.key.decode(errors="backslashreplace"),
-                    "version": change.row.version,
-                },
-            )
         if undone:
+            rows = [(change.item, change.row.version) for change in undone]
+            self._damage.log_rows(f"{peer} had lost an acknowledged write", rows)
             self._store.losses.report(Loss(LossKind.UNDONE, c.item, c.row.version) for c in undone)
             await self._database.synced()
 
@@ -176,4 +214,5 @@ class Auditor:
         store.flush()
         # The auditor reports only what it is told here, so this node keeps the report too.
         store.losses.report(Loss(LossKind.UNDONE, c.item, c.row.version) for c in missed)
+        store.losses.note_repairs(change.item for change in missed)
         self._database.after_sync(lambda: call.reply(answer))

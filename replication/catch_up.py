@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.reader import digest_of
+from quorlite.nodes.rewrite import COMPARED
 from quorlite.nodes.store import Store, end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
@@ -22,6 +23,7 @@ from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
 from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, has_majority
 from quorlite.replication.readiness import Readiness
@@ -41,10 +43,10 @@ class CatchUp:
         copier: Copier,
         readiness: Readiness,
         boot: int,
-        mended: str | None,
+        damage: DamageLog,
     ) -> None:
         self._boot = boot
-        self._mended = mended
+        self._damage = damage
         self._copier = copier
         self._readiness = readiness
         self._placement = placement
@@ -101,7 +103,8 @@ class CatchUp:
                 boot=self._boot,
                 audited=dict(self._store.audited),
                 losses=self._store.loss_report(limits.LISTED_LOSSES),
-                mended=self._mended,
+                mended=self._damage.latest,
+                compared=self._database.recall(COMPARED, int) or 0,
             )
         )
 

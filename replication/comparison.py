@@ -5,7 +5,6 @@ whole. Replicas that are complete through a version hold the same rows as of it.
 majority outvotes takes the row for lost, and mends it as it would any other.
 """
 
-import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -30,10 +29,9 @@ from quorlite.protocol.messages import (
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, has_majority
-
-log = logging.getLogger("quorlite")
 
 BEFORE_ALL = Item(0, b"", 0)
 
@@ -100,7 +98,9 @@ class RowHasher:
         database: Database,
         store: Store,
         catch_up: CatchUp,
+        damage: DamageLog,
     ) -> None:
+        self._damage = damage
         self._placement = placement
         self._name = peers.name
         self._supervisor = supervisor
@@ -144,9 +144,10 @@ class RowHasher:
             return
         for item in verdict.wrong:
             store.distrust(item, verdict.at)
-            log.error(
-                "a row is damaged: the other replicas outvote it",
-                extra={"table": item.table, "key": item.key.decode(errors="backslashreplace")},
-            )
+        if verdict.wrong:
+            rows = [(item, verdict.at) for item in verdict.wrong]
+            self._damage.log_rows("a row is damaged: the other replicas outvote it", rows)
+            self._damage.note("found damaged rows that the other replicas outvote, and took theirs")
+            store.losses.note_repairs(verdict.wrong)
         store.losses.report(Loss(LossKind.DISPUTED, item, verdict.at) for item in verdict.disputed)
         self._database.after_sync(lambda: call.reply(Done()))

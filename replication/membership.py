@@ -20,7 +20,7 @@ from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, Plan
 from quorlite.protocol.channel import NOTICE, Channel
 from quorlite.protocol.errors import NOT_A_MEMBER, PeerRefused, StartupError
-from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message
+from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message, Start
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.addresses import Addresses
@@ -60,6 +60,8 @@ class Membership:
         # Whether this run is about to end, and should take no more requests.
         self.ending = False
         self.before_ending: Callable[[], None] = lambda: None
+        # Is told of a peer that counts the vote of an older copy, with how complete that was.
+        self.on_misled: Callable[[Hello, int], None] = lambda _, __: None
         self._plan = plan
         self._addresses = addresses
         self._identity = identity
@@ -68,6 +70,7 @@ class Membership:
         self._supervisor = supervisor
         self._dispatcher = dispatcher
         self._peers = peers
+        self._voters: dict[str, Start] = {}
         self._serving = False
         self._channels: list[Channel] = []
         self._redial: dict[str, asyncio.Event] = {}
@@ -182,6 +185,7 @@ class Membership:
             channel, hello = await self._dial(peer)
             if hello and self._in_step(hello) and self._may_vote(hello):
                 self.problems.pop(peer, None)
+                self._voters[peer] = hello.starts[-1]
                 channel.greeted = True
                 link.attach(channel)
                 log.info("connected to %s", peer)
@@ -260,6 +264,8 @@ class Membership:
             self._blame(hello, f"{problem} Install the same release of Quorlite and APSW on both.")
             return False
         self._identity.note_starts(hello.starts)
+        for start in filter(self._identity.has_gone_back, hello.voters):
+            self.on_misled(hello, start.complete)
         if self._identity.is_older_copy(hello.witnessed):
             self._give_up_the_vote()
             return False
@@ -304,6 +310,8 @@ class Membership:
             identity.witnessed,
             identity.starts,
             sqlite.BUILD,
+            list(self._voters.values()),
+            self._database.recall("complete", dict[int, int]) or {},
         )
 
     def _open(self, channel: Channel) -> Channel:

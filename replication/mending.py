@@ -31,6 +31,7 @@ from quorlite.protocol.messages import (
     Versions,
 )
 from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
 
@@ -50,7 +51,9 @@ class Mender:
         supervisor: Supervisor,
         database: Database,
         store: Store,
+        damage: DamageLog,
     ) -> None:
+        self._damage = damage
         self._placement = placement
         self._peers = peers
         self._database = database
@@ -117,10 +120,8 @@ class Mender:
         if any(isinstance(no, Refusal) and no.reason not in _LACKS_IT for no in left.values()):
             return False
         if older := next((no for no in left.values() if isinstance(no, Versions)), None):
-            log.error(
-                "an acknowledged write is lost: the other replicas have gone on without it",
-                extra={"table": item.table, "key": repr(item.key), "version": through},
-            )
+            self._damage.log_rows("the others had lost an acknowledged write", [(item, through)])
+            self._losses.note_repairs([item])
             self._losses.report([Loss(LossKind.UNDONE, item, through)])
             self._accept(item, older)
             return True
@@ -130,7 +131,7 @@ class Mender:
             if left[peer] != LOST and await self._take_from(peer, item, giving_up=True) != LOST:
                 return True
         if item in lost:
-            log.warning("gave up a lost row", extra={"table": item.table, "key": repr(item.key)})
+            self._damage.log_rows("gave up a lost row as it was up to a version", [(item, through)])
             self._store.give_up(item)
         return True
 

@@ -1,11 +1,11 @@
 """Looking for damage in data that nobody is reading, in the background or when asked."""
 
 import asyncio
-from collections.abc import Callable
+import logging
 from contextlib import suppress
 
 from quorlite.nodes.database import Database
-from quorlite.nodes.rewrite import COMPARISON_DUE
+from quorlite.nodes.rewrite import COMPARED, COMPARISON_DUE, HOLDS_REQUESTS
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher
@@ -17,12 +17,19 @@ from quorlite.replication.comparison import BEFORE_ALL, compare_page
 from quorlite.replication.council import Council
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
+from quorlite.replication.progress import ClusterProgress
+
+log = logging.getLogger("quorlite")
 
 # With a pause of REPAIR_SECONDS after each slice, that is 2 MiB a second.
 PAGES_A_SLICE = 256
 # The rest after a pass is this long, and some times as long as the pass.
 REST_SECONDS, RESTS_A_PASS = 10, 4
 COMPARE_EVERY_SECONDS = 24 * 3600
+# Requests wait this long for a comparison that stands still, as for a node that is down. A larger
+# database adds about the time that another node may need to upgrade it.
+STALL_SECONDS, UPGRADED_PAGES_A_SECOND = 5, 2500
+ENDED = -1
 
 
 class Scrubber:
@@ -33,12 +40,16 @@ class Scrubber:
         placement: Placement,
         peers: Peers,
         council: Council,
+        progress: ClusterProgress,
         dispatcher: Dispatcher,
         disk: Disk,
         database: Database,
         store: Store,
     ) -> None:
         self.passes = 0
+        # Damage from before an upgrade would be served, and written on, until it is outvoted.
+        self.holds_requests = bool(database.recall(HOLDS_REQUESTS, bool))
+        self._progress = progress
         self._placement = placement
         self._peers = peers
         self._council = council
@@ -60,11 +71,12 @@ class Scrubber:
     async def compare_replicas(self) -> None:
         """At once after an upgrade, and then daily. One node does it for all."""
         if self._database.recall(COMPARISON_DUE, bool):
-            await self._compare_all(lambda: True)
-            self._database.remember(COMPARISON_DUE, False)
+            await self._compare_after_upgrade()
         while True:
             await asyncio.sleep(COMPARE_EVERY_SECONDS)
-            await self._compare_all(lambda: self._peers.name == min(self._peers.up))
+            after: Item | None = BEFORE_ALL
+            while after and self._is_own_turn():
+                after = await self._compare_page(after)
 
     async def discard_damaged_files(self) -> None:
         """Wait until all that this node should hold is here again, and delete what it has kept."""
@@ -81,13 +93,48 @@ class Scrubber:
     def _slice(self, start: int) -> int | None:
         return self._disk.scrub(start, PAGES_A_SLICE)
 
-    async def _compare_all(self, is_own_turn: Callable[[], bool]) -> None:
-        after: Item | None = BEFORE_ALL
-        while after and is_own_turn():
-            began, pause = self._now(), limits.HEARTBEAT_SECONDS
-            if self._peers.up.issuperset(self._placement.catalog.members):
-                with suppress(Unavailable):
-                    page = await compare_page(self._placement, self._peers, self._council, after)
-                    if not page.unheard:
-                        after, pause = page.last, RESTS_A_PASS * (self._now() - began)
-            await asyncio.sleep(pause)
+    async def _compare_after_upgrade(self) -> None:
+        database = self._database
+        patience = (
+            STALL_SECONDS + database.connection.pragma("page_count") / UPGRADED_PAGES_A_SECOND
+        )
+        # A sole node has nothing to compare with.
+        after = BEFORE_ALL if len(self._placement.catalog.members) > 1 else None
+        pages, seen, give_up = 0, 0, self._now() + patience
+        while after:
+            reported = [report.compared for report in self._progress.reports.values()]
+            if ENDED in reported:
+                break
+            if sum(reported) != seen:
+                seen, give_up = sum(reported), self._now() + patience
+            if self.holds_requests and self._now() > give_up:
+                log.warning("the node serves before all replicas could be compared")
+                self._release_requests()
+            if not self._is_own_turn():
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            elif (last := await self._compare_page(after)) != after:
+                after, pages = last, pages + 1
+                database.remember(COMPARED, pages)
+        database.remember(COMPARED, ENDED)
+        database.remember(COMPARISON_DUE, False)
+        self._release_requests()
+
+    def _release_requests(self) -> None:
+        self.holds_requests = False
+        self._database.remember(HOLDS_REQUESTS, False)
+
+    def _is_own_turn(self) -> bool:
+        return self._peers.name == min(self._peers.up)
+
+    async def _compare_page(self, after: Item) -> Item | None:
+        """Give the place from which to go on, which is the same if some node was not heard."""
+        began = self._now()
+        if self._peers.up.issuperset(self._placement.catalog.members):
+            with suppress(Unavailable):
+                page = await compare_page(self._placement, self._peers, self._council, after)
+                if not page.unheard:
+                    if not self.holds_requests:
+                        await asyncio.sleep(RESTS_A_PASS * (self._now() - began))
+                    return page.last
+        await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+        return after

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
+from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Loss, LossKind, LossReport, Wanted
 from quorlite.query.lock_names import LockNames
 
@@ -21,11 +22,13 @@ def sentences(reports: Mapping[str, LossReport], names: LockNames, shown: int) -
         for kind, count in report.counts.items():
             losses = [loss for loss in report.first if loss.kind is kind]
             named = dict.fromkeys(_name(loss, names) for loss in losses)
+            # Many markers of one table have one name.
+            count -= len(losses) - len(named)
             if kind is LossKind.ROW:
                 yield (
                     f"Damage to the disk of {node} has taken {_listed(named, count, shown)}. "
-                    "Other replicas make good what they have. Write the rest again, or give it up "
-                    f"with {GIVE_UP}."
+                    "Other replicas make good what they have. A key can be put again. Give the "
+                    f"rest up with {GIVE_UP}."
                 )
             elif kind is LossKind.TABLE:
                 yield (
@@ -34,10 +37,11 @@ def sentences(reports: Mapping[str, LossReport], names: LockNames, shown: int) -
                     f"with {GIVE_UP}."
                 )
             elif kind is LossKind.RECENT:
+                since = min(loss.version for loss in losses)
+                which = f"writes from after {_when(since)}" if since > 1 else "its latest writes"
                 yield (
-                    f"Damage to the disk of {node} may have taken writes from after "
-                    f"{_when(min(loss.version for loss in losses))}, in shards that have no other "
-                    f"replica. Check them, and then run {GIVE_UP}."
+                    f"Damage to the disk of {node} may have taken {which}, in shards that have no "
+                    f"other replica. Check them, and then run {GIVE_UP}."
                 )
             else:
                 shared[kind] |= named
@@ -61,6 +65,10 @@ def _name(loss: Loss, names: LockNames) -> str:
     item = loss.item
     if loss.kind is LossKind.TABLE:
         return "kv" if item.table == KV.id else names.of(Wanted(item.table, False, b"", True))
+    return name_of(item, names)
+
+
+def name_of(item: Item, names: LockNames) -> str:
     return names.of(Wanted(item.table, False, item.key[: limits.SHOWN_KEY_BYTES]))
 
 

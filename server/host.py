@@ -10,7 +10,6 @@ import asyncio
 import errno
 import logging
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 from threading import Event
 from typing import Any, TypeVar
@@ -26,6 +25,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.site import Site
 from quorlite.replication.addresses import Addresses, FindCluster
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.membership import Removed, StartAgain
 from quorlite.server.config import Config
 from quorlite.server.metrics import Metrics
@@ -62,9 +62,7 @@ class Host:
         self._runtime = runtime
         # So that status names the members between two runs too.
         self.last_catalog: Catalog | None = None
-        # How often this process has found its database damaged, and the latest time in words.
-        self.damage_found = 0
-        self.mended: str | None = None
+        self.damage = DamageLog(name, runtime.wall_micros)
         self._upgrading = False
         self._disk_problem: str | None = None
         self._last_site: Site | None = None
@@ -93,7 +91,7 @@ class Host:
     def problem(self) -> str | None:
         """Why this node cannot commit now, if it cannot."""
         node = self.node
-        if node is None or node.coordinator is None:
+        if node is None or node.coordinator is None or node.awaits_comparison:
             return self._not_ready()
         placement = node.coordinator.cluster.placement
         return node.peers.missing([placement.council, *placement.groups])
@@ -101,7 +99,7 @@ class Host:
     async def serve(self, work: Callable[[Coordinator], Awaitable[Result]], writes: bool) -> Result:
         """Run a request on the node, and answer for the node if it crashes meanwhile."""
         node = self.node
-        if node is None or node.coordinator is None or node.membership.ending:
+        if node is None or not node.takes_requests:
             node = await self._ready_node()
         task = asyncio.current_task()
         assert task and node.coordinator
@@ -130,7 +128,6 @@ class Host:
         if self._upgrading:
             log.info("upgrading the database %s", cause)
         else:
-            self.damage_found += 1
             problem = f"The database of node {self.name} is damaged: {cause}."
             self._disk_problem = f"{problem} The node has stepped aside to mend it."
             log.error("%s", self._disk_problem)
@@ -140,25 +137,21 @@ class Host:
         )
         try:
             # Damage may be in a page that the next run would not read, so this is not left to it.
-            while failure := await self._failure_of(job):
-                await self._wait_for_the_disk(failure)
+            while isinstance(outcome := await self._outcome_of(job), Exception):
+                await self._wait_for_the_disk(outcome)
         finally:
             stopping.set()
-        if not self._upgrading:
-            moment = datetime.fromtimestamp(self._runtime.wall_micros() / 1e6, UTC)
-            self.mended = (
-                f"{self.name} found its database damaged ({cause}), and mended it at "
-                f"{moment:%Y-%m-%d %H:%M:%S} UTC."
-            )
+        if outcome:
+            found = "during its upgrade" if self._upgrading else cause
+            self.damage.note(f"found its database damaged ({found}), and mended it")
             log.warning("the node has mended its database")
         self._upgrading = False
 
-    async def _failure_of(self, job: Callable[[], None]) -> Exception | None:
+    async def _outcome_of(self, job: Callable[[], bool]) -> bool | Exception:
         try:
-            await self._runtime.workers.start(job)
+            return await self._runtime.workers.start(job)
         except DISK_FAILURES as failure:
             return failure
-        return None
 
     async def _wait_for_the_disk(self, failure: Exception) -> None:
         full = isinstance(failure, apsw.FullError) or getattr(failure, "errno", 0) in _NO_ROOM
@@ -174,7 +167,7 @@ class Host:
     async def _ready_node(self) -> Node:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.config.limits.majority_timeout_seconds
-        while self.node is None or self.node.coordinator is None or self.node.membership.ending:
+        while self.node is None or not self.node.takes_requests:
             if self._disk_problem or loop.time() >= deadline:
                 raise Unavailable(f"{self._not_ready()} Nothing was written.")
             await asyncio.sleep(limits.RETRY_SECONDS)
@@ -185,6 +178,8 @@ class Host:
             return self._disk_problem
         if self._upgrading:
             return f"Node {self.name} is upgrading its database."
+        if self.node and self.node.awaits_comparison:
+            return f"Node {self.name} has upgraded its database, and is comparing it with others."
         membership = self.node and self.node.membership
         if membership and not membership.catalog:
             awaited = ", ".join(membership.founding.awaited)
@@ -209,7 +204,7 @@ class Host:
 
     async def _start_node(self, supervisor: Supervisor) -> None:
         node = self.node = Node(
-            self.config, self.name, self.addresses, self._runtime, supervisor, self.mended
+            self.config, self.name, self.addresses, self._runtime, supervisor, self.damage
         )
         await node.database.synced()
         self._disk_problem = None

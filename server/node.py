@@ -1,5 +1,6 @@
 """One run of a node, from opening its disk until it stops or fails: all its parts, wired up."""
 
+import asyncio
 from dataclasses import dataclass
 from itertools import count
 
@@ -22,9 +23,11 @@ from quorlite.nodes.shedding import drop_marks
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.catalog import Member
+from quorlite.protocol.limits import HEARTBEAT_SECONDS
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.engine import Engine
+from quorlite.query.lock_names import LockNames
 from quorlite.query.session import Schemas
 from quorlite.query.site import Site
 from quorlite.replication.addresses import Addresses
@@ -35,6 +38,7 @@ from quorlite.replication.comparison import RowHasher
 from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
 from quorlite.replication.council_member import CouncilMember, forget_epochs
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership import Membership
 from quorlite.replication.mending import Mender, VersionSource
@@ -47,7 +51,9 @@ from quorlite.replication.scrubbing import Scrubber
 from quorlite.replication.steward import Steward
 from quorlite.replication.time_left import TimeLeft
 from quorlite.server.config import Config
+from quorlite.server.damage import name_of
 from quorlite.server.monitor import Monitor
+from quorlite.server.repairs import rebuild_after_repairs
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,9 @@ class Node:
         addresses: Addresses,
         runtime: Runtime,
         supervisor: Supervisor,
-        mended: str | None = None,
+        damage: DamageLog,
     ) -> None:
-        """`mended` tells of the latest damage that an earlier run in this process found."""
-        self._mended = mended
+        self._damage = damage
         self.supervisor = supervisor
         self.database = Database(runtime.disk, supervisor)
         self.identity = Identity(name, self.database, runtime)
@@ -107,6 +112,14 @@ class Node:
         self._address = addresses.listed[name]
         self._limits = config.limits
         self._runtime = runtime
+
+    @property
+    def awaits_comparison(self) -> bool:
+        return self.replica is not None and self.replica.scrubber.holds_requests
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.coordinator is None or self.membership.ending or self.awaits_comparison)
 
     async def start(self) -> None:
         # No id with this boot number may leave the node until the number is on disk.
@@ -148,7 +161,7 @@ class Node:
             copier,
             readiness,
             self.identity.boot,
-            self._mended,
+            self._damage,
         )
         leases = Leases(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
@@ -162,7 +175,9 @@ class Node:
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
-        scrubber = self._guard_against_damage(placement, council, progress, store, catch_up, shed)
+        scrubber = self._guard_against_damage(
+            placement, council, progress, store, participant, catch_up, shed
+        )
 
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
@@ -182,18 +197,21 @@ class Node:
         council: Council,
         progress: ClusterProgress,
         store: Store,
+        participant: Participant,
         catch_up: CatchUp,
         shed: dict[int, int],
     ) -> Scrubber:
-        peers, database = self.peers, self.database
+        peers, database, damage = self.peers, self.database, self._damage
         supervisor, dispatcher, disk = self.supervisor, self._dispatcher, self._runtime.disk
-        RowHasher(placement, peers, dispatcher, supervisor, database, store, catch_up)
+        RowHasher(placement, peers, dispatcher, supervisor, database, store, catch_up, damage)
         VersionSource(placement.held_by(peers.name), shed, dispatcher, database, store)
-        mender = Mender(placement, peers, dispatcher, supervisor, database, store)
+        mender = Mender(placement, peers, dispatcher, supervisor, database, store, damage)
         auditor = Auditor(
-            placement, peers, council, progress, dispatcher, database, store, self.identity
+            placement, peers, council, progress, dispatcher, database, store, self.identity, damage
         )
-        scrubber = Scrubber(placement, peers, council, dispatcher, disk, database, store)
+        scrubber = Scrubber(placement, peers, council, progress, dispatcher, disk, database, store)
+        self.membership.on_misled = auditor.note_misled
+        participant.on_recovered = auditor.report_unseen
         supervisor.spawn(mender.run())
         supervisor.spawn(auditor.run())
         supervisor.spawn(scrubber.check_pages())
@@ -213,6 +231,12 @@ class Node:
         if new and self.identity.name in new[0]:
             self.supervisor.spawn(readiness.get_briefed(seat, old))
         return seat
+
+    async def _rebuild(self, sql: Engine) -> None:
+        """Derive nothing from rows that have not been compared."""
+        while self.awaits_comparison:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        await sql.rebuilder.run()
 
     def _start_coordinator(
         self, placement: Placement, council: Council, progress: ClusterProgress
@@ -244,7 +268,8 @@ class Node:
         turns = Turns(cluster)
         transactions = InteractiveTransactions(cluster, turns, self._runtime.random)
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
-        supervisor.spawn(sql.rebuilder.run())
+        supervisor.spawn(self._rebuild(sql))
+        self._damage.name_of = lambda item: name_of(item, LockNames(sql.latest_schema))
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         seat = self.replica.seat if self.replica else None
@@ -268,6 +293,8 @@ class Node:
                 cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher
             )
             supervisor.spawn(expiry.delete_what_is_due())
+            losses = self.replica.store.losses
+            supervisor.spawn(rebuild_after_repairs(losses, schemas, sql, requests))
         return Coordinator(
             cluster, progress, requests, transactions, sql, monitor, steward, Feed(cluster), schemas
         )

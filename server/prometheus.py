@@ -45,7 +45,7 @@ class _HostCollector(Collector):
         yield from _of_status(status_of(host))
         yield from _of_requests(host.metrics)
         yield _of_fallbacks()
-        yield _counter("damage_found", "Times that its database was damaged", host.damage_found)
+        yield _counter("damage_found", "Times that its database was damaged", host.damage.count)
         yield _counter("damaged_messages", "Peers' messages that were", Channel.damaged_messages)
         if node and node.coordinator:
             yield from _of_database(node.database)

@@ -70,7 +70,7 @@ def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
         council=catalog is not None and name in catalog.map.council,
         lag_seconds=None if lag is None else round(lag, 3),
         rows_copied=report.rows_copied if report else 0,
-        mended=host.mended if name == host.name else report.mended if report else None,
+        mended=host.damage.latest if name == host.name else report.mended if report else None,
         problem=node.membership.problems.get(name) if node else None,
     )
 
@@ -79,7 +79,7 @@ def _losses(node: Coordinator) -> list[str]:
     reports = {name: r.losses for name, r in node.progress.reports.items() if r.losses.counts}
     if not reports:
         return []
-    return list(damage.sentences(reports, LockNames(node.schemas.latest), limits.LISTED_LOSSES))
+    return list(damage.sentences(reports, LockNames(node.sql.latest_schema), limits.LISTED_LOSSES))
 
 
 def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuilding", "leaving"]:

@@ -66,3 +66,26 @@ def test_every_backup_format_restores(number):
         if number > 2:
             assert db.sql("SELECT * FROM aside ORDER BY id").rows == [[1, "oops"], [2, b"\0"]]
             assert db.sql("SELECT name FROM pragma_index_list('aside')").rows == [["failing"]]
+
+
+@pytest.mark.parametrize("victim", ["n1", pytest.param("n3", marks=pytest.mark.long)])
+def test_damage_from_before_the_upgrade_is_outvoted_before_it_is_served(tmp_path, victim):
+    shutil.copytree(FIXTURES / "storage-2", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / victim / "quorlite.db"
+    content = path.read_bytes()
+    for right, wrong in [
+        (b"a@example", b"q@example"),
+        (b'"after"', b'"aftes"'),
+        (b"exact", b"exacu"),
+    ]:
+        assert right in content
+        content = content.replace(right, wrong)
+    path.write_bytes(content)
+    with (
+        quorlite.local_cluster(3, directory=tmp_path) as cluster,
+        quorlite.connect(cluster.urls[victim], discover=False) as db,
+    ):
+        check_contents(db)
+        status = db.status()
+        assert [node["name"] for node in status["nodes"] if node["mended"]] == [victim]
+        assert "Acknowledged" not in str(status["problems"])

@@ -3,6 +3,15 @@
 import asyncio
 
 import pytest
+from damage_scenes import (
+    KEYS,
+    fill,
+    outcomes,
+    relations_of,
+    spoil,
+    status,
+    table_id,
+)
 from spoiling import flip_in, zero, zero_leaf_with
 
 from quorlite.chaos import network
@@ -10,34 +19,8 @@ from quorlite.chaos.inspection import stored_rows
 from quorlite.protocol.catalog import SCHEMA
 from quorlite.protocol.channel import Channel
 from quorlite.protocol.errors import DataLost, Unavailable
-from quorlite.protocol.items import Span
 from quorlite.protocol.messages import Apply
-from quorlite.query.schema import Schema
 from support import MISSING, add, put, simulated
-
-KEYS = [f"k{number:03}" for number in range(120)]
-
-
-def value_of(key):
-    return f"{'.' * 100} value of {key}"
-
-
-async def fill(sim):
-    await sim["n1"].atomic(*(put(key, value_of(key)) for key in KEYS))
-    await asyncio.sleep(2)
-
-
-async def spoil(sim, damage, *names):
-    """Stop these nodes, damage their files, and start them."""
-    sim.crash(*names)
-    for name in names:
-        sim.disks[name].damage(damage)
-    sim.start(*names)
-    await asyncio.sleep(0.1)
-
-
-async def status(sim, name="n1"):
-    return await sim.request(name, "GET", "/v1/status")
 
 
 async def whole(sim):
@@ -46,28 +29,6 @@ async def whole(sim):
     await asyncio.sleep(1.5)
     await sim.settled()
     assert (await status(sim))["summary"].startswith("Healthy")
-
-
-async def outcomes(via, keys=KEYS):
-    """The keys that are refused as lost. Every other has its value."""
-    lost = []
-    for key in keys:
-        try:
-            assert await via.get(key) == value_of(key)
-        except DataLost:
-            lost.append(key)
-    return lost
-
-
-def relations_of(sim):
-    definitions = (
-        c.row.values[1] for c in sim.node("n1").replica.store.scan(Span(SCHEMA.id), False, None)
-    )
-    return Schema.decode(next(definitions)).relations
-
-
-def table_id(sim, name):
-    return relations_of(sim)[name].table.id
 
 
 async def compare(sim):
@@ -94,12 +55,13 @@ async def compare(sim):
         (zero("decisions"), False),
         (zero("facts"), False),
         (zero("tables"), False),
-        (zero("sqlite_schema"), False),
+        (zero("sqlite_schema"), True),
+        (zero("sqlite_schema", "spare_schema"), False),
         (lambda file: file.__delitem__(slice(len(file) // 2, None)), False),
     ],
     ids=[
         *("bit", "rows", "root", "index", "history", "log", "timers", "rows-and-index"),
-        *("prepared", "decisions", "facts", "tables", "header", "cut-short"),
+        *("prepared", "decisions", "facts", "tables", "header", "both-schemas", "cut-short"),
     ],
 )
 @simulated(shards=4)
@@ -211,7 +173,7 @@ def test_a_sole_replica_that_may_have_lost_votes_still_serves_its_rows(nodes, ta
         await sim[sim.names[-1]].atomic(*(put(key, "later") for key in KEYS[:8]))
         assert await sim["n1"].values(*KEYS[:8]) == ["later"] * 8
         problems = (await status(sim))["problems"]
-        assert ("may have taken writes from after" in str(problems)) == (table != "log")
+        assert ("may have taken" in str(problems)) == (table != "log")
         assert sim.disks["n1"].keeps_damaged == (table != "log")
 
     scenario()
@@ -300,7 +262,7 @@ async def test_a_lost_schema_leaves_the_keys_served_and_can_be_given_up(sim):
 @simulated(nodes=1, replicas=1)
 async def test_a_node_that_can_read_nothing_founds_no_new_cluster(sim):
     await fill(sim)
-    await spoil(sim, zero("sqlite_schema"), "n1")
+    await spoil(sim, zero("sqlite_schema", "spare_schema"), "n1")
     await asyncio.sleep(5)
     with pytest.raises(Unavailable, match="damaged beyond reading"):
         await sim["n1"].get("k007")
@@ -360,7 +322,7 @@ async def test_a_row_on_which_all_differ_is_reported_until_it_is_written(sim):
     await whole(sim)
 
 
-@pytest.mark.parametrize("away_seconds", [0.2, 8], ids=["soon", "past-history"])
+@pytest.mark.parametrize("away_seconds", [0, 0.2, 8], ids=["at-once", "soon", "past-history"])
 @pytest.mark.parametrize("applied", [False, True], ids=["prepared", "applied"])
 @pytest.mark.parametrize("writer", ["n1", "n2"])
 @simulated(shards=4, history_seconds=3)

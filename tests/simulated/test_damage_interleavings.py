@@ -4,68 +4,24 @@ import asyncio
 from contextlib import suppress
 
 import pytest
+from damage_scenes import (
+    HUNDRED_ROWS,
+    KEYS,
+    ROW_OF_K007,
+    accept_loss,
+    fill,
+    outcomes,
+    spoil,
+    status,
+    table_id,
+    value_of,
+)
 from spoiling import zero, zero_leaf_with
 
+from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.protocol.catalog import MARKERS, SCHEMA
 from quorlite.protocol.errors import DataLost, QuorliteError, Unavailable
-from quorlite.protocol.items import Span
-from quorlite.query.schema import Schema
 from support import MISSING, put, simulated
-
-KEYS = [f"k{number:03}" for number in range(120)]
-ROW_OF_K007 = zero_leaf_with("rows_1", b"value of k007")
-HUNDRED_ROWS = (
-    "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 100) "
-    "INSERT INTO t SELECT i, printf('%200d', i) FROM n"
-)
-
-
-def value_of(key):
-    return f"{'.' * 100} value of {key}"
-
-
-async def fill(sim):
-    await sim["n1"].atomic(*(put(key, value_of(key)) for key in KEYS))
-    await asyncio.sleep(2)
-
-
-async def spoil(sim, damage, *names):
-    """Stop these nodes, damage their files, and start them."""
-    sim.crash(*names)
-    for name in names:
-        sim.disks[name].damage(damage)
-    sim.start(*names)
-    await asyncio.sleep(0.1)
-
-
-async def status(sim, name="n1"):
-    return await sim.request(name, "GET", "/v1/status")
-
-
-async def outcomes(via, keys=KEYS):
-    """The keys that are refused as lost. Every other has its value."""
-    lost = []
-    for key in keys:
-        try:
-            assert await via.get(key) == value_of(key)
-        except DataLost:
-            lost.append(key)
-    return lost
-
-
-def relations_of(sim):
-    definitions = (
-        c.row.values[1] for c in sim.node("n1").replica.store.scan(Span(SCHEMA.id), False, None)
-    )
-    return Schema.decode(next(definitions)).relations
-
-
-def table_id(sim, name):
-    return relations_of(sim)[name].table.id
-
-
-async def accept_loss(sim):
-    return await sim.request("n1", "POST", "/v1/verify/accept-loss")
 
 
 @simulated(shards=4)
@@ -319,3 +275,45 @@ async def test_a_replica_that_was_behind_keeps_no_older_version_of_a_row_that_is
         MISSING
     ] * 3
     assert await sim["n3"].rows("""SELECT count(*) FROM kv WHERE value = '"stale"'""") == [[0]]
+
+
+@pytest.mark.parametrize("tables", [0, 30])
+@pytest.mark.parametrize("page", ["first", "last of the schema"])
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_sole_replica_loses_nothing_with_its_list_of_tables(sim, tables, page):
+    await sim["n1"].script(*(f"CREATE TABLE t{n} (a, b UNIQUE)" for n in range(tables)))
+    await sim["n1"].script("CREATE TABLE t (id INTEGER PRIMARY KEY, body)", HUNDRED_ROWS)
+    await fill(sim)
+
+    def zero_the_first(file):
+        file[:PAGE_BYTES] = bytes(PAGE_BYTES)
+
+    await spoil(sim, zero_the_first if page == "first" else zero("sqlite_schema", which=-1), "n1")
+    await asyncio.sleep(2)
+    assert await outcomes(sim["n1"]) == []
+    assert await sim["n1"].rows("SELECT count(*) FROM t") == [[100]]
+    assert (await status(sim))["summary"].startswith("Healthy")
+
+
+@pytest.mark.parametrize("away_seconds", [0, 2])
+@simulated(shards=4)
+async def test_unique_values_and_views_follow_rows_that_are_put_back(sim, away_seconds):
+    await sim["n1"].script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, u UNIQUE)",
+        "CREATE MATERIALIZED VIEW v AS SELECT count(*) FROM t",
+    )
+    await asyncio.sleep(2)
+    sim.crash("n3")
+    copy = sim.disks["n1"].durable
+    await sim["n1"].sql("INSERT INTO t VALUES (1, 'x'), (3, 'y')")
+    await asyncio.sleep(2)
+    sim.crash("n1", "n2")
+    sim.disks["n1"].durable = copy
+    await sim.restart("n1", "n3")
+    await sim["n3"].sql("INSERT INTO t VALUES (2, 'x')")
+    await asyncio.sleep(away_seconds)
+    sim.start("n2")
+    await asyncio.sleep(8)
+    assert await sim["n3"].rows("SELECT id FROM t WHERE u = 'x' ORDER BY id") == [[1], [2]]
+    assert await sim["n3"].rows("SELECT * FROM v") == [[3]]
+    assert "the row (3) of t" in str((await status(sim))["problems"])

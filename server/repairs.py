@@ -1,0 +1,36 @@
+"""Rebuilding unique values and materialized views once rows have changed behind their backs.
+
+A row that was put back or outvoted went through no statement. Whatever was derived meanwhile may
+lack it, or hold its damaged value.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from quorlite.coordinator.requests import Requests
+from quorlite.nodes.losses import Losses
+from quorlite.protocol import limits
+from quorlite.protocol.errors import QuorliteError
+from quorlite.protocol.operations import SqlStatement
+from quorlite.query.engine import Engine
+from quorlite.query.session import Schemas
+from quorlite.query.tokens import quoted
+
+
+async def rebuild_after_repairs(
+    losses: Losses, schemas: Schemas, sql: Engine, requests: Requests
+) -> None:
+    while True:
+        await losses.until_repaired()
+        await asyncio.sleep(limits.REPAIR_SECONDS)
+        repaired = dict(losses.repaired)
+        with suppress(QuorliteError):
+            schema = await schemas.current()
+            bases = {
+                schema.base_of(relation).name: None
+                for relation in schema.relations.values()
+                if any(table.id in repaired for table in relation.tables)
+            }
+            statements = [SqlStatement(sql=f"REINDEX main.{quoted(name)}") for name in bases]
+            await requests.atomic([await sql.parse(statement) for statement in statements])
+            losses.forget_repairs(repaired)
