@@ -16,7 +16,7 @@ from quorlite.cli.csv_quoting import QuotedText
 from quorlite.cli.decimal_marks import mark_of_column, mark_of_file
 from quorlite.cli.exact_json import Number
 from quorlite.cli.file_layout import FileLayout
-from quorlite.cli.numerals import Mark, numeral_in
+from quorlite.cli.numerals import MARKS, Mark, looks_like_number, numeral_in
 from quorlite.cli.rows import BadFile, Findings
 from quorlite.cli.terminal import quoted
 from quorlite.cli.twin_numbers import TwinNumbers
@@ -142,7 +142,10 @@ class ColumnReadings:
         if text and (bytes in types or (self._layout.is_json and types)):
             reading.mark = None
         elif text:
-            self._keep_as_text(name, reading, f"line {text.line} holds {quoted(text.text)}, {why}")
+            # No type would make a number of $5.
+            is_amount = looks_like_number(text.text) and not _is_convertible(text.text, MARKS)
+            why = f"line {text.line} holds {quoted(text.text)}, {why}"
+            self._keep_as_text(name, reading, why, has_way_out=not is_amount)
             is_expected = self._layout.is_json or _ZERO_IN_FRONT.fullmatch(text.text)
             if is_expected or survey.numbers_less_words <= 0:
                 self._found.notes.pop(f"type {name}")
@@ -154,7 +157,7 @@ class ColumnReadings:
     def _first_exported_text(self, survey: Survey) -> Place | None:
         """A column of nothing but "1,200" is just what `export` writes for such text."""
         found = self._found
-        if self._layout.decimal or Sight.BARE in survey.first or survey.types:
+        if self._layout.decimal or Sight.BARE in survey.first:
             return None
         if found.delimiter == "," and found.ends_lines_with_lf and found.quotes_mark_text:
             return min(survey.first.values(), default=None)
@@ -184,12 +187,15 @@ class ColumnReadings:
             )
             self._keep_as_text(name, suspects[name], why)
 
-    def _keep_as_text(self, name: str, reading: Reading, why: str) -> None:
+    def _keep_as_text(
+        self, name: str, reading: Reading, why: str, has_way_out: bool = True
+    ) -> None:
         reading.type, reading.mark = "TEXT", None
         self._found.notes.pop(f"mark {name}", None)
+        options = f"{_type_option(name, 'real')} or {_type_option(name, 'integer')}"
+        advice = f" For numbers, import it with {options}." if has_way_out else ""
         self._found.notes[f"type {name}"] = (
-            f"The column {quoted(name)} is text, because {why}. For numbers, import it with "
-            f"{_type_option(name, 'real')} or {_type_option(name, 'integer')}."
+            f"The column {quoted(name)} is text, because {why}.{advice}"
         )
 
     def _note_separators(self, name: str, reading: Reading) -> None:
@@ -220,8 +226,8 @@ def _refuse_if_perhaps_codes(name: str, survey: Survey) -> None:
         )
 
 
-def _is_convertible(text: str) -> bool:
-    return bool(numeral_in(text.lstrip("0") or "0", "point"))
+def _is_convertible(text: str, marks: Iterable[Mark] = ("point",)) -> bool:
+    return any(numeral_in(text.lstrip("0") or "0", mark) for mark in marks)
 
 
 def _type_option(name: str, type_name: str) -> str:

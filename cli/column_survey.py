@@ -1,22 +1,30 @@
 """What a column's cells have in common, gathered in one pass and in constant memory."""
 
 import re
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from quorlite.cli.cell_values import Cell, number_of, value_of
 from quorlite.cli.csv_quoting import QuotedText
 from quorlite.cli.exact_json import Number
-from quorlite.cli.numerals import MARKS, SHORT_REAL, Mark, Numeral, looks_like_number, numeral_in
+from quorlite.cli.numerals import (
+    MARKS,
+    PLAIN_INTEGER,
+    PLAIN_REAL,
+    WORD_OR_DATE,
+    Mark,
+    Numeral,
+    looks_like_number,
+    numeral_in,
+)
 
 _LARGEST_EXACT_IN_A_REAL = 2**53
-_SMALL_INTEGER = re.compile(r"0|[1-9][0-9]{0,14}")
 _PHONE_DIGITS = 7
 _GROUPED_CODE_DIGITS = 9
 _IP_ADDRESS = re.compile(r"(?:(?:1[0-9]{2}|2[0-4][0-9]|25[0-5]|[0-9]{1,2})(?:\.|\Z)){4}")
 
 
-class Sight(Enum):
+class Sight(IntEnum):
     """A kind of cell. A survey keeps the first of each."""
 
     WORD = auto()  # It is no number, or is marked as text.
@@ -25,7 +33,7 @@ class Sight(Enum):
     DOTTED = auto()  # It is a different number with each: 1.234.
     DOTTED_WITH_ZERO = auto()  # The same, and no program writes a real so: 1.200.
     WITH_COMMA = auto()  # 1,200 is a different number with each too.
-    INTEGER = auto()  # It is nothing but digits.
+    INTEGER = auto()  # It is a plain integer.
     CODE = auto()  # It is more often a code than a number: +4915112345678 or 12E3.
     PERHAPS_CODE = auto()  # It is as often a code: +44 or 555 123 456.
     NO_CODE = auto()
@@ -70,32 +78,31 @@ class Survey:
     def __init__(self) -> None:
         self.first: dict[Sight, Place] = {}
         self.numbers: dict[Mark, Numbers] = {mark: Numbers() for mark in MARKS}
-        # The types of the cells that are no numerals, or are the same with either mark.
+        # The types of the cells that are no numerals.
         self.types: set[type] = set()
         self.numbers_less_words = 0
 
     def see(self, line: int, cell: Cell) -> None:
         if type(cell) is not str or not cell.strip():
             self._see_typed(line, cell)
-        elif _SMALL_INTEGER.fullmatch(cell):
-            self.numbers_less_words += 1
-            if Sight.INTEGER not in self.first:
-                self.types.add(int)
-                self._note(line, cell, Sight.INTEGER, Sight.NO_CODE, Sight.BARE)
+        # A blob and Infinity begin as words do.
+        elif Sight.WORD in self.first and WORD_OR_DATE.match(cell) and cell[0] not in "xI":
+            self.numbers_less_words -= 1
         elif self._is_more_of_the_same(cell):
             self.numbers_less_words += 1
-        elif cell[0].isalpha() or not self._see_numeral(line, cell):
+        elif not self._see_numeral(line, cell):
             self._see_typed(line, cell)
 
     def _is_more_of_the_same(self, text: str) -> bool:
-        """Whether it is a real that would add nothing to what is known, as most reals are."""
-        real = Sight.POINT in self.first and SHORT_REAL.fullmatch(text)
-        if not real:
+        """Whether it is a plain number that would add nothing to what is known, as most are."""
+        if PLAIN_INTEGER.fullmatch(text):
+            return Sight.INTEGER in self.first and (text[0] != "-" or Sight.QUANTITY in self.first)
+        real = Sight.POINT in self.first and Sight.BARE in self.first and PLAIN_REAL.fullmatch(text)
+        numbers = self.numbers["point"]
+        if not real or float not in numbers.types or isinstance(number_of(text), str):
             return False
-        numbers, fraction = self.numbers["point"], real[1]
-        has_known_width = len(numbers.widths) > 1 or len(fraction) in numbers.widths
-        has_known_end = bool(numbers.padded) or fraction[-1] != "0"
-        return has_known_width and has_known_end and Sight.BARE in self.first
+        has_known_width = len(numbers.widths) > 1 or len(real[1]) in numbers.widths
+        return has_known_width and (bool(numbers.padded) or text[-1] != "0")
 
     def _see_typed(self, line: int, cell: Cell) -> None:
         if isinstance(cell, Number) and (numeral := numeral_in(cell.text, "point")):
@@ -127,6 +134,8 @@ class Survey:
         elif point != comma:
             sights += [Sight.DOTTED, Sight.DOTTED_WITH_ZERO][: 1 + text.rstrip().endswith("0")]
         sights.append(Sight.COMMAS if "," in text else Sight.BARE)
+        if PLAIN_INTEGER.fullmatch(text):
+            sights.append(Sight.INTEGER)
         if numeral.plain != text:
             sights.append(Sight.RESPELLED)
         self._note(line, text, *sights)

@@ -26,8 +26,10 @@ _PATTERNS = {
     "point": _pattern(r"\.", ",", r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"),
     "comma": _pattern(",", "."),
 }
-# The usual spelling of a real, short enough that a double gives it back, and so never rounded.
-SHORT_REAL = re.compile(r"(?=.{1,15}\Z)-?(?:0|[1-9][0-9]*)\.([0-9]+)")
+# Most cells are one of these, and are read without the patterns above.
+PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
+PLAIN_REAL = re.compile(r"-?(?:0|[1-9][0-9]*)\.([0-9]+)")
+WORD_OR_DATE = re.compile(r"[^\W\d]|[0-9]++[-/:][0-9]")
 _NOT_DIGITS = re.compile(r"\D")
 
 
@@ -67,6 +69,6 @@ def numeral_in(text: str, mark: Mark) -> Numeral | None:
 
 
 def looks_like_number(text: str) -> bool:
-    if text[:1].isalpha():
+    if WORD_OR_DATE.match(text):
         return False
     return bool(_NUMBER_TO_THE_EYE.fullmatch(text) or any(numeral_in(text, m) for m in MARKS))

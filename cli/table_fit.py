@@ -9,7 +9,7 @@ from quorlite.cli.column_readings import NUMERIC_AFFINITIES, ColumnReadings, Rea
 from quorlite.cli.exact_json import Number
 from quorlite.cli.headings import heading_for
 from quorlite.cli.new_table import same_column
-from quorlite.cli.numerals import SHORT_REAL, Numeral, looks_like_number, numeral_in
+from quorlite.cli.numerals import PLAIN_INTEGER, PLAIN_REAL, Numeral, looks_like_number, numeral_in
 from quorlite.cli.rows import BadFile
 from quorlite.cli.table_writer import Record
 from quorlite.cli.tables import Column, Table
@@ -17,7 +17,6 @@ from quorlite.cli.terminal import quoted
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.tokens import folded
 
-_SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _LONG_INTEGER = re.compile(r"\s*[-+]?0*[1-9][0-9]{18,}\s*")
 # SQLite makes numbers of these, as it does in an INSERT.
 _ZEROS_IN_FRONT = {
@@ -39,7 +38,8 @@ def column_for(table: Table, line: int, name: str) -> Column:
         raise BadFile(
             line,
             f"the table {quoted(table.name)} has no column {quoted(name)}; it has "
-            f"{', '.join(quoted(column.name) for column in table.columns)}.",
+            f"{', '.join(quoted(column.name) for column in table.columns)}. "
+            "Mend the heading, or use --skip-lines if that is not the header.",
         )
     return columns[found]
 
@@ -90,10 +90,11 @@ class TableFit:
         return lambda cell: _untyped(reading, cell)
 
     def _number(self, column: Column, reading: Reading, cell: Cell) -> SqlValue:
-        if type(cell) is str and _SMALL_INTEGER.fullmatch(cell):
+        if type(cell) is str and PLAIN_INTEGER.fullmatch(cell):
             return int(cell)
-        if type(cell) is str and reading.mark == "point" and SHORT_REAL.fullmatch(cell):
-            return float(cell)
+        is_real = column.affinity == "REAL" and reading.mark == "point"
+        if type(cell) is str and is_real and PLAIN_REAL.fullmatch(cell):
+            return number_of(cell)
         cell, mark = self._readings.unmarked(reading, cell), reading.mark or "point"
         if isinstance(cell, Number) and (numeral := numeral_in(cell.text, "point")):
             return self._exact(column, cell.text, numeral)

@@ -173,3 +173,10 @@ def test_the_index_that_pandas_writes(load, empty_db, stored):
 def test_a_dropped_apostrophe_is_reported_once(load, run):
     assert load('id,a\n1,"\'-5 below"\n2,"\'=1"\n').count("--keep-apostrophes") == 1
     assert "--keep-apostrophes" in run("import", "rows.csv", "--prefix", "p/", "--key", "ID")
+
+
+def test_advice_is_given_only_where_it_would_help(load):
+    said = load("price,n\n$5,1\n6,2\n7,NA\n")
+    assert '"price" is text' in said and "price=real" not in said
+    assert "--type n=real" in said
+    assert "--skip-lines" in load("Report\nprice,n\n1,2\n", status=1)
