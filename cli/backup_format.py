@@ -24,8 +24,6 @@ FORMAT = 3
 OLDEST_FORMAT = 2
 OWN_TABLE = "quorlite_backup"
 OWN_COLUMNS = "format INTEGER, facts TEXT, checksum TEXT"
-# A cluster has this table from the first write of a restore until the last.
-UNFINISHED_TABLE = "quorlite_unfinished_restore"
 
 _ROWS_AN_UPDATE = 2000
 

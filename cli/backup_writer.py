@@ -8,7 +8,7 @@ import apsw
 from rich.progress import Progress
 
 from quorlite.cli import backup_aside, backup_format, lifetimes
-from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts, OwnTables
+from quorlite.cli.backup_format import BackupFacts, OwnTables
 from quorlite.cli.failure import Failure
 from quorlite.cli.progress import import_bar
 from quorlite.cli.snapshot_copy import Pages as Pages
@@ -16,7 +16,7 @@ from quorlite.cli.snapshot_copy import SnapshotCopy
 from quorlite.cli.sqlite_files import new_database
 from quorlite.cli.tables import definition_of
 from quorlite.cli.terminal import quoted
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.backup_api import UNFINISHED_TABLE, Manifest, TableFacts
 from quorlite.query.tokens import folded
 
 

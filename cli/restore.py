@@ -16,7 +16,7 @@ from quorlite._requests import Op
 from quorlite._statements import sql_op
 from quorlite.cli.backup_calls import BackupCalls
 from quorlite.cli.backup_file import BackupFile
-from quorlite.cli.backup_format import UNFINISHED_TABLE, BackupFacts
+from quorlite.cli.backup_format import BackupFacts
 from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, Outgoing, RowRefused
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.lifetimes import Countdown, Lifetime
@@ -25,7 +25,7 @@ from quorlite.cli.restored_placement import placed
 from quorlite.cli.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
 from quorlite.cli.tables import definitions_in, insert_statement
 from quorlite.cli.terminal import printable, quoted
-from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, TableFacts
+from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE, TableFacts
 from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.tokens import folded

@@ -118,7 +118,7 @@ class Member(Struct):
 class Membership(Struct):
     cluster: str | None
     nodes: list[Member]
-    idempotency_seconds: float
+    idempotency_seconds: float | None = None
 
 
 class _Problem(Struct):

@@ -86,6 +86,8 @@ class Nodes:
         self._cluster = self._cluster or status.cluster
         if status.cluster not in (None, self._cluster):
             raise NotSent("belongs to another cluster")
+        if status.idempotency_seconds is None:
+            raise NotSent("runs an older Quorlite, and must be upgraded before its clients")
         self.idempotency_seconds = min(self.idempotency_seconds, status.idempotency_seconds)
         self._identified_at[node] = time.monotonic()
         if self._discover:

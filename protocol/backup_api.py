@@ -9,6 +9,8 @@ from quorlite.protocol.operations import Model, Version
 
 # The year 2223. It leaves 10**15 commits before a version outgrows a JavaScript number.
 HIGHEST_RAISED_VERSION = 8 * 10**15
+# A cluster has this table from the first write of a restore until the last.
+UNFINISHED_TABLE = "quorlite_unfinished_restore"
 
 
 class ManifestQuery(Query):

@@ -12,6 +12,7 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.sqlite import DISABLED
 from quorlite.protocol import limits
+from quorlite.protocol.backup_api import UNFINISHED_TABLE
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.items import Change, Span
 from quorlite.query.definition_text import IndexText, TableText
@@ -34,6 +35,10 @@ from quorlite.query.tokens import Tokens, folded, tokenize, walk
 SURVEY_SECONDS = 0.5
 VALUES_SHOWN = 5
 _LACKS = "needs a function or collation that this SQLite lacks"
+_RESTORING = (
+    "A restore is unfinished, so the cluster holds only part of its backup. Keep clients away. If "
+    "`quorlite restore` has stopped, run it again."
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ class Findings:
         rebuilds = (
             rebuild_in_words(r.name, self._progress.get(t)) for t, r in schema.stale.items()
         )
-        return [*rebuilds, *self._collisions, *_disabled(schema)]
+        restoring = [_RESTORING] * (UNFINISHED_TABLE in schema.relations)
+        return [*restoring, *rebuilds, *self._collisions, *_disabled(schema)]
 
     def counts(self) -> Counts:
         """Count them as last seen, without waiting. The next call is then up to date."""

@@ -105,16 +105,9 @@ def _precondition(route: Route, key: str, conditions: Conditions) -> Preconditio
 
 
 def _uses_idempotency_key(route: Route, read_only: bool) -> bool:
-    """Say whether a key is needed to make a repeat harmless, and refuse one that cannot do so."""
-    if route.takes_idempotency_key:
-        # A commit's key is a row, which the read-only token may not write.
-        return route.remembers or not read_only
-    if route.method != "GET":
-        raise BadRequest(
-            f"{route.method} {route.path} cannot tell a repeat by its Idempotency-Key; "
-            "send it without one. Nothing was written."
-        )
-    return False
+    """Say whether a key is needed to make a repeat harmless. On other routes it is so anyway."""
+    # A commit's key is a row, which the read-only token may not write.
+    return route.takes_idempotency_key and (route.remembers or not read_only)
 
 
 def _digest(

@@ -14,12 +14,11 @@ import quorlite
 from quorlite._router import Router
 from quorlite.cli import restore
 from quorlite.cli.backup_calls import BackupCalls
-from quorlite.cli.backup_format import UNFINISHED_TABLE
 from quorlite.cli.interrupts import Interrupted
 from quorlite.cli.restored_placement import placed
 from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.nodes.sqlite import connect
-from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.backup_api import UNFINISHED_TABLE, TableFacts
 
 STATEMENTS = [
     "CREATE TABLE anything (v, n NUMERIC) WITH (replicas = 'all')",
@@ -256,6 +255,7 @@ def test_a_restore_continues_after_a_failure_at_every_step(
     for steps in (0, 1, 1, 2, 2, 3, 3, 5, 5, 7, 7, 8):
         assert "run the same command again" in run("restore", "small.db", status=1)
         assert stored(f"SELECT steps_done, steps FROM {UNFINISHED_TABLE}") == f"[[{steps}, 8]]"
+    assert "A restore is unfinished" in run("status")
     assert "restore of another backup" in run("restore", "other.db", status=1)
     assert "restore is unfinished" in run("backup", "partial.db", status=1)
     assert "Restored 6 rows" in run("restore", "small.db")

@@ -127,3 +127,9 @@ def test_a_forked_child_opens_its_own_connection(proxy, key):
         db.put(key, "parent")
     before, in_child, after = client_ports
     assert before == after != in_child
+
+
+def test_a_node_of_the_last_release_is_named_as_such(connect, proxy):
+    proxy.on("/v1/status", lambda relay: relay.answer(200, b'{"cluster": "c", "nodes": []}'))
+    with pytest.raises(quorlite.Unavailable, match="runs an older Quorlite"):
+        connect(proxy.url)
