@@ -26,6 +26,10 @@ _GROWTH = 16
 _BYTES_A_VALUE = 8
 # SQLite limits how deep an expression is, and a long sum is a deep one.
 _TERMS_A_SUM = 40
+_UNSTABLE = (
+    "The result needs several pages, and would differ between them, as with random() or 'now'; "
+    "store it with CREATE TABLE ... AS, and export that table."
+)
 
 Rows = Iterator[Sequence[SqlValue]]
 Result = TypeVar("Result")
@@ -95,28 +99,32 @@ class Pager:
             return result.columns, iter(result.rows)
         tokens = [token for token in tokenize(sql) if token.text != ";"]
         if any(token.word in ("RANDOM", "RANDOMBLOB") for token in walk(tokens)):
-            raise Failure(
-                "The result needs several pages, and random() would differ between them; "
-                "store it with CREATE TABLE ... AS, and export that table."
-            )
+            raise Failure(_UNSTABLE)
         sql = source_text(sql, tokens)
         columns = self._snapshot.sql(f"SELECT * FROM ({sql}) LIMIT 0").columns
         return columns, self._query_rows(_in_total_order(sql, len(columns)), columns)
 
     def _query_rows(self, sql: str, columns: list[str]) -> Rows:
+        """Run the query for each page. One that starts with the last row shows any shift."""
         offset = 0
+        last: list[list[Any]] = []
 
-        def page(results: str, limit: int) -> list[list[Any]]:
+        def page(results: str, limit: int, back: int = 0) -> list[list[Any]]:
             # The inner LIMIT keeps SQLite from dropping the query's ORDER BY as needless.
             rows = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?"
-            return self.ask(f"SELECT {results} FROM ({rows})", [limit, offset])
+            return self.ask(f"SELECT {results} FROM ({rows})", [limit + back, offset - back])
 
         wanted = self._page_bytes // _BYTES_A_VALUE
         while True:
             sizes = page(_size(columns), wanted)
             for limit in self._split(sizes):
-                yield from page("*", limit)
+                rows = page("*", limit, len(last))
+                if rows[: len(last)] != last or len(rows) != len(last) + limit:
+                    raise Failure(_UNSTABLE)
+                yield from rows[len(last) :]
                 offset += limit
+                # A page has no room for two large rows.
+                last = rows[-1:] if size_of(rows[-1]) <= self._page_bytes else []
             if len(sizes) < wanted:
                 return
 

@@ -20,6 +20,7 @@ from quorlite.cli.backup_format import BackupFacts
 from quorlite.cli.batch_writer import NOTHING_WRITTEN, BatchWriter, Outgoing, RowRefused
 from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.lifetimes import Countdown, Lifetime
+from quorlite.cli.placement_text import members_of
 from quorlite.cli.progress import import_bar, progress_bars
 from quorlite.cli.restored_placement import placed
 from quorlite.cli.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
@@ -110,8 +111,7 @@ class Restore:
         click.echo("Continuing an unfinished restore of this backup.", err=True)
 
     def _define(self) -> None:
-        nodes = self._db.status()["nodes"]
-        members = [node["name"] for node in nodes if node["state"] not in ("joining", "leaving")]
+        members = members_of(self._db)
         tables = {table.name: table for table in self._tables}
         statements: list[Outgoing[Op]] = []
         for number, (kind, name, _, sql) in enumerate(self._definitions):

@@ -234,6 +234,8 @@ class Node:
 
     async def _rebuild(self, sql: Engine) -> None:
         """Derive nothing from rows that have not been compared."""
+        # That also lets the log name the rows that are outvoted.
+        await sql.recent_schema()
         while self.awaits_comparison:
             await asyncio.sleep(HEARTBEAT_SECONDS)
         await sql.rebuilder.run()

@@ -91,6 +91,8 @@ def test_a_query_past_the_limit_on_results_keeps_its_order(run, empty_db):
     assert [[row["a"], row["n:1"]] for row in exported("q.jsonl")] == expected
     shuffled = "SELECT * FROM t ORDER BY random()"
     assert "would differ" in run("export", "q.jsonl", "--query", shuffled, status=1)
+    empty_db.sql("CREATE VIEW shuffled AS SELECT *, random() AS place FROM t")
+    assert "would differ" in run("export", "q.jsonl", "--table", "shuffled", status=1)
 
 
 def test_pages_share_one_snapshot(run, empty_db, monkeypatch):

@@ -13,7 +13,6 @@ from quorlite.protocol.errors import (
     TransactionExpired,
     UnknownTransaction,
 )
-from quorlite.server.routes import ROUTES
 from support import MISSING, add, get, put, simulated, sql, still_waiting
 
 
@@ -124,8 +123,6 @@ async def test_a_quoted_key_is_the_bare_one(sim, bare, quoted):
 
 
 @simulated()
-async def test_a_route_that_cannot_tell_a_repeat_refuses_the_key(sim):
-    for route in ROUTES:
-        if route.method != "GET" and not route.takes_idempotency_key:
-            with pytest.raises(BadRequest, match="Idempotency-Key"):
-                await sim["n1"].post(route.path.format(id="a"), "k")
+async def test_a_request_that_is_harmless_to_repeat_may_have_a_key(sim):
+    for _ in range(2):
+        assert await sim["n1"].post("/v1/sql/cancel", "k", id="a") == {"cancelled": False}
