@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 from quorlite.cli.terminal import printable
+from quorlite.protocol.limits import MIB
 
 # No cluster can be set to take a larger value. This keeps an unclosed quote from filling memory.
-ROW_CHARACTERS = 64 * 2**20
+ROW_CHARACTERS = 64 * MIB
 
 OnHeader = Callable[[int, list[str]], object]
 """Is told a header's line and its columns, which a file with no rows has too."""

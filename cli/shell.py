@@ -12,7 +12,6 @@ from quorlite._session import Session
 from quorlite._transaction import State
 from quorlite.cli.failure import Failure
 from quorlite.cli.options import ttl_from_now_option, url_option
-from quorlite.cli.shell_output import FORMATS
 
 _ROLLED_BACK = "The open transaction was rolled back."
 
@@ -24,7 +23,7 @@ _ROLLED_BACK = "The open transaction was rolled back."
 @click.option(
     "--format",
     "mode",
-    type=click.Choice(list(FORMATS)),
+    type=click.Choice(["table", "csv", "json"]),
     default="table",
     show_default=True,
     help="How rows are printed.",

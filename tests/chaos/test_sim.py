@@ -26,6 +26,7 @@ def test_each_workload_keeps_the_promises(seed, workload):
     assert verdict.faults
 
 
+@pytest.mark.long
 def test_a_seed_prints_the_same_in_any_process():
     first = sim("--seed", "25", "--runs", "2", hash_seed="1")
     second = sim("--seed", "25", "--runs", "2", "--jobs", "2", hash_seed="2")

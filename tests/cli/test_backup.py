@@ -106,6 +106,7 @@ def complete_through(directory):
     return min(msgspec.msgpack.decode(marks).values(), default=0)
 
 
+@pytest.mark.long
 def test_a_cluster_is_restored_into_a_smaller_one_while_writers_outlast_the_history(
     run, empty_db, stored, between_pages, wait_until
 ):
@@ -144,6 +145,7 @@ def test_a_cluster_is_restored_into_a_smaller_one_while_writers_outlast_the_hist
         assert empty_db.sql(f"INSERT INTO {table} DEFAULT VALUES").last_insert_id > used
 
 
+@pytest.mark.long
 def test_a_majority_lost_for_good(run, empty_db, between_pages, wait_until):
     with quorlite.local_cluster(3) as old, quorlite.connect(old.url) as db:
         # As far as versions can tell, every clock of the new clusters is a year behind.

@@ -46,6 +46,7 @@ def start_up(cli, directory, port, *arguments):
     return process, [int(pid) for pid in pids]
 
 
+@pytest.mark.long
 def test_up_reopens_its_data_on_other_ports_with_the_users_limits(cli, tmp_path):
     first, [pid] = start_up(cli, tmp_path, free_port(), "--nodes", 1)
     config = (tmp_path / "cluster.toml").read_text()
@@ -67,6 +68,7 @@ def test_up_reopens_its_data_on_other_ports_with_the_users_limits(cli, tmp_path)
     assert second.wait() == 0
 
 
+@pytest.mark.long
 def test_up_outlives_its_nodes_and_says_how_to_restart_them(cli, tmp_path, wait_until):
     directory, port = tmp_path / "with space", free_port()
     up, pids = start_up(cli, directory, port)

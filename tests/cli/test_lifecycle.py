@@ -87,6 +87,7 @@ def test_a_client_and_a_directory_outlast_the_only_node_that_they_knew(
         assert "n1 was removed" in (first.directory / "n1.log").read_text()
 
 
+@pytest.mark.long
 def test_a_local_cluster_reopens_without_a_removed_node_or_its_directory(cli, tmp_path):
     with quorlite.local_cluster(nodes=2, directory=tmp_path) as cluster:
         quorlite.connect(cluster.url).put("k", 1)

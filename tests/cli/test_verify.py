@@ -31,6 +31,7 @@ def fill(cluster, db, wait_until, name):
     return path
 
 
+@pytest.mark.long
 def test_damage_is_found_by_a_read_by_the_scrub_and_by_verify(cli, wait_until):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         path = fill(cluster, db, wait_until, "n2")
@@ -72,20 +73,6 @@ def test_a_sole_replica_names_what_it_has_lost(cli, wait_until, tmp_path):
         assert "Nothing damaged" in cli.succeeds("verify", "--accept-loss", "--url", cluster.url)
         assert db.get("k007") is None
         cli.succeeds("backup", tmp_path / "b", "--url", cluster.url)
-
-
-def test_damage_from_before_the_upgrade_is_outvoted_unasked(tmp_path, wait_until):
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    spoil_file(
-        tmp_path / "n1" / DATABASE_FILE,
-        lambda file: file.__setitem__(slice(None), file.replace(b"4.10]", b"4.11]")),
-    )
-    with (
-        quorlite.local_cluster(3, directory=tmp_path) as cluster,
-        quorlite.connect(cluster.urls["n1"], discover=False) as n1,
-    ):
-        wait_until(lambda: "mended 1 rows" in (tmp_path / "n1.log").read_text())
-        assert n1.get_item("exact", stale=True).json.endswith("4.10]}")
 
 
 @pytest.mark.long

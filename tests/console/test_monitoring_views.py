@@ -37,6 +37,7 @@ def test_waits_deadlocks_and_cancelling(page, cluster, db, name):
         older.commit()
 
 
+@pytest.mark.long
 def test_a_cluster_with_a_token_its_traffic_and_a_lost_node(page, monkeypatch):
     token = "a-token-that-is-long-enough"
     monkeypatch.setenv("QUORLITE_TOKEN", token)

@@ -94,6 +94,7 @@ def test_noise_on_the_peer_port_ends_only_that_connection(cluster):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.long
 def test_real_disks_that_fill_and_are_freed():
     def limit_files(name, size):
         resource.prlimit(cluster.pid(name), resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

@@ -99,6 +99,7 @@ def test_a_wrong_setting_is_named_and_no_secret_is(load, tmp_path, text, variabl
     assert not any(secret in str(raised.value) for secret in SECRETS)
 
 
+@pytest.mark.long
 def test_a_node_joins_with_the_secrets_and_authority_in_its_config(tmp_path):
     with protected_cluster(tmp_path, 1) as cluster:
         free, config = free_addresses(), tmp_path / "joining.toml"

@@ -30,7 +30,7 @@ async def test_a_majority_read_takes_the_highest_version(sim):
     assert sim.stored("n5", "x") is None
     assert await sim["n5"].get("x") == 30
     await sim.until(lambda: sim.stored("n5", "x"), 0.05)
-    assert sim.stored("n5", "x").values == ("x", "30", None)
+    assert sim.stored("n5", "x").values == ("x", "30", None, None)
 
 
 @pytest.mark.parametrize(("nodes", "replicas"), [(1, 1), (2, 1), (4, 3), (5, 3), (5, 5), (7, 5)])
@@ -133,7 +133,11 @@ async def test_a_stale_node_catches_up_by_itself_at_the_cost_of_what_it_missed(s
     sim.network.hold(lambda _, __, m: isinstance(m, Fetched) and fetched.extend(m.changes))
     await sim.restart("n3")
     await sim.until(lambda: sim.stored("n3", key))
-    assert [change.row.values for change in fetched] == [(key, "1", None), (key, "2", None), None]
+    assert [change.row.values for change in fetched] == [
+        (key, "1", None, None),
+        (key, "2", None, None),
+        None,
+    ]
     assert sim.count("n3", "history_1") == 2
     assert await reader.get(key) == 1
 

@@ -25,7 +25,8 @@ def new_store():
 
 def change(key, version):
     return Change(
-        Item(KV.id, key, 0), Row(version, None if version % 3 == 0 else ("k", str(version), None))
+        Item(KV.id, key, 0),
+        Row(version, None if version % 3 == 0 else ("k", str(version), None, None)),
     )
 
 
