@@ -13,6 +13,7 @@ from quorlite import _requests
 from quorlite._answers import Committed, Item, Row
 from quorlite._blocking_transport import run_inline
 from quorlite._nodes import SILENCE_SECONDS
+from quorlite._transaction import AsyncTransaction, State
 from quorlite._transport import Request
 from quorlite._values import encode
 from quorlite.protocol.errors import (
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
     from quorlite._blocking import Transaction
     from quorlite._database import AsyncDatabase
-    from quorlite._transaction import AsyncTransaction
 
 DEFAULT_TTL_SECONDS = 10.0
 RENEWALS_PER_TTL = 3
@@ -83,15 +83,17 @@ class _Tenure:
             try:
                 self._ours(await read(self._key))
             except QuorliteError as error:
-                await txn._fail(error)
+                if txn._state is State.OPEN:
+                    await txn._fail(error)
                 raise
 
-        if txn._read_only:
-            await look(txn.get_item)
-        else:
-            await txn._open()
-            await look(self._db.get_item)
-            txn._last_checks.append(partial(look, txn.get_item))
+        # A snapshot may be from before the lock was taken. This comes before any wait, so that a
+        # commit which was started meanwhile cannot overtake it.
+        txn._last_checks.append(
+            partial(look, self._db.get_item if txn._read_only else txn.get_item)
+        )
+        await txn._open()
+        await look(self._db.get_item)
 
     async def _until_free(self, give_up: float) -> bool:
         watch = await self._db.watch(self._key)

@@ -121,16 +121,20 @@ class Router:
         coordinator: str | None,
     ) -> tuple[str, Shape]:
         key, doubts = request.idempotency_key, self._left_in_doubt
-        doubt = _Doubt(doubts.pop(key, math.inf) if key else math.inf)
+        doubt = _Doubt(doubts.get(key, math.inf) if key else math.inf)
+        is_settled = True
         try:
             return await self._try_nodes(request, shape, timeout, coordinator, doubt)
         except BaseException as error:
             is_settled = isinstance(error, QuorliteError) and not isinstance(error, OutcomeUnknown)
-            if key and doubt.since < math.inf and not is_settled:
-                doubts[key] = doubt.since
+            raise
+        finally:
+            if key and is_settled:
+                doubts.pop(key, None)
+            elif key and doubt.since < math.inf:
+                doubts.setdefault(key, doubt.since)
                 if len(doubts) > REMEMBERED_DOUBTS:
                     doubts.popitem(last=False)
-            raise
 
     async def _try_nodes(
         self,
@@ -182,6 +186,8 @@ class Router:
                 if in_doubt:
                     if _settles_doubt(error, is_commit=coordinator is not None):
                         raise
+                    if isinstance(error, DataLost):
+                        raise _outcome_unknown(request, error.message) from error
                 elif coordinator is not None or not blames_node:
                     raise
                 refusals[node] = error
@@ -230,7 +236,9 @@ def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
     """Whether the error speaks for the write itself, and not merely for this attempt at it."""
     if is_commit and isinstance(error, TransactionExpired):
         return True
-    return not error.retryable and not isinstance(error, UnknownTransaction | Unauthorized)
+    return not error.retryable and not isinstance(
+        error, UnknownTransaction | Unauthorized | DataLost
+    )
 
 
 def _unreachable(silent: dict[str, NoAnswer]) -> Unavailable | Unauthorized:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.transaction import PENDING
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, deadline_of
+from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, deadline_of, ttl_at
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values
 from quorlite.protocol.operations import Add, Range
@@ -69,17 +69,22 @@ class Entries:
     async def add_ttls(self) -> None:
         """Complete the entries, before they are encoded."""
         if self._waiting:
-            left = await seconds_left(self._cluster, self._expiring)
+            left = await seconds_left(self._cluster, self._expiring, thorough=False)
             for entry, seconds in zip(self._waiting, left, strict=True):
                 entry["ttl"] = max(math.floor(seconds * 1000) / 1000, SHORTEST_TTL_SECONDS)
 
 
-async def seconds_left(cluster: Cluster, rows: Sequence[tuple[Item, Row]]) -> list[float]:
-    """Give the time left of rows that have a deadline. One that a commit will start has it all."""
+async def seconds_left(
+    cluster: Cluster, rows: Sequence[tuple[Item, Row]], thorough: bool = True
+) -> list[float]:
+    """Give the time left of rows that have a deadline, the transaction's own writes included."""
     deadlines = [(item, deadline) for item, row in rows if (deadline := deadline_of(row))]
     started = [(item, deadline) for item, deadline in deadlines if deadline.started != PENDING]
-    left = iter(await cluster.time_left.of(started))
-    return [ttl if version == PENDING else next(left) for _, (ttl, version) in deadlines]
+    left = iter(await cluster.time_left.of(started, thorough))
+    now = cluster.supervisor.loop.time()
+    return [
+        ttl_at(ttl, now) if version == PENDING else next(left) for _, (ttl, version) in deadlines
+    ]
 
 
 def kept_deadline(row: Row) -> Values:

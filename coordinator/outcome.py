@@ -5,6 +5,7 @@ two commit together or not at all. A failed check is recorded too. Otherwise a d
 attempt could commit after its repeat had been told that nothing was written.
 """
 
+import asyncio
 from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
@@ -23,8 +24,9 @@ from quorlite.protocol.errors import (
     TooLarge,
     Unsupported,
 )
-from quorlite.protocol.items import Item, Row
+from quorlite.protocol.items import ABSENT, Item, Row
 
+LOOKUP_AFTER_SECONDS = 0.25
 # These undo only their own request, as a failed statement does in SQLite.
 STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported)
 DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge, Cancelled, *STATEMENT_FAILURES)
@@ -71,6 +73,38 @@ def repeat(answer: Row, idempotency: Idempotency) -> Outcome:
     if error:
         raise ERRORS_BY_CODE[error](body.decode())
     return outcome_at(answer.version, body)
+
+
+class EarlyLookup:
+    """Reads a request's first answer without a lock, if the request is kept waiting for its keys.
+
+    The answer is otherwise read under those locks, and may have been collected by then.
+    """
+
+    def __init__(self, cluster: Cluster, idempotency: Idempotency) -> None:
+        self._cluster = cluster
+        self._idempotency = idempotency
+        self._read: asyncio.Task[Row | QuorliteError] | None = None
+        self._timer = cluster.supervisor.later(LOOKUP_AFTER_SECONDS, self.start)
+
+    def start(self) -> None:
+        self._read = self._read or self._cluster.supervisor.spawn(self._look_up())
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    async def first_outcome(self) -> Outcome | None:
+        """Give the recorded answer or raise the recorded error, if the lookup has found one."""
+        answer = await asyncio.shield(self._read) if self._read else ABSENT
+        if isinstance(answer, QuorliteError):
+            raise answer
+        return repeat(answer, self._idempotency) if answer.values else None
+
+    async def _look_up(self) -> Row | QuorliteError:
+        try:
+            return await self._cluster.reads.item(self._idempotency.item(self._cluster))
+        except QuorliteError as failure:
+            return failure
 
 
 def record_answer(

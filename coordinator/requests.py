@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -11,11 +12,11 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.operations import Operation, Program
-from quorlite.coordinator.outcome import Idempotency, Outcome, repeat, run_and_commit
+from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.coordinator.turns import Turns
-from quorlite.protocol.errors import BadRequest, Conflict, Deadlock
+from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
 from quorlite.protocol.messages import Claim, Piece, Seen
 from quorlite.protocol.operations import Put
@@ -99,16 +100,34 @@ class Requests:
         fits_convoy = program.writes and not program.blind and self._every_majority_is_up
         if fits_convoy and (outcome := await self._convoys.run(program, idempotency)):
             return outcome
-        age = cluster.wall_micros()
+        if idempotency is None:
+            return await self._run_alone(program, None, None)
+        lookup = EarlyLookup(cluster, idempotency)
+        try:
+            return await self._run_alone(program, idempotency, lookup)
+        except DataLost:
+            # The first attempt may have committed before the row was lost.
+            lookup.start()
+            if outcome := await lookup.first_outcome():
+                return outcome
+            raise
+        finally:
+            lookup.cancel()
+
+    async def _run_alone(
+        self, program: Program, idempotency: Idempotency | None, lookup: EarlyLookup | None
+    ) -> Outcome:
+        cluster = self._cluster
+        attempt = partial(self._attempt, program, idempotency, lookup, cluster.wall_micros())
         give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
         turn = await self._turns.take(program.claims())
         try:
             if program.blind:
                 with suppress(Conflict):
-                    return await self._attempt(program, idempotency, age, optimistic=True)
+                    return await attempt(optimistic=True)
             while True:
                 try:
-                    return await self._attempt(program, idempotency, age, optimistic=False)
+                    return await attempt(optimistic=False)
                 except (Conflict, Deadlock):
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
@@ -133,7 +152,12 @@ class Requests:
         self._every_majority_is_up = covers([placement.council, *placement.groups], up)
 
     async def _attempt(
-        self, program: Program, idempotency: Idempotency | None, age: int, optimistic: bool
+        self,
+        program: Program,
+        idempotency: Idempotency | None,
+        lookup: EarlyLookup | None,
+        age: int,
+        optimistic: bool,
     ) -> Outcome:
         txn = Transaction(self._cluster, age, optimistic)
         try:
@@ -143,6 +167,8 @@ class Requests:
                 await txn.lock([*program.claims(), Claim(item, exclusive=True, fetch=True)])
                 if (answer := await txn.read(item)).values:
                     return repeat(answer, idempotency)
+            if lookup and (outcome := await lookup.first_outcome()):
+                return outcome
             return await run_and_commit(self._cluster, txn, program, idempotency)
         finally:
             txn.release()

@@ -12,7 +12,8 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal, Share
 from quorlite.coordinator.locking import Locker
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS, MARKERS, SCHEMA, SEQUENCES, Table
+from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
+from quorlite.protocol.deadlines import TTL_SLOT, ttl_at
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, HeldSpan, Page, Piece, ReadSpan, Reason, Seen
@@ -397,6 +398,9 @@ class Transaction:
         members = self._members or [writes]
         for place, written in enumerate(members, 1):
             for item, values in written.items():
+                if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
+                    now = self._cluster.supervisor.loop.time()
+                    values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now))
                 piece_for(item, values).writes.append(Write(item, values, len(members) - place))
         if self.tables:
             slices = [[(g, self._with_tables(piece)) for g, piece in shares] for shares in slices]

@@ -200,12 +200,15 @@ class Rewrite:
 
     def _copy_or_derive_timers(self, tables: list[Table]) -> None:
         """A timer that is lost starts again in full, until the other replicas shorten it."""
-        if not self._copied_whole("timers", "id", tuple) and tables:
+        running = recall(self._draft, "running", float)
+        # They are due by the running time, and mean nothing without it.
+        are_usable = running is not None or "facts" not in self._missing.parts
+        if not (are_usable and self._copied_whole("timers", "id", tuple)) and tables:
             self._draft.execute(
                 "INSERT OR IGNORE INTO timers (key, shard, version, due) SELECT key, shard, "
                 f"ifnull(c{STARTED_SLOT}, version), ? + c{TTL_SLOT} FROM rows_{KV.id} "
                 f"WHERE live AND c{TTL_SLOT}",
-                (recall(self._draft, "running", float) or 0,),
+                (running or 0,),
             )
 
     def _insert(

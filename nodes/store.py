@@ -174,14 +174,19 @@ class Store:
         self.write(versions, tables, even_below_complete=True)
         # A query that is under way must see them, once it is no longer refused.
         self.publish()
-        if rest is None:
+        # No snapshot can read what was replaced at or below the horizon.
+        if rest is None or rest < self.horizon[item.shard]:
             self.losses.forget_row(item)
         else:
             self.losses.note_row(item, rest)
 
-    def give_up(self, item: Item) -> None:
-        """Take a lost row for deleted. Snapshots that may have had it are too old from now on."""
-        self.raise_horizon([item.shard], min(self.losses.rows[item], self.complete[item.shard]))
+    def give_up(self, item: Item, version: int) -> None:
+        """Take a lost row for deleted at a version. Snapshots that may have had it are too old."""
+        self.flush()
+        table = self._tables.get(item.table)
+        current = table.head(item)[0] if table else 0
+        is_rewritten = current > self.losses.rows[item]
+        self.raise_horizon([item.shard], current if is_rewritten else version)
         self.mend(item, [], [], None)
 
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
@@ -229,7 +234,7 @@ class Store:
                 continue
             if item.table == KV.id:
                 if deadline := deadline_of(row):
-                    self.timers.start(item, deadline)
+                    self.timers.start(item, row.version, deadline)
             elif item.table not in BUILT_IN_TABLES:
                 if not self._make_room(change, offered.pop(item.table, None)):
                     continue

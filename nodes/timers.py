@@ -11,13 +11,18 @@ from typing import NamedTuple
 
 from quorlite.nodes.database import Database
 from quorlite.protocol import limits
+from quorlite.protocol.catalog import KV
 from quorlite.protocol.deadlines import Deadline, deadline_of
 from quorlite.protocol.items import Change, Item, Row
 from quorlite.protocol.messages import Timer
 
 WORTH_SHORTENING_SECONDS = 0.05
 _TIMER = "key = ? AND shard = ? AND version = ?"
-_STOP_OLDER = "DELETE FROM timers WHERE key = ? AND shard = ? AND version < ?"
+# A write that is put back under a later one must leave that one's timer alone.
+_STOP_OLDER = (
+    "DELETE FROM timers WHERE key = ?1 AND shard = ?2 AND version < ?3 AND NOT EXISTS "
+    f"(SELECT 1 FROM rows_{KV.id} WHERE key = ?1 AND shard = ?2 AND version > ?4)"
+)
 
 
 class Running(NamedTuple):
@@ -55,9 +60,9 @@ class Timers:
             self._database.remember("running", self._saved)
             self._database.after_sync(lambda: None, spare=True)
 
-    def start(self, item: Item, deadline: Deadline) -> None:
+    def start(self, item: Item, written: int, deadline: Deadline) -> None:
         seconds, version = deadline
-        self._execute(_STOP_OLDER, (item.key, item.shard, version))
+        self._execute(_STOP_OLDER, (item.key, item.shard, version, written))
         self._execute(
             "INSERT OR IGNORE INTO timers (key, shard, version, due) VALUES (?, ?, ?, ?)",
             (item.key, item.shard, version, self.now() + seconds),
@@ -70,7 +75,7 @@ class Timers:
 
     def stop_replaced(self, writes: Iterable[Change]) -> None:
         if self._started.is_set():
-            names = [(write.item.key, write.item.shard, _timed_from(write.row)) for write in writes]
+            names = [(w.item.key, w.item.shard, _timed_from(w.row), w.row.version) for w in writes]
             self._database.execute_many(_STOP_OLDER, names)
 
     def any_overdue(self) -> bool:

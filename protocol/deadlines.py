@@ -4,7 +4,7 @@ After the key and the value come a ttl in seconds, and the version of the write 
 counts. The write that sets a ttl leaves the second empty, since it cannot know its own version.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from quorlite.protocol.items import Row
 
@@ -20,6 +20,22 @@ class Deadline(NamedTuple):
     def seconds_left_at(self, version: int) -> float:
         """Estimate the time left from versions, which follow the wall clock in microseconds."""
         return self.ttl - max(0, version - self.started) / 1e6
+
+
+class RunningTtl(float):
+    """A ttl in a transaction's own write, which runs down until the commit starts its timer."""
+
+    due: float
+
+    def __new__(cls, seconds: float, now: float) -> Self:
+        ttl = super().__new__(cls, max(seconds, SHORTEST_TTL_SECONDS))
+        ttl.due = now + seconds
+        return ttl
+
+
+def ttl_at(ttl: float, now: float) -> float:
+    """Give what is left of a ttl that no timer has taken yet."""
+    return max(ttl.due - now, SHORTEST_TTL_SECONDS) if isinstance(ttl, RunningTtl) else ttl
 
 
 def deadline_of(row: Row) -> Deadline | None:

@@ -487,6 +487,8 @@ class AskLosses(Request[LossReport]):
 class GiveUp(Request[Done]):
     """Take the rows that no replica has for deleted, and forget the other losses."""
 
+    # A new snapshot's. Those before it may have had the rows.
+    version: int
     # If given, only this table's rows.
     table: int | None = None
 

@@ -1,7 +1,7 @@
 """An UPDATE of `kv` keeps each key's deadline, which SQL itself never sees."""
 
 from quorlite.coordinator import keys
-from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, deadline_of
+from quorlite.protocol.deadlines import RunningTtl, deadline_of
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.query.recording import Run
@@ -22,6 +22,6 @@ async def keep_deadlines(session: Session, run: Run) -> None:
     renamed = [item for item in kept if item != sources[item]]
     left = await keys.seconds_left(cluster, [(sources[item], rows[item]) for item in renamed])
     for item, seconds in zip(renamed, left, strict=True):
-        kept[item] = (max(seconds, SHORTEST_TTL_SECONDS),)
+        kept[item] = (RunningTtl(seconds, cluster.supervisor.loop.time()),)
     for item, deadline in kept.items():
         run.writes[item] = (*(run.writes[item] or ()), *deadline)

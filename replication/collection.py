@@ -19,6 +19,9 @@ from quorlite.replication.holds import Holds
 from quorlite.replication.placement import Unit
 from quorlite.replication.progress import ClusterProgress
 
+# A repeat that comes just in time may take this long to look its first answer up.
+ANSWER_GRACE_SECONDS = 1.5
+
 
 class _Sweep:
     """Follows the log, and acts on each entry."""
@@ -62,7 +65,7 @@ class Collector:
         self._progress = progress
         self._holds = holds
         self._history_age = _Age(retention.history_seconds)
-        self._answer_age = _Age(retention.idempotency_seconds)
+        self._answer_age = _Age(retention.idempotency_seconds + ANSWER_GRACE_SECONDS)
         self._history = _Sweep(store.drop_history)
         self._tombstones = _Sweep(self._retire_write)
         self._answers = _Sweep(self._retire_answer)

@@ -16,6 +16,7 @@ from quorlite.nodes.losses import LOST, RowLost
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.items import Change, Item, Span, size_of
 from quorlite.protocol.messages import (
     AskProgress,
@@ -69,9 +70,9 @@ class Mender:
             await asyncio.sleep(limits.HEARTBEAT_SECONDS)
             # A row that has no other replica waits for an operator.
             shared = [item for item in losses.rows if self._others(item.shard)]
-            await self._mend_rows(shared, give_up=False)
+            await self._mend_rows(shared, give_up_at=None)
             for loss in losses.of_kind(LossKind.TABLE):
-                await self._mend_table(loss, give_up=False)
+                await self._mend_table(loss, give_up_at=None)
             if mended := sum(item not in losses.rows for item in shared):
                 log.info("mended %d rows from other replicas", mended)
             else:
@@ -86,36 +87,36 @@ class Mender:
             losses.forget_reports()
         for loss in losses.of_kind(LossKind.TABLE):
             if request.table in (None, loss.item.table):
-                await self._mend_table(loss, give_up=True)
+                await self._mend_table(loss, request.version)
         items = [item for item in losses.rows if request.table in (None, item.table)]
-        await self._mend_rows(items, give_up=True)
+        await self._mend_rows(items, request.version)
         await self._database.synced()
         call.reply(Done())
 
     def _others(self, shard: int) -> list[str]:
         return [node for node in self._placement.group_of[shard] if node != self._peers.name]
 
-    async def _mend_rows(self, items: list[Item], give_up: bool) -> None:
+    async def _mend_rows(self, items: list[Item], give_up_at: int | None) -> None:
         remaining = iter(items)
         while some := list(islice(remaining, ROWS_AT_ONCE)):
-            if any(await asyncio.gather(*map(partial(self._mend_row, give_up), some))):
+            if any(await asyncio.gather(*map(partial(self._mend_row, give_up_at), some))):
                 await self._database.synced()
 
-    async def _mend_row(self, give_up: bool, item: Item) -> bool:
+    async def _mend_row(self, give_up_at: int | None, item: Item) -> bool:
         """Take a row's versions from whoever has them, and say whether anything has changed."""
         lost, replicas = self._losses.rows, self._others(item.shard)
         before = lost.get(item)
         # A node that is rejoining keeps its rows for a moment.
         rejoining = [node for node in self._placement.catalog.map.lost if node not in replicas]
+        left = {peer: await self._take_from(peer, item) for peer in replicas}
         for peer in rejoining:
             await self._take_from(peer, item)
-        left = {peer: await self._take_from(peer, item) for peer in replicas}
         through = lost.get(item)
         if through is None:
             return True
         if through != before:
             # Only its earlier versions are left to ask for.
-            await self._mend_row(give_up, item)
+            await self._mend_row(give_up_at, item)
             return True
         if any(isinstance(no, Refusal) and no.reason not in _LACKS_IT for no in left.values()):
             return False
@@ -125,14 +126,14 @@ class Mender:
             self._losses.report([Loss(LossKind.UNDONE, item, through)])
             self._accept(item, older)
             return True
-        if not give_up:
+        if give_up_at is None:
             return False
         for peer in replicas:
             if left[peer] != LOST and await self._take_from(peer, item, giving_up=True) != LOST:
                 return True
         if item in lost:
             self._damage.log_rows("gave up a lost row as it was up to a version", [(item, through)])
-            self._store.give_up(item)
+            self._store.give_up(item, give_up_at)
         return True
 
     async def _take_from(
@@ -151,13 +152,16 @@ class Mender:
     def _lacks_a_logged_write(self, item: Item, version: int, answer: Versions) -> bool:
         """Say whether the peer has gone back in time. It may instead have collected the write."""
         newest = answer.changes[0].row.version if answer.changes else answer.horizon
-        return newest < version and self._store.is_logged(item, version)
+        # Idempotency keys go from each replica at its own time.
+        return (
+            newest < version and item.table != ANSWERS.id and self._store.is_logged(item, version)
+        )
 
     def _accept(self, item: Item, answer: Versions) -> None:
         self._store.raise_horizon([item.shard], answer.horizon)
         self._store.mend(item, answer.changes, answer.tables, answer.rest)
 
-    async def _mend_table(self, loss: Loss, give_up: bool) -> None:
+    async def _mend_table(self, loss: Loss, give_up_at: int | None) -> None:
         """Make good rows whose keys are not known, in a shard that was not copied afresh."""
         refusals = []
         for peer in self._others(loss.item.shard):
@@ -165,8 +169,9 @@ class Mender:
                 break
             refusals.append(refusal)
         else:
-            if not (give_up and all(refusal.reason in _LACKS_IT for refusal in refusals)):
+            if give_up_at is None or any(no.reason not in _LACKS_IT for no in refusals):
                 return
+            self._store.raise_horizon([loss.item.shard], give_up_at)
         self._losses.forget_table(loss.item.table, loss.item.shard)
         await self._database.synced()
 
@@ -224,7 +229,7 @@ class VersionSource:
             return
         if row.version == through or 0 < row.version < through <= self._shed.get(item.shard, 0):
             changes = [Change(item, row)]
-            call.reply(Versions(changes, store.definitions(changes), None, row.version))
+            call.reply(Versions(changes, store.definitions(changes), row.version - 1, 0))
         elif not request.giving_up:
             call.reply(Refusal(Reason.BUSY))
         else:

@@ -36,19 +36,25 @@ class TimeLeft:
         if timers:
             dispatcher.handle(AskTimers, self._tell_remaining)
 
-    async def of(self, keys: Sequence[tuple[Item, Deadline]]) -> list[float]:
-        """Give the seconds that each key has left, which are negative once it is overdue."""
+    async def of(self, keys: Sequence[tuple[Item, Deadline]], thorough: bool) -> list[float]:
+        """Give the seconds that each key has left, which are negative once it is overdue.
+
+        A majority may all have been away. So an answer that is to be stored is `thorough`, and
+        waits for every replica that is up.
+        """
         timers = [(item.key, item.shard, deadline.started) for item, deadline in keys]
         known: dict[Timer, float] = {}
         to_ask: dict[Group, list[Timer]] = {}
         for count, timer in enumerate(timers, 1):
-            if (seconds := self._by_own_timer(timer)) is None:
+            if (seconds := self._by_own_timer(timer, thorough)) is None:
                 to_ask.setdefault(self._group_of[timer[1]], []).append(timer)
             else:
                 known[timer] = seconds
             if count % limits.SLICE_ROWS == 0:
                 await asyncio.sleep(0)
-        for found in await asyncio.gather(*map(self._by_majority, to_ask, to_ask.values())):
+        for found in await asyncio.gather(
+            *[self._ask(*asked, thorough) for asked in to_ask.items()]
+        ):
             known |= found
         # Only a snapshot reads a write whose timers are gone, since it was replaced or has expired.
         now = self._wall_micros()
@@ -73,20 +79,26 @@ class TimeLeft:
                     if len(page) < limits.SLICE_ROWS:
                         break
 
-    def _by_own_timer(self, timer: Timer) -> float | None:
+    def _to_hear(self, group: Group, thorough: bool) -> list[Group]:
+        return [group, *((node,) for node in group if thorough and node in self._peers.up)]
+
+    def _by_own_timer(self, timer: Timer, thorough: bool) -> float | None:
         if not (running := self._timers and self._timers.find(timer)):
             return None
         agreed = {peer for peer, number in self._compared.items() if number >= running.number}
-        is_sure = covers([self._group_of[timer[1]]], agreed | {self._peers.name})
+        is_sure = covers(
+            self._to_hear(self._group_of[timer[1]], thorough), agreed | {self._peers.name}
+        )
         return running.seconds_left if is_sure else None
 
-    async def _by_majority(self, group: Group, timers: list[Timer]) -> dict[Timer, float]:
+    async def _ask(self, group: Group, timers: list[Timer], thorough: bool) -> dict[Timer, float]:
         """Give the shortest time that a replica has for each. A `stale` read may reach only one."""
         shortest: dict[Timer, float] = {}
         for start in range(0, len(timers), limits.SLICE_ROWS):
             some = timers[start : start + limits.SLICE_ROWS]
             requests = dict.fromkeys(nodes_of([group]), AskTimers(some))
-            for answer in (await self._peers.poll(requests, [group])).answers.values():
+            replies = await self._peers.poll(requests, self._to_hear(group, thorough))
+            for answer in replies.answers.values():
                 for timer, seconds in zip(some, answer.seconds, strict=False):
                     if seconds is not None:
                         shortest[timer] = min(seconds, shortest.get(timer, seconds))

@@ -8,7 +8,15 @@ from quorlite.protocol import verify_api
 from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.errors import BadRequest, DataLost, NotFound, Unavailable
 from quorlite.protocol.items import Item
-from quorlite.protocol.messages import AskLosses, GiveUp, LossKind, LossReport, Refusal, Scrub
+from quorlite.protocol.messages import (
+    AskLosses,
+    GiveUp,
+    LossKind,
+    LossReport,
+    RaiseClock,
+    Refusal,
+    Scrub,
+)
 from quorlite.protocol.operations import SqlStatement
 from quorlite.query.lock_names import LockNames
 from quorlite.replication.comparison import BEFORE_ALL, compare_page
@@ -82,8 +90,11 @@ async def accept_loss(node: Coordinator, request: Input) -> object:
 
 
 async def _give_up(node: Coordinator, names: Iterable[str], table: int | None = None) -> None:
+    cluster = node.cluster
+    version = await cluster.council.snapshot() + 1
+    await cluster.peers.quorum(RaiseClock(version), [cluster.council.members])
     for name in names:
-        if isinstance(await node.cluster.peers.ask(name, GiveUp(table)), Refusal):
+        if isinstance(await cluster.peers.ask(name, GiveUp(version, table)), Refusal):
             raise Unavailable(f"{name} has stopped answering. Ask again once it is up.")
 
 

@@ -17,6 +17,7 @@ from quorlite import (
     TransactionExpired,
     Unavailable,
 )
+from quorlite.protocol.errors import DataLost
 
 
 @pytest.fixture
@@ -209,3 +210,11 @@ def test_a_commit_that_never_arrived_applies_once(proxy, key):
     with quorlite.connect(proxy.url, discover=False) as db:
         quorlite.transactional(lambda txn: txn.add(key, 1))(db)
         assert db.get(key) == 1
+
+
+def test_a_lost_row_after_a_lost_answer_proves_nothing(impatient, db, proxy, key):
+    proxy.lose_answer("/v1/atomic")
+    proxy.refuse("/v1/atomic", DataLost, times=1000)
+    with pytest.raises(OutcomeUnknown):
+        impatient.add(key, 1)
+    assert db.get(key) == 1
