@@ -19,6 +19,8 @@ def _in_place_of(
     """An option that sets a variable, and so holds for every client that the command opens."""
 
     def export(context: click.Context, _option: click.Parameter, value: str | None) -> None:
+        if value == "" and variable == CA_FILE_VARIABLE:
+            raise click.BadParameter("it is empty, and must name a file.")
         if value is not None:
             os.environ[variable] = context.meta[variable] = value
 

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ def whole_file(name: str, private: bool = False) -> AbstractContextManager[Path]
     One that is not `private` gets the mode of the file that it replaces, or the usual one.
     """
     if name == STANDARD_OUTPUT or (os.path.exists(name) and not os.path.isfile(name)):
-        return _copied_to_stream(name)
+        return _copied_to_stream(name, private)
     return _renamed(name, private)
 
 
@@ -52,11 +53,14 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def _copied_to_stream(name: str) -> Iterator[Path]:
+def _copied_to_stream(name: str, private: bool) -> Iterator[Path]:
     """The draft also keeps a slow reader from outlasting the snapshot."""
     with tempfile.NamedTemporaryFile() as draft:
         yield Path(draft.name)
         to_standard_output = name == STANDARD_OUTPUT
         target = sys.stdout.fileno() if to_standard_output else name
         with open(target, "wb", closefd=not to_standard_output) as stream:
+            # The shell may have opened a file for it.
+            if private and stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+                os.fchmod(stream.fileno(), PRIVATE_FILE)
             shutil.copyfileobj(draft, stream)

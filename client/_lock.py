@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 
 DEFAULT_TTL_SECONDS = 10.0
 RENEWALS_PER_TTL = 3
-# As shares of the ttl: the pause after a renewal that failed, and a wait for a sign of life. A
-# node is given up on after three such waits.
-RETRY_SHARE, SILENCE_SHARE = 1 / 20, 1 / 15
+RETRY_SECONDS = 0.1
+# This share of the ttl is waited for a sign of life. A node is given up on after three such waits.
+SILENCE_SHARE = 1 / 15
 
 Shape = TypeVar("Shape")
 
@@ -65,7 +65,7 @@ class _Tenure:
 
     def seconds_until_renewal(self) -> float:
         due = self.safe_until - self._ttl * (1 - 1 / RENEWALS_PER_TTL)
-        return max(due - time.monotonic(), self._ttl * RETRY_SHARE)
+        return max(due - time.monotonic(), min(self._ttl / RENEWALS_PER_TTL, RETRY_SECONDS))
 
     async def renew(self) -> None:
         # A renewal that fails is tried again in time, and `held` tells if none gets through.

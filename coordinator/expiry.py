@@ -6,8 +6,8 @@ The delete is a transaction that finds the key's deadline unchanged, so a plain 
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Failure, Proposal
@@ -21,7 +21,7 @@ from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.deadlines import deadline_of
-from quorlite.protocol.errors import QuorliteError
+from quorlite.protocol.errors import QuorliteError, RolledBack
 from quorlite.protocol.items import Item, Row, Write
 from quorlite.protocol.messages import Backlog, Claim, Piece, Seen, Timer
 from quorlite.replication.placement import Group, covers
@@ -36,7 +36,8 @@ STUCK_SECONDS = 1.0
 TIMERS_A_TICK = 2000
 DELETES_AT_ONCE = 1000
 DELETES_A_TRANSACTION = 250
-WAITERS_AT_ONCE = 100
+WAITERS_AT_ONCE = 1000
+LONG_WAIT_SECONDS, GIVE_WAY_SECONDS = 0.2, 0.5
 
 
 def _item_of(timer: Timer) -> Item:
@@ -49,13 +50,20 @@ def _is_timed_by(timer: Timer, row: Row) -> bool:
     return deadline is not None and deadline.started == timer[2]
 
 
-@dataclass
 class _Expire:
-    """A statement that deletes a key, if this is still its timer."""
+    """A statement that deletes a key, if this is still its timer.
 
-    timer: Timer
-    writes: bool = True
-    locks_exclusively: bool = True
+    Whatever kept it waiting has kept the key's renewals waiting too. So after a long wait it gives
+    way once, or a long transaction that reads the key would cost a living holder its lock.
+    """
+
+    writes = locks_exclusively = True
+
+    def __init__(self, timer: Timer, now: Callable[[], float]) -> None:
+        self.timer = timer
+        self.gave_way = False
+        self._now = now
+        self._gives_way_after = now() + LONG_WAIT_SECONDS
 
     def claims(self) -> list[Claim]:
         return [Claim(_item_of(self.timer), exclusive=True, fetch=True)]
@@ -63,7 +71,11 @@ class _Expire:
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         assert isinstance(txn, Transaction)
         item = _item_of(self.timer)
-        if _is_timed_by(self.timer, await txn.read(item, exclusive=True)):
+        is_due = _is_timed_by(self.timer, await txn.read(item, exclusive=True))
+        self.gave_way = is_due and self._now() > self._gives_way_after
+        if self.gave_way:
+            self._gives_way_after = math.inf
+        elif is_due:
             txn.write(item, None)
         return b"{}"
 
@@ -191,7 +203,14 @@ class Expiry:
             self._cluster.supervisor.spawn(self._delete_under_lock(timer))
 
     async def _delete_under_lock(self, timer: Timer) -> None:
+        expire = _Expire(timer, self._now)
         with suppress(QuorliteError):
-            await self._requests.atomic([_Expire(timer)])
+            while True:
+                # It keeps its wait from one try to the next.
+                with suppress(RolledBack):
+                    await self._requests.atomic([expire])
+                    if not expire.gave_way:
+                        break
+                    await asyncio.sleep(GIVE_WAY_SECONDS)
             self._timers.stop(timer)
         self._waiting.remove(timer)

@@ -37,6 +37,8 @@ class Conditions(NamedTuple):
 
 def conditions_of(request: web.BaseRequest) -> Conditions | None:
     headers = request.headers
+    if hdrs.CONTENT_RANGE in headers:
+        raise BadRequest("A value is written whole, with no Content-Range. Nothing was written.")
     dated = hdrs.IF_UNMODIFIED_SINCE in headers
     if not (dated or hdrs.IF_MATCH in headers or hdrs.IF_NONE_MATCH in headers):
         return None

@@ -47,11 +47,15 @@ def test_a_directory_that_holds_other_things_stays_open(tmp_path):
     assert open_to_others(tmp_path) == {".", "notes.txt"}
 
 
-def test_backups_and_whole_exports(run, tmp_path):
+def test_backups_and_whole_exports(run, cli, tmp_path):
+    with (tmp_path / "piped.db").open("wb") as piped:
+        assert cli.spawn("backup", "-", stdout=piped).wait() == 0
     (tmp_path / "again.db").touch()
     run("backup", "again.db")
     run("backup", "new.db")
     run("export", "all.db")
     run("export", "keys.csv", "--prefix", "")
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
-    assert modes == {"again.db": 0o600, "new.db": 0o600, "all.db": 0o600, "keys.csv": 0o644}
+    assert modes == {"keys.csv": 0o644} | dict.fromkeys(
+        ["piped.db", "again.db", "new.db", "all.db"], 0o600
+    )

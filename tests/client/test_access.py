@@ -94,6 +94,11 @@ def test_a_command_with_an_authority_sends_no_token_in_clear(protected, scheme):
                     assert connection.recv(2) == b"\x16\x03"
 
 
+def test_an_empty_authority_is_refused(protected):
+    command = [*COMMAND, "status", "--url", protected.url, "--ca-file", ""]
+    assert b"must name a file" in subprocess.run(command, capture_output=True).stderr
+
+
 def test_the_session_tickets_of_a_new_connection_are_not_taken_for_its_answer(protected, key):
     transport = BlockingTransport(access_to([protected.url], **protected.access))
     write = _requests.write("PUT", key, b"2", None, None)

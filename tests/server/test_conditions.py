@@ -144,3 +144,11 @@ def test_nothing_follows_the_answer_to_head(cluster, target):
 def test_a_wrong_method_is_told_the_right_ones(cluster, method, target, allowed):
     answer = call(cluster, method, target)
     assert (answer.status, answer.headers["Allow"]) == (405, allowed)
+
+
+def test_part_of_a_value_is_not_taken_for_the_whole(cluster, key):
+    with dial(cluster) as connection:
+        headers = "Content-Range: bytes 0-0/5", "Content-Length: 1", "Connection: close"
+        connection.sendall(head(f"PUT {key}", *headers) + b"1")
+        assert until_closed(connection)[9:12] == b"400"
+    assert call(cluster, "GET", key).status == 404

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
 
-from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.errors import BadRequest, RolledBack
 from quorlite.protocol.messages import Apply, LockKeys, Prepare
 from support import MISSING, add, delete, get, put, scan, simulated, sql
 
@@ -242,8 +243,29 @@ async def test_a_locked_key_waits_for_its_transaction_and_holds_up_no_other(sim)
     await asyncio.sleep(1.5)
     assert [item["key"] for item in (await sim["n3"].page())["items"]] == ["k7"]
     await txn.commit()
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.8)
     assert (await sim["n3"].page())["items"] == []
+
+
+@pytest.mark.parametrize("seconds", [3.1, 3.6, 9, 11.05, 13.1, 14, 25])
+@simulated()
+async def test_a_transaction_that_holds_up_renewals_costs_no_key_its_life(sim, seconds):
+    version = await sim["n1"].put("lock", 1, "?ttl=3")
+    txn = await sim["n2"].begin(scan())
+
+    async def renew():
+        await asyncio.sleep(1)
+        while True:
+            with suppress(RolledBack):
+                return await sim["n1"].put("lock", 2, f"?ttl=3&if_version={version}")
+            await asyncio.sleep(0.1)
+
+    renewal = asyncio.ensure_future(renew())
+    await asyncio.sleep(seconds)
+    await txn.commit()
+    await renewal
+    await asyncio.sleep(2)
+    assert await sim["n3"].get("lock") == 2
 
 
 @simulated()
