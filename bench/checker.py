@@ -14,8 +14,8 @@ from typing import Any
 import click
 import edn_format
 
-from quorlite.chaos.checker import Violation, check
-from quorlite.chaos.history import Append, Outcome, ReadList, Step, Transaction
+from quorlite.chaos.check.checker import Violation, check
+from quorlite.chaos.check.history import Append, Outcome, ReadList, Step, Transaction
 
 LISTS_IN_USE = 10
 # The lists in use change this often, by when each has about 30 elements.

@@ -4,7 +4,7 @@ import logging
 import sys
 
 from quorlite.chaos.plants import PLANTS
-from quorlite.chaos.seeds import run_seed
+from quorlite.chaos.seeded.run import run_seed
 
 SEEDS = range(50)
 

@@ -20,9 +20,9 @@ from pathlib import Path
 import click
 
 import quorlite
-from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
-from quorlite.cli.interrupts import unwind_on_signals
-from quorlite.cli.survival import check_survivors, transfer_through_crashes
+from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.common.interrupts import unwind_on_signals
+from quorlite.cli.demo.survival import check_survivors, transfer_through_crashes
 
 NODES = 5
 PREFIX = "row/"

@@ -18,7 +18,7 @@ from typing import Any
 from measures import Figures, Measure, Row, Trial, WrongAnswer
 
 import quorlite
-from quorlite.cli.table_import import import_table
+from quorlite.cli.importer.table_import import import_table
 
 NODES = 5
 SCALE = os.environ.get("QUORLITE_TPCH_SCALE", "0.1")

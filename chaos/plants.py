@@ -15,15 +15,15 @@ from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.nodes.timers import Timers
 from quorlite.protocol.messages import ABORT, ReadChanges
-from quorlite.query.session import Session
+from quorlite.query.execute.session import StatementSession
 from quorlite.replication import council, placement, reads
 from quorlite.replication.catch_up import CatchUp
-from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
-from quorlite.replication.membership import Membership
+from quorlite.replication.membership.copying import Copier
+from quorlite.replication.membership.links import Membership
+from quorlite.replication.membership.reconfigurer import Reconfigurer
 from quorlite.replication.peers import Peers
 from quorlite.replication.progress import ClusterProgress
-from quorlite.replication.steward import Steward
 
 
 def _giving(result: object) -> Callable[..., Any]:
@@ -72,10 +72,12 @@ def no_version_check() -> list[Patch]:
 def no_lease_check() -> list[Patch]:
     """A replica vouches for a range whose lock it has lost since the read."""
 
-    def acceptable(original: Any, self: Any, piece: Any, lease: Any, throughout: bool) -> Any:
-        if piece.held:
-            piece = replace(piece, held=replace(piece.held, leases={self._name: lease.id}))
-        return original(self, piece, lease, throughout)
+    def acceptable(original: Any, self: Any, vote_unit: Any, lease: Any, throughout: bool) -> Any:
+        if vote_unit.held:
+            vote_unit = replace(
+                vote_unit, held=replace(vote_unit.held, leases={self._name: lease.id})
+            )
+        return original(self, vote_unit, lease, throughout)
 
     return [wrapped(Participant, "_acceptable", acceptable)]
 
@@ -119,7 +121,7 @@ def move_without_copy() -> list[Patch]:
     async def at_once(*_: object) -> bool:
         return True
 
-    return [replaced(Steward, "_copied", at_once), replaced(Copier, "logs_suffice", at_once)]
+    return [replaced(Reconfigurer, "_copied", at_once), replaced(Copier, "logs_suffice", at_once)]
 
 
 def no_idempotency() -> list[Patch]:
@@ -139,7 +141,7 @@ def no_table_locks() -> list[Patch]:
 
 def trusted_schema() -> list[Patch]:
     """A node trusts the schema that it has cached."""
-    return [replaced(Session, "rely_on", lambda *_: None)]
+    return [replaced(StatementSession, "rely_on", lambda *_: None)]
 
 
 def one_replica_feed() -> list[Patch]:

@@ -8,19 +8,19 @@ from random import Random
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from quorlite.chaos.disk import SimulatedDisk
-from quorlite.chaos.network import Interface, SimulatedNetwork
-from quorlite.chaos.scheduler import ProcessLoop, Scheduler, Stalled
-from quorlite.chaos.workers import SimulatedWorkers
+from quorlite.chaos.sim.disk import SimulatedDisk
+from quorlite.chaos.sim.network import Interface, SimulatedNetwork
+from quorlite.chaos.sim.scheduler import ProcessLoop, Scheduler, Stalled
+from quorlite.chaos.sim.workers import SimulatedWorkers
 from quorlite.protocol.catalog import Address
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import fulfil
-from quorlite.server.config import Config, NodeConfig
-from quorlite.server.dispatch import respond
+from quorlite.server.api.dispatch import respond
+from quorlite.server.api.route import Document, StreamAnswer
+from quorlite.server.config.file import Config, NodeConfig
 from quorlite.server.host import Host
 from quorlite.server.node import Node
-from quorlite.server.route import Document, Stream
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ def _addresses(name: str) -> NodeConfig:
     return NodeConfig(http=f"{name}:1", peer=f"{name}:2")
 
 
-def _as_json(document: Document | Stream) -> bytes:
+def _as_json(document: Document | StreamAnswer) -> bytes:
     assert isinstance(document, Document), "a simulated watcher uses /v1/changes"
     return json.dumps(document.body.decode()).encode()
 

@@ -7,23 +7,14 @@ from typing import Any
 
 import click
 
-from quorlite.cli import (
-    backup_commands,
-    chaos_commands,
-    cluster_commands,
-    demo,
-    export_command,
-    import_command,
-    keys,
-    node,
-    shell,
-    status,
-    up,
-    verify,
-    watch,
-)
-from quorlite.cli.failure import EXPECTED_ERRORS, Failure, describe
-from quorlite.cli.interrupts import unwind_on_signals
+from quorlite.cli.commands import backup as backup_commands
+from quorlite.cli.commands import chaos as chaos_commands
+from quorlite.cli.commands import cluster as cluster_commands
+from quorlite.cli.commands import demo, keys, node, shell, status, up, verify, watch
+from quorlite.cli.commands import export as export_command
+from quorlite.cli.commands import import_ as import_command
+from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.common.interrupts import unwind_on_signals
 
 
 class Commands(click.Group):

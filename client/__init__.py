@@ -1,24 +1,35 @@
 """Quorlite's Python client. docs/python.md is its manual.
 
-The client is written once, as coroutines over a transport (`_database`, `_transaction`, `_router`).
-The asyncio API is those coroutines. The blocking API (`_blocking`) runs them over a transport that
-never suspends, so it needs no event loop and disturbs none.
+The client is written once, as coroutines over a transport. The asyncio API is those coroutines. The
+blocking API runs them over a transport that never suspends, so it needs no event loop and disturbs
+none. It may import `protocol`, and each of its parts imports only those listed before it.
+
+    _wire       Builds requests and parses answers, with no I/O.
+    _transport  Gets a request answered by some node.
+    _core       Implements every operation, as coroutines.
+    _blocking   Runs those without an event loop.
+    _local      Starts a cluster of real processes on this machine.
+    dbapi       Stands in for `sqlite3`.
+    dask        Reads and writes Dask's collections.
 """
 
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from quorlite._answers import AtomicResult, Item, SqlResult
-from quorlite._blocking import Database, Transaction, connect
-from quorlite._database import AsyncDatabase, connect_async
-from quorlite._local_cluster import LocalCluster, local_cluster
-from quorlite._lock import AsyncLock, Lock
-from quorlite._router import OutcomeUnknown
-from quorlite._transaction import AsyncTransaction
-from quorlite._transactional import transactional
-from quorlite._values import RawJSON
-from quorlite._watch import AsyncWatch, Change, Commit, Watch
+from quorlite._blocking.database import Database, connect
+from quorlite._blocking.lock import Lock
+from quorlite._blocking.transaction import Transaction
+from quorlite._blocking.transactional import transactional
+from quorlite._blocking.watch import Watch
+from quorlite._core.database import AsyncDatabase, connect_async
+from quorlite._core.lock import AsyncLock
+from quorlite._core.transaction import AsyncTransaction
+from quorlite._core.watch import AsyncWatch, Change, Commit
+from quorlite._local.cluster import LocalCluster, local_cluster
+from quorlite._transport.router import OutcomeUnknown
+from quorlite._wire.answers import AtomicResult, Item, SqlResult
+from quorlite._wire.values import RawJSON
 from quorlite.protocol.errors import (
     BadRequest,
     Cancelled,

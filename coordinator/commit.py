@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
-from quorlite.coordinator.company import Company
-from quorlite.coordinator.settlement import Settlement
+from quorlite.coordinator.group_commit import GroupCommitDelay
+from quorlite.coordinator.settlement import DecisionCollector
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import OutcomeUnknown, Unavailable
@@ -24,13 +24,13 @@ from quorlite.protocol.messages import (
     Apply,
     CommitId,
     Decision,
-    Piece,
     Prepare,
     Repair,
     Request,
     TxnId,
     Validate,
     Votes,
+    VoteUnit,
 )
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.council import Council
@@ -38,7 +38,7 @@ from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, covers, has_majority
 
 
-class Failure(Enum):
+class CommitFailure(Enum):
     """Why a transaction did not commit. Either way nothing was written."""
 
     REFUSED = "a replica voted no"
@@ -46,7 +46,7 @@ class Failure(Enum):
 
 
 # A piece, and the replicas that vote on it.
-Share = tuple[Group, Piece]
+AddressedVoteUnit = tuple[Group, VoteUnit]
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class Proposal:
     """One transaction's pieces, in slices that each fit a message."""
 
     txn: TxnId
-    slices: list[list[Share]]
+    slices: list[list[AddressedVoteUnit]]
     rows: int
     size: int
     # The items of a transaction that holds no locks. Nothing but the batch keeps those apart.
@@ -69,19 +69,19 @@ class Proposal:
 class _Voting:
     """The votes of one commit, or of one validation."""
 
-    failures: dict[TxnId, Failure] = field(default_factory=dict)
+    failures: dict[TxnId, CommitFailure] = field(default_factory=dict)
     # What each node was asked in the latest round, and what it has answered.
-    asked: dict[str, list[Piece]] = field(default_factory=dict)
+    asked: dict[str, list[VoteUnit]] = field(default_factory=dict)
     answers: dict[str, Votes] = field(default_factory=dict)
     involved: dict[str, None] = field(default_factory=dict)
 
 
-_Entry = tuple[Proposal, asyncio.Future[int | Failure]]
+_Entry = tuple[Proposal, asyncio.Future[int | CommitFailure]]
 
 
 class Committer:
     def __init__(
-        self, peers: Peers, council: Council, settlement: Settlement, supervisor: Supervisor
+        self, peers: Peers, council: Council, settlement: DecisionCollector, supervisor: Supervisor
     ) -> None:
         self._peers = peers
         self._council = council
@@ -89,21 +89,21 @@ class Committer:
         self._supervisor = supervisor
         self._ready: deque[_Entry] = deque()
         self._batching = False
-        self._company = Company(supervisor, self._ready)
+        self._delay = GroupCommitDelay(supervisor, self._ready)
 
-    async def validate(self, proposal: Proposal) -> Failure | None:
+    async def validate(self, proposal: Proposal) -> CommitFailure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
-        voting = await self._vote(proposal.slices, lambda pieces, _: Validate(pieces), ())
+        voting = await self._vote(proposal.slices, lambda vote_units, _: Validate(vote_units), ())
         return voting.failures.get(proposal.txn)
 
-    def commit(self, proposal: Proposal) -> asyncio.Future[int | Failure]:
+    def commit(self, proposal: Proposal) -> asyncio.Future[int | CommitFailure]:
         """The commit's version. It runs in a task of the node's, whatever becomes of the caller."""
         entry: _Entry = (proposal, self._supervisor.loop.create_future())
         if len(proposal.slices) > 1:
             self._supervisor.spawn(self._commit([entry], proposal.slices))
         else:
             self._ready.append(entry)
-            self._company.arrived()
+            self._delay.arrived()
             if not self._batching:
                 self._batching = True
                 self._supervisor.spawn(self._commit_batches())
@@ -120,7 +120,7 @@ class Committer:
             committing = self._supervisor.spawn(self._commit(batch, [shares]))
             # One that is held up, as by a lost node, must not hold up the rest.
             await asyncio.wait([committing], timeout=limits.STRAGGLER_SECONDS)
-            await self._company.wait(len(batch), loop.time() - started)
+            await self._delay.wait(len(batch), loop.time() - started)
         self._batching = False
 
     def _next_batch(self) -> list[_Entry]:
@@ -133,26 +133,29 @@ class Committer:
                 batch.append(entry)
                 rows, size = rows + proposal.rows, size + proposal.size
             else:
-                fulfil(outcome, Failure.REFUSED)
+                fulfil(outcome, CommitFailure.REFUSED)
         return batch
 
     async def _vote(
         self,
-        slices: list[list[Share]],
-        ask: Callable[[list[Piece], bool], Request[Votes]],
+        slices: list[list[AddressedVoteUnit]],
+        ask: Callable[[list[VoteUnit], bool], Request[Votes]],
         voters: Collection[str],
     ) -> _Voting:
         voting = _Voting()
         for shares in slices:
             voting.asked = {}
-            for group, piece in shares:
+            for group, vote_unit in shares:
                 for node in group:
-                    voting.asked.setdefault(node, []).append(piece)
+                    voting.asked.setdefault(node, []).append(vote_unit)
             voting.involved.update(dict.fromkeys(voting.asked))
             groups = dict.fromkeys(group for group, _ in shares)
             needed = self._peers.enough_for(groups, voters)
             result = await self._peers.poll(
-                {node: ask(pieces, node not in needed) for node, pieces in voting.asked.items()},
+                {
+                    node: ask(vote_units, node not in needed)
+                    for node, vote_units in voting.asked.items()
+                },
                 groups,
                 settled=partial(_unopposed, groups),
             )
@@ -163,7 +166,7 @@ class Committer:
                     break
         return voting
 
-    async def _commit(self, batch: list[_Entry], slices: list[list[Share]]) -> None:
+    async def _commit(self, batch: list[_Entry], slices: list[list[AddressedVoteUnit]]) -> None:
         commit = self._settlement.begin()
         voters = [node for proposal, _ in batch for node in proposal.voters]
         voting = await self._vote(slices, partial(Prepare, commit), voters)
@@ -177,7 +180,7 @@ class Committer:
             self._send_refused_writes(voting, decision)
         for proposal, outcome in batch:
             failure = voting.failures.get(proposal.txn)
-            fulfil(outcome, failure or decision.version or Failure.INTERRUPTED)
+            fulfil(outcome, failure or decision.version or CommitFailure.INTERRUPTED)
 
     async def _decide(self, commit: CommitId, batch: list[_Entry], voting: _Voting) -> Decision:
         try:
@@ -225,15 +228,17 @@ def _unopposed(groups: Collection[Group], answers: dict[str, Votes]) -> bool:
 
 
 def _count(
-    shares: list[Share], asked: dict[str, list[Piece]], answers: dict[str, Votes]
-) -> dict[TxnId, Failure]:
+    shares: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
+) -> dict[TxnId, CommitFailure]:
     """The transactions with a piece that no majority accepted."""
     refusals = {
         (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
     }
-    failures: dict[TxnId, Failure] = {}
-    for group, piece in shares:
-        against = [node for node in group if (node, id(piece)) in refusals]
+    failures: dict[TxnId, CommitFailure] = {}
+    for group, vote_unit in shares:
+        against = [node for node in group if (node, id(vote_unit)) in refusals]
         if not has_majority(group, answers.keys() - against):
-            failures.setdefault(piece.txn, Failure.REFUSED if against else Failure.INTERRUPTED)
+            failures.setdefault(
+                vote_unit.txn, CommitFailure.REFUSED if against else CommitFailure.INTERRUPTED
+            )
     return failures

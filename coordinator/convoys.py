@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.company import Company
+from quorlite.coordinator.group_commit import GroupCommitDelay
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.outcome import (
     DRAWN_FROM_READS,
@@ -54,7 +54,7 @@ class Convoys:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._waiting: deque[_Member] = deque()
-        self._company = Company(cluster.supervisor, self._waiting)
+        self._delay = GroupCommitDelay(cluster.supervisor, self._waiting)
         self._running = False
 
     async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
@@ -67,7 +67,7 @@ class Convoys:
         supervisor = self._cluster.supervisor
         member = _Member(program, claims, idempotency, supervisor.loop.create_future())
         self._waiting.append(member)
-        self._company.arrived()
+        self._delay.arrived()
         if not self._running:
             self._running = True
             supervisor.spawn(self._run_convoys())
@@ -83,7 +83,7 @@ class Convoys:
             started = supervisor.loop.time()
             convoy = supervisor.spawn(self._run_convoy(members))
             await asyncio.wait([convoy], timeout=2 * limits.STRAGGLER_SECONDS)
-            await self._company.wait(len(members), supervisor.loop.time() - started)
+            await self._delay.wait(len(members), supervisor.loop.time() - started)
         self._running = False
 
     async def _run_convoy(self, members: list[_Member]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import Failure, Proposal
+from quorlite.coordinator.commit import CommitFailure, Proposal
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
@@ -23,7 +23,7 @@ from quorlite.protocol.catalog import KV
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.errors import QuorliteError, RolledBack
 from quorlite.protocol.items import Item, Row, Write
-from quorlite.protocol.messages import Backlog, Claim, Piece, Seen, Timer
+from quorlite.protocol.messages import Backlog, Claim, Seen, Timer, VoteUnit
 from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
@@ -177,19 +177,19 @@ class Expiry:
         cluster = self._cluster
         reads = [Seen(_item_of(timer), self._deleting[timer], live=True) for timer in timers]
         txn, items = next(cluster.txn_ids), [seen.item for seen in reads]
-        piece = Piece(txn, reads, [Write(item, None) for item in items], None, True)
+        vote_unit = VoteUnit(txn, reads, [Write(item, None) for item in items], None, True)
         size = sum(len(item.key) for item in items)
-        outcome: int | Failure = Failure.INTERRUPTED
+        outcome: int | CommitFailure = CommitFailure.INTERRUPTED
         with suppress(QuorliteError):
-            proposal = Proposal(txn, [[(group, piece)]], len(items), size, items)
+            proposal = Proposal(txn, [[(group, vote_unit)]], len(items), size, items)
             outcome = await cluster.committer.commit(proposal)
-        if outcome is Failure.REFUSED and len(timers) > 1:
+        if outcome is CommitFailure.REFUSED and len(timers) > 1:
             for part in range(min(4, len(timers))):
                 cluster.supervisor.spawn(self._delete_together(group, timers[part::4]))
             return
         for timer in timers:
             del self._deleting[timer]
-        if outcome is Failure.REFUSED:
+        if outcome is CommitFailure.REFUSED:
             self._wait_in_line(timers[0])
         elif isinstance(outcome, int):
             for timer in timers:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.key_queue import KeyQueue, QueuePlace
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import (
     DRAWN_FROM_READS,
@@ -26,7 +27,6 @@ from quorlite.coordinator.outcome import (
 from quorlite.coordinator.repeats import Repeats
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import PENDING, Transaction
-from quorlite.coordinator.turns import Turn, Turns
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
     BadRequest,
@@ -52,9 +52,9 @@ FORGOTTEN = (
 
 
 @dataclass(slots=True)
-class Open:
+class InteractiveTransaction:
     txn: Transaction | Snapshot
-    place_in_line: Turn
+    place_in_line: QueuePlace
     # What others know it by. Its token would let them act in it.
     id: TxnId
     began: float
@@ -71,19 +71,19 @@ class Open:
 
 
 class InteractiveTransactions:
-    def __init__(self, cluster: Cluster, turns: Turns, random: Random) -> None:
+    def __init__(self, cluster: Cluster, key_queue: KeyQueue, random: Random) -> None:
         self.repeats = Repeats(cluster)
-        self._turns = turns
+        self._key_queue = key_queue
         self._cluster = cluster
         self._random = random
         self._now = cluster.supervisor.loop.time
-        self._open: dict[str, Open] = {}
+        self._open: dict[str, InteractiveTransaction] = {}
         self._begun_by: dict[Idempotency, str] = {}
         # Why recent transactions were rolled back, for their owners' next requests.
         self._rolled_back: dict[str, tuple[type[QuorliteError], str]] = {}
 
     @property
-    def by_token(self) -> Mapping[str, Open]:
+    def by_token(self) -> Mapping[str, InteractiveTransaction]:
         """The open transactions, oldest first."""
         return self._open
 
@@ -105,16 +105,18 @@ class InteractiveTransactions:
                 raise TransactionExpired(FORGOTTEN)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
         txn = await Snapshot.take(cluster, as_of) if read_only else Transaction(cluster, age)
-        place_in_line = await self._turns.take([] if read_only else program.claims())
+        place_in_line = await self._key_queue.take([] if read_only else program.claims())
         if len(self._open) >= cluster.limits.open_transactions:
-            self._turns.end(place_in_line)
+            self._key_queue.end(place_in_line)
             raise Overloaded(
                 f"Node {cluster.peers.name} has {len(self._open):,} transactions open "
                 "(open_transactions); end some, or wait."
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
         txn_id = txn.id if isinstance(txn, Transaction) else next(cluster.txn_ids)
-        self._open[token] = Open(txn, place_in_line, txn_id, self._now(), begun_by=idempotency)
+        self._open[token] = InteractiveTransaction(
+            txn, place_in_line, txn_id, self._now(), begun_by=idempotency
+        )
         if idempotency:
             self._begun_by[idempotency] = token
         if hold and isinstance(txn, Snapshot):
@@ -204,7 +206,7 @@ class InteractiveTransactions:
                 return outcome_at(PENDING, results).results
         raise undone
 
-    def _spend(self, opened: Open, idempotency_key: str) -> None:
+    def _spend(self, opened: InteractiveTransaction, idempotency_key: str) -> None:
         """Note a key as used. A repeat gets this far only if `repeats` has dropped its answer."""
         if idempotency_key in opened.idempotency_keys:
             raise TransactionExpired(FORGOTTEN)
@@ -260,7 +262,7 @@ class InteractiveTransactions:
         return repeat(answer, idempotency)
 
     @asynccontextmanager
-    async def _use(self, token: str, program: Program) -> AsyncIterator[Open]:
+    async def _use(self, token: str, program: Program) -> AsyncIterator[InteractiveTransaction]:
         opened = self._find(token)
         if isinstance(opened.txn, Snapshot) and program.locks_exclusively:
             raise BadRequest(
@@ -290,7 +292,7 @@ class InteractiveTransactions:
                 opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
                 opened.idle_since = self._now()
 
-    def _find(self, token: str) -> Open:
+    def _find(self, token: str) -> InteractiveTransaction:
         if opened := self._open.get(token):
             return opened
         if token in self._rolled_back:
@@ -324,7 +326,7 @@ class InteractiveTransactions:
             opened.txn.release()
         if opened.begun_by:
             del self._begun_by[opened.begun_by]
-        self._turns.end(opened.place_in_line)
+        self._key_queue.end(opened.place_in_line)
         self._cluster.holds.release(token)
         # After a commit, whatever came of it, the idempotency key is the one source of truth.
         if failure is None or opened.committing:

@@ -34,7 +34,7 @@ PREFETCH_KEYS = 64
 _encode = msgspec.json.Encoder().encode
 
 
-class Statement(Protocol):
+class SqlOperation(Protocol):
     """A parsed SQL statement. The layer above knows how to run it."""
 
     writes: bool
@@ -48,7 +48,7 @@ class Statement(Protocol):
 
 
 _OnKeys = KeyOperation | Precondition
-Operation = _OnKeys | Statement
+Operation = _OnKeys | SqlOperation
 
 
 class Program:

@@ -22,8 +22,10 @@ async def recover(
         # Forgotten: it aborted, or a majority has applied it. Its writes must be here before its
         # locks go. A round that is under way may count this replica with one that answered
         # before it had them, and would then miss the commit.
-        pieces = [piece for record in prepared.records.values() for piece in record]
-        await catch_up.fetch_applied(write.item.shard for piece in pieces for write in piece.writes)
+        vote_units = [vote_unit for record in prepared.records.values() for vote_unit in record]
+        await catch_up.fetch_applied(
+            write.item.shard for vote_unit in vote_units for write in vote_unit.writes
+        )
         peers.tell([peers.name], Apply(prepared.commit, ABORT))
     else:
         peers.tell(sorted(peers.up), Apply(prepared.commit, decision))

@@ -9,24 +9,24 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import Failure, Proposal
+from quorlite.coordinator.commit import CommitFailure, Proposal
 from quorlite.coordinator.convoys import Convoys
+from quorlite.coordinator.key_queue import KeyQueue
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
-from quorlite.coordinator.turns import Turns
 from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
-from quorlite.protocol.messages import Claim, Piece, Seen
+from quorlite.protocol.messages import Claim, Seen, VoteUnit
 from quorlite.protocol.operations import Put
 from quorlite.replication.placement import covers
 
 
 class Requests:
-    def __init__(self, cluster: Cluster, turns: Turns) -> None:
+    def __init__(self, cluster: Cluster, key_queue: KeyQueue) -> None:
         self._cluster = cluster
-        self._turns = turns
+        self._key_queue = key_queue
         self._convoys = Convoys(cluster)
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
@@ -58,15 +58,15 @@ class Requests:
         if len(value) <= cluster.limits.value_bytes and self._every_majority_is_up:
             txn, group_of = next(cluster.txn_ids), cluster.placement.group_of
             write = Write(item, (key, str(value, "utf-8")))
-            shares, items = [(group_of[item.shard], Piece(txn, [], [write], None, True))], [item]
+            shares, items = [(group_of[item.shard], VoteUnit(txn, [], [write], None, True))], [item]
             if idempotency:
                 answer = Write(idempotency.item(cluster), (idempotency.request, None, b"[{}]"))
-                piece = Piece(txn, [Seen(answer.item, 0, False)], [answer], None, True)
-                shares.append((group_of[answer.item.shard], piece))
+                vote_unit = VoteUnit(txn, [Seen(answer.item, 0, False)], [answer], None, True)
+                shares.append((group_of[answer.item.shard], vote_unit))
                 items.append(answer.item)
             proposal = Proposal(txn, [shares], len(items), len(value), items)
             version = await cluster.committer.commit(proposal)
-            if not isinstance(version, Failure):
+            if not isinstance(version, CommitFailure):
                 return version
         return (await self.atomic([Put(op="put", key=key, value=value)], idempotency)).version
 
@@ -120,7 +120,7 @@ class Requests:
         cluster = self._cluster
         attempt = partial(self._attempt, program, idempotency, lookup, cluster.wall_micros())
         give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
-        turn = await self._turns.take(program.claims())
+        turn = await self._key_queue.take(program.claims())
         try:
             if program.blind:
                 with suppress(Conflict):
@@ -132,7 +132,7 @@ class Requests:
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
         finally:
-            self._turns.end(turn)
+            self._key_queue.end(turn)
 
     async def _first_of(
         self, snapshot: Snapshot, span: Span, reverse: bool, limit: int

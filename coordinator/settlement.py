@@ -17,7 +17,7 @@ from quorlite.replication.placement import Group
 from quorlite.replication.progress import ClusterProgress
 
 
-class Settlement:
+class DecisionCollector:
     def __init__(
         self, coordinator: str, boot: int, peers: Peers, council: Council, progress: ClusterProgress
     ) -> None:

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import Failure, Proposal, Share
+from quorlite.coordinator.commit import AddressedVoteUnit, CommitFailure, Proposal
 from quorlite.coordinator.locking import Locker
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
 from quorlite.protocol.deadlines import TTL_SLOT, ttl_at
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
-from quorlite.protocol.messages import Claim, HeldSpan, Page, Piece, ReadSpan, Reason, Seen
+from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen, VoteUnit
 from quorlite.replication.peers import check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
 
@@ -280,7 +280,7 @@ class Transaction:
             if not covers(groups, peers.up):
                 deadline = deadline or peers.deadline()
                 await peers.reach(groups, deadline)
-            outcome: int | Failure
+            outcome: int | CommitFailure
             if writes:
                 outcome = await cluster.committer.commit(proposal)
             else:
@@ -291,9 +291,9 @@ class Transaction:
                     *(row.version for row in self._reads.values()),
                 )
                 outcome = await cluster.committer.validate(proposal) or version
-            if outcome is Failure.REFUSED:
+            if outcome is CommitFailure.REFUSED:
                 raise lost_locks()
-            if outcome is not Failure.INTERRUPTED:
+            if outcome is not CommitFailure.INTERRUPTED:
                 return outcome
             deadline = deadline or peers.deadline()
             await peers.pause(deadline)
@@ -366,10 +366,10 @@ class Transaction:
 
     def _proposal(self, writes: dict[Item, Values | None]) -> Proposal:
         placement = self._cluster.placement
-        slices: list[list[Share]] = [[]]
+        slices: list[list[AddressedVoteUnit]] = [[]]
         # Keys that are held at different majorities are voted on apart. A waiter may have taken
         # each one's other replica, and then no majority would accept them together.
-        pieces: dict[tuple[Group, object], Piece] = {}
+        vote_units: dict[tuple[Group, object], VoteUnit] = {}
         held_at = self._locker.held_at if self._locker else {}
         rows = size = 0
 
@@ -377,42 +377,44 @@ class Transaction:
             nonlocal rows, size
             if rows >= limits.SLICE_ROWS or size >= limits.SLICE_BYTES:
                 slices.append([])
-                pieces.clear()
+                vote_units.clear()
                 rows = size = 0
             rows, size = rows + 1, size + more
 
-        def piece_for(item: Item, values: Values | None) -> Piece:
+        def vote_unit_for(item: Item, values: Values | None) -> VoteUnit:
             make_room(len(item.key) + size_of(values))
             group = placement.group_of[item.shard]
             voters = (group, held_at.get(item))
-            if voters not in pieces:
-                pieces[voters] = Piece(self.id, [], [], None, self.optimistic)
-                slices[-1].append((group, pieces[voters]))
-            return pieces[voters]
+            if voters not in vote_units:
+                vote_units[voters] = VoteUnit(self.id, [], [], None, self.optimistic)
+                slices[-1].append((group, vote_units[voters]))
+            return vote_units[voters]
 
         for held, groups in self._spans:
             make_room(len(held.span.low) + len(held.span.high or b""))
-            slices[-1] += [(group, Piece(self.id, [], [], held)) for group in groups]
+            slices[-1] += [(group, VoteUnit(self.id, [], [], held)) for group in groups]
         for item, row in self._reads.items():
-            piece_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
+            vote_unit_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
         members = self._members or [writes]
         for place, written in enumerate(members, 1):
             for item, values in written.items():
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     now = self._cluster.supervisor.loop.time()
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now))
-                piece_for(item, values).writes.append(Write(item, values, len(members) - place))
+                vote_unit_for(item, values).writes.append(Write(item, values, len(members) - place))
         if self.tables:
-            slices = [[(g, self._with_tables(piece)) for g, piece in shares] for shares in slices]
+            slices = [
+                [(g, self._with_tables(vote_unit)) for g, vote_unit in shares] for shares in slices
+            ]
         unlocked = [*self._reads, *self._writes] if self.optimistic else ()
         voters = self._locker.voters if self._locker else ()
         return Proposal(
             self.id, slices if slices[0] else [], rows, size, unlocked, len(members) - 1, voters
         )
 
-    def _with_tables(self, piece: Piece) -> Piece:
-        written = dict.fromkeys(write.item.table for write in piece.writes)
-        return replace(piece, tables=tuple(self.tables[t] for t in written if t in self.tables))
+    def _with_tables(self, vote_unit: VoteUnit) -> VoteUnit:
+        written = dict.fromkeys(write.item.table for write in vote_unit.writes)
+        return replace(vote_unit, tables=tuple(self.tables[t] for t in written if t in self.tables))
 
 
 def too_many_rows(limit: int) -> TooLarge:

@@ -38,7 +38,7 @@ def remember(connection: apsw.Connection, name: str, fact: object, table: str = 
     connection.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, msgspec.msgpack.encode(fact)))
 
 
-class Rows(Protocol):
+class Cursor(Protocol):
     """APSW's cursor, for callers who know which types their own tables hold."""
 
     def __iter__(self) -> Iterator[Any]: ...
@@ -63,7 +63,7 @@ class Database:
         self._spare_timer: asyncio.TimerHandle | None = None
         supervisor.on_stop(lambda: disk.close(supervisor.failure is not None))
         self.connection = disk.open()
-        self.execute: Callable[..., Rows] = self.connection.execute
+        self.execute: Callable[..., Cursor] = self.connection.execute
         self.execute_many = self.connection.executemany
         self._commits = self.recall(COMMITS, int) or 0
         self._committing = False

@@ -80,7 +80,7 @@ def create_indexes(
         connection.execute(f"CREATE INDEX {index} ON {name} ({_known(terms)})")
 
 
-class Layout:
+class TableLayout:
     def __init__(self, database: Database, supervisor: Supervisor) -> None:
         self._database = database
         self._execute = database.execute

@@ -14,7 +14,7 @@ from quorlite.nodes.locks import LockTable, Target, Waiter
 from quorlite.nodes.losses import LOST, RowLost, unless_lost
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
-from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, Session
+from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, PeerSession
 from quorlite.protocol.items import ABSENT, Row, Span, size_of
 from quorlite.protocol.messages import (
     BreakWait,
@@ -44,7 +44,7 @@ class Lease:
 
     id: LeaseId
     txn: TxnId
-    session: Session | None
+    session: PeerSession | None
     # Set at prepare. From then on only that commit's decision frees the locks.
     commit: CommitId | None = None
     # The latest lock request, and the lock table's mark before each of its claims.
@@ -261,6 +261,6 @@ class Leases:
             self.deadlocks.append((self._supervisor.loop.time(), notice.cycle))
             self._stop_waiting(notice.txn, Reason.DEADLOCK)
 
-    def _session_lost(self, session: Session) -> None:
+    def _session_lost(self, session: PeerSession) -> None:
         for txn in [txn for txn, lease in self._leases.items() if lease.session is session]:
             self.drop(txn)

@@ -22,7 +22,7 @@ from quorlite.nodes.leases import Lease, Leases
 from quorlite.nodes.locks import Target
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
-from quorlite.protocol.calls import Call, Dispatcher, Session
+from quorlite.protocol.calls import Call, Dispatcher, PeerSession
 from quorlite.protocol.items import Change, Row
 from quorlite.protocol.messages import (
     ABORT,
@@ -30,47 +30,47 @@ from quorlite.protocol.messages import (
     Apply,
     CommitId,
     Decision,
-    Piece,
     Prepare,
     TxnId,
     Validate,
     Votes,
+    VoteUnit,
 )
 from quorlite.protocol.supervisor import Supervisor
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[Piece]]).decode
+decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[VoteUnit]]).decode
 
 
-def changes_of(pieces: Iterable[Piece], decision: Decision) -> list[Change]:
+def changes_of(vote_units: Iterable[VoteUnit], decision: Decision) -> list[Change]:
     """The writes that a decision commits."""
     if decision == ABORT:
         return []
     return [
         Change(write.item, Row(decision.version - write.earlier, write.values))
-        for piece in pieces
-        if piece.txn[2] not in decision.omitted
-        for write in piece.writes
+        for vote_unit in vote_units
+        if vote_unit.txn[2] not in decision.omitted
+        for write in vote_unit.writes
     ]
 
 
-def _locks_of(piece: Piece) -> list[tuple[Target, bool]]:
-    locks: list[tuple[Target, bool]] = [(write.item, True) for write in piece.writes]
-    if piece.reads:
-        locks += [(seen.item, False) for seen in piece.reads]
-    if piece.held:
-        locks.append((piece.held.span, piece.held.exclusive))
+def _locks_of(vote_unit: VoteUnit) -> list[tuple[Target, bool]]:
+    locks: list[tuple[Target, bool]] = [(write.item, True) for write in vote_unit.writes]
+    if vote_unit.reads:
+        locks += [(seen.item, False) for seen in vote_unit.reads]
+    if vote_unit.held:
+        locks.append((vote_unit.held.span, vote_unit.held.exclusive))
     return locks
 
 
 @dataclass(eq=False, slots=True)
 class Prepared:
     commit: CommitId
-    session: Session | None = None
+    session: PeerSession | None = None
     heard_at: float = 0
     leases: dict[TxnId, Lease] = field(default_factory=dict)
     # The accepted pieces of each prepare message, by their row in the `prepared` table.
-    records: dict[int, list[Piece]] = field(default_factory=dict)
+    records: dict[int, list[VoteUnit]] = field(default_factory=dict)
     # It was prepared before this run of the node, and so perhaps in an earlier epoch.
     restored: bool = False
     in_doubt: bool = False
@@ -119,9 +119,9 @@ class Participant:
             for prepared in self.prepared.values()
             if any(
                 write.item.shard in shards
-                for pieces in prepared.records.values()
-                for piece in pieces
-                for write in piece.writes
+                for vote_units in prepared.records.values()
+                for vote_unit in vote_units
+                for write in vote_unit.writes
             )
         ]
 
@@ -131,40 +131,40 @@ class Participant:
             prepared.applying = True
             self._apply(prepared, decision)
 
-    def _acceptable(self, piece: Piece, lease: Lease, throughout: bool) -> bool:
+    def _acceptable(self, vote_unit: VoteUnit, lease: Lease, throughout: bool) -> bool:
         # Under another lease, a row may have entered the range between the read and now.
-        if piece.held and piece.held.leases.get(self._name) != lease.id:
+        if vote_unit.held and vote_unit.held.leases.get(self._name) != lease.id:
             return False
-        for target, exclusive in _locks_of(piece):
+        for target, exclusive in _locks_of(vote_unit):
             if not self._locks.available(lease, target, exclusive):
                 return False
-        return all(self._store.unchanged_since(seen, throughout) for seen in piece.reads)
+        return all(self._store.unchanged_since(seen, throughout) for seen in vote_unit.reads)
 
     def _validate(self, request: Validate, call: Call) -> None:
         # This takes no locks, and replicas check at different moments. The reads were all true
         # at one moment only if each has been true ever since it was made.
         refused = [
             place
-            for place, piece in enumerate(request.pieces)
-            if not self._acceptable(piece, self._leases.find(piece.txn), throughout=True)
+            for place, vote_unit in enumerate(request.vote_units)
+            if not self._acceptable(vote_unit, self._leases.find(vote_unit.txn), throughout=True)
         ]
         call.reply(Votes(refused))
 
     def _prepare(self, request: Prepare, call: Call) -> None:
         prepared = self._open(request.commit)
         if prepared.applying:
-            call.reply(Votes(list(range(len(request.pieces)))))
+            call.reply(Votes(list(range(len(request.vote_units)))))
             return
         prepared.session, prepared.heard_at = call.session, self._supervisor.loop.time()
         accepted, refused = [], []
-        if self._take_all_at_once(prepared, request.pieces):
-            accepted = request.pieces
+        if self._take_all_at_once(prepared, request.vote_units):
+            accepted = request.vote_units
         else:
-            for place, piece in enumerate(request.pieces):
-                lease = self._lease_of(prepared, piece)
-                if self._acceptable(piece, lease, throughout=False):
-                    self._lock(piece, lease)
-                    accepted.append(piece)
+            for place, vote_unit in enumerate(request.vote_units):
+                lease = self._lease_of(prepared, vote_unit)
+                if self._acceptable(vote_unit, lease, throughout=False):
+                    self._lock(vote_unit, lease)
+                    accepted.append(vote_unit)
                 else:
                     refused.append(place)
         if not accepted:
@@ -173,41 +173,45 @@ class Participant:
         prepared.records[self._store.keep_prepared(_encode((request.commit, accepted)))] = accepted
         self._database.after_sync(lambda: call.reply(Votes(refused)), request.spare)
 
-    def _take_all_at_once(self, prepared: Prepared, pieces: list[Piece]) -> bool:
+    def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
         """The usual batch, of plain writes that nobody contests, needs no look at each."""
-        if not all(piece.unlocked for piece in pieces):
+        if not all(vote_unit.unlocked for vote_unit in vote_units):
             return False
-        reads = [seen for piece in pieces for seen in piece.reads]
-        items = [write.item for piece in pieces for write in piece.writes]
+        reads = [seen for vote_unit in vote_units for seen in vote_unit.reads]
+        items = [write.item for vote_unit in vote_units for write in vote_unit.writes]
         if reads:
             items = list(dict.fromkeys(items + [seen.item for seen in reads]))
         if not all(self._store.unchanged_since(seen, throughout=False) for seen in reads):
             return False
-        return self._locks.take_untouched(self._lease_of(prepared, pieces[0]), items)
+        return self._locks.take_untouched(self._lease_of(prepared, vote_units[0]), items)
 
     def _open(self, commit: CommitId) -> Prepared:
         if commit not in self.prepared:
             self.prepared[commit] = Prepared(commit)
         return self.prepared[commit]
 
-    def _lease_of(self, prepared: Prepared, piece: Piece) -> Lease:
-        lease = prepared.leases.get(piece.txn)
+    def _lease_of(self, prepared: Prepared, vote_unit: VoteUnit) -> Lease:
+        lease = prepared.leases.get(vote_unit.txn)
         if lease is None:
-            lease = prepared.leases[piece.txn] = self._leases.hand_over(piece.txn, prepared.commit)
+            lease = prepared.leases[vote_unit.txn] = self._leases.hand_over(
+                vote_unit.txn, prepared.commit
+            )
         return lease
 
-    def _lock(self, piece: Piece, lease: Lease) -> None:
-        for target, exclusive in _locks_of(piece):
+    def _lock(self, vote_unit: VoteUnit, lease: Lease) -> None:
+        for target, exclusive in _locks_of(vote_unit):
             self._locks.grant(lease, target, exclusive)
 
     def _apply(self, prepared: Prepared, decision: Decision) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
-            row, pieces = prepared.records.popitem()
+            row, vote_units = prepared.records.popitem()
             # An omitted transaction's change of schema never happened.
-            committed = (piece for piece in pieces if piece.txn[2] not in decision.omitted)
-            tables = [table for piece in committed for table in piece.tables]
-            changes = list(changes_of(pieces, decision))
+            committed = (
+                vote_unit for vote_unit in vote_units if vote_unit.txn[2] not in decision.omitted
+            )
+            tables = [table for vote_unit in committed for table in vote_unit.tables]
+            changes = list(changes_of(vote_units, decision))
             self._store.write(changes, tables, row)
             if prepared.restored:
                 self.on_recovered(changes)
@@ -224,11 +228,11 @@ class Participant:
         # Some of these had been applied but not flushed, so their locks may overlap. That is
         # harmless: everyone else is kept out until all are settled, in whatever order.
         for row, record in self._store.prepared_records():
-            commit, pieces = decode_record(record)
+            commit, vote_units = decode_record(record)
             prepared = self._open(commit)
-            prepared.records[row], prepared.restored = pieces, True
-            for piece in pieces:
-                self._lock(piece, self._lease_of(prepared, piece))
+            prepared.records[row], prepared.restored = vote_units, True
+            for vote_unit in vote_units:
+                self._lock(vote_unit, self._lease_of(prepared, vote_unit))
         for commit in self.prepared:
             self._doubt(commit)
 
@@ -238,7 +242,7 @@ class Participant:
             prepared.in_doubt = True
             self._recover(prepared)
 
-    def _session_lost(self, session: Session) -> None:
+    def _session_lost(self, session: PeerSession) -> None:
         for commit, prepared in self.prepared.items():
             if prepared.session is session:
                 self._doubt(commit)

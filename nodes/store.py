@@ -16,7 +16,7 @@ from itertools import islice
 import msgspec
 
 from quorlite.nodes.database import Database
-from quorlite.nodes.layout import Layout
+from quorlite.nodes.layout import TableLayout
 from quorlite.nodes.losses import Losses, RowLost
 from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
@@ -45,7 +45,7 @@ class Store:
         """`founding` says that no shard has ever moved, so an empty replica is merely new."""
         self._founding = founding
         self._database = database
-        self._layout = Layout(database, supervisor)
+        self._layout = TableLayout(database, supervisor)
         self._tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")

@@ -7,12 +7,12 @@ from pydantic import ConfigDict, Field, model_validator
 from quorlite.protocol.operations import (
     AsOf,
     Key,
-    Lifetime,
     Model,
     Operation,
     Range,
     SqlStatement,
     Strategy,
+    TtlOptions,
     Version,
 )
 from quorlite.protocol.plan_api import QueryPlan
@@ -35,7 +35,7 @@ class DeleteQuery(Query):
     if_version: Version | None = None
 
 
-class PutQuery(Lifetime, DeleteQuery):
+class PutQuery(TtlOptions, DeleteQuery):
     model_config = ConfigDict(strict=False)
 
 

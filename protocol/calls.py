@@ -13,7 +13,7 @@ UNREACHABLE = Refusal(Reason.UNREACHABLE)
 Handled = TypeVar("Handled", bound=Message)
 
 
-class Session:
+class PeerSession:
     """One connection from a coordinator. Leases and prepared commits belong to it."""
 
     def __init__(self, peer: str) -> None:
@@ -25,7 +25,7 @@ class Call:
 
     __slots__ = ("reply", "session")
 
-    def __init__(self, session: Session, reply: Callable[[Message], None]) -> None:
+    def __init__(self, session: PeerSession, reply: Callable[[Message], None]) -> None:
         self.session = session
         self.reply = reply
 
@@ -35,7 +35,7 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._handlers: dict[type[Message], Callable[[Any, Call], None]] = {}
-        self.on_session_lost: list[Callable[[Session], None]] = []
+        self.on_session_lost: list[Callable[[PeerSession], None]] = []
 
     def handle(self, kind: type[Handled], handler: Callable[[Handled, Call], None]) -> None:
         self._handlers[kind] = handler
@@ -47,7 +47,7 @@ class Dispatcher:
             call.reply(UNREACHABLE)
 
     def serve(self, channel: Channel, peer: str) -> None:
-        session = Session(peer)
+        session = PeerSession(peer)
 
         def receive(number: int, message: Message) -> None:
             self.dispatch(message, Call(session, lambda answer: channel.send(number, answer)))
@@ -127,7 +127,7 @@ class LocalLink:
     def __init__(self, name: str, supervisor: Supervisor, dispatcher: Dispatcher) -> None:
         self._supervisor = supervisor
         self._dispatch = dispatcher.dispatch
-        self._session = Session(name)
+        self._session = PeerSession(name)
         self._unanswered = Call(self._session, lambda answer: None)
 
     def call(self, request: Request[Answer], done: Callable[[Any], None]) -> None:

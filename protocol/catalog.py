@@ -49,7 +49,7 @@ COUNCIL_SHARD = 1 << 16
 EVERYWHERE_SHARD = COUNCIL_SHARD + (1 << 62)
 
 
-class Plan(Record, frozen=True):
+class FoundingConfig(Record, frozen=True):
     """What the config files of a new cluster must agree on."""
 
     nodes: tuple[str, ...]

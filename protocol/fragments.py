@@ -14,16 +14,16 @@ class Form(IntEnum):
     SKETCH = 3
 
 
-class Read(Record, frozen=True):
+class TableRead(Record, frozen=True):
     """Some shards of a table. The SQL sees them as `u{use}`, with columns `c{use}_{slot}`."""
 
-    use: int
+    reference: int
     table: int
     slots: tuple[int, ...]
     shards: tuple[int, ...]
 
 
-class Input(Record, frozen=True):
+class FragmentInput(Record, frozen=True):
     """One part of an earlier step's output. The SQL sees it as `s{step}`."""
 
     step: int
@@ -47,10 +47,10 @@ class Routing(Record, frozen=True):
 class Fragment(Record, frozen=True, omit_defaults=True):
     step: int
     sql: str
-    reads: tuple[Read, ...]
+    reads: tuple[TableRead, ...]
     # Whether the coordinator reads the output, so that its first chunk may ride on the report.
     final: bool = False
-    inputs: tuple[Input, ...] = ()
+    inputs: tuple[FragmentInput, ...] = ()
     form: Form = Form.ROWS
     collation: str = "BINARY"
     bits_per_key: int = 0

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from quorlite.protocol.catalog import Address, Catalog, Plan, Table
+from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
 
@@ -83,7 +83,7 @@ class Hello(Message):
     name: str
     directory: str
     address: Address
-    plan: Plan
+    plan: FoundingConfig
     catalog: Catalog | None
     voting: bool
     witnessed: Witnessed
@@ -238,7 +238,7 @@ class HeldSpan(Record, frozen=True):
     leases: dict[str, LeaseId]
 
 
-class Piece(Record, frozen=True):
+class VoteUnit(Record, frozen=True):
     """A share of one transaction that a replica votes on as a whole."""
 
     txn: TxnId
@@ -259,7 +259,7 @@ class Votes(Message):
 
 class Prepare(Request[Votes]):
     commit: CommitId
-    pieces: list[Piece]
+    vote_units: list[VoteUnit]
     # Others are expected to make the majority, so there is no hurry.
     spare: bool = False
 
@@ -267,7 +267,7 @@ class Prepare(Request[Votes]):
 class Validate(Request[Votes]):
     """Prepare's check alone, for a transaction that writes nothing."""
 
-    pieces: list[Piece]
+    vote_units: list[VoteUnit]
 
 
 class Decision(Record, frozen=True):
@@ -353,7 +353,7 @@ class Floors(Struct):
     by_boot: dict[int, int] = {}
 
 
-class Minutes(Message):
+class AcceptorState(Message):
     """A page of a member's registers: commit, promised ballot, accepted ballot and decision."""
 
     registers: list[tuple[CommitId, int, int, bytes | None]]
@@ -361,7 +361,7 @@ class Minutes(Message):
     floors: dict[str, Floors]
 
 
-class AskMinutes(Request[Minutes]):
+class AskAcceptorState(Request[AcceptorState]):
     after: CommitId
 
 
@@ -598,7 +598,7 @@ class Progress(Message):
     # It has settled what it had prepared before this run, and dropped what it no longer holds.
     ready: bool
     # As a member of a moving council, it has all that an old majority knew.
-    briefed: bool
+    has_acceptor_state: bool
     rows_copied: int
     boot: int
     # For each shard, the version through which it has seen that no peer has lost a write.
@@ -685,7 +685,7 @@ AnyMessage = (
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
-    | (AskMinutes | Minutes | Copy | Copied)
+    | (AskAcceptorState | AcceptorState | Copy | Copied)
     | (Waits | ListWaits | BreakWait)
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)

@@ -38,7 +38,7 @@ class Get(Model):
     for_update: bool = False
 
 
-class Lifetime(Model):
+class TtlOptions(Model):
     """What a put does to its key's deadline. With neither field, it clears it."""
 
     ttl: Ttl | None = None
@@ -51,7 +51,7 @@ class Lifetime(Model):
         return self
 
 
-class Put(Lifetime):
+class Put(TtlOptions):
     op: Literal["put"]
     key: Key
     value: JsonValue

@@ -1,1 +1,23 @@
-"""SQL. SQLite evaluates everything; this package decides where, and which rows move."""
+"""Runs SQL. SQLite evaluates everything, and this package decides where, and which rows move.
+
+A statement is parsed, analysed, planned and executed. It may import `coordinator` and what is
+below.
+
+Each of its parts imports only those listed before it.
+
+    parse             Cuts SQL text into tokens and clauses, with no knowledge of any schema.
+    schema            Describes the tables, views and indexes, and how their rows and keys are
+                      stored.
+    scratch           Runs SQLite on scratch databases, which hold only the rows that a statement
+                      needs.
+    analysis          Works out which rows of which tables a statement can depend on.
+    planner           Chooses by cost where each part of a statement runs, and which rows move.
+    execute           Carries a plan out: reads rows by key, and runs fragments on the replicas.
+    matview           Defines materialized views, and computes what a row's change does to a group.
+    write             Turns INSERT, UPDATE, DELETE and changes of schema into the writes of a
+                      transaction.
+    rebuild           Computes unique values and materialized views afresh, in the background.
+    export            Reads tables in bulk, for backups, Dask and watchers.
+    statement_runner  Runs one attempt at one statement.
+    engine            Is the rest of a node's way in.
+"""

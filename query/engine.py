@@ -16,22 +16,22 @@ from quorlite.protocol.errors import Cancelled, Overloaded, QuorliteError, TooLa
 from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
-from quorlite.query.brief import expected_claims
-from quorlite.query.caches import RecentlyUsed
-from quorlite.query.findings import Findings
-from quorlite.query.gathering import Knowledge
-from quorlite.query.parameters import Parameters, bind
-from quorlite.query.rebuild_steps import RebuildSteps
-from quorlite.query.rebuilder import Rebuilder
-from quorlite.query.running import Attempt, Services
-from quorlite.query.schema import Schema
-from quorlite.query.schema_writes import ID_RANGE
-from quorlite.query.scratch import ScratchPool
-from quorlite.query.sequences import Sequences
-from quorlite.query.session import Schemas, Session, StaleSchema
-from quorlite.query.staleness import Rebuilding
-from quorlite.query.statement import Statement, parse
-from quorlite.query.statistics import Statistics
+from quorlite.query.analysis.inline import expected_claims
+from quorlite.query.execute.fetch import PlannerKnowledge
+from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
+from quorlite.query.parse.parameters import Parameters, bind
+from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.planner.statistics import Statistics
+from quorlite.query.rebuild.findings import Findings
+from quorlite.query.rebuild.rebuilder import Rebuilder
+from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.query.schema.model import Schema
+from quorlite.query.schema.staleness import Rebuilding
+from quorlite.query.scratch.caches import RecentlyUsed
+from quorlite.query.scratch.database import ScratchPool
+from quorlite.query.statement_runner import Services, StatementRunner
+from quorlite.query.write.schema_writes import ID_RANGE
+from quorlite.query.write.sequences import Sequences
 from quorlite.replication.progress import ClusterProgress
 
 log = logging.getLogger("quorlite")
@@ -43,7 +43,7 @@ QUICK_BYTES = 8 * limits.KIB
 
 
 @dataclass(eq=False)
-class Bound:
+class BoundStatement:
     """A statement with its parameters: one of a request's operations."""
 
     engine: "Engine"
@@ -70,10 +70,10 @@ class Bound:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class RunningStatement:
     """One run of a statement."""
 
-    bound: Bound
+    bound: BoundStatement
     txn: Transaction | Snapshot
     # Its transaction's. A snapshot has none, so there it gets its own.
     id: TxnId
@@ -95,9 +95,9 @@ class Engine:
         self._cluster = cluster
         self._workers = runtime.workers
         self._now = cluster.supervisor.loop.time
-        self._schemas = Schemas(cluster, synced)
+        self._schemas = SchemaCache(cluster, synced)
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
-        self._running: dict[Run, asyncio.Timeout] = {}
+        self._running: dict[RunningStatement, asyncio.Timeout] = {}
         self.slow_statements = 0
         allowed = cluster.limits
         pool = ScratchPool(
@@ -110,14 +110,14 @@ class Engine:
         self.findings = Findings(cluster, self._schemas, self.rebuilder)
         self._services = Services(
             pool,
-            Knowledge(Statistics(self._now), progress),
+            PlannerKnowledge(Statistics(self._now), progress),
             sequences,
             RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
             self.rebuilder,
         )
 
-    async def parse(self, request: SqlStatement) -> Bound:
+    async def parse(self, request: SqlStatement) -> BoundStatement:
         known = self._parsed.get(request.sql)
 
         def read() -> tuple[Statement, Parameters]:
@@ -126,21 +126,21 @@ class Engine:
 
         statement, parameters = read() if _is_short(request) else await self._workers.start(read)
         self._parsed.put(request.sql, statement, len(request.sql))
-        return Bound(
+        return BoundStatement(
             self, request, statement, parameters, statement.writes, statement.locks_exclusively
         )
 
-    def claims(self, bound: Bound) -> list[Claim] | None:
+    def claims(self, bound: BoundStatement) -> list[Claim] | None:
         schema = self._schemas.latest
         compiled = self._services.compiled.get((schema, bound.statement))
         if compiled and compiled.target and compiled.target.table.id in schema.stale:
             return None
-        if compiled and compiled.brief and _is_short(bound.request):
+        if compiled and compiled.inline and _is_short(bound.request):
             return expected_claims(compiled, bound.parameters)
         return None
 
     @property
-    def running(self) -> Collection[Run]:
+    def running(self) -> Collection[RunningStatement]:
         return self._running
 
     def cancel(self, name: str) -> bool:
@@ -149,7 +149,7 @@ class Engine:
             self.stop(run)
         return bool(named)
 
-    def stop(self, run: Run) -> None:
+    def stop(self, run: RunningStatement) -> None:
         run.bound.cancelled = True
         if not self._running[run].expired():
             self._running[run].reschedule(self._now())
@@ -166,9 +166,9 @@ class Engine:
             await self._schemas.from_row(row)
         return self._schemas.latest
 
-    async def run(self, bound: Bound, txn: Transaction | Snapshot, room: int) -> bytes:
+    async def run(self, bound: BoundStatement, txn: Transaction | Snapshot, room: int) -> bytes:
         txn_id = txn.id if isinstance(txn, Transaction) else next(self._cluster.txn_ids)
-        run, error = Run(bound, txn, txn_id, self._now()), None
+        run, error = RunningStatement(bound, txn, txn_id, self._now()), None
         try:
             return await self._within_limits(run, room)
         except QuorliteError as failure:
@@ -189,7 +189,7 @@ class Engine:
                     },
                 )
 
-    async def _within_limits(self, run: Run, room: int) -> bytes:
+    async def _within_limits(self, run: RunningStatement, room: int) -> bytes:
         allowed, bound = self._cluster.limits, run.bound
         if len(self._running) >= allowed.concurrent_statements:
             raise Overloaded(
@@ -215,14 +215,14 @@ class Engine:
         return encoded
 
     async def _on_current_schema(
-        self, bound: Bound, txn: Transaction | Snapshot, room: int
+        self, bound: BoundStatement, txn: Transaction | Snapshot, room: int
     ) -> bytes:
         version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
         patience = None
         while True:
             self.rebuilder.notice()
-            session = Session(self._cluster, self._schemas, txn)
-            attempt = Attempt(
+            session = StatementSession(self._cluster, self._schemas, txn)
+            attempt = StatementRunner(
                 self._services, session, bound.parameters, bound.request.strategy, room
             )
             try:

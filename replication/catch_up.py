@@ -21,12 +21,12 @@ from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import COUNCIL_SHARD
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
-from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
-from quorlite.replication.damage_log import DamageLog
+from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.membership.copying import Copier
+from quorlite.replication.membership.readiness import Readiness
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, has_majority
-from quorlite.replication.readiness import Readiness
 
 ABOVE_EVERY_VERSION = 2**62
 
@@ -98,7 +98,7 @@ class CatchUp:
                 collected=[shard for shard in horizons if shard >= COUNCIL_SHARD],
                 up=sorted(self._peers.up),
                 ready=self._readiness.ready,
-                briefed=self._readiness.briefed,
+                has_acceptor_state=self._readiness.has_acceptor_state,
                 rows_copied=self._copier.rows_copied,
                 boot=self._boot,
                 audited=dict(self._store.audited),

@@ -22,7 +22,7 @@ from quorlite.replication.placement import (
 )
 
 
-class Round(Generic[Answer]):
+class Replies(Generic[Answer]):
     """What has come back so far. Late answers are still added after the round is over."""
 
     def __init__(self) -> None:
@@ -106,13 +106,13 @@ class Peers:
         groups: Collection[Group],
         settled: Callable[[dict[str, Answer]], bool] | None = None,
         thrifty: bool = False,
-    ) -> Round[Answer]:
+    ) -> Replies[Answer]:
         """Ask every node at once, until a majority of each group has answered or none can.
 
         If `settled` finds those answers wanting, the other nodes get a moment longer. A `thrifty`
         round, of one group, asks just a majority unless one of those refuses or is slow.
         """
-        result: Round[Answer] = Round()
+        result: Replies[Answer] = Replies()
         over: asyncio.Future[None] = self._loop.create_future()
         first: Collection[str] = requests
         spares: list[str] = []

@@ -23,12 +23,12 @@ from quorlite.protocol.catalog import Address, Catalog
 from quorlite.protocol.errors import NOT_A_MEMBER, OutcomeUnknown, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
-from quorlite.query.site import Site
-from quorlite.replication.addresses import Addresses, FindCluster
-from quorlite.replication.damage_log import DamageLog
-from quorlite.replication.membership import Removed, StartAgain
-from quorlite.server.config import Config
-from quorlite.server.metrics import Metrics
+from quorlite.query.execute.fragment_server import FragmentServer
+from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.membership.addresses import Addresses, FindCluster
+from quorlite.replication.membership.links import Removed, StartAgain
+from quorlite.server.config.file import Config
+from quorlite.server.monitoring.metrics import Metrics
 from quorlite.server.node import Coordinator, Node
 
 log = logging.getLogger("quorlite")
@@ -65,7 +65,7 @@ class Host:
         self.damage = DamageLog(name, runtime.wall_micros)
         self._upgrading = False
         self._disk_problem: str | None = None
-        self._last_site: Site | None = None
+        self._last_site: FragmentServer | None = None
         self._requests: dict[asyncio.Task[Any], None] = {}
 
     async def run(self) -> None:

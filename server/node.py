@@ -6,14 +6,14 @@ from itertools import count
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Committer
-from quorlite.coordinator.deadlocks import DeadlockDetector, WaitReporter
+from quorlite.coordinator.deadlock.detector import DeadlockDetector, WaitReporter
 from quorlite.coordinator.expiry import Expiry
-from quorlite.coordinator.feed import Feed
 from quorlite.coordinator.interactive import InteractiveTransactions
+from quorlite.coordinator.key_queue import KeyQueue
 from quorlite.coordinator.recovery import recover
 from quorlite.coordinator.requests import Requests
-from quorlite.coordinator.settlement import Settlement
-from quorlite.coordinator.turns import Turns
+from quorlite.coordinator.settlement import DecisionCollector
+from quorlite.coordinator.watch.feed import ChangeFeed
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.leases import Leases
@@ -27,32 +27,32 @@ from quorlite.protocol.limits import HEARTBEAT_SECONDS
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.engine import Engine
-from quorlite.query.lock_names import LockNames
-from quorlite.query.session import Schemas
-from quorlite.query.site import Site
-from quorlite.replication.addresses import Addresses
-from quorlite.replication.audit import Auditor
+from quorlite.query.execute.fragment_server import FragmentServer
+from quorlite.query.execute.session import SchemaCache
+from quorlite.query.schema.lock_names import LockNames
+from quorlite.replication.acceptor import Acceptor, forget_epochs
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
-from quorlite.replication.comparison import RowHasher
-from quorlite.replication.copying import Copier
 from quorlite.replication.council import Council
-from quorlite.replication.council_member import CouncilMember, forget_epochs
-from quorlite.replication.damage_log import DamageLog
+from quorlite.replication.damage.audit import Auditor
+from quorlite.replication.damage.comparison import RowHasher
+from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage.mending import Mender, VersionSource
+from quorlite.replication.damage.scrubbing import Scrubber
 from quorlite.replication.holds import Holds
-from quorlite.replication.membership import Membership
-from quorlite.replication.mending import Mender, VersionSource
+from quorlite.replication.membership.addresses import Addresses
+from quorlite.replication.membership.copying import Copier
+from quorlite.replication.membership.links import Membership
+from quorlite.replication.membership.readiness import Readiness
+from quorlite.replication.membership.reconfigurer import Reconfigurer
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
-from quorlite.replication.readiness import Readiness
 from quorlite.replication.reads import Reads
-from quorlite.replication.scrubbing import Scrubber
-from quorlite.replication.steward import Steward
 from quorlite.replication.time_left import TimeLeft
-from quorlite.server.config import Config
-from quorlite.server.damage import name_of
-from quorlite.server.monitor import Monitor
+from quorlite.server.config.file import Config
+from quorlite.server.monitoring.damage import name_of
+from quorlite.server.monitoring.monitor import Monitor
 from quorlite.server.repairs import rebuild_after_repairs
 
 
@@ -61,8 +61,8 @@ class Replica:
     store: Store
     leases: Leases
     participant: Participant
-    site: Site
-    seat: CouncilMember | None
+    site: FragmentServer
+    acceptor: Acceptor | None
     scrubber: Scrubber
 
 
@@ -74,9 +74,9 @@ class Coordinator:
     transactions: InteractiveTransactions
     sql: Engine
     monitor: Monitor
-    steward: Steward
-    feed: Feed
-    schemas: Schemas
+    reconfigurer: Reconfigurer
+    feed: ChangeFeed
+    schemas: SchemaCache
 
 
 class Node:
@@ -171,7 +171,7 @@ class Node:
         )
         Reader(supervisor, dispatcher, store, participant, held)
         WaitReporter(leases, peers, council, supervisor)
-        site = Site(supervisor, dispatcher, peers, store, catch_up, self._runtime)
+        site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
@@ -188,7 +188,7 @@ class Node:
             start_collector(unit)
         placement.on_pinned.append(start_collector)
         return Replica(
-            store, leases, participant, site, self._take_seat(placement, readiness), scrubber
+            store, leases, participant, site, self._start_acceptor(placement, readiness), scrubber
         )
 
     def _guard_against_damage(
@@ -219,18 +219,18 @@ class Node:
         supervisor.spawn(scrubber.discard_damaged_files())
         return scrubber
 
-    def _take_seat(self, placement: Placement, readiness: Readiness) -> CouncilMember | None:
+    def _start_acceptor(self, placement: Placement, readiness: Readiness) -> Acceptor | None:
         if self.identity.name not in placement.council:
             # Should it return, it must not bring decisions that the council has since sealed off.
             self.database.execute("DELETE FROM decisions")
             return None
         forget_epochs(self.database, placement.catalog.epoch)
-        seat = CouncilMember(self._dispatcher, self.database, self._runtime.wall_micros)
+        acceptor = Acceptor(self._dispatcher, self.database, self._runtime.wall_micros)
         DeadlockDetector(self._dispatcher, self.peers, self.supervisor)
         old, *new = sets_of(placement.council)
         if new and self.identity.name in new[0]:
-            self.supervisor.spawn(readiness.get_briefed(seat, old))
-        return seat
+            self.supervisor.spawn(readiness.fetch_acceptor_state(acceptor, old))
+        return acceptor
 
     async def _rebuild(self, sql: Engine) -> None:
         """Derive nothing from rows that have not been compared."""
@@ -248,7 +248,7 @@ class Node:
         origin = identity.name
         if not (self.membership.voting and placement.catalog.members[origin].founder):
             origin += f"/{identity.directory}"
-        settlement = Settlement(origin, identity.boot, peers, council, progress)
+        settlement = DecisionCollector(origin, identity.boot, peers, council, progress)
         supervisor.spawn(settlement.forget_this_boot())
         supervisor.spawn(settlement.forget_earlier_boots())
         timers = self.replica.store.timers if self.replica else None
@@ -267,29 +267,29 @@ class Node:
             ((origin, identity.boot, number) for number in count(1)),
             self._runtime.wall_micros,
         )
-        turns = Turns(cluster)
-        transactions = InteractiveTransactions(cluster, turns, self._runtime.random)
+        key_queue = KeyQueue(cluster)
+        transactions = InteractiveTransactions(cluster, key_queue, self._runtime.random)
         sql = Engine(cluster, progress, self._runtime, self.database.synced)
         supervisor.spawn(self._rebuild(sql))
         self._damage.name_of = lambda item: name_of(item, LockNames(sql.latest_schema))
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
-        seat = self.replica.seat if self.replica else None
-        schemas = Schemas(cluster, self.database.synced)
+        acceptor = self.replica.acceptor if self.replica else None
+        schemas = SchemaCache(cluster, self.database.synced)
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
-        steward = Steward(
+        reconfigurer = Reconfigurer(
             self.membership,
             placement,
             peers,
             council,
             electors,
-            seat,
+            acceptor,
             progress,
             schemas.tables_by_shard,
         )
-        supervisor.spawn(steward.follow_tables())
-        supervisor.spawn(steward.run(Member(identity.directory, self._address)))
-        requests = Requests(cluster, turns)
+        supervisor.spawn(reconfigurer.follow_tables())
+        supervisor.spawn(reconfigurer.run(Member(identity.directory, self._address)))
+        requests = Requests(cluster, key_queue)
         if self.replica:
             expiry = Expiry(
                 cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher
@@ -298,5 +298,13 @@ class Node:
             losses = self.replica.store.losses
             supervisor.spawn(rebuild_after_repairs(losses, schemas, sql, requests))
         return Coordinator(
-            cluster, progress, requests, transactions, sql, monitor, steward, Feed(cluster), schemas
+            cluster,
+            progress,
+            requests,
+            transactions,
+            sql,
+            monitor,
+            reconfigurer,
+            ChangeFeed(cluster),
+            schemas,
         )

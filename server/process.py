@@ -14,16 +14,16 @@ import uvloop
 from quorlite.protocol.addresses import split_address
 from quorlite.protocol.credentials import CA_FILE_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
-from quorlite.replication.addresses import FindCluster
-from quorlite.server.config import Config, load_config
-from quorlite.server.gate import Gate
+from quorlite.replication.membership.addresses import FindCluster
+from quorlite.server.config.file import Config, load_config
+from quorlite.server.config.protection import Protection, load_protection
 from quorlite.server.host import Host
-from quorlite.server.http import HttpApi
-from quorlite.server.logs import start_logging
-from quorlite.server.machine import machine_runtime
-from quorlite.server.peer_handshake import Handshake
-from quorlite.server.peer_network import PeerNetwork
-from quorlite.server.protection import Protection, load_protection
+from quorlite.server.http.auth import Authenticator
+from quorlite.server.http.server import HttpApi
+from quorlite.server.monitoring.logs import start_logging
+from quorlite.server.peers.handshake import Handshake
+from quorlite.server.peers.network import PeerNetwork
+from quorlite.server.runtime.machine import machine_runtime
 
 log = logging.getLogger("quorlite")
 
@@ -94,7 +94,7 @@ async def _serve(
     advertised = {dial[peer]: node.peer for peer, node in config.nodes.items() if peer in dial}
     peers = PeerNetwork(runtime.network, Handshake(credentials.cluster_secrets, tls), advertised)
     host = Host(config, name, dial, replace(runtime, network=peers), find_cluster)
-    api = HttpApi(host, Gate(credentials, own.http), tls.for_clients if tls else None)
+    api = HttpApi(host, Authenticator(credentials, own.http), tls.for_clients if tls else None)
     stop_listening = await runtime.network.listen(own.listen_http, api.accept)
     running = asyncio.create_task(host.run())
     running.add_done_callback(lambda _: stop.set())

@@ -13,12 +13,12 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.operations import SqlStatement
 from quorlite.query.engine import Engine
-from quorlite.query.session import Schemas
-from quorlite.query.tokens import quoted
+from quorlite.query.execute.session import SchemaCache
+from quorlite.query.parse.tokens import quoted
 
 
 async def rebuild_after_repairs(
-    losses: Losses, schemas: Schemas, sql: Engine, requests: Requests
+    losses: Losses, schemas: SchemaCache, sql: Engine, requests: Requests
 ) -> None:
     while True:
         await losses.until_repaired()

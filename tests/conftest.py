@@ -4,7 +4,7 @@ import pytest
 from protected import protected_cluster
 
 import quorlite
-from quorlite._processes import NodeProcesses
+from quorlite._local.processes import NodeProcesses
 from quorlite.chaos.inspection import unexpected_fallbacks
 from quorlite.protocol import fallbacks
 

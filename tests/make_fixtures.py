@@ -14,9 +14,9 @@ from release_fixtures import FIXTURES
 from stored_files import write_directories
 
 import quorlite
-from quorlite._statements import sql_op
-from quorlite.cli import backup_format
-from quorlite.cli.backup_calls import BackupCalls
+from quorlite._wire.statements import sql_op
+from quorlite.cli.backup import format
+from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.nodes import formats
 from quorlite.protocol.messages import Apply, ReadClock
 from support import Cluster, put
@@ -75,7 +75,7 @@ async def live(sim):
 
 def main():
     storage = FIXTURES / f"storage-{formats.CURRENT}"
-    backup = FIXTURES / f"backup-{backup_format.FORMAT}.db"
+    backup = FIXTURES / f"backup-{format.FORMAT}.db"
     shutil.rmtree(storage, ignore_errors=True)
     with Cluster() as sim:
         versions = sim.run(live(sim))

@@ -24,8 +24,8 @@ from pathlib import Path
 from release_fixtures import FIXTURES, archive_of
 
 import quorlite
-from quorlite._local_cluster import free_addresses
-from quorlite._processes import write_config
+from quorlite._local.cluster import free_addresses
+from quorlite._local.processes import write_config
 
 NODES = ("n1", "n2", "n3")
 WRITERS = 4

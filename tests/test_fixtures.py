@@ -8,9 +8,9 @@ from click.testing import CliRunner
 from release_fixtures import FIXTURES
 
 import quorlite
-from quorlite.cli import backup_format
-from quorlite.cli.backup_calls import BackupCalls
-from quorlite.cli.backup_commands import restore
+from quorlite.cli.backup import format
+from quorlite.cli.commands.backup import restore
+from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.nodes import formats
 
 
@@ -55,7 +55,7 @@ def test_every_storage_format_opens(tmp_path, number):
         assert earlier[:2] == [["changed", '"before"'], ["deleted", '"before"']]
 
 
-@pytest.mark.parametrize("number", range(backup_format.OLDEST_FORMAT, backup_format.FORMAT + 1))
+@pytest.mark.parametrize("number", range(format.OLDEST_FORMAT, format.FORMAT + 1))
 def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:
         arguments = [str(FIXTURES / f"backup-{number}.db"), "--url", cluster.url]

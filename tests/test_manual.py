@@ -7,7 +7,7 @@ import pytest
 
 from quorlite.protocol.errors import ERRORS_BY_CODE
 from quorlite.protocol.limits import Limits
-from quorlite.server.routes import ROUTES
+from quorlite.server.api.routes import ROUTES
 
 ROOT = Path(__file__).parent.parent
 

@@ -13,9 +13,9 @@ from click.testing import CliRunner
 from release_fixtures import TABLES_WITH_MISSING_PARTS, unpack
 
 import quorlite
-from quorlite.cli.backup_calls import BackupCalls
-from quorlite.cli.backup_commands import backup, restore
-from quorlite.query.view_tables import view_sql_in
+from quorlite.cli.commands.backup import backup, restore
+from quorlite.cli.transfer.backup_calls import BackupCalls
+from quorlite.query.schema.view_tables import view_sql_in
 
 PATIENCE_SECONDS = 30
 NEVER = "'9999-01-01 00:00:00'"

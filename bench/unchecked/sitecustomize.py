@@ -7,7 +7,7 @@ if "--stop-with-stdin" in sys.orig_argv:
 
     from quorlite.nodes import database, stopped_file
     from quorlite.protocol import channel
-    from quorlite.server import disk
+    from quorlite.server.runtime import disk
 
     def commit_uncounted(self):
         self._committing = True

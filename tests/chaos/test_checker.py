@@ -10,8 +10,8 @@ import checker as benchmark
 import pytest
 from msgspec.structs import replace
 
-from quorlite.chaos.checker import Violation, check
-from quorlite.chaos.history import Append, Read, ReadList, Transaction, Write, load, save
+from quorlite.chaos.check.checker import Violation, check
+from quorlite.chaos.check.history import Append, Read, ReadList, Transaction, Write, load, save
 
 HISTORIES = int(os.environ.get("QUORLITE_HISTORIES", "2000"))
 

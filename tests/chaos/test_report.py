@@ -1,8 +1,8 @@
 import re
 from types import SimpleNamespace
 
-from quorlite.chaos.real_run import Record, Setting
-from quorlite.chaos.report import COLOURS, HEIGHT, page
+from quorlite.chaos.real.report import COLOURS, HEIGHT, page
+from quorlite.chaos.real.run import RunRecord, RunSettings
 
 
 def lines_of(text, series):
@@ -14,7 +14,7 @@ def test_the_charts_show_only_what_was_measured():
     spans = [(0, 0.1), (0.2, 0.3), (0, 20), (0, 40)]
     history = [SimpleNamespace(outcome="committed", began=b, ended=e) for b, e in spans]
     drill = SimpleNamespace(fault="partition", nodes=["n1"], began=45, ended=60)
-    text = page(Record(Setting(40, 3, 1), history, [drill], None))
+    text = page(RunRecord(RunSettings(40, 3, 1), history, [drill], None))
 
     _, [(_, slow), _], [(last_commit, slower), _] = lines_of(text, "median")
     assert 0 < slower < slow < HEIGHT

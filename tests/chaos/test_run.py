@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from quorlite.chaos import faulty_node, history, report
-from quorlite.chaos.real_run import Record, Setting
+from quorlite.chaos.check import history
+from quorlite.chaos.real import faulty_node, report
+from quorlite.chaos.real.run import RunRecord, RunSettings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -38,7 +39,7 @@ def test_a_run_leaves_a_history_and_a_page_that_loads_nothing(tmp_path):
 
 
 def test_a_violations_text_stays_text():
-    assert "<b>" not in report.page(Record(Setting(1, 3, 0), [], [], "<b>key</b>"))
+    assert "<b>" not in report.page(RunRecord(RunSettings(1, 3, 0), [], [], "<b>key</b>"))
 
 
 def test_a_power_loss_cuts_the_log_where_it_was_last_synced(tmp_path):
@@ -47,7 +48,7 @@ def test_a_power_loss_cuts_the_log_where_it_was_last_synced(tmp_path):
     killed = """
 import os, sqlite3, sys
 from pathlib import Path
-from quorlite.chaos import faulty_node
+from quorlite.chaos.real import faulty_node
 directory = Path(sys.argv[1])
 connection = sqlite3.connect(directory / "quorlite.db", isolation_level=None)
 connection.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t AS SELECT 'synced'")

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from quorlite.chaos.clients import WORKLOADS
 from quorlite.chaos.plants import PLANTS, planted
-from quorlite.chaos.seeds import run_seed
+from quorlite.chaos.seeded.run import run_seed
+from quorlite.chaos.workloads.clients import WORKLOADS
 from support import Cluster, add, sql
 
 

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import quorlite
 from quorlite.cli.main import main
-from quorlite.query.tokens import quoted as identifier
-from quorlite.query.view_tables import view_sql_in
+from quorlite.query.parse.tokens import quoted as identifier
+from quorlite.query.schema.view_tables import view_sql_in
 
 COMMAND = [sys.executable, "-m", "quorlite.cli"]
 # No node can have this port, so a test that forgets its URL cannot reach a developer's cluster.

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from quorlite.cli import interrupts
+from quorlite.cli.common import interrupts
 
 
 def test_a_signal_that_was_swallowed_does_not_make_a_command_unstoppable(monkeypatch):

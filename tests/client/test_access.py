@@ -12,10 +12,11 @@ import pytest
 from protected import NEXT_TOKEN, READ_TOKEN, TOKEN, until, write_certificates
 
 import quorlite
-from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable, _requests
-from quorlite._access import access_to
-from quorlite._blocking_transport import BlockingTransport, run_inline
-from quorlite.cli.cluster_directory import configure
+from quorlite import BadRequest, Forbidden, OutcomeUnknown, Unauthorized, Unavailable
+from quorlite._transport.access import access_to
+from quorlite._transport.blocking import BlockingTransport, run_inline
+from quorlite._wire import requests
+from quorlite.cli.commands.cluster_directory import configure
 
 COMMAND = [sys.executable, "-m", "quorlite.cli"]
 
@@ -101,7 +102,7 @@ def test_an_empty_authority_is_refused(protected):
 
 def test_the_session_tickets_of_a_new_connection_are_not_taken_for_its_answer(protected, key):
     transport = BlockingTransport(access_to([protected.url], **protected.access))
-    write = _requests.write("PUT", key, b"2", None, None)
+    write = requests.write("PUT", key, b"2", None, None)
     with quorlite.connect(protected.url, **protected.access) as db, db.transaction() as holder:
         holder.put(key, 1)
         with transport.exchange(protected.url, write, stall_seconds=5) as wait:
@@ -141,7 +142,7 @@ def test_discovery_never_takes_the_token_somewhere_less_safe(given, token, adver
 
 
 def test_a_refused_token_says_nothing_of_an_earlier_attempt(connect, proxy, key, monkeypatch):
-    monkeypatch.setattr("quorlite._router.RESEND_SHARE", 0.1 / 600)
+    monkeypatch.setattr("quorlite._transport.router.RESEND_SHARE", 0.1 / 600)
     db = connect(proxy.url, discover=False)
     proxy.lose_answer("PUT")
     proxy.refuse("PUT", Unauthorized, times=1000)

@@ -58,7 +58,7 @@ def test_another_kind_of_server_is_called_out(connect, proxy, reply):
 
 
 def test_a_node_of_another_cluster_is_sent_nothing(connect, proxy, key, monkeypatch):
-    monkeypatch.setattr("quorlite._router.UNAVAILABLE_SECONDS", 0.2)
+    monkeypatch.setattr("quorlite._transport.router.UNAVAILABLE_SECONDS", 0.2)
     db = connect(proxy.url, discover=False)
     proxy.lose_request("GET /v1/kv")
     foreign_status = b'{"cluster": "another", "nodes": []}'

@@ -71,7 +71,7 @@ async def test_transactional_outlives_its_coordinator(cluster, prefix):
 
 
 def test_nodes_die_one_after_another(cluster, on_both, key, monkeypatch):
-    monkeypatch.setattr("quorlite._router.UNAVAILABLE_SECONDS", 0)
+    monkeypatch.setattr("quorlite._transport.router.UNAVAILABLE_SECONDS", 0)
 
     def is_unavailable(db):
         with pytest.raises(quorlite.Unavailable):

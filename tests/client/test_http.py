@@ -8,8 +8,8 @@ import pytest
 import uvloop
 
 import quorlite
-from quorlite._http import HEAD_BYTES, AnswerReader
-from quorlite._transport import Answer, NoAnswer
+from quorlite._wire.exchange import Answer, NoAnswer
+from quorlite._wire.http import HEAD_BYTES, AnswerReader
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: Chunked\r\n\r\n"
@@ -91,7 +91,7 @@ async def test_an_abandoned_answer_is_not_given_to_the_next_call(proxy, prefix):
 async def test_a_connection_is_kept_until_it_has_been_idle(
     proxy, key, monkeypatch, loop_is_blocked
 ):
-    monkeypatch.setattr("quorlite._asyncio_connection.IDLE_SECONDS", 0.3)
+    monkeypatch.setattr("quorlite._transport.event_loop_connection.IDLE_SECONDS", 0.3)
     ports = []
 
     def note_port(relay):

@@ -160,7 +160,7 @@ def test_add_keeps_to_its_bounds(db, key):
 
 
 def test_scan_pages_share_a_snapshot(db, prefix, monkeypatch):
-    monkeypatch.setattr("quorlite._database.PAGE_ITEMS", 2)
+    monkeypatch.setattr("quorlite._core.database.PAGE_ITEMS", 2)
     names = [prefix + letter for letter in "abcde"]
     put_all(db, dict.fromkeys(names, 1))
     assert keys(db.scan(prefix, limit=3, reverse=True)) == names[:1:-1]

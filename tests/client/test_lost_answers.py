@@ -28,7 +28,7 @@ def proxied(connect, proxy):
 @pytest.fixture
 def impatient(proxied, monkeypatch):
     """Soon stops resending, though unlike a short timeout it cuts no slow attempt short."""
-    monkeypatch.setattr("quorlite._router._patience_seconds", lambda *_: 0.1)
+    monkeypatch.setattr("quorlite._transport.router._patience_seconds", lambda *_: 0.1)
     return proxied
 
 
@@ -135,7 +135,7 @@ def test_a_refusal_without_doubt_is_reported_as_it_is(proxied, proxy, key, monke
     proxy.refuse("PUT", Conflict)
     with pytest.raises(Conflict):
         proxied.put(key, 1)
-    monkeypatch.setattr("quorlite._router.UNAVAILABLE_SECONDS", 0)
+    monkeypatch.setattr("quorlite._transport.router.UNAVAILABLE_SECONDS", 0)
     proxy.refuse("PUT", Unavailable)
     with pytest.raises(Unavailable, match="Refused"):
         proxied.put(key, 1)
@@ -161,7 +161,7 @@ def test_a_slow_answer_from_a_live_node_is_waited_for(proxied, proxy, key, monke
             time.sleep(0.005)
         relay.answer(*relay.forward())
 
-    monkeypatch.setattr("quorlite._nodes.PROBE_AFTER_SECONDS", 0.005)
+    monkeypatch.setattr("quorlite._transport.nodes.PROBE_AFTER_SECONDS", 0.005)
     proxy.on("PUT", answer_after_many_probes)
     proxied.put(key, 1)
     assert len(proxy.requests("PUT")) == 1

@@ -12,9 +12,9 @@ import pytest
 import quorlite
 from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.protocol.errors import StartupError
-from quorlite.server.config import load_config
-from quorlite.server.disk import FileDisk
+from quorlite.server.config.file import load_config
 from quorlite.server.process import run_node
+from quorlite.server.runtime.disk import FileDisk
 
 NODE = '[nodes.n1]\nhttp = "127.0.0.1:7401"\npeer = "127.0.0.1:7501"\n'
 

@@ -18,12 +18,12 @@ from protected import (
 )
 
 import quorlite
-from quorlite._local_cluster import free_addresses
-from quorlite._processes import NodeProcesses
+from quorlite._local.cluster import free_addresses
+from quorlite._local.processes import NodeProcesses
 from quorlite.protocol.addresses import split_address
 from quorlite.protocol.errors import StartupError
-from quorlite.server.config import load_config
-from quorlite.server.protection import load_protection
+from quorlite.server.config.file import load_config
+from quorlite.server.config.protection import load_protection
 
 DOCS = Path(__file__).parents[2] / "docs"
 NODE = '[nodes.n1]\nhttp = "127.0.0.1:7401"\npeer = "127.0.0.1:7501"\n'

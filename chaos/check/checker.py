@@ -1,0 +1,242 @@
+"""Judges strict serializability from a history alone. It shares no code with the database.
+
+Every written value is unique, so a read names its writer. The longest read of a list gives the
+order of its appends, and the versions that clients were told give that of a register's writes.
+Those orders and real time say which transactions must come before which. The history is strictly
+serializable exactly when that has no cycle.
+
+A transaction of unknown outcome counts as committed if a committed one saw it, and is otherwise
+left out, which no read can contradict. A version is a transaction's, so a read of one of its
+writes places all of them.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import msgspec
+
+from quorlite.chaos.check.cycles import Graph
+from quorlite.chaos.check.history import Append, Read, ReadList, Transaction, Write
+
+SHOWN_CHARACTERS = 300
+
+
+class Violation(Exception):
+    """A broken promise, in words."""
+
+
+@dataclass
+class _Key:
+    """Transactions are named by their place in the history."""
+
+    is_list: bool
+    writer_of: dict[int, int] = field(default_factory=dict)
+    # Each committed transaction's values, in the order that it wrote them.
+    written: dict[int, list[int]] = field(default_factory=dict)
+    # What others had written, as each reader found it.
+    list_reads: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
+    register_reads: list[tuple[int, int | None]] = field(default_factory=list)
+
+
+def check(history: Sequence[Transaction]) -> None:
+    """Raise a Violation unless the history is strictly serializable.
+
+    Raise a ValueError if it breaks the rules for a history, so that there can be no verdict.
+    """
+    _Checker(history).check()
+
+
+class _Checker:
+    def __init__(self, history: Sequence[Transaction]) -> None:
+        self._history = history
+        self._keys: dict[str, _Key] = {}
+        self._versions: dict[int, int] = {}
+        self._graph = Graph(len(history))
+
+    def check(self) -> None:
+        self._find_writers()
+        committed = self._committed()
+        for place in committed:
+            self._note_steps(place)
+        for name, key in self._keys.items():
+            (self._order_list if key.is_list else self._order_register)(name, key)
+        self._order_in_time(committed)
+        if cycle := self._graph.short_cycle():
+            places = [place for place, _ in cycle]
+            lines = [
+                f"T{self._history[place].id} comes before T{self._history[later].id}: {reason}."
+                for (place, reason), later in zip(cycle, places[1:] + places[:1], strict=True)
+            ]
+            raise self._violation("\n".join(["No order fits these transactions.", *lines]), *places)
+        for name, key in self._keys.items():
+            if not key.is_list and (unplaced := key.written.keys() - self._versions.keys()):
+                txn = self._history[min(unplaced)]
+                raise ValueError(f"nothing gives the version at which T{txn.id} wrote {name}")
+
+    def _violation(self, message: str, *places: int) -> Violation:
+        for txn in (self._history[place] for place in dict.fromkeys(places)):
+            steps = msgspec.json.encode(txn.steps).decode()
+            message += (
+                f"\n  T{txn.id} {txn.label} ({txn.outcome}, {txn.began:.4f} to {txn.ended:.4f} s) "
+                f"{steps[:SHOWN_CHARACTERS]}{'...' * (len(steps) > SHOWN_CHARACTERS)}"
+            )
+        return Violation(message)
+
+    def _find_writers(self) -> None:
+        for place, txn in enumerate(self._history):
+            if txn.ended < txn.began:
+                raise ValueError(f"T{txn.id} ends before it begins")
+            for step in txn.steps:
+                is_list = isinstance(step, (Append, ReadList))
+                key = self._keys.get(step.key) or self._keys.setdefault(step.key, _Key(is_list))
+                if key.is_list != is_list:
+                    raise ValueError(f"{step.key} is both a list and a register")
+                if isinstance(step, (Append, Write)):
+                    value = step.element if isinstance(step, Append) else step.value
+                    if value in key.writer_of:
+                        raise ValueError(f"{value} is written to {step.key} twice")
+                    key.writer_of[value] = place
+
+    def _committed(self) -> list[int]:
+        history = self._history
+        committed = [place for place, txn in enumerate(history) if txn.outcome == "committed"]
+        counted = set(committed)
+        vouched: defaultdict[str, set[int]] = defaultdict(set)
+        # The list grows as it is walked: what an unknown transaction read counts once it does.
+        for place in committed:
+            for step in history[place].steps:
+                seen = step.elements if isinstance(step, ReadList) else ()
+                if isinstance(step, Read) and step.value is not None:
+                    seen = (step.value,)
+                for value in sorted(set(seen) - vouched[step.key]):
+                    writer = self._keys[step.key].writer_of.get(value)
+                    if writer is None:
+                        raise self._violation(f"Nobody wrote {value} to {step.key}.", place)
+                    if history[writer].outcome == "failed":
+                        message = f"A failed transaction's {value} was read from {step.key}."
+                        raise self._violation(message, writer, place)
+                    vouched[step.key].add(value)
+                    if writer not in counted:
+                        counted.add(writer)
+                        committed.append(writer)
+        return committed
+
+    def _note_steps(self, place: int) -> None:
+        for step in self._history[place].steps:
+            key = self._keys[step.key]
+            own = key.written.get(place, [])
+            if isinstance(step, Append):
+                key.written.setdefault(place, own).append(step.element)
+            elif isinstance(step, ReadList):
+                others = max(0, len(step.elements) - len(own))
+                if list(step.elements[others:]) != own:
+                    raise self._violation(f"A read of {step.key} misses its own appends.", place)
+                key.list_reads.append((place, step.elements[:others]))
+            elif isinstance(step, Write):
+                key.written.setdefault(place, own).append(step.value)
+                self._note_version(place, step)
+            elif not own:
+                key.register_reads.append((place, step.value))
+                self._note_version(place, step)
+            elif step.value != own[-1]:
+                raise self._violation(f"A read of {step.key} misses its own write.", place)
+
+    def _note_version(self, place: int, step: Read | Write) -> None:
+        if step.version is None:
+            return
+        if (step.value is None) != (step.version == 0):
+            message = f"{step.key} has version 0 and a value, or a version and no value."
+            raise self._violation(message, place)
+        if step.value is not None:
+            writer = self._keys[step.key].writer_of[step.value]
+            if self._versions.setdefault(writer, step.version) != step.version:
+                message = f"The write of {step.value} to {step.key} has two versions."
+                raise self._violation(message, writer, place)
+
+    def _order_list(self, name: str, key: _Key) -> None:
+        fullest, longest = max(key.list_reads, key=lambda read: len(read[1]), default=(0, ()))
+        writers: list[int] = []
+        # How many writers a read of each length has seen.
+        seen_at, length = {0: 0}, 0
+        while length < len(longest):
+            writers.append(key.writer_of[longest[length]])
+            appended = key.written[writers[-1]]
+            if list(longest[length : length + len(appended)]) != appended:
+                message = f"A read of {name} has a transaction's appends split or out of order."
+                raise self._violation(message, writers[-1], fullest)
+            length += len(appended)
+            seen_at[length] = len(writers)
+        if len(set(writers)) < len(writers):
+            raise self._violation(f"A read of {name} has an element twice.", fullest)
+        for place, elements in key.list_reads:
+            if elements != longest[: len(elements)]:
+                raise self._violation(f"Two reads of {name} disagree.", place, fullest)
+            if len(elements) not in seen_at:
+                raise self._violation(f"A read of {name} has part of a transaction.", place)
+        reads = [(place, seen_at[len(elements)]) for place, elements in key.list_reads]
+        self._order_writes(name, writers, reads)
+        observed = set(writers)
+        last = [place for place, seen in reads if seen == len(writers)]
+        self._order_unread(name, writers[-1:], last, [w for w in key.written if w not in observed])
+
+    def _order_register(self, name: str, key: _Key) -> None:
+        versions = self._versions
+        writers = sorted((w for w in key.written if w in versions), key=versions.__getitem__)
+        for earlier, later in pairwise(writers):
+            if versions[earlier] == versions[later]:
+                raise self._violation(f"Two writes to {name} share a version.", earlier, later)
+        seen: dict[int | None, int] = {key.written[w][-1]: n for n, w in enumerate(writers, 1)}
+        seen[None] = 0
+        for place, value in key.register_reads:
+            if value not in seen:
+                raise self._violation(f"A read of {name} has part of a transaction.", place)
+        self._order_writes(name, writers, [(p, seen[value]) for p, value in key.register_reads])
+
+    def _order_writes(self, name: str, writers: list[int], reads: list[tuple[int, int]]) -> None:
+        """Each read comes with how many of the writers it saw."""
+        for earlier, later in pairwise(writers):
+            self._graph.order(earlier, later, f"it wrote {name} first")
+        position = {writer: number for number, writer in enumerate(writers)}
+        for place, seen in reads:
+            if position.get(place, seen) < seen:
+                raise self._violation(f"A read of {name} has its own later write.", place)
+            if seen:
+                self._graph.order(writers[seen - 1], place, f"its write to {name} was read")
+            if seen < len(writers):
+                self._graph.order(place, writers[seen], f"it missed the other's write to {name}")
+
+    def _order_unread(
+        self, name: str, last_writer: list[int], readers: list[int], unread: list[int]
+    ) -> None:
+        """Appends that nobody read come after everything that was read, in any order."""
+        if not unread:
+            return
+        # One that both read and appended goes between the rest. Through a junction, it would
+        # seem to follow itself.
+        both = set(readers).intersection(unread)
+        middle = min(both) if both else self._graph.junction()
+        missed = f"it missed the other's write to {name}"
+        for writer in last_writer:
+            self._graph.order(writer, middle, f"it wrote {name} first")
+        for reader in readers:
+            self._graph.order(reader, middle, missed)
+        for writer in unread:
+            self._graph.order(middle, writer, missed)
+
+    def _order_in_time(self, committed: list[int]) -> None:
+        """A chain of junctions, one for each answer, keeps the edges linear in number."""
+        history, graph = self._history, self._graph
+        answered = sorted(
+            (history[p].ended, p) for p in committed if history[p].outcome == "committed"
+        )
+        moments = [graph.junction() for _ in answered]
+        for earlier, later in pairwise(moments):
+            graph.order(earlier, later)
+        for (_, place), moment in zip(answered, moments, strict=True):
+            graph.order(place, moment, "it ended before the other began")
+        for place in committed:
+            if earlier := bisect_left(answered, (history[place].began, -1)):
+                graph.order(moments[earlier - 1], place)

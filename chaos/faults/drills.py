@@ -1,0 +1,90 @@
+"""Two promises that random faults seldom put to the test, each tried on purpose."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from contextlib import suppress
+from random import Random
+
+from quorlite.chaos.check.checker import Violation
+from quorlite.chaos.faults.nemesis import Episode, FaultTarget, Impairment, between
+from quorlite.chaos.faults.rounds import STUCK_SECONDS, Trial
+from quorlite.protocol.errors import QuorliteError, Unavailable
+
+# A cut-off node first has to notice, and a busy machine adds to that.
+REFUSAL_SLACK_SECONDS = 1.5
+KEYS = 12
+
+
+async def minority_refuses(trial: Trial, random: Random) -> None:
+    """A node that is cut off refuses in time yet serves stale reads, and the rest commit."""
+    target = trial.target
+    cut_off, other = random.sample(target.names, 2)
+    replicas: list[str] = []
+    while cut_off not in replicas:
+        key = f"drill/{random.getrandbits(32)}"
+        replicas = (await target.request(other, "GET", f"/v1/locate?key={key}"))["replicas"]
+    await _put(target, other, key, "before")
+    await trial.settle()
+    began = trial.clients.elapsed()
+    async with trial.nemesis.impaired(Impairment(between([cut_off], target.names), cut=True)):
+        await _put(target, other, key, "during")
+        await _expect(target, cut_off, f"{key}?consistency=stale", "before")
+        await asyncio.gather(
+            _refused(target, target.request(cut_off, "PUT", f"/v1/kv/{key}", b'"never"')),
+            _refused(target, target.request(cut_off, "GET", f"/v1/kv/{key}")),
+        )
+    trial.nemesis.episodes.append(Episode("partition", [cut_off], began, trial.clients.elapsed()))
+    await trial.settle()
+    await _expect(target, cut_off, key, "during")
+
+
+async def power_fails_at_the_answer(trial: Trial, random: Random) -> None:
+    """What was acknowledged is on a majority's disks, so it is there with any one node gone."""
+    target = trial.target
+    absent, *others = random.sample(target.names, len(target.names))
+    keys = [f"drill/{random.getrandbits(32)}" for _ in range(KEYS)]
+    await asyncio.gather(*(_put(target, absent, key, "kept") for key in keys))
+    began = trial.clients.elapsed()
+    await target.kill(target.names, power_lost=True)
+    await target.start(others)
+    give_up = trial.clients.elapsed() + STUCK_SECONDS
+    while trial.clients.elapsed() < give_up:
+        with suppress(Unavailable):
+            await target.request(others[0], "GET", "/v1/kv?prefix=drill/&limit=1")
+            break
+    for key in keys:
+        await _expect(target, others[0], key, "kept")
+    await target.start([absent])
+    episode = Episode("power-loss", target.names, began, trial.clients.elapsed())
+    trial.nemesis.episodes.append(episode)
+    await trial.settle()
+
+
+DRILLS = (minority_refuses, power_fails_at_the_answer)
+
+
+async def _put(target: FaultTarget, name: str, key: str, value: str) -> None:
+    try:
+        await target.request(name, "PUT", f"/v1/kv/{key}", json.dumps(value).encode())
+    except QuorliteError as failure:
+        raise Violation(f"With a majority in reach, {name} said: {failure.message}") from None
+
+
+async def _expect(target: FaultTarget, name: str, path: str, value: str) -> None:
+    try:
+        found = (await target.request(name, "GET", f"/v1/kv/{path}"))["value"]
+    except QuorliteError as failure:
+        found = failure.code
+    if found != value:
+        raise Violation(f"Through {name}, {path} was {found!r} and not {value!r}.")
+
+
+async def _refused(target: FaultTarget, request: Awaitable[object]) -> None:
+    seconds = target.majority_timeout_seconds + REFUSAL_SLACK_SECONDS
+    with suppress(TimeoutError, QuorliteError):
+        try:
+            await asyncio.wait_for(request, seconds)
+        except Unavailable:
+            return
+    raise Violation(f"A node in the minority did not refuse a request within {seconds:g} s.")

@@ -1,0 +1,286 @@
+"""The faults, each as something that is done to a cluster for a while and then undone.
+
+They act through `FaultTarget`, so the same ones strike the simulator and real processes.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from random import Random
+from typing import Literal, Protocol
+
+from quorlite.chaos.faults.damage import TARGETS, DiskDamage
+from quorlite.chaos.faults.operator import MembershipTarget, Operator
+
+# Traffic from the first node to the second.
+Route = tuple[str, str]
+DiskTrouble = Literal["full", "failing", "slow"]
+
+DURATIONS_SECONDS = (0.01, 0.2, 0.7, 1.5, 3.5)
+DELAYS_SECONDS = (0.005, 0.03, 0.1, 0.3)
+SKEWS_SECONDS = (-5 * 3600, -3600, -1, 0.05, 3600, 5 * 3600)
+
+
+@dataclass(frozen=True, eq=False)
+class Impairment:
+    routes: frozenset[Route]
+    # Whether nothing passes. As with TCP, it is held up and not lost.
+    cut: bool = False
+    delay_seconds: float = 0
+    # The share of writes that must be sent again, after a retransmission timeout.
+    loss: float = 0
+
+
+RETRANSMIT_SECONDS = 0.2
+
+
+def extra_delay(impairments: Iterable[Impairment], route: Route, random: Random) -> float:
+    return sum(
+        random.uniform(0, each.delay_seconds) + RETRANSMIT_SECONDS * (random.random() < each.loss)
+        for each in impairments
+        if route in each.routes
+    )
+
+
+class FaultTarget(MembershipTarget, Protocol):
+    majority_timeout_seconds: float
+
+    def impair(self, impairments: Sequence[Impairment]) -> None:
+        """Replace all that is wrong with the network."""
+
+    def reset_connections(self, name: str) -> None: ...
+
+    async def kill(self, names: Sequence[str], power_lost: bool) -> None:
+        """With the power, a disk loses what was not synced."""
+
+    async def start(self, names: Sequence[str]) -> None: ...
+
+    def pause(self, name: str, paused: bool) -> None: ...
+
+    def skew_clock(self, name: str, seconds: float) -> None: ...
+
+    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None: ...
+
+    def swap_directory(self, name: str, empty: bool) -> None:
+        """Give a stopped node an empty data directory, or its own again."""
+
+    def damage(self, name: str, damage: DiskDamage) -> bool:
+        """Spoil a node's files, and say whether that could be done in the state that it is in."""
+
+    async def awkward_moment(self) -> str | None:
+        """Wait for a step of the protocol, and name a node that takes part, if that can be told."""
+
+    async def leftovers(self) -> list[str]:
+        """Whatever keeps the cluster from being whole and at rest, in words."""
+
+
+@dataclass
+class Episode:
+    fault: str
+    nodes: Sequence[str]
+    began: float
+    ended: float
+
+
+def between(side: Iterable[str], others: Iterable[str]) -> frozenset[Route]:
+    pairs = [(one, other) for other in others for one in side if one != other]
+    return frozenset(pairs + [(other, one) for one, other in pairs])
+
+
+class Nemesis:
+    """Each fault is given the nodes in a random order, and gives back those that it struck."""
+
+    def __init__(self, target: FaultTarget, random: Random, elapsed: Callable[[], float]) -> None:
+        self.episodes: list[Episode] = []
+        self._target = target
+        self._random = random
+        self._elapsed = elapsed
+        self._impairments: list[Impairment] = []
+        self._processes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._operator = Operator(target, random)
+
+    async def keep_striking(self, faults: Sequence[str], until: float, rest: float) -> None:
+        while True:
+            await asyncio.sleep(min(rest * self._random.expovariate(1), until - self._elapsed()))
+            # Faults matter most in the middle of a commit, which is a small part of the time.
+            aimed = await self._target.awkward_moment() if self._random.random() < 0.6 else None
+            if self._elapsed() >= until:
+                return
+            nodes = self._random.sample(self._target.names, len(self._target.names))
+            nodes.sort(key=lambda node: node != aimed)
+            fault, began = self._random.choice(faults), self._elapsed()
+            struck = await FAULTS[fault](self, nodes)
+            self.episodes.append(Episode(fault, sorted(struck), began, self._elapsed()))
+
+    @asynccontextmanager
+    async def impaired(self, impairment: Impairment) -> AsyncIterator[None]:
+        self._impairments.append(impairment)
+        self._target.impair(self._impairments)
+        yield
+        self._impairments.remove(impairment)
+        self._target.impair(self._impairments)
+
+    async def partition(self, nodes: list[str]) -> list[str]:
+        minority = nodes[: self._random.randint(1, max(1, len(nodes) // 2))]
+        await self._impair(Impairment(between(minority, nodes[len(minority) :]), cut=True))
+        return minority
+
+    async def bridge(self, nodes: list[str]) -> list[str]:
+        """Two sides that see only the last node in common."""
+        half = max(1, (len(nodes) - 1) // 2)
+        await self._impair(Impairment(between(nodes[:half], nodes[half:-1]), cut=True))
+        return nodes[:-1]
+
+    async def one_way(self, nodes: list[str]) -> list[str]:
+        others, end = nodes[1 : self._random.choice((2, None))], self._random.randrange(2)
+        routes = frozenset(r for r in between(nodes[:1], others) if r[end] == nodes[0])
+        await self._impair(Impairment(routes, cut=True))
+        return nodes[:1]
+
+    async def flapping(self, nodes: list[str]) -> list[str]:
+        for _ in range(self._random.randint(2, 4)):
+            async with self.impaired(Impairment(between(nodes[:1], nodes), cut=True)):
+                await asyncio.sleep(self._random.uniform(0.05, 0.7))
+            await asyncio.sleep(self._random.uniform(0.01, 0.2))
+        return nodes[:1]
+
+    async def delay(self, nodes: list[str]) -> list[str]:
+        routes = [r for r in sorted(between(nodes, nodes)) if self._random.random() < 0.4]
+        seconds = self._random.choice(DELAYS_SECONDS)
+        await self._impair(Impairment(frozenset(routes), delay_seconds=seconds))
+        return nodes
+
+    async def loss(self, nodes: list[str]) -> list[str]:
+        share = self._random.choice((0.01, 0.05, 0.3))
+        await self._impair(Impairment(between(nodes[:2], nodes), loss=share))
+        return nodes[:2]
+
+    async def reconnect(self, nodes: list[str]) -> list[str]:
+        for _ in range(self._random.randint(1, 3)):
+            self._target.reset_connections(nodes[0])
+            await asyncio.sleep(self._random.uniform(0, 0.2))
+        return nodes[:1]
+
+    async def kill(self, nodes: list[str]) -> list[str]:
+        return await self._stop(
+            nodes[: self._random.choice((1, 1, 2))], self._random.random() < 0.5
+        )
+
+    async def power_loss(self, nodes: list[str]) -> list[str]:
+        return await self._stop(nodes, power_lost=True)
+
+    async def pause(self, nodes: list[str]) -> list[str]:
+        async with self._processes[nodes[0]]:
+            self._target.pause(nodes[0], True)
+            await self._linger()
+            self._target.pause(nodes[0], False)
+        return nodes[:1]
+
+    async def clock(self, nodes: list[str]) -> list[str]:
+        """The clock jumps more than once, and is sometimes left wrong."""
+        for _ in range(2):
+            self._target.skew_clock(nodes[0], self._random.choice(SKEWS_SECONDS))
+            await self._linger()
+        self._target.skew_clock(nodes[0], self._random.choice((0, 0, *SKEWS_SECONDS[:2])))
+        return nodes[:1]
+
+    async def full_disk(self, nodes: list[str]) -> list[str]:
+        return await self._trouble_disk(nodes[0], "full")
+
+    async def failed_fsync(self, nodes: list[str]) -> list[str]:
+        return await self._trouble_disk(nodes[0], "failing")
+
+    async def slow_disk(self, nodes: list[str]) -> list[str]:
+        return await self._trouble_disk(nodes[0], "slow")
+
+    async def wipe(self, nodes: list[str]) -> list[str]:
+        """A node runs on an empty directory for a while. Then its own is found again."""
+        target = self._target
+        # All at once, they would be a new cluster. So would the only node.
+        async with self._operator.at_work():
+            if len(target.names) == 1 or nodes[0] not in target.names:
+                return []
+            async with self._processes[nodes[0]]:
+                await self._swap_directory(nodes[0], empty=True)
+                await self._linger()
+                await self._swap_directory(nodes[0], empty=False)
+        return nodes[:1]
+
+    async def lost_disk(self, nodes: list[str]) -> list[str]:
+        """A node's directory is gone for good, and the node rebuilds itself."""
+        async with self._operator.at_work() as replicas:
+            if replicas == 1 or nodes[0] not in self._target.names:
+                return []
+            async with self._processes[nodes[0]]:
+                await self._swap_directory(nodes[0], empty=True)
+        return nodes[:1]
+
+    async def damage(self, nodes: list[str]) -> list[str]:
+        """A node's files are spoilt, while it runs or while it is down, and it mends itself."""
+        target, random = self._target, self._random
+        async with self._operator.at_work() as replicas:
+            if nodes[0] not in target.names:
+                return []
+            damage = DiskDamage(
+                random.choice(TARGETS), replicas > 1 and random.random() < 0.5, random
+            )
+            async with self._processes[nodes[0]]:
+                if not (random.random() < 0.5 and target.damage(nodes[0], damage)):
+                    await target.kill(nodes[:1], power_lost=False)
+                    target.damage(nodes[0], damage)
+                    await target.start(nodes[:1])
+            await self._operator.until_scrubbed(nodes[0])
+        return nodes[:1]
+
+    async def membership(self, nodes: list[str]) -> list[str]:
+        """Nodes join, are removed alive or dead, or the number of replicas changes."""
+        async with self._operator.at_work() as replicas:
+            return await self._operator.change_something(nodes[0], replicas)
+
+    async def _swap_directory(self, node: str, empty: bool) -> None:
+        await self._target.kill([node], power_lost=False)
+        self._target.swap_directory(node, empty)
+        await self._target.start([node])
+
+    async def _linger(self) -> None:
+        await asyncio.sleep(self._random.choice(DURATIONS_SECONDS) * self._random.uniform(0.8, 1.2))
+
+    async def _impair(self, impairment: Impairment) -> None:
+        async with self.impaired(impairment):
+            await self._linger()
+
+    async def _stop(self, nodes: list[str], power_lost: bool) -> list[str]:
+        async with AsyncExitStack() as held:
+            for node in sorted(nodes):
+                await held.enter_async_context(self._processes[node])
+            await self._target.kill(nodes, power_lost)
+            await self._linger()
+            # Those that come back first have to make do with what their own disks kept.
+            late = self._random.sample(nodes, self._random.choice((0, (len(nodes) - 1) // 2, 1)))
+            await self._target.start([node for node in nodes if node not in late])
+            if late:
+                await self._linger()
+                await self._target.start(late)
+        return nodes
+
+    async def _trouble_disk(self, node: str, trouble: DiskTrouble) -> list[str]:
+        async with self._processes[node]:
+            self._target.trouble_disk(node, trouble)
+            await self._linger()
+            self._target.trouble_disk(node, None)
+        return [node]
+
+
+FAULTS: dict[str, Callable[[Nemesis, list[str]], Awaitable[list[str]]]] = {
+    fault.__name__.replace("_", "-"): fault
+    for fault in (
+        *(Nemesis.partition, Nemesis.bridge, Nemesis.one_way, Nemesis.flapping),
+        *(Nemesis.delay, Nemesis.loss, Nemesis.reconnect),
+        *(Nemesis.kill, Nemesis.pause, Nemesis.power_loss, Nemesis.clock),
+        *(Nemesis.full_disk, Nemesis.failed_fsync, Nemesis.slow_disk, Nemesis.wipe),
+        *(Nemesis.lost_disk, Nemesis.damage, Nemesis.membership),
+    )
+}
+SIMULATED_ONLY = ("membership",)

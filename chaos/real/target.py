@@ -1,0 +1,185 @@
+"""Real node processes behind proxies, as the ground that faults strike."""
+
+import asyncio
+import json
+import os
+import resource
+import shutil
+import signal
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from itertools import permutations
+from pathlib import Path
+from random import Random
+
+import aiohttp
+from yarl import URL
+
+from quorlite._local.cluster import free_addresses
+from quorlite._local.processes import NodeProcesses, write_config
+from quorlite.chaos.check.checker import Violation
+from quorlite.chaos.faults.damage import DiskDamage
+from quorlite.chaos.faults.nemesis import DiskTrouble
+from quorlite.chaos.inspection import differences, unexpected_fallbacks
+from quorlite.chaos.real.faulty_node import Controls, lose_unsynced
+from quorlite.chaos.real.proxies import Proxies
+from quorlite.chaos.workloads.attempts import Json
+from quorlite.nodes.directory import DATABASE_FILE
+from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.protocol.errors import (
+    ERRORS_BY_CODE,
+    OutcomeUnknown,
+    QuorliteError,
+    StartupError,
+    Unavailable,
+    Unsupported,
+)
+
+# Short, so that collection, expiry and timeouts happen within a round.
+LIMITS = {"history_seconds": 3, "idle_transaction_seconds": 2, "majority_timeout_seconds": 2}
+SLOW_SYNC_SECONDS = 0.2
+
+
+@asynccontextmanager
+async def real_ground(
+    directory: Path, nodes: int, replicas: int, random: Random, plant: str | None
+) -> AsyncIterator["RealTarget"]:
+    free = free_addresses()
+    addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
+    write_config(directory / "cluster.toml", addresses, replicas, LIMITS)
+    urls = {name: f"http://{http}" for name, (http, _) in addresses.items()}
+    with closing(Proxies(random)) as proxies:
+        commands = {name: ["quorlite.chaos.real.faulty_node", plant or "", "node"] for name in urls}
+        for name, peer in permutations(addresses, 2):
+            proxy = await proxies.open((name, peer), addresses[peer][1])
+            commands[name] += ["--dial", f"{peer}={proxy}"]
+        processes = NodeProcesses(directory / "cluster.toml", directory, urls, commands)
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            with closing(processes):
+                await asyncio.to_thread(processes.start)
+                await asyncio.to_thread(processes.wait_until_healthy)
+                yield RealTarget(directory, urls, processes, proxies, session)
+
+
+class RealTarget:
+    def __init__(
+        self,
+        directory: Path,
+        urls: dict[str, str],
+        processes: NodeProcesses,
+        proxies: Proxies,
+        session: aiohttp.ClientSession,
+    ) -> None:
+        self.names = list(urls)
+        self.majority_timeout_seconds: float = LIMITS["majority_timeout_seconds"]
+        self.impair = proxies.impair
+        self.reset_connections = proxies.reset
+        self._directory = directory
+        self._urls = urls
+        self._processes = processes
+        self._session = session
+        self._controls = {name: Controls.of(directory / name) for name in urls}
+        self._killed: set[str] = set()
+
+    async def request(
+        self,
+        name: str,
+        method: str,
+        target: str,
+        body: bytes = b"",
+        idempotency_key: str | None = None,
+    ) -> Json:
+        url = URL(self._urls[name] + target, encoded=True)
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
+        try:
+            async with self._session.request(method, url, data=body, headers=headers) as response:
+                answer = json.loads(await response.read())
+        except aiohttp.ClientError as failure:
+            # aiohttp sends a PUT again by itself, so only another method is known to be unsent.
+            unsent = isinstance(failure, aiohttp.ClientConnectorError) and method != "PUT"
+            raise (Unavailable if unsent else OutcomeUnknown)(f"{name}: {failure}") from None
+        if response.status != 200:
+            error = answer["error"]
+            raise ERRORS_BY_CODE.get(error["code"], QuorliteError)(error["message"])
+        return answer
+
+    async def kill(self, names: Sequence[str], power_lost: bool) -> None:
+        self._check_nobody_died()
+        self._killed.update(names)
+        for name in names:
+            os.kill(self._processes.pid(name), signal.SIGKILL)
+        for name in names:
+            self._processes.kill(name)
+            if power_lost:
+                lose_unsynced(self._directory / name)
+
+    async def start(self, names: Sequence[str]) -> None:
+        try:
+            if names:
+                await asyncio.to_thread(self._processes.start, *names)
+        except StartupError as failure:
+            raise Violation(str(failure)) from None
+        self._killed.difference_update(names)
+
+    def join(self, name: str) -> None:
+        raise Unsupported("Only `chaos sim` adds and removes nodes.")
+
+    retire = join
+
+    def pause(self, name: str, paused: bool) -> None:
+        self._check_nobody_died()
+        os.kill(self._processes.pid(name), signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def skew_clock(self, name: str, seconds: float) -> None:
+        self._controls[name].skew_seconds = seconds
+
+    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None:
+        self._check_nobody_died()
+        self._controls[name].sync_fails = trouble == "failing"
+        self._controls[name].sync_seconds = SLOW_SYNC_SECONDS * (trouble == "slow")
+        # The kernel then refuses every write past a file's first byte.
+        pid = self._processes.pid(name)
+        _, most = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 if trouble == "full" else most, most))
+
+    def swap_directory(self, name: str, empty: bool) -> None:
+        own, aside = self._directory / name, self._directory / f"{name}-aside"
+        if empty:
+            if aside.exists():
+                shutil.rmtree(aside)
+            own.rename(aside)
+        else:
+            shutil.rmtree(own)
+            aside.rename(own)
+
+    def damage(self, name: str, damage: DiskDamage) -> bool:
+        path = self._directory / name / (DATABASE_FILE + "-wal" * (damage.target == "wal"))
+        with suppress(FileNotFoundError), path.open("r+b") as file:
+            if content := file.read():
+                offset, spoilt = damage.aimed_at(content)
+                os.pwrite(file.fileno(), spoilt, offset)
+                return True
+        return False
+
+    async def awkward_moment(self) -> str | None:
+        return None
+
+    async def leftovers(self) -> list[str]:
+        """Read from the nodes' files. Locks are not there: the last transactions show them free."""
+        self._check_nobody_died()
+        for line in unexpected_fallbacks(self._directory):
+            raise Violation(f"A node logged a bug: {line}")
+        with ExitStack() as opened:
+            files = {}
+            for name in self.names:
+                path = self._directory / name / DATABASE_FILE
+                files[name] = opened.enter_context(closing(connect(path, READ_ONLY)))
+                files[name].execute("BEGIN")
+            doubtful = [n for n in files if files[n].execute("SELECT 1 FROM prepared").fetchall()]
+            return [f"{name} has commits in doubt" for name in doubtful] or differences(files)
+
+    def _check_nobody_died(self) -> None:
+        for name, status in self._processes.exited().items():
+            if name not in self._killed:
+                last_words = self._processes.last_words(name)
+                raise Violation(f"Node {name} ended by itself with status {status}: {last_words}")

@@ -1,0 +1,111 @@
+"""Counts of the paths that only a fault or a small limit leads to, to show that runs reach them."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from quorlite.chaos.patching import Patch, wrapped
+from quorlite.coordinator import interactive, outcome, requests
+from quorlite.coordinator.commit import Committer
+from quorlite.coordinator.convoys import Convoys
+from quorlite.coordinator.expiry import Expiry
+from quorlite.nodes.identity import Identity
+from quorlite.nodes.layout import TableLayout
+from quorlite.nodes.leases import Leases
+from quorlite.nodes.participant import Participant
+from quorlite.nodes.store import Store
+from quorlite.nodes.tables import StoredTable
+from quorlite.protocol.errors import SnapshotTooOld
+from quorlite.protocol.messages import ABORT, RaiseClock, Reason, Repair
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.transfer import SiteLost
+from quorlite.query.rebuild.rebuilder import Rebuilder
+from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.council import Council
+from quorlite.replication.membership import changes
+from quorlite.replication.membership.copying import Copier
+from quorlite.replication.membership.links import Membership
+from quorlite.replication.membership.readiness import Readiness
+from quorlite.replication.peers import Peers
+from quorlite.server.host import DISK_FAILURES, Host
+
+# Told a call's result and then its arguments, it says whether the call took the path.
+Taken = Callable[..., object]
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+_PATHS: dict[str, tuple[object, str, Taken]] = {
+    "recovery found a commit": (Council, "resolve", lambda found, *_: found and found != ABORT),
+    "recovery decided to abort": (Council, "resolve", lambda found, *_: found == ABORT),
+    "recovery was told 'forgotten'": (CatchUp, "fetch_applied", _always),
+    "a restart found prepared commits": (Participant, "_restore", lambda _, p: p.prepared),
+    "a coordinator gave up on an outcome": (Committer, "_give_up", _always),
+    "a batch left a transaction out": (Committer, "_decide", lambda decision, *_: decision.omitted),
+    "a convoy had several members": (Convoys, "_run_convoy", lambda *a: len(a[-1]) > 1),
+    "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
+    "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),
+    "a snapshot wrote its clock back": (Peers, "quorum", lambda _, *a: type(a[1]) is RaiseClock),
+    "a deadlock was broken": (Leases, "_break_wait", _always),
+    "a lock wait timed out": (Leases, "_stop_waiting", lambda *a: a[-1] is Reason.TIMED_OUT),
+    "a replica was repaired by a read": (Peers, "tell", lambda *a: type(a[-1]) is Repair),
+    "anti-entropy fetched writes": (CatchUp, "_fetch", lambda *a: a[-1]),
+    "a replica took a peer's horizon": (CatchUp, "_adopt_horizon", lambda *a: a[-1] > a[-2]),
+    "history was collected": (StoredTable, "drop_history", lambda dropped, *_: dropped),
+    "a log entry was collected": (Store, "retire", _always),
+    "a snapshot was too old": (SnapshotTooOld, "__init__", _always),
+    "a request got its first answer again": (requests, "repeat", _always),
+    "a commit got its first answer again": (interactive, "repeat", _always),
+    "a failure was confirmed": (outcome, "confirm_failure", _always),
+    "a lost commit was fenced": (interactive, "confirm_failure", _always),
+    "a disk failure restarted a node": (
+        Host,
+        "_run_node",
+        lambda f, _: isinstance(f, DISK_FAILURES),
+    ),
+    "a damaged database was rewritten": (Host, "_rewrite", _always),
+    "a lost row was mended from a peer": (Store, "mend", _always),
+    "a node gave up votes that were in doubt": (Identity, "_settle_doubt", _always),
+    "a node ran without a vote": (Membership, "connect", lambda _, member: not member.voting),
+    "a lost directory was replaced": (changes, "admitted", lambda after, *_: after.map.lost),
+    "a replica was copied whole": (Copier, "_copy", _always),
+    "a new acceptor fetched its state": (Readiness, "fetch_acceptor_state", _always),
+    "a move ended": (changes, "finished", _always),
+    "an expiry had to wait for its key": (Expiry, "_delete_under_lock", _always),
+    "a cached schema was out of date": (StatementSession, "refresh", lambda changed, _: changed),
+    "a query lost a replica": (SiteLost, "__init__", _always),
+    "a page of derived data was rebuilt": (RebuildSteps, "page", _always),
+    "a request waited for a rebuild": (Rebuilder, "wait_for", _always),
+    "an index was built in a twin": (TableLayout, "_start_twin", _always),
+}
+NAMES = list(_PATHS)
+
+
+@contextmanager
+def counted() -> Iterator[Counter[str]]:
+    counts: Counter[str] = Counter()
+    # Before any is wrapped, since a wrapper hides what it wraps.
+    waits = {path: inspect.iscoroutinefunction(getattr(o, n)) for path, (o, n, _) in _PATHS.items()}
+
+    def counting(path: str, owner: object, name: str, taken: Taken) -> Patch:
+        def note(result: Any, arguments: tuple[Any, ...]) -> Any:
+            counts[path] += bool(taken(result, *arguments))
+            return result
+
+        def call(original: Any, *arguments: Any, **named: Any) -> Any:
+            return note(original(*arguments, **named), arguments)
+
+        async def wait(original: Any, *arguments: Any, **named: Any) -> Any:
+            return note(await original(*arguments, **named), arguments)
+
+        return wrapped(owner, name, wait if waits[path] else call)
+
+    with ExitStack() as patches:
+        for path, place in _PATHS.items():
+            patches.enter_context(counting(path, *place))
+        yield counts

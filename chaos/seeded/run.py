@@ -1,0 +1,139 @@
+"""One simulated run. Its seed picks the cluster, the limits, the workloads and the faults."""
+
+import gc
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from quorlite.chaos.check.checker import Violation
+from quorlite.chaos.faults.drills import DRILLS
+from quorlite.chaos.faults.nemesis import FAULTS
+from quorlite.chaos.faults.rounds import Round, Trial
+from quorlite.chaos.patching import replaced
+from quorlite.chaos.plants import SHOWN_BY, planted
+from quorlite.chaos.seeded import rare_paths
+from quorlite.chaos.seeded.target import SimulatedTarget
+from quorlite.chaos.simulation import Simulation
+from quorlite.chaos.workloads.clients import WORKLOADS
+from quorlite.nodes import layout
+from quorlite.protocol import fallbacks, limits
+from quorlite.query.rebuild import steps
+from quorlite.query.write import ddl
+
+# Nodes and replicas.
+SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
+FAULTY_SECONDS = 3
+DRILL_SHARE = 0.4
+# Sizes that real data would pass, made small enough for a few rows to.
+SMALL_SIZES = (
+    (limits, "SLICE_ROWS", 3),
+    (limits, "LOG_PAGE_ENTRIES", 5),
+    (limits, "CHUNK_BYTES", 64),
+    (layout, "INDEX_AT_ONCE_ROWS", 2),
+    (layout, "COPY_ROWS", 1),
+    (ddl, "BACKFILL_ROWS", 2),
+    (steps, "PAGE_ROWS", 2),
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    seed: int
+    setting: str
+    outcomes: Counter[str]
+    faults: Counter[str]
+    rare_paths: Counter[str]
+    # A digest of every message with its moment, and of the history.
+    trace: str
+    violation: str | None
+
+
+def ignore_interrupts() -> None:
+    """For a process that runs seeds for another, which will end it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A run is short, and collecting its garbage as it goes would only slow it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def run_seed(
+    seed: int, plant: str | None = None, workloads: Sequence[str] = (), faults: Sequence[str] = ()
+) -> Verdict:
+    random = Random(seed)
+    nodes, replicas = random.choice(SHAPES)
+    workloads = workloads or SHOWN_BY.get(plant or "", ())
+    workloads = workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2)))
+    heavy = any(WORKLOADS[name].heavy for name in workloads)
+    plan = Round(
+        workloads,
+        faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
+        FAULTY_SECONDS,
+        clients=random.choice((3, 4) if heavy else (3, 5, 7)),
+        troublemakers=random.choice((1, 2, 2, 3)),
+        client_rest_seconds=random.choice((0.1, 0.2) if heavy else (0.06, 0.12)),
+        fault_rest_seconds=random.choice((0.1, 0.3, 0.7)),
+    )
+    sim = Simulation(
+        nodes,
+        replicas,
+        seed,
+        shards=random.choice((nodes, 8, 16)),
+        history_seconds=random.choice((0.3, 1, 600)),
+        idle_transaction_seconds=random.choice((0.6, 2)),
+        lock_timeout_seconds=random.choice((0.5, 10)),
+        majority_timeout_seconds=random.choice((1, 5)),
+    )
+    sim.network.latency_seconds = (0.0001, random.choice((0.001, 0.001, 0.01)))
+    trials: list[Trial] = []
+
+    async def scenario() -> None:
+        trials.append(Trial(SimulatedTarget(sim, random), random))
+        await trials[0].play(plan)
+        status = await sim.request(sim.names[0], "GET", "/v1/status")
+        if status["replicas"] > 1 and random.random() < DRILL_SHARE:
+            await random.choice(DRILLS)(trials[0], random)
+
+    violation, fallbacks_before = None, fallbacks.count_unexpected()
+    with ExitStack() as stack:
+        stack.enter_context(_collector_paused())
+        stack.enter_context(planted(plant))
+        reached = stack.enter_context(rare_paths.counted())
+        for size in SMALL_SIZES if random.random() < 0.3 else ():
+            stack.enter_context(replaced(*size))
+        try:
+            stack.enter_context(sim).run(scenario())
+        except Violation as failure:
+            violation = str(failure)
+        except Exception as failure:
+            place = traceback.extract_tb(failure.__traceback__)[-1]
+            violation = f"{failure!r} was raised at {Path(place.filename).name}:{place.lineno}."
+        if fallbacks.count_unexpected() > fallbacks_before:
+            violation = violation or "A node took an unexpected fallback, which its log shows."
+        # Before the simulation closes, which ends calls that were under way.
+        reached = +reached
+    history = [txn for trial in trials for txn in trial.clients.history]
+    sim.network.trace.update(msgspec.json.encode(history))
+    return Verdict(
+        seed,
+        f"{nodes} nodes, {replicas} replicas, {' and '.join(plan.workloads)}",
+        Counter(txn.outcome for txn in history),
+        Counter(episode.fault for trial in trials for episode in trial.nemesis.episodes),
+        reached,
+        sim.network.trace.hexdigest(),
+        violation,
+    )

@@ -1,0 +1,124 @@
+"""Inserts that compete for unique values, while columns and indexes come and go.
+
+To the checker each email is a list, which an insert finds empty and then adds its token to.
+"""
+
+from collections.abc import Iterator
+from random import Random
+
+from quorlite.chaos.check.history import Append, ReadList
+from quorlite.chaos.workloads.attempts import Attempt, Json, sql
+from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.protocol.errors import ConstraintViolation
+
+TRIES_PER_EMAIL = 3
+EMAILS_IN_USE = 4
+BADGES = 6
+
+
+class UniqueInserts(Workload):
+    heavy = True
+
+    def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
+        super().__init__(space, random, numbers)
+        self._tries = 0
+
+    def set_up(self) -> list[Json]:
+        columns = "id INTEGER PRIMARY KEY, email TEXT UNIQUE, token, badge"
+        return [sql(f"CREATE TABLE {self.space} ({columns})")]
+
+    def tear_down(self) -> list[Json]:
+        return [sql(f"DROP TABLE {self.space}")]
+
+    def actions(self) -> list[Action]:
+        inserts = [self.insert, self.insert, self.insert, self.insert]
+        return [*inserts, self.look_up, self.move, self.inspect, self.change_schema]
+
+    async def insert(self, attempt: Attempt) -> None:
+        self._tries += 1
+        email, token = self._email(), next(self.numbers)
+        attempt.steps = [ReadList(email, ()), Append(email, token)]
+        statement = f"INSERT INTO {self.space} (email, token, badge) VALUES (?, ?, ?)"
+        if self.random.random() < 0.5:
+            statement += " ON CONFLICT (email) DO UPDATE SET token = token"
+        badge = self.random.choice([None, self.random.randrange(BADGES)])
+        if badge is not None or "CONFLICT" not in statement:
+            attempt.may_fail = (ConstraintViolation,)
+        answer = await attempt.commit([sql(statement + " RETURNING token", email, token, badge)])
+        ((owner,),) = answer["results"][0]["rows"]
+        if owner != token:
+            attempt.steps = [ReadList(email, (owner,))]
+
+    async def look_up(self, attempt: Attempt) -> None:
+        email = self._email()
+        (found,) = await attempt.read(
+            [sql(f"SELECT token FROM {self.space} WHERE email = ?", email)]
+        )
+        attempt.steps.append(ReadList(email, tuple(token for (token,) in found["rows"])))
+
+    async def move(self, attempt: Attempt) -> None:
+        """A new primary key takes the row to another shard, and its unique values must follow."""
+        statement = f"UPDATE {self.space} SET id = ? WHERE email = ?"
+        await attempt.commit([sql(statement, -next(self.numbers), self._email())])
+
+    async def change_schema(self, attempt: Attempt) -> None:
+        table = self.space
+        columns, indexes = self._schema(await attempt.run(self._reading_schema()))
+        alteration = "DROP extra" if "extra" in columns else "ADD extra DEFAULT 7"
+        changes = [
+            [f"ALTER TABLE {table} {alteration}"],
+            [f"CREATE INDEX {table}_token ON {table} (token)"],
+            [
+                f"UPDATE {table} SET badge = NULL WHERE badge NOTNULL "
+                f"AND id NOT IN (SELECT min(id) FROM {table} GROUP BY badge)",
+                f"CREATE UNIQUE INDEX {table}_badge ON {table} (badge)",
+            ],
+            [f"REINDEX {table}"],
+        ]
+        for place, index in enumerate((f"{table}_token", f"{table}_badge"), 1):
+            if index in indexes:
+                changes[place] = [f"DROP INDEX {index}"]
+        await attempt.commit([sql(statement) for statement in self.random.choice(changes)])
+
+    async def inspect(self, attempt: Attempt) -> None:
+        await self._inspect(attempt, self._tries // TRIES_PER_EMAIL)
+
+    async def read_all(self, attempt: Attempt) -> None:
+        await self._inspect(attempt, 0)
+
+    async def _inspect(self, attempt: Attempt, first_email: int) -> None:
+        table, numbers = (
+            self.space,
+            range(first_email, self._tries // TRIES_PER_EMAIL + EMAILS_IN_USE),
+        )
+        *schema, everything = await attempt.read(
+            [*self._reading_schema(), sql(f"SELECT * FROM {table} ORDER BY token")]
+        )
+        columns, indexes = self._schema(schema)
+        rows = everything["rows"]
+        expect(attempt, f"the list of columns of {table}", everything["columns"], columns)
+        if "extra" in columns:
+            expect(attempt, f"the added column of {table}", {row[4] for row in rows} | {7}, {7})
+        badges = [row[3] for row in rows if row[3] is not None]
+        if f"{table}_badge" in indexes:
+            expect(attempt, f"the list of badges in {table}", sorted(badges), sorted(set(badges)))
+        tokens: dict[str, tuple[int, ...]] = {}
+        for _, email, token, *_ in rows:
+            tokens[email] = (*tokens.get(email, ()), token)
+        emails = (f"{table}/{number}" for number in numbers)
+        attempt.steps += [ReadList(email, tokens.get(email, ())) for email in emails]
+
+    def _email(self) -> str:
+        number = self._tries // TRIES_PER_EMAIL + self.random.randrange(EMAILS_IN_USE)
+        return f"{self.space}/{number}"
+
+    def _reading_schema(self) -> list[Json]:
+        return [
+            sql("SELECT name FROM pragma_table_info(?)", self.space),
+            sql("SELECT name FROM sqlite_master WHERE type = 'index'"),
+        ]
+
+    @staticmethod
+    def _schema(results: list[Json]) -> tuple[list[str], list[str]]:
+        columns, indexes = ([name for (name,) in result["rows"]] for result in results)
+        return columns, indexes

@@ -1,0 +1,125 @@
+"""A backup file, opened read-only, and refused with the reason unless it is whole."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import apsw
+from pydantic import ValidationError
+
+from quorlite.cli.backup import format
+from quorlite.cli.backup.aside import Aside
+from quorlite.cli.backup.format import FORMAT, OLDEST_FORMAT, BackupFacts
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
+from quorlite.cli.transfer.tables import SchemaObject, definitions_in, describe_table
+from quorlite.protocol.backup_api import TableFacts
+from quorlite.query.schema.view_tables import view_sql_in
+
+SQLITE_HEADER = b"SQLite format 3\0"
+SMALLEST_PAGE_BYTES = 512
+
+
+class BadBackup(Failure):
+    pass
+
+
+@contextmanager
+def open_backup(path: Path) -> Iterator["BackupFile"]:
+    with path.open("rb") as file:
+        if file.read(len(SQLITE_HEADER)) != SQLITE_HEADER:
+            raise BadBackup(
+                f"{path} is not a SQLite file, so it is not a backup. Give the file that "
+                "`quorlite backup` wrote, unpacked if it has been compressed."
+            )
+    # SQLite would read the missing end of a page as zeros.
+    if path.stat().st_size % SMALLEST_PAGE_BYTES:
+        raise _damaged(path, "it does not end with a whole page")
+    try:
+        # One snapshot, since what is checked must be what is then read.
+        with snapshot_of(path) as connection:
+            yield BackupFile(path, connection)
+    except ValidationError as error:
+        raise _damaged(path, "its facts cannot be read") from error
+    except READ_ERRORS as error:
+        raise _damaged(path, reason_for(error)) from error
+
+
+def _damaged(path: Path, reason: str) -> BadBackup:
+    return BadBackup(f"{path} is damaged or cut short ({reason}); use another copy of it.")
+
+
+class BackupFile:
+    def __init__(self, path: Path, connection: apsw.Connection) -> None:
+        self._path = path
+        self._connection = connection
+        self._ask = asking(connection)
+        own = format.own_tables_of(connection)
+        if own is None:
+            raise BadBackup(
+                f"{path} was not written by `quorlite backup`. To load any other SQLite file, "
+                "use `quorlite import`."
+            )
+        self._own = own
+        self._aside = Aside(connection, own.aside)
+        # The format first, since a later one may have other columns.
+        match self._ask(f"SELECT format FROM {own.facts}", []):
+            case [[int(number)]] if not OLDEST_FORMAT <= number <= FORMAT:
+                remedy = "upgrade Quorlite" if number > FORMAT else "load it with `quorlite import`"
+                raise BadBackup(
+                    f"{path} has backup format {number}, and this version of Quorlite reads "
+                    f"formats {OLDEST_FORMAT} to {FORMAT}; {remedy}."
+                )
+            case [[int()]]:
+                pass
+            case _:
+                raise _damaged(path, "it does not say which format it has")
+        [(self._facts_text, self.checksum)] = self._ask(
+            f"SELECT facts, checksum FROM {own.facts}", []
+        )
+        self.facts = BackupFacts.model_validate_json(self._facts_text)
+
+    def verify(self, show: Callable[[int], None]) -> int:
+        """Read all of it, and give its number of rows."""
+        checksum, rows = format.checksum_of(self._connection, self._own, self._facts_text, show)
+        if checksum != self.checksum:
+            raise BadBackup(
+                f"{self._path} has been damaged or edited, since it does not match its checksum. "
+                "Use another copy, or load it as it is with `quorlite import`."
+            )
+        return rows
+
+    def definitions(self) -> list[SchemaObject]:
+        """Give the user's own, in an order in which they can be made."""
+        made = [d for d in definitions_in(self._ask) if d.name not in ("kv", *self._own)]
+        return sorted(
+            made + self._aside.definitions(),
+            key=lambda d: (d.kind != "table", view_sql_in(d.sql) is not None),
+        )
+
+    def count_expiring(self) -> int:
+        return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)
+
+    def expiring(self) -> Iterable[tuple[Any, ...]]:
+        """Give the key, value and lifetime of those that expire, always in the same order."""
+        joined = f"{format.lifetimes_in(self._own)} JOIN kv USING (key)"
+        return self._connection.execute(
+            f"SELECT key, value, ttl, ttl_at FROM {joined} ORDER BY key"
+        )
+
+    def primary_key(self, table: TableFacts) -> list[str]:
+        """Give its columns, or none for a table whose definition is set aside."""
+        described = describe_table(self._ask, table.name)
+        return described.primary_key if described else []
+
+    def rows(self, table: TableFacts) -> Iterable[tuple[Any, ...]]:
+        """Give a table's rows, less the keys that expire, always in the same order."""
+        if table.name == "kv":
+            lasting = f"key NOT IN (SELECT key FROM {self._own.ttl})"
+            return self._connection.execute(
+                f"SELECT key, value FROM kv WHERE {lasting} ORDER BY key"
+            )
+        in_table = format.rows_in_table(self._connection, self._own, table)
+        return chain(in_table, self._aside.rows(table))

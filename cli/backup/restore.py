@@ -1,0 +1,228 @@
+"""A backup into an empty cluster, in many transactions, and from wherever an earlier run stopped.
+
+A backup is a fixed list of steps: its definitions, its rows, and the keys that expire. Each
+transaction takes the next few and counts them in a table in the cluster, which is dropped after
+the last.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import click
+
+import quorlite
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import sql_op
+from quorlite.cli.backup.format import BackupFacts
+from quorlite.cli.backup.reader import BackupFile
+from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.common.progress import import_bar, progress_bars
+from quorlite.cli.common.terminal import printable, quoted
+from quorlite.cli.transfer.backup_calls import BackupCalls
+from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter, Outgoing, RowRefused
+from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
+from quorlite.cli.transfer.placement_options import placed
+from quorlite.cli.transfer.placement_text import members_of
+from quorlite.cli.transfer.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
+from quorlite.cli.transfer.tables import definitions_in, insert_statement
+from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE, TableFacts
+from quorlite.protocol.items import size_of
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import folded
+from quorlite.query.schema.view_tables import OPENING, view_sql_in
+
+BATCH_DEFINITIONS = 20
+
+
+def clock_floor(facts: BackupFacts, now_micros: int) -> int:
+    """Above the backup's versions, and if this machine knows the time, above any given since.
+
+    A cluster's versions follow the wall clock, or else rise by one a commit, which is slower.
+    """
+    since = facts.latest_version + max(0, now_micros - facts.taken_micros)
+    return max(facts.latest_version, min(max(since, now_micros), HIGHEST_RAISED_VERSION))
+
+
+class Restore:
+    def __init__(
+        self, db: quorlite.Database, backup: BackupFile, rows: int, countdown: Countdown
+    ) -> None:
+        self._countdown = countdown
+        self._db = db
+        self._calls = BackupCalls(db)
+        self._backup = backup
+        definitions = backup.definitions()
+        # A materialized view is made while its base table is empty, and fills as that does.
+        views = {d.name for d in definitions if view_sql_in(d.sql)}
+        # One that cannot be worked out becomes an ordinary view, which can have no index.
+        self._disabled = {folded(t.name): t.disabled for t in backup.facts.tables if t.disabled}
+        self._definitions = [
+            d for d in definitions if d.kind != "index" or folded(d.table) not in self._disabled
+        ]
+        self._tables = [table for table in backup.facts.tables if table.name not in views]
+        self._rows = rows - sum(
+            1 for table in backup.facts.tables if table.name in views for _ in backup.rows(table)
+        )
+        self._steps = len(self._definitions) + self._rows
+        self._rows -= backup.count_expiring()
+        self._steps_done = 0
+        self._begun = False
+        self._under_way = ""
+
+    def run(self) -> None:
+        try:
+            self._begin()
+            self._define()
+            self._fill()
+            self._put_expiring_keys()
+            self._db.sql(f"DROP TABLE {UNFINISHED_TABLE}")
+        except (*EXPECTED_ERRORS, RowRefused) as error:
+            raise Failure(f"{self._cause(error)} {self._state()}", error) from error
+
+    def _begin(self) -> None:
+        with self._db.transaction() as txn:
+            names = [d.name for d in definitions_in(lambda sql, params: txn.sql(sql, params).rows)]
+            if UNFINISHED_TABLE in names:
+                self._resume(txn)
+            else:
+                _refuse_unless_empty(txn, names)
+                txn.sql(
+                    f"CREATE TABLE {UNFINISHED_TABLE} "
+                    "(checksum TEXT PRIMARY KEY, steps_done INTEGER NOT NULL, steps INTEGER)"
+                )
+                txn.sql(
+                    f"INSERT INTO {UNFINISHED_TABLE} VALUES (?, 0, ?)",
+                    [self._backup.checksum, self._steps],
+                )
+            self._calls.raise_clock(clock_floor(self._backup.facts, time.time_ns() // 1000))
+            self._begun = True
+
+    def _resume(self, txn: quorlite.Transaction) -> None:
+        query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ? AND steps = ?"
+        found = txn.sql(query, [self._backup.checksum, self._steps]).rows
+        if not found:
+            raise Failure(
+                "The cluster holds an unfinished restore of another backup. Finish it with that "
+                f"file, or start a new cluster for this one. {NOTHING_WRITTEN}"
+            )
+        [[self._steps_done]] = found
+        self._begun = True
+        click.echo("Continuing an unfinished restore of this backup.", err=True)
+
+    def _define(self) -> None:
+        members = members_of(self._db)
+        tables = {table.name: table for table in self._tables}
+        statements: list[Outgoing[Op]] = []
+        for number, (kind, name, _, sql) in enumerate(self._definitions):
+            if number < self._steps_done:
+                continue
+            notices: list[str] = []
+            if view_sql := view_sql_in(sql):
+                sql, notices = self._as_view(name, view_sql)
+            elif kind == "table":
+                primary_key = self._backup.primary_key(tables[name])
+                sql, notices = placed(sql, tables[name], primary_key, members)
+            for notice in notices:
+                click.echo(printable(notice), err=True)
+            statements.append(Outgoing(number, len(sql), sql_op(sql)))
+
+        def commit(batch: list[Op]) -> None:
+            self._commit(batch, len(batch))
+
+        BatchWriter(commit, BATCH_DEFINITIONS, self._db.close).write(statements, lambda _: None)
+        for table in tables.values():
+            if table.highest_id:
+                self._calls.raise_ids(table.name, table.highest_id)
+
+    def _as_view(self, name: str, view_sql: str) -> tuple[str, list[str]]:
+        """Give the statement that restores a materialized view, and a sentence if it changed."""
+        reason = self._disabled.get(folded(name))
+        if not reason:
+            return view_sql, []
+        notice = (
+            f"{quoted(name)} is now an ordinary view, with no index, since it could not be worked "
+            f"out as a materialized one ({reason.removesuffix('.')})."
+        )
+        return "CREATE VIEW " + view_sql.removeprefix(OPENING), [notice]
+
+    def _fill(self) -> None:
+        first_step = len(self._definitions)
+        with progress_bars() as progress:
+            show = import_bar(progress, self._rows, "Restoring")
+            for table in self._tables:
+                first_step += self._copy(
+                    table, first_step, lambda _: show(self._steps_done - len(self._definitions))
+                )
+
+    def _copy(self, table: TableFacts, first_step: int, show: Callable[[int], None]) -> int:
+        """Gives the table's number of rows."""
+
+        def commit(rows: list[Sequence[SqlValue]]) -> None:
+            insert = insert_statement(table.name, table.columns, len(rows))
+            self._commit([sql_op(insert, [value for row in rows for value in row])], len(rows))
+
+        self._under_way = table.name
+        numbered = enumerate(self._backup.rows(table), 1)
+        skipped = sum(1 for _ in islice(numbered, self._steps_done - first_step))
+        batch_rows = min(BATCH_ROWS, STATEMENT_PARAMETERS // len(table.columns))
+        writer = BatchWriter(commit, batch_rows, self._db.close)
+        writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
+        return skipped + writer.rows_written
+
+    def _put_expiring_keys(self) -> None:
+        """Last, so that with `--ttl-from-now` no key expires while the rest is restored."""
+
+        def commit(keys: list[tuple[str, str, Lifetime]]) -> None:
+            puts = [put for key in keys if (put := self._countdown.put(*key))]
+            self._commit(puts, len(keys))
+            self._countdown.left_out += len(keys) - len(puts)
+
+        self._under_way = "kv"
+        done = self._steps_done - len(self._definitions) - self._rows
+        keys = (
+            Outgoing(number, len(key) + len(text), (key, text, Lifetime(*lifetime)))
+            for number, (key, text, *lifetime) in islice(
+                enumerate(self._backup.expiring(), 1), done, None
+            )
+        )
+        BatchWriter(commit, BATCH_ROWS, self._db.close).write(keys, lambda _: None)
+
+    def _commit(self, statements: list[Op], steps: int) -> None:
+        # The NULL fails the transaction if another run has taken these steps.
+        count = sql_op(
+            f"UPDATE {UNFINISHED_TABLE} SET steps_done = iif(steps_done = ?, ?, NULL) "
+            "WHERE checksum = ?",
+            [self._steps_done, self._steps_done + steps, self._backup.checksum],
+        )
+        self._calls.commit([count, *statements])
+        self._steps_done += steps
+
+    def _cause(self, error: BaseException) -> str:
+        if not isinstance(error, RowRefused):
+            # The cluster says this of one batch, and it would be read as said of the restore.
+            return describe(error).removesuffix(" " + NOTHING_WRITTEN)
+        if UNFINISHED_TABLE in error.problem:
+            return "Another run is restoring this backup too."
+        if self._under_way:
+            return f"In table {quoted(self._under_way)}, row {error.line:,}: {error.problem}"
+        name = quoted(self._definitions[error.line].name)
+        return error.problem.replace("the row", f"The definition of {name}", 1)
+
+    def _state(self) -> str:
+        if not self._begun:
+            return NOTHING_WRITTEN
+        return (
+            f"The restore is unfinished as long as the cluster has the table {UNFINISHED_TABLE}; "
+            "run the same command again to continue it."
+        )
+
+
+def _refuse_unless_empty(txn: quorlite.Transaction, names: list[str]) -> None:
+    held = [f"the table or view {quoted(name)}" for name in names if name != "kv"]
+    held = held or [f"the key {quoted(item.key)}" for item in txn.scan(limit=1)]
+    if held:
+        raise Failure(
+            f"The cluster is not empty: it has {held[0]}. Restore into a new cluster, or use "
+            f"`quorlite import` to add the file's tables and keys to this one. {NOTHING_WRITTEN}"
+        )

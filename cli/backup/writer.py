@@ -1,0 +1,80 @@
+"""One snapshot, from a live cluster or from stopped nodes, into a backup file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import apsw
+from rich.progress import Progress
+
+from quorlite.cli.backup import aside as backup_aside
+from quorlite.cli.backup import format
+from quorlite.cli.backup.format import BackupFacts, OwnTables
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.progress import import_bar
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.transfer import lifetimes
+from quorlite.cli.transfer.snapshot_copy import Pages as Pages
+from quorlite.cli.transfer.snapshot_copy import SnapshotCopy
+from quorlite.cli.transfer.sqlite_files import new_database
+from quorlite.cli.transfer.tables import definition_of
+from quorlite.protocol.backup_api import UNFINISHED_TABLE, Manifest, TableFacts
+from quorlite.query.parse.tokens import folded
+
+
+@dataclass(frozen=True)
+class BackupSource:
+    manifest: Manifest
+    pages_of: Callable[[TableFacts], Pages]
+    latest_version: int
+    taken_micros: int
+
+
+def write_backup(source: BackupSource, draft: Path, progress: Progress) -> tuple[int, list[str]]:
+    """Give the number of rows, and a sentence on each thing that is not in its usual place."""
+    manifest = source.manifest
+    if any(folded(table.name) == UNFINISHED_TABLE for table in manifest.tables):
+        raise Failure(
+            "The cluster holds part of a backup, and its restore is unfinished. Finish it, or "
+            f"drop the table {UNFINISHED_TABLE} to keep what is there."
+        )
+    own = format.own_tables_beside(definition_of(sql).name for sql in manifest.definitions)
+    with new_database(draft) as file:
+
+        def pages_of(table: TableFacts) -> Pages:
+            pages = source.pages_of(table)
+            return (
+                lifetimes.without_lifetimes(file, own.ttl, pages) if table.name == "kv" else pages
+            )
+
+        file.execute(lifetimes.table_definition(own.ttl))
+        file.execute(f"CREATE TABLE {own.aside} ({backup_aside.COLUMNS})")
+        aside = backup_aside.Aside(file, own.aside)
+        copy = SnapshotCopy(file, aside)
+        copy.run(manifest, pages_of, import_bar(progress, None, "Copying"))
+        rows = sum(copy.counts.values())
+        _seal(file, source, own, import_bar(progress, rows, "Checking"))
+        notices = [f"Kept in {own.aside}, for the restore: {what}." for what in aside.summary()]
+    return rows, notices + [
+        f"The materialized view {quoted(table.name)} cannot be worked out "
+        f"({table.disabled.removesuffix('.')}), and will be restored as an ordinary view."
+        for table in manifest.tables
+        if table.disabled
+    ]
+
+
+def _seal(
+    file: apsw.Connection, source: BackupSource, own: OwnTables, show: Callable[[int], None]
+) -> None:
+    manifest = source.manifest
+    facts = BackupFacts(
+        cluster=manifest.cluster,
+        version=manifest.version,
+        latest_version=source.latest_version,
+        taken_micros=source.taken_micros,
+        tables=manifest.tables,
+    ).model_dump_json()
+    checksum, _ = format.checksum_of(file, own, facts, show)
+    file.execute(f"CREATE TABLE {own.facts} ({format.OWN_COLUMNS})")
+    file.execute(f"INSERT INTO {own.facts} VALUES (?, ?, ?)", [format.FORMAT, facts, checksum])
+    file.pragma("application_id", format.APPLICATION_ID)

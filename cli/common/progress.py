@@ -1,0 +1,42 @@
+"""Progress bars on standard error, for a terminal only."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+
+_ROWS_AN_UPDATE = 500
+
+
+def progress_bars() -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        TextColumn("{task.fields[rows]:,} rows"),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+
+def import_bar(
+    progress: Progress, total: int | None, title: str = "Importing"
+) -> Callable[[int], None]:
+    """Gives the function to call with the number of rows done."""
+    bar = progress.add_task(title, total=total, rows=0)
+    return lambda done: progress.update(bar, completed=done, rows=done)
+
+
+def check_rows(rows: Iterable[object], file: BinaryIO, progress: Progress) -> int:
+    """Count the rows and rewind, so that a faulty file writes nothing."""
+    start = file.tell()
+    bar = progress.add_task("Checking", total=os.fstat(file.fileno()).st_size, rows=0)
+    count = 0
+    for count, _ in enumerate(rows, 1):
+        if count % _ROWS_AN_UPDATE == 0:
+            progress.update(bar, completed=file.tell(), rows=count)
+    progress.remove_task(bar)
+    file.seek(start)
+    return count

@@ -1,0 +1,187 @@
+"""Reads a table or a query of any size from one snapshot, a page at a time.
+
+A result that is too large ends its transaction, and the snapshot with it. So the first attempt
+guesses how many rows fit in a page. If it guesses wrong, all starts again, and each row's size is
+asked for before the row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import quorlite
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.transfer.tables import TableInfo, identifiers, primary_key_order
+from quorlite.protocol.items import size_of
+from quorlite.protocol.limits import KIB, MIB
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import find, source_text, tokenize, walk
+from quorlite.query.parse.tokens import quoted as identifier
+
+# The smaller ones are for a cluster whose result_bytes has been lowered.
+PAGE_BYTES = (8 * MIB, 1 * MIB, 64 * KIB, 1 * KIB)
+FIRST_PAGE_ROWS = 64
+MOST_PAGE_ROWS = 50_000
+_GROWTH = 16
+_BYTES_A_VALUE = 8
+# SQLite limits how deep an expression is, and a long sum is a deep one.
+_TERMS_A_SUM = 40
+_UNSTABLE = (
+    "The result needs several pages, and would differ between them, as with random() or 'now'; "
+    "store it with CREATE TABLE ... AS, and export that table."
+)
+
+Rows = Iterator[Sequence[SqlValue]]
+Result = TypeVar("Result")
+
+
+def from_one_snapshot(db: quorlite.Database, read: Callable[["Pager"], Result]) -> Result:
+    """`read` may be called again, and must then discard what it had."""
+
+    def attempt(page_bytes: int, measured: bool) -> Result:
+        with db.transaction(read_only=True) as snapshot:
+            return read(Pager(snapshot, page_bytes, measured))
+
+    *attempts, last = (PAGE_BYTES[0], False), *((size, True) for size in PAGE_BYTES)
+    for page_bytes, measured in attempts:
+        try:
+            return attempt(page_bytes, measured)
+        except quorlite.TooLarge as error:
+            if "result_bytes" not in error.message:
+                raise
+    return attempt(*last)
+
+
+class Pager:
+    def __init__(self, snapshot: quorlite.Transaction, page_bytes: int, measured: bool) -> None:
+        self._snapshot = snapshot
+        self._page_bytes = page_bytes
+        self._measured = measured
+
+    def ask(self, sql: str, params: Sequence[Any] = ()) -> list[list[Any]]:
+        return self._snapshot.sql(sql, params).rows
+
+    def table(self, table: TableInfo, columns: Sequence[str]) -> Rows:
+        """In key order. Each page starts after the last key of the one before."""
+        key = self._unique_order(table)
+        names = [name for name, _ in key]
+        order = ", ".join(identifier(name) + collate for name, collate in key)
+        after = f"WHERE ({identifiers(names)}) > ({', '.join('?' + c for _, c in key)})"
+        selected = [*columns, *(name for name in names if name not in columns)]
+        last_key: list[SqlValue] = []
+
+        def page(results: str, limit: int) -> list[list[Any]]:
+            source = f"{identifier(table.name)} {after if last_key else ''}"
+            query = f"SELECT {results} FROM {source} ORDER BY {order} LIMIT ?"
+            return self.ask(query, [*last_key, limit])
+
+        wanted, total = FIRST_PAGE_ROWS, 0
+        while True:
+            limits = self._split(page(_size(selected), wanted)) if self._measured else [wanted]
+            count = size = 0
+            for limit in limits:
+                for row in page(identifiers(selected), limit):
+                    count += 1
+                    size += size_of(tuple(row)) + len(row)
+                    yield row[: len(columns)]
+                if count:
+                    last_key = [row[selected.index(name)] for name in names]
+            total += count
+            if count < wanted:
+                self._check_total(table, total)
+                return
+            fitting = max(1, self._page_bytes * count // size)
+            wanted = min(fitting, _GROWTH * wanted, MOST_PAGE_ROWS)
+
+    def query(self, sql: str) -> tuple[list[str], Rows]:
+        if not self._measured:
+            result = self._snapshot.sql(sql)
+            return result.columns, iter(result.rows)
+        tokens = [token for token in tokenize(sql) if token.text != ";"]
+        if any(token.word in ("RANDOM", "RANDOMBLOB") for token in walk(tokens)):
+            raise Failure(_UNSTABLE)
+        sql = source_text(sql, tokens)
+        columns = self._snapshot.sql(f"SELECT * FROM ({sql}) LIMIT 0").columns
+        return columns, self._query_rows(_in_total_order(sql, len(columns)), columns)
+
+    def _query_rows(self, sql: str, columns: list[str]) -> Rows:
+        """Run the query for each page. One that starts with the last row shows any shift."""
+        offset = 0
+        last: list[list[Any]] = []
+
+        def page(results: str, limit: int, back: int = 0) -> list[list[Any]]:
+            # The inner LIMIT keeps SQLite from dropping the query's ORDER BY as needless.
+            rows = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?"
+            return self.ask(f"SELECT {results} FROM ({rows})", [limit + back, offset - back])
+
+        wanted = self._page_bytes // _BYTES_A_VALUE
+        while True:
+            sizes = page(_size(columns), wanted)
+            for limit in self._split(sizes):
+                rows = page("*", limit, len(last))
+                if rows[: len(last)] != last or len(rows) != len(last) + limit:
+                    raise Failure(_UNSTABLE)
+                yield from rows[len(last) :]
+                offset += limit
+                # A page has no room for two large rows.
+                last = rows[-1:] if size_of(rows[-1]) <= self._page_bytes else []
+            if len(sizes) < wanted:
+                return
+
+    def _check_total(self, table: TableInfo, total: int) -> None:
+        """Fail if a page ended between two rows that share a key, and so skipped the second."""
+        [[stored]] = self.ask(f"SELECT count(*) FROM {identifier(table.name)}")
+        if total != stored:
+            raise Failure(
+                f"The table {quoted(table.name)} has rows that share a primary key, which "
+                "`quorlite status` names. Delete those, or export it with --query."
+            )
+
+    def _unique_order(self, table: TableInfo) -> list[tuple[str, str]]:
+        """Columns that order the rows with no ties, each with its COLLATE clause."""
+        if table.primary_key:
+            key = primary_key_order(self.ask, table)
+            if not key:  # It is the rowid's alias.
+                return [(table.primary_key[0], "")]
+            if not self._has_null_key(table):
+                return key
+        assert table.rowid
+        return [(table.rowid, "")]
+
+    def _has_null_key(self, table: TableInfo) -> bool:
+        """SQLite lets any number of rows have NULL in a primary key."""
+        conditions = " OR ".join(
+            f"{identifier(column.name)} IS NULL"
+            for column in table.columns
+            if column.name in table.primary_key and not column.not_null
+        )
+        query = f"SELECT count(*) FROM {identifier(table.name)} WHERE {conditions}"
+        return bool(conditions and self.ask(query)[0][0])
+
+    def _split(self, sizes: list[list[int]]) -> list[int]:
+        """How many of these rows go in each page."""
+        counts: list[int] = []
+        room = 0
+        for (size,) in sizes:
+            if size > room:
+                counts.append(0)
+                room = self._page_bytes
+            counts[-1] += 1
+            room -= size
+        return counts
+
+
+def _size(columns: Sequence[str]) -> str:
+    terms = [f"ifnull(length(CAST({identifier(name)} AS BLOB)), 0)" for name in columns]
+    sums = ("+".join(terms[at : at + _TERMS_A_SUM]) for at in range(0, len(terms), _TERMS_A_SUM))
+    return f"({')+('.join(sums)}) + {_BYTES_A_VALUE * len(columns)}"
+
+
+def _in_total_order(sql: str, width: int) -> str:
+    """Each page runs the query again, and rows that tie could come in another order each time."""
+    tokens = tokenize(sql)
+    limit = find(tokens, "LIMIT")
+    end = tokens[limit].start if limit < len(tokens) else len(sql)
+    every_column = ", ".join(f"{number} COLLATE BINARY" for number in range(1, width + 1))
+    joint = "," if find(tokens, "ORDER") < len(tokens) else "ORDER BY"
+    return f"{sql[:end]} {joint} {every_column} {sql[end:]}"

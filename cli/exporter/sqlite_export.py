@@ -1,0 +1,93 @@
+"""The whole database as an ordinary SQLite file, made from the original definitions.
+
+It reads stored rows as a backup does, since paging by a key would miss rows that share one.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import apsw
+
+import quorlite
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.transfer import lifetimes
+from quorlite.cli.transfer.backup_calls import held_snapshot
+from quorlite.cli.transfer.placement_text import exported_definitions
+from quorlite.cli.transfer.snapshot_copy import Pages, SnapshotCopy
+from quorlite.cli.transfer.sqlite_files import new_database
+from quorlite.cli.transfer.tables import SchemaObject, definition_of
+from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import quoted as identifier
+from quorlite.query.parse.tokens import tokenize, walk
+from quorlite.query.schema.view_tables import view_sql_in
+
+
+def export_database(url: str | None, draft: Path) -> dict[str, int]:
+    """Give each table's number of rows."""
+    with held_snapshot(url) as (calls, manifest), new_database(draft) as file:
+        _check_materialized_views(url, manifest)
+        ttls = lifetimes.exported_table_beside(
+            definition_of(sql).name for sql in manifest.definitions
+        )
+        file.execute(f"CREATE TEMP TABLE {ttls} (key, ttl, ttl_at)")
+
+        def pages_of(table: TableFacts) -> Pages:
+            pages = calls.pages(manifest.version, table.name)
+            return lifetimes.without_lifetimes(file, ttls, pages) if table.name == "kv" else pages
+
+        manifest.definitions = exported_definitions(manifest)
+        copy = SnapshotCopy(file, _Refusing())
+        copy.run(manifest, pages_of, lambda _: None)
+        _store_lifetimes(file, ttls)
+        if not copy.counts["kv"] and not _kv_is_read(manifest.definitions):
+            file.execute("DROP TABLE kv")
+            del copy.counts["kv"]
+        return copy.counts
+
+
+def _store_lifetimes(file: apsw.Connection, name: str) -> None:
+    """Make their table last, so that a dump of the file has the keys before their ttls."""
+    # Without it, a user's table of the same kind would be taken for it.
+    if name != lifetimes.EXPORTED_TABLE or file.execute(f"SELECT 1 FROM temp.{name} LIMIT 1").get:
+        file.execute(lifetimes.table_definition(name))
+        file.execute(f"INSERT INTO main.{name} SELECT * FROM temp.{name}")
+
+
+def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
+    """Fail unless each has its rows. One that is being rebuilt would be exported in part."""
+    for table in manifest.tables:
+        if table.disabled:
+            what = f"The materialized view {quoted(table.name)} cannot be worked out"
+            _refuse(what, table.disabled, "Drop it")
+    with quorlite.connect(url) as db:
+        for sql in filter(view_sql_in, manifest.definitions):
+            view = identifier(definition_of(sql).name)
+            db.sql(f"SELECT 1 FROM {view} LIMIT 1", as_of=manifest.version)
+
+
+def _kv_is_read(definitions: list[str]) -> bool:
+    views = (sql for sql in definitions if definition_of(sql).kind == "view")
+    return any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
+
+
+class _Refusing:
+    """Ends the export, since its file has no place for what SQLite will not take."""
+
+    def definition(self, definition: SchemaObject, reason: str) -> None:
+        of_table = f" of {quoted(definition.table)}" if definition.kind == "index" else ""
+        what = f"SQLite cannot make the {definition.kind} {quoted(definition.name)}{of_table}"
+        _refuse(what, reason, "Drop it or mend its rows")
+
+    def row(self, table: TableFacts, row: Sequence[SqlValue], reason: str) -> None:
+        what = f"The table {quoted(table.name)} has a row that SQLite will not take"
+        _refuse(what, reason, "Mend or delete such rows")
+
+
+def _refuse(what: str, reason: str, remedy: str) -> NoReturn:
+    raise Failure(
+        f"{what} ({reason.removesuffix('.')}). {remedy}, or use `quorlite backup`, whose SQLite "
+        "file holds everything. No file was written."
+    )

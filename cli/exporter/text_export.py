@@ -1,0 +1,63 @@
+"""A table, a query or a key prefix into a text file."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import quorlite
+from quorlite._wire.statements import may_write
+from quorlite.cli.common.exact_json import on_one_line
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.exporter.paging import Pager, from_one_snapshot
+from quorlite.cli.formats.text_writers import Rows, Written, write_rows
+from quorlite.cli.transfer.lifetimes import Lifetime
+from quorlite.cli.transfer.tables import describe_table
+from quorlite.query.parse.tokens import folded
+from quorlite.query.parse.tokens import quoted as identifier
+
+
+class TextExport:
+    def __init__(self, db: quorlite.Database, path: Path, file_format: str) -> None:
+        self._db = db
+        self._path = path
+        self._format = file_format
+        # The keys whose ttl the format cannot hold.
+        self.ttls_dropped = 0
+
+    def table(self, name: str) -> Written:
+        def read(pager: Pager) -> Written:
+            table = describe_table(pager.ask, name)
+            if table is None:
+                raise Failure(f"There is no table or view {quoted(name)}.")
+            if table.is_view:
+                return self._write(*pager.query(f"SELECT * FROM {identifier(name)}"))
+            columns = [column.name for column in table.columns]
+            return self._write(columns, pager.table(table, columns))
+
+        return self.keys("") if folded(name) == "kv" else from_one_snapshot(self._db, read)
+
+    def query(self, sql: str) -> Written:
+        if may_write(sql):
+            raise Failure("--query must be a SELECT; run other statements in the shell.")
+        return from_one_snapshot(self._db, lambda pager: self._write(*pager.query(sql)))
+
+    def keys(self, prefix: str) -> Written:
+        is_json = self._format in ("json", "jsonl")
+
+        def rows() -> Iterator[tuple[Any, ...]]:
+            for item in self._db.scan(prefix):
+                row = item.key, quorlite.RawJSON(on_one_line(item.json))
+                if item.ttl is not None and is_json:
+                    yield *row, *Lifetime(item.ttl, round(time.time(), 3))
+                else:
+                    self.ttls_dropped += item.ttl is not None
+                    yield row
+
+        # A JSON row that stops short lacks the last members.
+        return self._write(["key", "value", *(Lifetime._fields if is_json else ())], rows())
+
+    def _write(self, columns: Sequence[str], rows: Rows) -> Written:
+        with self._path.open("w", encoding="utf-8", newline="") as file:
+            return write_rows(file, self._format, columns, rows)

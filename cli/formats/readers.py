@@ -1,0 +1,48 @@
+"""From the bytes of a file to its rows, one at a time, whatever they are then written to."""
+
+import io
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from quorlite.cli.formats.csv_reader import read_csv
+from quorlite.cli.formats.file_layout import FileLayout
+from quorlite.cli.formats.json_reader import WINDOW_CHARACTERS, read_json
+from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits, OnHeader
+
+
+def read_rows(
+    file: BinaryIO,
+    layout: FileLayout,
+    found: FileTraits | None = None,
+    on_header: OnHeader | None = None,
+) -> Iterator[FileRow]:
+    """Raises BadFile at the first row that it cannot be sure of. Leaves `file` open."""
+    first_line = layout.skip_lines + 1
+    if layout.is_json:
+        # A whole array may be on one line.
+        return read_json(_read_lines(file, layout, WINDOW_CHARACTERS), first_line)
+    return read_csv(_read_lines(file, layout), first_line, layout, found or FileTraits(), on_header)
+
+
+def _read_lines(file: BinaryIO, layout: FileLayout, longest_piece: int = -1) -> Iterator[str]:
+    text = io.TextIOWrapper(file, layout.encoding, newline="")
+    line = 1
+    try:
+        # An encoding that the user named, such as utf-8, may leave the byte-order mark in.
+        piece = text.readline(longest_piece).removeprefix("\ufeff")
+        while piece:
+            if line > layout.skip_lines:
+                yield piece
+            line += piece.endswith(("\n", "\r"))
+            piece = text.readline(longest_piece)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+        raise BadFile(
+            line,
+            f"the text is not {layout.encoding.removesuffix('-sig').upper()}; name its encoding "
+            "with --encoding (Excel's are often cp1252 or utf-16).",
+        ) from None
+    finally:
+        if not file.closed:
+            text.detach()

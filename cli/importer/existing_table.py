@@ -1,0 +1,52 @@
+"""A table that a file is loaded into as it stands."""
+
+from collections.abc import Mapping
+
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.formats.cell_values import Cell
+from quorlite.cli.formats.headings import heading_for
+from quorlite.cli.formats.rows import BadFile, FileTraits
+from quorlite.cli.importer.column_readings import ColumnReading
+from quorlite.cli.importer.table_fit import column_for
+from quorlite.cli.transfer.tables import TableInfo
+from quorlite.query.parse.tokens import folded
+
+
+class ExistingTable:
+    def __init__(self, table: TableInfo, types: Mapping[str, str], found: FileTraits) -> None:
+        """`types` has those that the user gave, by the columns' names."""
+        self.table = table
+        self._types = types
+        self._found = found
+        self._names = {folded(column.name) for column in table.columns}
+
+    def add_column(self, line: int, name: str) -> ColumnReading:
+        column, typed = column_for(self.table, line, name), heading_for(name, self._types)
+        affinity = column.affinity if typed is None else self._types[typed]
+        if column.affinity not in (affinity, "BLOB"):
+            raise BadFile(
+                line,
+                f"the table's column {quoted(column.name)} is {column.affinity}, which --type "
+                "cannot change; name a new table.",
+            )
+        return ColumnReading(affinity, is_key=False)
+
+    def without_row_number(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
+        """Leave out an unnamed first column that only numbers the rows, as pandas writes one."""
+        index = self._found.index_column
+        if index is None or index in self._names:
+            return cells
+        number = cells[index]
+        has_key = all(heading_for(name, cells) for name in self.table.primary_key)
+        # Pandas counts from 0. Other numbers may be the ids that the file lacks.
+        if number is not None and "index" not in self._found.notes and (has_key or number == "0"):
+            self._found.notes["index"] = (
+                "Left out the unnamed first column, which numbers the rows."
+            )
+        if number is not None and not (str(number).isdigit() and "index" in self._found.notes):
+            raise BadFile(
+                line,
+                f"column 1 has no name, and its {quoted(str(number))} may be more than the row's "
+                "number; name it as the table does, or remove it.",
+            )
+        return {name: cell for name, cell in cells.items() if name != index}

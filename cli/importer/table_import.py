@@ -1,0 +1,216 @@
+"""A file into a table: check all of it, create the table if it is absent, and write the rows."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import BinaryIO
+
+from rich.progress import Progress
+
+import quorlite
+from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.progress import check_rows, import_bar, progress_bars
+from quorlite.cli.common.terminal import quoted
+from quorlite.cli.formats.cell_values import Cell, cells_of, json_text_of
+from quorlite.cli.formats.file_layout import FileLayout, format_of
+from quorlite.cli.formats.headings import heading_for
+from quorlite.cli.formats.key_column import keyed
+from quorlite.cli.formats.readers import read_rows
+from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits
+from quorlite.cli.importer.column_readings import Cells, ColumnReadings
+from quorlite.cli.importer.existing_table import ExistingTable
+from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.importer.new_table import NewTable
+from quorlite.cli.importer.table_fit import TableFit
+from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter
+from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
+from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
+from quorlite.cli.transfer.tables import TableInfo, describe_table
+from quorlite.query.parse.tokens import folded
+
+_See = Callable[[int, Cells], object]
+
+
+def import_table(
+    db: quorlite.Database,
+    path: str | os.PathLike[str],
+    table: str,
+    key: str | None = None,
+    countdown: Countdown | None = None,
+) -> int:
+    """Give the number of rows, or raise a Failure that says which of them were written."""
+    file_format = format_of(path)
+    if file_format is None:
+        raise Failure(f"The name {path} does not end in .csv, .tsv, .json or .jsonl.")
+    with open(path, "rb") as file:
+        return TableImport(
+            db, file, FileLayout(file_format), table, key, countdown or Countdown()
+        ).run()
+
+
+class TableImport:
+    def __init__(
+        self,
+        db: quorlite.Database,
+        file: BinaryIO,
+        layout: FileLayout,
+        table: str,
+        key: str | None,
+        countdown: Countdown,
+    ) -> None:
+        self._countdown = countdown
+        self._has_keys = layout.is_json and folded(table) == "kv"
+        self._db = db
+        self._file = file
+        self._file_name = file.name
+        self._layout = layout
+        self._name = table
+        self._key = key
+        self._writer: BatchWriter[Insertion] | None = None
+        self._found = FileTraits()
+        self._existing: ExistingTable | None = None
+        self._creation = ""
+        self.definition: str | None = None
+        """The statement that created the table, if it was absent."""
+
+    def run(self, on_interrupt: Callable[[], None] | None = None) -> int:
+        try:
+            with ExitStack() as cleanup:
+                existing = self._existing_table()
+                if not self._file.seekable():
+                    self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
+                progress = cleanup.enter_context(progress_bars())
+                table, fit, total = self._prepare(existing, progress)
+                rows = (
+                    outgoing(row.line, *fit.record(row.line, self._cells(row)), self._lifetime(row))
+                    for row in read_rows(self._file, self._layout)
+                )
+                self._writer = table_writer(
+                    self._db, table.name, len(table.columns), self._countdown, on_interrupt
+                )
+                self._writer.write(rows, import_bar(progress, total))
+        except IMPORT_ERRORS as error:
+            raise import_failure(error, self._file_name, self._what_was_written()) from error
+        self._found.report()
+        return self._writer.rows_written
+
+    def _existing_table(self) -> TableInfo | None:
+        table = describe_table(lambda sql, params: self._db.sql(sql, params).rows, self._name)
+        if table and table.is_view:
+            raise Failure(f"{quoted(table.name)} is a view. {NOTHING_WRITTEN}")
+        if (
+            table
+            and self._key
+            and [*map(str.casefold, table.primary_key)] != [self._key.casefold()]
+        ):
+            raise Failure(
+                f"The table {quoted(table.name)} exists, and its primary key is not "
+                f"{quoted(self._key)}; leave out the key, or name a new table. {NOTHING_WRITTEN}"
+            )
+        return table
+
+    def _spool(self, copy: BinaryIO) -> None:
+        """A pipe can be read only once, and a column's type depends on its last row too."""
+        shutil.copyfileobj(self._file, copy)
+        copy.seek(0)
+        self._file = copy
+
+    def _prepare(
+        self, existing: TableInfo | None, progress: Progress
+    ) -> tuple[TableInfo, TableFit, int]:
+        """Check the whole file, and create any new table. Also give the number of rows."""
+        new = NewTable(self._name, self._key, self._layout.types)
+        self._existing = (
+            ExistingTable(existing, self._layout.types, self._found) if existing else None
+        )
+        readings = ColumnReadings(self._layout, self._found, (self._existing or new).add_column)
+        fit = TableFit(existing, readings) if existing else None
+
+        def see(line: int, cells: Cells) -> None:
+            readings.see(line, cells)
+            if fit:
+                fit.check_names(line, cells)
+
+        total = check_rows(self._check(see), self._file, progress)
+        for name in self._layout.types:
+            if heading_for(name, readings.by_name) is None:
+                raise Failure(
+                    f"--type names {quoted(name)}, which the file lacks. {NOTHING_WRITTEN}"
+                )
+        readings.settle(self._read_again)
+        table = existing or new.table()
+        fit = fit or TableFit(table, readings)
+        if readings.may_not_fit:
+            for line, cells in self._read_again():
+                fit.record(line, cells)
+        if not existing:
+            self._create(new)
+        return table, fit, total
+
+    def _check(self, see: _See) -> Iterator[object]:
+        def on_header(line: int, names: list[str]) -> None:
+            see(line, self._fitting(line, dict.fromkeys(names)))
+
+        rows = read_rows(self._file, self._layout, self._found, on_header)
+        if self._key is not None:
+            rows = (row for _, row in keyed(rows, self._key))
+        return ((see(row.line, self._cells(row)), self._lifetime(row)) for row in rows)
+
+    def _read_again(self) -> Iterator[tuple[int, Cells]]:
+        """Give every row's cells once more, and rewind."""
+        start = self._file.tell()
+        for row in read_rows(self._file, self._layout):
+            yield row.line, self._cells(row)
+        self._file.seek(start)
+
+    def _fitting(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
+        return self._existing.without_row_number(line, cells) if self._existing else cells
+
+    def _cells(self, row: FileRow) -> dict[str, Cell]:
+        cells = self._fitting(row.line, cells_of(row))
+        if self._has_keys:
+            cells = {name: cell for name, cell in cells.items() if name not in Lifetime._fields}
+            # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
+            if value := heading_for("value", cells):
+                cells[value] = json_text_of(row, value)
+        return cells
+
+    def _lifetime(self, row: FileRow) -> Lifetime | None:
+        """Give what `export` wrote of a key's ttl. One without a time counts from now."""
+        if not self._has_keys or row.fields.get("ttl") is None:
+            return None
+        given = (json_text_of(row, name) for name in Lifetime._fields if name in row.fields)
+        try:
+            ttl, *at = map(float, given)
+        except ValueError:
+            raise BadFile(
+                row.line, "a key's `ttl` and `ttl_at` must be numbers of seconds."
+            ) from None
+        return Lifetime(ttl, at[0] if at else math.inf)
+
+    def _create(self, new: NewTable) -> None:
+        table = new.table()
+        names = [column.name for column in table.columns]
+        if not names or (self._key is not None and not table.primary_key):
+            missing = f"no column {quoted(self._key)}" if names and self._key else "no columns"
+            raise Failure(f"{self._file_name} has {missing} to make a table of. {NOTHING_WRITTEN}")
+        self._creation = "may have been created"
+        try:
+            self._db.sql(new.definition())
+        except quorlite.QuorliteError as error:
+            if not isinstance(error, quorlite.OutcomeUnknown):
+                self._creation = ""
+            raise
+        self._creation, self.definition = "was created", new.definition()
+
+    def _what_was_written(self) -> str:
+        rows = NOTHING_WRITTEN
+        if self._writer:
+            rows = self._writer.what_was_written(lambda row: f"line {row.line}")
+        if not self._creation:
+            return rows
+        created = f"The table {quoted(self._name)} {self._creation}"
+        return f"{created}, with no rows." if rows == NOTHING_WRITTEN else f"{created}. {rows}"

@@ -1,0 +1,170 @@
+"""Turns a dump of a SQLite file into statements that a cluster takes.
+
+Any dump reaches into SQLite's own tables. That of an export also has `kv`, tables' placement, a
+table for each materialized view, and one for the keys' ttls. Dumps differ in the order of their
+tables, so what depends on another table waits until the dump ends.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from quorlite._wire.statements import transaction_control
+from quorlite.cli.backup.format import OWN_COLUMNS, OWN_TABLE
+from quorlite.cli.shell.dump_keys import HeldRows, load_keys
+from quorlite.cli.shell.splitter import ScriptEntry
+from quorlite.cli.shell.state import Shell, ShellError
+from quorlite.cli.transfer.lifetimes import Countdown, exported_table_in
+from quorlite.cli.transfer.placement_text import imported_definition, members_of
+from quorlite.cli.transfer.tables import SchemaObject, definition_of
+from quorlite.protocol.errors import Unsupported
+from quorlite.query.parse.tokens import folded, tokenize
+from quorlite.query.schema.model import KV_DEFINITION
+from quorlite.query.schema.view_tables import view_sql_in
+
+_NEEDLESS = re.compile(
+    r"(PRAGMA\s+writable_schema\s*=\s*\w+"
+    r"|CREATE TABLE (IF NOT EXISTS )?sqlite_(sequence|stat\d)\([\w, ]*\))\s*;?\s*",
+    re.IGNORECASE,
+)
+_VIRTUAL_TABLE = re.compile(r"INSERT INTO sqlite_(schema|master)\([^\n]*'CREATE VIRTUAL TABLE")
+_BACKUP = re.compile(rf"CREATE TABLE {OWN_TABLE}_* \({OWN_COLUMNS}\)")
+_NAME = r"""(?:[^\s"'`\[(),;]++|(?:"[^"]*+")++|(?:'[^']*+')++|(?:`[^`]*+`)++|\[[^\]]*+\])"""
+_ROW = re.compile(rf"INSERT INTO ({_NAME}) ?(?:\((?:{_NAME}|,)*+\) )?VALUES ?\(")
+# Outside its strings and names, a dump's row has no query and no clause.
+_COMPUTED = re.compile(
+    r"""(?:'[^']*+'|"[^"]*+"|[^'"\w]++|(?!(?:select|returning|in|on)\b)\w++)*+\w""", re.IGNORECASE
+)
+# The sqlite3 program adds IF NOT EXISTS where a name is in quotes.
+_TABLE = re.compile(rf"CREATE TABLE (?:IF NOT EXISTS )?(?P<name>{_NAME})\s*\(")
+_INDEX_OR_VIEW = re.compile(r"CREATE (?:UNIQUE INDEX|INDEX|VIEW) ")
+_UPKEEP = re.compile(r'(?:DELETE FROM|ANALYZE) "?sqlite_')
+
+
+class Dump:
+    """Stands between a script's entries and `run`. It passes on those that are no dump's."""
+
+    def __init__(
+        self, shell: Shell, run: Callable[[ScriptEntry], None], flush: Callable[[], None]
+    ) -> None:
+        """`flush` sends the writes that `run` has only gathered."""
+        self._shell = shell
+        self._run = run
+        self._flush = flush
+        self._begun = False
+        self._rows: HeldRows | None = None
+        self._kv: ScriptEntry | None = None
+        # The tables that look like that of the ttls. Any but the longest named is the user's.
+        self._ttl_tables: dict[SchemaObject, ScriptEntry] = {}
+        self._views: set[str] = set()
+        self._definitions: list[ScriptEntry] = []
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether some of the entries so far are still to be run."""
+        return bool(self._rows or self._ttl_tables or self._definitions)
+
+    def take(self, entry: ScriptEntry) -> None:
+        sql = entry.text
+        if _NEEDLESS.fullmatch(sql):
+            return
+        _refuse_what_cannot_load(sql)
+        if row := _ROW.match(sql):
+            self._take_row(entry, row)
+        elif table := _TABLE.match(sql):
+            self._take_table(entry, table)
+        elif _INDEX_OR_VIEW.match(sql) and (self._ttl_tables or self._definitions):
+            self._definitions.append(entry)
+        elif _UPKEEP.match(sql) or _INDEX_OR_VIEW.match(sql):
+            self._run(entry)
+        else:
+            action = transaction_control(sql)
+            if action != "ROLLBACK":
+                self._release()
+            self._run(entry)
+            self.close()
+            self._begun = self._begun if action is None else action == "BEGIN"
+
+    def finish(self) -> None:
+        """Run what is held at the script's end, unless the keys' ttls may have been cut off."""
+        if self._begun and self._shell.autocommit and self.is_holding:
+            raise ShellError("The dump ended without a COMMIT.")
+        self._release()
+
+    def close(self) -> None:
+        """Forget what is held."""
+        if self._rows:
+            self._rows.close()
+        self._rows = self._kv = None
+        self._ttl_tables, self._views, self._definitions = {}, set(), []
+
+    def _take_table(self, entry: ScriptEntry, table: re.Match[str]) -> None:
+        text = entry.text.removesuffix(";")
+        sql = "CREATE TABLE " + text[table.start("name") :]
+        if sql == KV_DEFINITION:
+            self._kv = entry
+        elif view_sql := view_sql_in(sql.replace("(\r\n", "(\n", 1)):
+            self._views.add(folded(definition_of(sql).name))
+            self._definitions.append(replace(entry, text=view_sql))
+        elif exported_table_in([definition := definition_of(sql)]):
+            self._ttl_tables[definition] = entry
+        else:
+            db = self._shell.session.database
+            self._run(replace(entry, text=imported_definition(text, lambda: members_of(db))))
+
+    def _take_row(self, entry: ScriptEntry, row: re.Match[str]) -> None:
+        if not (self._kv or self.is_holding):
+            self._run(entry)
+            return
+        table = tokenize(row[1])[0].name
+        if _COMPUTED.match(entry.text):
+            self._release()
+            self._run(entry)
+        elif (table == "kv" and self._kv) or any(folded(d.name) == table for d in self._ttl_tables):
+            self._rows = self._rows or HeldRows()
+            self._rows.add(table, entry)
+        # A materialized view's rows come of those of its base table.
+        elif table not in self._views:
+            self._run(entry)
+
+    def _release(self) -> None:
+        if self.is_holding:
+            self._run_held()
+            self._flush()
+        self.close()
+
+    def _run_held(self) -> None:
+        rows, ttls = self._rows, folded(exported_table_in(self._ttl_tables) or "")
+        has_ttls = bool(rows and rows.has(ttls))
+        # With rows and no kv, or with neither rows nor a dump's BEGIN, it is the user's own table.
+        if not (self._kv if has_ttls else self._begun):
+            ttls, has_ttls = "", False
+        for definition, created in self._ttl_tables.items():
+            if folded(definition.name) != ttls:
+                self._run(created)
+                for entry in rows.entries(folded(definition.name)) if rows else ():
+                    self._run(entry)
+        for entry in self._definitions:
+            self._run(entry)
+        if rows and has_ttls:
+            self._flush()
+            countdown = Countdown(self._shell.ttl_from_now)
+            load_keys(rows, ttls, self._shell.session, countdown)
+            countdown.report()
+        elif rows:
+            for entry in rows.entries("kv"):
+                self._run(entry)
+
+
+def _refuse_what_cannot_load(sql: str) -> None:
+    # A node would only say that the schema table cannot be written.
+    if _VIRTUAL_TABLE.match(sql):
+        raise Unsupported(
+            "CREATE VIRTUAL TABLE is not supported; drop the table from a copy of the database, "
+            "and dump that."
+        )
+    # Its keys would lose their ttls, and its tables their placement and what was set aside.
+    if _BACKUP.match(sql):
+        raise ShellError(
+            "This is a dump of a backup; load the file itself with `quorlite restore`."
+        )

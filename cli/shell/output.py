@@ -1,0 +1,102 @@
+"""Rows as a table, CSV or JSON."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from quorlite import RawJSON
+from quorlite.cli.common.terminal import printable
+from quorlite.cli.formats.text_writers import heading_field, text_field
+from quorlite.protocol.sql_values import to_json
+
+Rows = Sequence[Sequence[Any]]
+
+# A longer value sticks out of its column, and does not widen every other row.
+WIDEST_COLUMN = 60
+
+
+def print_rows(mode: str, columns: Sequence[str], rows: Rows) -> None:
+    print_text("\n".join(FORMATS[mode](columns, rows)))
+
+
+def print_text(text: str) -> None:
+    """Print as UTF-8 whatever the locale: untouched to a pipe, escaped to a terminal."""
+    click.echo((printable(text, keep="\t\n") if sys.stdout.isatty() else text).encode())
+
+
+def _table(columns: Sequence[str], rows: Rows) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    lines = [[printable(_text(value)) for value in row] for row in (columns, *rows)]
+    widths = [min(max(map(cell_len, cells)), WIDEST_COLUMN) for cells in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    numeric = [
+        all(isinstance(row[place], int | float | None) for row in rows)
+        for place in range(len(columns))
+    ]
+    if not numeric[-1]:
+        widths[-1] = 0
+    for line in lines:
+        padded = []
+        for cell, width, to_the_right in zip(line, widths, numeric, strict=True):
+            padding = " " * (width - cell_len(cell))
+            padded.append(padding + cell if to_the_right else cell + padding)
+        yield "  ".join(padded)
+
+
+def _csv(columns: Sequence[str], rows: Rows) -> Iterator[str]:
+    def field(value: object, heading: str) -> str:
+        text = "" if value is None else _text(value)
+        # A key's value that is a number stays one, and is no formula even with a minus.
+        is_text = isinstance(value, str) or (
+            isinstance(value, RawJSON) and text[0] not in "-0123456789"
+        )
+        return text_field(text, heading) if is_text else text
+
+    yield ",".join(map(heading_field, columns))
+    yield from (",".join(map(field, row, columns)) for row in rows)
+
+
+def _json(columns: Sequence[str], rows: Rows) -> Iterator[str]:
+    def member(name: str, value: Any) -> str:
+        return f"{name}:{value.text if isinstance(value, RawJSON) else encode(to_json(value))}"
+
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+    names = [encode(name) for name in _distinct(columns)]
+    yield "[" + ",\n".join("{" + ",".join(map(member, names, row)) + "}" for row in rows) + "]"
+
+
+def _distinct(columns: Sequence[str]) -> list[str]:
+    """A parser would keep only one of two members that have the same name."""
+    names: dict[str, None] = {}
+    for column in columns:
+        name, repeats = column, 0
+        while name in names or (repeats and name in columns):
+            repeats += 1
+            name = f"{column}:{repeats}"
+        names[name] = None
+    return list(names)
+
+
+def _text(value: object) -> str:
+    match value:
+        case None:
+            return "NULL"
+        case bytes():
+            return f"x'{value.hex()}'"
+        case float() if math.isinf(value):
+            return "Inf" if value > 0 else "-Inf"
+        case RawJSON():
+            return value.text
+    return str(value)
+
+
+FORMATS: dict[str, Callable[[Sequence[str], Rows], Iterator[str]]] = {
+    "table": _table,
+    "csv": _csv,
+    "json": _json,
+}

@@ -1,0 +1,161 @@
+"""Runs a file, standard input, or what was typed at one prompt, up to its first error."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import click
+
+from quorlite._blocking.batch import Batch
+from quorlite._wire.statements import changes_rows, sql_op, transaction_control
+from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.common.terminal import counted
+from quorlite.cli.formats.rows import BadFile
+from quorlite.cli.shell.dot_commands import run_dot_command
+from quorlite.cli.shell.dumps import Dump
+from quorlite.cli.shell.errors import ScriptError
+from quorlite.cli.shell.keys import run_key_command
+from quorlite.cli.shell.output import print_rows
+from quorlite.cli.shell.source import read_lines
+from quorlite.cli.shell.splitter import ScriptEntry, Splitter
+from quorlite.cli.shell.state import Shell, ShellError
+from quorlite.protocol.errors import QuorliteError, TooLarge
+
+# These give rows, or would give something else for sharing a transaction with their neighbours.
+_RUNS_ALONE = re.compile(r"returning|last_insert_rowid|changes\s*\(", re.IGNORECASE)
+_TRANSACTION_LIMIT = re.compile(r"transaction_(rows|bytes)")
+_HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or all were not."
+
+
+class Script:
+    def __init__(self, shell: Shell, file: str | None = None) -> None:
+        self._shell = shell
+        self._file = file
+        self._batch = Batch(shell.session)
+        self._batched: list[ScriptEntry] = []
+        self._dump = Dump(shell, self._take, self._run_batch)
+
+    def run(self, groups: Iterable[Iterable[str]]) -> None:
+        """Run groups of lines. Raises ScriptError, once everything before its place has run."""
+        with closing(self._dump):
+            try:
+                self._run(groups)
+            except ScriptError as error:
+                if self._dump.is_holding and not self._shell.session.transaction:
+                    error.args = (f"{error} {_HELD_BACK}",)
+                raise
+
+    def _run(self, groups: Iterable[Iterable[str]]) -> None:
+        splitter = Splitter()
+        try:
+            for lines in groups:
+                for line in lines:
+                    for entry in splitter.feed(line):
+                        self._feed(entry)
+                self._run_batch()
+            if splitter.in_comment:
+                raise BadFile(splitter.comment_line, "the comment is not closed; end it with */.")
+            for entry in splitter.finish():
+                self._feed(entry)
+            with self._blaming(ScriptEntry("", splitter.lines, 1)):
+                self._dump.finish()
+            self._run_batch()
+        except BadFile as error:
+            self._run_batch()
+            place, _, problem = str(error).partition(": ")
+            raise ScriptError(self._file, place, problem) from None
+        except KeyboardInterrupt as error:
+            reached = self._batched[0].line if self._batched else splitter.lines + 1
+            raise ScriptError(self._file, f"before line {reached}", describe(error)) from error
+
+    def _feed(self, entry: ScriptEntry) -> None:
+        try:
+            self._dump.take(entry)
+        except (ShellError, QuorliteError) as error:
+            self._run_batch()
+            raise self._located(error, entry, entry) from error
+
+    def _take(self, entry: ScriptEntry) -> None:
+        if self._can_batch(entry):
+            self._batch.add({"op": "sql", "sql": entry.text})
+            self._batched.append(entry)
+            if self._batch.full:
+                self._run_batch()
+            return
+        self._run_batch()
+        with self._blaming(entry):
+            if not entry.is_command:
+                with self._timed():
+                    self._run_statement(entry.text)
+            elif not entry.text.startswith("."):
+                with self._timed():
+                    run_key_command(self._shell, entry.text)
+            elif path := run_dot_command(self._shell, entry.text):
+                self._read(path)
+
+    def _can_batch(self, entry: ScriptEntry) -> bool:
+        if entry.is_command or self._shell.timer or self._shell.at_prompt:
+            return False
+        sql = entry.text
+        return changes_rows(sql) and not _RUNS_ALONE.search(sql) and "sqlite_" not in sql[:30]
+
+    def _run_batch(self) -> None:
+        entries, self._batched = self._batched, []
+        try:
+            self._batch.run()
+        except EXPECTED_ERRORS as error:
+            sent = self._batch.sent
+            raise self._located(error, entries[sent[0]], entries[sent[-1]]) from error
+
+    def _run_statement(self, sql: str) -> None:
+        shell = self._shell
+        if action := transaction_control(sql):
+            if not shell.autocommit:
+                shell.session.control(action)
+            elif action == "ROLLBACK":
+                raise ShellError("With --autocommit, nothing can be rolled back.")
+        else:
+            [result] = shell.session.run([sql_op(sql)])
+            if result.columns:
+                print_rows(shell.mode, result.columns, result.rows)
+                shell.remark(f"({counted(len(result.rows), 'row')})")
+            elif changes_rows(sql):
+                shell.remark(f"Changed {counted(result.changes, 'row')}.")
+
+    def _read(self, path: Path) -> None:
+        reading = self._shell.reading
+        with path.open("rb") as file:
+            if any(map(path.samefile, reading)):
+                raise ShellError(f"{path} is already being read, and would be for ever.")
+            reading.append(path)
+            try:
+                Script(self._shell, str(path)).run(read_lines(file))
+            finally:
+                reading.pop()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        if self._shell.timer:
+            click.echo(f"Time: {(time.monotonic() - started) * 1000:,.1f} ms", err=True)
+
+    @contextmanager
+    def _blaming(self, entry: ScriptEntry) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            raise self._located(failure, entry, entry) from failure.__cause__
+        except (ShellError, *EXPECTED_ERRORS) as error:
+            raise self._located(error, entry, entry) from error
+
+    def _located(self, error: BaseException, first: ScriptEntry, last: ScriptEntry) -> ScriptError:
+        outgrown = isinstance(error, TooLarge) and _TRANSACTION_LIMIT.search(error.message)
+        if outgrown and self._shell.session.transaction and not self._shell.at_prompt:
+            error.add_note(
+                "To load the script in many transactions, run: quorlite shell --autocommit < "
+                f"{self._file or 'FILE'}."
+            )
+        return ScriptError.of(error, self._file, first, last)

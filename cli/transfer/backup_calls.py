@@ -1,0 +1,81 @@
+"""The requests of a backup, an export and a restore, for which the client has no methods."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from msgspec import Raw, Struct
+from pydantic import ValidationError
+
+import quorlite
+from quorlite._blocking.hold import SnapshotHold
+from quorlite._transport.blocking import run_inline
+from quorlite._wire import requests
+from quorlite._wire.answers import Nothing
+from quorlite._wire.exchange import Request
+from quorlite._wire.values import encode
+from quorlite.cli.common.failure import Failure
+from quorlite.protocol.backup_api import Manifest
+from quorlite.protocol.deadlines import TTL_SLOT
+from quorlite.protocol.sql_values import SqlValue, from_json
+
+Shape = TypeVar("Shape")
+
+
+class _Page(Struct):
+    rows: list[list[Any]]
+    cursor: str | None
+
+
+class BackupCalls:
+    def __init__(self, db: quorlite.Database) -> None:
+        self._router = db._core._router
+
+    def manifest(self, version: int) -> Manifest:
+        answer = self._call(Request("GET", f"/v1/backup/manifest?version={version}"), Raw)
+        try:
+            return Manifest.model_validate_json(bytes(answer))
+        except ValidationError:
+            # What this version does not know of, it would leave out.
+            raise Failure("The cluster runs a newer Quorlite; back it up with that.") from None
+
+    def pages(self, version: int, table: str) -> Iterator[list[list[SqlValue]]]:
+        """Any node can give the next. A key that expires is followed by its `Lifetime`."""
+        cursor: str | None = ""
+        while cursor is not None:
+            query = urlencode(
+                {"version": version, "table": table, "cursor": cursor}, quote_via=quote
+            )
+            page = self._call(Request("GET", f"/v1/backup/rows?{query}"), _Page)
+            for row in page.rows if table == "kv" else ():
+                if len(row) > TTL_SLOT:
+                    row.append(time.time())
+            yield [
+                list(map(from_json, row)) if dict in map(type, row) else row for row in page.rows
+            ]
+            cursor = page.cursor
+
+    def raise_clock(self, version: int) -> None:
+        self._call(Request("POST", "/v1/restore/clock", encode({"version": version})), Nothing)
+
+    def raise_ids(self, table: str, highest_id: int) -> None:
+        body = encode({"table": table, "highest_id": highest_id})
+        self._call(Request("POST", "/v1/restore/ids", body), Nothing)
+
+    def commit(self, statements: Iterable[requests.Op]) -> None:
+        self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Nothing)
+
+    def _call(self, request: Request, shape: type[Shape]) -> Shape:
+        return run_inline(self._router.call(request, shape))
+
+
+@contextmanager
+def held_snapshot(url: str | None) -> Iterator[tuple[BackupCalls, Manifest]]:
+    """Take a snapshot, whose history the cluster keeps until the block ends."""
+    with ExitStack() as cleanup:
+        calls = BackupCalls(cleanup.enter_context(quorlite.connect(url)))
+        hold = SnapshotHold(cleanup.enter_context(quorlite.connect(url)))
+        cleanup.callback(hold.release)
+        yield calls, calls.manifest(hold.version)

@@ -1,0 +1,123 @@
+"""Writes rows in batches, and always knows how far it has got.
+
+One batch is in flight while the next is read. With more, a failure could leave holes; with one,
+what has been written is always the start of the file.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
+
+import quorlite
+from quorlite.cli.common.failure import describe
+from quorlite.cli.common.terminal import counted
+from quorlite.cli.formats.rows import BadFile
+from quorlite.protocol.limits import MIB
+
+BATCH_CHARACTERS = 1 * MIB
+NOTHING_WRITTEN = "Nothing was written."
+
+_REFUSALS = (
+    quorlite.TooLarge,
+    quorlite.BadRequest,
+    quorlite.ConstraintViolation,
+    quorlite.SqlError,
+)
+
+Content = TypeVar("Content")
+
+
+class Outgoing(NamedTuple, Generic[Content]):
+    line: int
+    characters: int
+    content: Content
+
+
+class RowRefused(BadFile):
+    def __init__(self, line: int, refusal: quorlite.QuorliteError) -> None:
+        cause = describe(refusal).removesuffix(" " + NOTHING_WRITTEN)
+        super().__init__(line, f"the row was refused: {cause}")
+
+
+class BatchWriter(Generic[Content]):
+    def __init__(
+        self,
+        commit: Callable[[list[Content]], object],
+        batch_rows: int,
+        on_interrupt: Callable[[], None] | None,
+    ) -> None:
+        """`on_interrupt` may close the client, so that an unanswered batch is not sent again."""
+        self._commit = commit
+        self._batch_rows = batch_rows
+        self._on_interrupt = on_interrupt
+        self._interrupted = False
+        self._last_written: Outgoing[Content] | None = None
+        self._rows_in_doubt = 0
+        self.rows_written = 0
+
+    def write(self, rows: Iterable[Outgoing[Content]], on_progress: Callable[[int], None]) -> None:
+        # Signals reach only the main thread, so none falls between a commit and its counting.
+        with ThreadPoolExecutor(1) as sender:
+            in_flight: Future[None] | None = None
+            try:
+                for batch in batches(rows, self._batch_rows):
+                    if in_flight:
+                        in_flight.result()
+                        on_progress(self.rows_written)
+                    in_flight = sender.submit(self._send, batch)
+                if in_flight:
+                    in_flight.result()
+                    on_progress(self.rows_written)
+            except KeyboardInterrupt:
+                self._interrupted = True
+                if self._on_interrupt:
+                    self._on_interrupt()
+                raise
+
+    def what_was_written(self, place_of: Callable[[Outgoing[Content]], str] | None = None) -> str:
+        doubtful = counted(self._rows_in_doubt, "row")
+        if self._last_written is None:
+            if self._rows_in_doubt:
+                return f"The first {doubtful} may have been written, all or none, and no others."
+            return NOTHING_WRITTEN
+        up_to = f"up to {place_of(self._last_written)}, " if place_of else ""
+        perhaps = f"perhaps the next {doubtful} (all or none), " if self._rows_in_doubt else ""
+        return (
+            f"Written: the first {counted(self.rows_written, 'row')}, "
+            f"{up_to}{perhaps}and no others."
+        )
+
+    def _send(self, batch: list[Outgoing[Content]]) -> None:
+        if self._interrupted:
+            return
+        self._rows_in_doubt = len(batch)
+        try:
+            self._commit([row.content for row in batch])
+        except quorlite.OutcomeUnknown:
+            raise quorlite.Unavailable("The cluster did not say how a batch ended.") from None
+        except quorlite.QuorliteError as error:
+            self._rows_in_doubt = 0
+            if not isinstance(error, _REFUSALS):
+                raise
+            if len(batch) == 1:
+                raise RowRefused(batch[0].line, error) from error
+            # Halving gets under a cluster's lowered limits, or finds the row that is at fault.
+            self._send(batch[: len(batch) // 2])
+            self._send(batch[len(batch) // 2 :])
+        else:
+            self._rows_in_doubt = 0
+            self.rows_written += len(batch)
+            self._last_written = batch[-1]
+
+
+def batches(rows: Iterable[Outgoing[Content]], most_rows: int) -> Iterator[list[Outgoing[Content]]]:
+    batch: list[Outgoing[Content]] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += row.characters
+        if len(batch) == most_rows or characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,109 @@
+"""What import and export need to know of a table, asked alike of a cluster and a SQLite file."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from quorlite.query.parse.tokens import Kind, Token, folded, tokenize
+from quorlite.query.parse.tokens import quoted as identifier
+from quorlite.query.schema.introspection import affinity_of
+from quorlite.query.schema.model import ROWID_NAMES
+
+Ask = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
+"""Runs a query with its parameters, and gives all of its rows."""
+
+
+class SchemaObject(NamedTuple):
+    kind: str
+    name: str
+    table: str
+    sql: str
+
+
+@dataclass(frozen=True)
+class ColumnInfo:
+    name: str
+    affinity: str
+    not_null: bool = False
+    has_default: bool = False
+    generated: bool = False
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    name: str
+    columns: list[ColumnInfo]
+    primary_key: list[str]
+    rowid: str | None = None
+    """A name for the rowid that no column hides, if there is a rowid."""
+    is_view: bool = False
+
+
+def definitions_in(ask: Ask) -> list[SchemaObject]:
+    """Tables first, and without those that SQLite makes for itself."""
+    query = (
+        "SELECT type, name, tbl_name, sql FROM sqlite_master "
+        r"WHERE name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY type <> 'table', rowid"
+    )
+    return [SchemaObject(*row) for row in ask(query, [])]
+
+
+def definition_of(sql: str) -> SchemaObject:
+    """Read the kind and the names from a definition as sqlite_master spells it."""
+    kind, name, *rest = (token for token in tokenize(sql)[1:] if token.word != "UNIQUE")
+    table = rest[1] if kind.word == "INDEX" else name
+    return SchemaObject(kind.word.lower(), _unquoted(name), _unquoted(table), sql)
+
+
+def _unquoted(name: Token) -> str:
+    if name.kind is Kind.WORD:
+        return name.text
+    mark, inside = name.text[0], name.text[1:-1]
+    return inside if mark == "[" else inside.replace(mark * 2, mark)
+
+
+def describe_table(ask: Ask, name: str) -> TableInfo | None:
+    listed = ask(
+        "SELECT name, type, wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", [name]
+    )
+    if not listed:
+        return None
+    [(name, kind, without_rowid, strict)] = listed
+    rows = ask(
+        'SELECT name, pk, type, "notnull", dflt_value, hidden FROM pragma_table_xinfo(?)', [name]
+    )
+    columns = [
+        ColumnInfo(
+            column, affinity_of(declared, strict), not_null, default is not None, bool(hidden)
+        )
+        for column, _, declared, not_null, default, hidden in rows
+    ]
+    primary_key = [row[0] for row in sorted(rows, key=lambda row: row[1]) if row[1]]
+    rowid = None if without_rowid else free_rowid_name(column.name for column in columns)
+    return TableInfo(name, columns, primary_key, rowid, kind == "view")
+
+
+def free_rowid_name(columns: Iterable[str]) -> str | None:
+    taken = set(map(folded, columns))
+    return next((alias for alias in ROWID_NAMES if alias not in taken), None)
+
+
+def primary_key_order(ask: Ask, table: TableInfo) -> list[tuple[str, str]]:
+    """The columns of the primary key's index, if it has one, each with its COLLATE clause."""
+    key = ask(
+        "SELECT part.name, part.coll FROM pragma_index_list(?) AS list, "
+        "pragma_index_xinfo(list.name) AS part WHERE origin = 'pk' AND key ORDER BY seqno",
+        [table.name],
+    )
+    return [(name, f" COLLATE {identifier(collation)}") for name, collation in key]
+
+
+def identifiers(names: Iterable[str]) -> str:
+    return ", ".join(map(identifier, names))
+
+
+def insert_statement(table: str, columns: Sequence[str], rows: int) -> str:
+    """Make an INSERT that overrules the table's ON CONFLICT, which could drop a row unnoticed."""
+    row = f"({','.join('?' * len(columns))})"
+    values = ",".join([row] * rows)
+    return f"INSERT OR ABORT INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"

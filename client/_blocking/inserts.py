@@ -1,0 +1,82 @@
+"""Joins a run of plain INSERTs into one of many rows, which locks its rows in a single round."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from quorlite._wire.requests import Op
+
+# A parameter takes two characters at least, and SQLite may allow only 32,766 of them.
+MERGED_CHARACTERS = 60_000
+
+_NAME = r"""(?:\w++|(?:"[^"]*+")++|(?:'[^']*+')++|`[^`]*+`|\[[^\]]*+\])"""
+_HEAD = re.compile(
+    rf"\s*+(?:INSERT(?:\s++OR\s++\w++)?|REPLACE)\s++INTO\s*+{_NAME}\s*+"
+    rf"(?:\((?:{_NAME}|[\s,])*+\)\s*+)?VALUES\s*+(?=\()",
+    re.IGNORECASE,
+)
+_STRING = re.compile(r"[xX]?'[^']*+'")
+# With its strings as zeros. Anything else might read a table, or be a clause after the rows.
+_CONSTANTS = re.compile(
+    r"(?:[\s(),.+]|-(?!-)|\d\w*+|\?(?!\d)|:\w++|(?:NULL|TRUE|FALSE|replace|char|unistr)\b)*+",
+    re.IGNORECASE,
+)
+_PARAMETER = re.compile(r"'[^']*+'|\?|:(\w++)")
+
+
+class _Insert(NamedTuple):
+    head: str
+    rows: str  # With `?` for every parameter.
+    names: tuple[str | None, ...]
+
+
+def merged(ops: Sequence[Op]) -> list[Op]:
+    """The last stays as it is, for a `changes()` that may follow."""
+    inserts = [(op, *_bound(op)) for op in ops[:-1]]
+    joined: list[Op] = []
+    for head, run in groupby(inserts, lambda entry: entry[1] and entry[1].head):
+        if head:
+            joined += _join(head, [(insert.rows, values) for _, insert, values in run if insert])
+        else:
+            joined += [op for op, _, _ in run]
+    return [*joined, ops[-1]]
+
+
+def _join(head: str, parts: list[tuple[str, list[Any]]]) -> Iterator[Op]:
+    start = characters = 0
+    for end, (rows, _) in enumerate(parts, 1):
+        characters += len(rows)
+        if end == len(parts) or characters + len(parts[end][0]) > MERGED_CHARACTERS:
+            yield {
+                "op": "sql",
+                "sql": head + ",".join(rows for rows, _ in parts[start:end]),
+                "params": [value for _, values in parts[start:end] for value in values],
+            }
+            start, characters = end, 0
+
+
+def _bound(op: Op) -> tuple[_Insert | None, list[Any]]:
+    """Parameters that do not fit their statement are left for the node to refuse."""
+    insert, params = _parsed(op["sql"]), op.get("params", [])
+    if insert and isinstance(params, list) and insert.names == (None,) * len(params):
+        return insert, params
+    if insert and isinstance(params, dict) and all(name in params for name in insert.names):
+        return insert, [params[name] for name in insert.names]
+    return None, []
+
+
+@lru_cache(maxsize=1)
+def _parsed(sql: str) -> _Insert | None:
+    head = _HEAD.match(sql)
+    if not head:
+        return None
+    rows = sql[head.end() :].rstrip("; \t\r\n")
+    bare = _STRING.sub("0", rows)
+    if not (_CONSTANTS.fullmatch(bare) and bare[-1] == ")" and bare.count("(") == bare.count(")")):
+        return None
+    names = tuple(found[1] for found in _PARAMETER.finditer(bare))
+    if any(names):
+        rows = _PARAMETER.sub(lambda found: "?" if found[1] else found[0], rows)
+    return _Insert(head[0], rows, names)

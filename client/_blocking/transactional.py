@@ -1,0 +1,137 @@
+"""`@transactional`: run a function as a transaction, again and again until one attempt commits."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+from quorlite._blocking.database import Database
+from quorlite._blocking.transaction import Transaction
+from quorlite._core.database import AsyncDatabase
+from quorlite._core.transaction import AsyncTransaction
+from quorlite._transport.blocking import run_inline
+from quorlite._transport.router import backoff_seconds
+from quorlite.protocol.errors import (
+    Overloaded,
+    QuorliteError,
+    RolledBack,
+    Unavailable,
+    UnknownTransaction,
+)
+
+Rest = ParamSpec("Rest")
+Result = TypeVar("Result")
+Owner = TypeVar("Owner")
+
+
+# The overlap is a function whose first two arguments are both transactions. The first one counts.
+@overload
+def transactional(  # type: ignore[overload-overlap]
+    function: Callable[Concatenate[Transaction, Rest], Result],
+) -> Callable[Concatenate[Database | Transaction, Rest], Result]: ...
+@overload
+def transactional(  # type: ignore[overload-overlap]
+    function: Callable[Concatenate[AsyncTransaction, Rest], Coroutine[Any, Any, Result]],
+) -> Callable[Concatenate[AsyncDatabase | AsyncTransaction, Rest], Coroutine[Any, Any, Result]]: ...
+@overload
+def transactional(
+    function: Callable[Concatenate[Owner, Transaction, Rest], Result],
+) -> Callable[Concatenate[Owner, Database | Transaction, Rest], Result]: ...
+@overload
+def transactional(
+    function: Callable[Concatenate[Owner, AsyncTransaction, Rest], Coroutine[Any, Any, Result]],
+) -> Callable[
+    Concatenate[Owner, AsyncDatabase | AsyncTransaction, Rest], Coroutine[Any, Any, Result]
+]: ...
+def transactional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function or method whose first argument is a transaction take a database too.
+
+    Given a database, it runs in a new transaction, and runs again if that is rolled back, until
+    the client's timeout. Given a transaction, it simply becomes part of that one.
+    """
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("A generator cannot be transactional: it would run after the commit.")
+
+    @functools.wraps(function)
+    def run_blocking(*arguments: Any, **keywords: Any) -> Any:
+        before, target, after = _split(function, arguments, Database, Transaction)
+        if isinstance(target, Transaction):
+            return function(*arguments, **keywords)
+        attempts = _Attempts(target._core)
+        while True:
+            try:
+                with Transaction(attempts.next()) as transaction:
+                    return function(*before, transaction, *after, **keywords)
+            except QuorliteError as error:
+                if not run_inline(attempts.prepare_rerun(error)):
+                    raise
+
+    @functools.wraps(function)
+    async def run_async(*arguments: Any, **keywords: Any) -> Any:
+        before, target, after = _split(function, arguments, AsyncDatabase, AsyncTransaction)
+        if isinstance(target, AsyncTransaction):
+            return await function(*arguments, **keywords)
+        attempts = _Attempts(target)
+        while True:
+            try:
+                async with attempts.next() as transaction:
+                    return await function(*before, transaction, *after, **keywords)
+            except QuorliteError as error:
+                if not await attempts.prepare_rerun(error):
+                    raise
+
+    return run_async if inspect.iscoroutinefunction(function) else run_blocking
+
+
+def _split(
+    function: Callable[..., Any], arguments: tuple[Any, ...], database: type, transaction: type
+) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:
+    """Cut the arguments at the database or transaction, which in a method comes after `self`."""
+    for position, argument in enumerate(arguments[:2]):
+        if isinstance(argument, (database, transaction)):
+            return arguments[:position], argument, arguments[position + 1 :]
+    raise TypeError(
+        f"The first positional argument of {function.__qualname__}() must be a "
+        f"quorlite.{database.__name__} or a quorlite.{transaction.__name__}."
+    )
+
+
+class _Attempts:
+    """The attempts of one call, and what each passes on to the next."""
+
+    _current: AsyncTransaction
+
+    def __init__(self, database: AsyncDatabase) -> None:
+        self._router = database._router
+        self._deadline = time.monotonic() + self._router.timeout
+        self._reruns = 0
+        self._retry_of: str | None = None
+        self._written_keys: set[str] = set()
+        self._refused_by: set[str] = set()
+
+    def next(self) -> AsyncTransaction:
+        # Two reruns that both took a shared lock before writing would only deadlock again.
+        self._current = AsyncTransaction(
+            self._router, retry_of=self._retry_of, keys_to_lock=self._written_keys
+        )
+        return self._current
+
+    async def prepare_rerun(self, error: QuorliteError) -> bool:
+        """Pause before the next attempt, or say that there must be none."""
+        attempt = self._current
+        # Without a failure of its own the attempt may have committed, or the error is another's.
+        if type(attempt._failure) is not type(error) or time.monotonic() >= self._deadline:
+            return False
+        if isinstance(error, Unavailable) and error.retryable:
+            # This coordinator may be the only node that is cut off, so try the others.
+            if attempt._coordinator in self._refused_by:
+                return False
+            self._refused_by.add(attempt._coordinator)
+        elif not isinstance(error, RolledBack | UnknownTransaction | Overloaded):
+            return False
+        self._retry_of = attempt._id
+        self._written_keys |= attempt._written_keys
+        await self._router.transport.sleep(backoff_seconds(self._reruns))
+        self._reruns += 1
+        return True

@@ -1,0 +1,227 @@
+"""The operations on a database, as coroutines. The blocking `Database` runs these same ones."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Self
+
+from quorlite._core.lock import DEFAULT_TTL_SECONDS, AsyncLock
+from quorlite._core.transaction import AsyncTransaction
+from quorlite._core.watch import AsyncWatch
+from quorlite._transport.access import CaFile, access_to
+from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
+from quorlite._transport.urls import node_urls
+from quorlite._wire import requests
+from quorlite._wire.answers import (
+    Atomic,
+    AtomicResult,
+    Committed,
+    Deleted,
+    Item,
+    ItemAnswer,
+    ItemPage,
+    Results,
+    SqlResult,
+    decode_raw,
+)
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.values import Number, encode
+from quorlite.protocol.errors import NotFound
+
+PAGE_ITEMS = 1000
+
+
+async def connect_async(
+    url: str | Sequence[str] | None = None,
+    *,
+    token: str | None = None,
+    ca_file: CaFile | None = None,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    discover: bool = True,
+) -> "AsyncDatabase":
+    """Connect as `connect` does, for use on the running event loop."""
+    # Only here, so that a blocking program does not wait for asyncio to be imported.
+    from quorlite._transport.event_loop import AsyncioTransport
+
+    urls = node_urls(url, ca_file)
+    access = access_to(urls, token, ca_file)
+    discovery = access.url_of if discover else None
+    return await open_database(Router(AsyncioTransport(access), urls, timeout, discovery))
+
+
+async def open_database(router: Router) -> "AsyncDatabase":
+    try:
+        await router.connect()
+    except BaseException:
+        await router.close()
+        raise
+    return AsyncDatabase(router)
+
+
+class AsyncDatabase:
+    """`Database` for asyncio, made by `connect_async`. Tasks of one event loop may share it."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def get(
+        self, key: str, default: Any = None, *, stale: bool = False, as_of: int | None = None
+    ) -> Any:
+        try:
+            return decode_raw(
+                (await self._router.call(requests.get(key, stale, as_of), ItemAnswer)).value
+            )
+        except NotFound:
+            return default
+
+    async def get_item(
+        self, key: str, *, stale: bool = False, as_of: int | None = None
+    ) -> Item | None:
+        try:
+            return (await self._router.call(requests.get(key, stale, as_of), ItemAnswer)).item()
+        except NotFound:
+            return None
+
+    async def put(
+        self,
+        key: str,
+        value: Any,
+        *,
+        if_version: int | None = None,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        idempotency_key: str | None = None,
+    ) -> int:
+        request = requests.write(
+            "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl
+        )
+        return (await self._router.call(request, Committed)).version
+
+    async def delete(
+        self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
+    ) -> bool:
+        request = requests.write("DELETE", key, None, if_version, idempotency_key)
+        return (await self._router.call(request, Deleted)).deleted
+
+    async def add(
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        ttl: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> Any:
+        op = requests.add_op(key, by, min, max, ttl)
+        return (await self.atomic([op], idempotency_key=idempotency_key)).results[0]["value"]
+
+    async def scan(
+        self,
+        prefix: str = "",
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+        as_of: int | None = None,
+    ) -> AsyncIterator[Item]:
+        pages = Pages(self._router, prefix, start, end, limit, reverse, as_of)
+        while not pages.finished:
+            for item in await pages.next():
+                yield item
+
+    async def delete_range(
+        self,
+        prefix: str | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        op = requests.delete_range_op(prefix, start, end)
+        return int((await self.atomic([op], idempotency_key=idempotency_key)).results[0]["deleted"])
+
+    async def atomic(
+        self, ops: Iterable[Op], *, idempotency_key: str | None = None
+    ) -> AtomicResult:
+        answer = await self._router.call(requests.atomic(ops, idempotency_key), Atomic)
+        return AtomicResult(answer.version, decode_raw(answer.results))
+
+    async def sql(
+        self,
+        sql: str,
+        params: Params | None = None,
+        *,
+        strategy: str | None = None,
+        as_of: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> SqlResult:
+        return (await self._statements([sql_op(sql, params, strategy)], idempotency_key, as_of))[0]
+
+    def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> AsyncTransaction:
+        return AsyncTransaction(self._router, read_only or as_of is not None, as_of=as_of)
+
+    def watch(
+        self, prefix: str = "", *, table: str | None = None, after: int | None = None
+    ) -> AsyncWatch:
+        return AsyncWatch(self._router, prefix, table, after)
+
+    def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLock:
+        return AsyncLock(self, key, ttl)
+
+    async def status(self) -> dict[str, Any]:
+        return await self._router.call(requests.STATUS, dict[str, Any])
+
+    async def locate(self, key: str) -> dict[str, Any]:
+        return await self._router.call(requests.locate(key), dict[str, Any])
+
+    async def close(self) -> None:
+        await self._router.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _statements(
+        self, ops: Sequence[Op], idempotency_key: str | None = None, as_of: int | None = None
+    ) -> list[SqlResult]:
+        """Run statements in one request, as one transaction."""
+        request = requests.atomic(ops, idempotency_key, as_of)
+        return (await self._router.call(request, Results[SqlResult])).results
+
+
+class Pages:
+    """The pages of one scan. The cursor names the snapshot, so any node can give the next."""
+
+    def __init__(
+        self,
+        router: Router,
+        prefix: str,
+        start: str | None,
+        end: str | None,
+        limit: int | None,
+        reverse: bool,
+        as_of: int | None,
+    ) -> None:
+        requests.whole_number("limit", limit)
+        self._router = router
+        self._bounds = requests.present(
+            prefix=prefix, start=start, end=end, as_of=requests.whole_number("as_of", as_of)
+        )
+        self._reverse = reverse
+        self._page_items = min(limit or PAGE_ITEMS, PAGE_ITEMS)
+        self._wanted = limit
+        self._cursor: str | None = None
+        self.finished = limit == 0
+
+    async def next(self) -> list[Item]:
+        request = requests.scan_page(self._bounds, self._page_items, self._reverse, self._cursor)
+        page = await self._router.call(request, ItemPage)
+        items = [row.item() for row in page.items[: self._wanted]]
+        if self._wanted is not None:
+            self._wanted -= len(items)
+        self._cursor = page.cursor
+        self.finished = page.cursor is None or self._wanted == 0
+        return items

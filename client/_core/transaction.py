@@ -1,0 +1,283 @@
+"""One attempt at an interactive transaction, as coroutines. `Transaction` runs these same ones.
+
+Any error from an operation ends the transaction, and every later operation or commit raises it
+again. Code that catches an error and carries on therefore cannot commit half of its work. The
+exception is a SQL statement's own error, which undoes only that statement, as it does in SQLite.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from contextlib import suppress
+from enum import Enum
+from typing import Any, Self, TypeVar
+
+from quorlite._transport.router import OutcomeUnknown, Router
+from quorlite._wire import requests
+from quorlite._wire.answers import (
+    Begun,
+    Committed,
+    Deleted,
+    DeletedRange,
+    Item,
+    ItemAnswer,
+    ItemPage,
+    Nothing,
+    Results,
+    SqlResult,
+    Sum,
+    decode_raw,
+)
+from quorlite._wire.exchange import Request
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.values import Number
+from quorlite.protocol.errors import (
+    BadRequest,
+    ConstraintViolation,
+    QuorliteError,
+    SqlError,
+    TooLarge,
+    TransactionExpired,
+    Unsupported,
+)
+
+Shape = TypeVar("Shape")
+
+# A rollback only frees the locks sooner than the coordinator would by itself.
+ROLLBACK_SECONDS = 1.0
+
+
+class State(Enum):
+    OPEN = "open"
+    FAILED = "failed"
+    IN_DOUBT = "being committed"
+    COMMITTED = "committed"
+    ROLLED_BACK = "rolled back"
+
+
+class AsyncTransaction:
+    """`Transaction` for asyncio. Operations started together run one after another."""
+
+    def __init__(
+        self,
+        router: Router,
+        read_only: bool = False,
+        retry_of: str | None = None,
+        keys_to_lock: Set[str] = frozenset(),
+        as_of: int | None = None,
+    ) -> None:
+        self._router = router
+        self._begin_request = requests.begin(read_only, retry_of, as_of)
+        self._read_only = read_only
+        self._keys_to_lock = keys_to_lock
+        # Reads that are put off until the commit, so that their locks are held only for that.
+        self._last_checks: list[Callable[[], Awaitable[None]]] = []
+        self._one_at_a_time = router.transport.new_lock()
+        self._state = State.OPEN
+        self._id = ""
+        self._coordinator = ""
+        self._may_hold_locks = False
+        self._has_writes = False
+        self._written_keys: set[str] = set()
+        self._failure: BaseException | None = None
+        self._commit_request: Request | None = None
+        self._version: int | None = None
+
+    @property
+    def version(self) -> int | None:
+        return self._version
+
+    async def get(self, key: str, default: Any = None, *, for_update: bool = False) -> Any:
+        item = await self.get_item(key, for_update=for_update)
+        return default if item is None else item.value
+
+    async def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
+        row = await self._run(
+            lambda: {
+                "op": "get",
+                "key": key,
+                "for_update": for_update or key in self._keys_to_lock,
+            },
+            Results[ItemAnswer],
+        )
+        return row.item() if row.version else None
+
+    async def put(
+        self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
+    ) -> None:
+        await self._run(lambda: requests.put_op(key, value, ttl, keep_ttl), Results[Nothing])
+
+    async def delete(self, key: str) -> bool:
+        return (await self._run(lambda: {"op": "delete", "key": key}, Results[Deleted])).deleted
+
+    async def add(
+        self,
+        key: str,
+        by: Number,
+        *,
+        min: Number | None = None,
+        max: Number | None = None,
+        ttl: float | None = None,
+    ) -> Any:
+        result = await self._run(lambda: requests.add_op(key, by, min, max, ttl), Results[Sum])
+        return decode_raw(result.value)
+
+    async def check(self, key: str, version: int) -> None:
+        await self._run(lambda: {"op": "check", "key": key, "version": version}, Results[Nothing])
+
+    async def scan(
+        self,
+        prefix: str = "",
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> AsyncIterator[Item]:
+        for item in await self._scan(prefix, start, end, limit, reverse):
+            yield item
+
+    async def delete_range(
+        self, prefix: str | None = None, *, start: str | None = None, end: str | None = None
+    ) -> int:
+        result = await self._run(
+            lambda: requests.delete_range_op(prefix, start, end), Results[DeletedRange]
+        )
+        return result.deleted
+
+    async def sql(
+        self, sql: str, params: Params | None = None, *, strategy: str | None = None
+    ) -> SqlResult:
+        return (await self._statements([sql_op(sql, params, strategy)]))[0]
+
+    async def commit(self) -> int:
+        while self._state is State.OPEN and self._last_checks:
+            await self._last_checks.pop()()
+        async with self._one_at_a_time:
+            if self._version is not None:
+                return self._version
+            in_doubt = self._state is State.IN_DOUBT
+            if not in_doubt:
+                await self._ensure_open()
+            request = self._commit_request or requests.commit(self._id, self._has_writes)
+            # Set before sending, so that an interrupted commit is not taken for a failed one.
+            self._commit_request, self._state = request, State.IN_DOUBT
+            try:
+                committed = await self._router.call_coordinator(
+                    self._coordinator, request, Committed, in_doubt=in_doubt
+                )
+            except OutcomeUnknown:
+                raise
+            except QuorliteError as error:
+                await self._fail(error)
+                raise
+            self._state, self._version = State.COMMITTED, committed.version
+            return committed.version
+
+    async def rollback(self) -> None:
+        if self._state in (State.COMMITTED, State.IN_DOUBT):
+            raise BadRequest(
+                f"It is too late to roll back: the transaction is {self._state.value}."
+            )
+        self._state = State.ROLLED_BACK
+        await self._release_locks()
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._state is State.ROLLED_BACK:
+            return
+        if error_type is None:
+            await self.commit()
+        elif self._state in (State.OPEN, State.FAILED):
+            await self.rollback()
+
+    async def _scan(
+        self, prefix: str, start: str | None, end: str | None, limit: int | None, reverse: bool
+    ) -> list[Item]:
+        if limit == 0:
+            return []
+        op = requests.present(
+            op="scan", prefix=prefix, start=start, end=end, limit=limit, reverse=reverse
+        )
+        return [row.item() for row in (await self._run(lambda: op, Results[ItemPage])).items]
+
+    async def _run(self, build_op: Callable[[], Op], shape: type[Results[Shape]]) -> Shape:
+        """The op is built in here so that a refusal by the client ends the transaction too."""
+        try:
+            async with self._one_at_a_time:
+                await self._ensure_open()
+                return (await self._send([build_op()], shape))[0]
+        except BaseException as error:
+            if self._state is State.OPEN:
+                await self._fail(error)
+            raise
+
+    async def _statements(self, ops: Sequence[Op]) -> list[SqlResult]:
+        """Run statements in one request. If one fails, all of them are undone."""
+        survived = False
+        try:
+            async with self._one_at_a_time:
+                await self._ensure_open()
+                try:
+                    return await self._send(ops, Results[SqlResult])
+                except QuorliteError as error:
+                    survived = await self._survives(error)
+                    raise
+        except BaseException as error:
+            if self._state is State.OPEN and not survived:
+                await self._fail(error)
+            raise
+
+    async def _survives(self, error: QuorliteError) -> bool:
+        if not isinstance(error, ConstraintViolation | BadRequest | TooLarge):
+            return isinstance(error, SqlError | Unsupported)
+        # These end it only at times, as under OR ROLLBACK, so the coordinator is asked.
+        try:
+            await self._send([], Results[Nothing])
+        except QuorliteError:
+            return False
+        return True
+
+    async def _send(self, ops: Sequence[Op], shape: type[Results[Shape]]) -> list[Shape]:
+        for op in filter(requests.writes, ops):
+            self._has_writes = True
+            if isinstance(key := op.get("key"), str):
+                self._written_keys.add(key)
+        request = requests.run_ops(self._id, ops)
+        return (await self._router.call_coordinator(self._coordinator, request, shape)).results
+
+    async def _open(self) -> None:
+        async with self._one_at_a_time:
+            await self._ensure_open()
+
+    async def _ensure_open(self) -> None:
+        if self._state is State.OPEN and not self._id:
+            # No op rides along. If this answer is lost, the orphan must hold no locks.
+            self._coordinator, begun = await self._router.call_any(self._begin_request, Begun)
+            self._id, self._may_hold_locks = begun.txn, True
+        if self._state is State.FAILED:
+            await self._release_locks()
+            cause = self._failure
+            error_type = type(cause) if isinstance(cause, QuorliteError) else TransactionExpired
+            reason = cause if isinstance(cause, QuorliteError) else repr(cause)
+            raise error_type(f"An earlier error rolled this transaction back: {reason}") from cause
+        if self._state is not State.OPEN:
+            raise BadRequest(f"The transaction is already {self._state.value}.")
+
+    async def _fail(self, error: BaseException) -> None:
+        self._state, self._failure = State.FAILED, error
+        if isinstance(error, Exception):  # A cancellation or a Ctrl-C is not kept waiting.
+            await self._release_locks()
+
+    async def _release_locks(self) -> None:
+        if self._may_hold_locks:
+            self._may_hold_locks = False
+            with suppress(QuorliteError):
+                await self._router.call_coordinator(
+                    self._coordinator,
+                    requests.rollback(self._id),
+                    Nothing,
+                    timeout=ROLLBACK_SECONDS,
+                )

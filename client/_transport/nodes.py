@@ -1,0 +1,163 @@
+"""The nodes that a client knows: which to ask next, and one attempt at asking it.
+
+An attempt has no fixed timeout, since a lock wait or a large transaction is rightly slow. While an
+answer is late the node is asked for its health on another connection, and only a node that ignores
+that as well is given up on. SQL is waited for even past the deadline: the node limits its time.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from quorlite._wire import requests
+from quorlite._wire.answers import Membership, Nothing, parse
+from quorlite._wire.exchange import (
+    Answer,
+    NoAnswer,
+    NotSent,
+    Request,
+    TokenRefused,
+    Transport,
+    WaitForAnswer,
+)
+from quorlite.protocol.errors import Cancelled, QuorliteError, Unauthorized
+
+PROBE_AFTER_SECONDS = 0.5
+SILENCE_SECONDS = 2.0
+# A node answers nothing while it parses a body, so a large one buys it more time.
+PARSED_BYTES_PER_SECOND = 2 * 1024 * 1024
+# A socket timeout of zero would mean "do not block".
+SHORTEST_WAIT_SECONDS = 0.001
+# How long an interruption is held back while its statement is stopped, and how often to ask.
+CANCEL_SECONDS = 2.0
+CANCEL_AGAIN_SECONDS = 0.05
+# A client must hear of new nodes before the last of those that it knows is removed.
+REDISCOVER_SECONDS = 5.0
+
+# From the address that a node advertises to its URL, or to None if it is not to be used.
+Discovery = Callable[[str], str | None]
+
+
+class Nodes:
+    """Threads share one of these without a lock: each change is a single dict operation."""
+
+    def __init__(self, transport: Transport, urls: list[str], discover: Discovery | None) -> None:
+        self._transport = transport
+        self._discover = discover
+        self._failed_at = dict.fromkeys(urls, 0.0)
+        self._identified_at: dict[str, float] = {}
+        self._cluster: str | None = None
+        # The shortest time for which any node has said that it remembers an idempotency key.
+        self.idempotency_seconds = math.inf
+
+    def known(self) -> list[str]:
+        return list(self._failed_at)
+
+    def best(self) -> str:
+        """The same node for as long as it works, then the one whose last failure is oldest."""
+        return min(self.known(), key=self._failed_at.__getitem__)
+
+    def avoid(self, node: str) -> None:
+        self._failed_at[node] = time.monotonic()
+        self._identified_at.pop(node, None)
+
+    async def identify(self, node: str, deadline: float, silence: float | None = None) -> None:
+        """Check that the node belongs to this cluster, and learn the others from it.
+
+        An address that a node advertises can lead somewhere else from here, such as to a local
+        cluster on the same port as one reached through a tunnel.
+        """
+        if (identified_at := self._identified_at.get(node)) is not None:
+            if time.monotonic() < identified_at + REDISCOVER_SECONDS or not self._discover:
+                return
+            # One request asks again, and the others go on meanwhile.
+            self._identified_at[node] = time.monotonic()
+        try:
+            seconds = silence or SILENCE_SECONDS
+            answer = await self._ask_briefly(node, requests.STATUS, deadline, seconds)
+            status = parse(answer, Membership)
+        except NoAnswer as error:
+            raise NotSent(str(error)) from error
+        except Unauthorized as error:
+            raise TokenRefused(f"refused this client ({error.message.rstrip('.')})") from error
+        except QuorliteError as error:
+            raise NotSent(f"did not give its status ({error})") from error
+        self._cluster = self._cluster or status.cluster
+        if status.cluster not in (None, self._cluster):
+            raise NotSent("belongs to another cluster")
+        if status.idempotency_seconds is None:
+            raise NotSent("runs an older Quorlite, and must be upgraded before its clients")
+        self.idempotency_seconds = min(self.idempotency_seconds, status.idempotency_seconds)
+        self._identified_at[node] = time.monotonic()
+        if self._discover:
+            for member in status.nodes:
+                if url := self._discover(member.http):
+                    self._failed_at.setdefault(url, 0.0 if member.up else time.monotonic())
+
+    async def ask(self, node: str, request: Request, deadline: float) -> Answer:
+        """Send the request once, and wait for as long as the node shows signs of life."""
+        silence = request.silence_seconds or SILENCE_SECONDS
+        silence += len(request.body or b"") / PARSED_BYTES_PER_SECOND
+        if request.statement_id:
+            deadline = math.inf
+        with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
+            try:
+                if request.wait_seconds and (answer := await wait(request.wait_seconds)):
+                    return answer
+                return await self._wait_while_alive(node, wait, silence, deadline)
+            except (NoAnswer, GeneratorExit):
+                raise
+            except BaseException as interruption:
+                if request.statement_id:
+                    interruption.add_note(await self._cancel(node, request.statement_id, wait))
+                raise
+
+    async def _wait_while_alive(
+        self, node: str, wait: WaitForAnswer, silence: float, deadline: float
+    ) -> Answer:
+        alive, probe_after = True, min(PROBE_AFTER_SECONDS, silence)
+        while (answer := await wait(_at_most(probe_after, deadline))) is None:
+            if time.monotonic() >= deadline:
+                raise NoAnswer("did not answer within the timeout")
+            # Checked after one more wait: the answer may have come during the probe.
+            if not alive:
+                raise NoAnswer("does not answer")
+            alive = await self._is_alive(node, silence, deadline)
+        return answer
+
+    async def _cancel(self, node: str, statement_id: str, wait: WaitForAnswer) -> str:
+        """Stop a statement, and say in a sentence what became of it."""
+        deadline = time.monotonic() + CANCEL_SECONDS
+        with suppress(NoAnswer, QuorliteError):
+            # A request to cancel that overtakes its statement finds nothing, so it is repeated.
+            while time.monotonic() < deadline:
+                await self._ask_briefly(node, requests.cancel(statement_id), deadline)
+                if answer := await wait(CANCEL_AGAIN_SECONDS):
+                    try:
+                        parse(answer, Nothing)
+                    except Cancelled as cancelled:
+                        return cancelled.message
+                    return "The statement finished before it could be cancelled."
+        return "The node did not confirm that the statement was cancelled, so it may have finished."
+
+    async def _is_alive(self, node: str, seconds: float, deadline: float) -> bool:
+        try:
+            await self._ask_briefly(node, requests.HEALTH, deadline, seconds)
+        except NoAnswer:
+            return False
+        return True
+
+    async def _ask_briefly(
+        self, node: str, request: Request, deadline: float, seconds: float = SILENCE_SECONDS
+    ) -> Answer:
+        seconds = _at_most(seconds, deadline)
+        with self._transport.exchange(node, request, seconds) as wait:
+            answer = await wait(seconds)
+        if answer is None:
+            raise NoAnswer("does not answer")
+        return answer
+
+
+def _at_most(seconds: float, deadline: float) -> float:
+    return max(SHORTEST_WAIT_SECONDS, min(seconds, deadline - time.monotonic()))

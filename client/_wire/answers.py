@@ -1,0 +1,145 @@
+"""The shapes of the HTTP API's answers. Values stay JSON text until they are asked for."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from quorlite._wire.exchange import Answer, NoAnswer, Rejected
+from quorlite._wire.values import decode
+from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
+from quorlite.protocol.sql_values import from_json
+
+Shape = TypeVar("Shape")
+
+MALFORMED_STATUSES = (400, 413, 414, 431)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A key as it was read. `json` is the value's exact text, and `ttl` its seconds left."""
+
+    key: str
+    json: str
+    version: int
+    ttl: float | None = field(default=None, compare=False)
+
+    @cached_property
+    def value(self) -> Any:
+        return decode(self.json)
+
+
+@dataclass(frozen=True)
+class AtomicResult:
+    """The version of a one-request transaction, and one dict for each of its ops."""
+
+    version: int
+    results: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SqlResult:
+    """What one statement gave. Each row is a list, in the order of `columns`."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+    changes: int
+    last_insert_id: int | None
+    version: int
+    stats: dict[str, Any]
+    declared_types: list[str | None] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # Blobs and infinities arrive as JSON objects.
+        for row in self.rows:
+            if dict in map(type, row):
+                row[:] = map(from_json, row)
+
+
+def decode_raw(raw: Raw) -> Any:
+    return decode(str(raw, "utf-8"))
+
+
+class ItemAnswer(Struct):
+    key: str
+    value: Raw
+    version: int
+    ttl: float | None = None
+
+    def item(self) -> Item:
+        return Item(self.key, str(self.value, "utf-8"), self.version, self.ttl)
+
+
+class ItemPage(Struct):
+    items: list[ItemAnswer]
+    cursor: str | None = None
+
+
+class Committed(Struct):
+    version: int
+
+
+class Deleted(Struct):
+    deleted: bool
+
+
+class DeletedRange(Struct):
+    deleted: int
+
+
+class Sum(Struct):
+    value: Raw
+
+
+class Nothing(Struct):
+    pass
+
+
+class Begun(Struct):
+    txn: str
+
+
+class Results(Struct, Generic[Shape]):
+    results: list[Shape]
+
+
+class Atomic(Struct):
+    version: int
+    results: Raw
+
+
+class Member(Struct):
+    http: str
+    up: bool
+
+
+class Membership(Struct):
+    cluster: str | None
+    nodes: list[Member]
+    idempotency_seconds: float | None = None
+
+
+class _Problem(Struct):
+    code: str
+    message: str
+
+
+class _Failure(Struct):
+    error: _Problem
+
+
+def parse(answer: Answer, shape: type[Shape]) -> Shape:
+    """Give the answer's content, or raise the error that it reports."""
+    try:
+        if answer.status == 200:
+            return msgspec.json.decode(answer.body, type=shape)
+        problem = msgspec.json.decode(answer.body, type=_Failure).error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # A gateway's error page, for one, does not say whether the node behind it acted.
+        error_type = Rejected if answer.status in MALFORMED_STATUSES else NoAnswer
+        raise error_type(
+            f"sent something that is not a Quorlite answer (HTTP {answer.status})"
+        ) from error
+    raise ERRORS_BY_CODE.get(problem.code, QuorliteError)(problem.message)

@@ -1,0 +1,154 @@
+"""A SQL statement as an op of the HTTP API, and the little that the client tells from its text."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+from quorlite._wire.values import utf8
+from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.sql_values import to_json
+
+Params = Sequence[Any] | Mapping[str, Any]
+
+_READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
+_WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+_COMMENT = r"--[^\n]*+|/\*.*?(?:\*/|\Z)"
+_QUOTED = r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?"""
+_WORD = r"[\w$\x80-\U0010ffff]++"
+# A word or a parenthesis is its first group, and a parameter its second.
+_TOKEN = re.compile(
+    rf"{_COMMENT}|{_QUOTED}|((?![$\ufeff]){_WORD}|[()])|([:@$]{_WORD}|\?\d*+)", re.DOTALL
+)
+_STATEMENT = re.compile(
+    rf"(?:[ \t\n\f\r;\ufeff]|{_COMMENT})*+"
+    rf"""((?:[^;'"`\[/-]++|{_COMMENT}|{_QUOTED}|[/-])*+;?)""",
+    re.DOTALL,
+)
+_CONTROL = re.compile(
+    r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
+    r"(?: TRANSACTION)?( READ ONLY)?[ ;]*"
+)
+
+
+def sql_op(sql: str, params: Params | None = None, strategy: str | None = None) -> dict[str, Any]:
+    if not isinstance(sql, str):
+        raise BadRequest(f"A statement must be a str, not {type(sql).__name__}.")
+    utf8(sql)
+    op: dict[str, Any] = {"op": "sql", "sql": sql}
+    if isinstance(params, Mapping):
+        op["params"] = {name: _parameter(name, value) for name, value in params.items()}
+    elif isinstance(params, Sequence) and not isinstance(params, str | bytes | bytearray):
+        op["params"] = [_parameter(place, value) for place, value in enumerate(params, 1)]
+    elif params is not None:
+        raise BadRequest(f"params must be a list, a tuple or a dict, not {type(params).__name__}.")
+    if strategy is not None:
+        op["strategy"] = strategy
+    return op
+
+
+def verb_of(sql: str) -> str:
+    """The first word in capitals, or the verb that follows a WITH clause."""
+    words = _outer_words(sql)
+    verb = next(words, "")
+    if verb != "WITH":
+        return verb
+    after_group = (next(words, "") for word in words if word == ")")
+    return next((word for word in after_group if word in _READING_VERBS + _WRITING_VERBS), verb)
+
+
+def may_write(sql: object) -> bool:
+    """In doubt it says yes, which costs no more than an unused idempotency key."""
+    return not isinstance(sql, str) or verb_of(sql) not in _READING_VERBS
+
+
+def changes_rows(sql: str) -> bool:
+    return verb_of(sql) in _WRITING_VERBS
+
+
+def has_word(sql: str, word: str) -> bool:
+    """Whether a keyword stands outside all parentheses."""
+    return word in sql.upper() and word in _outer_words(sql)
+
+
+def locks_for_update(sql: str) -> bool:
+    """Whether it is a SELECT ... FOR UPDATE."""
+    if "UPDATE" not in sql.upper() or verb_of(sql) != "SELECT":
+        return False
+    return ("FOR", "UPDATE") in pairwise(_outer_words(sql))
+
+
+def split_statements(script: str) -> Iterator[str]:
+    """Yield each statement, without the comments before it. Empty ones are left out."""
+    return (found[1] for found in _STATEMENT.finditer(script) if found[1])
+
+
+@lru_cache(maxsize=1)
+def parameter_names(sql: str) -> tuple[str, ...]:
+    """Give the named parameters of a statement, without their `:`, `@` or `$`."""
+    return tuple(token[2][1:] for token in _TOKEN.finditer(sql) if token[2] and token[2][0] != "?")
+
+
+def with_parameters(sql: str, params: Params, spell: Callable[[Any], str]) -> str:
+    """Write the parameters into the text, for people to read. One with no value stays as it is."""
+    given = params if isinstance(params, Mapping) else dict(enumerate(params, 1))
+    numbers: dict[str, int] = {}
+    highest = 0
+
+    def filled(token: re.Match[str]) -> str:
+        nonlocal highest
+        if not (name := token[2]):
+            return token[0]
+        if name[0] == "?":
+            number = int(name[1:] or highest + 1)
+        else:
+            number = numbers.setdefault(name, highest + 1)
+        highest = max(highest, number)
+        key: Any = name[1:] if given is params else number
+        return spell(given[key]) if key in given else name
+
+    return _TOKEN.sub(filled, sql)
+
+
+def transaction_control(sql: str) -> str | None:
+    """BEGIN, BEGIN READ ONLY, COMMIT or ROLLBACK, if the statement is a spelling of one."""
+    verb = verb_of(sql)
+    if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
+        return None
+    bare = _TOKEN.sub(lambda token: " " if token[0][0] in "-/" else token[0], sql)
+    found = _CONTROL.fullmatch(" ".join(bare.upper().split()))
+    if not found or (found[2] and verb != "BEGIN"):
+        return None
+    return "COMMIT" if verb == "END" else verb + (found[2] or "")
+
+
+def _outer_words(sql: str) -> Iterator[str]:
+    """The words outside parentheses, with a `)` in the place of each group."""
+    depth = 0
+    for token in _TOKEN.finditer(sql):
+        if word := token[1]:
+            depth += (word == "(") - (word == ")")
+            if depth == 0:
+                yield word.upper()
+
+
+def _parameter(name: object, value: object) -> Any:
+    match value:
+        case None:
+            return None
+        case str():
+            utf8(value)
+            return value
+        case float():
+            return None if math.isnan(value) else to_json(value)  # SQLite binds NaN as NULL.
+        case int() | Integral():
+            return int(value)
+        case bytes() | bytearray() | memoryview():
+            return to_json(bytes(value))
+    raise BadRequest(
+        f"Parameter {name} is a {type(value).__name__}, which SQLite has no type for. "
+        "Convert it to an int, float, str, bytes or None."
+    )

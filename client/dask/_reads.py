@@ -1,0 +1,124 @@
+"""A table's partitions in a snapshot, and the tasks that read one each."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+from msgspec import Struct
+
+from quorlite._wire.exchange import Request
+from quorlite._wire.requests import present
+from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.values import decode, encode, utf8
+from quorlite.dask._cluster import JobCluster, call
+from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.sql_values import SqlValue, from_json
+
+
+class SelectedColumn(Struct):
+    name: str
+    affinity: str
+
+
+class _Share(Struct):
+    shards: list[int]
+    nodes: list[str]
+
+
+class _Division(Struct):
+    columns: list[SelectedColumn]
+    partitions: list[_Share]
+
+
+class _Page(Struct):
+    rows: list[list[Any]]
+    cursor: str | None
+
+
+def quoted(name: object) -> str:
+    if not isinstance(name, str):
+        raise BadRequest(f"A table or a column is named by a str, and {name!r} is not one.")
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Selection:
+    """Some rows of a table, as of a version."""
+
+    def __init__(
+        self,
+        cluster: JobCluster,
+        version: int,
+        table: str,
+        prefix: str,
+        where: str | None,
+        params: Params | None,
+    ) -> None:
+        if not isinstance(prefix, str):
+            raise BadRequest(f"prefix must be a str, not {type(prefix).__name__}.")
+        if not isinstance(where, str | None):
+            raise BadRequest(f'where is SQL, such as "price > ?", not a {type(where).__name__}.')
+        self.cluster = cluster
+        self.table = table
+        self._options = {"version": version, "prefix": utf8(prefix)}
+        self._source = f"FROM {quoted(table)}" + ("" if where is None else f" WHERE {where}")
+        self._params = sql_op(self._source, params).get("params")
+
+    def divide(
+        self, columns: Sequence[str] | None, count: int | None
+    ) -> tuple[list[SelectedColumn], list["Partition"]]:
+        if columns is not None and (isinstance(columns, str) or len(columns) == 0):
+            raise BadRequest("columns must be a list of one name or more, or None for all.")
+        if count is not None and (type(count) is not int or count < 1):
+            raise BadRequest(f"npartitions must be a whole number, 1 or more, not {count!r}.")
+        with self.cluster.connect() as db:
+            self.cluster.learn(db.status())
+            division = call(db, self.request("/v1/partitions", columns, count=count), _Division)
+        if columns is not None:
+            # SQLite ignores the case of a name, and pandas does not.
+            for column, name in zip(division.columns, columns, strict=True):
+                column.name = name
+        return division.columns, [Partition(self, share) for share in division.partitions]
+
+    def request(self, path: str, columns: Sequence[str] | None, **options: object) -> Request:
+        listed = "*" if columns is None else ", ".join(map(quoted, columns))
+        body = present(sql=f"SELECT {listed} {self._source}", params=self._params)
+        query = urlencode(self._options | present(**options))
+        return Request("POST", f"{path}?{query}", encode(body))
+
+
+class Partition:
+    def __init__(self, selection: Selection, share: _Share) -> None:
+        self.table = selection.table
+        self._selection = selection
+        self._share = share
+        self._name = secrets.token_hex(16)
+
+    def __repr__(self) -> str:
+        return f"<{len(self._share.shards)} shards of {self.table}>"
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would otherwise name tasks by a hash of everything here, the token included."""
+        return self._name
+
+    def pages(self, columns: Sequence[str] | None) -> Iterator[list[list[SqlValue]]]:
+        """In the order of the table's key. If a node fails, another gives the next page."""
+        shards = ",".join(map(str, self._share.shards))
+        cursor: str | None = ""
+        with self._selection.cluster.connect(self._share.nodes) as db:
+            while cursor is not None:
+                request = self._selection.request(
+                    "/v1/partitions/rows", columns, shards=shards, cursor=cursor
+                )
+                page = call(db, request, _Page)
+                for row in page.rows:
+                    if dict in map(type, row):
+                        row[:] = map(from_json, row)
+                yield page.rows
+                cursor = page.cursor
+
+    def read_rows(self, columns: Sequence[str] | None) -> list[tuple[SqlValue, ...]]:
+        return [tuple(row) for page in self.pages(columns) for row in page]
+
+    def read_keys(self) -> list[tuple[SqlValue, Any]]:
+        return [(key, decode(str(value))) for page in self.pages(None) for key, value in page]

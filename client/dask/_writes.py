@@ -1,0 +1,187 @@
+"""Writes each partition of a result once, however often, and however late, its task is run.
+
+A partition has a progress key, which counts the rows that are written and changes in the same
+transaction as each batch. Rows are sorted, so a count names the same rows in any attempt, and the
+key holds their digest, so an attempt with other rows is caught. Each batch checks the key's
+version, which lets only one of two simultaneous attempts through.
+
+The keys are made before any task starts, and a task writes nothing without its key. Deleting them
+therefore ends the write for good, even for a worker that was given up on and is still running.
+"""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from quorlite._blocking.database import Database
+from quorlite._transport.router import backoff_seconds
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import sql_op
+from quorlite._wire.values import RawJSON, encode
+from quorlite.dask._cluster import JobCluster
+from quorlite.dask._reads import quoted
+from quorlite.protocol.errors import BadRequest, Cancelled, CheckFailed, QuorliteError, TooLarge
+
+PROGRESS_PREFIX = "quorlite/dask/"
+BATCH_ROWS = 1000
+BATCH_BYTES = 1_000_000
+# SQLite may allow only 32,766 parameters.
+BATCH_VALUES = 30_000
+
+
+class TableTarget:
+    def __init__(self, table: str, columns: Sequence[str], replace: bool) -> None:
+        self.batch_rows = max(1, min(BATCH_ROWS, BATCH_VALUES // len(columns)))
+        self._columns = columns
+        verb = "REPLACE" if replace else "INSERT"
+        self._head = f"{verb} INTO {quoted(table)} ({', '.join(map(quoted, columns))}) VALUES "
+        self._row = f"({','.join('?' * len(columns))})"
+
+    def check(self, db: Database) -> None:
+        """Raise now if there is no such table or column, even if there are no rows to write."""
+        db.sql(f"EXPLAIN {self._head}{self._row}", [None] * len(self._columns))
+
+    def encoded(self, row: Sequence[object]) -> bytes:
+        values = sql_op("", dict(zip(self._columns, row, strict=True)))["params"]
+        return encode(list(values.values()))[1:-1]
+
+    def ops(self, rows: list[bytes]) -> list[Op]:
+        sql = self._head + ",".join([self._row] * len(rows))
+        return [{"op": "sql", "sql": sql, "params": RawJSON(f"[{b','.join(rows).decode()}]")}]
+
+
+class KeysTarget:
+    batch_rows = BATCH_ROWS
+
+    def encoded(self, pair: object) -> bytes:
+        match pair:
+            case (str(key), value) if key and not key.startswith(PROGRESS_PREFIX):
+                # JSON has no bare NUL.
+                return encode(value) + b"\0" + encode(key)
+        raise BadRequest(
+            f"write_keys takes pairs of a key and a value, and {pair!r:.100} is not one. A key "
+            f"is a str that is not empty and does not begin with {PROGRESS_PREFIX!r}."
+        )
+
+    def ops(self, rows: list[bytes]) -> list[Op]:
+        pairs = (row.decode().split("\0") for row in rows)
+        return [{"op": "put", "key": RawJSON(key), "value": RawJSON(value)} for value, key in pairs]
+
+
+class PartitionWrite:
+    def __init__(self, cluster: JobCluster, target: TableTarget | KeysTarget) -> None:
+        self._cluster = cluster
+        self._target = target
+        self._prefix = f"{PROGRESS_PREFIX}{secrets.token_hex(16)}/"
+
+    def __repr__(self) -> str:
+        return f"<a write with its progress under {self._prefix}>"
+
+    def __dask_tokenize__(self) -> str:
+        return self._prefix
+
+    @contextmanager
+    def under_way(self, partitions: int) -> Iterator[None]:
+        """For the job's own process, around the running of the tasks."""
+        with self._cluster.connect() as db:
+            try:
+                for start in range(0, partitions, BATCH_ROWS):
+                    numbers = range(start, min(start + BATCH_ROWS, partitions))
+                    db.atomic(self._progress(number, None, 0) for number in numbers)
+                yield
+            except BaseException as failure:
+                failure.add_note(self._abandon(db, partitions))
+                raise
+            # Every row is written. To raise now would have the caller write them again.
+            with suppress(QuorliteError):
+                db.delete_range(self._prefix)
+
+    def apply(self, rows: Iterable[Any], number: int) -> int:
+        """A task: write what is left of one partition, and count all its rows."""
+        encoded = sorted(map(self._target.encoded, rows))
+        digest = hashlib.blake2b(digest_size=16)
+        for row in encoded:
+            digest.update(row + b"\n")
+        with self._cluster.connect() as db:
+            self._write(db, encoded, number, digest.hexdigest())
+        return len(encoded)
+
+    def _write(self, db: Database, rows: list[bytes], number: int, digest: str) -> None:
+        most, failures = self._target.batch_rows, 0
+        give_up = time.monotonic() + self._cluster.timeout
+        while True:
+            batch: list[bytes] = []
+            try:
+                version, written = self._read_progress(db, number, digest)
+                if written == len(rows):
+                    return
+                batch = _batch(rows[written : written + most])
+                db.atomic(
+                    [
+                        {"op": "check", "key": self._key(number), "version": version},
+                        self._progress(number, digest, written + len(batch)),
+                        *self._target.ops(batch),
+                    ]
+                )
+            except CheckFailed:
+                pass  # Another attempt has written this batch.
+            except TooLarge:
+                if len(batch) <= 1:
+                    raise
+                most = len(batch) // 2
+            except QuorliteError as failure:
+                # Whether the batch went in or not, or still may, the key's version settles it.
+                if not failure.retryable or time.monotonic() >= give_up:
+                    raise
+                failures += 1
+                time.sleep(backoff_seconds(failures))
+                continue
+            failures, give_up = 0, time.monotonic() + self._cluster.timeout
+
+    def _read_progress(self, db: Database, number: int, digest: str) -> tuple[int, int]:
+        """The key's version, and how many rows are written."""
+        progress = db.get_item(self._key(number))
+        if progress is None:
+            raise Cancelled(
+                f"The key {self._key(number)} is gone, so this task writes no more. Its write has "
+                "ended, or the key was deleted."
+            )
+        if progress.value["digest"] not in (None, digest):
+            raise BadRequest(
+                f"Partition {number} was computed again and gave other rows than those being "
+                "written. Make the computation repeatable, or store it first, as with to_parquet."
+            )
+        return progress.version, progress.value["rows"]
+
+    def _abandon(self, db: Database, partitions: int) -> str:
+        """Stop the tasks that are still running, and say what was written."""
+        ops = [{"op": op, "prefix": self._prefix} for op in ("scan", "delete_range")]
+        try:
+            progress = db.atomic(ops).results[0]["items"]
+        except QuorliteError:
+            return (
+                "Some rows may be written, and running tasks may write more. The keys under "
+                f"{self._prefix} count them; delete those to end the write."
+            )
+        if len(progress) < partitions:
+            return "Some rows may be written, and stay. No more will be."
+        rows = sum(item["value"]["rows"] for item in progress)
+        return f"Rows written before this, which stay: {rows:,}. No more will be."
+
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}{number}"
+
+    def _progress(self, number: int, digest: str | None, rows: int) -> Op:
+        return {"op": "put", "key": self._key(number), "value": {"digest": digest, "rows": rows}}
+
+
+def _batch(rows: list[bytes]) -> list[bytes]:
+    size = 0
+    for count, row in enumerate(rows, 1):
+        size += len(row)
+        if size >= BATCH_BYTES:
+            return rows[:count]
+    return rows

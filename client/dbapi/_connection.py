@@ -1,0 +1,260 @@
+"""The DB-API's connection: its settings, and who may use it when."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NoReturn, Self
+
+from quorlite._blocking import database as _blocking
+from quorlite._core.transaction import State
+from quorlite._transport.access import CaFile
+from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS
+from quorlite.dbapi import _errors as _dbapi_errors
+from quorlite.dbapi._cursor import Cursor, RowFactory
+from quorlite.dbapi._errors import NotSupportedError, ProgrammingError, translating_errors
+from quorlite.dbapi._session import LEGACY_TRANSACTION_CONTROL, DbapiSession
+
+_ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
+_DETECTIONS = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
+
+
+class _Refused:
+    """A method of `sqlite3`'s connections that cannot work here, and the reason."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotSupportedError(f"{self._name}() is not supported: {self._reason}.")
+
+
+_NO_CALLBACKS = "SQL runs on the nodes, which cannot call this program"
+_NO_FILE = "a cluster is not one file; use `quorlite backup` or `quorlite export`"
+_NO_SETTINGS = "the nodes' SQLite is set up by the cluster alone"
+
+
+class Connection(sqlite3.Connection):
+    """A connection to a cluster. Its `with` block commits or rolls back, and does not close it.
+
+    It is a `sqlite3.Connection` because libraries test for that. It opens no database of the base
+    class, so any method that is not replaced here raises.
+    """
+
+    # With slots, setting a misspelt attribute raises.
+    __slots__ = ("__weakref__", "_detect_types", "_lock", "_process", "_session", "_thread")
+    row_factory: RowFactory | None
+
+    Warning = _dbapi_errors.Warning
+    Error = _dbapi_errors.Error
+    InterfaceError = _dbapi_errors.InterfaceError
+    DatabaseError = _dbapi_errors.DatabaseError
+    DataError = _dbapi_errors.DataError
+    OperationalError = _dbapi_errors.OperationalError
+    IntegrityError = _dbapi_errors.IntegrityError
+    InternalError = _dbapi_errors.InternalError
+    ProgrammingError = _dbapi_errors.ProgrammingError
+    NotSupportedError = _dbapi_errors.NotSupportedError
+
+    create_function = _Refused(_NO_CALLBACKS)
+    create_aggregate = _Refused(_NO_CALLBACKS)
+    create_window_function = _Refused(_NO_CALLBACKS)
+    create_collation = _Refused(_NO_CALLBACKS)
+    set_authorizer = _Refused(_NO_CALLBACKS)
+    set_progress_handler = _Refused(_NO_CALLBACKS)
+    backup = _Refused(_NO_FILE)
+    iterdump = _Refused(_NO_FILE)
+    serialize = _Refused(_NO_FILE)
+    deserialize = _Refused("load a file with `quorlite import` or `quorlite restore`")
+    enable_load_extension = _Refused(_NO_SETTINGS)
+    load_extension = _Refused(_NO_SETTINGS)
+    getlimit = _Refused(_NO_SETTINGS)
+    setlimit = _Refused(_NO_SETTINGS)
+    getconfig = _Refused(_NO_SETTINGS)
+    setconfig = _Refused(_NO_SETTINGS)
+    blobopen = _Refused("read and write a blob whole, with SQL")
+    interrupt = _Refused("stop a statement with Ctrl-C or `quorlite cancel`")
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        *,
+        token: str | None = None,
+        ca_file: CaFile | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        discover: bool = True,
+        isolation_level: str | None = "",
+        autocommit: int = LEGACY_TRANSACTION_CONTROL,
+        detect_types: int = 0,
+        check_same_thread: bool = False,
+    ) -> None:
+        _check_autocommit(autocommit)
+        isolation_level = _checked_isolation_level(isolation_level, autocommit)
+        if detect_types & ~_DETECTIONS:
+            raise ValueError("detect_types must be 0, PARSE_DECLTYPES, PARSE_COLNAMES or both.")
+        self.row_factory, self.text_factory = None, str
+        self._detect_types = detect_types
+        self._thread = threading.get_ident() if check_same_thread else None
+        self._process = os.getpid()
+        # Two threads might otherwise each begin a transaction, and one of them never be committed.
+        self._lock = threading.RLock()
+        with translating_errors():
+            database = _blocking.connect(
+                url, token=token, ca_file=ca_file, timeout=timeout, discover=discover
+            )
+        session = DbapiSession(database)
+        session.autocommit, session.isolation_level = autocommit, isolation_level
+        self._session: DbapiSession | None = session
+
+    @property
+    def in_transaction(self) -> bool:
+        """Whether a transaction is open, or is lost and has yet to be rolled back."""
+        return self._open_session().in_transaction
+
+    @property
+    def total_changes(self) -> int:
+        """How many rows this connection has changed, whether or not they were committed."""
+        return self._open_session().total_changes
+
+    @property  # type: ignore[override]
+    def isolation_level(self) -> str | None:
+        """None if a write begins no transaction. Setting it to None commits what is open."""
+        return self._open_session().isolation_level
+
+    @isolation_level.setter
+    def isolation_level(self, level: str | None) -> None:
+        with self._in_use() as session:
+            level = _checked_isolation_level(level, session.autocommit)
+            if level is None:
+                session.commit()
+            session.isolation_level = level
+
+    @property
+    def autocommit(self) -> int:
+        """True, False or LEGACY_TRANSACTION_CONTROL. Setting it to True commits what is open."""
+        return self._open_session().autocommit
+
+    @autocommit.setter
+    def autocommit(self, mode: int) -> None:
+        _check_autocommit(mode)
+        with self._in_use() as session:
+            if mode is True:
+                session.commit()
+            session.autocommit = mode
+
+    def cursor(self, factory: Callable[[Self], Cursor] = Cursor) -> Cursor:  # type: ignore[override]
+        """Make a cursor, which starts with the connection's `row_factory`."""
+        self._check_open()
+        cursor = factory(self)
+        if not isinstance(cursor, Cursor):
+            raise TypeError(f"factory must return a quorlite.dbapi.Cursor, not {cursor!r}.")
+        if self.row_factory is not None:
+            cursor.row_factory = self.row_factory
+        return cursor
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Cursor:
+        return self.cursor().execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Iterable[Any], /) -> Cursor:
+        return self.cursor().executemany(sql, parameters)
+
+    def executescript(self, sql_script: str, /) -> Cursor:
+        return self.cursor().executescript(sql_script)
+
+    def commit(self) -> None:
+        """Commit what is open. If the outcome is unknown it stays, and another call finds out."""
+        with self._in_use() as session:
+            session.commit()
+
+    def rollback(self) -> None:
+        """Roll back what is open."""
+        with self._in_use() as session:
+            session.rollback()
+
+    def set_trace_callback(self, trace_callback: Callable[[str], object] | None) -> None:
+        """Have each statement passed to a function, with its parameters written in."""
+        with self._in_use() as session:
+            session.trace = trace_callback
+
+    def close(self) -> None:
+        """Close the connection, and roll back whatever is not committed."""
+        self._check_thread()
+        self._close()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> Literal[False]:
+        if error_type is not None:
+            self.rollback()
+            return False
+        try:
+            self.commit()
+        except _dbapi_errors.Error:
+            # One that is in doubt stays, since another commit finds out how it ended.
+            if self._open_session().state is State.FAILED:
+                self.rollback()
+            raise
+        return False
+
+    def __del__(self) -> None:
+        """Free the locks of a connection that was dropped. A forked child leaves its parent's."""
+        if getattr(self, "_session", None) and self._process == os.getpid():
+            self._close()
+
+    def _close(self) -> None:
+        with self._lock:
+            session, self._session = self._session, None
+            if session:
+                session.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[DbapiSession]:
+        """Give the session to one thread at a time, and translate its errors."""
+        self._check_thread()
+        with self._lock, translating_errors():
+            session = self._open_session()
+            session.send_batched()
+            yield session
+
+    def _open_session(self) -> DbapiSession:
+        if self._session is None:
+            raise ProgrammingError("Cannot operate on a closed database.")
+        return self._session
+
+    def _check_open(self) -> None:
+        self._check_thread()
+        self._open_session()
+
+    def _check_thread(self) -> None:
+        if self._thread is not None and self._thread != threading.get_ident():
+            raise ProgrammingError(
+                "With check_same_thread, a connection can only be used in the thread that made it."
+            )
+
+
+def _check_autocommit(mode: object) -> None:
+    if not isinstance(mode, bool) and (type(mode), mode) != (int, LEGACY_TRANSACTION_CONTROL):
+        raise ValueError("autocommit must be True, False or LEGACY_TRANSACTION_CONTROL.")
+
+
+def _checked_isolation_level(level: object, autocommit: int) -> str | None:
+    if level is None:
+        if autocommit is False:
+            raise ProgrammingError(
+                "isolation_level=None would have no effect with autocommit=False, and writes would "
+                "still need a commit(). Set autocommit to True instead."
+            )
+        return None
+    if not isinstance(level, str):
+        raise TypeError(f"isolation_level must be a str or None, not {type(level).__name__}.")
+    if not level.isascii() or str.upper(level) not in _ISOLATION_LEVELS:
+        raise ValueError(
+            "isolation_level must be '', 'DEFERRED', 'IMMEDIATE', 'EXCLUSIVE' or None."
+        )
+    return str.upper(level)

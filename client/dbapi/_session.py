@@ -1,0 +1,210 @@
+"""Runs a DB-API connection's statements, and begins and ends transactions where `sqlite3` does.
+
+It departs from `sqlite3` only where that would drop writes without an error: `commit()` always
+commits what is open, and a transaction that is lost refuses statements until it is rolled back.
+"""
+
+import re
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from quorlite._blocking.batch import Batch
+from quorlite._blocking.database import Database
+from quorlite._blocking.session import SqlSession
+from quorlite._core.transaction import State
+from quorlite._wire.answers import SqlResult
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import (
+    changes_rows,
+    has_word,
+    locks_for_update,
+    split_statements,
+    sql_op,
+    transaction_control,
+    with_parameters,
+)
+from quorlite.dbapi._errors import ProgrammingError
+from quorlite.dbapi._values import bound, literal
+from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+
+LEGACY_TRANSACTION_CONTROL = -1
+
+# After inserts that a batch has merged, it would count the rows of them all.
+_CALLS_CHANGES = re.compile(r"changes\W", re.IGNORECASE)
+
+
+class DbapiSession(SqlSession):
+    """A session with `sqlite3`'s implicit transactions, counters and tracing."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self.autocommit: int = LEGACY_TRANSACTION_CONTROL
+        self.isolation_level: str | None = ""
+        self.trace: Callable[[str], object] | None = None
+        self.total_changes = 0
+        self.last_insert_id = 0
+        self._batch: Batch | None = None
+
+    @property
+    def in_transaction(self) -> bool:
+        # Without autocommit one is always open, but no node hears of it before its first statement.
+        return self.autocommit is False or self.transaction is not None
+
+    def execute(self, sql: str, params: Any) -> SqlResult | None:
+        """Run one statement. There is no result if it is empty, or begins or ends a transaction."""
+        if not (statement := _only_statement(sql)):
+            return None
+        if action := transaction_control(statement):
+            if bound(sql, params).get("params"):
+                raise ProgrammingError(f"{action} takes no parameters.")
+            self._control(statement, action)
+            return None
+        with self._implicit_transaction(sql):
+            return self.run([self._traced(bound(sql, params))])[0]
+
+    def execute_many(self, sql: str, rows: Iterable[Any]) -> int:
+        """Run a write once for each set of parameters, and count the rows that it changed."""
+        if not changes_rows(_only_statement(sql)):
+            raise ProgrammingError("executemany() can only execute DML statements.")
+        with self._implicit_transaction(sql), self._batching() as batch:
+            for params in rows:
+                batch.add(self._traced(bound(sql, params)))
+                if batch.full:
+                    batch.run()
+        return batch.changes
+
+    def execute_script(self, script: str) -> None:
+        """Run statements up to the first that fails, sending neighbouring writes together."""
+        if self.autocommit == LEGACY_TRANSACTION_CONTROL:
+            self.commit()
+        with self._batching() as batch:
+            for sql in split_statements(script):
+                batched = changes_rows(sql) and not _CALLS_CHANGES.search(sql)
+                if batch.full or not batched:
+                    batch.run()
+                if action := transaction_control(sql):
+                    self._control(sql, action)
+                    continue
+                if self.autocommit is False and not self.transaction:
+                    self._begin_implicitly()
+                op = self._traced(sql_op(sql))
+                if batched:
+                    batch.add(op)
+                else:
+                    self.run([op])
+
+    def send_batched(self) -> None:
+        """Send the writes that are waiting in a batch.
+
+        The iterator that `execute_many` reads may itself use the connection, and must see them.
+        """
+        if self._batch:
+            self._batch.run()
+
+    def run(self, ops: Sequence[Op]) -> list[SqlResult]:
+        results = super().run(ops)
+        for result in results:
+            self.total_changes += result.changes
+            if result.last_insert_id is not None:
+                self.last_insert_id = result.last_insert_id
+        return results
+
+    def commit(self) -> None:
+        if self.transaction:
+            self._traced(sql_op("COMMIT"))
+        self._commit()
+
+    def rollback(self) -> None:
+        was_open = self.transaction is not None
+        # First, so that a callback which fails cannot keep the locks held.
+        super().rollback()
+        if was_open:
+            self._traced(sql_op("ROLLBACK"))
+
+    def _commit(self) -> None:
+        """Commit, and keep a transaction that fails to until it is rolled back.
+
+        Programs repeat a commit that SQLite refused as busy. With nothing open, that would succeed.
+        """
+        if self.transaction:
+            self.transaction.commit()
+            self.transaction = None
+
+    def _control(self, sql: str, action: str) -> None:
+        """Carry out a BEGIN, COMMIT or ROLLBACK statement, with SQLite's errors."""
+        self._traced(sql_op(sql))
+        if action.startswith("BEGIN"):
+            if self.transaction:
+                raise SqlError("cannot start a transaction within a transaction")
+            self.control(action)
+        elif not self.in_transaction:
+            raise SqlError(f"cannot {action.lower()} - no transaction is active")
+        elif action == "COMMIT":
+            self._commit()
+        else:
+            super().rollback()
+
+    def _begin_implicitly(self) -> None:
+        sql = "BEGIN" if self.autocommit is False else f"BEGIN {self.isolation_level}"
+        self._traced(sql_op(sql))
+        self.begin()
+
+    @contextmanager
+    def _implicit_transaction(self, sql: str) -> Iterator[None]:
+        """Begin a transaction for a statement if one is due, and end one that its failure ends."""
+        opens = not self.transaction and self._needs_transaction(sql)
+        if opens:
+            self._begin_implicitly()
+        was_open, changes_before = self.state is State.OPEN, self.total_changes
+        try:
+            yield
+        except ConstraintViolation:
+            # The program asked for this rollback, so it does not expect to find the transaction.
+            if was_open and self.state is State.FAILED and has_word(sql, "ROLLBACK"):
+                super().rollback()
+            raise
+        except (SqlError, Unsupported):
+            # `sqlite3` begins none for a statement that does not compile. One left open here would
+            # swallow a later change of schema, which the program expects to commit by itself.
+            if opens and self.total_changes == changes_before:
+                super().rollback()
+            raise
+
+    def _needs_transaction(self, sql: str) -> bool:
+        if self.autocommit != LEGACY_TRANSACTION_CONTROL:
+            return not self.autocommit
+        # A plain query opens none: nobody commits after one, and its locks would hold up writers.
+        return self.isolation_level is not None and (changes_rows(sql) or locks_for_update(sql))
+
+    @contextmanager
+    def _batching(self) -> Iterator[Batch]:
+        """Give a batch, and send what is left in it at the end of the block."""
+        outer = self._batch
+        batch = self._batch = Batch(self)
+        try:
+            yield batch
+            batch.run()
+        except Exception:
+            batch.run()  # What is kept must not depend on where a batch happened to end.
+            raise
+        finally:
+            self._batch = outer
+
+    def _traced(self, op: Op) -> Op:
+        if self.trace:
+            self.trace(with_parameters(op["sql"], op.get("params", []), literal))
+        return op
+
+
+def _only_statement(sql: str) -> str:
+    """Give the statement that a text holds, or an empty string if it holds none."""
+    if "\0" in sql:
+        raise ProgrammingError("the query contains a null character")
+    statements = split_statements(sql)
+    first = next(statements, "")
+    # The semicolons inside a CREATE TRIGGER do not end it.
+    if next(statements, None) and sqlite3.complete_statement(first):
+        raise ProgrammingError("You can only execute one statement at a time.")
+    return first

@@ -1,0 +1,266 @@
+"""Compiling a query or a write against an empty copy of the schema, to learn what it needs.
+
+SQLite's own compiler gives the errors, and its authorizer names the columns that are read.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import apsw
+
+from quorlite.protocol import fallbacks
+from quorlite.protocol.errors import SqlError, Unsupported
+from quorlite.protocol.fallbacks import Fallback
+from quorlite.protocol.items import Values
+from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
+from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
+from quorlite.query.analysis.scope import TableReference
+from quorlite.query.analysis.shape import Shape, shape_of
+from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.parse.syntax import UnrecognizedSyntax
+from quorlite.query.parse.tokens import (
+    Kind,
+    Tokens,
+    folded,
+    quoted,
+    tokenize,
+    walk,
+    word_set,
+    words,
+)
+from quorlite.query.schema.errors import place_of
+from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
+from quorlite.query.scratch import authorizer
+from quorlite.query.scratch.database import FIXED_TIME, ScratchDatabase
+from quorlite.query.scratch.worker import Description
+
+_SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
+INLINE_CHARACTERS, INLINE_STEPS, INLINE_REFERENCES = 2000, 300, 2
+# In the programs that SQLite compiles statements to.
+_COSTLY_STEPS = {"Concat", "Gosub", "InitCoroutine", "OpenPseudo", "SorterOpen", "VOpen"}
+_CALLS = ("Function", "PureFunc", "AggStep")
+_CHEAP_FUNCTIONS = word_set(f"""
+    abs count current_date current_time current_timestamp date datetime length lower max min
+    nullif round sum total typeof unixepoch upper {FIXED_TIME}
+""")
+_CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
+
+
+@dataclass(frozen=True)
+class CompiledStatement:
+    statement: Statement
+    # What SQLite runs. It takes the statement's parameters.
+    sql: str
+    shape: Shape
+    # For each table read, the slots that a scratch database must be given.
+    slots: dict[int, tuple[int, ...]]
+    views: list[View]
+    columns: list[str]
+    declared_types: list[str | None]
+    reads_schema: bool
+    uses_sequences: bool
+    target: Relation | None
+    insertion: InsertWithIds | None
+    # Whether it is an UPDATE that may delete the rows that are in its way.
+    replaces: bool
+    # Whether, given a few small rows, it is sure to take next to no time.
+    inline: bool
+    # Whether it is an UPDATE of a primary key, a shard key or a unique value.
+    sets_a_key: bool
+    # Whether its table has disabled generated columns, and it writes rows without reading those.
+    spares_disabled_columns: bool
+
+
+class _Accesses:
+    def __init__(self) -> None:
+        self.read: dict[str, set[str]] = {}
+        self.changed: list[tuple[str, str]] = []
+
+    def observe(self, action: int, table: str, column: str) -> None:
+        if action == apsw.SQLITE_READ:
+            self.read.setdefault(folded(table), set()).add(folded(column))
+        elif action in _CHANGES:
+            self.changed.append((folded(table), folded(column)))
+
+    def target_in(self, schema: Schema) -> Relation | None:
+        changed = (schema.relations[name] for name, _ in self.changed if name in schema.relations)
+        return next(changed, None)
+
+
+def check(scratch: ScratchDatabase, statement: Statement, sql: str | None = None) -> Description:
+    """Compile a statement, or `sql` that stands for it, and describe its columns."""
+    columns: Description = []
+
+    def never_run(described: Description) -> bool:
+        columns.extend(described)
+        return False
+
+    with _placing_errors(scratch, statement, exact=sql is None):
+        scratch.execute(sql or statement.text, [None] * len(statement.parameters), never_run)
+    return columns
+
+
+def perform(scratch: ScratchDatabase, statement: Statement) -> list[Values]:
+    """Run a change of schema or a PRAGMA to its end, and give its rows."""
+    with _placing_errors(scratch, statement, exact=True):
+        return scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
+
+
+@contextmanager
+def _placing_errors(scratch: ScratchDatabase, statement: Statement, exact: bool) -> Iterator[None]:
+    try:
+        with scratch.guarded(altering=statement.verb == "ALTER"):
+            yield
+    except SqlError as failure:
+        raise SqlError(failure.message + place_of(failure.__cause__, statement, exact)) from None
+
+
+def compile_statement(
+    scratch: ScratchDatabase, statement: Statement, schema: Schema
+) -> CompiledStatement:
+    accesses, sql = _Accesses(), statement.text
+    scratch.observer = accesses.observe
+    try:
+        columns = check(scratch, unlimited := without_limit(statement))
+        if unlimited is not statement:
+            sql = limited_by_subquery(statement, accesses.target_in(schema))
+            check(scratch, statement, sql)
+    finally:
+        scratch.observer = None
+    named = dict.fromkeys(_names(statement.tokens, schema, set()))
+    for name in accesses.read:
+        if name not in schema.sql_of and authorizer.refused_table(name):
+            raise Unsupported(f"Reading {name} is not supported.")
+
+    # Virtual tables such as json_each report writes of their own when they are first used.
+    changed = [change for change in accesses.changed if change[0] in schema.relations]
+    target = accesses.target_in(schema)
+    if target and target.derivation:
+        base = schema.by_id[target.derivation.base]
+        raise SqlError(
+            f"cannot modify {target.name} because it is a materialized view; write to {base.name}"
+        )
+    insertion = None
+    if target and statement.verb in ("INSERT", "REPLACE"):
+        insertion = insertion_of(statement, target)
+    if target and target.rowid_index is None and target.rowid_slot is not None:
+        sets_rowid = any(column not in ("", *target.declared_names) for _, column in changed)
+        if sets_rowid or (insertion and insertion.names_rowid):
+            raise Unsupported(
+                f"Setting the rowid of {target.name} is not supported, since the table is "
+                "keyed by other columns."
+            )
+
+    replaces = bool(target and _may_replace(statement, schema.sql_of[folded(target.name)]))
+    try:
+        shape = shape_of(statement, schema, replaces)
+        unaccounted = accesses.read.keys() - {
+            folded(reference.relation.name) for reference in shape.references
+        }
+        if insertion:
+            # The conflict clause and RETURNING read the rows that the insert itself fetches.
+            unaccounted -= {changed[0][0]}
+    except (UnrecognizedSyntax, RecursionError, IndexError) as failure:
+        if isinstance(failure, IndexError):
+            fallbacks.unexpected(Fallback.ANALYSIS, failure)
+        else:
+            fallbacks.expected(Fallback.ANALYSIS, str(failure))
+        shape, unaccounted = Shape(natural=True), set(named)
+    for name, relation in schema.relations.items() if unaccounted else ():
+        if name in unaccounted:
+            shape.flat = None
+            shape.references.append(TableReference(len(shape.references), relation, ""))
+
+    relations = {reference.relation.table.id: reference.relation for reference in shape.references}
+    own_tables = [name for name in named if name not in schema.sql_of]
+    # Loading a row for a write tests all its table's CHECKs.
+    checked = (r for r in relations.values() if target and r.has_checks)
+    loads = [f"INSERT INTO {quoted(relation.name)} DEFAULT VALUES" for relation in checked]
+    # A write also works out the expressions of its table's materialized views.
+    for view in schema.working_views(target) if target else ():
+        assert target and view.derivation
+        loads.append(view.derivation.measuring_sql(quoted(target.name)))
+    return CompiledStatement(
+        statement,
+        insertion.text if insertion else sql,
+        shape,
+        {
+            table: _slots(relation, accesses, shape, relation is target)
+            for table, relation in relations.items()
+        },
+        [schema.views[name] for name in named if name in schema.views],
+        [name for name, _ in columns],
+        [declared for _, declared in columns],
+        any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables),
+        SEQUENCE_TABLE in named and any(r.autoincrement for r in schema.relations.values()),
+        target,
+        insertion,
+        replaces,
+        len(shape.references) <= INLINE_REFERENCES
+        and not any(relation.computes for relation in (*relations.values(), target) if relation)
+        and all(name not in schema.views and not name.startswith("sqlite_") for name in named)
+        and max(len(sql), len(statement.parameters)) <= INLINE_CHARACTERS
+        and all(_has_no_loops(scratch, parse(each)) for each in (sql, *loads)),
+        bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
+        bool(target and statement.verb != "DELETE" and _spares_disabled(target, accesses, shape)),
+    )
+
+
+def _spares_disabled(target: Relation, accesses: _Accesses, shape: Shape) -> bool:
+    disabled = {name for name, field in target.declared_names.items() if field.is_disabled}
+    read = accesses.read.get(folded(target.name), set()) | shape.using
+    return bool(disabled) and disabled.isdisjoint(read) and not shape.natural
+
+
+def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
+    parts = (*target.key, *(part for unique in target.uniques for part in unique.parts))
+    fields = (target.by_name.get(column) for _, column in changed)
+    return not {part.slot for part in parts}.isdisjoint(field.slot for field in fields if field)
+
+
+def _has_no_loops(scratch: ScratchDatabase, statement: Statement) -> bool:
+    """Other than over its tables. Nor may it call what could make a value much longer."""
+    if len(statement.text) > INLINE_CHARACTERS or any(
+        token.word == "WITH" for token in walk(statement.tokens)
+    ):
+        return False
+    blanks = [None] * len(statement.parameters)
+    try:
+        program = list(scratch.connection.execute(statement.text, blanks, explain=1))
+    except UnicodeDecodeError:
+        # The listing shows a blob literal as text, which need not be UTF-8.
+        return False
+    called = {step[5].partition("(")[0] for step in program if step[1] in _CALLS}
+    # Nested subqueries can flatten into a program that is far longer than their text.
+    if len(program) > INLINE_STEPS:
+        return False
+    return called <= _CHEAP_FUNCTIONS and _COSTLY_STEPS.isdisjoint(step[1] for step in program)
+
+
+def _may_replace(statement: Statement, table_sql: str) -> bool:
+    opening = words(statement.tokens[statement.verb_place :][:3])
+    by_default = statement.verb == "UPDATE" and "replace" in folded(table_sql)
+    return by_default or opening == ("UPDATE", "OR", "REPLACE")
+
+
+def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str]:
+    """Everything that could be a table's name, here and in the views that could be meant."""
+    for token in walk(tokens):
+        if token.kind in (Kind.WORD, Kind.QUOTED, Kind.STRING):
+            yield (name := token.name)
+            if name in schema.views and name not in views_seen:
+                views_seen.add(name)
+                yield from _names(tokenize(schema.sql_of[name]), schema, views_seen)
+
+
+def _slots(relation: Relation, accesses: _Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:
+    read = accesses.read.get(folded(relation.name))
+    # INSERT ... SELECT * can copy a table without the authorizer's hearing of it.
+    if read is None or changed or shape.natural:
+        return relation.slots
+    wanted = {
+        relation.by_name[name].slot for name in (read | shape.using) & relation.by_name.keys()
+    }
+    wanted.update(relation.required, relation.identity)
+    return tuple(slot for slot in relation.slots if slot in wanted)

@@ -1,0 +1,48 @@
+"""The value of a literal or a parameter, as a comparison with some column would see it."""
+
+from functools import cache
+
+import apsw
+
+from quorlite.nodes.sqlite import connect
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.parse.tokens import Kind, Tokens
+
+SAFE_DIGITS = 18
+
+
+def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -> SqlValue:
+    token = constant[0]
+    value: SqlValue
+    if token.kind is Kind.PARAMETER:
+        value = parameters.values[token.number - 1]
+    elif token.kind is Kind.STRING:
+        value = token.text[1:-1].replace("''", "'")
+    elif token.text.isdigit() and len(token.text) <= SAFE_DIGITS:
+        value = int(token.text)
+    else:
+        value = _ask_sqlite("SELECT " + " ".join(token.text for token in constant))
+    if affinity == "TEXT" and isinstance(value, (int, float)):
+        return _ask_sqlite(
+            "REPLACE INTO conversions (id, text) VALUES (1, ?) RETURNING text", value
+        )
+    if affinity not in ("TEXT", "BLOB") and isinstance(value, str):
+        return _ask_sqlite(
+            "REPLACE INTO conversions (id, number) VALUES (1, ?) RETURNING number", value
+        )
+    return value
+
+
+@cache
+def _calculator() -> apsw.Connection:
+    connection = connect()
+    connection.execute(
+        "CREATE TABLE conversions (id INTEGER PRIMARY KEY, text TEXT, number NUMERIC)"
+    )
+    return connection
+
+
+def _ask_sqlite(sql: str, *arguments: SqlValue) -> SqlValue:
+    answer: SqlValue = _calculator().execute(sql, arguments).fetchall()[0][0]
+    return answer

@@ -1,0 +1,117 @@
+"""The tables of a statement's own WITH, and whether one can be worked out ahead of it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from quorlite.query.analysis.expressions import NotPortable, Rewriter, aggregates
+from quorlite.query.analysis.scope import Scope
+from quorlite.query.parse import syntax
+from quorlite.query.parse.tokens import Kind, Token, Tokens, is_query, word_set
+
+_VOLATILE = word_set("random randomblob changes last_insert_rowid")
+_CLOCKS = word_set("current_date current_time current_timestamp")
+_MAY_READ_THE_CLOCK = word_set("date time datetime julianday unixepoch strftime timediff")
+_PURE_TABLES = ("json_each", "json_tree")
+# After these, all of a subquery's rows count. Elsewhere its first row does.
+_BEFORE_ROWS = ("IN", "EXISTS", "FROM", "JOIN")
+
+
+@dataclass(frozen=True)
+class CommonTable:
+    # From its name to its body.
+    definition: Tokens
+    # The SELECTs of its body, and every SELECT that is anywhere in it.
+    arms: list[Scope]
+    scopes: list[Scope]
+    references: range
+    # What it reads that is not a stored table: common tables, views and functions.
+    others: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.definition[0].name
+
+    @property
+    def body(self) -> Tokens:
+        return self.definition[-1].items
+
+
+def needed_by(table: CommonTable, earlier: Mapping[str, CommonTable]) -> list[CommonTable] | None:
+    """The earlier tables that it reads, in order. None if it reads what is not known here."""
+    names = set(table.others) - {table.name}
+    needed = []
+    for name, other in reversed([*earlier.items()]):
+        if name in names:
+            needed.append(other)
+            names = (names | set(other.others)) - {name}
+    return needed[::-1] if names <= set(_PURE_TABLES) else None
+
+
+def is_repeatable(
+    tokens: Tokens, scopes: Iterable[Scope], subqueries: Mapping[Token, Scope]
+) -> bool:
+    """Whether it gives the same rows each time, in whatever order SQLite reads its tables."""
+    return all(map(_ignores_order, scopes)) and _has_fixed_values(tokens, subqueries)
+
+
+def _ignores_order(scope: Scope) -> bool:
+    select = scope.select
+    if select.clauses.keys() & {"LIMIT", "GROUP", "HAVING", "WINDOW"}:
+        return False
+    return _is_summary(scope) or not any(map(aggregates, select.items))
+
+
+def _is_summary(scope: Scope) -> bool:
+    items = [syntax.aliased(item)[0] for item in scope.select.items]
+    return bool(items) and all(
+        len(item) == 2 and item[0].name in ("min", "max", "count") and aggregates(item)
+        for item in items
+    )
+
+
+def _has_one_row(scope: Scope) -> bool:
+    reference = scope.references[0] if len(scope.references) == 1 else None
+    if reference is None:
+        return not scope.references and "VALUES" not in scope.select.clauses
+    relation = reference.relation
+    return _is_summary(scope) or any(
+        key
+        and all(
+            len(reference.choices.get(part.slot, ())) == 1
+            and relation.by_slot[part.slot].collation == part.collation
+            for part in key
+        )
+        for key in (relation.key, *(unique.parts for unique in relation.uniques))
+    )
+
+
+def _has_fixed_values(tokens: Tokens, subqueries: Mapping[Token, Scope]) -> bool:
+    for place, token in enumerate(tokens):
+        before = tokens[place - 1] if place else None
+        if token.is_name and token.name in _CLOCKS:
+            return False
+        if token.kind is not Kind.GROUP:
+            continue
+        if before and before.is_name and not _is_fixed_call(before, token):
+            return False
+        scalar = is_query(token) and not (before and before.keyword in _BEFORE_ROWS)
+        if scalar and not (token in subqueries and _has_one_row(subqueries[token])):
+            return False
+        if not _has_fixed_values(token.items, subqueries):
+            return False
+    return True
+
+
+def _is_fixed_call(function: Token, arguments: Token) -> bool:
+    if function.name not in _MAY_READ_THE_CLOCK:
+        return function.name not in _VOLATILE
+    # A column may hold the word 'now'.
+    try:
+        Rewriter(_no_columns).rewrite([function, arguments])
+    except NotPortable:
+        return False
+    return True
+
+
+def _no_columns(qualifier: str | None, name: str) -> str:
+    raise NotPortable

@@ -1,0 +1,91 @@
+"""Giving an INSERT's rows their ids, which a scratch database would otherwise pick by itself."""
+
+from dataclasses import dataclass
+
+from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.syntax import COMPOUNDS, Insert, parse_insert, take_with
+from quorlite.query.parse.tokens import Kind, Tokens, find, quoted, source_text, split, walk
+from quorlite.query.schema.model import GENERATED, Relation
+
+# Takes the row's place in a VALUES list, since SQLite may ask twice for one row's id; or NULL.
+NEXT_ID = "quorlite_next_id"
+_SOURCE = '"quorlite source"'
+
+
+@dataclass(frozen=True)
+class InsertWithIds:
+    # The statement, with NEXT_ID called wherever a row may lack its rowid.
+    text: str
+    # How many ids it is sure to take.
+    ids: int
+    # Whether it gives rowids that may not be unique.
+    names_rowid: bool
+
+
+def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
+    text, verb = statement.text, statement.tokens[statement.verb_place]
+    opening = text[: verb.end]
+    if statement.restoring and statement.tokens[statement.verb_place + 1].keyword == "INTO":
+        # A table's own ON CONFLICT clause would skip, change or replace a row.
+        opening += " OR ABORT"
+    if relation.rowid_slot is None:
+        return InsertWithIds(opening + text[verb.end :], 0, False)
+    insert = parse_insert(statement.tokens, statement.verb_place)
+    if insert.columns:
+        fields = [relation.by_name[name[0].name] for name in split(insert.columns.items)]
+    else:
+        declared = relation.declared_names.values() if insert.source else ()
+        fields = [field for field in declared if field.slot != GENERATED]
+    places = [place for place, field in enumerate(fields) if field.slot == relation.rowid_slot]
+    place = places[-1] if places else None
+    names = [quoted(field.name) for field in fields]
+    if place is None:
+        names.append(quoted(relation.by_slot[relation.rowid_slot].name))
+    source, ids = _source(text, insert, len(fields), place)
+    head = opening + text[verb.end : insert.head[-1].end]
+    tail = text[insert.tail[0].start :] if insert.tail else ""
+    # A backup's rowids are unique even where no key would show it.
+    names_rowid = place is not None and not statement.restoring
+    return InsertWithIds(f"{head} ({', '.join(names)}) {source} {tail}", ids, names_rowid)
+
+
+def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[str, int]:
+    source = insert.source
+    if not source:
+        return f"VALUES ({NEXT_ID}(0))", 1
+    if source[0].keyword == "VALUES" and all(token.word in ("", ",") for token in source[1:]):
+        rows = [
+            _row(text, row.items, place, f"{NEXT_ID}({n})") for n, row in enumerate(source[1::2])
+        ]
+        return "VALUES " + ", ".join(rows), len(rows) if place is None else 0
+    columns = [f"c{number}" for number in range(width)]
+    results = [*columns, f"{NEXT_ID}(NULL)"] if place is None else list(columns)
+    if place is not None:
+        results[place] = f"coalesce(c{place}, {NEXT_ID}(NULL))"
+    # The OFFSET keeps SQLite from merging the two, so that ids follow the query's ORDER BY.
+    return (
+        f"WITH {_SOURCE} ({', '.join(columns)}) AS ({_untyped(text, source, width)}) "
+        f"SELECT {', '.join(results)} FROM (SELECT * FROM {_SOURCE} LIMIT -1 OFFSET 0) WHERE 1",
+        0,
+    )
+
+
+def _untyped(text: str, query: Tokens, width: int) -> str:
+    """As a subquery, a compound whose first arm has a REAL column would make every arm's a real."""
+    _, arms = take_with(query)
+    # Lists of literals need no extra arm, and are often as long as SQLite allows.
+    typed = any(token.word in ("FROM", "CAST") for token in walk(arms))
+    if not typed or find(arms, *COMPOUNDS) == len(arms):
+        return source_text(text, query)
+    empty = f"SELECT {', '.join(['CAST(NULL AS BLOB)'] * width)} WHERE 0"
+    return f"{text[query[0].start : arms[0].start]}{empty} UNION ALL {source_text(text, arms)}"
+
+
+def _row(text: str, row: Tokens, place: int | None, next_id: str) -> str:
+    if place is None:
+        return f"({source_text(text, row)}, {next_id})"
+    given = split(row)[place]
+    if len(given) == 1 and given[0].kind is Kind.NUMBER:
+        return f"({source_text(text, row)})"
+    before, after = text[row[0].start : given[0].start], text[given[-1].end : row[-1].end]
+    return f"({before}coalesce({source_text(text, given)}, {next_id}){after})"

@@ -1,0 +1,175 @@
+"""Uses of tables, and what a name means in one SELECT."""
+
+from dataclasses import dataclass, field
+
+from quorlite.query.analysis.expressions import (
+    TRUTH_VALUES,
+    ColumnRef,
+    NotPortable,
+    Rewriter,
+    Rewritten,
+    name_at,
+)
+from quorlite.query.parse.syntax import Select, aliased, ordering
+from quorlite.query.parse.tokens import (
+    Kind,
+    Token,
+    Tokens,
+    find,
+    folded,
+    quoted,
+    split,
+    unwrapped,
+    words,
+)
+from quorlite.query.schema.model import ROWID_NAMES, Relation
+
+
+@dataclass
+class Limit:
+    """Only the first rows in this order matter. The bounds are constants or parameters."""
+
+    order: str
+    count: Tokens
+    offset: Tokens
+
+
+@dataclass(eq=False)
+class TableReference:
+    """One mention of a table in a statement, and the rows of it that can matter there."""
+
+    number: int
+    relation: Relation
+    alias: str
+    # Each as the nodes run it, and as the user wrote it.
+    filters: list[tuple[Rewritten, str]] = field(default_factory=list)
+    # The constants that a slot must equal one of.
+    choices: dict[int, list[Tokens]] = field(default_factory=dict)
+    limit: Limit | None = None
+    # Whether the statement changes these rows.
+    target: bool = False
+
+    @property
+    def label(self) -> str:
+        name = self.relation.name
+        return name if self.alias in ("", folded(name)) else f"{name} {self.alias}"
+
+
+class Scope:
+    """`references` has an entry for each source: None for a subquery, a view or a function."""
+
+    def __init__(
+        self, select: Select, references: list[TableReference | None], outer: "Scope | None"
+    ) -> None:
+        self.select = select
+        self.references = references
+        self.outer = outer
+        self.merges_columns = any(s.using or "NATURAL" in s.join for s in select.sources)
+        self.keeps_both_sides = any(s.join & {"RIGHT", "FULL"} for s in select.sources)
+        self._aliases = {aliased(item)[1] for item in select.items}
+        self._holders: dict[str, list[TableReference]] = {}
+        for reference in filter(None, references):
+            for name in reference.relation.by_name:
+                self._holders.setdefault(name, []).append(reference)
+
+    def holders(self, name: str) -> list[TableReference]:
+        return self._holders.get(name, [])
+
+    def resolve(self, qualifier: str | None, name: str) -> ColumnRef | str:
+        holders = [
+            reference for reference in self.holders(name) if qualifier in (None, reference.alias)
+        ]
+        opaque = None in self.references
+        if qualifier is None and holders:
+            if name in ROWID_NAMES and len(self.references) > 1:
+                raise NotPortable
+            # After USING, a shared name means the column of the leftmost table that has it,
+            # unless that table's row can be missing.
+            if self.merges_columns and (opaque or self.keeps_both_sides):
+                raise NotPortable
+            if self.merges_columns:
+                holders = holders[:1]
+        if len(holders) == 1:
+            column = holders[0].relation.by_name[name]
+            if not column.is_portable:
+                raise NotPortable
+            return ColumnRef(holders[0].number, column.slot)
+        if holders or opaque or (qualifier is None and name in self._aliases):
+            raise NotPortable
+        if not self.outer and qualifier is None and name in TRUTH_VALUES:
+            return name
+        if self.outer and all(source.alias != qualifier for source in self.select.sources):
+            return self.outer.resolve(qualifier, name)
+        raise NotPortable
+
+    def rewrite(self, tokens: Tokens) -> Rewritten | None:
+        try:
+            return Rewriter(self.resolve).rewrite(tokens)
+        except NotPortable:
+            return None
+
+    def column(self, tokens: Tokens) -> ColumnRef | None:
+        """The column that an expression is, if it is nothing more."""
+        tokens = unwrapped(tokens)
+        if not (tokens and tokens[0].is_name and name_at(tokens, 0)[2] == len(tokens)):
+            return None
+        rewritten = self.rewrite(tokens)
+        return rewritten.columns[0] if rewritten and rewritten.columns else None
+
+    def results(self) -> list[tuple[Tokens, str | None]]:
+        """Each result column's expression and alias, with stars spelled out."""
+        results: list[tuple[Tokens, str | None]] = []
+        for item in self.select.items:
+            if words(item[-2:]) not in (("*",), (".", "*")):
+                results.append(aliased(item))
+                continue
+            if self.merges_columns or None in self.references:
+                raise NotPortable
+            for reference in filter(None, self.references):
+                if len(item) == 1 or item[-3].name == reference.alias:
+                    names = reference.relation.declared_names
+                    results += [(self._spelled(reference.alias, name), name) for name in names]
+        return results
+
+    def sort_keys(self) -> list[tuple[int | Tokens, str]]:
+        """Each ORDER BY term as a result column's place or an expression, and how it sorts."""
+        aliases = [alias for _, alias in self.results()]
+        keys: list[tuple[int | Tokens, str]] = []
+        for term in split(self.select.clauses.get("ORDER", ())):
+            expression, manner = ordering(term)
+            core, collated = unwrapped(expression), manner
+            while len(core) > 2 and core[-2].keyword == "COLLATE":
+                core, collated = unwrapped(core[:-2]), f"COLLATE {core[-1].text} {collated}"
+            if len(core) == 1 and core[0].is_name and core[0].name in aliases:
+                keys.append((aliases.index(core[0].name), collated))
+            elif len(core) == 1 and core[0].kind is Kind.NUMBER and core[0].text.isdigit():
+                keys.append((int(core[0].text) - 1, collated))
+            else:
+                keys.append((expression, manner))
+        return keys
+
+    def limit(self) -> Limit | None:
+        """The SELECT's own ORDER BY and LIMIT, if they can run on a node."""
+        clause = self.select.clauses.get("LIMIT")
+        if not clause:
+            return None
+        terms, own = [], {reference.number for reference in self.references if reference}
+        try:
+            results = self.results()
+            for key, manner in self.sort_keys():
+                rewritten = self.rewrite(results[key][0] if isinstance(key, int) else key)
+                if not (rewritten and rewritten.columns and rewritten.references <= own):
+                    return None
+                terms.append(f"({rewritten.sql}) {manner}")
+        except NotPortable:
+            return None
+        bounds = split(clause, lambda token: token.keyword in (",", "OFFSET"))
+        if find(clause, ",") < len(clause):
+            bounds.reverse()
+        return Limit(", ".join(terms), bounds[0], bounds[1] if len(bounds) > 1 else ())
+
+    @staticmethod
+    def _spelled(alias: str, column: str) -> Tokens:
+        dot = Token(Kind.SYMBOL, ".")
+        dot.word = dot.keyword = "."
+        return [Token(Kind.QUOTED, quoted(alias)), dot, Token(Kind.QUOTED, quoted(column))]

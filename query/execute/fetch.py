@@ -1,0 +1,366 @@
+"""Filling a scratch database with the rows that a statement needs.
+
+A statement whose every table is reached by key reads those rows from a majority, as a get does.
+Any other locks what it will read, takes a snapshot version, and has one replica of each shard
+run its fragments at that version.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from quorlite.protocol import fallbacks, limits
+from quorlite.protocol.errors import SnapshotTooOld, SqlError
+from quorlite.protocol.fallbacks import Fallback
+from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.messages import Reason
+from quorlite.protocol.operations import Strategy
+from quorlite.protocol.runtime import Result
+from quorlite.query.analysis.access_paths import ByKey, BySpan, lookup_of
+from quorlite.query.analysis.compile import CompiledStatement
+from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
+from quorlite.query.analysis.scope import TableReference
+from quorlite.query.execute.loader import StepLoader
+from quorlite.query.execute.recursion import RecursionExecutor
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.steps import FragmentFailed, StepExecutor
+from quorlite.query.execute.transfer import SiteLost
+from quorlite.query.execute.unique_entries import holders_in
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.planner import choose as planner
+from quorlite.query.planner import explain
+from quorlite.query.planner.inputs import PlannerInput
+from quorlite.query.planner.plan import Plan
+from quorlite.query.planner.replica_choice import ReplicaChoice
+from quorlite.query.planner.split_select import FinalStage, final_stage_of
+from quorlite.query.planner.statistics import (
+    Probe,
+    Statistics,
+    column_probe,
+    filter_probe,
+    filters_key,
+)
+from quorlite.query.schema.model import Relation
+from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
+from quorlite.replication.peers import check_some_replica_has_it
+from quorlite.replication.progress import ClusterProgress
+
+# A replica that is further behind than this would be slow to catch up for a query.
+LAGGING_SECONDS = 4 * limits.REPAIR_SECONDS
+
+
+@dataclass(frozen=True)
+class PlannerKnowledge:
+    """What this node knows that bears on plans."""
+
+    statistics: Statistics
+    progress: ClusterProgress
+
+
+async def rows_by_key(
+    session: StatementSession,
+    relation: Relation,
+    items: Sequence[Item],
+    exclusive: bool,
+    most_holders: int | None = None,
+) -> dict[Item, Values | None]:
+    """The rows that these items are, or that these hidden rows name."""
+    rows: dict[Item, Values | None] = {}
+    named = []
+    for item, values in zip(items, await session.read(relation, items, exclusive), strict=True):
+        if item.table == relation.table.id:
+            rows[item] = values
+        else:
+            named += holders_in(relation, values)[:most_holders]
+    if named:
+        rows.update(zip(named, await session.read(relation, named, exclusive), strict=True))
+    return rows
+
+
+class RowFetcher:
+    def __init__(
+        self,
+        session: StatementSession,
+        knowledge: PlannerKnowledge,
+        compiled: CompiledStatement,
+        parameters: Parameters,
+        strategy: Strategy | None = None,
+    ) -> None:
+        self.plan: Plan | None = None
+        self.statistics_bytes = 0
+        # The rows that were loaded by key.
+        self.loaded: set[Item] = set()
+        self._session = session
+        self._knowledge = knowledge
+        self._compiled = compiled
+        self._parameters = parameters
+        self._strategy = strategy
+        self._references = compiled.shape.references
+        self._lookups = [lookup_of(reference, parameters) for reference in self._references]
+        self._by_key = all(isinstance(lookup, ByKey) for lookup in self._lookups)
+        self._shards: dict[int, Sequence[int]] = {}
+        self._own_writes: dict[int, dict[Item, Values | None]] = {}
+        self._alternatives: dict[Strategy, Plan | None] = {}
+        self._at = self._size = 0
+        # Set once a fragment has failed. Whole tables are then fetched, which is always right.
+        self._cautious = False
+
+    async def fill(self, scratch: ScratchDatabase) -> None:
+        for reference, lookup in zip(self._references, self._lookups, strict=True):
+            if isinstance(lookup, BySpan):
+                continue
+            rows = await rows_by_key(
+                self._session, reference.relation, lookup.items, self._exclusive(reference)
+            )
+            self._shards[reference.number] = sorted({item.shard for item in rows})
+            if self._by_key:
+                self.loaded.update(rows)
+                self._size += sum(map(size_of, rows.values()))
+                self._load_rows(scratch, reference.relation, [row for row in rows.values() if row])
+        if self._by_key:
+            return
+        await self._prepare_scans(lock=True)
+        await self._on_sites(partial(self._fill_from, scratch))
+
+    @property
+    def is_small(self) -> bool:
+        return self._by_key and len(self.loaded) <= INLINE_ROWS and self._size < INLINE_BYTES
+
+    async def foresee(self) -> None:
+        """Choose a plan, without locks and without running it."""
+        if not self._by_key:
+            await self._prepare_scans(lock=False)
+            await self._on_sites(lambda ranks: self._choose(self._input(ranks), ranks))
+
+    def choice(self) -> explain.Choice:
+        """Return how the statement gets its rows, for EXPLAIN."""
+        if self.plan:
+            return explain.Choice(self.plan, self._alternatives)
+        gets = []
+        for reference, lookup in zip(self._references, self._lookups, strict=True):
+            assert isinstance(lookup, ByKey)
+            through = f"through {lookup.unique.name}" if lookup.unique else "by primary key"
+            shards = explain.counted(len({item.shard for item in lookup.items}), "shard")
+            keys = explain.counted(len(lookup.items), "key")
+            gets.append(f"get {reference.label} {through}: {keys} in {shards}")
+        return explain.Choice(gets=gets)
+
+    def _exclusive(self, reference: TableReference) -> bool:
+        return self._compiled.statement.for_update or reference.relation is self._compiled.target
+
+    @staticmethod
+    def _load_rows(scratch: ScratchDatabase, relation: Relation, rows: list[Values]) -> None:
+        if rows:
+            scratch.reusable &= sum(map(size_of, rows)) < REUSABLE_BYTES
+            scratch.defer(scratch.load_whole, relation, rows)
+
+    async def _prepare_scans(self, lock: bool) -> None:
+        session = self._session
+        for reference, lookup in zip(self._references, self._lookups, strict=True):
+            if isinstance(lookup, BySpan):
+                self._shards[reference.number] = sorted(
+                    {s for _, shards in lookup.spans for s in shards}
+                )
+            elif reference.number not in self._shards and not lookup.unique:
+                self._shards[reference.number] = sorted({item.shard for item in lookup.items})
+            if not self._shards.get(reference.number):
+                self._shards[reference.number] = reference.relation.shards[:1]
+        narrow = [
+            u for u in self._references if len(self._shards[u.number]) < len(u.relation.shards)
+        ]
+        await session.verify(
+            {reference.relation.table.id: self._shards[reference.number][0] for reference in narrow}
+        )
+        # In one order, so that two statements do not deadlock over their tables.
+        for reference in sorted(
+            self._references, key=lambda reference: reference.relation.table.id
+        ):
+            lookup = self._lookups[reference.number]
+            for span, shards in lookup.spans if lock and isinstance(lookup, BySpan) else ():
+                await session.protect(span, shards, self._exclusive(reference))
+        for table, relation in {u.relation.table.id: u.relation for u in self._references}.items():
+            if writes := session.own_writes(relation):
+                self._own_writes[table] = {write.item: write.values for write in writes}
+        self._at = await session.version()
+
+    async def _on_sites(self, work: Callable[[dict[str, int]], Awaitable[Result]]) -> Result:
+        """Do the work on one replica of each shard, and on others if some of those fail."""
+        cluster, reports = self._session.cluster, self._knowledge.progress.reports
+        groups = cluster.placement.groups_of(s for shards in self._shards.values() for s in shards)
+        failures: dict[str, int] = {}
+        too_old: set[str] = set()
+        lacking: set[str] = set()
+        deadline = None
+        while True:
+            await cluster.peers.reach(groups, deadline or cluster.peers.deadline())
+            ranks = {}
+            for node in cluster.peers.up:
+                lag = reports[node].lag_seconds if node in reports else None
+                ranks[node] = 2 * failures.get(node, 0) + ((lag or 0) > LAGGING_SECONDS)
+            try:
+                return await work(ranks)
+            except FragmentFailed as failure:
+                if self._cautious:
+                    raise SqlError(f"A node could not read its rows: {failure}") from None
+                self._cautious = True
+                if failure.malformed:
+                    fallbacks.unexpected(Fallback.FRAGMENT, failure)
+                else:
+                    # Not SQLite's message, which may quote a row.
+                    fallbacks.expected(Fallback.FRAGMENT, "a row, or a limit of SQLite's")
+            except SiteLost as lost:
+                if lost.reason is Reason.TOO_OLD and lost.node in too_old:
+                    raise SnapshotTooOld(
+                        "This snapshot is older than the history that the cluster keeps "
+                        "(history_seconds); start the transaction again."
+                    ) from None
+                if lost.reason is Reason.TOO_OLD:
+                    too_old.add(lost.node)
+                if lost.reason is Reason.LOST:
+                    lacking.add(lost.node)
+                    check_some_replica_has_it(groups, lacking)
+                failures[lost.node] = failures.get(lost.node, 0) + 1
+                deadline = deadline or cluster.peers.deadline()
+                await cluster.peers.pause(deadline)
+
+    def _input(self, ranks: dict[str, int]) -> PlannerInput:
+        context, compiled, cluster = self._session.context, self._compiled, self._session.cluster
+        references = [
+            reference
+            for reference in self._references
+            if reference.relation.table.id not in context.created
+        ]
+        slots, unsettled, opaque, changing = {}, set(), set(), set()
+        for reference in references:
+            table = reference.relation.table
+            slots[reference.number] = compiled.slots[table.id]
+            if table.id in self._own_writes or table.id in context.altered:
+                slots[reference.number] = tuple(
+                    range(context.altered.get(table.id, len(table.columns)))
+                )
+            changed = reference.relation is compiled.target and not reference.target
+            if changed or table.id in self._own_writes:
+                unsettled.add(reference.number)
+            if changed and not compiled.shape.reads_first:
+                changing.add(reference.number)
+            if table.id in context.altered or self._cautious:
+                opaque.add(reference.number)
+        keyed = {
+            n: len(lookup.items)
+            for n, lookup in enumerate(self._lookups)
+            if isinstance(lookup, ByKey)
+        }
+        sites = ReplicaChoice(cluster.placement, cluster.peers.name, self._shards, ranks)
+        return PlannerInput(
+            compiled.shape,
+            references,
+            slots,
+            sites,
+            self._parameters,
+            unsettled,
+            opaque,
+            keyed,
+            changing,
+        )
+
+    async def _choose(self, planner_input: PlannerInput, ranks: dict[str, int]) -> Plan:
+        final_stage = final_stage_of(planner_input.shape)
+        explaining = self._compiled.statement.explain is not None
+        if explaining or (
+            self._strategy != "ship" and planner.has_choices(planner_input, final_stage)
+        ):
+            await self._measure(planner_input, final_stage, ranks, explaining)
+        self.plan = planner.choose(planner_input, final_stage, self._strategy)
+        if explaining and len(planner_input.references) > 1:
+            self._alternatives = {
+                s: planner.forced_plan(planner_input, final_stage, s) for s in planner.STRATEGIES
+            }
+        return self.plan
+
+    async def _measure(
+        self,
+        planner_input: PlannerInput,
+        final_stage: FinalStage | None,
+        ranks: dict[str, int],
+        fully: bool,
+    ) -> None:
+        statistics, cluster = self._knowledge.statistics, self._session.cluster
+        # Statistics are of whole tables, which a statement by key must not come to depend on.
+        references = [
+            reference
+            for reference in planner_input.references
+            if reference.number not in planner_input.opaque
+            and not any(
+                cluster.peers.missing([g])
+                for g in cluster.placement.groups_of(reference.relation.shards)
+            )
+        ]
+        whole: dict[int, Sequence[int]] = {
+            reference.number: reference.relation.shards for reference in references
+        }
+        sites = ReplicaChoice(cluster.placement, cluster.peers.name, whole, ranks)
+        probes: dict[object, Probe] = {}
+        for reference in references:
+            table = reference.relation.table.id
+            if known := statistics.of(reference.relation):
+                planner_input.statistics[table] = known
+            else:
+                probes[table] = statistics.table_probe(reference, sites, planner_input.statistics)
+        await self._probe(probes.values())
+        if planner.is_small(planner_input) and not fully:
+            return
+        probes = {}
+        for column, collation in planner.columns_to_measure(planner_input, final_stage):
+            reference = planner_input.shape.references[column.reference]
+            table = reference.relation.table.id
+            if reference.number in whole and not planner_input.column(column, collation):
+                probe = column_probe(
+                    reference, column.slot, collation, sites, planner_input.statistics[table]
+                )
+                probes[table, column.slot, collation] = probe
+        for reference in references if fully or len(planner_input.references) > 1 else ():
+            known = planner_input.statistics[reference.relation.table.id]
+            if (
+                reference.filters
+                and reference.number not in planner_input.keyed
+                and filters_key(reference) not in known.matching
+            ):
+                probes[reference.number] = filter_probe(reference, planner_input.sites, known)
+        await self._probe(probes.values())
+
+    async def _probe(self, probes: Collection[Probe]) -> None:
+        if not probes:
+            return
+        heard: list[tuple[str, int, int]] = []
+        execution = StepExecutor(
+            self._session.cluster, self._at, self._parameters, lambda *writes: heard.append(writes)
+        )
+        try:
+            steps = [probe.step for probe in probes]
+            await execution.run(steps, steps)
+            for probe in probes:
+                probe.record([chunk async for chunk in execution.output(probe.step)])
+        finally:
+            execution.end()
+            self.statistics_bytes += execution.meter.bytes
+        for writes in heard:
+            self._knowledge.statistics.note_writes(*writes)
+
+    async def _fill_from(self, scratch: ScratchDatabase, ranks: dict[str, int]) -> None:
+        session = self._session
+        scratch.start_over(session.schema)
+        planner_input = self._input(ranks)
+        plan = await self._choose(planner_input, ranks)
+        on_writes = self._knowledge.statistics.note_writes
+        new_execution = partial(
+            StepExecutor, session.cluster, self._at, self._parameters, on_writes
+        )
+        loader = StepLoader(session, scratch, self._own_writes, new_execution)
+        await loader.deliver(plan.steps, plan.deliveries)
+        for relation in {
+            reference.relation.table.id: reference.relation for reference in self._references
+        }.values():
+            written = self._own_writes.get(relation.table.id, {})
+            self._load_rows(scratch, relation, [row for row in written.values() if row])
+        for walk in plan.recursion_plans:
+            await RecursionExecutor(walk, planner_input, loader).run()

@@ -1,0 +1,183 @@
+"""A replica's side of a query: it runs fragments, and keeps their output for others to pull.
+
+Any one replica may be stale, and a filter pushed to it would then be silently wrong. So before
+its first fragment it catches up through the query's version, exactly as anti-entropy does.
+"""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import apsw
+
+from quorlite.nodes.checksums import DAMAGE
+from quorlite.nodes.losses import LOST, RowLost
+from quorlite.nodes.sqlite import SQLITE_FAILURES
+from quorlite.nodes.store import Store
+from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, PeerSession
+from quorlite.protocol.errors import SqlError
+from quorlite.protocol.fragments import Form, Fragment, FragmentInput, Report
+from quorlite.protocol.limits import MIB
+from quorlite.protocol.messages import (
+    Chunk,
+    EndQuery,
+    Message,
+    Pull,
+    Ran,
+    Reason,
+    Refusal,
+    RunFragments,
+    TxnId,
+)
+from quorlite.protocol.runtime import Runtime
+from quorlite.protocol.supervisor import Supervisor
+from quorlite.query.execute.transfer import SiteLost, TrafficMeter
+from quorlite.query.execute.workspace import Workspace
+from quorlite.replication.catch_up import CatchUp
+from quorlite.replication.peers import Peers
+
+# A final step's first chunk comes with its report, until the reports together have this much.
+ANSWER_BYTES = 8 * MIB
+# SQLite has one code for these and for wrong SQL. A fragment can be larger than its statement.
+_PAST_A_LIMIT = re.compile(r"^(too many |at most |Recursion limit|Expression tree is too large)")
+
+
+@dataclass
+class _Query:
+    """It lasts until its coordinator ends it or falls silent."""
+
+    session: PeerSession
+    task: asyncio.Task[None] | None = None
+    workspace: Workspace | None = None
+
+
+def _is_about_the_text(failure: BaseException) -> bool:
+    """Tell SQL that is wrong from SQL that has outgrown a limit, or met a node in trouble."""
+    return isinstance(failure, apsw.SQLError) and not _PAST_A_LIMIT.search(str(failure))
+
+
+class FragmentServer:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        dispatcher: Dispatcher,
+        peers: Peers,
+        store: Store,
+        catch_up: CatchUp,
+        runtime: Runtime,
+    ) -> None:
+        self.queries: dict[TxnId, _Query] = {}
+        self.open_readers = 0
+        self._supervisor = supervisor
+        self._peers = peers
+        self._store = store
+        self._catch_up = catch_up
+        self._runtime = runtime
+        dispatcher.handle(RunFragments, self._start)
+        dispatcher.handle(Pull, self._pull)
+        dispatcher.handle(EndQuery, lambda notice, _: self._end(notice.query))
+        dispatcher.on_session_lost.append(self._session_lost)
+        supervisor.on_stop(lambda: self._session_lost(None))
+
+    def _start(self, request: RunFragments, call: Call) -> None:
+        if request.shards is not None:
+            self.queries[request.query] = _Query(call.session)
+        if query := self.queries.get(request.query):
+            query.task = self._supervisor.spawn(self._answer(query, request, call))
+            # A task that is cancelled before it starts runs no code of its own.
+            query.task.add_done_callback(lambda task: task.cancelled() and call.reply(UNREACHABLE))
+        else:
+            call.reply(UNREACHABLE)
+
+    async def _answer(self, query: _Query, request: RunFragments, call: Call) -> None:
+        if request.shards is not None:
+            if not await self._catch_up.complete(request.shards, request.at):
+                call.reply(Refusal(Reason.BUSY))
+                return
+            self._store.publish()
+        answer: Message
+        reads = [read for fragment in request.fragments for read in fragment.reads]
+        try:
+            for read in reads:
+                self._store.check_whole(read.table, read.shards, request.at)
+            if query.workspace is None:
+                reader = self._runtime.disk.open_reader()
+                self.open_readers += 1
+                query.workspace = Workspace(reader, self._runtime.workers, request.at)
+            answer = Ran(await self._run(query.workspace, request))
+        except SiteLost:
+            answer = Refusal(Reason.BUSY)
+        except RowLost:
+            answer = LOST
+        except DAMAGE:
+            # This stops the node, and its coordinator goes on at another replica.
+            raise
+        except (*SQLITE_FAILURES, OSError, SqlError) as failure:
+            malformed = query.workspace is not None and not query.workspace.compiled
+            answer = Ran([], str(failure), malformed and _is_about_the_text(failure))
+        # Afterwards, since history may have been collected until the moment that it was read.
+        if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):
+            answer = Refusal(Reason.TOO_OLD)
+        call.reply(answer)
+
+    async def _run(self, workspace: Workspace, request: RunFragments) -> list[Report]:
+        fragments = request.fragments
+        pulled = [await self._receive(workspace, request.query, f) for f in fragments]
+        clock = self._runtime.workers.clock
+
+        def evaluate() -> list[float]:
+            for fragment in fragments:
+                for chunk in fragment.keys:
+                    workspace.receive(FragmentInput(fragment.step, 0, (), Form.KEYS, "key"), chunk)
+            return workspace.evaluate(fragments, request.parameters, clock)
+
+        seconds = await workspace.run(evaluate)
+        reports, room = [], ANSWER_BYTES
+        for fragment, sizes, took in zip(fragments, pulled, seconds, strict=True):
+            spool = workspace.spools[fragment.step]
+            first, last = spool.chunk(0, 0) if fragment.final else (None, True)
+            if (room := room - len(first or b"")) < 0 and first:
+                first, last = None, False
+            writes = tuple(self._store.writes[read.table] for read in fragment.reads)
+            reports.append(Report(spool.rows, int(took * 1e6), sizes, writes, first, not last))
+        return reports
+
+    async def _receive(
+        self, workspace: Workspace, query: TxnId, fragment: Fragment
+    ) -> tuple[int, ...]:
+        sizes = []
+        for given in fragment.inputs:
+            meter = TrafficMeter(self._peers)
+            if given.step not in workspace.received:
+                workspace.received.add(given.step)
+                empty = True
+                for site in given.sites:
+                    async for chunk in meter.pull(site, query, given.step, given.part):
+                        await workspace.run(workspace.receive, given, chunk)
+                        empty = False
+                if empty:
+                    await workspace.run(workspace.receive, given, b"")
+            sizes.append(meter.bytes)
+        return tuple(sizes)
+
+    def _pull(self, request: Pull, call: Call) -> None:
+        query = self.queries.get(request.query)
+        spool = query.workspace.spools.get(request.step) if query and query.workspace else None
+        call.reply(Chunk(*spool.chunk(request.part, request.number)) if spool else UNREACHABLE)
+
+    def _end(self, query_id: TxnId) -> None:
+        query = self.queries.pop(query_id, None)
+        if query and query.task:
+            query.task.cancel()
+        if query and query.workspace:
+            query.workspace.when_idle(partial(self._release, query.workspace))
+
+    def _release(self, workspace: Workspace) -> None:
+        self.open_readers -= 1
+        self._runtime.disk.close_reader(workspace.connection, workspace.tidy())
+
+    def _session_lost(self, session: PeerSession | None) -> None:
+        for query_id, query in list(self.queries.items()):
+            if session in (None, query.session):
+                self._end(query_id)

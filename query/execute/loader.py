@@ -1,0 +1,79 @@
+"""Running steps on the nodes, and loading their rows into the scratch database."""
+
+from collections.abc import Callable, Mapping
+
+from quorlite.protocol import limits
+from quorlite.protocol.fragments import Form
+from quorlite.protocol.items import Item, Values
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.steps import StepExecutor
+from quorlite.query.planner.chunks import unpack
+from quorlite.query.planner.plan import Delivery, Step
+from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
+
+# By table, the rows that the transaction has written. None is a deleted one.
+OwnWrites = Mapping[int, Mapping[Item, Values | None]]
+
+
+class StepLoader:
+    def __init__(
+        self,
+        session: StatementSession,
+        scratch: ScratchDatabase,
+        own_writes: OwnWrites,
+        new_execution: Callable[[], StepExecutor],
+    ) -> None:
+        self.scratch = scratch
+        self.own_writes = own_writes
+        self.rows = 0
+        self._session = session
+        self._new_execution = new_execution
+        self._bytes = self._waiting_bytes = 0
+
+    def now(self) -> float:
+        return self._session.cluster.supervisor.loop.time()
+
+    async def deliver(
+        self,
+        steps: list[Step],
+        deliveries: list[Delivery],
+        on_chunk: Callable[[Delivery, bytes], None] | None = None,
+    ) -> int:
+        """Gives the bytes that moved."""
+        scratch, execution = self.scratch, self._new_execution()
+        try:
+            await execution.run(steps, {delivery.step for delivery in deliveries})
+            for delivery in deliveries:
+                self.rows += delivery.step.rows
+                if delivery.reference is None:
+                    scratch.defer(scratch.create_joined, delivery.step.columns)
+                async for chunk in execution.output(delivery.step):
+                    if on_chunk:
+                        on_chunk(delivery, chunk)
+                    await self._take(delivery, chunk)
+        finally:
+            execution.end()
+            self._session.bytes_moved += execution.meter.bytes
+        return execution.meter.bytes
+
+    async def _take(self, delivery: Delivery, chunk: bytes) -> None:
+        self.scratch.defer(self._load, delivery, chunk)
+        self._bytes += len(chunk)
+        self._waiting_bytes += len(chunk)
+        self.scratch.reusable &= self._bytes < REUSABLE_BYTES
+        if self._waiting_bytes >= limits.CHUNK_BYTES:
+            self._waiting_bytes = 0
+            await self.scratch.run(lambda: None)
+
+    def _load(self, delivery: Delivery, chunk: bytes) -> None:
+        rows = unpack(Form.ROWS, chunk)
+        if delivery.reference is None:
+            self.scratch.load_joined(rows)
+            return
+        relation = delivery.reference.relation
+        written = self.own_writes.get(relation.table.id)
+        if written or relation.table.id in self._session.context.altered:
+            rows = [row for row in rows if relation.item(row) not in (written or ())]
+            self.scratch.load_whole(relation, rows)
+        else:
+            self.scratch.load(relation, delivery.slots, rows)

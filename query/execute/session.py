@@ -1,0 +1,288 @@
+"""One statement's view of its transaction: the schema, and rows by key.
+
+Each node caches the schema and may be out of date. Every table and view therefore has a marker
+row in each of its shards, which holds its revision. A statement reads one marker along with its
+own rows, under the same kind of lock, and a change of schema locks them all.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.operations import PREFETCH_KEYS
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import Transaction, lost_locks
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
+from quorlite.protocol.errors import SnapshotTooOld, TooLarge
+from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
+from quorlite.protocol.messages import Claim, ReadItems
+from quorlite.query.schema.model import Relation, Schema, View, marker
+from quorlite.query.schema.staleness import Rebuilding
+from quorlite.query.scratch.disabling import usable_schema
+from quorlite.replication.placement import has_majority, holders_of
+
+
+class StaleSchema(Exception):
+    """The statement was planned on a schema that is not its transaction's."""
+
+
+@dataclass(frozen=True)
+class TransactionContext:
+    """What a transaction carries from one statement to the next."""
+
+    # A schema that is known to be the transaction's: locked, or read from its snapshot.
+    schema: Schema | None = None
+    # The tables that it has created, and how many slots replicas have of those it has altered.
+    created: frozenset[int] = frozenset()
+    altered: dict[int, int] = field(default_factory=dict)
+    # The tables that are stale only by its own REINDEX, whose old derived data it goes on using.
+    reindexed: frozenset[int] = frozenset()
+    # The last insert's rowid and the last write's number of rows.
+    last_write: tuple[int, int] | None = None
+
+
+class SchemaCache:
+    """The newest committed schema that this node has seen."""
+
+    def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
+        self._placement = placement = cluster.placement
+        self._cluster = cluster
+        self._peers = cluster.peers
+        self._synced = synced
+        self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
+        self.latest_since = 0
+        self._durable: set[int] = set()
+        self.shard = COUNCIL_SHARD
+        self.item = Item(SCHEMA.id, b"", self.shard)
+
+    async def from_row(self, row: Row) -> Schema:
+        if row.values is None:
+            return self._initial
+        if row.values[0] == self.latest.revision:
+            return self.latest
+        schema = usable_schema(row.values[1])
+        await self.admit(schema)
+        if schema.revision > self.latest.revision:
+            self.latest, self.latest_since = schema, row.version
+        return schema
+
+    async def current(self) -> Schema:
+        """Bring `latest` up to date, from a majority and without a lock."""
+        await self.from_row(await self._cluster.reads.item(self.item))
+        return self.latest
+
+    async def tables_by_shard(self) -> dict[int, str]:
+        """Every shard that is in use, with the name of a table in it."""
+        # Not from a new set too, which may be what keeps a move from ending.
+        holders = [holders_of(self._placement.council)]
+        answers = await self._peers.quorum(ReadItems([self.item], None, wait=True), holders)
+        rows = [row for answer in answers.values() for row in answer.rows if row]
+        schema = await self.from_row(max(rows, key=lambda row: row.version))
+        await self.admit(schema)
+        relations = reversed(schema.relations.values())
+        return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
+
+    def may_predate_a_move(self, version: int) -> bool:
+        first = self._cluster.council.first_snapshot
+        return self._placement.catalog.epoch > 0 and (first is None or version < first)
+
+    async def check_kept(self, relation: Relation, version: int) -> None:
+        """A change of members carries along only those pinned tables that have not been dropped."""
+        if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
+            now = await self.current()
+            if all(each.table.id != relation.table.id for each in now.relations.values()):
+                raise SnapshotTooOld(
+                    f"The table {relation.name[:100]!r} has been dropped, and its history may "
+                    "have gone with a change of members."
+                )
+
+    async def admit(self, schema: Schema) -> None:
+        """Record a schema's pinned shards before any write to them.
+
+        After a restart this node must not let a decision be forgotten until they have it too.
+        """
+        shards = {self.shard}.union(*(relation.shards for relation in schema.relations.values()))
+        if not shards <= self._durable:
+            self._placement.learn(sorted(shards))
+            await self._synced()
+            self._durable |= shards
+
+
+class StatementSession:
+    def __init__(self, cluster: Cluster, schemas: SchemaCache, txn: Transaction | Snapshot) -> None:
+        self.cluster = cluster
+        self.schemas = schemas
+        self.txn = txn
+        self.schema = self.context.schema or schemas.latest
+        # Whether what the statement has been told of the schema is known to be true.
+        self.verified = False
+        self.bytes_moved = 0
+        self._absent: list[Item] = []
+        self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
+
+    @property
+    def context(self) -> TransactionContext:
+        return self.txn.context or TransactionContext()
+
+    @property
+    def transaction(self) -> Transaction:
+        assert isinstance(self.txn, Transaction)
+        return self.txn
+
+    def remember(self, context: TransactionContext) -> None:
+        self.txn.context = context
+
+    async def hold_schema(self, exclusive: bool = False) -> None:
+        """Read the transaction's own schema, for a statement that is about the schema itself."""
+        txn, schemas, schema = self.txn, self.schemas, self.context.schema
+        if isinstance(txn, Snapshot):
+            schema = schema or await schemas.from_row(await txn.read(schemas.item))
+        elif not txn.wrote(schemas.item):
+            schema = await schemas.from_row(await txn.read(schemas.item, exclusive))
+        assert schema
+        self.schema, self.verified = schema, True
+        self.remember(replace(self.context, schema=schema))
+
+    async def refresh(self, hold: bool = False) -> bool:
+        """Look for a schema other than the one that was used, and say whether there is one."""
+        used = self.schema
+        if hold or isinstance(self.txn, Snapshot) or self.context.schema:
+            await self.hold_schema()
+        else:
+            self.schema = await self.schemas.current()
+        return self.schema.revision != used.revision
+
+    def require_fresh(self, relation: Relation) -> None:
+        """Refuse a table or materialized view while the table's derived data is stale."""
+        base = self.schema.base_of(relation)
+        if base.table.id in self.schema.stale and base.table.id not in self.context.reindexed:
+            raise Rebuilding(base, self.schema)
+
+    def can_wait_for(self, base: Relation) -> bool:
+        """Whether the transaction holds no lock that a table's rebuild has yet to take."""
+        txn = self.txn
+        if isinstance(txn, Snapshot) or txn.convoy or self.context.schema:
+            return False
+        views = self.schema.views_by_base.get(base.table.id, ())
+        held = (relation.table.id.to_bytes(8) in txn.markers for relation in (base, *views))
+        return base.is_being_built or not any(held)
+
+    def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
+        if self.context.schema is None:
+            for relation in relations:
+                if relation.table.id != KV.id:
+                    self._unverified[relation.table.id] = (relation.table.revision, relation.shards)
+            for view in views:
+                self._unverified[view.id] = (view.revision, [self.schemas.shard])
+        self.verified = not self._unverified
+
+    async def verify(self, near: dict[int, int] | None = None) -> None:
+        """Check the markers that no read has, in the shards that `near` names for each table."""
+        if self._unverified:
+            await self._read([], False, self._markers(near or {}, list(self._unverified)))
+
+    async def read(
+        self, relation: Relation, items: Sequence[Item], exclusive: bool
+    ) -> list[Values | None]:
+        """Rows of a table or of its hidden tables, by key."""
+        table = relation.table.id
+        if relation.derivation:
+            await self._bring_up_to_date(table)
+        checked = [table] if items and table in self._unverified else []
+        return await self._read(
+            items, exclusive, self._markers({table: items[0].shard} if items else {}, checked)
+        )
+
+    async def protect(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
+        await self._bring_up_to_date(span.table)
+        if isinstance(self.txn, Transaction) and span.table not in self.context.created:
+            await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
+
+    async def version(self) -> int:
+        """A snapshot that has the latest rows of whatever is locked."""
+        if isinstance(self.txn, Snapshot):
+            return self.txn.version
+        version = await self.cluster.council.snapshot()
+        # Prepare lets a key be absent, present and absent again. A snapshot must not see that.
+        if any(await self._read_snapshot(Snapshot(self.cluster, version), self._absent)):
+            raise lost_locks()
+        return version
+
+    def own_writes(self, relation: Relation) -> list[Write]:
+        if isinstance(self.txn, Snapshot) or not self.txn.has_writes:
+            return []
+        return self.txn.writes_in(Span(relation.table.id))
+
+    async def _bring_up_to_date(self, table: int) -> None:
+        """A materialized view must show the transaction's own writes to its base table."""
+        if isinstance(self.txn, Transaction):
+            await self.txn.write_deferred_to(table)
+
+    def _markers(self, near: dict[int, int], objects: list[int]) -> dict[Item, int]:
+        markers = {}
+        group_of, up = self.cluster.placement.group_of, self.cluster.peers.up
+        for object_id in objects:
+            revision, shards = self._unverified[object_id]
+            known = isinstance(self.txn, Transaction) and self.txn.markers.get(
+                object_id.to_bytes(8)
+            )
+            if known:
+                markers[known] = revision
+                continue
+            reachable = (shard for shard in shards if has_majority(group_of[shard], up))
+            shard = near[object_id] if object_id in near else next(reachable, shards[0])
+            markers[marker(object_id, shard)] = revision
+        return markers
+
+    async def _read(
+        self, items: Sequence[Item], exclusive: bool, markers: dict[Item, int]
+    ) -> list[Values | None]:
+        if isinstance(self.txn, Snapshot):
+            rows = await self._read_snapshot(self.txn, [*markers, *items])
+        else:
+            rows = await self._read_locked(self.txn, list(markers), items, exclusive)
+        for (item, revision), values in zip(markers.items(), rows, strict=False):
+            if values is None or values[0] != revision:
+                raise StaleSchema
+            del self._unverified[int.from_bytes(item.key)]
+        self.verified = not self._unverified
+        return rows[len(markers) :]
+
+    async def _read_snapshot(self, snapshot: Snapshot, items: list[Item]) -> list[Values | None]:
+        rows: list[Row] = []
+        size, most = 0, self.cluster.limits.transaction_bytes
+        for start in range(0, len(items), PREFETCH_KEYS):
+            batch = items[start : start + PREFETCH_KEYS]
+            reads = [self.cluster.reads.item(item, snapshot.version) for item in batch]
+            rows += await asyncio.gather(*reads)
+            size += sum(size_of(row.values) for row in rows[start:])
+            if size > most:
+                raise TooLarge(f"A statement may read {most:,} bytes by key (transaction_bytes).")
+        self._count_traffic(items, rows)
+        return [row.values for row in rows]
+
+    async def _read_locked(
+        self, txn: Transaction, markers: list[Item], items: Sequence[Item], exclusive: bool
+    ) -> list[Values | None]:
+        # Nobody else can see a table that this transaction has created.
+        created = self.context.created
+        shared = sorted({i for i in items if i.table not in created and not txn.wrote(i)})
+        unread = [item for item in (*markers, *shared) if not txn.has_read(item)]
+        await txn.lock(
+            [Claim(item, False, True) for item in sorted(markers)]
+            + [Claim(item, exclusive, True) for item in shared]
+        )
+        self._absent += [item for item in shared if txn.seen(item).values is None]
+        self._count_traffic(unread, [txn.seen(item) for item in unread])
+        return [txn.seen(item).values for item in (*markers, *items)]
+
+    def _count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
+        """Every replica is sent the item, and sends its row back."""
+        group_of, peers = self.cluster.placement.group_of, self.cluster.peers
+        others = peers.up - {peers.name}
+        for item, row in zip(items, rows, strict=True):
+            if asked := len(others.intersection(group_of[item.shard])):
+                self.bytes_moved += asked * len(msgspec.msgpack.encode((item, row)))

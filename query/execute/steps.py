@@ -1,0 +1,131 @@
+"""Running a plan's steps. Those whose inputs are ready go out together, one message a node."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable, Collection
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol.fragments import Fragment, FragmentInput, Report, Routing
+from quorlite.protocol.messages import EndQuery, RunFragments
+from quorlite.query.execute.transfer import TrafficMeter
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.planner.plan import Step
+
+_PARAMETER = re.compile(r":p(\d{1,6})")
+
+
+class FragmentFailed(Exception):
+    """SQLite refused a fragment, perhaps over a row that the whole statement would never reach."""
+
+    def __init__(self, error: str, malformed: bool) -> None:
+        super().__init__(error)
+        self.malformed = malformed
+
+
+class StepExecutor:
+    """One attempt. Any method may raise SiteLost."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        at: int,
+        parameters: Parameters,
+        on_writes: Callable[[str, int, int], None],
+    ) -> None:
+        self.meter = TrafficMeter(cluster.peers)
+        self._cluster = cluster
+        self._at = at
+        self._parameters = parameters
+        self._on_writes = on_writes
+        self._id = next(cluster.txn_ids)
+        self._numbers: dict[Step, int] = {}
+        self._finals: Collection[Step] = ()
+        self._reports: dict[tuple[Step, str], Report] = {}
+        self._opened: dict[str, None] = {}
+
+    async def run(self, steps: list[Step], finals: Collection[Step]) -> None:
+        self._numbers = {step: number for number, step in enumerate(steps)}
+        self._finals = finals
+        depths: dict[Step, int] = {}
+        waves: dict[int, dict[str, list[Step]]] = {}
+        for step in steps:
+            depths[step] = 1 + max((depths[given] for given in step.inputs), default=0)
+            for site in step.reads:
+                waves.setdefault(depths[step], {}).setdefault(site, []).append(step)
+        for _, wave in sorted(waves.items()):
+            await asyncio.gather(*[self._run_at(site, here) for site, here in wave.items()])
+
+    async def output(self, step: Step) -> AsyncIterator[bytes]:
+        for site in step.reads:
+            report = self._reports.pop((step, site))
+            if report.first_chunk:
+                yield report.first_chunk
+            if report.more_chunks:
+                before, first = self.meter.bytes, int(report.first_chunk is not None)
+                async for chunk in self.meter.pull(site, self._id, self._numbers[step], 0, first):
+                    yield chunk
+                step.bytes += self.meter.bytes - before
+
+    def end(self) -> None:
+        notice = EndQuery(self._id)
+        self._cluster.peers.tell(self._opened, notice)
+        for site in self._opened:
+            self.meter.count(site, notice)
+
+    async def _run_at(self, site: str, steps: list[Step]) -> None:
+        shards = None
+        if site not in self._opened:
+            self._opened[site] = None
+            reads = (read for step in self._numbers for read in step.reads.get(site, ()))
+            shards = sorted({shard for read in reads for shard in read.shards})
+        known = len(self._parameters.values)
+        mentioned = {int(place) for step in steps for place in _PARAMETER.findall(step.sql)}
+        parameters = self._parameters.named_by_place({p for p in mentioned if 0 < p <= known})
+        fragments = [self._fragment(step, site) for step in steps]
+        ran = await self.meter.ask(
+            site, RunFragments(self._id, self._at, shards, parameters, fragments)
+        )
+        if ran.error:
+            raise FragmentFailed(ran.error, ran.malformed)
+        for step, report in zip(steps, ran.reports, strict=True):
+            self._reports[step, site] = report
+            step.rows += report.rows
+            step.seconds = max(step.seconds, report.micros / 1e6)
+            if site != self._cluster.peers.name:
+                step.bytes += len(report.first_chunk or b"") + sum(
+                    map(len, step.keys.get(site, ()))
+                )
+            for given, size in zip(step.inputs, report.pulled, strict=True):
+                given.bytes += size
+                self.meter.bytes += size
+            for read, writes in zip(step.reads[site], report.writes, strict=True):
+                self._on_writes(site, read.table, writes)
+
+    def _fragment(self, step: Step, site: str) -> Fragment:
+        routing = None
+        if by := step.partitioning:
+            receivers = sorted(set(by.sites))
+            routing = Routing(by.column, by.collation, tuple(map(receivers.index, by.sites)))
+        inputs = tuple(
+            FragmentInput(
+                self._numbers[given],
+                sorted(set(given.partitioning.sites)).index(site) if given.partitioning else 0,
+                tuple(given.reads),
+                given.form,
+                given.columns,
+                given.index,
+            )
+            for given in step.inputs
+        )
+        return Fragment(
+            self._numbers[step],
+            step.sql,
+            step.reads[site],
+            step in self._finals,
+            inputs,
+            step.form,
+            step.collation,
+            step.bits_per_key,
+            routing,
+            step.keys.get(site, ()),
+        )

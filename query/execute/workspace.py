@@ -1,0 +1,155 @@
+"""One query's state on a node that runs its fragments. Everything here is for a worker's thread.
+
+A table is read as of the query's version: its current rows that are no newer, and for each item
+that the log shows written since, the row that the history holds. The second part is usually
+empty and then left out, and the first is read through the table's indexes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import apsw
+import msgspec
+
+from quorlite.nodes.sqlite import define
+from quorlite.protocol import limits
+from quorlite.protocol.fragments import Form, Fragment, FragmentInput, TableRead
+from quorlite.protocol.runtime import Workers
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.planner.chunks import bloom_test, pack, unpack
+from quorlite.query.scratch.bulk_insert import insert_rows
+from quorlite.query.scratch.worker import Description, Worker
+
+# Past this, the connection's temporary file is worth giving back.
+REUSABLE_BYTES = 1 * limits.MIB
+
+
+class Spool:
+    """A fragment's output, waiting to be pulled. All but a small one waits on disk."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._file = SpooledTemporaryFile(max_size=2 * limits.CHUNK_BYTES)  # noqa: SIM115
+        self._chunks: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def add(self, part: int, rows: int, chunk: bytes) -> None:
+        if len(chunk) > limits.MESSAGE_BYTES - limits.MIB:
+            raise OverflowError("a row is too long to send")
+        self.rows += rows
+        self._chunks[part].append((self._file.tell(), len(chunk)))
+        self._file.write(chunk)
+
+    def chunk(self, part: int, number: int) -> tuple[bytes, bool]:
+        """A chunk, and whether it is the part's last."""
+        chunks = self._chunks[part]
+        if number >= len(chunks):
+            return b"", True
+        start, length = chunks[number]
+        self._file.seek(start)
+        return self._file.read(length), number + 1 == len(chunks)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Workspace(Worker):
+    def __init__(self, reader: apsw.Connection, workers: Workers, at: int) -> None:
+        super().__init__(reader, workers)
+        self.spools: dict[int, Spool] = {}
+        self.received: set[int] = set()
+        self._at = at
+        # Whether SQLite has accepted the latest fragment, so that an error is about its rows.
+        self.compiled = True
+        self._input_tables: list[str] = []
+        self._input_bytes = 0
+        self._filters: defaultdict[int, list[bytes]] = defaultdict(list)
+
+    def receive(self, given: FragmentInput, chunk: bytes) -> None:
+        self._input_bytes += len(chunk)
+        if given.form is Form.BLOOM:
+            self._filters[given.step] += [chunk] if chunk else []
+            return
+        table = f"temp.s{given.step}"
+        self.execute("BEGIN")
+        if table not in self._input_tables:
+            self.execute(f"CREATE TABLE {table} ({given.columns})")
+            self._input_tables.append(table)
+            if given.index:
+                self.execute(f"CREATE INDEX {table}_index ON s{given.step} ({given.index})")
+        if chunk:
+            insert_rows(self.connection, table, unpack(given.form, chunk))
+        self.execute("COMMIT")
+
+    def evaluate(
+        self, fragments: list[Fragment], parameters: dict[str, Any], clock: Callable[[], float]
+    ) -> list[float]:
+        """Spool each fragment's output, and give the seconds that each took."""
+        seconds = []
+        # The log and the tables must be read in one transaction.
+        self.execute("BEGIN")
+        since = self.execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
+        changed = {table for (table,) in since}
+        for fragment in fragments:
+            started = clock()
+            self._define_functions(fragment)
+            views = ", ".join(_view(read, read.table in changed) for read in fragment.reads)
+            sql = f"WITH {views} {fragment.sql}" if views else fragment.sql
+            spool = self.spools[fragment.step] = Spool()
+            self.compiled = False
+            rows = self.execute(sql, parameters | {"at": self._at}, self._note_compiled)
+            for packed in pack(fragment, rows):
+                spool.add(*packed)
+            seconds.append(clock() - started)
+        self.execute("COMMIT")
+        return seconds
+
+    def tidy(self) -> bool:
+        """Let go of everything, and say whether the connection can serve another query."""
+        for spool in self.spools.values():
+            spool.close()
+        if self.stopped or self.connection.in_transaction or self._input_bytes > REUSABLE_BYTES:
+            return False
+        for table in self._input_tables:
+            self.execute(f"DROP TABLE {table}")
+        return True
+
+    def _note_compiled(self, _: Description) -> bool:
+        self.compiled = True
+        return True
+
+    def _define_functions(self, fragment: Fragment) -> None:
+        for given in fragment.inputs:
+            if given.step in self._filters:
+                test = bloom_test(self._filters.pop(given.step))
+                define(self.connection, f"s{given.step}", test, 2, deterministic=True)
+        if "width(" in fragment.sql:
+            define(self.connection, "width", _width, 1)
+
+
+def _width(value: SqlValue) -> int:
+    return len(msgspec.msgpack.encode(value))
+
+
+def _in_mask(shards: tuple[int, ...]) -> str | None:
+    """A long IN searches a tree for every row, which adds a fifth to a scan."""
+    if len(shards) <= 2 or max(shards) >= 64:
+        return None
+    return f"1 << shard & {sum(1 << shard for shard in shards):#x}"
+
+
+def _view(read: TableRead, changed: bool) -> str:
+    columns = ", ".join(f"c{slot} AS c{read.reference}_{slot}" for slot in read.slots) or "1"
+    shards = ", ".join(map(str, read.shards))
+    table = read.table
+    wanted = _in_mask(read.shards) or f"+shard IN ({shards})"
+    sql = f"SELECT {columns} FROM rows_{table} WHERE {wanted} AND live AND version <= :at"
+    if changed:
+        sql += (
+            f" UNION ALL SELECT {columns} FROM history_{table} WHERE live AND rowid IN ("
+            f"SELECT (SELECT rowid FROM history_{table} h WHERE h.key = log.key "
+            "AND h.shard = log.shard AND h.version <= :at ORDER BY h.version DESC LIMIT 1) "
+            f"FROM log WHERE version > :at AND tbl = {table} AND shard IN ({shards}))"
+        )
+    return f"u{read.reference} AS NOT MATERIALIZED ({sql})"

@@ -1,0 +1,160 @@
+"""One page of a partition, read as of a version from one replica of each shard.
+
+Both steps are fragments, so a replica becomes complete through the version before it filters.
+The first walks the keys until it has seen a page's worth of rows. The second reads that far. The
+next page starts at that key, so nothing is kept between pages and no row is visited by two.
+"""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol import limits
+from quorlite.protocol.errors import SnapshotTooOld, SqlError
+from quorlite.protocol.fragments import Form, TableRead
+from quorlite.protocol.items import Span, Values
+from quorlite.protocol.messages import Reason
+from quorlite.query.execute.steps import FragmentFailed, StepExecutor
+from quorlite.query.execute.transfer import SiteLost
+from quorlite.query.export.partition_select import PartitionSelect
+from quorlite.query.export.partitions import shards_by_holders
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.planner.chunks import unpack
+from quorlite.query.planner.plan import Step
+from quorlite.replication.peers import check_some_replica_has_it
+
+# Rows count whether they pass the condition or not, which bounds a page's time as well.
+PAGE_BYTES = 2 * limits.MIB
+# What any row counts for, even a deleted one, and any value, even a NULL.
+ROW_BYTES, VALUE_BYTES = 64, 8
+# No encoded key starts with this byte, and no UTF-8 has it.
+ABOVE_EVERY_KEY = b"\xff"
+
+
+@dataclass(frozen=True)
+class RowPage:
+    # In the order of their keys. Each has its key first, and then the selected columns.
+    rows: list[Values]
+    next_key: bytes | None
+    sites: list[str]
+
+
+async def read_page(
+    cluster: Cluster,
+    select: PartitionSelect,
+    version: int,
+    shards: Sequence[int],
+    span: Span,
+    lagging: Container[str],
+) -> RowPage:
+    """From this node's replicas where it has them, and from others where it has not, or lags."""
+    peers, groups = cluster.peers, shards_by_holders(cluster.placement, shards)
+    failures: Counter[str] = Counter()
+    too_old: set[str] = set()
+    lacking: set[str] = set()
+    deadline = None
+    while True:
+        await peers.reach(groups, deadline or peers.deadline())
+        by_site: dict[str, list[int]] = {}
+        for group, held in groups.items():
+            able = [node for node in group if node in peers.up and node not in too_old]
+            if not able:
+                raise SnapshotTooOld(
+                    "This snapshot is older than the history that the cluster keeps "
+                    "(history_seconds), and is not held; start the job again."
+                )
+            site = min(able, key=lambda node: (failures[node], node in lagging, node != peers.name))
+            by_site.setdefault(site, []).extend(held)
+        try:
+            return await _Reading(cluster, select, version, by_site).page(span)
+        except FragmentFailed as failure:
+            raise SqlError(f"A node could not read its rows: {failure}") from None
+        except SiteLost as lost:
+            failures[lost.node] += 1
+            if lost.reason is Reason.LOST:
+                lacking.add(lost.node)
+                check_some_replica_has_it(groups, lacking)
+            if lost.reason is Reason.TOO_OLD:
+                too_old.add(lost.node)
+            else:
+                deadline = deadline or peers.deadline()
+                await peers.pause(deadline)
+
+
+class _Reading:
+    """One attempt. In its SQL, `r` is a current row, and `h` what it was if it is too new."""
+
+    def __init__(
+        self, cluster: Cluster, select: PartitionSelect, version: int, by_site: dict[str, list[int]]
+    ) -> None:
+        self._cluster = cluster
+        self._select = select
+        self._version = version
+        self._by_site = by_site
+        self._values = [f"iif(r.version <= :at, r.c{f.slot}, h.c{f.slot})" for f in select.fields]
+
+    async def page(self, span: Span) -> RowPage:
+        high = span.high or ABOVE_EVERY_KEY
+        sizes = [f"ifnull(length(CAST({value} AS BLOB)), 0)" for value in self._values]
+        size = f"{ROW_BYTES + VALUE_BYTES * len(sizes)} + length(r.key) + {_sum(sizes)}"
+        running = f"sum({size}) OVER (ORDER BY r.key ROWS UNBOUNDED PRECEDING)"
+        full = await self._run(
+            f"SELECT key FROM (SELECT r.key, {running} AS so_far ",
+            f") WHERE so_far >= {PAGE_BYTES // len(self._by_site)} LIMIT 1",
+            span.low,
+            high,
+        )
+        next_key = min(key for (key,) in full) + b"\0" if full else None
+        # A CASE, so that the condition never meets a row that is not in the snapshot: it might
+        # fail on it. It is spelled twice, since `iif` would lose affinities and collations.
+        passes = (
+            "CASE WHEN r.version <= :at "
+            f"THEN CASE WHEN r.live THEN ({self._select.condition_on('r')}) END "
+            f"WHEN h.live THEN ({self._select.condition_on('h')}) END"
+        )
+        rows = await self._run(
+            f"SELECT r.key, {', '.join(self._values)} ",
+            f" AND {passes} ORDER BY r.key",
+            span.low,
+            next_key or high,
+        )
+        if len(self._by_site) > 1:
+            rows.sort(key=itemgetter(0))
+        return RowPage(rows, next_key, sorted(self._by_site))
+
+    async def _run(self, before: str, after: str, low: bytes, high: bytes) -> list[Values]:
+        """Run SQL, given on either side of its FROM and WHERE, over these keys at each site."""
+        table, given = self._select.relation.table.id, self._select.parameters.values
+        steps = []
+        for site, shards in self._by_site.items():
+            source = (
+                f"FROM rows_{table} r LEFT JOIN history_{table} h ON h.rowid = "
+                f"CASE WHEN r.version > :at THEN (SELECT rowid FROM history_{table} "
+                "WHERE key = r.key AND shard = r.shard AND version <= :at "
+                "ORDER BY version DESC LIMIT 1) END "
+                f"WHERE r.key >= :p{len(given) + 1} AND r.key < :p{len(given) + 2} "
+                f"AND +r.shard IN ({', '.join(map(str, shards))})"
+            )
+            # It names the shards that the site must have whole. Its view is not used, as that
+            # would go through every write since the snapshot again for each page.
+            read = TableRead(0, table, (), tuple(shards))
+            steps.append(Step("a page", before + source + after, {site: (read,)}))
+        parameters = Parameters([*given, low, high])
+        execution = StepExecutor(self._cluster, self._version, parameters, lambda *_: None)
+        rows: list[Values] = []
+        try:
+            await execution.run(steps, steps)
+            for step in steps:
+                async for chunk in execution.output(step):
+                    rows += unpack(Form.ROWS, chunk)
+        finally:
+            execution.end()
+        return rows
+
+
+def _sum(terms: list[str]) -> str:
+    """Nested in halves, since SQLite limits how deep an expression is."""
+    half = len(terms) // 2
+    return f"({_sum(terms[:half])} + {_sum(terms[half:])})" if half else terms[0]

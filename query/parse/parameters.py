@@ -1,0 +1,61 @@
+"""A request's `params`, checked against its statement."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.sql_values import SqlValue, from_json
+from quorlite.query.parse.statement import Statement
+
+# With a hook, a number too large for a float is infinity, as it is to SQLite.
+_decode = msgspec.json.Decoder(float_hook=float).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Parameters:
+    # By place.
+    values: list[SqlValue]
+    # How each use's rows are reached with these values. Claiming locks and running both ask.
+    lookups: dict[object, Any] = field(default_factory=dict)
+
+    def named_by_place(self, places: set[int]) -> dict[str, SqlValue]:
+        """As the SQL that we write binds them."""
+        return {f"p{place}": self.values[place - 1] for place in sorted(places)}
+
+
+def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
+    try:
+        given: Any = [] if params is None else _decode(params)
+    except msgspec.DecodeError as failure:
+        raise BadRequest(f"`params` is wrong: {failure}.") from None
+    names = statement.parameters
+    if isinstance(given, dict):
+        given = _by_place(names, given)
+    if not isinstance(given, list):
+        raise BadRequest("`params` must be a list or an object.")
+    if len(given) != len(names):
+        raise BadRequest(
+            f"The statement has {len(names):,} parameters, and `params` has {len(given):,}."
+        )
+    values: list[SqlValue] = []
+    try:
+        for value in given:
+            values.append(from_json(value))
+    except ValueError as planner_input:
+        raise BadRequest(
+            f"Parameter {names[len(values)] or len(values) + 1} {planner_input}."
+        ) from None
+    return Parameters(values)
+
+
+def _by_place(names: list[str | None], given: dict[str, Any]) -> list[Any]:
+    values = []
+    for name in names:
+        if name is None:
+            raise BadRequest("The statement has `?` parameters, so `params` must be a list.")
+        if name[1:] not in given and name not in given:
+            raise BadRequest(f"`params` has no value for {name[:60]}.")
+        values.append(given[name if name in given else name[1:]])
+    return values

@@ -1,0 +1,179 @@
+"""What can be told of a statement without a schema: its verb, its parameters, and our additions.
+
+SQLite is given the user's own text. The few words that it does not know (FOR UPDATE, EXPLAIN
+ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other one keeps its place.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Literal
+
+from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
+from quorlite.query.parse.tokens import (
+    Kind,
+    Numbering,
+    Token,
+    Tokens,
+    find,
+    split,
+    tokenize,
+    walk,
+    words,
+)
+
+QUERIES = ("SELECT", "VALUES")
+WRITES = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+DEFINITIONS = ("CREATE", "DROP", "ALTER", "ANALYZE", "REINDEX")
+
+_OWN_TRANSACTION = "begin and end transactions through /v1/txns, the client or the shell"
+_REFUSED_VERBS = {
+    "ATTACH": "a statement cannot reach a node's files",
+    "DETACH": "a statement cannot reach a node's files",
+    "VACUUM": "each node reclaims its own space",
+    "BEGIN": _OWN_TRANSACTION,
+    "COMMIT": _OWN_TRANSACTION,
+    "END": _OWN_TRANSACTION,
+    "ROLLBACK": _OWN_TRANSACTION,
+    "SAVEPOINT": "a failed statement is undone by itself",
+    "RELEASE": "there are no savepoints",
+    "REFRESH": "a materialized view is always up to date",
+}
+_REFUSED_OBJECTS = {
+    "TRIGGER": "TRIGGER",
+    "VIRTUAL": "VIRTUAL TABLE",
+    "TEMP": "TEMP",
+    "TEMPORARY": "TEMPORARY",
+}
+_STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
+# As many as any common build of SQLite takes.
+MOST_PARAMETERS = 250_000
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    text: str
+    tokens: Tokens
+    verb: str = ""
+    # Where the verb is: after any WITH clause.
+    verb_place: int = 0
+    explain: Literal["plan", "analyze"] | None = None
+    for_update: bool = False
+    # A dump restores SQLite's own statistics, which mean nothing here.
+    sets_statistics: bool = False
+    # Whether its CREATE VIEW or DROP VIEW is of a materialized one.
+    materialized: bool = False
+    # Whether it comes from a backup, whose rows and definitions are taken as they are.
+    restoring: bool = False
+    # The placement options of a CREATE TABLE.
+    options: dict[str, Token] = field(default_factory=dict)
+    # Each parameter's name with its sign, or None for a `?`.
+    parameters: list[str | None] = field(default_factory=list)
+
+    @property
+    def writes(self) -> bool:
+        return not self.explain and (self.verb in WRITES or self.verb in DEFINITIONS)
+
+    @property
+    def locks_exclusively(self) -> bool:
+        if self.explain == "plan":
+            return False
+        return self.for_update or self.verb in WRITES or self.verb in DEFINITIONS
+
+
+def parse(text: str) -> Statement:
+    if "\0" in text:
+        raise SqlError("The statement has a NUL character; pass such text as a parameter.")
+    every_token = tokenize(text)
+    pieces = [piece for piece in split(every_token, lambda token: token.word == ";") if piece]
+    if not pieces:
+        raise BadRequest("`sql` holds no statement.")
+    tokens = pieces[0]
+    ends = (token.start for token in every_token if token.start >= tokens[-1].end)
+    statement = Statement(text[: next(ends, len(text))], tokens)
+    _blank(statement, every_token[: every_token.index(tokens[0])])
+    _take_explain(statement)
+    _find_verb(statement)
+    if len(pieces) > 1:
+        raise BadRequest(
+            "`sql` holds more than one statement, and none was run. Send each as an op of its own."
+        )
+    if words(tokens[-2:]) == ("FOR", "UPDATE") and statement.verb == "SELECT":
+        statement.for_update = True
+        _blank(statement, tokens[-2:])
+    if statement.verb in ("CREATE", "DROP") and words(tokens[1:3]) == ("MATERIALIZED", "VIEW"):
+        statement.materialized = True
+        _blank(statement, tokens[1:2])
+    if words(statement.tokens[:2]) == ("CREATE", "TABLE"):
+        _take_options(statement)
+    if words(statement.tokens[:2]) in (("INSERT", "INTO"), ("DELETE", "FROM")):
+        statement.sets_statistics = statement.tokens[:3][-1].name in _STATISTICS_TABLES
+    _number_parameters(statement)
+    return statement
+
+
+# A restore repeats one statement, which is compiled once if it stays the same object.
+@lru_cache(maxsize=1)
+def restoring(statement: Statement) -> Statement:
+    return replace(statement, restoring=True)
+
+
+def blanked(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
+def _blank(statement: Statement, tokens: Tokens) -> None:
+    if tokens:
+        text, start, end = statement.text, tokens[0].start, tokens[-1].end
+        statement.text = text[:start] + blanked(text[start:end]) + text[end:]
+        statement.tokens = [token for token in statement.tokens if not start <= token.start < end]
+
+
+def _take_explain(statement: Statement) -> None:
+    opening = words(statement.tokens[:3])
+    if opening[0] != "EXPLAIN":
+        return
+    analyze = opening[1:2] == ("ANALYZE",)
+    statement.explain = "analyze" if analyze else "plan"
+    _blank(statement, statement.tokens[: 3 if opening[1:] == ("QUERY", "PLAN") else 1 + analyze])
+    if not statement.tokens:
+        raise SqlError("EXPLAIN needs a statement to explain.")
+
+
+def _find_verb(statement: Statement) -> None:
+    tokens = statement.tokens
+    if tokens[0].word == "WITH":
+        after_groups = (p for p in range(1, len(tokens)) if tokens[p - 1].kind is Kind.GROUP)
+        verbs = (place for place in after_groups if tokens[place].word in (*QUERIES, *WRITES))
+        statement.verb_place = next(verbs, 0)
+    verb = statement.verb = tokens[statement.verb_place].word
+    if verb in _REFUSED_VERBS:
+        raise Unsupported(f"{verb} is not supported as a statement: {_REFUSED_VERBS[verb]}.")
+    if verb == "CREATE" and len(tokens) > 1 and tokens[1].word in _REFUSED_OBJECTS:
+        raise Unsupported(f"CREATE {_REFUSED_OBJECTS[tokens[1].word]} is not supported.")
+    if statement.explain and verb in (*DEFINITIONS, "PRAGMA", "EXPLAIN"):
+        raise Unsupported(f"EXPLAIN {verb} is not supported: only queries and writes have plans.")
+
+
+def _take_options(statement: Statement) -> None:
+    tokens = statement.tokens
+    for place in range(3, min(find(tokens, "AS"), len(tokens) - 1)):
+        if tokens[place].word == "WITH" and tokens[place + 1].kind is Kind.GROUP:
+            for option in split(tokens[place + 1].items):
+                if len(option) != 3 or option[1].word != "=" or option[0].name in statement.options:
+                    raise SqlError("Give each table option once, as in WITH (shard_key = 'id').")
+                statement.options[option[0].name] = option[2]
+            _blank(statement, tokens[place : place + 2])
+            return
+
+
+def _number_parameters(statement: Statement) -> None:
+    numbering = Numbering()
+    for token in walk(statement.tokens):
+        if token.kind is Kind.PARAMETER:
+            token.number = numbering.of(token.text)
+            if not 0 < token.number <= MOST_PARAMETERS:
+                raise SqlError(f"The parameter {token.text[:20]} is out of range.")
+    if 0 < len(numbering.named) < numbering.highest:
+        raise BadRequest("A statement takes either `?` parameters or named ones, not both.")
+    statement.parameters = [*numbering.named] or [None] * numbering.highest

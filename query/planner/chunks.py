@@ -1,0 +1,154 @@
+"""A fragment's output as chunks of bytes: rows, key sets, Bloom filters and sketches."""
+
+import heapq
+import operator
+import struct
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from quorlite.protocol import limits
+from quorlite.protocol.fragments import Form, Fragment
+from quorlite.protocol.items import Record, Values, size_of
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.schema.key_encoding import hash_of
+
+SKETCH_HASHES = 256
+SKETCH_HASH_BITS = 32
+# For each size of filter, in bits a key, the share of absent keys that it lets through.
+BLOOM_FALSE_POSITIVES = {8: 0.036, 12: 0.011, 16: 0.0045, 24: 0.0012}
+LARGEST_BLOOM_WORDS = 1024 * 1024
+
+_decode_rows = msgspec.msgpack.Decoder(list[Values]).decode
+
+# A part of the output, how many rows, and their bytes.
+Packed = tuple[int, int, bytes]
+
+
+class Sketch(Record, frozen=True):
+    """The smallest hashes of a column's values: a sample that all columns draw alike."""
+
+    distinct: int
+    hashes: list[int]
+    packed_bytes_per_key: float
+    rows: int
+    # The hashes of the most common values that repeat, and the rows that have each.
+    common: dict[int, int]
+
+
+def pack(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
+    if fragment.form is Form.ROWS:
+        yield from _pack_rows(fragment, rows)
+    elif fragment.form is Form.KEYS:
+        for batch in _batches(rows):
+            yield 0, len(batch), _pack_keys([key for (key,) in batch])
+    elif fragment.form is Form.BLOOM:
+        hashes = array("Q", (hash_of(key, fragment.collation) for (key,) in rows))
+        yield 0, len(hashes), _bloom(hashes, fragment.bits_per_key)
+    else:
+        yield 0, 1, msgspec.msgpack.encode(_sketch(rows, fragment.collation))
+
+
+def unpack(form: Form, chunk: bytes) -> list[Values]:
+    if form is Form.ROWS:
+        return _decode_rows(chunk)
+    differences, keys = msgspec.msgpack.decode(zlib.decompress(chunk))
+    return [(key,) for key in (accumulate(keys) if differences else keys)]
+
+
+def _pack_rows(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
+    routing = fragment.routing
+    parts = max(routing.parts) + 1 if routing else 1
+    buffers, counts = [bytearray() for _ in range(parts)], [0] * parts
+    encode_into = msgspec.msgpack.Encoder().encode_into
+
+    def emptied(part: int) -> Packed:
+        # The rows are already encoded, and need only a MessagePack list's header.
+        packed = (part, counts[part], b"\xdd" + counts[part].to_bytes(4) + buffers[part])
+        buffers[part], counts[part] = bytearray(), 0
+        return packed
+
+    part = 0
+    for row in rows:
+        if routing:
+            part = routing.parts[
+                hash_of(row[routing.column], routing.collation) % len(routing.parts)
+            ]
+        encode_into(row, buffers[part], -1)
+        counts[part] += 1
+        if len(buffers[part]) >= limits.CHUNK_BYTES:
+            yield emptied(part)
+    yield from (emptied(part) for part in range(parts) if counts[part])
+
+
+def _batches(rows: Iterable[Values]) -> Iterator[list[Values]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += 8 if type(row[0]) is int else size_of(row)
+        if size >= limits.CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _pack_keys(keys: list[Any]) -> bytes:
+    """Keys come sorted, so whole numbers are sent as the differences between them."""
+    whole = all(type(key) is int for key in keys)
+    listed = list(map(operator.sub, keys, [0, *keys])) if whole else keys
+    return zlib.compress(msgspec.msgpack.encode((whole, listed)), 3)
+
+
+def _sketch(rows: Iterable[Values], collation: str) -> Sketch:
+    """Of a column's distinct values, each with its number of rows."""
+    smallest: list[int] = []
+    common: list[tuple[int, int]] = []
+    distinct, total, bytes_per_key = 0, 0, 0.0
+    for batch in _batches(rows):
+        keys, counts = map(list, zip(*batch, strict=True))
+        distinct, total = distinct + len(keys), total + sum(counts)
+        bytes_per_key = bytes_per_key or len(_pack_keys(keys)) / len(keys)
+        hashes = [hash_of(key, collation) >> (64 - SKETCH_HASH_BITS) for key in keys]
+        smallest = heapq.nsmallest(SKETCH_HASHES, {*hashes, *smallest})
+        common += [(-n, hashed) for n, hashed in zip(counts, hashes, strict=True) if n > 1]
+        common = heapq.nsmallest(SKETCH_HASHES, common)
+    return Sketch(distinct, smallest, bytes_per_key, total, {hashed: -n for n, hashed in common})
+
+
+@cache
+def _masks() -> tuple[list[int], list[int]]:
+    """Three bits and two bits of a word. A key's five are in one word, so a test is quick."""
+    three = [1 << (n & 63) | 1 << (n >> 6 & 63) | 1 << (n * 37 >> 7 & 63) for n in range(4096)]
+    return three, [1 << (n & 63) | 1 << (n >> 6) for n in range(4096)]
+
+
+def _bloom(hashes: "array[int]", bits_per_key: int) -> bytes:
+    size = min(len(hashes) * bits_per_key // 64 + 1, LARGEST_BLOOM_WORDS)
+    words, (three, two) = [0] * size, _masks()
+    for hashed in hashes:
+        # The low bits pick the shard, and so are alike among one node's keys.
+        words[(hashed >> 10 & 0x3FFFFFFF) % size] |= three[hashed >> 52] | two[hashed >> 40 & 4095]
+    return struct.pack(f"<{size}Q", *words)
+
+
+def bloom_test(chunks: list[bytes]) -> Callable[[SqlValue, str], bool]:
+    """Whether a value may be in any of these filters."""
+    filters = [array("Q", struct.unpack(f"<{len(chunk) // 8}Q", chunk)) for chunk in chunks]
+    three, two = _masks()
+
+    def may_hold(value: SqlValue, collation: str) -> bool:
+        hashed = hash_of(value, collation)
+        mask, place = three[hashed >> 52] | two[hashed >> 40 & 4095], hashed >> 10 & 0x3FFFFFFF
+        # A generator would double the cost of each test.
+        for words in filters:  # noqa: SIM110
+            if words[place % len(words)] & mask == mask:
+                return True
+        return False
+
+    return may_hold

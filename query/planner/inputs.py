@@ -1,0 +1,105 @@
+"""Everything that the planner chooses from. Planning itself is plain synchronous code."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from quorlite.query.analysis.constants import value_of
+from quorlite.query.analysis.expressions import ColumnRef
+from quorlite.query.analysis.scope import Limit, TableReference
+from quorlite.query.analysis.shape import JoinEdge, Shape, is_constant
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.parse.tokens import Tokens
+from quorlite.query.planner.replica_choice import ReplicaChoice
+from quorlite.query.planner.statistics import ColumnStatistics, TableStatistics, filters_key
+
+UNMEASURED_WIDTH = 8
+
+
+@dataclass
+class PlannerInput:
+    shape: Shape
+    # The uses that replicas have rows of, and the slots that the coordinator needs of each.
+    references: list[TableReference]
+    slots: dict[int, tuple[int, ...]]
+    sites: ReplicaChoice
+    parameters: Parameters
+    # Uses whose rows on the replicas are not the whole truth, since the transaction or the
+    # statement changes them. They can be filtered, but nothing can be concluded from them.
+    unsettled: set[int]
+    # Uses that must be fetched as they are.
+    opaque: set[int]
+    # How many rows each use that is reached by key can have.
+    keyed: dict[int, int]
+    # Those of the unsettled uses that the statement may change while it is still reading them.
+    changing: set[int]
+    statistics: dict[int, TableStatistics] = field(default_factory=dict)
+
+    @property
+    def links(self) -> list[JoinEdge]:
+        usable = {reference.number for reference in self.references} - self.opaque
+        return [
+            link
+            for link in dict.fromkeys(self.shape.links)
+            if {link.source.reference, link.target.reference} <= usable
+            and link.source.reference not in self.unsettled
+        ]
+
+    def filters(self, reference: TableReference) -> list[str]:
+        return (
+            []
+            if reference.number in self.opaque
+            else [rewritten.sql for rewritten, _ in reference.filters]
+        )
+
+    def filter_slots(self, reference: TableReference) -> set[int]:
+        filters = [] if reference.number in self.opaque else reference.filters
+        return {column.slot for rewritten, _ in filters for column in rewritten.columns}
+
+    def described(self, reference: TableReference) -> str:
+        written = [] if reference.number in self.opaque else [text for _, text in reference.filters]
+        shown = [
+            f"({text})" if len(written) > 1 and " or " in text.lower() else text for text in written
+        ]
+        return reference.label + (" where " + " AND ".join(shown) if shown else "")
+
+    def named(self, column: ColumnRef) -> str:
+        reference = self.shape.references[column.reference]
+        return f"{reference.label.rpartition(' ')[2]}.{self.shape.field_of(column).name}"
+
+    def table_rows(self, reference: TableReference) -> float:
+        known = self.statistics.get(reference.relation.table.id)
+        return known.rows if known else 0
+
+    def rows(self, reference: TableReference) -> float:
+        """Those that pass its filters."""
+        if reference.number in self.keyed:
+            return self.keyed[reference.number]
+        known = self.statistics.get(reference.relation.table.id)
+        return known.matching.get(filters_key(reference), known.rows) if known else 0
+
+    def width(self, columns: Iterable[ColumnRef]) -> float:
+        width = 1.0
+        for column in columns:
+            known = self.statistics.get(self.shape.references[column.reference].relation.table.id)
+            width += known.widths.get(column.slot, 1) if known else UNMEASURED_WIDTH
+        return width
+
+    def row_width(self, reference: TableReference, slots: Collection[int]) -> float:
+        return self.width(ColumnRef(reference.number, slot) for slot in slots)
+
+    def column(self, column: ColumnRef, collation: str) -> ColumnStatistics | None:
+        known = self.statistics.get(self.shape.references[column.reference].relation.table.id)
+        return known.columns.get((column.slot, collation)) if known else None
+
+    def first_rows(self, limit: Limit | None) -> int | None:
+        """How many rows a LIMIT and its OFFSET reach through, if that can be told."""
+        if limit is None:
+            return None
+        count, offset = self._whole(limit.count), self._whole(limit.offset) if limit.offset else 0
+        if count is None or offset is None or count < 0:
+            return None
+        return min(count + max(offset, 0), 2**62)
+
+    def _whole(self, tokens: Tokens) -> int | None:
+        value = value_of(tokens, self.parameters) if is_constant(tokens) else None
+        return value if isinstance(value, int) else None

@@ -1,0 +1,89 @@
+"""Rows on their way through a plan that joins on the nodes: where they are, and their SQL."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from quorlite.protocol.fragments import TableRead
+from quorlite.query.analysis.expressions import ColumnRef
+from quorlite.query.analysis.shape import Condition, JoinEdge
+from quorlite.query.planner.inputs import PlannerInput
+from quorlite.query.planner.join_order import LoopInput, best_loops
+from quorlite.query.planner.plan import Shares, Step, where
+
+# SQLite takes a table to have a million rows, and any other equality to find ten of them.
+ONE_ROW = "0.000001"
+
+
+@dataclass
+class Distribution:
+    """Rows that agree on any of `keys` are on one node: `route[hash, modulo its length]`."""
+
+    keys: list[tuple[ColumnRef, ...]]
+    collations: tuple[str, ...]
+    route: tuple[str, ...]
+
+
+@dataclass
+class Stream:
+    """Rows that are spread over some nodes, and the FROM clause that gives them there."""
+
+    title: str
+    sources: list[LoopInput]
+    reads: dict[str, tuple[TableRead, ...]]
+    shares: Shares
+    rows: float
+    references: set[int]
+    spread: Distribution | None = None
+    inputs: list[Step] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
+    # The ON clause of each source that is the right side of a LEFT JOIN.
+    matching: dict[LoopInput, str] = field(default_factory=dict)
+
+    def take_in(self, other: "Stream") -> None:
+        """Let this stream's SQL read the other's rows, which are on the same nodes."""
+        self.reads = {site: reads + other.reads[site] for site, reads in self.reads.items()}
+        self.inputs += other.inputs
+
+    def select(self, planner_input: PlannerInput, results: str) -> str:
+        loops = None if self.matching else best_loops(planner_input, self.sources, self.conditions)
+        first, *others = loops.sources if loops else self.sources
+        sql = f"SELECT {results} FROM {first.sql}"
+        for source in others:
+            if source in self.matching:
+                sql += f" LEFT JOIN {source.sql}{self.matching[source]}"
+            else:
+                sql += f"{' CROSS JOIN' if loops else ','} {source.sql}"
+        terms = {id(condition): condition.rewritten.sql for condition in self.conditions}
+        if loops:
+            terms |= {id(c): c.rewritten.sql for c in loops.implied}
+            terms |= {id(c): f"likelihood({c.rewritten.sql}, {ONE_ROW})" for c in loops.lookups}
+            terms |= {id(c): f"+({c.rewritten.sql})" for c in loops.tests}
+        return sql + where(list(terms.values()))
+
+
+def shares_of(route: tuple[str, ...]) -> Shares:
+    return {site: count / len(route) for site, count in sorted(Counter(route).items())}
+
+
+def spread_by(side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]) -> bool:
+    spread = side.spread
+    return bool(
+        spread
+        and (spread.collations, spread.route) == ((collation,), route)
+        and (column,) in spread.keys
+    )
+
+
+def spread_alike(
+    one: Distribution | None, other: Distribution | None, links: list[JoinEdge]
+) -> bool:
+    """Whether rows that these links match are sure to be on the same node."""
+    if not (one and other) or (one.collations, one.route) != (other.collations, other.route):
+        return False
+    return any(
+        all(
+            JoinEdge(left, right, collation) in links or JoinEdge(left, right, "BINARY") in links
+            for left, right, collation in zip(key, other.keys[0], one.collations, strict=True)
+        )
+        for key in one.keys
+    )

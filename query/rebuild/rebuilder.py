@@ -1,0 +1,196 @@
+"""Rebuilding stale derived data in the background, and making requests wait for it.
+
+Every node looks for stale tables when it starts, when a peer comes or goes, and when a statement
+meets one. It leaves a table to another node for as long as that one advances the cursor. Each
+table has a task of its own, so one whose shards are down holds up no other.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol.errors import QuorliteError, Unavailable
+from quorlite.protocol.runtime import Result
+from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
+from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.query.schema.model import Relation
+from quorlite.query.schema.staleness import (
+    RebuildCursor,
+    Rebuilding,
+    progress_item,
+    rebuild_in_words,
+)
+
+log = logging.getLogger("quorlite")
+
+# How long a request waits for a rebuild before it fails, and how often it looks.
+WAIT_SECONDS = 3.0
+LOOK_SECONDS = 0.02
+# A cursor that has not moved for this long is taken over, and a step that failed is tried again.
+STALL_SECONDS = 0.5
+# A step holds the schema's lock while it waits for a table's users. Other tables need it too.
+SCHEMA_STEP_SECONDS = 2.0
+# Each page in hand has its rows, entries and groups in memory.
+PAGES_AT_ONCE = 4
+# A page is bounded by its rows. What they lead to must fit, whatever the limits of users.
+_UNLIMITED = {"transaction_rows": 2**62, "transaction_bytes": 2**62}
+
+
+class Rebuilder:
+    def __init__(self, cluster: Cluster, schemas: SchemaCache, steps: RebuildSteps) -> None:
+        self._cluster = replace(cluster, limits=cluster.limits.model_copy(update=_UNLIMITED))
+        self._schemas = schemas
+        self.steps = steps
+        self._now = cluster.supervisor.loop.time
+        self._under_way: set[int] = set()
+        self._pages = asyncio.Semaphore(PAGES_AT_ONCE)
+        # The tables that are waiting to begin or end, which can share one change of schema.
+        self._at_a_turn: dict[int, None] = {}
+        self._turn = asyncio.Lock()
+        self._due = asyncio.Event()
+        self._reindexing = self._started = False
+        cluster.peers.on_change.append(self._due.set)
+
+    async def run(self) -> None:
+        self._started = True
+        self._due.set()
+        while await self._due.wait():
+            self._due.clear()
+            try:
+                await self._schemas.current()
+            except QuorliteError:
+                self._due.set()
+                await asyncio.sleep(STALL_SECONDS)
+            self.notice()
+
+    def notice(self) -> None:
+        """Take up the tables that are stale in the newest schema that this node has seen."""
+        for table in self._schemas.latest.stale:
+            if self._started and table not in self._under_way:
+                self._under_way.add(table)
+                self._cluster.supervisor.spawn(self._rebuild(table))
+
+    def expect_reindex(self) -> None:
+        """Look again as soon as the transaction that now holds the schema's lock has ended."""
+
+        async def look() -> None:
+            while True:
+                with suppress(QuorliteError):
+                    await self._attempt(lambda session: session.hold_schema(), commit=False)
+                    break
+                await asyncio.sleep(LOOK_SECONDS)
+            self._reindexing = False
+            self._due.set()
+
+        if not self._reindexing:
+            self._reindexing = True
+            self._cluster.supervisor.spawn(look())
+
+    async def wait_for(self, base: Relation, deadline: float | None = None) -> None:
+        """Return once a table is no longer stale, or else say how far its rebuild is."""
+        deadline = deadline or self.deadline()
+        while base.table.id in (await self._schemas.current()).stale:
+            self.notice()
+            if self._now() >= deadline:
+                progress = await self._progress(base.table.id)
+                raise Unavailable(
+                    f"{rebuild_in_words(base.name, progress)} Nothing was written; try again."
+                )
+            await asyncio.sleep(LOOK_SECONDS)
+
+    def deadline(self) -> float:
+        return self._now() + WAIT_SECONDS
+
+    async def patiently(self, request: Callable[[], Awaitable[Result]], repeatable: bool) -> Result:
+        """Serve a request. One that meets a rebuild has let go of its locks, and waits here."""
+        deadline, met = None, None
+        while True:
+            try:
+                return await request()
+            except Rebuilding as rebuilding:
+                deadline = deadline or self.deadline()
+                await self.wait_for(rebuilding.base, deadline)
+                # A request that names its snapshot would meet the same schema for ever.
+                if not repeatable or rebuilding.revision == met or self._now() >= deadline:
+                    raise
+                met = rebuilding.revision
+
+    async def _rebuild(self, table: int) -> None:
+        peers, seen = self._cluster.peers, None
+        while base := self._schemas.latest.stale.get(table):
+            try:
+                await peers.reach(self._cluster.placement.groups_of(base.shards), peers.deadline())
+                progress = await self._progress(table) if base.is_being_built else None
+                if progress and progress != seen and progress.worker in peers.up - {peers.name}:
+                    seen = progress
+                    await asyncio.sleep(STALL_SECONDS)
+                elif progress and progress.next_key is not None:
+                    await self._page(table)
+                    continue
+                else:
+                    await self._begin_or_end(table)
+                await self._schemas.current()
+            except StaleSchema:
+                self._due.set()
+                await asyncio.sleep(LOOK_SECONDS)
+            except (QuorliteError, TimeoutError) as failure:
+                cause = getattr(failure, "code", "the table is in use")
+                log.info("a rebuild must wait", extra={"table": base.name, "cause": cause})
+                self._due.set()
+                await asyncio.sleep(STALL_SECONDS)
+        self._under_way.remove(table)
+
+    async def _page(self, table: int) -> None:
+        async def step(session: StatementSession) -> dict[int, str]:
+            base = session.schema.stale.get(table)
+            return await self.steps.page(session, base) if base and base.is_being_built else {}
+
+        async with self._pages:
+            reasons = await self._attempt(step)
+        if reasons:
+            async with asyncio.timeout(SCHEMA_STEP_SECONDS):
+                await self._attempt(partial(self.steps.disable, reasons=reasons))
+            await self._schemas.current()
+
+    async def _begin_or_end(self, table: int) -> None:
+        self._at_a_turn[table] = None
+        async with self._turn:
+            if table not in self._at_a_turn:
+                return
+            tables, self._at_a_turn = list(self._at_a_turn), {}
+            try:
+                await self._change_schema(tables)
+            except (QuorliteError, TimeoutError):
+                if len(tables) == 1:
+                    raise
+                # One of them may be what is in the way, so each tries alone.
+                for each in tables:
+                    with suppress(QuorliteError, TimeoutError):
+                        await self._change_schema([each])
+
+    async def _change_schema(self, tables: Collection[int]) -> None:
+        async def step(session: StatementSession) -> None:
+            async with asyncio.timeout(SCHEMA_STEP_SECONDS):
+                await self.steps.begin_or_end(session, tables)
+
+        await self._attempt(step)
+
+    async def _progress(self, table: int) -> RebuildCursor | None:
+        return RebuildCursor.in_row(await self._cluster.reads.item(progress_item(table)))
+
+    async def _attempt(
+        self, step: Callable[[StatementSession], Awaitable[Result]], commit: bool = True
+    ) -> Result:
+        txn = Transaction(self._cluster, self._cluster.wall_micros())
+        try:
+            result = await step(StatementSession(self._cluster, self._schemas, txn))
+            if commit:
+                await txn.commit()
+            return result
+        finally:
+            txn.release()

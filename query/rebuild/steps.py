@@ -1,0 +1,140 @@
+"""The transactions of a rebuild: one that begins it, one for each page of rows, one that ends it.
+
+Nothing writes a table while it is stale, so its pages can be read without locks. Each commits with
+the cursor, under the cursor's lock, so it counts once however many nodes try it.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.protocol import limits
+from quorlite.protocol.items import Span, Values, size_of
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
+from quorlite.query.matview.backfill import empty_view_writes
+from quorlite.query.matview.definitions import obstacle_to
+from quorlite.query.matview.groups import OVERFLOW
+from quorlite.query.schema.model import Relation, Schema
+from quorlite.query.schema.reindexing import emptied, revised, with_disabled_views
+from quorlite.query.schema.row_keys import RowKeys
+from quorlite.query.schema.staleness import RebuildCursor, progress_item
+from quorlite.query.scratch.database import Purpose, ScratchPool
+from quorlite.query.write.dml import buffer
+from quorlite.query.write.schema_writes import lock_markers, write_hidden, write_schema
+from quorlite.query.write.sequences import Sequences
+from quorlite.query.write.view_upkeep import write_added
+
+PAGE_ROWS = 2 * limits.SLICE_ROWS
+
+
+class RebuildSteps:
+    """Each step fills a session's transaction, for the caller to commit."""
+
+    def __init__(self, pool: ScratchPool, sequences: Sequences, new_id: Callable[[], int]) -> None:
+        self._pool = pool
+        self._sequences = sequences
+        self._new_id = new_id
+
+    async def begin_or_end(self, session: StatementSession, tables: Collection[int]) -> None:
+        """Begin the rebuild of those that have not begun, and end it for those that are done."""
+        await session.hold_schema(exclusive=True)
+        schema, txn = session.schema, session.transaction
+        changed: list[Relation] = []
+        for base in (schema.stale[table] for table in tables if table in schema.stale):
+            item = progress_item(base.table.id)
+            if not base.is_being_built:
+                changed += await self._begun(session, base)
+                txn.write(item, RebuildCursor(session.cluster.peers.name).values())
+                continue
+            progress = RebuildCursor.in_row(await txn.read(item, exclusive=True))
+            if progress and progress.next_key is None:
+                # No marker changes, so the transactions that are waiting for this do not block it.
+                changed.append(replace(base, rebuilding=False))
+                txn.write(item, None)
+        if changed:
+            await self._change(session, revised(schema, changed))
+
+    async def page(self, session: StatementSession, base: Relation) -> dict[int, str]:
+        """Add the next rows to the derived data, unless materialized views must first be disabled.
+
+        Gives those views, with the reasons.
+        """
+        txn, item = session.transaction, progress_item(base.table.id)
+        session.rely_on([base], [])
+        await session.verify()
+        before = RebuildCursor.in_row(await txn.read(item, exclusive=True))
+        if before is None or before.next_key is None:
+            return {}
+        rows: list[Values] = []
+        next_key = None
+        if base.uniques or session.schema.working_views(base):
+            rows, next_key = await _rows_from(session, base, before.next_key)
+        with self._pool.borrow(Purpose.WRITE, session.schema) as scratch:
+            reasons, more = await write_added(session, self._sequences, scratch, base, rows)
+            entries = await scratch.run(_entries_of, base, rows)
+        # Until the last page, later rows may bring a sum back within range.
+        overflows = {view: before.overflows.get(view, 0) + more[view] for view in more}
+        if next_key is None:
+            reasons |= {view: OVERFLOW for view, groups in overflows.items() if groups}
+        if reasons:
+            txn.discard_writes()
+            return reasons
+        await buffer(session, base, await entry_writes(session, base, entries, None))
+        after = RebuildCursor(
+            session.cluster.peers.name, before.rows + len(rows), next_key, overflows
+        )
+        txn.write(item, after.values())
+        return {}
+
+    async def disable(self, session: StatementSession, reasons: dict[int, str]) -> None:
+        await session.hold_schema(exclusive=True)
+        if still := {view: why for view, why in reasons.items() if view in session.schema.by_id}:
+            await self._change(session, with_disabled_views(session.schema, still, self._new_id))
+
+    async def _begun(self, session: StatementSession, base: Relation) -> list[Relation]:
+        schema, revision = session.schema, session.schema.revision + 1
+        changed = [emptied(base, revision, self._new_id)]
+        for view in schema.views_by_base.get(base.table.id, ()):
+            with self._pool.borrow(Purpose.READ, schema) as scratch:
+                obstacle = await scratch.run(obstacle_to, scratch, view, base)
+            if obstacle:
+                # Its last rows are kept for backups, since nothing could work them out again.
+                table = replace(view.table, revision=revision)
+                changed.append(replace(view, table=table, disabled=obstacle))
+                continue
+            changed.append(fresh := replace(emptied(view, revision, self._new_id), disabled=""))
+            write_hidden(session.transaction, fresh.tables, empty_view_writes(fresh))
+        return changed
+
+    @staticmethod
+    async def _change(session: StatementSession, new: Schema) -> None:
+        await lock_markers(session, new)
+        await write_schema(session, new)
+
+
+async def _rows_from(
+    session: StatementSession, base: Relation, start: bytes
+) -> tuple[list[Values], bytes | None]:
+    """Give a page of rows, and the key at which the next one starts."""
+    cluster, size = session.cluster, 0
+    rows: list[Values] = []
+    snapshot, groups = await Snapshot.take(cluster), cluster.placement.groups_of(base.shards)
+    async for changes in snapshot.scan(Span(base.table.id, start), False, None, groups):
+        for change in changes:
+            assert change.row.values is not None
+            if len(rows) == PAGE_ROWS or size >= limits.SLICE_BYTES:
+                return rows, change.item.key
+            rows.append(base.padded(change.row.values))
+            size += size_of(change.row.values)
+    return rows, None
+
+
+def _entries_of(base: Relation, rows: list[Values]) -> EntryChanges:
+    entries: EntryChanges = {}
+    with closing(RowKeys(base, base.uniques)) as keys:
+        for row in rows:
+            count_holder(entries, keys.items(row), 1)
+    return entries

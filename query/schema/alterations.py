@@ -1,0 +1,66 @@
+"""The forms of ALTER TABLE, and how many of a table's rows SQLite's answer to each depends on.
+
+A later SQLite may add a form that tests rows. Run without them, it would always succeed.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from quorlite.protocol.errors import Unsupported
+from quorlite.query.parse.definition_text import TableText
+from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.tokens import Tokens, folded, walk, words
+from quorlite.query.schema.model import Relation
+
+
+class RowsTested(Enum):
+    NO_ROWS = auto()
+    # One row shows what an added column's default is, and whether it may be added at all.
+    ONE_ROW = auto()
+    EVERY_ROW = auto()
+
+
+@dataclass(frozen=True)
+class Alteration:
+    table: str
+    needs: RowsTested
+
+    def needs_of(self, relation: Relation, sql: str) -> RowsTested:
+        # Another table changes only if its foreign keys name the one that is altered.
+        if folded(relation.name) != self.table:
+            return RowsTested.NO_ROWS
+        # Adding a column to a STRICT table tests all its rows against all its constraints.
+        tested = "STRICT" in TableText(sql).options and (relation.has_checks or relation.computes)
+        return RowsTested.EVERY_ROW if tested and self.needs is RowsTested.ONE_ROW else self.needs
+
+
+def alteration_in(alter: Statement) -> Alteration:
+    """Classify an ALTER that SQLite has accepted, or refuse it."""
+    place = 4 if alter.tokens[3].word == "." else 2
+    return Alteration(alter.tokens[place].name, _needs(alter.tokens[place + 1 :]))
+
+
+def _needs(action: Tokens) -> RowsTested:
+    match words(action):
+        case ("DROP", _) | ("RENAME", "TO", _) | ("DROP", "COLUMN" | "CONSTRAINT", _):
+            return RowsTested.NO_ROWS
+        case ("RENAME", _, "TO", _) | ("RENAME", "COLUMN", _, "TO", _):
+            return RowsTested.NO_ROWS
+        case ("ADD", "CHECK", *_) | ("ADD", "CONSTRAINT", _, "CHECK", *_):
+            return RowsTested.EVERY_ROW
+        case ("ADD", *_) if not action[1].keyword:
+            tested = any(token.keyword in ("CHECK", "AS") for token in walk(action))
+            return RowsTested.EVERY_ROW if tested else RowsTested.ONE_ROW
+        case ("ALTER", _, "SET", "NOT", "NULL", *_) | (
+            "ALTER",
+            "COLUMN",
+            _,
+            "SET",
+            "NOT",
+            "NULL",
+            *_,
+        ):
+            return RowsTested.EVERY_ROW
+        case ("ALTER", _, "DROP", "NOT", "NULL") | ("ALTER", "COLUMN", _, "DROP", "NOT", "NULL"):
+            return RowsTested.NO_ROWS
+    raise Unsupported("This form of ALTER TABLE is not supported.")

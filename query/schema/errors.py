@@ -1,0 +1,79 @@
+"""SQLite's errors as the API's, with the place in the statement where that can be told."""
+
+import re
+
+import apsw
+
+from quorlite.protocol.errors import (
+    ConstraintViolation,
+    Overloaded,
+    QuorliteError,
+    SqlError,
+    TooLarge,
+)
+from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.tokens import folded, split, tokenize, walk
+from quorlite.query.schema.model import Relation, Unique
+
+# SQLite gives no place for some errors about a name.
+_NAMED = re.compile(r"no such \w+: (.+)|.* has no column named (.+)", re.DOTALL)
+MESSAGE_CHARACTERS = 1000
+# What a row's own values can cause, unlike an interruption or a lack of memory or disk.
+ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
+
+
+def translated(failure: BaseException, place: str = "") -> QuorliteError:
+    code = getattr(failure, "result", 0)
+    message = str(failure)[:MESSAGE_CHARACTERS]
+    if isinstance(failure, MemoryError) or message == "out of memory":
+        return TooLarge("The statement needs more memory than is left (sqlite_memory_bytes).")
+    if code == apsw.SQLITE_TOOBIG or isinstance(failure, OverflowError):
+        return TooLarge("A value in the statement is longer than a result may be (result_bytes).")
+    if code in (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_CANTOPEN):
+        return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")
+    if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
+        return ConstraintViolation(message)
+    if isinstance(failure, UnicodeError):
+        return SqlError("The statement made text that is not UTF-8; keep such bytes as a blob.")
+    return SqlError(message + place)
+
+
+def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
+    """Give the error that SQLite gives for a second holder of a unique value."""
+    return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}")
+
+
+def described(relation: Relation, unique: Unique) -> str:
+    """Name a unique constraint as SQLite does: by its columns, unless it has an expression."""
+    fields = [relation.by_slot[part.slot] for part in unique.parts]
+    for term in split(tokenize(unique.terms)):
+        if len(term) > 1 or term[0].name not in relation.by_name:
+            return f"index '{unique.name}'"
+        fields.append(relation.by_name[term[0].name])
+    return ", ".join(f"{relation.name}.{field.name}" for field in fields)
+
+
+def place_of(failure: BaseException | None, statement: Statement, exact: bool = True) -> str:
+    """Say where SQLite's error is. Its own offset is `exact` only in the statement's own text."""
+    encoded = getattr(failure, "error_offset", -1) if exact else -1
+    if encoded >= 0:
+        before = statement.text.encode()[:encoded].decode()
+    elif (offset := _offset(str(failure), statement)) is not None:
+        before = statement.text[:offset]
+    else:
+        return ""
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    return f" (line {line}, column {column})"
+
+
+def _offset(message: str, statement: Statement) -> int | None:
+    text = statement.text
+    if message == "incomplete input":
+        return len(text.rstrip())
+    if named := _NAMED.fullmatch(message):
+        name = folded(named[named.lastindex or 1])
+        for token in walk(statement.tokens):
+            spelled = folded(text[token.start : token.start + len(name)])
+            if token.name == name or ("." in name and spelled == name):
+                return token.start
+    return None

@@ -1,0 +1,360 @@
+"""The SQL schema: the users' own DDL, and for each table how its columns and keys are stored."""
+
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from quorlite.nodes import sqlite
+from quorlite.protocol.catalog import KV, MARKERS, Table
+from quorlite.protocol.items import Item, Record, Values
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import folded, quoted
+from quorlite.query.schema.key_encoding import encode
+
+GENERATED = -1
+SEQUENCE_TABLE = "sqlite_sequence"
+KV_DEFINITION = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
+# A longer unique value is stood in for by its hash, so that unique text can have any length.
+LONGEST_ENTRY_KEY = 256
+ROWID_NAMES = ("rowid", "_rowid_", "oid")
+# What stands for a collation that this SQLite lacks. Any comparison under it fails.
+DISABLED_COLLATION = sqlite.DISABLED.upper()
+# A function of scratch databases. It fails as a constraint does, with the message that it is given.
+REFUSE = "quorlite_refuse"
+
+
+class Definition(Record, frozen=True):
+    """A row of sqlite_master."""
+
+    type: str
+    name: str
+    table: str
+    sql: str
+
+
+class Field(Record, frozen=True):
+    name: str
+    # Its place in a stored row, or GENERATED.
+    slot: int
+    affinity: str
+    collation: str
+    not_null: bool = False
+    # The SQL of a generated column.
+    expression: str = ""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether replicas have its values, and compare them as the user's table does."""
+        return self.slot != GENERATED and self.collation != DISABLED_COLLATION
+
+    @property
+    def is_disabled(self) -> bool:
+        """Whether it is generated, by an expression that this SQLite cannot work out."""
+        return self.expression.startswith(f"{sqlite.DISABLED}(")
+
+
+class KeyPart(Record, frozen=True):
+    slot: int
+    collation: str
+
+
+class Unique(Record, frozen=True):
+    """A unique constraint, held in a hidden table from the unique value to its holders."""
+
+    table: Table
+    name: str
+    # Plain columns. Failing those, SQL over the table's fields, with each term's collation.
+    parts: tuple[KeyPart, ...]
+    terms: str = ""
+    collations: tuple[str, ...] = ()
+    where: str = ""
+
+
+# What a materialized view keeps of an expression, for each group.
+Keeping = Literal["group", "count", "sum", "distinct", "order"]
+
+
+class Measure(Record, frozen=True):
+    keeping: Keeping
+    sql: str
+    collation: str
+
+
+class Output(Record, frozen=True):
+    """A column of a materialized view: "group", "rows", "distinct", or an aggregate's name."""
+
+    function: str
+    # Which term it shows, or of which measure it is.
+    of: int
+
+
+class Derivation(Record, frozen=True):
+    """How a materialized view follows from its base table. Its SQL is over the fields `reads`."""
+
+    base: int
+    reads: tuple[str, ...]
+    where: str
+    # Those of GROUP BY, in the order of the view's key.
+    terms: tuple[Measure, ...]
+    measures: tuple[Measure, ...]
+    outputs: tuple[Output, ...]
+
+    def measuring_sql(self, table: str) -> str:
+        """A query with a row for each that passes the filter: the terms, and then the measures."""
+        columns = [measure.sql for measure in (*self.terms, *self.measures)]
+        return f"SELECT {', '.join(columns) or 1} FROM {table} WHERE {self.where or 1}"
+
+
+class Relation(Struct, array_like=True, frozen=True, dict=True):
+    name: str
+    table: Table
+    shards: tuple[int, ...]
+    # The declared columns, and after them the rowid if none of them is its alias.
+    fields: tuple[Field, ...]
+    declared: int
+    rowid_slot: int | None
+    # A row's key: the shard key, which is the first `shard_parts`, then the rest of its identity.
+    key: tuple[KeyPart, ...]
+    shard_parts: int
+    uniques: tuple[Unique, ...] = ()
+    # The slots that SQLite needs in order to accept a row, whatever a statement reads of it.
+    required: tuple[int, ...] = ()
+    # Whether it has a generated column, or an index that is partial or on an expression.
+    computes: bool = False
+    has_checks: bool = False
+    autoincrement: bool = False
+    # Only a materialized view has these. The hidden table holds what outgrows a group's row.
+    derivation: Derivation | None = None
+    tallies: Table | None = None
+    # The build of SQLite that computes its unique entries and its materialized views, and whether
+    # that has yet to reach all its rows. REINDEX blanks the first. A view goes by its base table's.
+    built_by: str = ""
+    rebuilding: bool = False
+    # Why a materialized view cannot be worked out, if it cannot.
+    disabled: str = ""
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its derived data is whole, and is what this SQLite would compute."""
+        return self.built_by == sqlite.BUILD and not self.rebuilding
+
+    @property
+    def is_being_built(self) -> bool:
+        """Whether this SQLite's rebuild of it has begun, and not ended."""
+        return self.built_by == sqlite.BUILD and self.rebuilding
+
+    @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        """Its own, and the hidden ones."""
+        hidden = (*(unique.table for unique in self.uniques), self.tallies)
+        return (self.table, *filter(None, hidden))
+
+    @cached_property
+    def stored_fields(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if field.slot != GENERATED)
+
+    @cached_property
+    def slots(self) -> tuple[int, ...]:
+        return tuple(field.slot for field in self.stored_fields)
+
+    @cached_property
+    def by_slot(self) -> dict[int, Field]:
+        return {field.slot: field for field in self.stored_fields}
+
+    @cached_property
+    def places(self) -> tuple[int | None, ...] | None:
+        """Where each slot is among the stored fields. None if that is always the slot itself."""
+        found = {slot: place for place, slot in enumerate(self.slots)}
+        places = tuple(found.get(slot) for slot in range(len(self.table.columns)))
+        return None if places == tuple(range(len(self.slots))) else places
+
+    @cached_property
+    def has_hidden_rowid(self) -> bool:
+        return len(self.fields) > self.declared
+
+    @cached_property
+    def identity(self) -> tuple[int, ...]:
+        """The slots that tell any two stored rows apart, whatever constraints they break."""
+        if self.has_hidden_rowid:
+            return (self.fields[-1].slot,)
+        return tuple(dict.fromkeys(part.slot for part in self.key))
+
+    @cached_property
+    def uniques_in_key(self) -> list[Unique]:
+        """The primary key leads these, if the shard key keeps it from being the rows' own key."""
+        return [u for u in self.uniques if u.parts and set(u.parts) <= set(self.key)]
+
+    @cached_property
+    def disabled_keys(self) -> list[tuple[KeyPart, ...]]:
+        """The primary key and unique constraints that go by a collation which is missing."""
+        keys = [unique.parts for unique in self.uniques] + [self.key] * (not self.uniques_in_key)
+        return [key for key in keys if any(part.collation == DISABLED_COLLATION for part in key)]
+
+    @cached_property
+    def whole_loading(self) -> str:
+        return self.loading(self.slots)
+
+    def loading(self, slots: Sequence[int]) -> str:
+        """SQL that adds a row with these slots to a scratch database. The others get fillers."""
+        fields = [self.by_slot[slot] for slot in slots]
+        values = ["?"] * len(fields)
+        for field in self.stored_fields:
+            if field.slot not in slots:
+                fields.append(field)
+                filler = "x''" if field.affinity == "BLOB" else "0"
+                values.append(filler if field.not_null else "NULL")
+        names = ", ".join(quoted(field.name) for field in fields)
+        # A table that the statement names twice can be sent the same row twice. Only a unique
+        # constraint that is not the rows' own key can put a different row in the way.
+        action = "NOTHING"
+        if self.uniques:
+            identity = [quoted(self.by_slot[slot].name) for slot in self.identity]
+            differs = " OR ".join(f"held.{c} COLLATE BINARY IS NOT excluded.{c}" for c in identity)
+            action = (
+                f"UPDATE SET {identity[0]} = {REFUSE}(typeof(held.{identity[0]})) WHERE {differs}"
+            )
+        return (
+            f"INSERT OR ABORT INTO {quoted(self.name)} AS held ({names}) "
+            f"VALUES ({', '.join(values)}) ON CONFLICT DO {action}"
+        )
+
+    @cached_property
+    def declared_names(self) -> dict[str, Field]:
+        return {folded(field.name): field for field in self.fields[: self.declared]}
+
+    @cached_property
+    def by_name(self) -> dict[str, Field]:
+        """What each name means in a statement, the rowid's three included."""
+        if self.rowid_slot is None:
+            return self.declared_names
+        return dict.fromkeys(ROWID_NAMES, self.by_slot[self.rowid_slot]) | self.declared_names
+
+    @cached_property
+    def rowid_index(self) -> Table | None:
+        """The table that is keyed by the rowid. Without one, rowids cannot be chosen by hand."""
+        keys = [(self.key, self.table), *((unique.parts, unique.table) for unique in self.uniques)]
+        by_rowid = (t for parts, t in keys if [part.slot for part in parts] == [self.rowid_slot])
+        return next(by_rowid, None)
+
+    def shard_of(self, encoded: bytes) -> int:
+        return self.shards[xxh3_64_intdigest(encoded) % len(self.shards)]
+
+    def encode_key(self, values: Sequence[SqlValue]) -> tuple[bytes, int]:
+        """The start of a key from the values of its leading parts, and its shard."""
+        if self.table.id == KV.id:
+            key = values[0].encode() if isinstance(values[0], str) else b""
+            return key, self.shard_of(key)
+        if len(self.key) == self.shard_parts == 1:
+            key = encode(values[0], self.key[0].collation)
+            return key, self.shard_of(key)
+        parts = [encode(v, part.collation) for v, part in zip(values, self.key, strict=False)]
+        return b"".join(parts), self.shard_of(b"".join(parts[: self.shard_parts]))
+
+    def item(self, row: Values) -> Item:
+        values = [row[part.slot] for part in self.key]
+        key, shard = self.encode_key(values)
+        if None in values and self.rowid_slot is not None and not self.derivation:
+            # SQLite lets a primary key be NULL in any number of rows.
+            key += encode(row[self.rowid_slot])
+        return Item(self.table.id, key, shard)
+
+    def entry(self, unique: Unique, values: Sequence[SqlValue]) -> Item | None:
+        """The hidden row for a unique value. A value with a NULL conflicts with nothing."""
+        if None in values:
+            return None
+        collations = unique.collations or [part.collation for part in unique.parts]
+        key = b"".join(map(encode, values, collations))
+        if len(key) > LONGEST_ENTRY_KEY:
+            key = blake2b(key).digest()
+        return Item(unique.table.id, key, self.shard_of(key))
+
+    def in_slots(self, values: Values) -> Values:
+        """Give a row as replicas store it, from the values of its stored fields."""
+        if self.places is None:
+            return values
+        return tuple(None if place is None else values[place] for place in self.places)
+
+    def padded(self, row: Values) -> Values:
+        """A row from before the last ADD COLUMN, brought up to date."""
+        if len(row) >= len(self.table.columns):
+            return row
+        return (*row, *(column.default for column in self.table.columns[len(row) :]))
+
+
+class View(Record, frozen=True):
+    name: str
+    id: int
+    revision: int
+
+
+def marker(object_id: int, shard: int) -> Item:
+    return Item(MARKERS.id, object_id.to_bytes(8), shard)
+
+
+class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
+    revision: int
+    definitions: tuple[Definition, ...]
+    # Both by folded name.
+    relations: dict[str, Relation]
+    views: dict[str, View]
+    # The build of SQLite that is known to accept every definition.
+    accepted_by: str = ""
+
+    @classmethod
+    def initial(cls, shards: int) -> "Schema":
+        fields = (Field("key", 0, "TEXT", "BINARY", True), Field("value", 1, "TEXT", "BINARY"))
+        kv = Relation(
+            "kv", KV, tuple(range(shards)), fields, 2, None, (KeyPart(0, "BINARY"),), 1, (), (0,)
+        )
+        return cls(0, (Definition("table", "kv", "kv", KV_DEFINITION),), {"kv": kv}, {})
+
+    @classmethod
+    def decode(cls, stored: bytes) -> "Schema":
+        return msgspec.msgpack.decode(zlib.decompress(stored), type=cls)
+
+    def encode(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(replace(self, accepted_by=sqlite.BUILD)), 1)
+
+    @cached_property
+    def by_id(self) -> dict[int, Relation]:
+        return {relation.table.id: relation for relation in self.relations.values()}
+
+    @cached_property
+    def views_by_base(self) -> dict[int, list[Relation]]:
+        """The materialized views of each table that has any."""
+        views: dict[int, list[Relation]] = {}
+        for relation in self.relations.values():
+            if relation.derivation:
+                views.setdefault(relation.derivation.base, []).append(relation)
+        return views
+
+    def base_of(self, relation: Relation) -> Relation:
+        """Give a materialized view's base table, or any other table itself."""
+        return self.by_id[relation.derivation.base] if relation.derivation else relation
+
+    def working_views(self, base: Relation) -> list[Relation]:
+        """Give the materialized views that a write to this table keeps up."""
+        return [view for view in self.views_by_base.get(base.table.id, ()) if not view.disabled]
+
+    def has_derived_data(self, relation: Relation) -> bool:
+        return bool(relation.uniques) or relation.table.id in self.views_by_base
+
+    @cached_property
+    def stale(self) -> dict[int, Relation]:
+        """The tables whose derived data must be rebuilt before anything uses it."""
+        return {
+            table: relation
+            for table, relation in self.by_id.items()
+            if relation.rebuilding or (self.has_derived_data(relation) and not relation.is_built)
+        }
+
+    @cached_property
+    def sql_of(self) -> dict[str, str]:
+        return {folded(definition.name): definition.sql for definition in self.definitions}

@@ -1,0 +1,67 @@
+"""From a stored row to the items that it occupies: its own, and an entry for each unique value."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from quorlite.nodes.sqlite import connect
+from quorlite.protocol.items import Item, Values
+from quorlite.query.parse.tokens import quoted
+from quorlite.query.schema.errors import ROW_FAILURES
+from quorlite.query.schema.inert_columns import InertColumns, bare_columns
+from quorlite.query.schema.model import Relation, Unique
+
+
+class RowKeys:
+    """For a worker's thread."""
+
+    def __init__(self, relation: Relation, uniques: Sequence[Unique]) -> None:
+        self._relation = relation
+        self._uniques = uniques
+        self._probe: _Probe | None = None
+
+    def items(self, row: Values) -> list[Item]:
+        """Give the row's own item, and then its entry in each hidden table."""
+        item = self._relation.item(row)
+        return [item, *self._entries(row)] if self._uniques else [item]
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.connection.close()
+
+    def _entries(self, row: Values) -> Iterator[Item]:
+        for unique in self._uniques:
+            if unique.parts:
+                values = tuple(row[part.slot] for part in unique.parts)
+            else:
+                self._probe = self._probe or _Probe(self._relation)
+                values = self._probe.terms(unique, row)
+            if values and (entry := self._relation.entry(unique, values)):
+                yield entry
+
+
+class _Probe:
+    """A table that holds one row, in which SQLite works out an index's expressions."""
+
+    def __init__(self, relation: Relation) -> None:
+        self.connection = connect()
+        self._inert_columns = InertColumns(self.connection)
+        self._slots = relation.slots
+        self._table = quoted(relation.name)
+        self._row: Values | None = None
+        # The WHERE of a partial index may name the rowid.
+        columns = bare_columns(relation.fields, relation.rowid_slot)
+        self.connection.execute(f"CREATE TABLE {self._table} ({columns})")
+
+    def terms(self, unique: Unique, row: Values) -> Values:
+        """Give nothing for a row that the index leaves out, or that an expression fails on."""
+        execute, table = self.connection.execute, self._table
+        if row is not self._row:
+            self._row, values = row, [row[slot] for slot in self._slots]
+            execute(f"DELETE FROM {table}")
+            with self._inert_columns.loading():
+                execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))})", values)
+        found = None
+        with suppress(*ROW_FAILURES):
+            query = f"SELECT {unique.terms} FROM {table} WHERE {unique.where or 1}"
+            found = execute(query).fetchone()
+        return found or ()

@@ -1,0 +1,46 @@
+"""What users' SQL may not do. SQLite's authorizer enforces it on every scratch database."""
+
+import apsw
+
+from quorlite.query.parse.tokens import folded, word_set
+from quorlite.query.schema.inert_columns import LOADING
+from quorlite.query.schema.model import REFUSE
+
+READING_PRAGMAS = word_set("""
+    collation_list foreign_key_list function_list index_info index_list index_xinfo table_info
+    table_list table_xinfo
+""")
+_OFF = ("0", "off", "no", "false")
+_REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes", LOADING, REFUSE)
+# Tables that SQLite offers by itself and that describe a scratch database, not the user's.
+_REFUSED_TABLES = ("dbstat", "sqlite_stmt", "sqlite_dbpage", "bytecode", "tables_used")
+_REFUSED_ACTIONS = {
+    apsw.SQLITE_ATTACH: "ATTACH",
+    apsw.SQLITE_CREATE_TEMP_INDEX: "A temporary index",
+    apsw.SQLITE_CREATE_TEMP_TABLE: "A temporary table",
+    apsw.SQLITE_CREATE_TEMP_TRIGGER: "A trigger",
+    apsw.SQLITE_CREATE_TEMP_VIEW: "A temporary view",
+    apsw.SQLITE_CREATE_TRIGGER: "A trigger",
+    apsw.SQLITE_CREATE_VTABLE: "A virtual table",
+}
+
+
+def refusal(action: int, first: str, second: str, database: str) -> str | None:
+    """The name of the feature, if this action uses one that is refused."""
+    if action == apsw.SQLITE_PRAGMA:
+        name = folded(first)
+        if name in READING_PRAGMAS or (name == "foreign_keys" and folded(second or "0") in _OFF):
+            return None
+        return "Enforcing foreign keys" if name == "foreign_keys" else f"PRAGMA {name}"
+    if action == apsw.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS:
+        return f"The function {second}()"
+    if action in (apsw.SQLITE_CREATE_TABLE, apsw.SQLITE_CREATE_VIEW) and database == "temp":
+        return "A temporary table or view"
+    return _REFUSED_ACTIONS.get(action)
+
+
+def refused_table(name: str) -> bool:
+    """For a name that is not one of the user's tables."""
+    if name.startswith("pragma_"):
+        return name.removeprefix("pragma_") not in READING_PRAGMAS
+    return name in _REFUSED_TABLES

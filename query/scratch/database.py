@@ -1,0 +1,244 @@
+"""Scratch databases: the user's real schema, holding only the rows that one statement needs.
+
+They live in the page cache and spill to a temporary file. Each has a purpose, since checking
+constraints and recording changes would only slow a query down.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from functools import partial
+from typing import Any, NoReturn
+
+import apsw
+
+from quorlite.nodes.sqlite import DISABLED, SQLITE_FAILURES, connect, define
+from quorlite.protocol import limits
+from quorlite.protocol.errors import SqlError, Unsupported
+from quorlite.protocol.items import Values
+from quorlite.protocol.runtime import Result, Workers
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import quoted
+from quorlite.query.schema.errors import translated
+from quorlite.query.schema.model import Definition, Relation, Schema
+from quorlite.query.scratch import authorizer
+from quorlite.query.scratch.bulk_insert import in_one_transaction, insert_rows
+from quorlite.query.scratch.stored_rows import StoredRows
+from quorlite.query.scratch.worker import Arguments, Worker
+
+CACHE_KIB = 8 * 1024
+IDLE_PER_PURPOSE = 8
+# Past this, closing the database is a quicker way to empty it, and gives its file back.
+REUSABLE_BYTES = 1 * limits.MIB
+# SQLite holds a whole row in memory, so the longest value shrinks as a result gets wider.
+ROW_BYTES = 512 * limits.MIB
+# Receives the rows of a join or an aggregate that the nodes have made.
+JOINED = 'temp."quorlite joined"'
+# These make a time function depend on a node's clock or time zone.
+LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
+# A function of scratch databases. It gives its argument back, and fails if that is such a word.
+FIXED_TIME = "quorlite_fixed_time"
+
+
+class Purpose(Enum):
+    COMPILE = "compile"
+    READ = "read"
+    WRITE = "write"
+
+
+class ScratchDatabase(Worker):
+    """Whatever touches the connection is for `run` or `defer` to call."""
+
+    schema: Schema
+
+    def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
+        cached = 0 if purpose is Purpose.COMPILE else 64
+        super().__init__(connect("", cached_statements=cached), workers)
+        self.purpose = purpose
+        self.reusable = True
+        self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
+        # The functions that this SQLite lacks, and that have been defined so that SQL compiles.
+        self.stand_ins: set[str] = set()
+        # Told of everything that the user's SQL does, as it is compiled.
+        self.observer: Callable[[int, str, str], None] | None = None
+        # Whatever a purpose has set up on the connection, and what SQL learns of earlier writes.
+        self.equipment: Any = None
+        self.last_write: tuple[int, int] | None = None
+        self._longest_value = longest_value
+        self._definitions: Sequence[Definition] | None = None
+        self._cleanups: dict[str, None] = {}
+        self._deferred: list[Callable[[], None]] = []
+        self._guarding = self._altering = self._on_loop = False
+
+    def defer(self, job: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Run a job ahead of the next one, which saves a trip to a thread."""
+        self._deferred.append(partial(job, *arguments))
+
+    async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        deferred, self._deferred = self._deferred, []
+
+        def all_in_turn() -> Result:
+            for earlier in deferred:
+                earlier()
+            return job(*arguments)
+
+        return all_in_turn() if self._on_loop else await super().run(all_in_turn)
+
+    def stay_on_loop(self, schema: Schema) -> None:
+        """For a statement that takes less time than a trip to a thread, unless set-up is due."""
+        self._on_loop = self.reusable and self._definitions is schema.definitions
+
+    def leave_loop(self) -> None:
+        self._on_loop = False
+
+    def start_over(self, schema: Schema) -> None:
+        """Be empty, with this schema, by the time that the next job runs."""
+        self._deferred, self._on_loop = [partial(self._adopt, schema)], False
+
+    def _adopt(self, schema: Schema) -> None:
+        """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
+        self.schema = schema
+        if self._definitions is None:
+            self._set_up()
+        # First, since the last statement's rows might not fit a new unique index.
+        for cleanup in self._cleanups:
+            self.execute(cleanup)
+        self._cleanups = {}
+        if self._definitions is not schema.definitions:
+            for definition in schema.definitions[len(self._definitions or ()) :]:
+                self.execute(definition.sql)
+            self._definitions = schema.definitions
+
+    def can_adopt(self, schema: Schema) -> bool:
+        held = self._definitions or ()
+        return held is schema.definitions or schema.definitions[: len(held)] == held
+
+    def load(self, relation: Relation, slots: tuple[int, ...], rows: Sequence[Any]) -> None:
+        """Add stored rows, of which these slots are given."""
+        self._cleanups[f"DELETE FROM {quoted(relation.name)}"] = None
+        self.stored.load(self.schema, relation, slots, rows)
+
+    def create_joined(self, columns: str) -> None:
+        self.execute(f"CREATE TABLE {JOINED} ({columns})")
+        self._cleanups[f"DROP TABLE {JOINED}"] = None
+
+    def load_joined(self, rows: list[Values]) -> None:
+        with in_one_transaction(self.connection):
+            insert_rows(self.connection, JOINED, rows)
+
+    def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
+        slots = relation.slots
+        whole = [[row[slot] for slot in slots] for row in map(relation.padded, rows)]
+        self.load(relation, slots, whole)
+
+    def rows_of(self, relation: Relation) -> Iterator[Values]:
+        """Give a table's rows as replicas store them."""
+        names = ", ".join(quoted(field.name) for field in relation.stored_fields)
+        return map(relation.in_slots, self.execute(f"SELECT {names} FROM {quoted(relation.name)}"))
+
+    @contextmanager
+    def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
+        """Around the user's SQL, whose rows have `width` columns."""
+        longest = min(self._longest_value, ROW_BYTES // max(width, 1))
+        before = self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
+        self._guarding, self._altering = True, altering
+        try:
+            yield
+        except SQLITE_FAILURES as failure:
+            raise translated(failure) from failure
+        finally:
+            self._guarding = False
+            self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, before)
+
+    def _set_up(self) -> None:
+        connection = self.connection
+        connection.execute(
+            f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = MEMORY;"
+            "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
+        ).fetchall()
+        connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
+        connection.set_authorizer(self._authorize)
+        define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
+        define(connection, "changes", lambda: self._of_last_write(1), 0)
+        define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
+        define(connection, DISABLED, _disabled, deterministic=True)
+
+    def _of_last_write(self, place: int) -> int:
+        if self.last_write is None:
+            raise Unsupported(
+                "last_insert_rowid() and changes() work only after a write in the same "
+                "transaction. Use RETURNING, or the result's last_insert_id and changes."
+            )
+        return self.last_write[place]
+
+    def _authorize(
+        self, action: int, first: str | None, second: str | None, database: str | None, _: object
+    ) -> int:
+        # SQLite tests an added column's constraints with this PRAGMA.
+        own_check = self._altering and (action, first) == (apsw.SQLITE_PRAGMA, "quick_check")
+        if own_check or not self._guarding:
+            return apsw.SQLITE_OK
+        if feature := authorizer.refusal(action, first or "", second or "", database or ""):
+            raise Unsupported(f"{feature} is not supported.")
+        if second == "ROWID":
+            self.stored.check_rowid_is_known(first or "")
+        if self.observer:
+            self.observer(action, first or "", second or "")
+        return apsw.SQLITE_OK
+
+
+def _disabled(*arguments: SqlValue) -> NoReturn:
+    """Its first argument is the text of the expression that it stands for."""
+    text = str(arguments[0] if arguments else "")[: limits.SHOWN_KEY_BYTES]
+    raise SqlError(
+        f"{text} is disabled, since it needs a function or collation that this SQLite lacks. Drop "
+        "the index, constraint or column that has it, as `quorlite status` shows, or for a "
+        "DEFAULT give the column a value."
+    )
+
+
+def _fixed_time(value: SqlValue) -> SqlValue:
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    if isinstance(text, str) and (word := text.partition("\0")[0].lower()) in LOCAL_WORDS:
+        raise Unsupported(
+            f"A time function of '{word}', whose value can change, is not supported in a "
+            "materialized view."
+        )
+    return value
+
+
+class ScratchPool:
+    def __init__(self, workers: Workers, longest_value: int) -> None:
+        self._workers = workers
+        self._longest_value = longest_value
+        self._idle: dict[Purpose, list[ScratchDatabase]] = {purpose: [] for purpose in Purpose}
+
+    @contextmanager
+    def borrow(self, purpose: Purpose, schema: Schema) -> Iterator[ScratchDatabase]:
+        idle = self._idle[purpose]
+        while idle and not idle[-1].can_adopt(schema):
+            idle.pop().connection.close()
+        scratch = (
+            idle.pop() if idle else ScratchDatabase(purpose, self._workers, self._longest_value)
+        )
+        scratch.start_over(schema)
+        try:
+            yield scratch
+        except SQLITE_FAILURES as failure:
+            scratch.reusable = False
+            raise translated(failure) from failure
+        finally:
+            scratch.when_idle(lambda: self._give_back(scratch))
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().connection.close()
+
+    def _give_back(self, scratch: ScratchDatabase) -> None:
+        idle = self._idle[scratch.purpose]
+        spoilt = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
+        if scratch.reusable and not spoilt and len(idle) < IDLE_PER_PURPOSE:
+            idle.append(scratch)
+        else:
+            scratch.connection.close()

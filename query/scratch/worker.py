@@ -1,0 +1,88 @@
+"""A SQLite connection that is used off the event loop, one job at a time, and can be stopped."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVarTuple
+
+import apsw
+
+from quorlite.protocol.runtime import Result, Workers
+from quorlite.query.parse.variables import MOST_VARIABLES, Bindings, OverflowBindings
+
+Arguments = TypeVarTuple("Arguments")
+# The name and the declared type of each column of a result.
+Description = list[tuple[str, str | None]]
+
+# SQLite looks at the stop flag after this many steps, which is a millisecond or so.
+STEPS_BETWEEN_CHECKS = 100_000
+
+
+class Worker:
+    def __init__(self, connection: apsw.Connection, workers: Workers) -> None:
+        self.connection = connection
+        # Set once a job has been given up on. The connection's state is then unknown.
+        self.stopped = False
+        self._workers = workers
+        self._job: asyncio.Future[Any] | None = None
+        self._turn = asyncio.Lock()
+        connection.set_progress_handler(lambda: self.stopped, STEPS_BETWEEN_CHECKS)
+
+    def execute(
+        self,
+        sql: str,
+        bindings: Bindings = (),
+        on_compiled: Callable[[Description], bool] | None = None,
+    ) -> apsw.Cursor:
+        """Run one statement, which may have any number of parameters.
+
+        `on_compiled` is given its columns, and may say not to run it after all.
+        """
+        if len(bindings) <= MOST_VARIABLES and on_compiled is None:
+            return self.connection.execute(sql, bindings)
+        cursor = self.connection.cursor()
+        as_written: Callable[[str], str] = str
+        if overflows := len(bindings) > MOST_VARIABLES:
+            overflow = OverflowBindings(sql, bindings)
+            sql, bindings, as_written = overflow.sql, overflow.bindings, overflow.as_written
+            overflow.define_in(self.connection)
+        if on_compiled:
+            cursor.exec_trace = lambda compiled, *_: on_compiled(
+                [(as_written(name), declared) for name, declared in compiled.get_description()]
+            )
+        try:
+            return cursor.execute(sql, bindings, can_cache=not overflows)
+        except apsw.ExecTraceAbort:
+            return cursor
+        except apsw.Error as failure:
+            if overflows:
+                # It is a place in another text than the caller's.
+                vars(failure).pop("error_offset", None)
+            raise
+
+    async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        async with self._turn:
+            if self.stopped:
+                raise apsw.InterruptError("interrupted")
+            running: asyncio.Future[Result] = self._workers.start(partial(job, *arguments))
+            self._job = running
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                self.stopped = True
+                self.connection.interrupt()
+                raise
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Call back once no thread is using the connection."""
+
+        def ended(job: asyncio.Future[Any]) -> None:
+            # Nobody is waiting for it, and its being interrupted is no news.
+            job.exception()
+            callback()
+
+        if self._job and not self._job.done():
+            self.stopped = True
+            self._job.add_done_callback(ended)
+        else:
+            callback()

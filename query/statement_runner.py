@@ -1,0 +1,268 @@
+"""One attempt at one statement, on one version of the schema."""
+
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from random import Random
+
+from quorlite.coordinator.snapshot import Snapshot
+from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.items import size_of
+from quorlite.protocol.operations import Strategy
+from quorlite.protocol.plan_api import PlanMeasurement
+from quorlite.query.analysis.compile import CompiledStatement, check, compile_statement, perform
+from quorlite.query.analysis.inline import INLINE_BYTES
+from quorlite.query.execute.fetch import PlannerKnowledge, RowFetcher
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.parse.statement import DEFINITIONS, Statement, parse
+from quorlite.query.parse.tokens import find, folded, quoted
+from quorlite.query.parse.variables import Bindings
+from quorlite.query.planner import explain
+from quorlite.query.rebuild.rebuilder import Rebuilder
+from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema
+from quorlite.query.schema.reindexing import covered_by
+from quorlite.query.schema.staleness import require_enabled
+from quorlite.query.scratch.caches import RecentlyUsed
+from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
+from quorlite.query.scratch.results import Result, result_of
+from quorlite.query.write.ddl import SchemaChange
+from quorlite.query.write.dml import buffer, run_write
+from quorlite.query.write.key_deadlines import keep_deadlines
+from quorlite.query.write.sequences import HIGHEST_FOLLOWED, Sequences
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a node's statements share."""
+
+    pool: ScratchPool
+    knowledge: PlannerKnowledge
+    sequences: Sequences
+    compiled: RecentlyUsed[tuple[Schema, Statement], CompiledStatement]
+    random: Random
+    rebuilder: Rebuilder
+
+
+class StatementRunner:
+    def __init__(
+        self,
+        services: Services,
+        session: StatementSession,
+        parameters: Parameters,
+        strategy: Strategy | None,
+        room: int,
+    ) -> None:
+        self._services = services
+        self._session = session
+        self._parameters = parameters
+        self._strategy = strategy
+        self._room = room
+
+    async def run(self, statement: Statement) -> Result:
+        if statement.verb == "PRAGMA":
+            return await self._pragma(statement)
+        if statement.verb in DEFINITIONS:
+            return await self._define(statement)
+        if statement.sets_statistics:
+            return Result()
+        return await self._evaluate(await self._compile(statement))
+
+    async def _pragma(self, statement: Statement) -> Result:
+        await self._session.hold_schema()
+        with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
+
+            def answer() -> Result:
+                columns = [name for name, _ in check(scratch, statement)]
+                return result_of(columns, perform(scratch, statement), self._room)
+
+            return await scratch.run(answer)
+
+    async def _define(self, statement: Statement) -> Result:
+        services = self._services
+        change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
+        if statement.verb == "REINDEX":
+            await self._let_rebuilds_end(statement)
+        created = await change.run()
+        if statement.verb == "REINDEX":
+            services.rebuilder.expect_reindex()
+        if statement.verb == "ANALYZE":
+            services.knowledge.statistics.forget()
+        query = statement.tokens[find(statement.tokens, "AS") + 1 :]
+        if created and query:
+            insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
+            await self._evaluate(await self._compile(parse(insert)))
+        return Result()
+
+    async def _let_rebuilds_end(self, reindex: Statement) -> None:
+        """So that later statements of the transaction have old derived data to go on with.
+
+        A rebuild that takes too long is started again instead, since it may be stuck on damage.
+        """
+        session, rebuilder = self._session, self._services.rebuilder
+        if session.context.schema is None:
+            await session.refresh()
+        deadline = rebuilder.deadline()
+        for base in covered_by(reindex, session.schema):
+            if base.table.id in session.schema.stale and session.can_wait_for(base):
+                with suppress(Unavailable):
+                    await rebuilder.wait_for(base, deadline)
+
+    async def _fill(self, scratch: ScratchDatabase, query: str) -> None:
+        compiled = await self._compile(parse(query))
+        fetcher = RowFetcher(self._session, self._services.knowledge, compiled, Parameters([]))
+        await fetcher.fill(scratch)
+
+    async def _compile(self, statement: Statement) -> CompiledStatement:
+        session, cache = self._session, self._services.compiled
+        txn = session.txn
+        past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
+        # The end of a rebuild changes no marker, so markers cannot vouch for an older snapshot.
+        if past or (isinstance(txn, Snapshot) and txn.version < session.schemas.latest_since):
+            await session.hold_schema()
+        schema = session.schema
+        compiled = cache.get((schema, statement))
+        if compiled is None:
+            with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:
+                compiled = await scratch.run(compile_statement, scratch, statement, schema)
+            cache.put((schema, statement), compiled, len(statement.text))
+        if compiled.reads_schema:
+            await session.hold_schema()
+            if session.schema.revision != schema.revision:
+                return await self._compile(statement)
+            session.schema = schema
+        relations = [reference.relation for reference in compiled.shape.references]
+        for relation in (*relations, *filter(None, [compiled.target])):
+            if relation.derivation or relation is compiled.target:
+                session.require_fresh(relation)
+                require_enabled(relation)
+        for relation in relations if past else ():
+            await session.schemas.check_kept(relation, await session.version())
+        session.rely_on([*relations, *filter(None, [compiled.target])], compiled.views)
+        return compiled
+
+    async def _evaluate(self, compiled: CompiledStatement) -> Result:
+        session, services, statement = self._session, self._services, compiled.statement
+        fetcher = RowFetcher(
+            session, services.knowledge, compiled, self._parameters, self._strategy
+        )
+        started = session.cluster.supervisor.loop.time()
+        if statement.explain == "plan":
+            await fetcher.foresee()
+            await session.verify()
+            result = self._explained(fetcher, None, 0)
+        else:
+            result = await self._execute(compiled, fetcher)
+            result.declared_types = compiled.declared_types
+            if statement.explain:
+                seconds = session.cluster.supervisor.loop.time() - started
+                result = self._explained(fetcher, result, seconds)
+        result.strategies = fetcher.plan.strategies if fetcher.plan else []
+        result.statistics_bytes = fetcher.statistics_bytes
+        return result
+
+    async def _execute(self, compiled: CompiledStatement, fetcher: RowFetcher) -> Result:
+        session, services = self._session, self._services
+        purpose = Purpose.WRITE if compiled.target else Purpose.READ
+        with services.pool.borrow(purpose, session.schema) as scratch:
+            scratch.last_write = session.context.last_write
+            await fetcher.fill(scratch)
+            if (
+                compiled.inline
+                and fetcher.is_small
+                and size_of(self._parameters.values) < INLINE_BYTES
+            ):
+                scratch.stay_on_loop(session.schema)
+            if compiled.uses_sequences:
+                await self._load_sequences(scratch)
+            if compiled.target:
+                return await self._write(scratch, compiled, compiled.target, fetcher)
+            await session.verify()
+            final_sql = fetcher.plan.final_sql if fetcher.plan else None
+            result = await scratch.run(self._query, scratch, compiled, final_sql)
+            if compiled.uses_sequences and compiled.statement.writes:
+                await self._store_sequences(scratch)
+            return result
+
+    async def _write(
+        self,
+        scratch: ScratchDatabase,
+        compiled: CompiledStatement,
+        target: Relation,
+        fetcher: RowFetcher,
+    ) -> Result:
+        session, services = self._session, self._services
+        run = await run_write(
+            session,
+            services.sequences,
+            scratch,
+            compiled,
+            self._parameters,
+            fetcher.loaded,
+            self._room,
+        )
+        result = run.result
+        if not compiled.statement.explain:
+            if target.autoincrement and None in run.writes.values():
+                await services.sequences.remember_highest(target)
+            if run.earlier_keys:
+                await keep_deadlines(session, run)
+            await buffer(session, target, run.writes)
+            if run.failed_views:
+                await services.rebuilder.steps.disable(session, run.failed_views)
+            services.sequences.pass_over(target, run.highest_id)
+            services.knowledge.statistics.note_own_writes(target.table.id, result.changes)
+            earlier, _ = session.context.last_write or (0, 0)
+            last_id = earlier if result.last_insert_id is None else result.last_insert_id
+            session.remember(replace(session.context, last_write=(last_id, result.changes)))
+        return result
+
+    def _query(
+        self, scratch: ScratchDatabase, compiled: CompiledStatement, final_sql: str | None
+    ) -> Result:
+        parameters = self._parameters
+        sql = compiled.sql
+        bindings: Bindings = parameters.values
+        if final_sql:
+            sql, bindings = final_sql, parameters.named_by_place(set(range(1, len(bindings) + 1)))
+        with (
+            scratch.guarded(len(compiled.columns)),
+            closing(scratch.execute(sql, bindings)) as rows,
+        ):
+            if compiled.statement.explain:
+                return Result(count=sum(1 for _ in rows))
+            return result_of(compiled.columns, rows, self._room)
+
+    def _explained(self, fetcher: RowFetcher, result: Result | None, seconds: float) -> Result:
+        session, choice, actual = self._session, fetcher.choice(), None
+        if result:
+            rows = result.count or result.changes
+            actual = PlanMeasurement(rows=rows, bytes_moved=session.bytes_moved, seconds=seconds)
+        plan = explain.described(choice, session.cluster.peers.name, actual)
+        encoded = plan.model_dump_json().encode()
+        lines = [(line,) for line in explain.lines_of(plan, choice)]
+        return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
+
+    async def _load_sequences(self, scratch: ScratchDatabase) -> None:
+        sequences, relations = self._services.sequences, self._session.schema.relations.values()
+        for relation in relations:
+            # Its highest id is then found among its entries.
+            if relation.autoincrement and relation.uniques_in_key:
+                self._session.require_fresh(relation)
+        marks = [(r.name, await sequences.highest(r)) for r in relations if r.autoincrement]
+
+        def load() -> None:
+            scratch.execute(f"DELETE FROM {SEQUENCE_TABLE}")
+            used = [mark for mark in marks if mark[1]]
+            scratch.connection.executemany(f"INSERT INTO {SEQUENCE_TABLE} VALUES (?, ?)", used)
+
+        scratch.defer(load)
+
+    async def _store_sequences(self, scratch: ScratchDatabase) -> None:
+        """Writing to sqlite_sequence can raise where a table's ids start, and never lowers it."""
+        rows = await scratch.run(
+            lambda: scratch.execute(f"SELECT * FROM {SEQUENCE_TABLE}").fetchall()
+        )
+        for name, used in rows:
+            relation = self._session.schema.relations.get(folded(str(name)))
+            if relation and relation.autoincrement and isinstance(used, int):
+                await self._services.sequences.raise_to(relation, min(used, HIGHEST_FOLLOWED))

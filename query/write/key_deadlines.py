@@ -1,0 +1,27 @@
+"""An UPDATE of `kv` keeps each key's deadline, which SQL itself never sees."""
+
+from quorlite.coordinator import keys
+from quorlite.protocol.deadlines import RunningTtl, deadline_of
+from quorlite.protocol.items import Item
+from quorlite.protocol.messages import Claim
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.write.change_capture import CapturedWrite
+
+
+async def keep_deadlines(session: StatementSession, run: CapturedWrite) -> None:
+    """Add to each updated row the deadline that it had, under whichever key."""
+    cluster, txn = session.cluster, session.transaction
+    sources: dict[Item, Item] = {}
+    for key, earlier_key in run.earlier_keys.items():
+        if run.writes.get(item := keys.item_of(cluster, key)):
+            sources[item] = keys.item_of(cluster, earlier_key)
+    await txn.lock(Claim(item, True, True) for item in sorted(sources.values()))
+    rows = {item: txn.seen(source) for item, source in sources.items()}
+    kept = {item: keys.kept_deadline(row) for item, row in rows.items() if deadline_of(row)}
+    # A timer belongs to its key, so a key that is renamed starts another with the time left.
+    renamed = [item for item in kept if item != sources[item]]
+    left = await keys.seconds_left(cluster, [(sources[item], rows[item]) for item in renamed])
+    for item, seconds in zip(renamed, left, strict=True):
+        kept[item] = (RunningTtl(seconds, cluster.supervisor.loop.time()),)
+    for item, deadline in kept.items():
+        run.writes[item] = (*(run.writes[item] or ()), *deadline)

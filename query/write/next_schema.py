@@ -1,0 +1,117 @@
+"""The schema that a DDL statement leads to, found by running it on an empty copy."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from quorlite.nodes import sqlite
+from quorlite.protocol.errors import Unsupported
+from quorlite.query.analysis.compile import check, perform
+from quorlite.query.matview.definitions import create_in, drop_in, with_views
+from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.parse.tokens import find, folded, source_text, words
+from quorlite.query.schema.introspection import Introspector, TablePlacement
+from quorlite.query.schema.model import Definition, Relation, Schema, View
+from quorlite.query.schema.reindexing import reindexed, revised
+from quorlite.query.scratch.database import ScratchDatabase
+
+
+def redefined(
+    scratch: ScratchDatabase,
+    statement: Statement,
+    schema: Schema,
+    placing: TablePlacement,
+    new_id: Callable[[], int],
+) -> Schema:
+    """For a worker's thread. Gives the same schema if the statement changes nothing."""
+    if statement.verb in ("ANALYZE", "REINDEX"):
+        check(scratch, statement)
+        return (
+            _analyzed(statement, schema)
+            if statement.verb == "ANALYZE"
+            else reindexed(statement, schema)
+        )
+    scratch.execute("BEGIN")
+    try:
+        made = None
+        if statement.verb == "DROP":
+            drop_in(scratch, statement, schema)
+        elif not statement.materialized:
+            perform(scratch, _without_rows(scratch, statement))
+        elif made := create_in(scratch, statement, schema):
+            placing = TablePlacement(schema.by_id[made.base].shards)
+        listed = scratch.execute(
+            "SELECT type, name, tbl_name, sql FROM sqlite_master "
+            "WHERE sql NOTNULL AND name <> 'sqlite_sequence' ORDER BY rowid"
+        )
+        definitions = tuple(Definition(*row) for row in listed)
+        if definitions == schema.definitions:
+            return schema
+        describer = Introspector(scratch.connection, schema.revision + 1, new_id)
+        new = _with_definitions(schema, definitions, describer, placing, new_id)
+        return _with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
+    finally:
+        if scratch.connection.in_transaction:
+            scratch.execute("ROLLBACK")
+
+
+def _without_rows(scratch: ScratchDatabase, statement: Statement) -> Statement:
+    """The query of a CREATE TABLE ... AS must not run here: it could fail on empty tables."""
+    tokens, text = statement.tokens, statement.text
+    query = tokens[find(tokens, "AS") + 1 :]
+    if words(tokens[:2]) != ("CREATE", "TABLE") or not query:
+        return statement
+    check(scratch, statement)
+    return parse(f"{text[: query[0].start]}SELECT * FROM ({source_text(text, query)}) LIMIT 0")
+
+
+def _with_definitions(
+    schema: Schema,
+    definitions: tuple[Definition, ...],
+    describer: Introspector,
+    placing: TablePlacement,
+    new_id: Callable[[], int],
+) -> Schema:
+    changed = {folded(d.table) for d in set(definitions).symmetric_difference(schema.definitions)}
+    if "kv" in changed:
+        raise Unsupported("Altering, indexing or dropping the table kv is not supported.")
+    names = {folded(definition.name) for definition in definitions}
+    # One statement cannot both drop a table and create another, so that is a rename.
+    vanished = [relation for name, relation in schema.relations.items() if name not in names]
+    revision = schema.revision + 1
+    relations: dict[str, Relation] = {}
+    views: dict[str, View] = {}
+    for definition in definitions:
+        name = folded(definition.name)
+        if definition.type == "view":
+            view = schema.views.get(name) or View(definition.name, new_id(), revision)
+            views[name] = replace(view, revision=revision) if name in changed else view
+        elif definition.type == "table" and name in changed:
+            before = schema.relations.get(name) or (vanished[0] if vanished else placing)
+            relations[name] = describer.describe(definition.name, definition.sql, before)
+        elif definition.type == "table":
+            relations[name] = schema.relations[name]
+    return Schema(revision, definitions, relations, views)
+
+
+def _with_new_data_built(old: Schema, new: Schema) -> Schema:
+    """A table's first unique constraint or materialized view is filled by this SQLite."""
+    built = {
+        folded(relation.name): replace(relation, built_by=sqlite.BUILD)
+        for table, relation in new.stale.items()
+        if table not in old.stale
+    }
+    return replace(new, relations=new.relations | built)
+
+
+def _analyzed(statement: Statement, schema: Schema) -> Schema:
+    """A new revision is all that it takes: each node then measures the table again."""
+    named = statement.tokens[-1].name if len(statement.tokens) > 1 else "main"
+    tables = {folded(d.table) for d in schema.definitions if named in ("main", folded(d.name))}
+    revision = schema.revision + 1
+    renewed = [
+        replace(relation, table=replace(relation.table, revision=revision))
+        for name, relation in schema.relations.items()
+        if name in tables and name != "kv"
+    ]
+    return revised(schema, renewed) if renewed else schema

@@ -1,0 +1,102 @@
+"""The locks and writes that take a transaction from one schema to the next."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, Table
+from quorlite.protocol.items import Item, Write
+from quorlite.protocol.messages import Claim
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.schema.model import Schema, marker
+from quorlite.query.schema.staleness import progress_item
+from quorlite.query.write.sequences import sequence_item
+
+# Ids are random, so that one which a rolled-back statement used never means anything else.
+ID_RANGE = (1 << 16, 1 << 47)
+# The row that lists hidden tables which may have storage and no markers.
+SIDE_TABLES = Item(SCHEMA.id, b"side", COUNCIL_SHARD)
+
+
+@dataclass(frozen=True)
+class Marked:
+    revision: int
+    shards: Sequence[int]
+    table: Table | None
+
+    def writes(self, object_id: int) -> list[Write]:
+        values = (self.revision, self.table and msgspec.msgpack.encode(self.table))
+        return [Write(marker(object_id, shard), values) for shard in self.shards]
+
+
+def _marked(schema: Schema) -> dict[int, Marked]:
+    marked = {v.id: Marked(v.revision, [COUNCIL_SHARD], None) for v in schema.views.values()}
+    for relation in schema.relations.values():
+        for table in relation.tables:
+            marked[table.id] = Marked(table.revision, relation.shards, table)
+    del marked[KV.id]
+    return marked
+
+
+async def lock_markers(session: StatementSession, new: Schema) -> None:
+    """Wait out the transactions that use what changes. The schema's row must be locked already."""
+    await session.schemas.admit(new)
+    before, after = _marked(session.schema), _marked(new)
+    await session.transaction.lock(
+        Claim(marker(object_id, shard), True, False)
+        for object_id, was in sorted(before.items())
+        if after.get(object_id) != was and object_id not in session.context.created
+        for shard in sorted(was.shards)
+    )
+
+
+async def write_schema(session: StatementSession, new: Schema) -> None:
+    """Make it the transaction's schema, once `lock_markers` has returned."""
+    txn, old = session.transaction, session.schema
+    before, after = _marked(old), _marked(new)
+    for table, dropped in old.by_id.items():
+        if table not in new.by_id:
+            txn.write(sequence_item(dropped), None)
+            txn.defer(table, None)
+            if dropped.rebuilding:
+                txn.write(progress_item(table), None)
+    for object_id, was in before.items():
+        for shard in () if object_id in after else was.shards:
+            txn.write(marker(object_id, shard), None)
+    for object_id, now in after.items():
+        if before.get(object_id) != now:
+            write_hidden(txn, (), now.writes(object_id))
+    await _drop_abandoned(session, after)
+    txn.write(session.schemas.item, (new.revision, new.encode()))
+    session.schema = new
+    session.remember(replace(session.context, schema=new))
+
+
+def write_hidden(txn: Transaction, tables: Iterable[Table], writes: Iterable[Write]) -> None:
+    """Buffer writes that are not the user's own rows, to these tables or to built-in ones."""
+    for table in tables:
+        txn.tables[table.id] = table
+        txn.uncounted.add(table.id)
+    for write in writes:
+        txn.write(write.item, write.values)
+
+
+async def filled_on_the_side(session: StatementSession) -> dict[int, Sequence[int]]:
+    row = await session.cluster.reads.item(SIDE_TABLES)
+    return msgspec.msgpack.decode(row.values[1]) if row.values else {}
+
+
+async def _drop_abandoned(session: StatementSession, kept: Container[int]) -> None:
+    """Free the hidden tables of changes that never committed. After this one, they cannot."""
+    txn, cluster = session.transaction, session.cluster
+    listed, later = await filled_on_the_side(session), {}
+    for table, shards in listed.items():
+        if table not in kept and cluster.peers.missing(cluster.placement.groups_of(shards)):
+            later[table] = shards
+        elif table not in kept:
+            for shard in shards:
+                txn.write(marker(table, shard), None)
+    if later != listed:
+        txn.write(SIDE_TABLES, (0, msgspec.msgpack.encode(later)) if later else None)

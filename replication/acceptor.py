@@ -1,0 +1,198 @@
+"""One council member: a clock, and the acceptor of a single-decree Paxos register per commit.
+
+Ballot 0 belongs to the commit's coordinator and needs no promise. Any other ballot is promised
+only if it is strictly the highest so far, so at most one proposer wins a majority for it.
+Every answer that binds the member waits for the disk.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+
+import msgspec
+
+from quorlite.nodes.database import Database
+from quorlite.protocol import limits
+from quorlite.protocol.calls import Call, Dispatcher
+from quorlite.protocol.messages import (
+    Accept,
+    AcceptorState,
+    AskAcceptorState,
+    Clock,
+    CommitId,
+    Decision,
+    Done,
+    Floors,
+    Forget,
+    Message,
+    Promise,
+    Promised,
+    RaiseClock,
+    ReadClock,
+    Reason,
+    Refusal,
+    Seal,
+    Unforgotten,
+)
+
+NEVER_ACCEPTED = -1
+REGISTER = "coordinator = ? AND boot = ? AND number = ?"
+
+
+def epoch_register(epoch: int) -> CommitId:
+    """Where the catalog of this epoch is decided. No coordinator has that name."""
+    return ("", epoch, 1)
+
+
+def forget_epochs(database: Database, through: int) -> None:
+    """Only nodes of the epoch before ask about one, and they are no longer served."""
+    database.execute("DELETE FROM decisions WHERE coordinator = '' AND boot <= ?", (through,))
+
+
+class Acceptor:
+    def __init__(
+        self, dispatcher: Dispatcher, database: Database, wall_micros: Callable[[], int]
+    ) -> None:
+        self._database = database
+        self._wall_micros = wall_micros
+        self._clock = self._durable_clock = database.recall("clock", int) or 0
+        self._floors = database.recall("floors", dict[str, Floors]) or {}
+        dispatcher.handle(ReadClock, self._read_clock)
+        dispatcher.handle(RaiseClock, lambda ask, call: self._answer(call, Done(), ask.version))
+        dispatcher.handle(Promise, self._promise)
+        dispatcher.handle(Accept, self._accept)
+        dispatcher.handle(Forget, self._forget)
+        dispatcher.handle(Seal, self._seal)
+        dispatcher.handle(AskAcceptorState, self._state)
+
+    def accepted(self, commit: CommitId) -> Decision | None:
+        _, _, decision = self._register(commit)
+        return msgspec.msgpack.decode(decision, type=Decision) if decision else None
+
+    def merge(self, state: AcceptorState) -> None:
+        """Take over what another member knows, as though its messages had come here too."""
+        self._clock = max(self._clock, state.clock)
+        self._database.remember("clock", self._clock)
+        for coordinator, theirs in state.floors.items():
+            ours = self._floors_of(coordinator)
+            ours.sealed_below = max(ours.sealed_below, theirs.sealed_below)
+            self._raise_floor((coordinator, theirs.forgotten_below, 0), earlier=True)
+            for boot, number in theirs.by_boot.items():
+                self._raise_floor((coordinator, boot, number), earlier=False)
+        self._database.remember("floors", self._floors)
+        for commit, promised, accepted, decision in state.registers:
+            if not self._forgotten(commit):
+                own_promise, own_ballot, own_decision = self._register(commit)
+                latest = (
+                    (accepted, decision) if accepted > own_ballot else (own_ballot, own_decision)
+                )
+                self._store(commit, max(promised, own_promise), *latest)
+        self._database.after_sync(partial(self._note_durable, self._clock))
+
+    def _note_durable(self, clock: int) -> None:
+        self._durable_clock = max(self._durable_clock, clock)
+
+    def _state(self, request: AskAcceptorState, call: Call) -> None:
+        stored = self._database.execute(
+            "SELECT * FROM decisions WHERE (coordinator, boot, number) > (?, ?, ?) "
+            "ORDER BY coordinator, boot, number LIMIT ?",
+            (*request.after, limits.SLICE_ROWS),
+        )
+        registers = [(row[:3], *row[3:]) for row in stored]
+        self._answer(call, AcceptorState(registers, self._clock, deepcopy(self._floors)))
+
+    def _read_clock(self, _: ReadClock, call: Call) -> None:
+        # A snapshot counts this reading as written back, so a crash must not be able to undo it.
+        call.reply(Clock(self._durable_clock, self._wall_micros()))
+
+    def _answer(self, call: Call, answer: Message, version: int = 0, spare: bool = False) -> None:
+        """Raise the clock to `version`, and answer once everything so far is on disk."""
+        if version > self._clock:
+            self._clock = version
+            self._database.remember("clock", version)
+
+        def synced() -> None:
+            self._note_durable(version)
+            call.reply(answer)
+
+        self._database.after_sync(synced, spare)
+
+    def _promise(self, request: Promise, call: Call) -> None:
+        promised, accepted, decision = self._register(request.commit)
+        if self._forgotten(request.commit):
+            call.reply(Refusal(Reason.FORGOTTEN))
+        elif request.ballot <= promised:
+            call.reply(Refusal(Reason.OUTBID, promised))
+        else:
+            self._store(request.commit, request.ballot, accepted, decision)
+            self._answer(call, Promised(accepted, self.accepted(request.commit)))
+
+    def _accept(self, request: Accept, call: Call) -> None:
+        coordinator, boot, _ = request.commit
+        promised, _, _ = self._register(request.commit)
+        sealed = request.ballot == 0 and boot < self._floors_of(coordinator).sealed_below
+        if self._forgotten(request.commit):
+            call.reply(Refusal(Reason.FORGOTTEN))
+        elif request.ballot < promised or sealed:
+            call.reply(Refusal(Reason.OUTBID, promised))
+        else:
+            decision = msgspec.msgpack.encode(request.decision)
+            self._store(request.commit, request.ballot, request.ballot, decision)
+            self._answer(call, Done(), request.decision.version, request.spare)
+
+    def _forget(self, notice: Forget, _: Call) -> None:
+        if self._raise_floor(notice.floor, notice.earlier):
+            self._database.remember("floors", self._floors)
+            self._database.after_sync(lambda: None, spare=True)
+
+    def _raise_floor(self, floor: CommitId, earlier: bool) -> bool:
+        coordinator, boot, number = floor
+        floors = self._floors_of(coordinator)
+        if earlier and boot > floors.forgotten_below:
+            floors.forgotten_below = boot
+            floors.by_boot = {other: top for other, top in floors.by_boot.items() if other >= boot}
+            self._database.execute(
+                "DELETE FROM decisions WHERE coordinator = ? AND boot < ?", (coordinator, boot)
+            )
+        elif self._forgotten(floor):
+            return False
+        floors.by_boot[boot] = max(number, floors.by_boot.get(boot, 0))
+        self._database.execute(
+            "DELETE FROM decisions WHERE coordinator = ? AND boot = ? AND number <= ?", floor
+        )
+        return True
+
+    def _seal(self, request: Seal, call: Call) -> None:
+        floors = self._floors_of(request.coordinator)
+        floors.sealed_below = max(floors.sealed_below, request.boot)
+        self._database.remember("floors", self._floors)
+        left = self._database.execute(
+            "SELECT coordinator, boot, number FROM decisions WHERE coordinator = ? AND boot < ?",
+            (request.coordinator, request.boot),
+        )
+        self._answer(call, Unforgotten(left.fetchall()))
+
+    def _floors_of(self, coordinator: str) -> Floors:
+        if coordinator not in self._floors:
+            self._floors[coordinator] = Floors()
+        return self._floors[coordinator]
+
+    def _forgotten(self, commit: CommitId) -> bool:
+        # Without the floor, a paused coordinator could commit after its abort was forgotten.
+        coordinator, boot, number = commit
+        floors = self._floors_of(coordinator)
+        return boot < floors.forgotten_below or number <= floors.by_boot.get(boot, 0)
+
+    def _register(self, commit: CommitId) -> tuple[int, int, bytes | None]:
+        found: tuple[int, int, bytes | None] | None = self._database.execute(
+            f"SELECT promised, accepted, decision FROM decisions WHERE {REGISTER}", commit
+        ).fetchone()
+        return found or (0, NEVER_ACCEPTED, None)
+
+    def _store(
+        self, commit: CommitId, promised: int, accepted: int, decision: bytes | None
+    ) -> None:
+        self._database.execute(
+            "REPLACE INTO decisions VALUES (?, ?, ?, ?, ?, ?)",
+            (*commit, promised, accepted, decision),
+        )

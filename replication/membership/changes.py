@@ -1,0 +1,136 @@
+"""From one catalog to the next.
+
+An operator's wish, or a node's, only marks a member. The moves that follow are planned from the
+marks. A move can always be given up, since whatever was written meanwhile is on an old majority.
+"""
+
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Member, ShardMap
+
+
+def founded(plan: FoundingConfig, members: dict[str, Member]) -> Catalog:
+    """The catalog of a new cluster. Every founder works out the same one."""
+    nodes = plan.nodes
+    shards = tuple(
+        tuple(nodes[(shard + step) % len(nodes)] for step in range(plan.replicas))
+        for shard in range(plan.shards)
+    )
+    return Catalog(
+        xxh3_64_hexdigest("".join(members[node].directory for node in nodes).encode()),
+        plan.replicas,
+        {node: members[node] for node in nodes},
+        ShardMap(nodes[: _council_size(len(nodes), plan.replicas)], shards, nodes),
+    )
+
+
+def admitted(catalog: Catalog, name: str, member: Member) -> Catalog:
+    """With a new member, or with a new directory in the place of a member's lost one."""
+    if name not in catalog.members:
+        return _next(catalog, members=catalog.members | {name: member})
+    before = catalog.members[name]
+    return _next(
+        _at_rest(catalog),
+        members=catalog.members | {name: replace(member, leaving=before.leaving)},
+        map=_losing(catalog.map, name),
+        replaced=(*catalog.replaced, before.directory),
+    )
+
+
+def dismissed(catalog: Catalog, name: str, lost: bool = False) -> Catalog:
+    return _next(
+        _at_rest(catalog),
+        members=catalog.members | {name: replace(catalog.members[name], leaving=True)},
+        map=_losing(catalog.map, name) if lost else catalog.map,
+    )
+
+
+def readdressed(catalog: Catalog, name: str, address: Address) -> Catalog:
+    moved = replace(catalog.members[name], address=address)
+    return _next(catalog, members=catalog.members | {name: moved})
+
+
+def with_replicas(catalog: Catalog, replicas: int) -> Catalog:
+    return _next(_at_rest(catalog), replicas=replicas)
+
+
+def planned(catalog: Catalog) -> Catalog | None:
+    """With the move that the members call for, if they call for one."""
+    staying, current = catalog.staying, catalog.map
+    as_wanted = {*current.nodes} == {*staying} and len(current.shards[0]) == catalog.replicas
+    if as_wanted and not current.lost and len(staying) == len(catalog.members):
+        return None
+    council = dict.fromkeys(node for node in (*current.council, *staying) if node in staying)
+    target = ShardMap(
+        tuple(council)[: _council_size(len(staying), catalog.replicas)],
+        _balanced(current.shards, staying, catalog.replicas),
+        _slots(current.slots, staying),
+    )
+    return _next(catalog, target=target)
+
+
+def finished(catalog: Catalog) -> Catalog:
+    """With the new sets alone. A node is marked as leaving only between moves, so it is in none."""
+    assert catalog.target
+    left = [member.directory for member in catalog.members.values() if member.leaving]
+    return _next(
+        _at_rest(catalog),
+        map=catalog.target,
+        members={name: catalog.members[name] for name in catalog.staying},
+        removed=(*catalog.removed, *left),
+    )
+
+
+def _next(catalog: Catalog, **changed: Any) -> Catalog:
+    return replace(catalog, epoch=catalog.epoch + 1, **changed)
+
+
+def _at_rest(catalog: Catalog) -> Catalog:
+    return replace(catalog, target=None, moves_ended=catalog.moves_ended + bool(catalog.target))
+
+
+def _losing(shard_map: ShardMap, name: str) -> ShardMap:
+    return replace(shard_map, lost=tuple(dict.fromkeys((*shard_map.lost, name))))
+
+
+def _council_size(nodes: int, replicas: int) -> int:
+    return max(replicas, 3 if nodes >= 3 else 1)
+
+
+def _slots(slots: tuple[str, ...], staying: list[str]) -> tuple[str, ...]:
+    """A newcomer takes the place of a node that has left, and so inherits its pinned tables."""
+    newcomers = iter([node for node in staying if node not in slots])
+    return (*[node if node in staying else next(newcomers, "") for node in slots], *newcomers)
+
+
+def _balanced(
+    shards: tuple[tuple[str, ...], ...], nodes: list[str], replicas: int
+) -> tuple[tuple[str, ...], ...]:
+    """Keep what can stay, fill the gaps from the emptiest nodes, then even out the rest."""
+    placed = [[node for node in shard if node in nodes] for shard in shards]
+    load = Counter(node for shard in placed for node in shard)
+    for shard in placed:
+        while len(shard) > replicas:
+            shard.remove(fullest := max(shard, key=load.__getitem__))
+            load[fullest] -= 1
+        while len(shard) < replicas:
+            shard.append(min((node for node in nodes if node not in shard), key=load.__getitem__))
+            load[shard[-1]] += 1
+    while True:
+        fullest, emptiest = max(nodes, key=load.__getitem__), min(nodes, key=load.__getitem__)
+        if load[fullest] - load[emptiest] <= 1:
+            return tuple(map(tuple, placed))
+        movable = [
+            (fullest in before, len({*now} - {*before}), number)
+            for number, (before, now) in enumerate(zip(shards, placed, strict=True))
+            if fullest in now and emptiest not in now
+        ]
+        # First a replica that has yet to be copied anyway, then a shard that changes least.
+        shard = placed[min(movable)[-1]]
+        shard[shard.index(fullest)] = emptiest
+        load[fullest] -= 1
+        load[emptiest] += 1

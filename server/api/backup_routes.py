@@ -1,0 +1,130 @@
+"""The routes behind `quorlite backup` and `quorlite restore`."""
+
+import asyncio
+import sys
+
+from msgspec import Raw
+
+from quorlite.coordinator.operations import Operation
+from quorlite.protocol import api, backup_api
+from quorlite.protocol.errors import NotFound
+from quorlite.protocol.messages import RaiseClock
+from quorlite.protocol.operations import Sql
+from quorlite.query.export.stored_tables import facts_of, page_of
+from quorlite.query.parse.statement import restoring
+from quorlite.query.parse.tokens import folded
+from quorlite.query.schema.model import Relation, Schema
+from quorlite.query.scratch.results import result_of
+from quorlite.query.write.sequences import Sequences, sequence_item
+from quorlite.server.api.route import Route, RouteInput
+from quorlite.server.api.snapshot_schema import schema_at
+from quorlite.server.node import Coordinator
+
+
+def _table(schema: Schema, name: str) -> Relation:
+    if folded(name) not in schema.relations:
+        raise NotFound(f"There is no table {name[:100]!r}.")
+    return schema.relations[folded(name)]
+
+
+async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
+    cluster, version = node.cluster, request.query.version
+    schema = await schema_at(node, version)
+    relations, catalog = schema.relations.values(), cluster.placement.catalog
+    marks = await asyncio.gather(
+        *[cluster.reads.item(sequence_item(r), version) for r in relations]
+    )
+    return backup_api.Manifest(
+        cluster=catalog.cluster,
+        version=version,
+        definitions=[definition.sql for definition in schema.definitions],
+        tables=[facts_of(*table, catalog) for table in zip(relations, marks, strict=True)],
+    ).model_dump()
+
+
+async def backup_rows(node: Coordinator, request: RouteInput) -> object:
+    query: backup_api.RowsQuery = request.query
+    schema = await schema_at(node, query.version)
+    relation = _table(schema, query.table)
+    if relation.derivation and relation.derivation.base in schema.stale and not relation.disabled:
+        return {"rows": [], "cursor": None}
+    await node.schemas.check_kept(relation, query.version)
+    rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
+    return {
+        "rows": Raw(result_of((), rows, sys.maxsize).rows),
+        "cursor": None if rest is None else rest.hex(),
+    }
+
+
+async def restore_clock(node: Coordinator, request: RouteInput) -> object:
+    cluster = node.cluster
+    await cluster.peers.quorum(RaiseClock(request.body.version), [cluster.council.members])
+    return {}
+
+
+async def restore_ids(node: Coordinator, request: RouteInput) -> object:
+    schema = await schema_at(node, await node.cluster.council.snapshot())
+    relation = _table(schema, request.body.table)
+    await Sequences(node.cluster).raise_to(relation, request.body.highest_id)
+    return {}
+
+
+async def restore_rows(node: Coordinator, request: RouteInput) -> object:
+    ops: list[Operation] = []
+    for op in request.body.ops:
+        if not isinstance(op, Sql):
+            ops.append(op)
+            continue
+        bound = await node.sql.parse(op)
+        if bound.statement.verb in ("INSERT", "CREATE"):
+            bound.statement = restoring(bound.statement)
+        ops.append(bound)
+    return {"version": (await node.requests.atomic(ops, request.idempotency)).version}
+
+
+ROUTES = (
+    Route(
+        "GET",
+        "/v1/backup/manifest",
+        "A snapshot's schema",
+        backup_api.Manifest,
+        backup_manifest,
+        query=backup_api.ManifestQuery,
+    ),
+    Route(
+        "GET",
+        "/v1/backup/rows",
+        "One page of a table in a snapshot",
+        backup_api.RowsPage,
+        backup_rows,
+        query=backup_api.RowsQuery,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/clock",
+        "Give later commits versions above this one",
+        api.Empty,
+        restore_clock,
+        body=backup_api.ClockFloor,
+        administers=True,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/ids",
+        "Start a new table's automatic ids above this one",
+        api.Empty,
+        restore_ids,
+        body=backup_api.IdFloor,
+        administers=True,
+    ),
+    Route(
+        "POST",
+        "/v1/restore/rows",
+        "A transaction that stores rows and definitions as they are given",
+        api.Written,
+        restore_rows,
+        body=api.Atomic,
+        commits=True,
+        administers=True,
+    ),
+)

@@ -1,0 +1,226 @@
+"""The routes for keys, transactions and SQL."""
+
+from collections.abc import Sequence
+from functools import partial, wraps
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.coordinator import keys
+from quorlite.coordinator.operations import Operation
+from quorlite.coordinator.outcome import Outcome
+from quorlite.protocol import api
+from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
+from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
+from quorlite.server.api import read_only
+from quorlite.server.api.cursors import Cursor
+from quorlite.server.api.route import Handler, Route, RouteInput, Tagged
+from quorlite.server.node import Coordinator
+
+_encode = msgspec.json.Encoder().encode
+
+
+async def locate(node: Coordinator, request: RouteInput) -> object:
+    shard = keys.item_of(node.cluster, request.query.key).shard
+    return {"shard": shard, "replicas": node.cluster.placement.queue_order[shard]}
+
+
+async def get(node: Coordinator, request: RouteInput) -> object:
+    query: api.GetQuery = request.query
+    entry = await node.requests.get(request.subject, query.consistency == "stale", query.as_of)
+    if entry is None:
+        raise NotFound(f"There is no key {request.subject!r}.")
+    version, expires = entry["version"], "ttl" in entry
+    if precondition := request.precondition:
+        precondition.check_match(version)
+        if precondition.is_excluded(version):
+            return Tagged(None, version, expires)
+    return Tagged(_encode(entry), version, expires)
+
+
+def _conditional(request: RouteInput, write: Operation) -> list[Operation]:
+    ops: list[Operation] = [request.precondition] if request.precondition else []
+    if (version := request.query.if_version) is not None:
+        ops.append(Check(op="check", key=request.subject, version=version))
+    return [*ops, write]
+
+
+async def put(node: Coordinator, request: RouteInput) -> object:
+    query: api.PutQuery = request.query
+    key, value, idempotency = request.subject, request.body, request.idempotency
+    if query.if_version is None and not (query.ttl or query.keep_ttl or request.precondition):
+        version = await node.requests.put(key, value, idempotency)
+    else:
+        write = Put(op="put", key=key, value=value, ttl=query.ttl, keep_ttl=query.keep_ttl)
+        version = (await node.requests.atomic(_conditional(request, write), idempotency)).version
+    return Tagged(b'{"version":%d}' % version, version)
+
+
+async def delete(node: Coordinator, request: RouteInput) -> object:
+    write = Delete(op="delete", key=request.subject)
+    outcome = await node.requests.atomic(_conditional(request, write), request.idempotency)
+    return {"version": outcome.version, **msgspec.json.decode(outcome.results)[-1]}
+
+
+async def scan(node: Coordinator, request: RouteInput) -> object:
+    query: api.ScanQuery = request.query
+    span, reverse, version = keys.span_of(node.cluster, query), query.reverse, query.as_of
+    limit, most = query.limit or api.DEFAULT_PAGE_ITEMS, node.cluster.limits.transaction_rows
+    if query.limit and query.limit > most:
+        raise TooLarge(f"A page may have {most:,} items (transaction_rows); follow the cursor.")
+    if query.cursor:
+        cursor = Cursor.decode(query.cursor)
+        if "reverse" in query.model_fields_set and reverse != cursor.reverse:
+            raise BadRequest("The cursor is from a scan in the other direction.")
+        if version not in (None, cursor.version):
+            raise BadRequest("The cursor is from a scan as of another version.")
+        span = span.within(cursor.rest.low, cursor.rest.high)
+        reverse, version = cursor.reverse, cursor.version
+    items, version, rest = await node.requests.page(span, reverse, limit, version)
+    return {
+        "items": items,
+        "version": version,
+        "cursor": Cursor(version, reverse, rest).encode() if rest else None,
+    }
+
+
+async def _parsed(
+    node: Coordinator, request: RouteInput, given: Sequence[KeyOperation | SqlStatement]
+) -> list[Operation]:
+    if request.read_only:
+        given = [read_only.named_apart(op) if isinstance(op, SqlStatement) else op for op in given]
+    ops: list[Operation] = [
+        await node.sql.parse(op) if isinstance(op, SqlStatement) else op for op in given
+    ]
+    if request.read_only:
+        read_only.check_operations(node, ops)
+    return ops
+
+
+def _transaction(node: Coordinator, request: RouteInput) -> str:
+    if request.read_only:
+        read_only.check_transaction(node, request.subject)
+    return request.subject
+
+
+async def _run_whole(
+    node: Coordinator, request: RouteInput, given: Sequence[KeyOperation | SqlStatement]
+) -> Outcome:
+    ops = await _parsed(node, request, given)
+    if request.body.as_of is not None:
+        return await node.requests.read_as_of(ops, request.body.as_of)
+    return await node.requests.atomic(ops, request.idempotency)
+
+
+async def atomic(node: Coordinator, request: RouteInput) -> object:
+    outcome = await _run_whole(node, request, request.body.ops)
+    return {"version": outcome.version, "results": Raw(outcome.results)}
+
+
+async def sql(node: Coordinator, request: RouteInput) -> object:
+    return Raw((await _run_whole(node, request, [request.body])).results[1:-1])
+
+
+async def cancel(node: Coordinator, request: RouteInput) -> object:
+    statement_id = request.subject or request.body.id
+    cancelled = node.sql.cancel(read_only.STATEMENT_PREFIX + statement_id)
+    if not request.read_only:
+        cancelled |= node.sql.cancel(statement_id)
+    return {"cancelled": cancelled}
+
+
+def _once(handler: Handler) -> Handler:
+    """Have a handler run once for each idempotency key of a transaction, or of those that begin."""
+
+    @wraps(handler)
+    async def remembering(node: Coordinator, request: RouteInput) -> object:
+        async def work() -> bytes:
+            return _encode(await handler(node, request))
+
+        if request.idempotency is None:
+            return await handler(node, request)
+        return Raw(await node.transactions.repeats.once(request.subject, request.idempotency, work))
+
+    return remembering
+
+
+@_once
+async def begin(node: Coordinator, request: RouteInput) -> object:
+    body: api.Begin = request.body
+    if request.read_only and not body.read_only:
+        raise read_only.forbidden("begin a transaction that takes locks; make it `read_only`")
+    ops = await _parsed(node, request, body.ops)
+    token, results = await node.transactions.begin(
+        ops, body.read_only, body.retry_of, body.hold, body.as_of, request.idempotency
+    )
+    return {"txn": token, "results": Raw(results)}
+
+
+@_once
+async def run(node: Coordinator, request: RouteInput) -> object:
+    ops = await _parsed(node, request, request.body.ops)
+    results = await node.transactions.run(_transaction(node, request), ops, request.idempotency)
+    return {"results": Raw(results)}
+
+
+async def commit(node: Coordinator, request: RouteInput) -> object:
+    ops = await _parsed(node, request, request.body.ops)
+    transactions, token, idempotency = node.transactions, request.subject, request.idempotency
+
+    async def end(node: Coordinator, request: RouteInput) -> object:
+        # The key would become a row, and with somebody else's a commit could be fenced off.
+        recorded = None if request.read_only else idempotency
+        outcome = await transactions.commit(_transaction(node, request), ops, recorded)
+        return {"version": outcome.version, "results": Raw(outcome.results)}
+
+    # A commit that writes records its own answer, for any node to repeat.
+    in_memory = idempotency and (
+        transactions.repeats.has(token, idempotency) or transactions.only_reads(token, ops)
+    )
+    return await (_once(end) if in_memory else end)(node, request)
+
+
+@_once
+async def rollback(node: Coordinator, request: RouteInput) -> object:
+    await node.transactions.rollback(_transaction(node, request))
+    return {}
+
+
+KEY = "/v1/kv/{key}"
+# The same routes with the key as an option, since proxies and browsers rewrite paths.
+KEY_IN_QUERY = "/v1/kv/"
+TXN = "/v1/txns/{txn}"
+CANCEL = "/v1/sql/{id}/cancel"
+CANCEL_IN_BODY = "/v1/sql/cancel"
+
+_post = partial(Route, "POST", reads=True)
+_step = partial(_post, remembers=True)
+_get = partial(Route, "GET", summary="Read a key", answer=api.Entry, handler=get)
+_put = partial(Route, "PUT", summary="Write a key", answer=api.Written, handler=put, body=Raw)
+_delete = partial(Route, "DELETE", summary="Delete a key", answer=api.Deleted, handler=delete)
+
+ROUTES = (
+    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.KeyQuery),
+    Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
+    _get(KEY, query=api.GetQuery),
+    _put(KEY, query=api.PutQuery, commits=True),
+    _delete(KEY, query=api.DeleteQuery, commits=True),
+    _get(KEY_IN_QUERY, query=api.KeyedGetQuery, name="get_by_query"),
+    _put(KEY_IN_QUERY, query=api.KeyedPutQuery, commits=True, name="put_by_query"),
+    _delete(KEY_IN_QUERY, query=api.KeyedDeleteQuery, commits=True, name="delete_by_query"),
+    _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.AtomicAsOf, commits=True),
+    _step("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
+    _step(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
+    _step(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
+    _step(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
+    _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=api.SqlAsOf, commits=True),
+    _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
+    _post(
+        CANCEL_IN_BODY,
+        "Cancel a statement",
+        api.Cancellation,
+        cancel,
+        body=api.StatementToCancel,
+        name="cancel_by_body",
+    ),
+)

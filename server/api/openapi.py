@@ -1,0 +1,102 @@
+"""The OpenAPI document, made from the routes and their models."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from quorlite.protocol import api
+from quorlite.protocol.operations import Model
+from quorlite.server.api.headers import MAX_IDEMPOTENCY_KEY
+from quorlite.server.api.route import Document, Route, StreamAnswer
+from quorlite.server.api.routes import ROUTES
+
+REFERENCE = "#/components/schemas/{model}"
+_ON_HEAD = "Every GET is also a HEAD, which has the same status and headers and no body."
+_TOKEN_SCHEME = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": (
+        "The cluster's token, or its read-only token. A missing or wrong one gets 401, and a write "
+        "with the read-only one 403. A cluster on loopback may have none, and then asks for none."
+    ),
+}
+
+
+def openapi_document() -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    models: dict[type[Model], None] = {api.Error: None}
+    for route in ROUTES:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+        if issubclass(route.answer, Model):
+            models[route.answer] = None
+        if route.body and issubclass(route.body, Model):
+            models[route.body] = None
+    _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Quorlite", "version": version("quorlite"), "description": _ON_HEAD},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"token": _TOKEN_SCHEME}},
+        "security": [{"token": []}],
+    }
+
+
+def _content(model: type) -> dict[str, Any]:
+    if model in (Document, StreamAnswer):
+        return {"content": {"*/*": {}}}
+    schema = {"$ref": REFERENCE.format(model=model.__name__)} if issubclass(model, Model) else {}
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    text = {"type": "string", "minLength": 1}
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "path", "required": True, "schema": text}
+        for name in re.findall(r"{(\w+)}", route.path)
+    ]
+    query = route.query.model_json_schema()
+    for name, schema in query["properties"].items():
+        # A query string has no null: an option is given or left out.
+        given = schema.get("anyOf", [schema])[0]
+        required = name in query.get("required", ())
+        parameters.append({"name": name, "in": "query", "required": required, "schema": given})
+    if route.takes_idempotency_key:
+        key = text | {"maxLength": MAX_IDEMPOTENCY_KEY}
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
+    function = route.handler or route.on_host
+    assert function
+    operation: dict[str, Any] = {
+        "operationId": route.name or function.__name__.removesuffix("_of"),
+        "summary": route.summary,
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Success", **_content(route.answer)},
+            "default": {"description": "An error", **_content(api.Error)},
+        },
+    }
+    if route.takes_conditions:
+        _add_conditions(route, operation)
+    if route.public:
+        operation["security"] = []
+    elif not route.takes_read_token:
+        operation["description"] = "Not for the read-only token."
+    if route.body:
+        optional = route.body in (api.Begin, api.Operations, api.Empty)
+        operation["requestBody"] = {"required": not optional, **_content(route.body)}
+    return operation
+
+
+def _add_conditions(route: Route, operation: dict[str, Any]) -> None:
+    text, responses = {"type": "string"}, operation["responses"]
+    for name in ("If-Match", "If-None-Match"):
+        operation["parameters"].append(
+            {"name": name, "in": "header", "description": "* or a list of ETags", "schema": text}
+        )
+    responses["412"] = {"description": "A condition does not hold", **_content(api.Error)}
+    tagged = {"headers": {"ETag": {"description": "The key's version, in quotes", "schema": text}}}
+    if route.method != "DELETE":
+        responses["200"] |= tagged
+    if route.method == "GET":
+        responses["304"] = {"description": "If-None-Match names the key's version", **tagged}

@@ -1,0 +1,103 @@
+"""What a route is. The HTTP server and the OpenAPI document are both made from these."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from quorlite.coordinator.outcome import Idempotency
+from quorlite.coordinator.preconditions import Precondition
+from quorlite.coordinator.watch.batches import ChangeBatch
+from quorlite.protocol import api
+from quorlite.protocol.operations import Model
+from quorlite.server.host import Host
+from quorlite.server.node import Coordinator
+
+READING_METHODS = ("GET", "HEAD")
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """An answer that is not JSON."""
+
+    body: bytes
+    headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Tagged:
+    """An answer about one version of a key, which is its ETag."""
+
+    # None says that the client has this version already.
+    body: bytes | None
+    version: int
+    # The body has the key's time left, so a cache's copy would be wrong at the same version.
+    expires: bool = False
+
+
+@dataclass(slots=True)
+class StreamAnswer:
+    """An answer that goes on. It outlives runs of the node, so each batch is served apart."""
+
+    after: int
+    # Already read, so that a watch which cannot start is refused with a status.
+    first: ChangeBatch | None
+    following: Callable[[int], Callable[[Coordinator], Awaitable[ChangeBatch]]]
+
+
+@dataclass(slots=True)
+class RouteInput:
+    """A parsed request. `query` and `body` have the types that its route names."""
+
+    # The key or the transaction in the path.
+    subject: str
+    query: Any
+    body: Any
+    idempotency: Idempotency | None
+    # It came with the read-only token.
+    read_only: bool = False
+    precondition: Precondition | None = None
+
+
+Handler = Callable[[Coordinator, RouteInput], Awaitable[object]]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    summary: str
+    answer: type[Model] | type[Document] | type[StreamAnswer]
+    # A route has one or the other. Those on the host answer even when the node cannot.
+    handler: Handler | None = None
+    on_host: Callable[[Host], Model | Document | Awaitable[Model]] | None = None
+    query: type[Model] = api.Query
+    body: type[Model] | type[Raw] | None = None
+    commits: bool = False
+    # It answers the repeats of a request from its node's memory.
+    remembers: bool = False
+    # It changes the cluster or others' work, so it is not for the read-only token.
+    administers: bool = False
+    # It needs no token at all.
+    public: bool = False
+    # It is not a GET, and yet can read. Its handler refuses the rest to the read-only token.
+    reads: bool = False
+    # What the OpenAPI document calls it, if another route has the same handler.
+    name: str | None = None
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return READING_METHODS if self.method == "GET" else (self.method,)
+
+    @property
+    def takes_conditions(self) -> bool:
+        return self.path.startswith("/v1/kv/")
+
+    @property
+    def takes_idempotency_key(self) -> bool:
+        return self.commits or self.remembers
+
+    @property
+    def takes_read_token(self) -> bool:
+        return not self.administers and (self.method == "GET" or self.reads)

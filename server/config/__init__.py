@@ -1,0 +1,4 @@
+"""Reads a node's config file, secrets and certificates.
+
+Of the parts of `server/`, it may import none of the others.
+"""

@@ -1,0 +1,66 @@
+import asyncio
+from random import Random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quorlite.chaos.sim.disk import SimulatedDisk
+from quorlite.nodes.database import Database
+from quorlite.nodes.store import Store, end_of
+from quorlite.protocol.catalog import KV, Column, Table
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
+from quorlite.protocol.supervisor import Supervisor
+from support import seeded
+
+TYPED = Table(7, (Column("INTEGER"), Column("REAL"), Column("BLOB")))
+
+
+def new_store():
+    async def build():
+        supervisor = Supervisor()
+        return Store(Database(SimulatedDisk(Random(0)), supervisor), supervisor)
+
+    return asyncio.run(build())
+
+
+def change(key, version):
+    return Change(
+        Item(KV.id, key, 0),
+        Row(version, None if version % 3 == 0 else ("k", str(version), None, None)),
+    )
+
+
+changes = st.builds(change, st.sampled_from([b"a", b"b"]), st.integers(1, 9))
+
+
+@seeded
+@given(st.lists(st.lists(changes, max_size=4), max_size=5), st.integers(0, 9))
+def test_every_snapshot_is_right_whatever_order_writes_come_in(batches, horizon):
+    store = new_store()
+    for batch in batches:
+        store.write(batch)
+    written = {change for batch in batches for change in batch}
+    assert len(store.log_page([0], end_of(0), 9)) == len(written)
+    for entry in store.log_page([0], end_of(0), horizon):
+        store.drop_history(entry)
+    for at in range(horizon, 10):
+        scanned = {c.item: c.row for c in store.scan(Span(KV.id), False, at)}
+        for item in {change.item for change in written}:
+            rows = [c.row for c in written if c.item == item and c.row.version <= at]
+            expected = max(rows, key=lambda row: row.version, default=ABSENT)
+            assert store.read(item, at) == scanned[item] == expected
+
+
+def test_a_late_write_does_not_revive_a_collected_tombstone():
+    store = new_store()
+    store.write([change(b"a", 3)])
+    store.mark_complete([0], 3)
+    store.retire((3, KV.id, b"a", 0), even_live=False)
+    store.write([change(b"a", 2)])
+    assert store.read(Item(KV.id, b"a", 0)) == ABSENT
+
+
+def test_rows_keep_their_types():
+    store, item = new_store(), Item(TYPED.id, b"\0", 0)
+    store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))], [TYPED])
+    assert repr(store.read(item).values) == repr((-(2**63), 4.0, b"\0\xff"))
