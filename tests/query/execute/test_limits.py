@@ -16,9 +16,9 @@ SLOW_JOIN = "SELECT count(*) FROM t a, t b, t c, t d WHERE a.x + b.x + c.x > d.x
 
 
 @pytest.fixture(scope="module")
-def strict():
+def strict(request):
     limits = {"statement_seconds": 2, "result_bytes": 16 * MIB, "sqlite_memory_bytes": 128 * MIB}
-    with quorlite.local_cluster(nodes=3, limits=limits) as running:
+    with quorlite.local_cluster(nodes=3, limits=limits | getattr(request, "param", {})) as running:
         yield running
 
 
@@ -78,6 +78,7 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     assert peak_bytes(strict, "n1") < 400 * MIB
 
 
+@pytest.mark.parametrize("strict", [{"statement_seconds": 60}], indirect=True, ids=["patient"])
 async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(strict, post):
     greedy = f"SELECT length(max({', '.join(['randomblob(200000)'] * 900)}))"
     starts = (strict.directory / "n1.log").read_text().count("is running")
