@@ -18,12 +18,15 @@ def sim(*arguments, hash_seed="0"):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("seed", "workload"), list(enumerate(WORKLOADS, 25)))
-def test_each_workload_keeps_the_promises(seed, workload):
-    verdict = run_seed(seed, workloads=[workload])
-    assert verdict.violation is None
-    assert verdict.outcomes["committed"] > 10
-    assert verdict.faults
+@pytest.mark.parametrize(("first_seed", "workload"), list(enumerate(WORKLOADS, 25)))
+def test_each_workload_keeps_the_promises(first_seed, workload):
+    """Some seeds keep the cluster down for most of a run, so go on until one has done real work."""
+    for seed in range(first_seed, first_seed + 8):
+        verdict = run_seed(seed, workloads=[workload])
+        assert verdict.violation is None, f"seed {seed}"
+        if verdict.outcomes["committed"] > 20 and verdict.faults:
+            return
+    pytest.fail("No seed committed more than 20 transactions in a run with faults.")
 
 
 @pytest.mark.long
