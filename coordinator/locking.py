@@ -25,7 +25,7 @@ from quorlite.protocol.messages import (
     Release,
     TxnId,
 )
-from quorlite.replication.peers import check_a_majority_has_it
+from quorlite.replication.peers import Failover, check_a_majority_has_it
 from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
@@ -135,9 +135,9 @@ class Locker:
         request: Callable[[int, bool], Lock],
         what: str,
     ) -> dict[str, Granted]:
-        deadline = None
+        failover = Failover(self._peers, groups)
         while True:
-            await self._peers.reach(groups, deadline or self._peers.deadline())
+            await failover.reach()
             grants: dict[str, Granted] = {}
             numbers: dict[str, int] = {}
             lacking = []
@@ -163,8 +163,7 @@ class Locker:
             for node in grants:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
             check_a_majority_has_it(groups, lacking)
-            deadline = deadline or self._peers.deadline()
-            await self._peers.pause(deadline)
+            await failover.pause()
 
 
 def _described(target: Item | Span) -> str:

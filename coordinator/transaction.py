@@ -17,7 +17,7 @@ from quorlite.protocol.deadlines import TTL_SLOT, ttl_at
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen, VoteUnit
-from quorlite.replication.peers import check_a_majority_has_it
+from quorlite.replication.peers import Failover, check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
 
 # The version of a row that the transaction has written and not yet committed. No commit has it.
@@ -275,11 +275,10 @@ class Transaction:
         groups = dict.fromkeys(group for shares in proposal.slices for group, _ in shares)
         if writes:
             groups[cluster.council.members] = None
-        deadline = None
+        # A first wait for a majority counts against the same deadline as the retries.
+        failover = Failover(peers, groups, None if covers(groups, peers.up) else peers.deadline())
         while True:
-            if not covers(groups, peers.up):
-                deadline = deadline or peers.deadline()
-                await peers.reach(groups, deadline)
+            await failover.reach()
             outcome: int | CommitFailure
             if writes:
                 outcome = await cluster.committer.commit(proposal)
@@ -295,8 +294,7 @@ class Transaction:
                 raise lost_locks()
             if outcome is not CommitFailure.INTERRUPTED:
                 return outcome
-            deadline = deadline or peers.deadline()
-            await peers.pause(deadline)
+            await failover.pause()
 
     def release(self) -> None:
         self._released = True

@@ -1,6 +1,7 @@
 """Rounds of requests to other nodes. No round waits for one particular node."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Generic
@@ -178,10 +179,10 @@ class Peers:
         thrifty: bool = False,
     ) -> dict[str, Answer]:
         """Answers from a majority of each group, asking again until the deadline."""
-        deadline = deadline or self.deadline()
+        failover = Failover(self, groups, deadline or self.deadline())
         requests = dict.fromkeys(nodes_of(groups), request)
         while True:
-            await self.reach(groups, deadline)
+            await failover.reach()
             result = await self.poll(requests, groups, thrifty=thrifty)
             if covers(groups, result.answers):
                 return result.answers
@@ -193,7 +194,7 @@ class Peers:
                     "This version is older than the history that the cluster keeps "
                     "(history_seconds); start the scan, transaction or watch afresh."
                 )
-            await self.pause(deadline)
+            await failover.pause()
 
     async def reach(self, groups: Collection[Group], deadline: float) -> None:
         """Wait until a majority of each group is up."""
@@ -225,3 +226,45 @@ class Peers:
                     f"vote from {down}; check that they are running and their disks have room."
                 )
         return None
+
+
+class Failover:
+    """Paces one request's attempts on some groups' replicas, and remembers which replicas failed.
+
+    A caller loops: `reach`, make an attempt, and if that fails, `note` any replica at fault and
+    `pause`. Both waits raise `Unavailable` once the deadline has passed. Unless a deadline is
+    given, the time counts from the first pause, so that a long attempt can still be repeated.
+    """
+
+    def __init__(
+        self, peers: Peers, groups: Collection[Group] = (), deadline: float | None = None
+    ) -> None:
+        # How many attempts each replica has failed, so that the next one can prefer others.
+        self.failures: defaultdict[str, int] = defaultdict(int)
+        # The replicas that have collected the history which the request needs.
+        self.too_old: set[str] = set()
+        self._lacking: set[str] = set()
+        self._peers = peers
+        self._groups = groups
+        self._deadline = deadline
+
+    async def reach(self) -> None:
+        """Wait until a majority of each group is up."""
+        await self._peers.reach(self._groups, self._deadline or self._peers.deadline())
+
+    def note(self, node: str, reason: Reason | None) -> None:
+        """Record that a replica failed a read which any one replica of its group can serve.
+
+        This raises `DataLost` once every replica of a group has lost a row that the read needs.
+        """
+        self.failures[node] += 1
+        if reason is Reason.TOO_OLD:
+            self.too_old.add(node)
+        elif reason is Reason.LOST:
+            self._lacking.add(node)
+            check_some_replica_has_it(self._groups, self._lacking)
+
+    async def pause(self) -> None:
+        """Wait a little before the next attempt, or give up if the deadline has passed."""
+        self._deadline = self._deadline or self._peers.deadline()
+        await self._peers.pause(self._deadline)

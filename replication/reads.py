@@ -17,7 +17,7 @@ from quorlite.protocol.messages import (
     Rows,
 )
 from quorlite.protocol.supervisor import Supervisor, fulfil
-from quorlite.replication.peers import Peers, check_some_replica_has_it
+from quorlite.replication.peers import Failover, Peers, check_some_replica_has_it
 from quorlite.replication.placement import Group, Placement, has_majority
 
 _Batch = list[tuple[Item, asyncio.Future[Row]]]
@@ -45,7 +45,7 @@ class Reads:
     async def stale(self, item: Item) -> Row:
         """Whatever one replica has: this node's own, if it holds one."""
         group = self._placement.group_of[item.shard]
-        deadline = self._peers.deadline()
+        failover = Failover(self._peers, deadline=self._peers.deadline())
         while True:
             lacking = set()
             for node in sorted(group, key=lambda node: node != self._peers.name):
@@ -55,7 +55,7 @@ class Reads:
                 if answer.reason is Reason.LOST:
                     lacking.add(node)
                     check_some_replica_has_it([group], lacking)
-            await self._peers.pause(deadline)
+            await failover.pause()
 
     def newest(self, item: Item, rows: dict[str, Row]) -> Row:
         """The highest version among replicas' answers, which is sent to those that lack it."""
