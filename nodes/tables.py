@@ -12,6 +12,18 @@ ITEM = "key = ?1 AND shard = ?2"
 KEEP_PLACE = "INSERT OR IGNORE INTO rows_{table} (key, shard, version, live) VALUES (?, ?, 0, 0)"
 
 
+def history_as_of(table: int, columns: str, key: str, shard: str, at: str) -> str:
+    """Return a SELECT of the history row that an item had at a version, if it had one.
+
+    This is the rule of every snapshot read: take the current row if it is no newer than the
+    version, and otherwise this one. All the arguments but `table` are SQL.
+    """
+    return (
+        f"SELECT {columns} FROM history_{table} past WHERE past.key = {key} "
+        f"AND past.shard = {shard} AND past.version <= {at} ORDER BY past.version DESC LIMIT 1"
+    )
+
+
 def _row(stored: tuple[Any, ...] | None) -> Row:
     return Row(stored[0], stored[2:] if stored[1] else None) if stored else ABSENT
 
@@ -35,10 +47,7 @@ class StoredTable:
         slots = ", ".join(f"?{place + 1}" for place in range(2 + len(changing)))
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
-        self._read_past = (
-            f"SELECT {self._fields} FROM {history} WHERE {ITEM} AND version <= ?3 "
-            "ORDER BY version DESC LIMIT 1"
-        )
+        self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
         self._archive = (
             f"INSERT OR IGNORE INTO {history} SELECT * FROM {rows} WHERE {ITEM} AND version < ?3"
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -90,12 +90,12 @@ class Engine:
         cluster: Cluster,
         progress: ClusterProgress,
         runtime: Runtime,
-        synced: Callable[[], Awaitable[None]],
+        schemas: SchemaCache,
     ) -> None:
         self._cluster = cluster
         self._workers = runtime.workers
         self._now = cluster.supervisor.loop.time
-        self._schemas = SchemaCache(cluster, synced)
+        self._schemas = schemas
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
         self._running: dict[RunningStatement, asyncio.Timeout] = {}
         self.slow_statements = 0
@@ -153,10 +153,6 @@ class Engine:
         run.bound.cancelled = True
         if not self._running[run].expired():
             self._running[run].reschedule(self._now())
-
-    @property
-    def latest_schema(self) -> Schema:
-        return self._schemas.latest
 
     async def recent_schema(self) -> Schema:
         """For naming tables. It needs no majority, and may be out of date."""

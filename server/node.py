@@ -269,13 +269,13 @@ class Node:
         )
         key_queue = KeyQueue(cluster)
         transactions = InteractiveTransactions(cluster, key_queue, self._runtime.random)
-        sql = Engine(cluster, progress, self._runtime, self.database.synced)
+        schemas = SchemaCache(cluster, self.database.synced)
+        sql = Engine(cluster, progress, self._runtime, schemas)
         supervisor.spawn(self._rebuild(sql))
-        self._damage.name_of = lambda item: name_of(item, LockNames(sql.latest_schema))
+        self._damage.name_of = lambda item: name_of(item, LockNames(schemas.latest))
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         acceptor = self.replica.acceptor if self.replica else None
-        schemas = SchemaCache(cluster, self.database.synced)
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
         reconfigurer = Reconfigurer(
             self.membership,

@@ -74,6 +74,11 @@ class SchemaCache:
         await self.from_row(await self._cluster.reads.item(self.item))
         return self.latest
 
+    async def as_of(self, version: int | None) -> Schema:
+        """Return the schema in the snapshot at a version, or in a new snapshot."""
+        snapshot = await Snapshot.take(self._cluster, version)
+        return await self.from_row(await snapshot.read(self.item))
+
     async def tables_by_shard(self) -> dict[int, str]:
         """Every shard that is in use, with the name of a table in it."""
         # Not from a new set too, which may be what keeps a move from ending.

@@ -14,6 +14,7 @@ import apsw
 import msgspec
 
 from quorlite.nodes.sqlite import define
+from quorlite.nodes.tables import history_as_of
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, FragmentInput, TableRead
 from quorlite.protocol.runtime import Workers
@@ -146,10 +147,9 @@ def _view(read: TableRead, changed: bool) -> str:
     wanted = _in_mask(read.shards) or f"+shard IN ({shards})"
     sql = f"SELECT {columns} FROM rows_{table} WHERE {wanted} AND live AND version <= :at"
     if changed:
+        past = history_as_of(table, "rowid", "log.key", "log.shard", ":at")
         sql += (
-            f" UNION ALL SELECT {columns} FROM history_{table} WHERE live AND rowid IN ("
-            f"SELECT (SELECT rowid FROM history_{table} h WHERE h.key = log.key "
-            "AND h.shard = log.shard AND h.version <= :at ORDER BY h.version DESC LIMIT 1) "
-            f"FROM log WHERE version > :at AND tbl = {table} AND shard IN ({shards}))"
+            f" UNION ALL SELECT {columns} FROM history_{table} WHERE live AND rowid IN (SELECT "
+            f"({past}) FROM log WHERE version > :at AND tbl = {table} AND shard IN ({shards}))"
         )
     return f"u{read.reference} AS NOT MATERIALIZED ({sql})"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.nodes.tables import history_as_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
 from quorlite.protocol.fragments import Form, TableRead
@@ -127,13 +128,12 @@ class _Reading:
     async def _run(self, before: str, after: str, low: bytes, high: bytes) -> list[Values]:
         """Run SQL, given on either side of its FROM and WHERE, over these keys at each site."""
         table, given = self._select.relation.table.id, self._select.parameters.values
+        past = history_as_of(table, "rowid", "r.key", "r.shard", ":at")
         steps = []
         for site, shards in self._by_site.items():
             source = (
                 f"FROM rows_{table} r LEFT JOIN history_{table} h ON h.rowid = "
-                f"CASE WHEN r.version > :at THEN (SELECT rowid FROM history_{table} "
-                "WHERE key = r.key AND shard = r.shard AND version <= :at "
-                "ORDER BY version DESC LIMIT 1) END "
+                f"CASE WHEN r.version > :at THEN ({past}) END "
                 f"WHERE r.key >= :p{len(given) + 1} AND r.key < :p{len(given) + 2} "
                 f"AND +r.shard IN ({', '.join(map(str, shards))})"
             )

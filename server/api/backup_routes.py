@@ -17,7 +17,6 @@ from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.scratch.results import result_of
 from quorlite.query.write.sequences import Sequences, sequence_item
 from quorlite.server.api.route import Route, RouteInput
-from quorlite.server.api.snapshot_schema import schema_at
 from quorlite.server.node import Coordinator
 
 
@@ -29,7 +28,7 @@ def _table(schema: Schema, name: str) -> Relation:
 
 async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
     cluster, version = node.cluster, request.query.version
-    schema = await schema_at(node, version)
+    schema = await node.schemas.as_of(version)
     relations, catalog = schema.relations.values(), cluster.placement.catalog
     marks = await asyncio.gather(
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
@@ -44,7 +43,7 @@ async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
 
 async def backup_rows(node: Coordinator, request: RouteInput) -> object:
     query: backup_api.RowsQuery = request.query
-    schema = await schema_at(node, query.version)
+    schema = await node.schemas.as_of(query.version)
     relation = _table(schema, query.table)
     if relation.derivation and relation.derivation.base in schema.stale and not relation.disabled:
         return {"rows": [], "cursor": None}
@@ -63,7 +62,7 @@ async def restore_clock(node: Coordinator, request: RouteInput) -> object:
 
 
 async def restore_ids(node: Coordinator, request: RouteInput) -> object:
-    schema = await schema_at(node, await node.cluster.council.snapshot())
+    schema = await node.schemas.as_of(None)
     relation = _table(schema, request.body.table)
     await Sequences(node.cluster).raise_to(relation, request.body.highest_id)
     return {}

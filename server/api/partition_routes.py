@@ -21,7 +21,6 @@ from quorlite.query.export.partition_select import PartitionSelect, partition_se
 from quorlite.query.export.partitions import partitions_of
 from quorlite.query.scratch.results import result_of
 from quorlite.server.api.route import Route, RouteInput
-from quorlite.server.api.snapshot_schema import schema_at
 from quorlite.server.node import Coordinator
 
 _pages_under_way: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
@@ -29,7 +28,7 @@ _pages_under_way: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
 async def _selection(node: Coordinator, request: RouteInput) -> tuple[PartitionSelect, Span]:
     bound = await node.sql.parse(SqlStatement(sql=request.body.sql, params=request.body.params))
-    schema = await schema_at(node, request.query.version)
+    schema = await node.schemas.as_of(request.query.version)
     select = partition_select(bound.statement, bound.parameters, schema)
     await node.schemas.check_kept(select.relation, request.query.version)
     if select.relation.table.id == KV.id:

@@ -79,7 +79,7 @@ def _losses(node: Coordinator) -> list[str]:
     reports = {name: r.losses for name, r in node.progress.reports.items() if r.losses.counts}
     if not reports:
         return []
-    return list(damage.sentences(reports, LockNames(node.sql.latest_schema), limits.LISTED_LOSSES))
+    return list(damage.sentences(reports, LockNames(node.schemas.latest), limits.LISTED_LOSSES))
 
 
 def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuilding", "leaving"]:

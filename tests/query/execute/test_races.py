@@ -35,7 +35,7 @@ async def lose_locks(sim, name):
 def ids_on(sim, table, *replicas):
     """Integer keys whose rows live on these replicas."""
     coordinator = sim.node("n1").coordinator
-    relation = coordinator.sql._schemas.latest.relations[table]
+    relation = coordinator.schemas.latest.relations[table]
     group_of = coordinator.cluster.placement.group_of
     return (key for key in count(1) if group_of[relation.encode_key([key])[1]] == replicas)
 

@@ -141,7 +141,7 @@ async def test_reindex_is_transactional_and_mends_what_was_damaged(sim):
     await check_views(n2)
 
     def relation(name):
-        return sim.node("n1").coordinator.sql._schemas.latest.relations[name]
+        return sim.node("n1").coordinator.schemas.latest.relations[name]
 
     await (await n1.begin(sql("REINDEX p"))).rollback()
     await check_views(n1)
