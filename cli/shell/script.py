@@ -9,7 +9,13 @@ from pathlib import Path
 import click
 
 from quorlite._blocking.batch import Batch
-from quorlite._wire.statements import changes_rows, sql_op, transaction_control
+from quorlite._wire.statements import (
+    calls_function,
+    changes_rows,
+    has_word,
+    sql_op,
+    transaction_control,
+)
 from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.common.terminal import counted
 from quorlite.cli.formats.rows import BadFile
@@ -23,8 +29,6 @@ from quorlite.cli.shell.splitter import ScriptEntry, Splitter
 from quorlite.cli.shell.state import Shell, ShellError
 from quorlite.protocol.errors import QuorliteError, TooLarge
 
-# These give rows, or would give something else for sharing a transaction with their neighbours.
-_RUNS_ALONE = re.compile(r"returning|last_insert_rowid|changes\s*\(", re.IGNORECASE)
 _TRANSACTION_LIMIT = re.compile(r"transaction_(rows|bytes)")
 _HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or all were not."
 
@@ -99,7 +103,10 @@ class Script:
         if entry.is_command or self._shell.timer or self._shell.at_prompt:
             return False
         sql = entry.text
-        return changes_rows(sql) and not _RUNS_ALONE.search(sql) and "sqlite_" not in sql[:30]
+        if not changes_rows(sql) or has_word(sql, "RETURNING") or "sqlite_" in sql[:30]:
+            return False
+        # These would return something else if they shared a transaction with their neighbours.
+        return not (calls_function(sql, "CHANGES") or calls_function(sql, "LAST_INSERT_ROWID"))
 
     def _run_batch(self) -> None:
         entries, self._batched = self._batched, []

@@ -7,23 +7,33 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from quorlite._wire.requests import Op
+from quorlite.protocol.sql_lexer import (
+    BLOB,
+    NUMBER,
+    QUOTED,
+    STRING,
+    WORD,
+    parameters_in,
+    replace_parameters,
+)
 
 # A parameter takes two characters at least, and SQLite may allow only 32,766 of them.
 MERGED_CHARACTERS = 60_000
 
-_NAME = r"""(?:\w++|(?:"[^"]*+")++|(?:'[^']*+')++|`[^`]*+`|\[[^\]]*+\])"""
+# These match whole clauses at once. A loop over tokens would slow down the loading of a dump.
+_NAME = rf"(?:{WORD}|{QUOTED}|{STRING})"
 _HEAD = re.compile(
     rf"\s*+(?:INSERT(?:\s++OR\s++\w++)?|REPLACE)\s++INTO\s*+{_NAME}\s*+"
     rf"(?:\((?:{_NAME}|[\s,])*+\)\s*+)?VALUES\s*+(?=\()",
     re.IGNORECASE,
 )
-_STRING = re.compile(r"[xX]?'[^']*+'")
-# With its strings as zeros. Anything else might read a table, or be a clause after the rows.
+_STRING_OR_BLOB = re.compile(f"{BLOB}|{STRING}")
+# This matches rows of constants and parameters, once their strings and blobs are replaced by zeros.
+# Anything else might read a table, or be a clause after the rows.
 _CONSTANTS = re.compile(
-    r"(?:[\s(),.+]|-(?!-)|\d\w*+|\?(?!\d)|:\w++|(?:NULL|TRUE|FALSE|replace|char|unistr)\b)*+",
+    rf"(?:[\s(),+]|-(?!-)|{NUMBER}|\?(?!\d)|:\w++|(?:NULL|TRUE|FALSE|replace|char|unistr)\b)*+",
     re.IGNORECASE,
 )
-_PARAMETER = re.compile(r"'[^']*+'|\?|:(\w++)")
 
 
 class _Insert(NamedTuple):
@@ -73,10 +83,10 @@ def _parsed(sql: str) -> _Insert | None:
     if not head:
         return None
     rows = sql[head.end() :].rstrip("; \t\r\n")
-    bare = _STRING.sub("0", rows)
+    bare = _STRING_OR_BLOB.sub("0", rows)
     if not (_CONSTANTS.fullmatch(bare) and bare[-1] == ")" and bare.count("(") == bare.count(")")):
         return None
-    names = tuple(found[1] for found in _PARAMETER.finditer(bare))
-    if any(names):
-        rows = _PARAMETER.sub(lambda found: "?" if found[1] else found[0], rows)
-    return _Insert(head[0], rows, names)
+    if ":" not in bare:
+        return _Insert(head[0], rows, (None,) * bare.count("?"))
+    names = tuple(spelling[1:] or None for _, spelling, _ in parameters_in(rows))
+    return _Insert(head[0], replace_parameters(rows, lambda *_: "?"), names)

@@ -10,24 +10,13 @@ from typing import Any
 
 from quorlite._wire.values import utf8
 from quorlite.protocol.errors import BadRequest
+from quorlite.protocol.sql_lexer import TOKEN, parameters_in, replace_parameters, token_texts
 from quorlite.protocol.sql_values import to_json
 
 Params = Sequence[Any] | Mapping[str, Any]
 
 _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
-_COMMENT = r"--[^\n]*+|/\*.*?(?:\*/|\Z)"
-_QUOTED = r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?"""
-_WORD = r"[\w$\x80-\U0010ffff]++"
-# A word or a parenthesis is its first group, and a parameter its second.
-_TOKEN = re.compile(
-    rf"{_COMMENT}|{_QUOTED}|((?![$\ufeff]){_WORD}|[()])|([:@$]{_WORD}|\?\d*+)", re.DOTALL
-)
-_STATEMENT = re.compile(
-    rf"(?:[ \t\n\f\r;\ufeff]|{_COMMENT})*+"
-    rf"""((?:[^;'"`\[/-]++|{_COMMENT}|{_QUOTED}|[/-])*+;?)""",
-    re.DOTALL,
-)
 _CONTROL = re.compile(
     r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
     r"(?: TRANSACTION)?( READ ONLY)?[ ;]*"
@@ -81,36 +70,30 @@ def locks_for_update(sql: str) -> bool:
     return ("FOR", "UPDATE") in pairwise(_outer_words(sql))
 
 
-def split_statements(script: str) -> Iterator[str]:
-    """Yield each statement, without the comments before it. Empty ones are left out."""
-    return (found[1] for found in _STATEMENT.finditer(script) if found[1])
+def calls_function(sql: str, name: str) -> bool:
+    """Say whether a statement calls the function that has this name in capitals."""
+    capitals = sql.upper()
+    if name not in capitals:
+        return False
+    pairs = pairwise(token_texts(capitals))
+    return any(after == "(" and text.strip('"`[]') == name for text, after in pairs)
 
 
 @lru_cache(maxsize=1)
 def parameter_names(sql: str) -> tuple[str, ...]:
-    """Give the named parameters of a statement, without their `:`, `@` or `$`."""
-    return tuple(token[2][1:] for token in _TOKEN.finditer(sql) if token[2] and token[2][0] != "?")
+    """Return the named parameters of a statement, without their `:`, `@` or `$`."""
+    return tuple(spelling[1:] for _, spelling, _ in parameters_in(sql) if spelling[0] != "?")
 
 
 def with_parameters(sql: str, params: Params, spell: Callable[[Any], str]) -> str:
     """Write the parameters into the text, for people to read. One with no value stays as it is."""
     given = params if isinstance(params, Mapping) else dict(enumerate(params, 1))
-    numbers: dict[str, int] = {}
-    highest = 0
 
-    def filled(token: re.Match[str]) -> str:
-        nonlocal highest
-        if not (name := token[2]):
-            return token[0]
-        if name[0] == "?":
-            number = int(name[1:] or highest + 1)
-        else:
-            number = numbers.setdefault(name, highest + 1)
-        highest = max(highest, number)
-        key: Any = name[1:] if given is params else number
-        return spell(given[key]) if key in given else name
+    def filled(spelling: str, number: int) -> str:
+        key: Any = spelling[1:] if given is params else number
+        return spell(given[key]) if key in given else spelling
 
-    return _TOKEN.sub(filled, sql)
+    return replace_parameters(sql, filled)
 
 
 def transaction_control(sql: str) -> str | None:
@@ -118,8 +101,7 @@ def transaction_control(sql: str) -> str | None:
     verb = verb_of(sql)
     if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
         return None
-    bare = _TOKEN.sub(lambda token: " " if token[0][0] in "-/" else token[0], sql)
-    found = _CONTROL.fullmatch(" ".join(bare.upper().split()))
+    found = _CONTROL.fullmatch(" ".join(token_texts(sql)).upper())
     if not found or (found[2] and verb != "BEGIN"):
         return None
     return "COMMIT" if verb == "END" else verb + (found[2] or "")
@@ -128,11 +110,16 @@ def transaction_control(sql: str) -> str | None:
 def _outer_words(sql: str) -> Iterator[str]:
     """The words outside parentheses, with a `)` in the place of each group."""
     depth = 0
-    for token in _TOKEN.finditer(sql):
-        if word := token[1]:
-            depth += (word == "(") - (word == ")")
+    for token in TOKEN.finditer(sql):
+        if word := token["word"]:
             if depth == 0:
                 yield word.upper()
+        elif (symbol := token["symbol"]) == "(":
+            depth += 1
+        elif symbol == ")":
+            depth -= 1
+            if depth == 0:
+                yield symbol
 
 
 def _parameter(name: object, value: object) -> Any:

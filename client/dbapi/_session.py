@@ -4,8 +4,6 @@ It departs from `sqlite3` only where that would drop writes without an error: `c
 commits what is open, and a transaction that is lost refuses statements until it is rolled back.
 """
 
-import re
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,10 +15,10 @@ from quorlite._core.transaction import State
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import (
+    calls_function,
     changes_rows,
     has_word,
     locks_for_update,
-    split_statements,
     sql_op,
     transaction_control,
     with_parameters,
@@ -28,11 +26,9 @@ from quorlite._wire.statements import (
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._values import bound, literal
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.sql_lexer import split_statements
 
 LEGACY_TRANSACTION_CONTROL = -1
-
-# After inserts that a batch has merged, it would count the rows of them all.
-_CALLS_CHANGES = re.compile(r"changes\W", re.IGNORECASE)
 
 
 class DbapiSession(SqlSession):
@@ -81,7 +77,8 @@ class DbapiSession(SqlSession):
             self.commit()
         with self._batching() as batch:
             for sql in split_statements(script):
-                batched = changes_rows(sql) and not _CALLS_CHANGES.search(sql)
+                # After inserts that a batch has merged, changes() would count the rows of them all.
+                batched = changes_rows(sql) and not calls_function(sql, "CHANGES")
                 if batch.full or not batched:
                     batch.run()
                 if action := transaction_control(sql):
@@ -204,7 +201,6 @@ def _only_statement(sql: str) -> str:
         raise ProgrammingError("the query contains a null character")
     statements = split_statements(sql)
     first = next(statements, "")
-    # The semicolons inside a CREATE TRIGGER do not end it.
-    if next(statements, None) and sqlite3.complete_statement(first):
+    if next(statements, None):
         raise ProgrammingError("You can only execute one statement at a time.")
     return first

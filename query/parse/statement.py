@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import Literal
 
 from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
+from quorlite.protocol.sql_lexer import Numbering
 from quorlite.query.parse.tokens import (
     Kind,
-    Numbering,
     Token,
     Tokens,
     find,

@@ -1,11 +1,11 @@
 """SQL text as tokens, nested by their parentheses. Nothing here changes or judges the text."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.sql_lexer import TOKEN
 
 
 class Kind(Enum):
@@ -19,19 +19,6 @@ class Kind(Enum):
     GROUP = "group"
 
 
-_LETTER = r"A-Za-z_\x80-\U0010ffff"
-_TOKEN = re.compile(
-    r"(?:[ \t\n\f\r\ufeff]++|--[^\n]*+|/\*.*?(?:\*/|\Z))*+(?:"
-    r"(?P<blob>[xX]'[^']*+')"
-    r"|(?P<string>'(?:[^']++|'')*+'?)"
-    r'|(?P<quoted>"(?:[^"]++|"")*+"?|`(?:[^`]++|``)*+`?|\[[^\]]*+\]?)'
-    r"|(?P<number>0[xX][0-9a-fA-F_]+|(?:[0-9][0-9_]*\.?|\.[0-9])[0-9_]*(?:[eE][+-]?[0-9_]+)?)"
-    rf"|(?P<parameter>\?[0-9]*|[:@$#](?:[{_LETTER}0-9$]|::)++(?:\([^\s()]*+\))?)"
-    rf"|(?P<word>[{_LETTER}][{_LETTER}0-9$]*)"
-    r"|(?P<symbol>->>?|\|\||<<|>>|<>|[<>!=]=|.)"
-    r"|\Z)",
-    re.DOTALL,
-)
 _KINDS = {kind.value: kind for kind in Kind}
 _ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 
@@ -103,12 +90,12 @@ Tokens = Sequence[Token]
 def tokenize(text: str) -> list[Token]:
     level: list[Token] = []
     open_groups: list[tuple[Token, list[Token]]] = []
-    for count, match in enumerate(_TOKEN.finditer(text)):
-        if match.lastgroup is None:
+    for count, match in enumerate(TOKEN.finditer(text)):
+        if (kind := match.lastgroup) is None or kind == "open_comment":
             break
         if count == limits.SQL_TOKENS:
             raise TooLarge(f"A statement may have {limits.SQL_TOKENS:,} tokens; split it.")
-        token = Token(_KINDS[match.lastgroup], match[match.lastgroup], match.start(match.lastgroup))
+        token = Token(_KINDS[kind], match[kind], match.start(kind))
         if token.text == ")" and open_groups:
             group, level = open_groups.pop()
             group.end = token.end
@@ -126,30 +113,6 @@ def tokenize(text: str) -> list[Token]:
             token.kind, token.end = Kind.GROUP, len(text)
             token.items = level = []
     return open_groups[0][1] if open_groups else level
-
-
-class Numbering:
-    """Numbers a statement's parameters as SQLite does, given their spellings in order."""
-
-    def __init__(self) -> None:
-        self.named: dict[str, int] = {}
-        self.highest = 0
-
-    def of(self, spelling: str) -> int:
-        if spelling[0] != "?":
-            number = self.named.setdefault(spelling, self.highest + 1)
-        else:
-            number = int(spelling[1:].lstrip("0")[:9] or 0) if spelling[1:] else self.highest + 1
-        self.highest = max(self.highest, number)
-        return number
-
-
-def parameters_in(text: str) -> Iterator[tuple[int, str, int]]:
-    """Give each parameter's start and spelling, and the number that SQLite would give it."""
-    numbering = Numbering()
-    for match in _TOKEN.finditer(text):
-        if spelling := match["parameter"]:
-            yield match.start("parameter"), spelling, numbering.of(spelling)
 
 
 def _is_keyword(word: str, before: list[Token]) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 import apsw
 
 from quorlite.nodes.sqlite import define
+from quorlite.protocol.sql_lexer import parameters_in
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.parse.tokens import parameters_in
 
 MOST_VARIABLES = 32_766
 PARAMETER = "quorlite_parameter"

@@ -13,7 +13,8 @@ import pytest
 import quorlite
 from quorlite import dbapi
 from quorlite._blocking.inserts import merged
-from quorlite._wire.statements import split_statements, sql_op, transaction_control
+from quorlite._wire.statements import calls_function, parameter_names, sql_op, transaction_control
+from quorlite.protocol.sql_lexer import split_statements
 
 
 @pytest.fixture
@@ -317,8 +318,27 @@ def test_transaction_control_is_recognized_whole(sql, action):
         ["a;", "b-1/2"],
         ["a ';''' \";\" `;` [;] /*;*/ --;\n;", "b;"],
         ["a '; b"],
+        ["CREATE TRIGGER t BEGIN a; b; END;", "c /* d;"],
     ],
 )
 def test_a_script_is_split_outside_quotes_and_comments(statements):
     script = "\ufeff" + "".join(f" ;; -- a;\n/* b; */{statement}" for statement in statements)
     assert list(split_statements(script)) == statements
+
+
+@pytest.mark.parametrize(
+    ("sql", "calls"),
+    [
+        ("INSERT INTO t VALUES (Changes ())", True),
+        ('INSERT INTO t VALUES ("changes"/* a */())', True),
+        ("INSERT INTO t (changes) VALUES ('changes()') -- changes()", False),
+        ("INSERT INTO t VALUES (exchanges())", False),
+    ],
+)
+def test_a_call_is_found_outside_strings_and_comments(sql, calls):
+    assert calls_function(sql, "CHANGES") is calls
+
+
+def test_parameters_have_the_names_that_sqlite_gives_them():
+    sql = "SELECT :a, @é, $b::c(d), ?4, ':e', f$g -- :h"
+    assert parameter_names(sql) == ("a", "é", "b::c(d)")
