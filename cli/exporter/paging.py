@@ -15,6 +15,7 @@ from quorlite.cli.transfer.tables import TableInfo, identifiers, primary_key_ord
 from quorlite.protocol.items import size_of
 from quorlite.protocol.limits import KIB, MIB
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.export.row_size import VALUE_BYTES, size_sql
 from quorlite.query.parse.tokens import find, source_text, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 
@@ -23,9 +24,6 @@ PAGE_BYTES = (8 * MIB, 1 * MIB, 64 * KIB, 1 * KIB)
 FIRST_PAGE_ROWS = 64
 MOST_PAGE_ROWS = 50_000
 _GROWTH = 16
-_BYTES_A_VALUE = 8
-# SQLite limits how deep an expression is, and a long sum is a deep one.
-_TERMS_A_SUM = 40
 _UNSTABLE = (
     "The result needs several pages, and would differ between them, as with random() or 'now'; "
     "store it with CREATE TABLE ... AS, and export that table."
@@ -114,7 +112,7 @@ class Pager:
             rows = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?"
             return self.ask(f"SELECT {results} FROM ({rows})", [limit + back, offset - back])
 
-        wanted = self._page_bytes // _BYTES_A_VALUE
+        wanted = self._page_bytes // VALUE_BYTES
         while True:
             sizes = page(_size(columns), wanted)
             for limit in self._split(sizes):
@@ -172,9 +170,7 @@ class Pager:
 
 
 def _size(columns: Sequence[str]) -> str:
-    terms = [f"ifnull(length(CAST({identifier(name)} AS BLOB)), 0)" for name in columns]
-    sums = ("+".join(terms[at : at + _TERMS_A_SUM]) for at in range(0, len(terms), _TERMS_A_SUM))
-    return f"({')+('.join(sums)}) + {_BYTES_A_VALUE * len(columns)}"
+    return size_sql([identifier(name) for name in columns])
 
 
 def _in_total_order(sql: str, width: int) -> str:

@@ -42,7 +42,7 @@ from quorlite.query.planner.statistics import (
 )
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
-from quorlite.replication.peers import check_some_replica_has_it
+from quorlite.replication.peers import Failover
 from quorlite.replication.progress import ClusterProgress
 
 # A replica that is further behind than this would be slow to catch up for a query.
@@ -187,16 +187,13 @@ class RowFetcher:
         """Do the work on one replica of each shard, and on others if some of those fail."""
         cluster, reports = self._session.cluster, self._knowledge.progress.reports
         groups = cluster.placement.groups_of(s for shards in self._shards.values() for s in shards)
-        failures: dict[str, int] = {}
-        too_old: set[str] = set()
-        lacking: set[str] = set()
-        deadline = None
+        failover = Failover(cluster.peers, groups)
         while True:
-            await cluster.peers.reach(groups, deadline or cluster.peers.deadline())
+            await failover.reach()
             ranks = {}
             for node in cluster.peers.up:
                 lag = reports[node].lag_seconds if node in reports else None
-                ranks[node] = 2 * failures.get(node, 0) + ((lag or 0) > LAGGING_SECONDS)
+                ranks[node] = 2 * failover.failures[node] + ((lag or 0) > LAGGING_SECONDS)
             try:
                 return await work(ranks)
             except FragmentFailed as failure:
@@ -209,19 +206,13 @@ class RowFetcher:
                     # Not SQLite's message, which may quote a row.
                     fallbacks.expected(Fallback.FRAGMENT, "a row, or a limit of SQLite's")
             except SiteLost as lost:
-                if lost.reason is Reason.TOO_OLD and lost.node in too_old:
+                if lost.reason is Reason.TOO_OLD and lost.node in failover.too_old:
                     raise SnapshotTooOld(
                         "This snapshot is older than the history that the cluster keeps "
                         "(history_seconds); start the transaction again."
                     ) from None
-                if lost.reason is Reason.TOO_OLD:
-                    too_old.add(lost.node)
-                if lost.reason is Reason.LOST:
-                    lacking.add(lost.node)
-                    check_some_replica_has_it(groups, lacking)
-                failures[lost.node] = failures.get(lost.node, 0) + 1
-                deadline = deadline or cluster.peers.deadline()
-                await cluster.peers.pause(deadline)
+                failover.note(lost.node, lost.reason)
+                await failover.pause()
 
     def _input(self, ranks: dict[str, int]) -> PlannerInput:
         context, compiled, cluster = self._session.context, self._compiled, self._session.cluster

@@ -5,7 +5,6 @@ The first walks the keys until it has seen a page's worth of rows. The second re
 next page starts at that key, so nothing is kept between pages and no row is visited by two.
 """
 
-from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -21,15 +20,16 @@ from quorlite.query.execute.steps import FragmentFailed, StepExecutor
 from quorlite.query.execute.transfer import SiteLost
 from quorlite.query.export.partition_select import PartitionSelect
 from quorlite.query.export.partitions import shards_by_holders
+from quorlite.query.export.row_size import size_sql
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.planner.chunks import unpack
 from quorlite.query.planner.plan import Step
-from quorlite.replication.peers import check_some_replica_has_it
+from quorlite.replication.peers import Failover
 
 # Rows count whether they pass the condition or not, which bounds a page's time as well.
 PAGE_BYTES = 2 * limits.MIB
-# What any row counts for, even a deleted one, and any value, even a NULL.
-ROW_BYTES, VALUE_BYTES = 64, 8
+# Every row counts for at least this much, even a deleted one.
+ROW_BYTES = 64
 # No encoded key starts with this byte, and no UTF-8 has it.
 ABOVE_EVERY_KEY = b"\xff"
 
@@ -52,36 +52,27 @@ async def read_page(
 ) -> RowPage:
     """From this node's replicas where it has them, and from others where it has not, or lags."""
     peers, groups = cluster.peers, shards_by_holders(cluster.placement, shards)
-    failures: Counter[str] = Counter()
-    too_old: set[str] = set()
-    lacking: set[str] = set()
-    deadline = None
+    failover = Failover(peers, groups)
     while True:
-        await peers.reach(groups, deadline or peers.deadline())
+        await failover.reach()
         by_site: dict[str, list[int]] = {}
         for group, held in groups.items():
-            able = [node for node in group if node in peers.up and node not in too_old]
+            able = [node for node in group if node in peers.up and node not in failover.too_old]
             if not able:
                 raise SnapshotTooOld(
                     "This snapshot is older than the history that the cluster keeps "
                     "(history_seconds), and is not held; start the job again."
                 )
-            site = min(able, key=lambda node: (failures[node], node in lagging, node != peers.name))
+            site = min(able, key=lambda n: (failover.failures[n], n in lagging, n != peers.name))
             by_site.setdefault(site, []).extend(held)
         try:
             return await _Reading(cluster, select, version, by_site).page(span)
         except FragmentFailed as failure:
             raise SqlError(f"A node could not read its rows: {failure}") from None
         except SiteLost as lost:
-            failures[lost.node] += 1
-            if lost.reason is Reason.LOST:
-                lacking.add(lost.node)
-                check_some_replica_has_it(groups, lacking)
-            if lost.reason is Reason.TOO_OLD:
-                too_old.add(lost.node)
-            else:
-                deadline = deadline or peers.deadline()
-                await peers.pause(deadline)
+            failover.note(lost.node, lost.reason)
+            if lost.reason is not Reason.TOO_OLD:
+                await failover.pause()
 
 
 class _Reading:
@@ -98,8 +89,7 @@ class _Reading:
 
     async def page(self, span: Span) -> RowPage:
         high = span.high or ABOVE_EVERY_KEY
-        sizes = [f"ifnull(length(CAST({value} AS BLOB)), 0)" for value in self._values]
-        size = f"{ROW_BYTES + VALUE_BYTES * len(sizes)} + length(r.key) + {_sum(sizes)}"
+        size = f"{ROW_BYTES} + length(r.key) + {size_sql(self._values)}"
         running = f"sum({size}) OVER (ORDER BY r.key ROWS UNBOUNDED PRECEDING)"
         full = await self._run(
             f"SELECT key FROM (SELECT r.key, {running} AS so_far ",
@@ -152,9 +142,3 @@ class _Reading:
         finally:
             execution.end()
         return rows
-
-
-def _sum(terms: list[str]) -> str:
-    """Nested in halves, since SQLite limits how deep an expression is."""
-    half = len(terms) // 2
-    return f"({_sum(terms[:half])} + {_sum(terms[half:])})" if half else terms[0]

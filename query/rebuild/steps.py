@@ -9,10 +9,10 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import limits
-from quorlite.protocol.items import Span, Values, size_of
+from quorlite.protocol.items import Values
 from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.table_pages import table_page
 from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
 from quorlite.query.matview.backfill import empty_view_writes
 from quorlite.query.matview.definitions import obstacle_to
@@ -71,7 +71,11 @@ class RebuildSteps:
         rows: list[Values] = []
         next_key = None
         if base.uniques or session.schema.working_views(base):
-            rows, next_key = await _rows_from(session, base, before.next_key)
+            version = await session.cluster.council.snapshot()
+            changes, next_key = await table_page(
+                session.cluster, base, version, before.next_key, PAGE_ROWS
+            )
+            rows = [base.padded(change.row.values or ()) for change in changes]
         with self._pool.borrow(Purpose.WRITE, session.schema) as scratch:
             reasons, more = await write_added(session, self._sequences, scratch, base, rows)
             entries = await scratch.run(_entries_of, base, rows)
@@ -113,23 +117,6 @@ class RebuildSteps:
     async def _change(session: StatementSession, new: Schema) -> None:
         await lock_markers(session, new)
         await write_schema(session, new)
-
-
-async def _rows_from(
-    session: StatementSession, base: Relation, start: bytes
-) -> tuple[list[Values], bytes | None]:
-    """Give a page of rows, and the key at which the next one starts."""
-    cluster, size = session.cluster, 0
-    rows: list[Values] = []
-    snapshot, groups = await Snapshot.take(cluster), cluster.placement.groups_of(base.shards)
-    async for changes in snapshot.scan(Span(base.table.id, start), False, None, groups):
-        for change in changes:
-            assert change.row.values is not None
-            if len(rows) == PAGE_ROWS or size >= limits.SLICE_BYTES:
-                return rows, change.item.key
-            rows.append(base.padded(change.row.values))
-            size += size_of(change.row.values)
-    return rows, None
 
 
 def _entries_of(base: Relation, rows: list[Values]) -> EntryChanges:

@@ -41,6 +41,7 @@ from quorlite.query.write.schema_writes import (
     write_hidden,
     write_schema,
 )
+from quorlite.replication.peers import Failover
 
 BACKFILL_ROWS = 2000
 
@@ -173,17 +174,16 @@ class SchemaChange:
             t.id: relation.shards for t in new_tables
         }
         batch += [Write(SIDE_TABLES, (0, msgspec.msgpack.encode(listed))), *markers]
-        deadline = None
+        failover = Failover(cluster.peers)
         while batch:
             side = Transaction(cluster, cluster.wall_micros(), optimistic=True)
             write_hidden(side, new_tables, batch)
             try:
                 await side.commit()
             except (Conflict, OutcomeUnknown):
-                deadline = deadline or cluster.peers.deadline()
-                await cluster.peers.pause(deadline)
+                await failover.pause()
                 continue
-            deadline = None
+            failover = Failover(cluster.peers)
             batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
         return True
 

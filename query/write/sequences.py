@@ -16,6 +16,7 @@ from quorlite.protocol.errors import ConstraintViolation, OutcomeUnknown, Rolled
 from quorlite.protocol.items import Item, Span
 from quorlite.query.schema.key_encoding import decode_integer, encode
 from quorlite.query.schema.model import Relation
+from quorlite.replication.peers import Failover
 
 BLOCK_IDS = 1000
 # Ids chosen by hand above this are not followed, or one of them would use up all the rest.
@@ -100,7 +101,8 @@ class Sequences:
     ) -> tuple[int, int]:
         """Reserve ids above the floor, in a transaction of its own. Gives the first and last."""
         cluster, item = self._cluster, sequence_item(relation)
-        age, give_up = cluster.wall_micros(), cluster.peers.deadline()
+        age = cluster.wall_micros()
+        failover = Failover(cluster.peers, deadline=cluster.peers.deadline())
         while True:
             txn = Transaction(cluster, age)
             try:
@@ -115,6 +117,6 @@ class Sequences:
                 return start, last
             except (RolledBack, OutcomeUnknown):
                 # A block that may have been reserved is merely never used.
-                await cluster.peers.pause(give_up)
+                await failover.pause()
             finally:
                 txn.release()

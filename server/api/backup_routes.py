@@ -10,7 +10,7 @@ from quorlite.protocol import api, backup_api
 from quorlite.protocol.errors import NotFound
 from quorlite.protocol.messages import RaiseClock
 from quorlite.protocol.operations import Sql
-from quorlite.query.export.stored_tables import facts_of, page_of
+from quorlite.query.export.stored_tables import backup_page, facts_of
 from quorlite.query.parse.statement import restoring
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
@@ -48,7 +48,9 @@ async def backup_rows(node: Coordinator, request: RouteInput) -> object:
     if relation.derivation and relation.derivation.base in schema.stale and not relation.disabled:
         return {"rows": [], "cursor": None}
     await node.schemas.check_kept(relation, query.version)
-    rows, rest = await page_of(node.cluster, relation, query.version, bytes.fromhex(query.cursor))
+    rows, rest = await backup_page(
+        node.cluster, relation, query.version, bytes.fromhex(query.cursor)
+    )
     return {
         "rows": Raw(result_of((), rows, sys.maxsize).rows),
         "cursor": None if rest is None else rest.hex(),
