@@ -88,6 +88,12 @@ def _rows(
             "imported. JSON, JSON Lines and a FILE.db keep ttls.",
             err=True,
         )
+    if text.query_lacks_ttls:
+        click.echo(
+            "The query reads kv, where some keys expire, and its result has no ttl. Such keys "
+            "would never expire if imported. --prefix or --table kv keeps ttls in JSON.",
+            err=True,
+        )
     if written.empty_rows:
         click.echo(
             f"Import will skip {counted(written.empty_rows, 'row')} of nothing but NULL as empty. "

@@ -18,6 +18,7 @@ from quorlite.cli.formats.file_layout import (
     FileLayout,
     format_of,
 )
+from quorlite.cli.formats.numerals import MARKS
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 
@@ -49,6 +50,18 @@ def _check_types(
             raise click.BadParameter("write it as COLUMN=text, COLUMN=integer or COLUMN=real.")
         types[column] = name.upper()
     return types
+
+
+def _check_decimals(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str | None, str]:
+    """Return the decimal marks by column. The one for the whole file is under None."""
+    marks: dict[str | None, str] = {}
+    for column, equals, mark in (text.rpartition("=") for text in given):
+        if mark not in MARKS:
+            raise click.BadParameter("write it as point, comma, COLUMN=point or COLUMN=comma.")
+        marks[column if equals else None] = mark
+    return marks
 
 
 @click.command("import")
@@ -91,8 +104,11 @@ def _check_types(
 )
 @click.option(
     "--decimal",
-    type=click.Choice(["point", "comma"]),
-    help="The numbers' decimal mark. The other separates thousands.  [default: from the file]",
+    "decimals",
+    multiple=True,
+    callback=_check_decimals,
+    metavar="[COLUMN=]point|comma",
+    help="The decimal mark of one column, or of all. Repeatable.  [default: from the file]",
 )
 @click.option(
     "--type",
@@ -118,7 +134,8 @@ def import_file(
     skip_unsupported: bool,
     ttl_from_now: bool,
     url: str | None,
-    **of_layout: Any,
+    decimals: dict[str | None, str],
+    **layout_options: Any,
 ) -> None:
     """Load a CSV, TSV, JSON or JSON Lines file into a table or keys, or a SQLite database whole.
 
@@ -126,9 +143,12 @@ def import_file(
     --key column. FILE may be - for standard input.
     """
     started = time.monotonic()
+    layout_options |= {"decimal": decimals.pop(None, None), "column_decimals": decimals}
     if _is_sqlite(file):
         options = table, prefix, key, file_format
-        if FileLayout("", **of_layout) != FileLayout("") or any(o is not None for o in options):
+        if FileLayout("", **layout_options) != FileLayout("") or any(
+            o is not None for o in options
+        ):
             raise click.UsageError(
                 "A SQLite database is imported whole, with only --skip-unsupported, --ttl-from-now "
                 "and --url."
@@ -139,13 +159,13 @@ def import_file(
     elif skip_unsupported:
         raise click.UsageError("--skip-unsupported is for a SQLite database.")
     else:
-        layout = _layout_of(file, file_format, of_layout)
+        layout = _layout_of(file, file_format, layout_options)
         if table is not None:
             imported = _into_table(url, file, layout, table, key, ttl_from_now)
-        elif layout.decimal or layout.types:
+        elif layout.decimal or layout.column_decimals or layout.types:
             raise click.UsageError("--decimal and --type are for --table. Keys keep their fields.")
         else:
-            imported = _into_keys(url, file, layout, prefix or "", key)
+            imported = _into_keys(url, file, layout, prefix or "", key, ttl_from_now)
     click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
 
 
@@ -204,10 +224,19 @@ def _into_table(
 
 
 def _into_keys(
-    url: str | None, file: BinaryIO, layout: FileLayout, prefix: str, key: str | None
+    url: str | None,
+    file: BinaryIO,
+    layout: FileLayout,
+    prefix: str,
+    key: str | None,
+    ttl_from_now: bool,
 ) -> str:
     from quorlite.cli.importer.key_import import import_keys
+    from quorlite.cli.transfer.lifetimes import Countdown
 
     if key is None:
         raise click.UsageError("--prefix needs --key, the column that completes each key.")
-    return f"{counted(import_keys(url, file, layout, prefix, key), 'row')} under {quoted(prefix)}"
+    countdown = Countdown(ttl_from_now)
+    count = import_keys(url, file, layout, prefix, key, countdown) - countdown.left_out
+    countdown.report()
+    return f"{counted(count, 'row')} under {quoted(prefix)}"

@@ -13,8 +13,8 @@ from quorlite.cli.common.terminal import quoted
 from quorlite.cli.exporter.paging import Pager, from_one_snapshot
 from quorlite.cli.formats.text_writers import Rows, Written, write_rows
 from quorlite.cli.transfer.lifetimes import Lifetime
-from quorlite.cli.transfer.tables import describe_table
-from quorlite.query.parse.tokens import folded
+from quorlite.cli.transfer.tables import definitions_in, describe_table
+from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 
 
@@ -23,8 +23,10 @@ class TextExport:
         self._db = db
         self._path = path
         self._format = file_format
-        # The keys whose ttl the format cannot hold.
+        # The number of exported keys whose ttl the format cannot hold.
         self.ttls_dropped = 0
+        # Whether SQL read `kv` while some key expires. SQL does not see ttls.
+        self.query_lacks_ttls = False
 
     def table(self, name: str) -> Written:
         def read(pager: Pager) -> Written:
@@ -32,7 +34,7 @@ class TextExport:
             if table is None:
                 raise Failure(f"There is no table or view {quoted(name)}.")
             if table.is_view:
-                return self._write(*pager.query(f"SELECT * FROM {identifier(name)}"))
+                return self._write_query(pager, f"SELECT * FROM {identifier(name)}")
             columns = [column.name for column in table.columns]
             return self._write(columns, pager.table(table, columns))
 
@@ -41,7 +43,7 @@ class TextExport:
     def query(self, sql: str) -> Written:
         if may_write(sql):
             raise Failure("--query must be a SELECT; run other statements in the shell.")
-        return from_one_snapshot(self._db, lambda pager: self._write(*pager.query(sql)))
+        return from_one_snapshot(self._db, lambda pager: self._write_query(pager, sql))
 
     def keys(self, prefix: str) -> Written:
         is_json = self._format in ("json", "jsonl")
@@ -58,6 +60,25 @@ class TextExport:
         # A JSON row that stops short lacks the last members.
         return self._write(["key", "value", *(Lifetime._fields if is_json else ())], rows())
 
+    def _write_query(self, pager: Pager, sql: str) -> Written:
+        written = self._write(*pager.query(sql))
+        self.query_lacks_ttls = _reads_kv(pager, sql) and any(
+            item.ttl is not None for item in self._db.scan()
+        )
+        return written
+
     def _write(self, columns: Sequence[str], rows: Rows) -> Written:
         with self._path.open("w", encoding="utf-8", newline="") as file:
             return write_rows(file, self._format, columns, rows)
+
+
+def _reads_kv(pager: Pager, sql: str) -> bool:
+    """Whether a query names `kv`, itself or through views."""
+    views = {folded(d.name): d.sql for d in definitions_in(pager.ask) if d.kind == "view"}
+    pending = [sql]
+    while pending:
+        names = {token.name for token in walk(tokenize(pending.pop()))}
+        if "kv" in names:
+            return True
+        pending += [views.pop(name) for name in names & views.keys()]
+    return False

@@ -64,7 +64,10 @@ def looks_like_rows(record: str, delimiter: str, width: int) -> bool:
     Commas and semicolons are common in text, so two lines that merely have as many are not enough.
     A writer ends such a record with CRLF and the others with LF, to say that it means its quotes.
     """
-    rows = [line.split(delimiter) for line in re.split(r"[\r\n]+", record.rstrip("\r\n"))]
+    lines = record.rstrip("\r\n").replace("\r", "\n").split("\n")
+    if len(lines) < 2:
+        return False
+    rows = [line.split(delimiter) for line in lines if line.replace(delimiter, "").strip()]
     if len(rows) < 2 or any(len(row) != width for row in rows):
         return False
     if delimiter not in ",;":

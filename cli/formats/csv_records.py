@@ -88,33 +88,50 @@ class Records:
     def _with_quotes(self, values: list[str], record: str, line: int) -> list[str]:
         marked = list(mark_quoted(values, record, self._spaced))
         if not self._headings:
+            if len(marked) > 1:
+                self._check_merged_rows(marked, len(marked), record, line)
             self._headings = marked
             self._found.quotes_mark_text = not quotes_by_habit(marked)
             self._found.ends_lines_with_lf = not record.endswith(("\r", "\r\n"))
             if QuotedText in map(type, marked):
                 self._surely_quotes, self._first_quoted = True, line
-        elif not self._surely_quotes:
-            self._weigh_quotes(marked, record, line)
+        else:
+            self._check_merged_rows(marked, len(self._headings), record, line)
+            if not self._surely_quotes:
+                self._weigh_quotes(marked, record, line)
         return (
             [self._unguarded(v, line) for v in marked] if self._found.quotes_mark_text else values
         )
 
-    def _weigh_quotes(self, fields: list[str], record: str, line: int) -> None:
-        """Refuse a record that would be read otherwise if the file did not quote."""
-        width, delimiter = len(self._headings), self._delimiter
-        in_quotes = [field for field in fields if isinstance(field, QuotedText)]
-        if self._may_not_quote and len(fields) != width == record.count(delimiter) + 1:
-            raise _NotQuoted("the row would have too few fields")
-        self._first_quoted = self._first_quoted or (line if in_quotes else 0)
-        is_meant = self._found.ends_lines_with_lf and record.endswith("\r\n")
-        has_escapes = any('"' in field for field in in_quotes)
-        if not (is_meant or has_escapes) and looks_like_rows(record, delimiter, width):
+    def _check_merged_rows(self, fields: list[str], width: int, record: str, line: int) -> None:
+        """Refuse or report a record of several lines, each of which could be a row of its own."""
+        if self._layout.quoting or not looks_like_rows(record, self._delimiter, width):
+            return
+        is_exported = self._found.ends_lines_with_lf and record.endswith("\r\n")
+        # Text seldom has just the right number of tabs or bars, whatever other quotes suggest.
+        is_quoted = not (self._may_not_quote and width > 1) and (
+            self._surely_quotes or any('"' in f for f in fields if isinstance(f, QuotedText))
+        )
+        if not (is_exported or is_quoted):
             raise BadFile(
                 line,
                 "a quote here is closed on a later line, yet each line between looks like a row; "
                 + _EITHER_WAY,
             )
-        if has_escapes or any(mark in f for f in in_quotes for mark in (delimiter, "\n", "\r")):
+        self._found.notes.setdefault(
+            "merged rows",
+            f"A quote on line {line} is closed on a later line, so those lines were read as one "
+            "row, although each looks like a row. --quoting none reads them as separate rows.",
+        )
+
+    def _weigh_quotes(self, fields: list[str], record: str, line: int) -> None:
+        """Learn from a record whether the file quotes its fields."""
+        width, delimiter = len(self._headings), self._delimiter
+        in_quotes = [field for field in fields if isinstance(field, QuotedText)]
+        if self._may_not_quote and len(fields) != width == record.count(delimiter) + 1:
+            raise _NotQuoted("the row would have too few fields")
+        self._first_quoted = self._first_quoted or (line if in_quotes else 0)
+        if any(mark in field for field in in_quotes for mark in ('"', delimiter, "\n", "\r")):
             self._surely_quotes = True
             self._found.notes.pop("quotes", None)
         elif self._may_not_quote:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from quorlite.cli.formats.numerals import Mark
+
 FORMATS_BY_SUFFIX = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -26,7 +28,9 @@ class FileLayout:
     skip_lines: int = 0
     # These two are worked out from the file unless they are given.
     quoting: Literal["csv", "none"] | None = None
-    decimal: Literal["point", "comma"] | None = None
+    decimal: Mark | None = None
+    # Decimal marks by the columns' names. They overrule `decimal`.
+    column_decimals: Mapping[str, Mark] = field(default_factory=dict)
     keep_apostrophes: bool = False
     # SQL types by the columns' names.
     types: Mapping[str, str] = field(default_factory=dict)

@@ -48,14 +48,14 @@ def _key_of(row: FileRow, column: str) -> str:
 
 
 def _explain_absence(column: str, columns: list[str]) -> str:
-    problem = f"the row has no key column {quoted(column)}"
+    reason = f"the row has no key column {quoted(column)}"
     for other in columns:
         if other.casefold() == column.casefold():
-            return f"{problem}; give --key as the file spells it, {quoted(other)}."
+            return f"{reason}; give --key as the file spells it, {quoted(other)}."
     if len(columns) == 1:
         return (
-            f"{problem}, only {quoted(columns[0])}; "
+            f"{reason}, only {quoted(columns[0])}; "
             "a title above the header needs --skip-lines, and another separator --delimiter."
         )
     names = ", ".join(quoted(name) for name in columns[:_COLUMNS_NAMED]) or "none"
-    return f"{problem}; it has {names}{' and more' if len(columns) > _COLUMNS_NAMED else ''}."
+    return f"{reason}; it has {names}{' and more' if len(columns) > _COLUMNS_NAMED else ''}."

@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them, with either decimal mark."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 Mark = Literal["point", "comma"]
@@ -10,22 +11,18 @@ MARKS: tuple[Mark, ...] = ("point", "comma")
 _NUMBER_TO_THE_EYE = re.compile(r"[-+\u2212(\s$€£¥]*+[.,]?\d[\d.,'\u2019\s]*+[-)%$€£¥\s]*+")
 
 
-def _pattern(decimal: str, separator: str, more_wholes: str = "") -> re.Pattern[str]:
+def _pattern(decimal: str, separator: str) -> re.Pattern[str]:
     # A zero in front belongs to a code, such as 0042.
     return re.compile(
         rf"\s*+(?P<sign>[-+\u2212]?)(?={decimal}?[0-9])"
         r"(?P<whole>0|[1-9][0-9]*+"
         rf"|[1-9][0-9]{{0,2}}(?P<by>[{separator} '\u2019\u00a0\u2009\u202f])"
-        rf"[0-9]{{3}}(?:(?P=by)[0-9]{{3}})*+{more_wholes})?"
+        rf"[0-9]{{3}}(?:(?P=by)[0-9]{{3}})*+)?"
         rf"(?:{decimal}(?P<fraction>[0-9]++|(?<=\.)))?(?P<exponent>[eE][-+]?[0-9]++)?\s*+"
     )
 
 
-# India groups the digits above a thousand by two.
-_PATTERNS = {
-    "point": _pattern(r"\.", ",", r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"),
-    "comma": _pattern(",", "."),
-}
+_PATTERNS = {"point": _pattern(r"\.", ","), "comma": _pattern(",", ".")}
 # Most cells are one of these, and are read without the patterns above.
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 PLAIN_REAL = re.compile(r"-?(?:0|[1-9][0-9]*)\.([0-9]+)")
@@ -68,7 +65,13 @@ def numeral_in(text: str, mark: Mark) -> Numeral | None:
     return Numeral(sign.replace("\u2212", "-"), whole, fraction, exponent or "", is_grouped)
 
 
+def is_convertible(text: str, marks: Iterable[Mark] = ("point",)) -> bool:
+    """Whether a numeric column takes this text as a number, as it does 0042."""
+    return any(numeral_in(text.lstrip("0") or "0", mark) for mark in marks)
+
+
 def looks_like_number(text: str) -> bool:
+    """Whether a person would take this text for a number or an amount, such as $5."""
     if WORD_OR_DATE.match(text):
         return False
     return bool(_NUMBER_TO_THE_EYE.fullmatch(text) or any(numeral_in(text, m) for m in MARKS))

@@ -15,11 +15,12 @@ from quorlite.cli.common.terminal import quoted
 from quorlite.cli.formats.cell_values import Cell
 from quorlite.cli.formats.csv_quoting import QuotedText
 from quorlite.cli.formats.file_layout import FileLayout
-from quorlite.cli.formats.numerals import MARKS, Mark, looks_like_number, numeral_in
+from quorlite.cli.formats.headings import heading_for
+from quorlite.cli.formats.numerals import MARKS, Mark, is_convertible, numeral_in
 from quorlite.cli.formats.rows import BadFile, FileTraits
 from quorlite.cli.importer.column_survey import CellKind, ColumnSurvey, Place
-from quorlite.cli.importer.decimal_marks import mark_of_column, mark_of_file
-from quorlite.cli.importer.twin_numbers import TwinNumbers
+from quorlite.cli.importer.decimal_marks import columns_by_mark, mark_of_column
+from quorlite.cli.importer.number_collisions import NumberCollisions
 
 NUMERIC_AFFINITIES = ("INTEGER", "REAL", "NUMERIC")
 _ZERO_IN_FRONT = re.compile(r"0\d+")
@@ -30,37 +31,42 @@ Cells = Mapping[str, Cell]
 
 @dataclass
 class ColumnReading:
-    """How one of a file's columns is read."""
+    """Holds what is known and decided about one of a file's columns."""
 
-    # That of the table's column, or the one that the user gave. None if the cells decide it.
+    # The affinity of the table's column, or the one that the user gave. None if the cells decide.
     affinity: str | None
     is_key: bool
+    # The decimal mark that the user gave for this column, or for the whole file.
+    given_mark: Mark | None = None
     survey: ColumnSurvey = field(default_factory=ColumnSurvey)
-    # The type that the cells call for. The empty one keeps each value's own.
+    # The type that the cells call for. With an empty type, each value keeps its own.
     type: str = ""
-    # None if only what is spelled as an export spells a number is one.
+    # The decimal mark. With None, a cell is a number only if it is spelled as an export spells one.
     mark: Mark | None = "point"
 
 
 class ColumnReadings:
+    """Surveys a file's columns row by row, and then decides how each is read."""
+
     def __init__(
         self,
         layout: FileLayout,
-        found: FileTraits,
+        traits: FileTraits,
         new_reading: Callable[[int, str], ColumnReading],
     ) -> None:
-        """`new_reading` is told of each of the file's columns, and the line that first has it."""
+        """`new_reading` is called with each column's first line and its name."""
         self._layout = layout
-        self._found = found
+        self._traits = traits
         self._new_reading = new_reading
+        self._marks_in_file: dict[Mark, str] = {}
         self.by_name: dict[str, ColumnReading] = {}
 
     @property
     def may_not_fit(self) -> bool:
-        """Whether a column that must hold numbers has a cell which converting it may refuse."""
+        """Whether a numeric column has a cell that its conversion may refuse."""
         unusual = (CellKind.WORD, CellKind.COMMAS, CellKind.RESPELLED)
         return any(
-            any(sight in r.survey.first for sight in unusual)
+            any(kind in r.survey.first for kind in unusual)
             or r.survey.numbers["point"].inexact
             or (r.mark == "comma" and CellKind.POINT in r.survey.first)
             for r in self.by_name.values()
@@ -68,68 +74,87 @@ class ColumnReadings:
         )
 
     def see(self, line: int, cells: Cells) -> None:
+        """Add a row to the surveys of its columns."""
         for name, cell in cells.items():
-            reading = self.by_name.get(name)
-            if reading is None:
-                reading = self.by_name[name] = self._new_reading(line, name)
-            if reading.affinity != "TEXT":
-                reading.survey.see(line, self.unmarked(reading, cell))
+            reading = self.by_name.get(name) or self._add_column(line, name)
+            if reading.affinity == "TEXT":
+                continue
+            cell = self.unquoted(reading, cell)
+            if type(cell) is QuotedText and reading.affinity is None and not self._layout.is_json:
+                reading.survey.see_quoted(line, cell)
+            else:
+                reading.survey.see(line, cell)
 
-    def unmarked(self, reading: ColumnReading, cell: Cell) -> Cell:
-        """Give a quoted cell as a bare one, if its quotes do not show that it is text."""
+    def unquoted(self, reading: ColumnReading, cell: Cell) -> Cell:
+        """Return a quoted cell as a bare one, unless its quotes show that it is text."""
         if not isinstance(cell, QuotedText) or reading.affinity == "BLOB":
             return cell
         is_numeric = reading.affinity in NUMERIC_AFFINITIES
         # SQLite would make a number of "1.200" whatever its quotes meant.
-        if is_numeric and (self._layout.decimal or _DOTTED.fullmatch(cell)):
+        if is_numeric and (reading.given_mark or _DOTTED.fullmatch(cell)):
             return str(cell)
-        return str(cell) if self._found.delimiter == "," and "," in cell else cell
+        return str(cell) if self._traits.delimiter == "," and "," in cell else cell
 
     def settle(self, rows_again: Callable[[], Iterable[tuple[int, Cells]]]) -> None:
-        """Decide, once every row has been seen. Few files need to be read again for it."""
-        of_file = mark_of_file((r.survey for r in self.by_name.values()), self._found)
+        """Decide each column's type and decimal mark, once every row has been seen.
+
+        The rows are read again only if two cells of a column may turn out to be one number.
+        """
+        self._marks_in_file = columns_by_mark({n: r.survey for n, r in self.by_name.items()})
         for name, reading in self.by_name.items():
             if reading.affinity is None:
-                self._settle_type(name, reading, of_file)
+                self._settle_type(name, reading)
             elif reading.affinity != "TEXT":
-                self._settle_mark(name, reading, of_file)
-        suspects = {name: r for name, r in self.by_name.items() if self._may_have_twins(r)}
+                self._settle_existing(name, reading)
+        suspects = {name: r for name, r in self.by_name.items() if self._may_collide(r)}
         if suspects:
-            self._find_twins(suspects, rows_again())
+            self._find_collisions(suspects, rows_again())
         for name, reading in self.by_name.items():
-            self._note_separators(name, reading)
+            if reading.mark and (note := self._separator_note(name, reading, reading.mark)):
+                self._traits.notes[f"mark {name}"] = note
 
-    def _settle_mark(self, name: str, reading: ColumnReading, of_file: Mark | None) -> None:
-        survey = reading.survey
-        if reading.affinity == "BLOB" and _first_code(survey):
+    def _add_column(self, line: int, name: str) -> ColumnReading:
+        reading = self.by_name[name] = self._new_reading(line, name)
+        marks = self._layout.column_decimals
+        named = heading_for(name, marks)
+        reading.given_mark = self._layout.decimal if named is None else marks[named]
+        return reading
+
+    def _settle_existing(self, name: str, reading: ColumnReading) -> None:
+        """Decide how to read a column whose affinity the table or the user has fixed."""
+        if reading.affinity == "BLOB" and self._reason_for_no_numbers(reading):
             reading.mark = None
             return
-        try:
-            reading.mark = self._layout.decimal or mark_of_column(
-                name, survey, reading.affinity == "INTEGER", of_file, self._found
-            )
-        except BadFile as error:
-            advice = "say which mark the file has with --decimal point or --decimal comma"
-            if reading.affinity not in NUMERIC_AFFINITIES:
-                advice += f", or keep the column as it is with {_type_option(name, 'text')}"
-            raise BadFile(error.line, f"{error.problem}; {advice}.") from None
-        word = survey.first.get(CellKind.WORD)
-        if word and reading.affinity in ("INTEGER", "REAL") and not _is_convertible(word.text):
-            self._found.notes[f"type {name}"] = (
+        self._settle_mark(name, reading)
+        word = reading.survey.first.get(CellKind.WORD)
+        if word and reading.affinity in ("INTEGER", "REAL") and not is_convertible(word.text):
+            self._traits.notes[f"type {name}"] = (
                 f"The {reading.affinity} column {quoted(name)} got text, such as "
                 f"{quoted(word.text)} on line {word.line}. SQL sorts text above every number."
             )
 
-    def _settle_type(self, name: str, reading: ColumnReading, of_file: Mark | None) -> None:
+    def _settle_mark(self, name: str, reading: ColumnReading) -> None:
+        holds_integers, delimiter = reading.affinity == "INTEGER", self._traits.delimiter
+        try:
+            reading.mark = reading.given_mark or mark_of_column(
+                name, reading.survey, holds_integers, self._marks_in_file, delimiter
+            )
+        except BadFile as error:
+            options = " or ".join(_option("decimal", name, mark) for mark in MARKS)
+            advice = f"say which with {options} (for all columns, --decimal point or comma)"
+            if reading.affinity not in NUMERIC_AFFINITIES:
+                advice += f", or keep the column as it is with {_option('type', name, 'text')}"
+            raise BadFile(error.line, f"{error.problem}; {advice}.") from None
+
+    def _settle_type(self, name: str, reading: ColumnReading) -> None:
         survey, first = reading.survey, reading.survey.first
         text, why = first.get(CellKind.WORD), "which is not a plain number"
-        if not text and (text := _first_code(survey)):
-            why = "which looks like a code"
-        if not text and (text := self._first_exported_text(survey)):
-            why = "and all of its values are in quotes, which is how an export marks text"
+        if not text and (text := first.get(CellKind.QUOTED) or self._first_exported_text(reading)):
+            why = "which is in quotes, and quotes mark text"
+        if not text and (reason := self._reason_for_no_numbers(reading)):
+            text, why = reason
         if not text:
-            _refuse_if_perhaps_codes(name, survey)
-            self._settle_mark(name, reading, of_file)
+            self._settle_mark(name, reading)
             text = first.get(CellKind.COMMA if reading.mark == "point" else CellKind.POINT)
             why = f"which is no number with a decimal {reading.mark}"
         numbers = survey.numbers[reading.mark or "point"]
@@ -145,28 +170,40 @@ class ColumnReadings:
         if text and (bytes in types or (self._layout.is_json and types)):
             reading.mark = None
         elif text:
-            # No type would make a number of $5.
-            is_amount = looks_like_number(text.text) and not _is_convertible(text.text, MARKS)
-            why = f"line {text.line} holds {quoted(text.text)}, {why}"
-            self._keep_as_text(name, reading, why, has_way_out=not is_amount)
+            self._keep_as_text(name, reading, f"line {text.line} holds {quoted(text.text)}, {why}")
             is_expected = self._layout.is_json or _ZERO_IN_FRONT.fullmatch(text.text)
             if is_expected or survey.numbers_less_words <= 0:
-                self._found.notes.pop(f"type {name}")
+                self._traits.notes.pop(f"type {name}")
         elif types <= {int, float}:
             reading.type = "REAL" if float in types else "INTEGER" if types else "TEXT"
         elif types == {bytes}:
             reading.type = "BLOB"
 
-    def _first_exported_text(self, survey: ColumnSurvey) -> Place | None:
-        """A column of nothing but "1,200" is just what `export` writes for such text."""
-        found = self._found
-        if self._layout.decimal or CellKind.BARE in survey.first:
+    def _first_exported_text(self, reading: ColumnReading) -> Place | None:
+        """Return the first cell of a column of nothing but "1,200", as `export` writes text."""
+        traits, first = self._traits, reading.survey.first
+        if reading.given_mark or CellKind.BARE in first:
             return None
-        if found.delimiter == "," and found.ends_lines_with_lf and found.quotes_mark_text:
-            return min(survey.first.values(), default=None)
+        if traits.delimiter == "," and traits.ends_lines_with_lf and traits.quotes_mark_text:
+            return first.get(CellKind.COMMAS)
         return None
 
-    def _may_have_twins(self, reading: ColumnReading) -> bool:
+    def _reason_for_no_numbers(self, reading: ColumnReading) -> tuple[Place, str] | None:
+        """Return a cell that shows a column to hold codes or lists, and how it shows that."""
+        first = reading.survey.first
+        # Where the user has given a mark, a comma is part of a number.
+        if reading.given_mark and CellKind.COMMAS in first:
+            return None
+        if code := reading.survey.first_code:
+            return code, "which looks like a code or a list"
+        if not reading.given_mark and (comma := first.get(CellKind.COMMA)):
+            if (other := self._marks_in_file.get("point")) is not None:
+                return comma, f"and the column {quoted(other)} has decimal points"
+            if self._traits.delimiter == ",":
+                return comma, "and a decimal comma is unusual where commas separate the fields"
+        return None
+
+    def _may_collide(self, reading: ColumnReading) -> bool:
         if reading.type == "TEXT" or reading.affinity not in (None, "BLOB"):
             return False
         if reading.is_key and reading.affinity is None:
@@ -174,68 +211,71 @@ class ColumnReadings:
         numbers = reading.survey.numbers[reading.mark or "point"]
         return bool(numbers.padded) and len(numbers.widths) > 1 and not self._layout.is_json
 
-    def _find_twins(
+    def _find_collisions(
         self, suspects: dict[str, ColumnReading], rows: Iterable[tuple[int, Cells]]
     ) -> None:
-        with closing(TwinNumbers()) as twins:
+        with closing(NumberCollisions()) as collisions:
             for line, cells in rows:
-                for name in suspects.keys() - twins.found.keys():
+                for name in suspects.keys() - collisions.quantities:
                     reading = suspects[name]
-                    cell = self.unmarked(reading, cells.get(name))
+                    cell = self.unquoted(reading, cells.get(name))
                     text = cell.text if isinstance(cell, Number) else cell
                     if type(text) is str and (numeral := numeral_in(text, reading.mark or "point")):
-                        twins.see(name, Place(line, text), numeral, reading.is_key)
-        for name, (one, other) in sorted(twins.found.items()):
+                        collisions.see(name, Place(line, text), numeral, reading.is_key)
+        for name, (one, other) in sorted(collisions.found.items()):
             why = (
                 f"line {one.line} holds {quoted(one.text)} and line {other.line} "
                 f"{quoted(other.text)}, which look like versions or codes"
             )
             self._keep_as_text(name, suspects[name], why)
 
-    def _keep_as_text(
-        self, name: str, reading: ColumnReading, why: str, has_way_out: bool = True
-    ) -> None:
+    def _keep_as_text(self, name: str, reading: ColumnReading, why: str) -> None:
         reading.type, reading.mark = "TEXT", None
-        self._found.notes.pop(f"mark {name}", None)
-        options = f"{_type_option(name, 'real')} or {_type_option(name, 'integer')}"
-        advice = f" For numbers, import it with {options}." if has_way_out else ""
-        self._found.notes[f"type {name}"] = (
+        options = ", or with ".join(_options_for_numbers(name, reading.survey))
+        advice = f" For numbers, import it with {options}." if options else ""
+        self._traits.notes[f"type {name}"] = (
             f"The column {quoted(name)} is text, because {why}.{advice}"
         )
 
-    def _note_separators(self, name: str, reading: ColumnReading) -> None:
-        """Say how a column was read whose mark is a comma, or whose commas were dropped."""
-        first = reading.survey.first
-        sights = (CellKind.DOTTED, CellKind.COMMA) if reading.mark == "comma" else ()
-        place = next(
-            filter(None, map(first.get, (CellKind.WITH_COMMA, *sights, CellKind.COMMAS))), None
-        )
-        if place and reading.mark and not self._layout.decimal:
-            numeral = numeral_in(place.text, reading.mark)
-            assert numeral
-            self._found.notes[f"mark {name}"] = (
-                f"Read the column {quoted(name)} with a decimal {reading.mark}: "
-                f"{quoted(place.text)} on line {place.line} is {numeral.plain}."
-            )
+    def _separator_note(self, name: str, reading: ColumnReading, mark: Mark) -> str | None:
+        """Say how a column was read, if it lost separators or its mark was open to doubt."""
+        numbers, first = reading.survey.numbers[mark], reading.survey.first
+        as_text = _option("type", name, "text")
+        is_fixed = reading.affinity in NUMERIC_AFFINITIES
+        keep = f"{as_text} keeps the cells as they are{' in a new table' if is_fixed else ''}."
+        if place := numbers.grouped:
+            how = f"Dropped the thousands separator in the column {quoted(name)}"
+        elif reading.given_mark:
+            return None
+        elif mark == "comma" and (place := first.get(CellKind.COMMAS)):
+            how = f"Read the column {quoted(name)} with a decimal comma"
+        elif not reading.survey.proven_marks and (place := first.get(CellKind.DOTTED)):
+            if self._traits.commas_separate_columns and "comma" not in self._marks_in_file:
+                return None
+            how = f"Read the column {quoted(name)} with a decimal point"
+            keep = f"If the point sets off thousands, give {_option('decimal', name, 'comma')}."
+        else:
+            return None
+        numeral = numeral_in(place.text, mark)
+        assert numeral
+        return f"{how}: {quoted(place.text)} on line {place.line} is {numeral.plain}. {keep}"
 
 
-def _first_code(survey: ColumnSurvey) -> Place | None:
-    return None if CellKind.QUANTITY in survey.first else survey.first.get(CellKind.CODE)
+def _options_for_numbers(name: str, survey: ColumnSurvey) -> list[str]:
+    """Return each set of options that would read a text column as numbers."""
+    first, proven = survey.first, survey.proven_marks
+    if CellKind.AMOUNT in first or len(proven) > 1:
+        return []
+    is_ambiguous = CellKind.DOTTED in first or CellKind.WITH_COMMA in first
+    needs_mark = is_ambiguous or CellKind.RESPELLED in first
+    options = []
+    for mark in proven or (MARKS if is_ambiguous else MARKS[:1]):
+        numbers = survey.numbers[mark]
+        is_real = float in numbers.types or numbers.inexact
+        option = _option("type", name, "real" if is_real else "integer")
+        options.append(f"{option} {_option('decimal', name, mark)}" if needs_mark else option)
+    return options
 
 
-def _refuse_if_perhaps_codes(name: str, survey: ColumnSurvey) -> None:
-    if CellKind.NO_CODE not in survey.first and (place := survey.first.get(CellKind.PERHAPS_CODE)):
-        raise BadFile(
-            place.line,
-            f"every value in the column {quoted(name)} is like {quoted(place.text)}, which could "
-            f"be a number or a code; say which with {_type_option(name, 'integer')} or "
-            f"{_type_option(name, 'text')}.",
-        )
-
-
-def _is_convertible(text: str, marks: Iterable[Mark] = ("point",)) -> bool:
-    return any(numeral_in(text.lstrip("0") or "0", mark) for mark in marks)
-
-
-def _type_option(name: str, type_name: str) -> str:
-    return f"--type {shlex.quote(f'{name}={type_name}')}"
+def _option(option: str, column: str, value: str) -> str:
+    return f"--{option} {shlex.quote(f'{column}={value}')}"

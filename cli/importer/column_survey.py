@@ -14,13 +14,14 @@ from quorlite.cli.formats.numerals import (
     WORD_OR_DATE,
     Mark,
     Numeral,
+    is_convertible,
     looks_like_number,
     numeral_in,
 )
 
 _LARGEST_EXACT_IN_A_REAL = 2**53
 _PHONE_DIGITS = 7
-_GROUPED_CODE_DIGITS = 9
+_GROUPS_OF_THREE = re.compile(r"[0-9]{3}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3}){2,})")
 _IP_ADDRESS = re.compile(r"(?:(?:1[0-9]{2}|2[0-4][0-9]|25[0-5]|[0-9]{1,2})(?:\.|\Z)){4}")
 
 
@@ -28,15 +29,17 @@ class CellKind(IntEnum):
     """A kind of cell. A survey keeps the first of each."""
 
     WORD = auto()  # It is no number, or is marked as text.
+    AMOUNT = auto()  # It is a word that looks like a number, which a numeric column refuses: $5.
+    QUOTED = auto()  # It would be a number but for its quotes.
     POINT = auto()  # It is a number only with a decimal point: 1.5 or 1,200.50.
     COMMA = auto()  # It is one only with a decimal comma.
     DOTTED = auto()  # It is a different number with each: 1.234.
     DOTTED_WITH_ZERO = auto()  # The same, and no program writes a real so: 1.200.
     WITH_COMMA = auto()  # 1,200 is a different number with each too.
     INTEGER = auto()  # It is a plain integer.
-    CODE = auto()  # It is more often a code than a number: +4915112345678 or 12E3.
-    PERHAPS_CODE = auto()  # It is as often a code: +44 or 555 123 456.
-    NO_CODE = auto()
+    CODE = auto()  # It is more often a code than a number: +4915112345678, 12E3 or 612 345.
+    PERHAPS_CODE = auto()  # It is as often a code or a list: +44 or 100,250.
+    NO_CODE = auto()  # It does not belong in a column of such codes or lists: 44 or 1,250.
     QUANTITY = auto()  # It has a minus or a fraction, so the column is not one of codes.
     COMMAS = auto()  # It is a number with any comma in it.
     BARE = auto()  # It is a number that no export would write for text.
@@ -56,10 +59,13 @@ class Numbers:
         self.inexact: Place | None = None
         self.long_integer: Place | None = None
         self.padded: Place | None = None
+        self.grouped: Place | None = None
         # The lengths of the fractions that are not zero, of which two are enough to know.
         self.widths: set[int] = set()
 
     def see(self, line: int, text: str, numeral: Numeral) -> None:
+        if numeral.is_grouped and not self.grouped:
+            self.grouped = Place(line, text)
         value = number_of(numeral.plain)
         if isinstance(value, str):
             self.inexact = self.inexact or Place(line, text)
@@ -82,6 +88,28 @@ class ColumnSurvey:
         self.types: set[type] = set()
         self.numbers_less_words = 0
 
+    @property
+    def proven_marks(self) -> list[Mark]:
+        """The decimal marks without which some cell would be no number."""
+        proofs = zip(MARKS, (CellKind.POINT, CellKind.COMMA), strict=True)
+        return [mark for mark, kind in proofs if kind in self.first]
+
+    @property
+    def first_code(self) -> Place | None:
+        """The first cell that marks a column of numerals as one of codes or lists."""
+        first = self.first
+        if CellKind.QUANTITY in first:
+            return None
+        perhaps = None if CellKind.NO_CODE in first else first.get(CellKind.PERHAPS_CODE)
+        return first.get(CellKind.CODE) or perhaps
+
+    def see_quoted(self, line: int, text: QuotedText) -> None:
+        """Add a cell that quotes mark as text, and note what number it would otherwise be."""
+        if not WORD_OR_DATE.match(text) and self._see_numeral(line, text):
+            self._note(line, text, CellKind.QUOTED)
+        else:
+            self._see_typed(line, text)
+
     def see(self, line: int, cell: Cell) -> None:
         if type(cell) is not str or not cell.strip():
             self._see_typed(line, cell)
@@ -96,8 +124,10 @@ class ColumnSurvey:
     def _is_more_of_the_same(self, text: str) -> bool:
         """Whether it is a plain number that would add nothing to what is known, as most are."""
         if PLAIN_INTEGER.fullmatch(text):
+            if text[0] == "-":
+                return CellKind.INTEGER in self.first and CellKind.QUANTITY in self.first
             return CellKind.INTEGER in self.first and (
-                text[0] != "-" or CellKind.QUANTITY in self.first
+                CellKind.NO_CODE in self.first or len(text) == 3
             )
         real = (
             CellKind.POINT in self.first
@@ -120,7 +150,10 @@ class ColumnSurvey:
             self.types.update([] if value is None else [type(value)])
         elif value.strip() or (value and isinstance(cell, QuotedText)):
             self._note(line, value, CellKind.WORD)
-            self.numbers_less_words += 1 if looks_like_number(value) else -1
+            is_number_like = looks_like_number(value)
+            self.numbers_less_words += 1 if is_number_like else -1
+            if is_number_like and not is_convertible(value, MARKS):
+                self._note(line, value, CellKind.AMOUNT)
 
     def _see_numeral(self, line: int, text: str) -> bool:
         point, comma = numeral_in(text, "point"), numeral_in(text, "comma")
@@ -132,39 +165,40 @@ class ColumnSurvey:
             self.numbers["point"].see(line, text, point)
         if comma:
             self.numbers["comma"].see(line, text, comma)
-        sights = _as_code(text, numeral)
+        kinds = _code_kinds(text, numeral)
         if not (point and comma):
-            sights.append(CellKind.POINT if point else CellKind.COMMA)
+            kinds.append(CellKind.POINT if point else CellKind.COMMA)
         elif point != comma and "," in text:
-            sights.append(CellKind.WITH_COMMA)
+            kinds.append(CellKind.WITH_COMMA)
         elif point != comma:
-            sights += [CellKind.DOTTED, CellKind.DOTTED_WITH_ZERO][
-                : 1 + text.rstrip().endswith("0")
-            ]
-        sights.append(CellKind.COMMAS if "," in text else CellKind.BARE)
+            kinds.append(CellKind.DOTTED)
+            if text.rstrip().endswith("0"):
+                kinds.append(CellKind.DOTTED_WITH_ZERO)
+        kinds.append(CellKind.COMMAS if "," in text else CellKind.BARE)
         if PLAIN_INTEGER.fullmatch(text):
-            sights.append(CellKind.INTEGER)
+            kinds.append(CellKind.INTEGER)
         if numeral.plain != text:
-            sights.append(CellKind.RESPELLED)
-        self._note(line, text, *sights)
+            kinds.append(CellKind.RESPELLED)
+        self._note(line, text, *kinds)
         return True
 
-    def _note(self, line: int, text: str, *sights: CellKind) -> None:
-        for sight in sights:
-            if sight not in self.first:
-                self.first[sight] = Place(line, text)
+    def _note(self, line: int, text: str, *kinds: CellKind) -> None:
+        for kind in kinds:
+            if kind not in self.first:
+                self.first[kind] = Place(line, text)
 
 
-def _as_code(text: str, numeral: Numeral) -> list[CellKind]:
+def _code_kinds(text: str, numeral: Numeral) -> list[CellKind]:
+    """Return what a numeral shows of whether its column holds codes or quantities."""
+    text = text.strip()
+    if _GROUPS_OF_THREE.fullmatch(text):
+        return [CellKind.CODE if _IP_ADDRESS.fullmatch(text) else CellKind.PERHAPS_CODE]
     if numeral.sign == "-" or numeral.fraction is not None or numeral.exponent[1:2] in ("+", "-"):
         return [CellKind.NO_CODE, CellKind.QUANTITY]
-    digits = len(numeral.whole)
-    if (
-        numeral.exponent
-        or (numeral.sign and digits >= _PHONE_DIGITS)
-        or _IP_ADDRESS.fullmatch(text)
-    ):
+    is_phone = numeral.sign and len(numeral.whole) >= _PHONE_DIGITS
+    if numeral.exponent or is_phone or " " in text or _IP_ADDRESS.fullmatch(text):
         return [CellKind.CODE]
-    if numeral.sign or (numeral.is_grouped and digits >= _GROUPED_CODE_DIGITS and "," not in text):
+    if numeral.sign:
         return [CellKind.PERHAPS_CODE]
-    return [CellKind.NO_CODE]
+    # Three digits could be a list of one item.
+    return [] if len(text) == 3 else [CellKind.NO_CODE]

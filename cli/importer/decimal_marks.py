@@ -1,28 +1,43 @@
-"""Settles a column's decimal mark from its own cells, the other columns or the file's delimiter."""
+"""Decides whether a column's decimal mark is a point or a comma.
 
-from collections.abc import Iterable
+A value such as 1.200 is a different number with each mark. Another column's commas never decide
+it, since they may belong to a list or to a column from another source, and a wrong guess is off by
+a factor of 1,000.
+"""
+
+from collections.abc import Mapping
 
 from quorlite.cli.common.terminal import quoted
 from quorlite.cli.formats.numerals import Mark, numeral_in
-from quorlite.cli.formats.rows import BadFile, FileTraits
+from quorlite.cli.formats.rows import BadFile
 from quorlite.cli.importer.column_survey import CellKind, ColumnSurvey, Place
 
-_PROOFS: dict[Mark, CellKind] = {"point": CellKind.POINT, "comma": CellKind.COMMA}
 
-
-def mark_of_file(surveys: Iterable[ColumnSurvey], found: FileTraits) -> Mark | None:
-    """Give the mark that the columns of numbers show, if they agree."""
-    numeric = (s for s in surveys if CellKind.WORD not in s.first and CellKind.QUANTITY in s.first)
-    shown = {mark for s in numeric for mark, sight in _PROOFS.items() if sight in s.first}
-    if found.delimiter == ",":
-        shown.discard("comma")  # There "12,50" may be an export's text.
-    return shown.pop() if len(shown) == 1 else None
+def columns_by_mark(surveys: Mapping[str, ColumnSurvey]) -> dict[Mark, str]:
+    """Return each mark that the file plainly uses, with the first column that has it."""
+    columns: dict[Mark, str] = {}
+    for name, survey in surveys.items():
+        is_text = CellKind.QUOTED in survey.first or survey.first_code
+        # Some languages write "first" and "second" as 1. and 2.
+        point = survey.first.get(CellKind.POINT)
+        has_ordinals = point and point.text.rstrip().endswith(".")
+        if not (is_text or has_ordinals) and survey.numbers_less_words >= 0:
+            for mark in survey.proven_marks:
+                columns.setdefault(mark, name)
+    return columns
 
 
 def mark_of_column(
-    name: str, survey: ColumnSurvey, holds_integers: bool, of_file: Mark | None, found: FileTraits
+    name: str,
+    survey: ColumnSurvey,
+    holds_integers: bool,
+    in_file: Mapping[Mark, str],
+    delimiter: str | None,
 ) -> Mark:
-    """Raises BadFile, with no advice, if the column's numbers could be read in two ways."""
+    """Return a column's mark, or raise BadFile without advice if it could be either.
+
+    `in_file` is the result of `columns_by_mark`.
+    """
     first = survey.first
     point, comma = first.get(CellKind.POINT), first.get(CellKind.COMMA)
     if point and comma:
@@ -31,7 +46,7 @@ def mark_of_column(
             f"{quoted(comma.text)} in the column {quoted(name)} is a number only with a decimal "
             f"comma, and {quoted(point.text)} on line {point.line} only with a point",
         )
-    if comma and found.delimiter == ",":
+    if comma and delimiter == ",":
         raise BadFile(
             comma.line,
             f"{quoted(comma.text)} in the column {quoted(name)} is a number only with a decimal "
@@ -39,37 +54,31 @@ def mark_of_column(
         )
     if point or comma:
         return "point" if point else "comma"
-    dotted = first.get(CellKind.DOTTED_WITH_ZERO) or first.get(CellKind.DOTTED)
-    with_comma = first.get(CellKind.WITH_COMMA)
-    # A column of integers may follow the others only if that gives it integers.
-    doubtful = (dotted if of_file == "point" else with_comma) if holds_integers else None
-    if of_file is None:
-        doubtful = with_comma or (
-            dotted if holds_integers or not _has_points(survey, found) else None
-        )
-    if doubtful:
-        raise _either(name, doubtful)
-    if dotted and of_file is None and not found.commas_separate_columns:
-        found.notes[f"mark {name}"] = (
-            f"Read {quoted(dotted.text)} on line {dotted.line} with a decimal point. "
-            "--decimal comma reads the point as a separator of thousands."
-        )
-    return of_file or "point"
+
+    only_points, only_commas = in_file.keys() == {"point"}, in_file.keys() == {"comma"}
+    if with_comma := first.get(CellKind.WITH_COMMA):
+        is_usual = holds_integers and delimiter == "," and not only_commas
+        if not (is_usual or (only_points and delimiter != ";")):
+            raise _ambiguous(name, with_comma, in_file)
+    if dotted := first.get(CellKind.DOTTED_WITH_ZERO) or first.get(CellKind.DOTTED):
+        if delimiter == ";":  # Spreadsheets use semicolons where the comma is the decimal mark.
+            is_doubtful = not only_points
+        elif delimiter == ",":  # An export may have the text "1,2" beside 1.234, but never 1.200.
+            is_doubtful = only_commas and CellKind.DOTTED_WITH_ZERO in first
+        else:
+            is_doubtful = only_commas
+        if is_doubtful or holds_integers:
+            raise _ambiguous(name, dotted, in_file)
+    return "point"
 
 
-def _has_points(survey: ColumnSurvey, found: FileTraits) -> bool:
-    """Whether 1.234 is as a program writes a real, where nothing else shows the mark."""
-    if CellKind.DOTTED_WITH_ZERO not in survey.first:
-        return found.delimiter in (",", "\t", None)
-    # A program that writes 1.200 for 1.2 would write 3.000 for 3.
-    return found.commas_separate_columns and CellKind.INTEGER not in survey.first
-
-
-def _either(name: str, place: Place) -> BadFile:
+def _ambiguous(name: str, place: Place, in_file: Mapping[Mark, str]) -> BadFile:
     point, comma = numeral_in(place.text, "point"), numeral_in(place.text, "comma")
     assert point and comma
+    other = in_file.get("comma")
     return BadFile(
         place.line,
         f"{quoted(place.text)} in the column {quoted(name)} is {float(point.plain):g} with a "
-        f"decimal point, and {float(comma.plain):g} with a decimal comma",
+        f"decimal point, and {float(comma.plain):g} with a decimal comma"
+        + ("" if other is None else f", which the column {quoted(other)} seems to have"),
     )

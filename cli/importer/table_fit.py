@@ -101,7 +101,7 @@ class TableFit:
         is_real = column.affinity == "REAL" and reading.mark == "point"
         if type(cell) is str and is_real and PLAIN_REAL.fullmatch(cell):
             return number_of(cell)
-        cell, mark = self._readings.unmarked(reading, cell), reading.mark or "point"
+        cell, mark = self._readings.unquoted(reading, cell), reading.mark or "point"
         if isinstance(cell, Number) and (numeral := numeral_in(cell.text, "point")):
             return self._exact(column, cell.text, numeral)
         if type(cell) is str and (numeral := numeral_in(cell, mark)):
@@ -136,11 +136,11 @@ class TableFit:
             raise self._misfit(column, text, "it is not a whole number")
         return value
 
-    def _misfit(self, column: ColumnInfo, text: str, problem: str) -> BadFile:
+    def _misfit(self, column: ColumnInfo, text: str, reason: str) -> BadFile:
         return BadFile(
             self._line,
             f"{quoted(text)} does not fit the {column.affinity} column {quoted(column.name)}; "
-            f"{problem}.",
+            f"{reason}.",
         )
 
 

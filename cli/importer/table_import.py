@@ -1,6 +1,5 @@
 """A file into a table: check all of it, create the table if it is absent, and write the rows."""
 
-import math
 import os
 import shutil
 import tempfile
@@ -19,10 +18,11 @@ from quorlite.cli.formats.file_layout import FileLayout, format_of
 from quorlite.cli.formats.headings import heading_for
 from quorlite.cli.formats.key_column import keyed
 from quorlite.cli.formats.readers import read_rows
-from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits
+from quorlite.cli.formats.rows import FileRow, FileTraits
 from quorlite.cli.importer.column_readings import Cells, ColumnReadings
 from quorlite.cli.importer.existing_table import ExistingTable
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
+from quorlite.cli.importer.key_import import lifetime_of
 from quorlite.cli.importer.new_table import NewTable
 from quorlite.cli.importer.table_fit import TableFit
 from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter
@@ -135,11 +135,13 @@ class TableImport:
                 fit.check_names(line, cells)
 
         total = check_rows(self._check(see), self._file, progress)
-        for name in self._layout.types:
-            if heading_for(name, readings.by_name) is None:
-                raise Failure(
-                    f"--type names {quoted(name)}, which the file lacks. {NOTHING_WRITTEN}"
-                )
+        named = {"--type": self._layout.types, "--decimal": self._layout.column_decimals}
+        for option, names in named.items():
+            for name in names:
+                if heading_for(name, readings.by_name) is None:
+                    raise Failure(
+                        f"{option} names {quoted(name)}, which the file lacks. {NOTHING_WRITTEN}"
+                    )
         readings.settle(self._read_again)
         table = existing or new.table()
         fit = fit or TableFit(table, readings)
@@ -179,17 +181,7 @@ class TableImport:
         return cells
 
     def _lifetime(self, row: FileRow) -> Lifetime | None:
-        """Give what `export` wrote of a key's ttl. One without a time counts from now."""
-        if not self._has_keys or row.fields.get("ttl") is None:
-            return None
-        given = (json_text_of(row, name) for name in Lifetime._fields if name in row.fields)
-        try:
-            ttl, *at = map(float, given)
-        except ValueError:
-            raise BadFile(
-                row.line, "a key's `ttl` and `ttl_at` must be numbers of seconds."
-            ) from None
-        return Lifetime(ttl, at[0] if at else math.inf)
+        return lifetime_of(row) if self._has_keys else None
 
     def _create(self, new: NewTable) -> None:
         table = new.table()

@@ -136,8 +136,9 @@ class Dump:
     def _run_held(self) -> None:
         rows, ttls = self._rows, folded(exported_table_in(self._ttl_tables) or "")
         has_ttls = bool(rows and rows.has(ttls))
-        # With rows and no kv, or with neither rows nor a dump's BEGIN, it is the user's own table.
-        if not (self._kv if has_ttls else self._begun):
+        # An export's table of ttls comes with kv. An export without keys has an empty one only
+        # beside a user's table of that kind. Any other is the user's own.
+        if not (self._kv or (not has_ttls and (self._begun or len(self._ttl_tables) > 1))):
             ttls, has_ttls = "", False
         for definition, created in self._ttl_tables.items():
             if folded(definition.name) != ttls:

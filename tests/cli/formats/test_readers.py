@@ -129,7 +129,7 @@ def notes_in(content, file_format="tsv", **layout):
         ('1\t"Hello\n2\tmiddle\n', ['"Hello', "middle"]),
         ('"1\tsize 12"\n', ['size 12"']),
         ('1\tsize 12"\n', ['size 12"']),
-        ('1\t"two\nlines"\n2\t"a\n3\tb"\n', ["two\nlines", "a\n3\tb"]),
+        ('1\t"two\nlines"\n2\t"a\tb"\n', ["two\nlines", "a\tb"]),
     ],
 )
 def test_a_tsv_shows_whether_it_quotes(rows, notes):
@@ -153,6 +153,35 @@ def test_quotes_that_could_be_text_are_refused_with_the_option(content):
         notes_in(content, "csv")
     notes, _ = notes_in(content, "csv", quoting="none")
     assert (len(notes), notes[0][:6], notes[2]) == (3, '"Hello', 'size 12"')
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id\tt\n0\t"a ""b"" c"\n1\t"Hello\n2\tmiddle\n3\tsize 12"\n',
+        'id\tt\n1\t"two\nlines"\n2\t"a\n3\tb"\n',
+        'id\tt\n1\t"Hello\n2\tsay ""hi""\n \n3\tsize 12"\n',
+        '1\t"Hello\n2\tmiddle\n3\tsize 12"\n',
+        '1,"Hello\n2,middle\n3,size 12"\n',
+    ],
+)
+def test_rows_are_not_merged_for_other_quotes_or_for_want_of_a_header(content):
+    with pytest.raises(BadFile, match=r"looks like a row.*--quoting none"):
+        list(read_rows(io.BytesIO(content.encode()), FileLayout("csv")))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id\tnote\n1\t"Hello\n2\tmiddle\n3\tsize 12"\r\n',
+        'id,note\n0,"a, b"\n1,"Hello\n2,middle\n3,size 12"\n',
+    ],
+)
+def test_lines_that_are_read_as_one_row_are_reported(content):
+    notes, said = notes_in(content, "csv")
+    assert notes[-1].count("\n") == 2
+    assert "read as one row" in said and "--quoting none" in said
+    assert notes_in(content, "csv", quoting="csv") == (notes, "")
 
 
 def test_a_field_of_several_lines_is_one_where_the_file_quotes():

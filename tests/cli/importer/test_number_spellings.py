@@ -43,12 +43,12 @@ def columns_of_t(empty_db):
                 "7| ": [7, None],
                 '"1,200.50"|950': [1200.5, 950.0],
                 '"1,200"|3': [1200, 3],
-                '"12,34,567"|3': [1234567, 3],
+                '"12,34,567"|3': ["12,34,567", "3"],
                 "1'200.5|1\u202f200": [1200.5, 1200.0],
                 "3|3.0": [3.0, 3.0],
                 "1.50|2.25": [1.5, 2.25],
                 "1.10|1.1": ["1.10", "1.1"],
-                "3.9|3.10": ["3.9", "3.10"],
+                "3.9|3.10": [3.9, 3.1],
                 "+4915112345678|5551234": ["+4915112345678", "5551234"],
                 "192.168.100.200|10.100.100.100": ["192.168.100.200", "10.100.100.100"],
                 '"1,200.5"|"3,400"': ["1,200.5", "3,400"],
@@ -61,9 +61,11 @@ def columns_of_t(empty_db):
             ";",
             {
                 "12,50|7,25": [12.5, 7.25],
-                "3|1.200": [3, 1200],
+                "3,5|1.200": [3.5, 1200.0],
+                "1.|2.": [1.0, 2.0],
                 "1.200,5|-,5": [1200.5, -0.5],
-                "1.200.000|1 200": [1200000, 1200],
+                "1.200.000|1\u00a0200": [1200000, 1200],
+                "1 200,50|1 200": [1200.5, 1200.0],
                 "1,234|1,5E+03": [1.234, 1500.0],
                 "1,10|1,1": ["1,10", "1,1"],
                 "1.2.2024|3.2.2024": ["1.2.2024", "3.2.2024"],
@@ -77,8 +79,11 @@ def test_a_new_column_gets_what_its_cells_mean(load, columns_of_t, delimiter, co
 
 
 def test_what_was_made_of_a_column_is_said(load, columns_of_t):
-    said = load(["12,50|7,25|1|2", "3|1.200|1|2", "1,10|1,1|3,10|3,1"])
-    assert '"c1" with a decimal comma: "1.200" on line 3 is 1200.' in said
+    said = load(["12,50|7,25|1|2", "3|1.200|1|2", "1,10|1,1|3,10|3,1"], "--decimal", "C1=comma")
+    assert '"c0" with a decimal comma: "12,50" on line 2 is 12.50. --type c0=text' in said
+    assert (
+        'thousands separator in the column "c1": "1.200" on line 3 is 1200. --type c1=text' in said
+    )
     assert re.search('"c2" is text, because line 2 holds "1,10" and line 3 .* c2=real', said)
     assert columns_of_t().endswith("['1,10', '1,1', '3,10', '3,1']]")
 
@@ -91,21 +96,10 @@ def test_a_spreadsheets_quoted_amounts_are_numbers(load, columns_of_t):
 @pytest.mark.parametrize(
     "delimiter, cells, cause, option, values",
     [
-        (";", "3|1.200", "is 1.2 with a decimal point, and 1200", "--decimal comma", [3, 1200]),
+        (";", "3|1.200", "is 1.2 with a decimal point, and 1200", "--decimal c0=comma", [3, 1200]),
         (";", "3|1.234", "is 1.234 with", "--decimal point", [3.0, 1.234]),
-        (",", "3|1.200", "is 1.2 with", "--decimal comma", [3, 1200]),
-        ("\t", "2.500|1.200", "is 2.5 with", "--type c0=text", ["2.500", "1.200"]),
-        (",", '3|"1,200"', "is 1200 with", "--decimal point", [3, 1200]),
-        (",", '3|"1,2"', "only with a decimal comma", "--decimal comma", [3.0, 1.2]),
-        (";", "1.5|2,5", "only with a point", "--type c0=text", ["1.5", "2,5"]),
-        (",", "+1|+44", "a number or a code", "--type c0=integer", [1, 44]),
-        (
-            ";",
-            "555.123.456|555.123.457",
-            "or a code",
-            "--type c0=text",
-            ["555.123.456", "555.123.457"],
-        ),
+        (";", "2.500|1.200", "is 2.5 with", "--type c0=text", ["2.500", "1.200"]),
+        (",", '3|"1,200"', "is 1200 with", "--decimal c0=point", [3, 1200]),
     ],
 )
 def test_an_ambiguous_column_is_refused_with_the_option_that_settles_it(
@@ -115,6 +109,91 @@ def test_an_ambiguous_column_is_refused_with_the_option_that_settles_it(
     assert re.search(f"line [23]: .*{cause}.*{option}.* Nothing was written", refusal)
     load([cells, "a|b"], *option.split(), delimiter=delimiter)
     assert columns_of_t() == repr([values, ["a", "b"]])
+
+
+@pytest.mark.parametrize(
+    "delimiter, columns, options, values",
+    [
+        ("\t", ["1,2|3,4", "2.125|1.375"], "--type c0=text", [["1,2", "3,4"], [2.125, 1.375]]),
+        ("\t", ["1,2|3,4", "2.125|1.375"], "--decimal point", [["1,2", "3,4"], [2.125, 1.375]]),
+        (
+            ";",
+            ["12,50|7,25", "48.137|52.520"],
+            "--decimal c1=point",
+            [[12.5, 7.25], [48.137, 52.52]],
+        ),
+        (";", ["12,50|7,25", "3|1.200"], "--decimal comma", [[12.5, 7.25], [3, 1200]]),
+        ("\t", ["12,50|NA", "3|1.200"], "--decimal c1=comma", [["12,50", "NA"], [3, 1200]]),
+        ("\t", ["1,2|3,4", "3|1,200"], "--decimal c1=point", [[1.2, 3.4], [3, 1200]]),
+        (",", ['"1,5"|"2,5"', "3|1.200"], "--decimal comma", [[1.5, 2.5], [3, 1200]]),
+    ],
+)
+def test_one_columns_commas_never_decide_another(
+    load, columns_of_t, delimiter, columns, options, values
+):
+    refusal = load(columns, delimiter=delimiter, status=1)
+    assert re.search('"c1" .* "c0" seems .*--decimal c1=point or --decimal c1=comma', refusal)
+    load(columns, *options.split(), delimiter=delimiter)
+    assert columns_of_t() == repr(values)
+
+
+@pytest.mark.parametrize(
+    "delimiter, columns",
+    [
+        ("\t", {"1,2|3,4": str, "2.5|1.25": float, "2.125|1.375": float}),
+        ("\t", {"1.250|2.375|3.500": float, "a|b|c": str}),
+        (",", {"a|b": str, "1.250|2": float}),
+        (",", {'"18,878"|28|"12,14,878"': str, '"1,2"|3|4': str, "2.125|1.375|2": float}),
+        ("\t", {"100,250|120,340,560": str, "100|120,340,560": str, "100.250|120.340": float}),
+        (";", {"612 345 678|12": str, "+1|+44": str, "555.123.456|555.123.457": str}),
+        (
+            ",",
+            {
+                "1.5|1.50|10.00|100": float,
+                "1.5|1.50|-3.07|2": float,
+                "51.50|51.5|48.8566|2.35": float,
+                "3.10|3.9|2.75|10.5": float,
+                "3.10|3.11|3.12|3.13": float,
+                "1.10|1.1|3.10|3.1": str,
+                "1|1.1|1.10|1.100": str,
+            },
+        ),
+    ],
+)
+def test_lists_and_codes_stay_text_and_quantities_do_not(load, columns_of_t, delimiter, columns):
+    load(columns, delimiter=delimiter)
+    expected = [[kind(c.strip('"')) for c in cells.split("|")] for cells, kind in columns.items()]
+    assert columns_of_t() == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "delimiter, cells, cause, results",
+    [
+        (",", '"1,200"|"35,000"', "in quotes", [[1200, 35000], [1.2, 35.0]]),
+        (",", '"18,35"|"28"', "in quotes", [[18.35, 28.0]]),
+        (",", '3|"1,2"', "commas separate the fields", [[3.0, 1.2]]),
+        ("\t", '"1.200"|"3"', "in quotes", [[1.2, 3.0], [1200, 3]]),
+        ("\t", "612 345 678|12", "a code", [[612345678, 12]]),
+        ("\t", "100,250|120,340,560", "a list", [[100250, 120340560]]),
+        (";", "1.5|2,5", "has decimal points", []),
+    ],
+)
+def test_the_options_that_a_note_names_give_numbers(
+    load, empty_db, columns_of_t, delimiter, cells, cause, results
+):
+    said = load([cells, "a|b"], delimiter=delimiter)
+    assert re.search(f'"c0" is text, because .*{cause}', said)
+    advised = re.findall(r"with (--type c0=\w+(?: --decimal c0=\w+)?)", said)
+    for options, values in zip(advised, results, strict=True):
+        empty_db.sql("DROP TABLE t")
+        load([cells, "a|b"], *options.split(), delimiter=delimiter)
+        assert columns_of_t() == repr([values, ["a", "b"]])
+
+
+def test_commas_in_a_csv_files_integers_set_off_thousands(load, columns_of_t):
+    said = load(["a|b", '"1,200"|"35,000"'], "--type", "c1=integer", delimiter=",")
+    assert re.search("thousands separator .* --type c1=text", said)
+    assert columns_of_t() == "[['a', 'b'], [1200, 35000]]"
 
 
 def test_an_existing_table_reads_numbers_the_same_way(load, empty_db, columns_of_t):
@@ -142,6 +221,7 @@ def test_an_existing_table_reads_numbers_the_same_way(load, empty_db, columns_of
         (["1|2", "1|$5"], [], r'"\$5" does not fit'),
         (["1|2", "1|12%"], [], '"12%" does not fit'),
         (["1|2", "1|2"], ["--type", "c0=text"], "--type cannot change"),
+        (["1|2", "1|2"], ["--decimal", "c9=point"], '"c9", which the file lacks'),
         (["1|2", "1|2"], ["--type", "c9=text"], '"c9", which the file lacks'),
     ],
 )

@@ -178,5 +178,5 @@ def test_a_dropped_apostrophe_is_reported_once(load, run):
 def test_advice_is_given_only_where_it_would_help(load):
     said = load("price,n\n$5,1\n6,2\n7,NA\n")
     assert '"price" is text' in said and "price=real" not in said
-    assert "--type n=real" in said
+    assert "--type n=integer" in said
     assert "--skip-lines" in load("Report\nprice,n\n1,2\n", status=1)

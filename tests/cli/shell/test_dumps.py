@@ -35,10 +35,10 @@ def iterdump(name):
         return "\n".join(file.iterdump())
 
 
-def program(name):
+def program(name, command=".dump"):
     if not shutil.which("sqlite3"):
         pytest.skip("The sqlite3 program is not installed.")
-    return subprocess.run(["sqlite3", name, ".dump"], capture_output=True, check=True).stdout
+    return subprocess.run(["sqlite3", name, command], capture_output=True, check=True).stdout
 
 
 @pytest.fixture
@@ -109,6 +109,14 @@ def test_keys_get_their_deadlines(pipe, empty_db, stored, exported_keys, dump, o
     assert keys_in(empty_db) == {"lasting": ("it's\n", None), "count": ([1.5], 4000)}
     assert watch.poll() is None
     assert stored("SELECT name FROM sqlite_master") == "[['kv']]"
+
+
+def test_an_exports_schema_leaves_no_table_of_ttls(pipe, exported_keys):
+    pipe(SCHEMA)
+    tables = pipe(".tables")
+    exported_keys()
+    pipe(program("out.db", ".schema"))
+    assert pipe(".tables") == tables
 
 
 def test_a_users_table_is_not_taken_for_the_ttls(pipe, empty_db, stored, exported_keys):

@@ -111,6 +111,35 @@ def test_a_format_that_cannot_hold_a_ttl_says_so(run, keys, name):
     assert "ttl" not in run("export", name, "--prefix", "lasting")
 
 
+def test_a_query_that_reads_expiring_keys_says_so(run, empty_db):
+    empty_db.put("lasting", 1)
+    empty_db.sql("CREATE VIEW inner_keys AS SELECT * FROM KV")
+    empty_db.sql("CREATE VIEW outer_keys AS SELECT * FROM inner_keys")
+    assert "ttl" not in run("export", "out.json", "--query", "select * from kv")
+    empty_db.put("token", 1, ttl=400)
+    assert "has no ttl" in run("export", "out.json", "--query", "select * from kv")
+    assert "has no ttl" in run("export", "out.csv", "--table", "outer_keys")
+    assert "ttl" not in run("export", "out.json", "--query", "select 1")
+
+
+def test_exported_rows_keep_their_ttls_under_a_prefix(run, empty_db, keys, start_afresh, set_clock):
+    run("export", "k.json", "--prefix", "")
+    start_afresh()
+    set_clock(time.time() + 1000)
+    load = ["import", "k.json", "--prefix", "p/", "--key", "key"]
+    said = run(*load)
+    assert "Left out 1 key" in said and "2 rows" in said
+    assert ttls(empty_db) == {"p/lasting": None, "p/count": 4000}
+    run(*load, "--ttl-from-now")
+    assert ttls(empty_db) == {"p/lasting": None, "p/token": 400, "p/count": 5000}
+
+
+def test_a_rows_own_ttl_field_is_only_data_under_a_prefix(run, empty_db):
+    Path("dns.json").write_text(json.dumps([{"name": "a", "ttl": 300}]))
+    run("import", "dns.json", "--prefix", "p/", "--key", "name")
+    assert ttls(empty_db) == {"p/a": None}
+
+
 def test_a_ttl_in_a_users_own_file(run, empty_db):
     Path("in.json").write_text(json.dumps([{"key": "k", "value": 1, "ttl": 500}]))
     run("import", "in.json", "--table", "kv")
