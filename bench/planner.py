@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 import quorlite
-from quorlite.protocol.operations import Strategy
+from quorlite.protocol.answers.plan import Strategy
 
 R_ROWS = (100, 2_000, 20_000)
 S_ROWS = (2_000, 20_000)

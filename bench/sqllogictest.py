@@ -20,7 +20,7 @@ import click
 from clusters import cluster_and_sqlite, simulator_option
 from twins import STRATEGIES, Answer, Difference, Twins
 
-from quorlite.protocol.operations import Strategy
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.sql_values import SqlValue
 
 ENGINE = "sqlite"

@@ -11,8 +11,8 @@ from typing import Any, get_args
 import apsw
 
 from quorlite.nodes.sqlite import connect
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError
-from quorlite.protocol.operations import Strategy
 from quorlite.protocol.sql_values import SqlValue, from_json, to_json
 
 # None leaves the choice to the planner.

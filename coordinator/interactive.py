@@ -214,7 +214,8 @@ class InteractiveTransactions:
         if len(opened.idempotency_keys) >= most:
             raise TooLarge(
                 f"A transaction may have {most:,} requests with an Idempotency-Key "
-                "(transaction_rows); put more operations in each."
+                "(transaction_rows); put more operations in each.",
+                "transaction_rows",
             )
         opened.idempotency_keys.add(idempotency_key)
 

@@ -43,7 +43,8 @@ def encoded(cluster: Cluster, key: str) -> bytes:
     if len(text) > cluster.limits.key_bytes:
         raise TooLarge(
             f"A key may have {cluster.limits.key_bytes:,} bytes (key_bytes), "
-            f"and {key[:40]!r}... has {len(text):,}."
+            f"and {key[:40]!r}... has {len(text):,}.",
+            "key_bytes",
         )
     return text
 

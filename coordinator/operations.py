@@ -147,7 +147,8 @@ class Program:
         if len(op.value) > self._cluster.limits.value_bytes:
             raise TooLarge(
                 f"A value may have {self._cluster.limits.value_bytes:,} bytes (value_bytes), "
-                f"and that of {op.key[:100]!r} has {len(op.value):,}."
+                f"and that of {op.key[:100]!r} has {len(op.value):,}.",
+                "value_bytes",
             )
 
     async def _run_on_key(
@@ -205,7 +206,8 @@ class Program:
         if self._result_bytes > self._cluster.limits.result_bytes:
             raise TooLarge(
                 f"A request's results may have {self._cluster.limits.result_bytes:,} bytes "
-                "(result_bytes); give the scan a limit, or page through GET /v1/kv."
+                "(result_bytes); give the scan a limit, or page through GET /v1/kv.",
+                "result_bytes",
             )
 
 

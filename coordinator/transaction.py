@@ -237,7 +237,8 @@ class Transaction:
         if len(self._spans) >= self._cluster.limits.transaction_scans:
             raise TooLarge(
                 f"A transaction may scan {len(self._spans):,} ranges (transaction_scans); "
-                "split it or scan wider ranges."
+                "split it or scan wider ranges.",
+                "transaction_scans",
             )
         held = await self._locking().lock_span(span, exclusive, groups)
         self._spans.append((held, groups))
@@ -328,7 +329,8 @@ class Transaction:
         if self._size > allowed.transaction_bytes:
             raise TooLarge(
                 f"A transaction may read and write {allowed.transaction_bytes:,} bytes "
-                "(transaction_bytes); split it. Nothing was written."
+                "(transaction_bytes); split it. Nothing was written.",
+                "transaction_bytes",
             )
 
     async def _page(self, held: HeldSpan, request: ReadSpan) -> dict[str, Page]:
@@ -417,5 +419,7 @@ class Transaction:
 
 def too_many_rows(limit: int) -> TooLarge:
     return TooLarge(
-        f"A transaction may touch {limit:,} rows (transaction_rows); split it. Nothing was written."
+        f"A transaction may touch {limit:,} rows (transaction_rows); split it. "
+        "Nothing was written.",
+        "transaction_rows",
     )

@@ -1,6 +1,6 @@
-"""The shapes of the HTTP API. Requests are validated with these, and all of them describe it."""
+"""Defines the requests of the HTTP API. They validate what arrives, and describe it in OpenAPI."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -11,11 +11,9 @@ from quorlite.protocol.operations import (
     Operation,
     Range,
     SqlStatement,
-    Strategy,
     TtlOptions,
     Version,
 )
-from quorlite.protocol.plan_api import QueryPlan
 
 DEFAULT_PAGE_ITEMS = 1000
 
@@ -125,148 +123,11 @@ class Begin(Operations):
 
 
 class Empty(Model):
-    pass
-
-
-class Entry(Model):
-    key: str
-    value: Any
-    version: Annotated[
-        int, Field(description="0 if absent; 1 if written by a transaction still open")
-    ]
-    ttl: Annotated[float | None, Field(description="Seconds left, if the key expires")] = None
-
-
-class Written(Model):
-    version: int
-
-
-class Deleted(Written):
-    deleted: bool
-
-
-class ScanPage(Model):
-    items: list[Entry]
-    version: int
-    cursor: str | None
-
-
-class Change(Model):
-    key: Annotated[Any, Field(description="A key, or an object of the columns that name a row")]
-    value: Any = None
-    deleted: Literal[True] | None = None
-
-
-class Commit(Model):
-    version: int
-    changes: list[Change]
-
-
-class Changes(Model):
-    commits: list[Commit]
-    version: Annotated[int, Field(description="The `after` of the next request")]
-
-
-class DeleteResult(Model):
-    deleted: bool | int
-
-
-class AddResult(Model):
-    value: int | float
-
-
-class ScanResult(Model):
-    items: list[Entry]
-
-
-class SqlStats(Model):
-    strategies: list[Strategy]
-    bytes_moved: Annotated[int, Field(description="What reading the rows sent between nodes")]
-    statistics_bytes: Annotated[int, Field(description="What measuring the tables sent besides")]
-
-
-class SqlResult(Model):
-    columns: list[str]
-    declared_types: Annotated[
-        list[str | None], Field(description="Each column's type in its table, or null if none")
-    ]
-    rows: list[list[Any]]
-    changes: int
-    last_insert_id: int | None
-    version: int
-    stats: SqlStats
-    plan: Annotated[QueryPlan | None, Field(description="In the answer to an EXPLAIN")] = None
+    """A body with no members."""
 
 
 class StatementToCancel(Model):
     id: str
-
-
-class Cancellation(Model):
-    cancelled: Annotated[bool, Field(description="Whether such a statement was running")]
-
-
-class Results(Model):
-    results: list[Entry | DeleteResult | AddResult | ScanResult | SqlResult | Empty]
-
-
-class Committed(Results):
-    version: int
-
-
-class Begun(Results):
-    txn: str
-
-
-class Location(Model):
-    shard: int
-    replicas: list[str]
-
-
-class Health(Model):
-    status: Literal["ok"] = "ok"
-    node: str
-
-
-class NodeStatus(Model):
-    name: str
-    up: Annotated[bool, Field(description="Whether the answering node can get its vote")]
-    http: str
-    shards: Annotated[int, Field(description="How many shards it has a replica of")]
-    council: bool
-    lag_seconds: Annotated[
-        float | None, Field(description="It has every write that is older than this")
-    ]
-    problem: str | None
-    peer: str
-    state: Literal["member", "joining", "rebuilding", "leaving"]
-    rows_copied: Annotated[int, Field(description="What it has copied in this step of a change")]
-    mended: Annotated[
-        str | None, Field(description="The latest damage that it has found since it was started")
-    ]
-
-
-class Status(Model):
-    node: str
-    cluster: str | None
-    replicas: int
-    shards: int
-    can_commit: bool
-    problem: str | None
-    nodes: list[NodeStatus]
-    summary: str
-    problems: list[str]
-    can_lose: Annotated[
-        int, Field(description="How many more nodes may be lost, whichever they are")
-    ]
-    changing: Annotated[bool, Field(description="Whether a change of members is unfinished")]
-    moving: Annotated[int, Field(description="The shards that are still to be copied somewhere")]
-    sqlite: Annotated[str, Field(description="The build of SQLite that this node runs")]
-    damaged: Annotated[bool, Field(description="Whether `problems` names damage or lost writes")]
-    idempotency_seconds: Annotated[
-        float, Field(description="How long this node remembers an idempotency key")
-    ]
-    placement: Annotated[list[list[str]], Field(description="Each shard's replicas")]
 
 
 class Removal(Model):
@@ -277,11 +138,5 @@ class Redundancy(Model):
     replicas: Literal[1, 3, 5]
 
 
-class ErrorDetail(Model):
-    code: str
-    message: str
-    retryable: bool
-
-
-class Error(Model):
-    error: ErrorDetail
+class TransactionToCancel(Model):
+    id: Annotated[str, Field(min_length=1, max_length=255, description="As /v1/activity lists it")]

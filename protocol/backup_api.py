@@ -1,6 +1,6 @@
-"""The shapes of the routes that `quorlite backup` and `quorlite restore` use."""
+"""Defines the requests that `quorlite backup` and `quorlite restore` make."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -20,34 +20,6 @@ class ManifestQuery(Query):
 class RowsQuery(ManifestQuery):
     table: str
     cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
-
-
-class TableFacts(Model):
-    """What a table's SQL does not say of it."""
-
-    name: str
-    columns: Annotated[list[str], Field(description="Those that are stored, the rowid included")]
-    rowid: str | None
-    autoincrement: bool
-    highest_id: Annotated[int, Field(description="No automatic id above it has been handed out")]
-    shard_key: list[str]
-    replicas: Annotated[int | Literal["all"] | None, Field(description="Null if the cluster's")]
-    nodes: Annotated[list[str], Field(description="Empty if any")]
-    disabled: Annotated[
-        str | None, Field(description="Why a materialized view cannot be worked out, if it cannot")
-    ] = None
-
-
-class Manifest(Model):
-    cluster: str
-    version: int
-    definitions: Annotated[list[str], Field(description="The SQL of the tables, indexes and views")]
-    tables: list[TableFacts]
-
-
-class RowsPage(Model):
-    rows: list[list[Any]]
-    cursor: str | None
 
 
 class ClockFloor(Model):

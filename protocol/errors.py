@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from msgspec.structs import replace
+
+from quorlite.protocol.answers import ErrorDetail
+
+# A message ends with this where a user might otherwise wonder.
+NOTHING_WRITTEN = "Nothing was written."
+
 
 class QuorliteError(Exception):
     """Base of every error. `retryable` says whether sending the same work again can succeed."""
@@ -14,6 +21,11 @@ class QuorliteError(Exception):
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.message = message
+
+    @property
+    def detail(self) -> ErrorDetail:
+        """The error as an answer gives it."""
+        return ErrorDetail(self.code, self.message, self.retryable)
 
 
 class BadRequest(QuorliteError):
@@ -36,6 +48,16 @@ class SqlError(QuorliteError):
     """SQLite refused the statement, or it failed or was cancelled. Nothing was written."""
 
     code, status = "sql_error", 400
+
+    def __init__(self, problem: str, place: tuple[int, int] | None = None) -> None:
+        """`place` is a line and a column of the statement, with which the message then ends."""
+        super().__init__(problem + _in_words(place))
+        self.problem, self.place = problem, place
+
+    @property
+    def detail(self) -> ErrorDetail:
+        line, column = self.place or (None, None)
+        return replace(super().detail, line=line, column=column)
 
 
 class Unsupported(QuorliteError):
@@ -127,6 +149,15 @@ class TooLarge(QuorliteError):
 
     code, status = "too_large", 413
 
+    def __init__(self, message: str, limit: str | None = None) -> None:
+        """`limit` is its name in the config file, if it can be set there."""
+        super().__init__(message)
+        self.limit = limit
+
+    @property
+    def detail(self) -> ErrorDetail:
+        return replace(super().detail, limit=self.limit)
+
 
 class Overloaded(QuorliteError):
     """Nothing was written. Wait, then try again."""
@@ -152,12 +183,15 @@ class OutcomeUnknown(QuorliteError):
     code, status, retryable = "outcome_unknown", 504, True
 
 
-# How a node that the catalog does not list says so, which those who start it look for.
-NOT_A_MEMBER = "is not a member of the cluster"
-
-
 class StartupError(Exception):
     """A node or a local cluster cannot start. The message is one sentence for the operator."""
+
+
+class NotAMember(StartupError):
+    """The cluster does not list the node, which has been removed or has never joined."""
+
+    # The exit status by which a node tells the process that started it.
+    EXIT_STATUS = 3
 
 
 class PeerRefused(OSError):
@@ -190,3 +224,18 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         OutcomeUnknown,
     )
 }
+
+
+def error_in(detail: ErrorDetail) -> QuorliteError:
+    """Give the error that an answer reports."""
+    kind = ERRORS_BY_CODE.get(detail.code, QuorliteError)
+    if kind is TooLarge:
+        return TooLarge(detail.message, detail.limit)
+    if kind is SqlError and detail.line and detail.column:
+        place = detail.line, detail.column
+        return SqlError(detail.message.removesuffix(_in_words(place)), place)
+    return kind(detail.message)
+
+
+def _in_words(place: tuple[int, int] | None) -> str:
+    return " (line {}, column {})".format(*place) if place else ""

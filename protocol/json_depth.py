@@ -25,4 +25,4 @@ def check_depth(value: Raw | bytes, allowed: Limits) -> None:
 
 
 def too_deep(allowed: Limits) -> TooLarge:
-    return TooLarge(f"A value may be nested {allowed.json_depth} deep (json_depth).")
+    return TooLarge(f"A value may be nested {allowed.json_depth} deep (json_depth).", "json_depth")

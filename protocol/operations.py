@@ -13,6 +13,8 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 
+from quorlite.protocol.answers.plan import Strategy
+
 # JSON is kept as the text that was sent, since parsing it would round its numbers.
 _RAW = GetPydanticSchema(lambda _, __: core_schema.is_instance_schema(Raw))
 JsonValue = Annotated[Raw, _RAW, WithJsonSchema({"description": "Any JSON value"})]
@@ -102,7 +104,6 @@ class DeleteRange(Range):
     op: Literal["delete_range"]
 
 
-Strategy = Literal["local", "semijoin", "bloom", "broadcast", "repartition", "ship"]
 Parameters = Annotated[
     Raw, _RAW, WithJsonSchema({"anyOf": [{"type": "array"}, {"type": "object"}]})
 ]

@@ -1,6 +1,6 @@
-"""The shapes of the routes that read a table in parallel, some of its shards at a time."""
+"""Defines the requests that read a table in parallel, some of its shards at a time."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -31,24 +31,3 @@ class PartitionsQuery(SelectQuery):
 class PartitionRowsQuery(SelectQuery):
     shards: Annotated[str, Field(pattern="^[0-9]{1,19}(,[0-9]{1,19})*$")]
     cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
-
-
-class SelectedColumn(Model):
-    name: str
-    affinity: Annotated[str, Field(description="INTEGER, REAL, NUMERIC, TEXT or BLOB")]
-
-
-class Partition(Model):
-    shards: list[int]
-    nodes: Annotated[list[str], Field(description="Those that store it, the one to ask first")]
-
-
-class Partitions(Model):
-    columns: list[SelectedColumn]
-    partitions: list[Partition]
-
-
-class PartitionPage(Model):
-    rows: list[list[Any]]
-    cursor: str | None
-    read_from: Annotated[list[str], Field(description="The nodes whose replicas were read")]

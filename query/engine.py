@@ -202,7 +202,8 @@ class Engine:
             if not bound.cancelled:
                 raise TooLarge(
                     f"A statement may run for {allowed.statement_seconds:g} s (statement_seconds). "
-                    "This one was stopped, and its transaction wrote nothing."
+                    "This one was stopped, and its transaction wrote nothing.",
+                    "statement_seconds",
                 ) from None
         finally:
             self._running.pop(run, None)

@@ -4,11 +4,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from random import Random
 
+import msgspec
+
 from quorlite.coordinator.snapshot import Snapshot
+from quorlite.protocol.answers.plan import PlanMeasurement, Strategy
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import size_of
-from quorlite.protocol.operations import Strategy
-from quorlite.protocol.plan_api import PlanMeasurement
 from quorlite.query.analysis.compile import CompiledStatement, check, compile_statement, perform
 from quorlite.query.analysis.inline import INLINE_BYTES
 from quorlite.query.execute.fetch import PlannerKnowledge, RowFetcher
@@ -238,7 +239,7 @@ class StatementRunner:
             rows = result.count or result.changes
             actual = PlanMeasurement(rows=rows, bytes_moved=session.bytes_moved, seconds=seconds)
         plan = explain.described(choice, session.cluster.peers.name, actual)
-        encoded = plan.model_dump_json().encode()
+        encoded = msgspec.json.encode(plan)
         lines = [(line,) for line in explain.lines_of(plan, choice)]
         return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
 

@@ -20,7 +20,7 @@ from quorlite.nodes.checksums import DAMAGE
 from quorlite.nodes.directory import Outdated
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Address, Catalog
-from quorlite.protocol.errors import NOT_A_MEMBER, OutcomeUnknown, Unavailable
+from quorlite.protocol.errors import OutcomeUnknown, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.execute.fragment_server import FragmentServer
@@ -78,10 +78,9 @@ class Host:
                 await self._wait_for_the_disk(failure)
             elif isinstance(failure, Removed):
                 log.warning(
-                    "Node %s was removed, and %s. Its directory can be deleted, and must be "
-                    "before the node joins again.",
+                    "Node %s was removed, and is not a member of the cluster. Its directory can be "
+                    "deleted, and must be before the node joins again.",
                     self.name,
-                    NOT_A_MEMBER,
                 )
                 return
             elif not isinstance(failure, StartAgain):

@@ -35,7 +35,8 @@ def run_node(
     dial: dict[str, str],
     stop_with_stdin: bool,
     find_cluster: FindCluster | None = None,
-) -> None:
+) -> bool:
+    """Run a node until it is stopped or removed, and say whether it was removed."""
     # Whatever the node writes is then private from the start, temporary files included.
     os.umask(0o077)
     config = load_config(config_path)
@@ -49,7 +50,9 @@ def run_node(
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-    uvloop.run(_serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster))
+    return uvloop.run(
+        _serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster)
+    )
 
 
 def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
@@ -81,7 +84,7 @@ async def _serve(
     dial: dict[str, str],
     stop_with_stdin: bool,
     find_cluster: FindCluster | None,
-) -> None:
+) -> bool:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -109,6 +112,7 @@ async def _serve(
     await api.close()
     if not running.cancelled():
         running.result()
+    return not running.cancelled()
 
 
 def _stop_at_end_of_input(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:

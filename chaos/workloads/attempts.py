@@ -15,6 +15,7 @@ from quorlite.protocol.errors import (
     QuorliteError,
     RolledBack,
     SnapshotTooOld,
+    TransactionExpired,
     Unavailable,
     UnknownTransaction,
 )
@@ -144,8 +145,8 @@ class Attempt:
             await asyncio.wait([sent], timeout=patience)
             failure = sent.exception() if sent.done() else OutcomeUnknown("There was no answer.")
             if isinstance(failure, REFUSALS):
-                # A refusal speaks for earlier attempts only if it has taken their key.
-                self.in_doubt = not first and "new Idempotency-Key" not in failure.message
+                # A refusal speaks for earlier attempts only if it is about their transaction.
+                self.in_doubt = not first and not isinstance(failure, TransactionExpired)
             elif not isinstance(failure, OutcomeUnknown):
                 self.in_doubt = False
             if not (self.in_doubt and repeats):

@@ -9,7 +9,7 @@ from typing import get_args
 from quorlite.chaos.check.history import Read, Write
 from quorlite.chaos.workloads.attempts import Attempt, Json, sql
 from quorlite.chaos.workloads.workload import Action, Workload, expect
-from quorlite.protocol.operations import Strategy
+from quorlite.protocol.answers.plan import Strategy
 
 CUSTOMERS = range(4)
 

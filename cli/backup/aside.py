@@ -8,7 +8,7 @@ import msgspec
 
 from quorlite.cli.common.terminal import counted, quoted
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
-from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.sql_values import SqlValue, from_json, to_json
 
 # A row has its table's name and a JSON object, and a definition has its own name and its SQL.

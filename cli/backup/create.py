@@ -13,12 +13,11 @@ from quorlite.cli.backup.reader import BadBackup, open_backup
 from quorlite.cli.backup.salvage import Salvage
 from quorlite.cli.backup.stopped_node import StoppedNode
 from quorlite.cli.backup.writer import BackupSource, write_backup
-from quorlite.cli.common.failure import Failure, describe
+from quorlite.cli.common.failure import Failure, cause_of
 from quorlite.cli.common.progress import progress_bars
 from quorlite.cli.common.terminal import printable
 from quorlite.cli.common.whole_file import STANDARD_OUTPUT, whole_file
 from quorlite.cli.transfer.backup_calls import held_snapshot
-from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN
 
 
 def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
@@ -37,7 +36,7 @@ def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
             "cluster for too long. No backup was written; run it again."
         ) from error
     except quorlite.QuorliteError as error:
-        cause = describe(error).removesuffix(" " + NOTHING_WRITTEN)
+        cause = cause_of(error)
         raise Failure(f"{cause} No backup was written.") from error
 
 

@@ -19,8 +19,7 @@ from quorlite.cli.transfer.tables import (
     identifiers,
     primary_key_order,
 )
-from quorlite.protocol.backup_api import TableFacts
-from quorlite.protocol.operations import Model, Version
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.query.parse.tokens import folded
 from quorlite.query.parse.tokens import quoted as identifier
 
@@ -33,11 +32,11 @@ OWN_COLUMNS = "format INTEGER, facts TEXT, checksum TEXT"
 _ROWS_AN_UPDATE = 2000
 
 
-class BackupFacts(Model):
+class BackupFacts(msgspec.Struct, forbid_unknown_fields=True):
     cluster: str
-    version: Version
+    version: int
     # The highest version that the cluster was known to have reached, and the time at which it was.
-    latest_version: Version
+    latest_version: int
     taken_micros: int
     tables: list[TableFacts]
 
@@ -108,7 +107,7 @@ def checksum_of(
     digest, encode, count = xxh3_128(), msgspec.msgpack.Encoder().encode, 0
     definitions = [d.sql for d in definitions_in(asking(file)) if d.name != own.facts]
     digest.update(encode([facts_text, sorted(definitions)]))
-    for table in BackupFacts.model_validate_json(facts_text).tables:
+    for table in msgspec.json.decode(facts_text, type=BackupFacts).tables:
         digest.update(encode(table.name))
         for row in rows_in_table(file, own, table):
             digest.update(encode(row))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import apsw
-from pydantic import ValidationError
+import msgspec
 
 from quorlite.cli.backup import format
 from quorlite.cli.backup.aside import Aside
@@ -15,7 +15,7 @@ from quorlite.cli.backup.format import FORMAT, OLDEST_FORMAT, BackupFacts
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
 from quorlite.cli.transfer.tables import SchemaObject, definitions_in, describe_table
-from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.query.schema.view_tables import view_sql_in
 
 SQLITE_HEADER = b"SQLite format 3\0"
@@ -41,7 +41,7 @@ def open_backup(path: Path) -> Iterator["BackupFile"]:
         # One snapshot, since what is checked must be what is then read.
         with snapshot_of(path) as connection:
             yield BackupFile(path, connection)
-    except ValidationError as error:
+    except msgspec.DecodeError as error:
         raise _damaged(path, "its facts cannot be read") from error
     except READ_ERRORS as error:
         raise _damaged(path, reason_for(error)) from error
@@ -79,7 +79,9 @@ class BackupFile:
         [(self._facts_text, self.checksum)] = self._ask(
             f"SELECT facts, checksum FROM {own.facts}", []
         )
-        self.facts = BackupFacts.model_validate_json(self._facts_text)
+        if not isinstance(self._facts_text, str):
+            raise _damaged(path, "its facts cannot be read")
+        self.facts = msgspec.json.decode(self._facts_text, type=BackupFacts)
 
     def verify(self, show: Callable[[int], None]) -> int:
         """Read all of it, and give its number of rows."""

@@ -16,17 +16,19 @@ from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
 from quorlite.cli.backup.format import BackupFacts
 from quorlite.cli.backup.reader import BackupFile
-from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
+from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, cause_of
 from quorlite.cli.common.progress import import_bar, progress_bars
 from quorlite.cli.common.terminal import printable, quoted
 from quorlite.cli.transfer.backup_calls import BackupCalls
-from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter, Outgoing, RowRefused
+from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.cli.transfer.placement_text import members_of
 from quorlite.cli.transfer.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
 from quorlite.cli.transfer.tables import definitions_in, insert_statement
-from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE, TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
+from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE
+from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded
@@ -200,9 +202,8 @@ class Restore:
 
     def _cause(self, error: BaseException) -> str:
         if not isinstance(error, RowRefused):
-            # The cluster says this of one batch, and it would be read as said of the restore.
-            return describe(error).removesuffix(" " + NOTHING_WRITTEN)
-        if UNFINISHED_TABLE in error.problem:
+            return cause_of(error)
+        if self._db.sql(f"SELECT steps_done FROM {UNFINISHED_TABLE}").rows != [[self._steps_done]]:
             return "Another run is restoring this backup too."
         if self._under_way:
             return f"In table {quoted(self._under_way)}, row {error.line:,}: {error.problem}"

@@ -16,7 +16,7 @@ from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import counted, quoted
 from quorlite.cli.transfer.lifetimes import Lifetime
 from quorlite.protocol import limits
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.catalog import KV, MARKERS, SCHEMA
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of

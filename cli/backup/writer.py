@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import apsw
+import msgspec
 from rich.progress import Progress
 
 from quorlite.cli.backup import aside as backup_aside
@@ -18,7 +19,8 @@ from quorlite.cli.transfer.snapshot_copy import Pages as Pages
 from quorlite.cli.transfer.snapshot_copy import SnapshotCopy
 from quorlite.cli.transfer.sqlite_files import new_database
 from quorlite.cli.transfer.tables import definition_of
-from quorlite.protocol.backup_api import UNFINISHED_TABLE, Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
+from quorlite.protocol.backup_api import UNFINISHED_TABLE
 from quorlite.query.parse.tokens import folded
 
 
@@ -67,13 +69,14 @@ def _seal(
     file: apsw.Connection, source: BackupSource, own: OwnTables, show: Callable[[int], None]
 ) -> None:
     manifest = source.manifest
-    facts = BackupFacts(
+    described = BackupFacts(
         cluster=manifest.cluster,
         version=manifest.version,
         latest_version=source.latest_version,
         taken_micros=source.taken_micros,
         tables=manifest.tables,
-    ).model_dump_json()
+    )
+    facts = msgspec.json.encode(described).decode()
     checksum, _ = format.checksum_of(file, own, facts, show)
     file.execute(f"CREATE TABLE {own.facts} ({format.OWN_COLUMNS})")
     file.execute(f"INSERT INTO {own.facts} VALUES (?, ?, ?)", [format.FORMAT, facts, checksum])

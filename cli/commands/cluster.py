@@ -8,11 +8,11 @@ import click
 
 import quorlite
 from quorlite._transport.blocking import run_inline
-from quorlite._wire.answers import Nothing
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
 from quorlite.cli.commands.options import url_option
 from quorlite.cli.common.terminal import printable
+from quorlite.protocol.answers import Empty
 
 POLL_SECONDS = 0.25
 # Nodes lose sight of each other for a moment at each step, which is no news.
@@ -52,7 +52,7 @@ def replicas(count: int, url: str | None) -> None:
 def _change(url: str | None, action: str, body: object, made: Callable[[Status], bool]) -> None:
     with quorlite.connect(url) as db:
         request = Request("POST", f"/v1/cluster/{action}", encode(body))
-        run_inline(db._core._router.call(request, Nothing))
+        run_inline(db._core._router.call(request, Empty))
         said, said_at = "", 0.0
         while True:
             status = db.status()

@@ -8,6 +8,7 @@ import click
 import quorlite
 from quorlite._transport.urls import node_urls
 from quorlite.protocol.catalog import Address
+from quorlite.protocol.errors import NotAMember
 
 
 async def _find_cluster(url: str) -> dict[str, Address]:
@@ -76,4 +77,13 @@ def node(
         # This only checks it. Its scheme may depend on the config, which is not yet read.
         node_urls(join)
     find_cluster = None if join is None else partial(_find_cluster, join)
-    run_node(config, name, directory, dial, stop_with_stdin, find_cluster)
+    try:
+        was_removed = run_node(config, name, directory, dial, stop_with_stdin, find_cluster)
+    except NotAMember as refusal:
+        if not stop_with_stdin:
+            raise
+        click.echo(refusal, err=True)
+        was_removed = True
+    # The parent must not take this for a failure, or wait for the node to answer.
+    if was_removed and stop_with_stdin:
+        raise click.exceptions.Exit(NotAMember.EXIT_STATUS)

@@ -4,7 +4,7 @@ import click
 
 from quorlite.cli.common.interrupts import Interrupted
 from quorlite.cli.common.terminal import printable
-from quorlite.protocol.errors import QuorliteError, StartupError
+from quorlite.protocol.errors import NOTHING_WRITTEN, QuorliteError, StartupError
 
 # These are the user's or the machine's to mend. Anything else is a bug, and keeps its traceback.
 EXPECTED_ERRORS = (QuorliteError, StartupError, OSError, Interrupted)
@@ -23,3 +23,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error).removesuffix(".") + "."
+
+
+def cause_of(error: BaseException) -> str:
+    """Describe an error of one request, for a command that has written more than that request."""
+    return describe(error).removesuffix(" " + NOTHING_WRITTEN)

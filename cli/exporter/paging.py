@@ -45,7 +45,7 @@ def from_one_snapshot(db: quorlite.Database, read: Callable[["Pager"], Result]) 
         try:
             return attempt(page_bytes, measured)
         except quorlite.TooLarge as error:
-            if "result_bytes" not in error.message:
+            if error.limit != "result_bytes":
                 raise
     return attempt(*last)
 

@@ -18,7 +18,7 @@ from quorlite.cli.transfer.placement_text import exported_definitions
 from quorlite.cli.transfer.snapshot_copy import Pages, SnapshotCopy
 from quorlite.cli.transfer.sqlite_files import new_database
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.parse.tokens import tokenize, walk

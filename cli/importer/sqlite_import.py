@@ -12,11 +12,12 @@ from quorlite.cli.common.progress import import_bar, progress_bars
 from quorlite.cli.common.terminal import printable, quoted
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.importer.sqlite_source import CopiedTable, SqliteSource
-from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter, RowRefused
+from quorlite.cli.transfer.batch_writer import BatchWriter, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown
 from quorlite.cli.transfer.placement_text import imported_definition, members_of
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, reason_for, snapshot_of
 from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
+from quorlite.protocol.errors import NOTHING_WRITTEN
 
 
 class SqliteImport:

@@ -25,10 +25,11 @@ from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.importer.key_import import lifetime_of
 from quorlite.cli.importer.new_table import NewTable
 from quorlite.cli.importer.table_fit import TableFit
-from quorlite.cli.transfer.batch_writer import NOTHING_WRITTEN, BatchWriter
+from quorlite.cli.transfer.batch_writer import BatchWriter
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
 from quorlite.cli.transfer.tables import TableInfo, describe_table
+from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.query.parse.tokens import folded
 
 _See = Callable[[int, Cells], object]

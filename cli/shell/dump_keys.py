@@ -11,7 +11,7 @@ import apsw
 
 from quorlite._blocking.session import SqlSession
 from quorlite._transport.blocking import run_inline
-from quorlite._wire.answers import Nothing, Results
+from quorlite._wire.answers import Results
 from quorlite.cli.common.terminal import quoted
 from quorlite.cli.formats.rows import BadFile
 from quorlite.cli.shell.splitter import ScriptEntry
@@ -20,6 +20,7 @@ from quorlite.cli.transfer.lifetimes import Countdown, Lifetime, table_definitio
 from quorlite.cli.transfer.sqlite_files import REFUSALS, reason_for
 from quorlite.cli.transfer.table_writer import BATCH_ROWS, insertion_ops, outgoing
 from quorlite.nodes.sqlite import connect
+from quorlite.protocol.answers import Empty
 from quorlite.query.schema.model import KV_DEFINITION
 
 
@@ -69,7 +70,7 @@ def load_keys(held: HeldRows, ttls: str, session: SqlSession, countdown: Countdo
             if inserts and session.transaction:
                 session.run(inserts)
                 # The client has no call for several puts in an open transaction.
-                run_inline(session.transaction._core._send(puts, Results[Nothing]))
+                run_inline(session.transaction._core._send(puts, Results[Empty]))
             elif inserts:
                 session.database.atomic([*inserts, *puts])
             countdown.left_out += expired

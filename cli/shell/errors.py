@@ -1,13 +1,10 @@
 """An error together with its place in a script."""
 
-import re
 from typing import Self
 
 from quorlite.cli.common.failure import describe
 from quorlite.cli.shell.splitter import ScriptEntry
-
-# How a node names a place within one statement.
-_PLACE = re.compile(r" \(line (\d+), column (\d+)\)(?=\.\Z)")
+from quorlite.protocol.errors import SqlError
 
 
 class ScriptError(Exception):
@@ -23,14 +20,17 @@ class ScriptError(Exception):
         cls, error: BaseException, file: str | None, first: ScriptEntry, last: ScriptEntry
     ) -> Self:
         """For an error from the entries `first` to `last`, which were sent together."""
-        problem = " ".join([describe(error), *getattr(error, "__notes__", [])])
+        place = None
+        if isinstance(error, SqlError) and error.place:
+            cause, place = describe(SqlError(error.problem)), error.place
+        else:
+            cause = describe(error)
+        problem = " ".join([cause, *getattr(error, "__notes__", [])])
         if first.line != last.line:
-            return cls(file, f"lines {first.line} to {last.line}", _PLACE.sub("", problem))
-        found = _PLACE.search(problem)
-        problem = _PLACE.sub("", problem)
-        if found and first is last:
-            line = first.line + int(found[1]) - 1
-            column = int(found[2]) + (first.column - 1 if line == first.line else 0)
+            return cls(file, f"lines {first.line} to {last.line}", problem)
+        if place and first is last:
+            line = first.line + place[0] - 1
+            column = place[1] + (first.column - 1 if line == first.line else 0)
             located = cls(file, f"line {line}, column {column}", problem)
             located.position = line, column
             return located

@@ -1,6 +1,5 @@
 """Runs a file, standard input, or what was typed at one prompt, up to its first error."""
 
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -29,7 +28,7 @@ from quorlite.cli.shell.splitter import ScriptEntry, Splitter
 from quorlite.cli.shell.state import Shell, ShellError
 from quorlite.protocol.errors import QuorliteError, TooLarge
 
-_TRANSACTION_LIMIT = re.compile(r"transaction_(rows|bytes)")
+_TRANSACTION_LIMITS = ("transaction_rows", "transaction_bytes")
 _HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or all were not."
 
 
@@ -159,7 +158,7 @@ class Script:
             raise self._located(error, entry, entry) from error
 
     def _located(self, error: BaseException, first: ScriptEntry, last: ScriptEntry) -> ScriptError:
-        outgrown = isinstance(error, TooLarge) and _TRANSACTION_LIMIT.search(error.message)
+        outgrown = isinstance(error, TooLarge) and error.limit in _TRANSACTION_LIMITS
         if outgrown and self._shell.session.transaction and not self._shell.at_prompt:
             error.add_note(
                 "To load the script in many transactions, run: quorlite shell --autocommit < "

@@ -3,30 +3,25 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote, urlencode
 
-from msgspec import Raw, Struct
-from pydantic import ValidationError
+import msgspec
+from msgspec import Raw
 
 import quorlite
 from quorlite._blocking.hold import SnapshotHold
 from quorlite._transport.blocking import run_inline
 from quorlite._wire import requests
-from quorlite._wire.answers import Nothing
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
 from quorlite.cli.common.failure import Failure
-from quorlite.protocol.backup_api import Manifest
+from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.bulk import Manifest, RowsPage
 from quorlite.protocol.deadlines import TTL_SLOT
 from quorlite.protocol.sql_values import SqlValue, from_json
 
 Shape = TypeVar("Shape")
-
-
-class _Page(Struct):
-    rows: list[list[Any]]
-    cursor: str | None
 
 
 class BackupCalls:
@@ -36,8 +31,8 @@ class BackupCalls:
     def manifest(self, version: int) -> Manifest:
         answer = self._call(Request("GET", f"/v1/backup/manifest?version={version}"), Raw)
         try:
-            return Manifest.model_validate_json(bytes(answer))
-        except ValidationError:
+            return msgspec.json.decode(answer, type=Manifest)
+        except msgspec.ValidationError:
             # What this version does not know of, it would leave out.
             raise Failure("The cluster runs a newer Quorlite; back it up with that.") from None
 
@@ -48,7 +43,7 @@ class BackupCalls:
             query = urlencode(
                 {"version": version, "table": table, "cursor": cursor}, quote_via=quote
             )
-            page = self._call(Request("GET", f"/v1/backup/rows?{query}"), _Page)
+            page = self._call(Request("GET", f"/v1/backup/rows?{query}"), RowsPage)
             for row in page.rows if table == "kv" else ():
                 if len(row) > TTL_SLOT:
                     row.append(time.time())
@@ -58,14 +53,14 @@ class BackupCalls:
             cursor = page.cursor
 
     def raise_clock(self, version: int) -> None:
-        self._call(Request("POST", "/v1/restore/clock", encode({"version": version})), Nothing)
+        self._call(Request("POST", "/v1/restore/clock", encode({"version": version})), Empty)
 
     def raise_ids(self, table: str, highest_id: int) -> None:
         body = encode({"table": table, "highest_id": highest_id})
-        self._call(Request("POST", "/v1/restore/ids", body), Nothing)
+        self._call(Request("POST", "/v1/restore/ids", body), Empty)
 
     def commit(self, statements: Iterable[requests.Op]) -> None:
-        self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Nothing)
+        self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Empty)
 
     def _call(self, request: Request, shape: type[Shape]) -> Shape:
         return run_inline(self._router.call(request, shape))

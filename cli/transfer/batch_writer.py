@@ -9,13 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import quorlite
-from quorlite.cli.common.failure import describe
+from quorlite.cli.common.failure import cause_of
 from quorlite.cli.common.terminal import counted
 from quorlite.cli.formats.rows import BadFile
+from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.protocol.limits import MIB
 
 BATCH_CHARACTERS = 1 * MIB
-NOTHING_WRITTEN = "Nothing was written."
 
 _REFUSALS = (
     quorlite.TooLarge,
@@ -35,7 +35,7 @@ class Outgoing(NamedTuple, Generic[Content]):
 
 class RowRefused(BadFile):
     def __init__(self, line: int, refusal: quorlite.QuorliteError) -> None:
-        cause = describe(refusal).removesuffix(" " + NOTHING_WRITTEN)
+        cause = cause_of(refusal)
         super().__init__(line, f"the row was refused: {cause}")
 
 

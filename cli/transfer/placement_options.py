@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quorlite.cli.common.terminal import counted, quoted
-from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.query.parse.tokens import tokenize
 
 

@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Sequence
 
 import click
+import msgspec
 
 import quorlite
 from quorlite.cli.common.terminal import printable
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.cli.transfer.tables import definition_of
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.errors import SqlError
 from quorlite.query.parse.definition_text import TableText
 from quorlite.query.parse.tokens import Kind, folded, split, tokenize
@@ -22,7 +23,7 @@ from quorlite.query.schema.view_tables import view_sql_in
 
 _OPENING = "/* Quorlite placement: "
 _COMMENT = re.compile(re.escape(_OPENING) + r"(.*?) \*/")
-_OPTIONS = {"shard_key", "replicas", "nodes"}
+_OPTIONS = ("shard_key", "replicas", "nodes")
 _OTHER_FACTS: dict[str, object] = {
     "columns": [],
     "rowid": None,
@@ -60,7 +61,7 @@ def imported_definition(sql: str, members: Callable[[], Sequence[str]]) -> str:
         return sql
     try:
         name = definition_of(sql.replace("TABLE IF NOT EXISTS ", "TABLE ", 1)).name
-        table = TableFacts.model_validate({**json.loads(comment), **_OTHER_FACTS, "name": name})
+        table = msgspec.convert({**json.loads(comment), **_OTHER_FACTS, "name": name}, TableFacts)
     except (ValueError, TypeError):
         raise SqlError("A table's comment on its placement is damaged; remove it.") from None
     return _with_options(sql, table, members())
@@ -88,7 +89,7 @@ def _with_comment(sql: str, table: TableFacts) -> str:
     if table.replicas is None and table.shard_key in ([], _primary_key(sql, table)):
         return sql
     # No column's name can end the comment once its stars are escaped.
-    options = json.dumps(table.model_dump(include=_OPTIONS)).replace("*", r"\u002a")
+    options = json.dumps({name: getattr(table, name) for name in _OPTIONS}).replace("*", r"\u002a")
     start = TableText(sql).body.start + 1
     return f"{sql[:start]}{_OPENING}{options} */{sql[start:]}"
 

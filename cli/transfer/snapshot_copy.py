@@ -11,7 +11,7 @@ import apsw
 
 from quorlite.cli.transfer.sqlite_files import REFUSALS, create, reason_for
 from quorlite.cli.transfer.tables import SchemaObject, definition_of, insert_statement
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.write.sequences import HIGHEST_FOLLOWED
 

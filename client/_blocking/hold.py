@@ -12,10 +12,11 @@ from msgspec import Struct
 from quorlite._blocking.database import Database
 from quorlite._transport.blocking import run_inline
 from quorlite._wire import requests
-from quorlite._wire.answers import Committed, Nothing
 from quorlite._wire.exchange import Request
 from quorlite._wire.statements import sql_op
 from quorlite._wire.values import encode
+from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.data import Written
 from quorlite.protocol.errors import QuorliteError
 
 # Well under any workable idle_transaction_seconds, which a client is not told.
@@ -25,7 +26,7 @@ PATIENCE_SECONDS = 2.0
 
 class _Held(Struct):
     txn: str
-    results: list[Committed]
+    results: list[Written]
 
 
 class SnapshotHold:
@@ -66,9 +67,7 @@ class SnapshotHold:
     def _answers(self, request: Request) -> bool:
         try:
             run_inline(
-                self._router.call_coordinator(
-                    self._node, request, Nothing, timeout=PATIENCE_SECONDS
-                )
+                self._router.call_coordinator(self._node, request, Empty, timeout=PATIENCE_SECONDS)
             )
         except QuorliteError:
             return False

@@ -10,21 +10,17 @@ from quorlite._transport.access import CaFile, access_to
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._transport.urls import node_urls
 from quorlite._wire import requests
-from quorlite._wire.answers import (
-    Atomic,
-    AtomicResult,
-    Committed,
-    Deleted,
-    Item,
-    ItemAnswer,
-    ItemPage,
-    Results,
-    SqlResult,
-    decode_raw,
-)
+from quorlite._wire.answers import AtomicResult, Item, Results, SqlResult, decode_raw, item_in
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op
 from quorlite._wire.values import Number, encode
+from quorlite.protocol.answers.data import (
+    Committed,
+    Deleted,
+    Entry,
+    ScanPage,
+    Written,
+)
 from quorlite.protocol.errors import NotFound
 
 PAGE_ITEMS = 1000
@@ -68,7 +64,7 @@ class AsyncDatabase:
     ) -> Any:
         try:
             return decode_raw(
-                (await self._router.call(requests.get(key, stale, as_of), ItemAnswer)).value
+                (await self._router.call(requests.get(key, stale, as_of), Entry)).value
             )
         except NotFound:
             return default
@@ -77,7 +73,7 @@ class AsyncDatabase:
         self, key: str, *, stale: bool = False, as_of: int | None = None
     ) -> Item | None:
         try:
-            return (await self._router.call(requests.get(key, stale, as_of), ItemAnswer)).item()
+            return item_in(await self._router.call(requests.get(key, stale, as_of), Entry))
         except NotFound:
             return None
 
@@ -94,7 +90,7 @@ class AsyncDatabase:
         request = requests.write(
             "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl
         )
-        return (await self._router.call(request, Committed)).version
+        return (await self._router.call(request, Written)).version
 
     async def delete(
         self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
@@ -144,7 +140,7 @@ class AsyncDatabase:
     async def atomic(
         self, ops: Iterable[Op], *, idempotency_key: str | None = None
     ) -> AtomicResult:
-        answer = await self._router.call(requests.atomic(ops, idempotency_key), Atomic)
+        answer = await self._router.call(requests.atomic(ops, idempotency_key), Committed)
         return AtomicResult(answer.version, decode_raw(answer.results))
 
     async def sql(
@@ -218,8 +214,8 @@ class Pages:
 
     async def next(self) -> list[Item]:
         request = requests.scan_page(self._bounds, self._page_items, self._reverse, self._cursor)
-        page = await self._router.call(request, ItemPage)
-        items = [row.item() for row in page.items[: self._wanted]]
+        page = await self._router.call(request, ScanPage)
+        items = [item_in(row) for row in page.items[: self._wanted]]
         if self._wanted is not None:
             self._wanted -= len(items)
         self._cursor = page.cursor

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from quorlite._core.transaction import AsyncTransaction, State
 from quorlite._transport.nodes import SILENCE_SECONDS
 from quorlite._wire import requests
-from quorlite._wire.answers import Committed, Item, ItemAnswer
+from quorlite._wire.answers import Item, item_in
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
+from quorlite.protocol.answers.data import Entry, Written
 from quorlite.protocol.errors import (
     BadRequest,
     CheckFailed,
@@ -105,7 +106,7 @@ class Tenure:
     async def _write(self, version: int) -> int:
         sent = time.monotonic()
         put = requests.write("PUT", self._key, encode(self._value), version, None, self._ttl)
-        version = (await self._call_urgently(put, Committed)).version
+        version = (await self._call_urgently(put, Written)).version
         self.safe_until = sent + self._ttl
         return version
 
@@ -119,9 +120,7 @@ class Tenure:
 
     async def _read(self) -> Item | None:
         with suppress(NotFound):
-            return (
-                await self._call_urgently(requests.get(self._key, False, None), ItemAnswer)
-            ).item()
+            return item_in(await self._call_urgently(requests.get(self._key, False, None), Entry))
         return None
 
     async def _call_urgently(self, request: Request, shape: type[Shape]) -> Shape:

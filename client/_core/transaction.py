@@ -12,24 +12,20 @@ from typing import Any, Self, TypeVar
 
 from quorlite._transport.router import OutcomeUnknown, Router
 from quorlite._wire import requests
-from quorlite._wire.answers import (
-    Begun,
-    Committed,
-    Deleted,
-    DeletedRange,
-    Item,
-    ItemAnswer,
-    ItemPage,
-    Nothing,
-    Results,
-    SqlResult,
-    Sum,
-    decode_raw,
-)
+from quorlite._wire.answers import Item, Results, SqlResult, decode_raw, item_in
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op
 from quorlite._wire.values import Number
+from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.data import (
+    AddResult,
+    Begun,
+    DeleteResult,
+    Entry,
+    ScanResult,
+    Written,
+)
 from quorlite.protocol.errors import (
     BadRequest,
     ConstraintViolation,
@@ -97,17 +93,18 @@ class AsyncTransaction:
                 "key": key,
                 "for_update": for_update or key in self._keys_to_lock,
             },
-            Results[ItemAnswer],
+            Results[Entry],
         )
-        return row.item() if row.version else None
+        return item_in(row) if row.version else None
 
     async def put(
         self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
     ) -> None:
-        await self._run(lambda: requests.put_op(key, value, ttl, keep_ttl), Results[Nothing])
+        await self._run(lambda: requests.put_op(key, value, ttl, keep_ttl), Results[Empty])
 
     async def delete(self, key: str) -> bool:
-        return (await self._run(lambda: {"op": "delete", "key": key}, Results[Deleted])).deleted
+        result = await self._run(lambda: {"op": "delete", "key": key}, Results[DeleteResult])
+        return bool(result.deleted)
 
     async def add(
         self,
@@ -118,11 +115,13 @@ class AsyncTransaction:
         max: Number | None = None,
         ttl: float | None = None,
     ) -> Any:
-        result = await self._run(lambda: requests.add_op(key, by, min, max, ttl), Results[Sum])
+        result = await self._run(
+            lambda: requests.add_op(key, by, min, max, ttl), Results[AddResult]
+        )
         return decode_raw(result.value)
 
     async def check(self, key: str, version: int) -> None:
-        await self._run(lambda: {"op": "check", "key": key, "version": version}, Results[Nothing])
+        await self._run(lambda: {"op": "check", "key": key, "version": version}, Results[Empty])
 
     async def scan(
         self,
@@ -140,7 +139,7 @@ class AsyncTransaction:
         self, prefix: str | None = None, *, start: str | None = None, end: str | None = None
     ) -> int:
         result = await self._run(
-            lambda: requests.delete_range_op(prefix, start, end), Results[DeletedRange]
+            lambda: requests.delete_range_op(prefix, start, end), Results[DeleteResult]
         )
         return result.deleted
 
@@ -163,7 +162,7 @@ class AsyncTransaction:
             self._commit_request, self._state = request, State.IN_DOUBT
             try:
                 committed = await self._router.call_coordinator(
-                    self._coordinator, request, Committed, in_doubt=in_doubt
+                    self._coordinator, request, Written, in_doubt=in_doubt
                 )
             except OutcomeUnknown:
                 raise
@@ -201,7 +200,7 @@ class AsyncTransaction:
         op = requests.present(
             op="scan", prefix=prefix, start=start, end=end, limit=limit, reverse=reverse
         )
-        return [row.item() for row in (await self._run(lambda: op, Results[ItemPage])).items]
+        return [item_in(row) for row in (await self._run(lambda: op, Results[ScanResult])).items]
 
     async def _run(self, build_op: Callable[[], Op], shape: type[Results[Shape]]) -> Shape:
         """The op is built in here so that a refusal by the client ends the transaction too."""
@@ -235,7 +234,7 @@ class AsyncTransaction:
             return isinstance(error, SqlError | Unsupported)
         # These end it only at times, as under OR ROLLBACK, so the coordinator is asked.
         try:
-            await self._send([], Results[Nothing])
+            await self._send([], Results[Empty])
         except QuorliteError:
             return False
         return True
@@ -278,6 +277,6 @@ class AsyncTransaction:
                 await self._router.call_coordinator(
                     self._coordinator,
                     requests.rollback(self._id),
-                    Nothing,
+                    Empty,
                     timeout=ROLLBACK_SECONDS,
                 )

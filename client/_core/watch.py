@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from msgspec import Raw, Struct
-
 from quorlite._transport.router import LONGEST_PAUSE_SECONDS, Router
 from quorlite._wire import requests
 from quorlite._wire.answers import decode_raw
 from quorlite._wire.values import decode
+from quorlite.protocol.answers import data
 from quorlite.protocol.errors import BadRequest, Unavailable
 from quorlite.protocol.sql_values import from_json
 
@@ -51,24 +50,11 @@ def _columns(row: dict[str, Any]) -> dict[str, Any]:
     return {name: from_json(value) for name, value in row.items()}
 
 
-class _Change(Struct):
-    key: Raw
-    value: Raw = Raw()
-
-    def public(self) -> Change:
-        key = decode_raw(self.key)
-        text = str(self.value, "utf-8") or None
-        return Change(key if isinstance(key, str) else _columns(key), text)
-
-
-class _Commit(Struct):
-    version: int
-    changes: list[_Change]
-
-
-class _Batch(Struct):
-    commits: list[_Commit]
-    version: int
+def _change_in(answer: data.Change) -> Change:
+    key = decode_raw(answer.key)
+    return Change(
+        key if isinstance(key, str) else _columns(key), str(answer.value, "utf-8") or None
+    )
 
 
 class AsyncWatch:
@@ -125,14 +111,14 @@ class AsyncWatch:
         give_up = time.monotonic() + self._router.timeout
         while True:
             try:
-                batch = await self._router.call_at_once(request, _Batch)
+                batch = await self._router.call_at_once(request, data.Changes)
                 break
             except Unavailable as error:
                 if not error.retryable or time.monotonic() >= give_up:
                     raise
                 await self._router.transport.sleep(LONGEST_PAUSE_SECONDS)
         self._unread += [
-            Commit(commit.version, [change.public() for change in commit.changes])
+            Commit(commit.version, [_change_in(change) for change in commit.changes])
             for commit in batch.commits
         ]
         self._fetched_through = batch.version

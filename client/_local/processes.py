@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from quorlite.protocol.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
-from quorlite.protocol.errors import NOT_A_MEMBER, StartupError
+from quorlite.protocol.errors import NotAMember, StartupError
 from quorlite.protocol.private_files import make_private_directory, private_opener
 
 START_SECONDS = 60.0
@@ -112,7 +112,7 @@ class NodeProcesses:
 
     def was_removed(self, name: str) -> bool:
         """Whether the node has ended because it is no longer a member."""
-        return self._process(name).poll() is not None and NOT_A_MEMBER in self.last_words(name)
+        return self._process(name).poll() == NotAMember.EXIT_STATUS
 
     def close(self) -> None:
         _stop_all(list(self._processes.values()))

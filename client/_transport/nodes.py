@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from quorlite._wire import requests
-from quorlite._wire.answers import Membership, Nothing, parse
+from quorlite._wire.answers import Membership, parse
 from quorlite._wire.exchange import (
     Answer,
     NoAnswer,
@@ -21,6 +21,7 @@ from quorlite._wire.exchange import (
     Transport,
     WaitForAnswer,
 )
+from quorlite.protocol.answers import Empty
 from quorlite.protocol.errors import Cancelled, QuorliteError, Unauthorized
 
 PROBE_AFTER_SECONDS = 0.5
@@ -135,7 +136,7 @@ class Nodes:
                 await self._ask_briefly(node, requests.cancel(statement_id), deadline)
                 if answer := await wait(CANCEL_AGAIN_SECONDS):
                     try:
-                        parse(answer, Nothing)
+                        parse(answer, Empty)
                     except Cancelled as cancelled:
                         return cancelled.message
                     return "The statement finished before it could be cancelled."

@@ -1,4 +1,4 @@
-"""The shapes of the HTTP API's answers. Values stay JSON text until they are asked for."""
+"""Turns the HTTP API's answers into what the client gives its callers, or into errors."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +9,9 @@ from msgspec import Raw, Struct
 
 from quorlite._wire.exchange import Answer, NoAnswer, Rejected
 from quorlite._wire.values import decode
-from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
+from quorlite.protocol.answers import Error
+from quorlite.protocol.answers.data import Entry
+from quorlite.protocol.errors import error_in
 from quorlite.protocol.sql_values import from_json
 
 Shape = TypeVar("Shape")
@@ -62,52 +64,14 @@ def decode_raw(raw: Raw) -> Any:
     return decode(str(raw, "utf-8"))
 
 
-class ItemAnswer(Struct):
-    key: str
-    value: Raw
-    version: int
-    ttl: float | None = None
-
-    def item(self) -> Item:
-        return Item(self.key, str(self.value, "utf-8"), self.version, self.ttl)
-
-
-class ItemPage(Struct):
-    items: list[ItemAnswer]
-    cursor: str | None = None
-
-
-class Committed(Struct):
-    version: int
-
-
-class Deleted(Struct):
-    deleted: bool
-
-
-class DeletedRange(Struct):
-    deleted: int
-
-
-class Sum(Struct):
-    value: Raw
-
-
-class Nothing(Struct):
-    pass
-
-
-class Begun(Struct):
-    txn: str
+def item_in(entry: Entry) -> Item:
+    return Item(entry.key, str(entry.value, "utf-8"), entry.version, entry.ttl)
 
 
 class Results(Struct, Generic[Shape]):
+    """The results of operations that all give one shape."""
+
     results: list[Shape]
-
-
-class Atomic(Struct):
-    version: int
-    results: Raw
 
 
 class Member(Struct):
@@ -116,18 +80,11 @@ class Member(Struct):
 
 
 class Membership(Struct):
+    """What routing needs of a status. The rest may differ in a node of another version."""
+
     cluster: str | None
     nodes: list[Member]
     idempotency_seconds: float | None = None
-
-
-class _Problem(Struct):
-    code: str
-    message: str
-
-
-class _Failure(Struct):
-    error: _Problem
 
 
 def parse(answer: Answer, shape: type[Shape]) -> Shape:
@@ -135,11 +92,11 @@ def parse(answer: Answer, shape: type[Shape]) -> Shape:
     try:
         if answer.status == 200:
             return msgspec.json.decode(answer.body, type=shape)
-        problem = msgspec.json.decode(answer.body, type=_Failure).error
+        detail = msgspec.json.decode(answer.body, type=Error).error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         # A gateway's error page, for one, does not say whether the node behind it acted.
         error_type = Rejected if answer.status in MALFORMED_STATUSES else NoAnswer
         raise error_type(
             f"sent something that is not a Quorlite answer (HTTP {answer.status})"
         ) from error
-    raise ERRORS_BY_CODE.get(problem.code, QuorliteError)(problem.message)
+    raise error_in(detail)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy
 import pandas
 
-from quorlite.dask._reads import Partition, SelectedColumn
+from quorlite.dask._reads import Partition
 from quorlite.dask._writes import PartitionWrite
 from quorlite.dbapi._types import with_times_as_text
+from quorlite.protocol.answers.bulk import SelectedColumn
 from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.sql_values import SqlValue
 

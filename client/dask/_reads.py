@@ -5,35 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-from msgspec import Struct
-
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import present
 from quorlite._wire.statements import Params, sql_op
 from quorlite._wire.values import decode, encode, utf8
 from quorlite.dask._cluster import JobCluster, call
+from quorlite.protocol.answers import bulk
+from quorlite.protocol.answers.bulk import SelectedColumn
 from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.sql_values import SqlValue, from_json
-
-
-class SelectedColumn(Struct):
-    name: str
-    affinity: str
-
-
-class _Share(Struct):
-    shards: list[int]
-    nodes: list[str]
-
-
-class _Division(Struct):
-    columns: list[SelectedColumn]
-    partitions: list[_Share]
-
-
-class _Page(Struct):
-    rows: list[list[Any]]
-    cursor: str | None
 
 
 def quoted(name: object) -> str:
@@ -73,7 +53,9 @@ class Selection:
             raise BadRequest(f"npartitions must be a whole number, 1 or more, not {count!r}.")
         with self.cluster.connect() as db:
             self.cluster.learn(db.status())
-            division = call(db, self.request("/v1/partitions", columns, count=count), _Division)
+            division = call(
+                db, self.request("/v1/partitions", columns, count=count), bulk.Partitions
+            )
         if columns is not None:
             # SQLite ignores the case of a name, and pandas does not.
             for column, name in zip(division.columns, columns, strict=True):
@@ -88,7 +70,7 @@ class Selection:
 
 
 class Partition:
-    def __init__(self, selection: Selection, share: _Share) -> None:
+    def __init__(self, selection: Selection, share: bulk.Partition) -> None:
         self.table = selection.table
         self._selection = selection
         self._share = share
@@ -110,7 +92,7 @@ class Partition:
                 request = self._selection.request(
                     "/v1/partitions/rows", columns, shards=shards, cursor=cursor
                 )
-                page = call(db, request, _Page)
+                page = call(db, request, bulk.PartitionPage)
                 for row in page.rows:
                     if dict in map(type, row):
                         row[:] = map(from_json, row)

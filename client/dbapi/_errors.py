@@ -3,7 +3,6 @@
 Each is a subclass of the one that has its name in `sqlite3`, since libraries catch those.
 """
 
-import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,7 +86,6 @@ _CONSTRAINTS = {
     "FOREIGN KEY constraint": "CONSTRAINT_FOREIGNKEY",
     "datatype mismatch": "MISMATCH",
 }
-_PLACE = re.compile(r"(.*) \((line \d+, column \d+)\)", re.DOTALL)
 
 
 @contextmanager
@@ -111,10 +109,11 @@ def _translated(error: errors.QuorliteError) -> Error:
     if error_type is IntegrityError:
         code = next((name for text, name in _CONSTRAINTS.items() if message.startswith(text)), code)
     # Programs compare messages with SQLite's own, so the place goes into a note.
-    placed = _PLACE.fullmatch(message) if isinstance(error, errors.SqlError) else None
-    translation = error_type(placed[1] if placed else message)
-    if placed:
-        translation.add_note(f"At {placed[2]} of the statement.")
+    if isinstance(error, errors.SqlError) and error.place:
+        translation = error_type(error.problem)
+        translation.add_note("At line {}, column {} of the statement.".format(*error.place))
+    else:
+        translation = error_type(message)
     translation.sqlite_errorname = f"SQLITE_{code}"
     translation.sqlite_errorcode = getattr(sqlite3, translation.sqlite_errorname)
     return translation

@@ -113,7 +113,7 @@ def _placing_errors(scratch: ScratchDatabase, statement: Statement, exact: bool)
         with scratch.guarded(altering=statement.verb == "ALTER"):
             yield
     except SqlError as failure:
-        raise SqlError(failure.message + place_of(failure.__cause__, statement, exact)) from None
+        raise SqlError(failure.message, place_of(failure.__cause__, statement, exact)) from None
 
 
 def compile_statement(

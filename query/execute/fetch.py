@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from quorlite.protocol import fallbacks, limits
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.messages import Reason
-from quorlite.protocol.operations import Strategy
 from quorlite.protocol.runtime import Result
 from quorlite.query.analysis.access_paths import ByKey, BySpan, lookup_of
 from quorlite.query.analysis.compile import CompiledStatement

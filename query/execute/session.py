@@ -265,7 +265,10 @@ class StatementSession:
             rows += await asyncio.gather(*reads)
             size += sum(size_of(row.values) for row in rows[start:])
             if size > most:
-                raise TooLarge(f"A statement may read {most:,} bytes by key (transaction_bytes).")
+                raise TooLarge(
+                    f"A statement may read {most:,} bytes by key (transaction_bytes).",
+                    "transaction_bytes",
+                )
         self._count_traffic(items, rows)
         return [row.values for row in rows]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 
-from quorlite.protocol.partition_api import Partition
+from quorlite.protocol.answers.bulk import Partition
 from quorlite.replication.placement import Group, Placement, holders_of, nodes_of
 
 # Enough to keep a few workers busy at each node. Each more is another pass over the table's keys.

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
-from quorlite.protocol.backup_api import TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, KV, Catalog
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import Row, Values

@@ -175,5 +175,6 @@ class Measurer:
         if length > self._longest_key:
             raise TooLarge(
                 f"{what} may have {self._longest_key:,} bytes (key_bytes) in a materialized "
-                f"view, and a row would give {self._view.name} {length:,}."
+                f"view, and a row would give {self._view.name} {length:,}.",
+                "key_bytes",
             )

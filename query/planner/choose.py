@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from quorlite.protocol.operations import Strategy
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.planner.inputs import PlannerInput
 from quorlite.query.planner.join_plan import joining_plan

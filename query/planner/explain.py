@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from quorlite.protocol.fragments import Form
-from quorlite.protocol.operations import Strategy
-from quorlite.protocol.plan_api import (
+from quorlite.protocol.answers.plan import (
     PlanCost,
     PlanEstimate,
     PlanMeasurement,
@@ -13,7 +11,9 @@ from quorlite.protocol.plan_api import (
     PlanStep,
     QueryPlan,
     RejectedPlan,
+    Strategy,
 )
+from quorlite.protocol.fragments import Form
 from quorlite.query.planner.plan import Plan, RecursionRound, Step
 
 # A line, and the lines under it.

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.fragments import TableRead
-from quorlite.protocol.operations import Strategy
 from quorlite.query.analysis.expressions import ColumnRef, Rewritten
 from quorlite.query.analysis.scope import TableReference
 from quorlite.query.analysis.shape import Condition, FlatSelect, JoinEdge

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.fragments import Form, TableRead
-from quorlite.protocol.operations import Strategy
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.recursion import Recursion, RecursiveColumn
 from quorlite.query.analysis.scope import TableReference

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from math import log2, prod
 
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.fragments import Form
-from quorlite.protocol.operations import Strategy
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.scope import TableReference
 from quorlite.query.analysis.shape import JoinEdge

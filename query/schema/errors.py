@@ -22,20 +22,26 @@ MESSAGE_CHARACTERS = 1000
 ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
 
 
-def translated(failure: BaseException, place: str = "") -> QuorliteError:
+def translated(failure: BaseException, place: tuple[int, int] | None = None) -> QuorliteError:
     code = getattr(failure, "result", 0)
     message = str(failure)[:MESSAGE_CHARACTERS]
     if isinstance(failure, MemoryError) or message == "out of memory":
-        return TooLarge("The statement needs more memory than is left (sqlite_memory_bytes).")
+        return TooLarge(
+            "The statement needs more memory than is left (sqlite_memory_bytes).",
+            "sqlite_memory_bytes",
+        )
     if code == apsw.SQLITE_TOOBIG or isinstance(failure, OverflowError):
-        return TooLarge("A value in the statement is longer than a result may be (result_bytes).")
+        return TooLarge(
+            "A value in the statement is longer than a result may be (result_bytes).",
+            "result_bytes",
+        )
     if code in (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_CANTOPEN):
         return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")
     if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
         return ConstraintViolation(message)
     if isinstance(failure, UnicodeError):
         return SqlError("The statement made text that is not UTF-8; keep such bytes as a blob.")
-    return SqlError(message + place)
+    return SqlError(message, place)
 
 
 def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
@@ -53,7 +59,9 @@ def described(relation: Relation, unique: Unique) -> str:
     return ", ".join(f"{relation.name}.{field.name}" for field in fields)
 
 
-def place_of(failure: BaseException | None, statement: Statement, exact: bool = True) -> str:
+def place_of(
+    failure: BaseException | None, statement: Statement, exact: bool = True
+) -> tuple[int, int] | None:
     """Say where SQLite's error is. Its own offset is `exact` only in the statement's own text."""
     encoded = getattr(failure, "error_offset", -1) if exact else -1
     if encoded >= 0:
@@ -61,9 +69,8 @@ def place_of(failure: BaseException | None, statement: Statement, exact: bool = 
     elif (offset := _offset(str(failure), statement)) is not None:
         before = statement.text[:offset]
     else:
-        return ""
-    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-    return f" (line {line}, column {column})"
+        return None
+    return before.count("\n") + 1, len(before) - before.rfind("\n")
 
 
 def _offset(message: str, statement: Statement) -> int | None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values
-from quorlite.protocol.operations import Strategy
 from quorlite.protocol.sql_values import to_json
 
 _encoder = msgspec.json.Encoder()
@@ -59,7 +59,8 @@ def result_of(columns: Sequence[str], rows: Iterable[Values], room: int) -> Resu
         if len(encoded) > room:
             raise TooLarge(
                 f"The result passes the {room:,} bytes that a request's results may have "
-                "(result_bytes). Give it a LIMIT, or read it in pages in a read-only transaction."
+                "(result_bytes). Give it a LIMIT, or read it in pages in a read-only transaction.",
+                "result_bytes",
             )
     if count:
         encoded.pop()

@@ -199,7 +199,8 @@ class ChangeCapture:
         if self._size > EVENTS_PER_ROW * allowed.transaction_bytes:
             raise TooLarge(
                 f"A transaction may write {allowed.transaction_bytes:,} bytes "
-                "(transaction_bytes); split it. Nothing was written."
+                "(transaction_bytes); split it. Nothing was written.",
+                "transaction_bytes",
             )
 
 

@@ -185,13 +185,15 @@ def _check_rows(relation: Relation, writes: dict[Item, Values | None], allowed: 
         if len(item.key) > allowed.key_bytes:
             raise TooLarge(
                 f"A primary key may have {allowed.key_bytes:,} bytes (key_bytes), and one of "
-                f"{relation.name} has {len(item.key):,}."
+                f"{relation.name} has {len(item.key):,}.",
+                "key_bytes",
             )
         size = size_of(row[1:] if item.table == KV.id else row)
         if size > allowed.value_bytes:
             raise TooLarge(
                 f"A row may have {allowed.value_bytes:,} bytes (value_bytes), and one of "
-                f"{relation.name} has {size:,}."
+                f"{relation.name} has {size:,}.",
+                "value_bytes",
             )
         if item.table == KV.id:
             _check_entry(row[0], row[1], allowed)

@@ -19,7 +19,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, FoundingConfig
 from quorlite.protocol.channel import NOTICE, Channel
-from quorlite.protocol.errors import NOT_A_MEMBER, PeerRefused, StartupError
+from quorlite.protocol.errors import NotAMember, PeerRefused, StartupError
 from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message, Start
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
@@ -109,9 +109,9 @@ class Membership:
         await self._database.synced()
         self.catalog = catalog
         if identity.name not in catalog.members and not self._addresses.find_cluster:
-            raise StartupError(
-                f"Node {identity.name} {NOT_A_MEMBER}, which has {', '.join(catalog.members)}. "
-                "To add it, start it with --join URL."
+            raise NotAMember(
+                f"Node {identity.name} is not a member of the cluster, which has "
+                f"{', '.join(catalog.members)}. To add it, start it with --join URL."
             )
         return catalog
 

@@ -7,6 +7,9 @@ from msgspec import Raw
 
 from quorlite.coordinator.operations import Operation
 from quorlite.protocol import api, backup_api
+from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.bulk import Manifest, RowsPage
+from quorlite.protocol.answers.data import Written
 from quorlite.protocol.errors import NotFound
 from quorlite.protocol.messages import RaiseClock
 from quorlite.protocol.operations import Sql
@@ -33,12 +36,12 @@ async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
     marks = await asyncio.gather(
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
     )
-    return backup_api.Manifest(
+    return Manifest(
         cluster=catalog.cluster,
         version=version,
         definitions=[definition.sql for definition in schema.definitions],
         tables=[facts_of(*table, catalog) for table in zip(relations, marks, strict=True)],
-    ).model_dump()
+    )
 
 
 async def backup_rows(node: Coordinator, request: RouteInput) -> object:
@@ -88,7 +91,7 @@ ROUTES = (
         "GET",
         "/v1/backup/manifest",
         "A snapshot's schema",
-        backup_api.Manifest,
+        Manifest,
         backup_manifest,
         query=backup_api.ManifestQuery,
     ),
@@ -96,7 +99,7 @@ ROUTES = (
         "GET",
         "/v1/backup/rows",
         "One page of a table in a snapshot",
-        backup_api.RowsPage,
+        RowsPage,
         backup_rows,
         query=backup_api.RowsQuery,
     ),
@@ -104,7 +107,7 @@ ROUTES = (
         "POST",
         "/v1/restore/clock",
         "Give later commits versions above this one",
-        api.Empty,
+        Empty,
         restore_clock,
         body=backup_api.ClockFloor,
         administers=True,
@@ -113,7 +116,7 @@ ROUTES = (
         "POST",
         "/v1/restore/ids",
         "Start a new table's automatic ids above this one",
-        api.Empty,
+        Empty,
         restore_ids,
         body=backup_api.IdFloor,
         administers=True,
@@ -122,7 +125,7 @@ ROUTES = (
         "POST",
         "/v1/restore/rows",
         "A transaction that stores rows and definitions as they are given",
-        api.Written,
+        Written,
         restore_rows,
         body=api.Atomic,
         commits=True,

@@ -1,6 +1,7 @@
 """The routes that change a cluster. They return once the wish is recorded."""
 
 from quorlite.protocol import api
+from quorlite.protocol.answers import Empty
 from quorlite.server.api.route import Route, RouteInput
 from quorlite.server.node import Coordinator
 
@@ -16,7 +17,7 @@ async def set_replicas(node: Coordinator, request: RouteInput) -> object:
 
 
 ROUTES = tuple(
-    Route("POST", f"/v1/cluster/{name}", summary, api.Empty, handler, body=body, administers=True)
+    Route("POST", f"/v1/cluster/{name}", summary, Empty, handler, body=body, administers=True)
     for name, summary, handler, body in (
         ("remove", "Start to remove a node", remove, api.Removal),
         ("replicas", "Start to change the number of replicas", set_replicas, api.Redundancy),

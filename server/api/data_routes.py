@@ -10,6 +10,19 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.operations import Operation
 from quorlite.coordinator.outcome import Outcome
 from quorlite.protocol import api
+from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.cluster import Location
+from quorlite.protocol.answers.data import (
+    Begun,
+    Cancellation,
+    Committed,
+    Deleted,
+    Entry,
+    Results,
+    ScanPage,
+    SqlResult,
+    Written,
+)
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
 from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
 from quorlite.server.api import read_only
@@ -67,7 +80,10 @@ async def scan(node: Coordinator, request: RouteInput) -> object:
     span, reverse, version = keys.span_of(node.cluster, query), query.reverse, query.as_of
     limit, most = query.limit or api.DEFAULT_PAGE_ITEMS, node.cluster.limits.transaction_rows
     if query.limit and query.limit > most:
-        raise TooLarge(f"A page may have {most:,} items (transaction_rows); follow the cursor.")
+        raise TooLarge(
+            f"A page may have {most:,} items (transaction_rows); follow the cursor.",
+            "transaction_rows",
+        )
     if query.cursor:
         cursor = Cursor.decode(query.cursor)
         if "reverse" in query.model_fields_set and reverse != cursor.reverse:
@@ -195,30 +211,30 @@ CANCEL_IN_BODY = "/v1/sql/cancel"
 
 _post = partial(Route, "POST", reads=True)
 _step = partial(_post, remembers=True)
-_get = partial(Route, "GET", summary="Read a key", answer=api.Entry, handler=get)
-_put = partial(Route, "PUT", summary="Write a key", answer=api.Written, handler=put, body=Raw)
-_delete = partial(Route, "DELETE", summary="Delete a key", answer=api.Deleted, handler=delete)
+_get = partial(Route, "GET", summary="Read a key", answer=Entry, handler=get)
+_put = partial(Route, "PUT", summary="Write a key", answer=Written, handler=put, body=Raw)
+_delete = partial(Route, "DELETE", summary="Delete a key", answer=Deleted, handler=delete)
 
 ROUTES = (
-    Route("GET", "/v1/locate", "Where a key lives", api.Location, locate, query=api.KeyQuery),
-    Route("GET", "/v1/kv", "One page of a scan", api.ScanPage, scan, query=api.ScanQuery),
+    Route("GET", "/v1/locate", "Where a key lives", Location, locate, query=api.KeyQuery),
+    Route("GET", "/v1/kv", "One page of a scan", ScanPage, scan, query=api.ScanQuery),
     _get(KEY, query=api.GetQuery),
     _put(KEY, query=api.PutQuery, commits=True),
     _delete(KEY, query=api.DeleteQuery, commits=True),
     _get(KEY_IN_QUERY, query=api.KeyedGetQuery, name="get_by_query"),
     _put(KEY_IN_QUERY, query=api.KeyedPutQuery, commits=True, name="put_by_query"),
     _delete(KEY_IN_QUERY, query=api.KeyedDeleteQuery, commits=True, name="delete_by_query"),
-    _post("/v1/atomic", "A transaction", api.Committed, atomic, body=api.AtomicAsOf, commits=True),
-    _step("/v1/txns", "Begin a transaction", api.Begun, begin, body=api.Begin),
-    _step(TXN, "Run operations in a transaction", api.Results, run, body=api.Operations),
-    _step(f"{TXN}/commit", "Commit", api.Committed, commit, body=api.Operations, commits=True),
-    _step(f"{TXN}/rollback", "Roll back", api.Empty, rollback, body=api.Empty),
-    _post("/v1/sql", "A SQL statement", api.SqlResult, sql, body=api.SqlAsOf, commits=True),
-    _post(CANCEL, "Cancel a statement", api.Cancellation, cancel, body=api.Empty),
+    _post("/v1/atomic", "A transaction", Committed, atomic, body=api.AtomicAsOf, commits=True),
+    _step("/v1/txns", "Begin a transaction", Begun, begin, body=api.Begin),
+    _step(TXN, "Run operations in a transaction", Results, run, body=api.Operations),
+    _step(f"{TXN}/commit", "Commit", Committed, commit, body=api.Operations, commits=True),
+    _step(f"{TXN}/rollback", "Roll back", Empty, rollback, body=api.Empty),
+    _post("/v1/sql", "A SQL statement", SqlResult, sql, body=api.SqlAsOf, commits=True),
+    _post(CANCEL, "Cancel a statement", Cancellation, cancel, body=api.Empty),
     _post(
         CANCEL_IN_BODY,
         "Cancel a statement",
-        api.Cancellation,
+        Cancellation,
         cancel,
         body=api.StatementToCancel,
         name="cancel_by_body",

@@ -38,7 +38,7 @@ _FIXED_PATHS = {route.path for route in ROUTES if "{" not in route.path}
 _encode = msgspec.json.Encoder().encode
 
 
-Answer = bytes | Tagged | Document | StreamAnswer
+Response = bytes | Tagged | Document | StreamAnswer
 
 
 async def respond(
@@ -57,7 +57,7 @@ async def dispatch(
     idempotency_key: str | None,
     conditions: Conditions | None,
     read_only: bool,
-) -> Answer:
+) -> Response:
     """Give a request's answer, which is JSON if it is bytes, or raise its QuorliteError."""
     path, _, options = target.partition("?")
     if path == "/openapi.json":
@@ -85,11 +85,11 @@ async def dispatch(
         return await _run(host, route, request)
 
 
-async def _run(host: Host, route: Route, request: RouteInput) -> Answer:
+async def _run(host: Host, route: Route, request: RouteInput) -> Response:
     if route.on_host:
         answer = route.on_host(host)
         answer = await answer if isawaitable(answer) else answer
-        return answer if isinstance(answer, Document) else answer.model_dump_json().encode()
+        return answer if isinstance(answer, Document) else _encode(answer)
     handler = route.handler
     assert handler
     # A transaction that is open across requests ends with any such failure.

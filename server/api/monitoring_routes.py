@@ -2,7 +2,14 @@
 
 from msgspec.structs import asdict
 
-from quorlite.protocol import api, monitoring_api
+from quorlite.protocol import api
+from quorlite.protocol.answers.cluster import (
+    Activity,
+    Health,
+    Status,
+    Traffic,
+    TransactionCancelled,
+)
 from quorlite.protocol.errors import Unavailable, UnknownTransaction
 from quorlite.protocol.messages import AskTraffic, CancelTransaction
 from quorlite.server.api import console_routes
@@ -16,13 +23,13 @@ from quorlite.server.reports.activity import activity_of
 from quorlite.server.reports.status import status_of
 
 
-def health(host: Host) -> api.Health:
+def health(host: Host) -> Health:
     if problem := host.problem():
         raise Unavailable(problem)
-    return api.Health(node=host.name)
+    return Health(node=host.name)
 
 
-async def status(host: Host) -> api.Status:
+async def status(host: Host) -> Status:
     node = host.node.coordinator if host.node else None
     return status_of(host, await node.sql.findings.problems() if node else [])
 
@@ -38,7 +45,7 @@ async def traffic(node: Coordinator, _: RouteInput) -> object:
 
 
 async def activity(node: Coordinator, _: RouteInput) -> object:
-    return (await activity_of(node)).model_dump()
+    return await activity_of(node)
 
 
 async def cancel_transaction(node: Coordinator, request: RouteInput) -> object:
@@ -59,26 +66,24 @@ async def cancel_transaction(node: Coordinator, request: RouteInput) -> object:
 
 
 ROUTES = (
-    Route(
-        "GET", "/v1/health", "Whether this node can commit", api.Health, on_host=health, public=True
-    ),
-    Route("GET", "/v1/status", "The members and their health", api.Status, on_host=status),
+    Route("GET", "/v1/health", "Whether this node can commit", Health, on_host=health, public=True),
+    Route("GET", "/v1/status", "The members and their health", Status, on_host=status),
     Route("GET", "/metrics", "This node's metrics, for Prometheus", Document, on_host=metrics),
-    Route("GET", "/v1/traffic", "Every node's counts of requests", monitoring_api.Traffic, traffic),
+    Route("GET", "/v1/traffic", "Every node's counts of requests", Traffic, traffic),
     Route(
         "GET",
         "/v1/activity",
         "The cluster's open transactions, lock waits and recent deadlocks",
-        monitoring_api.Activity,
+        Activity,
         activity,
     ),
     Route(
         "POST",
         "/v1/activity/cancel",
         "Cancel a transaction on any node",
-        monitoring_api.TransactionCancelled,
+        TransactionCancelled,
         cancel_transaction,
-        body=monitoring_api.TransactionToCancel,
+        body=api.TransactionToCancel,
         administers=True,
     ),
     *console_routes.ROUTES,

@@ -4,9 +4,12 @@ import re
 from importlib.metadata import version
 from typing import Any
 
+from msgspec.json import schema_components
 from pydantic.json_schema import models_json_schema
 
 from quorlite.protocol import api
+from quorlite.protocol.answers import Answer, Error
+from quorlite.protocol.answers.data import RESULTS
 from quorlite.protocol.operations import Model
 from quorlite.server.api.headers import MAX_IDEMPOTENCY_KEY
 from quorlite.server.api.route import Document, Route, StreamAnswer
@@ -26,27 +29,35 @@ _TOKEN_SCHEME = {
 
 def openapi_document() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
-    models: dict[type[Model], None] = {api.Error: None}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
-        if issubclass(route.answer, Model):
-            models[route.answer] = None
-        if route.body and issubclass(route.body, Model):
-            models[route.body] = None
-    _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=REFERENCE)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Quorlite", "version": version("quorlite"), "description": _ON_HEAD},
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"token": _TOKEN_SCHEME}},
+        "components": {"schemas": _schemas(), "securitySchemes": {"token": _TOKEN_SCHEME}},
         "security": [{"token": []}],
     }
+
+
+def _schemas() -> dict[str, Any]:
+    """Describe the body of every request and of every answer."""
+    bodies = {route.body: None for route in ROUTES if route.body and issubclass(route.body, Model)}
+    _, requests = models_json_schema([(b, "validation") for b in bodies], ref_template=REFERENCE)
+    shapes = [route.answer for route in ROUTES if issubclass(route.answer, Answer)]
+    _, answers = schema_components(
+        [Error, *RESULTS, *shapes], ref_template=REFERENCE.format(model="{name}")
+    )
+    for schema in answers.values():
+        schema["additionalProperties"] = False
+    return {**requests["$defs"], **answers}
 
 
 def _content(model: type) -> dict[str, Any]:
     if model in (Document, StreamAnswer):
         return {"content": {"*/*": {}}}
-    schema = {"$ref": REFERENCE.format(model=model.__name__)} if issubclass(model, Model) else {}
+    is_named = issubclass(model, Model | Answer)
+    schema = {"$ref": REFERENCE.format(model=model.__name__)} if is_named else {}
     return {"content": {"application/json": {"schema": schema}}}
 
 
@@ -73,7 +84,7 @@ def _operation(route: Route) -> dict[str, Any]:
         "parameters": parameters,
         "responses": {
             "200": {"description": "Success", **_content(route.answer)},
-            "default": {"description": "An error", **_content(api.Error)},
+            "default": {"description": "An error", **_content(Error)},
         },
     }
     if route.takes_conditions:
@@ -94,7 +105,7 @@ def _add_conditions(route: Route, operation: dict[str, Any]) -> None:
         operation["parameters"].append(
             {"name": name, "in": "header", "description": "* or a list of ETags", "schema": text}
         )
-    responses["412"] = {"description": "A condition does not hold", **_content(api.Error)}
+    responses["412"] = {"description": "A condition does not hold", **_content(Error)}
     tagged = {"headers": {"ETag": {"description": "The key's version, in quotes", "schema": text}}}
     if route.method != "DELETE":
         responses["200"] |= tagged

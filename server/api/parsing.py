@@ -118,7 +118,8 @@ def _operation_texts(text: Raw, allowed: Limits) -> list[Raw]:
     if bytes(text).count(b",") >= most and len(_op_names.decode(text)) > most:
         raise TooLarge(
             f"A request may have {OPS_PER_ROW} operations for each of the "
-            f"{allowed.transaction_rows:,} rows of a transaction (transaction_rows); split it."
+            f"{allowed.transaction_rows:,} rows of a transaction (transaction_rows); split it.",
+            "transaction_rows",
         )
     return _list.decode(text)
 

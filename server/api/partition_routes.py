@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.protocol import limits, partition_api
+from quorlite.protocol.answers.bulk import PartitionPage, Partitions, SelectedColumn
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import BadRequest, Overloaded, TooLarge
 from quorlite.protocol.items import Span, Values
@@ -41,15 +42,14 @@ async def _selection(node: Coordinator, request: RouteInput) -> tuple[PartitionS
 async def partitions(node: Coordinator, request: RouteInput) -> object:
     select, _ = await _selection(node, request)
     cluster = node.cluster
-    return partition_api.Partitions(
+    return Partitions(
         columns=[
-            partition_api.SelectedColumn(name=field.name, affinity=field.affinity)
-            for field in select.fields
+            SelectedColumn(name=field.name, affinity=field.affinity) for field in select.fields
         ],
         partitions=partitions_of(
             cluster.placement, select.relation.shards, request.query.count, cluster.peers.up
         ),
-    ).model_dump()
+    )
 
 
 async def partition_rows(node: Coordinator, request: RouteInput) -> object:
@@ -84,7 +84,8 @@ async def _within_statement_limits(node: Coordinator) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise TooLarge(
-            f"A page of a partition may take {allowed.statement_seconds:g} s (statement_seconds)."
+            f"A page of a partition may take {allowed.statement_seconds:g} s (statement_seconds).",
+            "statement_seconds",
         ) from None
     finally:
         _pages_under_way[node.sql] -= 1
@@ -105,7 +106,7 @@ ROUTES = (
         "POST",
         "/v1/partitions",
         "Divide a table in a snapshot into groups of shards",
-        partition_api.Partitions,
+        Partitions,
         partitions,
         query=partition_api.PartitionsQuery,
         body=partition_api.Select,
@@ -115,7 +116,7 @@ ROUTES = (
         "POST",
         "/v1/partitions/rows",
         "One page of some shards of a table in a snapshot",
-        partition_api.PartitionPage,
+        PartitionPage,
         partition_rows,
         query=partition_api.PartitionRowsQuery,
         body=partition_api.Select,

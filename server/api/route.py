@@ -10,6 +10,7 @@ from quorlite.coordinator.outcome import Idempotency
 from quorlite.coordinator.preconditions import Precondition
 from quorlite.coordinator.watch.batches import ChangeBatch
 from quorlite.protocol import api
+from quorlite.protocol.answers import Answer
 from quorlite.protocol.operations import Model
 from quorlite.server.host import Host
 from quorlite.server.node import Coordinator
@@ -68,10 +69,10 @@ class Route:
     method: str
     path: str
     summary: str
-    answer: type[Model] | type[Document] | type[StreamAnswer]
+    answer: type[Answer] | type[Document] | type[StreamAnswer]
     # A route has one or the other. Those on the host answer even when the node cannot.
     handler: Handler | None = None
-    on_host: Callable[[Host], Model | Document | Awaitable[Model]] | None = None
+    on_host: Callable[[Host], Answer | Document | Awaitable[Answer]] | None = None
     query: type[Model] = api.Query
     body: type[Model] | type[Raw] | None = None
     commits: bool = False

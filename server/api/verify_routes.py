@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from quorlite.protocol import verify_api
+from quorlite.protocol.answers.cluster import Damage, PagesChecked, RowsCompared
 from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.errors import BadRequest, DataLost, NotFound, Unavailable
 from quorlite.protocol.items import Item
@@ -118,7 +119,7 @@ ROUTES = (
         "POST",
         "/v1/verify/pages",
         "Check some of a node's pages against their checksums",
-        verify_api.PagesChecked,
+        PagesChecked,
         check_pages,
         body=verify_api.PagesToCheck,
         administers=True,
@@ -127,17 +128,17 @@ ROUTES = (
         "POST",
         "/v1/verify/rows",
         "Compare some rows between their replicas, and mend those that are outvoted",
-        verify_api.RowsCompared,
+        RowsCompared,
         compare_rows,
         body=verify_api.RowsToCompare,
         administers=True,
     ),
-    Route("GET", "/v1/verify/damage", "What is damaged or lost", verify_api.Damage, list_damage),
+    Route("GET", "/v1/verify/damage", "What is damaged or lost", Damage, list_damage),
     Route(
         "POST",
         "/v1/verify/accept-loss",
         "Give up what no replica has, and clear the reports of losses",
-        verify_api.Damage,
+        Damage,
         accept_loss,
         administers=True,
     ),

@@ -9,6 +9,7 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.watch.batches import ChangeBatch, ChangeSource
 from quorlite.protocol import api
+from quorlite.protocol.answers.data import Changes
 from quorlite.query.export.watched import WatchedKeys, WatchedTable
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.staleness import require_built
@@ -52,5 +53,5 @@ WATCH, CHANGES = "/v1/watch", "/v1/changes"
 
 ROUTES = (
     Route("GET", WATCH, "Follow a prefix or a table", StreamAnswer, watch, query=api.WatchQuery),
-    Route("GET", CHANGES, "Its next commits", api.Changes, changes, query=api.ChangesQuery),
+    Route("GET", CHANGES, "Its next commits", Changes, changes, query=api.ChangesQuery),
 )

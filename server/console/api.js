@@ -7,9 +7,9 @@ const POLL_PATIENCE_MILLISECONDS = 5000;
 
 // The node's or the user's to mend, and no bug of the page.
 class Refused extends Error {
-  constructor(message, code) {
+  constructor(message, facts = {}) {
     super(message);
-    this.code = code;
+    Object.assign(this, facts);
   }
 }
 
@@ -64,8 +64,8 @@ async function call(path, { body, method = body ? "POST" : "GET", writes, patien
 
 function refusal(response, text) {
   try {
-    const { message, code } = JSON.parse(text).error;
-    return new Refused(message, code);
+    const { message, ...facts } = JSON.parse(text).error;
+    return new Refused(message, facts);
   } catch {
     return new Refused(`Something other than Quorlite answered, with HTTP ${response.status}.`);
   }

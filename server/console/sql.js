@@ -2,7 +2,6 @@
 
 const COMMENTS = /^(?:\s|--.*|\/\*[^]*?\*\/)*/;
 const EXPLAIN_WORDS = /^EXPLAIN(?:\s+(?:ANALYZE|QUERY\s+PLAN))?\b/i;
-const ERROR_PLACE = / \(line (\d+), column (\d+)\)$/;
 const READING_VERBS = ["SELECT", "VALUES", "EXPLAIN", "PRAGMA"];
 const CONTEXT_CHARACTERS = 60;
 
@@ -27,11 +26,11 @@ async function send({ sql: typed, parameters = "", strategy }, explain) {
   try {
     return fieldsOf(await call("v1/sql", { body, writes }));
   } catch (failure) {
-    const [, line, column] = failure.message.match(ERROR_PLACE) ?? [];
-    const place = { line: line - (explain ? 1 : 0), column: Number(column) };
+    const { line, column } = failure;
+    const place = { line: line - (explain ? 1 : 0), column };
     if (failure.code === "sql_error" && typed.split("\n")[place.line - 1] !== undefined) {
       const message = failure.message.replace(
-        ERROR_PLACE,
+        ` (line ${line}, column ${column})`,
         ` (line ${place.line}, column ${column})`,
       );
       Object.assign(failure, { place, message });

@@ -17,6 +17,7 @@ from aiohttp import StreamReader, web
 from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
+from quorlite.protocol.answers import Error
 from quorlite.protocol.errors import (
     BadRequest,
     MethodNotAllowed,
@@ -66,8 +67,7 @@ def error_response(error: QuorliteError) -> web.Response:
 
 
 def error_body(error: QuorliteError) -> bytes:
-    detail = {"code": error.code, "message": error.message, "retryable": error.retryable}
-    return msgspec.json.encode({"error": detail})
+    return msgspec.json.encode(Error(error.detail))
 
 
 def _last_answer(error: QuorliteError) -> bytes:
@@ -86,7 +86,9 @@ def _turn_away(transport: asyncio.Transport, error: QuorliteError) -> None:
 
 
 def _head_too_long() -> TooLarge:
-    return TooLarge("The URL or the headers are too long; is a key past its limit (key_bytes)?")
+    return TooLarge(
+        "The URL or the headers are too long; is a key past its limit (key_bytes)?", "key_bytes"
+    )
 
 
 def _room_for_connections(wanted: int) -> int:

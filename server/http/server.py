@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Overloaded, QuorliteError, TooLarge, Unavailable
-from quorlite.server.api.dispatch import Answer, dispatch
+from quorlite.server.api.dispatch import Response, dispatch
 from quorlite.server.api.headers import conditions_of
 from quorlite.server.api.route import Document, Tagged
 from quorlite.server.api.watch_routes import CHANGES, WATCH
@@ -122,7 +122,7 @@ class HttpApi:
             self._requests -= not watches
             self._watchers -= watches
 
-    async def _answer(self, request: web.BaseRequest, watches: bool) -> Answer:
+    async def _answer(self, request: web.BaseRequest, watches: bool) -> Response:
         read_only = self._gate.admit(request)
         self._admit(request)
         target = self._admit_watcher(request) if watches else request.raw_path
@@ -199,7 +199,8 @@ class HttpApi:
     def _check_size(self, size: int, counted: int) -> None:
         if size > self._limits.request_bytes:
             raise TooLarge(
-                f"A request may have {self._limits.request_bytes:,} bytes (request_bytes)."
+                f"A request may have {self._limits.request_bytes:,} bytes (request_bytes).",
+                "request_bytes",
             )
         self._check_room(size, counted)
 

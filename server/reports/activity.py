@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Container
 
+from msgspec.structs import asdict
+
 from quorlite.protocol import limits, messages
-from quorlite.protocol.messages import AskActivity, TxnId, Wait
-from quorlite.protocol.monitoring_api import (
+from quorlite.protocol.answers.cluster import (
     Activity,
     BrokenDeadlock,
     LockWait,
     OpenTransaction,
     WantedLock,
 )
+from quorlite.protocol.messages import AskActivity, TxnId, Wait
 from quorlite.query.schema.lock_names import LockNames
 from quorlite.server.monitoring.monitor import shown_id
 from quorlite.server.node import Coordinator
@@ -80,7 +82,7 @@ def _wanted(names: LockNames, wait: Wait) -> WantedLock:
 
 def _wait(names: LockNames, node: str, seconds: float, wait: Wait) -> LockWait:
     return LockWait(
-        **dict(_wanted(names, wait)),
+        **asdict(_wanted(names, wait)),
         node=node,
         seconds=round(seconds, 3),
         holders=list(map(shown_id, wait.holders)),

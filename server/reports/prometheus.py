@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from quorlite.nodes.database import Database
 from quorlite.protocol import fallbacks
-from quorlite.protocol.api import Status
+from quorlite.protocol.answers.cluster import Status
 from quorlite.protocol.channel import Channel
 from quorlite.protocol.errors import ERRORS_BY_CODE
 from quorlite.protocol.messages import LossKind, Reason

@@ -5,7 +5,7 @@ from typing import Literal
 
 from quorlite.nodes import sqlite
 from quorlite.protocol import limits
-from quorlite.protocol.api import NodeStatus, Status
+from quorlite.protocol.answers.cluster import NodeStatus, Status
 from quorlite.protocol.catalog import Catalog
 from quorlite.query.schema.lock_names import LockNames
 from quorlite.replication.placement import Group, majority, sets_of
@@ -33,7 +33,7 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         problem=problem,
         nodes=nodes,
         summary="",
-        problems=[problem, *losses] if problem else losses,
+        problems=[problem, *losses] if problem else [*losses],
         can_lose=max(0, margin),
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
@@ -49,9 +49,10 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         for node in nodes
         if (trouble := _trouble(node, changing, has_spare, has_majorities=margin >= 0))
     ]
-    problems = [*status.problems, *troubles, *frail_tables, *about_tables]
-    status = status.model_copy(update={"changing": changing, "problems": problems})
-    return status.model_copy(update={"summary": _summary(status, bool(about_tables))})
+    status.changing = changing
+    status.problems += [*troubles, *frail_tables, *about_tables]
+    status.summary = _summary(status, bool(about_tables))
+    return status
 
 
 def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:

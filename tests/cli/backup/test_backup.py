@@ -18,7 +18,8 @@ from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.nodes.sqlite import connect
-from quorlite.protocol.backup_api import UNFINISHED_TABLE, TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
+from quorlite.protocol.backup_api import UNFINISHED_TABLE
 
 STATEMENTS = [
     "CREATE TABLE anything (v, n NUMERIC) WITH (replicas = 'all')",
@@ -341,8 +342,6 @@ def test_an_edited_backup_can_be_imported(run, small_backup, stored):
     ],
 )
 def test_placement_is_adapted(shard_key, replicas, nodes, options, notices):
-    table = TableFacts.model_construct(
-        name="t", shard_key=shard_key, replicas=replicas, nodes=nodes
-    )
+    table = TableFacts("t", ["id"], None, False, 0, shard_key, replicas, nodes)
     sql, said = placed("CREATE TABLE t (id) STRICT -- why", table, ["id"], ["n1", "n2", "n3"])
     assert (sql, len(said)) == (f"CREATE TABLE t (id) STRICT {options}", notices)

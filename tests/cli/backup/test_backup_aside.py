@@ -14,7 +14,7 @@ from quorlite.cli.common.progress import progress_bars
 from quorlite.cli.exporter.paging import FIRST_PAGE_ROWS
 from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.nodes.sqlite import DISABLED, connect
-from quorlite.protocol.backup_api import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 
 KV = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
 ODD_VALUES = [b"\0\xff", b"", 4.0, 1e16, 0.1 + 0.2, float("-inf"), -(2**63), "4", "a\0é", None]

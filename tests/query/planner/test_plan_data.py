@@ -1,10 +1,9 @@
 """The `plan` in the answer to an EXPLAIN."""
 
-import json
-
+import msgspec
 import pytest
 
-from quorlite.protocol.api import SqlResult
+from quorlite.protocol.answers.data import SqlResult
 from support import Cluster
 
 FILL = (
@@ -25,7 +24,7 @@ def sim():
 
 def explained(sim, node, statement, **options):
     answer = sim.run(sim[node].sql(statement, **options))
-    return SqlResult.model_validate_json(json.dumps(answer)).plan, answer
+    return msgspec.convert(answer, SqlResult).plan, answer
 
 
 def test_only_an_explain_has_a_plan(sim):

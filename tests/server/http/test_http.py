@@ -7,13 +7,14 @@ from http.client import HTTPConnection
 from urllib.parse import quote, urlencode
 
 import aiohttp
+import jsonschema
+import msgspec
 import pytest
 from openapi_spec_validator import validate
 
 import quorlite
-from quorlite.protocol import api
+from quorlite.protocol.answers import Error
 from quorlite.protocol.limits import MIB
-from quorlite.server.api.routes import ROUTES
 from support import add, delete, get, keys_of, put, scan, sql
 
 
@@ -28,7 +29,7 @@ def caller(url):
             call.text = response.read().decode()
         answer = json.loads(call.text)
         if response.status != 200:
-            answer = api.Error.model_validate(answer).error
+            answer = msgspec.convert(answer, Error).error
         return response.status, answer
 
     return call
@@ -187,7 +188,6 @@ def test_a_web_page_cannot_write(call):
 def test_answers_have_the_documented_shapes(call):
     document = call("GET", "/openapi.json")[1]
     validate(document)
-    models = {route.answer.__name__: route.answer for route in ROUTES}
     unseen = {
         (method, path)
         for path, methods in document["paths"].items()
@@ -199,8 +199,8 @@ def test_answers_have_the_documented_shapes(call):
         status, answer = call(method.upper(), path.format(**subject) + options, body)
         assert status == 200
         content = document["paths"][path][method]["responses"]["200"]["content"]
-        model = models[content["application/json"]["schema"]["$ref"].split("/")[-1]]
-        model.model_validate(answer)
+        schema = content["application/json"]["schema"]
+        jsonschema.validate(answer, schema | {"components": document["components"]})
         unseen.discard((method, path))
         return answer
 

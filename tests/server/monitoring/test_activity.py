@@ -3,17 +3,18 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
 from quorlite.protocol import limits
+from quorlite.protocol.answers.cluster import Activity
 from quorlite.protocol.errors import Cancelled, Deadlock, Unavailable, UnknownTransaction
 from quorlite.protocol.messages import ReadItems
-from quorlite.protocol.monitoring_api import Activity
 from support import MISSING, add, get, put, scan, simulated, sql, still_waiting
 
 
 async def activity(sim, node="n3"):
-    return Activity.model_validate(await sim[node].request("GET", "/v1/activity"))
+    return msgspec.convert(await sim[node].request("GET", "/v1/activity"), Activity)
 
 
 async def cancel(sim, transaction, node="n3"):
@@ -40,7 +41,7 @@ async def test_any_node_lists_every_nodes_transactions_without_their_secrets(sim
     [wait] = listed.waits
     assert (wait.lock, wait.exclusive, round(wait.seconds)) == ("the key 'a'", False, 1)
     assert [*wait.holders, wait.transaction] == [t.id for t in listed.transactions[::2]]
-    text = listed.model_dump_json()
+    text = msgspec.json.encode(listed).decode()
     assert "secret" not in text
     assert not any(txn.token.split("-")[1] in text for txn in (holder, reader, waiter))
 

@@ -2,12 +2,13 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from quorlite.protocol.answers.cluster import Traffic
 from quorlite.protocol.errors import Conflict
 from quorlite.protocol.messages import Accept
-from quorlite.protocol.monitoring_api import Traffic
 from support import put, simulated, still_waiting
 
 PUTS = ("PUT", "/v1/kv/{key}")
@@ -49,7 +50,7 @@ async def test_any_node_gives_the_traffic_of_all(sim):
     for node in ("n1", "n1", "n2"):
         await sim[node].put("a", 1)
     sim.crash("n3")
-    traffic = Traffic.model_validate(await sim["n2"].request("GET", "/v1/traffic"))
+    traffic = msgspec.convert(await sim["n2"].request("GET", "/v1/traffic"), Traffic)
     counts = {name: node.requests[" ".join(PUTS)] for name, node in traffic.nodes.items()}
     assert {name: sum(buckets) for name, buckets in counts.items()} == {"n1": 2, "n2": 1}
     assert len(counts["n1"]) == len(traffic.bounds_seconds) + 1

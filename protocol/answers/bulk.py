@@ -1,0 +1,57 @@
+"""Defines the answers with which backups and Dask read whole tables."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from quorlite.protocol.answers import Answer
+
+
+class SelectedColumn(Answer):
+    name: str
+    affinity: Annotated[str, Meta(description="INTEGER, REAL, NUMERIC, TEXT or BLOB")]
+
+
+class Partition(Answer):
+    shards: list[int]
+    nodes: Annotated[list[str], Meta(description="Those that store it, the one to ask first")]
+
+
+class Partitions(Answer):
+    columns: list[SelectedColumn]
+    partitions: list[Partition]
+
+
+class PartitionPage(Answer):
+    rows: list[list[Any]]
+    cursor: str | None
+    read_from: Annotated[list[str], Meta(description="The nodes whose replicas were read")]
+
+
+class RowsPage(Answer):
+    rows: list[list[Any]]
+    cursor: str | None
+
+
+# What a backup does not know of, it would leave out. So these two ignore nothing.
+class TableFacts(Answer, forbid_unknown_fields=True):
+    """What a table's SQL does not say of it."""
+
+    name: str
+    columns: Annotated[list[str], Meta(description="Those that are stored, the rowid included")]
+    rowid: str | None
+    autoincrement: bool
+    highest_id: Annotated[int, Meta(description="No automatic id above it has been handed out")]
+    shard_key: list[str]
+    replicas: Annotated[int | Literal["all"] | None, Meta(description="Null if the cluster's")]
+    nodes: Annotated[list[str], Meta(description="Empty if any")]
+    disabled: Annotated[
+        str | None, Meta(description="Why a materialized view cannot be worked out, if it cannot")
+    ] = None
+
+
+class Manifest(Answer, forbid_unknown_fields=True):
+    cluster: str
+    version: int
+    definitions: Annotated[list[str], Meta(description="The SQL of the tables, indexes and views")]
+    tables: list[TableFacts]
