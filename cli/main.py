@@ -1,4 +1,4 @@
-"""The `quorlite` command. Subcommands import what is slow to load only once they run."""
+"""Defines the `quorlite` command. Subcommands import what is slow to load only once they run."""
 
 import io
 import os
@@ -18,6 +18,8 @@ from quorlite.cli.common.interrupts import unwind_on_signals
 
 
 class Commands(click.Group):
+    """Runs a subcommand, and turns each expected error into a sentence and an exit status."""
+
     def invoke(self, ctx: click.Context) -> Any:
         unwind_on_signals()
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -19,25 +19,33 @@ DEFAULT_PAGE_ITEMS = 1000
 
 
 class Query(Model):
-    """A query string, where numbers and booleans arrive as text."""
+    """Is the base of every query string, in which numbers and booleans arrive as text."""
 
     model_config = ConfigDict(strict=False)
 
 
 class GetQuery(Query):
+    """Holds the options for reading a key."""
+
     consistency: Literal["strict", "stale"] = "strict"
     as_of: AsOf | None = None
 
 
 class DeleteQuery(Query):
+    """Holds the options for deleting a key."""
+
     if_version: Version | None = None
 
 
 class PutQuery(TtlOptions, DeleteQuery):
+    """Holds the options for writing a key."""
+
     model_config = ConfigDict(strict=False)
 
 
 class KeyQuery(Query):
+    """Names a key in the query string, where no proxy rewrites it."""
+
     key: Key
 
     @model_validator(mode="before")
@@ -49,18 +57,20 @@ class KeyQuery(Query):
 
 
 class KeyedGetQuery(GetQuery, KeyQuery):
-    pass
+    """Holds a key, and the options for reading it."""
 
 
 class KeyedDeleteQuery(DeleteQuery, KeyQuery):
-    pass
+    """Holds a key, and the options for deleting it."""
 
 
 class KeyedPutQuery(PutQuery, KeyQuery):
-    pass
+    """Holds a key, and the options for writing it."""
 
 
 class ScanQuery(Range, Query):
+    """Asks for one page of a range of keys."""
+
     model_config = ConfigDict(strict=False)
 
     cursor: str | None = None
@@ -76,6 +86,8 @@ class ScanQuery(Range, Query):
 
 
 class WatchQuery(Query):
+    """Asks for the commits to a prefix or a table."""
+
     prefix: str | None = None
     table: str | None = None
     after: Annotated[
@@ -90,28 +102,40 @@ class WatchQuery(Query):
 
 
 class ChangesQuery(WatchQuery):
+    """Asks for the next few commits to a prefix or a table."""
+
     wait: Annotated[
         float, Field(ge=0, allow_inf_nan=False, description="The most seconds to wait for a commit")
     ] = 0
 
 
 class Operations(Model):
+    """Lists operations to run in an open transaction."""
+
     ops: list[Operation] = Field(default_factory=list)
 
 
 class Atomic(Model):
+    """Lists the operations of a whole transaction."""
+
     ops: list[Operation]
 
 
 class AtomicAsOf(Atomic):
+    """Lists the operations of a whole transaction, which may read the past."""
+
     as_of: AsOf | None = None
 
 
 class SqlAsOf(SqlStatement):
+    """Holds one statement as its own transaction, which may read the past."""
+
     as_of: AsOf | None = None
 
 
 class Begin(Operations):
+    """Begins a transaction, and may run its first operations."""
+
     read_only: bool = False
     as_of: AsOf | None = None
     hold: Annotated[
@@ -123,20 +147,28 @@ class Begin(Operations):
 
 
 class Empty(Model):
-    """A body with no members."""
+    """Stands for a body with no members."""
 
 
 class StatementToCancel(Model):
+    """Names a running statement by the id that it was sent with."""
+
     id: str
 
 
 class Removal(Model):
+    """Names a node to remove from the cluster."""
+
     node: str
 
 
 class Redundancy(Model):
+    """Says how many replicas each shard is to have."""
+
     replicas: Literal[1, 3, 5]
 
 
 class TransactionToCancel(Model):
+    """Names an open transaction to roll back."""
+
     id: Annotated[str, Field(min_length=1, max_length=255, description="As /v1/activity lists it")]

@@ -14,18 +14,26 @@ UNFINISHED_TABLE = "quorlite_unfinished_restore"
 
 
 class ManifestQuery(Query):
+    """Asks for the schema of a snapshot."""
+
     version: Annotated[Version, Field(description="A snapshot's")]
 
 
 class RowsQuery(ManifestQuery):
+    """Asks for one page of a table in a snapshot."""
+
     table: str
     cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
 
 
 class ClockFloor(Model):
+    """Asks that later commits get versions above this one."""
+
     version: Annotated[int, Field(ge=0, le=HIGHEST_RAISED_VERSION)]
 
 
 class IdFloor(Model):
+    """Asks that a table's automatic ids start above this one."""
+
     table: str
     highest_id: Annotated[int, Field(ge=0, lt=2**63)]

@@ -1,4 +1,4 @@
-"""The operations of a transaction, as users write them."""
+"""Defines the operations of a transaction, as users write them."""
 
 from typing import Annotated, Literal, Self
 
@@ -31,17 +31,21 @@ Ttl = Annotated[
 
 
 class Model(BaseModel):
+    """Is the base of everything that is validated. It refuses unknown fields and wrong types."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class Get(Model):
+    """Read a key. With `for_update`, take the lock that a write will need."""
+
     op: Literal["get"]
     key: Key
     for_update: bool = False
 
 
 class TtlOptions(Model):
-    """What a put does to its key's deadline. With neither field, it clears it."""
+    """Says what a put does to its key's deadline. With neither field, the put clears it."""
 
     ttl: Ttl | None = None
     keep_ttl: Annotated[bool, Field(description="Keep the key's deadline, if it has one")] = False
@@ -54,12 +58,16 @@ class TtlOptions(Model):
 
 
 class Put(TtlOptions):
+    """Write a key."""
+
     op: Literal["put"]
     key: Key
     value: JsonValue
 
 
 class Delete(Model):
+    """Delete a key, and say whether it was there."""
+
     op: Literal["delete"]
     key: Key
 
@@ -87,7 +95,7 @@ class Add(Model):
 
 
 class Range(Model):
-    """The keys that have the prefix, from `start` up to but not including `end`."""
+    """Selects the keys that have the prefix, from `start` up to but not including `end`."""
 
     prefix: str | None = None
     start: str | None = None
@@ -97,10 +105,14 @@ class Range(Model):
 
 
 class Scan(Range):
+    """Read a range of keys."""
+
     op: Literal["scan"]
 
 
 class DeleteRange(Range):
+    """Delete a range of keys, and count them."""
+
     op: Literal["delete_range"]
 
 
@@ -110,6 +122,8 @@ Parameters = Annotated[
 
 
 class SqlStatement(Model):
+    """Holds one SQL statement and its parameters."""
+
     sql: str
     params: Parameters | None = None
     strategy: Annotated[
@@ -121,6 +135,8 @@ class SqlStatement(Model):
 
 
 class Sql(SqlStatement):
+    """Run a SQL statement."""
+
     op: Literal["sql"]
 
 

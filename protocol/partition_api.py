@@ -12,6 +12,8 @@ SELECT_CHARACTERS = 50_000
 
 
 class Select(Model):
+    """Says which columns and rows of a table to read."""
+
     sql: Annotated[
         str,
         Field(max_length=SELECT_CHARACTERS, description="SELECT columns FROM table [WHERE ...]"),
@@ -20,14 +22,20 @@ class Select(Model):
 
 
 class SelectQuery(Query):
+    """Names the snapshot to read, and for `kv` a prefix."""
+
     version: Annotated[Version, Field(description="A snapshot's")]
     prefix: Annotated[str, Field(description="Only the keys of `kv` that begin with it")] = ""
 
 
 class PartitionsQuery(SelectQuery):
+    """Asks for a table to be divided into partitions."""
+
     count: Annotated[int | None, Field(gt=0, description="How many partitions are wanted")] = None
 
 
 class PartitionRowsQuery(SelectQuery):
+    """Asks for one page of a partition."""
+
     shards: Annotated[str, Field(pattern="^[0-9]{1,19}(,[0-9]{1,19})*$")]
     cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""

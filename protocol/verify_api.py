@@ -11,9 +11,13 @@ Cursor = Annotated[str, Field(pattern="^([0-9a-f]{2})*$", max_length=300_000)]
 
 
 class PagesToCheck(Model):
+    """Asks a node to check its pages against their checksums, from `start` on."""
+
     node: Annotated[str, Field(max_length=255)]
     start: Start = 0
 
 
 class RowsToCompare(Model):
+    """Asks for the next rows to be compared between their replicas."""
+
     cursor: Cursor = ""

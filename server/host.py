@@ -45,6 +45,8 @@ REOPEN_SECONDS = 1.0
 
 
 class Host:
+    """Runs a node again and again in one process, and gives each request to the current run."""
+
     def __init__(
         self,
         config: Config,
@@ -88,7 +90,7 @@ class Host:
                 raise failure
 
     def problem(self) -> str | None:
-        """Why this node cannot commit now, if it cannot."""
+        """Say why this node cannot commit now, or give None if it can."""
         node = self.node
         if node is None or node.coordinator is None or node.awaits_comparison:
             return self._not_ready()

@@ -1,4 +1,4 @@
-"""One run of a node, from opening its disk until it stops or fails: all its parts, wired up."""
+"""Wires up all the parts of one run of a node, which lasts until it stops or fails."""
 
 import asyncio
 from dataclasses import dataclass
@@ -58,6 +58,8 @@ from quorlite.server.repairs import rebuild_after_repairs
 
 @dataclass(frozen=True)
 class Replica:
+    """Holds the parts with which a node stores shards and votes."""
+
     store: Store
     leases: Leases
     participant: Participant
@@ -68,6 +70,8 @@ class Replica:
 
 @dataclass(frozen=True)
 class Coordinator:
+    """Holds the parts with which a node serves its clients' requests."""
+
     cluster: Cluster
     progress: ClusterProgress
     requests: Requests
@@ -80,6 +84,8 @@ class Coordinator:
 
 
 class Node:
+    """Opens a node's database, joins its cluster, and starts its replica and its coordinator."""
+
     def __init__(
         self,
         config: Config,
@@ -233,7 +239,7 @@ class Node:
         return acceptor
 
     async def _rebuild(self, sql: Engine) -> None:
-        """Derive nothing from rows that have not been compared."""
+        """Start rebuilding derived data, but only once an upgrade's rows have been compared."""
         # That also lets the log name the rows that are outvoted.
         await sql.recent_schema()
         while self.awaits_comparison:

@@ -1,4 +1,4 @@
-"""`quorlite node`: one process, from its config file to a clean stop."""
+"""Runs `quorlite node` as one process, from reading its config file to a clean stop."""
 
 import asyncio
 import gc
@@ -69,7 +69,7 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
 
 
 def _lend_to_client(protection: Protection) -> None:
-    """A joining node finds its cluster as a client does, and a client reads no config file."""
+    """Pass the node's token and authority to the client with which it finds its cluster."""
     if tokens := protection.credentials.tokens:
         os.environ[TOKEN_VARIABLE] = tokens[0].decode()
     if protection.tls:
@@ -116,7 +116,7 @@ async def _serve(
 
 
 def _stop_at_end_of_input(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
-    """The parent holds the other end, so even a killed parent leaves no node behind."""
+    """Stop when standard input ends, so that even a killed parent leaves no node behind."""
 
     def readable() -> None:
         if not os.read(sys.stdin.fileno(), 4096):

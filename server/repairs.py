@@ -1,4 +1,4 @@
-"""Rebuilding unique values and materialized views once rows have changed behind their backs.
+"""Rebuilds unique values and materialized views after a repair has changed their rows.
 
 A row that was put back or outvoted went through no statement. Whatever was derived meanwhile may
 lack it, or hold its damaged value.

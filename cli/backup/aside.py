@@ -1,4 +1,4 @@
-"""The table in which a backup keeps the rows and definitions that SQLite would not take."""
+"""Keeps, in a table of the backup, the rows and definitions that SQLite would not take."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ COLUMNS = "id INTEGER PRIMARY KEY, type TEXT, name TEXT, reason TEXT, content TE
 
 
 class AsideEntry(NamedTuple):
+    """Holds one row or definition that was set aside, with SQLite's reason."""
+
     id: int
     type: str
     name: str
@@ -24,6 +26,8 @@ class AsideEntry(NamedTuple):
 
 
 class Aside:
+    """Writes and reads a backup's table of what was set aside."""
+
     def __init__(self, file: apsw.Connection, name: str | None) -> None:
         """`name` is None for a file that has no such table."""
         self._file = file

@@ -1,4 +1,4 @@
-"""A backup from start to end. Both kinds give their number of rows and their version."""
+"""Makes a backup from start to end, of a live cluster or of stopped nodes' directories."""
 
 import os
 import time
@@ -72,7 +72,7 @@ def _tell(notices: list[str]) -> None:
 
 
 def _refuse_to_replace(file: str, unless_of: str | None) -> None:
-    """Backing up the new, empty cluster must not cost the one backup of the old."""
+    """Refuse to overwrite another cluster's backup, which may be the only copy of its data."""
     if file == STANDARD_OUTPUT:
         return
     # It would be played into the new file.

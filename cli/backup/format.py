@@ -1,4 +1,4 @@
-"""What makes a SQLite file a backup: tables of its own, and a checksum of all the rest.
+"""Defines what makes a SQLite file a backup: tables of its own, and a checksum of all the rest.
 
 Every later version must read what this one writes. To change any of it, raise FORMAT.
 """
@@ -33,6 +33,8 @@ _ROWS_AN_UPDATE = 2000
 
 
 class BackupFacts(msgspec.Struct, forbid_unknown_fields=True):
+    """Holds what a backup records beside its rows: its cluster, its snapshot and its tables."""
+
     cluster: str
     version: int
     # The highest version that the cluster was known to have reached, and the time at which it was.
@@ -42,6 +44,8 @@ class BackupFacts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class OwnTables(NamedTuple):
+    """Names the tables that a backup adds to the user's."""
+
     facts: str
     ttl: str
     # Format 2 has none.

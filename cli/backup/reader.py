@@ -1,4 +1,4 @@
-"""A backup file, opened read-only, and refused with the reason unless it is whole."""
+"""Opens a backup file read-only, and refuses it with the reason unless it is whole."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ SMALLEST_PAGE_BYTES = 512
 
 
 class BadBackup(Failure):
-    pass
+    """Says that a file is no backup, or is damaged."""
 
 
 @contextmanager
@@ -52,6 +52,8 @@ def _damaged(path: Path, reason: str) -> BadBackup:
 
 
 class BackupFile:
+    """Gives the definitions, rows and keys of a backup, always in the same order."""
+
     def __init__(self, path: Path, connection: apsw.Connection) -> None:
         self._path = path
         self._connection = connection
@@ -84,7 +86,7 @@ class BackupFile:
         self.facts = msgspec.json.decode(self._facts_text, type=BackupFacts)
 
     def verify(self, show: Callable[[int], None]) -> int:
-        """Read all of it, and give its number of rows."""
+        """Check the whole file against its checksum, and give its number of rows."""
         checksum, rows = format.checksum_of(self._connection, self._own, self._facts_text, show)
         if checksum != self.checksum:
             raise BadBackup(
@@ -94,7 +96,7 @@ class BackupFile:
         return rows
 
     def definitions(self) -> list[SchemaObject]:
-        """Give the user's own, in an order in which they can be made."""
+        """Give the user's definitions, in an order in which they can be made."""
         made = [d for d in definitions_in(self._ask) if d.name not in ("kv", *self._own)]
         return sorted(
             made + self._aside.definitions(),
@@ -105,14 +107,14 @@ class BackupFile:
         return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)
 
     def expiring(self) -> Iterable[tuple[Any, ...]]:
-        """Give the key, value and lifetime of those that expire, always in the same order."""
+        """Give the key, value and lifetime of each key that expires, always in the same order."""
         joined = f"{format.lifetimes_in(self._own)} JOIN kv USING (key)"
         return self._connection.execute(
             f"SELECT key, value, ttl, ttl_at FROM {joined} ORDER BY key"
         )
 
     def primary_key(self, table: TableFacts) -> list[str]:
-        """Give its columns, or none for a table whose definition is set aside."""
+        """Name a table's primary key columns, or none if its definition was set aside."""
         described = describe_table(self._ask, table.name)
         return described.primary_key if described else []
 

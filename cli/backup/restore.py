@@ -1,4 +1,4 @@
-"""A backup into an empty cluster, in many transactions, and from wherever an earlier run stopped.
+"""Loads a backup into an empty cluster, from wherever an earlier run stopped.
 
 A backup is a fixed list of steps: its definitions, its rows, and the keys that expire. Each
 transaction takes the next few and counts them in a table in the cluster, which is dropped after
@@ -38,7 +38,7 @@ BATCH_DEFINITIONS = 20
 
 
 def clock_floor(facts: BackupFacts, now_micros: int) -> int:
-    """Above the backup's versions, and if this machine knows the time, above any given since.
+    """Give a version above the backup's and, by this machine's clock, above any given since.
 
     A cluster's versions follow the wall clock, or else rise by one a commit, which is slower.
     """
@@ -47,6 +47,8 @@ def clock_floor(facts: BackupFacts, now_micros: int) -> int:
 
 
 class Restore:
+    """Runs the steps of one restore that have not been done yet."""
+
     def __init__(
         self, db: quorlite.Database, backup: BackupFile, rows: int, countdown: Countdown
     ) -> None:
@@ -158,7 +160,7 @@ class Restore:
                 )
 
     def _copy(self, table: TableFacts, first_step: int, show: Callable[[int], None]) -> int:
-        """Gives the table's number of rows."""
+        """Write the rows of a table that are still missing, and give its number of rows."""
 
         def commit(rows: list[Sequence[SqlValue]]) -> None:
             insert = insert_statement(table.name, table.columns, len(rows))
@@ -173,7 +175,7 @@ class Restore:
         return skipped + writer.rows_written
 
     def _put_expiring_keys(self) -> None:
-        """Last, so that with `--ttl-from-now` no key expires while the rest is restored."""
+        """Write the keys that expire. They come last, so that none expires during the restore."""
 
         def commit(keys: list[tuple[str, str, Lifetime]]) -> None:
             puts = [put for key in keys if (put := self._countdown.put(*key))]

@@ -1,4 +1,4 @@
-"""A backup from what stopped nodes' directories hold, for when a majority is lost for good.
+"""Makes a backup from stopped nodes' directories, for when a majority is lost for good.
 
 A copy of a shard has every write through its `complete` mark, and history back to its `horizon`.
 Reading every shard as of the lowest of their best marks therefore gives a true snapshot.
@@ -27,11 +27,15 @@ from quorlite.query.write.sequences import sequence_item
 
 
 class ShardCopy(NamedTuple):
+    """Names a directory that has a shard, and the version as of which to read it."""
+
     node: StoppedNode
     version: int
 
 
 class Salvage:
+    """Chooses the latest snapshot that some directories hold between them, and reads it."""
+
     def __init__(self, nodes: Sequence[StoppedNode]) -> None:
         self._nodes = nodes
         for node in nodes:
@@ -51,7 +55,7 @@ class Salvage:
         self._versions = sorted({reading.version for reading in self._readings.values()})
 
     def defects(self) -> list[str]:
-        """Why the result would not be one whole snapshot."""
+        """List the reasons why the result would not be one whole snapshot."""
         found = []
         if self._schema_is_lost():
             found.append("No directory has the schema, so any tables are lost.")
@@ -95,7 +99,7 @@ class Salvage:
         return {shard for relation in self._schema.relations.values() for shard in relation.shards}
 
     def _choose(self, shards: Sequence[int]) -> dict[int, ShardCopy]:
-        """Each shard as of one version, or failing that, each as of its own latest."""
+        """Choose a copy of each shard, all as of one version or else each as of its latest."""
         newest = {}
         for shard in shards:
             copies = [ShardCopy(node, node.complete[shard]) for node in self._nodes]
@@ -160,7 +164,7 @@ class Salvage:
 
 
 def _lifetime(row: Row, version: int) -> Values:
-    """Timers stood still with their nodes, so only versions can tell how long a key had left."""
+    """Work out a key's time left from versions, since timers stood still with their nodes."""
     if deadline := deadline_of(row):
         return Lifetime(deadline.seconds_left_at(version), min(version / 1e6, time.time()))
     return ()

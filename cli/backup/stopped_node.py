@@ -1,4 +1,4 @@
-"""The data directory of a node that is not running, read without changing a byte of it."""
+"""Reads the data directory of a node that is not running, without changing a byte of it."""
 
 import fcntl
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ class _ReadOnlyDatabase(Database):
 
 
 class StoppedNode:
+    """Gives the catalog, marks and rows that a stopped node's directory holds."""
+
     def __init__(self, directory: Path, cleanup: ExitStack) -> None:
         self.directory = directory
         if not (directory / DATABASE_FILE).is_file():
@@ -62,7 +64,7 @@ class StoppedNode:
                 raise Failure(f"{directory} has a damaged write-ahead log; leave it out.")
 
     def has(self, shard: int, version: int) -> bool:
-        """Whether it can show the shard as of this version."""
+        """Say whether the directory can show a shard as of this version."""
         return self.complete[shard] > 0 and self.horizon[shard] <= version <= self.complete[shard]
 
     def stores(self, table: int) -> bool:
@@ -77,7 +79,7 @@ class StoppedNode:
             yield from self._tables[table].scan(Span(table), False, version)
 
     def _lock(self, cleanup: ExitStack) -> None:
-        """It also keeps the node from starting meanwhile. A copy may have been made without it."""
+        """Keep the node from starting meanwhile. A copied directory may have no lock file."""
         with suppress(FileNotFoundError):
             lock = cleanup.enter_context((self.directory / "lock").open())
             try:

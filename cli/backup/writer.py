@@ -1,4 +1,4 @@
-"""One snapshot, from a live cluster or from stopped nodes, into a backup file."""
+"""Writes one snapshot, from a live cluster or from stopped nodes, into a backup file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ from quorlite.query.parse.tokens import folded
 
 @dataclass(frozen=True)
 class BackupSource:
+    """Holds a snapshot's schema, and the function that reads each table's rows."""
+
     manifest: Manifest
     pages_of: Callable[[TableFacts], Pages]
     latest_version: int
@@ -33,7 +35,7 @@ class BackupSource:
 
 
 def write_backup(source: BackupSource, draft: Path, progress: Progress) -> tuple[int, list[str]]:
-    """Give the number of rows, and a sentence on each thing that is not in its usual place."""
+    """Write the file. Give its number of rows, and a sentence on whatever was set aside."""
     manifest = source.manifest
     if any(folded(table.name) == UNFINISHED_TABLE for table in manifest.tables):
         raise Failure(

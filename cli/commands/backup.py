@@ -1,4 +1,4 @@
-"""`quorlite backup` and `quorlite restore`."""
+"""Defines `quorlite backup` and `quorlite restore`."""
 
 import time
 from pathlib import Path

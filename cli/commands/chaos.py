@@ -1,4 +1,4 @@
-"""`quorlite chaos`: fault tests in simulation and on real processes."""
+"""Defines `quorlite chaos`, which runs fault tests in simulation and on real processes."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from quorlite.cli.common.terminal import printable
 
 
 def _choices(command: Callable[..., None]) -> Any:
-    """Their values are checked once the command runs, since loading them is slow."""
+    """Add the options that choose what to run. They are checked later, since loading them is slow."""
     for name, text in (("fault", "Only this fault."), ("workload", "Only this workload.")):
         option = click.option(
             f"--{name}", f"{name}s", multiple=True, metavar="NAME", help=f"{text} May be repeated."

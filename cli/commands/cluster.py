@@ -1,4 +1,4 @@
-"""`quorlite cluster`."""
+"""Defines `quorlite cluster`."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The directory of `quorlite up`: who is using it, and the config file in it."""
+"""Claims the directory of `quorlite up`, and writes the config file in it."""
 
 import fcntl
 import socket
@@ -77,7 +77,7 @@ def _unchanged(noun: str, wanted: int | None, saved: int, directory: Path) -> in
 
 
 def _free_address(port: int) -> str:
-    """Checked before the config is written, so that a start that fails fixes no node count."""
+    """Check that a port is free. A start that fails must not fix the number of nodes."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

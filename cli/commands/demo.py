@@ -1,4 +1,4 @@
-"""`quorlite demo`."""
+"""Defines `quorlite demo`."""
 
 import click
 

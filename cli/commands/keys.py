@@ -1,4 +1,4 @@
-"""`quorlite get`, `put`, `delete` and `scan`."""
+"""Defines `quorlite get`, `put`, `delete` and `scan`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`quorlite node`."""
+"""Defines `quorlite node`."""
 
 from functools import partial
 from pathlib import Path

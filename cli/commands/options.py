@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 def _in_place_of(
     variable: str, name: str, metavar: str, meaning: str
 ) -> Callable[[Command], Command]:
-    """An option that sets a variable, and so holds for every client that the command opens."""
+    """Make an option that sets a variable, and so holds for every client that a command opens."""
 
     def export(context: click.Context, _option: click.Parameter, value: str | None) -> None:
         if value == "" and variable == CA_FILE_VARIABLE:
@@ -31,14 +31,14 @@ def _in_place_of(
 
 
 def _check_scheme(context: click.Context, _option: click.Parameter, url: str | None) -> str | None:
-    """Whoever gives `--ca-file` expects TLS, even on loopback."""
+    """Refuse an http:// URL beside `--ca-file`, which asks for TLS even on loopback."""
     if context.meta.get(CA_FILE_VARIABLE) and (first := node_urls(url)[0]).startswith("http://"):
         raise click.UsageError(f"--ca-file is for https:// URLs, and {first} is not one.")
     return url
 
 
 def url_option(command: Command) -> Command:
-    """`--url`, and with it `--token` and `--ca-file`, which the command need not pass on."""
+    """Add `--url`, and with it `--token` and `--ca-file`, which the command need not pass on."""
     command = _in_place_of(
         CA_FILE_VARIABLE, "--ca-file", "FILE", "Use TLS, and trust this authority."
     )(command)

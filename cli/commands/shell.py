@@ -1,4 +1,4 @@
-"""`quorlite shell`."""
+"""Defines `quorlite shell`."""
 
 import sys
 from contextlib import closing, suppress

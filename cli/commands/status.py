@@ -1,4 +1,4 @@
-"""`quorlite status`."""
+"""Defines `quorlite status`."""
 
 import json
 

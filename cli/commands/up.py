@@ -1,4 +1,4 @@
-"""`quorlite up`."""
+"""Defines `quorlite up`."""
 
 import shlex
 import time

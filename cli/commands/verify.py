@@ -1,4 +1,4 @@
-"""`quorlite verify`."""
+"""Defines `quorlite verify`."""
 
 import time
 from collections import Counter

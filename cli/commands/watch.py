@@ -1,4 +1,4 @@
-"""`quorlite watch`."""
+"""Defines `quorlite watch`."""
 
 import json
 from itertools import islice

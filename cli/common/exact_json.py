@@ -1,4 +1,4 @@
-"""Strict JSON whose numbers never pass through a float."""
+"""Parses strict JSON, whose numbers never pass through a float."""
 
 import json
 import re
@@ -17,7 +17,7 @@ MEANT_AS_JSON = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A JSON number as it was written."""
+    """Holds a JSON number as it was written."""
 
     text: str
 
@@ -43,7 +43,7 @@ DECODER = json.JSONDecoder(
 
 
 def on_one_line(text: str) -> str:
-    """The same JSON without the white space between its tokens."""
+    """Give the same JSON without the white space between its tokens."""
     import msgspec
 
     return msgspec.json.format(text, indent=-1)

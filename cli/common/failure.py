@@ -1,4 +1,4 @@
-"""How a command ends when it cannot do its job: a sentence on standard error, and a status."""
+"""Ends a command that cannot do its job, with a sentence on standard error and a status."""
 
 import click
 
@@ -11,6 +11,8 @@ EXPECTED_ERRORS = (QuorliteError, StartupError, OSError, Interrupted)
 
 
 class Failure(click.ClickException):
+    """Ends a command with this message. One that a signal caused gets that signal's status."""
+
     def __init__(self, message: str, cause: BaseException | None = None) -> None:
         super().__init__(printable(message))
         if isinstance(cause, Interrupted):

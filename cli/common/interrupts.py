@@ -9,6 +9,8 @@ CLEANING_UP_SECONDS = 15
 
 
 class Interrupted(KeyboardInterrupt):
+    """Unwinds a command that has been sent a signal."""
+
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
         self.signal_number = signal_number

@@ -1,4 +1,4 @@
-"""Progress bars on standard error, for a terminal only."""
+"""Draws progress bars on standard error, if that is a terminal."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ def progress_bars() -> Progress:
 def import_bar(
     progress: Progress, total: int | None, title: str = "Importing"
 ) -> Callable[[int], None]:
-    """Gives the function to call with the number of rows done."""
+    """Add a bar, and give the function to call with the number of rows done."""
     bar = progress.add_task(title, total=total, rows=0)
     return lambda done: progress.update(bar, completed=done, rows=done)
 

@@ -1,4 +1,4 @@
-"""Showing users' text without letting it drive the terminal."""
+"""Shows users' text without letting it drive the terminal."""
 
 import json
 import re
@@ -14,14 +14,14 @@ _QUOTED_CHARACTERS = 80
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with every unsafe character outside `keep` spelled as a JSON escape."""
+    """Spell every unsafe character of a text as a JSON escape, but those in `keep`."""
     return _UNSAFE.sub(
         lambda found: found[0] if found[0] in keep else json.dumps(found[0])[1:-1], text
     )
 
 
 def quoted(text: str) -> str:
-    """A key, column or value as a message names it."""
+    """Quote a key, a column or a value for a message."""
     if len(text) > _QUOTED_CHARACTERS:
         text = text[:_QUOTED_CHARACTERS] + "..."
     return printable(json.dumps(text, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""An output that appears only once all of it is written."""
+"""Makes an output file appear only once all of it is written."""
 
 import os
 import secrets
@@ -54,7 +54,7 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def _copied_to_stream(name: str, private: bool) -> Iterator[Path]:
-    """The draft also keeps a slow reader from outlasting the snapshot."""
+    """Copy a draft to a stream at the end, so that a slow reader cannot outlast the snapshot."""
     with tempfile.NamedTemporaryFile() as draft:
         yield Path(draft.name)
         to_standard_output = name == STANDARD_OUTPUT

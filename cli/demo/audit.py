@@ -19,7 +19,7 @@ def read_all(db: quorlite.Database, prefix: str) -> dict[str, object]:
 def audit_transfers(
     outcomes: Mapping[Transfer, TransferOutcome], bank: Mapping[str, object]
 ) -> list[str]:
-    """`bank` is everything under BANK_PREFIX, from one snapshot."""
+    """List the faults in the transfers. `bank` is one snapshot of everything under BANK_PREFIX."""
     faults = []
     expected = dict.fromkeys(ACCOUNTS, OPENING_BALANCE)
     for transfer, outcome in outcomes.items():

@@ -1,4 +1,4 @@
-"""The demo's last step: a join across nodes, its plan, and the bytes that the plan saves."""
+"""Runs the demo's last step: a join across nodes, its plan, and the bytes that the plan saves."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ JOIN = "SELECT orders.id, name, stock FROM orders JOIN parts ON part = parts.id 
 
 
 def join_across_nodes(url: str, prefix: str, parts: Mapping[str, Mapping[str, str]]) -> None:
-    """`parts` is what was imported under `prefix`. `url` is a node that holds neither table."""
+    """Join the imported `parts` to another table, through a node at `url` that holds neither."""
     # The same orders every time, so that the planner's estimates and its choice are too.
     ordered = list(parts.values())[:: len(parts) // ORDERS]
     late = range(0, ORDERS, ORDERS // LATE_ORDERS)

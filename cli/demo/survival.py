@@ -1,4 +1,4 @@
-"""The story that the demo tells: nodes die under load, and nothing acknowledged is lost."""
+"""Kills the demo's nodes under load, and checks that nothing acknowledged is lost."""
 
 import os
 import signal
@@ -15,6 +15,8 @@ from quorlite.cli.demo.transfers import BANK_PREFIX, Transfer, TransferOutcome, 
 
 
 class DemoCluster(Protocol):
+    """Describes a cluster whose nodes the demo can kill and start."""
+
     urls: dict[str, str]
 
     def pid(self, name: str) -> int: ...
@@ -64,7 +66,7 @@ def check_survivors(
     prefix: str,
     rows: Mapping[str, object],
 ) -> None:
-    """`rows` is what was imported under `prefix`, by whole key."""
+    """Check the transfers, and that the `rows` imported under `prefix` read back as written."""
     confirm(
         audit_transfers(outcomes, read_all(db, BANK_PREFIX)),
         "Every acknowledged transfer is there exactly once, and no refused one is.",

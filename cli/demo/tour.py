@@ -1,4 +1,4 @@
-"""The steps of `quorlite demo`."""
+"""Runs the steps of `quorlite demo` in order."""
 
 import csv
 import itertools

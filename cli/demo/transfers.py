@@ -1,4 +1,4 @@
-"""Clients that move money between shards, and keep their own record of what they were told."""
+"""Runs clients that move money between shards, and keep their own record of what they were told."""
 
 import itertools
 import random
@@ -20,6 +20,8 @@ PROGRESS_SECONDS = 30.0
 
 
 class TransferOutcome(Enum):
+    """Names what a client was told of its transfer."""
+
     ACKNOWLEDGED = "acknowledged"
     REFUSED = "refused"
     UNKNOWN = "unknown"
@@ -27,6 +29,8 @@ class TransferOutcome(Enum):
 
 @dataclass(frozen=True)
 class Transfer:
+    """Holds one transfer, with the key of the receipt that it leaves."""
+
     receipt: str
     """A key that the transfer adds 1 to. Overwriting it would hide a second application."""
     source: str
@@ -52,7 +56,7 @@ def _transfer_in_one_request(db: quorlite.Database, transfer: Transfer) -> None:
 
 
 class Transfers:
-    """Opens the accounts, and runs a client a node for the length of a `with` block."""
+    """Opens the accounts, and runs one client for each node for the length of a `with` block."""
 
     def __init__(self, urls: list[str]) -> None:
         self._databases = [quorlite.connect(url) for url in urls]

@@ -1,4 +1,4 @@
-"""Keys' ttls in files. A file has the seconds that were left, and the time at which they were.
+"""Carries keys' ttls through files, as the seconds that were left and the time at which they were.
 
 Within a cluster no wall clock moves a deadline. Between clusters nothing else can tell how long a
 file has been lying about.
@@ -24,6 +24,8 @@ EXPORTED_TABLE = "quorlite_ttl"
 
 
 class Lifetime(NamedTuple):
+    """Holds the seconds that a key had left, and when it had them."""
+
     ttl: float
     # In seconds since 1970.
     ttl_at: float

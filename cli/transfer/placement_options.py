@@ -1,4 +1,4 @@
-"""A table's placement options, as near to the backup's as the new cluster allows."""
+"""Gives a table placement options as near to its old ones as the new cluster allows."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from quorlite.query.parse.tokens import tokenize
 def placed(
     sql: str, table: TableFacts, primary_key: Sequence[str], members: Sequence[str]
 ) -> tuple[str, list[str]]:
-    """The CREATE TABLE with its options, and a sentence on each that had to change."""
+    """Give a CREATE TABLE with its options, and a sentence on each option that had to change."""
     options, notices, name = {}, [], quoted(table.name)
     if table.shard_key not in ([], list(primary_key)):
         if listed := _listed(table.shard_key):
@@ -46,7 +46,7 @@ def placed(
 
 
 def _listed(columns: Sequence[str]) -> str | None:
-    """An option has no escapes. A column may since have been renamed to what it cannot spell."""
+    """List names for an option, if it can spell them all. An option has no escapes."""
     if any("," in column or column != column.strip() for column in columns):
         return None
     text = ",".join(columns)

@@ -1,4 +1,4 @@
-"""A table's placement in its definition, which `sqlite_master` gives without it.
+"""Adds a table's placement to its definition, which `sqlite_master` gives without it.
 
 The shell shows it as the `WITH (...)` that made it. SQLite would refuse that, so an exported file
 has it in a comment before the first column, where a dump of the file keeps it too.

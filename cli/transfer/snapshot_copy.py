@@ -1,4 +1,4 @@
-"""A snapshot's definitions and rows, copied into a SQLite file for a backup or an export.
+"""Copies a snapshot's definitions and rows into a SQLite file, for a backup or an export.
 
 A cluster never judges a stored row again, and SQLite judges every row that it is given. What it
 refuses goes to the caller, so the file stays sound and nothing is dropped.
@@ -20,7 +20,7 @@ Pages = Iterator[Page]
 
 
 class RefusalHandler(Protocol):
-    """Takes what SQLite will not."""
+    """Takes the definitions and rows that SQLite refuses."""
 
     def definition(self, definition: SchemaObject, reason: str) -> None: ...
 
@@ -28,6 +28,8 @@ class RefusalHandler(Protocol):
 
 
 class SnapshotCopy:
+    """Fills one SQLite file from a snapshot, and counts each table's rows."""
+
     def __init__(self, file: apsw.Connection, refused: RefusalHandler) -> None:
         self._file = file
         self._refused = refused

@@ -1,4 +1,4 @@
-"""Users' SQLite files, opened on the pinned SQLite: one snapshot to read, or a draft to write."""
+"""Opens users' SQLite files on the pinned SQLite, to read one snapshot or to write a draft."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def snapshot_of(path: Path) -> Iterator[apsw.Connection]:
 
 
 def _stand_in_for_collation(connection: apsw.Connection, name: str) -> None:
-    """SQLite will not even scan a table without the collations of its primary key."""
+    """Define a missing collation, since SQLite will not scan a table without its key's."""
     connection.create_collation(name, lambda one, other: (one > other) - (one < other))
 
 

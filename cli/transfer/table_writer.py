@@ -1,4 +1,4 @@
-"""Batches of rows as INSERT statements."""
+"""Writes batches of rows to a table as INSERT statements."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -23,6 +23,8 @@ Record = tuple[Sequence[str], Sequence[SqlValue]]
 
 
 class Insertion(NamedTuple):
+    """Holds one row to insert, with the columns that it sets."""
+
     columns: Sequence[str]
     values: Sequence[SqlValue]
     # For a row of `kv` that expires.

@@ -1,4 +1,4 @@
-"""What import and export need to know of a table, asked alike of a cluster and a SQLite file."""
+"""Asks a cluster or a SQLite file, in the same way, what import and export must know of a table."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ Ask = Callable[[str, Sequence[Any]], Sequence[Sequence[Any]]]
 
 
 class SchemaObject(NamedTuple):
+    """Holds one row of sqlite_master."""
+
     kind: str
     name: str
     table: str
@@ -22,6 +24,8 @@ class SchemaObject(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnInfo:
+    """Describes one column of a table."""
+
     name: str
     affinity: str
     not_null: bool = False
@@ -31,6 +35,8 @@ class ColumnInfo:
 
 @dataclass(frozen=True)
 class TableInfo:
+    """Describes a table or a view: its columns, its primary key and its rowid."""
+
     name: str
     columns: list[ColumnInfo]
     primary_key: list[str]
@@ -40,7 +46,7 @@ class TableInfo:
 
 
 def definitions_in(ask: Ask) -> list[SchemaObject]:
-    """Tables first, and without those that SQLite makes for itself."""
+    """List the definitions, tables first, without those that SQLite makes for itself."""
     query = (
         "SELECT type, name, tbl_name, sql FROM sqlite_master "
         r"WHERE name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY type <> 'table', rowid"
@@ -89,7 +95,7 @@ def free_rowid_name(columns: Iterable[str]) -> str | None:
 
 
 def primary_key_order(ask: Ask, table: TableInfo) -> list[tuple[str, str]]:
-    """The columns of the primary key's index, if it has one, each with its COLLATE clause."""
+    """List the columns of the primary key's index, if any, each with its COLLATE clause."""
     key = ask(
         "SELECT part.name, part.coll FROM pragma_index_list(?) AS list, "
         "pragma_index_xinfo(list.name) AS part WHERE origin = 'pk' AND key ORDER BY seqno",

@@ -8,34 +8,44 @@ from quorlite.protocol.answers import Answer
 
 
 class SelectedColumn(Answer):
+    """Describes a column that is read."""
+
     name: str
     affinity: Annotated[str, Meta(description="INTEGER, REAL, NUMERIC, TEXT or BLOB")]
 
 
 class Partition(Answer):
+    """Lists some shards that one node can read from its own replicas."""
+
     shards: list[int]
     nodes: Annotated[list[str], Meta(description="Those that store it, the one to ask first")]
 
 
 class Partitions(Answer):
+    """Describes how a table is divided for reading in parallel."""
+
     columns: list[SelectedColumn]
     partitions: list[Partition]
 
 
 class PartitionPage(Answer):
+    """Holds one page of a partition's rows."""
+
     rows: list[list[Any]]
     cursor: str | None
     read_from: Annotated[list[str], Meta(description="The nodes whose replicas were read")]
 
 
 class RowsPage(Answer):
+    """Holds one page of a table's stored rows."""
+
     rows: list[list[Any]]
     cursor: str | None
 
 
 # What a backup does not know of, it would leave out. So these two ignore nothing.
 class TableFacts(Answer, forbid_unknown_fields=True):
-    """What a table's SQL does not say of it."""
+    """Holds what a backup must know of a table beyond its SQL."""
 
     name: str
     columns: Annotated[list[str], Meta(description="Those that are stored, the rowid included")]
@@ -51,6 +61,8 @@ class TableFacts(Answer, forbid_unknown_fields=True):
 
 
 class Manifest(Answer, forbid_unknown_fields=True):
+    """Holds the schema of a snapshot."""
+
     cluster: str
     version: int
     definitions: Annotated[list[str], Meta(description="The SQL of the tables, indexes and views")]

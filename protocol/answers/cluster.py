@@ -10,16 +10,22 @@ Unreachable = Annotated[list[str], Meta(description="The nodes that did not answ
 
 
 class Location(Answer):
+    """Says where a key lives."""
+
     shard: int
     replicas: list[str]
 
 
 class Health(Answer, kw_only=True):
+    """Says that a node can commit."""
+
     status: Literal["ok"] = "ok"
     node: str
 
 
 class NodeStatus(Answer):
+    """Describes one member of the cluster."""
+
     name: str
     up: Annotated[bool, Meta(description="Whether the answering node can get its vote")]
     http: str
@@ -38,6 +44,8 @@ class NodeStatus(Answer):
 
 
 class Status(Answer):
+    """Describes the cluster as one node sees it."""
+
     node: str
     cluster: str | None
     replicas: int
@@ -61,6 +69,8 @@ class Status(Answer):
 
 
 class OpenTransaction(Answer):
+    """Describes a transaction or a statement that is under way."""
+
     id: Annotated[str, Meta(description="Its name here and in lock waits, and not its token")]
     node: str
     interactive: Annotated[bool, Meta(description="False for a statement in a single request")]
@@ -75,12 +85,16 @@ class OpenTransaction(Answer):
 
 
 class WantedLock(Answer):
+    """Names a transaction and the lock that it wants."""
+
     transaction: str
     lock: Annotated[str, Meta(description="What it waits for, in words")]
     exclusive: bool
 
 
 class LockWait(WantedLock):
+    """Describes a transaction's wait for a lock."""
+
     node: Annotated[str, Meta(description="The replica that it queues at")]
     seconds: float
     holders: list[str]
@@ -88,6 +102,8 @@ class LockWait(WantedLock):
 
 
 class BrokenDeadlock(Answer):
+    """Describes a recent deadlock, and names the transaction that was rolled back."""
+
     seconds_ago: float
     victim: str
     cycle: Annotated[
@@ -96,6 +112,8 @@ class BrokenDeadlock(Answer):
 
 
 class Activity(Answer):
+    """Lists the cluster's open transactions, lock waits and recent deadlocks."""
+
     transactions: list[OpenTransaction]
     waits: list[LockWait]
     unlisted: Annotated[int, Meta(description="Younger transactions and waits, left out")]
@@ -104,10 +122,14 @@ class Activity(Answer):
 
 
 class TransactionCancelled(Answer):
+    """Says whether a transaction was rolled back."""
+
     cancelled: Annotated[bool, Meta(description="False if it was already committing")]
 
 
 class NodeTraffic(Answer):
+    """Counts one node's requests and errors."""
+
     requests: Annotated[
         dict[str, list[int]], Meta(description="For each route, the requests in each bucket")
     ]
@@ -118,6 +140,8 @@ class NodeTraffic(Answer):
 
 
 class Traffic(Answer):
+    """Counts every node's requests and errors."""
+
     bounds_seconds: Annotated[
         list[float], Meta(description="The upper bound of each bucket but the last")
     ]
@@ -126,10 +150,14 @@ class Traffic(Answer):
 
 
 class PagesChecked(Answer):
+    """Says how far a check of pages has got."""
+
     next: Annotated[int | None, Meta(description="Where to go on, or null at the end")]
 
 
 class RowsCompared(Answer):
+    """Says what a comparison of some rows found, and how far it has got."""
+
     rows: int
     outvoted: Annotated[dict[str, int], Meta(description="The rows that each node is mending")]
     unreachable: Unreachable
@@ -137,5 +165,7 @@ class RowsCompared(Answer):
 
 
 class Damage(Answer):
+    """Lists what is damaged or lost."""
+
     problems: Annotated[list[str], Meta(description="What is damaged or lost, by name")]
     unreachable: Unreachable

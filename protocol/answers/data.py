@@ -9,6 +9,8 @@ from quorlite.protocol.answers.plan import QueryPlan, Strategy
 
 
 class Entry(Answer):
+    """Holds a key as it was read."""
+
     key: str
     value: Raw
     version: Annotated[
@@ -18,54 +20,76 @@ class Entry(Answer):
 
 
 class Written(Answer):
+    """Gives the version at which a write committed."""
+
     version: int
 
 
 class Deleted(Written):
+    """Gives the version of a delete, and says whether the key was there."""
+
     deleted: bool
 
 
 class ScanPage(Answer):
+    """Holds one page of a scan, with the cursor of the next."""
+
     items: list[Entry]
     version: int
     cursor: str | None
 
 
 class Change(Answer):
+    """Describes what a commit did to one key or row."""
+
     key: Annotated[Raw, Meta(description="A key, or an object of the columns that name a row")]
     value: Raw = field(default_factory=Raw)
     deleted: Literal[True] | None = None
 
 
 class Commit(Answer):
+    """Lists the changes that one version made."""
+
     version: int
     changes: list[Change]
 
 
 class Changes(Answer):
+    """Lists the next few commits of a watch."""
+
     commits: list[Commit]
     version: Annotated[int, Meta(description="The `after` of the next request")]
 
 
 class DeleteResult(Answer):
+    """Says whether a key was there, or how many keys of a range were."""
+
     deleted: bool | int
 
 
 class AddResult(Answer):
+    """Gives the sum that an `add` stored."""
+
     value: Annotated[Raw, Meta(extra_json_schema={"type": "number"})]
 
 
 class ScanResult(Answer):
+    """Lists the keys that a `scan` read."""
+
     items: list[Entry]
 
 
 class SqlStats(Answer):
+    """Says how a statement fetched its rows."""
+
     strategies: list[Strategy]
     bytes_moved: Annotated[int, Meta(description="What reading the rows sent between nodes")]
     statistics_bytes: Annotated[int, Meta(description="What measuring the tables sent besides")]
 
 
 class SqlResult(Answer):
+    """Holds what one statement gave."""
+
     columns: list[str]
     declared_types: Annotated[
         list[str | None], Meta(description="Each column's type in its table, or null if none")
@@ -79,6 +103,8 @@ class SqlResult(Answer):
 
 
 class Cancellation(Answer):
+    """Says whether a statement was stopped."""
+
     cancelled: Annotated[bool, Meta(description="Whether such a statement was running")]
 
 
@@ -88,12 +114,18 @@ _ANY_RESULT = {"anyOf": [{"$ref": f"#/components/schemas/{shape.__name__}"} for 
 
 
 class Results(Answer):
+    """Lists the result of each operation, in order."""
+
     results: Annotated[Raw, Meta(extra_json_schema={"type": "array", "items": _ANY_RESULT})]
 
 
 class Committed(Results):
+    """Gives a transaction's version, with the results of its last operations."""
+
     version: int
 
 
 class Begun(Results):
+    """Gives a new transaction's id, with the results of its first operations."""
+
     txn: str

@@ -1,4 +1,4 @@
-"""The shape of the `plan` in the answer to an EXPLAIN, for programs that draw or compare plans."""
+"""Defines the `plan` in the answer to an EXPLAIN, for programs that draw or compare plans."""
 
 from typing import Annotated, Literal
 
@@ -13,18 +13,22 @@ Inputs = Annotated[
 
 
 class PlanEstimate(Answer):
+    """Holds what the planner expects of a step."""
+
     rows: float
     bytes_moved: float
 
 
 class PlanMeasurement(Answer):
+    """Holds what a step did, under EXPLAIN ANALYZE."""
+
     rows: int
     bytes_moved: int
     seconds: float
 
 
 class PlanRounds(Answer):
-    """One round of a recursion, or the totals of several in a row."""
+    """Describes one round of a recursion, or the totals of several in a row."""
 
     recursive: Annotated[
         bool, Meta(description="False for the tables that the recursion's result is joined to")
@@ -39,6 +43,8 @@ class PlanRounds(Answer):
 
 
 class PlanStep(Answer):
+    """Describes one step of a plan."""
+
     title: Annotated[str, Meta(description="What it does, in words that may change")]
     nodes: Annotated[list[str], Meta(description="Where it runs. Empty for a read by key.")]
     inputs: Inputs
@@ -48,16 +54,22 @@ class PlanStep(Answer):
 
 
 class PlanCost(Answer):
+    """Holds the estimated cost of a whole plan."""
+
     bytes_moved: float
     cost: Annotated[float, Meta(description="The bytes moved, plus work priced in bytes")]
 
 
 class RejectedPlan(Answer):
+    """Describes a plan that was considered and not chosen."""
+
     strategy: Strategy
     estimated: Annotated[PlanCost | None, Meta(description="Null if it does not apply")]
 
 
 class QueryPlan(Answer):
+    """Describes how a statement gets its rows."""
+
     title: Annotated[str, Meta(description="What the coordinator does, in words that may change")]
     node: Annotated[str, Meta(description="The coordinator")]
     inputs: Inputs

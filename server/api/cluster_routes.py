@@ -1,4 +1,4 @@
-"""The routes that change a cluster. They return once the wish is recorded."""
+"""Defines the routes that change a cluster. They return as soon as the change has begun."""
 
 from quorlite.protocol import api
 from quorlite.protocol.answers import Empty

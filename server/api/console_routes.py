@@ -1,4 +1,4 @@
-"""The console's files. They hold nothing of the cluster, so they need no token."""
+"""Serves the console's files. They hold nothing of the cluster, so they need no token."""
 
 from functools import cache
 from importlib.resources import files

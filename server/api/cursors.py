@@ -1,4 +1,4 @@
-"""A scan's cursor: its snapshot and the keys that it has left. Any node can continue it."""
+"""Encodes a scan's position, so that any node can give its next page."""
 
 import base64
 
@@ -9,6 +9,8 @@ from quorlite.protocol.items import Record, Span
 
 
 class Cursor(Record, frozen=True):
+    """Holds a scan's snapshot, its direction, and the keys that it has left."""
+
     version: int
     reverse: bool
     rest: Span

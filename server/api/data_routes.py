@@ -1,4 +1,4 @@
-"""The routes for keys, transactions and SQL."""
+"""Defines the routes for keys, transactions and SQL."""
 
 from collections.abc import Sequence
 from functools import partial, wraps

@@ -1,4 +1,4 @@
-"""From a request's method, target and body to its answer, with no sockets involved.
+"""Takes a request from its method, target and body to its answer, with no sockets involved.
 
 Routing works on the path as it was sent, because a key's slashes and dots are its own.
 """
@@ -44,7 +44,7 @@ Response = bytes | Tagged | Document | StreamAnswer
 async def respond(
     host: Host, method: str, target: str, body: bytes, idempotency_key: str | None
 ) -> bytes | Document | StreamAnswer:
-    """Give the answer to a caller that has no use for conditions and tags, as the simulator."""
+    """Answer a caller that has no use for conditions and tags, such as the simulator."""
     answer = await dispatch(host, method, target, body, idempotency_key, None, read_only=False)
     return cast(bytes, answer.body) if isinstance(answer, Tagged) else answer
 

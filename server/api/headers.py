@@ -1,4 +1,4 @@
-"""The headers that change what a request does: its conditions and its idempotency key."""
+"""Reads the headers that change what a request does: its conditions and its idempotency key."""
 
 import re
 from collections.abc import Container
@@ -20,7 +20,7 @@ _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
 
 
 class Conditions(NamedTuple):
-    """The text of a request's conditional headers."""
+    """Holds the text of a request's conditional headers."""
 
     match: str | None
     none_match: str | None

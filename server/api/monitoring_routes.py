@@ -1,4 +1,4 @@
-"""The routes that show how a cluster is doing."""
+"""Defines the routes that show how a cluster is doing."""
 
 from msgspec.structs import asdict
 

@@ -1,4 +1,4 @@
-"""The OpenAPI document, made from the routes and their models."""
+"""Makes the OpenAPI document from the routes and their shapes."""
 
 import re
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""From the bytes of a request to its models. Values stay the JSON text that was sent."""
+"""Parses the bytes of a request into its models. Values stay the JSON text that was sent."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""What the read-only token may do in a route that can both read and write.
+"""Limits what the read-only token may do in a route that can both read and write.
 
 All of its work runs on snapshots, so it holds no lock and can make no writer wait.
 """

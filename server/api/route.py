@@ -1,4 +1,4 @@
-"""What a route is. The HTTP server and the OpenAPI document are both made from these."""
+"""Defines what a route is. Both the HTTP server and the OpenAPI document are made from routes."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ READING_METHODS = ("GET", "HEAD")
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """An answer that is not JSON."""
+    """Holds an answer that is not JSON."""
 
     body: bytes
     headers: Mapping[str, str]
@@ -28,7 +28,7 @@ class Document:
 
 @dataclass(slots=True)
 class Tagged:
-    """An answer about one version of a key, which is its ETag."""
+    """Holds an answer about one version of a key, which becomes its ETag."""
 
     # None says that the client has this version already.
     body: bytes | None
@@ -39,7 +39,7 @@ class Tagged:
 
 @dataclass(slots=True)
 class StreamAnswer:
-    """An answer that goes on. It outlives runs of the node, so each batch is served apart."""
+    """Holds an endless answer. It outlives runs of the node, so each batch is served apart."""
 
     after: int
     # Already read, so that a watch which cannot start is refused with a status.
@@ -49,7 +49,7 @@ class StreamAnswer:
 
 @dataclass(slots=True)
 class RouteInput:
-    """A parsed request. `query` and `body` have the types that its route names."""
+    """Holds a parsed request. `query` and `body` have the types that its route names."""
 
     # The key or the transaction in the path.
     subject: str
@@ -66,6 +66,8 @@ Handler = Callable[[Coordinator, RouteInput], Awaitable[object]]
 
 @dataclass(frozen=True)
 class Route:
+    """Ties a method and a path to a handler, with the shapes of its request and its answer."""
+
     method: str
     path: str
     summary: str

@@ -1,4 +1,4 @@
-"""Every route of the API."""
+"""Lists every route of the API."""
 
 from quorlite.server.api import (
     backup_routes,

@@ -1,4 +1,4 @@
-"""The routes behind `quorlite verify`."""
+"""Defines the routes behind `quorlite verify`."""
 
 from collections.abc import Iterable
 

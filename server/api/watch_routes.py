@@ -1,4 +1,4 @@
-"""The change feed's two routes: a stream, and the same a batch at a time."""
+"""Defines the change feed's two routes: a stream, and the same commits a batch at a time."""
 
 from functools import partial
 from math import inf
@@ -27,7 +27,7 @@ async def _next(
 
 
 async def _start(node: Coordinator, query: api.WatchQuery) -> int:
-    """Give the version to follow from. A materialized view has a present only once it is built."""
+    """Give the version to follow from. A materialized view can be watched only once it is built."""
     version = (await Snapshot.take(node.cluster, query.after)).version
     if query.table is not None and query.after is None:
         schema = await node.schemas.from_row(

@@ -1,4 +1,4 @@
-"""A node's secrets, from the environment or from the files that its config names."""
+"""Reads a node's secrets from the environment, or from the files that its config names."""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from quorlite.server.config.file import Config
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """There are several of a kind while one is being replaced."""
+    """Holds the tokens and cluster secrets. There are several while one is being replaced."""
 
     tokens: tuple[bytes, ...]
     read_tokens: tuple[bytes, ...]

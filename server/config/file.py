@@ -1,4 +1,4 @@
-"""The config file."""
+"""Reads and validates the config file."""
 
 import tomllib
 from pathlib import Path
@@ -33,6 +33,8 @@ NodeName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]
 
 
 class NodeConfig(BaseModel):
+    """Holds the addresses that one node advertises and listens on."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     # Where clients and the other nodes find it.
@@ -52,7 +54,7 @@ class NodeConfig(BaseModel):
 
 
 class TlsConfig(BaseModel):
-    """In these, `{name}` stands for the node's name."""
+    """Names the files for TLS. In each path, `{name}` stands for the node's name."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -62,6 +64,8 @@ class TlsConfig(BaseModel):
 
 
 class Config(BaseModel):
+    """Holds the whole config file, which every node of a cluster can share."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     replicas: Literal[1, 3, 5] = 3

@@ -1,4 +1,4 @@
-"""What protects a node, and whether that is enough for the addresses that it listens on."""
+"""Loads a node's secrets and TLS, and checks that they suffice for the addresses it listens on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ GUESSABLE_BYTES = 16
 
 @dataclass(frozen=True)
 class Protection:
+    """Holds a node's secrets and TLS contexts, with any warnings to log about them."""
+
     credentials: Credentials
     tls: Tls | None
     warnings: list[str]

@@ -1,4 +1,4 @@
-"""A node's TLS settings, from the files that its config names."""
+"""Builds a node's TLS contexts from the files that its config names."""
 
 import ssl
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from quorlite.server.config.file import TlsConfig
 
 @dataclass(frozen=True)
 class Tls:
+    """Holds a node's TLS contexts: for its clients, and for each direction between peers."""
+
     for_clients: ssl.SSLContext
     # Between peers both ends show a certificate, and only the cluster's own authority counts.
     accepting: ssl.SSLContext
@@ -48,7 +50,7 @@ def load_tls(files: TlsConfig, config_directory: Path, name: str) -> Tls:
 
 
 def _readable(path: Path) -> Path:
-    """OpenSSL does not say which of its files it could not open."""
+    """Check that a file can be opened, since OpenSSL does not say which one it could not."""
     try:
         path.open("rb").close()
     except OSError as failure:

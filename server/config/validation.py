@@ -1,4 +1,4 @@
-"""Pydantic's errors, as part of one sentence."""
+"""Describes pydantic's errors as part of one sentence."""
 
 from pydantic import ValidationError
 

@@ -1,4 +1,4 @@
-"""Who may send a request, judged from its head alone.
+"""Decides who may send a request, from its headers alone.
 
 With a token, that settles it: a browser never adds one for another site's page. Without one the
 node is on loopback, where a page in the user's browser is the one stranger who can reach it.
@@ -22,13 +22,15 @@ _OWN_SITES = ("same-origin", "none")
 
 
 class Authenticator:
+    """Checks a request's token or, on a node that has none, its origin and host."""
+
     def __init__(self, credentials: Credentials, advertised: str) -> None:
         self._tokens = credentials.tokens
         self._read_tokens = credentials.read_tokens
         self._own_name = split_address(advertised)[0].lower()
 
     def admit(self, request: web.BaseRequest) -> bool:
-        """Whether the caller may only read. One who may do nothing is refused."""
+        """Say whether the caller may only read. Refuse one who may do nothing."""
         if not self._tokens:
             self._refuse_foreign_pages(request)
             return False

@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessa
 
 
 class _Unpaced(BaseProtocol):
-    """The real parser paces the connection."""
+    """Stands in for a protocol that is never paused, since the real parser does that."""
 
     def pause_reading(self) -> None:
         pass
@@ -23,6 +23,8 @@ class _Unpaced(BaseProtocol):
 
 
 class ChunkChecker:
+    """Parses a chunked request a second time, only to see whether it is broken."""
+
     def __init__(self, message: RawRequestMessage, url_bytes: int) -> None:
         loop = asyncio.get_running_loop()
         self._message = message

@@ -1,4 +1,4 @@
-"""Clients' connections: how many there may be, and what they may hold before a request is whole.
+"""Limits clients' connections: their number, and what each may hold before its request is whole.
 
 aiohttp bounds one header, but not their sum, the number of connections or the wait for a request.
 """
@@ -71,7 +71,7 @@ def error_body(error: QuorliteError) -> bytes:
 
 
 def _last_answer(error: QuorliteError) -> bytes:
-    """For a request that aiohttp has not seen whole, and never will."""
+    """Give the bytes of an error for a request that aiohttp has not seen whole, and never will."""
     body = error_body(error)
     head = (
         f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nConnection: close\r\n"
@@ -107,6 +107,8 @@ def _room_for_connections(wanted: int) -> int:
 
 
 class Connections:
+    """Accepts clients' connections, and closes an idle one when there are too many."""
+
     def __init__(
         self, server: web.Server, pacer: Pacer, allowed: Limits, tls: ssl.SSLContext | None
     ) -> None:
@@ -169,7 +171,7 @@ class Connections:
 
 
 class _HangUp(asyncio.Protocol):
-    """To tell a TLS client why, the node would have to keep its connection for a handshake."""
+    """Closes a TLS connection at once. To say why, the node would have to keep it for a handshake."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport.close()
@@ -184,6 +186,8 @@ class _Unwelcome(asyncio.Protocol):
 
 
 class Connection(web.RequestHandler):
+    """Serves one client's connection, and cuts it off if it is too slow or sends too much."""
+
     def __init__(self, connections: Connections, is_spare: bool) -> None:
         super().__init__(
             connections.server,

@@ -12,10 +12,14 @@ SWEEP_SECONDS = 0.01
 
 
 class Sender(Protocol):
+    """Describes a connection that can be told how much of a request's head it has sent."""
+
     def extend_head(self, size: int) -> None: ...
 
 
 class HeadSweeper:
+    """Looks again at connections that have sent bytes, to find those that made no request."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._fresh: dict[Sender, int] = {}

@@ -1,4 +1,4 @@
-"""TLS on a client's connection.
+"""Secures a client's connection with TLS.
 
 A server's own `ssl` option would hide a connection until its handshake was over, and so from the
 limit on connections. It would also hang up on plain HTTP without saying why.
@@ -20,6 +20,8 @@ _TLS_HANDSHAKE_RECORD = b"\x16"
 
 
 class Https:
+    """Runs the TLS handshake of each new connection, within a time limit."""
+
     def __init__(self, context: ssl.SSLContext, seconds: float, answer_to_http: bytes) -> None:
         self._context = context
         self._seconds = seconds
@@ -46,7 +48,7 @@ class Https:
 
 
 class UnsecuredConnection(asyncio.Protocol):
-    """A connection that is not secured yet."""
+    """Stands for a connection whose TLS handshake has not finished."""
 
     def __init__(
         self,
@@ -78,7 +80,7 @@ class UnsecuredConnection(asyncio.Protocol):
 
 
 class _Secured(asyncio.Protocol):
-    """Puts off the factory until now, since no protocol is told of a failed handshake."""
+    """Makes the real protocol only after the handshake, since none is told of a failed one."""
 
     def __init__(self, factory: ProtocolFactory) -> None:
         self._factory = factory

@@ -17,10 +17,14 @@ WAITING_BYTES = 64 * MIB
 
 
 class Client(Protocol):
+    """Describes a connection whose bytes can be parsed later."""
+
     def parse(self, data: bytes, has_place: bool) -> None: ...
 
 
 class Pacer:
+    """Starts only a few requests in each turn of the event loop, so that heartbeats keep flowing."""
+
     def __init__(self, free_places: Callable[[], int]) -> None:
         self._loop = asyncio.get_running_loop()
         self._free_places = free_places

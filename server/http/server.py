@@ -1,4 +1,4 @@
-"""The HTTP server: it admits a request, reads its body within the limits, and writes the answer."""
+"""Serves HTTP: admits a request, reads its body within the limits, and writes the answer."""
 
 import asyncio
 import logging
@@ -64,6 +64,8 @@ def _is_event_source(request: web.BaseRequest) -> bool:
 
 
 class HttpApi:
+    """Takes requests from sockets, passes them to `dispatch`, and sends back the answers."""
+
     def __init__(self, host: Host, gate: Authenticator, tls: ssl.SSLContext | None) -> None:
         self._host = host
         self._gate = gate
@@ -156,7 +158,7 @@ class HttpApi:
             )
 
     def _admit_watcher(self, request: web.BaseRequest) -> str:
-        """Gives its target. A browser that reconnects says in a header how far it had got."""
+        """Admit a watch, and give its target, which a reconnecting browser amends in a header."""
         if self._watchers > self._limits.watchers:
             raise Overloaded(
                 f"Node {self._host.name} has {self._limits.watchers:,} watchers (watchers); "

@@ -1,4 +1,4 @@
-"""A watch as one endless answer: JSON Lines, or server-sent events.
+"""Sends a watch as one endless answer, in JSON Lines or as server-sent events.
 
 A browser's EventSource gives up for good on any status but 200, and reconnects whenever a stream
 ends. So a failure that may pass is always an event, whose id says where to resume.
@@ -28,6 +28,8 @@ def wants_events(request: web.BaseRequest) -> bool:
 
 
 class Streamer:
+    """Writes batches of commits to watchers, within the memory that they may share."""
+
     def __init__(self, host: Host, stopping: Callable[[], bool]) -> None:
         self._host = host
         self._limits = host.config.limits
@@ -86,7 +88,7 @@ class Streamer:
         stream: StreamAnswer,
         events: bool,
     ) -> float:
-        """Gives the seconds to wait before the next."""
+        """Send one batch, and give the seconds to wait before the next."""
         if self._stopping():
             raise Unavailable(
                 f"Node {self._host.name} is stopping; watch another, after version {stream.after}."

@@ -1,4 +1,4 @@
-"""Damage and losses in the user's words, from what each replica reports."""
+"""Describes damage and losses in the user's words, from what each replica reports."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

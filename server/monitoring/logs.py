@@ -1,4 +1,4 @@
-"""A node's log, on standard error: JSON lines, or text for a terminal.
+"""Writes a node's log to standard error, as JSON lines or as text for a terminal.
 
 A record's fields are what its caller gave as `extra`. Either format escapes users' text, so
 that none can start a line or drive a terminal.
@@ -20,6 +20,8 @@ _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class JsonLines(logging.Formatter):
+    """Formats each log record as one line of JSON."""
+
     def __init__(self, node: str) -> None:
         super().__init__()
         self._node = node
@@ -44,6 +46,8 @@ class JsonLines(logging.Formatter):
 
 
 class Text(JsonLines):
+    """Formats each log record as one line for a person to read."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = self._entry(record)
         traceback = entry.pop("traceback", "")

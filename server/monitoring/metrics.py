@@ -1,4 +1,4 @@
-"""What a process counts of its requests. It outlives each run of the node.
+"""Counts a process's requests and errors, across every run of its node.
 
 Every request passes through here, so these are plain counters. A scrape gives them their form.
 """
@@ -20,6 +20,8 @@ of_this_host: ContextVar["Metrics"] = ContextVar("metrics")
 
 
 class Latencies:
+    """Counts one route's requests in buckets by how long they took."""
+
     __slots__ = ("begun", "buckets", "seconds")
 
     def __init__(self) -> None:
@@ -46,6 +48,8 @@ class _Timing:
 
 
 class Metrics:
+    """Holds the latencies of each route, and the count of each error."""
+
     def __init__(self) -> None:
         self.requests: defaultdict[tuple[str, str], Latencies] = defaultdict(Latencies)
         self.errors: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""A node's answers when any node asks what it is doing, or to cancel a transaction."""
+"""Answers when any node asks this one what it is doing, or to cancel a transaction."""
 
 import asyncio
 import logging
@@ -43,6 +43,8 @@ def coordinator_of(shown: str) -> str:
 
 
 class Monitor:
+    """Reports this node's traffic, transactions and lock waits, and asks the others for theirs."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -79,7 +81,7 @@ class Monitor:
         return None if isinstance(answer, Refusal) else answer
 
     async def ask_all(self, request: Request[Answer]) -> tuple[dict[str, Answer], list[str]]:
-        """The answers, and the nodes that gave none."""
+        """Ask every node, and give the answers and the names of those that gave none."""
         nodes = self.nodes
         given = await asyncio.gather(*[self.ask(node, request) for node in nodes])
         answers = {node: got for node, got in zip(nodes, given, strict=True) if got is not None}

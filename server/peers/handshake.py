@@ -1,4 +1,4 @@
-"""What two nodes say on a new connection, before any message.
+"""Runs the handshake with which two nodes begin a connection, before any message.
 
     dialler    MAGIC, protocol version, whether it has TLS, its process's id, a nonce
     listener   the same
@@ -35,18 +35,20 @@ _WRONG_SECRET = (
 
 
 class Mismatch(Exception):
-    """The message continues a sentence about the other end, and names the remedy."""
+    """Says why the other end was refused. Its message continues a sentence that names that end."""
 
 
 class Handshake:
+    """Checks that the other end speaks this protocol and knows the cluster secret."""
+
     def __init__(self, cluster_secrets: Sequence[bytes], tls: Tls | None) -> None:
-        """It proves the first secret, and accepts any. With none, the secret is empty."""
+        """Prove the first of the secrets, and accept any. With none, the secret is empty."""
         self._secrets = cluster_secrets or [b""]
         self._tls = tls
         self._process = secrets.token_bytes(16)
 
     async def dial(self, wire: HandshakeWire, host: str) -> None:
-        """`host` is the name that the other end's certificate must have."""
+        """Run the caller's side. `host` is the name that the other end's certificate must have."""
         wire.write(ours := self._opening())
         if await wire.read(len(MAGIC)) != MAGIC:
             raise Mismatch("it is not a Quorlite node's peer port. Check the address")

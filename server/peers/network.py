@@ -1,4 +1,4 @@
-"""The network as a node's peers see it: a connection exists only once its handshake is done."""
+"""Wraps the network so that a connection between nodes exists only once its handshake is done."""
 
 import asyncio
 import logging
@@ -23,10 +23,12 @@ COMPLAINTS, COMPLAINT_SECONDS = 32, 600.0
 
 
 class PeerNetwork:
+    """Listens and dials as the network beneath it does, with a handshake on each connection."""
+
     def __init__(
         self, network: Network, handshake: Handshake, advertised: Mapping[str, str]
     ) -> None:
-        """`advertised` has a peer's own address, for each other one at which it is dialled."""
+        """`advertised` maps each address at which a peer is dialled to that peer's own address."""
         self._network = network
         self._handshake = handshake
         self._advertised = advertised
@@ -57,7 +59,7 @@ class PeerNetwork:
         return stop
 
     async def connect(self, address: str, factory: ProtocolFactory) -> None:
-        """Where the cause is one for the operator to mend, the error is a `PeerRefused`."""
+        """Dial a peer. Raise `PeerRefused` where the cause is one for the operator to mend."""
         host, _ = split_address(self._advertised.get(address, address))
         try:
             with closing(HandshakeWire()) as wire:

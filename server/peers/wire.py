@@ -1,4 +1,4 @@
-"""A peer's connection during the handshake: a few reads, and then it is handed over."""
+"""Reads from a peer's connection during the handshake, and then hands the connection over."""
 
 import asyncio
 import ssl
@@ -13,6 +13,8 @@ UNREAD_BYTES = 16 * KIB
 
 
 class HandshakeWire(asyncio.Protocol):
+    """Lets the handshake read and write a connection as a stream of bytes."""
+
     def __init__(self, on_open: Callable[["HandshakeWire"], None] = lambda _: None) -> None:
         self._on_open = on_open
         self._tcp: asyncio.Transport | None = None
@@ -35,7 +37,7 @@ class HandshakeWire(asyncio.Protocol):
             self._transport.write(data)
 
     async def start_tls(self, context: ssl.SSLContext, host: str | None) -> None:
-        """Without a `host` to expect, this end is the server."""
+        """Secure the connection. Without a `host` to expect, this end is the server."""
         # Bytes that came in the clear must not pass for bytes that came through TLS.
         if self._unread:
             raise ConnectionAbortedError
@@ -52,7 +54,7 @@ class HandshakeWire(asyncio.Protocol):
             protocol.data_received(bytes(self._unread))
 
     def close(self) -> None:
-        """Unless it has been handed over. Closing TLS itself would wait for the other end."""
+        """Drop the connection unless it was handed over. A clean close of TLS would wait."""
         if self._tcp:
             self._tcp.close()
 

@@ -1,4 +1,4 @@
-"""Every node's transactions, lock waits and deadlocks, as one listing."""
+"""Merges every node's transactions, lock waits and deadlocks into one listing."""
 
 from collections import Counter
 from collections.abc import Container

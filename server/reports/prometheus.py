@@ -1,4 +1,4 @@
-"""One node's figures in Prometheus's format, read from its parts at the moment of a scrape."""
+"""Gives one node's figures in Prometheus's format, read from its parts at each scrape."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache

@@ -1,4 +1,4 @@
-"""The cluster as one node sees it, in figures and in words."""
+"""Describes the cluster as one node sees it, in figures and in words."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal

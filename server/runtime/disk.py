@@ -1,4 +1,4 @@
-"""A node's real disk: SQLite in WAL mode behind checksums, and fsync."""
+"""Provides a node's real disk: SQLite in WAL mode behind checksums, and fsync."""
 
 import asyncio
 import fcntl
@@ -48,7 +48,7 @@ def _fsync(descriptor: int) -> None:
 
 
 class FileDisk:
-    """SQLite in WAL mode. A commit only appends to the WAL, and that file is then fsynced.
+    """Opens a node's database, and makes commits durable by an fsync of its write-ahead log.
 
     That is what `synchronous = FULL` would do, but a slow disk is waited for by a thread.
     """
@@ -113,7 +113,7 @@ class FileDisk:
         os.pwrite(self._synced, synced_record(commits), 0)
 
     def scrub(self, start: int, count: int) -> int | None:
-        """The pages of the database come first, and then those of the log."""
+        """Check some pages against their checksums: the database's first, and then the log's."""
         assert self._connection
         # Not the file's size now. SQLite's cache may hide that it has been cut short.
         pages = self._vfs.size_bytes // PAGE_BYTES

@@ -1,4 +1,4 @@
-"""The real runtime: files, sockets and threads."""
+"""Builds the real runtime of a node: files, sockets and threads."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ MEMORY_WAIT_SECONDS, MEMORY_POLL_SECONDS = 0.02, 0.001
 
 
 class _Usage(NamedTuple):
-    """Seconds by the clock, and of CPU time on this thread and on all the others."""
+    """Holds the seconds by the clock, and of CPU time on this thread and on all the others."""
 
     elapsed: float
     own: float

@@ -1,4 +1,6 @@
-"""The real network. A name is looked up again at every dial, since its host may have moved."""
+"""Provides the real network. A name is looked up again at every dial, since its host may have
+moved.
+"""
 
 import asyncio
 import errno
@@ -14,6 +16,8 @@ from quorlite.protocol.runtime import ProtocolFactory
 
 
 class TcpNetwork:
+    """Listens for and opens TCP connections on the event loop."""
+
     def __init__(self) -> None:
         self._lookups: dict[str, asyncio.Future[list[str]]] = {}
 
@@ -41,7 +45,9 @@ class TcpNetwork:
         await loop.create_connection(factory, last, port)
 
     async def _resolve(self, host: str) -> list[str]:
-        """Dials share a lookup. It cannot be cancelled, so slow ones would otherwise pile up."""
+        """Look a host up, sharing a lookup under way. Slow ones cannot be cancelled, and would pile
+        up.
+        """
 
         def forget(lookup: asyncio.Future[list[str]]) -> None:
             del self._lookups[host]
