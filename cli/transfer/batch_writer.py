@@ -4,11 +4,12 @@ One batch is in flight while the next is read. With more, a failure could leave 
 what has been written is always the start of the file.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import quorlite
+from quorlite._blocking.halving import send_halving
 from quorlite.cli.common.failure import cause_of
 from quorlite.cli.common.terminal import counted
 from quorlite.cli.formats.rows import BadFile
@@ -64,7 +65,7 @@ class BatchWriter(Generic[Content]):
                     if in_flight:
                         in_flight.result()
                         on_progress(self.rows_written)
-                    in_flight = sender.submit(self._send, batch)
+                    in_flight = sender.submit(send_halving, batch, self._send, _is_refusal)
                 if in_flight:
                     in_flight.result()
                     on_progress(self.rows_written)
@@ -87,7 +88,7 @@ class BatchWriter(Generic[Content]):
             f"{up_to}{perhaps}and no others."
         )
 
-    def _send(self, batch: list[Outgoing[Content]]) -> None:
+    def _send(self, batch: Sequence[Outgoing[Content]]) -> None:
         if self._interrupted:
             return
         self._rows_in_doubt = len(batch)
@@ -97,17 +98,17 @@ class BatchWriter(Generic[Content]):
             raise quorlite.Unavailable("The cluster did not say how a batch ended.") from None
         except quorlite.QuorliteError as error:
             self._rows_in_doubt = 0
-            if not isinstance(error, _REFUSALS):
-                raise
-            if len(batch) == 1:
+            if len(batch) == 1 and _is_refusal(error):
                 raise RowRefused(batch[0].line, error) from error
-            # Halving gets under a cluster's lowered limits, or finds the row that is at fault.
-            self._send(batch[: len(batch) // 2])
-            self._send(batch[len(batch) // 2 :])
+            raise
         else:
             self._rows_in_doubt = 0
             self.rows_written += len(batch)
             self._last_written = batch[-1]
+
+
+def _is_refusal(error: quorlite.QuorliteError) -> bool:
+    return isinstance(error, _REFUSALS)
 
 
 def batches(rows: Iterable[Outgoing[Content]], most_rows: int) -> Iterator[list[Outgoing[Content]]]:

@@ -1,5 +1,8 @@
 """Many writes in few requests, with the outcome that they would have had one by one."""
 
+from collections.abc import Sequence
+
+from quorlite._blocking.halving import send_halving
 from quorlite._blocking.inserts import merged
 from quorlite._blocking.session import SqlSession
 from quorlite._core.transaction import State
@@ -7,6 +10,7 @@ from quorlite._wire.requests import Op
 from quorlite.protocol.errors import (
     BadRequest,
     ConstraintViolation,
+    QuorliteError,
     SqlError,
     TooLarge,
     Unsupported,
@@ -16,6 +20,8 @@ from quorlite.protocol.errors import (
 BATCH_STATEMENTS = 2000
 BATCH_CHARACTERS = 1_000_000
 
+_REFUSALS = (SqlError, ConstraintViolation, Unsupported, BadRequest, TooLarge)
+
 
 class Batch:
     def __init__(self, session: SqlSession) -> None:
@@ -23,7 +29,7 @@ class Batch:
         self._ops: list[Op] = []
         self._characters = 0
         # The places of the statements last sent. After an error, all before them have run.
-        self.sent = range(0)
+        self.sent: Sequence[int] = ()
         # How many rows all of its runs have changed.
         self.changes = 0
 
@@ -38,20 +44,15 @@ class Batch:
     def run(self) -> None:
         """Send the statements, which empties the batch."""
         ops, self._ops, self._characters = self._ops, [], 0
-        if ops:
-            self._run(ops, range(len(ops)))
 
-    def _run(self, ops: list[Op], places: range) -> None:
-        self.sent = places
-        try:
-            results = self._session.run(merged(ops[places.start : places.stop]))
-        except (SqlError, ConstraintViolation, Unsupported, BadRequest, TooLarge):
-            if len(places) == 1 or self._session.state not in (None, State.OPEN):
-                raise
-        else:
+        def send(places: Sequence[int]) -> None:
+            self.sent = places
+            results = self._session.run(merged([ops[place] for place in places]))
             self.changes += sum(result.changes for result in results)
-            return
-        # The request was undone. Its halves keep what came before the fault, and close in on it.
-        half = len(places) // 2
-        self._run(ops, places[:half])
-        self._run(ops, places[half:])
+
+        if ops:
+            send_halving(range(len(ops)), send, self._is_refusal)
+
+    def _is_refusal(self, error: QuorliteError) -> bool:
+        """Say whether the error undid only its own request, and left any transaction open."""
+        return isinstance(error, _REFUSALS) and self._session.state in (None, State.OPEN)
