@@ -2,9 +2,7 @@
 
 import os
 import sqlite3
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from quorlite._blocking import database as _blocking
@@ -12,6 +10,7 @@ from quorlite._core.transaction import State
 from quorlite._transport.access import CaFile
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS
 from quorlite.dbapi import _errors as _dbapi_errors
+from quorlite.dbapi._base_connection import BaseConnection
 from quorlite.dbapi._cursor import Cursor, RowFactory
 from quorlite.dbapi._errors import NotSupportedError, ProgrammingError, translating_errors
 from quorlite.dbapi._session import LEGACY_TRANSACTION_CONTROL, DbapiSession
@@ -38,15 +37,15 @@ _NO_FILE = "a cluster is not one file; use `quorlite backup` or `quorlite export
 _NO_SETTINGS = "the nodes' SQLite is set up by the cluster alone"
 
 
-class Connection(sqlite3.Connection):
+class Connection(BaseConnection):
     """A connection to a cluster. Its `with` block commits or rolls back, and does not close it.
 
-    It is a `sqlite3.Connection` because libraries test for that. It opens no database of the base
-    class, so any method that is not replaced here raises.
+    It is a `sqlite3.Connection` because libraries test for that. It opens no SQLite database, so
+    any method that is not replaced here raises.
     """
 
     # With slots, setting a misspelt attribute raises.
-    __slots__ = ("__weakref__", "_detect_types", "_lock", "_process", "_session", "_thread")
+    __slots__ = ("__weakref__", "_process")
     row_factory: RowFactory | None
 
     Warning = _dbapi_errors.Warning
@@ -97,18 +96,14 @@ class Connection(sqlite3.Connection):
         if detect_types & ~_DETECTIONS:
             raise ValueError("detect_types must be 0, PARSE_DECLTYPES, PARSE_COLNAMES or both.")
         self.row_factory, self.text_factory = None, str
-        self._detect_types = detect_types
-        self._thread = threading.get_ident() if check_same_thread else None
         self._process = os.getpid()
-        # Two threads might otherwise each begin a transaction, and one of them never be committed.
-        self._lock = threading.RLock()
         with translating_errors():
             database = _blocking.connect(
                 url, token=token, ca_file=ca_file, timeout=timeout, discover=discover
             )
         session = DbapiSession(database)
         session.autocommit, session.isolation_level = autocommit, isolation_level
-        self._session: DbapiSession | None = session
+        super().__init__(session, detect_types, check_same_thread)
 
     @property
     def in_transaction(self) -> bool:
@@ -206,36 +201,6 @@ class Connection(sqlite3.Connection):
         """Free the locks of a connection that was dropped. A forked child leaves its parent's."""
         if getattr(self, "_session", None) and self._process == os.getpid():
             self._close()
-
-    def _close(self) -> None:
-        with self._lock:
-            session, self._session = self._session, None
-            if session:
-                session.close()
-
-    @contextmanager
-    def _in_use(self) -> Iterator[DbapiSession]:
-        """Give the session to one thread at a time, and translate its errors."""
-        self._check_thread()
-        with self._lock, translating_errors():
-            session = self._open_session()
-            session.send_batched()
-            yield session
-
-    def _open_session(self) -> DbapiSession:
-        if self._session is None:
-            raise ProgrammingError("Cannot operate on a closed database.")
-        return self._session
-
-    def _check_open(self) -> None:
-        self._check_thread()
-        self._open_session()
-
-    def _check_thread(self) -> None:
-        if self._thread is not None and self._thread != threading.get_ident():
-            raise ProgrammingError(
-                "With check_same_thread, a connection can only be used in the thread that made it."
-            )
 
 
 def _check_autocommit(mode: object) -> None:

@@ -5,14 +5,12 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from quorlite._wire.statements import changes_rows
+from quorlite.dbapi._base_connection import BaseConnection
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._values import Column, Converter, converted, converters_for, described
-
-if TYPE_CHECKING:
-    from quorlite.dbapi._connection import Connection
 
 RowFactory = Callable[[Any, tuple[Any, ...]], Any]
 
@@ -37,8 +35,8 @@ class Cursor(sqlite3.Cursor):
     )
     row_factory: RowFactory | None
 
-    def __init__(self, connection: "Connection", /) -> None:
-        if not hasattr(connection, "_in_use"):
+    def __init__(self, connection: BaseConnection, /) -> None:
+        if not isinstance(connection, BaseConnection):
             raise TypeError(f"A cursor needs a Quorlite connection, not {connection!r}.")
         self._connection = connection
         self._arraysize = 1
@@ -51,7 +49,7 @@ class Cursor(sqlite3.Cursor):
         self._rows: Iterator[list[Any]] = iter(())
 
     @property
-    def connection(self) -> "Connection":
+    def connection(self) -> BaseConnection:
         return self._connection
 
     @property
