@@ -11,13 +11,14 @@ from contextlib import ExitStack
 from statistics import median
 
 import click
-from light_http import Request, post, send_all
+from light_http import post, send_all
 from measures import WrongAnswer
 from point_rates import KEYS, key_of, overwrite, read, require_overwritten
 from processes import CpuMeter, memory_megabytes, wait_until
 from results import markdown, rounded
 from systems import Quorlite, pieces, value_of
 
+from quorlite._wire.exchange import Request
 from quorlite.protocol.limits import REPAIR_SECONDS
 
 SIZED_PARTS = ("rates", "memory", "restart", "catch-up")

@@ -1,22 +1,22 @@
-"""The least HTTP client that will do. The load shares its cores with the servers."""
+"""Sends the benchmarks' HTTP requests over the client's bare transport, with no router.
+
+Quorlite and etcd are driven by the same code, so neither has the slower client. It has to be light,
+because the load shares its cores with the servers.
+"""
 
 import asyncio
-import re
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import uvloop
 from measures import WrongAnswer
 
-_CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
-
-
-class Request(NamedTuple):
-    method: str
-    path: str
-    body: bytes = b""
+from quorlite._transport.access import PLAIN_HTTP
+from quorlite._transport.event_loop import AsyncioTransport
+from quorlite._wire.exchange import Request, ask_once
 
 
 def post(path: str, body: object) -> Request:
@@ -31,24 +31,15 @@ class Refused(WrongAnswer):
 
 
 class Connection:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
+    """Sends requests to one port, one at a time, on a connection that the first of them opens."""
 
-    @classmethod
-    async def open(cls, port: int) -> "Connection":
-        return cls(*await asyncio.open_connection("127.0.0.1", port))
+    def __init__(self, port: int) -> None:
+        self._url = f"http://127.0.0.1:{port}"
+        self._transport = AsyncioTransport(PLAIN_HTTP)
 
     async def send(self, request: Request) -> Any:
-        method, path, body = request
-        head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
-        self._writer.write(head.encode() + body)
-        headers = await self._reader.readuntil(b"\r\n\r\n")
-        if length := _CONTENT_LENGTH.search(headers):
-            answer = await self._reader.readexactly(int(length[1]))
-        else:
-            answer = await self._read_chunks()
-        if (status := int(headers[9:12])) != 200:
+        status, answer = await ask_once(self._transport, self._url, request, math.inf)
+        if status != 200:
             raise Refused(status, answer)
         return msgspec.json.decode(answer)
 
@@ -60,28 +51,20 @@ class Connection:
                 if not refusal.is_retryable:
                     raise
 
-    async def _read_chunks(self) -> bytes:
-        chunks = []
-        while size := int(await self._reader.readuntil(b"\r\n"), 16):
-            chunks.append((await self._reader.readexactly(size + 2))[:-2])
-        while await self._reader.readuntil(b"\r\n") != b"\r\n":
-            pass
-        return b"".join(chunks)
-
     async def aclose(self) -> None:
-        self._writer.close()
+        await self._transport.close()
 
 
 @asynccontextmanager
 async def connections(ports: Sequence[int], count: int) -> AsyncIterator[list[Connection]]:
-    """Dealt round the ports."""
+    """Make `count` connections, spread evenly over the ports."""
     async with AsyncExitStack() as stack:
-        opening = (Connection.open(ports[number % len(ports)]) for number in range(count))
-        yield [await stack.enter_async_context(aclosing(await each)) for each in opening]
+        made = (Connection(ports[number % len(ports)]) for number in range(count))
+        yield [await stack.enter_async_context(aclosing(each)) for each in made]
 
 
 def send_all(port: int, requests: Sequence[Request], at_once: int = 4) -> list[Any]:
-    """Give the answers, in the order of the requests."""
+    """Return the answers, in the order of the requests."""
     answers: list[Any] = [None] * len(requests)
     queue = enumerate(requests)
 

@@ -41,7 +41,7 @@ async def _write_through_fault(
     writes: list[asyncio.Task[None]] = []
 
     async def write(key: str, port: int) -> None:
-        connection = idle[port].pop() if idle[port] else await Connection.open(port)
+        connection = idle[port].pop() if idle[port] else Connection(port)
         try:
             with suppress(Refused):
                 await connection.send(system.put(key, key))

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from light_http import Refused, Request, post, send, send_all
+from light_http import Refused, post, send, send_all
 from measures import Figures, Measure, Row, Trial, WrongAnswer
 from processes import free_ports, start_server, wait_until
 
 import quorlite
+from quorlite._wire.exchange import NoAnswer, Request
 
 NODES = 3
 VALUE_BYTES = 100
@@ -97,7 +98,7 @@ class Etcd:
     def _takes_writes(self) -> bool:
         try:
             return all(send(port, self.put("ready", "yes")) for port in self.ports)
-        except (OSError, EOFError, Refused):
+        except (NoAnswer, Refused):
             return False
 
     def fastest_node(self) -> int:

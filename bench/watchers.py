@@ -8,9 +8,11 @@ from statistics import median, quantiles
 
 import msgspec
 import uvloop
-from light_http import Request, connections
+from light_http import connections
 from measures import Figures, Measure, Row, Trial, WrongAnswer
 from systems import Quorlite
+
+from quorlite._wire.exchange import Request
 
 WATCHERS = 1000
 SAME = Row(f"{WATCHERS:,} watchers of one prefix, 10 commits a second, median delay", "ms")

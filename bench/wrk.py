@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from light_http import Request
 from measures import WrongAnswer
 from processes import CpuMeter
 from systems import System
+
+from quorlite._wire.exchange import Request
 
 CONNECTIONS = 64
 SCRIPT = Path(__file__).with_name("requests.lua")
@@ -32,7 +33,8 @@ def drive(system: System, requests: Sequence[Request], expected: str, seconds: i
         commands = []
         for node, (port, share) in enumerate(zip(system.ports, shares, strict=True)):
             file = directory / str(node)
-            file.write_text("".join(f"{r.method} {r.path} {r.body.decode()}\n" for r in share))
+            listed = (f"{r.method} {r.target} {(r.body or b'').decode()}\n" for r in share)
+            file.write_text("".join(listed))
             options = ["-t1", f"-c{len(range(node, CONNECTIONS, nodes))}", f"-d{seconds}s"]
             options += ["--timeout=10s", f"--script={SCRIPT}"]
             commands.append(["wrk", *options, f"http://127.0.0.1:{port}", str(file), expected])

@@ -1,7 +1,7 @@
 """Real node processes behind proxies, as the ground that faults strike."""
 
 import asyncio
-import json
+import math
 import os
 import resource
 import shutil
@@ -12,11 +12,12 @@ from itertools import permutations
 from pathlib import Path
 from random import Random
 
-import aiohttp
-from yarl import URL
-
 from quorlite._local.cluster import free_addresses
 from quorlite._local.processes import NodeProcesses, write_config
+from quorlite._transport.access import PLAIN_HTTP
+from quorlite._transport.event_loop import AsyncioTransport
+from quorlite._wire.answers import parse
+from quorlite._wire.exchange import NoAnswer, NotSent, Request, ask_once
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.faults.damage import DiskDamage
 from quorlite.chaos.faults.nemesis import DiskTrouble
@@ -27,9 +28,7 @@ from quorlite.chaos.workloads.attempts import Json
 from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.nodes.sqlite import READ_ONLY, connect
 from quorlite.protocol.errors import (
-    ERRORS_BY_CODE,
     OutcomeUnknown,
-    QuorliteError,
     StartupError,
     Unavailable,
     Unsupported,
@@ -54,11 +53,14 @@ async def real_ground(
             proxy = await proxies.open((name, peer), addresses[peer][1])
             commands[name] += ["--dial", f"{peer}={proxy}"]
         processes = NodeProcesses(directory / "cluster.toml", directory, urls, commands)
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            with closing(processes):
-                await asyncio.to_thread(processes.start)
-                await asyncio.to_thread(processes.wait_until_healthy)
-                yield RealTarget(directory, urls, processes, proxies, session)
+        transport = AsyncioTransport(PLAIN_HTTP)
+        try:
+            await asyncio.to_thread(processes.start)
+            await asyncio.to_thread(processes.wait_until_healthy)
+            yield RealTarget(directory, urls, processes, proxies, transport)
+        finally:
+            processes.close()
+            await transport.close()
 
 
 class RealTarget:
@@ -68,7 +70,7 @@ class RealTarget:
         urls: dict[str, str],
         processes: NodeProcesses,
         proxies: Proxies,
-        session: aiohttp.ClientSession,
+        transport: AsyncioTransport,
     ) -> None:
         self.names = list(urls)
         self.majority_timeout_seconds: float = LIMITS["majority_timeout_seconds"]
@@ -77,7 +79,7 @@ class RealTarget:
         self._directory = directory
         self._urls = urls
         self._processes = processes
-        self._session = session
+        self._transport = transport
         self._controls = {name: Controls.of(directory / name) for name in urls}
         self._killed: set[str] = set()
 
@@ -89,19 +91,14 @@ class RealTarget:
         body: bytes = b"",
         idempotency_key: str | None = None,
     ) -> Json:
-        url = URL(self._urls[name] + target, encoded=True)
-        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else None
+        """Send a request once. The client's router would resend it, and hide what became of it."""
+        request = Request(method, target, body or None, idempotency_key)
         try:
-            async with self._session.request(method, url, data=body, headers=headers) as response:
-                answer = json.loads(await response.read())
-        except aiohttp.ClientError as failure:
-            # aiohttp sends a PUT again by itself, so only another method is known to be unsent.
-            unsent = isinstance(failure, aiohttp.ClientConnectorError) and method != "PUT"
-            raise (Unavailable if unsent else OutcomeUnknown)(f"{name}: {failure}") from None
-        if response.status != 200:
-            error = answer["error"]
-            raise ERRORS_BY_CODE.get(error["code"], QuorliteError)(error["message"])
-        return answer
+            answer = await ask_once(self._transport, self._urls[name], request, math.inf)
+        except NoAnswer as failure:
+            error_type = Unavailable if isinstance(failure, NotSent) else OutcomeUnknown
+            raise error_type(f"{name} {failure}.") from None
+        return parse(answer, object)
 
     async def kill(self, names: Sequence[str], power_lost: bool) -> None:
         self._check_nobody_died()

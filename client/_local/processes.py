@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+from quorlite._transport.access import PLAIN_HTTP
+from quorlite._transport.blocking import BlockingTransport, run_inline
+from quorlite._wire.exchange import NoAnswer, ask_once
+from quorlite._wire.requests import HEALTH
 from quorlite.protocol.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import NotAMember, StartupError
 from quorlite.protocol.private_files import make_private_directory, private_opener
@@ -155,14 +157,14 @@ class NodeProcesses:
             time.sleep(POLL_SECONDS)
 
     def _health(self, name: str) -> int | None:
-        address = self._urls[name].removeprefix("http://")
+        """Return the HTTP status of a node's health check, or None if it does not answer."""
+        transport = BlockingTransport(PLAIN_HTTP)
         try:
-            with closing(HTTPConnection(address, timeout=HEALTH_SECONDS)) as connection:
-                connection.request("GET", "/v1/health")
-                with connection.getresponse() as response:
-                    return response.status
-        except (OSError, HTTPException):
+            return run_inline(ask_once(transport, self._urls[name], HEALTH, HEALTH_SECONDS)).status
+        except NoAnswer:
             return None
+        finally:
+            run_inline(transport.close())
 
     def _chosen(self, names: tuple[str, ...]) -> list[str]:
         for name in names:

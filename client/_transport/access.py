@@ -30,6 +30,10 @@ class Access:
         return f"{'https' if self.tls else 'http'}://{address.lower()}"
 
 
+# This sends no token and uses no TLS. It is for nodes that the caller has started itself.
+PLAIN_HTTP = Access(token=None, tls=None, keeps_to_loopback=False)
+
+
 def access_to(urls: list[str], token: str | None, ca_file: CaFile | None) -> Access:
     """The URLs are those of `node_urls`, and so have one scheme."""
     source = "token"

@@ -20,6 +20,7 @@ from quorlite._wire.exchange import (
     TokenRefused,
     Transport,
     WaitForAnswer,
+    ask_once,
 )
 from quorlite.protocol.answers import Empty
 from quorlite.protocol.errors import Cancelled, QuorliteError, Unauthorized
@@ -152,12 +153,7 @@ class Nodes:
     async def _ask_briefly(
         self, node: str, request: Request, deadline: float, seconds: float = SILENCE_SECONDS
     ) -> Answer:
-        seconds = _at_most(seconds, deadline)
-        with self._transport.exchange(node, request, seconds) as wait:
-            answer = await wait(seconds)
-        if answer is None:
-            raise NoAnswer("does not answer")
-        return answer
+        return await ask_once(self._transport, node, request, _at_most(seconds, deadline))
 
 
 def _at_most(seconds: float, deadline: float) -> float:

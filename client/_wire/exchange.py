@@ -81,3 +81,12 @@ class Transport(Protocol):
     async def sleep(self, seconds: float) -> None: ...
 
     async def close(self) -> None: ...
+
+
+async def ask_once(transport: Transport, node: str, request: Request, seconds: float) -> Answer:
+    """Send a request to one node, and raise `NoAnswer` unless it answers within `seconds`."""
+    with transport.exchange(node, request, seconds) as wait:
+        answer = await wait(seconds)
+    if answer is None:
+        raise NoAnswer("does not answer")
+    return answer
