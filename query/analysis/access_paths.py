@@ -57,7 +57,11 @@ def _combinations(
     reference: TableReference, parts: Sequence[KeyPart], parameters: Parameters, most: int
 ) -> list[tuple[SqlValue, ...]] | None:
     """Every value that these columns can have together, if the conditions list them."""
-    listed = [reference.choices[part.slot] for part in parts if part.slot in reference.choices]
+    listed = [
+        reference.allowed_values[part.slot]
+        for part in parts
+        if part.slot in reference.allowed_values
+    ]
     if not parts or len(listed) < len(parts) or prod(map(len, listed)) > most:
         return None
     columns = []

@@ -13,41 +13,33 @@ from quorlite.protocol import fallbacks
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Values
+from quorlite.query.analysis.analyzer import shape_of
 from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
+from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
 from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
 from quorlite.query.analysis.scope import TableReference
-from quorlite.query.analysis.shape import Shape, shape_of
-from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.analysis.shape import Shape
+from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.syntax import UnrecognizedSyntax
 from quorlite.query.parse.tokens import (
     Kind,
     Tokens,
     folded,
-    quoted,
     tokenize,
     walk,
-    word_set,
     words,
 )
 from quorlite.query.schema.errors import place_of
 from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scratch import authorizer
-from quorlite.query.scratch.database import FIXED_TIME, ScratchDatabase
+from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.scratch.worker import Description
 
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
-INLINE_CHARACTERS, INLINE_STEPS, INLINE_REFERENCES = 2000, 300, 2
-# In the programs that SQLite compiles statements to.
-_COSTLY_STEPS = {"Concat", "Gosub", "InitCoroutine", "OpenPseudo", "SorterOpen", "VOpen"}
-_CALLS = ("Function", "PureFunc", "AggStep")
-_CHEAP_FUNCTIONS = word_set(f"""
-    abs count current_date current_time current_timestamp date datetime length lower max min
-    nullif round sum total typeof unixepoch upper {FIXED_TIME}
-""")
 _CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompiledStatement:
     statement: Statement
     # What SQLite runs. It takes the statement's parameters.
@@ -144,13 +136,8 @@ def compile_statement(
     insertion = None
     if target and statement.verb in ("INSERT", "REPLACE"):
         insertion = insertion_of(statement, target)
-    if target and target.rowid_index is None and target.rowid_slot is not None:
-        sets_rowid = any(column not in ("", *target.declared_names) for _, column in changed)
-        if sets_rowid or (insertion and insertion.names_rowid):
-            raise Unsupported(
-                f"Setting the rowid of {target.name} is not supported, since the table is "
-                "keyed by other columns."
-            )
+    if target:
+        _refuse_setting_rowid(target, changed, insertion)
 
     replaces = bool(target and _may_replace(statement, schema.sql_of[folded(target.name)]))
     try:
@@ -174,37 +161,45 @@ def compile_statement(
 
     relations = {reference.relation.table.id: reference.relation for reference in shape.references}
     own_tables = [name for name in named if name not in schema.sql_of]
-    # Loading a row for a write tests all its table's CHECKs.
-    checked = (r for r in relations.values() if target and r.has_checks)
-    loads = [f"INSERT INTO {quoted(relation.name)} DEFAULT VALUES" for relation in checked]
-    # A write also works out the expressions of its table's materialized views.
-    for view in schema.working_views(target) if target else ():
-        assert target and view.derivation
-        loads.append(view.derivation.measuring_sql(quoted(target.name)))
     return CompiledStatement(
-        statement,
-        insertion.text if insertion else sql,
-        shape,
-        {
+        statement=statement,
+        sql=insertion.text if insertion else sql,
+        shape=shape,
+        slots={
             table: _slots(relation, accesses, shape, relation is target)
             for table, relation in relations.items()
         },
-        [schema.views[name] for name in named if name in schema.views],
-        [name for name, _ in columns],
-        [declared for _, declared in columns],
-        any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables),
-        SEQUENCE_TABLE in named and any(r.autoincrement for r in schema.relations.values()),
-        target,
-        insertion,
-        replaces,
-        len(shape.references) <= INLINE_REFERENCES
-        and not any(relation.computes for relation in (*relations.values(), target) if relation)
-        and all(name not in schema.views and not name.startswith("sqlite_") for name in named)
-        and max(len(sql), len(statement.parameters)) <= INLINE_CHARACTERS
-        and all(_has_no_loops(scratch, parse(each)) for each in (sql, *loads)),
-        bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
-        bool(target and statement.verb != "DELETE" and _spares_disabled(target, accesses, shape)),
+        views=[schema.views[name] for name in named if name in schema.views],
+        columns=[name for name, _ in columns],
+        declared_types=[declared for _, declared in columns],
+        reads_schema=any(
+            name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables
+        ),
+        uses_sequences=SEQUENCE_TABLE in named
+        and any(r.autoincrement for r in schema.relations.values()),
+        target=target,
+        insertion=insertion,
+        replaces=replaces,
+        inline=len(statement.parameters) <= INLINE_CHARACTERS
+        and is_quick(scratch, schema, sql, shape, target, named),
+        sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
+        spares_disabled_columns=bool(
+            target and statement.verb != "DELETE" and _spares_disabled(target, accesses, shape)
+        ),
     )
+
+
+def _refuse_setting_rowid(
+    target: Relation, changed: list[tuple[str, str]], insertion: InsertWithIds | None
+) -> None:
+    """Refuse a write that chooses a rowid, if no key of the table could keep that unique."""
+    if target.rowid_index is None and target.rowid_slot is not None:
+        sets_rowid = any(column not in ("", *target.declared_names) for _, column in changed)
+        if sets_rowid or (insertion and insertion.names_rowid):
+            raise Unsupported(
+                f"Setting the rowid of {target.name} is not supported, since the table is "
+                "keyed by other columns."
+            )
 
 
 def _spares_disabled(target: Relation, accesses: _Accesses, shape: Shape) -> bool:
@@ -217,25 +212,6 @@ def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
     parts = (*target.key, *(part for unique in target.uniques for part in unique.parts))
     fields = (target.by_name.get(column) for _, column in changed)
     return not {part.slot for part in parts}.isdisjoint(field.slot for field in fields if field)
-
-
-def _has_no_loops(scratch: ScratchDatabase, statement: Statement) -> bool:
-    """Other than over its tables. Nor may it call what could make a value much longer."""
-    if len(statement.text) > INLINE_CHARACTERS or any(
-        token.word == "WITH" for token in walk(statement.tokens)
-    ):
-        return False
-    blanks = [None] * len(statement.parameters)
-    try:
-        program = list(scratch.connection.execute(statement.text, blanks, explain=1))
-    except UnicodeDecodeError:
-        # The listing shows a blob literal as text, which need not be UTF-8.
-        return False
-    called = {step[5].partition("(")[0] for step in program if step[1] in _CALLS}
-    # Nested subqueries can flatten into a program that is far longer than their text.
-    if len(program) > INLINE_STEPS:
-        return False
-    return called <= _CHEAP_FUNCTIONS and _COSTLY_STEPS.isdisjoint(step[1] for step in program)
 
 
 def _may_replace(statement: Statement, table_sql: str) -> bool:

@@ -10,6 +10,14 @@ from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.tokens import Kind, Tokens
 
 SAFE_DIGITS = 18
+_CONSTANTS = (Kind.NUMBER, Kind.STRING, Kind.BLOB, Kind.PARAMETER)
+
+
+def is_constant(tokens: Tokens) -> bool:
+    """A literal or a parameter. Having no affinity or collation, it takes a column's."""
+    if len(tokens) == 2 and tokens[0].keyword in ("-", "+"):
+        return tokens[1].kind is Kind.NUMBER
+    return len(tokens) == 1 and (tokens[0].kind in _CONSTANTS or tokens[0].keyword == "NULL")
 
 
 def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -> SqlValue:

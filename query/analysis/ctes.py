@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from quorlite.query.analysis.expressions import NotPortable, Rewriter, aggregates
+from quorlite.query.analysis.expressions import TIME_FUNCTIONS, NotPortable, Rewriter, aggregates
 from quorlite.query.analysis.scope import Scope
 from quorlite.query.parse import syntax
 from quorlite.query.parse.tokens import Kind, Token, Tokens, is_query, word_set
 
 _VOLATILE = word_set("random randomblob changes last_insert_rowid")
 _CLOCKS = word_set("current_date current_time current_timestamp")
-_MAY_READ_THE_CLOCK = word_set("date time datetime julianday unixepoch strftime timediff")
 _PURE_TABLES = ("json_each", "json_tree")
 # After these, all of a subquery's rows count. Elsewhere its first row does.
 _BEFORE_ROWS = ("IN", "EXISTS", "FROM", "JOIN")
@@ -77,7 +76,7 @@ def _has_one_row(scope: Scope) -> bool:
     return _is_summary(scope) or any(
         key
         and all(
-            len(reference.choices.get(part.slot, ())) == 1
+            len(reference.allowed_values.get(part.slot, ())) == 1
             and relation.by_slot[part.slot].collation == part.collation
             for part in key
         )
@@ -103,7 +102,7 @@ def _has_fixed_values(tokens: Tokens, subqueries: Mapping[Token, Scope]) -> bool
 
 
 def _is_fixed_call(function: Token, arguments: Token) -> bool:
-    if function.name not in _MAY_READ_THE_CLOCK:
+    if function.name not in TIME_FUNCTIONS:
         return function.name not in _VOLATILE
     # A column may hold the word 'now'.
     try:

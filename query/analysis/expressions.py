@@ -21,8 +21,6 @@ _OPERATORS = word_set("""
     AND OR NOT NULL IS IN BETWEEN CASE WHEN THEN ELSE END ESCAPE ISNULL NOTNULL LIKE GLOB
     DISTINCT FROM
 """)
-
-
 TRUTH_VALUES = ("true", "false")
 
 
@@ -89,6 +87,15 @@ def name_at(tokens: Tokens, place: int) -> tuple[str | None, str, int]:
         place += 2
         names.append(tokens[place].name)
     return names[-2] if len(names) > 1 else None, names[-1], place + 1
+
+
+def is_name(tokens: Tokens) -> bool:
+    """Say whether an expression is only a name, with or without a qualifier."""
+    return bool(tokens) and tokens[0].is_name and name_at(tokens, 0)[2] == len(tokens)
+
+
+def has_collate(tokens: Tokens) -> bool:
+    return any(token.keyword == "COLLATE" for token in walk(tokens))
 
 
 class Rewriter:

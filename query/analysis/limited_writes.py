@@ -92,10 +92,10 @@ def _with_numbered_parameters(text: str, tokens: Tokens) -> str:
     """A clause that moves, or is repeated, must keep its parameters."""
     if not tokens:
         return ""
-    pieces: list[str] = []
+    parts: list[str] = []
     copied = tokens[0].start
     for token in walk(tokens):
         if token.kind is Kind.PARAMETER:
-            pieces += (text[copied : token.start], f"?{token.number}")
+            parts += (text[copied : token.start], f"?{token.number}")
             copied = token.end
-    return "".join([*pieces, text[copied : tokens[-1].end]])
+    return "".join([*parts, text[copied : tokens[-1].end]])

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from quorlite.query.analysis.ctes import CommonTable, is_repeatable, needed_by
-from quorlite.query.analysis.expressions import ColumnRef, name_at
+from quorlite.query.analysis.expressions import ColumnRef, has_collate, is_name, name_at
 from quorlite.query.analysis.scope import Scope
 from quorlite.query.analysis.subqueries import spelled
 from quorlite.query.parse import syntax
-from quorlite.query.parse.tokens import Kind, Token, Tokens, find, split, unwrapped, walk, words
+from quorlite.query.parse.tokens import Kind, Token, Tokens, find, split, unwrapped, words
 
 # What a result column is: a stored column, one of the recursion's own by place, or anything else.
 _Value = ColumnRef | int | Tokens
@@ -56,12 +56,14 @@ def recursions_of(
     earlier: dict[str, CommonTable] = {}
     for table in tables:
         needed = needed_by(table, earlier) if table.name in table.others else None
-        if needed is not None and (found := _Reader(table, subqueries).read(needed, scopes)):
+        if needed is not None and (
+            found := _RecursionAnalyzer(table, subqueries).read(needed, scopes)
+        ):
             yield found
         earlier[table.name] = table
 
 
-class _Reader:
+class _RecursionAnalyzer:
     def __init__(self, table: CommonTable, subqueries: Mapping[Token, Scope]) -> None:
         self._table = table
         self._subqueries = subqueries
@@ -98,14 +100,14 @@ class _Reader:
         within = [scope for scope in table.scopes[first_step:] if scope not in self._steps]
         repeatable = is_repeatable(body, within, self._subqueries)
         return Recursion(
-            table.name,
-            columns,
-            table.references,
-            joins,
-            [prefix + _sql(seed) for seed in seeds],
-            f"WITH {', '.join(definitions)}" if repeatable else None,
-            limited or not all(map(_is_bare_join, self._steps)),
-            limited,
+            name=table.name,
+            columns=columns,
+            references=table.references,
+            joins=joins,
+            seeds=[prefix + _sql(seed) for seed in seeds],
+            trial=f"WITH {', '.join(definitions)}" if repeatable else None,
+            bounded=limited or not all(map(_is_bare_join, self._steps)),
+            limited=limited,
         )
 
     def _mentions(self, scope: Scope) -> list[syntax.FromItem]:
@@ -126,7 +128,7 @@ class _Reader:
         for item in items:
             if words(item[-2:]) not in (("*",), (".", "*")):
                 expression, alias = syntax.aliased(item)
-                named = _is_name(expression) and expression[-1].name
+                named = is_name(expression) and expression[-1].name
                 results.append((expression, alias or named or ""))
                 continue
             if scope.merges_columns:
@@ -172,7 +174,7 @@ class _Reader:
     def _place(self, scope: Scope, tokens: Tokens) -> int | None:
         """The column of the recursion that an expression is, if it is nothing more."""
         tokens = unwrapped(tokens)
-        if not _is_name(tokens):
+        if not is_name(tokens):
             return None
         qualifier, name, _ = name_at(tokens, 0)
         meant = [s for s in self._mentions(scope) if qualifier in (None, s.alias)]
@@ -186,7 +188,7 @@ class _Reader:
     def _joins(self, scope: Scope) -> Iterator[list[Match]]:
         if scope.keeps_both_sides:
             return
-        own = {reference.number for reference in scope.references if reference}
+        own = scope.numbers
         terms = [(term, own) for term in syntax.conjuncts(scope.select.clauses.get("WHERE", ()))]
         for source, reference in zip(scope.select.sources, scope.references, strict=True):
             # The ON of a LEFT JOIN drops rows of its right side alone.
@@ -237,10 +239,6 @@ def _sql(tokens: Tokens) -> str:
     return spelled(tokens, names_only=True)
 
 
-def _is_name(tokens: Tokens) -> bool:
-    return bool(tokens) and tokens[0].is_name and name_at(tokens, 0)[2] == len(tokens)
-
-
 def _is_bare_join(scope: Scope) -> bool:
     """Whether it has one table, and one condition besides that table's filters."""
     select = scope.select
@@ -252,14 +250,10 @@ def _is_bare_join(scope: Scope) -> bool:
     )
 
 
-def _collates(tokens: Tokens) -> bool:
-    return any(token.keyword == "COLLATE" for token in walk(tokens))
-
-
 def _branches(tokens: Tokens) -> list[Tokens]:
     """The results of a CASE or an iif()."""
     keywords = [token.keyword for token in tokens]
-    if _collates(tokens):
+    if has_collate(tokens):
         return []
     if len(tokens) == 2 and tokens[0].word == "IIF":
         arguments = split(tokens[1].items)
@@ -274,7 +268,7 @@ def _is_untyped(tokens: Tokens) -> bool:
     """Whether an expression is sure to have neither an affinity nor a collation."""
     if len(tokens) == 1:
         return tokens[0].kind is not Kind.GROUP and not tokens[0].is_name
-    return find(tokens, "||", "-", "*", "/", "%") < len(tokens) and not _collates(tokens)
+    return find(tokens, "||", "-", "*", "/", "%") < len(tokens) and not has_collate(tokens)
 
 
 def _note(column: RecursiveColumn, value: ColumnRef | Tokens, recursive: bool) -> None:

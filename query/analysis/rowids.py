@@ -29,7 +29,7 @@ def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
         # A table's own ON CONFLICT clause would skip, change or replace a row.
         opening += " OR ABORT"
     if relation.rowid_slot is None:
-        return InsertWithIds(opening + text[verb.end :], 0, False)
+        return InsertWithIds(opening + text[verb.end :], ids=0, names_rowid=False)
     insert = parse_insert(statement.tokens, statement.verb_place)
     if insert.columns:
         fields = [relation.by_name[name[0].name] for name in split(insert.columns.items)]

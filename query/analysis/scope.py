@@ -8,7 +8,7 @@ from quorlite.query.analysis.expressions import (
     NotPortable,
     Rewriter,
     Rewritten,
-    name_at,
+    is_name,
 )
 from quorlite.query.parse.syntax import Select, aliased, ordering
 from quorlite.query.parse.tokens import (
@@ -44,7 +44,7 @@ class TableReference:
     # Each as the nodes run it, and as the user wrote it.
     filters: list[tuple[Rewritten, str]] = field(default_factory=list)
     # The constants that a slot must equal one of.
-    choices: dict[int, list[Tokens]] = field(default_factory=dict)
+    allowed_values: dict[int, list[Tokens]] = field(default_factory=dict)
     limit: Limit | None = None
     # Whether the statement changes these rows.
     target: bool = False
@@ -63,6 +63,8 @@ class Scope:
     ) -> None:
         self.select = select
         self.references = references
+        # The numbers of the table references in this SELECT's own FROM.
+        self.numbers = {reference.number for reference in references if reference}
         self.outer = outer
         self.merges_columns = any(s.using or "NATURAL" in s.join for s in select.sources)
         self.keeps_both_sides = any(s.join & {"RIGHT", "FULL"} for s in select.sources)
@@ -111,7 +113,7 @@ class Scope:
     def column(self, tokens: Tokens) -> ColumnRef | None:
         """The column that an expression is, if it is nothing more."""
         tokens = unwrapped(tokens)
-        if not (tokens and tokens[0].is_name and name_at(tokens, 0)[2] == len(tokens)):
+        if not is_name(tokens):
             return None
         rewritten = self.rewrite(tokens)
         return rewritten.columns[0] if rewritten and rewritten.columns else None
@@ -153,12 +155,12 @@ class Scope:
         clause = self.select.clauses.get("LIMIT")
         if not clause:
             return None
-        terms, own = [], {reference.number for reference in self.references if reference}
+        terms = []
         try:
             results = self.results()
             for key, manner in self.sort_keys():
                 rewritten = self.rewrite(results[key][0] if isinstance(key, int) else key)
-                if not (rewritten and rewritten.columns and rewritten.references <= own):
+                if not (rewritten and rewritten.columns and rewritten.references <= self.numbers):
                     return None
                 terms.append(f"({rewritten.sql}) {manner}")
         except NotPortable:

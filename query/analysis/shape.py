@@ -1,7 +1,7 @@
 """Which rows of which tables a statement can depend on.
 
 Every mention of a table is a use. A use's rows may be cut down in three ways: by the conditions
-on it alone, by its first rows under a LIMIT, and along a link, to the rows whose column equals
+on it alone, by its first rows under a LIMIT, and along a edge, to the rows whose column equals
 that of some remaining row of another use. Each cut drops only rows that can be in no result, and
 whose absence lets no new row through. So the user's own statement gives the same answer on any
 database that has at least the rows that are left.
@@ -9,32 +9,13 @@ database that has at least the rows that are left.
 
 from dataclasses import dataclass, field
 
-from quorlite.query.analysis.ctes import CommonTable
-from quorlite.query.analysis.expressions import TRUTH_VALUES, ColumnRef, Rewritten, aggregates
-from quorlite.query.analysis.recursion import Recursion, recursions_of
+from quorlite.query.analysis.expressions import ColumnRef, Rewritten
+from quorlite.query.analysis.recursion import Recursion
 from quorlite.query.analysis.scope import Scope, TableReference
-from quorlite.query.analysis.subqueries import Subquery, Surroundings, surroundings, with_subqueries
-from quorlite.query.parse import syntax
-from quorlite.query.parse.statement import QUERIES, Statement
-from quorlite.query.parse.syntax import Select, UnrecognizedSyntax
-from quorlite.query.parse.tokens import (
-    Kind,
-    Token,
-    Tokens,
-    find,
-    is_query,
-    source_text,
-    split,
-    tokenize,
-    unwrapped,
-    walk,
-    words,
-)
-from quorlite.query.schema.model import Field, Schema
+from quorlite.query.analysis.subqueries import OuterQuery, Subquery
+from quorlite.query.schema.model import Field
 
-_COMPARISONS = ("=", "==", "<", ">", "<=", ">=", "<>", "!=")
 _NUMERIC = ("INTEGER", "REAL", "NUMERIC")
-_CONSTANTS = (Kind.NUMBER, Kind.STRING, Kind.BLOB, Kind.PARAMETER)
 
 
 @dataclass(frozen=True)
@@ -50,11 +31,11 @@ class JoinEdge:
 class Condition:
     rewritten: Rewritten
     # The use whose LEFT JOIN it decides. Otherwise it must hold of every result row.
-    matches: int | None
+    left_join: int | None
     equality: JoinEdge | None = None
     # Whether filtering its use has already seen to it.
-    spent: bool = False
-    nested: list[Subquery] = field(default_factory=list)
+    pushed_down: bool = False
+    subqueries: list[Subquery] = field(default_factory=list)
 
 
 @dataclass
@@ -65,17 +46,17 @@ class FlatSelect:
     conditions: list[Condition]
     nullable: set[int]
     # The rest of the statement, if this is a subquery in its FROM.
-    surroundings: Surroundings | None = None
+    outer_query: OuterQuery | None = None
 
     @property
-    def nested(self) -> list[Subquery]:
-        return [nested for condition in self.conditions for nested in condition.nested]
+    def subqueries(self) -> list[Subquery]:
+        return [subquery for condition in self.conditions for subquery in condition.subqueries]
 
 
 @dataclass
 class Shape:
     references: list[TableReference] = field(default_factory=list)
-    links: list[JoinEdge] = field(default_factory=list)
+    edges: list[JoinEdge] = field(default_factory=list)
     flat: FlatSelect | None = None
     recursions: list[Recursion] = field(default_factory=list)
     # Whether the statement is done with reading before it changes a row.
@@ -87,343 +68,9 @@ class Shape:
     def field_of(self, column: ColumnRef) -> Field:
         return self.references[column.reference].relation.by_slot[column.slot]
 
-    def link(self, left: ColumnRef, right: ColumnRef) -> JoinEdge | None:
+    def edge_between(self, left: ColumnRef, right: ColumnRef) -> JoinEdge | None:
         one, other = self.field_of(left), self.field_of(right)
         # Between a numeric column and any other, SQLite converts text before it compares.
         if (one.affinity in _NUMERIC) != (other.affinity in _NUMERIC):
             return None
         return JoinEdge(left, right, one.collation)
-
-
-def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
-    """`replaces` is for an UPDATE that may replace rows. Raises Unfamiliar."""
-    analysis = _Analysis(schema, statement.text, replaces)
-    analysis.statement(statement)
-    analysis.find_recursions()
-    # A subquery that is analysed by itself would take such a column for the constant.
-    if any(
-        name in reference.relation.by_name
-        for reference in analysis.shape.references
-        for name in TRUTH_VALUES
-    ):
-        raise UnrecognizedSyntax("a column is named true or false")
-    return analysis.shape
-
-
-def is_constant(tokens: Tokens) -> bool:
-    """A literal or a parameter. Having no affinity or collation, it takes a column's."""
-    if len(tokens) == 2 and tokens[0].keyword in ("-", "+"):
-        return tokens[1].kind is Kind.NUMBER
-    return len(tokens) == 1 and (tokens[0].kind in _CONSTANTS or tokens[0].keyword == "NULL")
-
-
-def _sides(tokens: Tokens, operators: tuple[str, ...]) -> tuple[Tokens, Tokens]:
-    place = find(tokens, *operators)
-    return unwrapped(tokens[:place]), tokens[place + 1 :]
-
-
-def _is_plain(select: Select) -> bool:
-    """Whether each row of its FROM and WHERE is one row of its result, but for duplicates."""
-    expressions = [*select.items, select.clauses.get("ORDER", ())]
-    grouped = select.clauses.keys() & {"GROUP", "HAVING", "VALUES"}
-    return not grouped and not any(map(aggregates, expressions))
-
-
-def _tests_before_deleting(scope: Scope) -> bool:
-    """SQLite may put a subquery off until it is needed. Every row needs `column IN (...)`."""
-    clauses = scope.select.clauses
-    return not clauses.keys() & {"SET", "RETURNING"} and all(
-        (words(term[-2:-1]) == ("IN",) and scope.column(term[:-2]))
-        or not any(is_query(token) or token.keyword == "IN" for token in walk(term))
-        for term in syntax.conjuncts(clauses.get("WHERE", ()))
-    )
-
-
-class _Analysis:
-    def __init__(self, schema: Schema, text: str, replaces: bool) -> None:
-        self.shape = Shape()
-        self._schema = schema
-        self._text = text
-        self._replaces = replaces
-        self._views_seen: set[str] = set()
-        self._scopes: dict[Token, Scope] = {}
-        self._selects: list[Scope] = []
-        # Each mention of what is not a stored table, and each name that a WITH defines.
-        self._others: list[str] = []
-        self._defined: list[str] = []
-        self._own_tables: list[CommonTable] = []
-        self._flats: dict[Scope, FlatSelect | None] = {}
-
-    def statement(self, statement: Statement) -> None:
-        tokens = statement.tokens
-        if statement.verb in QUERIES:
-            scope = self._query(tokens, None, own=True)
-            if scope and statement.verb_place == 0:
-                self.shape.flat = self._only_flat(tokens, scope)
-            return
-        common_tables, rest = syntax.take_with(tokens)
-        self._common_tables(syntax.Query(common_tables, []), own=True)
-        if statement.verb in ("UPDATE", "DELETE"):
-            change = syntax.parse_change(rest)
-            scope = self._select(change, None, compound=True, changes=True)
-            self.shape.reads_first = _tests_before_deleting(scope)
-            return
-        insert = syntax.parse_insert(tokens, statement.verb_place)
-        if insert.source:
-            self._query(insert.source, None, own=not common_tables)
-        self._subqueries(insert.tail, None)
-        self.shape.reads_first = not insert.tail
-
-    def find_recursions(self) -> None:
-        # Telling which of two tables a name means would need SQLite's rules of scope.
-        if self._own_tables and len(set(self._defined)) == len(self._defined):
-            found = recursions_of(self._own_tables, self._selects, self._scopes)
-            self.shape.recursions = list(found)
-
-    def _only_flat(self, tokens: Tokens, scope: Scope) -> FlatSelect | None:
-        """The SELECT that does all of a query's reading, if there is one."""
-        flat, sources, selects = self._flats[scope], scope.select.sources, 1
-        if len(sources) == 1 and (group := sources[0].group) and group in self._scopes:
-            flat, selects = self._flats[self._scopes[group]], 2
-            if flat is None or group.items[0].word != "SELECT":
-                return None
-            flat.surroundings = surroundings(tokens, group, flat.scope)
-            if flat.surroundings is None:
-                return None
-        if flat is None or len(self._selects) != selects + len(flat.nested):
-            return None
-        return (
-            flat
-            if len(flat.scope.references) + len(flat.nested) == len(self.shape.references)
-            else None
-        )
-
-    def _common_tables(self, query: syntax.Query, own: bool) -> None:
-        """The statement's `own` are those of no subquery or view."""
-        references, selects, others = self.shape.references, self._selects, self._others
-        for name, definition in query.common_tables.items():
-            # Telling which of the two a mention means would need SQLite's rules of scope.
-            if name in self._schema.relations or name in self._schema.views:
-                raise UnrecognizedSyntax("a common table has the name of a stored one")
-            self._defined.append(name)
-            first_reference, first_select, first_other = len(references), len(selects), len(others)
-            arms = self._arms(definition[-1].items, None)
-            if own:
-                within = (
-                    selects[first_select:],
-                    range(first_reference, len(references)),
-                    others[first_other:],
-                )
-                self._own_tables.append(CommonTable(definition, arms, *within))
-
-    def _query(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> Scope | None:
-        """Gives the scope of a query that is a single SELECT."""
-        scopes = self._arms(tokens, outer, own)
-        return scopes[0] if len(scopes) == 1 else None
-
-    def _arms(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> list[Scope]:
-        query = syntax.parse_query(tokens)
-        self._common_tables(query, own)
-        return [self._select(select, outer, len(query.selects) > 1) for select in query.selects]
-
-    def _subqueries(self, tokens: Tokens, outer: Scope | None) -> None:
-        for place, token in enumerate(tokens):
-            if is_query(token):
-                if scope := self._query(token.items, outer):
-                    self._scopes[token] = scope
-            elif token.items:
-                self._subqueries(token.items, outer)
-            elif token.keyword == "IN" and tokens[place + 1].kind is not Kind.GROUP:
-                qualified = words(tokens[place + 2 : place + 3]) == (".",)
-                self._mention(tokens[place + (3 if qualified else 1)].name, "")
-
-    def _mention(self, name: str, alias: str) -> TableReference | None:
-        if relation := self._schema.relations.get(name):
-            self.shape.references.append(
-                TableReference(len(self.shape.references), relation, alias)
-            )
-            return self.shape.references[-1]
-        self._others.append(name)
-        if name in self._schema.views and name not in self._views_seen:
-            self._views_seen.add(name)
-            text, self._text = self._text, self._schema.sql_of[name]
-            tokens = tokenize(self._text)
-            self._query(tokens[find(tokens, "AS") + 1 :], None)
-            self._text = text
-        return None
-
-    def _source(self, source: syntax.FromItem) -> TableReference | None:
-        self.shape.using.update(source.using)
-        self.shape.natural |= "NATURAL" in source.join
-        group = source.group
-        if group is None:
-            return self._mention(source.name, source.alias)
-        if source.name:
-            self._others.append(source.name)
-            self._subqueries(group.items, None)
-        elif is_query(group):
-            self._subqueries([group], None)
-        else:
-            for inner in syntax.parse_sources(group.items):
-                self._source(inner)
-                self._subqueries(inner.on, None)
-        return None
-
-    def _select(
-        self, select: Select, outer: Scope | None, compound: bool, changes: bool = False
-    ) -> Scope:
-        place = len(self._selects)
-        scope = Scope(select, [self._source(source) for source in select.sources], outer)
-        self._selects.insert(place, scope)
-        if changes and scope.references[0]:
-            scope.references[0].target = True
-        # Rows on either side of these joins can go unmatched, so none is cut.
-        reducible = not scope.keeps_both_sides
-        for item in select.items:
-            self._subqueries(item, scope if reducible else None)
-        for name, clause in select.clauses.items():
-            # A row that replaces another can be updated again, with values that no replica has.
-            correlated = name == "WHERE" or (name == "SET" and not self._replaces)
-            self._subqueries(clause, scope if reducible and correlated else None)
-        for source in select.sources:
-            self._subqueries(source.on, None)
-        flat = self._flats[scope] = self._conditions(scope) if reducible else None
-        alone = (
-            scope.references[0] if len(scope.references) == 1 and flat and not flat.nested else None
-        )
-        if alone and not (compound or select.distinct) and _is_plain(select):
-            alone.limit = scope.limit()
-        return scope
-
-    def _conditions(self, scope: Scope) -> FlatSelect | None:
-        select = scope.select
-        joined = list(zip(select.sources, scope.references, strict=True))
-        flat = FlatSelect(
-            scope,
-            [],
-            {reference.number for s, reference in joined if reference and "LEFT" in s.join},
-        )
-        whole = None not in scope.references
-        for place, (source, reference) in enumerate(joined):
-            matches = reference.number if reference and "LEFT" in source.join else None
-            if reference is None and "LEFT" in source.join:
-                continue
-            for term in syntax.conjuncts(source.on):
-                whole &= self._condition(flat, term, matches)
-            if source.using or "NATURAL" in source.join:
-                whole &= self._merged_columns(flat, place, matches)
-        for term in syntax.conjuncts(select.clauses.get("WHERE", ())):
-            whole &= self._condition(flat, term, None) or self._nesting_condition(flat, term)
-            self._subquery_links(scope, term)
-        return flat if whole else None
-
-    def _condition(self, flat: FlatSelect, term: Tokens, matches: int | None) -> bool:
-        """Draw what can be drawn from one term, and say whether a node could run it."""
-        scope = flat.scope
-        rewritten = scope.rewrite(term)
-        if rewritten is None:
-            return False
-        own = {reference.number for reference in scope.references if reference}
-        condition = Condition(rewritten, matches)
-        flat.conditions.append(condition)
-        left, right = map(scope.column, _sides(term, ("=", "==")))
-        if left and right and left.reference != right.reference:
-            self._equate(condition, left, right, own)
-        # A term with no columns is as true or false of any table's rows.
-        subjects = sorted(rewritten.references) or (
-            sorted(own)[:1] if matches is None else [matches]
-        )
-        subject = subjects[0] if len(subjects) == 1 else None
-        if subject is not None and subject in own and matches in (None, subject):
-            # A row made up by a LEFT JOIN is judged by WHERE too, so only a test that NULLs fail
-            # may drop the real rows that it stands in for.
-            condition.spent = matches is not None or subject not in flat.nullable
-            if condition.spent or self._rejects_null(scope, term):
-                reference = self.shape.references[subject]
-                reference.filters.append((rewritten, source_text(self._text, term)))
-                self._choices(scope, reference, term)
-        return rewritten.references <= own
-
-    def _nesting_condition(self, flat: FlatSelect, term: Tokens) -> bool:
-        rewritten, nested = with_subqueries(term, flat.scope, self._scopes) or (None, [])
-        if not (rewritten and nested):
-            return False
-        flat.conditions.append(Condition(rewritten, None, nested=nested))
-        return rewritten.references <= {
-            reference.number for reference in flat.scope.references if reference
-        }
-
-    def _merged_columns(self, flat: FlatSelect, place: int, matches: int | None) -> bool:
-        scope = flat.scope
-        reference, source = scope.references[place], scope.select.sources[place]
-        if reference is None or None in scope.references[:place]:
-            return False
-        own = {other.number for other in scope.references if other}
-        for name in source.using or reference.relation.declared_names:
-            earlier = [
-                other
-                for other in scope.holders(name)
-                if other.number < reference.number and name in other.relation.declared_names
-            ]
-            if not earlier:
-                continue
-            left, right = (
-                ColumnRef(u.number, u.relation.by_name[name].slot) for u in (earlier[0], reference)
-            )
-            if not all(u.relation.by_name[name].is_portable for u in (earlier[0], reference)):
-                return False
-            flat.conditions.append(
-                Condition(Rewritten(f"{left} = {right}", [left, right]), matches)
-            )
-            self._equate(flat.conditions[-1], left, right, own)
-        return True
-
-    def _equate(
-        self, condition: Condition, left: ColumnRef, right: ColumnRef, own: set[int]
-    ) -> None:
-        condition.equality = link = self.shape.link(left, right)
-        for source, target in ((left, right), (right, left)):
-            if link and target.reference in own and condition.matches in (None, target.reference):
-                self.shape.links.append(JoinEdge(source, target, link.collation))
-
-    def _subquery_links(self, scope: Scope, term: Tokens) -> None:
-        """For a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
-        inner = self._scopes.get(term[-1])
-        if inner is None or len(term) < 2 or not _is_plain(inner.select):
-            return
-        outside = {reference.number for reference in scope.references if reference}
-        inside = {reference.number for reference in inner.references if reference}
-        if words(term[:-1]) == ("EXISTS",):
-            for condition in syntax.conjuncts(inner.select.clauses.get("WHERE", ())):
-                left, right = map(inner.column, _sides(condition, ("=", "==")))
-                if left and right and (link := self.shape.link(left, right)):
-                    for source, target in ((left, right), (right, left)):
-                        if source.reference in inside and target.reference in outside:
-                            self.shape.links.append(JoinEdge(source, target, link.collation))
-        elif term[-2].keyword == "IN" and len(inner.select.items) == 1:
-            left = scope.column(term[:-2])
-            right = inner.column(syntax.aliased(inner.select.items[0])[0])
-            link = self.shape.link(left, right) if left and right else None
-            if link and link.source.reference in outside and link.target.reference in inside:
-                self.shape.links.append(JoinEdge(link.target, link.source, link.collation))
-                if "LIMIT" not in inner.select.clauses and not inner.keeps_both_sides:
-                    self.shape.links.append(link)
-
-    @staticmethod
-    def _rejects_null(scope: Scope, term: Tokens) -> bool:
-        left, right = _sides(term, _COMPARISONS)
-        return bool(scope.column(left)) and is_constant(right)
-
-    @staticmethod
-    def _choices(scope: Scope, reference: TableReference, term: Tokens) -> None:
-        left, right = _sides(term, ("=", "==", "IN"))
-        constants: list[Tokens]
-        if term[len(term) - len(right) - 1].keyword == "IN":
-            constants = split(right[0].items) if len(right) == 1 else [()]
-        elif is_constant(left):
-            left, constants = right, [left]
-        else:
-            constants = [unwrapped(right)]
-        column = scope.column(left)
-        if column and right and all(map(is_constant, constants)):
-            reference.choices.setdefault(column.slot, constants)

@@ -46,13 +46,13 @@ class Subquery:
     any_row: bool
 
     @property
-    def blank(self) -> str:
+    def placeholder(self) -> str:
         """Stands in the SQL for wherever the plan puts the rows. No statement has a NUL."""
         return f"\0{self.reference.number}\0"
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class OuterQuery:
     """The statement on either side of its one source, and the names of that source's columns."""
 
     before: str
@@ -68,28 +68,28 @@ def with_subqueries(
     term: Tokens, scope: Scope, scopes: Mapping[Token, Scope]
 ) -> tuple[Rewritten, list[Subquery]] | None:
     """A term as the nodes run it. Its columns are those of `scope` alone."""
-    nested: list[Subquery] = []
+    subqueries: list[Subquery] = []
     mentioned: list[ColumnRef] = []
 
     def on_query(token: Token, opening: str) -> str:
         if token not in scopes:
             raise NotPortable
-        subquery = _Subquery(scopes[token], opening)
+        rewriter = _SubqueryRewriter(scopes[token], opening)
         # Only where NULL is as good as false may IN be shown fewer rows than there are.
         if token is term[-1] and opening == "IN" and (tested := scope.column(term[:-2])):
-            subquery.compared_with(tested)
-        nested.append(subquery.nested)
-        mentioned.extend(subquery.outer_columns)
-        return subquery.sql
+            rewriter.compared_with(tested)
+        subqueries.append(rewriter.subquery)
+        mentioned.extend(rewriter.outer_columns)
+        return rewriter.sql
 
     try:
         rewritten = Rewriter(scope.resolve, on_query=on_query).rewrite(term)
     except NotPortable:
         return None
-    return Rewritten(rewritten.sql, rewritten.columns + mentioned), nested
+    return Rewritten(rewritten.sql, rewritten.columns + mentioned), subqueries
 
 
-class _Subquery:
+class _SubqueryRewriter:
     def __init__(self, scope: Scope, opening: str) -> None:
         select, reference = (
             scope.select,
@@ -101,13 +101,13 @@ class _Subquery:
         self._grouping = [scope.column(term) for term in split(select.clauses.get("GROUP", ()))]
         self._aggregates = False
         self._bare: list[ColumnRef] = []
-        self.nested = Subquery(reference, [], [], any_row=False)
+        self.subquery = Subquery(reference, [], [], any_row=False)
         self.outer_columns: list[ColumnRef] = []
 
         self._items = [syntax.aliased(item)[0] for item in select.items]
         starred = opening == "EXISTS" and [words(item) for item in self._items] == [("*",)]
         items = "1" if starred else ", ".join(map(self._summary, self._items))
-        sql = f"SELECT {'DISTINCT ' * select.distinct}{items} FROM {self.nested.blank}"
+        sql = f"SELECT {'DISTINCT ' * select.distinct}{items} FROM {self.subquery.placeholder}"
         sql += self._where()
         if self._grouping:
             sql += " GROUP BY " + self._plain(select.clauses["GROUP"])
@@ -127,16 +127,16 @@ class _Subquery:
             or (opening not in ("EXISTS", "IN") and not one_row)
         ):
             raise NotPortable
-        self.nested.any_row = opening == "EXISTS" and not self._summarises
+        self.subquery.any_row = opening == "EXISTS" and not self._summarises
 
     def compared_with(self, tested: ColumnRef) -> None:
         given = self._scope.column(self._items[0])
         if given and (given in self._grouping or not self._summarises):
-            self.nested.equalities.append((tested, given))
+            self.subquery.equalities.append((tested, given))
 
     def _where(self) -> str:
         scope, terms = self._scope, []
-        filters = {rewritten.sql for rewritten, _ in self.nested.reference.filters}
+        filters = {rewritten.sql for rewritten, _ in self.subquery.reference.filters}
         for term in syntax.conjuncts(scope.select.clauses.get("WHERE", ())):
             if (rewritten := scope.rewrite(term)) and rewritten.sql in filters:
                 continue
@@ -144,18 +144,18 @@ class _Subquery:
             place = find(term, "=", "==")
             left, right = scope.column(term[:place]), scope.column(term[place + 1 :])
             if left and right:
-                self.nested.equalities.append((left, right))
+                self.subquery.equalities.append((left, right))
         return f" WHERE {' AND '.join(terms)}" if terms else ""
 
     def _plain(self, tokens: Tokens) -> str:
-        return self._noted(Rewriter(self._scope.resolve).rewrite(tokens))
+        return self._record_columns(Rewriter(self._scope.resolve).rewrite(tokens))
 
     def _summary(self, tokens: Tokens) -> str:
         if words(tokens[-1:]) == ("*",):
             raise NotPortable
         rewritten = Rewriter(self._scope.resolve, self._aggregate).rewrite(tokens)
         self._bare += rewritten.columns
-        return self._noted(rewritten)
+        return self._record_columns(rewritten)
 
     def _aggregate(self, name: str, arguments: Tokens) -> str | None:
         if not (name in _AGGREGATES and is_aggregate(name, arguments)):
@@ -163,14 +163,14 @@ class _Subquery:
         self._aggregates = True
         return f"{name}({self._plain(arguments)})"
 
-    def _noted(self, rewritten: Rewritten) -> str:
+    def _record_columns(self, rewritten: Rewritten) -> str:
         for column in rewritten.columns:
-            own = column.reference == self.nested.reference.number
-            (self.nested.columns if own else self.outer_columns).append(column)
+            own = column.reference == self.subquery.reference.number
+            (self.subquery.columns if own else self.outer_columns).append(column)
         return rewritten.sql
 
 
-def surroundings(statement: Tokens, source: Token, scope: Scope) -> Surroundings | None:
+def outer_query_of(statement: Tokens, source: Token, scope: Scope) -> OuterQuery | None:
     """`scope` is that of `source`, a subquery that is the statement's whole FROM."""
     # An order, or JSON's hidden subtype, might not pass through one more layer of SELECT.
     if scope.select.clauses.keys() & {"ORDER", "LIMIT"} or any(map(_is_json, walk([source]))):
@@ -182,7 +182,7 @@ def surroundings(statement: Tokens, source: Token, scope: Scope) -> Surroundings
     if len(set(names)) < len(names) or set(names) & {*ROWID_NAMES, "true", "false"}:
         return None
     place = statement.index(source)
-    return Surroundings(spelled(statement[:place]), names, spelled(statement[place + 1 :]))
+    return OuterQuery(spelled(statement[:place]), names, spelled(statement[place + 1 :]))
 
 
 def _is_json(token: Token) -> bool:

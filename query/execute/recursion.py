@@ -23,18 +23,9 @@ from quorlite.query.execute.frontier import Frontier, asking_step
 from quorlite.query.execute.loader import StepLoader
 from quorlite.query.parse.tokens import quoted
 from quorlite.query.planner.chunks import unpack
+from quorlite.query.planner.costs import ASK_KEY, COPY_ROW, REREAD_ROW, ROUND, SQLITE_STEP
 from quorlite.query.planner.inputs import PlannerInput
-from quorlite.query.planner.plan import (
-    ASK_KEY,
-    COPY_ROW,
-    REREAD_ROW,
-    ROUND,
-    SQLITE_STEP,
-    Delivery,
-    FollowedTable,
-    RecursionPlan,
-    RecursionRound,
-)
+from quorlite.query.planner.plan import Delivery, FollowedTable, RecursionPlan, RecursionRound
 from quorlite.query.planner.recursion_plan import whole_cost
 
 # What a trial may take: some milliseconds, and a few times what fetching its rows took.

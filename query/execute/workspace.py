@@ -19,7 +19,8 @@ from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, FragmentInput, TableRead
 from quorlite.protocol.runtime import Workers
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.planner.chunks import bloom_test, pack, unpack
+from quorlite.query.planner.bloom import bloom_test
+from quorlite.query.planner.chunks import pack, unpack
 from quorlite.query.scratch.bulk_insert import insert_rows
 from quorlite.query.scratch.worker import Description, Worker
 

@@ -31,11 +31,11 @@ class Edit(NamedTuple):
 
 def edited(sql: str, edits: Iterable[Edit]) -> str:
     """Apply edits that do not overlap."""
-    pieces, copied = [], 0
+    parts, copied = [], 0
     for edit in sorted(edits):
-        pieces += [sql[copied : edit.start], edit.text]
+        parts += [sql[copied : edit.start], edit.text]
         copied = edit.end
-    return "".join([*pieces, sql[copied:]])
+    return "".join([*parts, sql[copied:]])
 
 
 def names_in(tokens: Tokens) -> set[str]:

@@ -43,10 +43,8 @@ def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
     try:
         for value in given:
             values.append(from_json(value))
-    except ValueError as planner_input:
-        raise BadRequest(
-            f"Parameter {names[len(values)] or len(values) + 1} {planner_input}."
-        ) from None
+    except ValueError as failure:
+        raise BadRequest(f"Parameter {names[len(values)] or len(values) + 1} {failure}.") from None
     return Parameters(values)
 
 

@@ -85,16 +85,16 @@ def parse(text: str) -> Statement:
     if "\0" in text:
         raise SqlError("The statement has a NUL character; pass such text as a parameter.")
     every_token = tokenize(text)
-    pieces = [piece for piece in split(every_token, lambda token: token.word == ";") if piece]
-    if not pieces:
+    parts = [part for part in split(every_token, lambda token: token.word == ";") if part]
+    if not parts:
         raise BadRequest("`sql` holds no statement.")
-    tokens = pieces[0]
+    tokens = parts[0]
     ends = (token.start for token in every_token if token.start >= tokens[-1].end)
     statement = Statement(text[: next(ends, len(text))], tokens)
     _blank(statement, every_token[: every_token.index(tokens[0])])
     _take_explain(statement)
     _find_verb(statement)
-    if len(pieces) > 1:
+    if len(parts) > 1:
         raise BadRequest(
             "`sql` holds more than one statement, and none was run. Send each as an op of its own."
         )

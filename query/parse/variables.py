@@ -27,7 +27,7 @@ class OverflowBindings:
         # By number, the spelling and the value of each parameter that has become a call.
         self._calls: dict[int, tuple[str, SqlValue]] = {}
         variables: dict[int, SqlValue] = {}
-        pieces: list[str] = []
+        parts: list[str] = []
         copied = 0
         for start, spelling, number in parameters_in(sql):
             value = (
@@ -39,9 +39,9 @@ class OverflowBindings:
             self._calls[number] = (spelling, value)
             # A parameter needs no space after a keyword, and a call does.
             gap = " " * sql[start - 1].isalnum()
-            pieces += (sql[copied:start], f"{gap}{PARAMETER}({number})")
+            parts += (sql[copied:start], f"{gap}{PARAMETER}({number})")
             copied = start + len(spelling)
-        self.sql = "".join([*pieces, sql[copied:]])
+        self.sql = "".join([*parts, sql[copied:]])
         self.bindings = [variables.get(number + 1) for number in range(max(variables, default=0))]
 
     def define_in(self, connection: apsw.Connection) -> None:

@@ -4,22 +4,23 @@ from typing import get_args
 
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.query.analysis.expressions import ColumnRef
+from quorlite.query.planner.costs import COPY_ROW, START_STEP
 from quorlite.query.planner.inputs import PlannerInput
-from quorlite.query.planner.join_plan import joining_plan
-from quorlite.query.planner.plan import COPY_ROW, START_STEP, Plan
-from quorlite.query.planner.recursion_plan import recursion_plans_of, rest_of
-from quorlite.query.planner.semijoin_plan import REDUCIBLE_ROWS, reducing_plan
+from quorlite.query.planner.join_plan import plan_joins_on_nodes
+from quorlite.query.planner.plan import Plan
+from quorlite.query.planner.recursion_plan import recursion_plans_of, without_followed_tables
+from quorlite.query.planner.semijoin_plan import REDUCIBLE_ROWS, plan_semijoins
 from quorlite.query.planner.split_select import FinalStage
 
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
-_REDUCING = ("semijoin", "bloom", "ship")
+_FETCHING_STRATEGIES = ("semijoin", "bloom", "ship")
 # Running the user's own statement keeps SQLite's order of rows, and with it the last digit of a
 # sum of reals. A plan that gives those up must be clearly cheaper.
 JOINING_HANDICAP = 1.25
 JOINING_HANDICAP_BYTES = 1000
 
 
-def can_join(planner_input: PlannerInput, final_stage: FinalStage | None) -> bool:
+def can_join_on_nodes(planner_input: PlannerInput, final_stage: FinalStage | None) -> bool:
     whole = (
         len(planner_input.references) == len(planner_input.shape.references)
         and not planner_input.unsettled | planner_input.opaque
@@ -30,7 +31,7 @@ def can_join(planner_input: PlannerInput, final_stage: FinalStage | None) -> boo
 
 
 def has_choices(planner_input: PlannerInput, final_stage: FinalStage | None) -> bool:
-    return bool(planner_input.links or planner_input.shape.recursions) or can_join(
+    return bool(planner_input.edges or planner_input.shape.recursions) or can_join_on_nodes(
         planner_input, final_stage
     )
 
@@ -45,9 +46,11 @@ def is_small(planner_input: PlannerInput) -> bool:
 def columns_to_measure(
     planner_input: PlannerInput, final_stage: FinalStage | None
 ) -> list[tuple[ColumnRef, str]]:
-    links = rest_of(planner_input, recursion_plans_of(planner_input, forced=False)).links
-    wanted = [(c, link.collation) for link in links for c in (link.source, link.target)]
-    if final_stage and final_stage.grouped and can_join(planner_input, final_stage):
+    edges = without_followed_tables(
+        planner_input, recursion_plans_of(planner_input, forced=False)
+    ).edges
+    wanted = [(c, edge.collation) for edge in edges for c in (edge.source, edge.target)]
+    if final_stage and final_stage.grouped and can_join_on_nodes(planner_input, final_stage):
         wanted += [(column, "BINARY") for column in final_stage.carried]
     return wanted
 
@@ -58,11 +61,11 @@ def _fetching_plan(planner_input: PlannerInput, strategy: Strategy | None) -> Pl
         recursion_plans_of(planner_input, bool(strategy)) if strategy in (None, "semijoin") else []
     )
     if not recursion_plans:
-        return reducing_plan(planner_input, strategy)
-    plan = reducing_plan(rest_of(planner_input, recursion_plans), strategy)
+        return plan_semijoins(planner_input, strategy)
+    plan = plan_semijoins(without_followed_tables(planner_input, recursion_plans), strategy)
     plan.recursion_plans = recursion_plans
     plan.strategies = ["semijoin", *(s for s in plan.strategies if s not in ("semijoin", "local"))]
-    for followed in (followed for walk in recursion_plans for followed in walk.followed):
+    for followed in (followed for each in recursion_plans for followed in each.followed):
         plan.bytes += followed.step.estimated_bytes
         plan.work += START_STEP + COPY_ROW * followed.step.estimated_rows
     return plan
@@ -72,10 +75,10 @@ def forced_plan(
     planner_input: PlannerInput, final_stage: FinalStage | None, strategy: Strategy
 ) -> Plan | None:
     """None if the strategy cannot be used for any of the statement's joins."""
-    if strategy in _REDUCING:
+    if strategy in _FETCHING_STRATEGIES:
         plan = _fetching_plan(planner_input, strategy)
-    elif final_stage and can_join(planner_input, final_stage):
-        plan = joining_plan(planner_input, final_stage, strategy)
+    elif final_stage and can_join_on_nodes(planner_input, final_stage):
+        plan = plan_joins_on_nodes(planner_input, final_stage, strategy)
     else:
         return None
     # With one table, `local` is to aggregate where the rows are.
@@ -89,8 +92,12 @@ def choose(
     if strategy and (plan := forced_plan(planner_input, final_stage, strategy)):
         return plan
     plan = _fetching_plan(planner_input, None)
-    if final_stage and can_join(planner_input, final_stage) and not is_small(planner_input):
-        joining = joining_plan(planner_input, final_stage, None)
+    if (
+        final_stage
+        and can_join_on_nodes(planner_input, final_stage)
+        and not is_small(planner_input)
+    ):
+        joining = plan_joins_on_nodes(planner_input, final_stage, None)
         if joining.cost * JOINING_HANDICAP + JOINING_HANDICAP_BYTES < plan.cost:
             return joining
     return plan

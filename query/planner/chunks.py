@@ -2,11 +2,9 @@
 
 import heapq
 import operator
-import struct
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -15,14 +13,11 @@ import msgspec
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment
 from quorlite.protocol.items import Record, Values, size_of
-from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.planner.bloom import bloom_filter
 from quorlite.query.schema.key_encoding import hash_of
 
 SKETCH_HASHES = 256
 SKETCH_HASH_BITS = 32
-# For each size of filter, in bits a key, the share of absent keys that it lets through.
-BLOOM_FALSE_POSITIVES = {8: 0.036, 12: 0.011, 16: 0.0045, 24: 0.0012}
-LARGEST_BLOOM_WORDS = 1024 * 1024
 
 _decode_rows = msgspec.msgpack.Decoder(list[Values]).decode
 
@@ -49,7 +44,7 @@ def pack(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
             yield 0, len(batch), _pack_keys([key for (key,) in batch])
     elif fragment.form is Form.BLOOM:
         hashes = array("Q", (hash_of(key, fragment.collation) for (key,) in rows))
-        yield 0, len(hashes), _bloom(hashes, fragment.bits_per_key)
+        yield 0, len(hashes), bloom_filter(hashes, fragment.bits_per_key)
     else:
         yield 0, 1, msgspec.msgpack.encode(_sketch(rows, fragment.collation))
 
@@ -118,37 +113,10 @@ def _sketch(rows: Iterable[Values], collation: str) -> Sketch:
         smallest = heapq.nsmallest(SKETCH_HASHES, {*hashes, *smallest})
         common += [(-n, hashed) for n, hashed in zip(counts, hashes, strict=True) if n > 1]
         common = heapq.nsmallest(SKETCH_HASHES, common)
-    return Sketch(distinct, smallest, bytes_per_key, total, {hashed: -n for n, hashed in common})
-
-
-@cache
-def _masks() -> tuple[list[int], list[int]]:
-    """Three bits and two bits of a word. A key's five are in one word, so a test is quick."""
-    three = [1 << (n & 63) | 1 << (n >> 6 & 63) | 1 << (n * 37 >> 7 & 63) for n in range(4096)]
-    return three, [1 << (n & 63) | 1 << (n >> 6) for n in range(4096)]
-
-
-def _bloom(hashes: "array[int]", bits_per_key: int) -> bytes:
-    size = min(len(hashes) * bits_per_key // 64 + 1, LARGEST_BLOOM_WORDS)
-    words, (three, two) = [0] * size, _masks()
-    for hashed in hashes:
-        # The low bits pick the shard, and so are alike among one node's keys.
-        words[(hashed >> 10 & 0x3FFFFFFF) % size] |= three[hashed >> 52] | two[hashed >> 40 & 4095]
-    return struct.pack(f"<{size}Q", *words)
-
-
-def bloom_test(chunks: list[bytes]) -> Callable[[SqlValue, str], bool]:
-    """Whether a value may be in any of these filters."""
-    filters = [array("Q", struct.unpack(f"<{len(chunk) // 8}Q", chunk)) for chunk in chunks]
-    three, two = _masks()
-
-    def may_hold(value: SqlValue, collation: str) -> bool:
-        hashed = hash_of(value, collation)
-        mask, place = three[hashed >> 52] | two[hashed >> 40 & 4095], hashed >> 10 & 0x3FFFFFFF
-        # A generator would double the cost of each test.
-        for words in filters:  # noqa: SIM110
-            if words[place % len(words)] & mask == mask:
-                return True
-        return False
-
-    return may_hold
+    return Sketch(
+        distinct=distinct,
+        hashes=smallest,
+        packed_bytes_per_key=bytes_per_key,
+        rows=total,
+        common={hashed: -n for n, hashed in common},
+    )

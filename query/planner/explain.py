@@ -65,7 +65,7 @@ def described(choice: Choice, node: str, actual: PlanMeasurement | None) -> Quer
 
     if plan:
         inputs += [place_of(delivery.step, []) for delivery in plan.deliveries]
-        inputs += [place_of(walk.step, walk.rounds) for walk in plan.recursion_plans]
+        inputs += [place_of(each.step, each.rounds) for each in plan.recursion_plans]
     # The planner calls a plan `local` if it stays on one node, whatever its steps do there.
     reducing = [_STRATEGY_OF_FORM[step.form] for step in places if step.form in _STRATEGY_OF_FORM]
     return QueryPlan(
@@ -118,7 +118,7 @@ def _cost_of(plan: Plan | None) -> PlanCost | None:
 
 def _outline(plan: Plan) -> list[tuple[str, list[str]]]:
     """Return what each step does and where, by which two plans can be told apart."""
-    steps = [*plan.steps, *(walk.step for walk in plan.recursion_plans)]
+    steps = [*plan.steps, *(each.step for each in plan.recursion_plans)]
     return [(step.title, list(step.reads)) for step in steps]
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from quorlite.query.analysis.constants import value_of
+from quorlite.query.analysis.constants import is_constant, value_of
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.scope import Limit, TableReference
-from quorlite.query.analysis.shape import JoinEdge, Shape, is_constant
+from quorlite.query.analysis.shape import JoinEdge, Shape
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.tokens import Tokens
 from quorlite.query.planner.replica_choice import ReplicaChoice
@@ -35,14 +35,17 @@ class PlannerInput:
     statistics: dict[int, TableStatistics] = field(default_factory=dict)
 
     @property
-    def links(self) -> list[JoinEdge]:
+    def edges(self) -> list[JoinEdge]:
         usable = {reference.number for reference in self.references} - self.opaque
         return [
-            link
-            for link in dict.fromkeys(self.shape.links)
-            if {link.source.reference, link.target.reference} <= usable
-            and link.source.reference not in self.unsettled
+            edge
+            for edge in dict.fromkeys(self.shape.edges)
+            if {edge.source.reference, edge.target.reference} <= usable
+            and edge.source.reference not in self.unsettled
         ]
+
+    def reference_of(self, column: ColumnRef) -> TableReference:
+        return self.shape.references[column.reference]
 
     def filters(self, reference: TableReference) -> list[str]:
         return (
@@ -63,7 +66,7 @@ class PlannerInput:
         return reference.label + (" where " + " AND ".join(shown) if shown else "")
 
     def named(self, column: ColumnRef) -> str:
-        reference = self.shape.references[column.reference]
+        reference = self.reference_of(column)
         return f"{reference.label.rpartition(' ')[2]}.{self.shape.field_of(column).name}"
 
     def table_rows(self, reference: TableReference) -> float:
@@ -80,7 +83,7 @@ class PlannerInput:
     def width(self, columns: Iterable[ColumnRef]) -> float:
         width = 1.0
         for column in columns:
-            known = self.statistics.get(self.shape.references[column.reference].relation.table.id)
+            known = self.statistics.get(self.reference_of(column).relation.table.id)
             width += known.widths.get(column.slot, 1) if known else UNMEASURED_WIDTH
         return width
 
@@ -88,18 +91,21 @@ class PlannerInput:
         return self.width(ColumnRef(reference.number, slot) for slot in slots)
 
     def column(self, column: ColumnRef, collation: str) -> ColumnStatistics | None:
-        known = self.statistics.get(self.shape.references[column.reference].relation.table.id)
+        known = self.statistics.get(self.reference_of(column).relation.table.id)
         return known.columns.get((column.slot, collation)) if known else None
 
     def first_rows(self, limit: Limit | None) -> int | None:
         """How many rows a LIMIT and its OFFSET reach through, if that can be told."""
         if limit is None:
             return None
-        count, offset = self._whole(limit.count), self._whole(limit.offset) if limit.offset else 0
+        count, offset = (
+            self._integer_of(limit.count),
+            self._integer_of(limit.offset) if limit.offset else 0,
+        )
         if count is None or offset is None or count < 0:
             return None
         return min(count + max(offset, 0), 2**62)
 
-    def _whole(self, tokens: Tokens) -> int | None:
+    def _integer_of(self, tokens: Tokens) -> int | None:
         value = value_of(tokens, self.parameters) if is_constant(tokens) else None
         return value if isinstance(value, int) else None

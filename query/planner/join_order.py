@@ -69,7 +69,7 @@ def best_loops(
     planner_input: PlannerInput, sources: list[LoopInput], conditions: list[Condition]
 ) -> NestedLoops | None:
     """For inner joins. None leaves the order to SQLite."""
-    if not 1 < len(sources) <= MOST_SOURCES or any(c.nested for c in conditions):
+    if not 1 < len(sources) <= MOST_SOURCES or any(c.subqueries for c in conditions):
         return None
     equalities = _equalities(planner_input, sources, conditions)
     if equalities is None:
@@ -82,9 +82,12 @@ def best_loops(
                 bound = [e for e in equalities[source] if e.other in placed]
                 if source in placed or not bound:
                     continue
-                nested, key = _nested(planner_input, loops, source, bound), placed | {source}
-                if nested and (key not in longer or nested.cost < longer[key].cost):
-                    longer[key] = nested
+                extended, key = (
+                    _with_inner_loop(planner_input, loops, source, bound),
+                    placed | {source},
+                )
+                if extended and (key not in longer or extended.cost < longer[key].cost):
+                    longer[key] = extended
         best = longer
     return best.get(frozenset(sources))
 
@@ -97,34 +100,34 @@ def _equalities(
     found: dict[LoopInput, list[_Equality]] = {source: [] for source in sources}
     stated = [condition for condition in conditions if condition.equality]
     for place, condition in enumerate([*stated, *_implied(stated)]):
-        link, implied = condition.equality, place >= len(stated)
-        assert link
-        if holder[link.source.reference] is holder[link.target.reference]:
+        edge, implied = condition.equality, place >= len(stated)
+        assert edge
+        if holder[edge.source.reference] is holder[edge.target.reference]:
             continue
-        for target, other in ((link.target, link.source), (link.source, link.target)):
-            own, theirs = (planner_input.column(c, link.collation) for c in (target, other))
+        for target, other in ((edge.target, edge.source), (edge.source, edge.target)):
+            own, theirs = (planner_input.column(c, edge.collation) for c in (target, other))
             if not (own and theirs):
                 return None
             share = 1 / max(own.distinct, theirs.distinct, 1)
             found[holder[target.reference]].append(
                 _Equality(
-                    condition,
-                    target,
-                    link.collation,
-                    holder[other.reference],
-                    own.distinct,
-                    share,
-                    implied,
+                    condition=condition,
+                    target=target,
+                    collation=edge.collation,
+                    other=holder[other.reference],
+                    distinct=own.distinct,
+                    share=share,
+                    implied=implied,
                 )
             )
     return found
 
 
 def _implied(stated: list[Condition]) -> Iterator[Condition]:
-    """If a = b and b = c by one collation, then a = c by it: a link converts neither side."""
-    links = [condition.equality for condition in stated if condition.equality]
-    for collation in dict.fromkeys(link.collation for link in links):
-        pairs = [{link.source, link.target} for link in links if link.collation == collation]
+    """If a = b and b = c by one collation, then a = c by it: a edge converts neither side."""
+    edges = [condition.equality for condition in stated if condition.equality]
+    for collation in dict.fromkeys(edge.collation for edge in edges):
+        pairs = [{edge.source, edge.target} for edge in edges if edge.collation == collation]
         classes: list[set[ColumnRef]] = []
         for pair in pairs:
             merged = pair.union(*(columns for columns in classes if columns & pair))
@@ -168,10 +171,10 @@ def _outermost(planner_input: PlannerInput, source: LoopInput) -> NestedLoops:
     return NestedLoops((source,), rows=max(source.rows, 1), cost=cost)
 
 
-def _nested(
+def _with_inner_loop(
     planner_input: PlannerInput, outer: NestedLoops, source: LoopInput, bound: list[_Equality]
 ) -> NestedLoops | None:
-    deciding = _one_a_column(bound)
+    deciding = _one_per_column(bound)
     # Equalities with one other source are often parts of one key, and far from independent.
     others = dict.fromkeys(equality.other for equality in deciding)
     shares = (min(e.share for e in deciding if e.other is other) for other in others)
@@ -193,7 +196,7 @@ def _nested(
     return loops
 
 
-def _one_a_column(bound: list[_Equality]) -> list[_Equality]:
+def _one_per_column(bound: list[_Equality]) -> list[_Equality]:
     """The outer loops have made a column's partners equal already, so one stands for them all."""
     parts = Counter(equality.other for equality in bound)
     best_last = sorted(bound, key=lambda e: (parts[e.other], e.share, not e.implied))

@@ -8,22 +8,6 @@ from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.recursion import Recursion, RecursiveColumn
 from quorlite.query.analysis.scope import TableReference
 
-# Costs are in bytes moved. Work is priced at what moving so many bytes would be worth.
-# A row that moves passes through Python twice, and is inserted again.
-COPY_ROW = 20
-HASH_ROW = 1.0
-SCAN_ROW = 0.1
-# Every plan reads each table once. This is for a row of any further pass.
-REREAD_ROW = 1.0
-START_STEP = 60
-# A round of a recursion waits for the network. Each of its keys is sent, stored and looked up.
-ROUND = 5000
-ASK_KEY = 30
-SQLITE_STEP = 0.1
-# What a fragment's request and report weigh, and a pull's.
-FRAGMENT_BYTES = 190
-PULL_BYTES = 45
-
 # The share of a step's rows that each of its nodes has.
 Shares = dict[str, float]
 
@@ -143,7 +127,7 @@ class Plan:
         return self.bytes + self.work
 
 
-def numbered(steps: list[Step], step: Step) -> str:
+def add_step(steps: list[Step], step: Step) -> str:
     """Add a step to a plan's list, and give the name under which later steps read it."""
     steps.append(step)
     return f"s{len(steps) - 1}"

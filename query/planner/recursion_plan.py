@@ -6,24 +6,20 @@ from dataclasses import replace
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.recursion import Match, Recursion
 from quorlite.query.analysis.scope import TableReference
+from quorlite.query.planner.costs import COPY_ROW, ROUND
 from quorlite.query.planner.inputs import PlannerInput
 from quorlite.query.planner.join_order import leads_an_index
-from quorlite.query.planner.plan import (
-    COPY_ROW,
-    ROUND,
-    FollowedTable,
-    KeySource,
-    RecursionPlan,
-    Step,
-)
+from quorlite.query.planner.plan import FollowedTable, KeySource, RecursionPlan, Step
 
-_ANY = (int, float, str, bytes)
+_ANY_TYPE = (int, float, str, bytes)
 
 
 def recursion_plans_of(planner_input: PlannerInput, forced: bool) -> list[RecursionPlan]:
     recursion_plans: list[RecursionPlan] = []
     for recursion in planner_input.shape.recursions:
-        followed = _followed(rest_of(planner_input, recursion_plans), recursion)
+        followed = _followed_tables(
+            without_followed_tables(planner_input, recursion_plans), recursion
+        )
         recurses = any(each.reference.number in recursion.references for each in followed)
         if recurses and (
             forced or any(whole_cost(planner_input, f.reference) > ROUND for f in followed)
@@ -34,9 +30,11 @@ def recursion_plans_of(planner_input: PlannerInput, forced: bool) -> list[Recurs
     return recursion_plans
 
 
-def rest_of(planner_input: PlannerInput, recursion_plans: list[RecursionPlan]) -> PlannerInput:
+def without_followed_tables(
+    planner_input: PlannerInput, recursion_plans: list[RecursionPlan]
+) -> PlannerInput:
     """What is left to plan. Its rows are fetched first."""
-    taken = {followed.reference for walk in recursion_plans for followed in walk.followed}
+    taken = {followed.reference for each in recursion_plans for followed in each.followed}
     return replace(
         planner_input,
         references=[reference for reference in planner_input.references if reference not in taken],
@@ -48,7 +46,7 @@ def whole_cost(planner_input: PlannerInput, reference: TableReference, fetched: 
     return max(planner_input.rows(reference) - fetched, 0) * (COPY_ROW + width)
 
 
-def _followed(planner_input: PlannerInput, recursion: Recursion) -> list[FollowedTable]:
+def _followed_tables(planner_input: PlannerInput, recursion: Recursion) -> list[FollowedTable]:
     """Grown from the recursion outwards, by the join that is the quickest to look up."""
     free = (
         {reference.number for reference in planner_input.references}
@@ -71,13 +69,17 @@ def _followed(planner_input: PlannerInput, recursion: Recursion) -> list[Followe
             ]
             if len(key_sources) == len(join):
                 yield key_sources, 0
-        for link in planner_input.links:
-            if link.source.reference in hops:
-                indexed = _is_indexed(planner_input, link.target, link.collation)
+        for edge in planner_input.edges:
+            if edge.source.reference in hops:
+                indexed = _is_indexed(planner_input, edge.target, edge.collation)
                 key_source = KeySource(
-                    link.target, link.collation, indexed, frozenset([link.source]), _ANY
+                    target=edge.target,
+                    collation=edge.collation,
+                    indexed=indexed,
+                    origins=frozenset([edge.source]),
+                    kinds=_ANY_TYPE,
                 )
-                yield [key_source], hops[link.source.reference] + 1
+                yield [key_source], hops[edge.source.reference] + 1
 
     def merit(candidate: tuple[list[KeySource], int]) -> tuple[bool, bool]:
         key_sources, _ = candidate
@@ -85,17 +87,17 @@ def _followed(planner_input: PlannerInput, recursion: Recursion) -> list[Followe
         moving = (f.origins or (f.column and f.column.computed) for f in key_sources)
         return all(moving), all(key_source.indexed for key_source in key_sources)
 
-    while open_ones := [c for c in candidates() if c[0][0].target.reference in free]:
-        key_sources, distance = max(open_ones, key=merit)
-        reference = planner_input.shape.references[key_sources[0].target.reference]
+    while remaining := [c for c in candidates() if c[0][0].target.reference in free]:
+        key_sources, distance = max(remaining, key=merit)
+        reference = planner_input.reference_of(key_sources[0].target)
         free.remove(reference.number)
         hops[reference.number] = distance
         found.append(
             FollowedTable(
-                reference,
-                key_sources,
-                distance,
-                _step(planner_input, recursion, reference, key_sources),
+                reference=reference,
+                key_sources=key_sources,
+                hops=distance,
+                step=_step(planner_input, recursion, reference, key_sources),
             )
         )
     return found
@@ -118,19 +120,19 @@ def _key_source(
     )
     kinds: tuple[type, ...]
     if alike:
-        kinds = (str, bytes) if stored.affinity == "TEXT" else _ANY
+        kinds = (str, bytes) if stored.affinity == "TEXT" else _ANY_TYPE
     elif stored.affinity in ("TEXT", "BLOB"):
         return None
     else:
         kinds = (int,)
     return KeySource(
-        target,
-        stored.collation,
-        _is_indexed(planner_input, target, stored.collation),
-        frozenset(column.origins),
-        kinds,
-        place,
-        column,
+        target=target,
+        collation=stored.collation,
+        indexed=_is_indexed(planner_input, target, stored.collation),
+        origins=frozenset(column.origins),
+        kinds=kinds,
+        place=place,
+        column=column,
         may_round=not alike or stored.affinity == "REAL",
     )
 
@@ -140,7 +142,7 @@ def _family(affinity: str) -> str:
 
 
 def _is_indexed(planner_input: PlannerInput, column: ColumnRef, collation: str) -> bool:
-    return leads_an_index(planner_input.shape.references[column.reference], column.slot, collation)
+    return leads_an_index(planner_input.reference_of(column), column.slot, collation)
 
 
 def _step(
@@ -169,10 +171,10 @@ def _step(
 def _summary(recursion: Recursion, followed: list[FollowedTable]) -> Step:
     steps = [each.step for each in followed]
     return Step(
-        f"semijoin in rounds: follow {recursion.name}, to at most the whole tables",
-        "",
-        dict.fromkeys(sorted({site for step in steps for site in step.reads}), ()),
-        steps,
+        title=f"semijoin in rounds: follow {recursion.name}, to at most the whole tables",
+        sql="",
+        reads=dict.fromkeys(sorted({site for step in steps for site in step.reads}), ()),
+        inputs=steps,
         estimated_rows=sum(step.estimated_rows for step in steps),
         estimated_bytes=sum(step.estimated_bytes for step in steps),
     )

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 from quorlite.protocol.fragments import TableRead
 from quorlite.query.analysis.scope import TableReference
-from quorlite.query.planner.plan import FRAGMENT_BYTES, PULL_BYTES, Shares
+from quorlite.query.planner.costs import FRAGMENT_BYTES, PULL_BYTES
+from quorlite.query.planner.plan import Shares
 from quorlite.replication.placement import Group, Placement, holders_of
 
 

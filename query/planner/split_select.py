@@ -13,11 +13,12 @@ from quorlite.query.analysis.expressions import (
     Rewriter,
     Rewritten,
     aggregates,
+    has_collate,
     is_aggregate,
 )
 from quorlite.query.analysis.scope import Limit
 from quorlite.query.analysis.shape import FlatSelect, Shape
-from quorlite.query.parse.tokens import Tokens, split, unwrapped, walk
+from quorlite.query.parse.tokens import Tokens, split, unwrapped
 from quorlite.query.scratch.database import JOINED
 
 # An expression that starts with one of these may have an affinity or a collation.
@@ -55,7 +56,7 @@ class FinalStage:
         )
 
 
-def definition(shape: Shape, column: ColumnRef) -> str:
+def column_definition(shape: Shape, column: ColumnRef) -> str:
     known = shape.field_of(column)
     return f"{column} {known.affinity} COLLATE {known.collation}"
 
@@ -76,8 +77,8 @@ def final_stage_of(shape: Shape) -> FinalStage | None:
         except NotPortable:
             continue
         final_stage.limit = None if summarises else flat.scope.limit()
-        if flat.surroundings:
-            final_stage.sql = flat.surroundings.around(final_stage.sql)
+        if flat.outer_query:
+            final_stage.sql = flat.outer_query.around(final_stage.sql)
         return final_stage
     return None
 
@@ -94,28 +95,30 @@ class _Splitter:
 
     def split(self) -> FinalStage:
         result, clauses = self._result, self._select.clauses
-        items = [f"{self._final(tokens)} AS o{n}" for n, (tokens, _) in enumerate(self._results)]
+        items = [
+            f"{self._on_coordinator(tokens)} AS o{n}" for n, (tokens, _) in enumerate(self._results)
+        ]
         self._aliases = [alias for _, alias in self._results]
         sql = f"SELECT {'DISTINCT ' * self._select.distinct}{', '.join(items)} FROM {JOINED}"
         if "GROUP" in clauses:
-            sql += " GROUP BY " + ", ".join(map(self._final, split(clauses["GROUP"])))
+            sql += " GROUP BY " + ", ".join(map(self._on_coordinator, split(clauses["GROUP"])))
         if "HAVING" in clauses:
-            sql += " HAVING " + self._final(clauses["HAVING"])
+            sql += " HAVING " + self._on_coordinator(clauses["HAVING"])
         if keys := self._scope.sort_keys():
             sql += " ORDER BY " + ", ".join(
-                f"{key + 1 if isinstance(key, int) else self._final(key)} {manner}"
+                f"{key + 1 if isinstance(key, int) else self._on_coordinator(key)} {manner}"
                 for key, manner in keys
             )
         if limit := clauses.get("LIMIT"):
             bounds = split(limit, lambda token: token.keyword == "OFFSET")
-            sql += " LIMIT " + " OFFSET ".join(map(self._final, bounds))
+            sql += " LIMIT " + " OFFSET ".join(map(self._on_coordinator, bounds))
         result.sql = sql
         if _TAKES_JSON.search(sql) and any(map(_GIVES_JSON.search, result.outputs)):
             raise NotPortable
         for column in result.carried:
             result.needed[column] = None
             result.grouped_by.add(column)
-            result.outputs[str(column)] = definition(self._shape, column)
+            result.outputs[str(column)] = column_definition(self._shape, column)
             # Values that compare equal can still be told apart by what is done with them later.
             result.grouping.append(f"{column} COLLATE BINARY")
             if self._shape.field_of(column).affinity == "BLOB":
@@ -133,7 +136,7 @@ class _Splitter:
                 term = next((e for e, alias in self._results if alias == term[0].name), term)
             term = unwrapped(term)
             rewritten = self._scope.rewrite(term)
-            inherits = term[0].name in _INHERITING or _collates(term) or self._scope.column(term)
+            inherits = term[0].name in _INHERITING or has_collate(term) or self._scope.column(term)
             if rewritten and rewritten.columns and not inherits:
                 expressions.add(rewritten.sql)
         return expressions
@@ -143,7 +146,7 @@ class _Splitter:
             return f"o{self._aliases.index(name)}"
         return self._scope.resolve(qualifier, name)
 
-    def _final(self, tokens: Tokens) -> str:
+    def _on_coordinator(self, tokens: Tokens) -> str:
         if self._grouped_expressions and (
             whole := self._grouped_by(self._scope.rewrite(unwrapped(tokens)))
         ):
@@ -170,9 +173,9 @@ class _Splitter:
             arguments = arguments[1:]
         # Grouping loses only duplicates, which DISTINCT ignores anyway.
         if not self._result.grouped or opening == "DISTINCT":
-            return f"{name}({self._final(arguments)})"
+            return f"{name}({self._on_coordinator(arguments)})"
         read = self._on_node(arguments)
-        if _collates(arguments):
+        if has_collate(arguments):
             raise NotPortable
         self._result.aggregated.append(self._scope.column(arguments))
         if name == "count":
@@ -211,7 +214,3 @@ class _Splitter:
             self._result.grouped_by.update(read.columns)
         # Like the expression, this has no affinity and no collation.
         return f"ifnull({self._output(read.sql, read)}, NULL)"
-
-
-def _collates(tokens: Tokens) -> bool:
-    return any(token.keyword == "COLLATE" for token in walk(tokens))

@@ -113,7 +113,12 @@ def _merged(sketches: list[Sketch]) -> ColumnStatistics:
     counts = sum((Counter(sketch.common) for sketch in sketches), Counter[int]())
     common = {hashed: n / rows for hashed, n in counts.items() if n > COMMON * rows / distinct}
     return ColumnStatistics(
-        distinct, sent / max(distinct, 1), packed / max(sent, 1), frozenset(hashes), ceiling, common
+        distinct=distinct,
+        copies=sent / max(distinct, 1),
+        packed_bytes_per_key=packed / max(sent, 1),
+        hashes=frozenset(hashes),
+        ceiling=ceiling,
+        common=common,
     )
 
 

@@ -25,7 +25,7 @@ class Distribution:
 
 @dataclass
 class Stream:
-    """Rows that are spread over some nodes, and the FROM clause that gives them there."""
+    """Rows that are distributed over some nodes, and the FROM clause that gives them there."""
 
     title: str
     sources: list[LoopInput]
@@ -33,24 +33,26 @@ class Stream:
     shares: Shares
     rows: float
     references: set[int]
-    spread: Distribution | None = None
+    distribution: Distribution | None = None
     inputs: list[Step] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     # The ON clause of each source that is the right side of a LEFT JOIN.
-    matching: dict[LoopInput, str] = field(default_factory=dict)
+    on_clauses: dict[LoopInput, str] = field(default_factory=dict)
 
-    def take_in(self, other: "Stream") -> None:
+    def absorb(self, other: "Stream") -> None:
         """Let this stream's SQL read the other's rows, which are on the same nodes."""
         self.reads = {site: reads + other.reads[site] for site, reads in self.reads.items()}
         self.inputs += other.inputs
 
     def select(self, planner_input: PlannerInput, results: str) -> str:
-        loops = None if self.matching else best_loops(planner_input, self.sources, self.conditions)
+        loops = (
+            None if self.on_clauses else best_loops(planner_input, self.sources, self.conditions)
+        )
         first, *others = loops.sources if loops else self.sources
         sql = f"SELECT {results} FROM {first.sql}"
         for source in others:
-            if source in self.matching:
-                sql += f" LEFT JOIN {source.sql}{self.matching[source]}"
+            if source in self.on_clauses:
+                sql += f" LEFT JOIN {source.sql}{self.on_clauses[source]}"
             else:
                 sql += f"{' CROSS JOIN' if loops else ','} {source.sql}"
         terms = {id(condition): condition.rewritten.sql for condition in self.conditions}
@@ -65,24 +67,26 @@ def shares_of(route: tuple[str, ...]) -> Shares:
     return {site: count / len(route) for site, count in sorted(Counter(route).items())}
 
 
-def spread_by(side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]) -> bool:
-    spread = side.spread
+def is_distributed_by(
+    side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]
+) -> bool:
+    distribution = side.distribution
     return bool(
-        spread
-        and (spread.collations, spread.route) == ((collation,), route)
-        and (column,) in spread.keys
+        distribution
+        and (distribution.collations, distribution.route) == ((collation,), route)
+        and (column,) in distribution.keys
     )
 
 
-def spread_alike(
-    one: Distribution | None, other: Distribution | None, links: list[JoinEdge]
+def are_colocated(
+    one: Distribution | None, other: Distribution | None, edges: list[JoinEdge]
 ) -> bool:
-    """Whether rows that these links match are sure to be on the same node."""
+    """Whether rows that these edges match are sure to be on the same node."""
     if not (one and other) or (one.collations, one.route) != (other.collations, other.route):
         return False
     return any(
         all(
-            JoinEdge(left, right, collation) in links or JoinEdge(left, right, "BINARY") in links
+            JoinEdge(left, right, collation) in edges or JoinEdge(left, right, "BINARY") in edges
             for left, right, collation in zip(key, other.keys[0], one.collations, strict=True)
         )
         for key in one.keys

@@ -25,7 +25,7 @@ ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeEr
 def translated(failure: BaseException, place: tuple[int, int] | None = None) -> QuorliteError:
     code = getattr(failure, "result", 0)
     message = str(failure)[:MESSAGE_CHARACTERS]
-    if isinstance(failure, MemoryError) or message == "out of memory":
+    if code == apsw.SQLITE_NOMEM or isinstance(failure, MemoryError):
         return TooLarge(
             "The statement needs more memory than is left (sqlite_memory_bytes).",
             "sqlite_memory_bytes",

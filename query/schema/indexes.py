@@ -68,7 +68,13 @@ def _index(
         if slot != GENERATED and len(parts) == place:
             parts.append(KeyPart(slot, collation))
     where = source_text(sql or "", text.where if text else ())
-    plain = Index(name, bool(unique), origin == "pk", tuple(parts), ", ".join(stored))
+    plain = Index(
+        name,
+        unique=bool(unique),
+        primary=origin == "pk",
+        parts=tuple(parts),
+        stored=", ".join(stored),
+    )
     if len(parts) == len(terms) and not where:
         return plain
     spelled = [

@@ -88,7 +88,15 @@ class Introspector:
         if not primary:
             assert rowid_slot is not None
             primary = (KeyPart(rowid_slot, "BINARY"),)
-            indexes.append(Index(PRIMARY_KEY, bool(aliases), True, primary, f"c{rowid_slot}"))
+            indexes.append(
+                Index(
+                    PRIMARY_KEY,
+                    unique=bool(aliases),
+                    primary=True,
+                    parts=primary,
+                    stored=f"c{rowid_slot}",
+                )
+            )
 
         if isinstance(before, Relation):
             key, shard_parts = before.key, before.shard_parts
@@ -100,25 +108,25 @@ class Introspector:
         computes = any(f.slot == GENERATED for f in fields) or any(i.terms for i in indexes)
         stored_indexes = dict.fromkeys(index.stored for index in indexes if index.stored)
         relation = Relation(
-            name,
-            Table(
-                earlier.table.id if earlier else self._new_id(),
-                tuple(columns),
-                tuple(stored_indexes),
-                self._revision,
-                earlier.table.reindexed if earlier else 0,
+            name=name,
+            table=Table(
+                id=earlier.table.id if earlier else self._new_id(),
+                columns=tuple(columns),
+                indexes=tuple(stored_indexes),
+                revision=self._revision,
+                reindexed=earlier.table.reindexed if earlier else 0,
             ),
-            before.shards,
-            tuple(fields),
-            declared,
-            rowid_slot,
-            key,
-            shard_parts,
-            self._uniques(indexes, key, earlier),
-            _required(fields, indexes, rowid_slot, computes),
-            computes,
-            "CHECK" in words,
-            "AUTOINCREMENT" in words,
+            shards=before.shards,
+            fields=tuple(fields),
+            declared=declared,
+            rowid_slot=rowid_slot,
+            key=key,
+            shard_parts=shard_parts,
+            uniques=self._uniques(indexes, key, earlier),
+            required=_required(fields, indexes, rowid_slot, computes),
+            computes=computes,
+            has_checks="CHECK" in words,
+            autoincrement="AUTOINCREMENT" in words,
         )
         if earlier is None:
             return relation
@@ -153,21 +161,23 @@ class Introspector:
     def _uniques(
         self, indexes: list[Index], key: tuple[KeyPart, ...], earlier: Relation | None
     ) -> tuple[Unique, ...]:
-        kept = {u.parts or _lasting(u.name): u.table for u in earlier.uniques} if earlier else {}
+        kept = (
+            {u.parts or _stable_name(u.name): u.table for u in earlier.uniques} if earlier else {}
+        )
         uniques: dict[object, Unique] = {}
         for index in indexes:
             parts = () if index.terms else index.parts
             # A primary key that takes in the shard key is the key of the rows themselves.
             if not index.unique or (index.primary and set(key) <= set(parts)):
                 continue
-            identity = parts or _lasting(index.name)
+            identity = parts or _stable_name(index.name)
             table = kept.get(identity) or Table(self._new_id(), _ENTRY_COLUMNS, (), self._revision)
             unique = Unique(table, index.name, parts, index.terms, index.collations, index.where)
             uniques.setdefault(identity, unique)
         return tuple(uniques.values())
 
 
-def _lasting(index: str) -> str:
+def _stable_name(index: str) -> str:
     """Give an index a name that renaming its table does not change."""
     return re.sub(r"(?s)^(sqlite_autoindex_).*_", r"\1", index)
 

@@ -42,10 +42,15 @@ def _terminated(content: bytes) -> bytes:
     return content.replace(b"\0", b"\0\xff") + b"\0\0"
 
 
-def decode_integer(key: bytes) -> int:
-    _, bits, remainder = struct.unpack_from(">cQH", key)
+def decode_real(key: bytes) -> float:
+    """Return the float that is nearest to the number at the start of a key."""
+    bits = int.from_bytes(key[1:9])
     (nearest,) = struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))
-    return int(nearest) + int(remainder) - _NO_REMAINDER
+    return float(nearest)
+
+
+def decode_integer(key: bytes) -> int:
+    return int(decode_real(key)) + int.from_bytes(key[9:11]) - _NO_REMAINDER
 
 
 def hash_of(value: SqlValue, collation: str) -> int:

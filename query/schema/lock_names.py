@@ -1,20 +1,18 @@
 """Locks in the user's words: the key, or the table and the values of the row's key."""
 
 import re
-import struct
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES
 from quorlite.protocol.messages import Wanted
-from quorlite.query.schema.key_encoding import decode_integer
+from quorlite.query.schema.key_encoding import decode_integer, decode_real
 from quorlite.query.schema.model import Schema
 
-# One value as `encoding.encode` writes it: NULL, a number, text or a blob.
+# One value as `key_encoding.encode` writes it: NULL, a number, text or a blob.
 _VALUE = re.compile(
     rb"\x01|\x02(?P<number>.{8})..|(?P<kind>[\x03\x04])(?P<content>(?:[^\0]|\0\xff)*)\0\0",
     re.DOTALL,
 )
-_SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 
 
 class LockNames:
@@ -84,8 +82,7 @@ def key_in_words(key: bytes) -> str:
 
 def _literal(value: re.Match[bytes]) -> str:
     if value["number"]:
-        bits = int.from_bytes(value["number"])
-        (number,) = struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))
+        number = decode_real(value[0])
         is_integer = number.is_integer() and abs(number) <= 2**63
         return repr(decode_integer(value[0]) if is_integer else number)
     if not value["kind"]:

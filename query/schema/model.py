@@ -198,10 +198,10 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return [key for key in keys if any(part.collation == DISABLED_COLLATION for part in key)]
 
     @cached_property
-    def whole_loading(self) -> str:
-        return self.loading(self.slots)
+    def load_all_sql(self) -> str:
+        return self.load_sql(self.slots)
 
-    def loading(self, slots: Sequence[int]) -> str:
+    def load_sql(self, slots: Sequence[int]) -> str:
         """SQL that adds a row with these slots to a scratch database. The others get fillers."""
         fields = [self.by_slot[slot] for slot in slots]
         values = ["?"] * len(fields)
@@ -311,7 +311,16 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     def initial(cls, shards: int) -> "Schema":
         fields = (Field("key", 0, "TEXT", "BINARY", True), Field("value", 1, "TEXT", "BINARY"))
         kv = Relation(
-            "kv", KV, tuple(range(shards)), fields, 2, None, (KeyPart(0, "BINARY"),), 1, (), (0,)
+            name="kv",
+            table=KV,
+            shards=tuple(range(shards)),
+            fields=fields,
+            declared=2,
+            rowid_slot=None,
+            key=(KeyPart(0, "BINARY"),),
+            shard_parts=1,
+            uniques=(),
+            required=(0,),
         )
         return cls(0, (Definition("table", "kv", "kv", KV_DEFINITION),), {"kv": kv}, {})
 

@@ -17,7 +17,7 @@ class RowKeys:
     def __init__(self, relation: Relation, uniques: Sequence[Unique]) -> None:
         self._relation = relation
         self._uniques = uniques
-        self._probe: _Probe | None = None
+        self._evaluator: _ExpressionEvaluator | None = None
 
     def items(self, row: Values) -> list[Item]:
         """Give the row's own item, and then its entry in each hidden table."""
@@ -25,21 +25,21 @@ class RowKeys:
         return [item, *self._entries(row)] if self._uniques else [item]
 
     def close(self) -> None:
-        if self._probe:
-            self._probe.connection.close()
+        if self._evaluator:
+            self._evaluator.connection.close()
 
     def _entries(self, row: Values) -> Iterator[Item]:
         for unique in self._uniques:
             if unique.parts:
                 values = tuple(row[part.slot] for part in unique.parts)
             else:
-                self._probe = self._probe or _Probe(self._relation)
-                values = self._probe.terms(unique, row)
+                self._evaluator = self._evaluator or _ExpressionEvaluator(self._relation)
+                values = self._evaluator.terms(unique, row)
             if values and (entry := self._relation.entry(unique, values)):
                 yield entry
 
 
-class _Probe:
+class _ExpressionEvaluator:
     """A table that holds one row, in which SQLite works out an index's expressions."""
 
     def __init__(self, relation: Relation) -> None:

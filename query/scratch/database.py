@@ -77,12 +77,12 @@ class ScratchDatabase(Worker):
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         deferred, self._deferred = self._deferred, []
 
-        def all_in_turn() -> Result:
+        def run_jobs() -> Result:
             for earlier in deferred:
                 earlier()
             return job(*arguments)
 
-        return all_in_turn() if self._on_loop else await super().run(all_in_turn)
+        return run_jobs() if self._on_loop else await super().run(run_jobs)
 
     def stay_on_loop(self, schema: Schema) -> None:
         """For a statement that takes less time than a trip to a thread, unless set-up is due."""
@@ -237,8 +237,8 @@ class ScratchPool:
 
     def _give_back(self, scratch: ScratchDatabase) -> None:
         idle = self._idle[scratch.purpose]
-        spoilt = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
-        if scratch.reusable and not spoilt and len(idle) < IDLE_PER_PURPOSE:
+        unusable = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
+        if scratch.reusable and not unusable and len(idle) < IDLE_PER_PURPOSE:
             idle.append(scratch)
         else:
             scratch.connection.close()

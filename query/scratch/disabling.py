@@ -224,5 +224,5 @@ def _described_again(relation: Relation, sqls: list[str]) -> Relation:
     with closing(connect()) as connection:
         for sql in sqls:
             connection.execute(sql)
-        describer = Introspector(connection, relation.table.revision, lambda: next(unused_ids))
-        return describer.describe(relation.name, sqls[0], earlier)
+        introspector = Introspector(connection, relation.table.revision, lambda: next(unused_ids))
+        return introspector.describe(relation.name, sqls[0], earlier)

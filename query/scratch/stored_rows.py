@@ -30,7 +30,7 @@ _PARKED = 'temp."quorlite parked"'
 _CHECK_FAILED = "CHECK constraint failed: "
 _NO_SUCH_TARGET = "ON CONFLICT clause does not match"
 _KEYS = [Relaxed.UNIQUE, Relaxed.PRIMARY]
-_SUSPECTS = {
+_RELAXATIONS_BY_CODE = {
     apsw.SQLITE_CONSTRAINT_NOTNULL: [Relaxed.NOT_NULL],
     apsw.SQLITE_CONSTRAINT_DATATYPE: [Relaxed.TYPES],
 }
@@ -60,24 +60,26 @@ class StoredRows:
         """Add rows that have these slots. Columns that the statement never reads get fillers."""
         if relation.disabled_keys:
             self.relax(schema, relation, Relaxed.UNIQUE | Relaxed.PRIMARY)
-        statement = relation.whole_loading if slots is relation.slots else relation.loading(slots)
+        statement = relation.load_all_sql if slots is relation.slots else relation.load_sql(slots)
         # Turning CHECKs off expires every prepared statement, so a lone row first tries without.
-        careful = bool(self.relaxed(relation)) or (relation.has_checks and len(rows) > 1)
+        unchecked = bool(self.relaxed(relation)) or (relation.has_checks and len(rows) > 1)
         while True:
             try:
-                if careful:
+                if unchecked:
                     with self.unjudged():
                         self._insert(statement, rows)
                 else:
                     self._insert(statement, rows)
                 return
             except ROW_FAILURES as failure:
-                if careful or not relation.has_checks:
-                    untried = [k for k in _suspects(failure) if k not in self.relaxed(relation)]
+                if unchecked or not relation.has_checks:
+                    untried = [
+                        k for k in _relaxations_for(failure) if k not in self.relaxed(relation)
+                    ]
                     if not untried:
                         raise
                     self.relax(schema, relation, untried[0])
-                careful = True
+                unchecked = True
 
     def relax(self, schema: Schema, relation: Relation, more: Relaxed) -> None:
         """Swap a table for one that has the same rows, and is relaxed in these ways too."""
@@ -148,9 +150,9 @@ def _refuse(message: SqlValue) -> NoReturn:
     raise ConstraintViolation(str(message))
 
 
-def _suspects(failure: BaseException) -> list[Relaxed]:
+def _relaxations_for(failure: BaseException) -> list[Relaxed]:
     """Give the kinds of constraint that a row may have broken, the likeliest first."""
     if isinstance(failure, ConstraintViolation):
         return _KEYS
-    known = _SUSPECTS.get(getattr(failure, "extendedresult", 0))
+    known = _RELAXATIONS_BY_CODE.get(getattr(failure, "extendedresult", 0))
     return known or [Relaxed.GENERATED, Relaxed.INDEXES]

@@ -25,7 +25,7 @@ class Worker:
         self.stopped = False
         self._workers = workers
         self._job: asyncio.Future[Any] | None = None
-        self._turn = asyncio.Lock()
+        self._job_lock = asyncio.Lock()
         connection.set_progress_handler(lambda: self.stopped, STEPS_BETWEEN_CHECKS)
 
     def execute(
@@ -61,7 +61,7 @@ class Worker:
             raise
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        async with self._turn:
+        async with self._job_lock:
             if self.stopped:
                 raise apsw.InterruptError("interrupted")
             running: asyncio.Future[Result] = self._workers.start(partial(job, *arguments))

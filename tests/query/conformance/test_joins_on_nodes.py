@@ -10,16 +10,16 @@ from random_queries import QueryMaker, terms_of
 from random_schemas import SURVIVING_PLACEMENTS, Dice, create_index, create_table, fill
 from simulated_twins import simulated_twins
 
-from quorlite.query.planner import choose, join_plan, semijoin_plan
+from quorlite.query.planner import broadcast_semijoins, choose, join_plan
 
 DATABASES = int(os.environ.get("QUORLITE_EXAMPLES", 3))
 QUERIES = 30
 
 
-@pytest.fixture(autouse=True, params=["semijoins_of", "gathering_semijoins"])
+@pytest.fixture(autouse=True, params=["semijoins_from_tables", "semijoins_from_stream"])
 def eager_planner(monkeypatch, request):
     def free_semijoins(*arguments):
-        semijoins = getattr(semijoin_plan, request.param)(*arguments)
+        semijoins = getattr(broadcast_semijoins, request.param)(*arguments)
         return (replace(s, kept=0, keys=0, bytes=0, work=0) for s in semijoins)
 
     monkeypatch.setattr(choose, "is_small", lambda _: False)
