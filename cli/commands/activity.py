@@ -103,7 +103,7 @@ def _wanted(wait: dict[str, Any]) -> str:
 
 
 def _table(headings: list[str], rows: Sequence[list[str]]) -> list[str]:
-    """Print a table that is never wrapped, so that an id can be copied and a row found by grep."""
+    """Lay a table out without wrapping, so that an id can be copied and a row found by grep."""
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows)]
     return lines if rows else []

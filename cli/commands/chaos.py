@@ -19,7 +19,7 @@ from quorlite.cli.common.terminal import printable
 
 
 def _choices(command: Callable[..., None]) -> Any:
-    """Add the options that choose what to run. They are checked later, since loading them is slow."""
+    """Add the options that choose what to run. They are checked later, as loading is slow."""
     for name, text in (("fault", "Only this fault."), ("workload", "Only this workload.")):
         option = click.option(
             f"--{name}", f"{name}s", multiple=True, metavar="NAME", help=f"{text} May be repeated."

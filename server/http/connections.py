@@ -171,7 +171,7 @@ class Connections:
 
 
 class _HangUp(asyncio.Protocol):
-    """Closes a TLS connection at once. To say why, the node would have to keep it for a handshake."""
+    """Closes a TLS connection at once. To say why, the node would need a handshake first."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport.close()

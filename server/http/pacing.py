@@ -23,7 +23,7 @@ class Client(Protocol):
 
 
 class Pacer:
-    """Starts only a few requests in each turn of the event loop, so that heartbeats keep flowing."""
+    """Starts a few requests in each turn of the event loop, so that heartbeats keep flowing."""
 
     def __init__(self, free_places: Callable[[], int]) -> None:
         self._loop = asyncio.get_running_loop()
