@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import quorlite
-from quorlite._transport.blocking import run_inline
+from quorlite._blocking.database import send_request
 from quorlite._wire.exchange import Request
 from quorlite.cli.commands.options import url_option
 from quorlite.cli.common.failure import Failure
@@ -48,7 +48,7 @@ def cancel(transaction: str, url: str | None) -> None:
 
 def _call(url: str | None, request: Request) -> dict[str, Any]:
     with quorlite.connect(url) as db:
-        return run_inline(db._core._router.call(request, dict[str, Any]))
+        return send_request(db, request, dict[str, Any])
 
 
 def _transactions(transactions: list[dict[str, Any]]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import quorlite
-from quorlite._transport.blocking import run_inline
+from quorlite._blocking.database import send_request
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
 from quorlite.cli.commands.options import url_option
@@ -52,7 +52,7 @@ def replicas(count: int, url: str | None) -> None:
 def _change(url: str | None, action: str, body: object, made: Callable[[Status], bool]) -> None:
     with quorlite.connect(url) as db:
         request = Request("POST", f"/v1/cluster/{action}", encode(body))
-        run_inline(db._core._router.call(request, Empty))
+        send_request(db, request, Empty)
         said, said_at = "", 0.0
         while True:
             status = db.status()

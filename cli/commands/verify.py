@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import quorlite
-from quorlite._transport.blocking import run_inline
+from quorlite._blocking.database import send_request
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
 from quorlite.cli.commands.options import url_option
@@ -143,4 +143,4 @@ class _Verification:
             time.sleep(POLL_SECONDS)
 
     def _call(self, request: Request) -> dict[str, Any]:
-        return run_inline(self._db._core._router.call(request, dict[str, Any]))
+        return send_request(self._db, request, dict[str, Any])

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw
 
 import quorlite
+from quorlite._blocking.database import send_request
 from quorlite._blocking.hold import SnapshotHold
-from quorlite._transport.blocking import run_inline
 from quorlite._wire import requests
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
@@ -26,7 +26,7 @@ Shape = TypeVar("Shape")
 
 class BackupCalls:
     def __init__(self, db: quorlite.Database) -> None:
-        self._router = db._core._router
+        self._db = db
 
     def manifest(self, version: int) -> Manifest:
         answer = self._call(Request("GET", f"/v1/backup/manifest?version={version}"), Raw)
@@ -63,7 +63,7 @@ class BackupCalls:
         self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Empty)
 
     def _call(self, request: Request, shape: type[Shape]) -> Shape:
-        return run_inline(self._router.call(request, shape))
+        return send_request(self._db, request, shape)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The blocking API: each method runs the coroutine of the same name to its end."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from quorlite._blocking.lock import Lock
 from quorlite._blocking.transaction import Transaction
@@ -13,9 +13,12 @@ from quorlite._transport.blocking import BlockingTransport, run_inline
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._transport.urls import node_urls
 from quorlite._wire.answers import AtomicResult, Item, SqlResult
+from quorlite._wire.exchange import Request
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params
 from quorlite._wire.values import Number
+
+Shape = TypeVar("Shape")
 
 
 def connect(
@@ -166,7 +169,7 @@ class Database:
 
     def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> Lock:
         """A lock for a `with` block. It comes free `ttl` seconds after its holder is lost."""
-        return Lock(self._core, key, ttl)
+        return Lock(self._core._router, key, ttl)
 
     def status(self) -> dict[str, Any]:
         """The cluster's members and their health, as one node sees them."""
@@ -184,3 +187,11 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def send_request(db: Database, request: Request, shape: type[Shape]) -> Shape:
+    """Send a request that `Database` has no method for, and return its answer parsed as `shape`.
+
+    It fails over and raises as any method does. It is for Quorlite's own commands and packages.
+    """
+    return run_inline(db._core._router.call(request, shape))

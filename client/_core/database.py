@@ -163,7 +163,7 @@ class AsyncDatabase:
         return AsyncWatch(self._router, prefix, table, after)
 
     def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLock:
-        return AsyncLock(self, key, ttl)
+        return AsyncLock(self._router, key, ttl)
 
     async def status(self) -> dict[str, Any]:
         return await self._router.call(requests.STATUS, dict[str, Any])

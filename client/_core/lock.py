@@ -9,11 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from quorlite._core.transaction import AsyncTransaction, State
+from quorlite._core.watch import AsyncWatch
 from quorlite._transport.nodes import SILENCE_SECONDS
+from quorlite._transport.router import Router
 from quorlite._wire import requests
 from quorlite._wire.answers import Item, item_in
 from quorlite._wire.exchange import Request
 from quorlite._wire.values import encode
+from quorlite.protocol.answers import Empty
 from quorlite.protocol.answers.data import Entry, Written
 from quorlite.protocol.errors import (
     BadRequest,
@@ -25,8 +28,6 @@ from quorlite.protocol.errors import (
 
 if TYPE_CHECKING:
     import asyncio
-
-    from quorlite._core.database import AsyncDatabase
 
 DEFAULT_TTL_SECONDS = 10.0
 RENEWALS_PER_TTL = 3
@@ -40,12 +41,12 @@ Shape = TypeVar("Shape")
 class Tenure:
     """One attempt to hold the lock. The key's value tells it from every other."""
 
-    def __init__(self, db: "AsyncDatabase", key: str, ttl: float) -> None:
+    def __init__(self, router: Router, key: str, ttl: float) -> None:
         self.token = 0
         # The ttl runs from a commit, which is after its request was sent.
         self.safe_until = -math.inf
         self.lost = False
-        self._db, self._key, self._ttl = db, key, ttl
+        self._router, self._key, self._ttl = router, key, ttl
         self._value = {"holder": secrets.token_hex(16)}
 
     async def acquire(self, timeout: float | None) -> bool:
@@ -59,7 +60,7 @@ class Tenure:
 
     @property
     def is_renewed(self) -> bool:
-        return not (self.lost or self._db._router.closed)
+        return not (self.lost or self._router.closed)
 
     def seconds_until_renewal(self) -> float:
         due = self.safe_until - self._ttl * (1 - 1 / RENEWALS_PER_TTL)
@@ -72,14 +73,14 @@ class Tenure:
 
     async def release(self) -> None:
         self.safe_until = -math.inf
-        await self._if_ours(lambda version: self._db.delete(self._key, if_version=version))
+        await self._if_ours(self._delete)
 
-    async def check(self, txn: "AsyncTransaction") -> None:
+    async def check(self, txn: AsyncTransaction) -> None:
         """Look now, and again as the transaction commits. Its read lock would hold up renewals."""
 
-        async def look(read: Callable[[str], Awaitable[Item | None]]) -> None:
+        async def look(read: Callable[[], Awaitable[Item | None]]) -> None:
             try:
-                self._ours(await read(self._key))
+                self._ours(await read())
             except QuorliteError as error:
                 if txn._state is State.OPEN:
                     await txn._fail(error)
@@ -87,15 +88,14 @@ class Tenure:
 
         # A snapshot may be from before the lock was taken. This comes before any wait, so that a
         # commit which was started meanwhile cannot overtake it.
-        txn._last_checks.append(
-            partial(look, self._db.get_item if txn._read_only else txn.get_item)
-        )
+        read_at_commit = self._read if txn._read_only else partial(txn.get_item, self._key)
+        txn._last_checks.append(partial(look, read_at_commit))
         await txn._open()
-        await look(self._db.get_item)
+        await look(self._read)
 
     async def _until_free(self, give_up: float) -> bool:
-        watch = await self._db.watch(self._key)
-        if await self._db.get_item(self._key, as_of=watch.version) is None:
+        watch = await AsyncWatch(self._router, self._key, None, None)
+        if await self._read(as_of=watch.version) is None:
             return True
         while (left := give_up - time.monotonic()) > 0:
             commit = await watch.poll(left)
@@ -113,20 +113,24 @@ class Tenure:
     async def _if_ours(self, write: Callable[[int], Awaitable[object]]) -> None:
         while True:
             # Read afresh, since a renewal whose answer was lost may have changed the version.
-            version = self._ours(await self._read())
+            version = self._ours(await self._read(urgently=True))
             with suppress(CheckFailed):
                 await write(version)
                 return
 
-    async def _read(self) -> Item | None:
+    async def _read(self, *, urgently: bool = False, as_of: int | None = None) -> Item | None:
+        call = self._call_urgently if urgently else self._router.call
         with suppress(NotFound):
-            return item_in(await self._call_urgently(requests.get(self._key, False, None), Entry))
+            return item_in(await call(requests.get(self._key, False, as_of), Entry))
         return None
+
+    async def _delete(self, version: int) -> None:
+        await self._router.call(requests.write("DELETE", self._key, None, version, None), Empty)
 
     async def _call_urgently(self, request: Request, shape: type[Shape]) -> Shape:
         """Leave a frozen node while there is still time to renew through another."""
         silence = min(self._ttl * SILENCE_SHARE, SILENCE_SECONDS)
-        return await self._db._router.call_at_once(request._replace(silence_seconds=silence), shape)
+        return await self._router.call_at_once(request._replace(silence_seconds=silence), shape)
 
     def _ours(self, item: Item | None) -> int:
         if item is None or item.value != self._value:
@@ -139,10 +143,10 @@ class Tenure:
 
 
 class BaseLock:
-    def __init__(self, db: "AsyncDatabase", key: str, ttl: float) -> None:
+    def __init__(self, router: Router, key: str, ttl: float) -> None:
         if not (isinstance(ttl, int | float) and ttl > 0):
             raise BadRequest(f"ttl must be a positive number of seconds, not {ttl!r}.")
-        self._db, self._key, self._ttl = db, key, ttl
+        self._router, self._key, self._ttl = router, key, ttl
         self._tenure: Tenure | None = None
 
     @property
@@ -164,7 +168,7 @@ class BaseLock:
     async def _take(self, timeout: float | None) -> Tenure | None:
         if self._tenure:
             raise BadRequest(f"The lock {self._key!r} is already acquired; release it first.")
-        tenure = Tenure(self._db, self._key, self._ttl)
+        tenure = Tenure(self._router, self._key, self._ttl)
         if not await tenure.acquire(timeout):
             return None
         self._tenure = tenure
@@ -192,7 +196,7 @@ class AsyncLock(BaseLock):
         self._keeper.cancel()
         await self._give_back()
 
-    async def check(self, txn: "AsyncTransaction") -> None:
+    async def check(self, txn: AsyncTransaction) -> None:
         await self._acquired().check(txn)
 
     async def __aenter__(self) -> Self:
@@ -205,5 +209,5 @@ class AsyncLock(BaseLock):
 
     async def _keep(self, tenure: Tenure) -> None:
         while tenure.is_renewed:
-            await self._db._router.transport.sleep(tenure.seconds_until_renewal())
+            await self._router.transport.sleep(tenure.seconds_until_renewal())
             await tenure.renew()

@@ -4,7 +4,7 @@ import os
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from quorlite._blocking.database import Database
 from quorlite._core.database import open_database
@@ -12,10 +12,7 @@ from quorlite._transport.access import Access, CaFile, access_to
 from quorlite._transport.blocking import BlockingTransport, run_inline
 from quorlite._transport.router import Router
 from quorlite._transport.urls import node_urls
-from quorlite._wire.exchange import Request
 from quorlite.protocol.credentials import CA_FILE_VARIABLE
-
-Shape = TypeVar("Shape")
 
 
 class JobCluster:
@@ -66,8 +63,3 @@ class JobCluster:
     def _access(self) -> Access:
         tls = ssl.create_default_context(cadata=self._authority) if self._uses_tls else None
         return Access(self._token, tls, self._keeps_to_loopback)
-
-
-def call(db: Database, request: Request, shape: type[Shape]) -> Shape:
-    """For the routes that a `Database` has no method for."""
-    return run_inline(db._core._router.call(request, shape))

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
+from quorlite._blocking.database import send_request
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import present
 from quorlite._wire.statements import Params, sql_op
 from quorlite._wire.values import decode, encode, utf8
-from quorlite.dask._cluster import JobCluster, call
+from quorlite.dask._cluster import JobCluster
 from quorlite.protocol.answers import bulk
 from quorlite.protocol.answers.bulk import SelectedColumn
 from quorlite.protocol.errors import BadRequest
@@ -53,7 +54,7 @@ class Selection:
             raise BadRequest(f"npartitions must be a whole number, 1 or more, not {count!r}.")
         with self.cluster.connect() as db:
             self.cluster.learn(db.status())
-            division = call(
+            division = send_request(
                 db, self.request("/v1/partitions", columns, count=count), bulk.Partitions
             )
         if columns is not None:
@@ -92,7 +93,7 @@ class Partition:
                 request = self._selection.request(
                     "/v1/partitions/rows", columns, shards=shards, cursor=cursor
                 )
-                page = call(db, request, bulk.PartitionPage)
+                page = send_request(db, request, bulk.PartitionPage)
                 for row in page.rows:
                     if dict in map(type, row):
                         row[:] = map(from_json, row)
