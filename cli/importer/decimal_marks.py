@@ -5,12 +5,15 @@ it, since they may belong to a list or to a column from another source, and a wr
 a factor of 1,000.
 """
 
+import re
 from collections.abc import Mapping
 
 from quorlite.cli.common.terminal import quoted
 from quorlite.cli.formats.numerals import Mark, numeral_in
 from quorlite.cli.formats.rows import BadFile
 from quorlite.cli.importer.column_survey import CellKind, ColumnSurvey, Place
+
+_AMOUNT_WITH_COMMA = re.compile(r",[0-9]{1,2}\s*[%$€£¥]|[$€£¥][0-9.\s]+,[0-9]{1,2}\Z")
 
 
 def columns_by_mark(surveys: Mapping[str, ColumnSurvey]) -> dict[Mark, str]:
@@ -24,6 +27,9 @@ def columns_by_mark(surveys: Mapping[str, ColumnSurvey]) -> dict[Mark, str]:
         if not (is_text or has_ordinals) and survey.numbers_less_words >= 0:
             for mark in survey.proven_marks:
                 columns.setdefault(mark, name)
+        amount = survey.first.get(CellKind.AMOUNT)
+        if amount and _AMOUNT_WITH_COMMA.search(amount.text):
+            columns.setdefault("comma", name)
     return columns
 
 
