@@ -1,4 +1,4 @@
-"""`quorlite export`."""
+"""Defines `quorlite export`, which writes a text file or a SQLite database."""
 
 import os
 import time
@@ -53,8 +53,8 @@ def export(
 def _whole_database(url: str | None, file: str) -> str:
     from quorlite.cli.exporter.sqlite_export import export_database
 
-    # It may be the only copy of its triggers, or open in a program. A journal left beside it
-    # would be played into the new file.
+    # An existing file may be the only copy of its triggers, or be open in a program. A journal
+    # left beside it would be played into the new file.
     for taken in filter(os.path.exists, (file, f"{file}-wal", f"{file}-journal")):
         raise Failure(f"{taken} exists; remove it, or choose another name.")
     with whole_file(file, private=True) as draft:

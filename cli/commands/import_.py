@@ -1,4 +1,4 @@
-"""`quorlite import`."""
+"""Defines `quorlite import`, which loads a text file or a SQLite database."""
 
 import io
 import os
@@ -170,7 +170,7 @@ def import_file(
 
 
 def _is_sqlite(file: BinaryIO) -> bool:
-    """SQLite needs a file's name, so it cannot come through standard input."""
+    """Whether the file is a SQLite database. Standard input never is, as SQLite needs a path."""
     path = Path(file.name)
     return path.is_file() and (
         os.pread(file.fileno(), len(_SQLITE_HEADER), 0) == _SQLITE_HEADER

@@ -1,4 +1,4 @@
-"""The whole database as an ordinary SQLite file, made from the original definitions.
+"""Exports the whole database as an ordinary SQLite file, made from the original definitions.
 
 It reads stored rows as a backup does, since paging by a key would miss rows that share one.
 """
@@ -26,7 +26,7 @@ from quorlite.query.schema.view_tables import view_sql_in
 
 
 def export_database(url: str | None, draft: Path) -> dict[str, int]:
-    """Give each table's number of rows."""
+    """Write the database to `draft`, and return each table's number of rows."""
     with held_snapshot(url) as (calls, manifest), new_database(draft) as file:
         _check_materialized_views(url, manifest)
         ttls = lifetimes.exported_table_beside(
@@ -39,7 +39,7 @@ def export_database(url: str | None, draft: Path) -> dict[str, int]:
             return lifetimes.without_lifetimes(file, ttls, pages) if table.name == "kv" else pages
 
         manifest.definitions = exported_definitions(manifest)
-        copy = SnapshotCopy(file, _Refusing())
+        copy = SnapshotCopy(file, _FailOnRejection())
         copy.run(manifest, pages_of, lambda _: None)
         _store_lifetimes(file, ttls)
         if not copy.counts["kv"] and not _kv_is_read(manifest.definitions):
@@ -49,15 +49,15 @@ def export_database(url: str | None, draft: Path) -> dict[str, int]:
 
 
 def _store_lifetimes(file: apsw.Connection, name: str) -> None:
-    """Make their table last, so that a dump of the file has the keys before their ttls."""
-    # Without it, a user's table of the same kind would be taken for it.
+    """Create the table of ttls last, so that a dump has the keys before their ttls."""
+    # Even an empty one is needed beside a user's table of that kind, which would be taken for it.
     if name != lifetimes.EXPORTED_TABLE or file.execute(f"SELECT 1 FROM temp.{name} LIMIT 1").get:
         file.execute(lifetimes.table_definition(name))
         file.execute(f"INSERT INTO main.{name} SELECT * FROM temp.{name}")
 
 
 def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
-    """Fail unless each has its rows. One that is being rebuilt would be exported in part."""
+    """Fail unless every materialized view is complete, as one being rebuilt is not."""
     for table in manifest.tables:
         if table.disabled:
             what = f"The materialized view {quoted(table.name)} cannot be worked out"
@@ -73,8 +73,8 @@ def _kv_is_read(definitions: list[str]) -> bool:
     return any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
 
 
-class _Refusing:
-    """Ends the export, since its file has no place for what SQLite will not take."""
+class _FailOnRejection:
+    """Ends the export when SQLite rejects a row or a definition, as the file would lack it."""
 
     def definition(self, definition: SchemaObject, reason: str) -> None:
         of_table = f" of {quoted(definition.table)}" if definition.kind == "index" else ""

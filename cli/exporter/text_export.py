@@ -1,4 +1,4 @@
-"""A table, a query or a key prefix into a text file."""
+"""Exports a table, a query or a key prefix to a text file."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,8 @@ from quorlite.query.parse.tokens import quoted as identifier
 
 
 class TextExport:
+    """Writes one text file from one snapshot, and records any ttls that the file lacks."""
+
     def __init__(self, db: quorlite.Database, path: Path, file_format: str) -> None:
         self._db = db
         self._path = path

@@ -1,4 +1,4 @@
-"""The SQL value that a cell of a file stands for. What SQLite cannot hold exactly stays text."""
+"""Converts a file's cells to SQL values. What SQLite cannot hold exactly stays text."""
 
 import math
 import re
@@ -20,7 +20,7 @@ Cell = str | Number | bool | bytes | float | None
 
 INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 
-# As an export spells values. Other spellings of numbers depend on the rest of their column.
+# This matches values as an export spells them. Other spellings of numbers depend on their column.
 _SPELLED_VALUE = re.compile(
     r"(?P<integer>0|-?[1-9][0-9]*)"
     r"|(?P<real>-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?|[eE][-+][0-9]+))"
@@ -32,16 +32,19 @@ _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def cells_of(row: FileRow) -> dict[str, Cell]:
+    """Return a row's cells by column name."""
     if row.source is None:
         return row.fields
     return {name: _json_cell(row, name, value) for name, value in row.fields.items()}
 
 
 def json_text_of(row: FileRow, name: str) -> QuotedText:
+    """Return the JSON text of a row's member, as the file spells it."""
     return QuotedText(_split_object(row.json)[name], "utf-8")
 
 
 def value_of(cell: Cell) -> SqlValue:
+    """Return the value of a cell, reading numbers and blobs only as `export` spells them."""
     if type(cell) is str:
         return _spelled_value(cell) if cell else None
     if isinstance(cell, Number):
@@ -50,12 +53,12 @@ def value_of(cell: Cell) -> SqlValue:
 
 
 def number_of(plain: str) -> int | float | str:
-    """Give the number that is spelled as JSON spells one, or the text if SQLite would round it."""
+    """Parse a number in JSON's spelling, or return the text if SQLite would round it."""
     return _integer(plain) if plain.lstrip("-").isdigit() else _real(plain)
 
 
 def text_of(cell: Cell) -> SqlValue:
-    """The cell for a TEXT column, spelled as the file spells it."""
+    """Return a cell's value for a TEXT column, spelled as the file spells it."""
     if type(cell) is str:
         return cell or None
     if isinstance(cell, Number):
@@ -104,6 +107,7 @@ def _integer(text: str) -> int | str:
 
 
 def _real(text: str) -> float | str:
+    """Parse a real, or return the text if the nearest real has other digits."""
     nearest = float(text)
     if len(text) <= sys.float_info.dig and "e" not in text and "E" not in text:
         return nearest

@@ -1,4 +1,4 @@
-"""What quotes mean in a CSV file beyond CSV's own rules. The reader and the writer agree on it.
+"""Defines what quotes mean beyond CSV's own rules, for both the reader and the writer.
 
 Quotes mark a field as text, which tells "42" from 42 and "" from NULL. Text that a spreadsheet
 would run as a formula also gets an apostrophe, as does text that looks as if it had been given one.
@@ -15,7 +15,7 @@ _NEEDS_QUOTES = re.compile(rf'[,\t"\r\n]|\A[\s\ufeff]|\s\Z|;\s*+{_SIGN}')
 
 
 class QuotedText(str):
-    """A field that the file marks as text."""
+    """Holds a field that the file marks as text, so that it is never read as a number."""
 
     __slots__ = ()
 
@@ -25,11 +25,15 @@ def needs_quotes(text: str) -> bool:
 
 
 def heading_needs_quotes(name: str) -> bool:
-    """Any delimiter in a heading needs them, since a reader finds the file's own by counting."""
+    """Whether a heading must be quoted.
+
+    Any delimiter needs quotes there, since a reader finds the file's delimiter by counting.
+    """
     return needs_quotes(name) or ";" in name or "|" in name
 
 
 def in_quotes(text: str) -> str:
+    """Quote a field, with an apostrophe in front if a spreadsheet would run it as a formula."""
     guard = "'" if _FORMULA.match(text) else ""
     return '"' + guard + text.replace('"', '""') + '"'
 
@@ -40,7 +44,10 @@ def is_guarded(field: str) -> bool:
 
 
 def mark_quoted(values: list[str], record: str, spaced: bool) -> Iterator[str]:
-    """The csv module does not say which fields had quotes, so find each in the record's text."""
+    """Yield a record's values, with those that were in quotes as QuotedText.
+
+    The csv module does not say which had quotes, so each is found in the record's text.
+    """
     position = 0
     for value in values:
         while spaced and record.startswith(" ", position):
@@ -53,8 +60,8 @@ def mark_quoted(values: list[str], record: str, spaced: bool) -> Iterator[str]:
         position += len(value) + 1
 
 
-def quotes_by_habit(headings: list[str]) -> bool:
-    """A file that quotes a heading for no reason means nothing by its other quotes."""
+def quotes_everything(headings: list[str]) -> bool:
+    """Whether a heading has needless quotes, in which case quotes do not mark text."""
     return any(isinstance(name, QuotedText) and not heading_needs_quotes(name) for name in headings)
 
 

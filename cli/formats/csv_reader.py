@@ -1,4 +1,4 @@
-"""Rows from delimited text. The first row names the columns, and every field stays text."""
+"""Reads rows from delimited text. The first row names the columns, and fields stay text."""
 
 import re
 from collections import Counter
@@ -19,10 +19,13 @@ def read_csv(
     lines: Iterator[str],
     first_line: int,
     layout: FileLayout,
-    found: FileTraits,
+    traits: FileTraits,
     on_header: OnHeader | None,
 ) -> Iterator[FileRow]:
-    """With no delimiter in the layout, the header's most frequent one is used."""
+    """Yield the rows of a CSV or TSV file, and record in `traits` what it shows of itself.
+
+    With no delimiter in the layout, the header's most frequent one is used.
+    """
     delimiter = layout.delimiter
     for header_line, header in enumerate(lines, first_line):  # noqa: B007
         if declared := _EXCEL_DELIMITER_LINE.fullmatch(header):
@@ -43,7 +46,7 @@ def read_csv(
     # Someone who types "id, name" does not mean the spaces on the lines below either.
     spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
 
-    records = Records(layout, delimiter, spaced, found).read(
+    records = Records(layout, delimiter, spaced, traits).read(
         chain(header_lines, lines), header_line
     )
     _, headings = next(records, (header_line, []))
@@ -51,11 +54,11 @@ def read_csv(
     for column, count in Counter(columns).items():
         if column and count > 1:
             raise BadFile(header_line, f"the header names the column {quoted(column)} twice.")
-    found.delimiter = delimiter
-    found.commas_separate_columns = delimiter == "," and len(columns) > 1
+    traits.delimiter = delimiter
+    traits.commas_separate_columns = delimiter == "," and len(columns) > 1
     first = list(islice(records, 1)) if columns[:1] == [""] else []
     if first and (index := _index_name(columns, first[0][1])):
-        columns[0] = found.index_column = index
+        columns[0] = traits.index_column = index
     if on_header:
         on_header(header_line, [column for column in columns if column])
     for line, values in chain(first, records):
@@ -92,6 +95,7 @@ def _index_name(columns: list[str], first_row: list[str]) -> str | None:
 def _name_values(
     values: list[str], columns: list[str], line: int, header_line: int
 ) -> dict[str, str]:
+    """Pair a row's values with the columns, and refuse a value that has no column."""
     if len(values) != len(columns):
         raise BadFile(
             line,

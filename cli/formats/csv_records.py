@@ -12,15 +12,17 @@ from quorlite.cli.formats.csv_quoting import (
     is_guarded,
     looks_like_rows,
     mark_quoted,
-    quotes_by_habit,
+    quotes_everything,
 )
 from quorlite.cli.formats.file_layout import FileLayout
 from quorlite.cli.formats.rows import ROW_CHARACTERS, BadFile, FileTraits
 
 Record = tuple[int, list[str]]
-"""The line that a record starts on, and its fields."""
+"""A record is the number of the line that it starts on, and its fields."""
 
-_EITHER_WAY = "give --quoting none if quotes are mere text in this file, and else --quoting csv."
+_QUOTING_ADVICE = (
+    "give --quoting none if quotes are mere text in this file, and else --quoting csv."
+)
 
 
 class _NotQuoted(Exception):
@@ -28,11 +30,15 @@ class _NotQuoted(Exception):
 
 
 class Records:
-    def __init__(self, layout: FileLayout, delimiter: str, spaced: bool, found: FileTraits) -> None:
+    """Reads one file's records, and keeps the evidence so far of whether it quotes fields."""
+
+    def __init__(
+        self, layout: FileLayout, delimiter: str, spaced: bool, traits: FileTraits
+    ) -> None:
         self._layout = layout
         self._delimiter = delimiter
         self._spaced = spaced
-        self._found = found
+        self._traits = traits
         # CSV has a standard that quotes. Files with tabs or bars often do not.
         self._may_not_quote = layout.quoting is None and delimiter not in ",;"
         self._surely_quotes = layout.quoting == "csv"
@@ -73,7 +79,7 @@ class Records:
                     'and write any quote inside it as "", or give --quoting none if quotes are '
                     "mere text in this file.",
                 ) from None
-            self._found.notes["quotes"] = (
+            self._traits.notes["quotes"] = (
                 f"Line {line} shows that the file does not quote its fields, so its quotes were "
                 "kept as text."
             )
@@ -86,28 +92,29 @@ class Records:
                 yield line, [value.lstrip(" ") for value in values] if self._spaced else values
 
     def _with_quotes(self, values: list[str], record: str, line: int) -> list[str]:
+        """Check the header or a record that has quotes, and mark its quoted fields as text."""
         marked = list(mark_quoted(values, record, self._spaced))
         if not self._headings:
             if len(marked) > 1:
                 self._check_merged_rows(marked, len(marked), record, line)
             self._headings = marked
-            self._found.quotes_mark_text = not quotes_by_habit(marked)
-            self._found.ends_lines_with_lf = not record.endswith(("\r", "\r\n"))
+            self._traits.quotes_mark_text = not quotes_everything(marked)
+            self._traits.ends_lines_with_lf = not record.endswith(("\r", "\r\n"))
             if QuotedText in map(type, marked):
                 self._surely_quotes, self._first_quoted = True, line
         else:
             self._check_merged_rows(marked, len(self._headings), record, line)
             if not self._surely_quotes:
-                self._weigh_quotes(marked, record, line)
+                self._infer_quoting(marked, record, line)
         return (
-            [self._unguarded(v, line) for v in marked] if self._found.quotes_mark_text else values
+            [self._unguarded(v, line) for v in marked] if self._traits.quotes_mark_text else values
         )
 
     def _check_merged_rows(self, fields: list[str], width: int, record: str, line: int) -> None:
         """Refuse or report a record of several lines, each of which could be a row of its own."""
         if self._layout.quoting or not looks_like_rows(record, self._delimiter, width):
             return
-        is_exported = self._found.ends_lines_with_lf and record.endswith("\r\n")
+        is_exported = self._traits.ends_lines_with_lf and record.endswith("\r\n")
         # Text seldom has just the right number of tabs or bars, whatever other quotes suggest.
         is_quoted = not (self._may_not_quote and width > 1) and (
             self._surely_quotes or any('"' in f for f in fields if isinstance(f, QuotedText))
@@ -116,15 +123,15 @@ class Records:
             raise BadFile(
                 line,
                 "a quote here is closed on a later line, yet each line between looks like a row; "
-                + _EITHER_WAY,
+                + _QUOTING_ADVICE,
             )
-        self._found.notes.setdefault(
+        self._traits.notes.setdefault(
             "merged rows",
             f"A quote on line {line} is closed on a later line, so those lines were read as one "
             "row, although each looks like a row. --quoting none reads them as separate rows.",
         )
 
-    def _weigh_quotes(self, fields: list[str], record: str, line: int) -> None:
+    def _infer_quoting(self, fields: list[str], record: str, line: int) -> None:
         """Learn from a record whether the file quotes its fields."""
         width, delimiter = len(self._headings), self._delimiter
         in_quotes = [field for field in fields if isinstance(field, QuotedText)]
@@ -133,34 +140,36 @@ class Records:
         self._first_quoted = self._first_quoted or (line if in_quotes else 0)
         if any(mark in field for field in in_quotes for mark in ('"', delimiter, "\n", "\r")):
             self._surely_quotes = True
-            self._found.notes.pop("quotes", None)
+            self._traits.notes.pop("quotes", None)
         elif self._may_not_quote:
-            self._weigh_needless_quotes(fields, in_quotes, line)
+            self._check_needless_quotes(fields, in_quotes, line)
 
-    def _weigh_needless_quotes(
+    def _check_needless_quotes(
         self, fields: list[str], in_quotes: list[QuotedText], line: int
     ) -> None:
+        """Report needless quotes, or refuse them if the file also has quotes as text."""
         if not self._first_stray and any('"' in field for field in fields):
             self._first_stray = line
         if self._first_stray and self._first_quoted:
             raise BadFile(
                 line,
                 f"line {self._first_quoted} has a field in quotes, but line {self._first_stray} "
-                f"has a quote as mere text; {_EITHER_WAY}",
+                f"has a quote as mere text; {_QUOTING_ADVICE}",
             )
         for field in in_quotes:
             has_reason = not field or heading_needs_quotes(field) or looks_like_value(field)
             if not has_reason and field not in self._headings:
-                self._found.notes.setdefault(
+                self._traits.notes.setdefault(
                     "quotes",
                     f"Dropped the quotes around {quoted(field)} on line {line}, and around any "
                     "other field. --quoting none keeps them.",
                 )
 
     def _unguarded(self, field: str, line: int) -> str:
+        """Drop the apostrophe that `export` puts before a formula, and report that."""
         if self._layout.keep_apostrophes or not is_guarded(field):
             return field
-        self._found.notes.setdefault(
+        self._traits.notes.setdefault(
             "apostrophes",
             f"Dropped the apostrophe of {quoted(field)} on line {line}, and of any field like it, "
             "since export puts one before a formula. --keep-apostrophes keeps them.",

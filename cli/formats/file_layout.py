@@ -1,4 +1,4 @@
-"""What a reader must be told about a file."""
+"""Holds the options that say how a file is read."""
 
 import os
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ DEFAULT_ENCODING = "utf-8-sig"
 
 @dataclass(frozen=True)
 class FileLayout:
+    """Holds a file's format, and what the user has said about how to read it."""
+
     format: str
     encoding: str = DEFAULT_ENCODING
     delimiter: str | None = None
@@ -41,4 +43,5 @@ class FileLayout:
 
 
 def format_of(path: str | os.PathLike[str]) -> str | None:
+    """Return the format that a file's name implies, if it implies one."""
     return FORMATS_BY_SUFFIX.get(Path(path).suffix.lower())

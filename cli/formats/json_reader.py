@@ -1,4 +1,4 @@
-"""Rows from a JSON array of objects or from JSON Lines, holding only a window of the file."""
+"""Reads rows from a JSON array or from JSON Lines, holding only a window of the file."""
 
 import json
 import re
@@ -15,9 +15,12 @@ _LONGEST_TOKEN = len(r"\ud83d\ude00")
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
-def read_json(pieces: Iterator[str], first_line: int) -> Iterator[FileRow]:
-    """The first character tells an array from JSON Lines, since `.json` is used for both."""
-    window = _Window(pieces, first_line)
+def read_json(chunks: Iterator[str], first_line: int) -> Iterator[FileRow]:
+    """Yield the objects of a JSON array or of JSON Lines.
+
+    The first character tells which it is, since the suffix `.json` is used for both.
+    """
+    window = _Window(chunks, first_line)
     if not window.take("["):
         while window.peek():
             yield window.take_row()
@@ -33,14 +36,16 @@ def read_json(pieces: Iterator[str], first_line: int) -> Iterator[FileRow]:
 
 
 class _Window:
-    def __init__(self, pieces: Iterator[str], line: int) -> None:
-        self._pieces = pieces
+    """Buffers the part of the file that is being parsed, and counts its lines."""
+
+    def __init__(self, chunks: Iterator[str], line: int) -> None:
+        self._chunks = chunks
         self._line = line
         self._text = ""
         self._position = 0
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end of the file."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while True:
             whitespace = _WHITESPACE.match(self._text, self._position)
             assert whitespace
@@ -49,6 +54,7 @@ class _Window:
                 return self._text[self._position : self._position + 1]
 
     def take(self, character: str) -> bool:
+        """Consume the next character if it is this one, and return whether it was."""
         if found := self.peek() == character:
             self._position += 1
         return found
@@ -76,6 +82,7 @@ class _Window:
         return BadFile(self._line, f"expected {expected}, but found {found}.")
 
     def _extend_or_fail(self, error: json.JSONDecodeError) -> None:
+        """Read more if the window's end may have caused the error, and else raise BadFile."""
         cut_short = error.msg.startswith("Unterminated") or (
             len(self._text) - error.pos <= _LONGEST_TOKEN
         )
@@ -95,9 +102,9 @@ class _Window:
         # Doubling keeps the repeated parsing of one long row linear.
         wanted = max(WINDOW_CHARACTERS, len(self._text) - self._position)
         more: list[str] = []
-        for piece in self._pieces:
-            more.append(piece)
-            wanted -= len(piece)
+        for chunk in self._chunks:
+            more.append(chunk)
+            wanted -= len(chunk)
             if wanted <= 0:
                 break
         self._text = self._text[self._position :] + "".join(more)

@@ -1,4 +1,4 @@
-"""Gives each row its key, and refuses rows that would be lost for want of one of their own."""
+"""Finds each row's key, and refuses a row whose key is missing or already used."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -15,6 +15,7 @@ _COLUMNS_NAMED = 12
 
 
 def keyed(rows: Iterable[FileRow], column: str) -> Iterator[tuple[str, FileRow]]:
+    """Yield each row with its value in `column`. Raise BadFile if that is empty or repeated."""
     # The empty name opens a temporary database, which spills to disk and deletes itself.
     with closing(connect("")) as seen:
         seen.execute("BEGIN")

@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them, with either decimal mark."""
+"""Parses numbers as people and spreadsheets write them, with either decimal mark."""
 
 import re
 from collections.abc import Iterable
@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 Mark = Literal["point", "comma"]
 MARKS: tuple[Mark, ...] = ("point", "comma")
 
-# As a person might write an amount, whether or not it can be read: $1,200.00 or (12) or 7 %.
-_NUMBER_TO_THE_EYE = re.compile(r"[-+\u2212(\s$€£¥]*+[.,]?\d[\d.,'\u2019\s]*+[-)%$€£¥\s]*+")
+# This matches an amount as a person writes it, readable or not: $1,200.00 or (12) or 7 %.
+_NUMBER_LIKE = re.compile(r"[-+\u2212(\s$€£¥]*+[.,]?\d[\d.,'\u2019\s]*+[-)%$€£¥\s]*+")
 
 
 def _pattern(decimal: str, separator: str) -> re.Pattern[str]:
+    """Build the pattern of a number whose thousands may be in strict groups of three."""
     # A zero in front belongs to a code, such as 0042.
     return re.compile(
         rf"\s*+(?P<sign>[-+\u2212]?)(?={decimal}?[0-9])"
@@ -31,9 +32,11 @@ _NOT_DIGITS = re.compile(r"\D")
 
 
 class Numeral(NamedTuple):
+    """Holds the parts of a written number, without its thousands separators."""
+
     sign: str
     whole: str
-    # None without a decimal mark.
+    # The digits after the decimal mark, or None if there is no mark.
     fraction: str | None
     exponent: str
     is_grouped: bool
@@ -74,4 +77,4 @@ def looks_like_number(text: str) -> bool:
     """Whether a person would take this text for a number or an amount, such as $5."""
     if WORD_OR_DATE.match(text):
         return False
-    return bool(_NUMBER_TO_THE_EYE.fullmatch(text) or any(numeral_in(text, m) for m in MARKS))
+    return bool(_NUMBER_LIKE.fullmatch(text) or any(numeral_in(text, m) for m in MARKS))

@@ -1,4 +1,4 @@
-"""From the bytes of a file to its rows, one at a time, whatever they are then written to."""
+"""Decodes a file and reads its rows one at a time, in any of the text formats."""
 
 import io
 from collections.abc import Iterator
@@ -13,28 +13,30 @@ from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits, OnHeader
 def read_rows(
     file: BinaryIO,
     layout: FileLayout,
-    found: FileTraits | None = None,
+    traits: FileTraits | None = None,
     on_header: OnHeader | None = None,
 ) -> Iterator[FileRow]:
-    """Raises BadFile at the first row that it cannot be sure of. Leaves `file` open."""
+    """Yield a file's rows, and raise BadFile at the first doubtful one. `file` stays open."""
     first_line = layout.skip_lines + 1
     if layout.is_json:
         # A whole array may be on one line.
         return read_json(_read_lines(file, layout, WINDOW_CHARACTERS), first_line)
-    return read_csv(_read_lines(file, layout), first_line, layout, found or FileTraits(), on_header)
+    return read_csv(
+        _read_lines(file, layout), first_line, layout, traits or FileTraits(), on_header
+    )
 
 
-def _read_lines(file: BinaryIO, layout: FileLayout, longest_piece: int = -1) -> Iterator[str]:
+def _read_lines(file: BinaryIO, layout: FileLayout, longest_chunk: int = -1) -> Iterator[str]:
     text = io.TextIOWrapper(file, layout.encoding, newline="")
     line = 1
     try:
         # An encoding that the user named, such as utf-8, may leave the byte-order mark in.
-        piece = text.readline(longest_piece).removeprefix("\ufeff")
-        while piece:
+        chunk = text.readline(longest_chunk).removeprefix("\ufeff")
+        while chunk:
             if line > layout.skip_lines:
-                yield piece
-            line += piece.endswith(("\n", "\r"))
-            piece = text.readline(longest_piece)
+                yield chunk
+            line += chunk.endswith(("\n", "\r"))
+            chunk = text.readline(longest_chunk)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object.count(b"\n", 0, error.start)

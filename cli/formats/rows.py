@@ -1,4 +1,4 @@
-"""What every file reader yields, and how it fails."""
+"""Defines the rows that every file reader yields, and the error that it raises."""
 
 import json
 from collections.abc import Callable
@@ -14,13 +14,15 @@ from quorlite.protocol.limits import MIB
 ROW_CHARACTERS = 64 * MIB
 
 OnHeader = Callable[[int, list[str]], object]
-"""Is told a header's line and its columns, which a file with no rows has too."""
+"""A callback that gets the header's line and column names, even if the file has no rows."""
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
 class FileRow:
+    """Holds one row of a file, with its fields by column name."""
+
     line: int
     """Where the row starts in its file, counting from 1."""
     fields: dict[str, Any]
@@ -30,14 +32,14 @@ class FileRow:
     @property
     def json(self) -> str:
         """The row as one JSON object, with its numbers as the file spells them."""
-        return self.source or _encode(self.fields)
+        return self.source or encode_json(self.fields)
 
 
 @dataclass
 class FileTraits:
-    """What reading a file has shown of it. Each pass over the file finds the same."""
+    """Records what reading a file has shown of it. Each pass over the file finds the same."""
 
-    # None for JSON.
+    # JSON has no delimiter.
     delimiter: str | None = None
     commas_separate_columns: bool = False
     quotes_mark_text: bool = False
@@ -48,6 +50,7 @@ class FileTraits:
     notes: dict[str, str] = field(default_factory=dict)
 
     def report(self) -> None:
+        """Print the notes to standard error."""
         for note in self.notes.values():
             click.echo(printable(note), err=True)
 

@@ -1,6 +1,5 @@
-"""Rows as CSV, TSV, JSON or JSON Lines, spelled so that `import` reads the same values back."""
+"""Writes rows as CSV, TSV, JSON or JSON Lines, so that `import` reads the same values back."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TextIO
@@ -13,20 +12,22 @@ from quorlite.cli.formats.csv_quoting import (
     looks_like_rows,
     needs_quotes,
 )
+from quorlite.cli.formats.rows import encode_json
 from quorlite.protocol.sql_values import SqlValue, to_json
 from quorlite.query.parse.tokens import folded
 
 Rows = Iterable[Sequence[SqlValue | RawJSON]]
 
 _INFINITY_NAMES = {value: name for name, value in INFINITIES.items()}
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass
 class Written:
+    """Counts the rows that were written to a file."""
+
     rows: int = 0
     empty_rows: int = 0
-    """Rows of nothing but NULL in CSV or TSV, which no reader can tell from a blank line."""
+    """The number of CSV or TSV rows of nothing but NULL, which look like blank lines."""
 
 
 def write_rows(file: TextIO, file_format: str, columns: Sequence[str], rows: Rows) -> Written:
@@ -37,7 +38,7 @@ def write_rows(file: TextIO, file_format: str, columns: Sequence[str], rows: Row
 
 
 def _distinct(columns: Sequence[str]) -> list[str]:
-    """A second `id` becomes `id:1`, as it does in SQLite's views."""
+    """Make column names unique. A second `id` becomes `id:1`, as it does in SQLite's views."""
     names: dict[str, str] = {}
     for column in columns:
         name, repeats = column, 0
@@ -86,7 +87,7 @@ def _csv_field(value: SqlValue | RawJSON, heading: str) -> str:
 
 def _write_json(file: TextIO, names: list[str], rows: Rows, as_array: bool) -> Written:
     written = Written()
-    labels = [_encode(name) + ":" for name in names]
+    labels = [encode_json(name) + ":" for name in names]
     for row in rows:
         text = "{" + ",".join(map(_json_member, labels, row)) + "}"
         file.write((",\n" if written.rows else "[\n") + text if as_array else text + "\n")
@@ -99,4 +100,4 @@ def _write_json(file: TextIO, names: list[str], rows: Rows, as_array: bool) -> W
 def _json_member(label: str, value: SqlValue | RawJSON) -> str:
     if type(value) is int:  # The encoder is slow to start for anything but text.
         return f"{label}{value}"
-    return label + (value.text if isinstance(value, RawJSON) else _encode(to_json(value)))
+    return label + (value.text if isinstance(value, RawJSON) else encode_json(to_json(value)))

@@ -1,4 +1,4 @@
-"""What a column's cells have in common, gathered in one pass and in constant memory."""
+"""Summarizes a column's cells in one pass and in constant memory."""
 
 import re
 from enum import IntEnum, auto
@@ -26,7 +26,7 @@ _IP_ADDRESS = re.compile(r"(?:(?:1[0-9]{2}|2[0-4][0-9]|25[0-5]|[0-9]{1,2})(?:\.|
 
 
 class CellKind(IntEnum):
-    """A kind of cell. A survey keeps the first of each."""
+    """Classifies a cell, which may be of several kinds. A survey keeps the first of each."""
 
     WORD = auto()  # It is no number, or is marked as text.
     AMOUNT = auto()  # It is a word that looks like a number, which a numeric column refuses: $5.
@@ -47,12 +47,14 @@ class CellKind(IntEnum):
 
 
 class Place(NamedTuple):
+    """Holds a cell's line and text, so that a message can point to it."""
+
     line: int
     text: str
 
 
 class Numbers:
-    """A column's numbers, if it has a certain decimal mark."""
+    """Summarizes a column's numbers as they would be read with one decimal mark."""
 
     def __init__(self) -> None:
         self.types: set[type] = set()
@@ -81,11 +83,14 @@ class Numbers:
 
 
 class ColumnSurvey:
+    """Collects the evidence from which a column's type and decimal mark are decided."""
+
     def __init__(self) -> None:
         self.first: dict[CellKind, Place] = {}
         self.numbers: dict[Mark, Numbers] = {mark: Numbers() for mark in MARKS}
         # The types of the cells that are no numerals.
         self.types: set[type] = set()
+        # This is positive if most cells look like numbers.
         self.numbers_less_words = 0
 
     @property
@@ -116,13 +121,13 @@ class ColumnSurvey:
         # A blob and Infinity begin as words do.
         elif CellKind.WORD in self.first and WORD_OR_DATE.match(cell) and cell[0] not in "xI":
             self.numbers_less_words -= 1
-        elif self._is_more_of_the_same(cell):
+        elif self._adds_nothing(cell):
             self.numbers_less_words += 1
         elif not self._see_numeral(line, cell):
             self._see_typed(line, cell)
 
-    def _is_more_of_the_same(self, text: str) -> bool:
-        """Whether it is a plain number that would add nothing to what is known, as most are."""
+    def _adds_nothing(self, text: str) -> bool:
+        """Whether a cell is a plain number that adds nothing to what is known, as most are."""
         if PLAIN_INTEGER.fullmatch(text):
             if text[0] == "-":
                 return CellKind.INTEGER in self.first and CellKind.QUANTITY in self.first
@@ -141,6 +146,7 @@ class ColumnSurvey:
         return has_known_width and (bool(numbers.padded) or text[-1] != "0")
 
     def _see_typed(self, line: int, cell: Cell) -> None:
+        """Add a cell that is no CSV numeral: a JSON value, a blob, a word or an empty cell."""
         if isinstance(cell, Number) and (numeral := numeral_in(cell.text, "point")):
             for numbers in self.numbers.values():
                 numbers.see(line, cell.text, numeral)
@@ -156,6 +162,7 @@ class ColumnSurvey:
                 self._note(line, value, CellKind.AMOUNT)
 
     def _see_numeral(self, line: int, text: str) -> bool:
+        """Add a cell if it is a number with either decimal mark, and return whether it is."""
         point, comma = numeral_in(text, "point"), numeral_in(text, "comma")
         numeral = point or comma
         if numeral is None:

@@ -1,4 +1,4 @@
-"""A table that a file is loaded into as it stands."""
+"""Matches a file's columns with those of a table that already exists."""
 
 from collections.abc import Mapping
 
@@ -13,11 +13,13 @@ from quorlite.query.parse.tokens import folded
 
 
 class ExistingTable:
-    def __init__(self, table: TableInfo, types: Mapping[str, str], found: FileTraits) -> None:
-        """`types` has those that the user gave, by the columns' names."""
+    """Tells how to read each of a file's columns, from the affinities of a table."""
+
+    def __init__(self, table: TableInfo, types: Mapping[str, str], traits: FileTraits) -> None:
+        """`types` holds the SQL types that the user gave, by column name."""
         self.table = table
         self._types = types
-        self._found = found
+        self._traits = traits
         self._names = {folded(column.name) for column in table.columns}
 
     def add_column(self, line: int, name: str) -> ColumnReading:
@@ -33,17 +35,17 @@ class ExistingTable:
 
     def without_row_number(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
         """Leave out an unnamed first column that only numbers the rows, as pandas writes one."""
-        index = self._found.index_column
+        index = self._traits.index_column
         if index is None or index in self._names:
             return cells
         number = cells[index]
         has_key = all(heading_for(name, cells) for name in self.table.primary_key)
         # Pandas counts from 0. Other numbers may be the ids that the file lacks.
-        if number is not None and "index" not in self._found.notes and (has_key or number == "0"):
-            self._found.notes["index"] = (
+        if number is not None and "index" not in self._traits.notes and (has_key or number == "0"):
+            self._traits.notes["index"] = (
                 "Left out the unnamed first column, which numbers the rows."
             )
-        if number is not None and not (str(number).isdigit() and "index" in self._found.notes):
+        if number is not None and not (str(number).isdigit() and "index" in self._traits.notes):
             raise BadFile(
                 line,
                 f"column 1 has no name, and its {quoted(str(number))} may be more than the row's "

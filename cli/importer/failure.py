@@ -1,4 +1,4 @@
-"""How an import ends early: with the cause, and then exactly what was written."""
+"""Builds the message of a failed import: the cause, and then exactly what was written."""
 
 import apsw
 

@@ -1,4 +1,4 @@
-"""A file into keys: check all of it, write it, and show how far along that is."""
+"""Imports a text file into keys, after checking all of it."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ BATCH_ROWS = 500
 
 
 class Entry(NamedTuple):
-    """A key to write, with its value as JSON text, and its lifetime if it expires."""
+    """Holds a key to write, its value as JSON text, and its lifetime if it expires."""
 
     key: str
     value: str
@@ -39,11 +39,11 @@ def import_keys(
 
     A Failure says which rows were written. `countdown` counts those that had expired.
     """
-    found = FileTraits()
+    traits = FileTraits()
     countdown = countdown or Countdown()
 
     def entries() -> Iterator[Outgoing[Entry]]:
-        for key, row in keyed(read_rows(file, layout, found), column):
+        for key, row in keyed(read_rows(file, layout, traits), column):
             # Only an export writes `ttl_at`. A `ttl` alone is the row's own data, as in DNS.
             lifetime = lifetime_of(row) if layout.is_json and "ttl_at" in row.fields else None
             entry = Entry(prefix + key, row.json, lifetime)
@@ -69,7 +69,7 @@ def import_keys(
                 writer.write(entries(), import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, file.name, writer.what_was_written(_place_of)) from error
-        found.report()
+        traits.report()
         return writer.rows_written
 
 

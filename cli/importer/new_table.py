@@ -1,4 +1,4 @@
-"""A table for a file, with the types that its columns' readings call for."""
+"""Defines a new table for a file, with the types that its cells call for."""
 
 from collections.abc import Mapping
 
@@ -13,8 +13,10 @@ from quorlite.query.schema.introspection import MOST_SLOTS, affinity_of
 
 
 class NewTable:
+    """Collects a file's columns, and defines the table once their types are decided."""
+
     def __init__(self, name: str, key: str | None, types: Mapping[str, str]) -> None:
-        """`types` has those that the user gave, by the columns' names."""
+        """`types` holds the SQL types that the user gave, by column name."""
         self._name = name
         self._key = key
         self._types = types
@@ -50,6 +52,7 @@ class NewTable:
 
 
 def same_column(line: int, first: str, second: str) -> BadFile:
+    """Return the error for two headings that SQL takes for one name."""
     return BadFile(
         line, f"{quoted(first)} and {quoted(second)} are the same column in SQL; rename one."
     )

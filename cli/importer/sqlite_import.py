@@ -1,4 +1,4 @@
-"""A whole SQLite database into a cluster: the schema in one transaction, then each table's rows."""
+"""Imports a SQLite database: the schema in one transaction, then each table's rows."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +21,8 @@ from quorlite.protocol.errors import NOTHING_WRITTEN
 
 
 class SqliteImport:
+    """Runs one import of a SQLite file, and tracks what it has written in case it fails."""
+
     def __init__(
         self, db: quorlite.Database, path: Path, skip_unsupported: bool, countdown: Countdown
     ) -> None:
@@ -29,17 +31,17 @@ class SqliteImport:
         self._path = path
         self._skip_unsupported = skip_unsupported
         self._schema = ""
-        self._way_out = ""
-        self._under_way: tuple[str, BatchWriter[Insertion]] | None = None
+        self._restore_advice = ""
+        self._current_table: tuple[str, BatchWriter[Insertion]] | None = None
         self._finished: dict[str, int] = {}
 
     def run(self, on_interrupt: Callable[[], None] | None = None) -> dict[str, int]:
-        """Give each table's number of rows, or raise a Failure that says what was written."""
+        """Return each table's number of rows, or raise a Failure that says what was written."""
         try:
             with snapshot_of(self._path) as snapshot:
                 source = SqliteSource(snapshot)
                 if source.is_backup:
-                    self._way_out = "`quorlite restore` loads all of a backup, as it is. "
+                    self._restore_advice = "`quorlite restore` loads all of a backup, as it is. "
                 self._name_unsupported(source.unsupported)
                 total = sum(map(source.count, source.tables))
                 self._create_schema(source)
@@ -52,16 +54,21 @@ class SqliteImport:
         return self._finished
 
     def _name_unsupported(self, unsupported: list[str]) -> None:
+        """Refuse a file with objects that cannot be imported, or say that they are left out."""
         if unsupported and not self._skip_unsupported:
             raise Failure(
                 f"{self._path} has what cannot be imported: {'; '.join(unsupported)}. "
-                f"Add --skip-unsupported to import the rest. {self._way_out}{NOTHING_WRITTEN}"
+                f"Add --skip-unsupported to import the rest. {self._restore_advice}"
+                + NOTHING_WRITTEN
             )
         for what in unsupported:
             click.echo(printable(f"Leaving out {what}."), err=True)
 
     def _create_schema(self, source: SqliteSource) -> None:
-        """Indexes come before the rows, since filling a unique one is a single transaction."""
+        """Create the tables, indexes and views in one transaction.
+
+        Indexes come before the rows, since filling a unique one later is a single transaction.
+        """
         placed = (
             imported_definition(sql, lambda: members_of(self._db)) for sql in source.statements
         )
@@ -89,15 +96,15 @@ class SqliteImport:
     ) -> None:
         columns, earlier = table.columns, sum(self._finished.values())
         writer = table_writer(self._db, table.name, len(columns), self._countdown, on_interrupt)
-        self._under_way = table.name, writer
+        self._current_table = table.name, writer
         rows = (outgoing(number, columns, *row) for number, row in enumerate(source.rows(table), 1))
         writer.write(rows, lambda done: show(earlier + done))
         self._finished[table.name] = writer.rows_written
 
     def _failure(self, error: BaseException) -> Failure:
-        if isinstance(error, RowRefused) and self._under_way:
-            place = f"table {quoted(self._under_way[0])}, row {error.line:,}"
-            advice = self._way_out + self._what_was_written()
+        if isinstance(error, RowRefused) and self._current_table:
+            place = f"table {quoted(self._current_table[0])}, row {error.line:,}"
+            advice = self._restore_advice + self._what_was_written()
             return Failure(f"{self._path}, {place}: {error.problem} {advice}")
         if isinstance(error, READ_ERRORS):
             return Failure(f"{self._path}: {reason_for(error)}. {self._what_was_written()}")
@@ -107,8 +114,8 @@ class SqliteImport:
         sentences = [f"The schema {self._schema}."] if self._schema else []
         if self._finished:
             sentences.append(f"Imported in full: {', '.join(map(quoted, self._finished))}.")
-        if self._under_way and self._under_way[0] not in self._finished:
-            name, writer = self._under_way
-            account = writer.what_was_written()
-            sentences.append(f"In {quoted(name)}, {account[0].lower()}{account[1:]}")
+        if self._current_table and self._current_table[0] not in self._finished:
+            name, writer = self._current_table
+            written = writer.what_was_written()
+            sentences.append(f"In {quoted(name)}, {written[0].lower()}{written[1:]}")
         return " ".join([*sentences, "No other table got rows."]) if sentences else NOTHING_WRITTEN

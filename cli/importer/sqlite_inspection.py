@@ -1,4 +1,4 @@
-"""sqlite-utils as the inspector of a file that APSW has open.
+"""Lets sqlite-utils inspect a file that APSW has open.
 
 sqlite-utils wants a connection of Python's `sqlite3`. That SQLite must not open the file too, and
 may be too old to parse its schema. So it gets the little of that interface which inspection uses,

@@ -1,4 +1,4 @@
-"""One snapshot of a SQLite file: what of it a cluster can hold, and its rows."""
+"""Reads one snapshot of a SQLite file: the definitions that a cluster can hold, and the rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -24,14 +24,18 @@ from quorlite.query.schema.view_tables import view_sql_in
 
 
 class CopiedTable(NamedTuple):
+    """Describes a table whose rows are to be copied."""
+
     name: str
-    # What a faithful copy must set. Without a primary key, the rowid is a row's identity.
+    # The columns that a copy must set. Without a primary key, the rowid is a row's identity.
     columns: list[str]
     # A name for the rowid that no column hides, if there is a rowid.
     rowid: str | None
 
 
 class SqliteSource:
+    """Sorts a file's schema into what can be imported and what cannot, and reads its rows."""
+
     def __init__(self, snapshot: apsw.Connection) -> None:
         self._snapshot = snapshot
         self._inspector = inspector_of(snapshot)
@@ -47,22 +51,23 @@ class SqliteSource:
         self.unsupported = Aside(snapshot, own.aside if own else None).summary()
         self.unsupported += [f"the trigger {quoted(t.name)}" for t in self._inspector.triggers]
         # Each definition is tried in an empty SQLite, which lacks what only the file's program has.
-        with closing(connect()) as trial:
+        with closing(connect()) as scratch:
             for table in self._inspector.tables:
                 if folded(table.name) in self._definitions and table.name not in (
                     own or [exported]
                 ):
-                    self._try_table(table, trial)
-            self._try_views(trial)
+                    self._add_table(table, scratch)
+            self._add_views(scratch)
 
     def counters(self) -> list[tuple[str, int]]:
-        """Give the highest id that each AUTOINCREMENT table has used."""
+        """Return the highest id that each AUTOINCREMENT table has used."""
         names = {table.name for table in self.tables}
         sequence = self._inspector.table("sqlite_sequence")
         counters = sequence.rows_where(select="name, seq")
         return [(name, seq) for name, seq in map(dict.values, counters) if name in names]
 
     def rows(self, table: CopiedTable) -> Iterator[tuple[Sequence[Any], Lifetime | None]]:
+        """Yield a table's rows, each with its lifetime if it is a key that expires."""
         if table.name == "kv" and self._lifetimes:
             joined = f"kv LEFT JOIN {self._lifetimes} USING (key)"
             keys = self._snapshot.execute(f"SELECT key, value, ttl, ttl_at FROM {joined}")
@@ -72,7 +77,7 @@ class SqliteSource:
         return zip(self._snapshot.execute(query), repeat(None))
 
     def count(self, table: CopiedTable) -> int:
-        """Read every value, so that a damaged page or text that is not UTF-8 is found early."""
+        """Count a table's rows, reading each so that damage or bad UTF-8 is found early."""
         try:
             return sum(1 for _ in self.rows(table))
         except READ_ERRORS as error:
@@ -89,23 +94,23 @@ class SqliteSource:
             )
         return Lifetime(*lifetime)
 
-    def _try_table(self, table: Table, trial: apsw.Connection) -> None:
+    def _add_table(self, table: Table, scratch: apsw.Connection) -> None:
         [listed] = self._inspector.query(f"PRAGMA main.table_list({identifier(table.name)})")
         definition = self._definitions[folded(table.name)]
         if listed["type"] == "virtual":
             module = f" ({table.virtual_table_using})" if table.virtual_table_using else ""
             self.unsupported.append(f"the virtual table {quoted(table.name)}{module}")
-        elif listed["type"] != "shadow" and self._passes(definition, trial):
-            # A materialized view's rows come of those of its base table.
+        elif listed["type"] != "shadow" and self._can_create(definition, scratch):
+            # A materialized view's rows are computed again from its base table.
             view_sql = view_sql_in(definition.sql)
             if definition.sql != KV_DEFINITION:
                 self.statements.append(view_sql or definition.sql)
             if not view_sql:
                 self.tables.append(self._to_copy(table, has_rowid=not listed["wr"]))
-            # SQLite lists the newest first, and with those that the table's constraints made.
+            # SQLite lists indexes newest first, and includes those that constraints made.
             made = [index.name for index in reversed(table.indexes) if index.origin == "c"]
             indexes = [self._definitions[folded(name)] for name in made]
-            self.statements += [index.sql for index in indexes if self._passes(index, trial)]
+            self.statements += [index.sql for index in indexes if self._can_create(index, scratch)]
 
     def _to_copy(self, table: Table, has_rowid: bool) -> CopiedTable:
         stored = [column.name for column in table.columns]
@@ -115,31 +120,31 @@ class SqliteSource:
         columns = [rowid, *stored] if rowid and table.use_rowid else stored
         return CopiedTable(table.name, columns, rowid)
 
-    def _try_views(self, trial: apsw.Connection) -> None:
+    def _add_views(self, scratch: apsw.Connection) -> None:
         views = [self._definitions[folded(name)] for name in self._inspector.view_names()]
         # All are made before any is read, since a view may be defined before those that it reads.
-        for view in [view for view in views if self._passes(view, trial)]:
+        for view in [view for view in views if self._can_create(view, scratch)]:
             try:
-                trial.execute(f"SELECT * FROM {identifier(view.name)} LIMIT 0")
+                scratch.execute(f"SELECT * FROM {identifier(view.name)} LIMIT 0")
             except REFUSALS as error:
-                self._object_to(view, reason_for(error))
+                self._add_unsupported(view, reason_for(error))
             else:
                 self.statements.append(view.sql)
 
-    def _passes(self, definition: SchemaObject, trial: apsw.Connection) -> bool:
-        """Make it in the trial database, or else note why it cannot be imported."""
+    def _can_create(self, definition: SchemaObject, scratch: apsw.Connection) -> bool:
+        """Create an object in the scratch database, or record why it cannot be imported."""
         if folded(definition.table) == "kv" and definition.sql != KV_DEFINITION:
-            objection = "kv is built in"
+            reason = "kv is built in"
         elif any(token.name == DISABLED for token in walk(tokenize(definition.sql))):
-            objection = "it needs a function or collation that this SQLite lacks"
+            reason = "it needs a function or collation that this SQLite lacks"
         else:
             try:
-                create(trial, definition.sql)
+                create(scratch, definition.sql)
                 return True
             except REFUSALS as error:
-                objection = reason_for(error)
-        self._object_to(definition, objection)
+                reason = reason_for(error)
+        self._add_unsupported(definition, reason)
         return False
 
-    def _object_to(self, definition: SchemaObject, reason: str) -> None:
+    def _add_unsupported(self, definition: SchemaObject, reason: str) -> None:
         self.unsupported.append(f"the {definition.kind} {quoted(definition.name)} ({reason})")

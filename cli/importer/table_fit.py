@@ -31,10 +31,10 @@ _ZEROS_IN_FRONT = {
 }
 # A NUMERIC column may be one of dates, such as 1.2.2024. None of these is in a date.
 _AMOUNT = re.compile(r"[,$€£¥%(]")
-_ARRANGEMENTS_KEPT = 256
+_MAPPINGS_CACHED = 256
 
 _Convert = Callable[[Cell], SqlValue]
-_Arrangement = tuple[list[str], list[tuple[str | None, _Convert]]]
+_ColumnMapping = tuple[list[str], list[tuple[str | None, _Convert]]]
 
 
 def column_for(table: TableInfo, line: int, name: str) -> ColumnInfo:
@@ -51,25 +51,28 @@ def column_for(table: TableInfo, line: int, name: str) -> ColumnInfo:
 
 
 class TableFit:
+    """Converts a file's rows to a table's columns, and refuses cells that do not fit."""
+
     def __init__(self, table: TableInfo, readings: ColumnReadings) -> None:
         self._table = table
         self._readings = readings
-        self._arrangement = lru_cache(_ARRANGEMENTS_KEPT)(self._arrange)
+        self._cached_mapping = lru_cache(_MAPPINGS_CACHED)(self._map_columns)
         self._column_for = lru_cache(None)(lambda name: column_for(table, self._line, name))
         self._line = 0
 
     def check_names(self, line: int, cells: Mapping[str, Cell]) -> None:
+        """Raise BadFile unless each of a row's fields has a column of its own in the table."""
         self._line = line
-        self._arrangement(tuple(cells))
+        self._cached_mapping(tuple(cells))
 
     def record(self, line: int, cells: Mapping[str, Cell]) -> Record:
         """Convert a row. Its columns' readings must have been settled."""
         self._line = line
-        columns, sources = self._arrangement(tuple(cells))
+        columns, sources = self._cached_mapping(tuple(cells))
         return columns, [None if name is None else fit(cells[name]) for name, fit in sources]
 
-    def _arrange(self, names: tuple[str, ...]) -> _Arrangement:
-        """The columns that a row with these fields sets, and where each gets its value."""
+    def _map_columns(self, names: tuple[str, ...]) -> _ColumnMapping:
+        """Return the columns that a row with these fields sets, and the source of each."""
         given: dict[ColumnInfo, str] = {}
         for name in names:
             if (first := given.setdefault(self._column_for(name), name)) != name:
@@ -96,6 +99,7 @@ class TableFit:
         return lambda cell: _untyped(reading, cell)
 
     def _number(self, column: ColumnInfo, reading: ColumnReading, cell: Cell) -> SqlValue:
+        """Convert a cell for a column with INTEGER, REAL or NUMERIC affinity."""
         if type(cell) is str and PLAIN_INTEGER.fullmatch(cell):
             return int(cell)
         is_real = column.affinity == "REAL" and reading.mark == "point"
@@ -123,6 +127,7 @@ class TableFit:
         return text
 
     def _exact(self, column: ColumnInfo, text: str, numeral: Numeral) -> SqlValue:
+        """Return a numeral's value, or refuse it if the column would change it."""
         value = number_of(numeral.plain)
         if column.affinity == "REAL":
             return value
@@ -145,7 +150,7 @@ class TableFit:
 
 
 def _untyped(reading: ColumnReading, cell: Cell) -> SqlValue:
-    """Give the value for a column that keeps each value's own type."""
+    """Convert a cell for a column that keeps each value's own type."""
     if "TEXT" in (reading.affinity, reading.type):
         return text_of(cell)
     if type(cell) is not str or reading.mark is None:

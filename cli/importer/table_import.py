@@ -1,4 +1,4 @@
-"""A file into a table: check all of it, create the table if it is absent, and write the rows."""
+"""Imports a text file into a table: checks it, creates the table if needed, and writes."""
 
 import os
 import shutil
@@ -42,7 +42,7 @@ def import_table(
     key: str | None = None,
     countdown: Countdown | None = None,
 ) -> int:
-    """Give the number of rows, or raise a Failure that says which of them were written."""
+    """Import a file with the default options, as `TableImport.run` does."""
     file_format = format_of(path)
     if file_format is None:
         raise Failure(f"The name {path} does not end in .csv, .tsv, .json or .jsonl.")
@@ -53,6 +53,8 @@ def import_table(
 
 
 class TableImport:
+    """Runs one import of a text file, and tracks what it has written in case it fails."""
+
     def __init__(
         self,
         db: quorlite.Database,
@@ -71,13 +73,14 @@ class TableImport:
         self._name = table
         self._key = key
         self._writer: BatchWriter[Insertion] | None = None
-        self._found = FileTraits()
+        self._traits = FileTraits()
         self._existing: ExistingTable | None = None
         self._creation = ""
         self.definition: str | None = None
-        """The statement that created the table, if it was absent."""
+        """The statement that created the table, or None if the table existed."""
 
     def run(self, on_interrupt: Callable[[], None] | None = None) -> int:
+        """Return the number of rows, or raise a Failure that says which were written."""
         try:
             with ExitStack() as cleanup:
                 existing = self._existing_table()
@@ -95,7 +98,7 @@ class TableImport:
                 self._writer.write(rows, import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, self._file_name, self._what_was_written()) from error
-        self._found.report()
+        self._traits.report()
         return self._writer.rows_written
 
     def _existing_table(self) -> TableInfo | None:
@@ -114,7 +117,7 @@ class TableImport:
         return table
 
     def _spool(self, copy: BinaryIO) -> None:
-        """A pipe can be read only once, and a column's type depends on its last row too."""
+        """Copy a pipe to a file, since the rows are read more than once."""
         shutil.copyfileobj(self._file, copy)
         copy.seek(0)
         self._file = copy
@@ -122,12 +125,12 @@ class TableImport:
     def _prepare(
         self, existing: TableInfo | None, progress: Progress
     ) -> tuple[TableInfo, TableFit, int]:
-        """Check the whole file, and create any new table. Also give the number of rows."""
+        """Check the whole file and create any new table. The result ends with the row count."""
         new = NewTable(self._name, self._key, self._layout.types)
         self._existing = (
-            ExistingTable(existing, self._layout.types, self._found) if existing else None
+            ExistingTable(existing, self._layout.types, self._traits) if existing else None
         )
-        readings = ColumnReadings(self._layout, self._found, (self._existing or new).add_column)
+        readings = ColumnReadings(self._layout, self._traits, (self._existing or new).add_column)
         fit = TableFit(existing, readings) if existing else None
 
         def see(line: int, cells: Cells) -> None:
@@ -154,26 +157,28 @@ class TableImport:
         return table, fit, total
 
     def _check(self, see: _See) -> Iterator[object]:
-        def on_header(line: int, names: list[str]) -> None:
-            see(line, self._fitting(line, dict.fromkeys(names)))
+        """Return an iterator that checks one row at each step, and passes its cells to `see`."""
 
-        rows = read_rows(self._file, self._layout, self._found, on_header)
+        def on_header(line: int, names: list[str]) -> None:
+            see(line, self._without_row_number(line, dict.fromkeys(names)))
+
+        rows = read_rows(self._file, self._layout, self._traits, on_header)
         if self._key is not None:
             rows = (row for _, row in keyed(rows, self._key))
         return ((see(row.line, self._cells(row)), self._lifetime(row)) for row in rows)
 
     def _read_again(self) -> Iterator[tuple[int, Cells]]:
-        """Give every row's cells once more, and rewind."""
+        """Yield every row's line and cells once more, and then rewind the file."""
         start = self._file.tell()
         for row in read_rows(self._file, self._layout):
             yield row.line, self._cells(row)
         self._file.seek(start)
 
-    def _fitting(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
+    def _without_row_number(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
         return self._existing.without_row_number(line, cells) if self._existing else cells
 
     def _cells(self, row: FileRow) -> dict[str, Cell]:
-        cells = self._fitting(row.line, cells_of(row))
+        cells = self._without_row_number(row.line, cells_of(row))
         if self._has_keys:
             cells = {name: cell for name, cell in cells.items() if name not in Lifetime._fields}
             # kv holds JSON text, in which a string keeps its quotes and null is not NULL.

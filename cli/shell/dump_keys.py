@@ -1,4 +1,4 @@
-"""The keys of a dumped export, kept in a temporary database until their ttls have been read.
+"""Holds the keys of a dumped export in a temporary database until their ttls have been read.
 
 A dump has the ttls after the keys. A key that was written at once would be seen although it has
 expired, and would stay for ever if the dump then broke off.
@@ -47,7 +47,7 @@ class HeldRows:
 
 
 def load_keys(held: HeldRows, ttls: str, session: SqlSession, countdown: Countdown) -> None:
-    """Write each key together with what is left of its ttl, unless nothing is."""
+    """Write each held key with what is left of its ttl, and leave out those that have expired."""
     with closing(connect("")) as file:
         file.execute(f"BEGIN; {KV_DEFINITION}; {table_definition(ttls)}")
         line = 0
@@ -77,7 +77,7 @@ def load_keys(held: HeldRows, ttls: str, session: SqlSession, countdown: Countdo
 
 
 def _evaluate(file: apsw.Connection, entry: ScriptEntry) -> None:
-    """Have SQLite work out a row, since a dump spells some text with functions."""
+    """Run an INSERT in SQLite to get its values, since a dump spells some text with functions."""
     try:
         file.execute(entry.text).fetchall()
     except (*REFUSALS, apsw.BindingsError, ValueError) as error:

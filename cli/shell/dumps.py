@@ -22,7 +22,7 @@ from quorlite.query.parse.tokens import folded, tokenize
 from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.view_tables import view_sql_in
 
-_NEEDLESS = re.compile(
+_IGNORED = re.compile(
     r"(PRAGMA\s+writable_schema\s*=\s*\w+"
     r"|CREATE TABLE (IF NOT EXISTS )?sqlite_(sequence|stat\d)\([\w, ]*\))\s*;?\s*",
     re.IGNORECASE,
@@ -38,23 +38,23 @@ _COMPUTED = re.compile(
 # The sqlite3 program adds IF NOT EXISTS where a name is in quotes.
 _TABLE = re.compile(rf"CREATE TABLE (?:IF NOT EXISTS )?(?P<name>{_NAME})\s*\(")
 _INDEX_OR_VIEW = re.compile(r"CREATE (?:UNIQUE INDEX|INDEX|VIEW) ")
-_UPKEEP = re.compile(r'(?:DELETE FROM|ANALYZE) "?sqlite_')
+_ON_INTERNAL_TABLE = re.compile(r'(?:DELETE FROM|ANALYZE) "?sqlite_')
 
 
 class Dump:
-    """Stands between a script's entries and `run`. It passes on those that are no dump's."""
+    """Rewrites or delays a dump's statements on their way to `run`, and passes others on."""
 
     def __init__(
         self, shell: Shell, run: Callable[[ScriptEntry], None], flush: Callable[[], None]
     ) -> None:
-        """`flush` sends the writes that `run` has only gathered."""
+        """`flush` sends the writes that `run` has buffered."""
         self._shell = shell
         self._run = run
         self._flush = flush
         self._begun = False
         self._rows: HeldRows | None = None
         self._kv: ScriptEntry | None = None
-        # The tables that look like that of the ttls. Any but the longest named is the user's.
+        # These look like an export's table of ttls. Only the one with the longest name can be.
         self._ttl_tables: dict[SchemaObject, ScriptEntry] = {}
         self._views: set[str] = set()
         self._definitions: list[ScriptEntry] = []
@@ -65,8 +65,9 @@ class Dump:
         return bool(self._rows or self._ttl_tables or self._definitions)
 
     def take(self, entry: ScriptEntry) -> None:
+        """Run, rewrite, hold or skip the script's next statement."""
         sql = entry.text
-        if _NEEDLESS.fullmatch(sql):
+        if _IGNORED.fullmatch(sql):
             return
         _refuse_what_cannot_load(sql)
         if row := _ROW.match(sql):
@@ -75,7 +76,7 @@ class Dump:
             self._take_table(entry, table)
         elif _INDEX_OR_VIEW.match(sql) and (self._ttl_tables or self._definitions):
             self._definitions.append(entry)
-        elif _UPKEEP.match(sql) or _INDEX_OR_VIEW.match(sql):
+        elif _ON_INTERNAL_TABLE.match(sql) or _INDEX_OR_VIEW.match(sql):
             self._run(entry)
         else:
             action = transaction_control(sql)
@@ -123,17 +124,19 @@ class Dump:
         elif (table == "kv" and self._kv) or any(folded(d.name) == table for d in self._ttl_tables):
             self._rows = self._rows or HeldRows()
             self._rows.add(table, entry)
-        # A materialized view's rows come of those of its base table.
+        # A materialized view's rows are computed again from its base table.
         elif table not in self._views:
             self._run(entry)
 
     def _release(self) -> None:
+        """Run the held statements, and forget them."""
         if self.is_holding:
             self._run_held()
             self._flush()
         self.close()
 
     def _run_held(self) -> None:
+        """Run the held definitions, and then write the keys with their ttls."""
         rows, ttls = self._rows, folded(exported_table_in(self._ttl_tables) or "")
         has_ttls = bool(rows and rows.has(ttls))
         # An export's table of ttls comes with kv. An export without keys has an empty one only
