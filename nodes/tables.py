@@ -1,4 +1,4 @@
-"""The SQL behind one table: its current rows, and the history of overwritten versions."""
+"""Holds the SQL that reads and writes one table's current rows and its history."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def _is_same(one: object, other: object) -> bool:
 
 
 class StoredTable:
-    """Reads and writes the SQLite tables that `layout` has made."""
+    """Reads and writes the two SQLite tables that `nodes/layout.py` makes for a table."""
 
     def __init__(self, database: Database, table: Table) -> None:
         self._database = database
@@ -62,7 +62,7 @@ class StoredTable:
         )
 
     def head(self, item: Item) -> tuple[int, bool]:
-        """The current version and whether it is live, without reading the values."""
+        """Return an item's current version and whether it is live, without reading its values."""
         found = self._database.execute(self._read_head, (item.key, item.shard)).fetchone()
         return (found[0], bool(found[1])) if found else (0, False)
 
@@ -71,7 +71,7 @@ class StoredTable:
         return self._as_of(item, _row(current), at)
 
     def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
-        """Every item in the span, ABSENT if it was first written after `at`."""
+        """Yield every item in a span as of `at`. One that was first written later is ABSENT."""
         bounds = (span.low,) if span.high is None else (span.low, span.high)
         cursor = self._database.execute(
             f"SELECT key, shard, {self._fields} FROM {self._rows} WHERE key >= ? "
@@ -87,7 +87,7 @@ class StoredTable:
             cursor.close()
 
     def versions(self, past: bool, after: tuple[bytes, int, int]) -> Iterator[Change]:
-        """The current rows or the history, in the order of key, shard and version."""
+        """Yield the current rows or the history, in the order of key, shard and version."""
         order = "key, shard, version" if past else "key, shard"
         cursor = self._database.execute(
             f"SELECT key, shard, {self._fields} FROM {self._history if past else self._rows} "
@@ -101,7 +101,7 @@ class StoredTable:
             cursor.close()
 
     def write(self, changes: list[Change]) -> None:
-        """Thomas's rule: the highest version is current, and every other is history."""
+        """Store writes in any order, by Thomas's rule: the highest version is the current one."""
         names = [(change.item.key, change.item.shard, change.row.version) for change in changes]
         stored = [
             (*name, False, *self._blank)
@@ -154,7 +154,7 @@ class StoredTable:
         self._database.execute(KEEP_PLACE.format(table=self._id), (item.key, item.shard))
 
     def without_defaults(self, row: Row) -> Row:
-        """Give a row as it would be whichever columns had been added to the table since."""
+        """Strip a row's trailing defaults, so that it is the same before and after ADD COLUMN."""
         values = row.values or ()
         end = len(values)
         while end and _is_same(values[end - 1], self._defaults[end - 1]):

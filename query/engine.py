@@ -1,4 +1,4 @@
-"""A node's way in to SQL: it parses statements, and runs them within their limits."""
+"""Parses a node's SQL statements, and runs them within their limits. SQL enters here."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.inline import expected_claims
-from quorlite.query.execute.fetch import PlannerKnowledge
+from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
 from quorlite.query.parse.parameters import Parameters, bind
 from quorlite.query.parse.statement import Statement, parse
@@ -36,7 +36,7 @@ from quorlite.replication.progress import ClusterProgress
 
 log = logging.getLogger("quorlite")
 
-# In characters of SQL. Their tokens take about fifty times as many bytes.
+# Each statement cache holds this much SQL. Its tokens take about fifty times as many bytes.
 CACHED_CHARACTERS = 400_000
 # A longer request is parsed off the event loop.
 QUICK_BYTES = 8 * limits.KIB
@@ -44,7 +44,7 @@ QUICK_BYTES = 8 * limits.KIB
 
 @dataclass(eq=False)
 class BoundStatement:
-    """A statement with its parameters: one of a request's operations."""
+    """Pairs a statement with its parameters, as one of a request's operations."""
 
     engine: "Engine"
     request: SqlStatement
@@ -58,7 +58,7 @@ class BoundStatement:
     bytes_moved: int = 0
 
     def __str__(self) -> str:
-        """What listings and logs show of it."""
+        """Return the SQL, shortened for listings and logs."""
         text, shown = self.request.sql, limits.SHOWN_SQL_CHARACTERS
         return text if len(text) <= shown else text[:shown] + "..."
 
@@ -71,11 +71,11 @@ class BoundStatement:
 
 @dataclass(eq=False, slots=True)
 class RunningStatement:
-    """One run of a statement."""
+    """Describes one run of a statement, so that it can be listed and cancelled."""
 
     bound: BoundStatement
     txn: Transaction | Snapshot
-    # Its transaction's. A snapshot has none, so there it gets its own.
+    # This is the transaction's id. A snapshot has none, so a statement in one gets a new id.
     id: TxnId
     began: float
 
@@ -85,6 +85,8 @@ def _is_short(request: SqlStatement) -> bool:
 
 
 class Engine:
+    """Parses, runs and cancels the SQL statements that this node coordinates."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -110,7 +112,7 @@ class Engine:
         self.findings = Findings(cluster, self._schemas, self.rebuilder)
         self._services = Services(
             pool,
-            PlannerKnowledge(Statistics(self._now), progress),
+            PlannerContext(Statistics(self._now), progress),
             sequences,
             RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
@@ -131,6 +133,7 @@ class Engine:
         )
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
+        """Return the locks that a statement will need, if known, so that it can join a convoy."""
         schema = self._schemas.latest
         compiled = self._services.compiled.get((schema, bound.statement))
         if compiled and compiled.target and compiled.target.table.id in schema.stale:
@@ -144,6 +147,7 @@ class Engine:
         return self._running
 
     def cancel(self, name: str) -> bool:
+        """Cancel the running statements that have this client-given id, and say if any did."""
         named = [run for run in self._running if run.bound.request.id == name]
         for run in named:
             self.stop(run)
@@ -155,7 +159,7 @@ class Engine:
             self._running[run].reschedule(self._now())
 
     async def recent_schema(self) -> Schema:
-        """For naming tables. It needs no majority, and may be out of date."""
+        """Return a schema for naming tables. It needs no majority, and may be out of date."""
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
                 row = await self._cluster.reads.stale(self._schemas.item)
@@ -163,12 +167,13 @@ class Engine:
         return self._schemas.latest
 
     async def run(self, bound: BoundStatement, txn: Transaction | Snapshot, room: int) -> bytes:
+        """Run a statement in a transaction, and return its result as JSON of up to `room` bytes."""
         txn_id = txn.id if isinstance(txn, Transaction) else next(self._cluster.txn_ids)
         run, error = RunningStatement(bound, txn, txn_id, self._now()), None
         try:
             return await self._within_limits(run, room)
         except QuorliteError as failure:
-            # Only the code, since a message may quote a parameter.
+            # Only the code is logged, since a message may quote a parameter.
             error = failure.code
             raise
         finally:
@@ -214,10 +219,11 @@ class Engine:
     async def _on_current_schema(
         self, bound: BoundStatement, txn: Transaction | Snapshot, room: int
     ) -> bytes:
+        """Run a statement, and run it again whenever the cached schema proves out of date."""
         version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
-        patience = None
+        rebuild_deadline = None
         while True:
-            self.rebuilder.notice()
+            self.rebuilder.start_rebuilds()
             session = StatementSession(self._cluster, self._schemas, txn)
             attempt = StatementRunner(
                 self._services, session, bound.parameters, bound.request.strategy, room
@@ -238,8 +244,8 @@ class Engine:
                 # Otherwise the request waits once its transaction has ended.
                 if not session.can_wait_for(rebuilding.base):
                     raise
-                patience = patience or self.rebuilder.deadline()
-                await self.rebuilder.wait_for(rebuilding.base, patience)
+                rebuild_deadline = rebuild_deadline or self.rebuilder.deadline()
+                await self.rebuilder.wait_for(rebuilding.base, rebuild_deadline)
             except Unavailable:
                 # The table may since have been made anew on other nodes.
                 if session.verified or not self._cluster.council.reachable:

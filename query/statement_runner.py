@@ -1,4 +1,4 @@
-"""One attempt at one statement, on one version of the schema."""
+"""Makes one attempt at one statement, on one version of the schema."""
 
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import size_of
 from quorlite.query.analysis.compile import CompiledStatement, check, compile_statement, perform
 from quorlite.query.analysis.inline import INLINE_BYTES
-from quorlite.query.execute.fetch import PlannerKnowledge, RowFetcher
+from quorlite.query.execute.fetch import PlannerContext, RowFetcher
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.statement import DEFINITIONS, Statement, parse
@@ -27,17 +27,17 @@ from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.write.ddl import SchemaChange
-from quorlite.query.write.dml import buffer, run_write
+from quorlite.query.write.dml import buffer_writes, run_write
 from quorlite.query.write.key_deadlines import keep_deadlines
 from quorlite.query.write.sequences import HIGHEST_FOLLOWED, Sequences
 
 
 @dataclass(frozen=True)
 class Services:
-    """What a node's statements share."""
+    """Holds what all of a node's statements share."""
 
     pool: ScratchPool
-    knowledge: PlannerKnowledge
+    planner_context: PlannerContext
     sequences: Sequences
     compiled: RecentlyUsed[tuple[Schema, Statement], CompiledStatement]
     random: Random
@@ -45,6 +45,8 @@ class Services:
 
 
 class StatementRunner:
+    """Compiles a statement, has its rows fetched, and runs it in a scratch database."""
+
     def __init__(
         self,
         services: Services,
@@ -82,22 +84,23 @@ class StatementRunner:
         services = self._services
         change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
         if statement.verb == "REINDEX":
-            await self._let_rebuilds_end(statement)
+            await self._wait_for_rebuilds(statement)
         created = await change.run()
         if statement.verb == "REINDEX":
             services.rebuilder.expect_reindex()
         if statement.verb == "ANALYZE":
-            services.knowledge.statistics.forget()
+            services.planner_context.statistics.forget()
         query = statement.tokens[find(statement.tokens, "AS") + 1 :]
         if created and query:
             insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
             await self._evaluate(await self._compile(parse(insert)))
         return Result()
 
-    async def _let_rebuilds_end(self, reindex: Statement) -> None:
-        """So that later statements of the transaction have old derived data to go on with.
+    async def _wait_for_rebuilds(self, reindex: Statement) -> None:
+        """Wait for the rebuilds under way of the tables that a REINDEX covers.
 
-        A rebuild that takes too long is started again instead, since it may be stuck on damage.
+        Later statements of the transaction then have old derived data to go on with. A rebuild that
+        takes too long is started again instead, since it may be stuck on damage.
         """
         session, rebuilder = self._session, self._services.rebuilder
         if session.context.schema is None:
@@ -110,10 +113,13 @@ class StatementRunner:
 
     async def _fill(self, scratch: ScratchDatabase, query: str) -> None:
         compiled = await self._compile(parse(query))
-        fetcher = RowFetcher(self._session, self._services.knowledge, compiled, Parameters([]))
+        fetcher = RowFetcher(
+            self._session, self._services.planner_context, compiled, Parameters([])
+        )
         await fetcher.fill(scratch)
 
     async def _compile(self, statement: Statement) -> CompiledStatement:
+        """Compile a statement or find it in the cache, and note the tables that it relies on."""
         session, cache = self._session, self._services.compiled
         txn = session.txn
         past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
@@ -142,13 +148,14 @@ class StatementRunner:
         return compiled
 
     async def _evaluate(self, compiled: CompiledStatement) -> Result:
+        """Run a query or a write, or explain it."""
         session, services, statement = self._session, self._services, compiled.statement
         fetcher = RowFetcher(
-            session, services.knowledge, compiled, self._parameters, self._strategy
+            session, services.planner_context, compiled, self._parameters, self._strategy
         )
         started = session.cluster.supervisor.loop.time()
         if statement.explain == "plan":
-            await fetcher.foresee()
+            await fetcher.plan_only()
             await session.verify()
             result = self._explained(fetcher, None, 0)
         else:
@@ -207,11 +214,11 @@ class StatementRunner:
                 await services.sequences.remember_highest(target)
             if run.earlier_keys:
                 await keep_deadlines(session, run)
-            await buffer(session, target, run.writes)
+            await buffer_writes(session, target, run.writes)
             if run.failed_views:
                 await services.rebuilder.steps.disable(session, run.failed_views)
-            services.sequences.pass_over(target, run.highest_id)
-            services.knowledge.statistics.note_own_writes(target.table.id, result.changes)
+            services.sequences.skip_past(target, run.highest_id)
+            services.planner_context.statistics.note_own_writes(target.table.id, result.changes)
             earlier, _ = session.context.last_write or (0, 0)
             last_id = earlier if result.last_insert_id is None else result.last_insert_id
             session.remember(replace(session.context, last_write=(last_id, result.changes)))
@@ -244,6 +251,7 @@ class StatementRunner:
         return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
 
     async def _load_sequences(self, scratch: ScratchDatabase) -> None:
+        """Fill the scratch database's sqlite_sequence, for a statement that names it."""
         sequences, relations = self._services.sequences, self._session.schema.relations.values()
         for relation in relations:
             # Its highest id is then found among its entries.
@@ -259,7 +267,7 @@ class StatementRunner:
         scratch.defer(load)
 
     async def _store_sequences(self, scratch: ScratchDatabase) -> None:
-        """Writing to sqlite_sequence can raise where a table's ids start, and never lowers it."""
+        """Apply a write to sqlite_sequence, which can raise a table's next id but not lower it."""
         rows = await scratch.run(
             lambda: scratch.execute(f"SELECT * FROM {SEQUENCE_TABLE}").fetchall()
         )

@@ -1,8 +1,11 @@
 """Reads a table or a query of any size from one snapshot, a page at a time.
 
+It pages with SQL, and not with the routes for backups or partitions. Those give stored rows in the
+order of their shard keys, without generated columns.
+
 A result that is too large ends its transaction, and the snapshot with it. So the first attempt
-guesses how many rows fit in a page. If it guesses wrong, all starts again, and each row's size is
-asked for before the row.
+guesses how many rows fit in a page. If it guesses wrong, everything starts again, and each row's
+size is asked for before the row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +22,7 @@ from quorlite.query.export.row_size import VALUE_BYTES, size_sql
 from quorlite.query.parse.tokens import find, source_text, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 
-# The smaller ones are for a cluster whose result_bytes has been lowered.
+# The smaller sizes are for a cluster whose result_bytes has been lowered.
 PAGE_BYTES = (8 * MIB, 1 * MIB, 64 * KIB, 1 * KIB)
 FIRST_PAGE_ROWS = 64
 MOST_PAGE_ROWS = 50_000
@@ -34,7 +37,10 @@ Result = TypeVar("Result")
 
 
 def from_one_snapshot(db: quorlite.Database, read: Callable[["Pager"], Result]) -> Result:
-    """`read` may be called again, and must then discard what it had."""
+    """Call `read` with a pager over a snapshot, and again with smaller pages if one is too large.
+
+    So `read` must discard whatever an earlier call produced.
+    """
 
     def attempt(page_bytes: int, measured: bool) -> Result:
         with db.transaction(read_only=True) as snapshot:
@@ -51,6 +57,8 @@ def from_one_snapshot(db: quorlite.Database, read: Callable[["Pager"], Result]) 
 
 
 class Pager:
+    """Reads from one snapshot in pages. If `measured`, it asks for the rows' sizes first."""
+
     def __init__(self, snapshot: quorlite.Transaction, page_bytes: int, measured: bool) -> None:
         self._snapshot = snapshot
         self._page_bytes = page_bytes
@@ -60,7 +68,7 @@ class Pager:
         return self._snapshot.sql(sql, params).rows
 
     def table(self, table: TableInfo, columns: Sequence[str]) -> Rows:
-        """In key order. Each page starts after the last key of the one before."""
+        """Yield a table's rows in key order. Each page starts after the last key that was read."""
         key = self._unique_order(table)
         names = [name for name, _ in key]
         order = ", ".join(identifier(name) + collate for name, collate in key)
@@ -92,6 +100,7 @@ class Pager:
             wanted = min(fitting, _GROWTH * wanted, MOST_PAGE_ROWS)
 
     def query(self, sql: str) -> tuple[list[str], Rows]:
+        """Return a query's column names and its rows, which are paged only if `measured`."""
         if not self._measured:
             result = self._snapshot.sql(sql)
             return result.columns, iter(result.rows)
@@ -103,7 +112,7 @@ class Pager:
         return columns, self._query_rows(_in_total_order(sql, len(columns)), columns)
 
     def _query_rows(self, sql: str, columns: list[str]) -> Rows:
-        """Run the query for each page. One that starts with the last row shows any shift."""
+        """Run the query for each page. Pages overlap by a row, which reveals any shift."""
         offset = 0
         last: list[list[Any]] = []
 
@@ -136,7 +145,7 @@ class Pager:
             )
 
     def _unique_order(self, table: TableInfo) -> list[tuple[str, str]]:
-        """Columns that order the rows with no ties, each with its COLLATE clause."""
+        """Return columns that order the rows with no ties, each with its COLLATE clause."""
         if table.primary_key:
             key = primary_key_order(self.ask, table)
             if not key:  # It is the rowid's alias.
@@ -147,7 +156,7 @@ class Pager:
         return [(table.rowid, "")]
 
     def _has_null_key(self, table: TableInfo) -> bool:
-        """SQLite lets any number of rows have NULL in a primary key."""
+        """Whether some row has NULL in its primary key, which SQLite lets many rows share."""
         conditions = " OR ".join(
             f"{identifier(column.name)} IS NULL"
             for column in table.columns
@@ -157,7 +166,7 @@ class Pager:
         return bool(conditions and self.ask(query)[0][0])
 
     def _split(self, sizes: list[list[int]]) -> list[int]:
-        """How many of these rows go in each page."""
+        """Divide rows of these sizes into pages, and return the number in each."""
         counts: list[int] = []
         room = 0
         for (size,) in sizes:
@@ -174,7 +183,7 @@ def _size(columns: Sequence[str]) -> str:
 
 
 def _in_total_order(sql: str, width: int) -> str:
-    """Each page runs the query again, and rows that tie could come in another order each time."""
+    """Add every column to a query's ORDER BY, so that ties come in one order for every page."""
     tokens = tokenize(sql)
     limit = find(tokens, "LIMIT")
     end = tokens[limit].start if limit < len(tokens) else len(sql)

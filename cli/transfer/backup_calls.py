@@ -1,4 +1,4 @@
-"""The requests of a backup, an export and a restore, for which the client has no methods."""
+"""Sends the requests of a backup, an export and a restore, for which the client has no methods."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -25,6 +25,8 @@ Shape = TypeVar("Shape")
 
 
 class BackupCalls:
+    """Calls the backup and restore routes through a client's connections."""
+
     def __init__(self, db: quorlite.Database) -> None:
         self._db = db
 
@@ -33,11 +35,14 @@ class BackupCalls:
         try:
             return msgspec.json.decode(answer, type=Manifest)
         except msgspec.ValidationError:
-            # What this version does not know of, it would leave out.
+            # This version would leave out of the backup whatever it does not know.
             raise Failure("The cluster runs a newer Quorlite; back it up with that.") from None
 
     def pages(self, version: int, table: str) -> Iterator[list[list[SqlValue]]]:
-        """Any node can give the next. A key that expires is followed by its `Lifetime`."""
+        """Yield a table's rows a page at a time. A key that expires ends with its `Lifetime`.
+
+        Any node can give any page, so the loss of one does not end the backup.
+        """
         cursor: str | None = ""
         while cursor is not None:
             query = urlencode(
@@ -60,6 +65,7 @@ class BackupCalls:
         self._call(Request("POST", "/v1/restore/ids", body), Empty)
 
     def commit(self, statements: Iterable[requests.Op]) -> None:
+        """Commit statements that store rows and definitions exactly as they are given."""
         self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Empty)
 
     def _call(self, request: Request, shape: type[Shape]) -> Shape:

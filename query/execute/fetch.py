@@ -1,4 +1,4 @@
-"""Filling a scratch database with the rows that a statement needs.
+"""Fills a scratch database with the rows that a statement needs.
 
 A statement whose every table is reached by key reads those rows from a majority, as a get does.
 Any other locks what it will read, takes a snapshot version, and has one replica of each shard
@@ -50,8 +50,8 @@ LAGGING_SECONDS = 4 * limits.REPAIR_SECONDS
 
 
 @dataclass(frozen=True)
-class PlannerKnowledge:
-    """What this node knows that bears on plans."""
+class PlannerContext:
+    """Holds what this node knows that bears on plans: statistics, and how far replicas lag."""
 
     statistics: Statistics
     progress: ClusterProgress
@@ -64,7 +64,10 @@ async def rows_by_key(
     exclusive: bool,
     most_holders: int | None = None,
 ) -> dict[Item, Values | None]:
-    """The rows that these items are, or that these hidden rows name."""
+    """Read rows by primary key, or through the unique entries that name them.
+
+    `most_holders` limits how many rows are read for an entry that names several.
+    """
     rows: dict[Item, Values | None] = {}
     named = []
     for item, values in zip(items, await session.read(relation, items, exclusive), strict=True):
@@ -78,20 +81,22 @@ async def rows_by_key(
 
 
 class RowFetcher:
+    """Gets one statement's rows into its scratch database, by key or by running a plan."""
+
     def __init__(
         self,
         session: StatementSession,
-        knowledge: PlannerKnowledge,
+        planner_context: PlannerContext,
         compiled: CompiledStatement,
         parameters: Parameters,
         strategy: Strategy | None = None,
     ) -> None:
         self.plan: Plan | None = None
         self.statistics_bytes = 0
-        # The rows that were loaded by key.
+        # These rows were loaded by key.
         self.loaded: set[Item] = set()
         self._session = session
-        self._knowledge = knowledge
+        self._planner_context = planner_context
         self._compiled = compiled
         self._parameters = parameters
         self._strategy = strategy
@@ -102,10 +107,11 @@ class RowFetcher:
         self._own_writes: dict[int, dict[Item, Values | None]] = {}
         self._alternatives: dict[Strategy, Plan | None] = {}
         self._at = self._size = 0
-        # Set once a fragment has failed. Whole tables are then fetched, which is always right.
-        self._cautious = False
+        # Once a fragment has failed, whole tables are fetched, which is always right.
+        self._fetches_whole_tables = False
 
     async def fill(self, scratch: ScratchDatabase) -> None:
+        """Load every row that the statement needs. A transaction locks them first."""
         for reference, lookup in zip(self._references, self._lookups, strict=True):
             if isinstance(lookup, BySpan):
                 continue
@@ -120,17 +126,18 @@ class RowFetcher:
         if self._by_key:
             return
         await self._prepare_scans(lock=True)
-        await self._on_sites(partial(self._fill_from, scratch))
+        await self._with_failover(partial(self._fill_from, scratch))
 
     @property
     def is_small(self) -> bool:
+        """Whether so little was loaded that the statement can run on the event loop."""
         return self._by_key and len(self.loaded) <= INLINE_ROWS and self._size < INLINE_BYTES
 
-    async def foresee(self) -> None:
+    async def plan_only(self) -> None:
         """Choose a plan, without locks and without running it."""
         if not self._by_key:
             await self._prepare_scans(lock=False)
-            await self._on_sites(lambda ranks: self._choose(self._input(ranks), ranks))
+            await self._with_failover(lambda ranks: self._choose(self._planner_input(ranks), ranks))
 
     def choice(self) -> explain.Choice:
         """Return how the statement gets its rows, for EXPLAIN."""
@@ -155,6 +162,7 @@ class RowFetcher:
             scratch.defer(scratch.load_whole, relation, rows)
 
     async def _prepare_scans(self, lock: bool) -> None:
+        """Find each table's shards, check the schema, lock the spans, and then take a version."""
         session = self._session
         for reference, lookup in zip(self._references, self._lookups, strict=True):
             if isinstance(lookup, BySpan):
@@ -166,26 +174,33 @@ class RowFetcher:
             if not self._shards.get(reference.number):
                 self._shards[reference.number] = reference.relation.shards[:1]
         narrow = [
-            u for u in self._references if len(self._shards[u.number]) < len(u.relation.shards)
+            each
+            for each in self._references
+            if len(self._shards[each.number]) < len(each.relation.shards)
         ]
         await session.verify(
             {reference.relation.table.id: self._shards[reference.number][0] for reference in narrow}
         )
-        # In one order, so that two statements do not deadlock over their tables.
+        # Tables are locked in one order, so that two statements do not deadlock over their tables.
         for reference in sorted(
             self._references, key=lambda reference: reference.relation.table.id
         ):
             lookup = self._lookups[reference.number]
             for span, shards in lookup.spans if lock and isinstance(lookup, BySpan) else ():
-                await session.protect(span, shards, self._exclusive(reference))
-        for table, relation in {u.relation.table.id: u.relation for u in self._references}.items():
+                await session.lock_span(span, shards, self._exclusive(reference))
+        for table, relation in {
+            each.relation.table.id: each.relation for each in self._references
+        }.items():
             if writes := session.own_writes(relation):
                 self._own_writes[table] = {write.item: write.values for write in writes}
         self._at = await session.version()
 
-    async def _on_sites(self, work: Callable[[dict[str, int]], Awaitable[Result]]) -> Result:
-        """Do the work on one replica of each shard, and on others if some of those fail."""
-        cluster, reports = self._session.cluster, self._knowledge.progress.reports
+    async def _with_failover(self, work: Callable[[dict[str, int]], Awaitable[Result]]) -> Result:
+        """Do the work on one replica of each shard, and on others if some of those fail.
+
+        The work is given a rank for each node that is up, and prefers the lowest.
+        """
+        cluster, reports = self._session.cluster, self._planner_context.progress.reports
         groups = cluster.placement.groups_of(s for shards in self._shards.values() for s in shards)
         failover = Failover(cluster.peers, groups)
         while True:
@@ -197,13 +212,13 @@ class RowFetcher:
             try:
                 return await work(ranks)
             except FragmentFailed as failure:
-                if self._cautious:
+                if self._fetches_whole_tables:
                     raise SqlError(f"A node could not read its rows: {failure}") from None
-                self._cautious = True
+                self._fetches_whole_tables = True
                 if failure.malformed:
                     fallbacks.unexpected(Fallback.FRAGMENT, failure)
                 else:
-                    # Not SQLite's message, which may quote a row.
+                    # SQLite's message is not logged, since it may quote a row.
                     fallbacks.expected(Fallback.FRAGMENT, "a row, or a limit of SQLite's")
             except SiteLost as lost:
                 if lost.reason is Reason.TOO_OLD and lost.node in failover.too_old:
@@ -214,7 +229,7 @@ class RowFetcher:
                 failover.note(lost.node, lost.reason)
                 await failover.pause()
 
-    def _input(self, ranks: dict[str, int]) -> PlannerInput:
+    def _planner_input(self, ranks: dict[str, int]) -> PlannerInput:
         context, compiled, cluster = self._session.context, self._compiled, self._session.cluster
         references = [
             reference
@@ -234,7 +249,7 @@ class RowFetcher:
                 unsettled.add(reference.number)
             if changed and not compiled.shape.reads_first:
                 changing.add(reference.number)
-            if table.id in context.altered or self._cautious:
+            if table.id in context.altered or self._fetches_whole_tables:
                 opaque.add(reference.number)
         keyed = {
             n: len(lookup.items)
@@ -260,7 +275,7 @@ class RowFetcher:
         if explaining or (
             self._strategy != "ship" and planner.has_choices(planner_input, final_stage)
         ):
-            await self._measure(planner_input, final_stage, ranks, explaining)
+            await self._gather_statistics(planner_input, final_stage, ranks, explaining)
         self.plan = planner.choose(planner_input, final_stage, self._strategy)
         if explaining and len(planner_input.references) > 1:
             self._alternatives = {
@@ -268,14 +283,15 @@ class RowFetcher:
             }
         return self.plan
 
-    async def _measure(
+    async def _gather_statistics(
         self,
         planner_input: PlannerInput,
         final_stage: FinalStage | None,
         ranks: dict[str, int],
         fully: bool,
     ) -> None:
-        statistics, cluster = self._knowledge.statistics, self._session.cluster
+        """Measure the tables, columns and filters for which the planner has no statistics."""
+        statistics, cluster = self._planner_context.statistics, self._session.cluster
         # Statistics are of whole tables, which a statement by key must not come to depend on.
         references = [
             reference
@@ -322,9 +338,12 @@ class RowFetcher:
     async def _probe(self, probes: Collection[Probe]) -> None:
         if not probes:
             return
-        heard: list[tuple[str, int, int]] = []
+        write_counts: list[tuple[str, int, int]] = []
         execution = StepExecutor(
-            self._session.cluster, self._at, self._parameters, lambda *writes: heard.append(writes)
+            self._session.cluster,
+            self._at,
+            self._parameters,
+            lambda *writes: write_counts.append(writes),
         )
         try:
             steps = [probe.step for probe in probes]
@@ -334,15 +353,16 @@ class RowFetcher:
         finally:
             execution.end()
             self.statistics_bytes += execution.meter.bytes
-        for writes in heard:
-            self._knowledge.statistics.note_writes(*writes)
+        for writes in write_counts:
+            self._planner_context.statistics.note_writes(*writes)
 
     async def _fill_from(self, scratch: ScratchDatabase, ranks: dict[str, int]) -> None:
+        """Choose a plan for the replicas as they are ranked, run it, and load its rows."""
         session = self._session
         scratch.start_over(session.schema)
-        planner_input = self._input(ranks)
+        planner_input = self._planner_input(ranks)
         plan = await self._choose(planner_input, ranks)
-        on_writes = self._knowledge.statistics.note_writes
+        on_writes = self._planner_context.statistics.note_writes
         new_execution = partial(
             StepExecutor, session.cluster, self._at, self._parameters, on_writes
         )
@@ -353,5 +373,5 @@ class RowFetcher:
         }.values():
             written = self._own_writes.get(relation.table.id, {})
             self._load_rows(scratch, relation, [row for row in written.values() if row])
-        for walk in plan.recursion_plans:
-            await RecursionExecutor(walk, planner_input, loader).run()
+        for recursion_plan in plan.recursion_plans:
+            await RecursionExecutor(recursion_plan, planner_input, loader).run()

@@ -1,4 +1,4 @@
-"""A replica's side of a query: it runs fragments, and keeps their output for others to pull.
+"""Serves a replica's side of a query: runs fragments, and keeps their output for others to pull.
 
 Any one replica may be stale, and a filter pushed to it would then be silently wrong. So before
 its first fragment it catches up through the query's version, exactly as anti-entropy does.
@@ -45,19 +45,21 @@ _PAST_A_LIMIT = re.compile(r"^(too many |at most |Recursion limit|Expression tre
 
 @dataclass
 class _Query:
-    """It lasts until its coordinator ends it or falls silent."""
+    """Holds a query's state until its coordinator ends it or falls silent."""
 
     session: PeerSession
     task: asyncio.Task[None] | None = None
     workspace: Workspace | None = None
 
 
-def _is_about_the_text(failure: BaseException) -> bool:
+def _is_invalid_sql(failure: BaseException) -> bool:
     """Tell SQL that is wrong from SQL that has outgrown a limit, or met a node in trouble."""
     return isinstance(failure, apsw.SQLError) and not _PAST_A_LIMIT.search(str(failure))
 
 
 class FragmentServer:
+    """Answers the `RunFragments`, `Pull` and `EndQuery` messages that reach this node."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -91,6 +93,7 @@ class FragmentServer:
             call.reply(UNREACHABLE)
 
     async def _answer(self, query: _Query, request: RunFragments, call: Call) -> None:
+        """Catch up through the query's version, run its fragments, and reply."""
         if request.shards is not None:
             if not await self._catch_up.complete(request.shards, request.at):
                 call.reply(Refusal(Reason.BUSY))
@@ -115,8 +118,8 @@ class FragmentServer:
             raise
         except (*SQLITE_FAILURES, OSError, SqlError) as failure:
             malformed = query.workspace is not None and not query.workspace.compiled
-            answer = Ran([], str(failure), malformed and _is_about_the_text(failure))
-        # Afterwards, since history may have been collected until the moment that it was read.
+            answer = Ran([], str(failure), malformed and _is_invalid_sql(failure))
+        # This check comes last, since history may be collected at any time until it is read.
         if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):
             answer = Refusal(Reason.TOO_OLD)
         call.reply(answer)
@@ -146,6 +149,7 @@ class FragmentServer:
     async def _receive(
         self, workspace: Workspace, query: TxnId, fragment: Fragment
     ) -> tuple[int, ...]:
+        """Pull a fragment's inputs from the nodes that made them, and return each one's bytes."""
         sizes = []
         for given in fragment.inputs:
             meter = TrafficMeter(self._peers)
@@ -175,7 +179,7 @@ class FragmentServer:
 
     def _release(self, workspace: Workspace) -> None:
         self.open_readers -= 1
-        self._runtime.disk.close_reader(workspace.connection, workspace.tidy())
+        self._runtime.disk.close_reader(workspace.connection, workspace.reset())
 
     def _session_lost(self, session: PeerSession | None) -> None:
         for query_id, query in list(self.queries.items()):

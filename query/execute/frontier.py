@@ -1,4 +1,4 @@
-"""The keys by which one column of a followed table has been asked for, and those that wait."""
+"""Tracks the keys that a recursion has reached, and builds the steps that fetch their rows."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,7 +8,7 @@ from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.scope import TableReference
-from quorlite.query.execute.early_runs import MOST_KEY_BYTES
+from quorlite.query.execute.trials import MOST_KEY_BYTES
 from quorlite.query.planner.chunks import pack
 from quorlite.query.planner.inputs import PlannerInput
 from quorlite.query.planner.plan import KeySource, Step, where
@@ -19,33 +19,36 @@ _PACKED_AS_KEYS = Fragment(0, "", (), form=Form.KEYS)
 
 
 class Frontier:
+    """Holds the keys that have been asked for in one column, and those that are waiting."""
+
     def __init__(self, key_source: KeySource) -> None:
         self.key_source = key_source
         self.asked: set[SqlValue] = set()
         self.waiting: set[SqlValue] = set()
-        # Set once its keys cannot all be listed, or trusted. Any row may then be needed.
-        self.lost = False
+        # Once its keys cannot all be listed or trusted, any row of the table may be needed.
+        self.abandoned = False
         self._bytes = 0
 
-    def offer(self, values: Iterable[SqlValue]) -> None:
-        if self.lost:
+    def add(self, values: Iterable[SqlValue]) -> None:
+        """Queue the values that are new. Too many, or one that cannot be trusted, abandon it."""
+        if self.abandoned:
             return
         new = set(values) - self.asked - self.waiting - {None}
         self._bytes += size_of(tuple(new))
         self.waiting |= new
         if self._bytes > MOST_KEY_BYTES or not all(map(self._is_trusted, new)):
-            self.lose()
+            self.abandon()
 
-    def lose(self) -> None:
-        self.lost, self.waiting = True, set()
+    def abandon(self) -> None:
+        self.abandoned, self.waiting = True, set()
 
     def next_keys(self, needed: set[SqlValue] | None) -> set[SqlValue]:
-        """All that wait, unless it is known which are needed."""
+        """Return the waiting keys, or only the needed ones among them if those are known."""
         return set(self.waiting) if needed is None else needed & self.waiting
 
     def mark_asked(self, keys: set[SqlValue]) -> None:
         self.asked |= keys
-        # A new set, since one that has been large is slow to go through ever after.
+        # This makes a new set, since one that has been large stays slow to iterate.
         self.waiting = self.waiting - keys
 
     def _is_trusted(self, key: SqlValue) -> bool:
@@ -53,14 +56,14 @@ class Frontier:
         return isinstance(key, self.key_source.kinds) and not rounds
 
 
-def asking_step(
+def semijoin_step(
     planner_input: PlannerInput,
     key_source: KeySource,
     keys: Collection[SqlValue],
     number: int,
     others: bool = False,
 ) -> Step:
-    """The step, so numbered, for the rows that have these keys; or for all the `others`."""
+    """Build step `number`, which fetches the rows that have these keys, or else all `others`."""
     reference = planner_input.shape.references[key_source.target.reference]
     slots = planner_input.slots[reference.number]
     test = f"{key_source.target} COLLATE {key_source.collation} IN s{number}"
@@ -82,7 +85,7 @@ def _routed(
     key_source: KeySource,
     keys: Collection[SqlValue],
 ) -> dict[str, list[SqlValue]] | None:
-    """If the column is the shard key, each key is sent only to the node that has its rows."""
+    """Divide the keys among the nodes that have their rows, if the column is the shard key."""
     relation, first = reference.relation, reference.relation.key[0]
     if relation.shard_parts > 1 or (first.slot, first.collation) != (
         key_source.target.slot,

@@ -1,4 +1,4 @@
-"""Running steps on the nodes, and loading their rows into the scratch database."""
+"""Runs a plan's steps on the nodes, and loads their rows into the scratch database."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,11 +11,13 @@ from quorlite.query.planner.chunks import unpack
 from quorlite.query.planner.plan import Delivery, Step
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
 
-# By table, the rows that the transaction has written. None is a deleted one.
+# This holds the rows that the transaction has written, by table. None is a deleted row.
 OwnWrites = Mapping[int, Mapping[Item, Values | None]]
 
 
 class StepLoader:
+    """Loads the output of steps, leaving out the rows that the transaction has overwritten."""
+
     def __init__(
         self,
         session: StatementSession,
@@ -39,7 +41,7 @@ class StepLoader:
         deliveries: list[Delivery],
         on_chunk: Callable[[Delivery, bytes], None] | None = None,
     ) -> int:
-        """Gives the bytes that moved."""
+        """Run the steps, load each delivery's rows, and return how many bytes moved."""
         scratch, execution = self.scratch, self._new_execution()
         try:
             await execution.run(steps, {delivery.step for delivery in deliveries})
@@ -50,13 +52,14 @@ class StepLoader:
                 async for chunk in execution.output(delivery.step):
                     if on_chunk:
                         on_chunk(delivery, chunk)
-                    await self._take(delivery, chunk)
+                    await self._queue(delivery, chunk)
         finally:
             execution.end()
             self._session.bytes_moved += execution.meter.bytes
         return execution.meter.bytes
 
-    async def _take(self, delivery: Delivery, chunk: bytes) -> None:
+    async def _queue(self, delivery: Delivery, chunk: bytes) -> None:
+        """Queue a chunk for loading, and wait for the queue whenever it has grown large."""
         self.scratch.defer(self._load, delivery, chunk)
         self._bytes += len(chunk)
         self._waiting_bytes += len(chunk)

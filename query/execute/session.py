@@ -1,4 +1,4 @@
-"""One statement's view of its transaction: the schema, and rows by key.
+"""Gives a statement its view of its transaction: the schema, and rows by key.
 
 Each node caches the schema and may be out of date. Every table and view therefore has a marker
 row in each of its shards, which holds its revision. A statement reads one marker along with its
@@ -31,21 +31,21 @@ class StaleSchema(Exception):
 
 @dataclass(frozen=True)
 class TransactionContext:
-    """What a transaction carries from one statement to the next."""
+    """Holds what a transaction carries from one statement to the next."""
 
-    # A schema that is known to be the transaction's: locked, or read from its snapshot.
+    # This is set once the schema has been locked, or read from the transaction's snapshot.
     schema: Schema | None = None
-    # The tables that it has created, and how many slots replicas have of those it has altered.
+    # It has created these tables, and altered those, of which replicas have so many slots.
     created: frozenset[int] = frozenset()
     altered: dict[int, int] = field(default_factory=dict)
-    # The tables that are stale only by its own REINDEX, whose old derived data it goes on using.
+    # These tables are stale only by its own REINDEX, so it goes on using their old derived data.
     reindexed: frozenset[int] = frozenset()
-    # The last insert's rowid and the last write's number of rows.
+    # These are the values of last_insert_rowid() and changes().
     last_write: tuple[int, int] | None = None
 
 
 class SchemaCache:
-    """The newest committed schema that this node has seen."""
+    """Keeps the newest committed schema that this node has seen. A node has one such cache."""
 
     def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
         self._placement = placement = cluster.placement
@@ -59,6 +59,7 @@ class SchemaCache:
         self.item = Item(SCHEMA.id, b"", self.shard)
 
     async def from_row(self, row: Row) -> Schema:
+        """Return the schema that a committed schema row holds, and cache it if it is newest."""
         if row.values is None:
             return self._initial
         if row.values[0] == self.latest.revision:
@@ -80,8 +81,8 @@ class SchemaCache:
         return await self.from_row(await snapshot.read(self.item))
 
     async def tables_by_shard(self) -> dict[int, str]:
-        """Every shard that is in use, with the name of a table in it."""
-        # Not from a new set too, which may be what keeps a move from ending.
+        """Map every shard that is in use to the name of a table in it."""
+        # The council's new members are not asked, since they may be what holds up a move.
         holders = [holders_of(self._placement.council)]
         answers = await self._peers.quorum(ReadItems([self.item], None, wait=True), holders)
         rows = [row for answer in answers.values() for row in answer.rows if row]
@@ -91,11 +92,15 @@ class SchemaCache:
         return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
 
     def may_predate_a_move(self, version: int) -> bool:
+        """Whether a version may be older than the latest change of members."""
         first = self._cluster.council.first_snapshot
         return self._placement.catalog.epoch > 0 and (first is None or version < first)
 
     async def check_kept(self, relation: Relation, version: int) -> None:
-        """A change of members carries along only those pinned tables that have not been dropped."""
+        """Refuse to read a dropped table at a version whose history may be gone.
+
+        A change of members carries along only those pinned tables that have not been dropped.
+        """
         if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
             now = await self.current()
             if all(each.table.id != relation.table.id for each in now.relations.values()):
@@ -117,12 +122,14 @@ class SchemaCache:
 
 
 class StatementSession:
+    """Reads and locks for one attempt at a statement, and checks the schema that it relies on."""
+
     def __init__(self, cluster: Cluster, schemas: SchemaCache, txn: Transaction | Snapshot) -> None:
         self.cluster = cluster
         self.schemas = schemas
         self.txn = txn
         self.schema = self.context.schema or schemas.latest
-        # Whether what the statement has been told of the schema is known to be true.
+        # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
         self.bytes_moved = 0
         self._absent: list[Item] = []
@@ -138,6 +145,7 @@ class StatementSession:
         return self.txn
 
     def remember(self, context: TransactionContext) -> None:
+        """Keep this context for the transaction's later statements."""
         self.txn.context = context
 
     async def hold_schema(self, exclusive: bool = False) -> None:
@@ -176,6 +184,7 @@ class StatementSession:
         return base.is_being_built or not any(held)
 
     def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
+        """Note the tables and views whose markers must be checked before the statement ends."""
         if self.context.schema is None:
             for relation in relations:
                 if relation.table.id != KV.id:
@@ -192,22 +201,23 @@ class StatementSession:
     async def read(
         self, relation: Relation, items: Sequence[Item], exclusive: bool
     ) -> list[Values | None]:
-        """Rows of a table or of its hidden tables, by key."""
+        """Read rows of a table or of its hidden tables by key, and check its marker with them."""
         table = relation.table.id
         if relation.derivation:
-            await self._bring_up_to_date(table)
+            await self._flush_view_changes(table)
         checked = [table] if items and table in self._unverified else []
         return await self._read(
             items, exclusive, self._markers({table: items[0].shard} if items else {}, checked)
         )
 
-    async def protect(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
-        await self._bring_up_to_date(span.table)
+    async def lock_span(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
+        """Lock a span of keys in these shards. A snapshot needs no lock."""
+        await self._flush_view_changes(span.table)
         if isinstance(self.txn, Transaction) and span.table not in self.context.created:
             await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
 
     async def version(self) -> int:
-        """A snapshot that has the latest rows of whatever is locked."""
+        """Return a snapshot version that has the latest rows of whatever is locked."""
         if isinstance(self.txn, Snapshot):
             return self.txn.version
         version = await self.cluster.council.snapshot()
@@ -221,12 +231,13 @@ class StatementSession:
             return []
         return self.txn.writes_in(Span(relation.table.id))
 
-    async def _bring_up_to_date(self, table: int) -> None:
-        """A materialized view must show the transaction's own writes to its base table."""
+    async def _flush_view_changes(self, table: int) -> None:
+        """Write a materialized view's pending changes, so that a read of it sees them."""
         if isinstance(self.txn, Transaction):
             await self.txn.write_deferred_to(table)
 
     def _markers(self, near: dict[int, int], objects: list[int]) -> dict[Item, int]:
+        """Choose one marker of each table or view, and map it to the revision that is expected."""
         markers = {}
         group_of, up = self.cluster.placement.group_of, self.cluster.peers.up
         for object_id in objects:
@@ -288,7 +299,7 @@ class StatementSession:
         return [txn.seen(item).values for item in (*markers, *items)]
 
     def _count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
-        """Every replica is sent the item, and sends its row back."""
+        """Count the bytes of a read by key, in which every replica gets the item and answers."""
         group_of, peers = self.cluster.placement.group_of, self.cluster.peers
         others = peers.up - {peers.name}
         for item, row in zip(items, rows, strict=True):

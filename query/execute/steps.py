@@ -1,4 +1,7 @@
-"""Running a plan's steps. Those whose inputs are ready go out together, one message a node."""
+"""Runs a plan's steps on the replicas.
+
+Steps whose inputs are ready go out together, in one message to each node.
+"""
 
 import asyncio
 import re
@@ -23,7 +26,10 @@ class FragmentFailed(Exception):
 
 
 class StepExecutor:
-    """One attempt. Any method may raise SiteLost."""
+    """Makes one attempt at running some steps, as of one version.
+
+    `run` and `output` raise `SiteLost` if a node fails. The caller must always call `end`.
+    """
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class StepExecutor:
         self._opened: dict[str, None] = {}
 
     async def run(self, steps: list[Step], finals: Collection[Step]) -> None:
+        """Run each step after its inputs. `finals` are those whose output this node will read."""
         self._numbers = {step: number for number, step in enumerate(steps)}
         self._finals = finals
         depths: dict[Step, int] = {}
@@ -56,6 +63,7 @@ class StepExecutor:
             await asyncio.gather(*[self._run_at(site, here) for site, here in wave.items()])
 
     async def output(self, step: Step) -> AsyncIterator[bytes]:
+        """Yield the chunks of a final step's output, from each node that ran it."""
         for site in step.reads:
             report = self._reports.pop((step, site))
             if report.first_chunk:
@@ -67,6 +75,7 @@ class StepExecutor:
                 step.bytes += self.meter.bytes - before
 
     def end(self) -> None:
+        """Tell the nodes that they may free what they hold for this query."""
         notice = EndQuery(self._id)
         self._cluster.peers.tell(self._opened, notice)
         for site in self._opened:

@@ -1,4 +1,4 @@
-"""Pulling a fragment's output from the node that made it, one chunk at a time."""
+"""Pulls a fragment's output from the node that made it, one chunk at a time."""
 
 from collections.abc import AsyncIterator
 
@@ -10,7 +10,7 @@ from quorlite.replication.peers import Peers
 
 
 class SiteLost(Exception):
-    """A node could not do its part of a query. Another replica may."""
+    """A node could not do its part of a query, though another replica may be able to."""
 
     def __init__(self, node: str, reason: Reason) -> None:
         self.node = node
@@ -18,7 +18,7 @@ class SiteLost(Exception):
 
 
 class TrafficMeter:
-    """Asks other nodes, and counts the bytes that cross, each way."""
+    """Sends a query's requests to other nodes, and counts the bytes that cross each way."""
 
     def __init__(self, peers: Peers) -> None:
         self.bytes = 0
@@ -39,6 +39,7 @@ class TrafficMeter:
     async def pull(
         self, node: str, query: TxnId, step: int, part: int, number: int = 0
     ) -> AsyncIterator[bytes]:
+        """Yield the chunks of one part of a step's output, starting at chunk `number`."""
         while True:
             chunk = await self.ask(node, Pull(query, step, part, number))
             if chunk.data:

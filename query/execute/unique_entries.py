@@ -1,4 +1,4 @@
-"""The entries of unique constraints: hidden rows from a unique value to the rows that hold it.
+"""Maintains unique constraints' entries: hidden rows from a value to the rows that hold it.
 
 A value has several holders only if a rebuild or a restore found it so. No write adds another.
 Each such value also has a note in one place, so that `status` need not search the tables.
@@ -15,24 +15,27 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.errors import unique_failure
 from quorlite.query.schema.model import Relation
 
-# It is in place of the shard, in an entry whose other value lists its holders.
+# An entry with several holders has this in place of the shard, and a list in place of the key.
 _SEVERAL = -1
 _NOTES = b"collision"
 ALL_NOTES = Span(SCHEMA.id, _NOTES, _NOTES + b"\xff")
 NOTED_HOLDERS = 5
 
-# For each entry, the rows that have come to hold it (1) and those that no longer do (-1).
+# This maps each entry to the rows that have come to hold it (1) or no longer do (-1).
 EntryChanges = dict[Item, dict[Item, int]]
 # Given an entry and some rows that it names, it gives those that really have its value.
 Confirm = Callable[[Item, list[Item]], Awaitable[list[Item]]]
 
 
 class Collision(Record, frozen=True):
+    """Records how many rows share a unique value, and the keys of the first few."""
+
     holders: int
     first_keys: list[bytes]
 
 
 def notes_of(unique_table: int) -> Span:
+    """Return the span that holds the collision notes of one unique constraint."""
     return Span(
         SCHEMA.id, _NOTES + unique_table.to_bytes(8), _NOTES + (unique_table + 1).to_bytes(8)
     )
@@ -50,6 +53,7 @@ def count_holder(changes: EntryChanges, items: Sequence[Item], change: int) -> N
 
 
 def holders_in(relation: Relation, entry: Values | None) -> list[Item]:
+    """Return the rows that a stored entry names."""
     if entry is None:
         return []
     named = msgspec.msgpack.decode(entry[0]) if entry[1] == _SEVERAL else [entry]
@@ -57,6 +61,7 @@ def holders_in(relation: Relation, entry: Values | None) -> list[Item]:
 
 
 def entry_values(holders: Sequence[Item]) -> Values | None:
+    """Return the stored form of an entry that names these rows, or None if there are none."""
     named = [(holder.key, holder.shard) for holder in holders]
     if len(named) > 1:
         return msgspec.msgpack.encode(named), _SEVERAL

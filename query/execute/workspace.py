@@ -1,4 +1,4 @@
-"""One query's state on a node that runs its fragments. Everything here is for a worker's thread.
+"""Holds one query's state on a node that runs its fragments. This code runs on a worker thread.
 
 A table is read as of the query's version: its current rows that are no newer, and for each item
 that the log shows written since, the row that the history holds. The second part is usually
@@ -24,12 +24,12 @@ from quorlite.query.planner.chunks import pack, unpack
 from quorlite.query.scratch.bulk_insert import insert_rows
 from quorlite.query.scratch.worker import Description, Worker
 
-# Past this, the connection's temporary file is worth giving back.
+# After more input than this, the connection is closed, which frees its temporary file.
 REUSABLE_BYTES = 1 * limits.MIB
 
 
 class Spool:
-    """A fragment's output, waiting to be pulled. All but a small one waits on disk."""
+    """Holds a fragment's output until it is pulled, on disk unless it is small."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -44,7 +44,7 @@ class Spool:
         self._file.write(chunk)
 
     def chunk(self, part: int, number: int) -> tuple[bytes, bool]:
-        """A chunk, and whether it is the part's last."""
+        """Return one chunk of a part, and whether it is the part's last."""
         chunks = self._chunks[part]
         if number >= len(chunks):
             return b"", True
@@ -57,18 +57,21 @@ class Spool:
 
 
 class Workspace(Worker):
+    """Runs a query's fragments on a read connection to the replica, and holds their inputs."""
+
     def __init__(self, reader: apsw.Connection, workers: Workers, at: int) -> None:
         super().__init__(reader, workers)
         self.spools: dict[int, Spool] = {}
         self.received: set[int] = set()
         self._at = at
-        # Whether SQLite has accepted the latest fragment, so that an error is about its rows.
+        # Once SQLite has compiled the latest fragment, any error is about its rows.
         self.compiled = True
         self._input_tables: list[str] = []
         self._input_bytes = 0
         self._filters: defaultdict[int, list[bytes]] = defaultdict(list)
 
     def receive(self, given: FragmentInput, chunk: bytes) -> None:
+        """Store a chunk of a fragment's input, in a temporary table or as a Bloom filter."""
         self._input_bytes += len(chunk)
         if given.form is Form.BLOOM:
             self._filters[given.step] += [chunk] if chunk else []
@@ -107,8 +110,8 @@ class Workspace(Worker):
         self.execute("COMMIT")
         return seconds
 
-    def tidy(self) -> bool:
-        """Let go of everything, and say whether the connection can serve another query."""
+    def reset(self) -> bool:
+        """Free everything, and say whether the connection can serve another query."""
         for spool in self.spools.values():
             spool.close()
         if self.stopped or self.connection.in_transaction or self._input_bytes > REUSABLE_BYTES:
@@ -135,13 +138,17 @@ def _width(value: SqlValue) -> int:
 
 
 def _in_mask(shards: tuple[int, ...]) -> str | None:
-    """A long IN searches a tree for every row, which adds a fifth to a scan."""
+    """Return a bit test for membership in these shards, if a mask can hold them.
+
+    A long IN searches a tree for every row, which adds a fifth to a scan.
+    """
     if len(shards) <= 2 or max(shards) >= 64:
         return None
     return f"1 << shard & {sum(1 << shard for shard in shards):#x}"
 
 
 def _view(read: TableRead, changed: bool) -> str:
+    """Return the common table expression by which a fragment reads a table as of `:at`."""
     columns = ", ".join(f"c{slot} AS c{read.reference}_{slot}" for slot in read.slots) or "1"
     shards = ", ".join(map(str, read.shards))
     table = read.table

@@ -1,8 +1,8 @@
-"""One page of a partition, read as of a version from one replica of each shard.
+"""Reads one page of a partition as of a version, from one replica of each shard.
 
-Both steps are fragments, so a replica becomes complete through the version before it filters.
-The first walks the keys until it has seen a page's worth of rows. The second reads that far. The
-next page starts at that key, so nothing is kept between pages and no row is visited by two.
+A page takes two fragments, so a replica becomes complete through the version before it filters. The
+first scans the keys until it has seen a page's worth of rows. The second reads that far. The next
+page starts at that key, so nothing is kept between pages and no row is visited by two.
 """
 
 from collections.abc import Container, Sequence
@@ -36,7 +36,9 @@ ABOVE_EVERY_KEY = b"\xff"
 
 @dataclass(frozen=True)
 class RowPage:
-    # In the order of their keys. Each has its key first, and then the selected columns.
+    """Holds a page's rows, the key at which the next starts, and the nodes that were read."""
+
+    # The rows are in key order. Each has its key first, and then the selected columns.
     rows: list[Values]
     next_key: bytes | None
     sites: list[str]
@@ -50,7 +52,7 @@ async def read_page(
     span: Span,
     lagging: Container[str],
 ) -> RowPage:
-    """From this node's replicas where it has them, and from others where it has not, or lags."""
+    """Read the first page of a span, from this node's replicas unless they lag or fail."""
     peers, groups = cluster.peers, shards_by_holders(cluster.placement, shards)
     failover = Failover(peers, groups)
     while True:
@@ -66,7 +68,7 @@ async def read_page(
             site = min(able, key=lambda n: (failover.failures[n], n in lagging, n != peers.name))
             by_site.setdefault(site, []).extend(held)
         try:
-            return await _Reading(cluster, select, version, by_site).page(span)
+            return await _PageReader(cluster, select, version, by_site).page(span)
         except FragmentFailed as failure:
             raise SqlError(f"A node could not read its rows: {failure}") from None
         except SiteLost as lost:
@@ -75,8 +77,11 @@ async def read_page(
                 await failover.pause()
 
 
-class _Reading:
-    """One attempt. In its SQL, `r` is a current row, and `h` what it was if it is too new."""
+class _PageReader:
+    """Makes one attempt at a page.
+
+    In its SQL, `r` is a current row. If that is newer than the snapshot, `h` is the row as it was.
+    """
 
     def __init__(
         self, cluster: Cluster, select: PartitionSelect, version: int, by_site: dict[str, list[int]]
@@ -98,8 +103,8 @@ class _Reading:
             high,
         )
         next_key = min(key for (key,) in full) + b"\0" if full else None
-        # A CASE, so that the condition never meets a row that is not in the snapshot: it might
-        # fail on it. It is spelled twice, since `iif` would lose affinities and collations.
+        # The CASE keeps the condition from rows outside the snapshot, on which it might fail.
+        # The condition is spelled twice, since `iif` would lose affinities and collations.
         passes = (
             "CASE WHEN r.version <= :at "
             f"THEN CASE WHEN r.live THEN ({self._select.condition_on('r')}) END "
@@ -127,7 +132,7 @@ class _Reading:
                 f"WHERE r.key >= :p{len(given) + 1} AND r.key < :p{len(given) + 2} "
                 f"AND +r.shard IN ({', '.join(map(str, shards))})"
             )
-            # It names the shards that the site must have whole. Its view is not used, as that
+            # The read names the shards that the site must have whole. Its view is unused, as that
             # would go through every write since the snapshot again for each page.
             read = TableRead(0, table, (), tuple(shards))
             steps.append(Step("a page", before + source + after, {site: (read,)}))

@@ -1,4 +1,4 @@
-"""The one form of SELECT that a partition is read with: some columns of the rows that pass a test.
+"""Parses the one form of SELECT that reads a partition: some columns, and a condition on a row.
 
 No row's fate depends on another's, so the partitions together give what the statement would.
 """
@@ -25,13 +25,15 @@ _FORM = (
 
 @dataclass(frozen=True)
 class PartitionSelect:
+    """Holds the table, the columns and the condition of a partition's SELECT."""
+
     relation: Relation
     fields: list[Field]
     condition: Tokens
     parameters: Parameters
 
     def condition_on(self, alias: str) -> str:
-        """As SQL over a stored row."""
+        """Return the condition as SQL over a replica's stored row that has this alias."""
 
         def resolve(_: str | None, name: str) -> str:
             if name in TRUTH_VALUES and name not in self.relation.by_name:
@@ -49,6 +51,7 @@ class PartitionSelect:
 def partition_select(
     statement: Statement, parameters: Parameters, schema: Schema
 ) -> PartitionSelect:
+    """Take a statement apart, refusing it unless it has the form that partitions allow."""
     tokens = statement.tokens
     start = find(tokens, "FROM")
     items, source = split(tokens[1:start]), tokens[start + 1 :]
@@ -99,6 +102,7 @@ def _stored_field(relation: Relation, name: str) -> Field:
 
 
 def _compile(statement: Statement, parameters: Parameters, definition: str) -> None:
+    """Have SQLite compile the statement against the empty table, to report any error in it."""
     with closing(connect()) as connection:
         connection.execute(definition)
         overflow = OverflowBindings(statement.text, parameters.values)

@@ -1,4 +1,4 @@
-"""Tables as a backup takes them: their facts, and their stored rows with no statement run."""
+"""Reads tables for a backup: their descriptions, and their stored rows with no statement run."""
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from quorlite.replication.placement import replicas_in
 
 
 def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
+    """Describe a table for a backup's manifest: its columns, highest id and placement."""
     declared = relation.fields[: relation.declared]
     key = (relation.by_slot[part.slot] for part in relation.key[: relation.shard_parts])
     rowid = relation.rowid_slot
@@ -40,7 +41,10 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
 
 
 def in_columns(relation: Relation, stored: Values) -> Values:
-    """Replicas may have columns that have been dropped, or that were added after the snapshot."""
+    """Return a stored row's values for just the columns that the table has in this schema.
+
+    Replicas may also have columns that have been dropped, or that were added after the snapshot.
+    """
     whole = relation.padded(stored)
     return tuple([whole[slot] for slot in relation.slots])
 

@@ -1,4 +1,4 @@
-"""What can be watched, and how its changes are written as JSON."""
+"""Reads the changes to watched keys and tables, and encodes them as JSON."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -25,6 +25,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def _commits_of(encoded: Iterable[tuple[Change, bytes]]) -> list[EncodedCommit]:
+    """Group encoded changes into commits by their version."""
     commits, count = [], 0
     for version, pairs in groupby(encoded, lambda pair: pair[0].row.version):
         commits.append(commit := EncodedCommit(version, [], []))
@@ -39,6 +40,8 @@ async def _commits_of(encoded: Iterable[tuple[Change, bytes]]) -> list[EncodedCo
 
 @dataclass(frozen=True)
 class WatchedKeys:
+    """Supplies a watch with the commits that changed keys under a prefix."""
+
     cluster: Cluster = field(compare=False)
 
     async def commits(
@@ -61,7 +64,7 @@ def _key_change(change: Change) -> bytes:
 
 @dataclass(frozen=True)
 class WatchedTable:
-    """Each commit is shown with the columns that the table had then."""
+    """Supplies a watch with a table's commits, each with the columns that the table had then."""
 
     name: str
     cluster: Cluster = field(compare=False)
@@ -71,13 +74,13 @@ class WatchedTable:
         self, prefix: bytes, after: int, through: int
     ) -> AsyncIterator[tuple[list[EncodedCommit], int]]:
         followed, _ = await self._at(after)
-        eras = await self._eras(after, through)
-        if not (followed or any(relation for relation, _ in eras)):
+        definitions = await self._definitions_between(after, through)
+        if not (followed or any(relation for relation, _ in definitions)):
             raise NotFound(
                 f"There is no table {self.name[:100]!r}. A view that is not materialized cannot "
                 "be watched."
             )
-        for relation, last in eras:
+        for relation, last in definitions:
             if followed and not (relation and relation.table.id == followed.table.id):
                 raise NotFound(
                     f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}."
@@ -92,7 +95,7 @@ class WatchedTable:
             followed, after = relation, last
 
     async def _at(self, version: int) -> tuple[Relation | None, int]:
-        """The table in that snapshot, and the version since which the schema has been the same."""
+        """Return the table in a snapshot, and the version at which that schema was written."""
         row = await self.cluster.reads.item(self.schemas.item, version)
         schema = await self.schemas.from_row(row)
         relation = schema.relations.get(folded(self.name))
@@ -105,14 +108,16 @@ class WatchedTable:
             require_enabled(relation)
         return relation, row.version
 
-    async def _eras(self, after: int, through: int) -> list[tuple[Relation | None, int]]:
-        """Each definition that the table had between the two, and the last version that had it."""
-        eras = []
+    async def _definitions_between(
+        self, after: int, through: int
+    ) -> list[tuple[Relation | None, int]]:
+        """List the table's definitions between two versions, each with its last version."""
+        definitions = []
         while through > after:
             relation, since = await self._at(through)
-            eras.append((relation, through))
+            definitions.append((relation, through))
             through = since - 1
-        return eras[::-1]
+        return definitions[::-1]
 
     async def _commits(self, relation: Relation, changes: list[Change]) -> list[EncodedCommit]:
         # A stored key cannot be turned back into values, so a delete needs the row that it ended.
@@ -136,6 +141,7 @@ class WatchedTable:
 
 
 def _identity(relation: Relation, row: Values) -> dict[str, object]:
+    """Return the columns that identify a row: its key, and its rowid if the key has a NULL."""
     slots = [part.slot for part in relation.key]
     if relation.rowid_slot is not None and any(row[slot] is None for slot in slots):
         slots.append(relation.rowid_slot)
@@ -145,6 +151,7 @@ def _identity(relation: Relation, row: Values) -> dict[str, object]:
 def _row_changes(
     relation: Relation, earlier_key: dict[str, object] | None, stored: Values | None
 ) -> Iterator[bytes]:
+    """Encode one write. If it respells the row's key, a delete of the old key comes first."""
     row = stored and relation.padded(stored)
     key = row and _identity(relation, row)
     if earlier_key not in (None, key):

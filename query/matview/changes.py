@@ -1,4 +1,4 @@
-"""What some rows of a base table add to, or take from, each group of a materialized view.
+"""Computes what some rows of a base table add to, or take from, each group of a view.
 
 A change is nothing but counts, so any number of them combine by addition, in any order.
 """
@@ -25,7 +25,7 @@ from quorlite.query.scratch.database import ScratchDatabase
 ONLY_ROWID = 1
 _LENGTH_BYTES = 4
 
-# How many rows have each value, by a key that stands for the value.
+# A tally counts the rows that have each value, under a key that stands for the value.
 Tally = dict[bytes, int]
 
 _pack, _unpack = msgspec.msgpack.encode, msgspec.msgpack.decode
@@ -33,16 +33,18 @@ _pack, _unpack = msgspec.msgpack.encode, msgspec.msgpack.decode
 
 @dataclass(slots=True)
 class GroupChange:
-    # The rows, and then the fields of each measure that is a count or a sum.
+    """Holds the counts that some rows add to one group. Removed rows count as negative."""
+
+    # The number of rows comes first, and then the fields of each count or sum.
     totals: list[int]
-    # The first is of the ways in which rows spell the group, as 1 or 1.0, or 'a' or 'A'. Each
-    # measure that compares values has one more.
+    # The first tally counts the ways in which rows spell the group, such as 1 or 1.0, and 'a' or
+    # 'A'. Each measure that compares values has a tally too.
     tallies: list[Tally]
 
     def copy(self) -> "GroupChange":
         return GroupChange(self.totals, [dict(tally) for tally in self.tallies])
 
-    def absorb(self, other: "GroupChange") -> None:
+    def merge(self, other: "GroupChange") -> None:
         self.totals = list(map(add, self.totals, other.totals))
         for tally, more in zip(self.tallies, other.tallies, strict=True):
             for key, count in more.items():
@@ -52,7 +54,7 @@ class GroupChange:
                     del tally[key]
 
     @property
-    def is_void(self) -> bool:
+    def is_empty(self) -> bool:
         return not (any(self.totals) or any(self.tallies))
 
 
@@ -60,7 +62,7 @@ Changes = dict[Item, GroupChange]
 
 
 def places_of(derivation: Derivation) -> tuple[list[int], int, int]:
-    """Where each measure is among the totals or the tallies, and how many there are of each."""
+    """Return each measure's index among the totals or the tallies, and the number of each."""
     places, totals, tallies = [], 1, 1
     for measure in derivation.measures:
         if measure.keeping in ("count", "sum"):
@@ -73,29 +75,32 @@ def places_of(derivation: Derivation) -> tuple[list[int], int, int]:
 
 
 def spelling_in(key: bytes) -> list[SqlValue]:
+    """Decode a key of a group's first tally into the values of its GROUP BY terms."""
     values: list[SqlValue] = _unpack(key)
     return values
 
 
 def value_in(key: bytes) -> SqlValue:
-    """The value whose key this is, in a tally that is kept in order."""
+    """Decode the value from a key of a tally that is kept in order."""
     end = len(key) - _LENGTH_BYTES
     value: SqlValue = _unpack(key[end - int.from_bytes(key[end:]) : end])
     return value
 
 
 def _key_in_order(value: SqlValue, collation: str) -> bytes:
+    """Return a key that sorts as the value does, and from which the exact value can be read."""
     exact = _pack(value)
     return encode(value, collation) + exact + len(exact).to_bytes(_LENGTH_BYTES)
 
 
 def _key_of_equals(value: SqlValue, collation: str) -> bytes:
+    """Return a key that equal values share. A long one is hashed."""
     key = encode(value, collation)
     return key if len(key) <= LONGEST_ENTRY_KEY else blake2b(key).digest()
 
 
-class Measurer:
-    """For a worker's thread."""
+class ChangeCalculator:
+    """Turns rows of a base table into changes to one view's groups, on a worker thread."""
 
     def __init__(self, scratch: ScratchDatabase, view: Relation, longest_key: int) -> None:
         assert view.derivation
@@ -105,12 +110,12 @@ class Measurer:
         self._longest_key = longest_key
 
     def changes(self, base: Relation, removed: list[Values], added: list[Values]) -> Changes:
-        """Of a write, whose rows are as replicas store them."""
+        """Return the changes that a write makes, given its rows as replicas store them."""
         changes: Changes = {}
         for sign, rows in ((-1, removed), (1, added)):
             if rows:
                 self.count_into(changes, self._measured(base, rows), sign)
-        return {item: change for item, change in changes.items() if not change.is_void}
+        return {item: change for item, change in changes.items() if not change.is_empty}
 
     def count_into(self, changes: Changes, measured: Iterable[Values], sign: int) -> None:
         """Add, or with a sign of -1 take away, rows that `measuring_sql` has given."""
@@ -124,10 +129,10 @@ class Measurer:
             change = self._change(spelling, rows, sign)
             earlier = changes.setdefault(Item(self._view.table.id, key, shard), change)
             if earlier is not change:
-                earlier.absorb(change)
+                earlier.merge(change)
 
     def _measured(self, base: Relation, rows: list[Values]) -> list[Values]:
-        """SQLite works out the expressions, in a table with the affinities and collations."""
+        """Evaluate the view's expressions, in a table with the base's affinities and collations."""
         scratch, reads = self._scratch, self._derivation.reads
         fields = [field for field in base.fields if field.name in reads] or base.stored_fields[:1]
         if any(field.slot == GENERATED for field in fields):
@@ -166,6 +171,7 @@ class Measurer:
         return GroupChange(totals if sign > 0 else [-total for total in totals], tallies)
 
     def _number(self, value: int | float | str | bytes) -> int | float:
+        """Convert text or a blob to a number as SQLite's sum() does."""
         if isinstance(value, (int, float)):
             return value
         number: int | float = self._scratch.execute("SELECT sum(?)", (value,)).get

@@ -1,4 +1,4 @@
-"""Materialized views in a change of schema: making and dropping them, and what they forbid.
+"""Creates and drops materialized views, and refuses changes of schema that would break one.
 
 Making or dropping one gives its base table a new revision. That waits out the table's writers,
 and sends any whose cached schema lacks the change back for the new one.
@@ -20,7 +20,7 @@ from quorlite.query.schema.view_tables import OPENING, table_sql, view_sql_in
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.scratch.disabling import stand_in_for_missing
 
-_TRIAL = "quorlite columns"
+_COLUMNS_TABLE = "quorlite columns"
 
 
 def create_in(scratch: ScratchDatabase, statement: Statement, schema: Schema) -> Derivation | None:
@@ -34,9 +34,11 @@ def create_in(scratch: ScratchDatabase, statement: Statement, schema: Schema) ->
     if statement.restoring:
         stand_in_for_missing(scratch, statement)
     analysis = analysis_of(scratch, statement, schema)
-    scratch.execute(f"CREATE TABLE {quoted(_TRIAL)} AS SELECT * FROM {quoted(name)} LIMIT 0")
-    typed = list(scratch.execute("SELECT name, type FROM pragma_table_info(?)", (_TRIAL,)))
-    scratch.execute(f"DROP TABLE {quoted(_TRIAL)}")
+    scratch.execute(
+        f"CREATE TABLE {quoted(_COLUMNS_TABLE)} AS SELECT * FROM {quoted(name)} LIMIT 0"
+    )
+    typed = list(scratch.execute("SELECT name, type FROM pragma_table_info(?)", (_COLUMNS_TABLE,)))
+    scratch.execute(f"DROP TABLE {quoted(_COLUMNS_TABLE)}")
     scratch.execute(f"DROP VIEW {quoted(name)}")
     derivation, columns, key = analysis.derivation, [], []
     if len(typed) != len(derivation.outputs):
@@ -54,7 +56,7 @@ def create_in(scratch: ScratchDatabase, statement: Statement, schema: Schema) ->
     return derivation
 
 
-def obstacle_to(scratch: ScratchDatabase, view: Relation, base: Relation) -> str:
+def why_uncomputable(scratch: ScratchDatabase, view: Relation, base: Relation) -> str:
     """Say why this SQLite could not work the view out from any row, or nothing if it could."""
     assert view.derivation
     for field in (base.by_name[folded(name)] for name in view.derivation.reads):
@@ -76,7 +78,7 @@ def _collate(collation: str, default: str = "BINARY") -> str:
 
 
 def drop_in(scratch: ScratchDatabase, statement: Statement, schema: Schema) -> None:
-    """Run a DROP, of any kind."""
+    """Run any DROP, and require DROP MATERIALIZED VIEW for just the materialized views."""
     kind, name = statement.tokens[:2][-1], statement.tokens[-1].name
     relation = schema.relations.get(name)
     if relation and relation.derivation and kind.word in ("TABLE", "VIEW"):
@@ -95,7 +97,7 @@ def with_views(
     made: Derivation | None,
     new_id: Callable[[], int],
 ) -> Schema:
-    """Complete a new schema, in which any view that has changed is still a mere table."""
+    """Complete a new schema, in which a new materialized view is so far a plain table."""
     relations, known = dict(new.relations), old.by_id
     renewed = [made.base] if made else []
     for name, relation in new.relations.items():
@@ -128,12 +130,13 @@ def _as_view(relation: Relation, derivation: Derivation, tallies_id: int) -> Rel
 
 
 def _refuse_unless_indexed(was: Relation, now: Relation, old: Schema, new: Schema) -> None:
+    """Refuse any change to a materialized view other than to its plain indexes."""
     if old.sql_of[folded(was.name)] != new.sql_of[folded(now.name)]:
         raise Unsupported(
             f"Altering the materialized view {was.name} is not supported; drop it and create it "
             "again."
         )
-    # Any other could refuse a row of the view.
+    # Any index but a plain one could refuse a row of the view.
     if now.uniques or now.computes:
         raise Unsupported(
             "An index that is unique, partial or on an expression is not supported on a "
@@ -144,7 +147,10 @@ def _refuse_unless_indexed(was: Relation, now: Relation, old: Schema, new: Schem
 def _refuse_unless_same_query(
     scratch: ScratchDatabase, view: Relation, old: Schema, new: Schema
 ) -> None:
-    """Even an added column can change what a name in the query means."""
+    """Refuse a change of a base table that alters what a view's query means.
+
+    Even an added column can change what a name in the query refers to.
+    """
     assert view.derivation
     statement = parse(view_sql_in(old.sql_of[folded(view.name)]) or "")
     try:

@@ -1,4 +1,4 @@
-"""Sums that values can leave again without a trace, since all that is kept is integers.
+"""Keeps sums exactly, as integers, so that subtracting a value leaves no rounding error.
 
 Every real is a whole multiple of 2**-1074, so reals are added up in that unit, and rounded once.
 """
@@ -10,12 +10,12 @@ from typing import NamedTuple
 _REAL_BITS = 1074
 _INTEGERS = range(-(2**63), 2**63)
 
-# An integer of any size, in what msgpack can hold: itself, or a shift and the bytes to shift.
+# An integer that is too large for msgpack is stored as a shift and the bytes to shift.
 Packed = int | tuple[int, bytes]
 
 
 class ExactSum(NamedTuple):
-    """Two of them add up field by field."""
+    """Holds a sum and its counts. Two are combined by adding field to field."""
 
     values: int
     reals: int
@@ -25,7 +25,7 @@ class ExactSum(NamedTuple):
     real_total: int
 
     def total(self) -> int | float | None:
-        """As SQLite's sum(). Raises OverflowError where that reports one."""
+        """Return what SQLite's sum() would, or raise OverflowError where it reports an overflow."""
         if self.reals or not self.values:
             return self._as_real()
         if self.integer_total not in _INTEGERS:
@@ -65,6 +65,7 @@ def sum_of(numbers: Iterable[int | float]) -> ExactSum:
 
 
 def packed(number: int) -> Packed:
+    """Return an integer of any size in a form that msgpack can hold."""
     if number in _INTEGERS:
         return number
     shift = (number & -number).bit_length() - 1

@@ -1,4 +1,4 @@
-"""One group of a materialized view: its stored row, and the row that a change makes of it.
+"""Reads one group of a materialized view from its stored row, and applies changes to it.
 
 The row has one slot that SQL does not see, with the totals and tallies behind the visible values.
 A tally that outgrows it is spilled: it gets a row for each value, in a hidden table and in the
@@ -18,7 +18,7 @@ from quorlite.query.matview.changes import GroupChange, Tally, places_of, spelli
 from quorlite.query.matview.exact_sums import ExactSum, Packed, packed, unpacked
 from quorlite.query.schema.model import Relation
 
-# Of keys. Up to here, rewriting them all with the group costs less than a row for each would.
+# Up to this many bytes of keys, rewriting a tally with its group is cheaper than a row for each.
 INLINE_BYTES = 2048
 LEAST, GREATEST = 0, 1
 OVERFLOW = "integer overflow"
@@ -27,8 +27,10 @@ Writes = dict[Item, Values | None]
 
 
 class Spilled(msgspec.Struct, array_like=True):
+    """Stands in a group's row for a tally that has moved to the hidden table."""
+
     size: int
-    # The least key and the greatest, where the view shows them.
+    # These are the least key and the greatest, where the view shows them.
     ends: list[bytes | None]
 
 
@@ -42,15 +44,18 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 @dataclass(frozen=True)
-class LostEnd:
-    """A spilled tally has lost its least or greatest key. The next is the first in this span."""
+class MissingExtreme:
+    """Says where to find a spilled tally's new least or greatest key, once the old one has gone.
+
+    The new one is the first key in `span`, counting from that end.
+    """
 
     tally: Spilled
     end: int
     span: Span
     shard: int
     prefix: bytes
-    # What the change has done to the tally's rows.
+    # The change has made these writes to the tally's rows.
     writes: Writes
 
     def found(self, item: Item) -> None:
@@ -58,20 +63,24 @@ class LostEnd:
 
 
 class GroupLayout:
-    """What a view's groups have in common."""
+    """Describes the totals and tallies that every group of one view has."""
 
     def __init__(self, view: Relation) -> None:
         assert view.derivation and view.tallies
         self.view, self.derivation, self.tallies_table = view, view.derivation, view.tallies.id
         self.places, self.totals, tallies = places_of(view.derivation)
-        # The ends that are shown of each tally. The least spelling stands for the group.
+        # The view shows these ends of each tally. The least spelling stands for the group.
         self.ends: list[list[int]] = [[LEAST], *([] for _ in range(1, tallies))]
         for output in view.derivation.outputs:
             if output.function in ("min", "max"):
                 self.ends[self.places[output.of]].append(int(output.function == "max"))
 
     def damaged(self) -> SqlError:
-        """A transaction that has lost a lock can see this too, and is then told that instead."""
+        """Return the error for a view that does not match its table.
+
+        A transaction that has lost a lock can see such a mismatch too. It is then told of the lost
+        lock instead.
+        """
         return SqlError(
             f"the materialized view {self.view.name} does not match its table; run "
             f"REINDEX {self.view.name}"
@@ -79,10 +88,12 @@ class GroupLayout:
 
 
 class ViewGroup:
+    """Holds one group's totals and tallies while changes are applied to them."""
+
     def __init__(self, layout: GroupLayout, item: Item, stored: Values | None) -> None:
         self._layout = layout
         self.item = item
-        # The caller gives one to a group that is new.
+        # The caller gives a rowid to a group that is new.
         self.rowid: int | None = stored[-2] if stored else None
         self._tallies: list[Tally | Spilled]
         if stored:
@@ -107,20 +118,23 @@ class ViewGroup:
         return False
 
     def spilled_items(self, change: GroupChange) -> Iterator[Item]:
-        """The hidden rows that `apply` must be able to read."""
+        """Yield the hidden rows that `apply` must be able to read."""
         for number, tally in enumerate(self._tallies):
             if isinstance(tally, Spilled):
                 yield from self._items(number, change.tallies[number])
 
     def apply(
         self, change: GroupChange, read: Callable[[Item], Values | None], writes: Writes
-    ) -> list[LostEnd]:
-        """Add to `writes` those of the hidden rows. `row` needs the ends that are given back."""
+    ) -> list[MissingExtreme]:
+        """Apply a change, and add the writes of any spilled tallies to `writes`.
+
+        The caller must find the extremes that this returns before it calls `row`.
+        """
         self._totals = list(map(add, self._totals, change.totals))
-        lost: list[LostEnd] = []
+        missing: list[MissingExtreme] = []
         for number, (tally, more) in enumerate(zip(self._tallies, change.tallies, strict=True)):
             if isinstance(tally, Spilled):
-                lost += self._apply_spilled(number, tally, more, read, writes)
+                missing += self._apply_spilled(number, tally, more, read, writes)
                 continue
             for key, count in more.items():
                 count += tally.pop(key, 0)
@@ -136,9 +150,10 @@ class ViewGroup:
                 self._tallies[number] = Spilled(
                     len(tally), [key if end in shown else None for end, key in enumerate(ends)]
                 )
-        return lost
+        return missing
 
     def row(self, may_overflow: bool = False) -> Values | None:
+        """Return the row to store, or None if the group has no rows left."""
         if self.is_gone:
             return None
         layout, totals, tallies = self._layout, self._totals, self._tallies
@@ -180,7 +195,7 @@ class ViewGroup:
         more: Tally,
         read: Callable[[Item], Values | None],
         writes: Writes,
-    ) -> list[LostEnd]:
+    ) -> list[MissingExtreme]:
         present, gone = [], set()
         written: Writes = {}
         for item, (key, count) in zip(self._items(number, more), more.items(), strict=True):
@@ -197,17 +212,17 @@ class ViewGroup:
         if not tally.size:
             self._tallies[number] = {}
             return []
-        lost, prefix = [], self._prefix(number)
+        missing, prefix = [], self._prefix(number)
         for end in self._layout.ends[number]:
             before = tally.ends[end]
             assert before
             tally.ends[end] = (max if end else min)([before, *present])
             if tally.ends[end] in gone:
-                # From the old end, so that the tombstones of those before it are not read again.
+                # The span starts at the old end, so that earlier tombstones are not read again.
                 bounds = (prefix, prefix + before) if end else (prefix + before, prefix + b"\xff")
                 span = Span(self._layout.tallies_table, *bounds)
-                lost.append(LostEnd(tally, end, span, self.item.shard, prefix, written))
-        return lost
+                missing.append(MissingExtreme(tally, end, span, self.item.shard, prefix, written))
+        return missing
 
     def _prefix(self, number: int) -> bytes:
         return self.item.key + number.to_bytes(2)

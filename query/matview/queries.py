@@ -1,4 +1,4 @@
-"""The query of a materialized view: what each row adds to it, or why it cannot be kept up."""
+"""Analyses a materialized view's query: what each row adds, or why it cannot be maintained."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -49,8 +49,10 @@ _SHOWN_CHARACTERS = 100
 
 @dataclass(frozen=True)
 class ViewAnalysis:
+    """Holds how a view is derived from its table, and what is needed to declare its columns."""
+
     derivation: Derivation
-    # For each result column: its collation, and whether a CAST has a part in its value.
+    # These give each result column's collation, and whether its expression has a CAST.
     collations: list[str]
     casts: list[bool]
 
@@ -60,15 +62,16 @@ def refused(feature: str) -> Unsupported:
 
 
 def analysis_of(scratch: ScratchDatabase, statement: Statement, schema: Schema) -> ViewAnalysis:
-    """For a worker's thread, and a CREATE MATERIALIZED VIEW whose syntax SQLite has accepted."""
+    """Analyse a CREATE MATERIALIZED VIEW whose syntax SQLite has accepted, on a worker thread."""
     start = statement.tokens[find(statement.tokens, "AS") + 1].start
     query = parse(blanked(statement.text[:start]) + statement.text[start:])
     check(scratch, query)
     select = _only_select(query.tokens)
-    return _Analyst(scratch, query.text, select, _base_of(select, schema)).analysis()
+    return _ViewAnalyzer(scratch, query.text, select, _base_of(select, schema)).analysis()
 
 
 def _only_select(tokens: Tokens) -> Select:
+    """Return the query's one SELECT, refusing every form that a view cannot have."""
     try:
         query = parse_query(tokens)
     except UnrecognizedSyntax:
@@ -106,14 +109,17 @@ def _base_of(select: Select, schema: Schema) -> Relation:
 
 
 def _before_collate(term: Tokens) -> Tokens:
-    """The operand of `operand COLLATE name`. In `a = b COLLATE name` that is not all the rest."""
+    """Return the operand of `operand COLLATE name`, or else the term itself.
+
+    In `a = b COLLATE name` the COLLATE applies to `b` alone, so that term is returned whole.
+    """
     operand = term[:-2]
     if operand and term[-2].keyword == "COLLATE" and all(t.keyword in ("", ".") for t in operand):
         return unwrapped(operand)
     return term
 
 
-class _Analyst:
+class _ViewAnalyzer:
     def __init__(self, scratch: ScratchDatabase, text: str, select: Select, base: Relation) -> None:
         self._scratch = scratch
         self._text = text
@@ -160,7 +166,7 @@ class _Analyst:
         return self._sql(tokens)
 
     def _grouping_collations(self, plain: dict[int, str]) -> dict[int, str]:
-        """By the place of each result column that a term of GROUP BY stands for."""
+        """Map the position of each result column that GROUP BY names to its collation."""
         grouped: dict[int, str] = {}
         for term in map(unwrapped, split(self._select.clauses.get("GROUP", ()))):
             operand = _before_collate(term)
@@ -179,7 +185,7 @@ class _Analyst:
         return grouped
 
     def _meant_by(self, term: Tokens) -> Tokens:
-        """A term may be the number or the alias of a result column."""
+        """Resolve a GROUP BY term that is the number or the alias of a result column."""
         if len(term) == 1 and term[0].kind is Kind.NUMBER and term[0].text.isdigit():
             place = int(term[0].text) - 1
             return self._results[place][0] if 0 <= place < len(self._results) else term
@@ -191,7 +197,7 @@ class _Analyst:
         return next((tokens for tokens, alias in self._results if alias == name), None)
 
     def _aggregate(self, tokens: Tokens) -> tuple[Output, str]:
-        """Also gives SQL that has the result's collation."""
+        """Analyse an aggregate, and return its output with SQL that has the result's collation."""
         for before, token in pairwise(tokens):
             if token.word in ("OVER", "FILTER") and before.kind is Kind.GROUP:
                 raise refused("A window function" if token.word == "OVER" else "FILTER")
@@ -219,7 +225,7 @@ class _Analyst:
         return Output(function, self._measures.index(measure)), f"ifnull({sql}, NULL)"
 
     def _sql(self, tokens: Tokens, aliases: bool = False) -> str:
-        """An expression over unqualified columns, spelled alike however it was written.
+        """Rewrite an expression over unqualified columns, spelled alike however it was written.
 
         `aliases` is for the clauses that can name a result column.
         """
@@ -242,7 +248,7 @@ class _Analyst:
         raise refused(f'A string in double quotes, as "{name[:_SHOWN_CHARACTERS]}" is,')
 
     def _call(self, aliases: bool, name: str, arguments: Tokens) -> str | None:
-        """A column could hold 'now', so what a time function is given is looked at row by row."""
+        """Rewrite a call. A time function checks its arguments, since a column may hold 'now'."""
         if name in self._scratch.stand_ins:
             return f"{name}({self._sql(arguments, aliases)})"
         if name not in TIME_FUNCTIONS:
@@ -259,7 +265,7 @@ class _Analyst:
         return f"{name}({', '.join(checked)})"
 
     def _unrepeatable(self, tokens: Tokens, aliases: bool) -> str:
-        """The innermost part of an expression that is to blame for its refusal."""
+        """Describe the innermost part of an expression that is to blame for its refusal."""
         for place, token in enumerate(tokens):
             called = place > 0 and tokens[place - 1].is_name and token.kind is Kind.GROUP
             if called and tokens[place - 1].word == "CAST":
@@ -276,7 +282,10 @@ class _Analyst:
         return f"The expression {self._shown(tokens)}"
 
     def _collation(self, sql: str) -> str:
-        """Nothing reports an expression's collation, but a UNION goes by that of its first arm."""
+        """Find an expression's collation, by seeing which texts a UNION treats as equal.
+
+        SQLite does not report it, but a UNION uses the collation of its first arm.
+        """
         [(kept,)] = self._scratch.execute(
             f"SELECT count(*) FROM (SELECT {sql} FROM {quoted(self._base.name)} WHERE 0 "
             "UNION SELECT 'a' UNION SELECT 'A' UNION SELECT 'a ' UNION SELECT 'a  ')"

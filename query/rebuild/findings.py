@@ -1,4 +1,4 @@
-"""What is wrong with the SQL data, for `status`: rebuilds, collisions, disabled objects."""
+"""Finds what `status` reports about SQL data: rebuilds, collisions and disabled objects."""
 
 import asyncio
 from collections.abc import Iterator
@@ -31,8 +31,8 @@ from quorlite.query.schema.staleness import (
     rebuild_in_words,
 )
 
-# Status must answer quickly, so past this it gives what the last survey found.
-SURVEY_SECONDS = 0.5
+# Status must answer quickly, so past this it gives what the last refresh found.
+REFRESH_SECONDS = 0.5
 VALUES_SHOWN = 5
 _LACKS = "needs a function or collation that this SQLite lacks"
 _RESTORING = (
@@ -43,26 +43,30 @@ _RESTORING = (
 
 @dataclass(frozen=True)
 class Counts:
+    """Holds the number of findings of each kind, for metrics."""
+
     rebuilding_tables: int
     disabled_objects: int
     colliding_indexes: int
 
 
 class Findings:
+    """Looks for what is wrong with the SQL data, and remembers what it last found."""
+
     def __init__(self, cluster: Cluster, schemas: SchemaCache, rebuilder: Rebuilder) -> None:
         self._cluster = cluster
         self._schemas = schemas
         self._rebuilder = rebuilder
         self._progress: dict[int, RebuildCursor | None] = {}
         self._collisions: list[str] = []
-        self._surveys = 0
-        self._surveyed = 0
+        self._refreshes_started = 0
+        self._latest_refresh = 0
         self._sweeping = False
 
     async def problems(self) -> list[str]:
-        """Give a sentence or two for each. Without a majority they may be out of date."""
+        """Describe each finding in a sentence or two. Without a majority they may be stale."""
         if self._cluster.council.reachable:
-            await asyncio.wait([self._cluster.supervisor.spawn(self._survey())])
+            await asyncio.wait([self._cluster.supervisor.spawn(self._refresh())])
         schema = self._schemas.latest
         rebuilds = (
             rebuild_in_words(r.name, self._progress.get(t)) for t, r in schema.stale.items()
@@ -71,45 +75,45 @@ class Findings:
         return [*restoring, *rebuilds, *self._collisions, *_disabled(schema)]
 
     def counts(self) -> Counts:
-        """Count them as last seen, without waiting. The next call is then up to date."""
+        """Count the findings as last seen, and start a refresh for the next call."""
         if self._cluster.council.reachable:
-            self._cluster.supervisor.spawn(self._survey())
+            self._cluster.supervisor.spawn(self._refresh())
         schema = self._schemas.latest
         return Counts(len(schema.stale), len(list(_disabled(schema))), len(self._collisions))
 
-    async def _survey(self) -> None:
-        self._surveys = number = self._surveys + 1
+    async def _refresh(self) -> None:
+        self._refreshes_started = number = self._refreshes_started + 1
         with suppress(QuorliteError, TimeoutError):
-            async with asyncio.timeout(SURVEY_SECONDS):
+            async with asyncio.timeout(REFRESH_SECONDS):
                 snapshot = await Snapshot.take(self._cluster)
                 schema = await self._schemas.from_row(await snapshot.read(self._schemas.item))
-                self._rebuilder.notice()
+                self._rebuilder.start_rebuilds()
                 rows = await asyncio.gather(
                     *[snapshot.read(progress_item(t)) for t in schema.stale]
                 )
                 collisions = await self._collisions_in(snapshot, schema)
             # One that started later may have ended sooner.
-            if number > self._surveyed:
+            if number > self._latest_refresh:
                 self._progress = dict(
                     zip(schema.stale, map(RebuildCursor.in_row, rows), strict=True)
                 )
-                self._surveyed, self._collisions = number, collisions
+                self._latest_refresh, self._collisions = number, collisions
 
     async def _collisions_in(self, snapshot: Snapshot, schema: Schema) -> list[str]:
         uniques = {u.table.id: (r, u) for r in schema.relations.values() for u in r.uniques}
-        said, span = [], ALL_NOTES
+        sentences, span = [], ALL_NOTES
         while notes := await self._first(snapshot, span, VALUES_SHOWN + 1):
             table = unique_table_of(notes[0].item)
             own = notes_of(table)
             if table in uniques:
-                said.append(
+                sentences.append(
                     _in_words(*uniques[table], [n for n in notes if own.contains(n.item.key)])
                 )
             elif not self._sweeping:
                 self._sweeping = True
                 self._cluster.supervisor.spawn(self._sweep(own))
             span = span.within(own.high or b"", None)
-        return said
+        return sentences
 
     async def _first(self, snapshot: Snapshot, span: Span, wanted: int) -> list[Change]:
         found: list[Change] = []
@@ -119,7 +123,7 @@ class Findings:
         return found[:wanted]
 
     async def _sweep(self, span: Span) -> None:
-        """Delete the notes of a hidden table that has gone. The next survey finds any that stay."""
+        """Delete the notes of a dropped hidden table. The next refresh finds any that stay."""
         cluster = self._cluster
         most = min(limits.SLICE_ROWS, cluster.limits.transaction_bytes // limits.KIB + 1)
         with suppress(QuorliteError):
@@ -133,6 +137,7 @@ class Findings:
 
 
 def _in_words(relation: Relation, unique: Unique, notes: list[Change]) -> str:
+    """Describe the rows that collide in one unique constraint."""
     groups = []
     for note in notes[:VALUES_SHOWN]:
         assert note.row.values
@@ -158,6 +163,7 @@ def _shown(key: bytes) -> str:
 
 
 def _disabled(schema: Schema) -> Iterator[str]:
+    """Describe each object that this SQLite cannot use, and what to do about it."""
     for definition in schema.definitions:
         relation = schema.relations.get(folded(definition.name))
         if relation and relation.derivation:

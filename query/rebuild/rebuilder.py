@@ -1,4 +1,4 @@
-"""Rebuilding stale derived data in the background, and making requests wait for it.
+"""Rebuilds stale derived data in the background, and makes requests wait for it.
 
 Every node looks for stale tables when it starts, when a peer comes or goes, and when a statement
 meets one. It leaves a table to another node for as long as that one advances the cursor. Each
@@ -28,9 +28,9 @@ from quorlite.query.schema.staleness import (
 
 log = logging.getLogger("quorlite")
 
-# How long a request waits for a rebuild before it fails, and how often it looks.
+# A request waits this long for a rebuild before it fails, and polls this often.
 WAIT_SECONDS = 3.0
-LOOK_SECONDS = 0.02
+POLL_SECONDS = 0.02
 # A cursor that has not moved for this long is taken over, and a step that failed is tried again.
 STALL_SECONDS = 0.5
 # A step holds the schema's lock while it waits for a table's users. Other tables need it too.
@@ -42,6 +42,8 @@ _UNLIMITED = {"transaction_rows": 2**62, "transaction_bytes": 2**62}
 
 
 class Rebuilder:
+    """Runs this node's rebuilds, with one task for each stale table."""
+
     def __init__(self, cluster: Cluster, schemas: SchemaCache, steps: RebuildSteps) -> None:
         self._cluster = replace(cluster, limits=cluster.limits.model_copy(update=_UNLIMITED))
         self._schemas = schemas
@@ -49,14 +51,15 @@ class Rebuilder:
         self._now = cluster.supervisor.loop.time
         self._under_way: set[int] = set()
         self._pages = asyncio.Semaphore(PAGES_AT_ONCE)
-        # The tables that are waiting to begin or end, which can share one change of schema.
-        self._at_a_turn: dict[int, None] = {}
-        self._turn = asyncio.Lock()
+        # These tables' rebuilds are waiting to begin or end, and can share one change of schema.
+        self._awaiting_schema_change: dict[int, None] = {}
+        self._schema_change_lock = asyncio.Lock()
         self._due = asyncio.Event()
         self._reindexing = self._started = False
         cluster.peers.on_change.append(self._due.set)
 
     async def run(self) -> None:
+        """Look for stale tables whenever that is due, until the node stops."""
         self._started = True
         self._due.set()
         while await self._due.wait():
@@ -66,10 +69,10 @@ class Rebuilder:
             except QuorliteError:
                 self._due.set()
                 await asyncio.sleep(STALL_SECONDS)
-            self.notice()
+            self.start_rebuilds()
 
-    def notice(self) -> None:
-        """Take up the tables that are stale in the newest schema that this node has seen."""
+    def start_rebuilds(self) -> None:
+        """Start a task for each table that is stale in the cached schema and has none yet."""
         for table in self._schemas.latest.stale:
             if self._started and table not in self._under_way:
                 self._under_way.add(table)
@@ -78,36 +81,39 @@ class Rebuilder:
     def expect_reindex(self) -> None:
         """Look again as soon as the transaction that now holds the schema's lock has ended."""
 
-        async def look() -> None:
+        async def watch_lock() -> None:
             while True:
                 with suppress(QuorliteError):
-                    await self._attempt(lambda session: session.hold_schema(), commit=False)
+                    await self._in_transaction(lambda session: session.hold_schema(), commit=False)
                     break
-                await asyncio.sleep(LOOK_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             self._reindexing = False
             self._due.set()
 
         if not self._reindexing:
             self._reindexing = True
-            self._cluster.supervisor.spawn(look())
+            self._cluster.supervisor.spawn(watch_lock())
 
     async def wait_for(self, base: Relation, deadline: float | None = None) -> None:
-        """Return once a table is no longer stale, or else say how far its rebuild is."""
+        """Wait until a table is no longer stale. At the deadline, raise with its progress."""
         deadline = deadline or self.deadline()
         while base.table.id in (await self._schemas.current()).stale:
-            self.notice()
+            self.start_rebuilds()
             if self._now() >= deadline:
                 progress = await self._progress(base.table.id)
                 raise Unavailable(
                     f"{rebuild_in_words(base.name, progress)} Nothing was written; try again."
                 )
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     def deadline(self) -> float:
         return self._now() + WAIT_SECONDS
 
     async def patiently(self, request: Callable[[], Awaitable[Result]], repeatable: bool) -> Result:
-        """Serve a request. One that meets a rebuild has let go of its locks, and waits here."""
+        """Serve a request, and if it meets a rebuild, wait for that and serve it again.
+
+        The request has released its locks by then, so it does not hold the rebuild up.
+        """
         deadline, met = None, None
         while True:
             try:
@@ -121,6 +127,7 @@ class Rebuilder:
                 met = rebuilding.revision
 
     async def _rebuild(self, table: int) -> None:
+        """Advance one table's rebuild until it ends, unless another node is advancing it."""
         peers, seen = self._cluster.peers, None
         while base := self._schemas.latest.stale.get(table):
             try:
@@ -137,7 +144,7 @@ class Rebuilder:
                 await self._schemas.current()
             except StaleSchema:
                 self._due.set()
-                await asyncio.sleep(LOOK_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             except (QuorliteError, TimeoutError) as failure:
                 cause = getattr(failure, "code", "the table is in use")
                 log.info("a rebuild must wait", extra={"table": base.name, "cause": cause})
@@ -151,18 +158,19 @@ class Rebuilder:
             return await self.steps.page(session, base) if base and base.is_being_built else {}
 
         async with self._pages:
-            reasons = await self._attempt(step)
+            reasons = await self._in_transaction(step)
         if reasons:
             async with asyncio.timeout(SCHEMA_STEP_SECONDS):
-                await self._attempt(partial(self.steps.disable, reasons=reasons))
+                await self._in_transaction(partial(self.steps.disable, reasons=reasons))
             await self._schemas.current()
 
     async def _begin_or_end(self, table: int) -> None:
-        self._at_a_turn[table] = None
-        async with self._turn:
-            if table not in self._at_a_turn:
+        """Begin or end a table's rebuild, in one change of schema with any others that wait."""
+        self._awaiting_schema_change[table] = None
+        async with self._schema_change_lock:
+            if table not in self._awaiting_schema_change:
                 return
-            tables, self._at_a_turn = list(self._at_a_turn), {}
+            tables, self._awaiting_schema_change = list(self._awaiting_schema_change), {}
             try:
                 await self._change_schema(tables)
             except (QuorliteError, TimeoutError):
@@ -178,12 +186,12 @@ class Rebuilder:
             async with asyncio.timeout(SCHEMA_STEP_SECONDS):
                 await self.steps.begin_or_end(session, tables)
 
-        await self._attempt(step)
+        await self._in_transaction(step)
 
     async def _progress(self, table: int) -> RebuildCursor | None:
         return RebuildCursor.in_row(await self._cluster.reads.item(progress_item(table)))
 
-    async def _attempt(
+    async def _in_transaction(
         self, step: Callable[[StatementSession], Awaitable[Result]], commit: bool = True
     ) -> Result:
         txn = Transaction(self._cluster, self._cluster.wall_micros())

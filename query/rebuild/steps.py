@@ -1,4 +1,4 @@
-"""The transactions of a rebuild: one that begins it, one for each page of rows, one that ends it.
+"""Defines a rebuild's transactions: one to begin, one for each page of rows, and one to end.
 
 Nothing writes a table while it is stale, so its pages can be read without locks. Each commits with
 the cursor, under the cursor's lock, so it counts once however many nodes try it.
@@ -15,23 +15,23 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
 from quorlite.query.matview.backfill import empty_view_writes
-from quorlite.query.matview.definitions import obstacle_to
+from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.matview.groups import OVERFLOW
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.reindexing import emptied, revised, with_disabled_views
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.schema.staleness import RebuildCursor, progress_item
 from quorlite.query.scratch.database import Purpose, ScratchPool
-from quorlite.query.write.dml import buffer
+from quorlite.query.write.dml import buffer_writes
 from quorlite.query.write.schema_writes import lock_markers, write_hidden, write_schema
 from quorlite.query.write.sequences import Sequences
-from quorlite.query.write.view_upkeep import write_added
+from quorlite.query.write.view_maintenance import write_view_changes
 
 PAGE_ROWS = 2 * limits.SLICE_ROWS
 
 
 class RebuildSteps:
-    """Each step fills a session's transaction, for the caller to commit."""
+    """Makes each step's writes in a session's transaction, which the caller commits."""
 
     def __init__(self, pool: ScratchPool, sequences: Sequences, new_id: Callable[[], int]) -> None:
         self._pool = pool
@@ -39,14 +39,14 @@ class RebuildSteps:
         self._new_id = new_id
 
     async def begin_or_end(self, session: StatementSession, tables: Collection[int]) -> None:
-        """Begin the rebuild of those that have not begun, and end it for those that are done."""
+        """Begin the rebuild of the tables that have not begun, and end it for those done."""
         await session.hold_schema(exclusive=True)
         schema, txn = session.schema, session.transaction
         changed: list[Relation] = []
         for base in (schema.stale[table] for table in tables if table in schema.stale):
             item = progress_item(base.table.id)
             if not base.is_being_built:
-                changed += await self._begun(session, base)
+                changed += await self._begin(session, base)
                 txn.write(item, RebuildCursor(session.cluster.peers.name).values())
                 continue
             progress = RebuildCursor.in_row(await txn.read(item, exclusive=True))
@@ -60,7 +60,7 @@ class RebuildSteps:
     async def page(self, session: StatementSession, base: Relation) -> dict[int, str]:
         """Add the next rows to the derived data, unless materialized views must first be disabled.
 
-        Gives those views, with the reasons.
+        Return those views, each with its reason.
         """
         txn, item = session.transaction, progress_item(base.table.id)
         session.rely_on([base], [])
@@ -77,7 +77,7 @@ class RebuildSteps:
             )
             rows = [base.padded(change.row.values or ()) for change in changes]
         with self._pool.borrow(Purpose.WRITE, session.schema) as scratch:
-            reasons, more = await write_added(session, self._sequences, scratch, base, rows)
+            reasons, more = await write_view_changes(session, self._sequences, scratch, base, rows)
             entries = await scratch.run(_entries_of, base, rows)
         # Until the last page, later rows may bring a sum back within range.
         overflows = {view: before.overflows.get(view, 0) + more[view] for view in more}
@@ -86,7 +86,7 @@ class RebuildSteps:
         if reasons:
             txn.discard_writes()
             return reasons
-        await buffer(session, base, await entry_writes(session, base, entries, None))
+        await buffer_writes(session, base, await entry_writes(session, base, entries, None))
         after = RebuildCursor(
             session.cluster.peers.name, before.rows + len(rows), next_key, overflows
         )
@@ -94,20 +94,22 @@ class RebuildSteps:
         return {}
 
     async def disable(self, session: StatementSession, reasons: dict[int, str]) -> None:
+        """Disable these materialized views, recording the reason for each."""
         await session.hold_schema(exclusive=True)
         if still := {view: why for view, why in reasons.items() if view in session.schema.by_id}:
             await self._change(session, with_disabled_views(session.schema, still, self._new_id))
 
-    async def _begun(self, session: StatementSession, base: Relation) -> list[Relation]:
+    async def _begin(self, session: StatementSession, base: Relation) -> list[Relation]:
+        """Return a table and its views with new, empty storage for their derived data."""
         schema, revision = session.schema, session.schema.revision + 1
         changed = [emptied(base, revision, self._new_id)]
         for view in schema.views_by_base.get(base.table.id, ()):
             with self._pool.borrow(Purpose.READ, schema) as scratch:
-                obstacle = await scratch.run(obstacle_to, scratch, view, base)
-            if obstacle:
+                reason = await scratch.run(why_uncomputable, scratch, view, base)
+            if reason:
                 # Its last rows are kept for backups, since nothing could work them out again.
                 table = replace(view.table, revision=revision)
-                changed.append(replace(view, table=table, disabled=obstacle))
+                changed.append(replace(view, table=table, disabled=reason))
                 continue
             changed.append(fresh := replace(emptied(view, revision, self._new_id), disabled=""))
             write_hidden(session.transaction, fresh.tables, empty_view_writes(fresh))

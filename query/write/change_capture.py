@@ -1,4 +1,4 @@
-"""Running a write in a scratch database, and recording through triggers what it did and tried.
+"""Runs a write in a scratch database, and records through triggers what it did and tried.
 
 The run is always rolled back, so that it can be made again once more rows have been fetched.
 """
@@ -39,6 +39,8 @@ Events = list[tuple[int, Values]]
 
 
 class Event(IntEnum):
+    """Names what a trigger saw happen to a row. CONTINUED carries more columns of a wide row."""
+
     CONTINUED = 0
     TRIED_TO_INSERT = 1
     TRIED_TO_UPDATE = 2
@@ -58,31 +60,33 @@ _TRIGGERS = {
 
 @dataclass
 class CapturedWrite:
+    """Holds what one run of a write did, or the error that it ended with."""
+
     result: Result = field(default_factory=Result)
     failure: QuorliteError | None = None
     writes: dict[Item, Values | None] = field(default_factory=dict)
     entries: EntryChanges = field(default_factory=dict)
-    # The items that new rows took or tried to take, and that no row in the scratch database held.
-    contested: dict[Item, None] = field(default_factory=dict)
+    # New rows took or tried to take these items, which no row in the scratch database held.
+    possible_conflicts: dict[Item, None] = field(default_factory=dict)
     ids_taken: int = 0
-    # The rowid of each row that it tried to insert, and the highest that it wrote.
+    # These are the rowids of the rows that it tried to insert, and the highest that it wrote.
     ids_tried: list[int] = field(default_factory=list)
     highest_id: int = 0
-    # The rows that went and came. An update is one of each.
+    # An updated row is both removed and added.
     removed: list[Values] = field(default_factory=list)
     added: list[Values] = field(default_factory=list)
-    # In `kv`, the key that each updated row had before the statement.
+    # In `kv`, this maps each updated row's key to the one that it had before the statement.
     earlier_keys: dict[str, str] = field(default_factory=dict)
-    # The materialized views that restored rows have made impossible to keep up, with the reasons.
+    # These materialized views cannot be computed from the restored rows, for these reasons.
     failed_views: dict[int, str] = field(default_factory=dict)
 
 
 class ChangeCapture:
-    """The functions that one scratch database's triggers call."""
+    """Installs triggers in one scratch database, and collects the row changes that they report."""
 
     def __init__(self, scratch: ScratchDatabase) -> None:
         self._scratch = scratch
-        self._watched: set[tuple[str, Relaxed]] = set()
+        self._with_triggers: set[tuple[str, Relaxed]] = set()
         self._events: Events = []
         self._allowed = Limits()
         self._size = 0
@@ -100,6 +104,7 @@ class ChangeCapture:
         allowed: Limits,
         room: int,
     ) -> CapturedWrite:
+        """Run a write and roll it back, returning its changes. New ids start at `first_id`."""
         scratch, relation = self._scratch, compiled.target
         assert relation
         self._allowed, self._first_id = allowed, first_id
@@ -128,14 +133,14 @@ class ChangeCapture:
             with closing(RowKeys(relation, surely_enforced(relation, relaxed))) as keys:
                 events = list(_with_replaced(events, scratch.rows_of(relation), keys))
         with closing(RowKeys(relation, relation.uniques)) as keys:
-            _digest(events, relation, keys, run)
+            _summarize(events, relation, keys, run)
         return run
 
     def _run(
         self, compiled: CompiledStatement, relation: Relation, parameters: Parameters, room: int
     ) -> CapturedWrite:
         scratch, run = self._scratch, CapturedWrite()
-        self._watch(relation)
+        self._install_triggers(relation)
         self._events, self._size = [], 0
         self._next_id, self._last_row = self._first_id, None
         if compiled.replaces:
@@ -161,10 +166,10 @@ class ChangeCapture:
                 scratch.execute("PRAGMA recursive_triggers = ON")
         return run
 
-    def _watch(self, relation: Relation) -> None:
+    def _install_triggers(self, relation: Relation) -> None:
         """Give the table its triggers. It loses them whenever it is relaxed further."""
         relaxed = self._scratch.stored.relaxed(relation)
-        if (relation.name, relaxed) in self._watched:
+        if (relation.name, relaxed) in self._with_triggers:
             return
         fields = {"NEW": relation.stored_fields, "OLD": relation.stored_fields}
         if Relaxed.GENERATED in relaxed:
@@ -177,7 +182,7 @@ class ChangeCapture:
                 f"ON main.{quoted(relation.name)} WHEN EXISTS (SELECT 1 FROM {_SWITCH}) "
                 f"BEGIN {calls} END"
             )
-        self._watched.add((relation.name, relaxed))
+        self._with_triggers.add((relation.name, relaxed))
 
     def _take_id(self, row: int | None) -> int:
         if row is None or row != self._last_row:
@@ -244,7 +249,7 @@ def _earlier_keys(events: Events) -> dict[str, str]:
 def _with_replaced(
     events: Events, rows_before: Iterable[Values], keys: RowKeys
 ) -> Iterator[tuple[int, Values]]:
-    """An UPDATE's events, and the removal of each row whose key or unique value it has taken."""
+    """Yield an UPDATE's events, adding the removal of each row that OR REPLACE displaced."""
 
     def removed(row: Values) -> tuple[int, Values]:
         for item in keys.items(row):
@@ -261,21 +266,22 @@ def _with_replaced(
         yield removed(row) if event == Event.REMOVED else (event, row)
 
 
-def _digest(events: Events, relation: Relation, keys: RowKeys, run: CapturedWrite) -> None:
+def _summarize(events: Events, relation: Relation, keys: RowKeys, run: CapturedWrite) -> None:
+    """Fill in `run` from the events: its writes, unique entries, ids and possible conflicts."""
     held: set[Item] = set()
     rowid = relation.rowid_slot
 
-    def contest(items: list[Item]) -> None:
+    def note_possible_conflicts(items: list[Item]) -> None:
         for item in items:
             if item not in held:
-                run.contested[item] = None
+                run.possible_conflicts[item] = None
 
     # A row that was tried needs a look of its own only if it was not then written.
     tried: Values | None = None
     for event, row in events:
         if event in (Event.TRIED_TO_INSERT, Event.TRIED_TO_UPDATE):
             if tried:
-                contest(keys.items(tried))
+                note_possible_conflicts(keys.items(tried))
             tried = row
             if event == Event.TRIED_TO_INSERT and rowid is not None:
                 run.ids_tried.append(row[rowid])
@@ -292,7 +298,7 @@ def _digest(events: Events, relation: Relation, keys: RowKeys, run: CapturedWrit
             continue
         tried = None
         run.added.append(row)
-        contest(items)
+        note_possible_conflicts(items)
         count_holder(run.entries, items, 1)
         run.writes[item] = row
         run.result.changes += 1
@@ -301,6 +307,6 @@ def _digest(events: Events, relation: Relation, keys: RowKeys, run: CapturedWrit
             if event == Event.INSERTED:
                 run.result.last_insert_id = row[rowid]
     if tried:
-        contest(keys.items(tried))
+        note_possible_conflicts(keys.items(tried))
     for item in [item for item, row in run.writes.items() if row is None and item not in held]:
         del run.writes[item]

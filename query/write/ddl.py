@@ -1,4 +1,4 @@
-"""CREATE, DROP, ALTER, ANALYZE and REINDEX, as ordinary writes of a transaction.
+"""Runs CREATE, DROP, ALTER, ANALYZE and REINDEX, as ordinary writes of a transaction.
 
 The schema's row is locked first, and then every marker of what changes, which waits out the
 transactions that use it. No rows are rewritten: an added column has a default for older rows,
@@ -20,8 +20,8 @@ from quorlite.protocol.items import Write
 from quorlite.query.analysis.compile import perform
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.unique_entries import entry_values
-from quorlite.query.matview.backfill import first_writes
-from quorlite.query.matview.definitions import obstacle_to
+from quorlite.query.matview.backfill import backfill_writes
+from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in
@@ -31,12 +31,12 @@ from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.schema.table_options import placing_of
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.scratch.disabling import usable_statement
-from quorlite.query.write.next_schema import redefined
+from quorlite.query.write.next_schema import next_schema
 from quorlite.query.write.schema_writes import (
+    BACKFILLED_TABLES,
     ID_RANGE,
-    SIDE_TABLES,
-    Marked,
-    filled_on_the_side,
+    Markers,
+    backfilled_tables,
     lock_markers,
     write_hidden,
     write_schema,
@@ -45,11 +45,13 @@ from quorlite.replication.peers import Failover
 
 BACKFILL_ROWS = 2000
 
-# Fills a scratch database with what a query, in SQL, reads.
+# Such a function fills a scratch database with the rows that a SQL query reads.
 Fill = Callable[[ScratchDatabase, str], Awaitable[None]]
 
 
 class SchemaChange:
+    """Runs one DDL statement in a transaction."""
+
     def __init__(
         self,
         session: StatementSession,
@@ -65,15 +67,17 @@ class SchemaChange:
         self._fill = fill
 
     async def run(self) -> Relation | None:
-        """Gives the table that it has created, if it has."""
+        """Make the change, and return the table that it created, if any."""
         session = self._session
-        placing = placing_of(self._statement.options, session.cluster.placement)
+        placement = placing_of(self._statement.options, session.cluster.placement)
         await session.hold_schema(exclusive=True)
         old = session.schema
         with self._pool.borrow(Purpose.COMPILE, old) as scratch:
             if self._statement.restoring:
                 self._statement = await scratch.run(usable_statement, self._statement, old)
-            new = await scratch.run(redefined, scratch, self._statement, old, placing, self._new_id)
+            new = await scratch.run(
+                next_schema, scratch, self._statement, old, placement, self._new_id
+            )
         verb = self._statement.verb
         alteration = alteration_in(self._statement) if verb == "ALTER" else None
         if new is old:
@@ -88,9 +92,9 @@ class SchemaChange:
             earlier = old.by_id.get(relation.table.id)
             if earlier is None:
                 created = None if relation.derivation else relation
-                if obstacle := relation.derivation and await self._obstacle_to(relation):
-                    relations[name] = msgspec.structs.replace(relation, disabled=obstacle)
-                if created or obstacle or not await self._fill_view(relation):
+                if reason := relation.derivation and await self._why_uncomputable(relation):
+                    relations[name] = msgspec.structs.replace(relation, disabled=reason)
+                if created or reason or not await self._fill_view(relation):
                     ids = {table.id for table in relation.tables}
                     context = replace(context, created=context.created | ids)
             elif earlier is not relation and verb in ("CREATE", "ALTER"):
@@ -133,17 +137,17 @@ class SchemaChange:
                 await self._backfill(scratch, relation, tables, entries)
         return relation
 
-    async def _obstacle_to(self, view: Relation) -> str:
-        """Only a restore may make a materialized view that cannot be worked out."""
+    async def _why_uncomputable(self, view: Relation) -> str:
+        """Say why a new view cannot be computed. Outside a restore, that is an error."""
         schema = self._session.schema
         with self._pool.borrow(Purpose.READ, schema) as scratch:
-            obstacle = await scratch.run(obstacle_to, scratch, view, schema.base_of(view))
-        if obstacle and not self._statement.restoring:
-            raise SqlError(obstacle)
-        return obstacle
+            reason = await scratch.run(why_uncomputable, scratch, view, schema.base_of(view))
+        if reason and not self._statement.restoring:
+            raise SqlError(reason)
+        return reason
 
     async def _fill_view(self, view: Relation) -> bool:
-        """Says whether its rows went to the replicas, rather than into the transaction."""
+        """Write a new view's rows, and say whether they were committed separately."""
         assert view.derivation
         session = self._session
         base = session.schema.by_id[view.derivation.base]
@@ -151,9 +155,9 @@ class SchemaChange:
             scratch.reusable = False
             columns = ", ".join(map(quoted, view.derivation.reads)) or "1"
             await self._fill(scratch, f"SELECT {columns} FROM {quoted(base.name)}")
-            writes = first_writes(scratch, view, base, session.cluster.limits.key_bytes)
+            writes = backfill_writes(scratch, view, base, session.cluster.limits.key_bytes)
             # This transaction may query the view, even at a replica that gets none of its rows.
-            markers = Marked(view.table.revision, view.shards, view.table).writes(view.table.id)
+            markers = Markers(view.table.revision, view.shards, view.table).writes(view.table.id)
             return await self._backfill(scratch, view, view.tables, writes, markers)
 
     async def _backfill(
@@ -164,22 +168,26 @@ class SchemaChange:
         entries: Iterator[Write],
         markers: Sequence[Write] = (),
     ) -> bool:
-        """Nobody sees a new table until this commits, so a large one is filled on the side."""
+        """Write the first rows of new tables, and say whether they were committed separately.
+
+        Nobody sees a new table until this change commits. So a large one is filled by transactions
+        of its own, which keeps it within the limits on one transaction.
+        """
         cluster, txn = self._session.cluster, self._session.transaction
         batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
         if len(batch) < BACKFILL_ROWS:
             write_hidden(txn, new_tables, batch)
             return False
-        listed = await filled_on_the_side(self._session) | {
+        listed = await backfilled_tables(self._session) | {
             t.id: relation.shards for t in new_tables
         }
-        batch += [Write(SIDE_TABLES, (0, msgspec.msgpack.encode(listed))), *markers]
+        batch += [Write(BACKFILLED_TABLES, (0, msgspec.msgpack.encode(listed))), *markers]
         failover = Failover(cluster.peers)
         while batch:
-            side = Transaction(cluster, cluster.wall_micros(), optimistic=True)
-            write_hidden(side, new_tables, batch)
+            separate = Transaction(cluster, cluster.wall_micros(), optimistic=True)
+            write_hidden(separate, new_tables, batch)
             try:
-                await side.commit()
+                await separate.commit()
             except (Conflict, OutcomeUnknown):
                 await failover.pause()
                 continue
@@ -210,6 +218,7 @@ def _entries(
 
 
 def _with_default(scratch: ScratchDatabase, relation: Relation) -> Relation:
+    """Record the value that an added column has in the rows that are already stored."""
     *earlier, added = relation.table.columns
     column = quoted(relation.by_slot[len(earlier)].name)
     row = scratch.execute(f"SELECT {column} FROM {quoted(relation.name)} LIMIT 1").fetchone()

@@ -1,4 +1,4 @@
-"""INSERT, UPDATE and DELETE. SQLite runs the statement, and the rows that come of it are written.
+"""Runs INSERT, UPDATE and DELETE in SQLite, and turns the changed rows into writes.
 
 The scratch database has only the rows fetched for it. So after a run, the keys and unique values
 of the new rows are locked and read. If that turns up a row, the statement is run again with it.
@@ -30,10 +30,10 @@ from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture
 from quorlite.query.write.sequences import Sequences
-from quorlite.query.write.view_upkeep import note_changes, write_added
+from quorlite.query.write.view_maintenance import defer_view_changes, write_view_changes
 
-# Stand-in ids, for a run whose purpose is to count the real ones that it needs.
-_FIRST_STAND_IN = 3 * 2**61
+# Ids from here on are placeholders, for a run that only counts how many real ones it needs.
+_FIRST_PLACEHOLDER_ID = 3 * 2**61
 
 
 async def run_write(
@@ -45,19 +45,23 @@ async def run_write(
     loaded: set[Item],
     room: int,
 ) -> CapturedWrite:
+    """Run a write until it has seen every row that it conflicts with, and return its changes.
+
+    `loaded` names the rows that the scratch database already has.
+    """
     relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
     assert relation
     restoring = compiled.statement.restoring
     for unique in relation.uniques:
         txn.uncounted.add(unique.table.id)
-    ids = range(_FIRST_STAND_IN, _FIRST_STAND_IN)
+    ids = range(_FIRST_PLACEHOLDER_ID, _FIRST_PLACEHOLDER_ID)
     if compiled.insertion and compiled.insertion.ids:
         if not sequences.has(relation, compiled.insertion.ids):
             # A block for a table that has been dropped would stay for good.
             await session.verify()
         ids = await sequences.take(relation, compiled.insertion.ids)
 
-    def record() -> CapturedWrite:
+    def run_once() -> CapturedWrite:
         scratch.equipment = scratch.equipment or ChangeCapture(scratch)
         run: CapturedWrite = scratch.equipment.run(compiled, parameters, ids.start, allowed, room)
         if not run.failure:
@@ -69,19 +73,19 @@ async def run_write(
     unused = ids
     try:
         while True:
-            run = await scratch.run(record)
+            run = await scratch.run(run_once)
             taken = range(ids.start, ids.start + run.ids_taken)
             given = [n for n, uses in Counter(run.ids_tried).items() if uses > 1 or n not in taken]
             if len(taken) > len(ids) or any(number in taken for number in given):
-                sequences.pass_over(relation, max(given, default=0))
+                sequences.skip_past(relation, max(given, default=0))
                 unused = ids = await sequences.take(relation, len(taken))
                 continue
             if txn.convoy and compiled.statement.verb == "INSERT":
-                # It saves a round. If one is taken after all, the convoy's members run alone.
-                for item in run.contested:
+                # Assuming that the keys are free saves a round. If not, the members run alone.
+                for item in run.possible_conflicts:
                     if not (txn.has_read(item) or txn.wrote(item)):
                         txn.suppose_absent(item)
-            rows, any_new = await _fetch_contested(session, scratch, relation, run, loaded)
+            rows, any_new = await _fetch_conflicts(session, scratch, relation, run, loaded)
             if taken and any(row[relation.rowid_slot or 0] in taken for row in rows):
                 sequences.abandon(relation)
                 unused = ids = await sequences.take(relation, len(taken))
@@ -93,27 +97,27 @@ async def run_write(
         run.writes |= await entry_writes(session, relation, run.entries, confirm)
         if relation.table.id in session.schema.views_by_base and not compiled.statement.explain:
             if restoring and not run.removed:
-                failed, overflows = await write_added(
+                failed, overflows = await write_view_changes(
                     session, sequences, scratch, relation, run.added
                 )
                 run.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
             else:
-                await note_changes(session, sequences, scratch, relation, run)
+                await defer_view_changes(session, sequences, scratch, relation, run)
         unused = range(max(ids.start, run.highest_id + 1), ids.stop)
         return run
     finally:
         sequences.give_back(relation, unused)
 
 
-async def _fetch_contested(
+async def _fetch_conflicts(
     session: StatementSession,
     scratch: ScratchDatabase,
     relation: Relation,
     run: CapturedWrite,
     loaded: set[Item],
 ) -> tuple[list[Values], bool]:
-    """The rows that are in the new ones' way, and whether the run was made without any of them."""
-    items = list(run.contested)
+    """Fetch the rows that the new ones conflict with, and say whether the run lacked any."""
+    items = list(run.possible_conflicts)
     # One holder shows that a value is taken, and lets SQLite keep the constraint and ON CONFLICT.
     found = await rows_by_key(session, relation, items, True, most_holders=1) if items else {}
     await session.verify()
@@ -136,7 +140,7 @@ async def _true_holders(
     entry: Item,
     named: list[Item],
 ) -> list[Item]:
-    """Give those that have the entry's value, so that an entry which is wrong refuses nothing."""
+    """Return the named rows that do have the entry's value, so a wrong entry refuses nothing."""
     rows = await session.read(relation, named, exclusive=True)
 
     def holders() -> list[Item]:
@@ -149,10 +153,10 @@ async def _true_holders(
     return await scratch.run(holders)
 
 
-async def buffer(
+async def buffer_writes(
     session: StatementSession, relation: Relation, writes: dict[Item, Values | None]
 ) -> None:
-    """Rows and entries are locked already, by key or by span."""
+    """Add rows and unique entries to the transaction's writes. They must be locked already."""
     txn = session.transaction
     if relation.table.id != KV.id:
         txn.tables[relation.table.id] = relation.table
@@ -165,7 +169,10 @@ async def buffer(
 
 
 def _check_disabled_keys(relation: Relation, run: CapturedWrite) -> None:
-    """Without its collation, nothing can tell which rows a new value would conflict with."""
+    """Refuse a new value under a unique constraint whose collation this SQLite lacks.
+
+    Without the collation, nothing can tell which rows the value would conflict with.
+    """
     for parts in relation.disabled_keys:
         added, removed = (
             Counter(tuple(row[part.slot] for part in parts) for row in rows)
@@ -196,10 +203,10 @@ def _check_rows(relation: Relation, writes: dict[Item, Values | None], allowed: 
                 "value_bytes",
             )
         if item.table == KV.id:
-            _check_entry(row[0], row[1], allowed)
+            _check_kv_row(row[0], row[1], allowed)
 
 
-def _check_entry(key: object, value: object, allowed: Limits) -> None:
+def _check_kv_row(key: object, value: object, allowed: Limits) -> None:
     if not (isinstance(key, str) and key):
         raise ConstraintViolation("kv.key must be text, and not empty.")
     try:

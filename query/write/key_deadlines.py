@@ -1,4 +1,4 @@
-"""An UPDATE of `kv` keeps each key's deadline, which SQL itself never sees."""
+"""Keeps each key's deadline through an UPDATE of `kv`, since SQL itself never sees deadlines."""
 
 from quorlite.coordinator import keys
 from quorlite.protocol.deadlines import RunningTtl, deadline_of
@@ -9,7 +9,7 @@ from quorlite.query.write.change_capture import CapturedWrite
 
 
 async def keep_deadlines(session: StatementSession, run: CapturedWrite) -> None:
-    """Add to each updated row the deadline that it had, under whichever key."""
+    """Give each updated row the deadline that it had before, even if its key has changed."""
     cluster, txn = session.cluster, session.transaction
     sources: dict[Item, Item] = {}
     for key, earlier_key in run.earlier_keys.items():

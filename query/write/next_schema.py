@@ -1,4 +1,4 @@
-"""The schema that a DDL statement leads to, found by running it on an empty copy."""
+"""Finds the schema that a DDL statement leads to, by running it on an empty copy."""
 
 from collections.abc import Callable
 
@@ -16,14 +16,17 @@ from quorlite.query.schema.reindexing import reindexed, revised
 from quorlite.query.scratch.database import ScratchDatabase
 
 
-def redefined(
+def next_schema(
     scratch: ScratchDatabase,
     statement: Statement,
     schema: Schema,
-    placing: TablePlacement,
+    placement: TablePlacement,
     new_id: Callable[[], int],
 ) -> Schema:
-    """For a worker's thread. Gives the same schema if the statement changes nothing."""
+    """Return the schema after a statement, which is the same object if nothing changes.
+
+    This runs on a worker thread.
+    """
     if statement.verb in ("ANALYZE", "REINDEX"):
         check(scratch, statement)
         return (
@@ -39,7 +42,7 @@ def redefined(
         elif not statement.materialized:
             perform(scratch, _without_rows(scratch, statement))
         elif made := create_in(scratch, statement, schema):
-            placing = TablePlacement(schema.by_id[made.base].shards)
+            placement = TablePlacement(schema.by_id[made.base].shards)
         listed = scratch.execute(
             "SELECT type, name, tbl_name, sql FROM sqlite_master "
             "WHERE sql NOTNULL AND name <> 'sqlite_sequence' ORDER BY rowid"
@@ -47,8 +50,8 @@ def redefined(
         definitions = tuple(Definition(*row) for row in listed)
         if definitions == schema.definitions:
             return schema
-        describer = Introspector(scratch.connection, schema.revision + 1, new_id)
-        new = _with_definitions(schema, definitions, describer, placing, new_id)
+        introspector = Introspector(scratch.connection, schema.revision + 1, new_id)
+        new = _with_definitions(schema, definitions, introspector, placement, new_id)
         return _with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
     finally:
         if scratch.connection.in_transaction:
@@ -56,7 +59,7 @@ def redefined(
 
 
 def _without_rows(scratch: ScratchDatabase, statement: Statement) -> Statement:
-    """The query of a CREATE TABLE ... AS must not run here: it could fail on empty tables."""
+    """Give the query of a CREATE TABLE ... AS a LIMIT 0, since it could fail on empty tables."""
     tokens, text = statement.tokens, statement.text
     query = tokens[find(tokens, "AS") + 1 :]
     if words(tokens[:2]) != ("CREATE", "TABLE") or not query:
@@ -68,10 +71,11 @@ def _without_rows(scratch: ScratchDatabase, statement: Statement) -> Statement:
 def _with_definitions(
     schema: Schema,
     definitions: tuple[Definition, ...],
-    describer: Introspector,
-    placing: TablePlacement,
+    introspector: Introspector,
+    placement: TablePlacement,
     new_id: Callable[[], int],
 ) -> Schema:
+    """Build the schema that has these definitions, describing only the tables that changed."""
     changed = {folded(d.table) for d in set(definitions).symmetric_difference(schema.definitions)}
     if "kv" in changed:
         raise Unsupported("Altering, indexing or dropping the table kv is not supported.")
@@ -87,15 +91,15 @@ def _with_definitions(
             view = schema.views.get(name) or View(definition.name, new_id(), revision)
             views[name] = replace(view, revision=revision) if name in changed else view
         elif definition.type == "table" and name in changed:
-            before = schema.relations.get(name) or (vanished[0] if vanished else placing)
-            relations[name] = describer.describe(definition.name, definition.sql, before)
+            before = schema.relations.get(name) or (vanished[0] if vanished else placement)
+            relations[name] = introspector.describe(definition.name, definition.sql, before)
         elif definition.type == "table":
             relations[name] = schema.relations[name]
     return Schema(revision, definitions, relations, views)
 
 
 def _with_new_data_built(old: Schema, new: Schema) -> Schema:
-    """A table's first unique constraint or materialized view is filled by this SQLite."""
+    """Mark a table's first unique constraint or materialized view as built by this SQLite."""
     built = {
         folded(relation.name): replace(relation, built_by=sqlite.BUILD)
         for table, relation in new.stale.items()
@@ -105,7 +109,7 @@ def _with_new_data_built(old: Schema, new: Schema) -> Schema:
 
 
 def _analyzed(statement: Statement, schema: Schema) -> Schema:
-    """A new revision is all that it takes: each node then measures the table again."""
+    """Give the analyzed tables a new revision, which makes each node measure them again."""
     named = statement.tokens[-1].name if len(statement.tokens) > 1 else "main"
     tables = {folded(d.table) for d in schema.definitions if named in ("main", folded(d.name))}
     revision = schema.revision + 1

@@ -1,4 +1,4 @@
-"""The locks and writes that take a transaction from one schema to the next."""
+"""Takes the locks and makes the writes that move a transaction from one schema to the next."""
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,14 @@ from quorlite.query.write.sequences import sequence_item
 
 # Ids are random, so that one which a rolled-back statement used never means anything else.
 ID_RANGE = (1 << 16, 1 << 47)
-# The row that lists hidden tables which may have storage and no markers.
-SIDE_TABLES = Item(SCHEMA.id, b"side", COUNCIL_SHARD)
+# This row lists the tables that were backfilled, which may have storage and no markers.
+BACKFILLED_TABLES = Item(SCHEMA.id, b"side", COUNCIL_SHARD)
 
 
 @dataclass(frozen=True)
-class Marked:
+class Markers:
+    """Describes the marker rows of one table or view, of which each of its shards has one."""
+
     revision: int
     shards: Sequence[int]
     table: Table | None
@@ -31,19 +33,19 @@ class Marked:
         return [Write(marker(object_id, shard), values) for shard in self.shards]
 
 
-def _marked(schema: Schema) -> dict[int, Marked]:
-    marked = {v.id: Marked(v.revision, [COUNCIL_SHARD], None) for v in schema.views.values()}
+def _markers_of(schema: Schema) -> dict[int, Markers]:
+    markers = {v.id: Markers(v.revision, [COUNCIL_SHARD], None) for v in schema.views.values()}
     for relation in schema.relations.values():
         for table in relation.tables:
-            marked[table.id] = Marked(table.revision, relation.shards, table)
-    del marked[KV.id]
-    return marked
+            markers[table.id] = Markers(table.revision, relation.shards, table)
+    del markers[KV.id]
+    return markers
 
 
 async def lock_markers(session: StatementSession, new: Schema) -> None:
     """Wait out the transactions that use what changes. The schema's row must be locked already."""
     await session.schemas.admit(new)
-    before, after = _marked(session.schema), _marked(new)
+    before, after = _markers_of(session.schema), _markers_of(new)
     await session.transaction.lock(
         Claim(marker(object_id, shard), True, False)
         for object_id, was in sorted(before.items())
@@ -53,9 +55,9 @@ async def lock_markers(session: StatementSession, new: Schema) -> None:
 
 
 async def write_schema(session: StatementSession, new: Schema) -> None:
-    """Make it the transaction's schema, once `lock_markers` has returned."""
+    """Write a new schema and its markers. Call `lock_markers` first."""
     txn, old = session.transaction, session.schema
-    before, after = _marked(old), _marked(new)
+    before, after = _markers_of(old), _markers_of(new)
     for table, dropped in old.by_id.items():
         if table not in new.by_id:
             txn.write(sequence_item(dropped), None)
@@ -83,15 +85,16 @@ def write_hidden(txn: Transaction, tables: Iterable[Table], writes: Iterable[Wri
         txn.write(write.item, write.values)
 
 
-async def filled_on_the_side(session: StatementSession) -> dict[int, Sequence[int]]:
-    row = await session.cluster.reads.item(SIDE_TABLES)
+async def backfilled_tables(session: StatementSession) -> dict[int, Sequence[int]]:
+    """Return the shards of each table that a change of schema filled before it committed."""
+    row = await session.cluster.reads.item(BACKFILLED_TABLES)
     return msgspec.msgpack.decode(row.values[1]) if row.values else {}
 
 
 async def _drop_abandoned(session: StatementSession, kept: Container[int]) -> None:
     """Free the hidden tables of changes that never committed. After this one, they cannot."""
     txn, cluster = session.transaction, session.cluster
-    listed, later = await filled_on_the_side(session), {}
+    listed, later = await backfilled_tables(session), {}
     for table, shards in listed.items():
         if table not in kept and cluster.peers.missing(cluster.placement.groups_of(shards)):
             later[table] = shards
@@ -99,4 +102,4 @@ async def _drop_abandoned(session: StatementSession, kept: Container[int]) -> No
             for shard in shards:
                 txn.write(marker(table, shard), None)
     if later != listed:
-        txn.write(SIDE_TABLES, (0, msgspec.msgpack.encode(later)) if later else None)
+        txn.write(BACKFILLED_TABLES, (0, msgspec.msgpack.encode(later)) if later else None)

@@ -1,7 +1,8 @@
-"""Automatic ids. A node reserves them in blocks, so they are unique but neither dense nor ordered.
+"""Hands out automatic ids, which are unique but neither dense nor ordered.
 
-A block starts above every id that the table has. One that someone later inserts by hand into
-another node's block is found when that node comes to it, and it then takes a new block.
+A node reserves them in blocks, and a block starts above every id that the table has. An id that
+someone later inserts by hand into another node's block is found when that node comes to it, and it
+then takes a new block.
 """
 
 import asyncio
@@ -28,30 +29,35 @@ HIGHEST_ID = 2**63 - 1
 class _Block:
     next: int = 1
     last: int = 0
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def sequence_item(relation: Relation) -> Item:
+    """Return the item that holds the highest id that has been reserved for a table."""
     return Item(SEQUENCES.id, relation.table.id.to_bytes(8), relation.shards[0])
 
 
 class Sequences:
+    """Keeps this node's block of automatic ids for each table."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._blocks: defaultdict[int, _Block] = defaultdict(_Block)
 
-    def pass_over(self, relation: Relation, used: int) -> None:
+    def skip_past(self, relation: Relation, used: int) -> None:
+        """Move this node's next id above one that a row has used."""
         block = self._blocks[relation.table.id]
         if used <= HIGHEST_FOLLOWED:
             block.next = max(block.next, used + 1)
 
     def give_back(self, relation: Relation, unused: range) -> None:
-        """So that one client alone seldom sees a gap where SQLite would leave none."""
+        """Take back unused ids, so that a lone client seldom sees a gap that SQLite would not."""
         block = self._blocks[relation.table.id]
         if unused and block.next == unused.stop:
             block.next = unused.start
 
     def abandon(self, relation: Relation) -> None:
+        """Drop the rest of this node's block, after one of its ids has proved to be taken."""
         self._blocks[relation.table.id].last = 0
 
     def has(self, relation: Relation, count: int) -> bool:
@@ -60,15 +66,19 @@ class Sequences:
         return block.next + count - 1 <= block.last
 
     async def remember_highest(self, relation: Relation) -> None:
-        """Before rows go. With AUTOINCREMENT, an id given by hand must not be handed out later."""
+        """Record a table's highest id before rows are deleted.
+
+        With AUTOINCREMENT, an id that was given by hand must not be handed out later.
+        """
         reserved = (await self._cluster.reads.item(sequence_item(relation))).values or (0,)
         used = max(self._blocks[relation.table.id].next - 1, await self._highest_stored(relation))
         if used > reserved[0]:
             await self.raise_to(relation, used)
 
     async def take(self, relation: Relation, count: int) -> range:
+        """Return so many consecutive ids, reserving a new block if this one has too few."""
         block = self._blocks[relation.table.id]
-        async with block.turn:
+        async with block.lock:
             while not self.has(relation, count):
                 floor = max(block.next - 1, await self._highest_stored(relation))
                 start, block.last = await self._reserve(
@@ -79,12 +89,13 @@ class Sequences:
             return range(block.next - count, block.next)
 
     async def highest(self, relation: Relation) -> int:
-        """No id up to this one will be handed out, other than from a block already reserved."""
+        """Return the highest id that is stored or reserved. New blocks start above it."""
         reserved = (await self._cluster.reads.item(sequence_item(relation))).values
         return max(reserved[0] if reserved else 0, await self._highest_stored(relation))
 
     async def raise_to(self, relation: Relation, used: int) -> None:
-        self.pass_over(relation, used)
+        """Make every block that is reserved from now on start above this id."""
+        self.skip_past(relation, used)
         await self._reserve(relation, used, 0, 0)
 
     async def _highest_stored(self, relation: Relation) -> int:
@@ -99,7 +110,7 @@ class Sequences:
     async def _reserve(
         self, relation: Relation, floor: int, count: int, own: int
     ) -> tuple[int, int]:
-        """Reserve ids above the floor, in a transaction of its own. Gives the first and last."""
+        """Reserve ids above the floor in a separate transaction, and return the first and last."""
         cluster, item = self._cluster, sequence_item(relation)
         age = cluster.wall_micros()
         failover = Failover(cluster.peers, deadline=cluster.peers.deadline())

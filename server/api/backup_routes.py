@@ -1,4 +1,4 @@
-"""The routes behind `quorlite backup` and `quorlite restore`."""
+"""Serves the routes behind `quorlite backup` and `quorlite restore`."""
 
 import asyncio
 import sys

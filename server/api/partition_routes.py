@@ -1,4 +1,4 @@
-"""The routes behind `quorlite.dask`: a table's partitions, and their rows."""
+"""Serves the routes behind `quorlite.dask`: a table's partitions, and their rows."""
 
 import asyncio
 import sys
@@ -72,6 +72,7 @@ async def partition_rows(node: Coordinator, request: RouteInput) -> object:
 
 @asynccontextmanager
 async def _within_statement_limits(node: Coordinator) -> AsyncIterator[None]:
+    """Hold the reading of a page to `concurrent_statements` and `statement_seconds`."""
     allowed, under_way = node.cluster.limits, _pages_under_way.get(node.sql, 0)
     if under_way >= allowed.concurrent_statements:
         raise Overloaded(
@@ -92,7 +93,7 @@ async def _within_statement_limits(node: Coordinator) -> AsyncIterator[None]:
 
 
 async def _without_keys(rows: list[Values]) -> Raw:
-    """As JSON, made a slice at a time so that heartbeats keep flowing."""
+    """Encode rows as JSON without their keys, a slice at a time so that heartbeats keep flowing."""
     slices = []
     for start in range(0, len(rows), limits.SLICE_ROWS):
         selected = (row[1:] for row in rows[start : start + limits.SLICE_ROWS])

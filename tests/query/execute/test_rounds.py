@@ -106,11 +106,11 @@ def test_rounds_that_scan_are_given_up_sooner(graphs):
 def test_a_trial_that_never_ends_is_stopped_and_not_repeated_each_round(graphs, monkeypatch):
     trials = []
 
-    def recording(*arguments, try_out=recursion.try_out):
-        trials.append(try_out(*arguments))
+    def recording(*arguments, run_trial=recursion.run_trial):
+        trials.append(run_trial(*arguments))
         return trials[-1]
 
-    monkeypatch.setattr(recursion, "try_out", recording)
+    monkeypatch.setattr(recursion, "run_trial", recording)
     endless = (
         "WITH RECURSIVE r (n, depth) AS (SELECT 0, 0 UNION ALL SELECT dst, depth + 1 "
         "FROM r, edges WHERE src = n AND depth >= 0) SELECT count(*) FROM (SELECT 1 FROM r LIMIT 9)"

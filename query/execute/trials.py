@@ -1,6 +1,6 @@
-"""Running part of a statement early, on the rows that the scratch database has so far.
+"""Runs trials: parts of a statement, run early on the rows that have been fetched so far.
 
-The part may never end, or may fail where the statement would not. It then just has no result.
+A trial may never end, or may fail where the statement would not. It then just has no result.
 """
 
 from collections.abc import Collection
@@ -17,28 +17,33 @@ from quorlite.query.scratch.database import ROW_BYTES, ScratchDatabase
 from quorlite.query.scratch.worker import STEPS_BETWEEN_CHECKS
 
 STEPS_A_TICK = 1000
-# A path that grows for ever takes few steps, and a long time.
+# Values are limited too, since a text that grows for ever takes few steps but a long time.
 LONGEST_VALUE = 64 * limits.KIB
 ROWS_A_BATCH = 256
-# Bounds the memory of one set of keys, which is some ten times this, and the message that has it.
+# This bounds a set of keys in a message. In memory the set takes about ten times as much.
 MOST_KEY_BYTES = 4 * limits.MIB
 
 
 @dataclass(frozen=True)
-class EarlyRun:
-    # The distinct values in each of the places that were asked for.
+class Trial:
+    """Holds what a trial found, and how many of SQLite's steps it took."""
+
+    # These are the distinct values in each wanted column, or None if the trial did not finish.
     values: dict[int, set[SqlValue]] | None
     steps: int
 
 
-def try_out(
+def run_trial(
     scratch: ScratchDatabase,
     sql: str,
     parameters: Parameters,
     places: Collection[int],
     most_steps: int,
-) -> EarlyRun:
-    """A job for `scratch.run`."""
+) -> Trial:
+    """Run a query for at most `most_steps`, and collect the distinct values of some columns.
+
+    Call it through `scratch.run`.
+    """
     values: dict[int, set[SqlValue]] = {place: set() for place in places}
     bindings = parameters.named_by_place(set(range(1, len(parameters.values) + 1)))
     steps = size = 0
@@ -60,9 +65,9 @@ def try_out(
                     size += size_of(tuple(new))
                     seen |= new
                 if size > MOST_KEY_BYTES * len(values):
-                    return EarlyRun(None, most_steps)
+                    return Trial(None, most_steps)
     except QuorliteError:
-        return EarlyRun(None, most_steps)
+        return Trial(None, most_steps)
     finally:
         scratch.connection.set_progress_handler(lambda: scratch.stopped, STEPS_BETWEEN_CHECKS)
-    return EarlyRun(values, steps)
+    return Trial(values, steps)

@@ -1,4 +1,4 @@
-"""Keeping a materialized view up, in the transaction that writes its base table.
+"""Maintains a materialized view, in the transaction that writes its base table.
 
 A statement only notes its changes. They are combined by group, and written when the transaction
 commits or reads the view. So its locks on groups are exclusive from the start, come last, and
@@ -20,8 +20,8 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError, SqlError, TooLarge, Unsupported
 from quorlite.protocol.items import Item, Values
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.matview.changes import Changes, Measurer
-from quorlite.query.matview.groups import GREATEST, GroupLayout, LostEnd, ViewGroup, Writes
+from quorlite.query.matview.changes import ChangeCalculator, Changes
+from quorlite.query.matview.groups import GREATEST, GroupLayout, MissingExtreme, ViewGroup, Writes
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import CapturedWrite
@@ -30,14 +30,15 @@ from quorlite.query.write.sequences import Sequences
 Element = TypeVar("Element")
 
 
-async def note_changes(
+async def defer_view_changes(
     session: StatementSession,
     sequences: Sequences,
     scratch: ScratchDatabase,
     base: Relation,
     run: CapturedWrite,
 ) -> None:
-    changes, failures = await _measured(session, scratch, base, run.removed, run.added)
+    """Compute what a write does to each view of its table, and leave that for the commit."""
+    changes, failures = await _view_changes(session, scratch, base, run.removed, run.added)
     for table, failure in failures.items():
         if isinstance(failure, SqlError):
             name = session.schema.by_id[table].name
@@ -48,44 +49,44 @@ async def note_changes(
             _defer(session, sequences, session.schema.by_id[table], some)
 
 
-async def write_added(
+async def write_view_changes(
     session: StatementSession,
     sequences: Sequences,
     scratch: ScratchDatabase,
     base: Relation,
     rows: list[Values],
 ) -> tuple[dict[int, str], dict[int, int]]:
-    """Add rows that must be stored whatever a view makes of them, as a restore or rebuild does.
+    """Add rows to the views now, even if a view fails on one, as a restore or a rebuild must.
 
-    Gives why each view that failed did so, and for the others, how many more of their groups have
-    a sum that overflows. Such a sum is shown as NULL.
+    Return the reason for each view that failed, and for each other view, how many more of its
+    groups have a sum that overflows. Such a sum is shown as NULL.
     """
-    changes, failures = await _measured(session, scratch, base, [], rows)
+    changes, failures = await _view_changes(session, scratch, base, [], rows)
     overflows = {}
     for table, some in changes.items():
-        upkeep = _defer(session, sequences, session.schema.by_id[table], some)
-        upkeep.may_overflow = True
+        pending = _defer(session, sequences, session.schema.by_id[table], some)
+        pending.may_overflow = True
         await session.transaction.write_deferred_to(table)
-        overflows[table] = upkeep.overflows
+        overflows[table] = pending.overflows
     return {table: failure.message for table, failure in failures.items()}, overflows
 
 
-async def _measured(
+async def _view_changes(
     session: StatementSession,
     scratch: ScratchDatabase,
     base: Relation,
     removed: list[Values],
     added: list[Values],
 ) -> tuple[dict[int, Changes], dict[int, QuorliteError]]:
-    """Give each view's changes, or else what some row made it fail with."""
+    """Return each view's changes, or else the error that some row made it fail with."""
     changes: dict[int, Changes] = {}
     failures: dict[int, QuorliteError] = {}
 
     def measure() -> None:
         for view in session.schema.working_views(base):
-            measurer = Measurer(scratch, view, session.cluster.limits.key_bytes)
+            calculator = ChangeCalculator(scratch, view, session.cluster.limits.key_bytes)
             try:
-                changes[view.table.id] = measurer.changes(base, removed, added)
+                changes[view.table.id] = calculator.changes(base, removed, added)
             except (SqlError, TooLarge, Unsupported) as failure:
                 if isinstance(failure.__cause__, (MemoryError, apsw.InterruptError)):
                     raise
@@ -97,17 +98,20 @@ async def _measured(
 
 def _defer(
     session: StatementSession, sequences: Sequences, view: Relation, changes: Changes
-) -> "Upkeep":
+) -> "PendingViewChanges":
     txn = session.transaction
     earlier = txn.deferred.get(view.table.id)
-    assert isinstance(earlier, Upkeep | None)
+    assert isinstance(earlier, PendingViewChanges | None)
     txn.uncounted.update(table.id for table in view.tables)
-    txn.defer(view.table.id, upkeep := Upkeep(session.cluster, sequences, view, changes, earlier))
-    return upkeep
+    txn.defer(
+        view.table.id,
+        pending := PendingViewChanges(session.cluster, sequences, view, changes, earlier),
+    )
+    return pending
 
 
 async def _in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]]:
-    """With a turn of the loop between them, so that heartbeats keep flowing."""
+    """Yield slices, letting the event loop run between them so that heartbeats keep flowing."""
     remaining = iter(elements)
     while some := list(islice(remaining, limits.SLICE_ROWS)):
         yield some
@@ -116,24 +120,29 @@ async def _in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]
 
 
 @dataclass(eq=False)
-class Upkeep:
-    """What a transaction owes one view. A later statement adds a link, so it can be undone."""
+class PendingViewChanges:
+    """Holds the changes that a transaction has yet to write to one view.
+
+    Each statement adds a new link to a chain, so that a statement which fails can be undone.
+    """
 
     cluster: Cluster
     sequences: Sequences
     view: Relation
     changes: Changes
-    earlier: "Upkeep | None"
-    # Whether a sum may overflow, and then how many more groups' sums do once it is written.
+    earlier: "PendingViewChanges | None"
+    # If sums may overflow, `overflows` counts how many more groups' sums do after the write.
     may_overflow: bool = False
     overflows: int = 0
 
     async def items(self) -> Iterable[Item]:
+        """Return the rows of the groups that change, which must be locked first."""
         if self.earlier:
             self.changes, self.earlier = await self._combined(), None
         return self.changes
 
     async def further_items(self, txn: Transaction) -> Iterable[Item]:
+        """Return the rows of spilled tallies that `write` will read."""
         layout = GroupLayout(self.view)
         items: list[Item] = []
         async for some in _in_slices(self.changes.items()):
@@ -143,26 +152,29 @@ class Upkeep:
         return items
 
     async def write(self, txn: Transaction) -> None:
+        """Apply the changes to the locked groups, and add their rows to the transaction."""
         view, layout = self.view, GroupLayout(self.view)
         groups: list[ViewGroup] = []
         writes: Writes = {}
         async for some in _in_slices(self.changes.items()):
-            lost: list[LostEnd] = []
+            missing: list[MissingExtreme] = []
             for item, change in some:
                 groups.append(ViewGroup(layout, item, txn.seen(item).values))
                 self.overflows -= self.may_overflow and groups[-1].overflows
-                lost += groups[-1].apply(change, lambda entry: txn.seen(entry).values, writes)
+                missing += groups[-1].apply(change, lambda entry: txn.seen(entry).values, writes)
                 self.overflows += self.may_overflow and groups[-1].overflows
-            if lost:
+            if missing:
                 # With the groups locked, any snapshot from now on has their latest tallies.
                 snapshot = await Snapshot.take(self.cluster)
-                await asyncio.gather(*[self._find(layout, txn, snapshot, end) for end in lost])
+                await asyncio.gather(
+                    *[self._find_extreme(layout, txn, snapshot, end) for end in missing]
+                )
         new = [group for group in groups if group.rowid is None and not group.is_gone]
         for group, rowid in zip(new, await self._rowids(len(new)), strict=True):
             group.rowid = rowid
         async for some_groups in _in_slices(groups):
             writes.update((group.item, group.row(self.may_overflow)) for group in some_groups)
-        # Only now that nothing can fail which would leave the transaction open.
+        # The writes come last, when nothing can fail that would leave the transaction open.
         txn.tables.update((table.id, table) for table in view.tables)
         async for some_writes in _in_slices(writes.items()):
             for item, values in some_writes:
@@ -180,23 +192,23 @@ class Upkeep:
         async for some in _in_slices(p for n in (*notes, self.changes) for p in n.items()):
             for item, change in some:
                 if item in combined:
-                    combined[item].absorb(change)
+                    combined[item].merge(change)
                 else:
                     combined[item] = change.copy()
-        return {item: change for item, change in combined.items() if not change.is_void}
+        return {item: change for item, change in combined.items() if not change.is_empty}
 
-    async def _find(
-        self, layout: GroupLayout, txn: Transaction, snapshot: Snapshot, lost: LostEnd
+    async def _find_extreme(
+        self, layout: GroupLayout, txn: Transaction, snapshot: Snapshot, missing: MissingExtreme
     ) -> None:
-        """The first row of the span, with the transaction's own writes laid over it."""
-        span, reverse = lost.span, lost.end == GREATEST
-        own = {write.item: write.values for write in txn.writes_in(span)} | lost.writes
+        """Find a tally's new least or greatest key, counting the transaction's own writes."""
+        span, reverse = missing.span, missing.end == GREATEST
+        own = {write.item: write.values for write in txn.writes_in(span)} | missing.writes
         live = [item for item, values in own.items() if values and span.contains(item.key)]
-        groups = [self.cluster.placement.group_of[lost.shard]]
+        groups = [self.cluster.placement.group_of[missing.shard]]
         async for page in snapshot.scan(span, reverse, len(own) + 1, groups):
             if stored := [change.item for change in page if change.item not in own]:
                 live.append(stored[0])
                 break
         if not live:
             raise layout.damaged()
-        lost.found((max if reverse else min)(live))
+        missing.found((max if reverse else min)(live))
