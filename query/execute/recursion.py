@@ -226,13 +226,8 @@ class RecursionExecutor:
             this_round.wholes.append(reference.label)
         requests: list[tuple[_TableProgress, Delivery]] = []
         for frontier, keys in wanted:
-            arguments = (
-                planner_input,
-                frontier.key_source,
-                keys,
-                number + len(requests),
-                table.whole,
-            )
+            step_number = number + len(requests)
+            arguments = (planner_input, frontier.key_source, keys, step_number, table.whole)
             if len(keys) > QUICK_KEYS:
                 step = await self._loader.scratch.run(semijoin_step, *arguments)
             else:
