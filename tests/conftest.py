@@ -1,3 +1,5 @@
+import compileall
+import gc
 import signal
 
 import pytest
@@ -7,6 +9,35 @@ import quorlite
 from quorlite._local.processes import NodeProcesses
 from quorlite.chaos.inspection import unexpected_fallbacks
 from quorlite.protocol import fallbacks
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+
+
+def pytest_configure(config):
+    """Compile the product once, before the workers start.
+
+    Under PYTHONDONTWRITEBYTECODE, every node and command that a test starts would compile it anew.
+    """
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(quorlite.__path__[0], quiet=1)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from going over every imported module again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--no-skips"):
+        *_, reason = report.longrepr
+        report.outcome, report.longrepr = "failed", f"--no-skips forbids this. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,12 +33,12 @@ async def flood(cluster, clients, requests):
     return statuses
 
 
-@pytest.mark.parametrize("allowed", [20, Limits().concurrent_requests])
+@pytest.mark.parametrize("allowed", [20, Limits().concurrent_requests] if EFFORT > 1 else [20])
 def test_a_flood_of_writers(allowed):
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     clients = min(10 * allowed, Limits().connections - 10, files - 1100 * (allowed > 20))
-    if allowed > 20 and (EFFORT == 1 or clients <= allowed):
-        pytest.skip("for a long run, with a high limit on open files")
+    if allowed > 20 and clients <= allowed:
+        pytest.skip("needs a higher limit on open files")
     limits = {"concurrent_requests": allowed, "idle_transaction_seconds": 3600}
     with (
         quorlite.local_cluster(3, limits=limits) as cluster,
