@@ -1,7 +1,6 @@
 """Watchers and expiring keys that get in each other's way. Times here are the simulator's."""
 
 import asyncio
-from contextlib import suppress
 from itertools import count
 from urllib.parse import urlencode
 
@@ -48,8 +47,8 @@ async def test_a_watcher_is_told_that_a_dropped_tables_history_was_lost(sim):
 async def test_a_query_is_told_that_a_dropped_tables_history_was_lost(sim, before, query):
     _, inserted = await lose_a_dropped_table(sim)
     txn = await sim["n1"].begin(sql(before), read_only=True, as_of=inserted)
-    with suppress(SnapshotTooOld):
-        assert await txn.rows(query) == [[1]]
+    with pytest.raises(SnapshotTooOld):
+        await txn.rows(query)
 
 
 @simulated()

@@ -20,7 +20,7 @@ from spoiling import zero, zero_leaf_with
 
 from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.protocol.catalog import MARKERS, SCHEMA
-from quorlite.protocol.errors import DataLost, QuorliteError, Unavailable
+from quorlite.protocol.errors import DataLost, SnapshotTooOld, Unavailable
 from support import MISSING, put, simulated
 
 
@@ -132,9 +132,9 @@ async def test_an_older_copy_of_a_sole_replica_loses_no_write_unreported(sim, on
     sim.disks["n2"].durable = copy
     sim.start("n2")
     await asyncio.sleep(10)
-    with suppress(Unavailable):
-        answer, report = await sim["n1"].get(key), await status(sim)
-        assert answer == "acknowledged" or report["problems"], report["summary"]
+    assert (await status(sim))["problems"]
+    with pytest.raises(Unavailable):
+        await sim["n1"].get(key)
 
 
 @simulated(nodes=2, replicas=1, shards=4)
@@ -210,9 +210,8 @@ async def test_damage_to_the_facts_lets_no_snapshot_read_collected_history(sim):
     await asyncio.sleep(6)
     await spoil(sim, zero("facts"), "n1")
     await asyncio.sleep(1)
-    with suppress(QuorliteError):
-        read = await sim["n1"].post("/v1/atomic", ops=[{"op": "get", "key": "k"}], as_of=past)
-        assert read["results"][0]["value"] == 1
+    with pytest.raises(SnapshotTooOld):
+        await sim["n1"].post("/v1/atomic", ops=[{"op": "get", "key": "k"}], as_of=past)
 
 
 @simulated(nodes=3, replicas=1, shards=4, history_seconds=0.5)

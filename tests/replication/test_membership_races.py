@@ -1,7 +1,6 @@
 """Changes of membership that meet a crash, a lost message or a statement at a bad moment."""
 
 import asyncio
-from contextlib import suppress
 
 import pytest
 
@@ -137,8 +136,11 @@ async def test_a_move_to_another_machine_survives_the_loss_of_that_machine(sim):
     assert await sim["n2"].values(*KEYS) == KEYS
 
 
+@pytest.mark.parametrize("put_back", [False, True])
 @simulated(replicas=1, shards=6)
-async def test_a_copy_from_before_a_move_is_known_to_be_older_though_nothing_was_written(sim):
+async def test_a_copy_from_before_a_move_is_known_to_be_older_though_nothing_was_written(
+    sim, put_back
+):
     await sim["n1"].atomic(*(put(key, key) for key in KEYS))
     await asyncio.sleep(2)
     older = sim.disks["n2"].durable
@@ -146,10 +148,14 @@ async def test_a_copy_from_before_a_move_is_known_to_be_older_though_nothing_was
     await whole(sim, "n1", "n2")
     await asyncio.sleep(2)
     sim.crash("n2")
-    sim.disks["n2"].durable = older
+    if put_back:
+        sim.disks["n2"].durable = older
     sim.start("n2")
     await asyncio.sleep(2)
-    with suppress(Unavailable):
+    if put_back:
+        with pytest.raises(Unavailable):
+            await sim["n1"].values(*KEYS)
+    else:
         assert await sim["n1"].values(*KEYS) == KEYS
 
 
@@ -164,9 +170,12 @@ async def test_a_removal_is_not_called_done_while_a_replica_is_blank(sim):
     sim.start("n4")
     for _ in range(40):
         await asyncio.sleep(0.05)
-        report = await status(sim, "n1")
-        if is_whole(report, ["n1", "n2", "n4"]):
-            assert len(stored_rows(sim, "n4")) == len(KEYS), report["summary"]
+        assert len(stored_rows(sim, "n4")) < len(KEYS)
+        assert not is_whole(await status(sim, "n1"), ["n1", "n2", "n4"])
+    sim.network.release(copying)
+    while not is_whole(await status(sim, "n1"), ["n1", "n2", "n4"]):
+        await asyncio.sleep(0.005)
+    assert len(stored_rows(sim, "n4")) == len(KEYS)
 
 
 @simulated(nodes=4, shards=8)

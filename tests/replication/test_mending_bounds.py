@@ -1,7 +1,6 @@
 """What follows from the highest version that a lost row is taken to have had."""
 
 import asyncio
-from contextlib import suppress
 
 import pytest
 from damage_scenes import KEYS, ROW_OF_K007, accept_loss, fill, spoil, status, value_of
@@ -32,8 +31,8 @@ async def test_a_snapshot_that_had_a_row_does_not_call_it_absent_once_it_is_give
     await spoil(sim, ROW_OF_K007, "n1")
     await asyncio.sleep(3)
     await accept_loss(sim)
-    with suppress(SnapshotTooOld, DataLost):
-        assert await sim["n1"].get("k007", f"?as_of={past}") == value_of("k007")
+    with pytest.raises((SnapshotTooOld, DataLost)):
+        await sim["n1"].get("k007", f"?as_of={past}")
 
 
 @pytest.mark.parametrize("damaged", [False, True])

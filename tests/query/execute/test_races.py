@@ -1,7 +1,6 @@
 """Scripted schedules of SQL beside lost locks, absent nodes and changes of schema."""
 
 import asyncio
-from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -14,12 +13,11 @@ from quorlite.protocol.errors import (
     Conflict,
     ConstraintViolation,
     SqlError,
-    TooLarge,
     TransactionExpired,
 )
 from quorlite.protocol.messages import Prepare, Votes
 from quorlite.query.write import ddl
-from support import put, simulated, sql, still_waiting
+from support import MISSING, put, simulated, sql, still_waiting
 
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
 
@@ -48,8 +46,7 @@ async def test_a_default_with_a_nul_character_stops_no_node(sim):
     assert await sim["n2"].rows("SELECT hex(b) FROM t") == [["610062"]]
 
 
-@simulated(nodes=3)
-async def test_a_transaction_that_saw_a_row_both_absent_and_present_does_not_commit(sim):
+async def find_a_row_absent(sim):
     await sim["n1"].script(
         "CREATE TABLE flags (id INTEGER PRIMARY KEY)",
         "CREATE TABLE other (a)",
@@ -57,27 +54,50 @@ async def test_a_transaction_that_saw_a_row_both_absent_and_present_does_not_com
     )
     txn = await sim["n1"].begin()
     assert await txn.rows("SELECT id FROM flags WHERE id = 7") == []
-    await lose_locks(sim, "n1")
-    await sim["n2"].sql("INSERT INTO flags VALUES (7)")
-    with suppress(Conflict):
-        again = await txn.rows("SELECT id FROM flags, other WHERE id = 7")
-        await sim["n2"].sql("DELETE FROM flags WHERE id = 7")
-        await txn.commit(put("seen", again))
-        assert again == []
+    return txn
 
 
 @simulated(nodes=3)
-async def test_a_transaction_that_found_a_table_missing_comes_before_its_creation(sim):
+async def test_a_row_that_was_absent_stays_so_while_the_transaction_keeps_its_locks(sim):
+    txn = await find_a_row_absent(sim)
+    insert = await still_waiting(sim["n2"].sql("INSERT INTO flags VALUES (7)"))
+    assert await txn.rows("SELECT id FROM flags, other WHERE id = 7") == []
+    committed = await txn.commit(put("seen", []))
+    assert (await insert)["version"] > committed["version"]
+
+
+@simulated(nodes=3)
+async def test_a_transaction_that_saw_a_row_both_absent_and_present_does_not_commit(sim):
+    txn = await find_a_row_absent(sim)
+    await lose_locks(sim, "n1")
+    await sim["n2"].sql("INSERT INTO flags VALUES (7)")
+    with pytest.raises(Conflict):
+        again = await txn.rows("SELECT id FROM flags, other WHERE id = 7")
+        await sim["n2"].sql("DELETE FROM flags WHERE id = 7")
+        await txn.commit(put("seen", again))
+    assert await sim["n3"].get("seen") == MISSING
+
+
+@pytest.mark.parametrize("sees_the_creation", [False, True])
+@simulated(nodes=3)
+async def test_a_transaction_that_found_a_table_missing_comes_before_its_creation(
+    sim, sees_the_creation
+):
     txn = await sim["n1"].begin()
     with pytest.raises(SqlError, match="no such table"):
         await txn.sql("SELECT * FROM t")
-    creation = asyncio.ensure_future(sim["n2"].atomic(sql("CREATE TABLE t (a)"), put("made", 1)))
-    await asyncio.sleep(0.2)
-    with suppress(Conflict):
-        made = await txn.get("made")
-        await txn.commit(put("seen", made))
-        assert made is None
-    await creation
+    creation = sim["n2"].atomic(sql("CREATE TABLE t (a)"), put("made", 1))
+    if sees_the_creation:
+        await lose_locks(sim, "n1")
+        await creation
+        with pytest.raises(Conflict):
+            await txn.commit(put("seen", await txn.get("made")))
+        assert await sim["n3"].get("seen") == MISSING
+    else:
+        assert await txn.get("made") is None
+        waiting = await still_waiting(creation)
+        committed = await txn.commit(put("seen", None))
+        assert (await waiting)["version"] > committed["version"]
 
 
 async def commit_beside_a_refused_change(sim, change, row):
@@ -254,9 +274,9 @@ async def test_a_value_too_large_for_a_message_costs_no_other_transaction(sim, m
     )
     other = await sim["n1"].begin(sql("SELECT count(*) FROM t"))
     query = "SELECT length(max(iif(a = 3000, zeroblob(3000000), NULL))) FROM t"
-    with suppress(TooLarge):
-        assert await sim["n1"].rows(query) == [[3000000]]
+    assert await sim["n1"].rows(query) == [[3000000]]
     await other.commit(put("k", 1))
+    assert await sim["n2"].get("k") == 1
 
 
 @simulated(nodes=3)
