@@ -5,14 +5,18 @@ order of its appends, and the versions that clients were told give that of a reg
 Those orders and real time say which transactions must come before which. The history is strictly
 serializable exactly when that has no cycle.
 
-A transaction of unknown outcome counts as committed if a committed one saw it, and is otherwise
-left out, which no read can contradict. A version is a transaction's, so a read of one of its
-writes places all of them.
+A transaction of unknown outcome counts as committed if any other saw it, and is otherwise left
+out, which no read can contradict. All the writes of a transaction have one version, so a read of
+one of them places them all.
+
+A transaction that failed with an error drawn from its reads is validated: it takes its place in
+the order as one that only read. The reads of any other that did not commit need not fit together,
+but each value that they show must have been committed.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -49,6 +53,18 @@ def check(history: Sequence[Transaction]) -> None:
     _Checker(history).check()
 
 
+def _values_from_others(txn: Transaction) -> Iterator[tuple[Read | ReadList, set[int]]]:
+    """Yield each read with the values in it that the transaction had not written itself."""
+    own: defaultdict[str, set[int | None]] = defaultdict(set)
+    for step in txn.steps:
+        if isinstance(step, ReadList):
+            yield step, set(step.elements) - own[step.key]
+        elif not isinstance(step, Read):
+            own[step.key].add(step.element if isinstance(step, Append) else step.value)
+        elif step.value is not None:
+            yield step, {step.value} - own[step.key]
+
+
 class _Checker:
     def __init__(self, history: Sequence[Transaction]) -> None:
         self._history = history
@@ -59,11 +75,15 @@ class _Checker:
     def check(self) -> None:
         self._find_writers()
         committed = self._committed()
-        for place in committed:
+        validated = [place for place, txn in enumerate(self._history) if txn.validated]
+        ordered = committed + validated
+        for place in ordered:
             self._note_steps(place)
+        for place in sorted(set(range(len(self._history))).difference(ordered)):
+            self._check_unordered_reads(place)
         for name, key in self._keys.items():
             (self._order_list if key.is_list else self._order_register)(name, key)
-        self._order_in_time(committed)
+        self._order_in_time(ordered)
         if cycle := self._graph.short_cycle():
             places = [place for place, _ in cycle]
             lines = [
@@ -89,6 +109,8 @@ class _Checker:
         for place, txn in enumerate(self._history):
             if txn.ended < txn.began:
                 raise ValueError(f"T{txn.id} ends before it begins")
+            if txn.validated and txn.outcome != "failed":
+                raise ValueError(f"T{txn.id} is validated, which only a failed one can be")
             for step in txn.steps:
                 is_list = isinstance(step, (Append, ReadList))
                 key = self._keys.get(step.key) or self._keys.setdefault(step.key, _Key(is_list))
@@ -101,42 +123,58 @@ class _Checker:
                     key.writer_of[value] = place
 
     def _committed(self) -> list[int]:
+        """Return the transactions that were acknowledged, or whose writes another has read."""
         history = self._history
-        committed = [place for place, txn in enumerate(history) if txn.outcome == "committed"]
-        counted = set(committed)
-        vouched: defaultdict[str, set[int]] = defaultdict(set)
-        # The list grows as it is walked: what an unknown transaction read counts once it does.
-        for place in committed:
-            for step in history[place].steps:
-                seen = step.elements if isinstance(step, ReadList) else ()
-                if isinstance(step, Read) and step.value is not None:
-                    seen = (step.value,)
-                for value in sorted(set(seen) - vouched[step.key]):
+        committed = {p: None for p, txn in enumerate(history) if txn.outcome == "committed"}
+        checked: defaultdict[str, set[int]] = defaultdict(set)
+        for place, txn in enumerate(history):
+            for step, values in _values_from_others(txn):
+                for value in sorted(values - checked[step.key]):
                     writer = self._keys[step.key].writer_of.get(value)
                     if writer is None:
                         raise self._violation(f"Nobody wrote {value} to {step.key}.", place)
                     if history[writer].outcome == "failed":
                         message = f"A failed transaction's {value} was read from {step.key}."
                         raise self._violation(message, writer, place)
-                    vouched[step.key].add(value)
-                    if writer not in counted:
-                        counted.add(writer)
-                        committed.append(writer)
-        return committed
+                    checked[step.key].add(value)
+                    committed[writer] = None
+        return list(committed)
+
+    def _check_unordered_reads(self, place: int) -> None:
+        """Check that a transaction outside the order read only what could have been committed."""
+        txn = self._history[place]
+        for step, values in _values_from_others(txn):
+            key = self._keys[step.key]
+            for value in sorted(values):
+                writer = key.writer_of[value]
+                if txn.outcome == "failed" and self._history[writer].began > txn.ended:
+                    message = f"{value} was read from {step.key} before it was written."
+                    raise self._violation(message, writer, place)
+                if isinstance(step, Read):
+                    if value != key.written[writer][-1]:
+                        message = f"A read of {step.key} has part of a transaction."
+                        raise self._violation(message, writer, place)
+                    self._note_version(place, step)
 
     def _note_steps(self, place: int) -> None:
-        for step in self._history[place].steps:
+        txn = self._history[place]
+        # Only the transaction itself may see the writes of one that failed.
+        discarded: defaultdict[str, dict[int, list[int]]] = defaultdict(dict)
+        for step in txn.steps:
             key = self._keys[step.key]
-            own = key.written.get(place, [])
+            written = discarded[step.key] if txn.validated else key.written
+            own = written.get(place, [])
             if isinstance(step, Append):
-                key.written.setdefault(place, own).append(step.element)
+                written.setdefault(place, own).append(step.element)
             elif isinstance(step, ReadList):
                 others = max(0, len(step.elements) - len(own))
                 if list(step.elements[others:]) != own:
                     raise self._violation(f"A read of {step.key} misses its own appends.", place)
+                if own and not set(own).isdisjoint(step.elements[:others]):
+                    raise self._violation(f"A read of {step.key} has an element twice.", place)
                 key.list_reads.append((place, step.elements[:others]))
             elif isinstance(step, Write):
-                key.written.setdefault(place, own).append(step.value)
+                written.setdefault(place, own).append(step.value)
                 self._note_version(place, step)
             elif not own:
                 key.register_reads.append((place, step.value))
@@ -226,17 +264,18 @@ class _Checker:
         for writer in unread:
             self._graph.order(middle, writer, missed)
 
-    def _order_in_time(self, committed: list[int]) -> None:
-        """A chain of junctions, one for each answer, keeps the edges linear in number."""
+    def _order_in_time(self, ordered: list[int]) -> None:
+        """Put each transaction after those that were answered before it began.
+
+        A chain of junctions, one for each answer, keeps the edges linear in number.
+        """
         history, graph = self._history, self._graph
-        answered = sorted(
-            (history[p].ended, p) for p in committed if history[p].outcome == "committed"
-        )
+        answered = sorted((history[p].ended, p) for p in ordered if history[p].outcome != "unknown")
         moments = [graph.junction() for _ in answered]
         for earlier, later in pairwise(moments):
             graph.order(earlier, later)
         for (_, place), moment in zip(answered, moments, strict=True):
             graph.order(place, moment, "it ended before the other began")
-        for place in committed:
+        for place in ordered:
             if earlier := bisect_left(answered, (history[place].began, -1)):
                 graph.order(moments[earlier - 1], place)

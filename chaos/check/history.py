@@ -52,6 +52,8 @@ class Transaction(Struct, gc=False, omit_defaults=True, forbid_unknown_fields=Tr
     # For the reader: what the client was doing, and the error that it got.
     label: str = ""
     error: str = ""
+    # Whether it failed with an error that was drawn from its reads, which must then be valid.
+    validated: bool = False
 
 
 def save(history: Iterable[Transaction], path: Path) -> None:

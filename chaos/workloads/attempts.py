@@ -65,6 +65,8 @@ class Attempt:
         self.in_doubt = False
         # The errors that the workload's own conditions can earn.
         self.may_fail: tuple[type[QuorliteError], ...] = ()
+        # Whether the transaction itself made every read in `steps`, so such an error proves them.
+        self.failure_validates = False
         self.node = node
         self._api = api
         self._random = random
@@ -84,8 +86,8 @@ class Attempt:
         """Any request that only reads."""
         return await self._api.request(self.node, "POST" if body else "GET", target, body)
 
-    async def pages(self, prefix: str, limit: int) -> list[Json]:
-        """A scan whose every page may come from another node."""
+    async def pages(self, prefix: str, limit: int) -> Json:
+        """Scan a prefix, each page through any node, and return all the items and their version."""
         items: list[Json] = []
         options: dict[str, object] = {"prefix": prefix, "limit": limit}
         while options.get("cursor", True):
@@ -93,7 +95,7 @@ class Attempt:
             page = await self._api.request(node, "GET", f"/v1/kv?{urlencode(options)}")
             items += page["items"]
             options["cursor"] = page["cursor"]
-        return items
+        return {"items": items, "version": page["version"]}
 
     async def read(self, ops: Sequence[Json]) -> list[Json]:
         """The results of operations that only read: from a snapshot, or under locks."""

@@ -13,6 +13,7 @@ from quorlite.chaos.workloads.expiring import Expiring
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
 from quorlite.chaos.workloads.joins import Joins
 from quorlite.chaos.workloads.lists import ListAppend, Ranges, SqlRanges
+from quorlite.chaos.workloads.model import Model
 from quorlite.chaos.workloads.registers import Registers
 from quorlite.chaos.workloads.unique import UniqueInserts
 from quorlite.chaos.workloads.views import Views
@@ -32,6 +33,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "watch": KeyFeed,
     "sql-watch": TableFeed,
     "expiry": Expiring,
+    "model": Model,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_IN_CALM = 10
@@ -101,7 +103,7 @@ class Clients:
         attempt = Attempt(self._api, node, self._random, f"chaos-{number}")
         workload = getattr(action, "__self__", None)
         label = f"{getattr(workload, 'space', 'the')} {action.__name__} via {attempt.node}"
-        began, error = self.elapsed(), ""
+        began, error, validated = self.elapsed(), "", False
         outcome: Outcome = "committed"
         try:
             await action(attempt)
@@ -109,6 +111,8 @@ class Clients:
             if not isinstance(failure, (*REFUSALS, OutcomeUnknown, *attempt.may_fail)):
                 raise Violation(f"{label} got {failure.code}: {failure.message}") from failure
             outcome, error = "unknown" if attempt.in_doubt else "failed", failure.code
-        txn = Transaction(number, began, self.elapsed(), outcome, attempt.steps, label, error)
+            validated = attempt.failure_validates and isinstance(failure, attempt.may_fail)
+        steps, ended = attempt.steps, self.elapsed()
+        txn = Transaction(number, began, ended, outcome, steps, label, error, validated)
         self.history.append(txn)
         return txn

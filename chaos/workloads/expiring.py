@@ -68,9 +68,8 @@ class Expiring(Workload):
 
     async def read_all(self, attempt: Attempt) -> None:
         await asyncio.sleep(max(SHORT_TTLS) + LATEST_SECONDS)
-        left: dict[str, Json] = {
-            item["key"]: item["value"] for item in await attempt.pages(f"{self.space}/", 1000)
-        }
+        items = (await attempt.pages(f"{self.space}/", 1000))["items"]
+        left: dict[str, Json] = {item["key"]: item["value"] for item in items}
         overdue = [key for key, ttl in left.items() if ttl in SHORT_TTLS]
         expect(attempt, "the list of keys that outlived their ttl", overdue, [])
         for key, life in self._lives.items():

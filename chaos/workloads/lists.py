@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from random import Random
 
+from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.check.history import Append, ReadList
 from quorlite.chaos.workloads.attempts import Attempt, Json, get, put, sql
 from quorlite.chaos.workloads.workload import Action, Workload
@@ -31,7 +32,7 @@ class _Lists(Workload):
         """The operations that add to a list which was read with this result."""
 
     def actions(self) -> list[Action]:
-        return [self.read, self.read, self.append, self.append, self.append]
+        return [self.read, self.read, self.append, self.append, self.append, self.append_and_fail]
 
     async def read(self, attempt: Attempt) -> None:
         await self._read(attempt, self.some_lists(3))
@@ -41,7 +42,20 @@ class _Lists(Workload):
         await self._read(attempt, [self._name(number) for number in range(count)])
 
     async def append(self, attempt: Attempt) -> None:
-        """Some lists are only read, which is where write skew would show."""
+        await attempt.commit(await self._read_and_append(attempt))
+
+    async def append_and_fail(self, attempt: Attempt) -> None:
+        """End with a check that cannot hold. Its error may come only if the reads were valid."""
+        attempt.may_fail, attempt.failure_validates = (CheckFailed,), True
+        last = await self._read_and_append(attempt)
+        await attempt.commit([*last, {"op": "check", "key": f"{self.space}/absent", "version": 1}])
+        raise Violation(f"Through {attempt.node}, a transaction committed despite its check.")
+
+    async def _read_and_append(self, attempt: Attempt) -> list[Json]:
+        """Read some lists and append to some of those. Return the operations still to be sent.
+
+        The lists that are only read are where write skew would show.
+        """
         names = self.some_lists(3)
         last: list[Json] = []
         for name in names:
@@ -51,7 +65,7 @@ class _Lists(Workload):
             attempt.steps.append(ReadList(name, tuple(self.elements(result))))
             last = self.appending(name, result, self.new_element(attempt, name)) if writes else []
             await attempt.think()
-        await attempt.commit(last)
+        return last
 
     def some_lists(self, most: int) -> list[str]:
         first = self._appends // APPENDS_PER_LIST
@@ -138,8 +152,8 @@ class Ranges(_Lists):
 
     async def pages(self, attempt: Attempt) -> None:
         (name,) = self.some_lists(1)
-        items = await attempt.pages(name, self.random.randint(1, 3))
-        attempt.steps.append(ReadList(name, tuple(self.elements({"items": items}))))
+        scanned = await attempt.pages(name, self.random.randint(1, 3))
+        attempt.steps.append(ReadList(name, tuple(self.elements(scanned))))
 
 
 class SqlRanges(_Lists):

@@ -22,6 +22,8 @@ class UniqueInserts(Workload):
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         super().__init__(space, random, numbers)
         self._tries = 0
+        # The emails that an error has called taken. No row is ever deleted, so they stay taken.
+        self._taken: set[str] = set()
 
     def set_up(self) -> list[Json]:
         columns = "id INTEGER PRIMARY KEY, email TEXT UNIQUE, token, badge"
@@ -44,7 +46,13 @@ class UniqueInserts(Workload):
         badge = self.random.choice([None, self.random.randrange(BADGES)])
         if badge is not None or "CONFLICT" not in statement:
             attempt.may_fail = (ConstraintViolation,)
-        answer = await attempt.commit([sql(statement + " RETURNING token", email, token, badge)])
+        insert = sql(statement + " RETURNING token", email, token, badge)
+        try:
+            answer = await attempt.commit([insert])
+        except ConstraintViolation:
+            if badge is None:
+                self._taken.add(email)
+            raise
         ((owner,),) = answer["results"][0]["rows"]
         if owner != token:
             attempt.steps = [ReadList(email, (owner,))]
@@ -91,6 +99,7 @@ class UniqueInserts(Workload):
             self.space,
             range(first_email, self._tries // TRIES_PER_EMAIL + EMAILS_IN_USE),
         )
+        taken = set(self._taken)
         *schema, everything = await attempt.read(
             [*self._reading_schema(), sql(f"SELECT * FROM {table} ORDER BY token")]
         )
@@ -105,6 +114,7 @@ class UniqueInserts(Workload):
         tokens: dict[str, tuple[int, ...]] = {}
         for _, email, token, *_ in rows:
             tokens[email] = (*tokens.get(email, ()), token)
+        expect(attempt, "the list of taken emails with no row", sorted(taken - tokens.keys()), [])
         emails = (f"{table}/{number}" for number in numbers)
         attempt.steps += [ReadList(email, tokens.get(email, ())) for email in emails]
 

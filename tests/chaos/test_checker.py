@@ -18,7 +18,7 @@ HISTORIES = int(os.environ.get("QUORLITE_HISTORIES", "2000"))
 
 def state_after(txn, state, version):
     """None if the transaction could not have run there. A register is (value, version)."""
-    state, own = dict(state), set()
+    before, state, own = state, dict(state), set()
     for step in txn.steps:
         match step:
             case Append(key, element):
@@ -28,7 +28,7 @@ def state_after(txn, state, version):
             case Write(key, value, told):
                 if told not in (None, version):
                     return None
-                if key not in own and version <= state.get(key, (None, 0))[1]:
+                if not txn.validated and key not in own and version <= state.get(key, (None, 0))[1]:
                     return None
                 state[key] = (value, version)
                 own.add(key)
@@ -37,29 +37,59 @@ def state_after(txn, state, version):
                     return None
             case Read(key, value, seen) if (value, seen) != state.get(key, (None, 0)):
                 return None
-    return state
+    return before if txn.validated else state
+
+
+def writers_seen(history):
+    """Give the versions at which each writer was read, or None if a read was never committed."""
+    writers = {(s.key, written(s)): txn for txn in history for s in txn.steps if written(s)}
+    seen = {}
+    for txn in history:
+        for place, step in enumerate(txn.steps):
+            own = [written(s) for s in txn.steps[:place] if s.key == step.key]
+            values = {ReadList: getattr(step, "elements", ()), Read: [getattr(step, "value", None)]}
+            for value in values.get(type(step), ()):
+                if value is None or value in own:
+                    continue
+                writer = writers.get((step.key, value))
+                if not writer or writer.outcome == "failed":
+                    return None
+                if txn.outcome == "failed" and writer.began > txn.ended:
+                    return None
+                versions = seen.setdefault(writer.id, set())
+                if isinstance(step, Read):
+                    *_, last = (s for s in writer.steps if s.key == step.key and written(s))
+                    if last.value != value:
+                        return None
+                    versions.add(step.version)
+    return seen
+
+
+def written(step):
+    return step.element if isinstance(step, Append) else isinstance(step, Write) and step.value
 
 
 def some_order_fits(history):
     """Try every order, with every choice of the unknown outcomes and of their versions."""
-    steps = [step for txn in history for step in txn.steps]
+    seen = writers_seen(history)
+    if seen is None or any(len(versions) > 1 for versions in seen.values()):
+        return False
 
     def versions(txn):
-        own = {(step.key, step.value) for step in txn.steps if isinstance(step, Write)}
-        named = [s for s in steps if isinstance(s, Read | Write) and (s.key, s.value) in own]
-        return {step.version for step in named if step.version} or range(1, 2 * len(history) + 3)
+        told = {step.version for step in txn.steps if isinstance(step, Write) and step.version}
+        return seen.get(txn.id) or told or range(1, 2 * len(history) + 3)
 
     def search(left, state):
-        owed = [txn.ended for txn in left if txn.outcome == "committed"]
-        return not owed or any(
+        answered = [txn.ended for txn in left if txn.outcome != "unknown"]
+        return not (answered or any(txn.id in seen for txn in left)) or any(
             search([other for other in left if other is not txn], after)
             for txn in left
-            if txn.began <= min(owed)
+            if all(txn.began <= ended for ended in answered)
             for version in (versions(txn) if Write in map(type, txn.steps) else [0])
             if (after := state_after(txn, state, version)) is not None
         )
 
-    return search([txn for txn in history if txn.outcome != "failed"], {})
+    return search([txn for txn in history if txn.outcome != "failed" or txn.validated], {})
 
 
 def generated(random, kinds):
@@ -94,6 +124,7 @@ def generated(random, kinds):
             states.append(state)
         began, ended = turn - random.randint(-1, 3), turn + random.randint(-1, 3)
         history.append(Transaction(turn, min(began, ended), max(began, ended), outcome, steps))
+        history[-1].validated = outcome == "failed" and random.random() < 0.5
     random.shuffle(history)
     return history
 
@@ -127,6 +158,10 @@ def test_it_agrees_with_brute_force(kinds):
 
 def txn(number, *steps, during=(0, 9), outcome="committed"):
     return Transaction(number, *during, outcome, list(steps))
+
+
+def validated(number, *steps, during=(0, 9)):
+    return Transaction(number, *during, "failed", list(steps), error="check_failed", validated=True)
 
 
 def cycle_in(history):
@@ -173,6 +208,52 @@ def test_an_anomaly_is_explained_by_its_own_transactions(name):
     bystanders = [txn(10 + n, Append("other", n), during=(n / 9, n / 9)) for n in range(50)]
     culprits = [culprit.id for culprit in ANOMALIES[name] if culprit.id]
     assert sorted(cycle_in(bystanders + ANOMALIES[name])) == culprits
+
+
+@pytest.mark.parametrize("outcome", ["failed", "unknown"])
+@pytest.mark.parametrize(
+    ("others", "read", "named"),
+    [
+        ([], Read("x", 1, 5), "Nobody wrote"),
+        ([txn(1, Write("x", 1), outcome="failed")], Read("x", 1, 5), "A failed transaction's"),
+        ([validated(1, Append("a", 1))], ReadList("a", (1,)), "A failed transaction's"),
+        ([txn(1, Write("x", 1, 5), Write("x", 2, 5))], Read("x", 1, 5), "part of a transaction"),
+        ([txn(1, Write("x", 1, 5))], Read("x", 1, 6), "two versions"),
+        (
+            [
+                txn(1, ReadList("a", ()), Append("a", 1), outcome="unknown"),
+                txn(2, ReadList("a", ()), Append("a", 2)),
+            ],
+            ReadList("a", (1,)),
+            "No order fits",
+        ),
+    ],
+)
+def test_no_transaction_may_read_what_was_never_committed(others, read, named, outcome):
+    assert verdict(others) is None
+    assert named in verdict([*others, txn(9, read, outcome=outcome)])
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [[Read("x", None, 0)], [Read("x", 1, 5), Read("y", None, 0)]],
+    ids=["stale", "fractured"],
+)
+def test_only_an_error_drawn_from_reads_promises_that_they_were_valid(reads):
+    writer = txn(1, Write("x", 1, 5), Write("y", 1, 5), during=(0, 1))
+    assert verdict([writer, txn(2, *reads, during=(2, 3), outcome="failed")]) is None
+    assert sorted(cycle_in([writer, validated(2, *reads, during=(2, 3))])) == [1, 2]
+
+
+def test_a_failed_transaction_may_not_read_from_one_that_began_after_it_ended():
+    reader = txn(2, ReadList("a", (1,)), outcome="failed")
+    assert "before it was written" in verdict([txn(1, Append("a", 1), during=(10, 11)), reader])
+
+
+def test_a_failed_transaction_may_read_its_own_writes():
+    steps = Append("a", 1), ReadList("a", (1,))
+    assert verdict([txn(1, *steps, outcome="failed")]) is None
+    assert verdict([validated(1, *steps), txn(2, ReadList("a", ()), during=(10, 11))]) is None
 
 
 def test_a_value_never_has_version_0():
