@@ -1,4 +1,4 @@
-"""How a use's rows are reached: by key, through a unique column, in a few shards, or in all."""
+"""Chooses how a table reference's rows are read: by key, by unique value, by range or in full."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MOST_SPANS = 16
 
 @dataclass(frozen=True)
 class ByKey:
-    """The rows' own items, or with `unique`, the hidden rows that name them."""
+    """Lists the items to read: the rows themselves, or with `unique`, that constraint's entries."""
 
     items: list[Item]
     unique: Unique | None = None
@@ -26,11 +26,14 @@ class ByKey:
 
 @dataclass(frozen=True)
 class BySpan:
-    # Each span, and the shards that it lies in.
+    """Lists the ranges of keys to scan, which may be the whole table."""
+
+    # Each span comes with the shards that it lies in.
     spans: list[tuple[Span, Sequence[int]]]
 
 
 def lookup_of(reference: TableReference, parameters: Parameters) -> ByKey | BySpan:
+    """Return the narrowest way to read a reference with these parameters, which cache it."""
     known: dict[object, ByKey | BySpan] = parameters.lookups
     if reference not in known:
         known[reference] = _lookup(reference, parameters)
@@ -56,7 +59,7 @@ def _lookup(reference: TableReference, parameters: Parameters) -> ByKey | BySpan
 def _combinations(
     reference: TableReference, parts: Sequence[KeyPart], parameters: Parameters, most: int
 ) -> list[tuple[SqlValue, ...]] | None:
-    """Every value that these columns can have together, if the conditions list them."""
+    """Return every key that the conditions allow for these columns, if they list few enough."""
     listed = [
         reference.allowed_values[part.slot]
         for part in parts

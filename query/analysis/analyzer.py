@@ -1,4 +1,7 @@
-"""X"""
+"""Builds a statement's shape from its tokens: its table references, filters and join edges.
+
+`shape` says what makes each of those safe. Whatever is not recognised here cuts no rows.
+"""
 
 from quorlite.query.analysis.constants import is_constant
 from quorlite.query.analysis.ctes import CommonTable
@@ -29,7 +32,10 @@ _COMPARISONS = ("=", "==", "<", ">", "<=", ">=", "<>", "!=")
 
 
 def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
-    """`replaces` is for an UPDATE that may replace rows. Raises Unfamiliar."""
+    """Analyse a statement that SQLite has accepted, or raise `UnrecognizedSyntax`.
+
+    `replaces` is true of an UPDATE that may replace rows.
+    """
     analyzer = _Analyzer(schema, statement.text, replaces)
     analyzer.statement(statement)
     analyzer.find_recursions()
@@ -44,19 +50,23 @@ def shape_of(statement: Statement, schema: Schema, replaces: bool) -> Shape:
 
 
 def _sides(tokens: Tokens, operators: tuple[str, ...]) -> tuple[Tokens, Tokens]:
+    """Split an expression at the first of these operators."""
     place = find(tokens, *operators)
     return unwrapped(tokens[:place]), tokens[place + 1 :]
 
 
 def _is_plain(select: Select) -> bool:
-    """Whether each row of its FROM and WHERE is one row of its result, but for duplicates."""
+    """Say whether each row of a SELECT's FROM and WHERE is one result row, but for DISTINCT."""
     expressions = [*select.items, select.clauses.get("ORDER", ())]
     grouped = select.clauses.keys() & {"GROUP", "HAVING", "VALUES"}
     return not grouped and not any(map(aggregates, expressions))
 
 
 def _tests_before_deleting(scope: Scope) -> bool:
-    """SQLite may put a subquery off until it is needed. Every row needs `column IN (...)`."""
+    """Say whether a DELETE is sure to run all its subqueries before it deletes a row.
+
+    SQLite may put a subquery off until it is needed, but every row needs `column IN (...)`.
+    """
     clauses = scope.select.clauses
     return not clauses.keys() & {"SET", "RETURNING"} and all(
         (words(term[-2:-1]) == ("IN",) and scope.column(term[:-2]))
@@ -66,6 +76,8 @@ def _tests_before_deleting(scope: Scope) -> bool:
 
 
 class _Analyzer:
+    """Visits every SELECT of a statement and of its views, and fills in `shape`."""
+
     def __init__(self, schema: Schema, text: str, replaces: bool) -> None:
         self.shape = Shape()
         self._schema = schema
@@ -74,7 +86,7 @@ class _Analyzer:
         self._views_seen: set[str] = set()
         self._scopes: dict[Token, Scope] = {}
         self._selects: list[Scope] = []
-        # Each mention of what is not a stored table, and each name that a WITH defines.
+        # These list each mention of what is not a stored table, and each name that a WITH defines.
         self._others: list[str] = []
         self._defined: list[str] = []
         self._own_tables: list[CommonTable] = []
@@ -107,7 +119,7 @@ class _Analyzer:
             self.shape.recursions = list(found)
 
     def _only_flat(self, tokens: Tokens, scope: Scope) -> FlatSelect | None:
-        """The SELECT that does all of a query's reading, if there is one."""
+        """Return the flat SELECT that does all of a query's reading, if there is one."""
         flat, sources, selects = self._flats[scope], scope.select.sources, 1
         if len(sources) == 1 and (group := sources[0].group) and group in self._scopes:
             flat, selects = self._flats[self._scopes[group]], 2
@@ -125,7 +137,7 @@ class _Analyzer:
         )
 
     def _common_tables(self, query: syntax.Query, own: bool) -> None:
-        """The statement's `own` are those of no subquery or view."""
+        """Visit the tables of a WITH, which is the statement's `own` if in no subquery or view."""
         references, selects, others = self.shape.references, self._selects, self._others
         for name, definition in query.common_tables.items():
             # Telling which of the two a mention means would need SQLite's rules of scope.
@@ -143,11 +155,12 @@ class _Analyzer:
                 self._own_tables.append(CommonTable(definition, arms, *within))
 
     def _query(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> Scope | None:
-        """Gives the scope of a query that is a single SELECT."""
+        """Visit a query, and return its scope if it is a single SELECT."""
         scopes = self._arms(tokens, outer, own)
         return scopes[0] if len(scopes) == 1 else None
 
     def _arms(self, tokens: Tokens, outer: Scope | None, own: bool = False) -> list[Scope]:
+        """Visit a query, and return the scope of each SELECT of its compound."""
         query = syntax.parse_query(tokens)
         self._common_tables(query, own)
         return [self._select(select, outer, len(query.selects) > 1) for select in query.selects]
@@ -164,6 +177,7 @@ class _Analyzer:
                 self._mention(tokens[place + (3 if qualified else 1)].name, "")
 
     def _mention(self, name: str, alias: str) -> TableReference | None:
+        """Add a reference for a stored table's name. A view is visited instead, and gives None."""
         if relation := self._schema.relations.get(name):
             self.shape.references.append(
                 TableReference(len(self.shape.references), relation, alias)
@@ -179,6 +193,7 @@ class _Analyzer:
         return None
 
     def _source(self, source: syntax.FromItem) -> TableReference | None:
+        """Visit one item of a FROM, and return its reference if it is a stored table."""
         self.shape.using.update(source.using)
         self.shape.natural |= "NATURAL" in source.join
         group = source.group
@@ -198,6 +213,7 @@ class _Analyzer:
     def _select(
         self, select: Select, outer: Scope | None, compound: bool, changes: bool = False
     ) -> Scope:
+        """Visit one SELECT. With `changes`, it is an UPDATE or a DELETE of its first table."""
         place = len(self._selects)
         scope = Scope(select, [self._source(source) for source in select.sources], outer)
         self._selects.insert(place, scope)
@@ -224,6 +240,10 @@ class _Analyzer:
         return scope
 
     def _conditions(self, scope: Scope) -> FlatSelect | None:
+        """Take the filters and join edges from a SELECT's ON and WHERE clauses.
+
+        Return it as a flat SELECT if a node could run every term.
+        """
         select = scope.select
         joined = list(zip(select.sources, scope.references, strict=True))
         flat = FlatSelect(
@@ -246,7 +266,7 @@ class _Analyzer:
         return flat if whole else None
 
     def _condition(self, flat: FlatSelect, term: Tokens, left_join: int | None) -> bool:
-        """Draw what can be drawn from one term, and say whether a node could run it."""
+        """Take any filter or edge from one term, and say whether a node could run the term."""
         scope = flat.scope
         rewritten = scope.rewrite(term)
         if rewritten is None:
@@ -273,6 +293,7 @@ class _Analyzer:
         return rewritten.references <= own
 
     def _subquery_condition(self, flat: FlatSelect, term: Tokens) -> bool:
+        """Add a term that has subqueries, and say whether a node could run it."""
         rewritten, subqueries = with_subqueries(term, flat.scope, self._scopes) or (None, [])
         if not (rewritten and subqueries):
             return False
@@ -280,6 +301,7 @@ class _Analyzer:
         return rewritten.references <= flat.scope.numbers
 
     def _merged_columns(self, flat: FlatSelect, place: int, left_join: int | None) -> bool:
+        """Add the equalities of a USING or NATURAL join, and say whether a node could run them."""
         scope = flat.scope
         reference, source = scope.references[place], scope.select.sources[place]
         if reference is None or None in scope.references[:place]:
@@ -294,9 +316,9 @@ class _Analyzer:
             if not earlier:
                 continue
             left, right = (
-                ColumnRef(u.number, u.relation.by_name[name].slot) for u in (earlier[0], reference)
+                ColumnRef(r.number, r.relation.by_name[name].slot) for r in (earlier[0], reference)
             )
-            if not all(u.relation.by_name[name].is_portable for u in (earlier[0], reference)):
+            if not all(r.relation.by_name[name].is_portable for r in (earlier[0], reference)):
                 return False
             flat.conditions.append(
                 Condition(Rewritten(f"{left} = {right}", [left, right]), left_join)
@@ -307,13 +329,14 @@ class _Analyzer:
     def _equate(
         self, condition: Condition, left: ColumnRef, right: ColumnRef, own: set[int]
     ) -> None:
+        """Add the edges of an equality. That of a LEFT JOIN may cut down only its right side."""
         condition.equality = edge = self.shape.edge_between(left, right)
         for source, target in ((left, right), (right, left)):
             if edge and target.reference in own and condition.left_join in (None, target.reference):
                 self.shape.edges.append(JoinEdge(source, target, edge.collation))
 
     def _subquery_edges(self, scope: Scope, term: Tokens) -> None:
-        """For a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
+        """Add the edges of a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
         inner = self._scopes.get(term[-1])
         if inner is None or len(term) < 2 or not _is_plain(inner.select):
             return
@@ -337,11 +360,13 @@ class _Analyzer:
 
     @staticmethod
     def _rejects_null(scope: Scope, term: Tokens) -> bool:
+        """Say whether a term compares a column with a constant, so that a NULL must fail it."""
         left, right = _sides(term, _COMPARISONS)
         return bool(scope.column(left)) and is_constant(right)
 
     @staticmethod
     def _note_allowed_values(scope: Scope, reference: TableReference, term: Tokens) -> None:
+        """Record the constants of `column = constant` or `column IN (...)`, for a read by key."""
         left, right = _sides(term, ("=", "==", "IN"))
         constants: list[Tokens]
         if term[len(term) - len(right) - 1].keyword == "IN":

@@ -1,4 +1,4 @@
-"""Compiling a query or a write against an empty copy of the schema, to learn what it needs.
+"""Compiles a query or a write against an empty copy of the schema, to learn what it needs.
 
 SQLite's own compiler gives the errors, and its authorizer names the columns that are read.
 """
@@ -41,30 +41,35 @@ _CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledStatement:
+    """Holds all that is known of a statement under one schema, whatever its parameters are."""
+
     statement: Statement
-    # What SQLite runs. It takes the statement's parameters.
+    # SQLite runs this text, which takes the statement's parameters.
     sql: str
     shape: Shape
-    # For each table read, the slots that a scratch database must be given.
+    # A scratch database must be given these slots of each table that is read, by table id.
     slots: dict[int, tuple[int, ...]]
     views: list[View]
     columns: list[str]
     declared_types: list[str | None]
     reads_schema: bool
     uses_sequences: bool
+    # This is the table that the statement writes.
     target: Relation | None
     insertion: InsertWithIds | None
-    # Whether it is an UPDATE that may delete the rows that are in its way.
+    # This is true of an UPDATE that may delete the rows that are in its way.
     replaces: bool
-    # Whether, given a few small rows, it is sure to take next to no time.
+    # This is true if the statement is sure to be quick on a few small rows.
     inline: bool
-    # Whether it is an UPDATE of a primary key, a shard key or a unique value.
+    # This is true of an UPDATE of a primary key, a shard key or a unique value.
     sets_a_key: bool
-    # Whether its table has disabled generated columns, and it writes rows without reading those.
+    # This is true of a write that reads none of the disabled generated columns that its table has.
     spares_disabled_columns: bool
 
 
 class _Accesses:
+    """Collects the columns that SQLite's authorizer reports as read or changed."""
+
     def __init__(self) -> None:
         self.read: dict[str, set[str]] = {}
         self.changed: list[tuple[str, str]] = []
@@ -101,6 +106,7 @@ def perform(scratch: ScratchDatabase, statement: Statement) -> list[Values]:
 
 @contextmanager
 def _placing_errors(scratch: ScratchDatabase, statement: Statement, exact: bool) -> Iterator[None]:
+    """Guard the user's SQL, and add the line and column to any error in it."""
     try:
         with scratch.guarded(altering=statement.verb == "ALTER"):
             yield
@@ -111,6 +117,11 @@ def _placing_errors(scratch: ScratchDatabase, statement: Statement, exact: bool)
 def compile_statement(
     scratch: ScratchDatabase, statement: Statement, schema: Schema
 ) -> CompiledStatement:
+    """Check and analyse a statement. It uses the scratch database, so call it through `run`.
+
+    A table that the analysis cannot account for gets a reference with no filters, so that all its
+    rows are fetched.
+    """
     accesses, sql = _Accesses(), statement.text
     scratch.observer = accesses.observe
     try:
@@ -215,13 +226,14 @@ def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
 
 
 def _may_replace(statement: Statement, table_sql: str) -> bool:
+    """Say whether an UPDATE may resolve a conflict by REPLACE, its own or its table's."""
     opening = words(statement.tokens[statement.verb_place :][:3])
     by_default = statement.verb == "UPDATE" and "replace" in folded(table_sql)
     return by_default or opening == ("UPDATE", "OR", "REPLACE")
 
 
 def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str]:
-    """Everything that could be a table's name, here and in the views that could be meant."""
+    """Yield everything that could be a table's name, here and in the views that could be meant."""
     for token in walk(tokens):
         if token.kind in (Kind.WORD, Kind.QUOTED, Kind.STRING):
             yield (name := token.name)
@@ -231,6 +243,7 @@ def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str
 
 
 def _slots(relation: Relation, accesses: _Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:
+    """Return the slots of a table that the scratch database needs for the statement."""
     read = accesses.read.get(folded(relation.name))
     # INSERT ... SELECT * can copy a table without the authorizer's hearing of it.
     if read is None or changed or shape.natural:

@@ -1,4 +1,4 @@
-"""The value of a literal or a parameter, as a comparison with some column would see it."""
+"""Recognises literals and parameters, and gives their values as a comparison would see them."""
 
 from functools import cache
 
@@ -14,13 +14,17 @@ _CONSTANTS = (Kind.NUMBER, Kind.STRING, Kind.BLOB, Kind.PARAMETER)
 
 
 def is_constant(tokens: Tokens) -> bool:
-    """A literal or a parameter. Having no affinity or collation, it takes a column's."""
+    """Say whether an expression is a literal or a parameter.
+
+    Such an expression has no affinity or collation, so a comparison uses the column's.
+    """
     if len(tokens) == 2 and tokens[0].keyword in ("-", "+"):
         return tokens[1].kind is Kind.NUMBER
     return len(tokens) == 1 and (tokens[0].kind in _CONSTANTS or tokens[0].keyword == "NULL")
 
 
 def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -> SqlValue:
+    """Return a constant's value, converted as it would be to compare with this affinity."""
     token = constant[0]
     value: SqlValue
     if token.kind is Kind.PARAMETER:
@@ -44,6 +48,7 @@ def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -
 
 @cache
 def _calculator() -> apsw.Connection:
+    """Return a connection that converts values, so that the rules are SQLite's own."""
     connection = connect()
     connection.execute(
         "CREATE TABLE conversions (id INTEGER PRIMARY KEY, text TEXT, number NUMERIC)"

@@ -1,4 +1,4 @@
-"""The tables of a statement's own WITH, and whether one can be worked out ahead of it."""
+"""Describes the common tables of a statement's WITH, and tells which can be run ahead of it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ _BEFORE_ROWS = ("IN", "EXISTS", "FROM", "JOIN")
 
 @dataclass(frozen=True)
 class CommonTable:
-    # From its name to its body.
+    """Describes one table of a WITH clause, and what its body reads."""
+
+    # The definition runs from its name to the end of its body.
     definition: Tokens
-    # The SELECTs of its body, and every SELECT that is anywhere in it.
+    # `arms` are the SELECTs of its compound, and `scopes` are all the SELECTs anywhere in it.
     arms: list[Scope]
     scopes: list[Scope]
     references: range
-    # What it reads that is not a stored table: common tables, views and functions.
+    # It also reads these common tables, views and functions.
     others: list[str]
 
     @property
@@ -36,7 +38,7 @@ class CommonTable:
 
 
 def needed_by(table: CommonTable, earlier: Mapping[str, CommonTable]) -> list[CommonTable] | None:
-    """The earlier tables that it reads, in order. None if it reads what is not known here."""
+    """Return the earlier common tables that one reads, or None if it reads something unknown."""
     names = set(table.others) - {table.name}
     needed = []
     for name, other in reversed([*earlier.items()]):
@@ -49,7 +51,7 @@ def needed_by(table: CommonTable, earlier: Mapping[str, CommonTable]) -> list[Co
 def is_repeatable(
     tokens: Tokens, scopes: Iterable[Scope], subqueries: Mapping[Token, Scope]
 ) -> bool:
-    """Whether it gives the same rows each time, in whatever order SQLite reads its tables."""
+    """Say whether a query gives the same rows each time, in whatever order SQLite reads."""
     return all(map(_ignores_order, scopes)) and _has_fixed_values(tokens, subqueries)
 
 
@@ -61,6 +63,7 @@ def _ignores_order(scope: Scope) -> bool:
 
 
 def _is_summary(scope: Scope) -> bool:
+    """Say whether every result of a SELECT is a min, a max or a count."""
     items = [syntax.aliased(item)[0] for item in scope.select.items]
     return bool(items) and all(
         len(item) == 2 and item[0].name in ("min", "max", "count") and aggregates(item)
@@ -69,6 +72,7 @@ def _is_summary(scope: Scope) -> bool:
 
 
 def _has_one_row(scope: Scope) -> bool:
+    """Say whether a SELECT is sure to give at most one row."""
     reference = scope.references[0] if len(scope.references) == 1 else None
     if reference is None:
         return not scope.references and "VALUES" not in scope.select.clauses
@@ -85,6 +89,7 @@ def _has_one_row(scope: Scope) -> bool:
 
 
 def _has_fixed_values(tokens: Tokens, subqueries: Mapping[Token, Scope]) -> bool:
+    """Say whether nothing here depends on the clock, on chance or on which row comes first."""
     for place, token in enumerate(tokens):
         before = tokens[place - 1] if place else None
         if token.is_name and token.name in _CLOCKS:

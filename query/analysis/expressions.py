@@ -1,8 +1,8 @@
-"""Rewriting an expression so that it can run where the rows are.
+"""Rewrites an expression so that it can run on the nodes that have the rows.
 
-Column names become `c{use}_{slot}` and parameters `:p{place}`. Every other token is kept as it
-was written, so SQLite reads the same expression. One that has a subquery, a name that cannot be
-placed, or a function whose value may differ between calls raises `NotPortable`.
+Column names become `c{reference}_{slot}` and parameters `:p{place}`. Every other token is kept as
+it was written, so SQLite reads the same expression. One that has a subquery, a name that cannot be
+resolved, or a function whose value may differ between calls raises `NotPortable`.
 """
 
 from collections.abc import Callable
@@ -25,11 +25,13 @@ TRUTH_VALUES = ("true", "false")
 
 
 class NotPortable(Exception):
-    pass
+    """Means that an expression must be left for the coordinator to run."""
 
 
 @dataclass(frozen=True, order=True)
 class ColumnRef:
+    """Names a column by the number of its table reference and its slot. `str` gives its SQL."""
+
     reference: int
     slot: int
 
@@ -39,6 +41,8 @@ class ColumnRef:
 
 @dataclass
 class Rewritten:
+    """Holds an expression's SQL for the nodes, and the columns that it reads."""
+
     sql: str = ""
     columns: list[ColumnRef] = field(default_factory=list)
 
@@ -47,17 +51,17 @@ class Rewritten:
         return {column.reference for column in self.columns}
 
 
-# From a qualifier and a name to a column; or to SQL, for a name that is not a column's.
+# A resolver maps a qualifier and a name to a column, or to SQL if the name is not a column's.
 Resolver = Callable[[str | None, str], ColumnRef | str]
-# Given a function's name and arguments, SQL to stand for the call, or None to rewrite it as usual.
+# A call hook takes a function's name and arguments. It gives SQL for the call, or None to decline.
 CallHook = Callable[[str, Tokens], str | None]
-# Given a subquery and the keyword before it, SQL to stand for it.
+# A query hook takes a subquery and the keyword before it, and gives SQL to stand for the subquery.
 QueryHook = Callable[[Token, str], str]
 
 
 @cache
 def _functions() -> tuple[frozenset[str], frozenset[str]]:
-    """The pure scalar functions of this SQLite, and its aggregates."""
+    """Return the names of this SQLite's pure scalar functions, and those of its aggregates."""
     with closing(connect()) as connection:
         listed = list(connection.execute("SELECT name, type, flags FROM pragma_function_list"))
     pure = {
@@ -71,7 +75,7 @@ def is_aggregate(name: str, arguments: Tokens) -> bool:
 
 
 def aggregates(tokens: Tokens) -> bool:
-    """Whether an aggregate or a window function is called here, in a subquery or not."""
+    """Say whether an aggregate or a window function is called here, in a subquery or not."""
     return any(
         (place and tokens[place - 1].is_name and is_aggregate(tokens[place - 1].name, token.items))
         or aggregates(token.items)
@@ -81,7 +85,7 @@ def aggregates(tokens: Tokens) -> bool:
 
 
 def name_at(tokens: Tokens, place: int) -> tuple[str | None, str, int]:
-    """The qualifier and name that start here, and the place after them."""
+    """Return the qualifier and the name that start at a place, and the place after them."""
     names = [tokens[place].name]
     while place + 2 < len(tokens) and tokens[place + 1].keyword == ".":
         place += 2
@@ -99,6 +103,8 @@ def has_collate(tokens: Tokens) -> bool:
 
 
 class Rewriter:
+    """Rewrites expressions a token at a time, with hooks for names, calls and subqueries."""
+
     def __init__(
         self, resolve: Resolver, on_call: CallHook | None = None, on_query: QueryHook | None = None
     ) -> None:
@@ -174,6 +180,7 @@ class Rewriter:
 
 
 def _is_fixed_time(function: str, arguments: Tokens) -> bool:
+    """Say whether a time function's arguments are free of parameters and words such as 'now'."""
     given = split(arguments)[function == "strftime" :]
     tokens = [token for argument in given for token in walk(argument)]
     return bool(tokens) and not any(

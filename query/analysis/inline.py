@@ -1,4 +1,4 @@
-"""Brief statements: those that work on a few rows by key, and cannot take long.
+"""Picks out inline statements, which work on a few rows by key and cannot take long.
 
 They can join a convoy, and run on the event loop: a trip to a thread costs more than they do.
 """
@@ -17,7 +17,10 @@ INLINE_BYTES = 64 * limits.KIB
 
 
 def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list[Claim] | None:
-    """The rows and markers that it will read. None if it would need a second round of locks."""
+    """Return the locks on the rows and markers that an inline statement will read.
+
+    Return None if it would need a second round of locks, and so cannot join a convoy.
+    """
     statement, target = compiled.statement, compiled.target
     tokens = statement.tokens
     if statement.explain or statement.restoring:

@@ -1,6 +1,7 @@
-"""UPDATE and DELETE with ORDER BY and LIMIT, which the pinned SQLite is built without.
+"""Rewrites an UPDATE or a DELETE that has a LIMIT, which the pinned SQLite is built without.
 
-The clauses move into a subquery that picks the rows by key, which is how other builds run them.
+Its ORDER BY and LIMIT move into a subquery that picks the rows by key, which is how other builds
+run them.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,10 @@ from quorlite.query.schema.model import DISABLED_COLLATION, SEQUENCE_TABLE, Rela
 
 
 def without_limit(statement: Statement) -> Statement:
-    """Cut those clauses off, for SQLite to judge the rest. Others are given back as they are."""
+    """Cut ORDER BY and LIMIT off an UPDATE or a DELETE, so that SQLite can check the rest.
+
+    Any other statement is returned as it is.
+    """
     tokens = statement.tokens
     end = find(tokens, "ORDER", "LIMIT")
     if statement.verb not in ("UPDATE", "DELETE") or end == len(tokens):
@@ -89,7 +93,7 @@ def _identity(table: Relation | None, alias: str) -> Iterator[str]:
 
 
 def _with_numbered_parameters(text: str, tokens: Tokens) -> str:
-    """A clause that moves, or is repeated, must keep its parameters."""
+    """Return a clause with its parameters numbered, so that it can be moved or repeated."""
     if not tokens:
         return ""
     parts: list[str] = []

@@ -1,4 +1,4 @@
-"""X"""
+"""Tells whether a statement is sure to be quick on a few small rows, so that it may run inline."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.scratch.database import FIXED_TIME, ScratchDatabase
 
 INLINE_CHARACTERS, INLINE_STEPS, INLINE_REFERENCES = 2000, 300, 2
-# In the programs that SQLite compiles statements to.
+# These are opcodes of the programs that SQLite compiles statements to.
 _COSTLY_STEPS = {"Concat", "Gosub", "InitCoroutine", "OpenPseudo", "SorterOpen", "VOpen"}
 _CALLS = ("Function", "PureFunc", "AggStep")
 _CHEAP_FUNCTIONS = word_set(f"""
@@ -30,7 +30,10 @@ def is_quick(
     target: Relation | None,
     names: Iterable[str],
 ) -> bool:
-    """X"""
+    """Say whether `sql`, and all that it makes SQLite compute, is short and has no loops.
+
+    `names` has everything in the statement that could name a table or a view.
+    """
     relations = {r.relation.table.id: r.relation for r in shape.references}.values()
     # Loading a row for a write tests all its table's CHECKs.
     checked = (relation for relation in relations if target and relation.has_checks)
@@ -49,7 +52,7 @@ def is_quick(
 
 
 def _has_no_loops(scratch: ScratchDatabase, statement: Statement) -> bool:
-    """Other than over its tables. Nor may it call what could make a value much longer."""
+    """Say whether a statement loops only over its tables, and can make no value much longer."""
     if len(statement.text) > INLINE_CHARACTERS or any(
         token.word == "WITH" for token in walk(statement.tokens)
     ):

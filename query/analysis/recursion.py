@@ -1,4 +1,4 @@
-"""A recursive common table: where its columns' values come from, and what they are joined to.
+"""Analyses recursive common tables: where their values come from, and what they are joined to.
 
 Nothing here is needed for a right answer. Whatever is not recognised is left out, and its tables
 are then fetched as any others are.
@@ -14,45 +14,53 @@ from quorlite.query.analysis.subqueries import spelled
 from quorlite.query.parse import syntax
 from quorlite.query.parse.tokens import Kind, Token, Tokens, find, split, unwrapped, words
 
-# What a result column is: a stored column, one of the recursion's own by place, or anything else.
+# A result column is a stored column, one of the recursion's own by place, or any other expression.
 _Value = ColumnRef | int | Tokens
-# A column of the recursion, by place, and a stored column that is equal to it.
+# A match is a column of the recursion, by place, and a stored column that is equal to it.
 Match = tuple[int, ColumnRef]
 
 
 @dataclass
 class RecursiveColumn:
+    """Says where the values of one column of a recursive table can come from."""
+
     name: str
     # Its values are among the seeds' values in these places, and those of these stored columns.
     places: set[int] = field(default_factory=set)
     origins: set[ColumnRef] = field(default_factory=set)
-    # Whether it can also have others, which only running the recursion can tell.
+    # This is true if it can also have other values, which only running the recursion can tell.
     computed: bool = False
-    # The stored columns whose affinity and collation it may have. None if it may have any.
+    # It may have the affinity and collation of these stored columns, or with None, any at all.
     typed_like: set[ColumnRef] | None = field(default_factory=set)
 
 
 @dataclass
 class Recursion:
+    """Describes a recursive common table whose stored rows can be fetched in rounds."""
+
     name: str
     columns: list[RecursiveColumn]
-    # The uses that are in its body.
+    # These are the numbers of the table references in its body.
     references: range
-    # In each of these, a use's row can matter only if one of the matches holds of it.
+    # In each of these joins, a stored row can matter only if one of the matches holds of it.
     joins: list[list[Match]]
-    # Queries that give its first rows.
+    # These queries give its first rows.
     seeds: list[str]
-    # A WITH clause that defines it, if running that early says what the statement will reach.
+    # This WITH clause defines it. It is None unless an early run shows what the statement reaches.
     trial: str | None
-    # Whether it may stop short of some row that the joins lead to.
+    # This is true if it may stop short of some row that the joins lead to.
     bounded: bool
+    # This is true if its own LIMIT is kept in `trial`.
     limited: bool
 
 
 def recursions_of(
     tables: Sequence[CommonTable], scopes: Sequence[Scope], subqueries: Mapping[Token, Scope]
 ) -> Iterator[Recursion]:
-    """Each reads only tables that come before it, so they can be followed in this order."""
+    """Yield the recursions among these common tables, in an order in which they can be followed.
+
+    Each reads only tables that come before it.
+    """
     earlier: dict[str, CommonTable] = {}
     for table in tables:
         needed = needed_by(table, earlier) if table.name in table.others else None
@@ -64,6 +72,8 @@ def recursions_of(
 
 
 class _RecursionAnalyzer:
+    """Analyses one common table. Its steps are the arms that read it, and its seeds the others."""
+
     def __init__(self, table: CommonTable, subqueries: Mapping[Token, Scope]) -> None:
         self._table = table
         self._subqueries = subqueries
@@ -72,6 +82,7 @@ class _RecursionAnalyzer:
         self._names: list[str] = []
 
     def read(self, needed: list[CommonTable], scopes: Sequence[Scope]) -> Recursion | None:
+        """Describe the recursion, or return None if its first rows cannot be found ahead of it."""
         table = self._table
         if table.body[0].word == "WITH" or not (self._seeds and self._steps):
             return None
@@ -123,7 +134,7 @@ class _RecursionAnalyzer:
         return names if all(names) else []
 
     def _results(self, scope: Scope, items: list[Tokens]) -> list[tuple[_Value, str]]:
-        """With their names, and stars spelled out. None at all if that cannot be done."""
+        """Return a SELECT's results and names, with stars spelled out, or nothing if in doubt."""
         results: list[tuple[_Value, str]] = []
         for item in items:
             if words(item[-2:]) not in (("*",), (".", "*")):
@@ -146,6 +157,7 @@ class _RecursionAnalyzer:
         return results
 
     def _columns(self) -> list[RecursiveColumn]:
+        """Trace each column's values through every arm, or return nothing if that fails."""
         own = [RecursiveColumn(name, {place}) for place, name in enumerate(self._names)]
         copies: list[set[int]] = [set() for _ in own]
         for arm in self._table.arms:
@@ -163,7 +175,7 @@ class _RecursionAnalyzer:
         return [_with_copies(place, own, copies) for place in range(len(own))]
 
     def _values(self, scope: Scope, result: _Value) -> list[_Value]:
-        """A result is always one of these."""
+        """Return the values that a result can take, with one for each branch of a CASE."""
         if isinstance(result, (ColumnRef, int)):
             return [result]
         if branches := _branches(unwrapped(result)):
@@ -172,7 +184,7 @@ class _RecursionAnalyzer:
         return [scope.column(result) or unwrapped(result) if place is None else place]
 
     def _place(self, scope: Scope, tokens: Tokens) -> int | None:
-        """The column of the recursion that an expression is, if it is nothing more."""
+        """Return the place of the recursion's column, if an expression is only its name."""
         tokens = unwrapped(tokens)
         if not is_name(tokens):
             return None
@@ -186,6 +198,7 @@ class _RecursionAnalyzer:
         return self._names.index(name)
 
     def _joins(self, scope: Scope) -> Iterator[list[Match]]:
+        """Yield each condition of a SELECT that ties a stored table's rows to the recursion."""
         if scope.keeps_both_sides:
             return
         own = scope.numbers
@@ -221,7 +234,7 @@ class _RecursionAnalyzer:
         return next(((p, target) for p, target in sides if p is not None and target), None)
 
     def _listed(self, tokens: Tokens) -> int | None:
-        """The column of the recursion that has every value on the right of an IN."""
+        """Return the place of the recursion's column that has every value on the right of an IN."""
         if len(tokens) != 1:
             return None
         if tokens[0].is_name:
@@ -235,23 +248,26 @@ class _RecursionAnalyzer:
 
 
 def _sql(tokens: Tokens) -> str:
-    """Where the statement reads a common table, a name in it can mean a column from outside."""
+    """Return the SQL of part of a common table, in which an unknown quoted name is an error.
+
+    Where the statement reads the table, such a name can mean a column from outside.
+    """
     return spelled(tokens, names_only=True)
 
 
 def _is_bare_join(scope: Scope) -> bool:
-    """Whether it has one table, and one condition besides that table's filters."""
+    """Say whether a step has one table, and one condition besides that table's filters."""
     select = scope.select
     conditions = [select.clauses.get("WHERE", ()), *(source.on for source in select.sources)]
     terms = sum(len(syntax.conjuncts(condition)) for condition in conditions)
     terms += sum(len(source.using) for source in select.sources)
     return len(scope.references) == 2 and terms == 1 + sum(
-        len(u.filters) for u in scope.references if u
+        len(r.filters) for r in scope.references if r
     )
 
 
 def _branches(tokens: Tokens) -> list[Tokens]:
-    """The results of a CASE or an iif()."""
+    """Return the possible results of a CASE or an iif(), or nothing for any other expression."""
     keywords = [token.keyword for token in tokens]
     if has_collate(tokens):
         return []
@@ -265,13 +281,14 @@ def _branches(tokens: Tokens) -> list[Tokens]:
 
 
 def _is_untyped(tokens: Tokens) -> bool:
-    """Whether an expression is sure to have neither an affinity nor a collation."""
+    """Say whether an expression is sure to have neither an affinity nor a collation."""
     if len(tokens) == 1:
         return tokens[0].kind is not Kind.GROUP and not tokens[0].is_name
     return find(tokens, "||", "-", "*", "/", "%") < len(tokens) and not has_collate(tokens)
 
 
 def _note(column: RecursiveColumn, value: ColumnRef | Tokens, recursive: bool) -> None:
+    """Record that a column can take this value, in a seed or in a `recursive` step."""
     if isinstance(value, ColumnRef):
         if recursive:
             column.origins.add(value)
@@ -284,7 +301,7 @@ def _note(column: RecursiveColumn, value: ColumnRef | Tokens, recursive: bool) -
 
 
 def _with_copies(place: int, own: list[RecursiveColumn], copies: list[set[int]]) -> RecursiveColumn:
-    """A column, given that a step may fill it from others."""
+    """Return a column with the sources added of every column that a step may copy into it."""
     reached = [place]
     for known in reached:
         reached += sorted(copies[known].difference(reached))

@@ -1,4 +1,4 @@
-"""Giving an INSERT's rows their ids, which a scratch database would otherwise pick by itself."""
+"""Rewrites an INSERT to ask for its rows' ids, which a scratch database would otherwise pick."""
 
 from dataclasses import dataclass
 
@@ -7,22 +7,26 @@ from quorlite.query.parse.syntax import COMPOUNDS, Insert, parse_insert, take_wi
 from quorlite.query.parse.tokens import Kind, Tokens, find, quoted, source_text, split, walk
 from quorlite.query.schema.model import GENERATED, Relation
 
-# Takes the row's place in a VALUES list, since SQLite may ask twice for one row's id; or NULL.
+# This function takes the row's place in a VALUES list, or else NULL. SQLite may ask twice for one
+# row's id.
 NEXT_ID = "quorlite_next_id"
 _SOURCE = '"quorlite source"'
 
 
 @dataclass(frozen=True)
 class InsertWithIds:
-    # The statement, with NEXT_ID called wherever a row may lack its rowid.
+    """Holds an INSERT that has been rewritten to take its ids from the cluster."""
+
+    # This is the statement, with NEXT_ID called wherever a row may lack its rowid.
     text: str
-    # How many ids it is sure to take.
+    # It is sure to take this many ids.
     ids: int
-    # Whether it gives rowids that may not be unique.
+    # This is true if it gives rowids of its own, which may not be unique.
     names_rowid: bool
 
 
 def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
+    """Rewrite an INSERT so that each row without a rowid calls `NEXT_ID`."""
     text, verb = statement.text, statement.tokens[statement.verb_place]
     opening = text[: verb.end]
     if statement.restoring and statement.tokens[statement.verb_place + 1].keyword == "INTO":
@@ -50,6 +54,10 @@ def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
 
 
 def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[str, int]:
+    """Return an INSERT's VALUES or query with ids added, and how many it is sure to take.
+
+    `place` is that of the rowid among the `width` columns that the user gave, if it is one.
+    """
     source = insert.source
     if not source:
         return f"VALUES ({NEXT_ID}(0))", 1
@@ -71,7 +79,10 @@ def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[s
 
 
 def _untyped(text: str, query: Tokens, width: int) -> str:
-    """As a subquery, a compound whose first arm has a REAL column would make every arm's a real."""
+    """Return a query's text, with an empty first arm added if it is a compound that needs one.
+
+    As a subquery, a compound whose first arm has a REAL column would make every arm's a real.
+    """
     _, arms = take_with(query)
     # Lists of literals need no extra arm, and are often as long as SQLite allows.
     typed = any(token.word in ("FROM", "CAST") for token in walk(arms))

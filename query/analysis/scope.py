@@ -1,4 +1,4 @@
-"""Uses of tables, and what a name means in one SELECT."""
+"""Defines table references, and resolves the names in one SELECT to their columns."""
 
 from dataclasses import dataclass, field
 
@@ -27,7 +27,7 @@ from quorlite.query.schema.model import ROWID_NAMES, Relation
 
 @dataclass
 class Limit:
-    """Only the first rows in this order matter. The bounds are constants or parameters."""
+    """Says that only the first rows in this order matter. The bounds are as the user wrote them."""
 
     order: str
     count: Tokens
@@ -36,17 +36,17 @@ class Limit:
 
 @dataclass(eq=False)
 class TableReference:
-    """One mention of a table in a statement, and the rows of it that can matter there."""
+    """Describes one mention of a table in a statement, and which of its rows can matter there."""
 
     number: int
     relation: Relation
     alias: str
-    # Each as the nodes run it, and as the user wrote it.
+    # Each filter is given as the nodes run it, and as the user wrote it.
     filters: list[tuple[Rewritten, str]] = field(default_factory=list)
-    # The constants that a slot must equal one of.
+    # Each of these slots must equal one of its constants.
     allowed_values: dict[int, list[Tokens]] = field(default_factory=dict)
     limit: Limit | None = None
-    # Whether the statement changes these rows.
+    # This is true if the statement changes these rows.
     target: bool = False
 
     @property
@@ -56,14 +56,18 @@ class TableReference:
 
 
 class Scope:
-    """`references` has an entry for each source: None for a subquery, a view or a function."""
+    """Resolves the names in one SELECT, as SQLite would.
+
+    `references` has an entry for each item of the FROM, which is None for a subquery, a view or a
+    function.
+    """
 
     def __init__(
         self, select: Select, references: list[TableReference | None], outer: "Scope | None"
     ) -> None:
         self.select = select
         self.references = references
-        # The numbers of the table references in this SELECT's own FROM.
+        # These are the numbers of the table references in this SELECT's own FROM.
         self.numbers = {reference.number for reference in references if reference}
         self.outer = outer
         self.merges_columns = any(s.using or "NATURAL" in s.join for s in select.sources)
@@ -75,9 +79,11 @@ class Scope:
                 self._holders.setdefault(name, []).append(reference)
 
     def holders(self, name: str) -> list[TableReference]:
+        """Return the references of this SELECT that have a column of this name."""
         return self._holders.get(name, [])
 
     def resolve(self, qualifier: str | None, name: str) -> ColumnRef | str:
+        """Return the column that a name means, or raise `NotPortable` if that is in any doubt."""
         holders = [
             reference for reference in self.holders(name) if qualifier in (None, reference.alias)
         ]
@@ -105,13 +111,14 @@ class Scope:
         raise NotPortable
 
     def rewrite(self, tokens: Tokens) -> Rewritten | None:
+        """Rewrite an expression to run on the nodes, or return None if it cannot run there."""
         try:
             return Rewriter(self.resolve).rewrite(tokens)
         except NotPortable:
             return None
 
     def column(self, tokens: Tokens) -> ColumnRef | None:
-        """The column that an expression is, if it is nothing more."""
+        """Return the column that an expression names, if it is nothing more than that."""
         tokens = unwrapped(tokens)
         if not is_name(tokens):
             return None
@@ -119,7 +126,7 @@ class Scope:
         return rewritten.columns[0] if rewritten and rewritten.columns else None
 
     def results(self) -> list[tuple[Tokens, str | None]]:
-        """Each result column's expression and alias, with stars spelled out."""
+        """Return each result column's expression and alias, with stars spelled out."""
         results: list[tuple[Tokens, str | None]] = []
         for item in self.select.items:
             if words(item[-2:]) not in (("*",), (".", "*")):
@@ -134,7 +141,7 @@ class Scope:
         return results
 
     def sort_keys(self) -> list[tuple[int | Tokens, str]]:
-        """Each ORDER BY term as a result column's place or an expression, and how it sorts."""
+        """Return each ORDER BY term as a result's place or an expression, and how it sorts."""
         aliases = [alias for _, alias in self.results()]
         keys: list[tuple[int | Tokens, str]] = []
         for term in split(self.select.clauses.get("ORDER", ())):
@@ -151,7 +158,7 @@ class Scope:
         return keys
 
     def limit(self) -> Limit | None:
-        """The SELECT's own ORDER BY and LIMIT, if they can run on a node."""
+        """Return the SELECT's own ORDER BY and LIMIT, if they can run on a node."""
         clause = self.select.clauses.get("LIMIT")
         if not clause:
             return None

@@ -1,7 +1,7 @@
-"""Subqueries that need not stop a SELECT from running on the nodes.
+"""Rewrites the subqueries that need not stop a SELECT from running on the nodes.
 
-One in WHERE can run beside the rows that it tests, once its own table's rows are there. One in
-FROM can run by itself, and the coordinator then runs the rest of the statement over its result.
+One in WHERE can run beside the rows that it tests, once its own table's rows are there. One in FROM
+can run by itself, and the coordinator then runs the rest of the statement over its result.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,37 +29,41 @@ from quorlite.query.parse.tokens import (
 )
 from quorlite.query.schema.model import ROWID_NAMES
 
-# Those whose value does not depend on the order of the rows.
+# The values of these aggregates do not depend on the order of the rows.
 _AGGREGATES = ("count", "sum", "total", "avg", "min", "max")
 
 
 @dataclass
 class Subquery:
-    """A subquery over one table, in a WHERE."""
+    """Describes a subquery over one table, in a WHERE."""
 
     reference: TableReference
-    # Every mention of a column of that table, its filters apart.
+    # This lists every mention of a column of that table, other than in its filters.
     columns: list[ColumnRef]
-    # Pairs of columns as they are compared. Rows for which a pair differs play no part.
+    # These pairs of columns are compared. Rows for which a pair differs play no part.
     equalities: list[tuple[ColumnRef, ColumnRef]]
-    # Whether it is an EXISTS of the rows themselves, to which one of them is as good as many.
+    # This is true of an EXISTS of the rows themselves, to which one row is as good as many.
     any_row: bool
 
     @property
     def placeholder(self) -> str:
-        """Stands in the SQL for wherever the plan puts the rows. No statement has a NUL."""
+        """Return the text that stands for the table until a plan has placed its rows.
+
+        It cannot be mistaken for the user's, since no statement has a NUL.
+        """
         return f"\0{self.reference.number}\0"
 
 
 @dataclass(frozen=True)
 class OuterQuery:
-    """The statement on either side of its one source, and the names of that source's columns."""
+    """Holds a statement's text before and after its one FROM subquery, and that one's columns."""
 
     before: str
     names: list[str]
     after: str
 
     def around(self, query: str) -> str:
+        """Return the whole statement, with this query in the place of the subquery."""
         columns = ", ".join(f"o{n} AS {quoted(name)}" for n, name in enumerate(self.names))
         return f"{self.before} (SELECT {columns} FROM ({query})) {self.after}"
 
@@ -67,7 +71,10 @@ class OuterQuery:
 def with_subqueries(
     term: Tokens, scope: Scope, scopes: Mapping[Token, Scope]
 ) -> tuple[Rewritten, list[Subquery]] | None:
-    """A term as the nodes run it. Its columns are those of `scope` alone."""
+    """Rewrite a term and its subqueries to run on the nodes, or return None if they cannot.
+
+    The rewritten term lists only the columns from outside the subqueries.
+    """
     subqueries: list[Subquery] = []
     mentioned: list[ColumnRef] = []
 
@@ -90,6 +97,8 @@ def with_subqueries(
 
 
 class _SubqueryRewriter:
+    """Rewrites one subquery, or raises `NotPortable`. `opening` is the keyword before it."""
+
     def __init__(self, scope: Scope, opening: str) -> None:
         select, reference = (
             scope.select,
@@ -130,6 +139,7 @@ class _SubqueryRewriter:
         self.subquery.any_row = opening == "EXISTS" and not self._summarises
 
     def compared_with(self, tested: ColumnRef) -> None:
+        """Record that the subquery's result is compared with this column, by IN."""
         given = self._scope.column(self._items[0])
         if given and (given in self._grouping or not self._summarises):
             self.subquery.equalities.append((tested, given))
@@ -151,6 +161,7 @@ class _SubqueryRewriter:
         return self._record_columns(Rewriter(self._scope.resolve).rewrite(tokens))
 
     def _summary(self, tokens: Tokens) -> str:
+        """Rewrite an expression that may have aggregates, and note the columns outside them."""
         if words(tokens[-1:]) == ("*",):
             raise NotPortable
         rewritten = Rewriter(self._scope.resolve, self._aggregate).rewrite(tokens)
@@ -171,7 +182,10 @@ class _SubqueryRewriter:
 
 
 def outer_query_of(statement: Tokens, source: Token, scope: Scope) -> OuterQuery | None:
-    """`scope` is that of `source`, a subquery that is the statement's whole FROM."""
+    """Return the statement around `source`, or None if the two cannot run apart.
+
+    `source` is a subquery that is the statement's whole FROM, and `scope` is its scope.
+    """
     # An order, or JSON's hidden subtype, might not pass through one more layer of SELECT.
     if scope.select.clauses.keys() & {"ORDER", "LIMIT"} or any(map(_is_json, walk([source]))):
         return None
@@ -196,7 +210,10 @@ def _name_of(column: Callable[[Tokens], ColumnRef | None], item: Tokens) -> str:
 
 
 def spelled(tokens: Tokens, names_only: bool = False) -> str:
-    """With `names_only`, SQLite cannot take a double-quoted name that it lacks for a string."""
+    """Return tokens as SQL, with their parameters named as in a fragment.
+
+    With `names_only`, SQLite cannot take a double-quoted name that it lacks for a string.
+    """
 
     def text(token: Token) -> str:
         if names_only and token.text[0] == '"':

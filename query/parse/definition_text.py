@@ -1,4 +1,4 @@
-"""The parts of a CREATE TABLE or CREATE INDEX, found among its tokens so that they can be edited.
+"""Finds the parts of a CREATE TABLE or a CREATE INDEX among its tokens, so that they can be edited.
 
 Whatever is not edited stays as the user wrote it.
 """
@@ -12,7 +12,7 @@ from quorlite.query.parse.tokens import Kind, Token, Tokens, find, split, tokeni
 
 ClauseKind = Literal["NOT NULL", "PRIMARY", "UNIQUE", "CHECK", "DEFAULT", "AS", "COLLATE"]
 _TABLE_CONSTRAINTS = ("CONSTRAINT", "PRIMARY", "UNIQUE", "CHECK", "FOREIGN")
-# What may follow a clause's last operand, in this order, and how many tokens each takes.
+# These may follow a clause's last operand, in this order, and each takes so many tokens.
 _SUFFIXES = {
     ("ASC",): 1,
     ("DESC",): 1,
@@ -24,6 +24,8 @@ _SUFFIXES = {
 
 
 class Edit(NamedTuple):
+    """Replaces the characters from `start` to `end` of some SQL with `text`."""
+
     start: int
     end: int
     text: str
@@ -45,17 +47,17 @@ def names_in(tokens: Tokens) -> set[str]:
 
 @dataclass(frozen=True)
 class Clause:
-    """A constraint of a column, or with no `column`, of the table."""
+    """Holds a constraint of a column, or with no `column`, of the table."""
 
     kind: ClauseKind
     column: str | None
     tokens: Tokens
-    # What follows a CONSTRAINT just before it, as it was written.
+    # This is the name after a CONSTRAINT just before it, as it was written.
     name: str
 
     @property
     def group(self) -> Token | None:
-        """The expression or the list of columns that it has in parentheses."""
+        """Return the expression or the list of columns that the clause has in parentheses."""
         return next((token for token in self.tokens if token.kind is Kind.GROUP), None)
 
     @property
@@ -67,12 +69,14 @@ class Clause:
 
 
 class TableText:
+    """Cuts a CREATE TABLE into its columns, constraints and options."""
+
     def __init__(self, sql: str) -> None:
         tokens = tokenize(sql)
         place = next(place for place, token in enumerate(tokens) if token.kind is Kind.GROUP)
         self.body = tokens[place]
         self.options = words(tokens[place + 1 :])
-        # Each column's own tokens, by its folded name.
+        # This has each column's own tokens, by its folded name.
         self.columns: dict[str, Tokens] = {}
         self.clauses: list[Clause] = []
         for part in filter(None, split(self.body.items)):
@@ -111,16 +115,18 @@ def _clauses(tokens: Tokens, column: str | None) -> Iterator[Clause]:
 
 
 class IndexText:
+    """Cuts a CREATE INDEX into its table, terms and WHERE clause."""
+
     def __init__(self, sql: str) -> None:
         tokens = tokenize(sql)
         place = find(tokens, "ON") + 2
         self.unique = tokens[1] if tokens[1].keyword == "UNIQUE" else None
         self.table = tokens[place - 1].name
-        # The terms in their parentheses, and any WHERE clause.
+        # The rest is the terms in their parentheses, and any WHERE clause.
         self.rest = tokens[place:]
         self.terms = [ordering(term)[0] for term in split(tokens[place].items)]
         self.where = tokens[place + 2 :]
 
     def with_terms(self, terms: str) -> Edit:
-        """Give the edit that leaves it these terms, and no WHERE clause."""
+        """Return the edit that leaves the index these terms, and no WHERE clause."""
         return Edit(self.rest[0].start, self.rest[-1].end, f"({terms})")

@@ -1,4 +1,4 @@
-"""A request's `params`, checked against its statement."""
+"""Checks a request's `params` against its statement, and puts them in order."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +15,20 @@ _decode = msgspec.json.Decoder(float_hook=float).decode
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
-    # By place.
+    """Holds the values of a statement's parameters for one run."""
+
+    # The values are in the order of the parameters' numbers.
     values: list[SqlValue]
-    # How each use's rows are reached with these values. Claiming locks and running both ask.
+    # This caches each table reference's access path, since both locking and running ask for it.
     lookups: dict[object, Any] = field(default_factory=dict)
 
     def named_by_place(self, places: set[int]) -> dict[str, SqlValue]:
-        """As the SQL that we write binds them."""
+        """Return these parameters under the names that rewritten SQL gives them, such as `p1`."""
         return {f"p{place}": self.values[place - 1] for place in sorted(places)}
 
 
 def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
+    """Decode `params`, a JSON list or object, and refuse it unless it fits the statement."""
     try:
         given: Any = [] if params is None else _decode(params)
     except msgspec.DecodeError as failure:

@@ -1,4 +1,4 @@
-"""What can be told of a statement without a schema: its verb, its parameters, and our additions.
+"""Parses what can be told of a statement without a schema: its verb, parameters and extensions.
 
 SQLite is given the user's own text. The few words that it does not know (FOR UPDATE, EXPLAIN
 ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other one keeps its place.
@@ -46,28 +46,30 @@ _REFUSED_OBJECTS = {
     "TEMPORARY": "TEMPORARY",
 }
 _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
-# As many as any common build of SQLite takes.
+# This is as many as any common build of SQLite takes.
 MOST_PARAMETERS = 250_000
 
 
 @dataclass(eq=False, slots=True)
 class Statement:
+    """Holds one statement's text and tokens, with Quorlite's own extensions taken out as fields."""
+
     text: str
     tokens: Tokens
     verb: str = ""
-    # Where the verb is: after any WITH clause.
+    # This is the verb's place among the tokens, which is after any WITH clause.
     verb_place: int = 0
     explain: Literal["plan", "analyze"] | None = None
     for_update: bool = False
     # A dump restores SQLite's own statistics, which mean nothing here.
     sets_statistics: bool = False
-    # Whether its CREATE VIEW or DROP VIEW is of a materialized one.
+    # This is true if its CREATE VIEW or DROP VIEW is of a materialized view.
     materialized: bool = False
-    # Whether it comes from a backup, whose rows and definitions are taken as they are.
+    # This is true if it comes from a backup, whose rows and definitions are taken as they are.
     restoring: bool = False
-    # The placement options of a CREATE TABLE.
+    # These are the placement options of a CREATE TABLE.
     options: dict[str, Token] = field(default_factory=dict)
-    # Each parameter's name with its sign, or None for a `?`.
+    # This has each parameter's name with its sign, or None for a `?`.
     parameters: list[str | None] = field(default_factory=list)
 
     @property
@@ -82,6 +84,7 @@ class Statement:
 
 
 def parse(text: str) -> Statement:
+    """Parse exactly one statement, and refuse the kinds that Quorlite does not support."""
     if "\0" in text:
         raise SqlError("The statement has a NUL character; pass such text as a parameter.")
     every_token = tokenize(text)
@@ -115,14 +118,17 @@ def parse(text: str) -> Statement:
 # A restore repeats one statement, which is compiled once if it stays the same object.
 @lru_cache(maxsize=1)
 def restoring(statement: Statement) -> Statement:
+    """Return a copy of a statement that is marked as coming from a backup."""
     return replace(statement, restoring=True)
 
 
 def blanked(text: str) -> str:
+    """Return as many spaces as the text has characters, with its line breaks kept."""
     return re.sub(r"[^\n]", " ", text)
 
 
 def _blank(statement: Statement, tokens: Tokens) -> None:
+    """Take these tokens out of a statement, and leave every other at its line and column."""
     if tokens:
         text, start, end = statement.text, tokens[0].start, tokens[-1].end
         statement.text = text[:start] + blanked(text[start:end]) + text[end:]

@@ -1,4 +1,4 @@
-"""A statement that SQLite has accepted, cut into its clauses.
+"""Cuts a statement that SQLite has accepted into its clauses.
 
 Expressions stay runs of tokens. Anything that is not recognised raises `UnrecognizedSyntax`, and
 the statement then runs on whole tables, which is always right.
@@ -22,12 +22,12 @@ _CLAUSES = ("FROM", "WHERE", "GROUP", "HAVING", "ORDER", "LIMIT", "SET", "RETURN
 
 
 class UnrecognizedSyntax(Exception):
-    pass
+    """Means that a statement is valid, but has a form that cannot be analysed."""
 
 
 @dataclass(eq=False)
 class FromItem:
-    """One item of a FROM clause: a name, a call or a parenthesis, and how it is joined."""
+    """Holds one item of a FROM clause (a name, a call or a parenthesis) and how it is joined."""
 
     join: frozenset[str]
     name: str = ""
@@ -39,7 +39,7 @@ class FromItem:
 
 @dataclass(eq=False)
 class Select:
-    """One SELECT of a compound. An UPDATE or a DELETE is seen as one over its target."""
+    """Holds one SELECT of a compound. An UPDATE or a DELETE is seen as one over its target."""
 
     distinct: bool = False
     items: list[Tokens] = field(default_factory=list)
@@ -49,23 +49,27 @@ class Select:
 
 @dataclass(eq=False)
 class Query:
+    """Holds a query's common tables by name, and the SELECTs of its compound."""
+
     common_tables: dict[str, Tokens]
     selects: list[Select]
 
 
 @dataclass(eq=False)
 class Insert:
+    """Holds the parts of an INSERT. `tail` has any ON CONFLICT and RETURNING clauses."""
+
     target: str
-    # Ends with the target's name or alias.
+    # The head ends with the target's name or alias.
     head: Tokens
     columns: Token | None
-    # Empty for DEFAULT VALUES.
+    # The source is empty for DEFAULT VALUES.
     source: Tokens
     tail: Tokens
 
 
 def take_with(tokens: Tokens) -> tuple[dict[str, Tokens], Tokens]:
-    """The common tables by name, each from its name to its body, and what follows them."""
+    """Split off a WITH clause. Return each common table's tokens by name, and what follows."""
     definitions: dict[str, Tokens] = {}
     if not tokens or tokens[0].word != "WITH":
         return definitions, tokens
@@ -88,7 +92,7 @@ def parse_query(tokens: Tokens) -> Query:
 
 
 def arms(tokens: Tokens) -> list[Tokens]:
-    """The SELECTs of a compound."""
+    """Return the SELECTs of a compound."""
     runs = split(tokens, lambda token: token.keyword in COMPOUNDS)
     return [run[run[0].keyword == "ALL" :] for run in runs]
 
@@ -104,7 +108,7 @@ def _select(tokens: Tokens) -> Select:
 
 
 def parse_change(tokens: Tokens) -> Select:
-    """An UPDATE or a DELETE, from its verb on."""
+    """Parse an UPDATE or a DELETE, from its verb on, as a SELECT over its target."""
     start = 3 if tokens[1].keyword == "OR" else 2 if tokens[0].keyword == "DELETE" else 1
     target, clauses = _clauses(tokens[start:])
     sources = parse_sources(target) + parse_sources(clauses.pop("FROM", ()))
@@ -140,7 +144,7 @@ def parse_insert(tokens: Tokens, verb_place: int) -> Insert:
 
 
 def _clauses(tokens: Tokens) -> tuple[Tokens, dict[str, Tokens]]:
-    """What comes before the first clause, and each clause without its keywords."""
+    """Return what comes before the first clause, and each clause without its keywords."""
     first: list[Token] = []
     current = first
     clauses: dict[str, Tokens] = {}
@@ -161,6 +165,7 @@ def _clauses(tokens: Tokens) -> tuple[Tokens, dict[str, Tokens]]:
 
 
 def parse_sources(tokens: Tokens) -> list[FromItem]:
+    """Cut a FROM clause into its items."""
     sources = []
     join: frozenset[str] = frozenset()
     for run in split(tokens, lambda token: token.keyword in (",", "JOIN")):
@@ -199,7 +204,7 @@ def _source(tokens: Tokens, join: frozenset[str]) -> FromItem:
 
 
 def conjuncts(tokens: Tokens) -> list[Tokens]:
-    """The terms that must all be true for a condition to be."""
+    """Return the terms that must all be true for a condition to be true."""
     tokens = unwrapped(tokens)
     terms: list[list[Token]] = [[]]
     cases = betweens = 0
@@ -219,7 +224,7 @@ def conjuncts(tokens: Tokens) -> list[Tokens]:
 
 
 def aliased(item: Tokens) -> tuple[Tokens, str | None]:
-    """A result column's expression, and its alias."""
+    """Split a result column into its expression and its alias."""
     if len(item) > 2 and item[-2].keyword == "AS":
         return item[:-2], item[-1].name
     last = item[-1]
@@ -237,7 +242,7 @@ def aliased(item: Tokens) -> tuple[Tokens, str | None]:
 
 
 def ordering(term: Tokens) -> tuple[Tokens, str]:
-    """An ORDER BY term's expression, and the words that say how to sort by it."""
+    """Split an ORDER BY term into its expression and the words that say how to sort by it."""
     end = len(term)
     if end > 2 and words(term[-2:]) in (("NULLS", "FIRST"), ("NULLS", "LAST")):
         end -= 2

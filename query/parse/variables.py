@@ -1,4 +1,4 @@
-"""Running SQL that has more parameters than SQLite has variables.
+"""Lets SQL run that has more parameters than SQLite has variables.
 
 Those past its limit become calls of a function that gives their values. Like a variable, such a
 call is constant, and has neither affinity nor collation.
@@ -21,10 +21,10 @@ Bindings = Sequence[SqlValue] | Mapping[str, SqlValue]
 
 
 class OverflowBindings:
-    """The text and the bindings that SQLite is given in place of a statement's own."""
+    """Holds the text and the bindings that SQLite is given in place of a statement's own."""
 
     def __init__(self, sql: str, bindings: Bindings) -> None:
-        # By number, the spelling and the value of each parameter that has become a call.
+        # This has the spelling and the value of each parameter that has become a call, by number.
         self._calls: dict[int, tuple[str, SqlValue]] = {}
         variables: dict[int, SqlValue] = {}
         parts: list[str] = []

@@ -1,4 +1,7 @@
-"""X"""
+"""Builds and tests Bloom filters, which stand for a semijoin's keys in fewer bytes.
+
+A filter lets a few other keys through. That only costs bytes, since the join drops their rows.
+"""
 
 import struct
 from array import array
@@ -8,19 +11,23 @@ from functools import cache
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.schema.key_encoding import hash_of
 
-# For each size of filter, in bits a key, the share of absent keys that it lets through.
+# This maps a filter's size, in bits for each key, to the share of absent keys that pass it.
 BLOOM_FALSE_POSITIVES = {8: 0.036, 12: 0.011, 16: 0.0045, 24: 0.0012}
 LARGEST_BLOOM_WORDS = 1024 * 1024
 
 
 @cache
 def _masks() -> tuple[list[int], list[int]]:
-    """Three bits and two bits of a word. A key's five are in one word, so a test is quick."""
+    """Return two tables of 64-bit masks, which set three bits and two bits.
+
+    A key takes one mask from each. All five of its bits are in one word, so a test is quick.
+    """
     three = [1 << (n & 63) | 1 << (n >> 6 & 63) | 1 << (n * 37 >> 7 & 63) for n in range(4096)]
     return three, [1 << (n & 63) | 1 << (n >> 6) for n in range(4096)]
 
 
 def bloom_filter(hashes: "array[int]", bits_per_key: int) -> bytes:
+    """Build a filter of the keys that have these hashes."""
     size = min(len(hashes) * bits_per_key // 64 + 1, LARGEST_BLOOM_WORDS)
     words, (three, two) = [0] * size, _masks()
     for hashed in hashes:
@@ -30,7 +37,7 @@ def bloom_filter(hashes: "array[int]", bits_per_key: int) -> bytes:
 
 
 def bloom_test(chunks: list[bytes]) -> Callable[[SqlValue, str], bool]:
-    """Whether a value may be in any of these filters."""
+    """Return a function that says whether a value may be in any of these filters."""
     filters = [array("Q", struct.unpack(f"<{len(chunk) // 8}Q", chunk)) for chunk in chunks]
     three, two = _masks()
 

@@ -1,4 +1,4 @@
-"""X"""
+"""Finds the semijoins that could cut a table down before `join_plan` broadcasts it."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,21 +13,21 @@ from quorlite.query.planner.streams import Stream
 
 @dataclass(frozen=True)
 class BroadcastSemijoin:
-    """One reduction by itself, for a plan of the other kind."""
+    """Describes one such semijoin, with the share of the rows that it keeps and its cost."""
 
     edge: JoinEdge
     kept: float
     keys: float
     bytes: float
     work: float
-    # The node that gathers the rows so far, if those give the keys and not the source's table.
+    # If the stream's own rows give the keys, they are first gathered on this node.
     gathered_on: str | None = None
 
 
 def semijoins_from_tables(
     planner_input: PlannerInput, reference: TableReference
 ) -> Iterator[BroadcastSemijoin]:
-    """From each filtered use whose column is joined to one of this use's, through any others."""
+    """Yield a semijoin from each filtered table that a chain of equalities joins to this one."""
     edges = planner_input.edges
     reached = [edge for edge in edges if edge.target.reference == reference.number]
     for edge in reached:
@@ -51,10 +51,11 @@ def semijoins_from_stream(
     edges: list[JoinEdge],
     receivers: Collection[str],
 ) -> Iterator[BroadcastSemijoin]:
-    """From a stream's own rows, of `size` bytes, which every condition so far has thinned out.
+    """Yield the semijoins whose keys come from the stream's rows, which take `size` bytes.
 
-    The rows are sent whole, and the plan goes on from them. To work them out again might give
-    others: a sum of reals depends on the order of its terms.
+    Every condition so far has thinned those rows out. They are sent whole, and the plan goes on
+    from them. To work them out again might give others: a sum of reals depends on the order of its
+    terms.
     """
     sites = planner_input.sites
     site = sites.here if sites.here in stream.shares else next(iter(stream.shares))

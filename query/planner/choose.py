@@ -1,4 +1,7 @@
-"""Choosing between the two kinds of plan, and saying which statistics the choice needs."""
+"""Chooses between a fetching plan and one that joins on the nodes.
+
+It also says which statistics the choice needs, so that the caller can measure them first.
+"""
 
 from typing import get_args
 
@@ -13,6 +16,7 @@ from quorlite.query.planner.semijoin_plan import REDUCIBLE_ROWS, plan_semijoins
 from quorlite.query.planner.split_select import FinalStage
 
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+# `semijoin_plan` builds these. Every other strategy belongs to `join_plan`.
 _FETCHING_STRATEGIES = ("semijoin", "bloom", "ship")
 # Running the user's own statement keeps SQLite's order of rows, and with it the last digit of a
 # sum of reals. A plan that gives those up must be clearly cheaper.
@@ -21,6 +25,10 @@ JOINING_HANDICAP_BYTES = 1000
 
 
 def can_join_on_nodes(planner_input: PlannerInput, final_stage: FinalStage | None) -> bool:
+    """Say whether the nodes can do the statement's joins or its aggregation.
+
+    The replicas must have the true rows of every table, and the SELECT must have a final stage.
+    """
     whole = (
         len(planner_input.references) == len(planner_input.shape.references)
         and not planner_input.unsettled | planner_input.opaque
@@ -31,12 +39,14 @@ def can_join_on_nodes(planner_input: PlannerInput, final_stage: FinalStage | Non
 
 
 def has_choices(planner_input: PlannerInput, final_stage: FinalStage | None) -> bool:
+    """Say whether more than one plan is possible, so that statistics are worth measuring."""
     return bool(planner_input.edges or planner_input.shape.recursions) or can_join_on_nodes(
         planner_input, final_stage
     )
 
 
 def is_small(planner_input: PlannerInput) -> bool:
+    """Say whether every table is so small that no plan can beat fetching it."""
     return all(
         planner_input.table_rows(reference) <= REDUCIBLE_ROWS
         for reference in planner_input.references
@@ -46,6 +56,7 @@ def is_small(planner_input: PlannerInput) -> bool:
 def columns_to_measure(
     planner_input: PlannerInput, final_stage: FinalStage | None
 ) -> list[tuple[ColumnRef, str]]:
+    """Return the joined and grouped columns that need statistics, each with its collation."""
     edges = without_followed_tables(
         planner_input, recursion_plans_of(planner_input, forced=False)
     ).edges
@@ -56,7 +67,7 @@ def columns_to_measure(
 
 
 def _fetching_plan(planner_input: PlannerInput, strategy: Strategy | None) -> Plan:
-    """Rounds for the tables that recursions lead to, and reductions for the rest."""
+    """Build a fetching plan, with rounds for a recursion's tables and semijoins for the rest."""
     recursion_plans = (
         recursion_plans_of(planner_input, bool(strategy)) if strategy in (None, "semijoin") else []
     )
@@ -74,7 +85,7 @@ def _fetching_plan(planner_input: PlannerInput, strategy: Strategy | None) -> Pl
 def forced_plan(
     planner_input: PlannerInput, final_stage: FinalStage | None, strategy: Strategy
 ) -> Plan | None:
-    """None if the strategy cannot be used for any of the statement's joins."""
+    """Build the plan that forcing a strategy gives, or return None if no join can use it."""
     if strategy in _FETCHING_STRATEGIES:
         plan = _fetching_plan(planner_input, strategy)
     elif final_stage and can_join_on_nodes(planner_input, final_stage):
@@ -89,6 +100,7 @@ def forced_plan(
 def choose(
     planner_input: PlannerInput, final_stage: FinalStage | None, strategy: Strategy | None
 ) -> Plan:
+    """Return the plan of the forced strategy if that applies, and otherwise the cheapest."""
     if strategy and (plan := forced_plan(planner_input, final_stage, strategy)):
         return plan
     plan = _fetching_plan(planner_input, None)

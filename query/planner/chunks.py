@@ -1,4 +1,4 @@
-"""A fragment's output as chunks of bytes: rows, key sets, Bloom filters and sketches."""
+"""Encodes a fragment's output as chunks of bytes: rows, keys, a Bloom filter or a sketch."""
 
 import heapq
 import operator
@@ -21,22 +21,26 @@ SKETCH_HASH_BITS = 32
 
 _decode_rows = msgspec.msgpack.Decoder(list[Values]).decode
 
-# A part of the output, how many rows, and their bytes.
+# A packed chunk has the number of its part of the output, its count of rows, and its bytes.
 Packed = tuple[int, int, bytes]
 
 
 class Sketch(Record, frozen=True):
-    """The smallest hashes of a column's values: a sample that all columns draw alike."""
+    """Summarises one node's values of a column by their smallest hashes.
+
+    Every column is sampled by the same hash, so two sketches show how far their columns overlap.
+    """
 
     distinct: int
     hashes: list[int]
     packed_bytes_per_key: float
     rows: int
-    # The hashes of the most common values that repeat, and the rows that have each.
+    # This counts the rows of the most common values that repeat, by their hashes.
     common: dict[int, int]
 
 
 def pack(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
+    """Encode a fragment's rows in the form that it asks for."""
     if fragment.form is Form.ROWS:
         yield from _pack_rows(fragment, rows)
     elif fragment.form is Form.KEYS:
@@ -50,6 +54,7 @@ def pack(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
 
 
 def unpack(form: Form, chunk: bytes) -> list[Values]:
+    """Decode a chunk of rows or of keys. Each key becomes a row of one column."""
     if form is Form.ROWS:
         return _decode_rows(chunk)
     differences, keys = msgspec.msgpack.decode(zlib.decompress(chunk))
@@ -57,6 +62,7 @@ def unpack(form: Form, chunk: bytes) -> list[Values]:
 
 
 def _pack_rows(fragment: Fragment, rows: Iterator[Values]) -> Iterator[Packed]:
+    """Encode whole rows, split by hash into one part for each receiver if they are routed."""
     routing = fragment.routing
     parts = max(routing.parts) + 1 if routing else 1
     buffers, counts = [bytearray() for _ in range(parts)], [0] * parts
@@ -94,14 +100,14 @@ def _batches(rows: Iterable[Values]) -> Iterator[list[Values]]:
 
 
 def _pack_keys(keys: list[Any]) -> bytes:
-    """Keys come sorted, so whole numbers are sent as the differences between them."""
+    """Compress sorted keys. Integers are stored as their differences, which are small."""
     whole = all(type(key) is int for key in keys)
     listed = list(map(operator.sub, keys, [0, *keys])) if whole else keys
     return zlib.compress(msgspec.msgpack.encode((whole, listed)), 3)
 
 
 def _sketch(rows: Iterable[Values], collation: str) -> Sketch:
-    """Of a column's distinct values, each with its number of rows."""
+    """Build a sketch from a column's distinct values, each with its number of rows."""
     smallest: list[int] = []
     common: list[tuple[int, int]] = []
     distinct, total, bytes_per_key = 0, 0, 0.0

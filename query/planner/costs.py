@@ -1,4 +1,8 @@
-"""X"""
+"""Sets the prices by which plans are compared.
+
+The unit of cost is one byte moved between nodes. Work is priced at the number of bytes that it
+would be worth moving to avoid it.
+"""
 
 # A row that moves passes through Python twice, and is inserted again.
 COPY_ROW = 20
@@ -11,6 +15,6 @@ START_STEP = 60
 ROUND = 5000
 ASK_KEY = 30
 SQLITE_STEP = 0.1
-# What a fragment's request and report weigh, and a pull's.
+# These are the bytes of a fragment's request and report, and of the messages of one pull.
 FRAGMENT_BYTES = 190
 PULL_BYTES = 45

@@ -1,4 +1,4 @@
-"""The answer to an EXPLAIN: a plan as data, and the same drawn as a tree in lines of text."""
+"""Builds the answer to an EXPLAIN: the plan as data, and the same drawn as a tree of text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from quorlite.protocol.answers.plan import (
 from quorlite.protocol.fragments import Form
 from quorlite.query.planner.plan import Plan, RecursionRound, Step
 
-# A line, and the lines under it.
+# A tree is a line, and the trees under it.
 Tree = tuple[str, list["Tree"]]
 
 # Any further rounds of a recursion are added up.
@@ -37,12 +37,12 @@ def counted(count: float, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """How a statement gets its rows: by a plan, or else by key."""
+    """Holds how a statement gets its rows, which is by a plan or else by key."""
 
     plan: Plan | None = None
-    # What forcing each strategy would give, or None where it does not apply.
+    # This has the plan that forcing each strategy would give, or None where it does not apply.
     alternatives: dict[Strategy, Plan | None] = field(default_factory=dict)
-    # The title of each read by key.
+    # These are the titles of the reads by key.
     gets: list[str] = field(default_factory=list)
 
 
@@ -183,6 +183,7 @@ def _time(actual: PlanMeasurement) -> str:
 
 
 def _verdict(choice: Choice) -> list[Tree]:
+    """Return the lines that name the chosen strategies, and price the rejected ones."""
     if (plan := choice.plan) is None:
         return []
     chosen = " + ".join(plan.strategies) or "no join"

@@ -1,4 +1,4 @@
-"""The order of a join's loops on a node, and the index that each one uses.
+"""Chooses the order of a join's nested loops on a node, and the index that each loop uses.
 
 A replica's SQLite has no statistics: it takes every table to be large, and every index to be as
 good as any other. The planner knows better, so it pins the order with CROSS JOIN.
@@ -20,7 +20,7 @@ from quorlite.query.analysis.scope import TableReference
 from quorlite.query.analysis.shape import Condition, JoinEdge
 from quorlite.query.planner.inputs import PlannerInput
 
-# Costs, where reading a table's next row is 1.
+# These costs are in units of reading a table's next row.
 SEEK = 4
 FETCH = 4
 INDEX_ROW = 8
@@ -32,7 +32,7 @@ _INDEX_TERM = re.compile(r"c(\d+)(?: COLLATE (\w+))?(?: DESC)?")
 
 @dataclass(frozen=True, eq=False)
 class LoopInput:
-    """An item of a fragment's FROM: a stored table, or rows that were sent."""
+    """Describes one item of a fragment's FROM: a stored table, or rows that a step has sent."""
 
     sql: str
     references: frozenset[int]
@@ -42,12 +42,14 @@ class LoopInput:
 
 @dataclass
 class NestedLoops:
+    """Holds an order of loops, outermost first, with its estimated rows and cost."""
+
     sources: tuple[LoopInput, ...] = ()
-    # The equalities by which inner loops should look their rows up in an index.
+    # The inner loops should look their rows up in an index by these equalities.
     lookups: tuple[Condition, ...] = ()
-    # Those that would only tempt SQLite to use a worse index.
+    # These equalities are only tested, since they would tempt SQLite to use a worse index.
     tests: tuple[Condition, ...] = ()
-    # Those that the loops go by, and the statement does not have.
+    # The loops go by these equalities too, which the statement only implies.
     implied: tuple[Condition, ...] = ()
     rows: float = 1
     cost: float = 0
@@ -55,10 +57,12 @@ class NestedLoops:
 
 @dataclass(frozen=True, eq=False)
 class _Equality:
+    """Describes an equality as a way to find the rows of the source that has `target`."""
+
     condition: Condition
     target: ColumnRef
     collation: str
-    # The source on its other side, the target's distinct values, and the share of pairs that match.
+    # These are its other side, the target's distinct values, and the share of pairs that match.
     other: LoopInput
     distinct: float
     share: float
@@ -68,7 +72,7 @@ class _Equality:
 def best_loops(
     planner_input: PlannerInput, sources: list[LoopInput], conditions: list[Condition]
 ) -> NestedLoops | None:
-    """For inner joins. None leaves the order to SQLite."""
+    """Return the cheapest order for some inner joins, or None to leave the order to SQLite."""
     if not 1 < len(sources) <= MOST_SOURCES or any(c.subqueries for c in conditions):
         return None
     equalities = _equalities(planner_input, sources, conditions)
@@ -95,7 +99,7 @@ def best_loops(
 def _equalities(
     planner_input: PlannerInput, sources: list[LoopInput], conditions: list[Condition]
 ) -> dict[LoopInput, list[_Equality]] | None:
-    """None if a column has not been measured."""
+    """Return the equalities that lead to each source, or None if a column is not measured."""
     holder = {reference: source for source in sources for reference in source.references}
     found: dict[LoopInput, list[_Equality]] = {source: [] for source in sources}
     stated = [condition for condition in conditions if condition.equality]
@@ -124,7 +128,10 @@ def _equalities(
 
 
 def _implied(stated: list[Condition]) -> Iterator[Condition]:
-    """If a = b and b = c by one collation, then a = c by it: a edge converts neither side."""
+    """Yield `a = c` wherever `a = b` and `b = c` are stated under one collation.
+
+    That is safe because a join edge converts the type of neither side.
+    """
     edges = [condition.equality for condition in stated if condition.equality]
     for collation in dict.fromkeys(edge.collation for edge in edges):
         pairs = [{edge.source, edge.target} for edge in edges if edge.collation == collation]
@@ -141,18 +148,19 @@ def _implied(stated: list[Condition]) -> Iterator[Condition]:
 
 @lru_cache(1024)
 def _columns_of(terms: str) -> tuple[tuple[int, str | None], ...]:
-    """The slots that lead an index, with their collations. A rowid's index names none."""
+    """Return the slots that lead an index, with their collations. A rowid's index has None."""
     matches = takewhile(bool, map(_INDEX_TERM.fullmatch, terms.split(", ")))
     return tuple((int(match[1]), match[2]) for match in matches if match)
 
 
 def leads_an_index(reference: TableReference, slot: int, collation: str) -> bool:
+    """Say whether the replicas have an index that starts with this column and collation."""
     leading = (_columns_of(terms)[:1] for terms in reference.relation.table.indexes)
     return any(first in (((slot, collation),), ((slot, None),)) for first in leading)
 
 
 def _may_search(planner_input: PlannerInput, source: LoopInput) -> bool:
-    """Whether an index may find the rows that pass its filters."""
+    """Say whether an index may be able to find the rows that pass a source's filters."""
     if source.stored is None:
         return False
     filtered = planner_input.filter_slots(source.stored)
@@ -174,6 +182,10 @@ def _outermost(planner_input: PlannerInput, source: LoopInput) -> NestedLoops:
 def _with_inner_loop(
     planner_input: PlannerInput, outer: NestedLoops, source: LoopInput, bound: list[_Equality]
 ) -> NestedLoops | None:
+    """Add a source as the innermost loop, or return None if SQLite would run that badly.
+
+    `bound` has its equalities with the outer loops.
+    """
     deciding = _one_per_column(bound)
     # Equalities with one other source are often parts of one key, and far from independent.
     others = dict.fromkeys(equality.other for equality in deciding)
@@ -197,14 +209,14 @@ def _with_inner_loop(
 
 
 def _one_per_column(bound: list[_Equality]) -> list[_Equality]:
-    """The outer loops have made a column's partners equal already, so one stands for them all."""
+    """Keep one equality for each column, since the outer loops have made the others agree."""
     parts = Counter(equality.other for equality in bound)
     best_last = sorted(bound, key=lambda e: (parts[e.other], e.share, not e.implied))
     return list({(e.target, e.collation): e for e in best_last}.values())
 
 
 def _best_key(reference: TableReference, bound: list[_Equality]) -> list[_Equality]:
-    """Those that give the leading columns of the most selective index."""
+    """Return the equalities that give the leading columns of the most selective index."""
     by_column: dict[tuple[int, str | None], _Equality] = {
         (e.target.slot, collation): e for e in bound for collation in (e.collation, None)
     }

@@ -1,9 +1,15 @@
-"""Plans that join and aggregate on the nodes, and send the coordinator only the outcome.
+"""Builds plans that join and aggregate on the nodes, and send the coordinator only the outcome.
 
-The largest table stays where it is, and the others join it one at a time. Every row so far is on
-exactly one node, and each new table is brought to wherever its partners are. That keeps the
-meaning of a LEFT JOIN as well, provided that the tables are taken in the order written.
-The tables of subqueries come last, and are brought to the rows that they test in the same ways.
+The largest table starts a stream of rows, and the others join it one at a time. Every row so far is
+on exactly one node, and each new table is brought to the rows that it matches. That keeps the
+meaning of a LEFT JOIN as well, provided that the tables are taken in the order written. The tables
+of subqueries come last, and are brought to the rows that they test in the same ways.
+
+A strategy is a way to get the two sides of one join onto the same nodes. To add one, name it in
+`protocol.answers.plan.Strategy`, write a method like `_repartition_option`, and list that in
+`_bring_together`. Afterwards each row of the stream must still be on exactly one node, with one
+copy of every row of the table that it matches. `_send` makes the step that moves rows.
+Give a side a `distribution` only if its rows are hashed that way, since later joins trust it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +42,7 @@ from quorlite.query.planner.streams import (
     shares_of,
 )
 
-# Guesses, for what is not measured.
+# These are guesses at what the statistics do not measure.
 OTHER_CONDITION_KEEPS = 1 / 3
 COMPUTED_GROUPS = 500
 AGGREGATE_WIDTH = 6
@@ -45,7 +51,10 @@ AGGREGATE_WIDTH = 6
 def plan_joins_on_nodes(
     planner_input: PlannerInput, final_stage: FinalStage, strategy: Strategy | None
 ) -> Plan:
-    """`strategy` is local, broadcast or repartition; or None, for the best at each join."""
+    """Build a plan that does the statement's joins on the nodes.
+
+    Each join uses `strategy` if that is given and applies, and otherwise the cheapest.
+    """
     assert planner_input.shape.flat
     return _JoinPlanner(planner_input, planner_input.shape.flat, final_stage, strategy).plan()
 
@@ -76,6 +85,8 @@ class _Option:
 
 
 class _JoinPlanner:
+    """Builds one plan a join at a time, and adds up its cost as it goes."""
+
     def __init__(
         self,
         planner_input: PlannerInput,
@@ -95,6 +106,11 @@ class _JoinPlanner:
         self._bytes = self._work = 0.0
 
     def plan(self) -> Plan:
+        """Join the tables, apply the subqueries, and add the step that feeds the coordinator.
+
+        With only inner joins, the next table is the one that an equality joins to the stream with
+        the fewest resulting rows.
+        """
         waiting = list(self._joined_references)
         first = waiting[0] if self._nullable else max(waiting, key=self._reason_to_stay)
         waiting.remove(first)
@@ -104,7 +120,7 @@ class _JoinPlanner:
             if not self._nullable:
                 reference = min(
                     waiting,
-                    key=lambda u: (not self._edges(stream, u), self._joined_rows(stream, u)),
+                    key=lambda r: (not self._edges(stream, r), self._joined_rows(stream, r)),
                 )
             waiting.remove(reference)
             stream = self._join(stream, reference)
@@ -121,27 +137,30 @@ class _JoinPlanner:
         )
 
     def _needed_columns(self, references: set[int]) -> list[ColumnRef]:
+        """Return the columns of these references that a later condition or the result reads."""
         later = [column for condition in self._pending for column in condition.rewritten.columns]
-        later += [c for condition in self._pending for n in condition.subqueries for c in n.columns]
+        later += [c for condition in self._pending for s in condition.subqueries for c in s.columns]
         return sorted({c for c in (*self._final_stage.needed, *later) if c.reference in references})
 
     def _reason_to_stay(self, reference: TableReference) -> tuple[bool, float]:
-        """A table that is everywhere already can join any other in place."""
+        """Return a sort key that is highest for the table that should stay in place.
+
+        That is the largest, unless every site has it in full and so can join it to any other.
+        """
         sites = {site for other in self._joined_references for site in self._sites.of(other)}
-        size = self._input.rows(reference) * self._input.width(
-            self._needed_columns({reference.number})
-        )
-        return not self._is_whole_on(reference, sites), size
+        width = self._input.width(self._needed_columns({reference.number}))
+        return not self._is_whole_on(reference, sites), self._input.rows(reference) * width
 
     def _is_whole_on(self, reference: TableReference, sites: Iterable[str]) -> bool:
+        """Say whether each of these nodes has all the rows of a reference."""
         return all(self._sites.holds_all(site, reference) for site in sites)
 
     def _slots(self, reference: TableReference) -> set[int]:
-        return {
-            c.slot for c in self._needed_columns({reference.number})
-        } | self._input.filter_slots(reference)
+        needed = self._needed_columns({reference.number})
+        return {column.slot for column in needed} | self._input.filter_slots(reference)
 
     def _scan(self, reference: TableReference) -> Stream:
+        """Return the stream of a reference's filtered rows, on the nodes that store them."""
         planner_input, relation = self._input, reference.relation
         sql = f"(SELECT * FROM u{reference.number}{where(planner_input.filters(reference))})"
         stream = Stream(
@@ -166,22 +185,27 @@ class _JoinPlanner:
         return stream
 
     def _join_conditions(self, stream: Stream, reference: TableReference) -> list[Condition]:
-        """The conditions that say which rows of the use a row of the stream is joined to."""
+        """Return the conditions that decide which of a reference's rows match the stream's."""
         left_join = reference.number if reference.number in self._nullable else None
         reach = stream.references | {reference.number}
         return self._ready_conditions(left_join, reach)
 
     def _ready_conditions(self, left_join: int | None, references: set[int]) -> list[Condition]:
+        """Return the pending conditions that read only these references, and have no subquery.
+
+        With `left_join` they come from that join's ON clause. With None, every row must meet them.
+        """
         pending = (c for c in self._pending if c.left_join == left_join and not c.subqueries)
         return [condition for condition in pending if condition.rewritten.references <= references]
 
     def _edges(self, stream: Stream, reference: TableReference) -> list[JoinEdge]:
-        """Its equalities with the stream, each from the stream's column to the use's."""
+        """Return a reference's equalities with the stream, each from the stream's column."""
         equalities = [c.equality for c in self._join_conditions(stream, reference) if c.equality]
         both_ways = [*equalities, *(JoinEdge(e.target, e.source, e.collation) for e in equalities)]
         return [edge for edge in both_ways if edge.target.reference == reference.number]
 
     def _joined_rows(self, stream: Stream, reference: TableReference) -> float:
+        """Estimate how many rows the stream will have once a reference is joined to it."""
         shares, edges = [], self._edges(stream, reference)
         # Parts of a key find at most one row together, however many each finds alone.
         if {part.slot for part in reference.relation.key} <= {edge.target.slot for edge in edges}:
@@ -200,6 +224,7 @@ class _JoinPlanner:
         return max(rows, stream.rows) if reference.number in self._nullable else rows
 
     def _join(self, stream: Stream, reference: TableReference) -> Stream:
+        """Join one more table to the stream, and apply every condition that can then be tested."""
         edges, rows = self._edges(stream, reference), self._joined_rows(stream, reference)
         if met := self._left_side_everywhere(stream, reference, edges):
             rows = max(rows, stream.rows * len(met[1].reads))
@@ -230,7 +255,7 @@ class _JoinPlanner:
         self._pending = [condition for condition in self._pending if id(condition) not in done]
 
     def _apply_condition(self, stream: Stream, condition: Condition) -> Stream:
-        """Test the stream's rows by a condition that no join has seen to."""
+        """Filter the stream by a condition that no join has applied, with any subqueries in it."""
         sql = condition.rewritten.sql
         for place, subquery in enumerate(condition.subqueries):
             # Rows that were brought for an earlier subquery would not follow the stream elsewhere.
@@ -251,13 +276,14 @@ class _JoinPlanner:
         return stream
 
     def _subquery_edges(self, subquery: Subquery) -> list[JoinEdge]:
+        """Return the equalities from the outer query's columns to those of a subquery's table."""
         shape, own = self._input.shape, subquery.reference.number
         found = filter(None, (shape.edge_between(*pair) for pair in subquery.equalities))
         edges = (
             JoinEdge(k.target, k.source, k.collation) if k.source.reference == own else k
             for k in found
         )
-        # By a looser collation than its own, a edge could take part of one of the groups.
+        # An edge whose collation is looser than the column's could take only part of a group.
         return [
             edge
             for edge in edges
@@ -273,7 +299,10 @@ class _JoinPlanner:
         subquery: Subquery | None = None,
         may_move: bool = True,
     ) -> tuple[Stream, Stream, Strategy]:
-        """The stream and the use's rows, once each row of the one has its partners beside it."""
+        """Choose a strategy for one join, and move rows so that those that match share a node.
+
+        Return the stream and the reference's rows as they then are, and the strategy.
+        """
         join = _Join(stream, self._scan(reference), reference, edges, subquery, may_move)
         local = self._local_option(join)
         # Each strategy gives None if it does not apply. The earliest wins a tie.
@@ -340,6 +369,7 @@ class _JoinPlanner:
         yield from semijoins_from_stream(self._input, join.stream, size, edges, join.table.reads)
 
     def _whole_on(self, reference: TableReference, other: Stream) -> Stream:
+        """Return a stream in which each of `other`'s nodes reads a reference in full, locally."""
         read = self._sites.read(
             reference, self._slots(reference), self._sites.shards[reference.number]
         )
@@ -348,6 +378,7 @@ class _JoinPlanner:
 
     @staticmethod
     def _rows_after(table: Stream, semijoin: BroadcastSemijoin, subquery: Subquery | None) -> float:
+        """Estimate how many rows of a table a semijoin leaves."""
         if _one_row_per_key(subquery, semijoin.edge):
             return semijoin.keys * len(table.reads)
         return table.rows * semijoin.kept
@@ -355,7 +386,10 @@ class _JoinPlanner:
     def _apply_semijoin(
         self, stream: Stream, table: Stream, semijoin: BroadcastSemijoin, subquery: Subquery | None
     ) -> Stream:
-        """Keep only the rows of a table that can have a partner. The stream may move for that."""
+        """Cut `table` down to the rows that can match, and return the stream.
+
+        The stream moves to one node if its own rows give the keys.
+        """
         edge, (source,) = semijoin.edge, table.sources
         if site := semijoin.gathered_on:
             target, given = map(self._input.named, (edge.target, edge.source))
@@ -384,16 +418,17 @@ class _JoinPlanner:
     def _left_side_everywhere(
         self, stream: Stream, reference: TableReference, edges: list[JoinEdge]
     ) -> tuple[Stream, Stream, Strategy] | None:
-        """A last LEFT JOIN can leave its right side in place, and have its left on every node.
+        """Try to do a last LEFT JOIN with its right side in place and its left on every node.
 
-        A row then goes unmatched on each node that lacks its partners, so that must not show.
+        A left row then goes unmatched on each node that lacks its matches, so this applies only if
+        the aggregates ignore unmatched rows. Return None if it does not apply or does not pay.
         """
         if not (
             reference.number in self._nullable
             and all(c.left_join == reference.number for c in self._pending)
             and len(stream.references) + 1 == len(self._joined_references)
             and self._final_stage.ignores_unmatched(reference.number)
-            and self._forced != "repartition"
+            and self._forced in (None, "local", "broadcast")
         ):
             return None
         table, first = self._scan(reference), self._joined_references[0]
@@ -421,6 +456,7 @@ class _JoinPlanner:
         return self._sites.broadcast_bytes(table.shares, self._bytes_of(table), stream.reads)
 
     def _broadcast(self, table: Stream, stream: Stream) -> Stream:
+        """Add the step that sends all of `table` to each of `stream`'s nodes."""
         moved = self._broadcast_bytes(table, stream)
         self._work += COPY_ROW * table.rows * len(stream.reads)
         return self._send(table, f"broadcast: {table.title}", moved, stream.shares, None)
@@ -428,7 +464,7 @@ class _JoinPlanner:
     def _route_for(
         self, edge: JoinEdge, stream: Stream, table: Stream
     ) -> tuple[JoinEdge, tuple[str, ...]]:
-        """The route to hash a join's two sides by: one that either has already, if possible."""
+        """Choose the route to hash a join's sides by, preferring one that a side has already."""
         sides = [(stream, edge.source), (table, edge.target)]
         for side, column in sorted(sides, key=lambda side: -self._bytes_of(side[0])):
             if side.distribution and is_distributed_by(
@@ -459,6 +495,7 @@ class _JoinPlanner:
     def _repartition(
         self, side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]
     ) -> Stream:
+        """Add the step that hashes one side's rows along a route, unless they are there already."""
         if is_distributed_by(side, column, collation, route):
             return side
         self._work += (HASH_ROW + COPY_ROW) * side.rows
@@ -471,7 +508,11 @@ class _JoinPlanner:
     def _send(
         self, side: Stream, title: str, moved: float, shares: Shares, by: Partitioning | None
     ) -> Stream:
-        """Make a step of a stream, and give the stream that its receivers then have."""
+        """Add a step that sends a stream's rows, and return the stream that its receivers have.
+
+        `shares` names the receivers. Each gets every row, unless `by` partitions them. `moved` is
+        the estimate of the bytes that cross.
+        """
         columns = self._needed_columns(side.references)
         results = ", ".join(map(str, columns)) or "NULL"
         step = Step(
@@ -500,6 +541,7 @@ class _JoinPlanner:
         )
 
     def _last_step(self, stream: Stream) -> Step:
+        """Add the step that sends the coordinator its rows, aggregated or limited if possible."""
         planner_input, final_stage = self._input, self._final_stage
         sql = stream.select(planner_input, ", ".join(final_stage.outputs))
         title, rows = stream.title, stream.rows
@@ -529,7 +571,7 @@ class _JoinPlanner:
         return step
 
     def _group_count(self) -> float:
-        """Columns of one table cannot make more groups than it has rows."""
+        """Estimate the groups of an aggregate. One table's columns make no more than its rows."""
         planner_input = self._input
 
         def distinct(column: ColumnRef) -> float:
@@ -555,7 +597,7 @@ class _JoinPlanner:
 
 
 def _one_row_per_key(subquery: Subquery | None, edge: JoinEdge) -> bool:
-    """Whether a subquery asks only if the key is there, and an index can tell."""
+    """Say whether a subquery asks only if a key exists, and an index can tell that."""
     return bool(
         subquery
         and subquery.any_row

@@ -1,4 +1,8 @@
-"""A plan: steps that run on the nodes, and what the coordinator does with their output."""
+"""Defines a plan: the steps that run on the nodes, and what the coordinator does with them.
+
+A step's SQL reads table reference N as `uN`, whose column in slot S is `cN_S`. It reads the output
+of the plan's step N as `sN`. What one node runs of a step is a fragment.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,13 +12,13 @@ from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.recursion import Recursion, RecursiveColumn
 from quorlite.query.analysis.scope import TableReference
 
-# The share of a step's rows that each of its nodes has.
+# This maps each of a step's nodes to the fraction of the step's rows that it has.
 Shares = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Partitioning:
-    """A row goes to `sites[hash of its column, modulo their number]`."""
+    """Sends each row of a step to `sites[hash of its column, modulo their number]`."""
 
     column: int
     collation: str
@@ -23,24 +27,29 @@ class Partitioning:
 
 @dataclass(eq=False)
 class Step:
+    """Describes one query that runs on some nodes, for later steps or the coordinator to read.
+
+    A later step's nodes each receive all of its output, unless it has a `partitioning`.
+    """
+
     title: str
     sql: str
-    # The nodes that run it, and the shards that each reads.
+    # The keys are the nodes that run it, and the values are the shards that each reads.
     reads: dict[str, tuple[TableRead, ...]]
     inputs: list["Step"] = field(default_factory=list)
     form: Form = Form.ROWS
     collation: str = "BINARY"
     bits_per_key: int = 0
     partitioning: Partitioning | None = None
-    # The definitions of its output's columns.
+    # Its receivers create a table with these column definitions for its output.
     columns: str = "key"
-    # The terms of an index that its receivers make.
+    # Its receivers index that table by these terms, if there are any.
     index: str = ""
-    # Packed keys that the coordinator sends to each node. The SQL sees them under the step's name.
+    # The coordinator sends these packed keys to each node. The SQL reads them by the step's name.
     keys: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     estimated_rows: float = 0
     estimated_bytes: float = 0
-    # Counted as it runs.
+    # The executor counts these as the step runs.
     rows: int = 0
     bytes: int = 0
     seconds: float = 0
@@ -48,7 +57,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Delivery:
-    """A step whose rows go into the scratch database: as a use's table, or as the joined rows."""
+    """Names a step whose rows go into the coordinator's scratch database.
+
+    They fill these slots of `reference`'s table. With no reference, they are the joined rows.
+    """
 
     step: Step
     reference: TableReference | None = None
@@ -57,46 +69,51 @@ class Delivery:
 
 @dataclass(frozen=True)
 class KeySource:
-    """Where the keys come from by which a stored column is asked for."""
+    """Says where a recursion finds the keys to look up in one stored column, `target`."""
 
     target: ColumnRef
     collation: str
     indexed: bool
-    # The fetched columns that give keys, and the types that a key must have to be trusted.
+    # These fetched columns give the keys, and a key is trusted only if it has one of these types.
     origins: frozenset[ColumnRef]
     kinds: tuple[type, ...]
-    # The recursion's column that the target is joined to, unless that is a stored one.
+    # The target is joined to this column of the recursion. It is None for a stored column.
     place: int = 0
     column: RecursiveColumn | None = None
-    # Whether SQLite may turn an integer key into a real.
+    # This is true if SQLite may turn an integer key into a real.
     may_round: bool = False
 
 
 @dataclass(frozen=True)
 class FollowedTable:
-    """A use of which only the rows that some feed has a key for are fetched."""
+    """Describes a table of which a recursion fetches only the rows that its keys lead to."""
 
     reference: TableReference
     key_sources: list[KeySource]
-    # The stored tables that are joined between it and the recursion.
+    # This counts the stored tables that are joined between it and the recursion.
     hops: int
     step: Step
 
 
 @dataclass
 class RecursionRound:
-    # If not, it is for the tables that the recursion's result is joined to.
+    """Records what one round of a recursion fetched, for EXPLAIN ANALYZE."""
+
+    # A round that is not recursive fetches the tables that the recursion's result is joined to.
     recursive: bool
     keys: int = 0
     rows: int = 0
     bytes: int = 0
-    # The uses whose remaining rows it fetched.
+    # The round fetched all the remaining rows of the references that have these labels.
     wholes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RecursionPlan:
-    """A recursion that is followed in rounds. Its steps are for show: each round makes its own."""
+    """Describes a recursion whose tables are fetched in rounds.
+
+    Its steps are only for EXPLAIN, since each round makes its own from the keys that it has.
+    """
 
     recursion: Recursion
     followed: list[FollowedTable]
@@ -112,14 +129,16 @@ class RecursionPlan:
 
 @dataclass
 class Plan:
+    """Holds one way to get a statement's rows to the coordinator, and its estimated cost."""
+
     deliveries: list[Delivery]
     strategies: list[Strategy]
     bytes: float
     work: float
-    # What to run over the joined rows. Without it, the user's own statement runs.
+    # The coordinator runs this over the joined rows. Without it, the user's own statement runs.
     final_sql: str | None = None
     steps: list[Step] = field(default_factory=list)
-    # In turn, after the deliveries.
+    # These run in order, after the deliveries.
     recursion_plans: list[RecursionPlan] = field(default_factory=list)
 
     @property
@@ -128,13 +147,16 @@ class Plan:
 
 
 def add_step(steps: list[Step], step: Step) -> str:
-    """Add a step to a plan's list, and give the name under which later steps read it."""
+    """Add a step to a plan's list, and return the name by which later steps read it."""
     steps.append(step)
     return f"s{len(steps) - 1}"
 
 
 def where(conditions: list[str]) -> str:
-    """Nested in halves, since SQLite limits how deep an expression is."""
+    """Return a WHERE clause that requires all the conditions, or nothing if there are none.
+
+    The terms are nested in halves, since SQLite limits how deep an expression may be.
+    """
 
     def together(terms: list[str]) -> str:
         if len(terms) == 1:

@@ -1,4 +1,4 @@
-"""Which tables are fetched by following a recursion, and by which of their columns."""
+"""Decides which tables a recursion fetches in rounds, and by which of their columns."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,6 +15,7 @@ _ANY_TYPE = (int, float, str, bytes)
 
 
 def recursion_plans_of(planner_input: PlannerInput, forced: bool) -> list[RecursionPlan]:
+    """Plan each recursion that is worth following in rounds, or if `forced`, each that can be."""
     recursion_plans: list[RecursionPlan] = []
     for recursion in planner_input.shape.recursions:
         followed = _followed_tables(
@@ -33,7 +34,7 @@ def recursion_plans_of(planner_input: PlannerInput, forced: bool) -> list[Recurs
 def without_followed_tables(
     planner_input: PlannerInput, recursion_plans: list[RecursionPlan]
 ) -> PlannerInput:
-    """What is left to plan. Its rows are fetched first."""
+    """Return the input without the tables that recursions fetch. The rest are fetched first."""
     taken = {followed.reference for each in recursion_plans for followed in each.followed}
     return replace(
         planner_input,
@@ -42,12 +43,16 @@ def without_followed_tables(
 
 
 def whole_cost(planner_input: PlannerInput, reference: TableReference, fetched: int = 0) -> float:
+    """Estimate the cost of fetching all of a reference's rows but the `fetched` ones."""
     width = planner_input.row_width(reference, planner_input.slots[reference.number])
     return max(planner_input.rows(reference) - fetched, 0) * (COPY_ROW + width)
 
 
 def _followed_tables(planner_input: PlannerInput, recursion: Recursion) -> list[FollowedTable]:
-    """Grown from the recursion outwards, by the join that is the quickest to look up."""
+    """Choose the tables to follow, from the recursion outwards.
+
+    Each is reached by the join that is the quickest to look up.
+    """
     free = (
         {reference.number for reference in planner_input.references}
         - planner_input.opaque
@@ -106,9 +111,10 @@ def _followed_tables(planner_input: PlannerInput, recursion: Recursion) -> list[
 def _key_source(
     planner_input: PlannerInput, recursion: Recursion, match: Match
 ) -> KeySource | None:
-    """SQLite compares by an affinity and a collation that it infers for the recursion's column.
+    """Return how a recursion's column gives keys for a stored one, or None if it cannot.
 
-    Its rules for that differ between versions, so a key is trusted only if none could matter.
+    SQLite compares by an affinity and a collation that it infers for the recursion's column. Its
+    rules for that differ between versions, so a key is trusted only if neither could matter.
     """
     place, target = match
     column, stored = recursion.columns[place], planner_input.shape.field_of(target)
@@ -151,7 +157,7 @@ def _step(
     reference: TableReference,
     key_sources: list[KeySource],
 ) -> Step:
-    """Stands in EXPLAIN for all that is fetched of a use. Its estimate is the most there can be."""
+    """Return the step that EXPLAIN shows for a followed table. It estimates the whole table."""
 
     def test(key_source: KeySource) -> str:
         target = planner_input.named(key_source.target)
@@ -169,6 +175,7 @@ def _step(
 
 
 def _summary(recursion: Recursion, followed: list[FollowedTable]) -> Step:
+    """Return the step that EXPLAIN shows for a whole recursion."""
     steps = [each.step for each in followed]
     return Step(
         title=f"semijoin in rounds: follow {recursion.name}, to at most the whole tables",

@@ -1,4 +1,4 @@
-"""Which replica each shard of a query is read from: as few nodes as will do, and this one first."""
+"""Chooses the replica that a query reads each shard from. That node is the shard's site."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,6 +11,11 @@ from quorlite.replication.placement import Group, Placement, holders_of
 
 
 class ReplicaChoice:
+    """Holds the site of each shard that a query reads, and prices traffic between the sites.
+
+    It prefers this node, and then whichever holds the most of what is left, so few nodes take part.
+    """
+
     def __init__(
         self,
         placement: Placement,
@@ -18,7 +23,11 @@ class ReplicaChoice:
         shards: dict[int, Sequence[int]],
         ranks: dict[str, int],
     ) -> None:
-        """`shards` are each use's. `ranks` has the nodes that are up; lower is fitter."""
+        """Choose sites for `shards`, which lists the shards of each table reference.
+
+        `ranks` has the nodes that are up. Only a shard's replicas of the lowest rank are
+        considered.
+        """
         self.here = here
         self.shards = shards
         self._group_of = placement.group_of
@@ -35,6 +44,7 @@ class ReplicaChoice:
                 del waiting[group]
 
     def of(self, reference: TableReference) -> dict[str, tuple[int, ...]]:
+        """Return the sites of a reference, each with the shards that it reads."""
         shards = tuple(self.shards[reference.number])
         if shards not in self._by_site:
             by_site: dict[str, list[int]] = {}
@@ -44,12 +54,14 @@ class ReplicaChoice:
         return self._by_site[shards]
 
     def shares(self, reference: TableReference) -> Shares:
+        """Return the fraction of a reference's shards that each of its sites reads."""
         total = len(self.shards[reference.number])
         return {site: len(shards) / total for site, shards in self.of(reference).items()}
 
     def reads(
         self, reference: TableReference, slots: Collection[int]
     ) -> dict[str, tuple[TableRead, ...]]:
+        """Return what each site must read to scan these slots of a reference."""
         return {
             site: (self.read(reference, slots, shards),)
             for site, shards in self.of(reference).items()
@@ -62,22 +74,26 @@ class ReplicaChoice:
         )
 
     def route(self, reference: TableReference) -> tuple[str, ...] | None:
-        """The site of each of the table's shards in turn, if the use reads them all."""
+        """Return the site of each of a table's shards, or None if the reference reads only some."""
         if len(self.shards[reference.number]) < len(reference.relation.shards):
             return None
         return tuple(self._site_of[self._group_of[shard]] for shard in reference.relation.shards)
 
     def holds_all(self, site: str, reference: TableReference) -> bool:
+        """Say whether a node has a replica of every shard that a reference reads."""
         groups = {self._group_of[shard] for shard in self.shards[reference.number]}
         return all(site in holders_of(group) for group in groups)
 
     def step_bytes(self, shares: Shares) -> float:
+        """Estimate the bytes of the messages that start a step on these sites."""
         return FRAGMENT_BYTES * sum(site != self.here for site in shares)
 
     def delivery_bytes(self, shares: Shares, size: float) -> float:
+        """Estimate the bytes that move when a step sends `size` bytes to the coordinator."""
         return self.step_bytes(shares) + size * (1 - shares.get(self.here, 0))
 
     def broadcast_bytes(self, shares: Shares, size: float, receivers: Collection[str]) -> float:
+        """Estimate the bytes that move when a step sends `size` bytes to every receiver."""
         sent = (
             size * share + PULL_BYTES for s, share in shares.items() for r in receivers if r != s
         )

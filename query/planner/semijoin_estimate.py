@@ -1,4 +1,4 @@
-"""X"""
+"""Estimates what a series of semijoins costs, and how many rows it leaves of each table."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,19 +14,21 @@ from quorlite.query.planner.join_order import FETCH, SEEK, leads_an_index
 
 @dataclass(frozen=True)
 class Reduction:
+    """Describes one semijoin, in which an edge's source sends its keys to cut down the target."""
+
     edge: JoinEdge
-    # The size of its Bloom filter. With 0, the keys themselves are sent.
+    # This is the size of its Bloom filter. With 0, the keys themselves are sent.
     bits_per_key: int = 0
 
 
 class ReductionEstimate:
-    """The rows that are left, and the cost so far, as reductions are made in turn."""
+    """Tracks the rows that are left, and the cost so far, as reductions are made in order."""
 
     def __init__(self, planner_input: PlannerInput, reductions: list[Reduction]) -> None:
         self._input = planner_input
         self._kept: defaultdict[int, dict[JoinEdge, float]] = defaultdict(dict)
         self.bytes = self.work = 0.0
-        # The keys and the bytes that each reduction sends.
+        # This has the number of keys and of bytes that each reduction sends.
         self.sent: list[tuple[float, float]] = []
         for reduction in reductions:
             self.make(reduction)
@@ -35,7 +37,7 @@ class ReductionEstimate:
         return self._input.rows(reference) * prod(self._kept[reference.number].values())
 
     def key_share(self, edge: JoinEdge, but_for: JoinEdge | None = None) -> float:
-        """The share of the source column's distinct values that are still there."""
+        """Estimate the share of the source column's distinct values that is still left."""
         planner_input, source = self._input, edge.source
         reference, known = (
             planner_input.reference_of(source),
@@ -53,10 +55,12 @@ class ReductionEstimate:
         return float(by_value * (1 - (1 - by_row) ** max(1, total / known.distinct)))
 
     def keys(self, edge: JoinEdge) -> float:
+        """Estimate how many distinct keys an edge's source would send now."""
         known = self._input.column(edge.source, edge.collation)
         return known.distinct * self.key_share(edge) if known else 0
 
     def would_keep(self, edge: JoinEdge) -> float:
+        """Estimate the share of the target's rows that a semijoin along an edge would keep now."""
         source = self._input.column(edge.source, edge.collation)
         target = self._input.column(edge.target, edge.collation)
         if not (source and target):
@@ -66,6 +70,7 @@ class ReductionEstimate:
         return target.rows_found_in(source) * self.key_share(edge, but_for=reverse)
 
     def make(self, reduction: Reduction) -> None:
+        """Add a reduction's cost to the estimate, and take off the rows that it drops."""
         planner_input, edge = self._input, reduction.edge
         source, target = (
             planner_input.reference_of(edge.source),
@@ -92,7 +97,10 @@ class ReductionEstimate:
         self._kept[target.number][edge] = kept
 
     def _rows_read(self, reference: TableReference) -> float:
-        """A scan reads them all. An index finds those that an earlier semijoin keeps."""
+        """Estimate the rows that a pass over a reference reads.
+
+        A scan reads them all, but an index can find just those that an earlier semijoin keeps.
+        """
         if reference.number in self._input.keyed:
             return self._input.rows(reference)
         searches = [
@@ -103,7 +111,7 @@ class ReductionEstimate:
         return self._input.table_rows(reference) * min([1.0, *searches])
 
     def delivered(self, reference: TableReference) -> tuple[float, float]:
-        """The rows of a use that reach the coordinator, and the bytes that cross."""
+        """Estimate the rows of a reference that reach the coordinator, and the bytes that move."""
         planner_input, shares = self._input, self._input.sites.shares(reference)
         rows, first = self.rows(reference), limit_rows(planner_input, reference)
         if first is not None:
@@ -112,6 +120,7 @@ class ReductionEstimate:
         return rows, planner_input.sites.delivery_bytes(shares, size)
 
     def totals(self) -> tuple[float, float]:
+        """Return the bytes and the work of the whole plan, with its deliveries."""
         delivered = [self.delivered(reference) for reference in self._input.references]
         return (
             self.bytes + sum(moved for _, moved in delivered),
@@ -120,6 +129,7 @@ class ReductionEstimate:
 
 
 def limit_rows(planner_input: PlannerInput, reference: TableReference) -> int | None:
+    """Return how many rows of a reference each node need send, if a LIMIT bounds that."""
     unknown = (
         reference.number in planner_input.unsettled or reference.number in planner_input.opaque
     )

@@ -1,8 +1,8 @@
-"""Plans that cut each table down where it lives and run the user's statement on what is left.
+"""Builds fetching plans, which cut each table down where it is and send the coordinator the rest.
 
-Semijoins are tried from the smallest set of keys upwards, wherever they would drop rows. Each is
-then taken out again if the plan is cheaper without it. One that saves nothing by itself thus
-stays when it makes a later one pay.
+The user's own statement then runs on those rows. Semijoins are tried from the smallest set of keys
+upwards, wherever they would drop rows. Each is then taken out again if the plan is cheaper without
+it. One that saves nothing by itself thus stays when it makes a later one pay.
 """
 
 from collections import defaultdict
@@ -20,9 +20,10 @@ from quorlite.query.planner.semijoin_estimate import Reduction, ReductionEstimat
 
 # A table with fewer rows costs less to fetch than a semijoin's messages do.
 REDUCIBLE_ROWS = 32
+# A semijoin is a candidate if it keeps less than this share of its target's rows.
 WORTH_TRYING = 0.9
 BLOOM_FROM_KEYS = 1000
-# Bounds the planning of a statement with very many joins, and SQLite's work at each step.
+# This bounds the planning of a statement with very many joins, and SQLite's work at each step.
 MOST_REDUCTIONS = 64
 
 
@@ -31,6 +32,7 @@ def _cost(planner_input: PlannerInput, reductions: list[Reduction]) -> float:
 
 
 def _candidates(planner_input: PlannerInput, bits_per_key: int) -> list[Reduction]:
+    """Return every reduction that would drop rows, those with the fewest keys first."""
     references = planner_input.shape.references
     edges = [
         edge
@@ -53,6 +55,7 @@ def _candidates(planner_input: PlannerInput, bits_per_key: int) -> list[Reductio
 def _improved(
     planner_input: PlannerInput, chosen: list[Reduction], strategy: Strategy | None
 ) -> list[Reduction]:
+    """Drop each reduction, or give it a Bloom filter, if that makes the plan cheaper."""
     best = _cost(planner_input, chosen) if chosen else 0
     sent = ReductionEstimate(planner_input, chosen).sent
     for place in reversed(range(len(chosen))):
@@ -69,7 +72,7 @@ def _improved(
 def _with_forced(
     planner_input: PlannerInput, chosen: list[Reduction], bits_per_key: int
 ) -> list[Reduction]:
-    """Add a reduction for each pair of uses that has none, in the direction with fewer keys."""
+    """Add a reduction for each joined pair that has none, in the direction with fewer keys."""
     pairs = {frozenset((r.edge.source.reference, r.edge.target.reference)) for r in chosen}
     for edge in sorted(planner_input.edges, key=ReductionEstimate(planner_input, chosen).keys):
         pair = frozenset((edge.source.reference, edge.target.reference))
@@ -80,7 +83,7 @@ def _with_forced(
 
 
 def plan_semijoins(planner_input: PlannerInput, strategy: Strategy | None) -> Plan:
-    """`strategy` is semijoin, bloom or ship; or None, for the best mix of them."""
+    """Build a fetching plan by `semijoin`, `bloom` or `ship`, or with None by the best mix."""
     chosen: list[Reduction] = []
     if strategy != "ship":
         bits_per_key = 12 if strategy == "bloom" else 0
@@ -91,15 +94,18 @@ def plan_semijoins(planner_input: PlannerInput, strategy: Strategy | None) -> Pl
 
 
 def key_step(planner_input: PlannerInput, edge: JoinEdge, keys: float, moved: float) -> Step:
+    """Return the step that sends the distinct keys of an edge's source, with these estimates."""
     return _PlanBuilder(planner_input).keys(Reduction(edge), keys, moved)
 
 
 class _PlanBuilder:
+    """Turns a list of reductions into steps and their SQL."""
+
     def __init__(self, planner_input: PlannerInput) -> None:
         self._input = planner_input
         self._steps: list[Step] = []
         self._keys: dict[tuple[str, int], tuple[Step, str]] = {}
-        # For each use, the earlier steps that it is tested against, and the tests.
+        # Each reference is tested against these earlier steps, by these columns and conditions.
         self._tests: defaultdict[int, list[tuple[Step, ColumnRef, str]]] = defaultdict(list)
 
     def build(self, reductions: list[Reduction], strategy: Strategy | None) -> Plan:
@@ -116,6 +122,7 @@ class _PlanBuilder:
         return Plan(deliveries, strategies, bytes=moved, work=work, steps=self._steps)
 
     def _strategies(self, reductions: list[Reduction], forced: Strategy | None) -> list[Strategy]:
+        """Return the strategies that the plan reports. One that stays on this node is `local`."""
         planner_input = self._input
         if len(planner_input.references) < 2:
             return []
@@ -132,6 +139,7 @@ class _PlanBuilder:
     def _step(
         self, reference: TableReference, title: str, results: list[str], slots: set[int], *more: str
     ) -> Step:
+        """Return a step that scans a reference with its filters and its semijoins so far."""
         planner_input, tests = self._input, self._tests[reference.number]
         conditions = [*planner_input.filters(reference), *(test for _, _, test in tests), *more]
         slots = (
@@ -143,6 +151,7 @@ class _PlanBuilder:
         )
 
     def keys(self, reduction: Reduction, keys: float, moved: float) -> Step:
+        """Return the step that sends a reduction's keys, or a Bloom filter of them."""
         planner_input, edge = self._input, reduction.edge
         reference, source, target = (
             planner_input.reference_of(edge.source),
@@ -154,7 +163,7 @@ class _PlanBuilder:
             f"{strategy}: keep {planner_input.named(target)} "
             f"if among {planner_input.named(source)} of {planner_input.described(reference)}"
         )
-        # To save a sort, SQLite would walk the column's index, and fetch rows it then drops.
+        # To save a sort, SQLite would scan the column's index, and fetch rows it then drops.
         column = (
             f"+{source}"
             if planner_input.filters(reference) or self._tests[reference.number]
@@ -169,9 +178,10 @@ class _PlanBuilder:
         return step
 
     def _add_keys(self, reduction: Reduction, keys: float, moved: float) -> None:
+        """Add a reduction's step to the plan, and make later scans of its target test the keys."""
         edge, target = reduction.edge, reduction.edge.target
         step = self.keys(reduction, keys, moved)
-        # Two uses can be cut down by the same keys.
+        # Two references can be cut down by the same keys.
         same = (step.sql, step.bits_per_key)
         if same not in self._keys:
             self._keys[same] = step, add_step(self._steps, step)
@@ -183,6 +193,7 @@ class _PlanBuilder:
         self._tests[target.reference].append((step, target, test))
 
     def _delivery(self, reference: TableReference, rows: float, moved: float) -> Delivery:
+        """Add the step that sends the coordinator what is left of a reference."""
         planner_input, slots = self._input, self._input.slots[reference.number]
         relation, first = reference.relation, limit_rows(planner_input, reference)
         results = [str(ColumnRef(reference.number, slot)) for slot in slots]

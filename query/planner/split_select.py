@@ -1,4 +1,4 @@
-"""Splitting a flat SELECT in two: what the nodes send, and the statement that finishes the job.
+"""Splits a flat SELECT into what the nodes send and the final stage that the coordinator runs.
 
 For an aggregate, each node groups by every column that is still needed afterwards. That may be
 finer than the statement's own GROUP BY, and is then still right: the coordinator groups again.
@@ -31,24 +31,27 @@ _FAILURE = "abs(-9223372036854775807 - 1)"
 
 @dataclass
 class FinalStage:
-    # The SQL that the coordinator runs on the nodes' rows.
+    """Holds the coordinator's query over the joined rows, and what the nodes must send for it."""
+
+    # The coordinator runs this on the nodes' rows.
     sql: str = ""
-    # Each output column's expression on the nodes, and its definition at the coordinator.
+    # This maps each output's expression on the nodes to its column definition at the coordinator.
     outputs: dict[str, str] = field(default_factory=dict)
-    # Every column that those expressions read, and the ones that go out as they are.
+    # Those expressions read the `needed` columns. The `carried` ones are sent as they are.
     needed: dict[ColumnRef, None] = field(default_factory=dict)
     carried: dict[ColumnRef, None] = field(default_factory=dict)
+    # If this is true, the nodes group by `grouping` and send partial aggregates.
     grouped: bool = False
     grouping: list[str] = field(default_factory=list)
-    # Of the grouping terms, how many are more than a column.
+    # This counts the grouping terms that are more than a column.
     computed: int = 0
     limit: Limit | None = None
-    # The columns that rows are grouped by, and each aggregate's argument if it is a column.
+    # These are the columns that rows are grouped by, and each aggregate's argument if a column.
     grouped_by: set[ColumnRef] = field(default_factory=set)
     aggregated: list[ColumnRef | None] = field(default_factory=list)
 
     def ignores_unmatched(self, reference: int) -> bool:
-        """Whether more rows, in which a LEFT JOIN left this use NULL, would change no group."""
+        """Say whether extra rows in which a LEFT JOIN left this reference NULL change no group."""
         return (
             self.grouped
             and all(column.reference != reference for column in self.grouped_by)
@@ -57,11 +60,16 @@ class FinalStage:
 
 
 def column_definition(shape: Shape, column: ColumnRef) -> str:
+    """Define a column that converts and compares its values as the stored one does."""
     known = shape.field_of(column)
     return f"{column} {known.affinity} COLLATE {known.collation}"
 
 
 def final_stage_of(shape: Shape) -> FinalStage | None:
+    """Split a statement, or return None if only the coordinator can run it.
+
+    If its aggregates cannot be split, the nodes send the joined rows ungrouped.
+    """
     flat = shape.flat
     if flat is None or not shape.references or "WINDOW" in flat.scope.select.clauses:
         return None
@@ -84,6 +92,8 @@ def final_stage_of(shape: Shape) -> FinalStage | None:
 
 
 class _Splitter:
+    """Splits one SELECT, and raises `NotPortable` if it cannot."""
+
     def __init__(self, shape: Shape, flat: FlatSelect, grouped: bool) -> None:
         self._shape = shape
         self._scope = flat.scope
@@ -128,6 +138,7 @@ class _Splitter:
         return result
 
     def _expressions_grouped_by(self) -> set[str]:
+        """Return the GROUP BY terms, other than columns, that the nodes can compute and send."""
         expressions = set()
         for term in map(unwrapped, split(self._select.clauses.get("GROUP", ()))):
             if len(term) == 1 and term[0].text.isdigit():
@@ -147,6 +158,7 @@ class _Splitter:
         return self._scope.resolve(qualifier, name)
 
     def _on_coordinator(self, tokens: Tokens) -> str:
+        """Rewrite an expression to run on the joined rows, and note the columns that it needs."""
         if self._grouped_expressions and (
             whole := self._grouped_by(self._scope.rewrite(unwrapped(tokens)))
         ):
@@ -159,12 +171,17 @@ class _Splitter:
         return Rewriter(self._scope.resolve).rewrite(tokens)
 
     def _output(self, expression: str, read: Rewritten, collation: str = "BINARY") -> str:
+        """Have the nodes send an expression, and return its column's name in the joined rows."""
         outputs = self._result.outputs
         self._result.needed.update(dict.fromkeys(read.columns))
         outputs.setdefault(expression, f"p{len(outputs)} BLOB COLLATE {collation}")
         return outputs[expression].partition(" ")[0]
 
     def _call(self, name: str, arguments: Tokens) -> str | None:
+        """Return the coordinator's SQL for a call, or None to rewrite the call as usual.
+
+        An aggregate becomes a partial one on the nodes, and another that combines those.
+        """
         if not is_aggregate(name, arguments):
             read = self._scope.rewrite(arguments)
             return self._grouped_by(read and Rewritten(f"{name}({read.sql})", read.columns))
@@ -197,15 +214,16 @@ class _Splitter:
         raise NotPortable
 
     def _partial_sum(self, function: str, read: Rewritten) -> str:
-        """Opposite infinities add up to NULL, which would pass for a node with nothing to add.
+        """Have the nodes send a partial sum, and return the name of its column.
 
-        The fragment fails instead, and the statement then runs on the rows themselves.
+        Opposite infinities add up to NULL, which would pass for a node with nothing to add. The
+        fragment fails instead, and the statement then runs on the rows themselves.
         """
         failure = f"CASE WHEN count({read.sql}) THEN {_FAILURE} END"
         return self._output(f"ifnull({function}({read.sql}), {failure})", read)
 
     def _grouped_by(self, read: Rewritten | None) -> str | None:
-        """What stands for an expression that the statement groups by, if this is one."""
+        """Return the coordinator's SQL for an expression, if the statement groups by it."""
         if read is None or read.sql not in self._grouped_expressions:
             return None
         if read.sql not in self._result.outputs:

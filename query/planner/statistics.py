@@ -1,7 +1,8 @@
-"""What this node knows of the tables: measured when a plan first needs it, and kept until it ages.
+"""Measures tables when a plan first needs them, and keeps the statistics until they are stale.
 
-For a table, its rows and each column's width. For a column that is joined or grouped, a sketch.
-For a set of filters, the rows that pass. ANALYZE gives a table a new revision, which has none.
+It keeps a table's number of rows and each column's width, a sketch of each column that is joined or
+grouped, and the rows that pass each set of filters. ANALYZE gives a table a new revision, which has
+no statistics.
 """
 
 from collections import Counter
@@ -33,18 +34,20 @@ MOST_FILTERS = 200
 
 @dataclass(frozen=True)
 class ColumnStatistics:
+    """Summarises a column's values over all nodes, to estimate how it matches another column."""
+
     distinct: float
-    # How many nodes hold a value, on average: each would send it.
+    # This is how many nodes hold a value, on average. Each of them would send it.
     copies: float
     packed_bytes_per_key: float
     hashes: frozenset[int]
     # Every value that hashes to this or less is among `hashes`.
     ceiling: int
-    # The share of the rows that each of the most common values has, by its hash.
+    # This has the share of the rows that each of the most common values has, by its hash.
     common: dict[int, float]
 
     def share_found_in(self, other: "ColumnStatistics") -> float:
-        """The share of this column's values that the other has too."""
+        """Estimate the share of this column's distinct values that the other has too."""
         if not self.distinct:
             return 0
         most = min(1, other.distinct / self.distinct)
@@ -56,7 +59,7 @@ class ColumnStatistics:
         return min(most, (found + most) / (len(comparable) + 1))
 
     def rows_found_in(self, other: "ColumnStatistics") -> float:
-        """The share of this column's rows whose value the other has too."""
+        """Estimate the share of this column's rows whose value the other has too."""
         usual = self.share_found_in(other)
         comparable = {h: share for h, share in self.common.items() if h <= other.ceiling}
         if not comparable:
@@ -66,7 +69,7 @@ class ColumnStatistics:
         return common * found / sum(comparable.values()) + (1 - common) * usual
 
     def pairs_matching(self, other: "ColumnStatistics") -> float:
-        """The share of the pairs of a row from each whose values are equal."""
+        """Estimate the share of all pairs of a row from each column whose values are equal."""
         share = self.rows_found_in(other) / max(other.distinct, 1)
         if other.common:
             share = max(share, other.rows_found_in(self) / max(self.distinct, 1))
@@ -75,31 +78,37 @@ class ColumnStatistics:
 
 @dataclass
 class TableStatistics:
+    """Holds what has been measured of one revision of a table."""
+
     revision: int
     measured_at: float
     rows: int
     widths: dict[int, float]
     columns: dict[tuple[int, str], ColumnStatistics] = field(default_factory=dict)
+    # This counts the rows that pass each set of filters, by `filters_key`.
     matching: dict[str, int] = field(default_factory=dict)
-    # Each node's count of writes when it was first heard, and the writes made through this one.
+    # These are each node's first reported count of writes, and the writes made through this node.
     baselines: dict[str, int] = field(default_factory=dict)
     written_here: int = 0
 
 
 @dataclass(frozen=True)
 class Probe:
+    """Pairs a step that measures something with the function that records its output's chunks."""
+
     step: Step
-    # Takes the output's chunks.
     record: Callable[[list[bytes]], None]
 
 
 def filters_key(reference: TableReference) -> str:
+    """Return a reference's filters as text that is the same in any statement."""
     return where([rewritten.sql for rewritten, _ in reference.filters]).replace(
         f"c{reference.number}_", "c"
     )
 
 
 def _merged(sketches: list[Sketch]) -> ColumnStatistics:
+    """Combine the nodes' sketches of one column."""
     hashes = sorted({hashed for sketch in sketches for hashed in sketch.hashes})[:SKETCH_HASHES]
     sent = sum(sketch.distinct for sketch in sketches)
     distinct: float = len(hashes)
@@ -123,11 +132,14 @@ def _merged(sketches: list[Sketch]) -> ColumnStatistics:
 
 
 class Statistics:
+    """Caches this node's statistics of each table."""
+
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._tables: dict[int, TableStatistics] = {}
 
     def of(self, relation: Relation) -> TableStatistics | None:
+        """Return a table's statistics, or None if it must be measured again."""
         known = self._tables.get(relation.table.id)
         if known is None or known.revision != relation.table.revision:
             return None
@@ -138,10 +150,12 @@ class Statistics:
         self._tables.clear()
 
     def note_writes(self, node: str, table: int, writes: int) -> None:
+        """Take a replica's count of a table's writes, and drop statistics that are now stale."""
         if known := self._tables.get(table):
             self._age(table, abs(writes - known.baselines.setdefault(node, writes)))
 
     def note_own_writes(self, table: int, writes: int) -> None:
+        """Count writes made through this node, and drop statistics that are now stale."""
         if known := self._tables.get(table):
             known.written_here += writes
             self._age(table, known.written_here)
@@ -153,6 +167,7 @@ class Statistics:
     def table_probe(
         self, reference: TableReference, sites: ReplicaChoice, into: dict[int, TableStatistics]
     ) -> Probe:
+        """Return a probe of a table's rows and widths, which records them here and in `into`."""
         table, slots = reference.relation.table, reference.relation.slots
         widths = ", ".join(f"total(width({ColumnRef(reference.number, slot)}))" for slot in slots)
         sql = (
@@ -178,6 +193,7 @@ def column_probe(
     sites: ReplicaChoice,
     known: TableStatistics,
 ) -> Probe:
+    """Return a probe that sketches a column, and records that in `known`."""
     column = ColumnRef(reference.number, slot)
     sql = f"SELECT {column}, count(*) FROM u{reference.number} WHERE {column} NOTNULL"
     sql += f" GROUP BY {column} COLLATE {collation}"
@@ -192,6 +208,7 @@ def column_probe(
 
 
 def filter_probe(reference: TableReference, sites: ReplicaChoice, known: TableStatistics) -> Probe:
+    """Return a probe that counts the rows that pass a reference's filters, into `known`."""
     filters = [rewritten for rewritten, _ in reference.filters]
     slots = {column.slot for rewritten in filters for column in rewritten.columns}
     sql = (

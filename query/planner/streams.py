@@ -1,4 +1,4 @@
-"""Rows on their way through a plan that joins on the nodes: where they are, and their SQL."""
+"""Tracks the rows of a plan that joins on the nodes: where they are, and the SQL for them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ ONE_ROW = "0.000001"
 
 @dataclass
 class Distribution:
-    """Rows that agree on any of `keys` are on one node: `route[hash, modulo its length]`."""
+    """Says that rows which agree on any of `keys` are on one node.
+
+    That node is `route[hash of the key, modulo the route's length]`.
+    """
 
     keys: list[tuple[ColumnRef, ...]]
     collations: tuple[str, ...]
@@ -25,7 +28,10 @@ class Distribution:
 
 @dataclass
 class Stream:
-    """Rows that are distributed over some nodes, and the FROM clause that gives them there."""
+    """Describes rows that are spread over some nodes, and the query that gives them there.
+
+    A stream grows as tables are joined to it. It becomes a step only when its rows have to move.
+    """
 
     title: str
     sources: list[LoopInput]
@@ -36,7 +42,7 @@ class Stream:
     distribution: Distribution | None = None
     inputs: list[Step] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
-    # The ON clause of each source that is the right side of a LEFT JOIN.
+    # This has the ON clause of each source that is the right side of a LEFT JOIN.
     on_clauses: dict[LoopInput, str] = field(default_factory=dict)
 
     def absorb(self, other: "Stream") -> None:
@@ -45,6 +51,7 @@ class Stream:
         self.inputs += other.inputs
 
     def select(self, planner_input: PlannerInput, results: str) -> str:
+        """Return the SQL that gives these result columns, with its loops in the best order."""
         loops = (
             None if self.on_clauses else best_loops(planner_input, self.sources, self.conditions)
         )
@@ -64,12 +71,14 @@ class Stream:
 
 
 def shares_of(route: tuple[str, ...]) -> Shares:
+    """Return the fraction of the rows that a route sends to each node."""
     return {site: count / len(route) for site, count in sorted(Counter(route).items())}
 
 
 def is_distributed_by(
     side: Stream, column: ColumnRef, collation: str, route: tuple[str, ...]
 ) -> bool:
+    """Say whether a stream's rows are already hashed by this column along this route."""
     distribution = side.distribution
     return bool(
         distribution
@@ -81,7 +90,7 @@ def is_distributed_by(
 def are_colocated(
     one: Distribution | None, other: Distribution | None, edges: list[JoinEdge]
 ) -> bool:
-    """Whether rows that these edges match are sure to be on the same node."""
+    """Say whether any two rows that these edges match are sure to be on the same node."""
     if not (one and other) or (one.collations, one.route) != (other.collations, other.route):
         return False
     return any(

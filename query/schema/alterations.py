@@ -1,6 +1,7 @@
-"""The forms of ALTER TABLE, and how many of a table's rows SQLite's answer to each depends on.
+"""Classifies each form of ALTER TABLE by how many rows SQLite must see to accept or refuse it.
 
-A later SQLite may add a form that tests rows. Run without them, it would always succeed.
+An unknown form is refused. A later SQLite may add one that tests rows, and without the rows it
+would always succeed.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from quorlite.query.schema.model import Relation
 
 
 class RowsTested(Enum):
+    """Says how many of a table's rows an ALTER TABLE must be run on."""
+
     NO_ROWS = auto()
     # One row shows what an added column's default is, and whether it may be added at all.
     ONE_ROW = auto()
@@ -22,10 +25,13 @@ class RowsTested(Enum):
 
 @dataclass(frozen=True)
 class Alteration:
+    """Names the table of an ALTER TABLE, and how many rows its form tests."""
+
     table: str
     needs: RowsTested
 
     def needs_of(self, relation: Relation, sql: str) -> RowsTested:
+        """Return how many rows of this table, which `sql` defines, the ALTER must be run on."""
         # Another table changes only if its foreign keys name the one that is altered.
         if folded(relation.name) != self.table:
             return RowsTested.NO_ROWS

@@ -1,4 +1,4 @@
-"""SQLite's errors as the API's, with the place in the statement where that can be told."""
+"""Turns SQLite's errors into the API's, with the place in the statement where that can be told."""
 
 import re
 
@@ -15,14 +15,15 @@ from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, split, tokenize, walk
 from quorlite.query.schema.model import Relation, Unique
 
-# SQLite gives no place for some errors about a name.
+# SQLite gives some errors about a name no place, and no code of their own, so the text is read.
 _NAMED = re.compile(r"no such \w+: (.+)|.* has no column named (.+)", re.DOTALL)
 MESSAGE_CHARACTERS = 1000
-# What a row's own values can cause, unlike an interruption or a lack of memory or disk.
+# A row's own values can cause these, unlike an interruption or a lack of memory or disk.
 ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
 
 
 def translated(failure: BaseException, place: tuple[int, int] | None = None) -> QuorliteError:
+    """Return the API's error for one of SQLite's. `place` is added to an error in the SQL."""
     code = getattr(failure, "result", 0)
     message = str(failure)[:MESSAGE_CHARACTERS]
     if code == apsw.SQLITE_NOMEM or isinstance(failure, MemoryError):
@@ -74,6 +75,7 @@ def place_of(
 
 
 def _offset(message: str, statement: Statement) -> int | None:
+    """Find an error's place from its message, for the errors that SQLite gives no offset."""
     text = statement.text
     if message == "incomplete input":
         return len(text.rstrip())

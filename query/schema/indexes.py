@@ -1,4 +1,4 @@
-"""A table's indexes as SQLite has them, and what replicas build for each."""
+"""Reads a table's indexes from SQLite, and works out what the replicas build for each."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,14 +16,16 @@ _HARMLESS_FUNCTIONS = ("lower", "upper", "trim", "length")
 
 @dataclass(frozen=True)
 class Index:
+    """Describes one index of a table, as the user defined it and as the replicas keep it."""
+
     name: str
     unique: bool
     primary: bool
-    # Its leading terms that are stored columns.
+    # These are its leading terms that are stored columns.
     parts: tuple[KeyPart, ...]
-    # The terms of the replicas' index, if it gets one. That is never unique or partial.
+    # These are the terms of the replicas' index, if it gets one. That is never unique or partial.
     stored: str
-    # For one that is partial, or has any other kind of term: its own SQL.
+    # An index that is partial, or has any other kind of term, also keeps its own SQL.
     terms: str = ""
     collations: tuple[str, ...] = ()
     where: str = ""
@@ -86,6 +88,7 @@ def _index(
 
 
 def _harmless(term: Tokens, fields: list[Field]) -> str | None:
+    """Return a term's SQL for the replicas, if it is a harmless function of a stored column."""
     if len(term) == 2 and term[0].name in _HARMLESS_FUNCTIONS and len(term[1].items) == 1:
         for field in fields:
             if folded(field.name) == term[1].items[0].name and field.slot != GENERATED:

@@ -1,6 +1,6 @@
-"""Generated columns that are NULL while rows are loaded, and so can fail only when they are read.
+"""Makes generated columns inert: NULL while rows are loaded, so that they fail only when read.
 
-An INSERT works out every generated column, even a virtual one.
+This is needed because an INSERT works out every generated column, even a virtual one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ LOADING = "quorlite_loading"
 
 
 def inert_while_loading(expression: str) -> str:
-    """Give the clause of a virtual column."""
+    """Return the AS clause of a virtual column that is NULL while rows are loaded."""
     return f"AS (CASE WHEN {LOADING}() THEN NULL ELSE ({expression}) END)"
 
 
@@ -31,7 +31,7 @@ def bare_columns(fields: Iterable[Field], rowid_slot: int | None = None) -> str:
 
 
 class InertColumns:
-    """The switch of such columns on one connection."""
+    """Switches the inert columns of one connection off while rows are loaded."""
 
     def __init__(self, connection: apsw.Connection) -> None:
         self._loading = False

@@ -1,4 +1,4 @@
-"""Reading a table's definition back from SQLite, and deciding how it is stored."""
+"""Reads a table's definition back from SQLite, and decides how its rows are stored."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -26,21 +26,22 @@ from quorlite.query.schema.model import (
 _ENTRY_COLUMNS = (Column("BLOB"), Column("INTEGER"))
 # A stored row has four columns of its own, and SQLite allows 2,000.
 MOST_SLOTS = 1990
-# The name of an INTEGER PRIMARY KEY, which has no index in SQLite.
+# This names an INTEGER PRIMARY KEY, which has no index in SQLite.
 PRIMARY_KEY = "the primary key"
-# What a relation records that its definition does not say.
+# A relation records these fields, which its definition does not give.
 _NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled")
 
 
 @dataclass(frozen=True)
 class TablePlacement:
-    """Where a new table goes. With no `shard_key`, its primary key is that."""
+    """Says which shards a new table goes in. With no `shard_key`, the primary key is used."""
 
     shards: tuple[int, ...]
     shard_key: Sequence[str] = ()
 
 
 def affinity_of(declared: str, strict: bool) -> str:
+    """Return the affinity that SQLite gives a column of this declared type."""
     declared = folded(declared)
     if "int" in declared:
         return "INTEGER"
@@ -52,7 +53,10 @@ def affinity_of(declared: str, strict: bool) -> str:
 
 
 class Introspector:
-    """For a worker's thread, inside a SQLite transaction that is then rolled back."""
+    """Builds a `Relation` from a table that exists on a connection.
+
+    Use it on a worker's thread, inside a SQLite transaction that is then rolled back.
+    """
 
     def __init__(
         self, connection: apsw.Connection, revision: int, new_id: Callable[[], int]
@@ -63,6 +67,10 @@ class Introspector:
         self._new_id = new_id
 
     def describe(self, name: str, sql: str, before: Relation | TablePlacement) -> Relation:
+        """Describe a table, given its relation before this change or, if it is new, its placement.
+
+        An existing table keeps its id, key and slots, so no stored row has to be rewritten.
+        """
         earlier = before if isinstance(before, Relation) else None
         [(without_rowid, strict)] = self._execute(
             "SELECT wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", (name,)
@@ -135,6 +143,7 @@ class Introspector:
     def _fields(
         self, name: str, sql: str, listed: list[Any], strict: bool, earlier: Relation | None
     ) -> tuple[list[Field], list[Column]]:
+        """Return the declared fields, and the stored columns with a slot added for each new one."""
         columns = list(earlier.table.columns) if earlier else []
         renamed = earlier is not None and earlier.declared == len(listed)
         clauses = TableText(sql).of_kind("AS") if any(row[6] for row in listed) else []
@@ -161,6 +170,7 @@ class Introspector:
     def _uniques(
         self, indexes: list[Index], key: tuple[KeyPart, ...], earlier: Relation | None
     ) -> tuple[Unique, ...]:
+        """Give each unique index a hidden table, which is the one that it had before, if any."""
         kept = (
             {u.parts or _stable_name(u.name): u.table for u in earlier.uniques} if earlier else {}
         )
@@ -193,6 +203,7 @@ def _rowid_name(table: str, fields: list[Field]) -> str:
 def _key(
     table: str, fields: list[Field], primary: tuple[KeyPart, ...], shard_key: Sequence[str]
 ) -> tuple[tuple[KeyPart, ...], int]:
+    """Return the parts of a new table's row key, and how many of them are its shard key."""
     named = {folded(field.name): field for field in fields if field.slot != GENERATED}
     in_primary = {part.slot: part for part in primary}
     leading = []
@@ -208,7 +219,10 @@ def _key(
 def _required(
     fields: list[Field], indexes: list[Index], rowid_slot: int | None, computes: bool
 ) -> tuple[int, ...]:
-    """A filler in any other column breaks no constraint and upsets no expression."""
+    """Return the slots that must be loaded with real values, whatever a statement reads.
+
+    A filler in any other column breaks no constraint and upsets no expression.
+    """
     stored = [field for field in fields if field.slot != GENERATED]
     if computes:
         return tuple(field.slot for field in stored)

@@ -1,4 +1,4 @@
-"""SQL values as bytes that compare as the values do. Values that SQLite holds equal are equal."""
+"""Encodes SQL values as bytes that sort as the values do, and are equal when SQLite says so."""
 
 import struct
 
@@ -16,7 +16,7 @@ _number = struct.Struct(">cQH").pack
 
 
 def encode(value: SqlValue, collation: str = "BINARY") -> bytes:
-    """No encoding is the start of another, so those of several columns can be joined."""
+    """Encode a value for a key. No encoding starts another, so several can be joined."""
     if isinstance(value, (int, float)):
         # Adding zero turns -0.0 into 0.0. The remainder is what a float loses of a large integer.
         nearest = value + 0.0
@@ -54,5 +54,5 @@ def decode_integer(key: bytes) -> int:
 
 
 def hash_of(value: SqlValue, collation: str) -> int:
-    """The same hash that picks the shard of a row with this shard key."""
+    """Return the hash that would pick the shard of a row with this value as its shard key."""
     return xxh3_64_intdigest(encode(value, collation))

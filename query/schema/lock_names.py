@@ -1,4 +1,4 @@
-"""Locks in the user's words: the key, or the table and the values of the row's key."""
+"""Describes locks in the user's terms: by the key, or by the table and the row's key values."""
 
 import re
 
@@ -8,7 +8,7 @@ from quorlite.protocol.messages import Wanted
 from quorlite.query.schema.key_encoding import decode_integer, decode_real
 from quorlite.query.schema.model import Schema
 
-# One value as `key_encoding.encode` writes it: NULL, a number, text or a blob.
+# This matches one value as `key_encoding.encode` writes it: NULL, a number, text or a blob.
 _VALUE = re.compile(
     rb"\x01|\x02(?P<number>.{8})..|(?P<kind>[\x03\x04])(?P<content>(?:[^\0]|\0\xff)*)\0\0",
     re.DOTALL,
@@ -16,9 +16,12 @@ _VALUE = re.compile(
 
 
 class LockNames:
+    """Describes locks by the names that one schema gives their tables."""
+
     def __init__(self, schema: Schema) -> None:
         self._names = {view.id: view.name for view in schema.views.values()}
-        # The hidden tables of unique constraints, and the tables that they guard.
+        # These map the hidden tables of unique constraints and of materialized views to their
+        # owners.
         self._guarded: dict[int, str] = {}
         self._tallied: dict[int, str] = {}
         for relation in schema.relations.values():

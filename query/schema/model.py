@@ -1,4 +1,8 @@
-"""The SQL schema: the users' own DDL, and for each table how its columns and keys are stored."""
+"""Defines the SQL schema: the users' own DDL, and how each table's columns and keys are stored.
+
+A slot is a column's place in a stored row. It never changes and is never reused, so a change of
+schema rewrites no rows.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -24,14 +28,14 @@ KV_DEFINITION = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWI
 # A longer unique value is stood in for by its hash, so that unique text can have any length.
 LONGEST_ENTRY_KEY = 256
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
-# What stands for a collation that this SQLite lacks. Any comparison under it fails.
+# This stands for a collation that this SQLite lacks. Any comparison under it fails.
 DISABLED_COLLATION = sqlite.DISABLED.upper()
-# A function of scratch databases. It fails as a constraint does, with the message that it is given.
+# This function of scratch databases fails as a constraint does, with the message that it is given.
 REFUSE = "quorlite_refuse"
 
 
 class Definition(Record, frozen=True):
-    """A row of sqlite_master."""
+    """Holds one row of sqlite_master."""
 
     type: str
     name: str
@@ -40,119 +44,129 @@ class Definition(Record, frozen=True):
 
 
 class Field(Record, frozen=True):
+    """Describes one column of a table as SQL sees it."""
+
     name: str
-    # Its place in a stored row, or GENERATED.
+    # This is its place in a stored row, or GENERATED.
     slot: int
     affinity: str
     collation: str
     not_null: bool = False
-    # The SQL of a generated column.
+    # Only a generated column has an expression.
     expression: str = ""
 
     @property
     def is_portable(self) -> bool:
-        """Whether replicas have its values, and compare them as the user's table does."""
+        """Say whether replicas have its values, and compare them as the user's table does."""
         return self.slot != GENERATED and self.collation != DISABLED_COLLATION
 
     @property
     def is_disabled(self) -> bool:
-        """Whether it is generated, by an expression that this SQLite cannot work out."""
+        """Say whether it is generated, by an expression that this SQLite cannot work out."""
         return self.expression.startswith(f"{sqlite.DISABLED}(")
 
 
 class KeyPart(Record, frozen=True):
+    """Names one column of a key, and the collation that the key compares it by."""
+
     slot: int
     collation: str
 
 
 class Unique(Record, frozen=True):
-    """A unique constraint, held in a hidden table from the unique value to its holders."""
+    """Describes a unique constraint. Its hidden table maps each value to the rows that hold it."""
 
     table: Table
     name: str
-    # Plain columns. Failing those, SQL over the table's fields, with each term's collation.
+    # It has `parts` if it is on plain columns. Otherwise `terms` is SQL over the table's fields.
     parts: tuple[KeyPart, ...]
     terms: str = ""
     collations: tuple[str, ...] = ()
     where: str = ""
 
 
-# What a materialized view keeps of an expression, for each group.
+# This says what a materialized view keeps of an expression, for each group.
 Keeping = Literal["group", "count", "sum", "distinct", "order"]
 
 
 class Measure(Record, frozen=True):
+    """Describes an expression that a materialized view computes for each row of its base table."""
+
     keeping: Keeping
     sql: str
     collation: str
 
 
 class Output(Record, frozen=True):
-    """A column of a materialized view: "group", "rows", "distinct", or an aggregate's name."""
+    """Describes a column of a materialized view."""
 
+    # This is "group", "rows", "distinct", or an aggregate's name.
     function: str
-    # Which term it shows, or of which measure it is.
+    # This is the place of the term that it shows, or of the measure that it aggregates.
     of: int
 
 
 class Derivation(Record, frozen=True):
-    """How a materialized view follows from its base table. Its SQL is over the fields `reads`."""
+    """Says how a materialized view follows from its base table, by SQL over the fields `reads`."""
 
     base: int
     reads: tuple[str, ...]
     where: str
-    # Those of GROUP BY, in the order of the view's key.
+    # These are the terms of GROUP BY, in the order of the view's key.
     terms: tuple[Measure, ...]
     measures: tuple[Measure, ...]
     outputs: tuple[Output, ...]
 
     def measuring_sql(self, table: str) -> str:
-        """A query with a row for each that passes the filter: the terms, and then the measures."""
+        """Return a query that gives the terms and measures of each row that passes the filter."""
         columns = [measure.sql for measure in (*self.terms, *self.measures)]
         return f"SELECT {', '.join(columns) or 1} FROM {table} WHERE {self.where or 1}"
 
 
 class Relation(Struct, array_like=True, frozen=True, dict=True):
+    """Describes a table or a materialized view: its columns, its keys and its shards."""
+
     name: str
     table: Table
     shards: tuple[int, ...]
-    # The declared columns, and after them the rowid if none of them is its alias.
+    # The declared columns come first, and then the rowid if none of them is its alias.
     fields: tuple[Field, ...]
     declared: int
     rowid_slot: int | None
-    # A row's key: the shard key, which is the first `shard_parts`, then the rest of its identity.
+    # A row's key is its shard key, which is the first `shard_parts`, then the rest of its identity.
     key: tuple[KeyPart, ...]
     shard_parts: int
     uniques: tuple[Unique, ...] = ()
-    # The slots that SQLite needs in order to accept a row, whatever a statement reads of it.
+    # SQLite needs these slots in order to accept a row, whatever a statement reads of it.
     required: tuple[int, ...] = ()
-    # Whether it has a generated column, or an index that is partial or on an expression.
+    # This is true if it has a generated column, or an index that is partial or on an expression.
     computes: bool = False
     has_checks: bool = False
     autoincrement: bool = False
     # Only a materialized view has these. The hidden table holds what outgrows a group's row.
     derivation: Derivation | None = None
     tallies: Table | None = None
-    # The build of SQLite that computes its unique entries and its materialized views, and whether
-    # that has yet to reach all its rows. REINDEX blanks the first. A view goes by its base table's.
+    # This build of SQLite computes its unique entries and its materialized views, and is
+    # `rebuilding` until it has reached every row. REINDEX blanks the build. A view goes by its base
+    # table's.
     built_by: str = ""
     rebuilding: bool = False
-    # Why a materialized view cannot be worked out, if it cannot.
+    # This says why a materialized view cannot be worked out, if it cannot.
     disabled: str = ""
 
     @property
     def is_built(self) -> bool:
-        """Whether its derived data is whole, and is what this SQLite would compute."""
+        """Say whether its derived data is whole, and is what this SQLite would compute."""
         return self.built_by == sqlite.BUILD and not self.rebuilding
 
     @property
     def is_being_built(self) -> bool:
-        """Whether this SQLite's rebuild of it has begun, and not ended."""
+        """Say whether this SQLite's rebuild of it has begun, and not ended."""
         return self.built_by == sqlite.BUILD and self.rebuilding
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:
-        """Its own, and the hidden ones."""
+        """Return the relation's own stored table, and then its hidden ones."""
         hidden = (*(unique.table for unique in self.uniques), self.tallies)
         return (self.table, *filter(None, hidden))
 
@@ -170,7 +184,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def places(self) -> tuple[int | None, ...] | None:
-        """Where each slot is among the stored fields. None if that is always the slot itself."""
+        """Return each slot's place among the stored fields, or None if each is in its own place."""
         found = {slot: place for place, slot in enumerate(self.slots)}
         places = tuple(found.get(slot) for slot in range(len(self.table.columns)))
         return None if places == tuple(range(len(self.slots))) else places
@@ -181,19 +195,23 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def identity(self) -> tuple[int, ...]:
-        """The slots that tell any two stored rows apart, whatever constraints they break."""
+        """Return the slots that tell any two stored rows apart, whatever constraints they break."""
         if self.has_hidden_rowid:
             return (self.fields[-1].slot,)
         return tuple(dict.fromkeys(part.slot for part in self.key))
 
     @cached_property
     def uniques_in_key(self) -> list[Unique]:
-        """The primary key leads these, if the shard key keeps it from being the rows' own key."""
+        """Return the unique constraints whose columns are all in the rows' key.
+
+        The primary key is the first of them, if the shard key keeps it from being the rows' own
+        key.
+        """
         return [u for u in self.uniques if u.parts and set(u.parts) <= set(self.key)]
 
     @cached_property
     def disabled_keys(self) -> list[tuple[KeyPart, ...]]:
-        """The primary key and unique constraints that go by a collation which is missing."""
+        """Return the primary key and unique constraints whose collation this SQLite lacks."""
         keys = [unique.parts for unique in self.uniques] + [self.key] * (not self.uniques_in_key)
         return [key for key in keys if any(part.collation == DISABLED_COLLATION for part in key)]
 
@@ -202,7 +220,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return self.load_sql(self.slots)
 
     def load_sql(self, slots: Sequence[int]) -> str:
-        """SQL that adds a row with these slots to a scratch database. The others get fillers."""
+        """Return SQL that adds a row with these slots to a scratch database. Others get fillers."""
         fields = [self.by_slot[slot] for slot in slots]
         values = ["?"] * len(fields)
         for field in self.stored_fields:
@@ -231,14 +249,14 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def by_name(self) -> dict[str, Field]:
-        """What each name means in a statement, the rowid's three included."""
+        """Return the field that each name means in a statement, with the rowid's three names."""
         if self.rowid_slot is None:
             return self.declared_names
         return dict.fromkeys(ROWID_NAMES, self.by_slot[self.rowid_slot]) | self.declared_names
 
     @cached_property
     def rowid_index(self) -> Table | None:
-        """The table that is keyed by the rowid. Without one, rowids cannot be chosen by hand."""
+        """Return the table that is keyed by the rowid. Without one, users cannot choose rowids."""
         keys = [(self.key, self.table), *((unique.parts, unique.table) for unique in self.uniques)]
         by_rowid = (t for parts, t in keys if [part.slot for part in parts] == [self.rowid_slot])
         return next(by_rowid, None)
@@ -247,7 +265,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return self.shards[xxh3_64_intdigest(encoded) % len(self.shards)]
 
     def encode_key(self, values: Sequence[SqlValue]) -> tuple[bytes, int]:
-        """The start of a key from the values of its leading parts, and its shard."""
+        """Return the start of a key from the values of its leading parts, and its shard."""
         if self.table.id == KV.id:
             key = values[0].encode() if isinstance(values[0], str) else b""
             return key, self.shard_of(key)
@@ -258,6 +276,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return b"".join(parts), self.shard_of(b"".join(parts[: self.shard_parts]))
 
     def item(self, row: Values) -> Item:
+        """Return the item that a row is stored as."""
         values = [row[part.slot] for part in self.key]
         key, shard = self.encode_key(values)
         if None in values and self.rowid_slot is not None and not self.derivation:
@@ -266,7 +285,10 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return Item(self.table.id, key, shard)
 
     def entry(self, unique: Unique, values: Sequence[SqlValue]) -> Item | None:
-        """The hidden row for a unique value. A value with a NULL conflicts with nothing."""
+        """Return the item of a unique value's entry, or None for a value that has a NULL.
+
+        Such a value conflicts with nothing.
+        """
         if None in values:
             return None
         collations = unique.collations or [part.collation for part in unique.parts]
@@ -282,33 +304,42 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         return tuple(None if place is None else values[place] for place in self.places)
 
     def padded(self, row: Values) -> Values:
-        """A row from before the last ADD COLUMN, brought up to date."""
+        """Return a stored row with the defaults of any columns that were added after it."""
         if len(row) >= len(self.table.columns):
             return row
         return (*row, *(column.default for column in self.table.columns[len(row) :]))
 
 
 class View(Record, frozen=True):
+    """Identifies an ordinary view. Its id and revision are those of its marker."""
+
     name: str
     id: int
     revision: int
 
 
 def marker(object_id: int, shard: int) -> Item:
+    """Return the item that holds a table's or a view's revision in one shard.
+
+    A statement reads one along with its rows, to find out whether its cached schema is stale.
+    """
     return Item(MARKERS.id, object_id.to_bytes(8), shard)
 
 
 class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
+    """Holds one revision of the whole schema, which is stored as a single row."""
+
     revision: int
     definitions: tuple[Definition, ...]
-    # Both by folded name.
+    # Both of these are keyed by folded name.
     relations: dict[str, Relation]
     views: dict[str, View]
-    # The build of SQLite that is known to accept every definition.
+    # This build of SQLite is known to accept every definition.
     accepted_by: str = ""
 
     @classmethod
     def initial(cls, shards: int) -> "Schema":
+        """Return the schema of a new cluster, which has only the table `kv`."""
         fields = (Field("key", 0, "TEXT", "BINARY", True), Field("value", 1, "TEXT", "BINARY"))
         kv = Relation(
             name="kv",
@@ -337,7 +368,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     @cached_property
     def views_by_base(self) -> dict[int, list[Relation]]:
-        """The materialized views of each table that has any."""
+        """Return the materialized views of each table that has any, by the table's id."""
         views: dict[int, list[Relation]] = {}
         for relation in self.relations.values():
             if relation.derivation:
@@ -357,7 +388,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     @cached_property
     def stale(self) -> dict[int, Relation]:
-        """The tables whose derived data must be rebuilt before anything uses it."""
+        """Return the tables whose derived data must be rebuilt before anything uses it."""
         return {
             table: relation
             for table, relation in self.by_id.items()
@@ -366,4 +397,5 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     @cached_property
     def sql_of(self) -> dict[str, str]:
+        """Return the CREATE statement of each object, by its folded name."""
         return {folded(definition.name): definition.sql for definition in self.definitions}

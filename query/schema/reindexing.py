@@ -1,4 +1,4 @@
-"""The schemas that a rebuild passes through: stale after REINDEX, then with fresh storage."""
+"""Makes the schemas that a rebuild passes through: stale after REINDEX, then with fresh storage."""
 
 from collections.abc import Callable, Iterable, Mapping
 

@@ -1,4 +1,4 @@
-"""A table's definition without the constraints that some stored row breaks.
+"""Rewrites a table's definition without the constraints that some stored row breaks.
 
 SQLite refuses such a row, and its planner would overlook it: `x IS NULL` is false of a NOT NULL
 column, and a lookup by a unique value stops at one row. So those constraints become CHECKs, which
@@ -21,10 +21,10 @@ from quorlite.query.parse.tokens import folded, literal, quoted, source_text
 from quorlite.query.schema.inert_columns import inert_while_loading
 from quorlite.query.schema.model import GENERATED, REFUSE, Relation, Unique
 
-# The index that tells rows apart once the primary key has gone.
+# This index tells rows apart once the primary key has gone.
 IDENTITY_INDEX = "quorlite identity"
 NOT_NULL_FAILED = "NOT NULL constraint failed: "
-# Valid for a column and for a table, with or without a name before it.
+# This is valid for a column and for a table, with or without a name before it.
 _NO_CONSTRAINT = "CHECK (1)"
 _STRICT_TYPES = {
     "int": "integer",
@@ -36,6 +36,8 @@ _STRICT_TYPES = {
 
 
 class Relaxed(Flag):
+    """Lists the ways in which a table's definition can be relaxed."""
+
     NOTHING = 0
     # Generated columns are worked out only when read, and whatever indexes them is inert.
     GENERATED = auto()
@@ -52,7 +54,11 @@ class Relaxed(Flag):
 
 
 def loses_primary_key(relation: Relation, relaxed: Relaxed) -> bool:
-    """One that is the key of the rows themselves cannot be broken, and stays if it can compare."""
+    """Say whether relaxing a table in these ways takes its primary key away.
+
+    One that is the key of the rows themselves cannot be broken, so it stays unless its collation is
+    missing.
+    """
     return Relaxed.PRIMARY in relaxed and bool(relation.uniques_in_key or relation.disabled_keys)
 
 
@@ -63,6 +69,8 @@ def surely_enforced(relation: Relation, relaxed: Relaxed) -> list[Unique]:
 
 
 class Relaxation:
+    """Writes the definition of one table, relaxed in the given ways."""
+
     def __init__(
         self, relation: Relation, table_sql: str, index_sqls: Sequence[str], relaxed: Relaxed
     ) -> None:
@@ -100,6 +108,7 @@ class Relaxation:
             yield f"CREATE UNIQUE INDEX {quoted(IDENTITY_INDEX)} ON {target}"
 
     def _instead_of(self, clause: Clause) -> str | None:
+        """Return the text that replaces a clause, or None if the clause stays."""
         relaxed = self._relaxed
         if clause.kind == "AS" and Relaxed.UNREAD in relaxed and self._is_needless(clause):
             return "AS (NULL)"
@@ -114,6 +123,7 @@ class Relaxation:
         return _NO_CONSTRAINT if goes.get(clause.kind) else None
 
     def _is_needless(self, generated: Clause) -> bool:
+        """Say whether a generated column is disabled, and no constraint or column needs it."""
         name = generated.column or ""
         clauses = self._table.of_kind("NOT NULL", "UNIQUE", "CHECK", "AS")
         needed = {c.column for c in clauses if c.kind in ("NOT NULL", "UNIQUE")}.union(
@@ -123,6 +133,7 @@ class Relaxation:
         return self._relation.by_name[name].is_disabled and name not in needed
 
     def _is_inert(self, index: IndexText) -> bool:
+        """Say whether an index must lose its terms, so that loading a row does not compute them."""
         computes = index.where or any(
             len(term) > 1 + 2 * (len(term) > 2 and term[-2].keyword == "COLLATE") or term[0].items
             for term in index.terms

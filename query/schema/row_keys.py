@@ -1,4 +1,4 @@
-"""From a stored row to the items that it occupies: its own, and an entry for each unique value."""
+"""Finds the items that a stored row occupies: its own, and an entry for each unique value."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from quorlite.query.schema.model import Relation, Unique
 
 
 class RowKeys:
-    """For a worker's thread."""
+    """Finds the items of one table's rows. It may run SQLite, so use it on a worker's thread."""
 
     def __init__(self, relation: Relation, uniques: Sequence[Unique]) -> None:
         self._relation = relation
@@ -40,7 +40,7 @@ class RowKeys:
 
 
 class _ExpressionEvaluator:
-    """A table that holds one row, in which SQLite works out an index's expressions."""
+    """Has SQLite work out an index's expressions, in a table that holds one row at a time."""
 
     def __init__(self, relation: Relation) -> None:
         self.connection = connect()
@@ -53,7 +53,7 @@ class _ExpressionEvaluator:
         self.connection.execute(f"CREATE TABLE {self._table} ({columns})")
 
     def terms(self, unique: Unique, row: Values) -> Values:
-        """Give nothing for a row that the index leaves out, or that an expression fails on."""
+        """Return a row's values in an index, or nothing if it is left out or a term fails."""
         execute, table = self.connection.execute, self._table
         if row is not self._row:
             self._row, values = row, [row[slot] for slot in self._slots]

@@ -1,4 +1,7 @@
-"""What a statement may do with a table whose derived data is stale, and how far its rebuild is."""
+"""Refuses the use of stale derived data, and records how far its rebuild has got.
+
+A table's derived data is its unique entries and its materialized views.
+"""
 
 import msgspec
 
@@ -9,14 +12,14 @@ from quorlite.query.schema.model import Relation, Schema
 
 
 class RebuildCursor(Record, frozen=True):
-    """A rebuild's cursor, which commits together with each page."""
+    """Records how far a rebuild has got. It commits together with each page of rows."""
 
-    # The node that committed it.
+    # This node committed it.
     worker: str
     rows: int = 0
-    # None once there are no more rows.
+    # This is None once there are no more rows.
     next_key: bytes | None = b""
-    # How many groups of each materialized view have a sum that does not fit an integer, so far.
+    # This counts each materialized view's groups so far whose sum does not fit an integer.
     overflows: dict[int, int] = {}  # noqa: RUF012
 
     @classmethod
@@ -28,6 +31,7 @@ class RebuildCursor(Record, frozen=True):
 
 
 def progress_item(table: int) -> Item:
+    """Return the item that stores the cursor of a table's rebuild."""
     return Item(SCHEMA.id, b"rebuild" + table.to_bytes(8), COUNCIL_SHARD)
 
 
@@ -40,7 +44,7 @@ def rebuild_in_words(name: str, progress: RebuildCursor | None) -> str:
 
 
 class Rebuilding(Unavailable):
-    """The request needs derived data that is stale in the schema that it ran on."""
+    """Means that a request needs derived data that is stale in the schema that it ran on."""
 
     def __init__(self, base: Relation, schema: Schema) -> None:
         super().__init__(

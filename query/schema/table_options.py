@@ -1,4 +1,4 @@
-"""CREATE TABLE ... WITH (shard_key, replicas, nodes): which shards a new table gets."""
+"""Chooses a new table's shards from its options: `WITH (shard_key, replicas, nodes)`."""
 
 from quorlite.protocol.catalog import EVERYWHERE_SHARD
 from quorlite.protocol.errors import SqlError, Unsupported
@@ -15,6 +15,7 @@ def _listed(option: Token) -> list[str]:
 
 
 def placing_of(options: dict[str, Token], placement: Placement) -> TablePlacement:
+    """Check a CREATE TABLE's options, and return the shards and shard key that they ask for."""
     for name in options:
         if name not in OPTIONS:
             raise SqlError(f"no such table option: {name}. There are {', '.join(OPTIONS)}.")

@@ -1,4 +1,4 @@
-"""To SQLite a materialized view is a table, whose SQL opens with the view's own in a comment.
+"""Stores a materialized view's SQL as a comment in the table that stands for it in SQLite.
 
 So the definition travels wherever the table's does: into sqlite_master, backups and exports.
 """
@@ -14,12 +14,13 @@ _COMMENT = "-- "
 
 
 def table_sql(name: str, view_sql: str, columns: Iterable[str]) -> str:
+    """Return the CREATE TABLE that stands for a materialized view."""
     comment = re.sub(r"(?m)^", _COMMENT, view_sql)
     return f"CREATE TABLE {quoted(name)} (\n{comment}\n{', '.join(columns)})"
 
 
 def view_sql_in(sql: str) -> str | None:
-    """The CREATE MATERIALIZED VIEW that a definition stands for, if it stands for one."""
+    """Return the CREATE MATERIALIZED VIEW that a definition stands for, if it stands for one."""
     start = f"(\n{_COMMENT}{OPENING}"
     if start not in sql or not sql.startswith("CREATE TABLE"):
         return None

@@ -1,4 +1,4 @@
-"""What users' SQL may not do. SQLite's authorizer enforces it on every scratch database."""
+"""Lists what users' SQL may not do. SQLite's authorizer enforces it on every scratch database."""
 
 import apsw
 
@@ -12,7 +12,7 @@ READING_PRAGMAS = word_set("""
 """)
 _OFF = ("0", "off", "no", "false")
 _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes", LOADING, REFUSE)
-# Tables that SQLite offers by itself and that describe a scratch database, not the user's.
+# SQLite offers these tables by itself, and they would describe the scratch database.
 _REFUSED_TABLES = ("dbstat", "sqlite_stmt", "sqlite_dbpage", "bytecode", "tables_used")
 _REFUSED_ACTIONS = {
     apsw.SQLITE_ATTACH: "ATTACH",
@@ -26,7 +26,7 @@ _REFUSED_ACTIONS = {
 
 
 def refusal(action: int, first: str, second: str, database: str) -> str | None:
-    """The name of the feature, if this action uses one that is refused."""
+    """Return the name of the refused feature that an action uses, or None if it is allowed."""
     if action == apsw.SQLITE_PRAGMA:
         name = folded(first)
         if name in READING_PRAGMAS or (name == "foreign_keys" and folded(second or "0") in _OFF):
@@ -40,7 +40,7 @@ def refusal(action: int, first: str, second: str, database: str) -> str | None:
 
 
 def refused_table(name: str) -> bool:
-    """For a name that is not one of the user's tables."""
+    """Say whether SQL may not read this table, which is not one of the user's."""
     if name.startswith("pragma_"):
         return name.removeprefix("pragma_") not in READING_PRAGMAS
     return name in _REFUSED_TABLES

@@ -1,4 +1,4 @@
-"""Inserting many rows into SQLite. Running a statement costs more than a narrow row does."""
+"""Inserts many rows with each statement, since running one costs more than a narrow row does."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ VALUES_AT_ONCE = 200
 
 @contextmanager
 def in_one_transaction(connection: apsw.Connection) -> Iterator[None]:
-    """Rows that went in before a failure stay."""
+    """Run a block in one SQLite transaction, which is committed even if the block fails."""
     connection.execute("BEGIN")
     try:
         yield

@@ -1,4 +1,4 @@
-"""A cache that is bounded by the weight of what it holds."""
+"""Provides a cache that is bounded by the weight of what it holds."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -10,6 +10,8 @@ ENTRY_WEIGHT = 200
 
 
 class RecentlyUsed(Generic[Key, Value]):
+    """Keeps entries up to a total weight, and drops the least recently used first."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._weight = 0

@@ -1,4 +1,4 @@
-"""Scratch databases: the user's real schema, holding only the rows that one statement needs.
+"""Provides scratch databases, which have the real schema and only the rows that a statement needs.
 
 They live in the page cache and spill to a temporary file. Each has a purpose, since checking
 constraints and recording changes would only slow a query down.
@@ -32,22 +32,27 @@ IDLE_PER_PURPOSE = 8
 REUSABLE_BYTES = 1 * limits.MIB
 # SQLite holds a whole row in memory, so the longest value shrinks as a result gets wider.
 ROW_BYTES = 512 * limits.MIB
-# Receives the rows of a join or an aggregate that the nodes have made.
+# This table receives the rows of a join or an aggregate that the nodes have made.
 JOINED = 'temp."quorlite joined"'
 # These make a time function depend on a node's clock or time zone.
 LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
-# A function of scratch databases. It gives its argument back, and fails if that is such a word.
+# This function of scratch databases gives its argument back, and fails if that is such a word.
 FIXED_TIME = "quorlite_fixed_time"
 
 
 class Purpose(Enum):
+    """Says what a scratch database is set up for. The pool keeps each kind apart."""
+
     COMPILE = "compile"
     READ = "read"
     WRITE = "write"
 
 
 class ScratchDatabase(Worker):
-    """Whatever touches the connection is for `run` or `defer` to call."""
+    """Runs the user's SQL on the rows that have been loaded into it.
+
+    Call any method that touches the connection through `run` or `defer`.
+    """
 
     schema: Schema
 
@@ -57,12 +62,13 @@ class ScratchDatabase(Worker):
         self.purpose = purpose
         self.reusable = True
         self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
-        # The functions that this SQLite lacks, and that have been defined so that SQL compiles.
+        # This SQLite lacks these functions, which have been defined only so that SQL compiles.
         self.stand_ins: set[str] = set()
-        # Told of everything that the user's SQL does, as it is compiled.
+        # The observer is told of everything that the user's SQL does, as it is compiled.
         self.observer: Callable[[int, str, str], None] | None = None
-        # Whatever a purpose has set up on the connection, and what SQL learns of earlier writes.
+        # A borrower keeps here what it has set up on the connection, for the next one to use.
         self.equipment: Any = None
+        # These are the values of last_insert_rowid() and changes(), once there has been a write.
         self.last_write: tuple[int, int] | None = None
         self._longest_value = longest_value
         self._definitions: Sequence[Definition] | None = None
@@ -85,14 +91,17 @@ class ScratchDatabase(Worker):
         return run_jobs() if self._on_loop else await super().run(run_jobs)
 
     def stay_on_loop(self, schema: Schema) -> None:
-        """For a statement that takes less time than a trip to a thread, unless set-up is due."""
+        """Run later jobs on the event loop, unless the database has yet to be set up.
+
+        This is for a statement that takes less time than a trip to a thread.
+        """
         self._on_loop = self.reusable and self._definitions is schema.definitions
 
     def leave_loop(self) -> None:
         self._on_loop = False
 
     def start_over(self, schema: Schema) -> None:
-        """Be empty, with this schema, by the time that the next job runs."""
+        """Have the database emptied, and given this schema, before the next job runs."""
         self._deferred, self._on_loop = [partial(self._adopt, schema)], False
 
     def _adopt(self, schema: Schema) -> None:
@@ -100,7 +109,7 @@ class ScratchDatabase(Worker):
         self.schema = schema
         if self._definitions is None:
             self._set_up()
-        # First, since the last statement's rows might not fit a new unique index.
+        # Emptying comes first, since the last statement's rows might not fit a new unique index.
         for cleanup in self._cleanups:
             self.execute(cleanup)
         self._cleanups = {}
@@ -110,6 +119,7 @@ class ScratchDatabase(Worker):
             self._definitions = schema.definitions
 
     def can_adopt(self, schema: Schema) -> bool:
+        """Say whether a schema only adds definitions to those that the database has."""
         held = self._definitions or ()
         return held is schema.definitions or schema.definitions[: len(held)] == held
 
@@ -119,6 +129,7 @@ class ScratchDatabase(Worker):
         self.stored.load(self.schema, relation, slots, rows)
 
     def create_joined(self, columns: str) -> None:
+        """Create the table that receives the rows which the nodes have joined or aggregated."""
         self.execute(f"CREATE TABLE {JOINED} ({columns})")
         self._cleanups[f"DROP TABLE {JOINED}"] = None
 
@@ -127,6 +138,7 @@ class ScratchDatabase(Worker):
             insert_rows(self.connection, JOINED, rows)
 
     def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
+        """Add stored rows that have all their slots."""
         slots = relation.slots
         whole = [[row[slot] for slot in slots] for row in map(relation.padded, rows)]
         self.load(relation, slots, whole)
@@ -138,7 +150,10 @@ class ScratchDatabase(Worker):
 
     @contextmanager
     def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
-        """Around the user's SQL, whose rows have `width` columns."""
+        """Apply the authorizer and size limit to the user's SQL, and translate its errors.
+
+        `width` is the number of columns in its rows.
+        """
         longest = min(self._longest_value, ROW_BYTES // max(width, 1))
         before = self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
         self._guarding, self._altering = True, altering
@@ -188,7 +203,7 @@ class ScratchDatabase(Worker):
 
 
 def _disabled(*arguments: SqlValue) -> NoReturn:
-    """Its first argument is the text of the expression that it stands for."""
+    """Fail in place of a disabled expression, whose text is the first argument."""
     text = str(arguments[0] if arguments else "")[: limits.SHOWN_KEY_BYTES]
     raise SqlError(
         f"{text} is disabled, since it needs a function or collation that this SQLite lacks. Drop "
@@ -208,6 +223,8 @@ def _fixed_time(value: SqlValue) -> SqlValue:
 
 
 class ScratchPool:
+    """Lends scratch databases, and keeps idle ones so that the schema need not be created again."""
+
     def __init__(self, workers: Workers, longest_value: int) -> None:
         self._workers = workers
         self._longest_value = longest_value
@@ -215,6 +232,7 @@ class ScratchPool:
 
     @contextmanager
     def borrow(self, purpose: Purpose, schema: Schema) -> Iterator[ScratchDatabase]:
+        """Lend an empty database with this schema. It goes back once its last job has ended."""
         idle = self._idle[purpose]
         while idle and not idle[-1].can_adopt(schema):
             idle.pop().connection.close()

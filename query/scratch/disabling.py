@@ -1,4 +1,4 @@
-"""Disabling just those parts of a stored definition that this SQLite cannot compile.
+"""Disables just those parts of a stored definition that this SQLite cannot compile.
 
 Another build may have had a function or a collation that this one lacks. An expression that names
 one becomes a call of `quorlite_disabled` on its own text and its columns, and a collation becomes
@@ -111,7 +111,10 @@ def stand_in_for_missing(scratch: ScratchDatabase, statement: Statement) -> None
 
 
 def usable_table(sql: str) -> str:
-    """Give it back as it is if SQLite accepts it, or refuses it for some other reason."""
+    """Return a CREATE TABLE with as few parts disabled as this SQLite needs to accept it.
+
+    It is returned as it is if SQLite accepts it, or refuses it for some other reason.
+    """
     if _columns_of(sql):
         return sql
     table = TableText(sql)
@@ -129,7 +132,10 @@ def usable_table(sql: str) -> str:
 
 
 def usable_index(table_sql: str, sql: str) -> str:
-    """A unique index that is disabled refuses the writes that need it. Any other does nothing."""
+    """Return a CREATE INDEX as it is, or disabled if this SQLite cannot compute it.
+
+    A unique index that is disabled refuses the writes that need it. Any other does nothing.
+    """
     table, index = TableText(table_sql), IndexText(sql)
     named = names_in(index.rest)
     incomparable = {c.column for c in table.of_kind("COLLATE") if c.tokens[1].name == DISABLED}
@@ -214,6 +220,8 @@ def _usable(collation: str) -> str:
 
 
 def _described_again(relation: Relation, sqls: list[str]) -> Relation:
+    """Return a relation as this SQLite reads it from these usable definitions."""
+
     def usable(parts: tuple[KeyPart, ...]) -> tuple[KeyPart, ...]:
         return tuple(KeyPart(part.slot, _usable(part.collation)) for part in parts)
 

@@ -1,4 +1,4 @@
-"""A statement's result as JSON, built within the limit on its size."""
+"""Encodes a statement's result as JSON, within the limit on its size."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,15 +16,17 @@ _encoder = msgspec.json.Encoder()
 
 @dataclass
 class Result:
+    """Holds a statement's outcome, with its rows already encoded."""
+
     columns: Sequence[str] = ()
-    # A JSON list.
+    # The rows are a JSON list.
     rows: bytes = b"[]"
     count: int = 0
     changes: int = 0
     last_insert_id: int | None = None
     strategies: list[Strategy] = field(default_factory=list)
     statistics_bytes: int = 0
-    # A JSON object, in the answer to an EXPLAIN.
+    # The answer to an EXPLAIN has its plan here, as a JSON object.
     plan: bytes | None = None
     declared_types: Sequence[str | None] = ()
 
@@ -48,6 +50,7 @@ class Result:
 
 
 def result_of(columns: Sequence[str], rows: Iterable[Values], room: int) -> Result:
+    """Encode rows as they come, and raise `TooLarge` as soon as they pass `room` bytes."""
     encoded = bytearray(b"[")
     count, encode_into, infinity = 0, _encoder.encode_into, math.inf
     for row in rows:

@@ -1,4 +1,4 @@
-"""Putting stored rows into a scratch database. A stored row always loads, whatever it breaks.
+"""Loads stored rows into a scratch database, even those that break their table's constraints.
 
 Rows go into the table as the user defined it. If SQLite refuses one, the table is swapped for a
 relaxed one, a kind of constraint at a time, and the scratch database is not used again.
@@ -37,7 +37,10 @@ _RELAXATIONS_BY_CODE = {
 
 
 class StoredRows:
-    """For a worker's thread. `schema` must be the one that the connection has."""
+    """Loads rows on one connection, and remembers which tables it has had to relax.
+
+    Use it on a worker's thread. Each method's `schema` must be the one that the connection has.
+    """
 
     def __init__(self, connection: apsw.Connection, checking: bool) -> None:
         self.inert_columns = InertColumns(connection)
@@ -114,7 +117,10 @@ class StoredRows:
                 self._connection.pragma("ignore_check_constraints", False)
 
     def check_rowid_is_known(self, table: str) -> None:
-        """Without its primary key, a table's rowid is no longer another name for that column."""
+        """Refuse to read the rowid of a table that has lost its INTEGER PRIMARY KEY.
+
+        The rowid is then no longer another name for that column.
+        """
         relation, relaxed = self._relaxed.get(table, (None, Relaxed.NOTHING))
         if not relation or relation.rowid_slot is None or relation.has_hidden_rowid:
             return
@@ -123,7 +129,10 @@ class StoredRows:
             raise SqlError(f"rows of {table} share a rowid; call it {column} until they are mended")
 
     def as_defined(self, relation: Relation, failure: QuorliteError) -> QuorliteError:
-        """Give the error of a write to a relaxed table in the terms of the user's definition."""
+        """Return the error of a write to a relaxed table in the terms of the user's definition.
+
+        SQLite's codes do not say which constraint failed, so this has to read the message.
+        """
         message = failure.message
         if not self.relaxed(relation):
             return failure

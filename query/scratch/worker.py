@@ -1,4 +1,4 @@
-"""A SQLite connection that is used off the event loop, one job at a time, and can be stopped."""
+"""Runs jobs on a SQLite connection off the event loop, so that long statements block nobody."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from quorlite.protocol.runtime import Result, Workers
 from quorlite.query.parse.variables import MOST_VARIABLES, Bindings, OverflowBindings
 
 Arguments = TypeVarTuple("Arguments")
-# The name and the declared type of each column of a result.
+# A description has the name and the declared type of each column of a result.
 Description = list[tuple[str, str | None]]
 
 # SQLite looks at the stop flag after this many steps, which is a millisecond or so.
@@ -19,9 +19,11 @@ STEPS_BETWEEN_CHECKS = 100_000
 
 
 class Worker:
+    """Runs one job at a time on its connection, and interrupts the job if it is cancelled."""
+
     def __init__(self, connection: apsw.Connection, workers: Workers) -> None:
         self.connection = connection
-        # Set once a job has been given up on. The connection's state is then unknown.
+        # This is set once a job has been given up on. The connection's state is then unknown.
         self.stopped = False
         self._workers = workers
         self._job: asyncio.Future[Any] | None = None
@@ -56,11 +58,12 @@ class Worker:
             return cursor
         except apsw.Error as failure:
             if overflows:
-                # It is a place in another text than the caller's.
+                # The offset is a place in the rewritten text, and not in the caller's.
                 vars(failure).pop("error_offset", None)
             raise
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Run a job on a thread, after earlier ones. Cancelling it stops the worker for good."""
         async with self._job_lock:
             if self.stopped:
                 raise apsw.InterruptError("interrupted")

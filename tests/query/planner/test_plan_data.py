@@ -45,7 +45,7 @@ def test_steps_name_their_inputs_and_what_they_moved(sim):
     assert costs["ship"].cost > plan.estimated.cost
 
 
-def test_a_plan_on_one_node_owns_up_to_its_semijoin(sim):
+def test_a_plan_on_one_node_reports_its_semijoin(sim):
     plan, answer = explained(sim, "n2", f"EXPLAIN {JOIN} UNION ALL VALUES (1, 2, 3, 4, 5, 6)")
     assert ["chosen: local"] in [line.split(",")[:1] for [line] in answer["rows"]]
     assert plan.strategies == ["local", "semijoin"]

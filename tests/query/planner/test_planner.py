@@ -21,7 +21,7 @@ def filled(table, count, columns):
 
 
 def counted_steps(monkeypatch):
-    """A list that grows with the work that SQLite does on fragments."""
+    """Return a list that grows with the work that SQLite does on fragments."""
     steps = []
     evaluate = workspace.Workspace.evaluate
 
@@ -68,7 +68,7 @@ async def test_bytes_moved_is_what_crossed_the_network(sim):
 
 
 @simulated()
-async def test_an_index_is_used_in_a_snapshot_that_has_been_overtaken(sim, monkeypatch):
+async def test_an_index_is_used_in_a_snapshot_older_than_the_latest_writes(sim, monkeypatch):
     await sim["n1"].script(
         "CREATE TABLE t (a INTEGER PRIMARY KEY, b)",
         "CREATE INDEX by_b ON t (b)",
@@ -172,7 +172,7 @@ def test_rows_that_pass_one_subquery_cut_down_the_table_of_the_next(shop):
 
 
 @simulated()
-async def test_a_filtered_table_gives_its_keys_without_walking_their_index(sim, monkeypatch):
+async def test_a_filtered_table_gives_its_keys_without_scanning_their_index(sim, monkeypatch):
     await two_nodes(sim, 0)
     await sim["n1"].sql("CREATE INDEX by_b ON r (b)")
     query = JOIN + " AND a LIKE '%77'"

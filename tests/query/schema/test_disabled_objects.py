@@ -53,7 +53,7 @@ async def on_another_build(sim, statements):
 
 @pytest.mark.parametrize("by", ["upgrade", "restore"])
 @simulated()
-async def test_each_kind_of_object(sim, by):
+async def test_each_kind_of_object_is_disabled_alone(sim, by):
     n2 = sim["n2"]
     if by == "upgrade":
         await on_another_build(sim, DEFINITIONS + ROWS)

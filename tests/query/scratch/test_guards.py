@@ -33,7 +33,7 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
 
 
 @simulated()
-async def test_a_nodes_own_tables_are_out_of_sight(sim):
+async def test_sql_cannot_read_a_nodes_own_tables(sim):
     for table in ("facts", "log", "prepared", "decisions", "rows_1", "history_1", "tables"):
         with pytest.raises(SqlError, match="no such table"):
             await sim["n1"].sql(f"SELECT * FROM {table}")
