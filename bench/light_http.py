@@ -24,6 +24,8 @@ def post(path: str, body: object) -> Request:
 
 
 class Refused(WrongAnswer):
+    """The server answered with a status other than 200."""
+
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"HTTP {status}: {body.decode(errors='replace')}")
         # After a 504 the outcome is unknown, and a second try could apply twice.

@@ -1,4 +1,4 @@
-"""Quorlite's Python client. docs/python.md is its manual.
+"""This is Quorlite's Python client, and docs/python.md is its manual.
 
 The client is written once, as coroutines over a transport. The asyncio API is those coroutines. The
 blocking API runs them over a transport that never suspends, so it needs no event loop and disturbs
@@ -7,7 +7,7 @@ none. It may import `protocol`, and each of its parts imports only those listed 
     _wire       Builds requests and parses answers, with no I/O.
     _transport  Gets a request answered by some node.
     _core       Implements every operation, as coroutines.
-    _blocking   Runs those without an event loop.
+    _blocking   Runs those coroutines without an event loop.
     _local      Starts a cluster of real processes on this machine.
     dbapi       Stands in for `sqlite3`.
     dask        Reads and writes Dask's collections.

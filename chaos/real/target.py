@@ -178,5 +178,7 @@ class RealTarget:
     def _check_nobody_died(self) -> None:
         for name, status in self._processes.exited().items():
             if name not in self._killed:
-                last_words = self._processes.last_words(name)
-                raise Violation(f"Node {name} ended by itself with status {status}: {last_words}")
+                last_log_line = self._processes.last_log_line(name)
+                raise Violation(
+                    f"Node {name} ended by itself with status {status}: {last_log_line}"
+                )

@@ -23,6 +23,8 @@ _FILE_SO_FAR = re.compile(r"\.(?:read|import)\s+(\S*)")
 
 
 class ShellCompleter(Completer):
+    """Suggests completions for the word before the cursor, from a cached copy of the schema."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._columns: dict[str, list[str]] | None = None
@@ -54,7 +56,7 @@ class ShellCompleter(Completer):
         ]
 
     def _names(self, text: str, qualifier: str | None) -> list[str]:
-        """The columns of the tables that the statement names, or else of all."""
+        """Return the columns of the tables that the statement names, or else of all tables."""
         columns = self._schema()
         alias = rf"""["\]`]?\s+(AS\s+)?{qualifier}""" if qualifier else ""
         meant = [
@@ -67,7 +69,10 @@ class ShellCompleter(Completer):
         return names if qualifier else [*names, *columns]
 
     def _schema(self) -> dict[str, list[str]]:
-        """Read outside the open transaction, so that a Tab takes no lock and cannot end it."""
+        """Return the columns of each table and view.
+
+        They are read outside the open transaction, so that a Tab takes no lock and cannot end it.
+        """
         if (columns := self._columns) is None:
             columns = {}
             # A view over a dropped table fails the second query, and must not hide the tables.
@@ -84,5 +89,6 @@ class ShellCompleter(Completer):
 
 
 def _spelled(name: str) -> str:
+    """Return a name as it must be typed, in quotes if it needs them."""
     plain = name.isidentifier() and name.upper() not in _KEYWORDS.split()
     return name if plain else '"' + name.replace('"', '""') + '"'

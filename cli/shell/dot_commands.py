@@ -1,4 +1,4 @@
-"""The commands that begin with a dot."""
+"""Runs the shell's commands that begin with a dot."""
 
 import os
 import shlex
@@ -23,13 +23,15 @@ from quorlite.query.schema.view_tables import view_sql_in
 
 
 class DotCommand(NamedTuple):
+    """Describes a command for `.help`, and holds the function that runs it."""
+
     arguments: str
     summary: str
     run: Callable[..., Path | None]
 
 
 def run_dot_command(shell: Shell, line: str) -> Path | None:
-    """Give the script that is to be run next, if the command names one."""
+    """Run a command, and return the path of the script to run next if it names one."""
     try:
         name, *arguments = shlex.split(line.removesuffix(";"))
     except ValueError as error:
@@ -51,7 +53,7 @@ def _tables(shell: Shell, pattern: str = "%") -> None:
 
 def _schema(shell: Shell, pattern: str = "%") -> None:
     rows = _schema_rows(shell, "tbl_name, sql", "sql IS NOT NULL", pattern)
-    # Last, since a materialized view cannot be created before its base table.
+    # Materialized views come last, since one cannot be created before its base table.
     materialized = {table for table, sql in rows if view_sql_in(sql)}
     db = shell.session.database
     manifest = BackupCalls(db).manifest(db.sql("SELECT 1 FROM sqlite_master LIMIT 1").version)

@@ -1,4 +1,4 @@
-"""An error together with its place in a script."""
+"""Attaches to an error its place in a script."""
 
 from typing import Self
 
@@ -8,18 +8,20 @@ from quorlite.protocol.errors import SqlError
 
 
 class ScriptError(Exception):
+    """Reports an error together with the file and the place at which it happened."""
+
     def __init__(self, file: str | None, place: str, problem: str) -> None:
         super().__init__(f"{file}, {place}: {problem}" if file else f"{place}: {problem}")
         self.file = file
         self.problem = problem
-        # The line and column of the fault itself, where those are known.
+        # This is the line and column of the fault itself, where those are known.
         self.position: tuple[int, int] | None = None
 
     @classmethod
     def of(
         cls, error: BaseException, file: str | None, first: ScriptEntry, last: ScriptEntry
     ) -> Self:
-        """For an error from the entries `first` to `last`, which were sent together."""
+        """Locate an error from the entries `first` to `last`, which were sent together."""
         place = None
         if isinstance(error, SqlError) and error.place:
             cause, place = describe(SqlError(error.problem)), error.place

@@ -1,4 +1,4 @@
-"""The shell's `get`, `put`, `delete` and `scan`, which are part of any open transaction."""
+"""Runs the shell's `get`, `put`, `delete` and `scan`, as part of any open transaction."""
 
 import json
 import re
@@ -54,6 +54,7 @@ def _key(text: str) -> str:
 
 
 def _value(text: str) -> str | RawJSON:
+    """Return what `put` stores, which is JSON if the text looks like JSON, or else a string."""
     if not MEANT_AS_JSON.match(text):
         return text
     try:

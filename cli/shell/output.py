@@ -1,4 +1,4 @@
-"""Rows as a table, CSV or JSON."""
+"""Prints rows as a table, CSV or JSON."""
 
 import json
 import math
@@ -24,7 +24,7 @@ def print_rows(mode: str, columns: Sequence[str], rows: Rows) -> None:
 
 
 def print_text(text: str) -> None:
-    """Print as UTF-8 whatever the locale: untouched to a pipe, escaped to a terminal."""
+    """Print text as UTF-8 whatever the locale, escaping control characters only on a terminal."""
     click.echo((printable(text, keep="\t\n") if sys.stdout.isatty() else text).encode())
 
 
@@ -71,7 +71,7 @@ def _json(columns: Sequence[str], rows: Rows) -> Iterator[str]:
 
 
 def _distinct(columns: Sequence[str]) -> list[str]:
-    """A parser would keep only one of two members that have the same name."""
+    """Rename repeated columns, since a JSON parser would keep only one member of each name."""
     names: dict[str, None] = {}
     for column in columns:
         name, repeats = column, 0

@@ -1,4 +1,4 @@
-"""The shell at a terminal."""
+"""Runs the shell at a terminal, with line editing, history and completion."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ from quorlite.cli.shell.splitter import is_complete, lines_of
 from quorlite.cli.shell.state import Shell
 
 HISTORY_FILE = "~/.quorlite_history"
-# How much of a long line is shown on each side of an error.
+# This much of a long line is shown on each side of an error.
 CONTEXT_CHARACTERS = 35
 
 _MARKS = {None: "", State.OPEN: "*", State.FAILED: "!", State.IN_DOUBT: "?"}
@@ -65,7 +65,7 @@ def converse(shell: Shell) -> None:
     )
     click.echo("Type .help for help, and Ctrl-D to leave.", err=True)
     while True:
-        unwind_on_signals()  # Each time, since it lets only one signal through.
+        unwind_on_signals()  # It lets only one signal through, so it is set up each time.
         completer.forget_schema()
         try:
             _run(shell, editor.prompt(f"quorlite{_MARKS[shell.session.state]}> "))
@@ -94,6 +94,7 @@ def _run(shell: Shell, text: str) -> None:
 
 
 def _point_at(line: str, offset: int) -> None:
+    """Print part of a line, with a caret under the character at `offset`."""
     before = printable(line[:offset][-CONTEXT_CHARACTERS:])
     after = printable(line[offset:][:CONTEXT_CHARACTERS])
     click.echo(f"  {before}{after}\n  {' ' * get_cwidth(before)}^", err=True)

@@ -33,6 +33,8 @@ _HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or al
 
 
 class Script:
+    """Runs commands and statements in order, and sends consecutive writes in batches."""
+
     def __init__(self, shell: Shell, file: str | None = None) -> None:
         self._shell = shell
         self._file = file
@@ -41,7 +43,7 @@ class Script:
         self._dump = Dump(shell, self._take, self._run_batch)
 
     def run(self, groups: Iterable[Iterable[str]]) -> None:
-        """Run groups of lines. Raises ScriptError, once everything before its place has run."""
+        """Run groups of lines, or raise `ScriptError` once everything before the error has run."""
         with closing(self._dump):
             try:
                 self._run(groups)
@@ -56,13 +58,13 @@ class Script:
             for lines in groups:
                 for line in lines:
                     for entry in splitter.feed(line):
-                        self._feed(entry)
+                        self._pass_to_dump(entry)
                 self._run_batch()
             if splitter.in_comment:
                 raise BadFile(splitter.comment_line, "the comment is not closed; end it with */.")
             for entry in splitter.finish():
-                self._feed(entry)
-            with self._blaming(ScriptEntry("", splitter.lines, 1)):
+                self._pass_to_dump(entry)
+            with self._locating_errors(ScriptEntry("", splitter.lines, 1)):
                 self._dump.finish()
             self._run_batch()
         except BadFile as error:
@@ -73,7 +75,8 @@ class Script:
             reached = self._batched[0].line if self._batched else splitter.lines + 1
             raise ScriptError(self._file, f"before line {reached}", describe(error)) from error
 
-    def _feed(self, entry: ScriptEntry) -> None:
+    def _pass_to_dump(self, entry: ScriptEntry) -> None:
+        """Pass an entry to the dump loader, which may run it, change it or hold it back."""
         try:
             self._dump.take(entry)
         except (ShellError, QuorliteError) as error:
@@ -81,6 +84,7 @@ class Script:
             raise self._located(error, entry, entry) from error
 
     def _take(self, entry: ScriptEntry) -> None:
+        """Add an entry to the batch, or else run the batch and then the entry."""
         if self._can_batch(entry):
             self._batch.add({"op": "sql", "sql": entry.text})
             self._batched.append(entry)
@@ -88,7 +92,7 @@ class Script:
                 self._run_batch()
             return
         self._run_batch()
-        with self._blaming(entry):
+        with self._locating_errors(entry):
             if not entry.is_command:
                 with self._timed():
                     self._run_statement(entry.text)
@@ -149,7 +153,8 @@ class Script:
             click.echo(f"Time: {(time.monotonic() - started) * 1000:,.1f} ms", err=True)
 
     @contextmanager
-    def _blaming(self, entry: ScriptEntry) -> Iterator[None]:
+    def _locating_errors(self, entry: ScriptEntry) -> Iterator[None]:
+        """Raise an error from the block as a `ScriptError` at this entry's place."""
         try:
             yield
         except Failure as failure:

@@ -1,4 +1,4 @@
-"""The lines of a script, in the groups in which they arrive."""
+"""Reads the lines of a script, in the groups in which they arrive."""
 
 import re
 from collections.abc import Iterator
@@ -13,16 +13,19 @@ _LONE_RETURN = re.compile(r"\r[^\r\n]")
 
 
 def read_lines(file: BufferedIOBase) -> Iterator[Iterator[str]]:
-    """Each group is all that could be read without waiting, so none should be held back."""
+    """Yield groups of lines, each of which is all that could be read without waiting.
+
+    The caller should run a group before it asks for the next, which may be slow to come.
+    """
     lines_read = 0
-    unended = bytearray()
+    partial_line = bytearray()
     while chunk := file.read1(READ_BYTES):
-        unended += chunk
+        partial_line += chunk
         if b"\n" in chunk:
-            *lines, unended = unended.split(b"\n")
+            *lines, partial_line = partial_line.split(b"\n")
             yield (_decode(line + b"\n", n) for n, line in enumerate(lines, lines_read + 1))
             lines_read += len(lines)
-    yield iter([_decode(unended, lines_read + 1)])
+    yield iter([_decode(partial_line, lines_read + 1)])
 
 
 def _decode(line: bytearray, number: int) -> str:

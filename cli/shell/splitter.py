@@ -39,6 +39,7 @@ def _entry(statement: ScriptStatement) -> ScriptEntry:
 
 
 def is_complete(text: str) -> bool:
+    """Say whether the text ends outside any statement, quote or comment."""
     splitter = Splitter()
     for line in lines_of(text):
         list(splitter.feed(line))
@@ -46,5 +47,8 @@ def is_complete(text: str) -> bool:
 
 
 def lines_of(text: str) -> list[str]:
-    """Unlike `splitlines`, this breaks only where SQLite ends a comment."""
+    """Split text at line feeds only.
+
+    `splitlines` would also break where SQLite does not end a comment.
+    """
     return re.findall(r"[^\n]*\n|[^\n]+", text)

@@ -1,4 +1,4 @@
-"""What the shell keeps from one entry to the next."""
+"""Holds what the shell keeps from one entry to the next."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,14 +19,16 @@ class Quit(Exception):
 
 @dataclass
 class Shell:
+    """Holds the session and the settings of one run of the shell."""
+
     session: SqlSession
     mode: str
-    # Whether BEGIN and COMMIT are passed over.
+    # If this is set, BEGIN and COMMIT are ignored.
     autocommit: bool
-    # Whether the ttls in a dump or an imported file count from now.
+    # If this is set, the ttls in a dump or an imported file count from now.
     ttl_from_now: bool = False
     timer: bool = False
-    # The files that `.read` is in the middle of.
+    # These are the files that `.read` is in the middle of.
     reading: list[Path] = field(default_factory=list)
     interactive: bool = False
 
@@ -35,6 +37,6 @@ class Shell:
         return self.interactive and not self.reading
 
     def remark(self, sentence: str) -> None:
-        """Tell a person what was done. A script's output has only its rows."""
+        """Tell a person at the prompt what was done. A script prints only its rows."""
         if self.at_prompt:
             click.secho(printable(sentence), dim=True, err=True)

@@ -29,25 +29,34 @@ Content = TypeVar("Content")
 
 
 class Outgoing(NamedTuple, Generic[Content]):
+    """Holds a row that is to be written, with its line in the file and its size."""
+
     line: int
     characters: int
     content: Content
 
 
 class RowRefused(BadFile):
+    """The cluster refused the row at one line of the file."""
+
     def __init__(self, line: int, refusal: quorlite.QuorliteError) -> None:
         cause = cause_of(refusal)
         super().__init__(line, f"the row was refused: {cause}")
 
 
 class BatchWriter(Generic[Content]):
+    """Commits rows in order, and can say after a failure which of them were written."""
+
     def __init__(
         self,
         commit: Callable[[list[Content]], object],
         batch_rows: int,
         on_interrupt: Callable[[], None] | None,
     ) -> None:
-        """`on_interrupt` may close the client, so that an unanswered batch is not sent again."""
+        """Prepare to write batches of up to `batch_rows` rows through `commit`.
+
+        `on_interrupt` may close the client, so that an unanswered batch is not sent again.
+        """
         self._commit = commit
         self._batch_rows = batch_rows
         self._on_interrupt = on_interrupt
@@ -57,6 +66,7 @@ class BatchWriter(Generic[Content]):
         self.rows_written = 0
 
     def write(self, rows: Iterable[Outgoing[Content]], on_progress: Callable[[int], None]) -> None:
+        """Write all the rows, and call `on_progress` with the total after each batch."""
         # Signals reach only the main thread, so none falls between a commit and its counting.
         with ThreadPoolExecutor(1) as sender:
             in_flight: Future[None] | None = None
@@ -76,6 +86,7 @@ class BatchWriter(Generic[Content]):
                 raise
 
     def what_was_written(self, place_of: Callable[[Outgoing[Content]], str] | None = None) -> str:
+        """Return a sentence that tells the user which rows were written, and which may be."""
         doubtful = counted(self._rows_in_doubt, "row")
         if self._last_written is None:
             if self._rows_in_doubt:
@@ -89,6 +100,7 @@ class BatchWriter(Generic[Content]):
         )
 
     def _send(self, batch: Sequence[Outgoing[Content]]) -> None:
+        """Commit one batch or part of one, and count its rows as written or in doubt."""
         if self._interrupted:
             return
         self._rows_in_doubt = len(batch)
@@ -112,6 +124,7 @@ def _is_refusal(error: quorlite.QuorliteError) -> bool:
 
 
 def batches(rows: Iterable[Outgoing[Content]], most_rows: int) -> Iterator[list[Outgoing[Content]]]:
+    """Group rows into batches of at most `most_rows` rows and about `BATCH_CHARACTERS`."""
     batch: list[Outgoing[Content]] = []
     characters = 0
     for row in rows:

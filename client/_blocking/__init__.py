@@ -1,4 +1,4 @@
-"""Runs those coroutines without an event loop, and builds on the result.
+"""Runs the coroutines of `_core` without an event loop, and builds sessions and batches on them.
 
 Of the parts of `client/`, it may import `_wire`, `_transport` and `_core`.
 """

@@ -1,4 +1,4 @@
-"""Many writes in few requests, with the outcome that they would have had one by one."""
+"""Sends many SQL writes in few requests, with the outcome that they would have had one by one."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from quorlite.protocol.errors import (
     Unsupported,
 )
 
-# Either keeps a request to about a second of a node's time.
+# Each of these limits keeps a request to about a second of a node's time.
 BATCH_STATEMENTS = 2000
 BATCH_CHARACTERS = 1_000_000
 
@@ -24,13 +24,15 @@ _REFUSALS = (SqlError, ConstraintViolation, Unsupported, BadRequest, TooLarge)
 
 
 class Batch:
+    """Collects a session's statements until `run` sends them in one request."""
+
     def __init__(self, session: SqlSession) -> None:
         self._session = session
         self._ops: list[Op] = []
         self._characters = 0
-        # The places of the statements last sent. After an error, all before them have run.
+        # These are the indexes of the statements last sent. After an error, all earlier ones ran.
         self.sent: Sequence[int] = ()
-        # How many rows all of its runs have changed.
+        # This counts the rows that all of its runs have changed.
         self.changes = 0
 
     @property
@@ -42,7 +44,7 @@ class Batch:
         self._characters += len(str(op))
 
     def run(self) -> None:
-        """Send the statements, which empties the batch."""
+        """Send the statements and empty the batch. If one fails, those before it have still run."""
         ops, self._ops, self._characters = self._ops, [], 0
 
         def send(places: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""The blocking API: each method runs the coroutine of the same name to its end."""
+"""Implements the blocking API, whose methods each run the coroutine of the same name to its end."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from quorlite._blocking.lock import Lock
 from quorlite._blocking.transaction import Transaction
 from quorlite._blocking.watch import Watch
-from quorlite._core.database import AsyncDatabase, Pages, open_database
+from quorlite._core.database import AsyncDatabase, ScanPager, open_database
 from quorlite._core.lock import DEFAULT_TTL_SECONDS
 from quorlite._transport.access import CaFile, access_to
 from quorlite._transport.blocking import BlockingTransport, run_inline
@@ -46,7 +46,10 @@ def connect(
 
 
 class Database:
-    """A client of one cluster, made by `connect`. Threads and forked children may share it."""
+    """Gives blocking access to one cluster.
+
+    It is made by `connect`. Threads and forked children may share it.
+    """
 
     def __init__(self, core: AsyncDatabase) -> None:
         self._core = core
@@ -54,11 +57,14 @@ class Database:
     def get(
         self, key: str, default: Any = None, *, stale: bool = False, as_of: int | None = None
     ) -> Any:
-        """The key's value, or `default`. A `stale` read needs no majority and may be old."""
+        """Return the key's value, or `default` if it is absent.
+
+        A `stale` read needs no majority, and may be out of date.
+        """
         return run_inline(self._core.get(key, default, stale=stale, as_of=as_of))
 
     def get_item(self, key: str, *, stale: bool = False, as_of: int | None = None) -> Item | None:
-        """The value with its version, or None if the key is absent."""
+        """Return the key's value with its version, or None if the key is absent."""
         return run_inline(self._core.get_item(key, stale=stale, as_of=as_of))
 
     def put(
@@ -71,7 +77,10 @@ class Database:
         keep_ttl: bool = False,
         idempotency_key: str | None = None,
     ) -> int:
-        """Store a value and give its version. `if_version=0` requires the key to be absent."""
+        """Store a value and return its version.
+
+        With `if_version`, raise `CheckFailed` unless the key is at that version. 0 means absent.
+        """
         return run_inline(
             self._core.put(
                 key,
@@ -101,9 +110,10 @@ class Database:
         ttl: float | None = None,
         idempotency_key: str | None = None,
     ) -> Any:
-        """Add to a number (0 if absent) and give the sum. Past a bound it is `CheckFailed`.
+        """Add to a key's number, which is 0 if the key is absent, and return the sum.
 
-        The key keeps its deadline. `ttl` applies only if the key was absent.
+        A sum below `min` or above `max` raises `CheckFailed`. The key keeps its deadline, and `ttl`
+        applies only if the key was absent.
         """
         return run_inline(
             self._core.add(key, by, min=min, max=max, ttl=ttl, idempotency_key=idempotency_key)
@@ -120,7 +130,7 @@ class Database:
         as_of: int | None = None,
     ) -> Iterator[Item]:
         """Yield the items of one snapshot in key order, from `start` up to but not `end`."""
-        pages = Pages(self._core._router, prefix, start, end, limit, reverse, as_of)
+        pages = ScanPager(self._core._router, prefix, start, end, limit, reverse, as_of)
         while not pages.finished:
             yield from run_inline(pages.next())
 
@@ -158,25 +168,31 @@ class Database:
         )
 
     def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> "Transaction":
-        """One attempt, for a `with` block. `@transactional` also reruns it after a conflict."""
+        """Return one attempt at a transaction, for use in a `with` block.
+
+        Unlike `@transactional`, it is not run again after a conflict.
+        """
         return Transaction(self._core.transaction(read_only, as_of=as_of))
 
     def watch(
         self, prefix: str = "", *, table: str | None = None, after: int | None = None
     ) -> Watch:
-        """Every commit to a prefix or a table, in order, from now or `after` a version."""
+        """Follow every commit to a prefix or a table, in order, from now or `after` a version."""
         return Watch(self._core.watch(prefix, table=table, after=after))
 
     def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> Lock:
-        """A lock for a `with` block. It comes free `ttl` seconds after its holder is lost."""
+        """Return a lock for use in a `with` block.
+
+        It comes free `ttl` seconds after its holder stops renewing it.
+        """
         return Lock(self._core._router, key, ttl)
 
     def status(self) -> dict[str, Any]:
-        """The cluster's members and their health, as one node sees them."""
+        """Return the cluster's members and their health, as one node sees them."""
         return run_inline(self._core.status())
 
     def locate(self, key: str) -> dict[str, Any]:
-        """The key's shard, and the nodes that hold it."""
+        """Return the key's shard, and the nodes that hold it."""
         return run_inline(self._core.locate(key))
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from quorlite.protocol.sql_lexer import (
     replace_parameters,
 )
 
-# A parameter takes two characters at least, and SQLite may allow only 32,766 of them.
+# This keeps a statement under SQLite's 32,766 parameters, since each takes two characters or more.
 MERGED_CHARACTERS = 60_000
 
 # These match whole clauses at once. A loop over tokens would slow down the loading of a dump.
@@ -37,13 +37,18 @@ _CONSTANTS = re.compile(
 
 
 class _Insert(NamedTuple):
+    """Holds an INSERT of constant rows, cut where its rows begin."""
+
     head: str
-    rows: str  # With `?` for every parameter.
+    rows: str  # Every parameter in it is spelled `?`.
     names: tuple[str | None, ...]
 
 
 def merged(ops: Sequence[Op]) -> list[Op]:
-    """The last stays as it is, for a `changes()` that may follow."""
+    """Return ops with the same effect, in which neighbouring INSERTs into one table are joined.
+
+    The last op is never joined, so that a `changes()` after it counts only its rows.
+    """
     inserts = [(op, *_bound(op)) for op in ops[:-1]]
     joined: list[Op] = []
     for head, run in groupby(inserts, lambda entry: entry[1] and entry[1].head):
@@ -55,6 +60,7 @@ def merged(ops: Sequence[Op]) -> list[Op]:
 
 
 def _join(head: str, parts: list[tuple[str, list[Any]]]) -> Iterator[Op]:
+    """Yield INSERTs that have all these rows, each up to about `MERGED_CHARACTERS` long."""
     start = characters = 0
     for end, (rows, _) in enumerate(parts, 1):
         characters += len(rows)
@@ -68,7 +74,10 @@ def _join(head: str, parts: list[tuple[str, list[Any]]]) -> Iterator[Op]:
 
 
 def _bound(op: Op) -> tuple[_Insert | None, list[Any]]:
-    """Parameters that do not fit their statement are left for the node to refuse."""
+    """Return an op's INSERT and its parameters in order, or None if it cannot be joined.
+
+    Parameters that do not fit their statement are left for the node to refuse.
+    """
     insert, params = _parsed(op["sql"]), op.get("params", [])
     if insert and isinstance(params, list) and insert.names == (None,) * len(params):
         return insert, params
@@ -79,6 +88,7 @@ def _bound(op: Op) -> tuple[_Insert | None, list[Any]]:
 
 @lru_cache(maxsize=1)
 def _parsed(sql: str) -> _Insert | None:
+    """Cut up an INSERT whose rows are only constants and parameters, or else return None."""
     head = _HEAD.match(sql)
     if not head:
         return None

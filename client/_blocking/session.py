@@ -1,4 +1,4 @@
-"""A connection as SQLite has them: statements one after another, BEGIN and COMMIT among them."""
+"""Runs statements one after another, BEGIN and COMMIT among them, as an SQLite connection does."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ from quorlite.protocol.errors import SqlError
 
 
 class SqlSession:
-    """A transaction that has failed stays until it is ended, and refuses every statement.
+    """Runs each statement in the open transaction, or by itself if none is open.
 
-    Otherwise the rest of its statements would run outside it, and commit one by one.
+    A transaction that has failed stays until it is ended, and refuses every statement. Otherwise
+    the rest of its statements would run outside it, and commit one by one.
     """
 
     def __init__(self, database: Database) -> None:
@@ -23,6 +24,7 @@ class SqlSession:
 
     @property
     def target(self) -> Database | Transaction:
+        """Return the open transaction, or the database if none is open."""
         return self.transaction or self.database
 
     @property
@@ -34,7 +36,7 @@ class SqlSession:
         return run_inline(self.target._core._statements(ops))
 
     def control(self, action: str) -> None:
-        """Carry out what `transaction_control` has recognized."""
+        """Carry out a BEGIN, COMMIT or ROLLBACK that `transaction_control` has recognized."""
         if action.startswith("BEGIN"):
             self.begin(read_only=action != "BEGIN")
         elif self.transaction is None:
@@ -54,7 +56,7 @@ class SqlSession:
             if self.transaction:
                 self.transaction.commit()
         finally:
-            # One in doubt is kept, since committing it again finds out how it ended.
+            # A transaction in doubt is kept, since committing it again finds out how it ended.
             if self.state is not State.IN_DOUBT:
                 self.transaction = None
 

@@ -1,4 +1,4 @@
-"""The blocking transaction: each method runs the coroutine of the same name to its end."""
+"""Implements the blocking transaction, whose methods each run the coroutine of the same name."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -11,7 +11,7 @@ from quorlite._wire.values import Number
 
 
 class Transaction:
-    """One attempt at a transaction. Its `with` block commits, or rolls back on an exception.
+    """Makes one attempt at a transaction. Its `with` block commits, or rolls back on an exception.
 
     Each operation takes its locks at once. Any error ends the transaction, even if it is caught,
     except a SQL statement's own.
@@ -22,11 +22,14 @@ class Transaction:
 
     @property
     def version(self) -> int | None:
-        """The commit's version, or None until then."""
+        """Return the commit's version, or None before the commit."""
         return self._core.version
 
     def get(self, key: str, default: Any = None, *, for_update: bool = False) -> Any:
-        """The key's value, or `default`. `for_update` takes the lock that a write will need."""
+        """Return the key's value, or `default` if it is absent.
+
+        `for_update` takes the lock that a later write will need.
+        """
         return run_inline(self._core.get(key, default, for_update=for_update))
 
     def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
@@ -79,7 +82,7 @@ class Transaction:
         return run_inline(self._core.sql(sql, params, strategy=strategy))
 
     def commit(self) -> int:
-        """Commit and give the version. After `OutcomeUnknown`, call it again to find out."""
+        """Commit and return the version. After `OutcomeUnknown`, call it again to find out."""
         return run_inline(self._core.commit())
 
     def rollback(self) -> None:

@@ -1,4 +1,4 @@
-"""`@transactional`: run a function as a transaction, again and again until one attempt commits."""
+"""Implements `@transactional`, which reruns a function until its transaction commits."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 Owner = TypeVar("Owner")
 
 
-# The overlap is a function whose first two arguments are both transactions. The first one counts.
+# These overlap if a function's first two arguments are both transactions. The first is used.
 @overload
 def transactional(  # type: ignore[overload-overlap]
     function: Callable[Concatenate[Transaction, Rest], Result],
@@ -98,7 +98,7 @@ def _split(
 
 
 class _Attempts:
-    """The attempts of one call, and what each passes on to the next."""
+    """Makes the attempts of one call, and passes on to each what the earlier ones learned."""
 
     _current: AsyncTransaction
 
@@ -118,9 +118,9 @@ class _Attempts:
         return self._current
 
     async def prepare_rerun(self, error: QuorliteError) -> bool:
-        """Pause before the next attempt, or say that there must be none."""
+        """Say whether the error allows another attempt, and if so, first pause before it."""
         attempt = self._current
-        # Without a failure of its own the attempt may have committed, or the error is another's.
+        # Unless this error ended the attempt, it may have committed, or the error is unrelated.
         if type(attempt._failure) is not type(error) or time.monotonic() >= self._deadline:
             return False
         if isinstance(error, Unavailable) and error.retryable:

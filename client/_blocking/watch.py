@@ -1,4 +1,4 @@
-"""The blocking watch: each method runs the coroutine of the same name to its end."""
+"""Implements the blocking watch, whose methods each run the coroutine of the same name."""
 
 from typing import Self
 
@@ -7,14 +7,20 @@ from quorlite._transport.blocking import run_inline
 
 
 class Watch:
-    """An endless iterator of commits, made by `Database.watch`. It is for one thread at a time."""
+    """Iterates without end over commits.
+
+    It is made by `Database.watch`, and is for one thread at a time.
+    """
 
     def __init__(self, core: AsyncWatch) -> None:
         self._core = run_inline(core._start())
 
     @property
     def version(self) -> int:
-        """Every commit through this version has been given, or was before the watch began."""
+        """Return the version from which a new watch could resume.
+
+        Every commit through it has been returned already, or was before this watch began.
+        """
         return self._core.version
 
     def __iter__(self) -> Self:
@@ -24,5 +30,5 @@ class Watch:
         return run_inline(self._core.__anext__())
 
     def poll(self, timeout: float = 0) -> Commit | None:
-        """The next commit, or None if none has reached the node in `timeout` seconds."""
+        """Return the next commit, or None if none reaches the node within `timeout` seconds."""
         return run_inline(self._core.poll(timeout))

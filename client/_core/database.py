@@ -1,4 +1,4 @@
-"""The operations on a database, as coroutines. The blocking `Database` runs these same ones."""
+"""Implements the operations on a database as coroutines, which the blocking `Database` runs too."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self
@@ -35,7 +35,7 @@ async def connect_async(
     discover: bool = True,
 ) -> "AsyncDatabase":
     """Connect as `connect` does, for use on the running event loop."""
-    # Only here, so that a blocking program does not wait for asyncio to be imported.
+    # The import is here so that a blocking program does not wait for asyncio to load.
     from quorlite._transport.event_loop import AsyncioTransport
 
     urls = node_urls(url, ca_file)
@@ -45,6 +45,7 @@ async def connect_async(
 
 
 async def open_database(router: Router) -> "AsyncDatabase":
+    """Return a database once the router has reached a node, or close the router and raise."""
     try:
         await router.connect()
     except BaseException:
@@ -54,7 +55,10 @@ async def open_database(router: Router) -> "AsyncDatabase":
 
 
 class AsyncDatabase:
-    """`Database` for asyncio, made by `connect_async`. Tasks of one event loop may share it."""
+    """Offers the methods of `Database` to asyncio.
+
+    It is made by `connect_async`. Tasks of one event loop may share it.
+    """
 
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -121,7 +125,7 @@ class AsyncDatabase:
         reverse: bool = False,
         as_of: int | None = None,
     ) -> AsyncIterator[Item]:
-        pages = Pages(self._router, prefix, start, end, limit, reverse, as_of)
+        pages = ScanPager(self._router, prefix, start, end, limit, reverse, as_of)
         while not pages.finished:
             for item in await pages.next():
                 yield item
@@ -188,8 +192,11 @@ class AsyncDatabase:
         return (await self._router.call(request, Results[SqlResult])).results
 
 
-class Pages:
-    """The pages of one scan. The cursor names the snapshot, so any node can give the next."""
+class ScanPager:
+    """Fetches the pages of one scan.
+
+    The cursor names the snapshot, so any node can serve the next page.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""A lock: a key with a ttl, which its holder keeps rewriting. Its first version is the token."""
+"""Implements a lock as a key with a ttl, which its holder keeps rewriting.
+
+The version of the holder's first write is its fencing token.
+"""
 
 import math
 import secrets
@@ -32,14 +35,17 @@ if TYPE_CHECKING:
 DEFAULT_TTL_SECONDS = 10.0
 RENEWALS_PER_TTL = 3
 RETRY_SECONDS = 0.1
-# This share of the ttl is waited for a sign of life. A node is given up on after three such waits.
-SILENCE_SHARE = 1 / 15
+# A sign of life is awaited for this fraction of the ttl. A node is left after three such waits.
+SILENCE_FRACTION = 1 / 15
 
 Shape = TypeVar("Shape")
 
 
-class Tenure:
-    """One attempt to hold the lock. The key's value tells it from every other."""
+class Acquisition:
+    """Takes, renews and releases the lock for one holder.
+
+    The key's value is a random id, which tells this holder from every other.
+    """
 
     def __init__(self, router: Router, key: str, ttl: float) -> None:
         self.token = 0
@@ -59,7 +65,8 @@ class Tenure:
                 return False
 
     @property
-    def is_renewed(self) -> bool:
+    def needs_renewal(self) -> bool:
+        """Say whether renewals should go on."""
         return not (self.lost or self._router.closed)
 
     def seconds_until_renewal(self) -> float:
@@ -69,18 +76,21 @@ class Tenure:
     async def renew(self) -> None:
         # A renewal that fails is tried again in time, and `held` tells if none gets through.
         with suppress(QuorliteError):
-            await self._if_ours(self._write)
+            await self._write_if_owned(self._write)
 
     async def release(self) -> None:
         self.safe_until = -math.inf
-        await self._if_ours(self._delete)
+        await self._write_if_owned(self._delete)
 
     async def check(self, txn: AsyncTransaction) -> None:
-        """Look now, and again as the transaction commits. Its read lock would hold up renewals."""
+        """Check that the lock is held now, and again when the transaction commits.
 
-        async def look(read: Callable[[], Awaitable[Item | None]]) -> None:
+        The transaction reads the key only then, because its read lock would hold up renewals.
+        """
+
+        async def verify(read: Callable[[], Awaitable[Item | None]]) -> None:
             try:
-                self._ours(await read())
+                self._owned_version(await read())
             except QuorliteError as error:
                 if txn._state is State.OPEN:
                     await txn._fail(error)
@@ -89,11 +99,12 @@ class Tenure:
         # A snapshot may be from before the lock was taken. This comes before any wait, so that a
         # commit which was started meanwhile cannot overtake it.
         read_at_commit = self._read if txn._read_only else partial(txn.get_item, self._key)
-        txn._last_checks.append(partial(look, read_at_commit))
+        txn._commit_checks.append(partial(verify, read_at_commit))
         await txn._open()
-        await look(self._read)
+        await verify(self._read)
 
     async def _until_free(self, give_up: float) -> bool:
+        """Wait until the key is absent or is deleted, and say whether that was before `give_up`."""
         watch = await AsyncWatch(self._router, self._key, None, None)
         if await self._read(as_of=watch.version) is None:
             return True
@@ -110,15 +121,17 @@ class Tenure:
         self.safe_until = sent + self._ttl
         return version
 
-    async def _if_ours(self, write: Callable[[int], Awaitable[object]]) -> None:
+    async def _write_if_owned(self, write: Callable[[int], Awaitable[object]]) -> None:
+        """Call `write` with the key's current version, or raise if the lock has been lost."""
         while True:
             # Read afresh, since a renewal whose answer was lost may have changed the version.
-            version = self._ours(await self._read(urgently=True))
+            version = self._owned_version(await self._read(urgently=True))
             with suppress(CheckFailed):
                 await write(version)
                 return
 
     async def _read(self, *, urgently: bool = False, as_of: int | None = None) -> Item | None:
+        """Read the key. If `urgently`, it does not queue, and soon leaves a silent node."""
         call = self._call_urgently if urgently else self._router.call
         with suppress(NotFound):
             return item_in(await call(requests.get(self._key, False, as_of), Entry))
@@ -128,11 +141,12 @@ class Tenure:
         await self._router.call(requests.write("DELETE", self._key, None, version, None), Empty)
 
     async def _call_urgently(self, request: Request, shape: type[Shape]) -> Shape:
-        """Leave a frozen node while there is still time to renew through another."""
-        silence = min(self._ttl * SILENCE_SHARE, SILENCE_SECONDS)
-        return await self._router.call_at_once(request._replace(silence_seconds=silence), shape)
+        """Send a request, and leave a frozen node while there is time to renew through another."""
+        silence = min(self._ttl * SILENCE_FRACTION, SILENCE_SECONDS)
+        return await self._router.call_unqueued(request._replace(silence_seconds=silence), shape)
 
-    def _ours(self, item: Item | None) -> int:
+    def _owned_version(self, item: Item | None) -> int:
+        """Return the item's version if this holder wrote it, and otherwise raise `CheckFailed`."""
         if item is None or item.value != self._value:
             self.lost = True
             raise CheckFailed(
@@ -143,61 +157,67 @@ class Tenure:
 
 
 class BaseLock:
+    """Holds what `Lock` and `AsyncLock` share, which is everything but the renewal loop."""
+
     def __init__(self, router: Router, key: str, ttl: float) -> None:
         if not (isinstance(ttl, int | float) and ttl > 0):
             raise BadRequest(f"ttl must be a positive number of seconds, not {ttl!r}.")
         self._router, self._key, self._ttl = router, key, ttl
-        self._tenure: Tenure | None = None
+        self._acquisition: Acquisition | None = None
 
     @property
     def token(self) -> int:
-        """Higher than that of every earlier holder."""
-        return self._acquired().token
+        """Return the fencing token, which is higher than that of every earlier holder."""
+        return self._current().token
 
     @property
     def held(self) -> bool:
-        """Whether it cannot have expired yet, by this machine's steady clock."""
-        tenure = self._tenure
-        return tenure is not None and not tenure.lost and time.monotonic() < tenure.safe_until
+        """Say whether the lock cannot have expired yet, by this machine's monotonic clock."""
+        acquisition = self._acquisition
+        return (
+            acquisition is not None
+            and not acquisition.lost
+            and time.monotonic() < acquisition.safe_until
+        )
 
-    def _acquired(self) -> Tenure:
-        if self._tenure is None:
+    def _current(self) -> Acquisition:
+        if self._acquisition is None:
             raise BadRequest(f"The lock {self._key!r} has not been acquired.")
-        return self._tenure
+        return self._acquisition
 
-    async def _take(self, timeout: float | None) -> Tenure | None:
-        if self._tenure:
+    async def _acquire(self, timeout: float | None) -> Acquisition | None:
+        if self._acquisition:
             raise BadRequest(f"The lock {self._key!r} is already acquired; release it first.")
-        tenure = Tenure(self._router, self._key, self._ttl)
-        if not await tenure.acquire(timeout):
+        acquisition = Acquisition(self._router, self._key, self._ttl)
+        if not await acquisition.acquire(timeout):
             return None
-        self._tenure = tenure
-        return tenure
+        self._acquisition = acquisition
+        return acquisition
 
-    async def _give_back(self) -> None:
-        tenure, self._tenure = self._acquired(), None
-        await tenure.release()
+    async def _release(self) -> None:
+        acquisition, self._acquisition = self._current(), None
+        await acquisition.release()
 
 
 class AsyncLock(BaseLock):
-    """`Lock` for asyncio. A task keeps it from expiring."""
+    """Offers the methods of `Lock` to asyncio. A background task keeps it from expiring."""
 
-    _keeper: "asyncio.Task[None]"
+    _renewer: "asyncio.Task[None]"
 
     async def acquire(self, timeout: float | None = None) -> bool:
         import asyncio
 
-        if tenure := await self._take(timeout):
-            self._keeper = asyncio.create_task(self._keep(tenure))
-        return tenure is not None
+        if acquisition := await self._acquire(timeout):
+            self._renewer = asyncio.create_task(self._keep_renewing(acquisition))
+        return acquisition is not None
 
     async def release(self) -> None:
-        self._acquired()
-        self._keeper.cancel()
-        await self._give_back()
+        self._current()
+        self._renewer.cancel()
+        await self._release()
 
     async def check(self, txn: AsyncTransaction) -> None:
-        await self._acquired().check(txn)
+        await self._current().check(txn)
 
     async def __aenter__(self) -> Self:
         await self.acquire()
@@ -207,7 +227,7 @@ class AsyncLock(BaseLock):
         with suppress(QuorliteError) if error_type else nullcontext():
             await self.release()
 
-    async def _keep(self, tenure: Tenure) -> None:
-        while tenure.is_renewed:
-            await self._router.transport.sleep(tenure.seconds_until_renewal())
-            await tenure.renew()
+    async def _keep_renewing(self, acquisition: Acquisition) -> None:
+        while acquisition.needs_renewal:
+            await self._router.transport.sleep(acquisition.seconds_until_renewal())
+            await acquisition.renew()

@@ -1,4 +1,4 @@
-"""One attempt at an interactive transaction, as coroutines. `Transaction` runs these same ones.
+"""Implements one attempt at an interactive transaction as coroutines, which `Transaction` runs too.
 
 Any error from an operation ends the transaction, and every later operation or commit raises it
 again. Code that catches an error and carries on therefore cannot commit half of its work. The
@@ -43,6 +43,8 @@ ROLLBACK_SECONDS = 1.0
 
 
 class State(Enum):
+    """Says how far a transaction has got. The values appear in error messages."""
+
     OPEN = "open"
     FAILED = "failed"
     IN_DOUBT = "being committed"
@@ -51,7 +53,10 @@ class State(Enum):
 
 
 class AsyncTransaction:
-    """`Transaction` for asyncio. Operations started together run one after another."""
+    """Offers the methods of `Transaction` to asyncio.
+
+    Operations that are started together run one after another.
+    """
 
     def __init__(
         self,
@@ -65,8 +70,8 @@ class AsyncTransaction:
         self._begin_request = requests.begin(read_only, retry_of, as_of)
         self._read_only = read_only
         self._keys_to_lock = keys_to_lock
-        # Reads that are put off until the commit, so that their locks are held only for that.
-        self._last_checks: list[Callable[[], Awaitable[None]]] = []
+        # These reads are put off until the commit, so that their locks are held only briefly.
+        self._commit_checks: list[Callable[[], Awaitable[None]]] = []
         self._one_at_a_time = router.transport.new_lock()
         self._state = State.OPEN
         self._id = ""
@@ -149,8 +154,8 @@ class AsyncTransaction:
         return (await self._statements([sql_op(sql, params, strategy)]))[0]
 
     async def commit(self) -> int:
-        while self._state is State.OPEN and self._last_checks:
-            await self._last_checks.pop()()
+        while self._state is State.OPEN and self._commit_checks:
+            await self._commit_checks.pop()()
         async with self._one_at_a_time:
             if self._version is not None:
                 return self._version
@@ -158,7 +163,7 @@ class AsyncTransaction:
             if not in_doubt:
                 await self._ensure_open()
             request = self._commit_request or requests.commit(self._id, self._has_writes)
-            # Set before sending, so that an interrupted commit is not taken for a failed one.
+            # This is set first, so that an interrupted commit is not taken for a failed one.
             self._commit_request, self._state = request, State.IN_DOUBT
             try:
                 committed = await self._router.call_coordinator(
@@ -203,7 +208,10 @@ class AsyncTransaction:
         return [item_in(row) for row in (await self._run(lambda: op, Results[ScanResult])).items]
 
     async def _run(self, build_op: Callable[[], Op], shape: type[Results[Shape]]) -> Shape:
-        """The op is built in here so that a refusal by the client ends the transaction too."""
+        """Run one key operation, and end the transaction if it fails.
+
+        The op is built in here, so that the client's own refusal of it ends the transaction too.
+        """
         try:
             async with self._one_at_a_time:
                 await self._ensure_open()
@@ -230,9 +238,10 @@ class AsyncTransaction:
             raise
 
     async def _survives(self, error: QuorliteError) -> bool:
+        """Say whether the transaction is still open after a statement raised this error."""
         if not isinstance(error, ConstraintViolation | BadRequest | TooLarge):
             return isinstance(error, SqlError | Unsupported)
-        # These end it only at times, as under OR ROLLBACK, so the coordinator is asked.
+        # These end the transaction only sometimes, as under OR ROLLBACK, so ask the coordinator.
         try:
             await self._send([], Results[Empty])
         except QuorliteError:
@@ -252,8 +261,9 @@ class AsyncTransaction:
             await self._ensure_open()
 
     async def _ensure_open(self) -> None:
+        """Begin the transaction if it has not begun, or raise if it has ended."""
         if self._state is State.OPEN and not self._id:
-            # No op rides along. If this answer is lost, the orphan must hold no locks.
+            # No op goes with this, so a transaction whose id never arrives holds no locks.
             self._coordinator, begun = await self._router.call_any(self._begin_request, Begun)
             self._id, self._may_hold_locks = begun.txn, True
         if self._state is State.FAILED:

@@ -1,4 +1,7 @@
-"""Following a prefix or a table. Each request names the version reached, so any node can go on."""
+"""Follows the commits to a prefix or a table.
+
+Each request names the version that has been reached, so any node can continue the watch.
+"""
 
 import math
 import time
@@ -22,7 +25,10 @@ LONGEST_WAIT_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Change:
-    """A key or a row that was written. `json` is its exact text, or None if it was deleted."""
+    """Describes a write to one key or row.
+
+    `json` is the exact text of the new value, or None if it was deleted.
+    """
 
     key: Any
     json: str | None
@@ -40,7 +46,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Commit:
-    """Every watched change that has this version."""
+    """Holds every watched change that has one version."""
 
     version: int
     changes: list[Change]
@@ -58,7 +64,10 @@ def _change_in(answer: data.Change) -> Change:
 
 
 class AsyncWatch:
-    """`Watch` for asyncio. It starts when it is awaited, or else when it is first read."""
+    """Offers the methods of `Watch` to asyncio.
+
+    It starts when it is awaited, or else when it is first read.
+    """
 
     def __init__(self, router: Router, prefix: str, table: str | None, after: int | None) -> None:
         if prefix and table is not None:
@@ -107,11 +116,12 @@ class AsyncWatch:
         return self
 
     async def _fetch(self, wait: float) -> None:
+        """Fetch the next commits, for which the node may wait up to `wait` seconds."""
         request = requests.changes(self._subject, self._fetched_through, wait)
         give_up = time.monotonic() + self._router.timeout
         while True:
             try:
-                batch = await self._router.call_at_once(request, data.Changes)
+                batch = await self._router.call_unqueued(request, data.Changes)
                 break
             except Unavailable as error:
                 if not error.retryable or time.monotonic() >= give_up:

@@ -1,4 +1,4 @@
-"""A cluster of real node processes on loopback, for tests and experiments."""
+"""Runs a cluster of real node processes on loopback, for tests and experiments."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ from quorlite.protocol.credentials import TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
 
 HOST = "127.0.0.1"
-# Below the ports that kernels give to outgoing connections, so a restarted node finds its own free.
+# Kernels give outgoing connections higher ports than these, so a restarted node finds its own free.
 PORTS = range(10_000, 32_768)
 
 
@@ -53,7 +53,10 @@ def local_cluster(
 
 
 class LocalCluster:
-    """Made by `local_cluster`. It runs until `close`, the end of its `with` block, or exit."""
+    """Controls the nodes that `local_cluster` started.
+
+    They run until `close`, the end of the `with` block, or the program's exit.
+    """
 
     def __init__(self, urls: dict[str, str], directory: str | os.PathLike[str] | None) -> None:
         self.urls = urls
@@ -106,7 +109,8 @@ class LocalCluster:
 
 
 def free_addresses() -> Iterator[str]:
-    # Not the shared generator: test processes that seed it alike would pick the same ports.
+    """Yield loopback addresses whose ports are free at this moment, in random order."""
+    # With the shared generator, test processes that seed it alike would pick the same ports.
     for port in random.Random().sample(PORTS, len(PORTS)):
         with socket.socket() as probe:
             try:

@@ -49,7 +49,10 @@ def write_config(
 
 
 class NodeProcesses:
-    """A node keeps its data in `directory/NAME`, and appends its stderr to `directory/NAME.log`."""
+    """Runs one process for each node of a cluster.
+
+    A node keeps its data in `directory/NAME`, and appends its output to `directory/NAME.log`.
+    """
 
     def __init__(
         self,
@@ -59,11 +62,12 @@ class NodeProcesses:
         commands: Mapping[str, list[str]] | None = None,
         with_tokens: bool = False,
     ) -> None:
-        """`commands` gives each node another module to run, and its first arguments.
+        """Prepare to run the nodes, without starting any.
 
-        Only `with_tokens` do the nodes ask clients for the tokens in this process's environment.
+        `commands` gives each node another module to run, and its first arguments. The nodes require
+        the tokens in this process's environment only if `with_tokens` is set.
         """
-        # Copied now, so that a node that is started again has the same secrets as its peers.
+        # The environment is copied now, so that a restarted node has the same secrets as its peers.
         hidden = () if with_tokens else (TOKEN_VARIABLE, READ_TOKEN_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
         self._commands = commands or {name: ["quorlite.cli", "node"] for name in urls}
@@ -102,18 +106,18 @@ class NodeProcesses:
         return self._process(name).pid
 
     def exited(self) -> dict[str, int]:
-        """The exit status of each node that has ended. A signal's is its number, negated."""
+        """Return each ended node's exit status, or the negated number of its signal."""
         statuses = {name: process.poll() for name, process in self._processes.items()}
         return {name: status for name, status in statuses.items() if status is not None}
 
-    def last_words(self, name: str) -> str:
-        """The last line that the node wrote since it was started, or "" if there is none."""
+    def last_log_line(self, name: str) -> str:
+        """Return the last line that the node logged since it was started, or "" if it has none."""
         with self._log_path(name).open("rb") as log:
             log.seek(self._log_offsets[name])
             return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
     def was_removed(self, name: str) -> bool:
-        """Whether the node has ended because it is no longer a member."""
+        """Say whether the node has ended because it is no longer a member."""
         return self._process(name).poll() == NotAMember.EXIT_STATUS
 
     def close(self) -> None:
@@ -139,6 +143,7 @@ class NodeProcesses:
             )
 
     def _wait_for(self, names: Iterable[str], is_ready: Callable[[str], bool], goal: str) -> None:
+        """Wait until each node is ready, and raise `StartupError` if one stops or time runs out."""
         watched = list(names)
         waiting = watched
         deadline = time.monotonic() + START_SECONDS
@@ -147,12 +152,12 @@ class NodeProcesses:
                 if (status := self._process(name).poll()) is not None and not self.was_removed(
                     name
                 ):
-                    reason = self.last_words(name) or f"It exited with status {status}."
+                    reason = self.last_log_line(name) or f"It exited with status {status}."
                     raise StartupError(f"Node {name} stopped: {reason.removeprefix('Error: ')}")
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"Node {waiting[0]} did not {goal} within {START_SECONDS:.0f} seconds. "
-                    f"{self.last_words(waiting[0])}".strip()
+                    f"{self.last_log_line(waiting[0])}".strip()
                 )
             time.sleep(POLL_SECONDS)
 

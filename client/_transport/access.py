@@ -1,4 +1,4 @@
-"""What a client shows a node, and what it asks of one: the token, and a trusted certificate."""
+"""Decides which token a client sends, and which certificates it trusts."""
 
 import os
 import ssl
@@ -13,14 +13,16 @@ CaFile = str | os.PathLike[str]
 
 @dataclass(frozen=True, repr=False)
 class Access:
+    """Holds a client's token and TLS settings."""
+
     token: str | None
     # A transport that has this uses it for every connection, whatever a node says of the others.
     tls: ssl.SSLContext | None
-    # A token that was given for loopback, as through a tunnel, must not cross a network bare.
+    # A token that was given for loopback, as through a tunnel, must not leave it unencrypted.
     keeps_to_loopback: bool
 
     def url_of(self, address: str) -> str | None:
-        """Where to find a node that the cluster lists, if that is as safe as the given nodes."""
+        """Return the URL of a node that the cluster lists, unless it is less safe than ours."""
         try:
             host, _ = split_address(address)
         except ValueError:
@@ -35,7 +37,10 @@ PLAIN_HTTP = Access(token=None, tls=None, keeps_to_loopback=False)
 
 
 def access_to(urls: list[str], token: str | None, ca_file: CaFile | None) -> Access:
-    """The URLs are those of `node_urls`, and so have one scheme."""
+    """Check the token and the CA file against these URLs, and return the settings for them.
+
+    The URLs must come from `node_urls`, which gives them all one scheme.
+    """
     source = "token"
     if token is None:
         source, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "")
@@ -43,7 +48,7 @@ def access_to(urls: list[str], token: str | None, ca_file: CaFile | None) -> Acc
         raise BadRequest(f"{source} must be {TOKEN_FORM}.")
     token = token.strip() or None
     if urls[0].startswith("https://"):
-        return Access(token, _trusting(ca_file or os.environ.get(CA_FILE_VARIABLE)), False)
+        return Access(token, _tls_context(ca_file or os.environ.get(CA_FILE_VARIABLE)), False)
     if ca_file:
         raise BadRequest(f"ca_file is for https:// URLs, and {urls[0]} is not one.")
     hosts = (split_address(url.removeprefix("http://"))[0] for url in urls)
@@ -56,7 +61,7 @@ def access_to(urls: list[str], token: str | None, ca_file: CaFile | None) -> Acc
     return Access(token, None, token is not None and is_local)
 
 
-def _trusting(ca_file: CaFile | None) -> ssl.SSLContext:
+def _tls_context(ca_file: CaFile | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file or None)
     except ssl.SSLError:

@@ -1,4 +1,7 @@
-"""HTTP on blocking sockets. These coroutines never suspend, so `run_inline` can run them."""
+"""Sends HTTP requests on blocking sockets.
+
+These coroutines never suspend, so `run_inline` can run them.
+"""
 
 import os
 import select
@@ -30,6 +33,7 @@ RECEIVE_BLOCK_BYTES = 64 * 1024
 
 
 def run_inline(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine that never suspends, with no event loop, and return its result."""
     try:
         coroutine.send(None)
     except StopIteration as finished:
@@ -38,11 +42,14 @@ def run_inline(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 
 class BlockingTransport:
-    """Keeps idle connections in deques and takes no lock, so a fork cannot inherit a held one."""
+    """Implements `Transport` with a pool of blocking sockets.
+
+    It keeps idle connections in deques and takes no lock, so a fork cannot inherit a held one.
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
-        # Keyed by process too: a child that used its parent's sockets would take its answers.
+        # The key has the process id, since a child on its parent's sockets would take its answers.
         self._idle: defaultdict[tuple[int, str], deque[socket.socket]] = defaultdict(deque)
 
     @contextmanager
@@ -54,7 +61,7 @@ class BlockingTransport:
         connection = _take_live(idle) or self._connect(address, min(CONNECT_SECONDS, stall_seconds))
 
         async def wait(seconds: float) -> Answer | None:
-            with _losing_the_answer():
+            with _raising_no_answer():
                 answer = _receive(connection, reader, seconds, stall_seconds)
             if answer and reader.is_reusable:
                 unfinished.pop_all()
@@ -63,13 +70,13 @@ class BlockingTransport:
 
         with ExitStack() as unfinished:
             unfinished.callback(connection.close)
-            with _losing_the_answer():
+            with _raising_no_answer():
                 connection.settimeout(stall_seconds)
                 _send(connection, request_bytes(request, address, self._access.token))
             yield wait
 
-    def turn(self) -> AbstractAsyncContextManager[object]:
-        return nullcontext()  # The caller's threads are the bound.
+    def call_slot(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()  # The number of threads already bounds the calls.
 
     def new_lock(self) -> AbstractAsyncContextManager[object]:
         return _ThreadLock()
@@ -94,6 +101,8 @@ class BlockingTransport:
 
 
 class _ThreadLock:
+    """Lets `async with` take a thread lock, by blocking."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
@@ -105,7 +114,10 @@ class _ThreadLock:
 
 
 def _take_live(idle: deque[socket.socket]) -> socket.socket | None:
-    """Skip connections that the node has closed: a write sent on one would be left in doubt."""
+    """Take an idle connection that the node has not closed, if there is one.
+
+    A write that was sent on a closed one would be left in doubt.
+    """
     with suppress(IndexError):
         while _readable(connection := idle.pop()):
             connection.close()
@@ -114,7 +126,7 @@ def _take_live(idle: deque[socket.socket]) -> socket.socket | None:
 
 
 def _send(connection: socket.socket, message: bytes) -> None:
-    # In blocks, so that the timeout bounds a stall and not the whole upload.
+    # It goes in blocks, so that the timeout bounds a stall and not the whole upload.
     for start in range(0, len(message), SEND_BLOCK_BYTES):
         connection.sendall(message[start : start + SEND_BLOCK_BYTES])
 
@@ -122,7 +134,7 @@ def _send(connection: socket.socket, message: bytes) -> None:
 def _receive(
     connection: socket.socket, reader: AnswerReader, seconds: float, stall_seconds: float
 ) -> Answer | None:
-    """None if the answer has not begun within `seconds`."""
+    """Read one answer, or return None if it has not begun within `seconds`."""
     # Polling would not do: TLS has records of its own, which are no sign of an answer.
     connection.settimeout(seconds)
     try:
@@ -146,7 +158,7 @@ def _readable(connection: socket.socket) -> bool:
 
 
 @contextmanager
-def _losing_the_answer() -> Iterator[None]:
+def _raising_no_answer() -> Iterator[None]:
     try:
         yield
     except TimeoutError as error:

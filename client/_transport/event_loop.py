@@ -1,4 +1,7 @@
-"""HTTP on the running event loop. A general client would cost several times the CPU."""
+"""Sends HTTP requests on the running event loop.
+
+A general-purpose HTTP client would cost several times the CPU.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -15,11 +18,13 @@ CONCURRENT_CALLS = 128
 
 
 class AsyncioTransport:
+    """Implements `Transport` with a pool of connections on one event loop."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
         self._loop = asyncio.get_running_loop()
-        self._turns = asyncio.Semaphore(CONCURRENT_CALLS)
-        # With a limit on these, a commit could queue behind the requests that wait for its locks.
+        self._call_slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        # These have no limit, or a commit could queue behind the requests that wait for its locks.
         self._open: set[Connection] = set()
         self._idle: defaultdict[str, dict[Connection, None]] = defaultdict(dict)
         self._is_closed = False
@@ -31,7 +36,7 @@ class AsyncioTransport:
             raise NotSent("was not asked, because this client is closed")
         idle = self._idle[node]
         while idle:
-            # The one used last, so that those left from a burst expire.
+            # Take the one used last, so that those left from a burst expire.
             connection, _ = idle.popitem()
             if not connection.close_if_expired():
                 break
@@ -41,8 +46,8 @@ class AsyncioTransport:
         connection.send(request_bytes(request, connection.address, self._access.token))
         return connection
 
-    def turn(self) -> AbstractAsyncContextManager[object]:
-        return self._turns
+    def call_slot(self) -> AbstractAsyncContextManager[object]:
+        return self._call_slots
 
     def new_lock(self) -> AbstractAsyncContextManager[object]:
         return asyncio.Lock()
@@ -54,5 +59,5 @@ class AsyncioTransport:
         self._is_closed = True
         for connection in list(self._open):
             connection.close()
-        # The loop closes their sockets on its next turn.
+        # The loop closes their sockets in its next iteration.
         await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""One connection on the event loop, carrying one request at a time.
+"""Implements one HTTP connection on the event loop, which carries one request at a time.
 
 A request on an open connection costs one future: no task, and as a rule no timer.
 """
@@ -12,14 +12,17 @@ from quorlite._wire.exchange import CONNECT_SECONDS, Answer, NoAnswer, WaitForAn
 from quorlite._wire.http import AnswerReader
 from quorlite.protocol.addresses import split_address
 
-# How soon a name's next address is tried while its first says nothing.
+# A host name's next address is tried after this long, if its first has not answered.
 NEXT_ADDRESS_SECONDS = 0.25
 # Proxies and firewalls drop quiet connections, and a write sent on one would be left in doubt.
 IDLE_SECONDS = 15.0
 
 
 class Connection(asyncio.Protocol):
-    """After `send`, it is the context manager that `Transport.exchange` promises."""
+    """Sends a request and collects its answer.
+
+    After `send`, it serves as the context manager that `Transport.exchange` returns.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,10 @@ class Connection(asyncio.Protocol):
         idle: dict["Connection", None],
         on_close: Callable[["Connection"], None],
     ) -> None:
-        """It keeps itself in `idle` for as long as it can take a request."""
+        """Prepare a connection, which the first `send` opens.
+
+        It keeps itself in `idle` for as long as it can take a request.
+        """
         self.address = address
         self._tls = tls
         self._idle = idle
@@ -40,13 +46,16 @@ class Connection(asyncio.Protocol):
         self._is_closed = False
         self._outcome: Answer | NoAnswer | None = None
         self._waiter: asyncio.Future[Answer | None] | None = None
-        # When the wait ends or, while idle, the connection does.
+        # At this time the current wait ends, or an idle connection is closed.
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
 
     def close_if_expired(self) -> bool:
-        """The timer that would have done it has not run, if the program has kept its loop busy."""
+        """Close the connection if it has been idle for too long, and say whether it is closed.
+
+        A timer usually does that, but has not run if the program has kept its loop busy.
+        """
         if self._deadline < self._loop.time():
             self.close()
         return self._is_closed
@@ -134,6 +143,7 @@ class Connection(asyncio.Protocol):
         return self._waiter
 
     def _settle(self, outcome: Answer | NoAnswer) -> None:
+        """Record the request's outcome, unless it has one already, and wake whoever waits."""
         if self._outcome is None:
             self._outcome = outcome
             self._wake()
@@ -146,7 +156,10 @@ class Connection(asyncio.Protocol):
                 self._waiter.set_result(self._outcome)
 
     def _set_deadline(self, seconds: float) -> None:
-        """A timer that is due sooner is left running, and will look at the deadline again."""
+        """Set when the current wait or idle period ends.
+
+        A timer that is due sooner is left running, and will look at the deadline again.
+        """
         self._deadline = self._loop.time() + seconds
         if self._timer is None or self._deadline < self._timer_due:
             self._start_timer()

@@ -1,4 +1,4 @@
-"""The nodes that a client knows: which to ask next, and one attempt at asking it.
+"""Chooses which node a client asks next, and makes one attempt at asking it.
 
 An attempt has no fixed timeout, since a lock wait or a large transaction is rightly slow. While an
 answer is late the node is asked for its health on another connection, and only a node that ignores
@@ -31,18 +31,21 @@ SILENCE_SECONDS = 2.0
 PARSED_BYTES_PER_SECOND = 2 * 1024 * 1024
 # A socket timeout of zero would mean "do not block".
 SHORTEST_WAIT_SECONDS = 0.001
-# How long an interruption is held back while its statement is stopped, and how often to ask.
+# An interruption is held back for this long while its statement is cancelled, again and again.
 CANCEL_SECONDS = 2.0
 CANCEL_AGAIN_SECONDS = 0.05
 # A client must hear of new nodes before the last of those that it knows is removed.
 REDISCOVER_SECONDS = 5.0
 
-# From the address that a node advertises to its URL, or to None if it is not to be used.
+# This maps the address that a node advertises to its URL, or to None if it must not be used.
 Discovery = Callable[[str], str | None]
 
 
 class Nodes:
-    """Threads share one of these without a lock: each change is a single dict operation."""
+    """Tracks the nodes that a client knows, and when each last failed.
+
+    Threads share it without a lock, since each change is a single dict operation.
+    """
 
     def __init__(self, transport: Transport, urls: list[str], discover: Discovery | None) -> None:
         self._transport = transport
@@ -50,17 +53,18 @@ class Nodes:
         self._failed_at = dict.fromkeys(urls, 0.0)
         self._identified_at: dict[str, float] = {}
         self._cluster: str | None = None
-        # The shortest time for which any node has said that it remembers an idempotency key.
+        # This is the shortest time for which any node says that it remembers an idempotency key.
         self.idempotency_seconds = math.inf
 
     def known(self) -> list[str]:
         return list(self._failed_at)
 
     def best(self) -> str:
-        """The same node for as long as it works, then the one whose last failure is oldest."""
+        """Return the same node while it works, and then the one whose last failure is oldest."""
         return min(self.known(), key=self._failed_at.__getitem__)
 
     def avoid(self, node: str) -> None:
+        """Record that a node has failed, so that the others are tried first."""
         self._failed_at[node] = time.monotonic()
         self._identified_at.pop(node, None)
 
@@ -77,7 +81,7 @@ class Nodes:
             self._identified_at[node] = time.monotonic()
         try:
             seconds = silence or SILENCE_SECONDS
-            answer = await self._ask_briefly(node, requests.STATUS, deadline, seconds)
+            answer = await self._ask_with_timeout(node, requests.STATUS, deadline, seconds)
             status = parse(answer, Membership)
         except NoAnswer as error:
             raise NotSent(str(error)) from error
@@ -122,7 +126,7 @@ class Nodes:
         while (answer := await wait(_at_most(probe_after, deadline))) is None:
             if time.monotonic() >= deadline:
                 raise NoAnswer("did not answer within the timeout")
-            # Checked after one more wait: the answer may have come during the probe.
+            # This comes after one more wait, since the answer may have come during the probe.
             if not alive:
                 raise NoAnswer("does not answer")
             alive = await self._is_alive(node, silence, deadline)
@@ -134,7 +138,7 @@ class Nodes:
         with suppress(NoAnswer, QuorliteError):
             # A request to cancel that overtakes its statement finds nothing, so it is repeated.
             while time.monotonic() < deadline:
-                await self._ask_briefly(node, requests.cancel(statement_id), deadline)
+                await self._ask_with_timeout(node, requests.cancel(statement_id), deadline)
                 if answer := await wait(CANCEL_AGAIN_SECONDS):
                     try:
                         parse(answer, Empty)
@@ -145,12 +149,12 @@ class Nodes:
 
     async def _is_alive(self, node: str, seconds: float, deadline: float) -> bool:
         try:
-            await self._ask_briefly(node, requests.HEALTH, deadline, seconds)
+            await self._ask_with_timeout(node, requests.HEALTH, deadline, seconds)
         except NoAnswer:
             return False
         return True
 
-    async def _ask_briefly(
+    async def _ask_with_timeout(
         self, node: str, request: Request, deadline: float, seconds: float = SILENCE_SECONDS
     ) -> Answer:
         return await ask_once(self._transport, node, request, _at_most(seconds, deadline))

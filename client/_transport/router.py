@@ -1,7 +1,7 @@
-"""Gets a request answered by some node. `Router._try_nodes` alone sends one twice.
+"""Gets a request answered by some node. Only `Router._try_nodes` ever sends a request twice.
 
-The rule that matters: once an attempt at a write has gone unanswered, no later refusal proves that
-nothing was written. From then on the call ends with the write's own outcome or `OutcomeUnknown`.
+Once an attempt at a write has gone unanswered, no later refusal proves that nothing was written.
+From then on the call ends with the write's own outcome or `OutcomeUnknown`.
 """
 
 import itertools
@@ -34,7 +34,7 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 # Once every node has failed, a call that wrote nothing goes on only for this long.
 UNAVAILABLE_SECONDS = 2.0
 # A resend could apply twice once the cluster has forgotten its key, so it keeps well within that.
-RESEND_SHARE = 0.9
+RESEND_FRACTION = 0.9
 REMEMBERED_DOUBTS = 10_000
 FIRST_PAUSE_SECONDS = 0.005
 LONGEST_PAUSE_SECONDS = 0.5
@@ -53,11 +53,15 @@ class OutcomeUnknown(errors.OutcomeUnknown):
 
 @dataclass(slots=True)
 class _Doubt:
-    # When the first attempt was sent that may have committed. Never, if none has.
+    """Records since when a write has been in doubt."""
+
+    # This is when the first attempt that may have committed was sent, or infinity if none was.
     since: float = math.inf
 
 
 class Router:
+    """Sends requests to a cluster, and fails over from one node to the next."""
+
     def __init__(
         self, transport: Transport, urls: list[str], timeout: float, discover: Discovery | None
     ) -> None:
@@ -65,7 +69,7 @@ class Router:
         self.timeout = timeout
         self.nodes = Nodes(transport, urls, discover)
         self.closed = False
-        # The writes that were left in doubt, by idempotency key, in case they are repeated.
+        # This maps each write that was left in doubt, by its idempotency key, to when it was sent.
         self._left_in_doubt: OrderedDict[str, float] = OrderedDict()
 
     async def connect(self) -> None:
@@ -82,15 +86,20 @@ class Router:
         raise _unreachable(silent)
 
     async def call(self, request: Request, shape: type[Shape]) -> Shape:
+        """Send a request to any node, and return its answer parsed as `shape`."""
         return (await self.call_any(request, shape))[1]
 
     async def call_any(self, request: Request, shape: type[Shape]) -> tuple[str, Shape]:
-        """Give the answer together with the node that gave it."""
-        async with self.transport.turn():
+        """Send a request to any node, and return that node together with its answer."""
+        async with self.transport.call_slot():
             return await self._resend(request, shape, self.timeout, None)
 
-    async def call_at_once(self, request: Request, shape: type[Shape]) -> Shape:
-        """Take no turn. Watches would starve other calls, and others a lock's renewal."""
+    async def call_unqueued(self, request: Request, shape: type[Shape]) -> Shape:
+        """Send a request without queueing for a call slot.
+
+        A watch would hold its slot for long enough to starve other calls, and a lock's renewal
+        cannot afford to wait for one.
+        """
         seconds = self.timeout + request.wait_seconds
         return (await self._resend(request, shape, seconds, None))[1]
 
@@ -120,6 +129,7 @@ class Router:
         timeout: float,
         coordinator: str | None,
     ) -> tuple[str, Shape]:
+        """Try the nodes, and remember a write that is left in doubt in case it is repeated."""
         key, doubts = request.idempotency_key, self._left_in_doubt
         doubt = _Doubt(doubts.get(key, math.inf) if key else math.inf)
         is_settled = True
@@ -144,6 +154,7 @@ class Router:
         coordinator: str | None,
         doubt: _Doubt,
     ) -> tuple[str, Shape]:
+        """Send the request to one node after another, until it has an outcome or time runs out."""
         started = time.monotonic()
         deadline = started + timeout
         is_write, in_doubt = request.idempotency_key is not None, doubt.since < math.inf
@@ -177,7 +188,7 @@ class Router:
                     ) from error
             except QuorliteError as error:
                 if is_write and type(error) is QuorliteError:
-                    # A fault in the node, at an unknown step, that a resend would only repeat.
+                    # The node failed at an unknown step, and a resend would only fail again.
                     raise _outcome_unknown(request, error.message) from error
                 in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
                 blames_node = isinstance(error, _FAULTS_OF_ONE_NODE) and type(error) is not DataLost
@@ -202,8 +213,10 @@ class Router:
                 await self.transport.sleep(backoff_seconds(attempt))
                 # The nodes may be slow and not silent.
                 request = request._replace(silence_seconds=None)
-            patience = _patience_seconds(in_doubt, all_failed, refusals.values())
-            if time.monotonic() >= min(deadline, started + patience) or self._is_too_late(doubt):
+            retry_seconds = _retry_seconds(in_doubt, all_failed, refusals.values())
+            if time.monotonic() >= min(deadline, started + retry_seconds) or self._is_too_late(
+                doubt
+            ):
                 break
 
         # What a node said about the cluster explains more than a refused connection.
@@ -219,21 +232,24 @@ class Router:
         raise cause
 
     def _is_too_late(self, doubt: _Doubt) -> bool:
-        return time.monotonic() - doubt.since >= RESEND_SHARE * self.nodes.idempotency_seconds
+        """Say whether the cluster may have forgotten the idempotency key of a write in doubt."""
+        return time.monotonic() - doubt.since >= RESEND_FRACTION * self.nodes.idempotency_seconds
 
 
 def backoff_seconds(attempt: int) -> float:
+    """Return a random pause, whose upper bound doubles with each attempt up to a limit."""
     longest = min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * 2.0 ** min(attempt, 20))
     return random.uniform(0, longest)
 
 
-def _patience_seconds(in_doubt: bool, all_failed: bool, refusals: Iterable[QuorliteError]) -> float:
+def _retry_seconds(in_doubt: bool, all_failed: bool, refusals: Iterable[QuorliteError]) -> float:
+    """Return how long a call may go on trying, if its timeout does not end it sooner."""
     is_busy = any(isinstance(refusal, Overloaded) for refusal in refusals)
     return UNAVAILABLE_SECONDS if all_failed and not (in_doubt or is_busy) else math.inf
 
 
 def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
-    """Whether the error speaks for the write itself, and not merely for this attempt at it."""
+    """Say whether the error gives the outcome of the write, and not merely of this attempt."""
     if is_commit and isinstance(error, TransactionExpired):
         return True
     return not error.retryable and not isinstance(

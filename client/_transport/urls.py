@@ -1,4 +1,4 @@
-"""The URLs that a user gives, checked and brought to the one form `scheme://host:port`."""
+"""Checks the URLs that a user gives, and brings them to the form `scheme://host:port`."""
 
 import os
 import re
@@ -14,14 +14,14 @@ _NODE_URL = re.compile(r"(?:(https?)://)?(.*?)/?", re.DOTALL)
 
 
 def node_urls(url: str | Sequence[str] | None, ca_file: object = None) -> list[str]:
-    """Check the URLs. One without a scheme is https if there is an authority to trust."""
+    """Return the checked URLs. One without a scheme is https if there is a CA file to trust."""
     scheme = "https" if ca_file or os.environ.get(CA_FILE_VARIABLE) else "http"
     if url is None:
         url = os.environ.get("QUORLITE_URL") or DEFAULT_URL
     given = url.split(",") if isinstance(url, str) else url
     if not given:
         raise BadRequest(f"Give the URL of at least one node, such as {DEFAULT_URL}.")
-    # Not quoted back, since what comes before the @ may be a secret.
+    # The message leaves out the URL, since what comes before the @ may be a secret.
     if any("@" in str(text) for text in given):
         raise BadRequest(f"A node's URL has no user or password; use {TOKEN_VARIABLE}.")
     urls = [_node_url(text, scheme) for text in given]

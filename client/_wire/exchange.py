@@ -1,4 +1,4 @@
-"""What the client needs from the outside world. There is a blocking and an asyncio version."""
+"""Defines a request, its answer, and the transport that exchanges one for the other."""
 
 import os
 import ssl
@@ -12,16 +12,20 @@ CONNECT_SECONDS = 2.0
 
 
 class Request(NamedTuple):
+    """Describes an HTTP request, and how the client should wait for it and resend it."""
+
     method: str
-    target: str  # Already percent-encoded. A transport must not touch it.
+    target: str  # It is already percent-encoded, so a transport must not touch it.
     body: bytes | None = None
-    idempotency_key: str | None = None  # Set on every request that can commit a write.
-    statement_id: str | None = None  # Set on every request that runs SQL, to cancel it by.
-    wait_seconds: float = 0  # How long the node is asked to hold its answer.
-    silence_seconds: float | None = None  # Set on one that must soon leave a silent node.
+    idempotency_key: str | None = None  # Every request that can commit a write has one.
+    statement_id: str | None = None  # Every request that runs SQL has one, to be cancelled by.
+    wait_seconds: float = 0  # The node is asked to hold its answer for up to this long.
+    silence_seconds: float | None = None  # An urgent request leaves a silent node this soon.
 
 
 class Answer(NamedTuple):
+    """Holds the status and the body of an HTTP response."""
+
     status: int
     body: bytes
 
@@ -43,7 +47,7 @@ class TokenRefused(NotSent):
 
 
 def unreachable(error: OSError) -> NotSent:
-    """For a connection that could not be opened."""
+    """Return the error that explains why a connection could not be opened."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return NotSent(
             f"has a certificate that is not trusted ({error.verify_message.rstrip('.')}), which "
@@ -60,11 +64,13 @@ def unreachable(error: OSError) -> NotSent:
     return NotSent(f"cannot be reached ({reason or 'no connection was accepted'})")
 
 
-# Waits for at most so many seconds, and gives None if the answer has not come by then.
+# This waits for at most so many seconds, and returns None if the answer has not come by then.
 WaitForAnswer = Callable[[float], Awaitable[Answer | None]]
 
 
 class Transport(Protocol):
+    """Does all of the client's I/O and waiting. There is a blocking and an asyncio version."""
+
     def exchange(
         self, node: str, request: Request, stall_seconds: float
     ) -> AbstractContextManager[WaitForAnswer]:
@@ -73,8 +79,8 @@ class Transport(Protocol):
         A transport that blocks gives up on a transfer that makes no progress for `stall_seconds`.
         """
 
-    def turn(self) -> AbstractAsyncContextManager[object]:
-        """Hold one of the places that bound the number of connections."""
+    def call_slot(self) -> AbstractAsyncContextManager[object]:
+        """Hold one of the call slots, which bound the number of connections."""
 
     def new_lock(self) -> AbstractAsyncContextManager[object]: ...
 

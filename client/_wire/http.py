@@ -1,6 +1,6 @@
-"""HTTP/1.1 as a client needs it, with no I/O: a request's bytes, and an answer from its bytes.
+"""Writes HTTP/1.1 requests as bytes and reads answers from bytes, with no I/O.
 
-A node's answer nearly always comes in one piece with a Content-Length. Chunks, interim answers and
+A node's answer nearly always comes in one read, with a Content-Length. Chunks, interim answers and
 bodies that end with the connection are here for the proxies that may stand in front of one.
 """
 
@@ -37,33 +37,33 @@ class AnswerReader:
     """Reads the answers of one connection, one at a time."""
 
     def __init__(self) -> None:
-        # Whether the connection may carry another request after the last answer.
+        # This says whether the connection may carry another request after the last answer.
         self.is_reusable = False
         self._buffer = bytearray()
         self._ended = False
         self._reading = self._answer()
 
     def feed(self, data: bytes) -> Answer | None:
-        """Give the answer once it is whole, or raise `NoAnswer`."""
+        """Take more bytes and return the answer once it is whole, or raise `NoAnswer`."""
         self._buffer += data
         if answer := next(self._reading):
             self._reading = self._answer()
         return answer
 
     def end(self) -> Answer | None:
-        """The other side has closed in good order, which completes a body of no stated length."""
+        """Note that the other side has closed, which completes a body of no stated length."""
         self._ended = True
         return self.feed(b"")
 
     def _answer(self) -> Iterator[Answer | None]:
-        """Yields None for as long as it needs more bytes."""
+        """Read one answer, yielding None whenever more bytes are needed."""
         buffer, status = self._buffer, 100
         while status < 200:
             while not buffer.startswith(_PROTOCOL):
                 if not _PROTOCOL.startswith(buffer):
                     raise _not_http()
                 yield None
-            head = yield from self._through(b"\r\n\r\n")
+            head = yield from self._read_through(b"\r\n\r\n")
             status, length, is_chunked, stays_open = _framing(head)
         if is_chunked:
             body = yield from self._chunks()
@@ -80,18 +80,18 @@ class AnswerReader:
     def _chunks(self) -> Generator[None, None, bytes]:
         chunks = []
         while True:
-            if not (size_line := _CHUNK_SIZE.fullmatch((yield from self._through(b"\r\n")))):
+            if not (size_line := _CHUNK_SIZE.fullmatch((yield from self._read_through(b"\r\n")))):
                 raise _not_http()
             if not (size := int(size_line[1], 16)):
                 break
             chunks.append((yield from self._take(size)))
             if (yield from self._take(2)) != b"\r\n":
                 raise _not_http()
-        while (yield from self._through(b"\r\n")) != b"\r\n":
-            pass  # A trailer.
+        while (yield from self._read_through(b"\r\n")) != b"\r\n":
+            pass  # Trailers are ignored.
         return b"".join(chunks)
 
-    def _through(self, mark: bytes) -> Generator[None, None, bytes]:
+    def _read_through(self, mark: bytes) -> Generator[None, None, bytes]:
         while (place := self._buffer.find(mark)) < 0:
             if len(self._buffer) > HEAD_BYTES:
                 raise _not_http()
@@ -106,10 +106,10 @@ class AnswerReader:
         return taken
 
 
-# Within the second of their Date, the heads of like answers are the same bytes.
+# Similar answers have identical heads until their Date changes, so a cache saves most parsing.
 @lru_cache(maxsize=64)
 def _framing(head: bytes) -> tuple[int, int | None, bool, bool]:
-    """The status, the body's length, whether it is chunked, and whether the connection stays."""
+    """Return the status, the body's length, whether it is chunked, and whether to keep alive."""
     fields = dict(_FRAMING.findall(head.lower()))
     status_line, length = _STATUS_LINE.match(head), fields.get(b"content-length")
     if not status_line or not (length is None or _LENGTH.fullmatch(length)):

@@ -118,16 +118,19 @@ def delete_range_op(prefix: str | None, start: str | None, end: str | None) -> O
 
 
 def writes(op: Op) -> bool:
+    """Say whether an op may write."""
     if op.get("op") == "sql":
         return may_write(op.get("sql"))
     return op.get("op") not in _READING_OPS
 
 
 def present(**fields: Any) -> dict[str, Any]:
+    """Return the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def whole_number(name: str, number: int | None) -> str | None:
+    """Check that an argument is None or a whole number, and return it as text for a URL."""
     if number is None:
         return None
     if type(number) is not int or number < 0:
@@ -138,6 +141,7 @@ def whole_number(name: str, number: int | None) -> str | None:
 def _with_ops(
     target: str, ops: Sequence[Op], idempotency_key: str | None, as_of: int | None = None
 ) -> Request:
+    """Build a request that runs ops, and give its SQL an id by which it can be cancelled."""
     statement_id = None
     if any(op.get("op") == "sql" for op in ops):
         # A repeat must be the same request, so a write's id cannot be drawn afresh.
@@ -148,6 +152,7 @@ def _with_ops(
 
 
 def _given_or_new(idempotency_key: str | None) -> str:
+    """Check the caller's idempotency key, or make a random one if there is none."""
     if idempotency_key is None:
         return secrets.token_hex(16)
     if not isinstance(idempotency_key, str) or not _HEADER_TEXT.fullmatch(idempotency_key):

@@ -1,4 +1,4 @@
-"""A SQL statement as an op of the HTTP API, and the little that the client tells from its text."""
+"""Builds the op that runs a SQL statement, and tells from its text what kind of statement it is."""
 
 import math
 import re
@@ -24,6 +24,7 @@ _CONTROL = re.compile(
 
 
 def sql_op(sql: str, params: Params | None = None, strategy: str | None = None) -> dict[str, Any]:
+    """Return the op that runs a statement, or raise `BadRequest` if it cannot be sent."""
     if not isinstance(sql, str):
         raise BadRequest(f"A statement must be a str, not {type(sql).__name__}.")
     utf8(sql)
@@ -40,7 +41,7 @@ def sql_op(sql: str, params: Params | None = None, strategy: str | None = None) 
 
 
 def verb_of(sql: str) -> str:
-    """The first word in capitals, or the verb that follows a WITH clause."""
+    """Return a statement's first word in capitals, or the verb that follows its WITH clause."""
     words = _outer_words(sql)
     verb = next(words, "")
     if verb != "WITH":
@@ -50,21 +51,25 @@ def verb_of(sql: str) -> str:
 
 
 def may_write(sql: object) -> bool:
-    """In doubt it says yes, which costs no more than an unused idempotency key."""
+    """Say whether a statement may write.
+
+    When unsure it says yes, which costs no more than an unused idempotency key.
+    """
     return not isinstance(sql, str) or verb_of(sql) not in _READING_VERBS
 
 
 def changes_rows(sql: str) -> bool:
+    """Say whether a statement is an INSERT, REPLACE, UPDATE or DELETE."""
     return verb_of(sql) in _WRITING_VERBS
 
 
 def has_word(sql: str, word: str) -> bool:
-    """Whether a keyword stands outside all parentheses."""
+    """Say whether a keyword, given in capitals, stands outside all parentheses."""
     return word in sql.upper() and word in _outer_words(sql)
 
 
 def locks_for_update(sql: str) -> bool:
-    """Whether it is a SELECT ... FOR UPDATE."""
+    """Say whether a statement is a SELECT ... FOR UPDATE."""
     if "UPDATE" not in sql.upper() or verb_of(sql) != "SELECT":
         return False
     return ("FOR", "UPDATE") in pairwise(_outer_words(sql))
@@ -97,7 +102,7 @@ def with_parameters(sql: str, params: Params, spell: Callable[[Any], str]) -> st
 
 
 def transaction_control(sql: str) -> str | None:
-    """BEGIN, BEGIN READ ONLY, COMMIT or ROLLBACK, if the statement is a spelling of one."""
+    """Return BEGIN, BEGIN READ ONLY, COMMIT or ROLLBACK if the statement spells one, else None."""
     verb = verb_of(sql)
     if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
         return None
@@ -108,7 +113,7 @@ def transaction_control(sql: str) -> str | None:
 
 
 def _outer_words(sql: str) -> Iterator[str]:
-    """The words outside parentheses, with a `)` in the place of each group."""
+    """Yield the words outside parentheses in capitals, with a `)` in the place of each group."""
     depth = 0
     for token in TOKEN.finditer(sql):
         if word := token["word"]:

@@ -1,4 +1,4 @@
-"""Python values to JSON text and back. What would not come back equal is refused."""
+"""Converts Python values to JSON text and back, and refuses any that would not come back equal."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 @dataclass(frozen=True)
 class RawJSON:
-    """A value that is already JSON text, and is sent exactly as written."""
+    """Wraps a value that is already JSON text, so that it is sent exactly as written."""
 
     text: str
 
@@ -77,7 +77,10 @@ def _member_name(name: object) -> str:
 
 
 def _checked(text: object) -> str:
-    """Unchecked, text such as `1}, {"op": "delete", ...` would add ops to the request."""
+    """Return the text of a `RawJSON`, once it is known to be exactly one JSON value.
+
+    Unchecked, text such as `1}, {"op": "delete", ...` would add ops to the request.
+    """
     if not isinstance(text, str):
         raise BadRequest(f"RawJSON takes a str, not {type(text).__name__}.")
     try:
@@ -88,6 +91,7 @@ def _checked(text: object) -> str:
 
 
 def _exact_real(text: str) -> float | Decimal | RawJSON:
+    """Parse a number with a fraction or an exponent as the plainest type that loses no digit."""
     nearest = float(text)
     if repr(nearest) == text:
         return nearest
@@ -109,7 +113,7 @@ _decoder = json.JSONDecoder(parse_float=_exact_real, parse_int=_exact_integer)
 
 
 def decode(text: str) -> Any:
-    """The text is known to be one JSON value."""
+    """Parse text that is known to be one JSON value, keeping its numbers exact."""
     if text.startswith('"') and "\\" not in text:
         return text[1:-1]
     return _decoder.decode(text)

@@ -1,4 +1,4 @@
-"""Map and reduce on Dask, over one snapshot of a cluster. docs/dask.md is the manual."""
+"""Runs Dask computations over one snapshot of a cluster. docs/dask.md is the manual."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -52,7 +52,7 @@ class Job:
 
     @property
     def version(self) -> int:
-        """The snapshot's version."""
+        """Return the snapshot's version."""
         return self._hold.version
 
     def read_table(
@@ -66,10 +66,15 @@ class Job:
         dtypes: Mapping[str, str] | None = None,
         npartitions: int | None = None,
     ) -> dask.dataframe.DataFrame:
-        """The rows for which the SQL in `where` is true. `prefix` is for the table `kv`."""
-        found, partitions = self._select(table, prefix, where, params).divide(columns, npartitions)
+        """Return a frame of the rows for which the SQL in `where` is true.
+
+        `prefix` selects keys, and is only for the table `kv`.
+        """
+        found, partitions = self._select(table, prefix, where, params).partition(
+            columns, npartitions
+        )
         chosen = _job_frames.dtypes_of(found, dtypes or {})
-        # Or Dask would make text of every object, numbers and blobs included.
+        # Dask would otherwise make text of every object, numbers and blobs included.
         with dask.config.set({"dataframe.convert-string": False}):
             return dask.dataframe.from_map(
                 _job_frames.read_frame,
@@ -88,8 +93,8 @@ class Job:
         params: Params | None = None,
         npartitions: int | None = None,
     ) -> dask.bag.Bag:
-        """The same rows as tuples of `None`, `int`, `float`, `str` and `bytes`."""
-        found, partitions = self._select(table, "", where, params).divide(columns, npartitions)
+        """Return a bag of rows, as tuples of `None`, `int`, `float`, `str` and `bytes`."""
+        found, partitions = self._select(table, "", where, params).partition(columns, npartitions)
         return _bag(Partition.read_rows, partitions, [column.name for column in found])
 
     def read_keys(
@@ -100,8 +105,11 @@ class Job:
         params: Params | None = None,
         npartitions: int | None = None,
     ) -> dask.bag.Bag:
-        """A `(key, value)` for each key with the prefix. `where` is SQL over the table `kv`."""
-        _, partitions = self._select("kv", prefix, where, params).divide(None, npartitions)
+        """Return a bag with a `(key, value)` for each key that has the prefix.
+
+        `where` is SQL over the table `kv`.
+        """
+        _, partitions = self._select("kv", prefix, where, params).partition(None, npartitions)
         return _bag(Partition.read_keys, partitions)
 
     def write_table(
@@ -148,11 +156,12 @@ class Job:
         task: Callable[..., int],
         *arguments: object,
     ) -> int:
+        """Run one task to write each partition of a result, and return the number of rows."""
         write, partitions = PartitionWrite(self._cluster, target), result.to_delayed()
         delayed = dask.delayed(task)
         tasks = [delayed(write, part, number, *arguments) for number, part in enumerate(partitions)]
-        with write.under_way(len(tasks)):
-            # The one that the result itself would run on: a bag's default is not a delayed's.
+        with write.tracking_progress(len(tasks)):
+            # Use the result's own scheduler, since a bag's default differs from a delayed's.
             scheduler = dask.base.get_scheduler(collections=[result])
             return sum(dask.compute(*tasks, scheduler=scheduler))
 

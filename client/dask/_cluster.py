@@ -1,4 +1,4 @@
-"""How a job's tasks reach the cluster. It travels to the workers, and shows no secret."""
+"""Connects a job's tasks to the cluster, from whichever machine they run on."""
 
 import os
 import ssl
@@ -16,7 +16,11 @@ from quorlite.protocol.credentials import CA_FILE_VARIABLE
 
 
 class JobCluster:
-    """Not a dataclass, whose fields Dask would take apart and show as a task's arguments."""
+    """Carries the cluster's addresses and credentials to the workers, and displays no secret.
+
+    It is not a dataclass, because Dask would take that apart and show its fields as a task's
+    arguments.
+    """
 
     def __init__(
         self,
@@ -32,7 +36,7 @@ class JobCluster:
         access = access_to(self._urls, token, ca_file)
         self._token, self._keeps_to_loopback = access.token, access.keeps_to_loopback
         self._uses_tls = access.tls is not None
-        # Its content, since a worker may have no such file. PEM allows any bytes in comments.
+        # A worker may lack the file, so its content is kept. PEM allows any bytes in comments.
         ca_file = (ca_file or os.environ.get(CA_FILE_VARIABLE)) if self._uses_tls else None
         self._authority = Path(ca_file).read_bytes().decode("ascii", "ignore") if ca_file else None
         self._identity: str | None = None
@@ -50,7 +54,7 @@ class JobCluster:
             self._url_of = {name: url for name, url in urls.items() if url}
 
     def connect(self, preferred: Sequence[str] = ()) -> Database:
-        """A client that asks these nodes first, in this order, and the rest if they fail."""
+        """Return a client that asks these nodes first, in this order, and the rest if they fail."""
         access, known = self._access(), self._url_of
         first = [known[name] for name in preferred if name in known]
         urls = list(dict.fromkeys([*first, *self._urls, *known.values()]))

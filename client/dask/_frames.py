@@ -1,4 +1,4 @@
-"""Between SQLite's values and pandas' columns. A value that would change is refused."""
+"""Converts between SQLite's values and pandas' columns, and refuses a value that would change."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +13,8 @@ from quorlite.protocol.answers.bulk import SelectedColumn
 from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.sql_values import SqlValue
 
-# Each dtype that can be asked for, and what it holds besides NULL.
-_HELD: dict[str, set[type]] = {
+# This lists each dtype that can be asked for, and the types that it holds besides NULL.
+_TYPES_BY_DTYPE: dict[str, set[type]] = {
     "Int64": {int},
     "Float64": {float},
     "string": {str},
@@ -25,15 +25,16 @@ _BY_AFFINITY = {"INTEGER": "Int64", "REAL": "Float64", "TEXT": "string"}
 
 
 def dtypes_of(columns: Sequence[SelectedColumn], chosen: Mapping[str, str]) -> dict[str, str]:
+    """Return each column's dtype, which is the user's choice or else follows from its affinity."""
     dtypes = {column.name: _BY_AFFINITY.get(column.affinity, "object") for column in columns}
     if len(dtypes) < len(columns):
         raise BadRequest("columns names a column twice.")
     for name, dtype in chosen.items():
         if name not in dtypes:
             raise BadRequest(f"dtypes names {name!r}, which is not among {list(dtypes)}.")
-        if not isinstance(dtype, str) or dtype not in _HELD:
+        if not isinstance(dtype, str) or dtype not in _TYPES_BY_DTYPE:
             raise BadRequest(
-                f"The dtype of {name!r} must be one of {list(_HELD)}, not {dtype!r}. "
+                f"The dtype of {name!r} must be one of {list(_TYPES_BY_DTYPE)}, not {dtype!r}. "
                 "Convert it afterwards, with astype."
             )
     return dtypes | dict(chosen)
@@ -44,7 +45,11 @@ def empty_frame(dtypes: Mapping[str, str]) -> Any:
 
 
 def read_frame(partition: Partition, dtypes: Mapping[str, str], *, columns: Sequence[str]) -> Any:
-    """Dask's optimizer sets `columns`, perhaps to none, and the rows must still be counted."""
+    """Read one partition as a pandas frame.
+
+    Dask's optimizer sets `columns`. It may ask for none, and the frame must still have the right
+    number of rows.
+    """
     frames = []
     for rows in partition.pages(columns or list(dtypes)[:1]):
         series = {}
@@ -69,7 +74,8 @@ def _series(values: list[SqlValue], dtype: str) -> Any:
 
 
 def _check(values: list[SqlValue], dtype: str, place: str, name: str) -> None:
-    if strays := set(map(type, values)) - _HELD[dtype] - {type(None)}:
+    """Raise `BadRequest` if the dtype cannot hold one of these values exactly."""
+    if strays := set(map(type, values)) - _TYPES_BY_DTYPE[dtype] - {type(None)}:
         for value in values:
             exact_real = dtype == "Float64" and isinstance(value, int) and float(value) == value
             if type(value) in strays and not exact_real:
@@ -81,7 +87,7 @@ def _check(values: list[SqlValue], dtype: str, place: str, name: str) -> None:
 
 
 def check_writable(frame: Any) -> list[str]:
-    """Give the names of a Dask DataFrame's columns."""
+    """Return the names of a Dask DataFrame's columns, or raise if it cannot be written whole."""
     columns = list(frame.columns)
     if not columns or len({str(name).lower() for name in columns}) < len(columns):
         raise BadRequest(f"The frame must have columns, and no name twice; it has {columns}.")
@@ -95,6 +101,7 @@ def check_writable(frame: Any) -> list[str]:
 
 
 def write_frame(write: PartitionWrite, frame: Any, number: int, columns: list[str]) -> int:
+    """Write one partition of a frame, and return its number of rows."""
     # Dask does not always check a partition against the `meta` that it was promised.
     if len(frame.columns) != len(columns) or set(frame.columns) != set(columns):
         raise BadRequest(f"A partition has the columns {list(frame.columns)}, not {columns}.")
@@ -102,7 +109,10 @@ def write_frame(write: PartitionWrite, frame: Any, number: int, columns: list[st
 
 
 def _values(series: Any) -> Any:
-    """By column, since a row of mixed dtypes would make floats of its integers."""
+    """Return a column's values as SQLite's types.
+
+    Frames are converted by column, since a row of mixed dtypes would make floats of its integers.
+    """
     pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
     return [None if missing else with_times_as_text(_plain(value)) for value, missing in pairs]
 

@@ -1,4 +1,4 @@
-"""A table's partitions in a snapshot, and the tasks that read one each."""
+"""Divides a table's snapshot into partitions, each of which one task reads."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ def quoted(name: object) -> str:
 
 
 class Selection:
-    """Some rows of a table, as of a version."""
+    """Describes some rows of a table, as of a version."""
 
     def __init__(
         self,
@@ -45,23 +45,24 @@ class Selection:
         self._source = f"FROM {quoted(table)}" + ("" if where is None else f" WHERE {where}")
         self._params = sql_op(self._source, params).get("params")
 
-    def divide(
+    def partition(
         self, columns: Sequence[str] | None, count: int | None
     ) -> tuple[list[SelectedColumn], list["Partition"]]:
+        """Ask the cluster for the selected columns, and for partitions that cover the rows."""
         if columns is not None and (isinstance(columns, str) or len(columns) == 0):
             raise BadRequest("columns must be a list of one name or more, or None for all.")
         if count is not None and (type(count) is not int or count < 1):
             raise BadRequest(f"npartitions must be a whole number, 1 or more, not {count!r}.")
         with self.cluster.connect() as db:
             self.cluster.learn(db.status())
-            division = send_request(
+            answer = send_request(
                 db, self.request("/v1/partitions", columns, count=count), bulk.Partitions
             )
         if columns is not None:
             # SQLite ignores the case of a name, and pandas does not.
-            for column, name in zip(division.columns, columns, strict=True):
+            for column, name in zip(answer.columns, columns, strict=True):
                 column.name = name
-        return division.columns, [Partition(self, share) for share in division.partitions]
+        return answer.columns, [Partition(self, placement) for placement in answer.partitions]
 
     def request(self, path: str, columns: Sequence[str] | None, **options: object) -> Request:
         listed = "*" if columns is None else ", ".join(map(quoted, columns))
@@ -71,24 +72,29 @@ class Selection:
 
 
 class Partition:
-    def __init__(self, selection: Selection, share: bulk.Partition) -> None:
+    """Reads the selected rows of some shards, from the nodes that hold them if it can."""
+
+    def __init__(self, selection: Selection, placement: bulk.Partition) -> None:
         self.table = selection.table
         self._selection = selection
-        self._share = share
+        self._placement = placement
         self._name = secrets.token_hex(16)
 
     def __repr__(self) -> str:
-        return f"<{len(self._share.shards)} shards of {self.table}>"
+        return f"<{len(self._placement.shards)} shards of {self.table}>"
 
     def __dask_tokenize__(self) -> str:
-        """Dask would otherwise name tasks by a hash of everything here, the token included."""
+        """Return a random name, or Dask would name tasks by a hash that covers the token."""
         return self._name
 
     def pages(self, columns: Sequence[str] | None) -> Iterator[list[list[SqlValue]]]:
-        """In the order of the table's key. If a node fails, another gives the next page."""
-        shards = ",".join(map(str, self._share.shards))
+        """Yield pages of rows in the order of the table's key.
+
+        If a node fails, another serves the next page.
+        """
+        shards = ",".join(map(str, self._placement.shards))
         cursor: str | None = ""
-        with self._selection.cluster.connect(self._share.nodes) as db:
+        with self._selection.cluster.connect(self._placement.nodes) as db:
             while cursor is not None:
                 request = self._selection.request(
                     "/v1/partitions/rows", columns, shards=shards, cursor=cursor

@@ -33,6 +33,8 @@ BATCH_VALUES = 30_000
 
 
 class TableTarget:
+    """Encodes rows, and builds the op that inserts a batch of them into a table."""
+
     def __init__(self, table: str, columns: Sequence[str], replace: bool) -> None:
         self.batch_rows = max(1, min(BATCH_ROWS, BATCH_VALUES // len(columns)))
         self._columns = columns
@@ -54,12 +56,14 @@ class TableTarget:
 
 
 class KeysTarget:
+    """Encodes pairs of a key and a value, and builds the ops that put a batch of them."""
+
     batch_rows = BATCH_ROWS
 
     def encoded(self, pair: object) -> bytes:
         match pair:
             case (str(key), value) if key and not key.startswith(PROGRESS_PREFIX):
-                # JSON has no bare NUL.
+                # A NUL can separate the two, since JSON text never contains one.
                 return encode(value) + b"\0" + encode(key)
         raise BadRequest(
             f"write_keys takes pairs of a key and a value, and {pair!r:.100} is not one. A key "
@@ -72,6 +76,8 @@ class KeysTarget:
 
 
 class PartitionWrite:
+    """Writes the partitions of one result, and keeps each one's progress in the cluster."""
+
     def __init__(self, cluster: JobCluster, target: TableTarget | KeysTarget) -> None:
         self._cluster = cluster
         self._target = target
@@ -84,8 +90,11 @@ class PartitionWrite:
         return self._prefix
 
     @contextmanager
-    def under_way(self, partitions: int) -> Iterator[None]:
-        """For the job's own process, around the running of the tasks."""
+    def tracking_progress(self, partitions: int) -> Iterator[None]:
+        """Create the progress keys, and delete them when the block ends.
+
+        The job's own process runs the tasks inside this block.
+        """
         with self._cluster.connect() as db:
             try:
                 for start in range(0, partitions, BATCH_ROWS):
@@ -100,7 +109,7 @@ class PartitionWrite:
                 db.delete_range(self._prefix)
 
     def apply(self, rows: Iterable[Any], number: int) -> int:
-        """A task: write what is left of one partition, and count all its rows."""
+        """Write what is left of one partition, and return the number of all its rows."""
         encoded = sorted(map(self._target.encoded, rows))
         digest = hashlib.blake2b(digest_size=16)
         for row in encoded:
@@ -110,6 +119,7 @@ class PartitionWrite:
         return len(encoded)
 
     def _write(self, db: Database, rows: list[bytes], number: int, digest: str) -> None:
+        """Write batches from wherever the progress key says, until every row is written."""
         most, failures = self._target.batch_rows, 0
         give_up = time.monotonic() + self._cluster.timeout
         while True:
@@ -142,7 +152,7 @@ class PartitionWrite:
             failures, give_up = 0, time.monotonic() + self._cluster.timeout
 
     def _read_progress(self, db: Database, number: int, digest: str) -> tuple[int, int]:
-        """The key's version, and how many rows are written."""
+        """Return the progress key's version, and how many rows are written."""
         progress = db.get_item(self._key(number))
         if progress is None:
             raise Cancelled(
@@ -179,6 +189,7 @@ class PartitionWrite:
 
 
 def _batch(rows: list[bytes]) -> list[bytes]:
+    """Return the first rows, up to about `BATCH_BYTES` of them."""
     size = 0
     for count, row in enumerate(rows, 1):
         size += len(row)

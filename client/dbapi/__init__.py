@@ -125,7 +125,7 @@ def connect(
 
 
 def __getattr__(name: str) -> int:
-    """Give SQLite's constants, such as the values of an error's `sqlite_errorcode`."""
+    """Return SQLite's constants, such as the values of an error's `sqlite_errorcode`."""
     if name.startswith("SQLITE_") and hasattr(sqlite3, name):
         return int(getattr(sqlite3, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -28,7 +28,7 @@ class BaseConnection(sqlite3.Connection):
                 session.close()
 
     @contextmanager
-    def _in_use(self) -> Iterator[DbapiSession]:
+    def _locked_session(self) -> Iterator[DbapiSession]:
         """Give the session to one thread at a time, and translate its errors."""
         self._check_thread()
         with self._lock, translating_errors():

@@ -1,4 +1,4 @@
-"""The DB-API's connection: its settings, and who may use it when."""
+"""Implements the DB-API's connection, with the settings and methods of `sqlite3`'s."""
 
 import os
 import sqlite3
@@ -19,8 +19,8 @@ _ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
 _DETECTIONS = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
 
 
-class _Refused:
-    """A method of `sqlite3`'s connections that cannot work here, and the reason."""
+class _UnsupportedMethod:
+    """Stands in for a method of `sqlite3`'s connections that cannot work here, and says why."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -38,7 +38,7 @@ _NO_SETTINGS = "the nodes' SQLite is set up by the cluster alone"
 
 
 class Connection(BaseConnection):
-    """A connection to a cluster. Its `with` block commits or rolls back, and does not close it.
+    """Runs statements on a cluster. Its `with` block commits or rolls back, and does not close it.
 
     It is a `sqlite3.Connection` because libraries test for that. It opens no SQLite database, so
     any method that is not replaced here raises.
@@ -59,24 +59,24 @@ class Connection(BaseConnection):
     ProgrammingError = _dbapi_errors.ProgrammingError
     NotSupportedError = _dbapi_errors.NotSupportedError
 
-    create_function = _Refused(_NO_CALLBACKS)
-    create_aggregate = _Refused(_NO_CALLBACKS)
-    create_window_function = _Refused(_NO_CALLBACKS)
-    create_collation = _Refused(_NO_CALLBACKS)
-    set_authorizer = _Refused(_NO_CALLBACKS)
-    set_progress_handler = _Refused(_NO_CALLBACKS)
-    backup = _Refused(_NO_FILE)
-    iterdump = _Refused(_NO_FILE)
-    serialize = _Refused(_NO_FILE)
-    deserialize = _Refused("load a file with `quorlite import` or `quorlite restore`")
-    enable_load_extension = _Refused(_NO_SETTINGS)
-    load_extension = _Refused(_NO_SETTINGS)
-    getlimit = _Refused(_NO_SETTINGS)
-    setlimit = _Refused(_NO_SETTINGS)
-    getconfig = _Refused(_NO_SETTINGS)
-    setconfig = _Refused(_NO_SETTINGS)
-    blobopen = _Refused("read and write a blob whole, with SQL")
-    interrupt = _Refused("stop a statement with Ctrl-C or `quorlite cancel`")
+    create_function = _UnsupportedMethod(_NO_CALLBACKS)
+    create_aggregate = _UnsupportedMethod(_NO_CALLBACKS)
+    create_window_function = _UnsupportedMethod(_NO_CALLBACKS)
+    create_collation = _UnsupportedMethod(_NO_CALLBACKS)
+    set_authorizer = _UnsupportedMethod(_NO_CALLBACKS)
+    set_progress_handler = _UnsupportedMethod(_NO_CALLBACKS)
+    backup = _UnsupportedMethod(_NO_FILE)
+    iterdump = _UnsupportedMethod(_NO_FILE)
+    serialize = _UnsupportedMethod(_NO_FILE)
+    deserialize = _UnsupportedMethod("load a file with `quorlite import` or `quorlite restore`")
+    enable_load_extension = _UnsupportedMethod(_NO_SETTINGS)
+    load_extension = _UnsupportedMethod(_NO_SETTINGS)
+    getlimit = _UnsupportedMethod(_NO_SETTINGS)
+    setlimit = _UnsupportedMethod(_NO_SETTINGS)
+    getconfig = _UnsupportedMethod(_NO_SETTINGS)
+    setconfig = _UnsupportedMethod(_NO_SETTINGS)
+    blobopen = _UnsupportedMethod("read and write a blob whole, with SQL")
+    interrupt = _UnsupportedMethod("stop a statement with Ctrl-C or `quorlite cancel`")
 
     def __init__(
         self,
@@ -107,22 +107,25 @@ class Connection(BaseConnection):
 
     @property
     def in_transaction(self) -> bool:
-        """Whether a transaction is open, or is lost and has yet to be rolled back."""
+        """Say whether a transaction is open, or is lost and has yet to be rolled back."""
         return self._open_session().in_transaction
 
     @property
     def total_changes(self) -> int:
-        """How many rows this connection has changed, whether or not they were committed."""
+        """Count the rows that this connection has changed, whether or not they were committed."""
         return self._open_session().total_changes
 
     @property  # type: ignore[override]
     def isolation_level(self) -> str | None:
-        """None if a write begins no transaction. Setting it to None commits what is open."""
+        """Return the isolation level, which is None if a write begins no transaction.
+
+        Setting it to None commits any open transaction.
+        """
         return self._open_session().isolation_level
 
     @isolation_level.setter
     def isolation_level(self, level: str | None) -> None:
-        with self._in_use() as session:
+        with self._locked_session() as session:
             level = _checked_isolation_level(level, session.autocommit)
             if level is None:
                 session.commit()
@@ -130,13 +133,16 @@ class Connection(BaseConnection):
 
     @property
     def autocommit(self) -> int:
-        """True, False or LEGACY_TRANSACTION_CONTROL. Setting it to True commits what is open."""
+        """Return True, False or LEGACY_TRANSACTION_CONTROL.
+
+        Setting it to True commits any open transaction.
+        """
         return self._open_session().autocommit
 
     @autocommit.setter
     def autocommit(self, mode: int) -> None:
         _check_autocommit(mode)
-        with self._in_use() as session:
+        with self._locked_session() as session:
             if mode is True:
                 session.commit()
             session.autocommit = mode
@@ -161,18 +167,21 @@ class Connection(BaseConnection):
         return self.cursor().executescript(sql_script)
 
     def commit(self) -> None:
-        """Commit what is open. If the outcome is unknown it stays, and another call finds out."""
-        with self._in_use() as session:
+        """Commit any open transaction.
+
+        If the outcome is unknown, the transaction stays, and another call finds out.
+        """
+        with self._locked_session() as session:
             session.commit()
 
     def rollback(self) -> None:
-        """Roll back what is open."""
-        with self._in_use() as session:
+        """Roll back any open transaction."""
+        with self._locked_session() as session:
             session.rollback()
 
     def set_trace_callback(self, trace_callback: Callable[[str], object] | None) -> None:
         """Have each statement passed to a function, with its parameters written in."""
-        with self._in_use() as session:
+        with self._locked_session() as session:
             session.trace = trace_callback
 
     def close(self) -> None:
@@ -191,7 +200,7 @@ class Connection(BaseConnection):
         try:
             self.commit()
         except _dbapi_errors.Error:
-            # One that is in doubt stays, since another commit finds out how it ended.
+            # A transaction in doubt stays, since another commit finds out how it ended.
             if self._open_session().state is State.FAILED:
                 self.rollback()
             raise

@@ -1,4 +1,4 @@
-"""The DB-API's cursor, which holds the whole result of its last statement."""
+"""Implements the DB-API's cursor, which holds the whole result of its last statement."""
 
 import operator
 import sqlite3
@@ -54,22 +54,22 @@ class Cursor(sqlite3.Cursor):
 
     @property
     def description(self) -> tuple[Column, ...] | None:
-        """The name and the type code of each column, or None if the last statement had none."""
+        """Return each column's name and type code, or None if the last statement had no columns."""
         return self._description
 
     @property
     def rowcount(self) -> int:
-        """How many rows the last statement changed, or -1 if it was not a write."""
+        """Return how many rows the last statement changed, or -1 if it was not a write."""
         return self._rowcount
 
     @property
     def lastrowid(self) -> int | None:
-        """The rowid that the connection had last inserted when `execute` last returned."""
+        """Return the rowid that the connection had last inserted when `execute` last returned."""
         return self._lastrowid
 
     @property
     def arraysize(self) -> int:
-        """How many rows `fetchmany` gives by default."""
+        """Return how many rows `fetchmany` fetches by default."""
         return self._arraysize
 
     @arraysize.setter
@@ -79,7 +79,7 @@ class Cursor(sqlite3.Cursor):
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
         """Run one statement, with a sequence for its `?` or a mapping for its `:name`."""
         self._start(sql)
-        with self._connection._in_use() as session:
+        with self._connection._locked_session() as session:
             result = session.execute(sql, parameters)
             self._lastrowid = session.last_insert_id
         if result and changes_rows(sql):
@@ -95,7 +95,7 @@ class Cursor(sqlite3.Cursor):
         """Run a write once for each set of parameters, many to a request."""
         self._start(sql)
         rows = iter(parameters)
-        with self._connection._in_use() as session:
+        with self._connection._locked_session() as session:
             self._rowcount = session.execute_many(sql, rows)
         return self
 
@@ -104,20 +104,20 @@ class Cursor(sqlite3.Cursor):
         self._start(sql_script)
         if "\0" in sql_script:
             raise ValueError("embedded null character")
-        with self._connection._in_use() as session:
+        with self._connection._locked_session() as session:
             session.execute_script(sql_script)
         return self
 
     def fetchone(self) -> Any:
-        """Give the next row, or None if there is none."""
+        """Return the next row, or None if there is none."""
         return next(self._unfetched(), None)
 
     def fetchmany(self, size: int | None = None) -> list[Any]:
-        """Give the next `size` rows, or as many as are left."""
+        """Return the next `size` rows, or as many as are left."""
         return list(islice(self._unfetched(), self.arraysize if size is None else _row_count(size)))
 
     def fetchall(self) -> list[Any]:
-        """Give the rows that are left."""
+        """Return the rows that are left."""
         return list(self._unfetched())
 
     def setinputsizes(self, sizes: object, /) -> None:
@@ -148,6 +148,7 @@ class Cursor(sqlite3.Cursor):
         self._connection._check_open()
 
     def _start(self, sql: str) -> None:
+        """Check a statement's text, and forget the previous result."""
         if not isinstance(sql, str):
             raise TypeError(f"SQL must be a str, not {type(sql).__name__}.")
         sql.encode()  # A lone surrogate raises UnicodeEncodeError.
@@ -155,7 +156,7 @@ class Cursor(sqlite3.Cursor):
         self._description, self._rowcount, self._rows = None, -1, iter(())
 
     def _unfetched(self) -> Iterator[Any]:
-        """Give the remaining rows, each made by the factories that are set when it is fetched."""
+        """Return the remaining rows, each made by the factories that are set when it is fetched."""
         self._check_open()
         text_factory, converters = self._connection.text_factory, self._converters
 

@@ -1,4 +1,4 @@
-"""The exceptions of `quorlite.dbapi`, and which of them each of the client's errors becomes.
+"""Defines the exceptions of `quorlite.dbapi`, and translates the client's errors into them.
 
 Each is a subclass of the one that has its name in `sqlite3`, since libraries catch those.
 """
@@ -11,23 +11,23 @@ from quorlite.protocol import errors
 
 
 class Warning(sqlite3.Warning):
-    """Never raised."""
+    """PEP 249 requires this class, and the module never raises it."""
 
 
 class Error(sqlite3.Error):
-    """Base of every error of this module. The client's own error is its `__cause__`."""
+    """Every error of this module is one of these. The client's own error is its `__cause__`."""
 
 
 class InterfaceError(Error, sqlite3.InterfaceError):
-    """Never raised."""
+    """PEP 249 requires this class, and the module never raises it."""
 
 
 class DatabaseError(Error, sqlite3.DatabaseError):
-    """Base of the errors below."""
+    """Every error that the module raises about a database is one of these."""
 
 
 class DataError(DatabaseError, sqlite3.DataError):
-    """Never raised: SQLite stores a value of any type in any column."""
+    """This is never raised, since SQLite stores a value of any type in any column."""
 
 
 class OperationalError(DatabaseError, sqlite3.OperationalError):
@@ -39,7 +39,7 @@ class IntegrityError(DatabaseError, sqlite3.IntegrityError):
 
 
 class InternalError(DatabaseError, sqlite3.InternalError):
-    """A fault in a node."""
+    """A node failed through a fault of its own."""
 
 
 class ProgrammingError(DatabaseError, sqlite3.ProgrammingError):
@@ -78,7 +78,7 @@ _TRANSLATIONS: dict[type[errors.QuorliteError], tuple[type[Error], str]] = {
     errors.Unavailable: (OperationalError, "CANTOPEN"),
     errors.OutcomeUnknown: (OperationalError, "IOERR"),
 }
-# By how SQLite's message begins. It has the same one for a primary key as for a unique value.
+# The keys are the starts of SQLite's messages, which call a primary key UNIQUE too.
 _CONSTRAINTS = {
     "UNIQUE constraint": "CONSTRAINT_UNIQUE",
     "NOT NULL constraint": "CONSTRAINT_NOTNULL",

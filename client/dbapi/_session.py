@@ -32,7 +32,7 @@ LEGACY_TRANSACTION_CONTROL = -1
 
 
 class DbapiSession(SqlSession):
-    """A session with `sqlite3`'s implicit transactions, counters and tracing."""
+    """Adds `sqlite3`'s implicit transactions, counters and tracing to a session."""
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)
@@ -115,7 +115,7 @@ class DbapiSession(SqlSession):
 
     def rollback(self) -> None:
         was_open = self.transaction is not None
-        # First, so that a callback which fails cannot keep the locks held.
+        # This comes first, so that a callback which fails cannot keep the locks held.
         super().rollback()
         if was_open:
             self._traced(sql_op("ROLLBACK"))
@@ -190,13 +190,14 @@ class DbapiSession(SqlSession):
             self._batch = outer
 
     def _traced(self, op: Op) -> Op:
+        """Pass a statement to the trace callback, if there is one, and return it."""
         if self.trace:
             self.trace(with_parameters(op["sql"], op.get("params", []), literal))
         return op
 
 
 def _only_statement(sql: str) -> str:
-    """Give the statement that a text holds, or an empty string if it holds none."""
+    """Return the statement that a text holds, or an empty string if it holds none."""
     if "\0" in sql:
         raise ProgrammingError("the query contains a null character")
     statements = split_statements(sql)

@@ -1,4 +1,4 @@
-"""PEP 249's type objects and constructors, and the binding of dates and times."""
+"""Defines PEP 249's type objects and constructors, and how dates and times are bound."""
 
 import datetime
 from typing import Any
@@ -40,5 +40,5 @@ def TimestampFromTicks(ticks: float) -> datetime.datetime:
 
 
 def with_times_as_text(value: Any) -> Any:
-    """Give a date or a time as SQLite's date functions write it, and any other value as it is."""
+    """Return a date or a time as SQLite's date functions write it, and any other value as it is."""
     return str(value) if isinstance(value, Date | Time) else value

@@ -1,4 +1,4 @@
-"""Python's values to SQLite's and back, by the rules of `sqlite3`.
+"""Converts Python's values to SQLite's and back, by the rules of `sqlite3`.
 
 Adapters and converters are kept in `sqlite3`'s own registries. One that a program or a library
 registers there would otherwise be passed over without a word.
@@ -27,11 +27,11 @@ _FIRST_WORD = re.compile(r"[^ (]*")
 
 
 def bound(sql: str, params: Any) -> Op:
-    """Give the op that runs a statement with these parameters, adapted."""
+    """Return the op that runs a statement with these parameters, adapted."""
     if params is None:
         return sql_op(sql)
     if isinstance(params, Mapping):
-        # Only those that the statement names, since the others may be of any type.
+        # Only those that the statement names are sent, since the others may be of any type.
         return sql_op(sql, {name: _adapted(_named(params, name)) for name in parameter_names(sql)})
     if not (hasattr(params, "__getitem__") and hasattr(params, "__len__")):
         raise ProgrammingError("parameters are of unsupported type")
@@ -83,7 +83,7 @@ def _registered(type_names: list[str]) -> Converter | None:
 def described(
     result: SqlResult, converters: Sequence[Converter | None], detect_types: int
 ) -> tuple[Column, ...]:
-    """Give a cursor's `description` of a result."""
+    """Return a cursor's `description` of a result."""
 
     def shown(name: str) -> str:
         if detect_types & sqlite3.PARSE_COLNAMES and "[" in name:
@@ -100,7 +100,7 @@ def described(
 
 
 def converted(value: Any, converter: Converter | None, text_factory: Converter) -> Any:
-    """Give a value of a result as the program has asked to have it."""
+    """Return a value of a result as the program has asked to have it."""
     if converter:
         # An empty text or blob is None to `sqlite3` too, so converters do not expect one.
         encoded = value if value is None or isinstance(value, bytes) else _as_text(value).encode()

@@ -1,4 +1,7 @@
-"""SQL text as tokens, nested by their parentheses. Nothing here changes or judges the text."""
+"""Nests the tokens of a statement by their parentheses, and tells keywords from names.
+
+The tokens come from `protocol/sql_lexer.py`. Nothing here changes or judges the text.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
@@ -9,6 +12,8 @@ from quorlite.protocol.sql_lexer import TOKEN
 
 
 class Kind(Enum):
+    """Says what sort of text a token is. A `GROUP` is a pair of parentheses with its contents."""
+
     BLOB = "blob"
     STRING = "string"
     QUOTED = "quoted"
@@ -41,19 +46,23 @@ _CLOSING = frozenset({"NULL", "END", "ISNULL", "NOTNULL", "ASC", "DESC"})
 
 
 def folded(name: str) -> str:
-    """SQLite ignores case in names, for ASCII letters only."""
+    """Return a name with its ASCII letters in lower case, which is how SQLite compares names."""
     return name.translate(_ASCII_LOWER)
 
 
 def quoted(name: str) -> str:
+    """Write a name as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
 def literal(text: str) -> str:
+    """Write text as a SQL string."""
     return "'" + text.replace("'", "''") + "'"
 
 
 class Token:
+    """Holds one token, or one group in parentheses, and its place in the statement's text."""
+
     __slots__ = ("end", "items", "keyword", "kind", "number", "start", "text", "word")
 
     def __init__(self, kind: Kind, text: str, start: int = 0) -> None:
@@ -61,9 +70,9 @@ class Token:
         self.text = text
         self.start = start
         self.end = start + len(text)
-        # A bare word in capitals, or a symbol. `keyword` is the same, unless the word is a name.
+        # `word` is a bare word in capitals, or a symbol. So is `keyword`, but not for a name.
         self.word = self.keyword = ""
-        # What a group's parentheses hold, and a parameter's place, counted from 1.
+        # A group has its contents in `items`, and a parameter has its `number`, counted from 1.
         self.items: Sequence[Token] = ()
         self.number = 0
 
@@ -73,7 +82,10 @@ class Token:
 
     @property
     def name(self) -> str:
-        """The name that it spells, folded. SQLite takes a string for one in many places."""
+        """Return the name that the token spells, unquoted and folded.
+
+        SQLite takes a string for a name in many places.
+        """
         text = self.text
         if self.kind is Kind.QUOTED or self.kind is Kind.STRING:
             text = text[1:-1] if text[0] == "[" else text[1:-1].replace(text[0] * 2, text[0])
@@ -81,6 +93,7 @@ class Token:
 
     @property
     def ends_operand(self) -> bool:
+        """Say whether an operand can end with this token, so that an operator may follow."""
         return not self.keyword or self.keyword in _CLOSING
 
 
@@ -88,6 +101,7 @@ Tokens = Sequence[Token]
 
 
 def tokenize(text: str) -> list[Token]:
+    """Return a statement's top-level tokens, or raise `TooLarge` if it is past a limit."""
     level: list[Token] = []
     open_groups: list[tuple[Token, list[Token]]] = []
     for count, match in enumerate(TOKEN.finditer(text)):
@@ -116,6 +130,7 @@ def tokenize(text: str) -> list[Token]:
 
 
 def _is_keyword(word: str, before: list[Token]) -> bool:
+    """Say whether a word is a keyword or a name, given the tokens before it at its level."""
     if word in _RESERVED:
         return True
     if not before:
@@ -131,7 +146,7 @@ def _is_keyword(word: str, before: list[Token]) -> bool:
 
 
 def walk(tokens: Tokens) -> Iterator[Token]:
-    """Every token, those inside parentheses too, in the order written."""
+    """Yield every token in the order written, including those inside parentheses."""
     pending = [iter(tokens)]
     while pending:
         for token in pending[-1]:
@@ -148,13 +163,13 @@ def words(tokens: Tokens) -> tuple[str, ...]:
 
 
 def find(tokens: Tokens, *keywords: str) -> int:
-    """The place of the first of these keywords outside parentheses, or else the end."""
+    """Return the index of the first of these keywords outside parentheses, or else the length."""
     places = (place for place, token in enumerate(tokens) if token.keyword in keywords)
     return next(places, len(tokens))
 
 
 def split(tokens: Tokens, separates: Callable[[Token], bool] | None = None) -> list[Tokens]:
-    """The runs between commas, or between the tokens that `separates` picks."""
+    """Split tokens at commas, or at the tokens that `separates` picks."""
     runs: list[list[Token]] = [[]]
     for token in tokens:
         if separates(token) if separates else token.keyword == ",":
@@ -165,12 +180,12 @@ def split(tokens: Tokens, separates: Callable[[Token], bool] | None = None) -> l
 
 
 def is_query(token: Token) -> bool:
-    """Whether this is a subquery in parentheses."""
+    """Say whether a token is a subquery in parentheses."""
     return bool(token.items) and token.items[0].word in ("SELECT", "WITH", "VALUES")
 
 
 def unwrapped(tokens: Tokens) -> Tokens:
-    """An expression without the parentheses around the whole of it."""
+    """Return an expression without the parentheses around the whole of it."""
     while len(tokens) == 1 and tokens[0].items and not is_query(tokens[0]):
         if find(tokens[0].items, ",") < len(tokens[0].items):
             break
@@ -179,4 +194,5 @@ def unwrapped(tokens: Tokens) -> Tokens:
 
 
 def source_text(text: str, tokens: Tokens) -> str:
+    """Return the part of a statement's text that these tokens span."""
     return text[tokens[0].start : tokens[-1].end] if tokens else ""

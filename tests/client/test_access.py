@@ -142,7 +142,7 @@ def test_discovery_never_takes_the_token_somewhere_less_safe(given, token, adver
 
 
 def test_a_refused_token_says_nothing_of_an_earlier_attempt(connect, proxy, key, monkeypatch):
-    monkeypatch.setattr("quorlite._transport.router.RESEND_SHARE", 0.1 / 600)
+    monkeypatch.setattr("quorlite._transport.router.RESEND_FRACTION", 0.1 / 600)
     db = connect(proxy.url, discover=False)
     proxy.lose_answer("PUT")
     proxy.refuse("PUT", Unauthorized, times=1000)

@@ -28,7 +28,7 @@ def proxied(connect, proxy):
 @pytest.fixture
 def impatient(proxied, monkeypatch):
     """Soon stops resending, though unlike a short timeout it cuts no slow attempt short."""
-    monkeypatch.setattr("quorlite._transport.router._patience_seconds", lambda *_: 0.1)
+    monkeypatch.setattr("quorlite._transport.router._retry_seconds", lambda *_: 0.1)
     return proxied
 
 

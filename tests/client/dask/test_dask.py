@@ -262,7 +262,7 @@ def send_and_raise(error):
 
 def test_a_retry_in_another_order_and_other_batches_writes_only_the_rest(writing, monkeypatch):
     write, written = writing
-    with write.under_way(1):
+    with write.tracking_progress(1):
         around_a_batch(monkeypatch, send_and_raise(Died()))
         with pytest.raises(Died):
             write.apply(ROWS, 0)
@@ -274,7 +274,7 @@ def test_a_retry_in_another_order_and_other_batches_writes_only_the_rest(writing
 
 def test_of_two_attempts_at_once_only_one_writes_each_batch(writing, monkeypatch):
     write, written = writing
-    with write.under_way(1):
+    with write.tracking_progress(1):
         around_a_batch(monkeypatch, lambda send: (write.apply(ROWS, 0), send()))
         assert write.apply(ROWS, 0) == 10
     assert written() == ROWS
@@ -282,7 +282,7 @@ def test_of_two_attempts_at_once_only_one_writes_each_batch(writing, monkeypatch
 
 def test_a_batch_whose_outcome_is_unknown_is_not_repeated(writing, monkeypatch):
     write, written = writing
-    with write.under_way(1):
+    with write.tracking_progress(1):
         around_a_batch(monkeypatch, send_and_raise(quorlite.OutcomeUnknown("Lost.")))
         assert write.apply(ROWS, 0) == 10
     assert written() == ROWS
@@ -290,7 +290,7 @@ def test_a_batch_whose_outcome_is_unknown_is_not_repeated(writing, monkeypatch):
 
 def test_a_retry_with_other_rows_fails_and_stops_all_later_attempts(writing, monkeypatch):
     write, written = writing
-    with pytest.raises(BadRequest, match="gave other rows") as raised, write.under_way(2):
+    with pytest.raises(BadRequest, match="gave other rows") as raised, write.tracking_progress(2):
         around_a_batch(monkeypatch, send_and_raise(Died()))
         with pytest.raises(Died):
             write.apply(ROWS, 0)

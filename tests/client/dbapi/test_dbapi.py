@@ -14,7 +14,6 @@ import quorlite
 from quorlite import dbapi
 from quorlite._blocking.inserts import merged
 from quorlite._wire.statements import calls_function, parameter_names, sql_op, transaction_control
-from quorlite.protocol.sql_lexer import split_statements
 
 
 @pytest.fixture
@@ -309,21 +308,6 @@ def test_merged_inserts_mean_the_same(sql, params, statements):
 )
 def test_transaction_control_is_recognized_whole(sql, action):
     assert transaction_control(sql) == action
-
-
-@pytest.mark.parametrize(
-    "statements",
-    [
-        [],
-        ["a;", "b-1/2"],
-        ["a ';''' \";\" `;` [;] /*;*/ --;\n;", "b;"],
-        ["a '; b"],
-        ["CREATE TRIGGER t BEGIN a; b; END;", "c /* d;"],
-    ],
-)
-def test_a_script_is_split_outside_quotes_and_comments(statements):
-    script = "\ufeff" + "".join(f" ;; -- a;\n/* b; */{statement}" for statement in statements)
-    assert list(split_statements(script)) == statements
 
 
 @pytest.mark.parametrize(
