@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
-from quorlite.coordinator.group_commit import GroupCommitDelay
+from quorlite.coordinator.group_commit import Batcher
+from quorlite.coordinator.proposal import AddressedVoteUnit, Proposal
 from quorlite.coordinator.settlement import DecisionCollector
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
@@ -45,26 +46,6 @@ class CommitFailure(Enum):
     INTERRUPTED = "a node was lost on the way, so the same pieces can be tried again"
 
 
-# A piece, and the replicas that vote on it.
-AddressedVoteUnit = tuple[Group, VoteUnit]
-
-
-@dataclass(slots=True)
-class Proposal:
-    """One transaction's pieces, in slices that each fit a message."""
-
-    txn: TxnId
-    slices: list[list[AddressedVoteUnit]]
-    rows: int
-    size: int
-    # The items of a transaction that holds no locks. Nothing but the batch keeps those apart.
-    unlocked: Collection[Item] = ()
-    # How many versions it needs below the commit's own.
-    earlier: int = 0
-    # Where it holds locks that the other replicas may have given to someone else.
-    voters: Collection[str] = ()
-
-
 @dataclass(slots=True)
 class _Voting:
     """The votes of one commit, or of one validation."""
@@ -87,9 +68,9 @@ class Committer:
         self._council = council
         self._settlement = settlement
         self._supervisor = supervisor
-        self._ready: deque[_Entry] = deque()
-        self._batching = False
-        self._delay = GroupCommitDelay(supervisor, self._ready)
+        self._batcher = Batcher(
+            supervisor, _take_batch, self._commit_batch, limits.STRAGGLER_SECONDS
+        )
 
     async def validate(self, proposal: Proposal) -> CommitFailure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
@@ -102,39 +83,11 @@ class Committer:
         if len(proposal.slices) > 1:
             self._supervisor.spawn(self._commit([entry], proposal.slices))
         else:
-            self._ready.append(entry)
-            self._delay.arrived()
-            if not self._batching:
-                self._batching = True
-                self._supervisor.spawn(self._commit_batches())
+            self._batcher.add(entry)
         return entry[1]
 
-    async def _commit_batches(self) -> None:
-        # The next batch fills while this one commits. Most of a commit's cost is the same
-        # whatever it carries, so overlapping them would only make more and smaller ones.
-        loop = self._supervisor.loop
-        while self._ready:
-            batch = self._next_batch()
-            shares = [share for proposal, _ in batch for share in proposal.slices[0]]
-            started = loop.time()
-            committing = self._supervisor.spawn(self._commit(batch, [shares]))
-            # One that is held up, as by a lost node, must not hold up the rest.
-            await asyncio.wait([committing], timeout=limits.STRAGGLER_SECONDS)
-            await self._delay.wait(len(batch), loop.time() - started)
-        self._batching = False
-
-    def _next_batch(self) -> list[_Entry]:
-        batch, rows, size = [], 0, 0
-        taken: set[Item] = set()
-        while self._ready and rows < limits.SLICE_ROWS and size < limits.SLICE_BYTES:
-            proposal, outcome = entry = self._ready.popleft()
-            if taken.isdisjoint(proposal.unlocked):
-                taken.update(proposal.unlocked)
-                batch.append(entry)
-                rows, size = rows + proposal.rows, size + proposal.size
-            else:
-                fulfil(outcome, CommitFailure.REFUSED)
-        return batch
+    async def _commit_batch(self, batch: list[_Entry]) -> None:
+        await self._commit(batch, [[unit for proposal, _ in batch for unit in proposal.slices[0]]])
 
     async def _vote(
         self,
@@ -143,13 +96,13 @@ class Committer:
         voters: Collection[str],
     ) -> _Voting:
         voting = _Voting()
-        for shares in slices:
+        for units in slices:
             voting.asked = {}
-            for group, vote_unit in shares:
+            for group, vote_unit in units:
                 for node in group:
                     voting.asked.setdefault(node, []).append(vote_unit)
             voting.involved.update(dict.fromkeys(voting.asked))
-            groups = dict.fromkeys(group for group, _ in shares)
+            groups = dict.fromkeys(group for group, _ in units)
             needed = self._peers.enough_for(groups, voters)
             result = await self._peers.poll(
                 {
@@ -161,7 +114,7 @@ class Committer:
             )
             voting.answers = result.answers
             if not _unopposed(groups, result.answers):
-                voting.failures = _count(shares, voting.asked, result.answers)
+                voting.failures = _count(units, voting.asked, result.answers)
                 if voting.failures:
                     break
         return voting
@@ -173,7 +126,7 @@ class Committer:
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)
-        groups = {group: None for shares in slices for group, _ in shares}
+        groups = {group: None for units in slices for group, _ in units}
         self._settlement.decided(commit, decision.version, groups)
         self._peers.tell(voting.involved, Apply(commit, decision))
         if len(slices) == 1:
@@ -223,19 +176,34 @@ class Committer:
                 self._peers.tell([node], Repair(changes))
 
 
+def _take_batch(ready: deque[_Entry]) -> list[_Entry]:
+    """Take as many proposals as fit a message, and refuse an optimistic one that overlaps."""
+    batch, rows, size = [], 0, 0
+    taken: set[Item] = set()
+    while ready and rows < limits.SLICE_ROWS and size < limits.SLICE_BYTES:
+        proposal, outcome = entry = ready.popleft()
+        if taken.isdisjoint(proposal.unlocked):
+            taken.update(proposal.unlocked)
+            batch.append(entry)
+            rows, size = rows + proposal.rows, size + proposal.size
+        else:
+            fulfil(outcome, CommitFailure.REFUSED)
+    return batch
+
+
 def _unopposed(groups: Collection[Group], answers: dict[str, Votes]) -> bool:
     return covers(groups, [node for node, votes in answers.items() if not votes.refused])
 
 
 def _count(
-    shares: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
+    units: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
 ) -> dict[TxnId, CommitFailure]:
     """The transactions with a piece that no majority accepted."""
     refusals = {
         (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
     }
     failures: dict[TxnId, CommitFailure] = {}
-    for group, vote_unit in shares:
+    for group, vote_unit in units:
         against = [node for node in group if (node, id(vote_unit)) in refusals]
         if not has_majority(group, answers.keys() - against):
             failures.setdefault(

@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.group_commit import GroupCommitDelay
+from quorlite.coordinator.convoy_transaction import ConvoyTransaction
+from quorlite.coordinator.group_commit import Batcher
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.outcome import (
     DRAWN_FROM_READS,
@@ -22,7 +23,6 @@ from quorlite.coordinator.outcome import (
     record_answer,
     repeat,
 )
-from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import fallbacks, limits
 from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge, Unavailable
@@ -53,9 +53,9 @@ class _MemberBug(Exception):
 class Convoys:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._waiting: deque[_Member] = deque()
-        self._delay = GroupCommitDelay(cluster.supervisor, self._waiting)
-        self._running = False
+        self._batcher = Batcher(
+            cluster.supervisor, _take_members, self._run_convoy, 2 * limits.STRAGGLER_SECONDS
+        )
 
     async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
         """None if it has not run, and must run alone."""
@@ -64,30 +64,14 @@ class Convoys:
             return None
         if idempotency:
             claims.append(Claim(idempotency.item(self._cluster), exclusive=True, fetch=True))
-        supervisor = self._cluster.supervisor
-        member = _Member(program, claims, idempotency, supervisor.loop.create_future())
-        self._waiting.append(member)
-        self._delay.arrived()
-        if not self._running:
-            self._running = True
-            supervisor.spawn(self._run_convoys())
+        member = _Member(
+            program, claims, idempotency, self._cluster.supervisor.loop.create_future()
+        )
+        self._batcher.add(member)
         return await member.outcome
 
-    async def _run_convoys(self) -> None:
-        supervisor = self._cluster.supervisor
-        while self._waiting:
-            members, ops = [], 0
-            while self._waiting and ops < CONVOY_OPS:
-                members.append(self._waiting.popleft())
-                ops += len(members[-1].program.ops)
-            started = supervisor.loop.time()
-            convoy = supervisor.spawn(self._run_convoy(members))
-            await asyncio.wait([convoy], timeout=2 * limits.STRAGGLER_SECONDS)
-            await self._delay.wait(len(members), supervisor.loop.time() - started)
-        self._running = False
-
     async def _run_convoy(self, members: list[_Member]) -> None:
-        txn = Transaction(self._cluster, self._cluster.wall_micros(), convoy=True)
+        txn = ConvoyTransaction(self._cluster)
         ran: list[tuple[_Member, bytes | QuorliteError]] = []
         try:
             async with asyncio.timeout(GIVE_UP_SECONDS):
@@ -124,7 +108,7 @@ class Convoys:
         for member in members:
             fulfil(member.outcome, None)
 
-    async def _lock(self, txn: Transaction, members: list[_Member]) -> list[list[_Member]]:
+    async def _lock(self, txn: ConvoyTransaction, members: list[_Member]) -> list[list[_Member]]:
         """Take every lock. Or else part the members that one key is holding up from the rest."""
         claims, supervisor = _together(members), self._cluster.supervisor
         parts: list[list[_Member]] = []
@@ -152,7 +136,9 @@ class Convoys:
             timer.cancel()
         return parts
 
-    async def _run_member(self, txn: Transaction, member: _Member) -> bytes | QuorliteError | None:
+    async def _run_member(
+        self, txn: ConvoyTransaction, member: _Member
+    ) -> bytes | QuorliteError | None:
         """Its results or its own failure; or None, if it is answered already or must run alone."""
         idempotency = member.idempotency
         if idempotency and txn.wrote(answer := idempotency.item(self._cluster)):
@@ -182,6 +168,14 @@ class Convoys:
             record_answer(self._cluster, txn, idempotency, result)
         txn.end_member()
         return result
+
+
+def _take_members(waiting: deque[_Member]) -> list[_Member]:
+    members, ops = [], 0
+    while waiting and ops < CONVOY_OPS:
+        members.append(waiting.popleft())
+        ops += len(members[-1].program.ops)
+    return members
 
 
 def _together(members: list[_Member]) -> list[Claim]:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import CommitFailure, Proposal
+from quorlite.coordinator.commit import CommitFailure
+from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
@@ -23,7 +24,7 @@ from quorlite.protocol.catalog import KV
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.errors import QuorliteError, RolledBack
 from quorlite.protocol.items import Item, Row, Write
-from quorlite.protocol.messages import Backlog, Claim, Seen, Timer, VoteUnit
+from quorlite.protocol.messages import Backlog, Claim, Seen, Timer
 from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
@@ -107,10 +108,10 @@ class Expiry:
             await self._timers.until_any()
             await asyncio.sleep(TICK_SECONDS)
             self._timers.save_running_time()
-            for group, timers in self._choose().items():
+            for timers in self._choose().values():
                 for start in range(0, len(timers), DELETES_A_TRANSACTION):
                     some = timers[start : start + DELETES_A_TRANSACTION]
-                    self._cluster.supervisor.spawn(self._delete_together(group, some))
+                    self._cluster.supervisor.spawn(self._delete_together(some))
             self._claim_turn()
 
     def _note_backlog(self, _: Backlog, call: Call) -> None:
@@ -172,20 +173,18 @@ class Expiry:
             return math.inf
         return FIRST_TURN_SECONDS + len(earlier) * TURN_SECONDS
 
-    async def _delete_together(self, group: Group, timers: list[Timer]) -> None:
+    async def _delete_together(self, timers: list[Timer]) -> None:
         """With no locks before prepare, which refuses all if any key is locked or has changed."""
         cluster = self._cluster
         reads = [Seen(_item_of(timer), self._deleting[timer], live=True) for timer in timers]
-        txn, items = next(cluster.txn_ids), [seen.item for seen in reads]
-        vote_unit = VoteUnit(txn, reads, [Write(item, None) for item in items], None, True)
-        size = sum(len(item.key) for item in items)
+        deletes = [Write(seen.item, None) for seen in reads]
+        proposal = build_proposal(cluster.placement, next(cluster.txn_ids), reads, deletes)
         outcome: int | CommitFailure = CommitFailure.INTERRUPTED
         with suppress(QuorliteError):
-            proposal = Proposal(txn, [[(group, vote_unit)]], len(items), size, items)
             outcome = await cluster.committer.commit(proposal)
         if outcome is CommitFailure.REFUSED and len(timers) > 1:
             for part in range(min(4, len(timers))):
-                cluster.supervisor.spawn(self._delete_together(group, timers[part::4]))
+                cluster.supervisor.spawn(self._delete_together(timers[part::4]))
             return
         for timer in timers:
             del self._deleting[timer]

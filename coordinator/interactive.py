@@ -26,7 +26,8 @@ from quorlite.coordinator.outcome import (
 )
 from quorlite.coordinator.repeats import Repeats
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import PENDING, Transaction
+from quorlite.coordinator.transaction import Transaction
+from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
 from quorlite.protocol.errors import (
     BadRequest,

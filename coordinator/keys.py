@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.transaction import PENDING
+from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, deadline_of, ttl_at
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.proposal import HeldLocks
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA
 from quorlite.protocol.errors import Conflict, Deadlock, TransactionExpired
@@ -38,10 +39,7 @@ class Locker:
         self._numbers = count(1)
         self._asked: dict[str, None] = {}
         self._released = False
-        # The majority that each key is held at.
-        self.held_at: dict[Item, frozenset[str]] = {}
-        # The replicas that granted a lock which not all of them did.
-        self.voters: set[str] = set()
+        self.held = HeldLocks()
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
@@ -55,7 +53,7 @@ class Locker:
         claims = claims[: limits.SLICE_ROWS]
         grants = await self._try_keys(claims) or [await self._queue_for_key(claims[0])]
         for claim, rows in zip(claims, grants, strict=False):
-            self.held_at[claim.item] = frozenset(rows)
+            self.held.held_at[claim.item] = frozenset(rows)
         newest = self._cluster.reads.newest
         return [newest(claim.item, rows) for claim, rows in zip(claims, grants, strict=False)]
 
@@ -75,8 +73,10 @@ class Locker:
         if not covers(groups, grants):
             self._peers.tell(nodes, HandBack(self._txn, number, 0))
             grants = await self._queue(nodes, groups, request, _described(span))
-        self.voters.update(grants)
-        return HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
+        self.held.voters.update(grants)
+        held = HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
+        self.held.spans.append((held, groups))
+        return held
 
     def _next_request(self, nodes: Collection[str]) -> int:
         if self._released:
@@ -114,7 +114,7 @@ class Locker:
                     self._peers.tell([node], HandBack(self._txn, number, keep))
                 return grants[:place]
             if len(grants[place]) < len(result.answers.keys() & group):
-                self.voters.update(grants[place])
+                self.held.voters.update(grants[place])
         return grants
 
     async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
@@ -125,7 +125,7 @@ class Locker:
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
             _described(claim.item),
         )
-        self.voters.update(grants)
+        self.held.voters.update(grants)
         return {node: granted.rows[0] for node, granted in grants.items()}
 
     async def _queue(

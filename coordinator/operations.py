@@ -11,7 +11,8 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.preconditions import ABSENT, EveryVersion, Precondition
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import PENDING, Transaction, too_many_rows
+from quorlite.coordinator.transaction import Transaction, too_many_rows
+from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
 from quorlite.protocol.items import Change, Item, Row, size_of

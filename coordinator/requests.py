@@ -9,16 +9,17 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import CommitFailure, Proposal
+from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.key_queue import KeyQueue
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
+from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
-from quorlite.protocol.messages import Claim, Seen, VoteUnit
+from quorlite.protocol.messages import Claim, Seen
 from quorlite.protocol.operations import Put
 from quorlite.replication.placement import covers
 
@@ -56,15 +57,13 @@ class Requests:
         cluster = self._cluster
         item = keys.item_of(cluster, key)
         if len(value) <= cluster.limits.value_bytes and self._every_majority_is_up:
-            txn, group_of = next(cluster.txn_ids), cluster.placement.group_of
-            write = Write(item, (key, str(value, "utf-8")))
-            shares, items = [(group_of[item.shard], VoteUnit(txn, [], [write], None, True))], [item]
+            reads, writes = [], [Write(item, (key, str(value, "utf-8")))]
             if idempotency:
-                answer = Write(idempotency.item(cluster), (idempotency.request, None, b"[{}]"))
-                vote_unit = VoteUnit(txn, [Seen(answer.item, 0, False)], [answer], None, True)
-                shares.append((group_of[answer.item.shard], vote_unit))
-                items.append(answer.item)
-            proposal = Proposal(txn, [shares], len(items), len(value), items)
+                answer = idempotency.item(cluster)
+                reads.append(Seen(answer, 0, live=False))
+                # The value goes last, so that however large it is, it starts no second slice.
+                writes.insert(0, Write(answer, (idempotency.request, None, b"[{}]")))
+            proposal = build_proposal(cluster.placement, next(cluster.txn_ids), reads, writes)
             version = await cluster.committer.commit(proposal)
             if not isinstance(version, CommitFailure):
                 return version

@@ -1,27 +1,22 @@
 """A read-write transaction at its coordinator: what it has read, and the writes it buffers."""
 
-from bisect import bisect_left
-from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from msgspec.structs import replace
-
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.commit import AddressedVoteUnit, CommitFailure, Proposal
+from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
+from quorlite.coordinator.proposal import HeldLocks, Proposal, build_proposal
+from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
 from quorlite.protocol.deadlines import TTL_SLOT, ttl_at
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
-from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen, VoteUnit
+from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen
 from quorlite.replication.peers import Failover, check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
-
-# The version of a row that the transaction has written and not yet committed. No commit has it.
-PENDING = 1
 
 
 def lost_locks() -> Conflict:
@@ -49,8 +44,6 @@ class _Savepoint:
     context: Any
     deferred: Mapping[int, Deferred]
     tables: dict[int, Table]
-    # The writes that later ones have replaced. None stands for an item that had none.
-    replaced: dict[Item, Write | None] = field(default_factory=dict)
 
 
 class Transaction:
@@ -60,12 +53,12 @@ class Transaction:
     absent. Prepare's check makes that as safe as any other read, and saves a round.
     """
 
-    def __init__(
-        self, cluster: Cluster, age: int, optimistic: bool = False, convoy: bool = False
-    ) -> None:
+    # Whether the members of a convoy share it.
+    convoy = False
+
+    def __init__(self, cluster: Cluster, age: int, optimistic: bool = False) -> None:
         self.id = next(cluster.txn_ids)
         self.optimistic = optimistic
-        self.convoy = convoy
         # A marker that it has read, for each table or view.
         self.markers: dict[bytes, Item] = {}
         # The SQL layer's state between statements. It is replaced, never changed in place.
@@ -81,22 +74,16 @@ class Transaction:
         self._released = False
         self._locks: dict[Item, bool] = {}
         self._reads: dict[Item, Row] = {}
-        self._spans: list[tuple[HeldSpan, Sequence[Group]]] = []
         self._span_locks: dict[Span, bool] = {}
         self._newest_scanned = 0
-        self._writes: dict[Item, Values | None] = {}
-        self._write_order: list[Item] = []
+        self._writes = WriteSet()
         self._savepoint: _Savepoint | None = None
-        # In a convoy, what each member has written.
-        self._members: list[dict[Item, Values | None]] = []
-        # What members have put off, each with its table and the writes that it belongs among.
-        self._members_deferred: list[tuple[int, Deferred, dict[Item, Values | None]]] = []
         self._rows = 0
         self._size = 0
 
     @property
     def has_writes(self) -> bool:
-        return bool(self._writes)
+        return bool(self._writes.latest)
 
     async def lock(self, claims: Iterable[Claim]) -> None:
         """Take these locks in the order given, and remember the rows that they fetch."""
@@ -119,14 +106,14 @@ class Transaction:
             done += len(rows)
 
     async def read(self, item: Item, exclusive: bool = False) -> Row:
-        if item not in self._writes:
+        if item not in self._writes.latest:
             await self.lock([Claim(item, exclusive, fetch=True)])
         return self.seen(item)
 
     def seen(self, item: Item) -> Row:
         """An item as the transaction has fetched or written it; absent if it has done neither."""
-        if item in self._writes:
-            values = self._writes[item]
+        if item in self._writes.latest:
+            values = self._writes.latest[item]
             return ABSENT if values is None else Row(PENDING, values)
         return self._reads.get(item, ABSENT)
 
@@ -134,10 +121,12 @@ class Transaction:
         return item in self._reads
 
     def wrote(self, item: Item) -> bool:
-        return item in self._writes
+        return item in self._writes.latest
 
     def writes_in(self, span: Span) -> list[Write]:
-        return [Write(item, self._writes[item]) for item in self._writes_in(span, False)]
+        return [
+            Write(item, self._writes.latest[item]) for item in self._writes.items_in(span, False)
+        ]
 
     def suppose_absent(self, item: Item) -> None:
         """Prepare will check that, and take the lock."""
@@ -146,11 +135,8 @@ class Transaction:
 
     def write(self, item: Item, values: Values | None) -> None:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
-        self._count(item, size_of(values) - size_of(self._writes.get(item)))
-        if self._savepoint and item not in self._savepoint.replaced:
-            earlier = Write(item, self._writes[item]) if item in self._writes else None
-            self._savepoint.replaced[item] = earlier
-        self._writes[item] = values
+        self._count(item, size_of(values) - size_of(self._writes.latest.get(item)))
+        self._writes.put(item, values)
 
     def defer(self, table: int, work: Deferred | None) -> None:
         """This takes the place of whatever was put off for the table."""
@@ -159,9 +145,6 @@ class Transaction:
 
     async def write_deferred_to(self, table: int) -> None:
         """Before the table is read."""
-        if any(table == owed for owed, _, _ in self._members_deferred):
-            # Those writes belong to earlier members' versions. Each member then runs alone.
-            raise lost_locks()
         if work := self.deferred.get(table):
             await self._lock_for([work])
             await work.write(self)
@@ -169,58 +152,34 @@ class Transaction:
 
     async def write_deferred(self) -> None:
         """Before the commit. Each member of a convoy gets its own, for the snapshots between."""
-        if not (self.deferred or self._members_deferred):
-            return
-        members, self._members_deferred = self._members_deferred, []
-        await self._lock_for([*self.deferred.values(), *(work for _, work, _ in members)])
+        if self.deferred:
+            await self._lock_for(list(self.deferred.values()))
         for table, work in self.deferred.items():
             await work.write(self)
             self.defer(table, None)
-        for _, work, written in members:
-            self.save()
-            await work.write(self)
-            written.update(self._written_since_save())
 
     async def _lock_for(self, deferred: list[Deferred]) -> None:
         await self._lock_in_order([await work.items() for work in deferred])
         await self._lock_in_order([await work.further_items(self) for work in deferred])
 
     async def _lock_in_order(self, wanted: list[Iterable[Item]]) -> None:
-        items = {item for some in wanted for item in some if item not in self._writes}
+        items = {item for some in wanted for item in some if item not in self._writes.latest}
         await self.lock(Claim(item, True, True) for item in sorted(items))
 
     def save(self) -> None:
         """Set the point that `undo` goes back to. Locks and reads are kept either way."""
         self._savepoint = _Savepoint(self.context, self.deferred, dict(self.tables))
+        self._writes.save()
 
     def undo(self) -> None:
         saved = self._savepoint
         assert saved
-        for item, earlier in saved.replaced.items():
-            self._size -= size_of(self._writes.pop(item))
-            if earlier:
-                self._writes[item] = earlier.values
-                self._size += size_of(earlier.values)
-        self.context, self.tables, self._write_order = saved.context, saved.tables, []
-        self.deferred = saved.deferred
+        self._size -= self._writes.undo()
+        self.context, self.deferred, self.tables = saved.context, saved.deferred, saved.tables
         self.save()
-
-    def begin_member(self) -> None:
-        self.context = None
-        self.save()
-
-    def end_member(self) -> None:
-        self._members.append(written := self._written_since_save())
-        if self.deferred:
-            self._members_deferred += [(*owed, written) for owed in self.deferred.items()]
-            self.deferred = {}
-
-    def _written_since_save(self) -> dict[Item, Values | None]:
-        assert self._savepoint
-        return {item: self._writes[item] for item in self._savepoint.replaced}
 
     def discard_writes(self) -> None:
-        self._writes, self._write_order, self.deferred = {}, [], {}
+        self._writes, self.deferred = WriteSet(), {}
 
     def holds(self, span: Span, exclusive: bool) -> bool:
         """Whether `protect` has locked this span, or its whole table."""
@@ -234,22 +193,21 @@ class Transaction:
             self._span_locks[span] = exclusive
 
     async def _lock_span(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> HeldSpan:
-        if len(self._spans) >= self._cluster.limits.transaction_scans:
+        locker = self._locking()
+        if (scans := len(locker.held.spans)) >= self._cluster.limits.transaction_scans:
             raise TooLarge(
-                f"A transaction may scan {len(self._spans):,} ranges (transaction_scans); "
+                f"A transaction may scan {scans:,} ranges (transaction_scans); "
                 "split it or scan wider ranges.",
                 "transaction_scans",
             )
-        held = await self._locking().lock_span(span, exclusive, groups)
-        self._spans.append((held, groups))
-        return held
+        return await locker.lock_span(span, exclusive, groups)
 
     async def scan(
         self, span: Span, reverse: bool, wanted: int | None, exclusive: bool = False
     ) -> AsyncIterator[list[Change]]:
         """Lock a span, and give its live rows with this transaction's writes laid over them."""
         held = await self._lock_span(span, exclusive, self._cluster.placement.groups)
-        own = self._writes_in(span, reverse)
+        own = self._writes.items_in(span, reverse)
         pages = self._cluster.reads.span(span, reverse, wanted, None, lambda r: self._page(held, r))
         async for page in pages:
             if own and page:
@@ -257,23 +215,27 @@ class Transaction:
                 written = []
                 while own and (own[0] >= last if reverse else own[0] <= last):
                     written.append(own.popleft())
-                page = self._overlay(page, written, reverse)
+                page = self._writes.overlay(page, written, reverse)
             yield page
-        yield self._overlay([], own, reverse)
+        yield self._writes.overlay([], own, reverse)
 
     async def commit(self) -> int:
         """Commit, or with nothing to write, prove that everything read is still true."""
-        assert not (self.deferred or self._members_deferred)
-        return await self._finish(self._writes)
+        assert not self.deferred
+        return await self._finish([self._writes.latest])
 
     async def confirm_reads(self) -> None:
         """Prove that everything read is still true, and stay open."""
-        await self._finish({})
+        await self._finish([])
 
-    async def _finish(self, writes: dict[Item, Values | None]) -> int:
+    async def _finish(self, versions: list[Writes]) -> int:
+        """Commit each set of writes at a version of its own, or with none, validate the reads.
+
+        An attempt that a lost node interrupts has written nothing, and is made again.
+        """
         cluster, peers = self._cluster, self._cluster.peers
-        proposal = self._proposal(writes)
-        groups = dict.fromkeys(group for shares in proposal.slices for group, _ in shares)
+        proposal, writes = self._proposal(versions), any(versions)
+        groups = dict.fromkeys(group for units in proposal.slices for group, _ in units)
         if writes:
             groups[cluster.council.members] = None
         # A first wait for a majority counts against the same deadline as the retries.
@@ -319,7 +281,7 @@ class Transaction:
     def _count(self, item: Item, size: int) -> None:
         if item.table == ANSWERS.id:
             return
-        if item not in self._locks and item not in self._writes:
+        if item not in self._locks and item not in self._writes.latest:
             self._rows += item.table not in self.uncounted
             size += len(item.key)
         self._size += size
@@ -348,73 +310,20 @@ class Transaction:
         self._newest_scanned = max(self._newest_scanned, max(scanned, default=0))
         return result.answers
 
-    def _writes_in(self, span: Span, reverse: bool) -> deque[Item]:
-        order = self._write_order
-        if len(order) < len(self._writes):
-            order += list(self._writes)[len(order) :]
-            order.sort()
-        low = bisect_left(order, Item(span.table, span.low, 0))
-        end = Item(span.table + 1, b"", 0) if span.high is None else Item(span.table, span.high, 0)
-        items = order[low : bisect_left(order, end)]
-        return deque(reversed(items) if reverse else items)
-
-    def _overlay(self, page: list[Change], written: Iterable[Item], reverse: bool) -> list[Change]:
-        rows = {change.item: change.row for change in page}
-        rows.update((item, Row(PENDING, self._writes[item])) for item in written)
-        live = (item for item, row in rows.items() if row.values is not None)
-        return [Change(item, rows[item]) for item in sorted(live, reverse=reverse)]
-
-    def _proposal(self, writes: dict[Item, Values | None]) -> Proposal:
-        placement = self._cluster.placement
-        slices: list[list[AddressedVoteUnit]] = [[]]
-        # Keys that are held at different majorities are voted on apart. A waiter may have taken
-        # each one's other replica, and then no majority would accept them together.
-        vote_units: dict[tuple[Group, object], VoteUnit] = {}
-        held_at = self._locker.held_at if self._locker else {}
-        rows = size = 0
-
-        def make_room(more: int) -> None:
-            nonlocal rows, size
-            if rows >= limits.SLICE_ROWS or size >= limits.SLICE_BYTES:
-                slices.append([])
-                vote_units.clear()
-                rows = size = 0
-            rows, size = rows + 1, size + more
-
-        def vote_unit_for(item: Item, values: Values | None) -> VoteUnit:
-            make_room(len(item.key) + size_of(values))
-            group = placement.group_of[item.shard]
-            voters = (group, held_at.get(item))
-            if voters not in vote_units:
-                vote_units[voters] = VoteUnit(self.id, [], [], None, self.optimistic)
-                slices[-1].append((group, vote_units[voters]))
-            return vote_units[voters]
-
-        for held, groups in self._spans:
-            make_room(len(held.span.low) + len(held.span.high or b""))
-            slices[-1] += [(group, VoteUnit(self.id, [], [], held)) for group in groups]
-        for item, row in self._reads.items():
-            vote_unit_for(item, None).reads.append(Seen(item, row.version, row.values is not None))
-        members = self._members or [writes]
-        for place, written in enumerate(members, 1):
+    def _proposal(self, versions: list[Writes]) -> Proposal:
+        placement, now = self._cluster.placement, self._cluster.supervisor.loop.time
+        reads = [
+            Seen(item, row.version, row.values is not None) for item, row in self._reads.items()
+        ]
+        writes = []
+        for place, written in enumerate(versions, 1):
             for item, values in written.items():
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
-                    now = self._cluster.supervisor.loop.time()
-                    values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now))
-                vote_unit_for(item, values).writes.append(Write(item, values, len(members) - place))
-        if self.tables:
-            slices = [
-                [(g, self._with_tables(vote_unit)) for g, vote_unit in shares] for shares in slices
-            ]
-        unlocked = [*self._reads, *self._writes] if self.optimistic else ()
-        voters = self._locker.voters if self._locker else ()
-        return Proposal(
-            self.id, slices if slices[0] else [], rows, size, unlocked, len(members) - 1, voters
-        )
-
-    def _with_tables(self, vote_unit: VoteUnit) -> VoteUnit:
-        written = dict.fromkeys(write.item.table for write in vote_unit.writes)
-        return replace(vote_unit, tables=tuple(self.tables[t] for t in written if t in self.tables))
+                    values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
+                writes.append(Write(item, values, len(versions) - place))
+        locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
+        earlier = len(versions) - 1 if writes else 0
+        return build_proposal(placement, self.id, reads, writes, locks, self.tables, earlier)
 
 
 def too_many_rows(limit: int) -> TooLarge:

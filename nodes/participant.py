@@ -167,11 +167,21 @@ class Participant:
                     accepted.append(vote_unit)
                 else:
                     refused.append(place)
-        if not accepted:
+        if accepted:
+            self._vote_yes(prepared, accepted, Votes(refused), call, request.spare)
+        else:
             call.reply(Votes(refused))
-            return
-        prepared.records[self._store.keep_prepared(_encode((request.commit, accepted)))] = accepted
-        self._database.after_sync(lambda: call.reply(Votes(refused)), request.spare)
+
+    def _vote_yes(
+        self, prepared: Prepared, accepted: list[VoteUnit], votes: Votes, call: Call, spare: bool
+    ) -> None:
+        """Write the prepare record, and send the votes once it is on disk.
+
+        Every yes to a prepare leaves through here. The coordinator may commit on the strength of
+        it, so no crash may make this replica forget the writes or their locks.
+        """
+        prepared.records[self._store.keep_prepared(_encode((prepared.commit, accepted)))] = accepted
+        self._database.after_sync(lambda: call.reply(votes), spare)
 
     def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
         """The usual batch, of plain writes that nobody contests, needs no look at each."""

@@ -10,6 +10,7 @@ from functools import partial
 import msgspec
 from xxhash import xxh3_128_digest
 
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.losses import RowLost, unless_lost
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.store import Store
@@ -64,7 +65,9 @@ class Reader:
         dispatcher.handle(
             Fetch, lambda ask, call: call.reply(unless_lost(partial(self._fetch, ask)))
         )
-        dispatcher.handle(AskLosses, lambda ask, call: call.reply(store.loss_report(ask.most)))
+        dispatcher.handle(
+            AskLosses, lambda ask, call: call.reply(damaged_rows.loss_report(store, ask.most))
+        )
 
     def _read_stale(self, request: ReadStale, call: Call) -> None:
         if self._store.blank(request.item.shard):

@@ -11,28 +11,23 @@ only with the flush, so a crash brings the commits back as prepared, to be recov
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from itertools import islice
 
 import msgspec
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.layout import TableLayout
-from quorlite.nodes.losses import Losses, RowLost
+from quorlite.nodes.losses import Losses
 from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
+from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KV, MARKERS, Table
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, Table
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
-from quorlite.protocol.messages import CopyPlace, LogEntry, Loss, LossKind, LossReport, Seen
+from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
 
 COPY_START: CopyPlace = (0, False, b"", -1, 0)
-
-
-def end_of(version: int) -> LogEntry:
-    """A place in the log after every entry of this version, and before any later one."""
-    return (version + 1, -1, b"", 0)
 
 
 def stored_marks(database: Database, name: str) -> Counter[int]:
@@ -46,7 +41,8 @@ class Store:
         self._founding = founding
         self._database = database
         self._layout = TableLayout(database, supervisor)
-        self._tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
+        self.tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
+        self.log = WriteLog(database)
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")
         self.horizon = stored_marks(database, "horizon")
@@ -63,7 +59,7 @@ class Store:
     def definitions(self, changes: Iterable[Change]) -> list[Table]:
         """What another replica needs to store these."""
         tables = dict.fromkeys(change.item.table for change in changes)
-        return [self._tables[table].definition for table in tables if table not in BUILT_IN_TABLES]
+        return [self.tables[table].definition for table in tables if table not in BUILT_IN_TABLES]
 
     def blank(self, shard: int) -> bool:
         """Whether this replica may lack rows that no log lists any more."""
@@ -72,23 +68,23 @@ class Store:
     def versions(self, after: CopyPlace) -> Iterator[tuple[CopyPlace, Change]]:
         """All that is stored. A table's history follows its rows, so no tombstone is overtaken."""
         self.flush()
-        for table in sorted(self._tables):
+        for table in sorted(self.tables):
             for past in (False, True):
                 if (table, past) >= after[:2]:
                     start = after[2:] if (table, past) == after[:2] else COPY_START[2:]
-                    for change in self._tables[table].versions(past, start):
+                    for change in self.tables[table].versions(past, start):
                         item = change.item
                         yield (table, past, item.key, item.shard, change.row.version), change
 
     def read(self, item: Item, at: int | None = None) -> Row:
         """Raises `RowLost`, as every other way of reading does, rather than give a wrong row."""
-        if item.table not in self._tables:
+        if item.table not in self.tables:
             return ABSENT
         unflushed = self._newest_unflushed.get(item)
         if unflushed and at is not None and unflushed.version > at:
             self.flush()
             unflushed = None
-        stored = self._tables[item.table].read(item, at)
+        stored = self.tables[item.table].read(item, at)
         row = unflushed if unflushed and unflushed.version > stored.version else stored
         if self.losses.hides_rows:
             self.losses.check(item, row.version)
@@ -96,7 +92,7 @@ class Store:
 
     def scan(self, span: Span, reverse: bool, at: int | None) -> Iterator[Change]:
         self.flush()
-        table = self._tables.get(span.table)
+        table = self.tables.get(span.table)
         changes = table.scan(span, reverse, at) if table else iter(())
         return self._unless_lost(span.table, changes) if self.losses.hides_rows else changes
 
@@ -114,87 +110,12 @@ class Store:
         marker = Item(MARKERS.id, item.table.to_bytes(8), item.shard)
         return self.read(marker, at).values is not None
 
-    def comparable(self, after: Item, at: int) -> Iterator[tuple[Item, Row | None]]:
-        """Give the later items of all tables as every replica must have them, or None if lost."""
-        self.flush()
-        # Idempotency keys go from each replica at its own time.
-        for number in sorted(n for n in self._tables if n >= after.table and n != ANSWERS.id):
-            table, marked = self._tables[number], dict[int, bool]()
-            span = Span(number, after.key if number == after.table else b"")
-            for change in table.scan(span, False, at):
-                if (item := change.item) <= after:
-                    continue
-                try:
-                    if item.shard not in marked:
-                        marked[item.shard] = self.is_marked(item, at)
-                    self.losses.check(item, change.row.version)
-                    yield item, table.without_defaults(change.row) if marked[item.shard] else ABSENT
-                except RowLost:
-                    yield item, None
-
-    def loss_report(self, most: int) -> LossReport:
-        """Leave out the lost rows that have been written again, of which only the past is gone."""
-        report = LossReport({}, [])
-        for kind, count in self.losses.counts().items():
-            if kind is LossKind.ROW:
-                lost = self._still_lost()
-                count = len(lost)
-                report.first += [Loss(kind, item, 0) for item in islice(lost, most)]
-            else:
-                report.first += self.losses.of_kind(kind, most)
-            if count:
-                report.counts[kind] = count
-        return report
-
-    def awaits_audit(self, item: Item, at: int) -> bool:
-        """Say whether a row that other replicas lack may be a write that they have lost."""
-        self.flush()
-        table = self._tables.get(item.table)
-        version = table.read(item, at).version if table else 0
-        return version > self.audited[item.shard] and self.is_logged(item, version)
-
-    def distrust(self, item: Item, through: int) -> None:
-        """Take a row for lost, since a majority of the replicas has another."""
-        if (table := self._tables.get(item.table)) is None:
-            return
-        # Damage can put a version in the future, where it would hide every other.
-        current, _ = table.head(item)
-        if current > through and not self.is_logged(item, current):
-            table.drop_versions(item, current - 1, current)
-        table.keep_place(item)
-        self.losses.note_row(item, through)
-
-    def mend(
-        self, item: Item, versions: list[Change], tables: list[Table], rest: int | None
-    ) -> None:
-        """Replace a lost row's versions. Those up to `rest` stay lost."""
-        self.flush()
-        if table := self._tables.get(item.table):
-            table.drop_versions(item, -(2**63) if rest is None else rest, self.losses.rows[item])
-        self.write(versions, tables, even_below_complete=True)
-        # A query that is under way must see them, once it is no longer refused.
-        self.publish()
-        # No snapshot can read what was replaced at or below the horizon.
-        if rest is None or rest < self.horizon[item.shard]:
-            self.losses.forget_row(item)
-        else:
-            self.losses.note_row(item, rest)
-
-    def give_up(self, item: Item, version: int) -> None:
-        """Take a lost row for deleted at a version. Snapshots that may have had it are too old."""
-        self.flush()
-        table = self._tables.get(item.table)
-        current = table.head(item)[0] if table else 0
-        is_rewritten = current > self.losses.rows[item]
-        self.raise_horizon([item.shard], current if is_rewritten else version)
-        self.mend(item, [], [], None)
-
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
         """Whether this replica knows of nothing that contradicts what a transaction read.
 
         A key that was absent, and is absent again, counts as changed only with `throughout`.
         """
-        table = self._tables.get(seen.item.table)
+        table = self.tables.get(seen.item.table)
         version, live = table.head(seen.item) if table else (0, False)
         unflushed = self._newest_unflushed.get(seen.item)
         if unflushed and unflushed.version > version:
@@ -256,14 +177,14 @@ class Store:
             for change in self._unflushed:
                 by_table.setdefault(change.item.table, []).append(change)
             for table, changes in by_table.items():
-                self._tables[table].write(changes)
+                self.tables[table].write(changes)
                 self.writes[table] += len(changes)
             self.timers.stop_replaced(by_table.get(KV.id, ()))
             entries = [
                 (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
             ]
             self.shards_written.update(entry[3] for entry in entries)
-            self._database.execute_many("INSERT OR IGNORE INTO log VALUES (?, ?, ?, ?)", entries)
+            self.log.add(entries)
             self._unflushed, self._unflushed_bytes, self._newest_unflushed = [], 0, {}
         if self._spent_records:
             self._database.execute_many("DELETE FROM prepared WHERE id = ?", self._spent_records)
@@ -278,16 +199,7 @@ class Store:
         self, shards: Iterable[int] | None, after: LogEntry, through: int, limit: int = 0
     ) -> list[LogEntry]:
         self.flush()
-        chosen = "" if shards is None else f"AND shard IN ({', '.join(map(str, shards))})"
-        return self._database.execute(
-            "SELECT * FROM log WHERE (version, tbl, key, shard) > (?, ?, ?, ?) AND version <= ? "
-            f"{chosen} ORDER BY version, tbl, key, shard LIMIT ?",
-            (*after, through, limit or limits.LOG_PAGE_ENTRIES),
-        ).fetchall()
-
-    def is_logged(self, item: Item, version: int) -> bool:
-        query = "SELECT 1 FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?"
-        return bool(self._database.execute(query, (version, item.table, item.key, item.shard)).get)
+        return self.log.page(shards, after, through, limit)
 
     def mark_complete(self, shards: Iterable[int], version: int) -> None:
         self.flush()
@@ -302,17 +214,17 @@ class Store:
     def drop_history(self, entry: LogEntry) -> None:
         """Delete the versions that this write replaced."""
         version, table, key, shard = entry
-        if table in self._tables:
-            for (replaced,) in self._tables[table].drop_history(key, shard, version):
-                self._unlog((replaced, table, key, shard))
+        if table in self.tables:
+            for (replaced,) in self.tables[table].drop_history(key, shard, version):
+                self.log.remove((replaced, table, key, shard))
         if self.losses.rows and self.losses.rows.get(Item(table, key, shard), version) < version:
             self.losses.forget_row(Item(table, key, shard))
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
         version, table, key, shard = entry
-        stored = self._tables.get(table)
-        self._unlog(entry)
+        stored = self.tables.get(table)
+        self.log.remove(entry)
         if stored and stored.drop_row(key, shard, version, even_live):
             # Mending may have brought back versions that this one hid. A copy would revive them.
             self.drop_history(entry)
@@ -325,45 +237,29 @@ class Store:
             self.losses.check(change.item, change.row.version)
             yield change
 
-    def _still_lost(self) -> list[Item]:
-        self.flush()
-        return [
-            item
-            for item, through in self.losses.rows.items()
-            if item.table in self._tables and self._tables[item.table].head(item)[0] <= through
-        ]
-
     def _make_room(self, change: Change, definition: Table | None) -> bool:
         if definition:
             self._install(definition)
-        table = self._tables.get(change.item.table)
+        table = self.tables.get(change.item.table)
         return table is not None and len(change.row.values or ()) <= len(table.definition.columns)
 
     def _install(self, definition: Table) -> None:
-        before = self._tables.get(definition.id)
+        before = self.tables.get(definition.id)
         if before is None or before.definition.revision < definition.revision:
             self._layout.install(definition, before.definition if before else None)
-            self._tables[definition.id] = StoredTable(self._database, definition)
+            self.tables[definition.id] = StoredTable(self._database, definition)
 
     def _drop_if_unmarked(self, key: bytes, version: int) -> None:
         """A dropped table's storage goes with the last tombstone of its markers."""
         self.flush()
         table = int.from_bytes(key)
-        if table in self._tables and not self._tables[MARKERS.id].has_key(key):
+        if table in self.tables and not self.tables[MARKERS.id].has_key(key):
             # A shard that is far behind may hold some of its rows and none of its markers yet.
-            logged = self._database.execute(
-                "SELECT DISTINCT shard FROM log WHERE tbl = ?", (table,)
-            )
-            self.raise_horizon([shard for (shard,) in logged.fetchall()], version)
-            del self._tables[table]
+            self.raise_horizon(self.log.shards_of(table), version)
+            del self.tables[table]
             self._layout.drop(table)
             for item in [item for item in self.losses.rows if item.table == table]:
                 self.losses.forget_row(item)
-
-    def _unlog(self, entry: LogEntry) -> None:
-        self._database.execute(
-            "DELETE FROM log WHERE version = ? AND tbl = ? AND key = ? AND shard = ?", entry
-        )
 
     def _raise(self, name: str, marks: Counter[int], shards: Iterable[int], version: int) -> None:
         behind = [shard for shard in shards if marks[shard] < version]

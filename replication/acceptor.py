@@ -58,7 +58,9 @@ class Acceptor:
         self._clock = self._durable_clock = database.recall("clock", int) or 0
         self._floors = database.recall("floors", dict[str, Floors]) or {}
         dispatcher.handle(ReadClock, self._read_clock)
-        dispatcher.handle(RaiseClock, lambda ask, call: self._answer(call, Done(), ask.version))
+        dispatcher.handle(
+            RaiseClock, lambda ask, call: self._reply_after_sync(call, Done(), ask.version)
+        )
         dispatcher.handle(Promise, self._promise)
         dispatcher.handle(Accept, self._accept)
         dispatcher.handle(Forget, self._forget)
@@ -99,14 +101,20 @@ class Acceptor:
             (*request.after, limits.SLICE_ROWS),
         )
         registers = [(row[:3], *row[3:]) for row in stored]
-        self._answer(call, AcceptorState(registers, self._clock, deepcopy(self._floors)))
+        self._reply_after_sync(call, AcceptorState(registers, self._clock, deepcopy(self._floors)))
 
     def _read_clock(self, _: ReadClock, call: Call) -> None:
         # A snapshot counts this reading as written back, so a crash must not be able to undo it.
         call.reply(Clock(self._durable_clock, self._wall_micros()))
 
-    def _answer(self, call: Call, answer: Message, version: int = 0, spare: bool = False) -> None:
-        """Raise the clock to `version`, and answer once everything so far is on disk."""
+    def _reply_after_sync(
+        self, call: Call, answer: Message, version: int = 0, spare: bool = False
+    ) -> None:
+        """Raise the clock to `version`, and answer once everything so far is on disk.
+
+        Every accepted decision and every promise leaves through here. The client is told of a
+        commit once a majority has answered, so no crash may make a member forget what it said.
+        """
         if version > self._clock:
             self._clock = version
             self._database.remember("clock", version)
@@ -125,7 +133,7 @@ class Acceptor:
             call.reply(Refusal(Reason.OUTBID, promised))
         else:
             self._store(request.commit, request.ballot, accepted, decision)
-            self._answer(call, Promised(accepted, self.accepted(request.commit)))
+            self._reply_after_sync(call, Promised(accepted, self.accepted(request.commit)))
 
     def _accept(self, request: Accept, call: Call) -> None:
         coordinator, boot, _ = request.commit
@@ -138,7 +146,7 @@ class Acceptor:
         else:
             decision = msgspec.msgpack.encode(request.decision)
             self._store(request.commit, request.ballot, request.ballot, decision)
-            self._answer(call, Done(), request.decision.version, request.spare)
+            self._reply_after_sync(call, Done(), request.decision.version, request.spare)
 
     def _forget(self, notice: Forget, _: Call) -> None:
         if self._raise_floor(notice.floor, notice.earlier):
@@ -170,7 +178,7 @@ class Acceptor:
             "SELECT coordinator, boot, number FROM decisions WHERE coordinator = ? AND boot < ?",
             (request.coordinator, request.boot),
         )
-        self._answer(call, Unforgotten(left.fetchall()))
+        self._reply_after_sync(call, Unforgotten(left.fetchall()))
 
     def _floors_of(self, coordinator: str) -> Floors:
         if coordinator not in self._floors:

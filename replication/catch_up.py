@@ -12,10 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
 from quorlite.nodes.reader import digest_of
 from quorlite.nodes.rewrite import COMPARED
-from quorlite.nodes.store import Store, end_of
+from quorlite.nodes.store import Store
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import COUNCIL_SHARD
@@ -102,7 +104,7 @@ class CatchUp:
                 rows_copied=self._copier.rows_copied,
                 boot=self._boot,
                 audited=dict(self._store.audited),
-                losses=self._store.loss_report(limits.LISTED_LOSSES),
+                losses=damaged_rows.loss_report(self._store, limits.LISTED_LOSSES),
                 mended=self._damage.latest,
                 compared=self._database.recall(COMPARED, int) or 0,
             )

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable
 
 from quorlite.nodes.database import Database
-from quorlite.nodes.store import Store, end_of
+from quorlite.nodes.store import Store
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.limits import Limits

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Collection
 
-from quorlite.nodes.store import end_of
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol.items import Change, Span
 from quorlite.protocol.messages import LogEntry, ReadChanges
 from quorlite.replication.peers import Peers

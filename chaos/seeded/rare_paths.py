@@ -11,6 +11,7 @@ from quorlite.coordinator import interactive, outcome, requests
 from quorlite.coordinator.commit import Committer
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.expiry import Expiry
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.layout import TableLayout
 from quorlite.nodes.leases import Leases
@@ -69,7 +70,7 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
         lambda f, _: isinstance(f, DISK_FAILURES),
     ),
     "a damaged database was rewritten": (Host, "_rewrite", _always),
-    "a lost row was mended from a peer": (Store, "mend", _always),
+    "a lost row was mended from a peer": (damaged_rows, "mend", _always),
     "a node gave up votes that were in doubt": (Identity, "_settle_doubt", _always),
     "a node ran without a vote": (Membership, "connect", lambda _, member: not member.voting),
     "a lost directory was replaced": (changes, "admitted", lambda after, *_: after.map.lost),

@@ -16,7 +16,8 @@ from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.reader import digest_of
-from quorlite.nodes.store import Store, end_of
+from quorlite.nodes.store import Store
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import ANSWERS

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
@@ -124,7 +125,9 @@ class RowHasher:
         if request.after == BEFORE_ALL:
             store.losses.forget(LossKind.DISPUTED)
         page, size = RowHashes([], None), 0
-        for examined, (item, row) in enumerate(store.comparable(request.after, request.at), 1):
+        for examined, (item, row) in enumerate(
+            damaged_rows.comparable(store, request.after, request.at), 1
+        ):
             if item.shard not in shards:
                 pass
             elif row is None:
@@ -139,11 +142,11 @@ class RowHasher:
 
     def _accept_verdict(self, verdict: Outvote, call: Call) -> None:
         store = self._store
-        if any(store.awaits_audit(item, verdict.at) for item in verdict.wrong):
+        if any(damaged_rows.awaits_audit(store, item, verdict.at) for item in verdict.wrong):
             call.reply(Refusal(Reason.BUSY))
             return
         for item in verdict.wrong:
-            store.distrust(item, verdict.at)
+            damaged_rows.distrust(store, item, verdict.at)
         if verdict.wrong:
             rows = [(item, verdict.at) for item in verdict.wrong]
             self._damage.log_rows("a row is damaged: the other replicas outvote it", rows)

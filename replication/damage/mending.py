@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import islice
 
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
 from quorlite.nodes.losses import LOST, RowLost
 from quorlite.nodes.store import Store
@@ -133,7 +134,7 @@ class Mender:
                 return True
         if item in lost:
             self._damage.log_rows("gave up a lost row as it was up to a version", [(item, through)])
-            self._store.give_up(item, give_up_at)
+            damaged_rows.give_up(self._store, item, give_up_at)
         return True
 
     async def _take_from(
@@ -153,13 +154,11 @@ class Mender:
         """Say whether the peer has gone back in time. It may instead have collected the write."""
         newest = answer.changes[0].row.version if answer.changes else answer.horizon
         # Idempotency keys go from each replica at its own time.
-        return (
-            newest < version and item.table != ANSWERS.id and self._store.is_logged(item, version)
-        )
+        return newest < version and item.table != ANSWERS.id and self._store.log.has(item, version)
 
     def _accept(self, item: Item, answer: Versions) -> None:
         self._store.raise_horizon([item.shard], answer.horizon)
-        self._store.mend(item, answer.changes, answer.tables, answer.rest)
+        damaged_rows.mend(self._store, item, answer.changes, answer.tables, answer.rest)
 
     async def _mend_table(self, loss: Loss, give_up_at: int | None) -> None:
         """Make good rows whose keys are not known, in a shard that was not copied afresh."""
@@ -235,7 +234,7 @@ class VersionSource:
         else:
             # An older version would outlive the others' loss, and come back in the row's place.
             if row.version:
-                store.distrust(item, through)
+                damaged_rows.distrust(store, item, through)
             self._database.after_sync(lambda: call.reply(LOST))
 
     def _versions(self, item: Item, through: int) -> Message:

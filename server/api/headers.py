@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aiohttp import hdrs, web
 
 from quorlite.coordinator.preconditions import EveryVersion, Precondition
-from quorlite.coordinator.transaction import PENDING
+from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol.errors import BadRequest
 
 MAX_IDEMPOTENCY_KEY = 255

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
 from quorlite.protocol import fallbacks
 from quorlite.protocol.answers.cluster import Status
@@ -138,7 +139,7 @@ def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:
 
 
 def _of_replica(replica: Replica) -> Iterator[Metric]:
-    counts = replica.store.loss_report(0).counts
+    counts = damaged_rows.loss_report(replica.store, 0).counts
     yield _labelled(
         GaugeMetricFamily("quorlite_losses", "What it knows to be lost", labels=["kind"]),
         {kind.value: counts.get(kind, 0) for kind in LossKind},

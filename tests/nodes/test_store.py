@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from quorlite.chaos.sim.disk import SimulatedDisk
 from quorlite.nodes.database import Database
-from quorlite.nodes.store import Store, end_of
+from quorlite.nodes.store import Store
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol.catalog import KV, Column, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 from quorlite.protocol.supervisor import Supervisor

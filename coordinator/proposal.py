@@ -1,0 +1,107 @@
+"""Turns a transaction's reads and writes into the proposal that the replicas vote on.
+
+Every commit begins here. `build_proposal` makes the proposal, and `Committer.commit` takes it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from quorlite.protocol import limits
+from quorlite.protocol.catalog import Table
+from quorlite.protocol.items import Item, Write, size_of
+from quorlite.protocol.messages import HeldSpan, Seen, TxnId, VoteUnit
+from quorlite.replication.placement import Group, Placement
+
+# A vote unit, with the replicas that vote on it.
+AddressedVoteUnit = tuple[Group, VoteUnit]
+# A locked range, with the groups that hold its rows.
+LockedSpan = tuple[HeldSpan, Sequence[Group]]
+
+
+@dataclass(slots=True)
+class HeldLocks:
+    """Records at which replicas a transaction holds its locks."""
+
+    spans: list[LockedSpan] = field(default_factory=list)
+    # The majority that each key is held at.
+    held_at: dict[Item, frozenset[str]] = field(default_factory=dict)
+    # The replicas that granted a lock which the others may have given to someone else.
+    voters: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Proposal:
+    """Holds one transaction's vote units, in slices that each fit a message."""
+
+    txn: TxnId
+    slices: list[list[AddressedVoteUnit]]
+    # How much of a batch it fills. A proposal of several slices is never batched.
+    rows: int
+    size: int
+    # The items of a transaction that holds no locks. Nothing but the batch keeps those apart.
+    unlocked: Collection[Item]
+    # How many versions it needs below the commit's own.
+    earlier: int
+    # The replicas whose votes it is sure to need.
+    voters: Collection[str]
+
+
+_NO_LOCKS = HeldLocks()
+
+
+def build_proposal(
+    placement: Placement,
+    txn: TxnId,
+    reads: Sequence[Seen],
+    writes: Sequence[Write],
+    locks: HeldLocks | None = None,
+    tables: Mapping[int, Table] | None = None,
+    earlier: int = 0,
+) -> Proposal:
+    """Sort reads, writes and locked ranges into vote units, by the replicas that vote on them.
+
+    Without `locks` the transaction is optimistic, and prepare takes its locks. `tables` defines
+    the SQL tables that it writes.
+    """
+    optimistic, locks = locks is None, locks or _NO_LOCKS
+    slices: list[list[AddressedVoteUnit]] = []
+    # Keys that are held at different majorities are voted on apart. A waiter may have taken
+    # each one's other replica, and then no majority would accept them together.
+    units: dict[tuple[Group, frozenset[str] | None], VoteUnit] = {}
+    unlocked: set[Item] = set()
+    rows = size = 0
+    entries: list[LockedSpan | Seen | Write] = [*locks.spans, *reads, *writes]
+    for entry in entries:
+        if not slices or rows >= limits.SLICE_ROWS or size >= limits.SLICE_BYTES:
+            slices.append([])
+            units, rows, size = {}, 0, 0
+        rows += 1
+        if isinstance(entry, tuple):
+            held, groups = entry
+            size += len(held.span.low) + len(held.span.high or b"")
+            slices[-1] += [(group, VoteUnit(txn, [], [], held)) for group in groups]
+            continue
+        item = entry.item
+        group = placement.group_of[item.shard]
+        voters = (group, locks.held_at.get(item))
+        if (unit := units.get(voters)) is None:
+            unit = units[voters] = VoteUnit(txn, [], [], None, optimistic)
+            slices[-1].append((group, unit))
+        if optimistic:
+            unlocked.add(item)
+        size += len(item.key)
+        if isinstance(entry, Write):
+            size += size_of(entry.values)
+            unit.writes.append(entry)
+        else:
+            unit.reads.append(entry)
+    if tables:
+        slices = [[(group, _with_tables(unit, tables)) for group, unit in s] for s in slices]
+    return Proposal(txn, slices, len(unlocked) or rows, size, unlocked, earlier, locks.voters)
+
+
+def _with_tables(unit: VoteUnit, tables: Mapping[int, Table]) -> VoteUnit:
+    written = dict.fromkeys(write.item.table for write in unit.writes)
+    return replace(unit, tables=tuple(tables[table] for table in written if table in tables))
