@@ -1,4 +1,4 @@
-"""What must be true inside a cluster once its faults have healed."""
+"""Looks inside a cluster for what must be true once its faults have healed."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from quorlite.replication.placement import Placement
 
 
 def stored_rows(simulation: Simulation, name: str, table: int = KV.id) -> dict[Item, Row]:
-    """One node's current rows of a table, tombstones included."""
+    """Return one node's current rows of a table, tombstones included."""
     replica = simulation.node(name).replica
     assert replica
     rows = replica.store.scan(Span(table), reverse=False, at=None)
@@ -23,7 +23,7 @@ def stored_rows(simulation: Simulation, name: str, table: int = KV.id) -> dict[I
 
 
 def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
-    """The live rows on which replicas differ, given each node's own database."""
+    """Describe the live rows on which replicas differ, given each node's own database."""
     live = {name: _live_rows(database) for name, database in databases.items()}
     stored = next(iter(databases.values())).execute(
         "SELECT value FROM facts WHERE name = 'catalog'"
@@ -55,13 +55,13 @@ def _live_rows(database: apsw.Connection) -> dict[Item, Any]:
 
 
 def unexpected_fallbacks(directory: Path) -> list[str]:
-    """Give the lines about one in the logs of a cluster of real nodes."""
+    """Return the lines in real nodes' logs that report a fallback which only a bug can cause."""
     logs = (path.read_text(errors="replace") for path in sorted(directory.glob("*.log")))
     return [line for text in logs for line in text.splitlines() if fallbacks.UNEXPECTED in line]
 
 
 def leftovers(simulation: Simulation) -> list[str]:
-    """The locks, undecided commits and differences between replicas on the running nodes."""
+    """Describe the locks, undecided commits and differences that the running nodes still have."""
     found = []
     for name, process in simulation.processes.items():
         replica = process.host.node and process.host.node.replica

@@ -1,4 +1,4 @@
-"""Changing the product's code for the length of one run, so that it needs no switches itself."""
+"""Changes the product's code for the length of one run, so that it needs no test switches."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,6 +13,6 @@ def replaced(owner: object, name: str, replacement: object) -> Patch:
 
 
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
-    """`wrapper` is called with the original function, and then its arguments."""
+    """Patch a function so that `wrapper` is called with the original and then its arguments."""
     original = getattr(owner, name)
     return replaced(owner, name, lambda *given, **named: wrapper(original, *given, **named))

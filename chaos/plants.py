@@ -1,4 +1,7 @@
-"""Bugs that can be planted in the product, to show that chaos finds them."""
+"""Defines bugs that can be planted in the product, to show that chaos finds them.
+
+Each function returns the patches for one bug, and its docstring states the bug.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +29,7 @@ from quorlite.replication.peers import Peers
 from quorlite.replication.progress import ClusterProgress
 
 
-def _giving(result: object) -> Callable[..., Any]:
+def _returning(result: object) -> Callable[..., Any]:
     async def give(*_: object) -> object:
         return result
 
@@ -89,7 +92,7 @@ def reads_do_not_wait() -> list[Patch]:
 
 def recovery_aborts() -> list[Patch]:
     """Recovery takes every commit in doubt for aborted."""
-    return [replaced(Council, "resolve", _giving(ABORT))]
+    return [replaced(Council, "resolve", _returning(ABORT))]
 
 
 def wall_clock_versions() -> list[Patch]:
@@ -131,12 +134,12 @@ def no_idempotency() -> list[Patch]:
 
 def stale_sql_replica() -> list[Patch]:
     """A replica runs a query's fragments without catching up."""
-    return [replaced(CatchUp, "complete", _giving(True))]
+    return [replaced(CatchUp, "complete", _returning(True))]
 
 
 def no_table_locks() -> list[Patch]:
     """A statement scans a table without locking it."""
-    return [replaced(Transaction, "protect", _giving(None))]
+    return [replaced(Transaction, "protect", _returning(None))]
 
 
 def trusted_schema() -> list[Patch]:
@@ -178,6 +181,7 @@ SHOWN_BY = {"no-lease-check": ["ranges"]}
 
 @contextmanager
 def planted(name: str | None) -> Iterator[None]:
+    """Plant the bug with this name, if one is given, for the length of the block."""
     with ExitStack() as patches:
         for patch in PLANTS[name]() if name else ():
             patches.enter_context(patch)

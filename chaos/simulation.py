@@ -1,4 +1,4 @@
-"""A cluster of the shipped nodes in virtual time. One seed gives one run."""
+"""Runs a cluster of the shipped nodes in virtual time. One seed always gives the same run."""
 
 import asyncio
 import json
@@ -30,6 +30,8 @@ POLL_SECONDS = 0.005
 
 @dataclass
 class Process:
+    """A process is one running node, with its event loop and its unanswered requests."""
+
     loop: ProcessLoop
     host: Host
     requests: dict[asyncio.Future[bytes], None] = field(default_factory=dict)
@@ -45,6 +47,8 @@ def _as_json(document: Document | StreamAnswer) -> bytes:
 
 
 class Simulation:
+    """A simulation owns a cluster's nodes, disks, network and clocks, and can break each."""
+
     def __init__(
         self,
         nodes: int = 3,
@@ -79,6 +83,7 @@ class Simulation:
             disk.close()
 
     def run(self, scenario: Coroutine[Any, Any, Result], seconds: float = 600) -> Result:
+        """Run a scenario to its end, or raise Stalled after `seconds` of virtual time."""
         return self.scheduler.run(scenario, seconds)
 
     def node(self, name: str) -> Node:
@@ -112,7 +117,7 @@ class Simulation:
         self.start(name)
 
     def crash(self, *names: str, power_lost: bool = True) -> None:
-        """No more code runs. With the power, the disk may lose what was not synced."""
+        """Stop these nodes at once. If power is lost, their disks may lose what was not synced."""
         for name in names:
             process = self.processes.pop(name)
             process.loop.crashed = True
@@ -122,6 +127,7 @@ class Simulation:
                 fulfil(answer, OutcomeUnknown(f"{name} died before it answered."))
 
     def freeze(self, name: str) -> None:
+        """Stop running a node's code until `thaw`, as SIGSTOP does."""
         self.processes[name].loop.freeze()
 
     def thaw(self, name: str) -> None:
@@ -160,7 +166,7 @@ class Simulation:
         body: bytes = b"",
         idempotency_key: str | None = None,
     ) -> Any:
-        """An HTTP request to a node. Gives the parsed answer, or raises the error."""
+        """Send an HTTP request to a node, and return the parsed answer or raise its error."""
         process = self.processes.get(name)
         if process is None:
             raise Unavailable(f"{name} is not running.")

@@ -29,12 +29,12 @@ SHOWN_CHARACTERS = 300
 
 
 class Violation(Exception):
-    """A broken promise, in words."""
+    """A violation is a broken guarantee. Its message says what was seen."""
 
 
 @dataclass
 class _Key:
-    """Transactions are named by their place in the history."""
+    """This collects the reads and writes of one key. Transactions go by index in the history."""
 
     is_list: bool
     writer_of: dict[int, int] = field(default_factory=dict)
@@ -75,29 +75,31 @@ class _Checker:
     def check(self) -> None:
         self._find_writers()
         committed = self._committed()
-        validated = [place for place, txn in enumerate(self._history) if txn.validated]
+        validated = [index for index, txn in enumerate(self._history) if txn.validated]
         ordered = committed + validated
-        for place in ordered:
-            self._note_steps(place)
-        for place in sorted(set(range(len(self._history))).difference(ordered)):
-            self._check_unordered_reads(place)
+        for index in ordered:
+            self._note_steps(index)
+        for index in sorted(set(range(len(self._history))).difference(ordered)):
+            self._check_unordered_reads(index)
         for name, key in self._keys.items():
             (self._order_list if key.is_list else self._order_register)(name, key)
         self._order_in_time(ordered)
         if cycle := self._graph.short_cycle():
-            places = [place for place, _ in cycle]
+            indexes = [index for index, _ in cycle]
             lines = [
-                f"T{self._history[place].id} comes before T{self._history[later].id}: {reason}."
-                for (place, reason), later in zip(cycle, places[1:] + places[:1], strict=True)
+                f"T{self._history[index].id} comes before T{self._history[later].id}: {reason}."
+                for (index, reason), later in zip(cycle, indexes[1:] + indexes[:1], strict=True)
             ]
-            raise self._violation("\n".join(["No order fits these transactions.", *lines]), *places)
+            raise self._violation(
+                "\n".join(["No order fits these transactions.", *lines]), *indexes
+            )
         for name, key in self._keys.items():
             if not key.is_list and (unplaced := key.written.keys() - self._versions.keys()):
                 txn = self._history[min(unplaced)]
                 raise ValueError(f"nothing gives the version at which T{txn.id} wrote {name}")
 
-    def _violation(self, message: str, *places: int) -> Violation:
-        for txn in (self._history[place] for place in dict.fromkeys(places)):
+    def _violation(self, message: str, *indexes: int) -> Violation:
+        for txn in (self._history[index] for index in dict.fromkeys(indexes)):
             steps = msgspec.json.encode(txn.steps).decode()
             message += (
                 f"\n  T{txn.id} {txn.label} ({txn.outcome}, {txn.began:.4f} to {txn.ended:.4f} s) "
@@ -106,7 +108,7 @@ class _Checker:
         return Violation(message)
 
     def _find_writers(self) -> None:
-        for place, txn in enumerate(self._history):
+        for index, txn in enumerate(self._history):
             if txn.ended < txn.began:
                 raise ValueError(f"T{txn.id} ends before it begins")
             if txn.validated and txn.outcome != "failed":
@@ -120,79 +122,80 @@ class _Checker:
                     value = step.element if isinstance(step, Append) else step.value
                     if value in key.writer_of:
                         raise ValueError(f"{value} is written to {step.key} twice")
-                    key.writer_of[value] = place
+                    key.writer_of[value] = index
 
     def _committed(self) -> list[int]:
         """Return the transactions that were acknowledged, or whose writes another has read."""
         history = self._history
         committed = {p: None for p, txn in enumerate(history) if txn.outcome == "committed"}
         checked: defaultdict[str, set[int]] = defaultdict(set)
-        for place, txn in enumerate(history):
+        for index, txn in enumerate(history):
             for step, values in _values_from_others(txn):
                 for value in sorted(values - checked[step.key]):
                     writer = self._keys[step.key].writer_of.get(value)
                     if writer is None:
-                        raise self._violation(f"Nobody wrote {value} to {step.key}.", place)
+                        raise self._violation(f"Nobody wrote {value} to {step.key}.", index)
                     if history[writer].outcome == "failed":
                         message = f"A failed transaction's {value} was read from {step.key}."
-                        raise self._violation(message, writer, place)
+                        raise self._violation(message, writer, index)
                     checked[step.key].add(value)
                     committed[writer] = None
         return list(committed)
 
-    def _check_unordered_reads(self, place: int) -> None:
+    def _check_unordered_reads(self, index: int) -> None:
         """Check that a transaction outside the order read only what could have been committed."""
-        txn = self._history[place]
+        txn = self._history[index]
         for step, values in _values_from_others(txn):
             key = self._keys[step.key]
             for value in sorted(values):
                 writer = key.writer_of[value]
                 if txn.outcome == "failed" and self._history[writer].began > txn.ended:
                     message = f"{value} was read from {step.key} before it was written."
-                    raise self._violation(message, writer, place)
+                    raise self._violation(message, writer, index)
                 if isinstance(step, Read):
                     if value != key.written[writer][-1]:
                         message = f"A read of {step.key} has part of a transaction."
-                        raise self._violation(message, writer, place)
-                    self._note_version(place, step)
+                        raise self._violation(message, writer, index)
+                    self._note_version(index, step)
 
-    def _note_steps(self, place: int) -> None:
-        txn = self._history[place]
+    def _note_steps(self, index: int) -> None:
+        """Record an ordered transaction's reads and writes, and check its reads of its own."""
+        txn = self._history[index]
         # Only the transaction itself may see the writes of one that failed.
         discarded: defaultdict[str, dict[int, list[int]]] = defaultdict(dict)
         for step in txn.steps:
             key = self._keys[step.key]
             written = discarded[step.key] if txn.validated else key.written
-            own = written.get(place, [])
+            own = written.get(index, [])
             if isinstance(step, Append):
-                written.setdefault(place, own).append(step.element)
+                written.setdefault(index, own).append(step.element)
             elif isinstance(step, ReadList):
                 others = max(0, len(step.elements) - len(own))
                 if list(step.elements[others:]) != own:
-                    raise self._violation(f"A read of {step.key} misses its own appends.", place)
+                    raise self._violation(f"A read of {step.key} misses its own appends.", index)
                 if own and not set(own).isdisjoint(step.elements[:others]):
-                    raise self._violation(f"A read of {step.key} has an element twice.", place)
-                key.list_reads.append((place, step.elements[:others]))
+                    raise self._violation(f"A read of {step.key} has an element twice.", index)
+                key.list_reads.append((index, step.elements[:others]))
             elif isinstance(step, Write):
-                written.setdefault(place, own).append(step.value)
-                self._note_version(place, step)
+                written.setdefault(index, own).append(step.value)
+                self._note_version(index, step)
             elif not own:
-                key.register_reads.append((place, step.value))
-                self._note_version(place, step)
+                key.register_reads.append((index, step.value))
+                self._note_version(index, step)
             elif step.value != own[-1]:
-                raise self._violation(f"A read of {step.key} misses its own write.", place)
+                raise self._violation(f"A read of {step.key} misses its own write.", index)
 
-    def _note_version(self, place: int, step: Read | Write) -> None:
+    def _note_version(self, index: int, step: Read | Write) -> None:
         if step.version is None:
             return
         if (step.value is None) != (step.version == 0):
             message = f"{step.key} has version 0 and a value, or a version and no value."
-            raise self._violation(message, place)
+            raise self._violation(message, index)
         if step.value is not None:
             writer = self._keys[step.key].writer_of[step.value]
             if self._versions.setdefault(writer, step.version) != step.version:
                 message = f"The write of {step.value} to {step.key} has two versions."
-                raise self._violation(message, writer, place)
+                raise self._violation(message, writer, index)
 
     def _order_list(self, name: str, key: _Key) -> None:
         fullest, longest = max(key.list_reads, key=lambda read: len(read[1]), default=(0, ()))
@@ -209,15 +212,15 @@ class _Checker:
             seen_at[length] = len(writers)
         if len(set(writers)) < len(writers):
             raise self._violation(f"A read of {name} has an element twice.", fullest)
-        for place, elements in key.list_reads:
+        for index, elements in key.list_reads:
             if elements != longest[: len(elements)]:
-                raise self._violation(f"Two reads of {name} disagree.", place, fullest)
+                raise self._violation(f"Two reads of {name} disagree.", index, fullest)
             if len(elements) not in seen_at:
-                raise self._violation(f"A read of {name} has part of a transaction.", place)
-        reads = [(place, seen_at[len(elements)]) for place, elements in key.list_reads]
+                raise self._violation(f"A read of {name} has part of a transaction.", index)
+        reads = [(index, seen_at[len(elements)]) for index, elements in key.list_reads]
         self._order_writes(name, writers, reads)
         observed = set(writers)
-        last = [place for place, seen in reads if seen == len(writers)]
+        last = [index for index, seen in reads if seen == len(writers)]
         self._order_unread(name, writers[-1:], last, [w for w in key.written if w not in observed])
 
     def _order_register(self, name: str, key: _Key) -> None:
@@ -228,28 +231,28 @@ class _Checker:
                 raise self._violation(f"Two writes to {name} share a version.", earlier, later)
         seen: dict[int | None, int] = {key.written[w][-1]: n for n, w in enumerate(writers, 1)}
         seen[None] = 0
-        for place, value in key.register_reads:
+        for index, value in key.register_reads:
             if value not in seen:
-                raise self._violation(f"A read of {name} has part of a transaction.", place)
+                raise self._violation(f"A read of {name} has part of a transaction.", index)
         self._order_writes(name, writers, [(p, seen[value]) for p, value in key.register_reads])
 
     def _order_writes(self, name: str, writers: list[int], reads: list[tuple[int, int]]) -> None:
-        """Each read comes with how many of the writers it saw."""
+        """Order a key's writers and readers. Each read comes with how many writers it saw."""
         for earlier, later in pairwise(writers):
             self._graph.order(earlier, later, f"it wrote {name} first")
         position = {writer: number for number, writer in enumerate(writers)}
-        for place, seen in reads:
-            if position.get(place, seen) < seen:
-                raise self._violation(f"A read of {name} has its own later write.", place)
+        for index, seen in reads:
+            if position.get(index, seen) < seen:
+                raise self._violation(f"A read of {name} has its own later write.", index)
             if seen:
-                self._graph.order(writers[seen - 1], place, f"its write to {name} was read")
+                self._graph.order(writers[seen - 1], index, f"its write to {name} was read")
             if seen < len(writers):
-                self._graph.order(place, writers[seen], f"it missed the other's write to {name}")
+                self._graph.order(index, writers[seen], f"it missed the other's write to {name}")
 
     def _order_unread(
         self, name: str, last_writer: list[int], readers: list[int], unread: list[int]
     ) -> None:
-        """Appends that nobody read come after everything that was read, in any order."""
+        """Put the appends that nobody read after everything that was read, in any order."""
         if not unread:
             return
         # One that both read and appended goes between the rest. Through a junction, it would
@@ -274,8 +277,8 @@ class _Checker:
         moments = [graph.junction() for _ in answered]
         for earlier, later in pairwise(moments):
             graph.order(earlier, later)
-        for (_, place), moment in zip(answered, moments, strict=True):
-            graph.order(place, moment, "it ended before the other began")
-        for place in ordered:
-            if earlier := bisect_left(answered, (history[place].began, -1)):
-                graph.order(moments[earlier - 1], place)
+        for (_, index), moment in zip(answered, moments, strict=True):
+            graph.order(index, moment, "it ended before the other began")
+        for index in ordered:
+            if earlier := bisect_left(answered, (history[index].began, -1)):
+                graph.order(moments[earlier - 1], index)

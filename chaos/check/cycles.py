@@ -1,4 +1,4 @@
-"""A graph of "must come before", and a short cycle in it."""
+"""Holds the graph of which transactions must come before which, and finds a short cycle in it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,7 +12,10 @@ Hop = tuple[int, str]
 
 
 class Graph:
-    """Nodes below `size` are transactions. A junction stands for all the edges that cross it."""
+    """The nodes below `size` are transactions, and the rest are junctions.
+
+    A junction stands for an edge from each node before it to each node after it.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -27,7 +30,7 @@ class Graph:
             self._after[earlier].setdefault(later, reason)
 
     def short_cycle(self) -> list[Hop]:
-        """Its transactions in order. Empty if there is no cycle."""
+        """Return the transactions of a short cycle in order, or nothing if there is no cycle."""
         try:
             TopologicalSorter(dict(enumerate(self._after))).prepare()
         except CycleError as found:
@@ -38,23 +41,25 @@ class Graph:
         for node, later in enumerate(self._after):
             for other in later:
                 before[other].append(node)
-        knot = _reached(cycle[0], self._after.__getitem__) & _reached(cycle[0], before.__getitem__)
+        component = _reached(cycle[0], self._after.__getitem__) & _reached(
+            cycle[0], before.__getitem__
+        )
         members = [node for node in cycle if node < self.size]
         # Each cycle leads nearer to the fault, so the search goes on from the best one's nodes.
         while True:
             starts = members[:: len(members) // STARTS + 1]
-            best = min((self._shortest_through(start, knot) for start in starts), key=len)
+            best = min((self._shortest_through(start, component) for start in starts), key=len)
             if len(best) >= len(members):
                 return best
             members = [node for node, _ in best]
 
-    def _shortest_through(self, start: int, knot: set[int]) -> list[Hop]:
+    def _shortest_through(self, start: int, component: set[int]) -> list[Hop]:
         came_from: dict[int, int] = {}
         waiting = deque([start])
         while start not in came_from:
             node = waiting.popleft()
             for later in self._after[node]:
-                if later in knot and later not in came_from:
+                if later in component and later not in came_from:
                     came_from[later] = node
                     # Crossing a junction adds nothing to the length.
                     (waiting.append if later < self.size else waiting.appendleft)(later)

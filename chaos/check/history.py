@@ -1,4 +1,4 @@
-"""What clients saw: each transaction's steps, its outcome, and when it began and ended."""
+"""Defines a history: each transaction's steps and outcome, and when it began and ended."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,19 +13,21 @@ class _Step(Struct, array_like=True, frozen=True, gc=False, forbid_unknown_field
 
 
 class Append(_Step, tag="append", frozen=True):
-    """Adds to a list. No two appends to one list have the same element."""
+    """An append adds to a list an element that no other append gives it."""
 
     element: int
 
 
 class ReadList(_Step, tag="read list", frozen=True):
+    """A list read gives all the elements that a transaction found in a list."""
+
     elements: tuple[int, ...]
 
 
 class Write(_Step, tag="write", frozen=True):
-    """Sets a register, to a value that no other write gives it. The version is None if unknown.
+    """A write sets a register to a value that no other write gives it.
 
-    All the writes of one transaction have the same version.
+    All the writes of one transaction have the same version, which is None if it is unknown.
     """
 
     value: int
@@ -33,7 +35,7 @@ class Write(_Step, tag="write", frozen=True):
 
 
 class Read(_Step, tag="read", frozen=True):
-    """A register that was never written has no value, and version 0."""
+    """A read gives a register's value and version: None and 0 if it was never written."""
 
     value: int | None
     version: int
@@ -44,6 +46,8 @@ Outcome = Literal["committed", "failed", "unknown"]
 
 
 class Transaction(Struct, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    """This is one transaction as its client saw it."""
+
     id: int
     began: float
     ended: float
@@ -61,7 +65,7 @@ def save(history: Iterable[Transaction], path: Path) -> None:
 
 
 def load(path: Path) -> list[Transaction]:
-    """Raises ValueError, naming the line, for anything that `save` would not have written."""
+    """Read a history. Raise ValueError, naming the line, for what `save` would not write."""
     history, decode = [], msgspec.json.Decoder(Transaction).decode
     with path.open(encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):

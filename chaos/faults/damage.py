@@ -1,4 +1,4 @@
-"""What a failing disk does to a node's files: to rows, indexes, the header or the log."""
+"""Picks the damage that a failing disk does to a node's rows, indexes, header or log."""
 
 from dataclasses import dataclass
 from random import Random
@@ -12,6 +12,8 @@ TARGETS = ("rows", "index", "header", "wal")
 
 @dataclass(frozen=True)
 class DiskDamage:
+    """This describes one act of damage: which part of a file it hits, and how badly."""
+
     target: str
     # A block of zeros loses data. One changed byte does not, so a sole replica must bear it too.
     zeroes_a_block: bool

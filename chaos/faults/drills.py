@@ -1,4 +1,4 @@
-"""Two promises that random faults seldom put to the test, each tried on purpose."""
+"""Tests on purpose two guarantees that random faults seldom put to the test."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ KEYS = 12
 
 
 async def minority_refuses(trial: Trial, random: Random) -> None:
-    """A node that is cut off refuses in time yet serves stale reads, and the rest commit."""
+    """Check that a cut-off node refuses in time and serves stale reads, while the rest commit."""
     target = trial.target
     cut_off, other = random.sample(target.names, 2)
     replicas: list[str] = []
@@ -40,7 +40,7 @@ async def minority_refuses(trial: Trial, random: Random) -> None:
 
 
 async def power_fails_at_the_answer(trial: Trial, random: Random) -> None:
-    """What was acknowledged is on a majority's disks, so it is there with any one node gone."""
+    """Check that acknowledged writes survive a power loss after which one node stays off."""
     target = trial.target
     absent, *others = random.sample(target.names, len(target.names))
     keys = [f"drill/{random.getrandbits(32)}" for _ in range(KEYS)]

@@ -1,4 +1,4 @@
-"""The faults, each as something that is done to a cluster for a while and then undone.
+"""Defines the faults. Each is done to a cluster for a while and then undone.
 
 They act through `FaultTarget`, so the same ones strike the simulator and real processes.
 """
@@ -16,7 +16,7 @@ from quorlite.chaos.faults.operator import MembershipTarget, Operator
 
 # Traffic from the first node to the second.
 Route = tuple[str, str]
-DiskTrouble = Literal["full", "failing", "slow"]
+DiskFault = Literal["full", "failing", "slow"]
 
 DURATIONS_SECONDS = (0.01, 0.2, 0.7, 1.5, 3.5)
 DELAYS_SECONDS = (0.005, 0.03, 0.1, 0.3)
@@ -25,11 +25,13 @@ SKEWS_SECONDS = (-5 * 3600, -3600, -1, 0.05, 3600, 5 * 3600)
 
 @dataclass(frozen=True, eq=False)
 class Impairment:
+    """An impairment cuts, delays or loses the traffic on some routes."""
+
     routes: frozenset[Route]
     # Whether nothing passes. As with TCP, it is held up and not lost.
     cut: bool = False
     delay_seconds: float = 0
-    # The share of writes that must be sent again, after a retransmission timeout.
+    # The fraction of writes that must be sent again, after a retransmission timeout.
     loss: float = 0
 
 
@@ -37,6 +39,7 @@ RETRANSMIT_SECONDS = 0.2
 
 
 def extra_delay(impairments: Iterable[Impairment], route: Route, random: Random) -> float:
+    """Draw the delay that the impairments add to one write on a route."""
     return sum(
         random.uniform(0, each.delay_seconds) + RETRANSMIT_SECONDS * (random.random() < each.loss)
         for each in impairments
@@ -45,15 +48,17 @@ def extra_delay(impairments: Iterable[Impairment], route: Route, random: Random)
 
 
 class FaultTarget(MembershipTarget, Protocol):
+    """A fault target is a cluster, simulated or real, on which faults can act."""
+
     majority_timeout_seconds: float
 
     def impair(self, impairments: Sequence[Impairment]) -> None:
-        """Replace all that is wrong with the network."""
+        """Make these the network's only impairments."""
 
     def reset_connections(self, name: str) -> None: ...
 
     async def kill(self, names: Sequence[str], power_lost: bool) -> None:
-        """With the power, a disk loses what was not synced."""
+        """Kill these nodes. If power is lost, their disks lose what was not synced."""
 
     async def start(self, names: Sequence[str]) -> None: ...
 
@@ -61,7 +66,7 @@ class FaultTarget(MembershipTarget, Protocol):
 
     def skew_clock(self, name: str, seconds: float) -> None: ...
 
-    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None: ...
+    def set_disk_fault(self, name: str, fault: DiskFault | None) -> None: ...
 
     def swap_directory(self, name: str, empty: bool) -> None:
         """Give a stopped node an empty data directory, or its own again."""
@@ -69,15 +74,17 @@ class FaultTarget(MembershipTarget, Protocol):
     def damage(self, name: str, damage: DiskDamage) -> bool:
         """Spoil a node's files, and say whether that could be done in the state that it is in."""
 
-    async def awkward_moment(self) -> str | None:
+    async def critical_moment(self) -> str | None:
         """Wait for a step of the protocol, and name a node that takes part, if that can be told."""
 
     async def leftovers(self) -> list[str]:
-        """Whatever keeps the cluster from being whole and at rest, in words."""
+        """Describe whatever keeps the cluster from being consistent and idle."""
 
 
 @dataclass
 class Episode:
+    """An episode records when one fault struck, and which nodes."""
+
     fault: str
     nodes: Sequence[str]
     began: float
@@ -85,12 +92,16 @@ class Episode:
 
 
 def between(side: Iterable[str], others: Iterable[str]) -> frozenset[Route]:
+    """Return the routes in both directions between two sets of nodes."""
     pairs = [(one, other) for other in others for one in side if one != other]
     return frozenset(pairs + [(other, one) for one, other in pairs])
 
 
 class Nemesis:
-    """Each fault is given the nodes in a random order, and gives back those that it struck."""
+    """The nemesis injects faults at random.
+
+    Each fault is a method that takes the nodes in a random order, and returns those it struck.
+    """
 
     def __init__(self, target: FaultTarget, random: Random, elapsed: Callable[[], float]) -> None:
         self.episodes: list[Episode] = []
@@ -102,10 +113,11 @@ class Nemesis:
         self._operator = Operator(target, random)
 
     async def keep_striking(self, faults: Sequence[str], until: float, rest: float) -> None:
+        """Inject one fault after another, with a mean of `rest` seconds between them."""
         while True:
             await asyncio.sleep(min(rest * self._random.expovariate(1), until - self._elapsed()))
             # Faults matter most in the middle of a commit, which is a small part of the time.
-            aimed = await self._target.awkward_moment() if self._random.random() < 0.6 else None
+            aimed = await self._target.critical_moment() if self._random.random() < 0.6 else None
             if self._elapsed() >= until:
                 return
             nodes = self._random.sample(self._target.names, len(self._target.names))
@@ -128,7 +140,7 @@ class Nemesis:
         return minority
 
     async def bridge(self, nodes: list[str]) -> list[str]:
-        """Two sides that see only the last node in common."""
+        """Split the nodes into two sides that can both reach only the last node."""
         half = max(1, (len(nodes) - 1) // 2)
         await self._impair(Impairment(between(nodes[:half], nodes[half:-1]), cut=True))
         return nodes[:-1]
@@ -153,8 +165,8 @@ class Nemesis:
         return nodes
 
     async def loss(self, nodes: list[str]) -> list[str]:
-        share = self._random.choice((0.01, 0.05, 0.3))
-        await self._impair(Impairment(between(nodes[:2], nodes), loss=share))
+        fraction = self._random.choice((0.01, 0.05, 0.3))
+        await self._impair(Impairment(between(nodes[:2], nodes), loss=fraction))
         return nodes[:2]
 
     async def reconnect(self, nodes: list[str]) -> list[str]:
@@ -174,43 +186,43 @@ class Nemesis:
     async def pause(self, nodes: list[str]) -> list[str]:
         async with self._processes[nodes[0]]:
             self._target.pause(nodes[0], True)
-            await self._linger()
+            await self._let_fault_last()
             self._target.pause(nodes[0], False)
         return nodes[:1]
 
     async def clock(self, nodes: list[str]) -> list[str]:
-        """The clock jumps more than once, and is sometimes left wrong."""
+        """Make a node's wall clock jump twice, and sometimes leave it wrong."""
         for _ in range(2):
             self._target.skew_clock(nodes[0], self._random.choice(SKEWS_SECONDS))
-            await self._linger()
+            await self._let_fault_last()
         self._target.skew_clock(nodes[0], self._random.choice((0, 0, *SKEWS_SECONDS[:2])))
         return nodes[:1]
 
     async def full_disk(self, nodes: list[str]) -> list[str]:
-        return await self._trouble_disk(nodes[0], "full")
+        return await self._set_disk_fault(nodes[0], "full")
 
     async def failed_fsync(self, nodes: list[str]) -> list[str]:
-        return await self._trouble_disk(nodes[0], "failing")
+        return await self._set_disk_fault(nodes[0], "failing")
 
     async def slow_disk(self, nodes: list[str]) -> list[str]:
-        return await self._trouble_disk(nodes[0], "slow")
+        return await self._set_disk_fault(nodes[0], "slow")
 
     async def wipe(self, nodes: list[str]) -> list[str]:
-        """A node runs on an empty directory for a while. Then its own is found again."""
+        """Run a node on an empty directory for a while, and then give it its own back."""
         target = self._target
-        # All at once, they would be a new cluster. So would the only node.
-        async with self._operator.at_work():
+        # If every node were empty at once, they would found a new cluster.
+        async with self._operator.exclusive_change():
             if len(target.names) == 1 or nodes[0] not in target.names:
                 return []
             async with self._processes[nodes[0]]:
                 await self._swap_directory(nodes[0], empty=True)
-                await self._linger()
+                await self._let_fault_last()
                 await self._swap_directory(nodes[0], empty=False)
         return nodes[:1]
 
     async def lost_disk(self, nodes: list[str]) -> list[str]:
-        """A node's directory is gone for good, and the node rebuilds itself."""
-        async with self._operator.at_work() as replicas:
+        """Take a node's directory away for good, so that the node must rebuild itself."""
+        async with self._operator.exclusive_change() as replicas:
             if replicas == 1 or nodes[0] not in self._target.names:
                 return []
             async with self._processes[nodes[0]]:
@@ -218,9 +230,9 @@ class Nemesis:
         return nodes[:1]
 
     async def damage(self, nodes: list[str]) -> list[str]:
-        """A node's files are spoilt, while it runs or while it is down, and it mends itself."""
+        """Damage a node's files, while it runs or is down, and wait until it has mended them."""
         target, random = self._target, self._random
-        async with self._operator.at_work() as replicas:
+        async with self._operator.exclusive_change() as replicas:
             if nodes[0] not in target.names:
                 return []
             damage = DiskDamage(
@@ -235,8 +247,8 @@ class Nemesis:
         return nodes[:1]
 
     async def membership(self, nodes: list[str]) -> list[str]:
-        """Nodes join, are removed alive or dead, or the number of replicas changes."""
-        async with self._operator.at_work() as replicas:
+        """Add nodes, remove one alive or dead, or change the number of replicas."""
+        async with self._operator.exclusive_change() as replicas:
             return await self._operator.change_something(nodes[0], replicas)
 
     async def _swap_directory(self, node: str, empty: bool) -> None:
@@ -244,32 +256,32 @@ class Nemesis:
         self._target.swap_directory(node, empty)
         await self._target.start([node])
 
-    async def _linger(self) -> None:
+    async def _let_fault_last(self) -> None:
         await asyncio.sleep(self._random.choice(DURATIONS_SECONDS) * self._random.uniform(0.8, 1.2))
 
     async def _impair(self, impairment: Impairment) -> None:
         async with self.impaired(impairment):
-            await self._linger()
+            await self._let_fault_last()
 
     async def _stop(self, nodes: list[str], power_lost: bool) -> list[str]:
         async with AsyncExitStack() as held:
             for node in sorted(nodes):
                 await held.enter_async_context(self._processes[node])
             await self._target.kill(nodes, power_lost)
-            await self._linger()
+            await self._let_fault_last()
             # Those that come back first have to make do with what their own disks kept.
             late = self._random.sample(nodes, self._random.choice((0, (len(nodes) - 1) // 2, 1)))
             await self._target.start([node for node in nodes if node not in late])
             if late:
-                await self._linger()
+                await self._let_fault_last()
                 await self._target.start(late)
         return nodes
 
-    async def _trouble_disk(self, node: str, trouble: DiskTrouble) -> list[str]:
+    async def _set_disk_fault(self, node: str, fault: DiskFault) -> list[str]:
         async with self._processes[node]:
-            self._target.trouble_disk(node, trouble)
-            await self._linger()
-            self._target.trouble_disk(node, None)
+            self._target.set_disk_fault(node, fault)
+            await self._let_fault_last()
+            self._target.set_disk_fault(node, None)
         return [node]
 
 

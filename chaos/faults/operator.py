@@ -1,4 +1,4 @@
-"""Someone who changes the cluster, one thing at a time, while the other faults go on."""
+"""Changes the cluster's membership, one change at a time, while the other faults go on."""
 
 import asyncio
 import json
@@ -19,6 +19,8 @@ MOST_NODES = 6
 
 
 class MembershipTarget(Api, Protocol):
+    """A membership target is a cluster whose nodes can be added and ended."""
+
     def join(self, name: str) -> None:
         """Start a new node, and add it to `names`."""
 
@@ -27,21 +29,27 @@ class MembershipTarget(Api, Protocol):
 
 
 class Operator:
+    """The operator changes a cluster as a careful person would, and waits for each change."""
+
     def __init__(self, target: MembershipTarget, random: Random) -> None:
         self._target = target
         self._random = random
-        self._turn = asyncio.Lock()
+        self._changing = asyncio.Lock()
         self._new_names = (f"n{number}" for number in count(len(target.names) + 1))
         self._replicas: int | None = None
 
     @asynccontextmanager
-    async def at_work(self) -> AsyncIterator[int]:
-        """Gives the number of replicas. A disk lost during a change could be one too many."""
-        async with self._turn:
+    async def exclusive_change(self) -> AsyncIterator[int]:
+        """Keep other changes out until the cluster is whole again, and yield its replica count.
+
+        A disk that was lost during another change could be one loss too many.
+        """
+        async with self._changing:
             yield self._replicas or await self._until_whole()
             await self._until_whole()
 
     async def change_something(self, aimed: str, replicas: int) -> list[str]:
+        """Make one random change of membership, and return the nodes that it concerns."""
         names, random = self._target.names, self._random
         victim = aimed if aimed in names else names[0]
         counts = [count for count in (1, 3, 5) if count != replicas and count <= len(names)]
@@ -66,8 +74,8 @@ class Operator:
         return struck
 
     async def until_scrubbed(self, name: str) -> None:
-        """Wait until all of a node's pages pass. Damage to a second node could be one too many."""
-        async for _ in _patiently():
+        """Wait until all of a node's pages pass, since damage to two nodes could lose data."""
+        async for _ in _polls():
             with suppress(Unavailable, OutcomeUnknown):
                 start = 0
                 while start is not None:
@@ -82,9 +90,9 @@ class Operator:
         self._target.join(name := next(self._new_names))
         return name
 
-    async def _ask(self, action: str, wish: Json) -> None:
-        body, refusal = json.dumps(wish).encode(), ""
-        async for _ in _patiently():
+    async def _ask(self, action: str, options: Json) -> None:
+        body, refusal = json.dumps(options).encode(), ""
+        async for _ in _polls():
             try:
                 node = self._random.choice(self._target.names)
                 await self._target.request(node, "POST", f"/v1/cluster/{action}", body)
@@ -101,7 +109,7 @@ class Operator:
         """Wait until every node says that nothing is changing, and give the number of replicas."""
         waiting: dict[str, str] = {name: "" for name in self._target.names if name != without}
         members, replicas = set(waiting), 0
-        async for _ in _patiently():
+        async for _ in _polls():
             for name in list(waiting):
                 with suppress(Unavailable, OutcomeUnknown):
                     status = await self._target.request(name, "GET", "/v1/status")
@@ -123,7 +131,8 @@ class Operator:
         raise Violation(f"After {STUCK_SECONDS} s, a change is unfinished: {waiting}")
 
 
-async def _patiently() -> AsyncIterator[None]:
+async def _polls() -> AsyncIterator[None]:
+    """Yield once for each poll, until a change counts as stuck."""
     for _ in range(int(STUCK_SECONDS / POLL_SECONDS)):
         yield
         await asyncio.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""One round of chaos: workloads under faults, then healing, then proof that all is well."""
+"""Runs one round of chaos: workloads under faults, then healing, then the checks."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -18,18 +18,20 @@ POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Round:
+    """A round says which workloads run under which faults, how hard and for how long."""
+
     workloads: Sequence[str]
     faults: Sequence[str]
     seconds: float
     clients: int
     # How many faults may overlap, and the mean rests of clients and of faults.
-    troublemakers: int
+    concurrent_faults: int
     client_rest_seconds: float
     fault_rest_seconds: float
 
 
 class Trial:
-    """Any method raises a Violation if a promise is broken."""
+    """A trial runs rounds on one cluster, and raises a Violation if a guarantee is broken."""
 
     def __init__(self, target: FaultTarget, random: Random) -> None:
         self.clients = Clients(target, random)
@@ -37,6 +39,7 @@ class Trial:
         self.target = target
 
     async def play(self, plan: Round, tidy: bool = False) -> None:
+        """Run one round and check it. With `tidy`, drop the workloads' data afterwards."""
         clients, stop = self.clients, asyncio.Event()
         first = len(clients.history)
         workloads = [clients.workload(name) for name in plan.workloads]
@@ -51,7 +54,7 @@ class Trial:
             asyncio.sleep(plan.seconds),
             *(
                 self.nemesis.keep_striking(plan.faults, until, plan.fault_rest_seconds)
-                for _ in range(plan.troublemakers if plan.faults else 0)
+                for _ in range(plan.concurrent_faults if plan.faults else 0)
             ),
         )
         try:
@@ -69,7 +72,7 @@ class Trial:
             await clients.must_commit([op for workload in workloads for op in workload.tear_down()])
 
     async def settle(self) -> None:
-        """Every node commits again, no lock, doubt or loss is left, and replicas are equal."""
+        """Wait until every node commits, no lock, doubt or loss is left, and replicas agree."""
         give_up = self.clients.elapsed() + STUCK_SECONDS
         for look in (self._unhealthy, self.target.leftovers):
             while found := "; ".join((await look())[:5]):

@@ -1,7 +1,7 @@
-"""`quorlite node` with a clock and an fsync that another process can spoil, through a shared file.
+"""Runs `quorlite node` with a clock and an fsync that another process controls through a file.
 
-It also notes there how much of SQLite's write-ahead log is synced. A kill leaves the rest in the
-kernel's cache, so to imitate a power loss that part is cut off the file.
+It also notes in that file how much of SQLite's write-ahead log is synced. A kill leaves the rest in
+the kernel's cache, so to imitate a power loss that part is cut off the log.
 """
 
 import ctypes
@@ -27,6 +27,8 @@ INDEX_FRAMES, INDEX_SALT, INDEX_CHECKPOINTED = slice(16, 20), slice(32, 40), sli
 
 
 class Controls(ctypes.Structure):
+    """The controls are the memory that a faulty node shares with the process that runs chaos."""
+
     _fields_ = (
         ("skew_seconds", ctypes.c_double),
         ("sync_seconds", ctypes.c_double),
@@ -48,7 +50,7 @@ def _position(index: bytes) -> int:
 
 
 def lose_unsynced(directory: Path) -> None:
-    """For a node that has been killed."""
+    """Cut a killed node's write-ahead log back to its last sync, as a power loss could."""
     wal, shared = (directory / f"{DATABASE_FILE}-{end}" for end in ("wal", "shm"))
     if not (wal.exists() and shared.exists()):
         return
@@ -70,7 +72,7 @@ def main() -> None:
     plant = sys.argv.pop(1)
     directory = Path(sys.argv[sys.argv.index("--dir") + 1])
     controls, time_ns = Controls.of(directory), time.time_ns
-    # Never closed: that would drop SQLite's locks on the same file.
+    # These are never closed, since that would drop SQLite's locks on the same file.
     indexes: list[int] = []
 
     def opened(open_database: Any, disk: Any) -> Any:

@@ -1,4 +1,4 @@
-"""TCP proxies on loopback, one for each node's connections to each peer."""
+"""Carries the traffic between real nodes through TCP proxies on loopback, which can impair it."""
 
 import asyncio
 from collections import deque
@@ -14,6 +14,8 @@ HOST = "127.0.0.1"
 
 
 class Proxies:
+    """This holds one proxy for each node's connections to each of its peers."""
+
     def __init__(self, random: Random) -> None:
         self.impairments: Sequence[Impairment] = ()
         self.cut: set[Route] = set()
@@ -62,7 +64,7 @@ class Proxies:
 
 
 class _End(asyncio.Protocol):
-    """The proxy's connection with one node. What that node sends travels along `route`."""
+    """An end is the proxy's connection with one node, whose data travels along `route`."""
 
     other: "_End"
 
@@ -72,7 +74,7 @@ class _End(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._lost = False
-        # Each piece and when it is due. An empty one is the end of the connection.
+        # Each chunk of data has the time when it is due. An empty one is the end of the connection.
         self._in_flight: deque[tuple[float, bytes]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         proxies.ends.add(self)
@@ -92,8 +94,8 @@ class _End(asyncio.Protocol):
         self.pump()
 
     def abort(self) -> None:
-        """Whatever was on its way is lost, even if that leaves half a message."""
-        self._in_flight = deque(piece for piece in self._in_flight if not piece[1])
+        """Drop the connection and the data in flight, even if that leaves half a message."""
+        self._in_flight = deque(chunk for chunk in self._in_flight if not chunk[1])
         if self._transport:
             self._transport.abort()
 

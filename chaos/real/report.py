@@ -1,4 +1,4 @@
-"""A run on real processes as one HTML page that loads nothing."""
+"""Draws a run on real processes as one HTML page that loads nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -43,8 +43,10 @@ def page(record: RunRecord) -> str:
         if txn.outcome == "committed":
             took[int(txn.ended / interval)].append(1000 * (txn.ended - txn.began))
 
-    def percentile(share: float) -> Series:
-        return [sorted(took[p])[int(share * len(took[p]))] if p in took else None for p in places]
+    def percentile(fraction: float) -> Series:
+        return [
+            sorted(took[p])[int(fraction * len(took[p]))] if p in took else None for p in places
+        ]
 
     outcomes: tuple[Outcome, ...] = get_args(Outcome)
     # The drills come after the clients have stopped. A rate of 0 there would look like an outage.

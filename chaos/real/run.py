@@ -1,4 +1,4 @@
-"""Chaos on real processes: round after round on one cluster."""
+"""Runs chaos on real processes, round after round on one cluster."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from quorlite.chaos.check.history import Transaction
 from quorlite.chaos.faults.drills import DRILLS
 from quorlite.chaos.faults.nemesis import FAULTS, SIMULATED_ONLY, Episode
 from quorlite.chaos.faults.rounds import Round, Trial
-from quorlite.chaos.real.target import real_ground
+from quorlite.chaos.real.target import real_target
 from quorlite.chaos.workloads.clients import WORKLOADS
 
 ROUND_SECONDS = 20
@@ -21,6 +21,8 @@ WORKLOADS_PER_ROUND = 4
 
 @dataclass(frozen=True)
 class RunSettings:
+    """The settings say what a run on real processes is to do."""
+
     seconds: float
     nodes: int
     seed: int
@@ -35,6 +37,8 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """The record holds what happened in a run, and the violation that ended it, if any."""
+
     setting: RunSettings
     history: list[Transaction]
     episodes: list[Episode]
@@ -45,7 +49,7 @@ async def run(setting: RunSettings, directory: Path, say: Callable[[str], None])
     random, violation = Random(setting.seed), None
     rounds = ceil(setting.seconds / ROUND_SECONDS)
     nodes, replicas = setting.nodes, setting.replicas
-    async with real_ground(directory, nodes, replicas, random, setting.plant) as target:
+    async with real_target(directory, nodes, replicas, random, setting.plant) as target:
         trial = Trial(target, random)
         due: list[str] = []
         try:
@@ -56,7 +60,7 @@ async def run(setting: RunSettings, directory: Path, say: Callable[[str], None])
                     setting.faults or [fault for fault in FAULTS if fault not in SIMULATED_ONLY],
                     setting.seconds / rounds,
                     CLIENTS,
-                    troublemakers=random.choice((1, 2)),
+                    concurrent_faults=random.choice((1, 2)),
                     client_rest_seconds=0.01,
                     fault_rest_seconds=1,
                 )

@@ -1,4 +1,4 @@
-"""Real node processes behind proxies, as the ground that faults strike."""
+"""Makes real node processes behind proxies a target for faults."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ from quorlite._wire.answers import parse
 from quorlite._wire.exchange import NoAnswer, NotSent, Request, ask_once
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.faults.damage import DiskDamage
-from quorlite.chaos.faults.nemesis import DiskTrouble
+from quorlite.chaos.faults.nemesis import DiskFault
 from quorlite.chaos.inspection import differences, unexpected_fallbacks
 from quorlite.chaos.real.faulty_node import Controls, lose_unsynced
 from quorlite.chaos.real.proxies import Proxies
@@ -40,9 +40,10 @@ SLOW_SYNC_SECONDS = 0.2
 
 
 @asynccontextmanager
-async def real_ground(
+async def real_target(
     directory: Path, nodes: int, replicas: int, random: Random, plant: str | None
 ) -> AsyncIterator["RealTarget"]:
+    """Start a cluster of real nodes behind proxies, and stop it when the block ends."""
     free = free_addresses()
     addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
     write_config(directory / "cluster.toml", addresses, replicas, LIMITS)
@@ -64,6 +65,8 @@ async def real_ground(
 
 
 class RealTarget:
+    """This target applies faults with signals, proxies and changes to the nodes' files."""
+
     def __init__(
         self,
         directory: Path,
@@ -130,14 +133,14 @@ class RealTarget:
     def skew_clock(self, name: str, seconds: float) -> None:
         self._controls[name].skew_seconds = seconds
 
-    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None:
+    def set_disk_fault(self, name: str, fault: DiskFault | None) -> None:
         self._check_nobody_died()
-        self._controls[name].sync_fails = trouble == "failing"
-        self._controls[name].sync_seconds = SLOW_SYNC_SECONDS * (trouble == "slow")
+        self._controls[name].sync_fails = fault == "failing"
+        self._controls[name].sync_seconds = SLOW_SYNC_SECONDS * (fault == "slow")
         # The kernel then refuses every write past a file's first byte.
         pid = self._processes.pid(name)
         _, most = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 if trouble == "full" else most, most))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 if fault == "full" else most, most))
 
     def swap_directory(self, name: str, empty: bool) -> None:
         own, aside = self._directory / name, self._directory / f"{name}-aside"
@@ -158,11 +161,14 @@ class RealTarget:
                 return True
         return False
 
-    async def awkward_moment(self) -> str | None:
+    async def critical_moment(self) -> str | None:
         return None
 
     async def leftovers(self) -> list[str]:
-        """Read from the nodes' files. Locks are not there: the last transactions show them free."""
+        """Describe the undecided commits and the differences in the nodes' files.
+
+        Locks are not in the files. The last transactions of a round show that they are free.
+        """
         self._check_nobody_died()
         for line in unexpected_fallbacks(self._directory):
             raise Violation(f"A node logged a bug: {line}")

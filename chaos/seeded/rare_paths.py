@@ -1,4 +1,4 @@
-"""Counts of the paths that only a fault or a small limit leads to, to show that runs reach them."""
+"""Counts the code paths that only a fault or a small limit leads to, to show they are reached."""
 
 import inspect
 from collections import Counter
@@ -33,7 +33,7 @@ from quorlite.replication.membership.readiness import Readiness
 from quorlite.replication.peers import Peers
 from quorlite.server.host import DISK_FAILURES, Host
 
-# Told a call's result and then its arguments, it says whether the call took the path.
+# Given a call's result and then its arguments, this says whether the call took the path.
 Taken = Callable[..., object]
 
 
@@ -89,8 +89,9 @@ NAMES = list(_PATHS)
 
 @contextmanager
 def counted() -> Iterator[Counter[str]]:
+    """Count how often each rare path is taken during the block."""
     counts: Counter[str] = Counter()
-    # Before any is wrapped, since a wrapper hides what it wraps.
+    # This comes before any wrapping, since a wrapper hides that a function is a coroutine.
     waits = {path: inspect.iscoroutinefunction(getattr(o, n)) for path, (o, n, _) in _PATHS.items()}
 
     def counting(path: str, owner: object, name: str, taken: Taken) -> Patch:

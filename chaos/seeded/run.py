@@ -1,4 +1,4 @@
-"""One simulated run. Its seed picks the cluster, the limits, the workloads and the faults."""
+"""Makes one simulated run, whose seed picks the cluster, limits, workloads and faults."""
 
 import gc
 import signal
@@ -27,10 +27,10 @@ from quorlite.protocol import fallbacks, limits
 from quorlite.query.rebuild import steps
 from quorlite.query.write import ddl
 
-# Nodes and replicas.
+# Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
 FAULTY_SECONDS = 3
-DRILL_SHARE = 0.4
+DRILL_PROBABILITY = 0.4
 # Sizes that real data would pass, made small enough for a few rows to.
 SMALL_SIZES = (
     (limits, "SLICE_ROWS", 3),
@@ -45,6 +45,8 @@ SMALL_SIZES = (
 
 @dataclass(frozen=True)
 class Verdict:
+    """A verdict sums up one seed's run, and gives its violation if there was one."""
+
     seed: int
     setting: str
     outcomes: Counter[str]
@@ -56,14 +58,14 @@ class Verdict:
 
 
 def ignore_interrupts() -> None:
-    """For a process that runs seeds for another, which will end it."""
+    """Make a worker process ignore Ctrl-C, since its parent will end it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A run is short, and collecting its garbage as it goes would only slow it."""
+    """Pause the garbage collector, which would only slow a run that is this short."""
     gc.disable()
     try:
         yield
@@ -74,6 +76,7 @@ def _collector_paused() -> Iterator[None]:
 def run_seed(
     seed: int, plant: str | None = None, workloads: Sequence[str] = (), faults: Sequence[str] = ()
 ) -> Verdict:
+    """Run one seed. It picks the workloads and the faults, unless they are given."""
     random = Random(seed)
     nodes, replicas = random.choice(SHAPES)
     workloads = workloads or SHOWN_BY.get(plant or "", ())
@@ -84,7 +87,7 @@ def run_seed(
         faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
         FAULTY_SECONDS,
         clients=random.choice((3, 4) if heavy else (3, 5, 7)),
-        troublemakers=random.choice((1, 2, 2, 3)),
+        concurrent_faults=random.choice((1, 2, 2, 3)),
         client_rest_seconds=random.choice((0.1, 0.2) if heavy else (0.06, 0.12)),
         fault_rest_seconds=random.choice((0.1, 0.3, 0.7)),
     )
@@ -105,7 +108,7 @@ def run_seed(
         trials.append(Trial(SimulatedTarget(sim, random), random))
         await trials[0].play(plan)
         status = await sim.request(sim.names[0], "GET", "/v1/status")
-        if status["replicas"] > 1 and random.random() < DRILL_SHARE:
+        if status["replicas"] > 1 and random.random() < DRILL_PROBABILITY:
             await random.choice(DRILLS)(trials[0], random)
 
     violation, fallbacks_before = None, fallbacks.count_unexpected()
@@ -124,7 +127,7 @@ def run_seed(
             violation = f"{failure!r} was raised at {Path(place.filename).name}:{place.lineno}."
         if fallbacks.count_unexpected() > fallbacks_before:
             violation = violation or "A node took an unexpected fallback, which its log shows."
-        # Before the simulation closes, which ends calls that were under way.
+        # Copy the counts now, since closing the simulation ends the calls that are under way.
         reached = +reached
     history = [txn for trial in trials for txn in trial.clients.history]
     sim.network.trace.update(msgspec.json.encode(history))

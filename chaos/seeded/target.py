@@ -1,4 +1,4 @@
-"""The simulator, as the ground that faults strike."""
+"""Makes the simulator a target for faults."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,23 +7,25 @@ from functools import partial
 from random import Random
 
 from quorlite.chaos.faults.damage import DiskDamage
-from quorlite.chaos.faults.nemesis import DiskTrouble, Impairment, extra_delay
+from quorlite.chaos.faults.nemesis import DiskFault, Impairment, extra_delay
 from quorlite.chaos.inspection import leftovers
 from quorlite.chaos.sim.disk import SimulatedDisk
 from quorlite.chaos.simulation import Simulation
 from quorlite.protocol import messages
 from quorlite.protocol.supervisor import fulfil
 
-AWKWARD_MESSAGES = (
+CRITICAL_MESSAGES = (
     *(messages.Granted, messages.Prepare, messages.Votes, messages.Accept, messages.Apply),
     *(messages.Done, messages.Promise, messages.RaiseClock, messages.Fetch, messages.Ran),
     *(messages.Adopt, messages.Copied),
 )
-AWKWARD_WAIT_SECONDS = 0.3
+CRITICAL_WAIT_SECONDS = 0.3
 SLOW_SYNC_SECONDS = (0.02, 0.3, 2)
 
 
 class SimulatedTarget:
+    """This target applies faults to a simulation's processes, disks, clocks and network."""
+
     def __init__(self, simulation: Simulation, random: Random) -> None:
         self.names = simulation.names
         self.request = simulation.request
@@ -63,10 +65,10 @@ class SimulatedTarget:
     def skew_clock(self, name: str, seconds: float) -> None:
         self._sim.clock_skew_seconds[name] = seconds
 
-    def trouble_disk(self, name: str, trouble: DiskTrouble | None) -> None:
+    def set_disk_fault(self, name: str, fault: DiskFault | None) -> None:
         disk = self._sim.disks[name]
-        disk.full, disk.failing = trouble == "full", trouble == "failing"
-        disk.extra_sync_seconds = self._random.choice(SLOW_SYNC_SECONDS) * (trouble == "slow")
+        disk.full, disk.failing = fault == "full", fault == "failing"
+        disk.extra_sync_seconds = self._random.choice(SLOW_SYNC_SECONDS) * (fault == "slow")
 
     def swap_directory(self, name: str, empty: bool) -> None:
         disks = self._sim.disks
@@ -90,8 +92,8 @@ class SimulatedTarget:
             disk.damage(spoil)
         return True
 
-    async def awkward_moment(self) -> str | None:
-        kind, end = self._random.choice(AWKWARD_MESSAGES), self._random.randrange(2)
+    async def critical_moment(self) -> str | None:
+        kind, end = self._random.choice(CRITICAL_MESSAGES), self._random.randrange(2)
         seen: asyncio.Future[str] = self._sim.scheduler.outside.create_future()
 
         def watch(source: str, target: str, message: messages.Message) -> bool:
@@ -101,7 +103,7 @@ class SimulatedTarget:
 
         hold = self._sim.network.hold(watch)
         with suppress(TimeoutError):
-            await asyncio.wait_for(seen, AWKWARD_WAIT_SECONDS)
+            await asyncio.wait_for(seen, CRITICAL_WAIT_SECONDS)
         self._sim.network.release(hold)
         return None if seen.cancelled() else seen.result()
 

@@ -1,6 +1,6 @@
-"""A disk that loses whatever was not synced, and that can be damaged while its node is down.
+"""Simulates a disk that loses what was not synced, and can be damaged while its node is down.
 
-An image that has been handled from outside goes through a real directory's checks and rewrite.
+An image that was changed from outside goes through a real directory's checks and rewrite.
 """
 
 import asyncio
@@ -21,11 +21,13 @@ from quorlite.nodes.sqlite import connect
 from quorlite.nodes.stopped_file import StoppedFile
 
 SYNC_SECONDS = (0.0002, 0.002)
-# In a database's header. One that is in memory cannot have a write-ahead log.
+# These header bytes name the journal mode. A database in memory cannot have a write-ahead log.
 _JOURNAL_VERSIONS, _WITHOUT_WAL = slice(18, 20), b"\x01\x01"
 
 
 class SimulatedDisk:
+    """A simulated disk keeps a node's database in memory, as an image taken at each sync."""
+
     def __init__(self, random: Random) -> None:
         # A sync that fails for any other reason may have written its pages all the same.
         self.failing = False
@@ -45,7 +47,7 @@ class SimulatedDisk:
 
     @property
     def durable(self) -> bytes | None:
-        """The database as a real disk would have it. Setting it replaces the whole directory."""
+        """Return the database as a real disk would have it. Setting it replaces the directory."""
         return self._file if self._file is not None else self._image and _sealed(self._image)
 
     @durable.setter
@@ -58,7 +60,7 @@ class SimulatedDisk:
 
     @full.setter
     def full(self, full: bool) -> None:
-        """Syncs fail, and so does any statement that would grow the database."""
+        """Make syncs fail, and any statement that would grow the database, or stop doing so."""
         self._full = full
         if self._connection:
             self._connection.pragma("max_page_count", 1 if full else 2**30)

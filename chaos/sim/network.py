@@ -1,4 +1,4 @@
-"""TCP between simulated processes: ordered, delayed, and held up rather than lost."""
+"""Simulates TCP between processes: data stays in order, and is delayed but never dropped."""
 
 import asyncio
 import struct
@@ -24,13 +24,15 @@ _moment = struct.Struct("<d").pack
 
 @dataclass(eq=False)
 class HeldTraffic:
-    """Stops a connection's traffic at the first message that matches, until it is released."""
+    """A hold stops a connection's traffic at the first message that matches, until released."""
 
     matches: Callable[[str, str, Message], bool]
     caught: list[Message] = field(default_factory=list)
 
 
 class SimulatedNetwork:
+    """The network carries every simulated connection, and can cut, delay or hold it."""
+
     def __init__(self, scheduler: Scheduler, random: Random) -> None:
         self.scheduler = scheduler
         self.random = random
@@ -64,7 +66,7 @@ class SimulatedNetwork:
 
 
 class Interface:
-    """The network as one process sees it."""
+    """An interface is the network as one process sees it."""
 
     def __init__(self, network: SimulatedNetwork, node: str, loop: ProcessLoop) -> None:
         self.network = network
@@ -126,6 +128,7 @@ class _Socket(asyncio.Transport):
         return sum(len(data) for _, data in self._in_flight)
 
     def pump(self) -> None:
+        """Deliver the data that is due, unless its route is cut or a hold stops it."""
         network, now = self._network, self._network.scheduler.now
         route = (self.interface.node, self.peer.interface.node)
         while self._in_flight and self._in_flight[0][0] <= now and route not in network.cut:
@@ -155,7 +158,7 @@ class _Socket(asyncio.Transport):
         network.scheduler.outside.call_at(arrival, self.pump)
 
     def _passing(self, data: bytes, route: tuple[str, str]) -> int:
-        """How much of the data comes before the first message that is held."""
+        """Return how many bytes of the data come before the first message that is held."""
         start = 0
         while start < len(data):
             body = start + HEADER_BYTES

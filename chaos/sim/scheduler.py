@@ -1,4 +1,4 @@
-"""Virtual time, and one event loop for each simulated process, all on one thread.
+"""Keeps virtual time, and runs an event loop for each simulated process, all on one thread.
 
 A crash throws a process's loop away, so none of its code runs again, not even a `finally`.
 """
@@ -21,6 +21,8 @@ class Stalled(Exception):
 
 
 class Scheduler:
+    """The scheduler runs the callbacks of all the loops in order of virtual time."""
+
     def __init__(self) -> None:
         self.now = 0.0
         # The loop of the scenario itself, and of the network. It never crashes.
@@ -90,6 +92,8 @@ def _running_loop_restored() -> Iterator[None]:
 
 
 class ProcessLoop(asyncio.BaseEventLoop):
+    """This is the event loop of one simulated process, which can be frozen or crashed."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self.set_debug(False)

@@ -1,4 +1,4 @@
-"""Workers without threads: a job runs whole, at some later moment of virtual time."""
+"""Simulates worker threads: each job runs whole, at some later moment of virtual time."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,6 +11,8 @@ JOB_SECONDS = (0.00005, 0.0005)
 
 
 class SimulatedWorkers:
+    """These workers run jobs on the node's own loop, so that a seed decides their order."""
+
     def __init__(self, random: Random) -> None:
         self._random = random
 

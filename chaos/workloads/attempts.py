@@ -1,4 +1,4 @@
-"""One transaction by one client, sent by any of the ways that the API offers."""
+"""Sends one client's transaction, by any of the ways that the API offers."""
 
 import asyncio
 import json
@@ -31,6 +31,8 @@ MOST_REPEATS = 5
 
 
 class Api(Protocol):
+    """The API takes HTTP requests for the nodes of a cluster, simulated or real."""
+
     names: list[str]
 
     async def request(
@@ -41,7 +43,7 @@ class Api(Protocol):
         body: bytes = b"",
         idempotency_key: str | None = None,
     ) -> Json:
-        """Gives the parsed answer, or raises its error; OutcomeUnknown if there was none."""
+        """Return the parsed answer or raise its error, or OutcomeUnknown if none came."""
 
 
 def get(key: str, for_update: bool = False) -> Json:
@@ -57,7 +59,10 @@ def sql(text: str, *params: Json, strategy: str | None = None) -> Json:
 
 
 class Attempt:
-    """A workload lists its writes in `steps` before it commits, and its reads as they come."""
+    """An attempt is one try at a transaction, through one node.
+
+    A workload lists its writes in `steps` before it commits, and its reads as they come.
+    """
 
     def __init__(self, api: Api, node: str, random: Random, name: str) -> None:
         self.steps: list[Step] = []
@@ -83,11 +88,11 @@ class Attempt:
             return {"key": key, "value": None, "version": 0}
 
     async def fetch(self, target: str, body: bytes = b"") -> Json:
-        """Any request that only reads."""
+        """Send any request that only reads."""
         return await self._api.request(self.node, "POST" if body else "GET", target, body)
 
     async def pages(self, prefix: str, limit: int) -> Json:
-        """Scan a prefix, each page through any node, and return all the items and their version."""
+        """Scan a prefix, each page through any node, and return the items and their version."""
         items: list[Json] = []
         options: dict[str, object] = {"prefix": prefix, "limit": limit}
         while options.get("cursor", True):
@@ -98,7 +103,7 @@ class Attempt:
         return {"items": items, "version": page["version"]}
 
     async def read(self, ops: Sequence[Json]) -> list[Json]:
-        """The results of operations that only read: from a snapshot, or under locks."""
+        """Run operations that only read, from a snapshot or under locks, and return results."""
         way = self._random.choice(("at once", "at once", "snapshot", "locked"))
         if way == "at once":
             return list((await self._post("/v1/atomic", ops=ops))["results"])

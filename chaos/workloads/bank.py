@@ -1,4 +1,4 @@
-"""Transfers between accounts. Each leaves a receipt, by which the checker places it in time."""
+"""Transfers money between accounts. Each transfer leaves a receipt, which the checker orders."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -28,14 +28,14 @@ class _Bank(Workload):
 
     @abstractmethod
     def adding(self, account: int, amount: int) -> Json:
-        """An operation that fails the transaction if it would overdraw the account."""
+        """Return an operation that adds to an account, and fails if that would overdraw it."""
 
     @abstractmethod
     def receipt(self, number: int) -> Json: ...
 
     @abstractmethod
     async def books(self, attempt: Attempt, first_receipt: int) -> tuple[list[int], list[int]]:
-        """The balances and the receipts from this one on, in one transaction."""
+        """Read the balances, and the receipts from this one on, in one transaction."""
 
     def actions(self) -> list[Action]:
         return [self.read_then_write, self.add, self.audit]
@@ -87,6 +87,8 @@ class _Bank(Workload):
 
 
 class Bank(_Bank):
+    """This bank keeps its accounts and receipts in keys."""
+
     def set_up(self) -> list[Json]:
         return [self.setting(account, OPENING_BALANCE) for account in ACCOUNTS]
 
@@ -114,6 +116,8 @@ class Bank(_Bank):
 
 
 class SqlBank(_Bank):
+    """This bank keeps its accounts and receipts in SQL tables."""
+
     heavy = True
 
     def set_up(self) -> list[Json]:

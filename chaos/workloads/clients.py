@@ -1,4 +1,4 @@
-"""Clients that run workloads, and record what they see."""
+"""Runs workloads as clients, and records what they see."""
 
 import asyncio
 from collections.abc import Sequence
@@ -36,14 +36,16 @@ WORKLOADS: dict[str, type[Workload]] = {
     "model": Model,
 }
 # With every fault healed, a transaction gets this many tries.
-TRIES_IN_CALM = 10
+TRIES_WITHOUT_FAULTS = 10
 REFUSED_REST_SECONDS = 0.05
 MOVE_ON_SECONDS = 0.2
 MOST_UNANSWERED = 5
-BURST, BURST_SHARE = 4, 0.1
+BURST, BURST_PROBABILITY = 4, 0.1
 
 
 class Clients:
+    """The clients of one cluster run the workloads' actions, and share one history."""
+
     def __init__(self, api: Api, random: Random) -> None:
         self.history: list[Transaction] = []
         self._api = api
@@ -62,13 +64,13 @@ class Clients:
     async def keep_running(
         self, actions: Sequence[Action], stop: asyncio.Event, rest: float
     ) -> None:
-        """One client, which rests for a mean of `rest` seconds between transactions."""
+        """Act as one client, which rests for a mean of `rest` seconds between transactions."""
         running: list[asyncio.Future[Transaction]] = []
         try:
             while not stop.is_set():
                 action, node = self._random.choice(actions), self._random.choice(self._api.names)
                 # Requests that reach a node together share a commit.
-                for _ in range(BURST if self._random.random() < BURST_SHARE else 1):
+                for _ in range(BURST if self._random.random() < BURST_PROBABILITY else 1):
                     running.append(asyncio.ensure_future(self.run(action, node)))
                 # It does not wait long, or a fault would soon hold up every client and go untested.
                 await asyncio.wait(running[-1:], timeout=MOVE_ON_SECONDS)
@@ -84,7 +86,8 @@ class Clients:
                 task.cancel()
 
     async def must_run(self, action: Action) -> None:
-        for _ in range(TRIES_IN_CALM):
+        """Run an action until it commits, which it must soon do once no fault is left."""
+        for _ in range(TRIES_WITHOUT_FAULTS):
             txn = await self.run(action, self._random.choice(self._api.names))
             if txn.outcome == "committed":
                 return
@@ -99,6 +102,7 @@ class Clients:
         await self.must_run(housekeeping)
 
     async def run(self, action: Action, node: str) -> Transaction:
+        """Run an action once through a node, and add it to the history."""
         number = next(self._numbers)
         attempt = Attempt(self._api, node, self._random, f"chaos-{number}")
         workload = getattr(action, "__self__", None)

@@ -1,4 +1,4 @@
-"""Keys with a ttl, some changed or rewritten in time. None may go early, and the rest must go."""
+"""Writes keys with a ttl, and rewrites some in time. None may go early, and the rest must go."""
 
 import asyncio
 import math
@@ -11,14 +11,14 @@ from quorlite.chaos.workloads.workload import Action, Workload, expect
 from quorlite.protocol.errors import CheckFailed
 
 SHORT_TTLS = (0.05, 0.2, 0.5, 1.5)
-# It outlasts a run, and not a jump of the clock.
+# This ttl outlasts a run, but is shorter than a jump of the clock.
 LONG_TTL = 1000
 LATEST_SECONDS = 1
 RECENT_KEYS = 8
 
 
 @dataclass
-class _Life:
+class _Lifetime:
     version: int
     # The key must be there until then.
     safe_until: float
@@ -27,10 +27,12 @@ class _Life:
 
 
 class Expiring(Workload):
+    """This workload checks when keys expire against the times at which it wrote them."""
+
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         super().__init__(space, random, numbers)
         self._now = asyncio.get_running_loop().time
-        self._lives: dict[str, _Life] = {}
+        self._lifetimes: dict[str, _Lifetime] = {}
 
     def actions(self) -> list[Action]:
         return [self.put, self.put, self.rewrite, self.change, self.get, self.get]
@@ -40,7 +42,7 @@ class Expiring(Workload):
         key, sent = f"{self.space}/{next(self.numbers)}", self._now()
         # Its value is the ttl, for a key whose writer never heard that it was written.
         answer = await attempt.write("PUT", f"/v1/kv/{key}?ttl={ttl}", ttl)
-        self._lives[key] = _Life(answer["version"], sent + ttl, ttl == LONG_TTL)
+        self._lifetimes[key] = _Lifetime(answer["version"], sent + ttl, ttl == LONG_TTL)
 
     async def rewrite(self, attempt: Attempt) -> None:
         for key, life in self._recent():
@@ -72,13 +74,13 @@ class Expiring(Workload):
         left: dict[str, Json] = {item["key"]: item["value"] for item in items}
         overdue = [key for key, ttl in left.items() if ttl in SHORT_TTLS]
         expect(attempt, "the list of keys that outlived their ttl", overdue, [])
-        for key, life in self._lives.items():
+        for key, life in self._lifetimes.items():
             self._not_early(attempt, key, life.safe_until, key in left)
 
     def _not_early(self, attempt: Attempt, key: str, safe_until: float, found: object) -> None:
         early = 0 if found else max(0, safe_until - self._now())
         expect(attempt, f"the time that {key} had left when it was gone", early, 0)
 
-    def _recent(self) -> list[tuple[str, _Life]]:
-        recent = list(self._lives.items())[-RECENT_KEYS:]
+    def _recent(self) -> list[tuple[str, _Lifetime]]:
+        recent = list(self._lifetimes.items())[-RECENT_KEYS:]
         return self.random.sample(recent, min(1, len(recent)))

@@ -1,4 +1,4 @@
-"""Watchers that move from node to node, during writes of several keys or rows."""
+"""Watches a change feed from node after node, during writes of several keys or rows."""
 
 import json
 from abc import abstractmethod
@@ -25,7 +25,7 @@ class _Event(NamedTuple):
 class _Feed(Workload):
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         super().__init__(space, random, numbers)
-        self._places: list[int | None] = [None] * WATCHERS
+        self._positions: list[int | None] = [None] * WATCHERS
         # The slots that each value was written to.
         self._tried: dict[int, list[int]] = {}
         # What a writer or a watcher has been told, and the newest version among that.
@@ -65,23 +65,23 @@ class _Feed(Workload):
 
     async def follow(self, attempt: Attempt) -> None:
         watcher = self.random.randrange(WATCHERS)
-        after = self._places[watcher]
+        after = self._positions[watcher]
         try:
             if after is None:
-                self._places[watcher] = await self._start(attempt)
+                self._positions[watcher] = await self._start(attempt)
             else:
                 await self._advance(attempt, watcher, after, self.random.choice(WAITS_SECONDS))
         except SnapshotTooOld:
-            self._places[watcher] = None
+            self._positions[watcher] = None
             raise
 
     async def read_all(self, attempt: Attempt) -> None:
         for watcher in range(WATCHERS):
             try:
-                while (after := self._places[watcher]) is not None and after < self._newest:
+                while (after := self._positions[watcher]) is not None and after < self._newest:
                     await self._advance(attempt, watcher, after, WAITS_SECONDS[-1])
             except SnapshotTooOld:
-                self._places[watcher] = None
+                self._positions[watcher] = None
         known = sorted(self._known, key=lambda event: event[:2])
         for after, through, events in self._given:
             happened = [event for event in known if after < event.version <= through]
@@ -111,7 +111,7 @@ class _Feed(Workload):
         ]
         self._given.append((after, through, events))
         self._known.update(events)
-        self._places[watcher] = through
+        self._positions[watcher] = through
         # Only this shows a write of unknown outcome that every watcher has missed.
         if through > after and self.random.random() < 0.3:
             before = await self.state(attempt, after)
@@ -125,6 +125,8 @@ class _Feed(Workload):
 
 
 class KeyFeed(_Feed):
+    """This workload watches the keys under a prefix."""
+
     def subject(self) -> str:
         return f"prefix={self.space}/"
 
@@ -143,6 +145,8 @@ class KeyFeed(_Feed):
 
 
 class TableFeed(_Feed):
+    """This workload watches the rows of a table."""
+
     heavy = True
 
     def set_up(self) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Orders and their lines are written, while joins under every strategy add them up.
+"""Writes orders and their lines, while joins under every strategy add them up.
 
 A customer's `spent` is always the sum of the lines of that customer's orders. To the checker each
 customer is a register, whose version is the count of its changes.
@@ -15,12 +15,14 @@ CUSTOMERS = range(4)
 
 
 class Joins(Workload):
+    """This workload checks that a join of three tables agrees with their running totals."""
+
     heavy = True
 
     def set_up(self) -> list[Json]:
         shop, rows = self.space, ", ".join(f"({c}, 0, 0, NULL)" for c in CUSTOMERS)
         return [
-            sql(f"CREATE TABLE {shop}_customers (id INTEGER PRIMARY KEY, spent, turn, writer)"),
+            sql(f"CREATE TABLE {shop}_customers (id INTEGER PRIMARY KEY, spent, revision, writer)"),
             sql(f"CREATE TABLE {shop}_orders (id INTEGER PRIMARY KEY, customer INT)"),
             sql(
                 f"CREATE TABLE {shop}_lines (sale INT, line, amount, PRIMARY KEY (sale, line)) "
@@ -58,9 +60,9 @@ class Joins(Workload):
     async def read_all(self, attempt: Attempt) -> None:
         shop, strategy = self.space, self.random.choice([None, *get_args(Strategy)])
         report = (
-            f"SELECT c.id, c.turn, c.writer, c.spent, total(amount) FROM {shop}_customers c "
+            f"SELECT c.id, c.revision, c.writer, c.spent, total(amount) FROM {shop}_customers c "
             f"LEFT JOIN {shop}_orders o ON o.customer = c.id "
-            f"LEFT JOIN {shop}_lines ON sale = o.id GROUP BY c.id, c.turn, c.writer, c.spent"
+            f"LEFT JOIN {shop}_lines ON sale = o.id GROUP BY c.id, c.revision, c.writer, c.spent"
         )
         orphans = (
             f"SELECT count(*) FROM {shop}_lines WHERE sale NOT IN (SELECT id FROM {shop}_orders)"
@@ -68,15 +70,15 @@ class Joins(Workload):
         rows, stray = await attempt.read([sql(report, strategy=strategy), sql(orphans)])
         expect(attempt, f"the count of lines without an order in {shop}", stray["rows"][0][0], 0)
         expect(attempt, f"the count of customers in {shop}", len(rows["rows"]), len(CUSTOMERS))
-        for customer, turn, writer, spent, total in rows["rows"]:
+        for customer, revision, writer, spent, total in rows["rows"]:
             expect(attempt, f"the sum of customer {customer}'s lines in {shop}", total, spent)
-            attempt.steps.append(Read(f"{shop}/{customer}", writer, turn))
+            attempt.steps.append(Read(f"{shop}/{customer}", writer, revision))
 
     async def _spend(self, attempt: Attempt, customer: int, amount: int, ops: list[Json]) -> None:
         register, writer = f"{self.space}/{customer}", next(self.numbers)
         update = (
-            f"UPDATE {self.space}_customers SET spent = spent + ?, turn = turn + 1, writer = ? "
-            "WHERE id = ? RETURNING turn"
+            f"UPDATE {self.space}_customers SET spent = spent + ?, revision = revision + 1, "
+            "writer = ? WHERE id = ? RETURNING revision"
         )
         attempt.steps = [Write(register, writer)]
         answer = await attempt.commit([*ops, sql(update, amount, writer, customer)])

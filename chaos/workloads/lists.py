@@ -1,4 +1,4 @@
-"""Workloads that append to lists and read them, with a list stored in one key or in many rows."""
+"""Appends to lists and reads them. A list is stored in one key, in many keys or in many rows."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ class _Lists(Workload):
 
     @abstractmethod
     def reading(self, name: str, exclusive: bool = False) -> Json:
-        """The operation that reads a list."""
+        """Return the operation that reads a list."""
 
     @abstractmethod
     def elements(self, result: Json) -> list[int]: ...
 
     @abstractmethod
     def appending(self, name: str, result: Json, element: int) -> list[Json]:
-        """The operations that add to a list which was read with this result."""
+        """Return the operations that add to a list which was read with this result."""
 
     def actions(self) -> list[Action]:
         return [self.read, self.read, self.append, self.append, self.append, self.append_and_fail]
@@ -87,7 +87,7 @@ class _Lists(Workload):
 
 
 class ListAppend(_Lists):
-    """A list is one key's value."""
+    """This workload stores each list as one key's value."""
 
     def reading(self, name: str, exclusive: bool = False) -> Json:
         return get(name, exclusive)
@@ -115,7 +115,7 @@ class ListAppend(_Lists):
         await attempt.commit(ops)
 
     async def upsert(self, attempt: Attempt) -> None:
-        """Appends without reading first, so a write that is applied twice shows twice."""
+        """Append without reading first, so that a write that is applied twice shows twice."""
         statement = (
             "INSERT INTO kv VALUES (?1, json_array(?2)) "
             "ON CONFLICT DO UPDATE SET value = json_insert(value, '$[#]', ?2)"
@@ -125,10 +125,10 @@ class ListAppend(_Lists):
 
 
 class Ranges(_Lists):
-    """A list is the keys under a prefix. An append adds a key, and may fold the others into it.
+    """This workload stores each list as the keys under a prefix.
 
-    Only a range lock keeps two appends apart, and a deleted key that came back would repeat
-    its elements.
+    An append adds a key, and may fold the others into it. Only a range lock keeps two appends
+    apart, and a deleted key that came back would repeat its elements.
     """
 
     def reading(self, name: str, exclusive: bool = False) -> Json:
@@ -157,7 +157,7 @@ class Ranges(_Lists):
 
 
 class SqlRanges(_Lists):
-    """A list is the rows that a condition finds, by shard key or through an index."""
+    """This workload stores each list as rows, found by shard key or through an index."""
 
     heavy = True
 

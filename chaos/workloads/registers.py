@@ -1,4 +1,4 @@
-"""Blind writes to single keys, mixed with gets and with snapshots of several."""
+"""Writes single keys blindly, among gets and snapshots of several."""
 
 from urllib.parse import quote
 
@@ -14,6 +14,8 @@ def _read_of(entry: Json) -> Read:
 
 
 class Registers(Workload):
+    """This workload treats a few keys as registers, whose versions order their writes."""
+
     def actions(self) -> list[Action]:
         return [self.put, self.put_two, self.delete_and_put, self.get, self.get, self.read_all]
 
@@ -30,7 +32,7 @@ class Registers(Workload):
         attempt.steps = [Write(key, value, answer["version"]) for key in keys]
 
     async def delete_and_put(self, attempt: Attempt) -> None:
-        """A delete reads, so this travels in a convoy, where each member has its own version."""
+        """Delete a key and put it again. A delete reads, so this commits in a convoy."""
         key, value = self.random.choice(self._keys()), next(self.numbers)
         attempt.steps = [Write(key, value)]
         answer = await attempt.commit([{"op": "delete", "key": key}, put(key, value)])

@@ -1,4 +1,4 @@
-"""Inserts that compete for unique values, while columns and indexes come and go.
+"""Makes inserts compete for unique values, while columns and indexes come and go.
 
 To the checker each email is a list, which an insert finds empty and then adds its token to.
 """
@@ -17,6 +17,8 @@ BADGES = 6
 
 
 class UniqueInserts(Workload):
+    """This workload checks that unique values stay unique and rows fit their schema."""
+
     heavy = True
 
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
@@ -65,7 +67,7 @@ class UniqueInserts(Workload):
         attempt.steps.append(ReadList(email, tuple(token for (token,) in found["rows"])))
 
     async def move(self, attempt: Attempt) -> None:
-        """A new primary key takes the row to another shard, and its unique values must follow."""
+        """Move a row to another shard by changing its key. Its unique values must follow."""
         statement = f"UPDATE {self.space} SET id = ? WHERE email = ?"
         await attempt.commit([sql(statement, -next(self.numbers), self._email())])
 

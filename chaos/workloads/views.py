@@ -1,9 +1,7 @@
-"""Rows come, change and go under materialized views, one of which is made and dropped meanwhile.
+"""Changes rows under materialized views, while one view is made and dropped and REINDEX runs.
 
-REINDEX has them worked out again now and then.
-
-Whoever reads a view and its query together must find the same rows. To the checker each row that
-is never deleted is a register, so that a view cannot agree with its table by both losing a write.
+Whoever reads a view and its query together must find the same rows. To the checker each row that is
+never deleted is a register, so that a view cannot agree with its table by both losing a write.
 """
 
 from quorlite.chaos.check.history import Read, Write
@@ -19,11 +17,13 @@ LABEL_CHARACTERS = 200
 
 
 class Views(Workload):
+    """This workload checks that each materialized view equals its query."""
+
     heavy = True
 
     def set_up(self) -> list[Json]:
         rows = ", ".join(f"({number}, 0, 0, NULL, 0, NULL)" for number in REGISTERS)
-        columns = "id INTEGER PRIMARY KEY, kind, amount, label, turn, writer"
+        columns = "id INTEGER PRIMARY KEY, kind, amount, label, revision, writer"
         return [
             sql(f"CREATE TABLE {self.space} ({columns})"),
             sql(f"INSERT INTO {self.space} VALUES {rows}"),
@@ -44,15 +44,16 @@ class Views(Workload):
         return {
             "kinds": "SELECT kind, count(*), sum(amount), avg(amount), min(label), max(label), "
             f"count(DISTINCT label) FROM {self.space} WHERE amount >= 0 GROUP BY kind",
-            "whole": f"SELECT count(label), sum(turn), min(amount), max(label) FROM {self.space}",
+            "whole": f"SELECT count(label), sum(revision), min(amount), max(label) "
+            f"FROM {self.space}",
         }
 
     async def update(self, attempt: Attempt) -> None:
-        """Small enough to travel in a convoy."""
+        """Update one row by its key, which is small enough to commit in a convoy."""
         number, writer = self.random.choice(REGISTERS), next(self.numbers)
         statement = (
-            f"UPDATE {self.space} SET kind = ?, amount = ?, label = ?, turn = turn + 1, writer = ? "
-            "WHERE id = ? RETURNING turn"
+            f"UPDATE {self.space} SET kind = ?, amount = ?, label = ?, "
+            "revision = revision + 1, writer = ? WHERE id = ? RETURNING revision"
         )
         attempt.steps = [Write(f"{self.space}/{number}", writer)]
         answer = await attempt.commit([sql(statement, *self._values(), writer, number)])
@@ -80,7 +81,7 @@ class Views(Workload):
         await attempt.commit([sql(f"REINDEX {self.space}"), self._write()])
 
     async def read_all(self, attempt: Attempt) -> None:
-        registers = f"SELECT id, writer, turn FROM {self.space} WHERE id < {len(REGISTERS)}"
+        registers = f"SELECT id, writer, revision FROM {self.space} WHERE id < {len(REGISTERS)}"
         exists = sql("SELECT 1 FROM sqlite_master WHERE name = ?", f"{self.space}_whole")
         read_only = self.random.random() < 0.7
         found, rows, *kinds = await attempt.run(
@@ -93,7 +94,7 @@ class Views(Workload):
         if whole:
             self._compare(attempt, "whole", whole)
         attempt.steps += [
-            Read(f"{self.space}/{n}", writer, turn) for n, writer, turn in rows["rows"]
+            Read(f"{self.space}/{n}", writer, revision) for n, writer, revision in rows["rows"]
         ]
 
     def _creation(self, view: str) -> str:
@@ -105,7 +106,7 @@ class Views(Workload):
         return [sql(f"{query} ORDER BY 1") for query in queries]
 
     def _compare(self, attempt: Attempt, view: str, results: list[Json]) -> None:
-        # As text, in which 1 and 1.0 differ.
+        # They are compared as text, in which 1 and 1.0 differ.
         kept, computed = (
             repr(result["rows"]).replace("." * LABEL_CHARACTERS, "") for result in results
         )

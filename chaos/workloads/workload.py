@@ -1,4 +1,4 @@
-"""What every workload has. It names its keys and tables after `space`, so any can run together."""
+"""Defines what every workload provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,6 +11,11 @@ Action = Callable[[Attempt], Awaitable[None]]
 
 
 class Workload(ABC):
+    """A workload is a set of client actions, with the checks on their answers.
+
+    It names its keys and tables after `space`, so that any workloads can run together.
+    """
+
     # Whether its transactions take several times as long to simulate as those on keys.
     heavy = False
 
@@ -21,7 +26,7 @@ class Workload(ABC):
         self.numbers = numbers
 
     def set_up(self) -> list[Json]:
-        """The operations of a transaction that comes before any fault."""
+        """Return the operations of a transaction that runs before any fault."""
         return []
 
     def tear_down(self) -> list[Json]:
@@ -29,14 +34,14 @@ class Workload(ABC):
 
     @abstractmethod
     def actions(self) -> list[Action]:
-        """Clients pick among these at random."""
+        """Return the actions among which clients pick at random."""
 
     @abstractmethod
     async def read_all(self, attempt: Attempt) -> None:
-        """Once the faults have healed, so that no acknowledged write goes unchecked."""
+        """Read everything once the faults have healed, so that no write goes unchecked."""
 
 
 def expect(attempt: Attempt, what: str, found: object, wanted: object) -> None:
-    """For an invariant over what a transaction read, once its commit has vouched for that."""
+    """Raise a Violation unless a value is as wanted. Use it only on reads known to be valid."""
     if found != wanted:
         raise Violation(f"Through {attempt.node}, {what} was {found} and not {wanted}.")
