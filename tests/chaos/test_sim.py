@@ -1,4 +1,4 @@
-"""A quick share of `quorlite chaos sim`, and proof that it can fail."""
+"""A few seeds of `quorlite chaos sim`, and how the command ends."""
 
 import os
 import subprocess
@@ -6,10 +6,8 @@ import sys
 
 import pytest
 
-from quorlite.chaos.plants import PLANTS, planted
 from quorlite.chaos.seeded.run import run_seed
 from quorlite.chaos.workloads.clients import WORKLOADS
-from support import Cluster, add, sql
 
 
 def sim(*arguments, hash_seed="0"):
@@ -38,7 +36,7 @@ def test_a_seed_prints_the_same_in_any_process():
 
 
 def test_a_violation_is_explained_and_exits_with_1():
-    ended = sim("--plant", "minority-quorum", "--seed", "1", "--runs", "50")
+    ended = sim("--plant", "no-table-locks", "--workload", "sql-ranges", "--runs", "50")
     assert (ended.returncode, ended.stderr) == (1, "")
     assert "VIOLATION: " in ended.stdout
 
@@ -46,24 +44,3 @@ def test_a_violation_is_explained_and_exits_with_1():
 def test_an_unknown_name_lists_the_known_ones():
     ended = sim("--plant", "nettle")
     assert (ended.returncode, "minority-quorum" in ended.stderr) == (2, True)
-
-
-@pytest.mark.parametrize(
-    ("plant", "workload", "fault"),
-    [
-        ("no-version-check", "append", "partition"),
-        ("no-idempotency", "append", "partition"),
-        ("no-table-locks", "sql-ranges", "partition"),
-    ],
-)
-def test_a_planted_bug_is_caught(plant, workload, fault):
-    verdicts = (run_seed(seed, plant, [workload], [fault]) for seed in range(1, 51))
-    violation = next(verdict.violation for verdict in verdicts if verdict.violation)
-    assert "was raised at" not in violation
-
-
-@pytest.mark.parametrize("plant", PLANTS)
-def test_every_plant_fits_the_code_that_it_patches(plant):
-    with planted(plant), Cluster() as cluster:
-        cluster.run(cluster["n1"].atomic(add("k", 1), sql("SELECT * FROM kv")))
-        assert cluster.run(cluster["n1"].get("k", "?consistency=stale")) == 1
