@@ -21,7 +21,7 @@ CATCHES = {
     "no-idempotency": ("append", "delay", 0),
     "stale-sql-replica": ("sql-bank", "flapping one-way", 0),
     "no-table-locks": ("sql-ranges", "delay", 0),
-    "trusted-schema": ("unique", "delay", 2),
+    "trusted-schema": ("views", "reconnect", 0),
     "move-without-copy": ("model", "membership partition", 7),
     "one-replica-feed": ("watch", "partition", 0),
     "expiry-despite-rewrite": ("expiry", "clock", 0),
