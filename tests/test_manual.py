@@ -32,3 +32,9 @@ def test_examples_run(cluster, page):
 def test_nothing_is_left_out(pages, names):
     text = "".join((ROOT / page).read_text() for page in pages)
     assert [name for name in names if name not in text] == []
+
+
+def test_the_tour_names_only_files_that_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not (ROOT / name).is_file()] == []
