@@ -1,4 +1,4 @@
-"""What a transaction needs from the node that coordinates it."""
+"""Bundles what a transaction needs from the node that coordinates it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from quorlite.replication.time_left import TimeLeft
 
 @dataclass(frozen=True)
 class Cluster:
+    """Gives a transaction its access to the other nodes, for one epoch of the catalog."""
+
     supervisor: Supervisor
     limits: Limits
     placement: Placement

@@ -1,4 +1,4 @@
-"""Two-phase commit: prepare, stamp, decide, apply.
+"""Runs two-phase commit at the coordinator: prepare, stamp, decide, apply.
 
 Small transactions that are ready together share one commit: one vote, one version, one decision
 and one fsync a step. They cannot conflict with each other, since each holds its own locks on a
@@ -40,15 +40,15 @@ from quorlite.replication.placement import Group, covers, has_majority
 
 
 class CommitFailure(Enum):
-    """Why a transaction did not commit. Either way nothing was written."""
+    """Says why a transaction did not commit. Either way nothing was written."""
 
     REFUSED = "a replica voted no"
-    INTERRUPTED = "a node was lost on the way, so the same pieces can be tried again"
+    INTERRUPTED = "a node was lost on the way, so the same proposal can be tried again"
 
 
 @dataclass(slots=True)
 class _Voting:
-    """The votes of one commit, or of one validation."""
+    """Collects the votes of one commit, or of one validation."""
 
     failures: dict[TxnId, CommitFailure] = field(default_factory=dict)
     # What each node was asked in the latest round, and what it has answered.
@@ -61,12 +61,14 @@ _Entry = tuple[Proposal, asyncio.Future[int | CommitFailure]]
 
 
 class Committer:
+    """Takes proposals through two-phase commit, a batch at a time."""
+
     def __init__(
-        self, peers: Peers, council: Council, settlement: DecisionCollector, supervisor: Supervisor
+        self, peers: Peers, council: Council, decisions: DecisionCollector, supervisor: Supervisor
     ) -> None:
         self._peers = peers
         self._council = council
-        self._settlement = settlement
+        self._decisions = decisions
         self._supervisor = supervisor
         self._batcher = Batcher(
             supervisor, _take_batch, self._commit_batch, limits.STRAGGLER_SECONDS
@@ -78,7 +80,11 @@ class Committer:
         return voting.failures.get(proposal.txn)
 
     def commit(self, proposal: Proposal) -> asyncio.Future[int | CommitFailure]:
-        """The commit's version. It runs in a task of the node's, whatever becomes of the caller."""
+        """Commit a proposal, and return a future of its version or of its failure.
+
+        This is the one way into a commit. The work runs in a task of the node's, so it ends
+        whatever becomes of the caller.
+        """
         entry: _Entry = (proposal, self._supervisor.loop.create_future())
         if len(proposal.slices) > 1:
             self._supervisor.spawn(self._commit([entry], proposal.slices))
@@ -95,6 +101,7 @@ class Committer:
         ask: Callable[[list[VoteUnit], bool], Request[Votes]],
         voters: Collection[str],
     ) -> _Voting:
+        """Have a majority of each group vote, slice by slice, until a transaction fails."""
         voting = _Voting()
         for units in slices:
             voting.asked = {}
@@ -114,20 +121,21 @@ class Committer:
             )
             voting.answers = result.answers
             if not _unopposed(groups, result.answers):
-                voting.failures = _count(units, voting.asked, result.answers)
+                voting.failures = _failures_of(units, voting.asked, result.answers)
                 if voting.failures:
                     break
         return voting
 
     async def _commit(self, batch: list[_Entry], slices: list[list[AddressedVoteUnit]]) -> None:
-        commit = self._settlement.begin()
+        """Prepare a batch, decide it, tell the replicas, and answer each of its transactions."""
+        commit = self._decisions.begin()
         voters = [node for proposal, _ in batch for node in proposal.voters]
         voting = await self._vote(slices, partial(Prepare, commit), voters)
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)
         groups = {group: None for units in slices for group, _ in units}
-        self._settlement.decided(commit, decision.version, groups)
+        self._decisions.decided(commit, decision.version, groups)
         self._peers.tell(voting.involved, Apply(commit, decision))
         if len(slices) == 1:
             self._send_refused_writes(voting, decision)
@@ -136,6 +144,11 @@ class Committer:
             fulfil(outcome, failure or decision.version or CommitFailure.INTERRUPTED)
 
     async def _decide(self, commit: CommitId, batch: list[_Entry], voting: _Voting) -> Decision:
+        """Stamp a batch that has its votes, and return the decision that the council has chosen.
+
+        Every decision to commit is made here. It is returned only once a majority of the council
+        has it on disk, so no replica or client hears of a commit that could be lost.
+        """
         try:
             # Only now that the votes are in. A snapshot at or above this version relies on
             # finding the writes prepared.
@@ -152,8 +165,8 @@ class Committer:
 
         # Some member may have accepted it, so aborting is no longer ours to decide.
         self._peers.tell(voting.involved, Abandon(commit))
-        patience = deadline - self._supervisor.loop.time()
-        timer = self._supervisor.later(max(patience, 0), self._give_up, batch, voting)
+        seconds_left = deadline - self._supervisor.loop.time()
+        timer = self._supervisor.later(max(seconds_left, 0), self._give_up, batch, voting)
         learned = await self._council.resolve(commit)
         timer.cancel()
         if learned is None:
@@ -161,6 +174,7 @@ class Committer:
         return learned or ABORT
 
     def _give_up(self, batch: list[_Entry], voting: _Voting) -> None:
+        """Tell a batch's transactions that their outcome is unknown, unless they were refused."""
         for proposal, outcome in batch:
             unknown = OutcomeUnknown(
                 f"Node {self._peers.name} lost the council in the middle of the commit, which "
@@ -169,7 +183,7 @@ class Committer:
             fulfil(outcome, voting.failures.get(proposal.txn) or unknown)
 
     def _send_refused_writes(self, voting: _Voting, decision: Decision) -> None:
-        """Spare the outvoted replicas from being stale until anti-entropy comes round."""
+        """Send the committed writes to replicas that voted no, ahead of anti-entropy."""
         for node, votes in voting.answers.items():
             refused = [voting.asked[node][place] for place in votes.refused]
             if refused and (changes := changes_of(refused, decision)):
@@ -195,10 +209,10 @@ def _unopposed(groups: Collection[Group], answers: dict[str, Votes]) -> bool:
     return covers(groups, [node for node, votes in answers.items() if not votes.refused])
 
 
-def _count(
+def _failures_of(
     units: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
 ) -> dict[TxnId, CommitFailure]:
-    """The transactions with a piece that no majority accepted."""
+    """Return the transactions that have a vote unit which no majority accepted."""
     refusals = {
         (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
     }

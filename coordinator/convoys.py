@@ -1,4 +1,4 @@
-"""Small one-request transactions that arrive together run as one: a convoy.
+"""Runs small one-request transactions that arrive together as one, called a convoy.
 
 A convoy locks all their keys in one round, runs them in order, and commits once. Each member sees
 the earlier ones and gets a version of its own, so a hot key costs one commit for many writers.
@@ -51,6 +51,8 @@ class _MemberBug(Exception):
 
 
 class Convoys:
+    """Gathers requests into convoys, and runs each convoy as one transaction."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._batcher = Batcher(
@@ -58,7 +60,7 @@ class Convoys:
         )
 
     async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
-        """None if it has not run, and must run alone."""
+        """Run a request in the next convoy. Return None if it has not run, and must run alone."""
         claims = program.all_claims() if len(program.ops) <= MEMBER_OPS else None
         if claims is None:
             return None
@@ -109,8 +111,8 @@ class Convoys:
             fulfil(member.outcome, None)
 
     async def _lock(self, txn: ConvoyTransaction, members: list[_Member]) -> list[list[_Member]]:
-        """Take every lock. Or else part the members that one key is holding up from the rest."""
-        claims, supervisor = _together(members), self._cluster.supervisor
+        """Take every lock, or return the members in two lists if one key holds some of them up."""
+        claims, supervisor = _merged_claims(members), self._cluster.supervisor
         parts: list[list[_Member]] = []
         timer: asyncio.TimerHandle
 
@@ -123,14 +125,14 @@ class Convoys:
                     parts.append(
                         [m for m, needs in zip(members, needing, strict=True) if needs == side]
                     )
-                patience.reschedule(0)
+                timeout.reschedule(0)
             else:
                 timer = supervisor.later(limits.STRAGGLER_SECONDS, look, awaited)
 
         timer = supervisor.later(limits.STRAGGLER_SECONDS, look, None)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(None) as patience:
+                async with asyncio.timeout(None) as timeout:
                     await txn.lock(claims)
         finally:
             timer.cancel()
@@ -139,7 +141,10 @@ class Convoys:
     async def _run_member(
         self, txn: ConvoyTransaction, member: _Member
     ) -> bytes | QuorliteError | None:
-        """Its results or its own failure; or None, if it is answered already or must run alone."""
+        """Run one member, and return its results or its own failure.
+
+        None means that it is answered already, or must run alone.
+        """
         idempotency = member.idempotency
         if idempotency and txn.wrote(answer := idempotency.item(self._cluster)):
             return None
@@ -178,8 +183,8 @@ def _take_members(waiting: deque[_Member]) -> list[_Member]:
     return members
 
 
-def _together(members: list[_Member]) -> list[Claim]:
-    """Every member's claims in one sorted list. One marker is enough for a table."""
+def _merged_claims(members: list[_Member]) -> list[Claim]:
+    """Merge the members' claims into one sorted list. One marker is enough for a table."""
     claims: dict[Item, Claim] = {}
     markers: dict[bytes, Item] = {}
     for member in members:

@@ -1,4 +1,4 @@
-"""Deleting keys whose ttl has run out.
+"""Deletes keys whose ttl has run out.
 
 Every replica of a key has a timer for it, and they act in turn, so the loss of one costs a moment.
 The delete is a transaction that finds the key's deadline unchanged, so a plain put cancels it.
@@ -29,9 +29,9 @@ from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
 # The first replica allows for its timer having started before the writer had its answer.
-FIRST_TURN_SECONDS = 0.02
-TURN_SECONDS = 0.15
-# A replica that is working through a backlog keeps its turn for this long after it says so.
+FIRST_GRACE_SECONDS = 0.02
+STAGGER_SECONDS = 0.15
+# A replica that is working through a backlog holds the others back for this long after it says so.
 BACKLOG_SECONDS = 0.4
 STUCK_SECONDS = 1.0
 TIMERS_A_TICK = 2000
@@ -52,7 +52,7 @@ def _is_timed_by(timer: Timer, row: Row) -> bool:
 
 
 class _Expire:
-    """A statement that deletes a key, if this is still its timer.
+    """Deletes a key under its lock, if the key still has this timer.
 
     Whatever kept it waiting has kept the key's renewals waiting too. So after a long wait it gives
     way once, or a long transaction that reads the key would cost a living holder its lock.
@@ -82,6 +82,8 @@ class _Expire:
 
 
 class Expiry:
+    """Follows this replica's timers, and commits a delete for each key that is due."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -112,21 +114,26 @@ class Expiry:
                 for start in range(0, len(timers), DELETES_A_TRANSACTION):
                     some = timers[start : start + DELETES_A_TRANSACTION]
                     self._cluster.supervisor.spawn(self._delete_together(some))
-            self._claim_turn()
+            self._announce_backlog()
 
     def _note_backlog(self, _: Backlog, call: Call) -> None:
         self._busy_until[call.session.peer] = self._now() + BACKLOG_SECONDS
 
     def _choose(self) -> dict[Group, list[Timer]]:
-        """The latest first, so that a backlog, or keys that are stuck, make no others late."""
+        """Choose the overdue timers to act on now, by group.
+
+        The latest come first, so that a backlog, or keys that are stuck, make no others late.
+        """
         chosen: dict[Group, list[Timer]] = {}
         name, placement = self._cluster.peers.name, self._cluster.placement
         if len(self._deleting) > DELETES_AT_ONCE // 2 or not self._timers.any_overdue():
             return chosen
-        patience = {shard: self._patience(shard) for shard in range(len(placement.catalog.shards))}
-        shards = [shard for shard, seconds in patience.items() if seconds < math.inf]
+        grace = {
+            shard: self._grace_seconds(shard) for shard in range(len(placement.catalog.shards))
+        }
+        shards = [shard for shard, seconds in grace.items() if seconds < math.inf]
         for timer, late in self._timers.overdue(shards, TIMERS_A_TICK):
-            if late < patience[timer[1]] or timer in self._waiting or timer in self._deleting:
+            if late < grace[timer[1]] or timer in self._waiting or timer in self._deleting:
                 continue
             if len(self._deleting) >= DELETES_AT_ONCE:
                 break
@@ -157,24 +164,30 @@ class Expiry:
                 return row.version
         return None
 
-    def _claim_turn(self) -> None:
-        """Others would compete for the same keys, and all would be refused again and again."""
+    def _announce_backlog(self) -> None:
+        """Tell the other replicas to hold back while this one works through a backlog.
+
+        They would compete for the same keys, and all would be refused again and again.
+        """
         peers, stuck = self._cluster.peers, self._now() > self._progressed_at + STUCK_SECONDS
         if len(self._deleting) >= min(DELETES_A_TRANSACTION, DELETES_AT_ONCE) and not stuck:
             peers.tell(peers.links, Backlog())
 
-    def _patience(self, shard: int) -> float:
-        """How late a timer of this shard must be for this node to act on it."""
+    def _grace_seconds(self, shard: int) -> float:
+        """Return how late a timer of this shard must be for this node to act on it."""
         peers, placement = self._cluster.peers, self._cluster.placement
         up = [node for node in placement.queue_order[shard] if node in peers.up]
         earlier = up[: up.index(peers.name)] if peers.name in up else []
         in_hand = any(self._now() < self._busy_until.get(node, 0) for node in earlier)
         if in_hand or not covers([placement.council, placement.group_of[shard]], peers.up):
             return math.inf
-        return FIRST_TURN_SECONDS + len(earlier) * TURN_SECONDS
+        return FIRST_GRACE_SECONDS + len(earlier) * STAGGER_SECONDS
 
     async def _delete_together(self, timers: list[Timer]) -> None:
-        """With no locks before prepare, which refuses all if any key is locked or has changed."""
+        """Delete expired keys in one optimistic transaction, and split it if it is refused.
+
+        Prepare refuses them all if any one is locked or has changed.
+        """
         cluster = self._cluster
         reads = [Seen(_item_of(timer), self._deleting[timer], live=True) for timer in timers]
         deletes = [Write(seen.item, None) for seen in reads]
@@ -196,7 +209,10 @@ class Expiry:
             self._progressed_at = self._now()
 
     def _wait_in_line(self, timer: Timer) -> None:
-        """Or a key that is always locked by someone would never go."""
+        """Start deleting one expired key under its lock.
+
+        A key that is always locked would otherwise never expire.
+        """
         if len(self._waiting) < WAITERS_AT_ONCE:
             self._waiting.add(timer)
             self._cluster.supervisor.spawn(self._delete_under_lock(timer))

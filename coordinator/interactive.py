@@ -1,4 +1,4 @@
-"""Transactions that stay open across requests.
+"""Runs transactions that stay open across requests.
 
 A SQL statement that fails undoes its own request. Any other failure ends the whole transaction.
 A transaction knows the idempotency keys of its requests, and never runs one of them twice.
@@ -54,13 +54,15 @@ FORGOTTEN = (
 
 @dataclass(slots=True)
 class InteractiveTransaction:
+    """Holds the state of one open transaction between its requests."""
+
     txn: Transaction | Snapshot
-    place_in_line: QueuePlace
+    queue_place: QueuePlace
     # What others know it by. Its token would let them act in it.
     id: TxnId
     began: float
     # Requests for one transaction run one at a time.
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    mutex: asyncio.Lock = field(default_factory=asyncio.Lock)
     idle_timer: asyncio.TimerHandle | None = None
     idle_since: float | None = None
     committing: bool = False
@@ -72,6 +74,8 @@ class InteractiveTransaction:
 
 
 class InteractiveTransactions:
+    """Begins, continues and ends a node's open transactions, each known by its token."""
+
     def __init__(self, cluster: Cluster, key_queue: KeyQueue, random: Random) -> None:
         self.repeats = Repeats(cluster)
         self._key_queue = key_queue
@@ -85,7 +89,7 @@ class InteractiveTransactions:
 
     @property
     def by_token(self) -> Mapping[str, InteractiveTransaction]:
-        """The open transactions, oldest first."""
+        """Return the open transactions, oldest first."""
         return self._open
 
     async def begin(
@@ -97,6 +101,7 @@ class InteractiveTransactions:
         as_of: int | None = None,
         idempotency: Idempotency | None = None,
     ) -> tuple[str, bytes]:
+        """Open a transaction and run its first operations. Return its token and their results."""
         cluster = self._cluster
         if (hold or as_of is not None) and not read_only:
             raise BadRequest("`hold` and `as_of` are for a transaction that is `read_only`.")
@@ -106,9 +111,9 @@ class InteractiveTransactions:
                 raise TransactionExpired(FORGOTTEN)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
         txn = await Snapshot.take(cluster, as_of) if read_only else Transaction(cluster, age)
-        place_in_line = await self._key_queue.take([] if read_only else program.claims())
+        queue_place = await self._key_queue.take([] if read_only else program.claims())
         if len(self._open) >= cluster.limits.open_transactions:
-            self._key_queue.end(place_in_line)
+            self._key_queue.end(queue_place)
             raise Overloaded(
                 f"Node {cluster.peers.name} has {len(self._open):,} transactions open "
                 "(open_transactions); end some, or wait."
@@ -116,7 +121,7 @@ class InteractiveTransactions:
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
         txn_id = txn.id if isinstance(txn, Transaction) else next(cluster.txn_ids)
         self._open[token] = InteractiveTransaction(
-            txn, place_in_line, txn_id, self._now(), begun_by=idempotency
+            txn, queue_place, txn_id, self._now(), begun_by=idempotency
         )
         if idempotency:
             self._begun_by[idempotency] = token
@@ -145,6 +150,7 @@ class InteractiveTransactions:
     async def commit(
         self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
     ) -> Outcome:
+        """Run the last operations and commit, or give the first answer again to a repeat."""
         program = Program(self._cluster, ops)
         try:
             return await self._commit(token, program, idempotency)
@@ -163,7 +169,7 @@ class InteractiveTransactions:
     async def rollback(self, token: str) -> None:
         opened = self._open.get(token)
         if opened and opened.committing:
-            async with opened.turn:
+            async with opened.mutex:
                 pass
         elif opened:
             self._end(token, TransactionExpired("The transaction was rolled back by request."))
@@ -185,6 +191,7 @@ class InteractiveTransactions:
     async def _run(
         self, token: str, program: Program, idempotency: Idempotency | None = None
     ) -> bytes:
+        """Run one request in an open transaction, and undo just that one if a statement fails."""
         async with self._use(token, program) as opened:
             if idempotency:
                 self._spend(opened, idempotency.key)
@@ -265,13 +272,14 @@ class InteractiveTransactions:
 
     @asynccontextmanager
     async def _use(self, token: str, program: Program) -> AsyncIterator[InteractiveTransaction]:
+        """Give one request sole use of a transaction, and end the transaction if it raises."""
         opened = self._find(token)
         if isinstance(opened.txn, Snapshot) and program.locks_exclusively:
             raise BadRequest(
                 "A read-only transaction cannot write or read for_update; "
                 "begin one without read_only."
             )
-        async with opened.turn:
+        async with opened.mutex:
             self._find(token)
             if opened.idle_timer:
                 opened.idle_timer.cancel()
@@ -319,6 +327,7 @@ class InteractiveTransactions:
         )
 
     def _end(self, token: str, failure: QuorliteError | None) -> None:
+        """Close a transaction, free what it holds, and keep any failure for its next request."""
         opened = self._open.pop(token, None)
         if opened is None:
             return
@@ -328,7 +337,7 @@ class InteractiveTransactions:
             opened.txn.release()
         if opened.begun_by:
             del self._begun_by[opened.begun_by]
-        self._key_queue.end(opened.place_in_line)
+        self._key_queue.end(opened.queue_place)
         self._cluster.holds.release(token)
         # After a commit, whatever came of it, the idempotency key is the one source of truth.
         if failure is None or opened.committing:
@@ -341,7 +350,7 @@ class InteractiveTransactions:
 
 
 def _in_words(op: Operation) -> str:
-    """Without values or parameters."""
+    """Describe an operation for the activity listing, without its values or parameters."""
     if not isinstance(op, KeyOperation):
         return str(op)
     key = (op.prefix or op.start or "") if isinstance(op, Range) else op.key

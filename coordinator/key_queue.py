@@ -1,4 +1,4 @@
-"""Transactions that want the same keys take turns at their coordinator, in order of arrival.
+"""Queues transactions that want the same keys at their coordinator, in order of arrival.
 
 They then do not fight at the replicas, and none starves. One joins the line of every key at once,
 before it holds any lock, so these waits are never part of a deadlock.
@@ -19,67 +19,73 @@ STEP_ASIDE_SECONDS = 0.25
 
 
 class QueuePlace:
-    __slots__ = ("behind", "come", "items")
+    """Marks one transaction's place in the queue of each key that it wants."""
+
+    __slots__ = ("at_front", "behind", "items")
 
     def __init__(self, items: list[Item]) -> None:
         self.items = items
         # The keys for which it is not yet first in line.
         self.behind: dict[Item, None] = {}
-        self.come: asyncio.Future[None] | None = None
+        self.at_front: asyncio.Future[None] | None = None
 
 
 class KeyQueue:
+    """Lets one of this coordinator's transactions at a time go for each exclusive key."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._lines: dict[Item, dict[QueuePlace, None]] = {}
 
     async def take(self, claims: Sequence[Claim]) -> QueuePlace:
-        """Wait to be first in line for each exclusive claim. The turn must then be ended."""
+        """Wait to be first in line for each exclusive claim. The caller must `end` the place."""
         few = len(claims) <= limits.SLICE_ROWS
-        turn = QueuePlace([claim.item for claim in claims if claim.exclusive and few])
-        for item in turn.items:
+        place = QueuePlace([claim.item for claim in claims if claim.exclusive and few])
+        for item in place.items:
             line = self._lines.setdefault(item, {})
             if line:
-                turn.behind[item] = None
-            line[turn] = None
+                place.behind[item] = None
+            line[place] = None
         try:
-            if turn.behind:
-                await self._wait(turn)
+            if place.behind:
+                await self._wait(place)
         except BaseException:
-            self.end(turn)
+            self.end(place)
             raise
-        return turn
+        return place
 
-    def end(self, turn: QueuePlace) -> None:
-        self._leave(turn, turn.items)
+    def end(self, place: QueuePlace) -> None:
+        self._leave(place, place.items)
 
-    def _leave(self, turn: QueuePlace, items: list[Item]) -> None:
+    def _leave(self, place: QueuePlace, items: list[Item]) -> None:
         for item in items:
             line = self._lines[item]
-            del line[turn]
+            del line[place]
             if not line:
                 del self._lines[item]
                 continue
             first = next(iter(line))
             first.behind.pop(item, None)
-            if first.come and not first.behind:
-                fulfil(first.come, None)
+            if first.at_front and not first.behind:
+                fulfil(first.at_front, None)
 
-    async def _wait(self, turn: QueuePlace) -> None:
+    async def _wait(self, place: QueuePlace) -> None:
         cluster, seconds = self._cluster, self._cluster.limits.lock_timeout_seconds
-        turn.come = cluster.supervisor.loop.create_future()
+        place.at_front = cluster.supervisor.loop.create_future()
         give_up = cluster.supervisor.loop.time() + seconds
         # Waiting in line and waiting for a majority overlap, so that a queue fails together.
-        shards = (item.shard for item in turn.items)
+        shards = (item.shard for item in place.items)
         groups = [*cluster.placement.groups_of(shards), cluster.council.members]
         await cluster.peers.reach(groups, cluster.peers.deadline())
         try:
             async with asyncio.timeout_at(give_up):
-                while not (await asyncio.wait([turn.come], timeout=STEP_ASIDE_SECONDS))[0]:
-                    if turn.behind:
-                        self._leave(turn, [item for item in turn.items if item not in turn.behind])
-                        turn.items = list(turn.behind)
+                while not (await asyncio.wait([place.at_front], timeout=STEP_ASIDE_SECONDS))[0]:
+                    if place.behind:
+                        self._leave(
+                            place, [item for item in place.items if item not in place.behind]
+                        )
+                        place.items = list(place.behind)
         except TimeoutError:
-            awaited = next(iter(turn.behind or turn.items))
+            awaited = next(iter(place.behind or place.items))
             await cluster.peers.reach(groups, 0)
             raise lock_timeout(f"the key {awaited.key.decode()!r}", seconds) from None

@@ -1,4 +1,4 @@
-"""The key-value store as the table `kv`: its keys, ranges and numbers."""
+"""Maps the key-value store onto the table `kv`: its keys, ranges, deadlines and numbers."""
 
 import math
 from collections.abc import Sequence
@@ -39,6 +39,7 @@ def span_of(cluster: Cluster, keys: Range) -> Span:
 
 
 def encoded(cluster: Cluster, key: str) -> bytes:
+    """Return a key as UTF-8, or raise `TooLarge` if it is over the limit."""
     text = key.encode()
     if len(text) > cluster.limits.key_bytes:
         raise TooLarge(
@@ -50,7 +51,7 @@ def encoded(cluster: Cluster, key: str) -> bytes:
 
 
 class Entries:
-    """Keys as an answer gives them. Those that expire are told their time left together."""
+    """Builds the key entries of an answer, and looks up all their ttls together."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -68,7 +69,7 @@ class Entries:
         return entry
 
     async def add_ttls(self) -> None:
-        """Complete the entries, before they are encoded."""
+        """Add the time left to each entry that expires. This must come before they are encoded."""
         if self._waiting:
             left = await seconds_left(self._cluster, self._expiring, thorough=False)
             for entry, seconds in zip(self._waiting, left, strict=True):
@@ -110,7 +111,7 @@ def number_in(text: str | Raw, what: str) -> Decimal:
 
 
 def added(op: Add, row: Row) -> str:
-    """The JSON text of the sum. It is a whole number only if both terms were written as such."""
+    """Return the sum as JSON text. It is a whole number only if both terms were written as such."""
     before = "0" if row.values is None else row.values[1].strip()
     try:
         total = _EXACT.add(number_in(before, f"the value of {op.key!r}"), number_in(op.by, "`by`"))

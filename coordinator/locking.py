@@ -1,4 +1,4 @@
-"""Taking a transaction's locks. It holds one once a majority of the replicas has granted it.
+"""Takes a transaction's locks. It holds one once a majority of the replicas has granted it.
 
 All replicas are asked at once, without waiting. If that gives no majority, the partial grants go
 back and the transaction queues at one replica after another, in a fixed order. Two transactions
@@ -31,6 +31,8 @@ from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
 class Locker:
+    """Asks the replicas for one transaction's locks, and records where they are held."""
+
     def __init__(self, cluster: Cluster, txn: TxnId, age: int) -> None:
         self._cluster = cluster
         self._peers = cluster.peers
@@ -85,6 +87,7 @@ class Locker:
         return next(self._numbers)
 
     async def _try_keys(self, claims: Sequence[Claim]) -> list[dict[str, Row]]:
+        """Ask all replicas without waiting, and return the leading claims' rows by replica."""
         groups = [self._cluster.placement.group_of[claim.item.shard] for claim in claims]
         places: dict[str, list[int]] = {}
         for place, group in enumerate(groups):
@@ -135,6 +138,7 @@ class Locker:
         request: Callable[[int, bool], Lock],
         what: str,
     ) -> dict[str, Granted]:
+        """Wait for a lock at one replica after another, until each group's majority grants it."""
         failover = Failover(self._peers, groups)
         while True:
             await failover.reach()

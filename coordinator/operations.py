@@ -1,4 +1,8 @@
-"""Running a request's operations, in a transaction or on a snapshot."""
+"""Runs a request's operations, in a transaction or on a snapshot.
+
+A key operation is declared in `protocol/operations.py`. Here `Program._add` says what it locks, and
+`Program._run_on_key` what it does.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -36,16 +40,16 @@ _encode = msgspec.json.Encoder().encode
 
 
 class SqlOperation(Protocol):
-    """A parsed SQL statement. The layer above knows how to run it."""
+    """Stands for a parsed SQL statement, which the layer above knows how to run."""
 
     writes: bool
     locks_exclusively: bool
 
     def claims(self) -> list[Claim] | None:
-        """The keys that it is expected to read, if it is small and has no need of others."""
+        """Return the keys that it is expected to read, or None if it is large or needs others."""
 
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
-        """Its result as JSON, refused if that would pass `room` bytes."""
+        """Run the statement and return its result as JSON, unless that would pass `room` bytes."""
 
 
 _OnKeys = KeyOperation | Precondition
@@ -53,7 +57,7 @@ Operation = _OnKeys | SqlOperation
 
 
 class Program:
-    """A request's operations, checked against the limits before anything is locked."""
+    """Holds a request's operations, checked against the limits before anything is locked."""
 
     def __init__(self, cluster: Cluster, ops: Sequence[Operation]) -> None:
         self.ops = ops
@@ -71,11 +75,14 @@ class Program:
             raise too_many_rows(cluster.limits.transaction_rows)
 
     def claims(self) -> list[Claim]:
-        """The key locks that it needs, sorted: programs that follow one order cannot deadlock."""
+        """Return the key locks needed, sorted: programs that follow one order cannot deadlock."""
         return [self._claims[item] for item in sorted(self._claims)]
 
     def all_claims(self) -> list[Claim] | None:
-        """Its statements' too, if it can join a convoy. A get could not tell its version there."""
+        """Return the claims of both key operations and statements, or None if it fits no convoy.
+
+        A get does not fit one, since it could not tell its version there.
+        """
         claims = list(self._claims.values())
         for op in self.ops:
             # To such a check, an earlier member's write would look like its own.
@@ -88,7 +95,7 @@ class Program:
         return claims
 
     async def run(self, txn: Transaction | Snapshot) -> bytes:
-        """The results, as a JSON list."""
+        """Run the operations in order, and return their results as a JSON list."""
         if isinstance(txn, Transaction):
             await txn.lock(self.claims())
         self._result_bytes, self._entries = 0, keys.Entries(self._cluster)
@@ -114,6 +121,7 @@ class Program:
         return encoded
 
     def _add(self, op: Operation) -> None:
+        """Check one operation, and note what it locks and whether it writes."""
         if not isinstance(op, _OnKeys):
             self.writes |= op.writes
             self.locks_exclusively |= op.locks_exclusively

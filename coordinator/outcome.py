@@ -1,4 +1,4 @@
-"""Ending a transaction, and making its answer repeatable.
+"""Ends a transaction, and makes its answer repeatable.
 
 An idempotency key is a row of the table `answers`, written by the transaction itself, so the
 two commit together or not at all. A failed check is recorded too. Otherwise a delayed first
@@ -38,6 +38,8 @@ class TransactionViolation(ConstraintViolation):
 
 @dataclass(frozen=True, slots=True)
 class Idempotency:
+    """Identifies a request by its Idempotency-Key, so that a repeat gets the first answer."""
+
     key: str
     # A digest of the request, to tell a repeat from another use of the same key.
     request: bytes
@@ -57,11 +59,14 @@ class Idempotency:
 
 @dataclass(slots=True)
 class Outcome:
+    """Holds a finished request's version, and its results as JSON."""
+
     version: int
     results: bytes
 
 
 def outcome_at(version: int, results: bytes) -> Outcome:
+    """Return an outcome whose results have the commit's version in place of the pending mark."""
     return Outcome(version, results.replace(PENDING_MARK, b"%d" % version))
 
 
@@ -119,7 +124,10 @@ def record_answer(
 async def confirm_failure(
     cluster: Cluster, txn: Transaction, failure: QuorliteError, idempotency: Idempotency | None
 ) -> None:
-    """An error drawn from reads is reported only if those reads pass prepare's check."""
+    """Check the reads that led to an error, and record it as the answer if there is a key.
+
+    An error drawn from reads may be reported only if those reads pass prepare's check.
+    """
     txn.discard_writes()
     if idempotency:
         record_answer(cluster, txn, idempotency, failure)
@@ -129,7 +137,10 @@ async def confirm_failure(
 async def run_and_commit(
     cluster: Cluster, txn: Transaction, program: Program, idempotency: Idempotency | None
 ) -> Outcome:
-    """The transaction must have read the idempotency key as absent, or supposed it so."""
+    """Run a program in a transaction, and commit its writes together with its answer.
+
+    The transaction must have read the idempotency key as absent, or supposed it so.
+    """
     try:
         results = await program.run(txn)
         await txn.write_deferred()

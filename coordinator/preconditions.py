@@ -1,4 +1,4 @@
-"""HTTP's `If-Match` and `If-None-Match` on a key, as an operation of the write's transaction."""
+"""Checks HTTP's `If-Match` and `If-None-Match`, as an operation of the write's transaction."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ ABSENT = 0
 
 
 class EveryVersion:
-    """What `*` names: any version of a key that exists."""
+    """Contains what `*` names: any version of a key that exists."""
 
     def __contains__(self, version: object) -> bool:
         return version != ABSENT
@@ -18,6 +18,8 @@ class EveryVersion:
 
 @dataclass(frozen=True, slots=True)
 class Precondition:
+    """Holds the conditions that a request's headers put on one key's version."""
+
     key: str
     # The versions that each header names, or None if the request does not have it.
     match: Container[int] | None

@@ -1,4 +1,4 @@
-"""Settling a prepared commit without its coordinator."""
+"""Settles a prepared commit without its coordinator."""
 
 import asyncio
 from random import Random
@@ -13,6 +13,7 @@ from quorlite.replication.peers import Peers
 async def recover(
     prepared: Prepared, council: Council, peers: Peers, catch_up: CatchUp, random: Random
 ) -> None:
+    """Learn an in-doubt commit's decision from the council, and have the replicas apply it."""
     # All participants notice at once. The first to finish tells the others.
     await asyncio.sleep(random.uniform(0, FIRST_BACKOFF_SECONDS))
     if prepared.applying:

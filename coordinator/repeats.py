@@ -1,4 +1,4 @@
-"""The answers to requests that commit nothing, kept in memory for their repeats.
+"""Keeps in memory the answers to requests that commit nothing, for their repeats.
 
 An open transaction lives in one node's memory and ends with it, so its answers need no row.
 The oldest are dropped to make room. It is the transaction that then keeps a repeat from running.
@@ -32,6 +32,8 @@ class _Answer:
 
 
 class Repeats:
+    """Runs each request once, and gives its answer again to a repeat with the same key."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._answers: dict[_Name, _Answer] = {}

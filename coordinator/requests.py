@@ -1,4 +1,4 @@
-"""Requests that are a whole transaction each: gets, pages of a scan, and `atomic`."""
+"""Serves the requests that are a whole transaction each: gets, puts, scan pages and `atomic`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +25,8 @@ from quorlite.replication.placement import covers
 
 
 class Requests:
+    """Runs each one-request transaction by the cheapest way that is safe for it."""
+
     def __init__(self, cluster: Cluster, key_queue: KeyQueue) -> None:
         self._cluster = cluster
         self._key_queue = key_queue
@@ -53,7 +55,11 @@ class Requests:
         return entry
 
     async def put(self, key: str, value: Raw, idempotency: Idempotency | None = None) -> int:
-        """What `atomic` does for one put, without its generality when nothing is in the way."""
+        """Write one key, and return the commit's version.
+
+        This is the hottest path, so it proposes the write without a `Program` or a `Transaction`.
+        If anything is in the way, nothing has been written and `atomic` takes over.
+        """
         cluster = self._cluster
         item = keys.item_of(cluster, key)
         if len(value) <= cluster.limits.value_bytes and self._every_majority_is_up:
@@ -72,7 +78,7 @@ class Requests:
     async def page(
         self, span: Span, reverse: bool, limit: int, version: int | None
     ) -> tuple[list[dict[str, Any]], int, Span | None]:
-        """Up to `limit` entries, their snapshot's version, and the span that is left, if any."""
+        """Return up to `limit` entries, their snapshot's version, and any span that is left."""
         snapshot = await Snapshot.take(self._cluster, version)
         changes, rest = await self._first_of(snapshot, span, reverse, limit)
         entries = keys.Entries(self._cluster)
@@ -89,6 +95,7 @@ class Requests:
     async def atomic(
         self, ops: Sequence[Operation], idempotency: Idempotency | None = None
     ) -> Outcome:
+        """Run operations as one transaction: on a snapshot, in a convoy, or else alone."""
         cluster = self._cluster
         program = Program(cluster, ops)
         if not program.locks_exclusively:
@@ -116,10 +123,14 @@ class Requests:
     async def _run_alone(
         self, program: Program, idempotency: Idempotency | None, lookup: EarlyLookup | None
     ) -> Outcome:
+        """Run a program in its own transaction, and retry conflicts until the lock timeout.
+
+        A blind one is first tried optimistically, which saves the round for locks.
+        """
         cluster = self._cluster
         attempt = partial(self._attempt, program, idempotency, lookup, cluster.wall_micros())
         give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
-        turn = await self._key_queue.take(program.claims())
+        place = await self._key_queue.take(program.claims())
         try:
             if program.blind:
                 with suppress(Conflict):
@@ -131,7 +142,7 @@ class Requests:
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
         finally:
-            self._key_queue.end(turn)
+            self._key_queue.end(place)
 
     async def _first_of(
         self, snapshot: Snapshot, span: Span, reverse: bool, limit: int

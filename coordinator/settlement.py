@@ -1,4 +1,4 @@
-"""Telling the council which of this coordinator's decisions it may forget.
+"""Tells the council which of this coordinator's decisions it may forget.
 
 A replica that is told "forgotten" fetches what a majority has applied, and then drops the commit.
 That is safe once the commit can never be chosen, or once a majority of every shard has its writes
@@ -18,6 +18,8 @@ from quorlite.replication.progress import ClusterProgress
 
 
 class DecisionCollector:
+    """Numbers this coordinator's commits, and announces the floor below which all are settled."""
+
     def __init__(
         self, coordinator: str, boot: int, peers: Peers, council: Council, progress: ClusterProgress
     ) -> None:
@@ -39,7 +41,7 @@ class DecisionCollector:
         return (self._coordinator, self._boot, self._latest)
 
     def decided(self, commit: CommitId, version: int, groups: Iterable[Group]) -> None:
-        """`version` is 0 for an abort."""
+        """Record that a commit is decided. `version` is 0 for an abort."""
         del self._undecided[commit[2]]
         for group in groups:
             self._newest[group] = max(version, self._newest.get(group, 0))

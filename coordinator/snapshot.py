@@ -1,4 +1,4 @@
-"""A read-only transaction: the database as of one version, read without locks."""
+"""Reads the database as of one version, without locks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -12,6 +12,8 @@ from quorlite.replication.placement import Group
 
 
 class Snapshot:
+    """Is a read-only transaction, all of whose reads see the same version."""
+
     def __init__(self, cluster: Cluster, version: int) -> None:
         self.version = version
         # The SQL layer's state between statements.
@@ -22,7 +24,7 @@ class Snapshot:
 
     @classmethod
     async def take(cls, cluster: Cluster, as_of: int | None = None) -> "Snapshot":
-        """The latest, or that of an earlier version."""
+        """Take a snapshot of the latest version, or of an earlier one."""
         council = cluster.council
         if as_of is None:
             return cls(cluster, await council.snapshot())
@@ -35,7 +37,7 @@ class Snapshot:
         return cls(cluster, as_of)
 
     async def prefetch(self, items: Sequence[Item]) -> None:
-        """Read these together, in place of the last lot, so that `read` needs no round each."""
+        """Read these items together, in place of the last lot, so that `read` needs no round."""
         rows = await asyncio.gather(*[self._reads.item(item, self.version) for item in items])
         self._fetched = dict(zip(items, rows, strict=True))
 
@@ -45,6 +47,6 @@ class Snapshot:
     def scan(
         self, span: Span, reverse: bool, wanted: int | None, groups: Sequence[Group] = ()
     ) -> AsyncIterator[list[Change]]:
-        """`groups` are those that hold the span, if not the cluster's own."""
+        """Give a span's live rows by pages. `groups` hold the span, if not the cluster's own."""
         ask = partial(self._cluster.peers.quorum, groups=groups or self._cluster.placement.groups)
         return self._reads.span(span, reverse, wanted, self.version, ask)

@@ -1,4 +1,4 @@
-"""A read-write transaction at its coordinator: what it has read, and the writes it buffers."""
+"""Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,16 +27,19 @@ def lost_locks() -> Conflict:
 
 
 class Deferred(Protocol):
-    """Writes to one table that are put off, so that their locks are taken late and in order."""
+    """Puts off the writes to one table, so that their locks are taken late and in order."""
 
     async def items(self) -> Iterable[Item]:
-        """What must be locked and read first."""
+        """Return the items that must be locked and read first."""
 
     async def further_items(self, txn: "Transaction") -> Iterable[Item]:
-        """What those rows show must be too. Only the holder of their locks ever asks for these."""
+        """Return the items that must be locked as well, going by the rows of the first ones.
+
+        Only the holder of the first locks ever asks for these.
+        """
 
     async def write(self, txn: "Transaction") -> None:
-        """If this fails in a way that leaves the transaction open, it has written nothing."""
+        """Make the writes. A failure that leaves the transaction open has written nothing."""
 
 
 @dataclass(slots=True)
@@ -47,7 +50,7 @@ class _Savepoint:
 
 
 class Transaction:
-    """Strict two-phase locking.
+    """Reads and buffers writes under strict two-phase locking.
 
     An optimistic one takes no locks before prepare, and supposes every key that it reads to be
     absent. Prepare's check makes that as safe as any other read, and saves a round.
@@ -63,7 +66,7 @@ class Transaction:
         self.markers: dict[bytes, Item] = {}
         # The SQL layer's state between statements. It is replaced, never changed in place.
         self.context: Any = None
-        # By table. This too is only ever replaced.
+        # The deferred writes to each table. This too is only ever replaced.
         self.deferred: Mapping[int, Deferred] = {}
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
@@ -111,7 +114,7 @@ class Transaction:
         return self.seen(item)
 
     def seen(self, item: Item) -> Row:
-        """An item as the transaction has fetched or written it; absent if it has done neither."""
+        """Return an item as the transaction has fetched or written it, and otherwise as absent."""
         if item in self._writes.latest:
             values = self._writes.latest[item]
             return ABSENT if values is None else Row(PENDING, values)
@@ -129,7 +132,7 @@ class Transaction:
         ]
 
     def suppose_absent(self, item: Item) -> None:
-        """Prepare will check that, and take the lock."""
+        """Take an item for absent without reading it. Prepare checks that, and takes the lock."""
         self._count(item, 0)
         self._reads[item], self._locks[item] = ABSENT, True
 
@@ -139,19 +142,19 @@ class Transaction:
         self._writes.put(item, values)
 
     def defer(self, table: int, work: Deferred | None) -> None:
-        """This takes the place of whatever was put off for the table."""
+        """Put off work on a table, in place of whatever was put off for it before."""
         others = {other: kept for other, kept in self.deferred.items() if other != table}
         self.deferred = others | {table: work} if work else others
 
     async def write_deferred_to(self, table: int) -> None:
-        """Before the table is read."""
+        """Make the deferred writes to a table, which must happen before it is read."""
         if work := self.deferred.get(table):
             await self._lock_for([work])
             await work.write(self)
             self.defer(table, None)
 
     async def write_deferred(self) -> None:
-        """Before the commit. Each member of a convoy gets its own, for the snapshots between."""
+        """Make all the deferred writes, which must happen before the commit."""
         if self.deferred:
             await self._lock_for(list(self.deferred.values()))
         for table, work in self.deferred.items():
@@ -182,7 +185,7 @@ class Transaction:
         self._writes, self.deferred = WriteSet(), {}
 
     def holds(self, span: Span, exclusive: bool) -> bool:
-        """Whether `protect` has locked this span, or its whole table."""
+        """Say whether `protect` has locked this span, or its whole table."""
         modes = (self._span_locks.get(span), self._span_locks.get(Span(span.table)))
         return any(mode is not None and (mode or not exclusive) for mode in modes)
 
@@ -271,6 +274,7 @@ class Transaction:
         return self._locker
 
     def has(self, claim: Claim) -> bool:
+        """Say whether the transaction has this lock already, and the row if that is claimed too."""
         exclusive = self._locks.get(claim.item)
         return (
             exclusive is not None
@@ -279,6 +283,7 @@ class Transaction:
         )
 
     def _count(self, item: Item, size: int) -> None:
+        """Count an item and its bytes against the transaction's limits."""
         if item.table == ANSWERS.id:
             return
         if item not in self._locks and item not in self._writes.latest:
@@ -296,6 +301,7 @@ class Transaction:
             )
 
     async def _page(self, held: HeldSpan, request: ReadSpan) -> dict[str, Page]:
+        """Read a page of a locked span from the replicas that granted the lock."""
         groups = self._cluster.placement.groups
         result = await self._cluster.peers.poll(
             dict.fromkeys(held.leases, request), groups, settled=lambda answers: False

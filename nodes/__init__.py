@@ -1,1 +1,4 @@
-"""One node's engine: the SQLite store, the lock table and the participant."""
+"""Runs one replica: its SQLite store, its lock table and its side of two-phase commit.
+
+It may import only `protocol/`.
+"""

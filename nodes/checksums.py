@@ -1,4 +1,4 @@
-"""A checksum on every page that a node stores, checked whenever SQLite reads one.
+"""Puts a checksum on every page that a node stores, and checks it whenever SQLite reads one.
 
 A page of the database ends with a hash of its other bytes and its place. So a flipped bit, a page
 of zeros and a page written to the wrong place all fail, and no byte of the header can turn the
@@ -65,7 +65,7 @@ def corrected(page: bytes, offset: int) -> bytes | None:
 
 
 class ChecksumVfs(apsw.VFS):
-    """SQLite's way to one database's files. All connections to it must share one."""
+    """Gives SQLite checked access to one database's files. All connections must share one."""
 
     def __init__(self) -> None:
         self.name = f"quorlite-checksums-{id(self)}"
@@ -128,7 +128,9 @@ class _DatabaseFile(apsw.VFSFile):
 
 
 class _QueriedFile(_DatabaseFile):
-    """The database as a query's thread reads it. SQLite empties its own cache at every commit.
+    """Reads the database for a query's thread, through a cache that all queries share.
+
+    SQLite empties its own cache at every commit.
 
     No stale page can enter ours, since a checkpoint never writes one that a query may be reading.
     """

@@ -33,7 +33,10 @@ def comparable(store: Store, after: Item, at: int) -> Iterator[tuple[Item, Row |
 
 
 def loss_report(store: Store, most: int) -> LossReport:
-    """Leave out the lost rows that have been written again, of which only the past is gone."""
+    """Count a replica's losses, and list the first `most` of each kind.
+
+    Lost rows that have been written again are left out, since only their past is gone.
+    """
     report = LossReport({}, [])
     for kind, count in store.losses.counts().items():
         if kind is LossKind.ROW:

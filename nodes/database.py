@@ -1,4 +1,4 @@
-"""A node's SQLite database, and the one way in which anything becomes durable.
+"""Holds a node's SQLite database, and the one way in which anything becomes durable.
 
 All changes join one open SQLite transaction, in the order they were made, and a sync commits
 all of them. A crash therefore loses a suffix of the changes and never one from the middle: no
@@ -39,7 +39,7 @@ def remember(connection: apsw.Connection, name: str, fact: object, table: str = 
 
 
 class Cursor(Protocol):
-    """APSW's cursor, for callers who know which types their own tables hold."""
+    """Types APSW's cursor loosely, for callers who know which types their own tables hold."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -51,10 +51,12 @@ class Cursor(Protocol):
 
     @property
     def get(self) -> Any:
-        """The only value of the only row, or None without a row."""
+        """Return the only value of the only row, or None without a row."""
 
 
 class Database:
+    """Keeps one SQLite transaction open, and commits and fsyncs it for whoever is waiting."""
+
     def __init__(self, disk: Disk, supervisor: Supervisor) -> None:
         self._disk = disk
         self._supervisor = supervisor
@@ -104,10 +106,14 @@ class Database:
         return changed
 
     def recall(self, name: str, kind: type[Fact]) -> Fact | None:
+        """Read a named value from the `facts` table, or None if there is none."""
         return recall(self.connection, name, kind)
 
     def remember(self, name: str, fact: object, with_spare: bool = False) -> None:
-        """A spare is kept on another page, for a fact without which no row could be served."""
+        """Store a named value in the `facts` table.
+
+        `with_spare` keeps a copy on another page, for a fact without which no row could be served.
+        """
         remember(self.connection, name, fact)
         if with_spare:
             remember(self.connection, name, fact, "spare_facts")
@@ -135,6 +141,7 @@ class Database:
             self._supervisor.soon(self._sync)
 
     def _sync(self) -> None:
+        """Commit the open transaction and start the fsync, on behalf of all who wait so far."""
         if self._spare_timer:
             self._spare_timer.cancel()
         self._wanted, self._spare_timer = False, None

@@ -1,4 +1,4 @@
-"""The files of a data directory: checking them, and replacing the database with a rewritten one.
+"""Checks the files of a data directory, and replaces its database with a rewritten one.
 
     quorlite.db, -wal, -shm   the database
     quorlite.db-synced        how many of its commits have been made durable
@@ -38,7 +38,7 @@ DATABASE_FILE = "quorlite.db"
 SYNCED_FILE = f"{DATABASE_FILE}-synced"
 _COMPANIONS = ("-wal", "-shm", "-journal", "-synced")
 # A rewritten database is about as large as the old one. The rest is for its first log.
-_SPARE_SHARE, _SPARE_BYTES = 0.1, 16 * MIB
+_SPARE_FRACTION, _SPARE_BYTES = 0.1, 16 * MIB
 _DRAFT_CACHE_KIB = 32 * 1024
 
 
@@ -66,7 +66,7 @@ def _commits_in(file: StoppedFile) -> int | None:
 
 
 class DataDirectory:
-    """No connection to the database may be open while any of this runs."""
+    """Checks and rewrites a node's database files. No connection to them may be open meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -126,7 +126,7 @@ class DataDirectory:
             log.info("deleted %s, whose data is safe elsewhere or given up", kept)
 
     def _check_file(self, file: StoppedFile, synced: int) -> bool:
-        """Say whether it has anything in it."""
+        """Raise if a database is damaged or outdated, and say whether it has anything in it."""
         if file.format == formats.UNKNOWN and not file.damage:
             return False
         if formats.UNKNOWN < file.format < formats.CURRENT:
@@ -143,14 +143,14 @@ class DataDirectory:
         return True
 
     def _synced_commits(self) -> int:
-        """Give 0 if that is not known, as for a database that was copied without the file."""
+        """Read the count of synced commits, or 0 if unknown, as in a copy without its file."""
         with suppress(FileNotFoundError):
             if is_whole(record := (self.path / SYNCED_FILE).read_bytes(), 0):
                 return int.from_bytes(record[:-CHECKSUM_BYTES])
         return 0
 
     def _check_room(self, size_bytes: int, damaged: bool) -> None:
-        needed = int(size_bytes * (1 + _SPARE_SHARE)) + _SPARE_BYTES
+        needed = int(size_bytes * (1 + _SPARE_FRACTION)) + _SPARE_BYTES
         if (free := shutil.disk_usage(self.path).free) >= needed:
             return
         lack = f"needs {needed / MIB:,.0f} MiB free in {self.path}, which has {free / MIB:,.0f}"

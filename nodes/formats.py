@@ -1,4 +1,4 @@
-"""Storage formats: the tables that a node's database starts with, and which format a file has.
+"""Defines the tables that a node's database starts with, and tells which format a file has.
 
 A change to anything that is stored needs a new format, and a new fixture (docs/upgrades.md).
 """
@@ -84,5 +84,5 @@ def format_of(header: bytes, whole: bool) -> int:
 
 
 def _is_empty(first_page: bytes) -> bool:
-    """The schema is a leaf with no cells, as a node left it that was killed at its first start."""
+    """Say whether the schema has no entries, as when a node was killed at its first start."""
     return first_page[100:105] == b"\x0d\0\0\0\0"

@@ -1,4 +1,4 @@
-"""What a data directory knows about itself: its node, its cluster and how often it has booted."""
+"""Keeps what a data directory knows about itself: its node, its cluster and its boots."""
 
 import logging
 from collections.abc import Iterable
@@ -40,7 +40,10 @@ def _went_back(starts: Iterable[Start], seen: Sighting) -> Start | None:
 
 
 class Identity:
-    """Changes are durable after the database's next sync."""
+    """Holds a directory's id and catalog, and what it has seen of its peers' directories.
+
+    Changes are durable after the database's next sync.
+    """
 
     def __init__(self, name: str, database: Database, runtime: Runtime) -> None:
         self._database = database
@@ -81,6 +84,7 @@ class Identity:
         self._set_salvaged(False)
 
     def witness(self, directory: str, seen: Sighting) -> None:
+        """Remember how far a peer's directory has got, so that an older copy of it is caught."""
         before = self.witnessed.get(directory, Sighting(0, 0))
         if seen.epoch > before.epoch or seen.complete > before.complete:
             further = seen if seen.complete > before.complete else before
@@ -111,6 +115,7 @@ class Identity:
         return bool(seen and _went_back([start], seen))
 
     def in_a_gap(self, version: int) -> bool:
+        """Say whether some peer's directory is known to have lost the writes of this version."""
         return any(after < version <= through for after, through in self._gaps)
 
     def _settle_doubt(self, catalog: Catalog) -> None:

@@ -1,4 +1,4 @@
-"""Making, changing and dropping the SQLite tables and indexes behind a table.
+"""Makes, changes and drops the SQLite tables and indexes behind a table.
 
 Columns are named by position, so a user's names cannot collide with ours. No index on them is
 unique, because writes reach a replica out of order.
@@ -81,6 +81,8 @@ def create_indexes(
 
 
 class TableLayout:
+    """Keeps the SQLite tables and indexes in line with each table's definition."""
+
     def __init__(self, database: Database, supervisor: Supervisor) -> None:
         self._database = database
         self._execute = database.execute
@@ -90,7 +92,7 @@ class TableLayout:
         self._twins: dict[int, Table] = {}
 
     def open(self) -> list[Table]:
-        """Every table, once those that are built in exist and unfinished indexes are taken up."""
+        """Return every table, after making the built-in ones and resuming unfinished indexes."""
         stored = [
             msgspec.msgpack.decode(definition, type=Table)
             for (definition,) in self._execute("SELECT definition FROM tables").fetchall()
@@ -168,7 +170,10 @@ class TableLayout:
         self._database.remember(twin, (0, self._execute(f"SELECT max(rowid) FROM {rows}").get))
 
     async def _fill_twin(self, table: Table) -> None:
-        """Go on from the last slice that was stored, which may be from before a restart."""
+        """Copy a table into its twin a slice at a time, and then swap the two.
+
+        It goes on from the last slice that was stored, which may be from before a restart.
+        """
         rows, twin = f"rows_{table.id}", f"twin_{table.id}"
         while self._twins.get(table.id) is table:
             progress = self._database.recall(twin, tuple[int, int])

@@ -1,4 +1,4 @@
-"""Locks that transactions hold at this replica before they prepare.
+"""Holds transactions' locks at this replica before they prepare.
 
 They last only while the coordinator's session does. Dropping one is always safe, since prepare
 checks every read again and refuses a range that was read under another lease.
@@ -40,7 +40,7 @@ from quorlite.protocol.supervisor import Supervisor
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """The owner of one transaction's locks here."""
+    """Owns one transaction's locks at this replica."""
 
     id: LeaseId
     txn: TxnId
@@ -70,6 +70,8 @@ def _wanted(waiter: Waiter[Lease]) -> Wanted:
 
 
 class Leases:
+    """Serves coordinators' lock requests, and times out or breaks their waits."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -112,7 +114,7 @@ class Leases:
         return len(self._waiting)
 
     def find(self, txn: TxnId) -> Lease:
-        """The transaction's lease, or a new one that holds nothing and is not kept."""
+        """Return the transaction's lease, or a new one that holds nothing and is not kept."""
         return self._leases.get(txn) or Lease((self._boot, next(self._counter)), txn, None)
 
     def hand_over(self, txn: TxnId, commit: CommitId) -> Lease:
@@ -129,7 +131,7 @@ class Leases:
             self.locks.release(lease)
 
     def waits(self, described: bool = False) -> list[Wait]:
-        """This node's edges of the wait-for graph, leaving out the waits that just began."""
+        """Return this node's edges of the wait-for graph, without the waits that just began."""
         cutoff = self._supervisor.loop.time() - limits.WAIT_REPORT_SECONDS / 2
         waits = []
         for txn, waiting in self._waiting.items():
@@ -150,7 +152,7 @@ class Leases:
         return waits
 
     def longest_waits(self) -> list[tuple[float, Wait]]:
-        """For people: each with its seconds so far, and with the prepared holders too."""
+        """List the oldest waits for an operator, with their seconds and any prepared holders."""
         now, listed = self._supervisor.loop.time(), []
         for txn, waiting in islice(self._waiting.items(), limits.LISTED_ROWS):
             waiter, request = waiting.waiter, waiting.request
@@ -168,7 +170,7 @@ class Leases:
         return listed
 
     def turn_waiters_away(self) -> None:
-        """Send them to another replica: here, nobody would see their deadlocks."""
+        """Send every waiter to another replica, since nobody would see its deadlock here."""
         # Last in line first, so that nobody is granted a lock by another's leaving.
         for txn in reversed(list(self._waiting)):
             self._stop_waiting(txn, UNREACHABLE.reason)

@@ -1,4 +1,4 @@
-"""The lock table: shared and exclusive locks on keys and spans, with fair queues.
+"""Keeps the lock table: shared and exclusive locks on keys and spans, with fair queues.
 
 A request is granted when it conflicts with no holder and with no earlier waiter. The one
 exception is a waiter that the requester itself blocks: queueing behind it would be a deadlock
@@ -33,6 +33,8 @@ def overlap(one: Target, other: Target) -> bool:
 
 @dataclass(eq=False, slots=True)
 class Waiter(Generic[Owner]):
+    """Stands in the queue for one lock. Lower tickets came earlier."""
+
     owner: Owner
     target: Target
     exclusive: bool
@@ -65,7 +67,10 @@ class _TableLocks(Generic[Owner]):
 
 
 class LockTable(Generic[Owner]):
-    """An owner waits for at most one lock at a time, and takes no other meanwhile."""
+    """Grants, queues and releases locks.
+
+    An owner waits for at most one lock at a time, and takes no other meanwhile.
+    """
 
     def __init__(self) -> None:
         self._tables: defaultdict[int, _TableLocks[Owner]] = defaultdict(_TableLocks)
@@ -135,7 +140,7 @@ class LockTable(Generic[Owner]):
         self._wake([waiter.target])
 
     def mark(self, owner: Owner) -> int:
-        """A point that `release` can go back to."""
+        """Return a point in the owner's grants that `release` can go back to."""
         return len(self._grants.get(owner, ()))
 
     def release(self, owner: Owner, mark: int = 0) -> None:
@@ -169,7 +174,7 @@ class LockTable(Generic[Owner]):
             self._wake([target for target, _, _ in undone])
 
     def holders_against(self, target: Target, exclusive: bool) -> Iterator[Owner]:
-        """The owners whose locks conflict with this one. An owner may come twice."""
+        """Give the owners whose locks conflict with this one. An owner may come twice."""
         table = self._tables[target.table]
         if isinstance(target, Item):
             for owner, mode in table.keys.get(target, {}).items():
@@ -182,7 +187,7 @@ class LockTable(Generic[Owner]):
         yield from (owner for owner in suspects if self._stands_against(owner, target, exclusive))
 
     def ahead_of(self, waiter: Waiter[Owner]) -> list[Owner]:
-        """The earlier waiters that this one must let go first, nearest first."""
+        """Return the earlier waiters that this one must let go first, nearest first."""
         owners = []
         for earlier in self._earlier(waiter.owner, waiter.target, waiter.exclusive, waiter.ticket):
             owners.append(earlier.owner)
@@ -200,6 +205,7 @@ class LockTable(Generic[Owner]):
         return mode is not None and (mode or not exclusive)
 
     def _stands_against(self, owner: Owner, target: Target, exclusive: bool) -> bool:
+        """Say whether this owner holds a lock that conflicts with the one described."""
         if isinstance(target, Span):
             grants = self._grants.get(owner, ())
             return any((exclusive or mode) and overlap(held, target) for held, mode, _ in grants)

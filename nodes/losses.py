@@ -1,4 +1,4 @@
-"""What a replica knows to be lost: until a peer makes it good, or an operator gives it up.
+"""Tracks what a replica knows to be lost, until a peer makes it good or an operator gives it up.
 
 A lost row must not read as absent, or as an older version. So the replica refuses to answer for
 it, and the other replicas make the majority.
@@ -39,6 +39,8 @@ def forget_shed(database: Database, held: Mapping[int, bool]) -> None:
 
 
 class Losses:
+    """Keeps the `losses` table, and says which reads a loss makes unsafe."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         # For each lost row, the version up to which this replica cannot tell what it held.
@@ -53,7 +55,7 @@ class Losses:
 
     @property
     def any_own(self) -> bool:
-        """Whether something is lost that the node's damaged database may still hold."""
+        """Say whether something is lost that the node's damaged database may still hold."""
         return self.hides_rows or LossKind.RECENT in self.counts()
 
     async def until_rows_are_hidden(self) -> None:

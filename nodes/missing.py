@@ -1,4 +1,4 @@
-"""What a rewrite could not copy, and the losses that the new database must record for it."""
+"""Records as losses whatever a rewrite could not copy into the new database."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ _RECORD = (
 
 @dataclass
 class Missing:
+    """Lists what a rewrite could not read."""
+
     # Which of the node's own tables, and of the tables of rows, lack what has no name.
     parts: list[str] = field(default_factory=list)
     tables: set[int] = field(default_factory=set)
@@ -32,6 +34,8 @@ class Missing:
 
 
 class LossRecorder:
+    """Turns what a rewrite is missing into rows of the new database's `losses` table."""
+
     def __init__(self, draft: apsw.Connection, tables: list[int], missing: Missing) -> None:
         self._draft = draft
         self._tables = tables

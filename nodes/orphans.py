@@ -1,4 +1,4 @@
-"""Finding the leaves of a table that a damaged page above them has cut off.
+"""Finds the leaves of a table that a damaged page above them has cut off.
 
 SQLite reaches a row only through its table's inner pages, and one of those stands over hundreds of
 leaves. A whole leaf that belongs to no tree, and is not free, can only be from below such a page.
@@ -22,7 +22,7 @@ def orphaned_leaves(file: StoppedFile, roots: Mapping[str, int]) -> dict[str, li
     Nothing in a leaf says whose it is, so this gives nothing if two tables are damaged.
     """
     reached: set[int] = set()
-    broken = [name for name, root in roots.items() if not _walk(file, root, reached)]
+    broken = [name for name, root in roots.items() if not _visit_tree(file, root, reached)]
     # A first page that stands in for a damaged one lists no free pages.
     if len(broken) != 1 or file.patches:
         return {}
@@ -39,7 +39,7 @@ def orphaned_leaves(file: StoppedFile, roots: Mapping[str, int]) -> dict[str, li
     return {broken[0]: leaves}
 
 
-def _walk(file: StoppedFile, root: int, reached: set[int]) -> bool:
+def _visit_tree(file: StoppedFile, root: int, reached: set[int]) -> bool:
     """Note the pages of one tree, and say whether all of them could be read."""
     whole, pending = True, [root]
     while pending:

@@ -1,11 +1,12 @@
-"""A replica's side of two-phase commit.
+"""Runs a replica's side of two-phase commit.
 
-A yes vote means that the piece's writes and locks are on disk, and stay until the decision.
+A yes vote means that the vote unit's writes and locks are on disk, and stay until the decision.
+Every one leaves through `Participant._vote_yes`.
 
 | state    | prepare               | decision      | coordinator lost |
 | -------- | --------------------- | ------------- | ---------------- |
 | unknown  | vote; now prepared    | ignore        |                  |
-| prepared | vote on the new piece | now applying  | ask the council  |
+| prepared | vote on the new slice | now applying  | ask the council  |
 | applying | vote no               | ignore        | ignore           |
 
 A prepare that arrives after its decision makes the commit prepared again. That is harmless:
@@ -43,7 +44,7 @@ decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[VoteUnit]]).decode
 
 
 def changes_of(vote_units: Iterable[VoteUnit], decision: Decision) -> list[Change]:
-    """The writes that a decision commits."""
+    """Return the writes that a decision commits."""
     if decision == ABORT:
         return []
     return [
@@ -65,11 +66,13 @@ def _locks_of(vote_unit: VoteUnit) -> list[tuple[Target, bool]]:
 
 @dataclass(eq=False, slots=True)
 class Prepared:
+    """Holds a commit that this replica has voted on, until its decision is applied."""
+
     commit: CommitId
     session: PeerSession | None = None
     heard_at: float = 0
     leases: dict[TxnId, Lease] = field(default_factory=dict)
-    # The accepted pieces of each prepare message, by their row in the `prepared` table.
+    # The accepted vote units of each prepare message, by their row in the `prepared` table.
     records: dict[int, list[VoteUnit]] = field(default_factory=dict)
     # It was prepared before this run of the node, and so perhaps in an earlier epoch.
     restored: bool = False
@@ -79,6 +82,8 @@ class Prepared:
 
 
 class Participant:
+    """Votes on prepares, keeps their locks, and applies the decisions."""
+
     def __init__(
         self,
         name: str,
@@ -90,7 +95,7 @@ class Participant:
         recover: Callable[[Prepared], None],
     ) -> None:
         self.prepared: dict[CommitId, Prepared] = {}
-        # Is told of the writes that were prepared before this run, as they are applied.
+        # This is told of the writes that were prepared before this run, as they are applied.
         self.on_recovered: Callable[[list[Change]], None] = lambda _: None
         self._name = name
         self._supervisor = supervisor
@@ -108,12 +113,12 @@ class Participant:
         self._doubt_the_stalled()
 
     def writers_of(self, target: Target) -> list[Prepared]:
-        """The prepared commits that may write there."""
+        """Return the prepared commits that may write to this key or span."""
         holders = self._locks.holders_against(target, False)
         return [self.prepared[lease.commit] for lease in holders if lease.commit]
 
     def writers_in(self, shards: Container[int]) -> list[Prepared]:
-        """The prepared commits that write to these shards."""
+        """Return the prepared commits that write to these shards."""
         return [
             prepared
             for prepared in self.prepared.values()
@@ -126,12 +131,14 @@ class Participant:
         ]
 
     def settle(self, commit: CommitId, decision: Decision) -> None:
+        """Apply a commit's decision, unless the commit is unknown here or is being applied."""
         prepared = self.prepared.get(commit)
         if prepared and not prepared.applying:
             prepared.applying = True
             self._apply(prepared, decision)
 
     def _acceptable(self, vote_unit: VoteUnit, lease: Lease, throughout: bool) -> bool:
+        """Say whether a vote unit's locks are held or free, and its reads are still true."""
         # Under another lease, a row may have entered the range between the read and now.
         if vote_unit.held and vote_unit.held.leases.get(self._name) != lease.id:
             return False
@@ -151,6 +158,7 @@ class Participant:
         call.reply(Votes(refused))
 
     def _prepare(self, request: Prepare, call: Call) -> None:
+        """Lock each vote unit that is acceptable, and vote on all of them."""
         prepared = self._open(request.commit)
         if prepared.applying:
             call.reply(Votes(list(range(len(request.vote_units)))))
@@ -184,7 +192,7 @@ class Participant:
         self._database.after_sync(lambda: call.reply(votes), spare)
 
     def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
-        """The usual batch, of plain writes that nobody contests, needs no look at each."""
+        """Lock a whole batch in one step if it is all optimistic and uncontested, as most are."""
         if not all(vote_unit.unlocked for vote_unit in vote_units):
             return False
         reads = [seen for vote_unit in vote_units for seen in vote_unit.reads]
@@ -235,6 +243,7 @@ class Participant:
             callback()
 
     def _restore(self) -> None:
+        """Take up the prepare records that are on disk, with their locks, and start recovery."""
         # Some of these had been applied but not flushed, so their locks may overlap. That is
         # harmless: everyone else is kept out until all are settled, in whatever order.
         for row, record in self._store.prepared_records():
@@ -247,6 +256,7 @@ class Participant:
             self._doubt(commit)
 
     def _doubt(self, commit: CommitId) -> None:
+        """Start recovering a prepared commit whose coordinator may never send the decision."""
         prepared = self.prepared.get(commit)
         if prepared and not prepared.in_doubt and not prepared.applying:
             prepared.in_doubt = True

@@ -1,4 +1,4 @@
-"""Reading around the damaged pages of one SQLite table."""
+"""Reads around the damaged pages of one SQLite table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,10 @@ def is_sound(connection: apsw.Connection, table: str) -> bool:
 
 
 class ReadableRows:
-    """`whole` says afterwards whether nothing had to be passed over."""
+    """Gives the rows of a table that can be read.
+
+    `whole` then says whether that was all of them.
+    """
 
     def __init__(self, connection: apsw.Connection, table: str) -> None:
         self.whole = True

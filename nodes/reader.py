@@ -1,4 +1,4 @@
-"""A replica's answers to lock-free reads and to anti-entropy.
+"""Answers lock-free reads and anti-entropy at a replica.
 
 A read first waits out the writes that were prepared on its data when it came: one of them may
 already be committed. It does not wait for later ones, and no writer ever waits for it.
@@ -44,6 +44,8 @@ def digest_of(entries: list[LogEntry]) -> bytes:
 
 
 class Reader:
+    """Serves rows, pages and log entries from this replica's store."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -82,6 +84,7 @@ class Reader:
     def _wait_out(
         self, commits: Iterable[Prepared], call: Call, answer: Callable[[], Message]
     ) -> None:
+        """Answer once these prepared commits are settled, or refuse if that takes too long."""
         unsettled = dict.fromkeys(commits)
         if not unsettled:
             call.reply(unless_lost(answer))

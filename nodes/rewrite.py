@@ -1,4 +1,4 @@
-"""Copying a node's database into a new one, to upgrade its format or to leave its damage behind.
+"""Copies a node's database into a new one, to upgrade its format or to leave its damage behind.
 
 Indexes are made afresh, and the log and the timers follow from the rows, so damage to those loses
 nothing. A row that cannot be read is still named by its table's index, and is recorded as a loss
@@ -42,7 +42,7 @@ class Abandoned(Exception):
 
 
 class Rewrite:
-    """For a worker's thread."""
+    """Copies all that can be read of a database into a draft. It blocks, so a worker runs it."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Rewrite:
         self._missing = Missing()
 
     def run(self) -> list[str]:
-        """Give a sentence for the log on each kind of loss."""
+        """Make the copy, and give a sentence for the log on each kind of loss."""
         with ExitStack() as cleanup:
             try:
                 self._file.page(1)
@@ -199,7 +199,7 @@ class Rewrite:
                 )
 
     def _copy_or_derive_timers(self, tables: list[Table]) -> None:
-        """A timer that is lost starts again in full, until the other replicas shorten it."""
+        """Copy the timers, or else start each again in full until other replicas shorten it."""
         running = recall(self._draft, "running", float)
         # They are due by the running time, and mean nothing without it.
         are_usable = running is not None or "facts" not in self._missing.parts

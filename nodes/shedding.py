@@ -1,4 +1,4 @@
-"""Dropping the shards that have moved away from this node.
+"""Drops the shards that have moved away from this node.
 
 Their rows grow stale from that moment, and would revive deleted ones if a shard came back. So no
 move starts until every member has finished with this.
@@ -26,6 +26,7 @@ def drop_marks(database: Database, held: Mapping[int, bool]) -> dict[int, int]:
 
 
 async def drop_rows(database: Database, held: Mapping[int, bool]) -> None:
+    """Delete the rows, history and log entries of the shards that are not held."""
     for (table,) in database.execute("SELECT id FROM tables").fetchall():
         await _sweep(database, held, f"rows_{table}", "key", b"")
         await _sweep(database, held, f"history_{table}", "key", b"")

@@ -1,4 +1,4 @@
-"""A copy of SQLite's own schema, without which one damaged page would hide every table.
+"""Keeps a copy of SQLite's own schema, without which one damaged page would hide every table.
 
 The copy is a table whose first page has the same number in every database, so it can be found
 when the list of tables cannot be read.

@@ -1,4 +1,4 @@
-"""The one SQLite that all of Quorlite runs on: the build that the pinned APSW carries.
+"""Opens the one SQLite that all of Quorlite runs on: the build that the pinned APSW carries.
 
 Indexes, unique values and materialized views store what SQLite computed, and builds compute
 differently. So nothing here uses Python's `sqlite3`, and `BUILD` is recorded with such data.
@@ -76,7 +76,7 @@ def _soundex(value: SqlValue) -> str:
 
 
 def _disabled_expression(*arguments: SqlValue) -> NoReturn:
-    """Its first argument is the text of the expression that it stands for."""
+    """Raise for an expression that this build cannot compute, whose text is the first argument."""
     text = str(arguments[0] if arguments else "")[:200]
     raise SqlError(f"no such function or collation in this SQLite, for {text}")
 

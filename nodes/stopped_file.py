@@ -1,4 +1,4 @@
-"""A node's database while nobody is writing it, read without changing a byte of any file.
+"""Reads a node's database while nobody is writing it, without changing a byte of any file.
 
 SQLite is shown one file: the database with its write-ahead log laid over it. A page that fails its
 checksum is corrected if it can be, and otherwise raises `Damaged` in the statement that needs it.
@@ -22,8 +22,10 @@ MOST_FAILED_CORRECTIONS = 8
 
 
 class StoppedFile:
+    """Gives checked pages, and SQLite connections, for a database that is not in use."""
+
     def __init__(self, path: Path, cleanup: ExitStack, with_log: bool = True) -> None:
-        """Raises StartupError for a file that this version cannot use."""
+        """Open the files, or raise `StartupError` if this version cannot use them."""
         self._path = path
         self._main = cleanup.enter_context(path.open("rb")).fileno()
         self._log = Log()
@@ -77,7 +79,9 @@ class StoppedFile:
     def connection(
         self, in_place_of: Mapping[int, int] = {}, patching: bool = False
     ) -> Iterator[apsw.Connection]:
-        """`in_place_of` gives, for some pages, the number of another that is to be read instead.
+        """Open a connection that reads these pages.
+
+        `in_place_of` gives, for some pages, the number of another that is to be read instead.
 
         A connection that is `patching` can write, and its pages go into `patches`.
         """

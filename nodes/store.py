@@ -1,4 +1,4 @@
-"""A node's replicas: versioned rows, a log of them in version order, and three marks a shard.
+"""Stores a node's replicas: versioned rows, a log of them, and three marks for each shard.
 
 `complete`: every committed write up to this version has reached the replica.
 `horizon`: history below this version may be gone, so snapshots there are refused.
@@ -31,11 +31,13 @@ COPY_START: CopyPlace = (0, False, b"", -1, 0)
 
 
 def stored_marks(database: Database, name: str) -> Counter[int]:
-    """A version for each shard: 0 for one that has none yet."""
+    """Read one kind of mark for every shard. It is 0 for a shard that has none yet."""
     return Counter(database.recall(name, dict[int, int]) or {})
 
 
 class Store:
+    """Reads rows as of any version, and takes committed writes in any order."""
+
     def __init__(self, database: Database, supervisor: Supervisor, founding: bool = True) -> None:
         """`founding` says that no shard has ever moved, so an empty replica is merely new."""
         self._founding = founding
@@ -57,16 +59,19 @@ class Store:
         self._spent_records: list[tuple[int]] = []
 
     def definitions(self, changes: Iterable[Change]) -> list[Table]:
-        """What another replica needs to store these."""
+        """Return the table definitions that another replica needs to store these changes."""
         tables = dict.fromkeys(change.item.table for change in changes)
         return [self.tables[table].definition for table in tables if table not in BUILT_IN_TABLES]
 
     def blank(self, shard: int) -> bool:
-        """Whether this replica may lack rows that no log lists any more."""
+        """Say whether this replica of a shard may lack rows that no log lists any more."""
         return not (self._founding or self.complete[shard])
 
     def versions(self, after: CopyPlace) -> Iterator[tuple[CopyPlace, Change]]:
-        """All that is stored. A table's history follows its rows, so no tombstone is overtaken."""
+        """Give every stored version after a place, for a copy.
+
+        A table's history follows its rows, so no tombstone is overtaken.
+        """
         self.flush()
         for table in sorted(self.tables):
             for past in (False, True):
@@ -77,7 +82,10 @@ class Store:
                         yield (table, past, item.key, item.shard, change.row.version), change
 
     def read(self, item: Item, at: int | None = None) -> Row:
-        """Raises `RowLost`, as every other way of reading does, rather than give a wrong row."""
+        """Read an item as of a version, or its latest.
+
+        This raises `RowLost`, as every other way of reading does, rather than give a wrong row.
+        """
         if item.table not in self.tables:
             return ABSENT
         unflushed = self._newest_unflushed.get(item)
@@ -111,7 +119,7 @@ class Store:
         return self.read(marker, at).values is not None
 
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
-        """Whether this replica knows of nothing that contradicts what a transaction read.
+        """Say whether this replica knows of nothing that contradicts what a transaction read.
 
         A key that was absent, and is absent again, counts as changed only with `throughout`.
         """
@@ -128,6 +136,7 @@ class Store:
         return version <= seen.version or not (throughout or live or seen.live)
 
     def keep_prepared(self, record: bytes) -> int:
+        """Insert a prepare record and return its id. It is durable after the next sync."""
         self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
         return self._database.connection.last_insert_rowid()
 
@@ -172,6 +181,7 @@ class Store:
             self.flush()
 
     def flush(self) -> None:
+        """Move the writes in memory into their tables and the log, and delete their records."""
         if self._unflushed:
             by_table: dict[int, list[Change]] = {}
             for change in self._unflushed:
@@ -198,6 +208,7 @@ class Store:
     def log_page(
         self, shards: Iterable[int] | None, after: LogEntry, through: int, limit: int = 0
     ) -> list[LogEntry]:
+        """Return the log's next entries for some shards, or for all, with every write so far."""
         self.flush()
         return self.log.page(shards, after, through, limit)
 
@@ -238,6 +249,7 @@ class Store:
             yield change
 
     def _make_room(self, change: Change, definition: Table | None) -> bool:
+        """Install a table's definition if it is newer, and say whether the change then fits."""
         if definition:
             self._install(definition)
         table = self.tables.get(change.item.table)
@@ -250,7 +262,7 @@ class Store:
             self.tables[definition.id] = StoredTable(self._database, definition)
 
     def _drop_if_unmarked(self, key: bytes, version: int) -> None:
-        """A dropped table's storage goes with the last tombstone of its markers."""
+        """Drop a table's storage once the last tombstone of its markers has gone."""
         self.flush()
         table = int.from_bytes(key)
         if table in self.tables and not self.tables[MARKERS.id].has_key(key):

@@ -1,4 +1,4 @@
-"""When each key that has a ttl is due, by this node's running time.
+"""Tracks when each key that has a ttl is due, by this node's running time.
 
 A timer starts when the replica takes the committed write, and no wall clock can advance it. It is
 named by the version of the write that set the ttl, so writes that keep the deadline leave it be.
@@ -26,6 +26,8 @@ _STOP_OLDER = (
 
 
 class Running(NamedTuple):
+    """Describes a timer that has been started: its number, and the time that it has left."""
+
     number: int
     seconds_left: float
 
@@ -36,6 +38,8 @@ def _timed_from(row: Row) -> int:
 
 
 class Timers:
+    """Keeps the `timers` table, and the running time by which its timers are due."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._execute = database.execute
@@ -83,7 +87,7 @@ class Timers:
         return bool(found.fetchall())
 
     def overdue(self, shards: Iterable[int], limit: int) -> list[tuple[Timer, float]]:
-        """The latest first, and by how many seconds."""
+        """Return overdue timers, the most recent first, each with the seconds that it is late."""
         found = self._execute(
             "SELECT key, shard, version, ?1 - due FROM timers WHERE due <= ?1 "
             f"AND shard IN ({', '.join(map(str, shards))}) ORDER BY due DESC LIMIT ?2",
@@ -92,7 +96,7 @@ class Timers:
         return [(row[:3], row[3]) for row in found]
 
     def started_after(self, number: int, limit: int) -> dict[int, Timer]:
-        """Timers are numbered in the order in which they were started."""
+        """Return the timers that were started after this one, by their numbers."""
         found = self._execute(
             "SELECT id, key, shard, version FROM timers WHERE id > ? ORDER BY id LIMIT ?",
             (number, limit),
@@ -104,6 +108,7 @@ class Timers:
         return Running(found[0], found[1] - self.now()) if found else None
 
     def shorten(self, timers: Sequence[Timer], remaining: Sequence[float | None]) -> None:
+        """Bring timers forward to the time that another replica has left on them."""
         now = self.now()
         self._database.execute_many(
             f"UPDATE timers SET due = ?1 WHERE due > ?1 + {WORTH_SHORTENING_SECONDS} AND {_TIMER}",

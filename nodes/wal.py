@@ -1,4 +1,4 @@
-"""Reading a write-ahead log that nobody is writing, past a damaged byte.
+"""Reads a write-ahead log that nobody is writing, past a damaged byte.
 
 SQLite takes the first frame that fails its checksum for the torn end of the log, and drops every
 commit after it. That checksum is linear, so it also tells which single bytes could be to blame.
@@ -27,7 +27,7 @@ _Checksum = tuple[int, int]
 
 @dataclass
 class Log:
-    """What the committed frames of a log hold."""
+    """Describes what the committed frames of a write-ahead log hold."""
 
     # By number, where each page's latest version is in the file. A damaged one is given as
     # corrected, or as no bytes.

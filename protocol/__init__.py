@@ -1,1 +1,4 @@
-"""What nodes and clients say to each other, and the runtime that carries it."""
+"""Defines what nodes and clients say to each other, and the runtime that carries it.
+
+It imports no other part of Quorlite.
+"""

@@ -1,4 +1,4 @@
-"""Addresses of the form `host:port`."""
+"""Parses addresses of the form `host:port`."""
 
 import ipaddress
 import re
@@ -19,7 +19,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def is_loopback(host: str) -> bool:
-    """Judged without a lookup, since whoever owns a name decides where it leads."""
+    """Say whether a host is loopback, without a lookup: a name's owner decides where it leads."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Requests and answers over a channel: a link at the asking end, a session at the other."""
+"""Carries requests and answers over a channel: a link at the asking end, a session at the other."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,14 +14,14 @@ Handled = TypeVar("Handled", bound=Message)
 
 
 class PeerSession:
-    """One connection from a coordinator. Leases and prepared commits belong to it."""
+    """Stands for one connection from a coordinator. Leases and prepared commits belong to it."""
 
     def __init__(self, peer: str) -> None:
         self.peer = peer
 
 
 class Call:
-    """A received message's origin, and the way to answer it."""
+    """Holds a received message's origin, and the way to answer it."""
 
     __slots__ = ("reply", "session")
 
@@ -61,11 +61,16 @@ class Dispatcher:
 
 
 class Link(Protocol):
+    """Sends requests and notices to one node."""
+
     @property
     def up(self) -> bool: ...
 
     def call(self, request: Request[Answer], done: Callable[[Answer | Refusal], None]) -> None:
-        """`done` is called once, perhaps at once. UNREACHABLE does not mean "not delivered"."""
+        """Send a request, and call `done` once with its answer, perhaps at once.
+
+        UNREACHABLE does not mean that the request was not delivered.
+        """
 
     def send(self, notice: Message) -> None: ...
 
@@ -76,6 +81,8 @@ def _answers_to(request: Any) -> tuple[type[Message], ...]:
 
 
 class RemoteLink:
+    """Links to another node over a channel, and refuses the pending calls when that fails."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._channel: Channel | None = None
@@ -120,7 +127,7 @@ class RemoteLink:
 
 
 class LocalLink:
-    """A node's link to itself. Messages are not encoded, so nobody may change one once sent."""
+    """Links a node to itself. Messages are not encoded, so nobody may change one once sent."""
 
     up = True
 

@@ -1,4 +1,4 @@
-"""The catalog: who the members are, where each shard lives, and how tables are stored."""
+"""Defines the catalog: who the members are, where each shard lives, and how tables are stored."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from quorlite.protocol.items import Item, Record
 
 
 class Column(Record, frozen=True):
+    """Describes a column as replicas store it."""
+
     affinity: str
     collation: str = "BINARY"
     # What it holds in the rows that were written before it was added.
@@ -15,7 +17,7 @@ class Column(Record, frozen=True):
 
 
 class Table(Record, frozen=True):
-    """A table as replicas store it. Columns have no names, and are only ever appended."""
+    """Describes a table as replicas store it. Columns have no names, and are only ever appended."""
 
     id: int
     columns: tuple[Column, ...]
@@ -50,7 +52,7 @@ EVERYWHERE_SHARD = COUNCIL_SHARD + (1 << 62)
 
 
 class FoundingConfig(Record, frozen=True):
-    """What the config files of a new cluster must agree on."""
+    """Holds what the config files of a new cluster must agree on."""
 
     nodes: tuple[str, ...]
     replicas: int
@@ -58,13 +60,15 @@ class FoundingConfig(Record, frozen=True):
 
 
 class Address(Record, frozen=True):
-    """Where a node says that it can be reached."""
+    """Says where a node can be reached, by clients and by its peers."""
 
     http: str
     peer: str
 
 
 class Member(Record, frozen=True):
+    """Describes one node of the cluster."""
+
     # The data directory that it joined with. No other may vote under its name.
     directory: str
     address: Address
@@ -73,6 +77,8 @@ class Member(Record, frozen=True):
 
 
 class ShardMap(Record, frozen=True):
+    """Says which nodes hold the council and each shard."""
+
     council: tuple[str, ...]
     # Each shard's replicas, in the order in which transactions queue at them.
     shards: tuple[tuple[str, ...], ...]
@@ -87,6 +93,8 @@ class ShardMap(Record, frozen=True):
 
 
 class Catalog(Record, frozen=True):
+    """Describes a cluster's members and its placement of shards in one epoch."""
+
     cluster: str
     replicas: int
     members: dict[str, Member]

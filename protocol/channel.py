@@ -1,4 +1,4 @@
-"""One TCP connection between nodes: checksummed MessagePack, one write per loop turn.
+"""Carries checksummed MessagePack over one TCP connection, with one write per loop turn.
 
 Messages arrive in order or the connection ends. Whoever loses a connection cleans up after it,
 so no single message needs to be acknowledged or sent twice.
@@ -37,6 +37,8 @@ def header_for(body: bytes) -> bytes:
 
 
 class Channel(asyncio.Protocol):
+    """Frames the messages of one connection, and tells by heartbeats whether the peer is alive."""
+
     # How many messages have reached this process damaged.
     damaged_messages = 0
 

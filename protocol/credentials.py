@@ -1,4 +1,4 @@
-"""Where nodes and clients find their secrets, and what a token looks like."""
+"""Names where nodes and clients find their secrets, and says what a token looks like."""
 
 import re
 

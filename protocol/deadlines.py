@@ -1,4 +1,4 @@
-"""How a key's stored row says when it expires.
+"""Defines how a key's stored row says when it expires.
 
 After the key and the value come a ttl in seconds, and the version of the write from which that ttl
 counts. The write that sets a ttl leaves the second empty, since it cannot know its own version.
@@ -14,6 +14,8 @@ SHORTEST_TTL_SECONDS = 0.001
 
 
 class Deadline(NamedTuple):
+    """Holds a ttl in seconds, and the version of the write from which it counts."""
+
     ttl: float
     started: int
 
@@ -23,7 +25,7 @@ class Deadline(NamedTuple):
 
 
 class RunningTtl(float):
-    """A ttl in a transaction's own write, which runs down until the commit starts its timer."""
+    """Is a ttl in a transaction's own write, which runs down until the commit starts its timer."""
 
     due: float
 

@@ -1,4 +1,4 @@
-"""Counts of the times that a fast way failed, and a slow one that is always right was taken.
+"""Counts the times that a fast way failed, and a slow one that is always right was taken.
 
 The answer is right either way, so nothing else would show a bug in the fast way. The tests and
 chaos runs fail on a fallback that is not expected.
@@ -14,6 +14,8 @@ UNEXPECTED = "unexpected fallback"
 
 
 class Fallback(Enum):
+    """Names each fast way that can fail, and what is done instead."""
+
     FRAGMENT = "a fragment failed, so whole tables were fetched"
     ANALYSIS = "a statement was not understood, so whole tables were fetched"
     CONVOY = "a convoy failed, so its members ran alone"

@@ -1,4 +1,4 @@
-"""A query's fragments: the SQL that a coordinator has run where the rows are."""
+"""Defines a query's fragments: the SQL that a coordinator has run where the rows are."""
 
 from enum import IntEnum
 
@@ -6,7 +6,10 @@ from quorlite.protocol.items import Record
 
 
 class Form(IntEnum):
-    """How a fragment's rows are packed. The others start with a column of distinct values."""
+    """Says how a fragment's rows are packed.
+
+    All but ROWS start with a column of distinct values.
+    """
 
     ROWS = 0
     KEYS = 1
@@ -15,7 +18,10 @@ class Form(IntEnum):
 
 
 class TableRead(Record, frozen=True):
-    """Some shards of a table. The SQL sees them as `u{use}`, with columns `c{use}_{slot}`."""
+    """Names the shards of a table that a fragment reads.
+
+    The SQL sees them as `u{reference}`, with columns `c{reference}_{slot}`.
+    """
 
     reference: int
     table: int
@@ -24,7 +30,7 @@ class TableRead(Record, frozen=True):
 
 
 class FragmentInput(Record, frozen=True):
-    """One part of an earlier step's output. The SQL sees it as `s{step}`."""
+    """Names one part of an earlier step's output. The SQL sees it as `s{step}`."""
 
     step: int
     part: int
@@ -37,7 +43,7 @@ class FragmentInput(Record, frozen=True):
 
 
 class Routing(Record, frozen=True):
-    """A row goes to `parts[hash of its column, modulo their number]`."""
+    """Sends each output row to `parts[hash of its column, modulo their number]`."""
 
     column: int
     collation: str
@@ -45,6 +51,8 @@ class Routing(Record, frozen=True):
 
 
 class Fragment(Record, frozen=True, omit_defaults=True):
+    """Describes one step of a query for one node: its SQL, its inputs and its output's form."""
+
     step: int
     sql: str
     reads: tuple[TableRead, ...]
@@ -60,6 +68,8 @@ class Fragment(Record, frozen=True, omit_defaults=True):
 
 
 class Report(Record, frozen=True):
+    """Tells the coordinator what one fragment produced, and what it cost."""
+
     rows: int
     micros: int
     # The bytes that each input cost to fetch from other nodes.

@@ -1,4 +1,4 @@
-"""Items, their rows and ranges of them, as stored and as sent between nodes."""
+"""Defines items, their rows and ranges of them, as stored and as sent between nodes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,11 @@ Values = tuple[Any, ...]
 
 
 class Record(Struct, array_like=True, frozen=True, gc=False):
-    """Plain data. Fields are encoded by position, so new ones go last and have defaults."""
+    """Holds plain data. Fields are encoded by position, so new ones go last and have defaults."""
 
 
 class Item(Record, frozen=True, order=True):
-    """The name of a row. Keys compare as bytes, in the order of the table's primary key."""
+    """Names a row. Keys compare as bytes, in the order of the table's primary key."""
 
     table: int
     key: bytes
@@ -22,6 +22,8 @@ class Item(Record, frozen=True, order=True):
 
 
 class Row(Record, frozen=True):
+    """Holds one version of an item. Its values are None if the item is deleted or absent."""
+
     version: int
     values: Values | None
 
@@ -30,6 +32,8 @@ ABSENT = Row(0, None)
 
 
 class Write(Record, frozen=True):
+    """Holds a write that has not committed, and so has no version yet."""
+
     item: Item
     values: Values | None
     # How far its version is below its commit's, in a convoy.
@@ -37,14 +41,14 @@ class Write(Record, frozen=True):
 
 
 class Change(Record, frozen=True):
-    """A committed write."""
+    """Holds a committed write."""
 
     item: Item
     row: Row
 
 
 class Span(Record, frozen=True):
-    """The keys of a table from `low` up to but not including `high`. No `high` means no end."""
+    """Names a table's keys from `low` up to but not including `high`. No `high` means no end."""
 
     table: int
     low: bytes = b""
@@ -65,12 +69,12 @@ class Span(Record, frozen=True):
         return not self.within(other.low, other.high).empty
 
     def past(self, key: bytes, reverse: bool) -> "Span":
-        """What a scan has left once it has covered `key`."""
+        """Return what a scan has left once it has covered `key`."""
         return self.within(b"", key) if reverse else self.within(key + b"\0", None)
 
 
 def size_of(values: Sequence[Any] | None) -> int:
-    """Roughly the bytes that a row takes. Text beyond ASCII is counted as it is encoded."""
+    """Estimate the bytes that a row takes. Text beyond ASCII is counted as it is encoded."""
     size = 0
     for value in values or ():
         if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""The limit on how deeply a stored value is nested, checked without parsing it."""
+"""Checks the limit on how deeply a stored value is nested, without parsing it."""
 
 import re
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Every bound on a size, a queue or a wait, with its reason."""
+"""Names every bound on a size, a queue or a wait, with its reason."""
 
 from typing import Annotated
 
@@ -12,7 +12,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Limits(BaseModel):
-    """The `[limits]` table of the config file."""
+    """Holds the `[limits]` table of the config file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
@@ -103,5 +103,5 @@ REPAIR_SECONDS = 0.5
 # A token costs a hundred times its text in memory, and analysis recurses into parentheses.
 SQL_TOKENS = 500_000
 SQL_DEPTH = 100
-# A query's rows move between nodes, and into SQLite, in pieces of about this size.
+# A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB

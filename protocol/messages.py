@@ -1,4 +1,4 @@
-"""Everything that nodes say to each other."""
+"""Defines everything that nodes say to each other."""
 
 from enum import Enum
 from typing import Any, Generic, TypeVar
@@ -25,14 +25,16 @@ Answer = TypeVar("Answer")
 
 
 class Message(Struct, array_like=True, tag=True, gc=False):
-    pass
+    """Is the base of all messages. Each is encoded as its class's name and then its fields."""
 
 
 class Request(Message, Generic[Answer]):
-    """A message that is answered with an `Answer` or a `Refusal`."""
+    """Is a message that is answered with an `Answer` or a `Refusal`."""
 
 
 class Reason(Enum):
+    """Says why a request was refused."""
+
     UNREACHABLE = "unreachable"
     BUSY = "busy"
     DEADLOCK = "deadlock"
@@ -45,19 +47,21 @@ class Reason(Enum):
 
 
 class Refusal(Message):
+    """Refuses a request. With OUTBID, `ballot` is the one that has been promised."""
+
     reason: Reason
     ballot: int = 0
 
 
 class Done(Message):
-    pass
+    """Says that a request has been carried out."""
 
 
 # Connections
 
 
 class Sighting(Record, frozen=True):
-    """The latest epoch in which a directory was seen, and the furthest that it was complete."""
+    """Records the latest epoch in which a directory was seen, and how far it was complete."""
 
     epoch: int
     complete: int
@@ -66,7 +70,7 @@ class Sighting(Record, frozen=True):
 
 
 class Start(Record, frozen=True):
-    """How complete a directory was when its node started."""
+    """Records how complete a directory was when its node started."""
 
     directory: str
     boot: int
@@ -77,7 +81,7 @@ Witnessed = dict[str, Sighting]
 
 
 class Hello(Message):
-    """The first message in each direction."""
+    """Introduces a node, as the first message in each direction."""
 
     protocol: int
     name: str
@@ -102,6 +106,8 @@ class Adopt(Message):
 
 
 class Heartbeat(Message):
+    """Shows that the sender is alive."""
+
     # Whether the sender hears the receiver. A peer that does not will never answer.
     hearing: bool
 
@@ -110,19 +116,23 @@ class Heartbeat(Message):
 
 
 class Claim(Record, frozen=True):
+    """Names a key lock that is wanted, and whether the grant should carry the row."""
+
     item: Item
     exclusive: bool
     fetch: bool
 
 
 class Granted(Message):
-    """One row for each of the leading claims that were granted."""
+    """Grants the leading claims of a lock request, with one row for each."""
 
     lease: LeaseId
     rows: list[Row]
 
 
 class Lock(Request[Granted]):
+    """Asks for locks. `number` counts the transaction's requests, and `age` picks a victim."""
+
     txn: TxnId
     age: int
     number: int
@@ -136,6 +146,8 @@ class LockKeys(Lock):
 
 
 class LockSpan(Lock):
+    """Lock a range of keys. With `wait`, queue for it."""
+
     span: Span
     exclusive: bool
 
@@ -149,6 +161,8 @@ class HandBack(Message):
 
 
 class Release(Message):
+    """Free all of a transaction's locks that are not prepared."""
+
     txn: TxnId
 
 
@@ -156,29 +170,35 @@ class Release(Message):
 
 
 class Rows(Message):
-    """None stands for an item that must be asked for again, alone."""
+    """Gives a row for each item read. None stands for one that must be asked for again, alone."""
 
     rows: list[Row | None]
 
 
 class ReadItems(Request[Rows]):
+    """Read items. With `wait`, wait out their prepared writes rather than skip them."""
+
     items: list[Item]
     at: int | None
     wait: bool
 
 
 class ReadStale(Request[Rows]):
+    """Read an item as this replica has it, without waiting for prepared writes."""
+
     item: Item
 
 
 class Page(Message):
-    """Tombstones are included. `last` is the last key covered, or None at the span's end."""
+    """Gives a span's rows and tombstones. `last` is the last key covered, or None at the end."""
 
     changes: list[Change]
     last: bytes | None
 
 
 class ReadSpan(Request[Page]):
+    """Read the first page of a span."""
+
     span: Span
     reverse: bool
     limit: int
@@ -186,18 +206,20 @@ class ReadSpan(Request[Page]):
 
 
 class Repair(Message):
+    """Take these committed writes, which the receiver was seen to lack."""
+
     changes: list[Change]
 
 
 class ChangePage(Message):
-    """`last` is the last entry covered, or None if that is all of them."""
+    """Gives logged writes. `last` is the last entry covered, or None if that is all of them."""
 
     changes: list[Change]
     last: LogEntry | None
 
 
 class ReadChanges(Request[ChangePage]):
-    """The writes to a span in the log's order, through a snapshot's version."""
+    """Read the writes to a span in the log's order, through a snapshot's version."""
 
     span: Span
     after: LogEntry
@@ -208,12 +230,14 @@ class ReadChanges(Request[ChangePage]):
 
 
 class Remaining(Message):
-    """None for a timer that the replica does not have."""
+    """Gives each timer's seconds left, or None for one that the replica does not have."""
 
     seconds: list[float | None]
 
 
 class AskTimers(Request[Remaining]):
+    """Ask how long these timers have left."""
+
     timers: list[Timer]
 
 
@@ -225,13 +249,15 @@ class Backlog(Message):
 
 
 class Seen(Record, frozen=True):
+    """Records the version at which a transaction read an item, for prepare to check."""
+
     item: Item
     version: int
     live: bool
 
 
 class HeldSpan(Record, frozen=True):
-    """A range lock, and the grants under which it was read."""
+    """Records a range lock, and the grants under which it was read."""
 
     span: Span
     exclusive: bool
@@ -239,25 +265,27 @@ class HeldSpan(Record, frozen=True):
 
 
 class VoteUnit(Record, frozen=True):
-    """A share of one transaction that a replica votes on as a whole."""
+    """Holds a part of one transaction that a replica votes on as a whole."""
 
     txn: TxnId
     reads: list[Seen]
     writes: list[Write]
     held: HeldSpan | None = None
-    # Its transaction holds no locks, and no other such piece of the commit has any of its items.
+    # Its transaction holds no locks, and no other such transaction of the commit has its items.
     unlocked: bool = False
     # The SQL tables that it writes, for a replica that missed their creation or their last change.
     tables: tuple[Table, ...] = ()
 
 
 class Votes(Message):
-    """Yes to every piece but those at these positions."""
+    """Votes yes to every vote unit but those at these positions."""
 
     refused: list[int]
 
 
 class Prepare(Request[Votes]):
+    """Vote on these vote units, and keep the accepted ones on disk until the decision."""
+
     commit: CommitId
     vote_units: list[VoteUnit]
     # Others are expected to make the majority, so there is no hurry.
@@ -265,7 +293,7 @@ class Prepare(Request[Votes]):
 
 
 class Validate(Request[Votes]):
-    """Prepare's check alone, for a transaction that writes nothing."""
+    """Make prepare's check alone, for a transaction that writes nothing."""
 
     vote_units: list[VoteUnit]
 
@@ -283,6 +311,8 @@ ABORT = Decision(0)
 
 
 class Apply(Message):
+    """Apply a commit's decision, and free its locks."""
+
     commit: CommitId
     decision: Decision
 
@@ -297,29 +327,39 @@ class Abandon(Message):
 
 
 class Clock(Message):
+    """Gives a council member's durable version, and its wall clock."""
+
     version: int
     wall_micros: int
 
 
 class ReadClock(Request[Clock]):
-    pass
+    """Ask a council member for its clock."""
 
 
 class RaiseClock(Request[Done]):
+    """Raise a council member's clock to this version, on disk."""
+
     version: int
 
 
 class Promised(Message):
+    """Promises a ballot, and gives the decision that the member last accepted, if any."""
+
     accepted_ballot: int
     decision: Decision | None
 
 
 class Promise(Request[Promised]):
+    """Promise to accept no lower ballot for this commit. This is Paxos's first phase."""
+
     commit: CommitId
     ballot: int
 
 
 class Accept(Request[Done]):
+    """Accept this decision, unless a higher ballot is promised. This is Paxos's second phase."""
+
     commit: CommitId
     ballot: int
     decision: Decision
@@ -334,6 +374,8 @@ class Forget(Message):
 
 
 class Unforgotten(Message):
+    """Lists the commits of earlier boots for which a member still has a register."""
+
     commits: list[CommitId]
 
 
@@ -345,7 +387,7 @@ class Seal(Request[Unforgotten]):
 
 
 class Floors(Struct):
-    """What one coordinator has let the council forget."""
+    """Records what one coordinator has let the council forget."""
 
     # Boots below the first may start no more commits; those below the second are forgotten whole.
     sealed_below: int = 0
@@ -354,7 +396,7 @@ class Floors(Struct):
 
 
 class AcceptorState(Message):
-    """A page of a member's registers: commit, promised ballot, accepted ballot and decision."""
+    """Gives a page of a member's registers: commit, promised ballot, accepted ballot, decision."""
 
     registers: list[tuple[CommitId, int, int, bytes | None]]
     clock: int
@@ -362,6 +404,8 @@ class AcceptorState(Message):
 
 
 class AskAcceptorState(Request[AcceptorState]):
+    """Ask a council member for its clock, its floors and its registers after this one."""
+
     after: CommitId
 
 
@@ -369,7 +413,7 @@ class AskAcceptorState(Request[AcceptorState]):
 
 
 class Wanted(Record, frozen=True):
-    """A lock, for people to read. Long keys are cut short."""
+    """Describes a lock for people to read. Long keys are cut short."""
 
     table: int
     exclusive: bool
@@ -380,6 +424,8 @@ class Wanted(Record, frozen=True):
 
 
 class Wait(Record, frozen=True):
+    """Says whom a transaction waits for: the lock's holders, and those ahead in its queue."""
+
     txn: TxnId
     age: int
     number: int
@@ -390,14 +436,18 @@ class Wait(Record, frozen=True):
 
 
 class Waits(Message):
+    """Reports a replica's lock waits."""
+
     waits: list[Wait]
 
 
 class ListWaits(Request[Waits]):
-    pass
+    """Ask a replica for its current waits, to confirm a deadlock."""
 
 
 class BreakWait(Message):
+    """Refuse this lock request if it is still waiting, since it is a deadlock's victim."""
+
     txn: TxnId
     number: int
     # From the victim on, each waits for the next.
@@ -408,6 +458,8 @@ class BreakWait(Message):
 
 
 class OpenTransaction(Record, frozen=True):
+    """Describes an open transaction for the activity listing."""
+
     txn: TxnId
     interactive: bool
     read_only: bool
@@ -418,7 +470,7 @@ class OpenTransaction(Record, frozen=True):
 
 
 class Activity(Message):
-    """The oldest of each, and for waits and deadlocks their age in seconds."""
+    """Lists a node's oldest transactions, and its waits and deadlocks with their age in seconds."""
 
     transactions: list[OpenTransaction]
     waits: list[tuple[float, Wait]]
@@ -427,11 +479,11 @@ class Activity(Message):
 
 
 class AskActivity(Request[Activity]):
-    pass
+    """Ask a node for its open transactions, lock waits and recent deadlocks."""
 
 
 class Traffic(Message):
-    """For each route the requests in each bucket of latency, and for each code the errors."""
+    """Counts each route's requests by bucket of latency, and the errors by code."""
 
     requests: dict[str, list[int]]
     errors: dict[str, int]
@@ -439,15 +491,19 @@ class Traffic(Message):
 
 
 class AskTraffic(Request[Traffic]):
-    pass
+    """Ask a node for its counts of requests and errors."""
 
 
 class Cancellation(Message):
+    """Says whether a transaction was found, and whether it could be cancelled."""
+
     found: bool
     cancelled: bool
 
 
 class CancelTransaction(Request[Cancellation]):
+    """Roll back a transaction that the receiver coordinates, for an operator."""
+
     id: str
 
 
@@ -455,6 +511,8 @@ class CancelTransaction(Request[Cancellation]):
 
 
 class LossKind(Enum):
+    """Says what damage has taken from a replica."""
+
     # A row, of which the replica cannot tell the versions up to `version`.
     ROW = "row"
     # Rows of a table and shard whose keys are not known.
@@ -468,19 +526,23 @@ class LossKind(Enum):
 
 
 class Loss(Record, frozen=True):
+    """Records one loss. Its kind says what the item and the version mean."""
+
     kind: LossKind
     item: Item
     version: int
 
 
 class LossReport(Message):
-    """How many losses of each kind a replica knows of, and the first few of each."""
+    """Counts a replica's losses of each kind, and lists the first few of each."""
 
     counts: dict[LossKind, int]
     first: list[Loss]
 
 
 class AskLosses(Request[LossReport]):
+    """Ask a replica for its losses, listing up to `most` of each kind."""
+
     most: int
 
 
@@ -494,7 +556,7 @@ class GiveUp(Request[Done]):
 
 
 class Versions(Message):
-    """A row's versions, newest first. Those up to `rest` are still to be asked for."""
+    """Gives a row's versions, newest first. Those up to `rest` are still to be asked for."""
 
     changes: list[Change]
     tables: list[Table]
@@ -503,6 +565,8 @@ class Versions(Message):
 
 
 class FetchVersions(Request[Versions]):
+    """Ask for the versions of a row that the sender has lost."""
+
     item: Item
     through: int
     # No replica that is complete has the row. One that is behind must then give it up too.
@@ -510,41 +574,47 @@ class FetchVersions(Request[Versions]):
 
 
 class Reinstated(Message):
-    """The places of the writes that were missing, and of those that may have been collected."""
+    """Gives the places of the writes that were missing, and of those perhaps collected."""
 
     put_back: list[int]
     beyond_horizon: list[int]
 
 
 class Reinstate(Request[Reinstated]):
-    """Committed writes that the receiver is complete past, and has not logged."""
+    """Put back committed writes that the receiver is complete past, and has not logged."""
 
     changes: list[Change]
     tables: list[Table]
 
 
 class Scrubbed(Message):
+    """Says at which page a scrub goes on, or None at the end."""
+
     next: int | None
 
 
 class Scrub(Request[Scrubbed]):
+    """Check the checksums of a slice of pages."""
+
     start: int
 
 
 class RowHashes(Message):
-    """A hash for each live row, or None for a lost one. `last` is None at the end."""
+    """Gives a hash for each live row, or None for a lost one. `last` is None at the end."""
 
     hashes: list[tuple[Item, int | None]]
     last: Item | None
 
 
 class HashRows(Request[RowHashes]):
+    """Hash a page of the rows that follow an item, as of a version."""
+
     at: int
     after: Item
 
 
 class Outvote(Request[Done]):
-    """The rows on which the receiver differs as of a version: from a majority, or from some."""
+    """Lists the rows on which the receiver differs at a version: from a majority, or from some."""
 
     at: int
     wrong: list[Item]
@@ -555,7 +625,7 @@ class Outvote(Request[Done]):
 
 
 class LogPage(Message):
-    """No entries means that they match the asker's digest."""
+    """Gives a page of the log. `entries` is None if they match the asker's digest."""
 
     entries: list[LogEntry] | None
     horizon: int
@@ -563,6 +633,8 @@ class LogPage(Message):
 
 
 class CompareLog(Request[LogPage]):
+    """Compare a page of the log with this digest, and send the entries if they differ."""
+
     shards: tuple[int, ...]
     after: LogEntry
     through: int
@@ -572,7 +644,7 @@ class CompareLog(Request[LogPage]):
 
 
 class Fetched(Message):
-    """The writes of the first `covered` entries, less those that have been collected."""
+    """Gives the writes of the first `covered` entries, less those that have been collected."""
 
     changes: list[Change]
     covered: int
@@ -581,11 +653,13 @@ class Fetched(Message):
 
 
 class Fetch(Request[Fetched]):
+    """Ask for the writes that these log entries name."""
+
     entries: list[LogEntry]
 
 
 class Progress(Message):
-    """For each shard, the version through which the node has every write on its disk."""
+    """Reports a node's state. `complete` says through which version each shard is on its disk."""
 
     complete: dict[int, int]
     lag_seconds: float | None
@@ -611,7 +685,7 @@ class Progress(Message):
 
 
 class AskProgress(Request[Progress]):
-    pass
+    """Ask a node how complete its replicas are."""
 
 
 # Table, whether in its history, key, shard, version.
@@ -619,7 +693,7 @@ CopyPlace = tuple[int, bool, bytes, int, int]
 
 
 class Copied(Message):
-    """`last` is None at the end. The marks are the sender's, for each shard that was asked for."""
+    """Gives a page of a copy, with the sender's marks for each shard. `last` is None at the end."""
 
     changes: list[Change]
     tables: list[Table]
@@ -629,12 +703,14 @@ class Copied(Message):
 
 
 class Copy(Request[Copied]):
+    """Ask for the next page of all that is stored of these shards."""
+
     shards: list[int]
     after: CopyPlace
 
 
 class Hold(Message):
-    """The oldest snapshot that the sender wants kept, if any."""
+    """Names the oldest snapshot that the sender wants kept, if any."""
 
     version: int | None
 
@@ -643,7 +719,7 @@ class Hold(Message):
 
 
 class Ran(Message):
-    """A report for each fragment, or what SQLite said of the one that failed."""
+    """Gives a report for each fragment, or what SQLite said of the one that failed."""
 
     reports: list[Report]
     error: str | None = None
@@ -652,6 +728,8 @@ class Ran(Message):
 
 
 class RunFragments(Request[Ran]):
+    """Run a query's fragments as of a version."""
+
     query: TxnId
     at: int
     # Every shard that the query will read here, in its first request to this node.
@@ -661,13 +739,15 @@ class RunFragments(Request[Ran]):
 
 
 class Chunk(Message):
-    """`data` is empty if the part has no chunks at all."""
+    """Gives one chunk of a fragment's output. `data` is empty if the part has no chunks at all."""
 
     data: bytes
     last: bool
 
 
 class Pull(Request[Chunk]):
+    """Ask for one chunk of one part of a step's output."""
+
     query: TxnId
     step: int
     part: int
@@ -675,6 +755,8 @@ class Pull(Request[Chunk]):
 
 
 class EndQuery(Message):
+    """Drop all that is kept for a query."""
+
     query: TxnId
 
 

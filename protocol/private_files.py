@@ -1,4 +1,4 @@
-"""Files and directories that only their owner can read, whatever the umask."""
+"""Makes files and directories that only their owner can read, whatever the umask."""
 
 import os
 import stat

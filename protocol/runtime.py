@@ -1,4 +1,4 @@
-"""What a node needs from the world, so that a simulator can stand in for it.
+"""Defines what a node needs from the world, so that a simulator can stand in for it.
 
 Elapsed time and timers come from the running event loop, which the simulator replaces as well.
 """
@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 
 
 class Disk(Protocol):
+    """Opens a node's database, and makes its commits durable."""
+
     def open(self) -> apsw.Connection:
         """Open the node's database. Whatever can be read from it at first is durable.
 
@@ -41,7 +43,7 @@ class Disk(Protocol):
         """Record, apart from the database, that so many of its commits are durable."""
 
     def open_reader(self) -> apsw.Connection:
-        """A read-only connection for a worker. It sees at least what was committed before."""
+        """Open a read-only connection for a worker. It sees at least what was committed before."""
 
     def close_reader(self, reader: apsw.Connection, reusable: bool) -> None: ...
 
@@ -50,6 +52,8 @@ class Disk(Protocol):
 
 
 class Network(Protocol):
+    """Opens and accepts the connections between nodes."""
+
     async def listen(self, address: str, factory: ProtocolFactory) -> Callable[[], None]:
         """Accept connections at `host:port` until the returned function is called."""
 
@@ -58,15 +62,19 @@ class Network(Protocol):
 
 
 class Workers(Protocol):
+    """Runs blocking jobs away from the event loop."""
+
     def start(self, job: Callable[[], Result]) -> asyncio.Future[Result]:
         """Run a job without holding up the event loop."""
 
     def clock(self) -> float:
-        """Seconds, for a job to time itself by."""
+        """Read a clock in seconds, for a job to time itself by."""
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """Bundles a node's disk, network, workers, randomness and wall clock."""
+
     disk: Disk
     network: Network
     workers: Workers

@@ -1,4 +1,4 @@
-"""SQLite's values in JSON, which has neither blobs nor infinities. Both ends use this."""
+"""Converts SQLite's values to and from JSON, which has neither blobs nor infinities."""
 
 import base64
 import math
@@ -18,7 +18,7 @@ def to_json(value: SqlValue) -> Any:
 
 
 def from_json(value: Any) -> SqlValue:
-    """Raises ValueError, with the end of a sentence, for what SQLite has no value for."""
+    """Convert a JSON value to SQLite's, or raise `ValueError` with the end of a sentence."""
     if isinstance(value, int):
         if not -(2**63) <= value < 2**63:
             raise ValueError("does not fit SQLite's 64-bit integers")

@@ -1,4 +1,4 @@
-"""The owner of every task and callback in one run of a node.
+"""Owns every task and callback in one run of a node.
 
 The first exception anywhere stops all of them at once. Nothing that was computed from a broken
 state, such as a vote after a failed write, can then leave the node.
@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 
 class Supervisor:
+    """Starts a node's tasks and callbacks, and stops them all when one of them raises."""
+
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.stopped = False

@@ -1,1 +1,4 @@
-"""Majority rule: quorums, the council, repair and membership."""
+"""Makes the replicas act as one, through majorities, the council, repair and membership.
+
+It may import `nodes/` and `protocol/`.
+"""

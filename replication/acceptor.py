@@ -1,8 +1,8 @@
-"""One council member: a clock, and the acceptor of a single-decree Paxos register per commit.
+"""Runs one council member: a clock, and the acceptor of a Paxos register for each commit.
 
 Ballot 0 belongs to the commit's coordinator and needs no promise. Any other ballot is promised
 only if it is strictly the highest so far, so at most one proposer wins a majority for it.
-Every answer that binds the member waits for the disk.
+Every answer that binds the member waits for the disk, in `Acceptor._reply_after_sync`.
 """
 
 from collections.abc import Callable
@@ -40,16 +40,18 @@ REGISTER = "coordinator = ? AND boot = ? AND number = ?"
 
 
 def epoch_register(epoch: int) -> CommitId:
-    """Where the catalog of this epoch is decided. No coordinator has that name."""
+    """Name the register that decides this epoch's catalog. No coordinator has that name."""
     return ("", epoch, 1)
 
 
 def forget_epochs(database: Database, through: int) -> None:
-    """Only nodes of the epoch before ask about one, and they are no longer served."""
+    """Delete old epochs' registers. Only nodes that are no longer served would ask about one."""
     database.execute("DELETE FROM decisions WHERE coordinator = '' AND boot <= ?", (through,))
 
 
 class Acceptor:
+    """Answers a council member's requests, and keeps its clock, floors and registers on disk."""
+
     def __init__(
         self, dispatcher: Dispatcher, database: Database, wall_micros: Callable[[], int]
     ) -> None:
@@ -154,6 +156,7 @@ class Acceptor:
             self._database.after_sync(lambda: None, spare=True)
 
     def _raise_floor(self, floor: CommitId, earlier: bool) -> bool:
+        """Forget a coordinator's decisions through a floor, and say whether that was news."""
         coordinator, boot, number = floor
         floors = self._floors_of(coordinator)
         if earlier and boot > floors.forgotten_below:

@@ -1,4 +1,4 @@
-"""Anti-entropy: a replica fetches the writes that it missed, history and tombstones included.
+"""Runs anti-entropy: a replica fetches the writes that it missed, with history and tombstones.
 
 Take a snapshot version V. Every commit at or below V is prepared on a majority by then, so once
 the replicas have waited out what they have prepared, any majority has all those writes between
@@ -34,6 +34,8 @@ ABOVE_EVERY_VERSION = 2**62
 
 
 class CatchUp:
+    """Makes this replica complete through later and later versions, and reports how far it is."""
+
     def __init__(
         self,
         placement: Placement,
@@ -59,7 +61,7 @@ class CatchUp:
         self._now = asyncio.get_running_loop().time
         # Others collect on the strength of what we report, so a crash must not take it back.
         self._durable = dict(store.complete)
-        self._turns: defaultdict[Unit, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._unit_locks: defaultdict[Unit, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._caught_up_at: float | None = None
         dispatcher.handle(AskProgress, self._report)
 
@@ -127,7 +129,7 @@ class CatchUp:
 
     async def _complete(self, shards: Unit, version: int) -> bool:
         # Queries that come together then share the work.
-        async with self._turns[shards]:
+        async with self._unit_locks[shards]:
             if min(self._store.complete[shard] for shard in shards) >= version:
                 return True
             if not await self._copier.logs_suffice(shards):
@@ -154,6 +156,10 @@ class CatchUp:
     async def _pull(
         self, peer: str, shards: tuple[int, ...], start: int, version: int, wait: bool
     ) -> bool:
+        """Fetch the writes that one peer has logged and this replica has not.
+
+        Say if that worked.
+        """
         after = end_of(start)
         while True:
             mine = self._store.log_page(shards, after, version)

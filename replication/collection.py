@@ -1,4 +1,4 @@
-"""Collection of history, tombstones and old idempotency keys.
+"""Collects history, tombstones and old idempotency keys.
 
 Age is measured by noting how complete the replica was at each moment of this node's own running
 time, so no wall clock can make it collect early. History goes when it is old enough. A tombstone
@@ -33,7 +33,7 @@ class _Sweep:
 
 
 class _Age:
-    """How complete the replica was `seconds` ago."""
+    """Remembers how complete the replica was `seconds` ago."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -49,7 +49,7 @@ class _Age:
 
 
 class Collector:
-    """Collects for one unit of shards."""
+    """Deletes what one unit of shards no longer needs to keep."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Asking the council: for a commit's version, for a snapshot's, and for a decision."""
+"""Asks the council for a commit's version, for a snapshot's, and for a decision."""
 
 import asyncio
 from random import Random
@@ -24,6 +24,8 @@ LONGEST_BACKOFF_SECONDS = 0.5
 
 
 class Council:
+    """Reads the council's clock and proposes to its Paxos registers, through majorities."""
+
     def __init__(
         self, members: Group, peers: Peers, supervisor: Supervisor, random: Random
     ) -> None:
@@ -45,14 +47,14 @@ class Council:
         return has_majority(self.members, self._peers.up)
 
     async def stamp(self) -> int:
-        """A version above every snapshot taken and every commit decided before this call."""
+        """Return a version above every snapshot taken and every commit decided before this call."""
         clocks = (await self._clocks()).values()
         # The lowest wall clock, so that one fast clock cannot drag versions ahead.
         wall_micros = min(clock.wall_micros for clock in clocks)
         return max(max(clock.version for clock in clocks) + 1, wall_micros)
 
     async def snapshot(self) -> int:
-        """A version that includes every finished commit, and below which none can be stamped."""
+        """Return a version that has every finished commit, and below which none can be stamped."""
         clocks = await self._clocks()
         version = max(clock.version for clock in clocks.values())
         holders = [member for member, clock in clocks.items() if clock.version == version]
@@ -65,7 +67,10 @@ class Council:
         return version
 
     async def propose(self, commit: CommitId, ballot: int, decision: Decision) -> bool:
-        """Whether a majority accepted. If not, some members may have."""
+        """Propose a decision, and say whether a majority accepted.
+
+        If not, some members may have.
+        """
         needed = self._peers.enough_for(self._groups)
         requests = {m: Accept(commit, ballot, decision, m not in needed) for m in self.members}
         result = await self._peers.poll(requests, self._groups)
@@ -100,7 +105,7 @@ class Council:
             backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
 
     async def _clocks(self) -> dict[str, Clock]:
-        """Readings from a majority, all taken after this call began."""
+        """Return the clock readings of a majority, all taken after this call began."""
         if not self.reachable:
             await self._peers.reach(self._groups, self._peers.deadline())
         readings: asyncio.Future[dict[str, Clock]] = self._supervisor.loop.create_future()

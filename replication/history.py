@@ -1,4 +1,4 @@
-"""The writes between two snapshots, merged from a majority: one replica's log has holes."""
+"""Reads the writes between two snapshots from a majority, since one replica's log has holes."""
 
 from collections.abc import AsyncIterator, Collection
 
@@ -12,7 +12,7 @@ from quorlite.replication.placement import Group
 async def changes_between(
     peers: Peers, span: Span, groups: Collection[Group], after: int, through: int
 ) -> AsyncIterator[tuple[list[Change], int]]:
-    """Pages of whole versions in order, each with the version through which nothing is missing."""
+    """Give pages of whole versions in order, each with the version that it reaches."""
     position = end_of(after)
     unfinished: list[Change] = []
     while after < through:

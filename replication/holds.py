@@ -1,4 +1,4 @@
-"""Snapshots whose history must be kept past its time, as for a backup.
+"""Keeps the history of held snapshots past its time, as for a backup.
 
 A coordinator repeats its oldest to everyone, and a replica that stops hearing of it lets it go.
 A hold that is missed costs a `snapshot_too_old`, never a wrong answer.
@@ -15,6 +15,8 @@ LIFE_REPEATS = 20
 
 
 class Holds:
+    """Announces this node's held snapshots, and remembers those that other nodes announce."""
+
     def __init__(self, peers: Peers, dispatcher: Dispatcher, supervisor: Supervisor) -> None:
         self._peers = peers
         self._supervisor = supervisor
@@ -34,7 +36,7 @@ class Holds:
             self._announce()
 
     def collectable(self, version: int) -> int:
-        """That version, or the oldest held one if it is lower."""
+        """Return this version, or the oldest held one if that is lower."""
         since = self._repeats - LIFE_REPEATS
         return min([version, *(held for held, heard in self._heard.values() if heard > since)])
 

@@ -1,4 +1,4 @@
-"""Rounds of requests to other nodes. No round waits for one particular node."""
+"""Sends rounds of requests to other nodes. No round waits for one particular node."""
 
 import asyncio
 from collections import defaultdict
@@ -24,7 +24,7 @@ from quorlite.replication.placement import (
 
 
 class Replies(Generic[Answer]):
-    """What has come back so far. Late answers are still added after the round is over."""
+    """Holds a round's answers and refusals. Late ones are still added after it is over."""
 
     def __init__(self) -> None:
         self.answers: dict[str, Answer] = {}
@@ -41,7 +41,7 @@ def check_a_majority_has_it(groups: Collection[Group], lacking: Collection[str])
 
 
 def check_some_replica_has_it(groups: Iterable[Group], lacking: set[str]) -> None:
-    """The same, for a read that needs just one replica of each group."""
+    """Raise if every replica of a group has lost a row, for a read that needs just one of them."""
     if any(map(lacking.issuperset, groups)):
         raise _data_lost(lacking)
 
@@ -54,6 +54,8 @@ def _data_lost(nodes: Iterable[str]) -> DataLost:
 
 
 class Peers:
+    """Knows which nodes are up, and asks them singly or by majorities."""
+
     def __init__(self, name: str, supervisor: Supervisor, majority_timeout_seconds: float) -> None:
         self.name = name
         # This node is among them only while it may vote.
@@ -62,11 +64,12 @@ class Peers:
         self.on_change: list[Callable[[], None]] = []
         self._supervisor = supervisor
         self._loop = supervisor.loop
-        self._timeout_seconds = majority_timeout_seconds
+        self.timeout_seconds = majority_timeout_seconds
         self._changed = asyncio.Event()
         self._preferred: list[str] = []
 
     def refresh(self) -> None:
+        """Work out again which nodes are up, and tell whoever is waiting for a change."""
         self.up = {name for name, link in self.links.items() if link.up}
         # This node, and then those after it in turn, so that all are asked about as often.
         self._preferred = sorted(self.up, key=lambda name: (name < self.name, name))
@@ -76,11 +79,11 @@ class Peers:
             callback()
 
     def deadline(self) -> float:
-        """When a request that starts now gives up on finding a majority."""
-        return self._loop.time() + self._timeout_seconds
+        """Return the time at which a request that starts now gives up on finding a majority."""
+        return self._loop.time() + self.timeout_seconds
 
     def enough_for(self, groups: Collection[Group], first: Iterable[str] = ()) -> set[str]:
-        """`first`, and as few more of the nodes that are up as make a majority of each group."""
+        """Choose `first`, and as few more nodes that are up as make a majority of each group."""
         chosen = self.up.intersection(first)
         for node in self._preferred:
             if covers(groups, chosen):
@@ -135,13 +138,13 @@ class Peers:
                 self._preferred.sort(
                     key=lambda n: n != self.name and n in first and n not in result.answers
                 )
-                timers.append(self._loop.call_later(self._timeout_seconds, fulfil, over, None))
+                timers.append(self._loop.call_later(self.timeout_seconds, fulfil, over, None))
                 ask(waiting)  # noqa: F821 (deleted only once the round is over)
 
         if spares:
             timers = [self._supervisor.later(limits.HEDGE_SECONDS, ask_spares)]
         else:
-            timers = [self._loop.call_later(self._timeout_seconds, fulfil, over, None)]
+            timers = [self._loop.call_later(self.timeout_seconds, fulfil, over, None)]
 
         def receive(node: str, answer: Answer | Refusal) -> None:
             if isinstance(answer, Refusal):
@@ -178,7 +181,7 @@ class Peers:
         deadline: float | None = None,
         thrifty: bool = False,
     ) -> dict[str, Answer]:
-        """Answers from a majority of each group, asking again until the deadline."""
+        """Return answers from a majority of each group, asking again until the deadline."""
         failover = Failover(self, groups, deadline or self.deadline())
         requests = dict.fromkeys(nodes_of(groups), request)
         while True:
@@ -206,17 +209,8 @@ class Peers:
                 if problem := self.missing(groups):
                     raise Unavailable(f"{problem} Nothing was written.") from None
 
-    async def pause(self, deadline: float) -> None:
-        """Wait a little before asking again, or give up."""
-        if self._loop.time() >= deadline:
-            raise Unavailable(
-                f"No majority answered within {self._timeout_seconds:g} s, as when a node is "
-                "overloaded or a write to this key is in doubt. Nothing was written; try again."
-            )
-        await asyncio.sleep(limits.RETRY_SECONDS)
-
     def missing(self, groups: Iterable[Group]) -> str | None:
-        """In words, a majority that cannot be reached."""
+        """Describe a majority that cannot be reached, or return None if all can."""
         for nodes in (nodes for group in groups for nodes in sets_of(group)):
             if not has_majority(nodes, self.up):
                 named = [node for node in nodes if node != LOST]
@@ -252,7 +246,7 @@ class Failover:
         """Wait until a majority of each group is up."""
         await self._peers.reach(self._groups, self._deadline or self._peers.deadline())
 
-    def note(self, node: str, reason: Reason | None) -> None:
+    def note(self, node: str, reason: Reason) -> None:
         """Record that a replica failed a read which any one replica of its group can serve.
 
         This raises `DataLost` once every replica of a group has lost a row that the read needs.
@@ -267,4 +261,9 @@ class Failover:
     async def pause(self) -> None:
         """Wait a little before the next attempt, or give up if the deadline has passed."""
         self._deadline = self._deadline or self._peers.deadline()
-        await self._peers.pause(self._deadline)
+        if asyncio.get_running_loop().time() >= self._deadline:
+            raise Unavailable(
+                f"No majority answered within {self._peers.timeout_seconds:g} s, as when a node is "
+                "overloaded or a write to this key is in doubt. Nothing was written; try again."
+            )
+        await asyncio.sleep(limits.RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""Where shards live, and the arithmetic of majorities."""
+"""Works out where shards live, and what makes a majority."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import repeat
@@ -22,7 +22,10 @@ LOST = ""
 
 
 class Joint(tuple[str, ...]):
-    """A group that is moving, or has lost a replica. A majority is one of each of its `sets`."""
+    """Is a group that is moving, or has lost a replica.
+
+    It needs a majority of each of its `sets`.
+    """
 
     sets: tuple[Group, ...]
 
@@ -42,12 +45,12 @@ class Joint(tuple[str, ...]):
 
 
 def sets_of(group: Group) -> tuple[Group, ...]:
-    """The set that has the data, and after it the one that the group is moving to, if any."""
+    """Return the set that has the data, and after it any set that the group is moving to."""
     return group.sets if type(group) is Joint else (group,)
 
 
 def holders_of(group: Group) -> Group:
-    """The group as it would be if its move were given up."""
+    """Return the group as it would be if its move were given up."""
     holders = sets_of(group)[0]
     return Joint(holders) if LOST in holders else holders
 
@@ -66,6 +69,7 @@ def has_majority(group: Group, nodes: Container[str]) -> bool:
 
 
 def covers(groups: Iterable[Group], nodes: Container[str]) -> bool:
+    """Say whether these nodes include a majority of every group."""
     return all(map(has_majority, groups, repeat(nodes)))
 
 
@@ -74,14 +78,14 @@ def nodes_of(groups: Iterable[Group]) -> list[str]:
 
 
 def held_by_majority(group: Group, marks: dict[str, int]) -> int:
-    """The highest mark that a majority of the group has reached. No report counts as 0."""
+    """Return the highest mark that a majority of the group has reached. No report counts as 0."""
     return min(
         sorted([marks.get(node, 0) for node in nodes])[-majority(nodes)] for nodes in sets_of(group)
     )
 
 
 def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
-    """A shard's replicas in queueing order."""
+    """Return a shard's replicas in queueing order."""
     if shard < COUNCIL_SHARD:
         nodes = list(shard_map.shards[shard])
     elif shard == COUNCIL_SHARD:
@@ -113,7 +117,9 @@ class _ByShard(dict[int, Value]):
 
 
 class Placement:
-    """Besides the cluster's own shards there are pinned ones, for tables that choose their nodes.
+    """Maps each shard to its replicas, for one catalog.
+
+    Besides the cluster's own shards there are pinned ones, for tables that choose their nodes.
 
     A pinned shard's number spells out its replicas, so any node can serve it without a lookup.
     """
@@ -136,11 +142,11 @@ class Placement:
         self.on_pinned: list[Callable[[Unit], None]] = []
 
     def held_by(self, node: str) -> dict[int, bool]:
-        """For any shard, whether this node is one of its replicas."""
+        """Return a mapping that says of any shard whether this node is one of its replicas."""
         return _ByShard(lambda shard: node in self.group_of[shard])
 
     def pin(self, nodes: Iterable[str]) -> int:
-        """The pinned shard that has these replicas."""
+        """Return the pinned shard that has these replicas."""
         return COUNCIL_SHARD + sum(1 << self._maps[-1].slots.index(node) for node in nodes)
 
     def learn(self, shards: Iterable[int]) -> bool:

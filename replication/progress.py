@@ -1,4 +1,4 @@
-"""How complete every replica is. Collection and the forgetting of decisions wait on this."""
+"""Tracks how complete every replica is. Collection and the forgetting of decisions wait on this."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -12,6 +12,8 @@ from quorlite.replication.placement import Group, Placement, Unit, held_by_major
 
 
 class ClusterProgress:
+    """Polls every node for its progress, and keeps the latest report of each."""
+
     def __init__(
         self, placement: Placement, peers: Peers, supervisor: Supervisor, identity: Identity
     ) -> None:
@@ -24,7 +26,7 @@ class ClusterProgress:
         self._ask_everyone()
 
     def on_every_replica(self, unit: Unit) -> int:
-        """The version through which all replicas of these shards have every write on disk.
+        """Return the version through which all replicas of these shards have every write on disk.
 
         They have also seen that the others have. Before that, a log entry may still show a loss.
         """
@@ -35,7 +37,7 @@ class ClusterProgress:
         return min(*marks.values(), *audited)
 
     def on_majorities(self, versions: Mapping[Group, int]) -> bool:
-        """Whether some majority of each group's shards has every write through its version."""
+        """Say whether a majority of each group's shards has every write through its version."""
         return all(
             held_by_majority(group, self.marks(unit)) >= versions[group]
             for unit, group in self._placement.units.items()
@@ -46,6 +48,7 @@ class ClusterProgress:
         return list(self._placement.units.values())
 
     def marks(self, unit: Unit) -> dict[str, int]:
+        """Return the version through which each replica has reported these shards complete."""
         return {
             node: min(self.reports[node].complete.get(shard, 0) for shard in unit)
             for node in self._placement.units[unit]

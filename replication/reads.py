@@ -1,4 +1,4 @@
-"""Majority reads: ask the replicas, take the highest version, and repair those that are behind."""
+"""Reads by majority: asks the replicas, takes the highest version, and repairs those behind."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,6 +25,8 @@ PageSource = Callable[[ReadSpan], Awaitable[dict[str, Page]]]
 
 
 class Reads:
+    """Reads items and spans from their replicas, without locks."""
+
     def __init__(self, placement: Placement, peers: Peers, supervisor: Supervisor) -> None:
         self._placement = placement
         self._peers = peers
@@ -43,7 +45,7 @@ class Reads:
         return row
 
     async def stale(self, item: Item) -> Row:
-        """Whatever one replica has: this node's own, if it holds one."""
+        """Read an item from any one replica: this node's own, if it holds one."""
         group = self._placement.group_of[item.shard]
         failover = Failover(self._peers, deadline=self._peers.deadline())
         while True:
@@ -58,7 +60,7 @@ class Reads:
             await failover.pause()
 
     def newest(self, item: Item, rows: dict[str, Row]) -> Row:
-        """The highest version among replicas' answers, which is sent to those that lack it."""
+        """Return the newest of the replicas' rows, and send it to those that lack it."""
         best, differ = None, False
         for row in rows.values():
             if best is None:
@@ -80,7 +82,7 @@ class Reads:
         at: int | None,
         source: PageSource,
     ) -> AsyncIterator[list[Change]]:
-        """The live rows of a span in order, a page at a time. `wanted` sizes the first page."""
+        """Give a span's live rows in order, a page at a time. `wanted` sizes the first page."""
         limit = min(wanted or limits.SLICE_ROWS, limits.SLICE_ROWS)
         while not span.empty:
             pages = await source(ReadSpan(span, reverse, limit, at))

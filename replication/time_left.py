@@ -1,4 +1,4 @@
-"""How long keys have left, by their replicas' timers.
+"""Tells how long keys have left, by their replicas' timers.
 
 A replica that was away, or got a key late, has a timer that runs long. It learns from the others
 how long is left, and until a majority has told it, it asks them whenever a user wants to know.
@@ -18,6 +18,8 @@ from quorlite.replication.placement import Group, Placement, covers, nodes_of
 
 
 class TimeLeft:
+    """Looks up the time left on keys, and keeps this replica's timers in step with its peers'."""
+
     def __init__(
         self,
         placement: Placement,
@@ -26,7 +28,7 @@ class TimeLeft:
         timers: Timers | None,
         wall_micros: Callable[[], int],
     ) -> None:
-        """A node that is not a replica has no `timers`."""
+        """`timers` is None on a node that is not a replica."""
         self._group_of = placement.group_of
         self._peers = peers
         self._timers = timers
@@ -64,6 +66,7 @@ class TimeLeft:
         ]
 
     async def compare_timers(self) -> None:
+        """Compare each new timer with the peers', and shorten those that run long."""
         peers, timers, compared = self._peers, self._timers, self._compared
         while timers and compared:
             await timers.until_any()

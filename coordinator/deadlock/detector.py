@@ -1,4 +1,4 @@
-"""Global deadlock detection. Every node reports its lock waits to every council member.
+"""Detects deadlocks across nodes. Every node reports its lock waits to every council member.
 
 A member that sees a cycle asks the nodes again, and believes only the waits that are still the
 same ones: reports from different moments can show a cycle that never existed. A victim is always
@@ -21,6 +21,8 @@ REPORT_LIFE_SECONDS = 0.5
 
 
 class WaitReporter:
+    """Sends this replica's lock waits to the council, for as long as there are any."""
+
     def __init__(
         self, leases: Leases, peers: Peers, council: Council, supervisor: Supervisor
     ) -> None:
@@ -51,6 +53,8 @@ class WaitReporter:
 
 
 class DeadlockDetector:
+    """Looks for cycles in the waits reported to a council member, and breaks those it confirms."""
+
     def __init__(self, dispatcher: Dispatcher, peers: Peers, supervisor: Supervisor) -> None:
         self._peers = peers
         self._supervisor = supervisor

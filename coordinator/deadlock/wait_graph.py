@@ -1,4 +1,4 @@
-"""Finding the victims in a wait-for graph."""
+"""Finds the cycles and their victims in a wait-for graph."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from quorlite.protocol.messages import TxnId, Wait
 
 
 def find_cycle(edges: Mapping[TxnId, Iterable[TxnId]]) -> list[TxnId]:
-    """Some cycle, or nothing. The same graph gives the same cycle on every node."""
+    """Return some cycle, or an empty list. The same graph gives the same cycle on every node."""
     finished: set[TxnId] = set()
     for root in sorted(edges):
         # The current path, each step with the edges that it has yet to try.
@@ -26,7 +26,7 @@ def find_cycle(edges: Mapping[TxnId, Iterable[TxnId]]) -> list[TxnId]:
 
 
 def _may_have_cycle(waiting: dict[TxnId, Wait]) -> bool:
-    """The usual answer, found quickly: strike out those who wait for nobody who waits."""
+    """Rule a cycle out quickly, by striking out those who wait for nobody who waits."""
     stuck = set(waiting)
     while True:
         before = len(stuck)
@@ -39,12 +39,12 @@ def _may_have_cycle(waiting: dict[TxnId, Wait]) -> bool:
 
 
 def choose_victims(waits: Iterable[Wait]) -> list[Wait]:
-    """The youngest of each cycle, until none is left."""
+    """Choose the youngest transaction of each cycle, until no cycle is left."""
     return [cycle[0] for cycle in find_deadlocks(waits)]
 
 
 def find_deadlocks(waits: Iterable[Wait]) -> list[tuple[Wait, ...]]:
-    """Each cycle that needs a victim, starting at that victim."""
+    """Return each cycle that needs a victim, starting at that victim."""
     waiting = {wait.txn: wait for wait in waits}
     deadlocks: list[tuple[Wait, ...]] = []
     if not _may_have_cycle(waiting):

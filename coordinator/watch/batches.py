@@ -1,4 +1,4 @@
-"""Commits as watchers are given them: lines of JSON, a batch at a time."""
+"""Encodes commits as watchers are given them: lines of JSON, a batch at a time."""
 
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterable
@@ -20,7 +20,7 @@ def line_of(version: int, changes: Iterable[bytes] = ()) -> bytes:
 
 @dataclass
 class EncodedCommit:
-    """All the changes of one version, as JSON, and their keys in order."""
+    """Holds all the changes of one version as JSON, and their keys in order."""
 
     version: int
     keys: list[bytes]
@@ -32,6 +32,7 @@ class EncodedCommit:
         return sum(2 * len(change) + CHANGE_OVERHEAD_BYTES for change in self.changes)
 
     def line(self, prefix: bytes) -> bytes | None:
+        """Return the line of this commit's changes under a prefix, or None if it has none."""
         keys = self.keys
         start = bisect_left(keys, prefix)
         end = bisect_left(keys, prefix + b"\xff", start) if prefix else len(keys)
@@ -45,19 +46,19 @@ class EncodedCommit:
 
 @dataclass(slots=True)
 class ChangeBatch:
-    """Commits as lines of JSON, and the version through which there is no other."""
+    """Holds commits as lines of JSON, and the version through which there is no other."""
 
     lines: list[tuple[int, bytes]]
     through: int
 
 
 class ChangeSource(Protocol):
-    """The keys, or a table. Those that are equal share a tail."""
+    """Reads the commits to the keys, or to one table. Sources that are equal share a tail."""
 
     def commits(
         self, prefix: bytes, after: int, through: int
     ) -> AsyncIterator[tuple[list[EncodedCommit], int]]:
-        """Pages, each with the version that it reaches."""
+        """Give the commits between two versions in pages, each with the version that it reaches."""
 
 
 def batch_of(commits: Iterable[EncodedCommit], prefix: bytes, through: int) -> ChangeBatch:

@@ -1,4 +1,4 @@
-"""A node's change feed. A watcher keeps its own place, and asks for what comes after it.
+"""Serves a node's change feed. A watcher keeps its own place, and asks for what comes after it.
 
 For each table that is being watched, one tail takes snapshot after snapshot and keeps the latest
 commits in memory. A watcher that is further behind reads the replicas' history, at its own pace.
@@ -21,19 +21,21 @@ READS_OF_HISTORY_AT_ONCE = 8
 
 
 class ChangeFeed:
+    """Answers each watcher from a tail in memory, or else from the replicas' history."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._tails: dict[ChangeSource, Tail] = {}
         self._readers: dict[tuple[ChangeSource, bytes, int], list[asyncio.Future[ChangeBatch]]] = {}
-        # For each source, so that one whose shards are down holds up no other.
-        self._key_queue: WeakValueDictionary[ChangeSource, asyncio.Semaphore] = (
+        # Each source has its own, so that one whose shards are down holds up no other.
+        self._read_slots: WeakValueDictionary[ChangeSource, asyncio.Semaphore] = (
             WeakValueDictionary()
         )
 
     async def next(
         self, source: ChangeSource, prefix: bytes, after: int | None, wait: float
     ) -> ChangeBatch:
-        """What follows `after`, or now. It waits at most until the next heartbeat."""
+        """Return the commits that follow `after`, or now. It waits at most until a heartbeat."""
         if after is None or after > self._cluster.council.reached:
             after = (await Snapshot.take(self._cluster, after)).version
         while True:
@@ -51,13 +53,13 @@ class ChangeFeed:
     def _from_history(
         self, source: ChangeSource, prefix: bytes, after: int
     ) -> asyncio.Future[ChangeBatch]:
-        """Watchers that resume together share one read."""
+        """Read a batch from the replicas' history. Watchers that resume together share one read."""
         supervisor, place = self._cluster.supervisor, (source, prefix, after)
 
         async def read() -> None:
             outcome: ChangeBatch | QuorliteError
             try:
-                outcome = await self._read_in_turn(*place)
+                outcome = await self._read_with_slot(*place)
             except QuorliteError as failure:
                 outcome = failure
             for reader in self._readers.pop(place):
@@ -69,11 +71,11 @@ class ChangeFeed:
         self._readers[place].append(supervisor.loop.create_future())
         return self._readers[place][-1]
 
-    async def _read_in_turn(self, source: ChangeSource, prefix: bytes, after: int) -> ChangeBatch:
-        key_queue = self._key_queue.setdefault(source, asyncio.Semaphore(READS_OF_HISTORY_AT_ONCE))
+    async def _read_with_slot(self, source: ChangeSource, prefix: bytes, after: int) -> ChangeBatch:
+        slots = self._read_slots.setdefault(source, asyncio.Semaphore(READS_OF_HISTORY_AT_ONCE))
         try:
             async with asyncio.timeout_at(self._cluster.peers.deadline()):
-                await key_queue.acquire()
+                await slots.acquire()
         except TimeoutError:
             raise Unavailable(
                 f"Node {self._cluster.peers.name} has too many watchers catching up, or no "
@@ -82,7 +84,7 @@ class ChangeFeed:
         try:
             return await self._read(source, prefix, after)
         finally:
-            key_queue.release()
+            slots.release()
 
     async def _read(self, source: ChangeSource, prefix: bytes, after: int) -> ChangeBatch:
         through = max(after, await self._cluster.council.snapshot())
@@ -96,6 +98,7 @@ class ChangeFeed:
         return batch
 
     def _follow(self, source: ChangeSource, prefix: bytes, position: int) -> None:
+        """Start a tail that covers this prefix, widening the source's tail if it has one."""
         if (narrower := self._tails.get(source)) and not narrower.ended:
             if prefix.startswith(narrower.prefix):
                 return

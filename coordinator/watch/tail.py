@@ -1,4 +1,4 @@
-"""The latest commits to one table, read once for all of a node's watchers."""
+"""Keeps the latest commits to one table, read once for all of a node's watchers."""
 
 import asyncio
 from bisect import bisect_right
@@ -18,7 +18,7 @@ UNUSED_HEARTBEATS = 3
 
 
 class Tail:
-    """It has every commit under its prefix that is after `floor` and not after `position`."""
+    """Holds every commit under its prefix that is after `floor` and not after `position`."""
 
     def __init__(
         self, cluster: Cluster, source: ChangeSource, prefix: bytes, position: int
@@ -42,7 +42,7 @@ class Tail:
         return batch_of(later, prefix, max(after, self.position))
 
     def news(self, prefix: bytes, seconds: float) -> asyncio.Future[int]:
-        """Ends with a change or a heartbeat, and gives a version through which there was none."""
+        """Wait for a change or a heartbeat, and give a version through which nothing changed."""
         if prefix not in self._waiters:
             self._waiters[prefix] = []
             self._prefix_lengths[len(prefix)] += 1

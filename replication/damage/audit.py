@@ -1,4 +1,4 @@
-"""Finding acknowledged writes that other replicas have lost, as when one was put back from a copy.
+"""Finds acknowledged writes that other replicas have lost, as when one was put back from a copy.
 
 If the rest of a write's majority is away meanwhile, the cluster goes on without the write, and its
 replicas become complete past it. Anti-entropy never looks back there. So after any connection has
@@ -46,6 +46,8 @@ def _without_key(entry: LogEntry) -> tuple[int, int, int]:
 
 
 class Auditor:
+    """Compares this replica's log with each peer's, and puts back the writes that a peer lacks."""
+
     def __init__(
         self,
         placement: Placement,

@@ -1,4 +1,4 @@
-"""Comparing the replicas row by row, for differences that no checksum can show.
+"""Compares the replicas row by row, for differences that no checksum can show.
 
 Damage from before a node had checksums was given a valid one, and so is a write that a disk drops
 whole. Replicas that are complete through a version hold the same rows as of it. One that a
@@ -41,7 +41,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 @dataclass
 class Compared:
-    """The outcome of one page. `last` is None at the end of the last table."""
+    """Holds the outcome of comparing one page. `last` is None at the end of the last table."""
 
     last: Item | None
     rows: int = 0
@@ -88,7 +88,7 @@ async def compare_page(
 
 
 class RowHasher:
-    """A replica's side of a comparison."""
+    """Hashes a replica's rows for a comparison, and takes the verdict on them."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The damage that a node's process has found, for its log, its status and its metrics."""
+"""Records the damage that a node's process has found, for its log, status and metrics."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,7 +10,10 @@ log = logging.getLogger("quorlite")
 
 
 class DamageLog:
-    """It outlives the runs of a node, since mending ends one."""
+    """Counts and logs findings of damage.
+
+    It outlives the runs of a node, since mending ends one.
+    """
 
     def __init__(self, node: str, wall_micros: Callable[[], int]) -> None:
         self.count = 0

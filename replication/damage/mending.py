@@ -1,4 +1,4 @@
-"""Making lost rows good from other replicas.
+"""Makes lost rows good from other replicas.
 
 A replica that is complete through a version has every write to a row up to it, or knows that it
 has lost the row itself. So one such replica is enough, and no majority is needed. So is any node
@@ -45,6 +45,8 @@ _LACKS_IT = (Reason.LOST, Reason.BUSY)
 
 
 class Mender:
+    """Fetches this replica's lost rows from its peers, or gives them up at an operator's word."""
+
     def __init__(
         self,
         placement: Placement,

@@ -1,4 +1,4 @@
-"""Looking for damage in data that nobody is reading, in the background or when asked."""
+"""Looks for damage in data that nobody is reading, in the background or when asked."""
 
 import asyncio
 import logging
@@ -33,7 +33,10 @@ ENDED = -1
 
 
 class Scrubber:
-    """A damaged page raises, which stops the node until its database is rewritten."""
+    """Checks the stored pages, and compares the replicas.
+
+    A damaged page raises, which stops the node until its database is rewritten.
+    """
 
     def __init__(
         self,
@@ -69,13 +72,16 @@ class Scrubber:
             await asyncio.sleep(REST_SECONDS + RESTS_A_PASS * (self._now() - began))
 
     async def compare_replicas(self) -> None:
-        """At once after an upgrade, and then daily. One node does it for all."""
+        """Compare the replicas at once after an upgrade, and then daily.
+
+        One node does it for all.
+        """
         if self._database.recall(COMPARISON_DUE, bool):
             await self._compare_after_upgrade()
         while True:
             await asyncio.sleep(COMPARE_EVERY_SECONDS)
             after: Item | None = BEFORE_ALL
-            while after and self._is_own_turn():
+            while after and self._does_the_comparing():
                 after = await self._compare_page(after)
 
     async def discard_damaged_files(self) -> None:
@@ -95,22 +101,22 @@ class Scrubber:
 
     async def _compare_after_upgrade(self) -> None:
         database = self._database
-        patience = (
+        stall_seconds = (
             STALL_SECONDS + database.connection.pragma("page_count") / UPGRADED_PAGES_A_SECOND
         )
         # A sole node has nothing to compare with.
         after = BEFORE_ALL if len(self._placement.catalog.members) > 1 else None
-        pages, seen, give_up = 0, 0, self._now() + patience
+        pages, seen, give_up = 0, 0, self._now() + stall_seconds
         while after:
             reported = [report.compared for report in self._progress.reports.values()]
             if ENDED in reported:
                 break
             if sum(reported) != seen:
-                seen, give_up = sum(reported), self._now() + patience
+                seen, give_up = sum(reported), self._now() + stall_seconds
             if self.holds_requests and self._now() > give_up:
                 log.warning("the node serves before all replicas could be compared")
                 self._release_requests()
-            if not self._is_own_turn():
+            if not self._does_the_comparing():
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS)
             elif (last := await self._compare_page(after)) != after:
                 after, pages = last, pages + 1
@@ -123,11 +129,11 @@ class Scrubber:
         self.holds_requests = False
         self._database.remember(HOLDS_REQUESTS, False)
 
-    def _is_own_turn(self) -> bool:
+    def _does_the_comparing(self) -> bool:
         return self._peers.name == min(self._peers.up)
 
     async def _compare_page(self, after: Item) -> Item | None:
-        """Give the place from which to go on, which is the same if some node was not heard."""
+        """Compare one page and give the place to go on from, the same if a node was not heard."""
         began = self._now()
         if self._peers.up.issuperset(self._placement.catalog.members):
             with suppress(Unavailable):

@@ -1,4 +1,4 @@
-"""Where the other nodes are. This outlives each run of the node."""
+"""Remembers where the other nodes are, across the runs of a node."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ FindCluster = Callable[[], Awaitable[dict[str, Address]]]
 
 @dataclass(frozen=True)
 class Addresses:
+    """Holds the nodes' addresses, from the config file and from what they have said."""
+
     listen: str
     # Those in the config file, this node's among them.
     listed: dict[str, Address]
@@ -20,7 +22,7 @@ class Addresses:
     heard: dict[str, Address] = field(default_factory=dict)
 
     def of(self, name: str, catalog: Catalog | None) -> Address:
-        """What a node has said since this one started, or else the config, or else the catalog."""
+        """Return a node's address from its own word, or else the config, or else the catalog."""
         if known := self.heard.get(name) or self.listed.get(name):
             return known
         assert catalog

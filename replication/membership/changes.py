@@ -1,4 +1,4 @@
-"""From one catalog to the next.
+"""Works out the next catalog from the current one.
 
 An operator's wish, or a node's, only marks a member. The moves that follow are planned from the
 marks. A move can always be given up, since whatever was written meanwhile is on an old majority.
@@ -14,7 +14,7 @@ from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Member, 
 
 
 def founded(plan: FoundingConfig, members: dict[str, Member]) -> Catalog:
-    """The catalog of a new cluster. Every founder works out the same one."""
+    """Return the catalog of a new cluster. Every founder works out the same one."""
     nodes = plan.nodes
     shards = tuple(
         tuple(nodes[(shard + step) % len(nodes)] for step in range(plan.replicas))
@@ -29,7 +29,7 @@ def founded(plan: FoundingConfig, members: dict[str, Member]) -> Catalog:
 
 
 def admitted(catalog: Catalog, name: str, member: Member) -> Catalog:
-    """With a new member, or with a new directory in the place of a member's lost one."""
+    """Return the catalog with a new member, or a new directory in place of a member's lost one."""
     if name not in catalog.members:
         return _next(catalog, members=catalog.members | {name: member})
     before = catalog.members[name]
@@ -42,6 +42,7 @@ def admitted(catalog: Catalog, name: str, member: Member) -> Catalog:
 
 
 def dismissed(catalog: Catalog, name: str, lost: bool = False) -> Catalog:
+    """Return the catalog with a member marked as leaving, and its directory gone if `lost`."""
     return _next(
         _at_rest(catalog),
         members=catalog.members | {name: replace(catalog.members[name], leaving=True)},
@@ -59,7 +60,7 @@ def with_replicas(catalog: Catalog, replicas: int) -> Catalog:
 
 
 def planned(catalog: Catalog) -> Catalog | None:
-    """With the move that the members call for, if they call for one."""
+    """Return the catalog with the move that its members call for, or None if they call for none."""
     staying, current = catalog.staying, catalog.map
     as_wanted = {*current.nodes} == {*staying} and len(current.shards[0]) == catalog.replicas
     if as_wanted and not current.lost and len(staying) == len(catalog.members):
@@ -74,7 +75,10 @@ def planned(catalog: Catalog) -> Catalog | None:
 
 
 def finished(catalog: Catalog) -> Catalog:
-    """With the new sets alone. A node is marked as leaving only between moves, so it is in none."""
+    """Return the catalog with the new sets alone.
+
+    A node is marked as leaving only between moves, so it is in none of them.
+    """
     assert catalog.target
     left = [member.directory for member in catalog.members.values() if member.leaving]
     return _next(
@@ -102,7 +106,7 @@ def _council_size(nodes: int, replicas: int) -> int:
 
 
 def _slots(slots: tuple[str, ...], staying: list[str]) -> tuple[str, ...]:
-    """A newcomer takes the place of a node that has left, and so inherits its pinned tables."""
+    """Give each newcomer the slot of a node that has left, and so that node's pinned tables."""
     newcomers = iter([node for node in staying if node not in slots])
     return (*[node if node in staying else next(newcomers, "") for node in slots], *newcomers)
 

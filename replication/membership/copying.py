@@ -1,4 +1,4 @@
-"""Filling a blank replica from one peer, history and tombstones included.
+"""Fills a blank replica from one peer, history and tombstones included.
 
 The peer is complete through some version, so its copy is all that there is up to there.
 Anti-entropy fetches the rest. Meanwhile no log entry and no tombstone that it needs is collected,
@@ -23,6 +23,8 @@ from quorlite.replication.placement import Placement, has_majority, nodes_of
 
 
 class Copier:
+    """Copies this node's blank shards from its peers, and serves its own shards to theirs."""
+
     def __init__(
         self,
         placement: Placement,
@@ -43,7 +45,7 @@ class Copier:
         dispatcher.handle(Copy, lambda ask, call: call.reply(unless_lost(partial(self._page, ask))))
 
     async def logs_suffice(self, shards: Iterable[int]) -> bool:
-        """Whether anti-entropy can fill these shards. Those that it cannot are to be copied."""
+        """Say whether anti-entropy can fill these shards, and plan a copy of those it cannot."""
         blank = [s for s in shards if self._store.blank(s) and s not in self._logged_whole]
         if unplanned := [shard for shard in blank if shard not in self._sources]:
             groups = self._placement.groups_of(unplanned)

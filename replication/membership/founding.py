@@ -1,4 +1,4 @@
-"""How a node with an empty directory comes by a catalog: from a peer, or by founding a cluster."""
+"""Gets a catalog for a node with an empty directory: from a peer, or by founding a cluster."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,6 +13,8 @@ from quorlite.replication.membership.changes import founded
 
 
 class Founding:
+    """Asks a new node's peers for their catalog, and founds a cluster if none of them has one."""
+
     def __init__(
         self,
         own: Hello,
@@ -21,7 +23,7 @@ class Founding:
         note: Callable[[str, str], None],
         may_found: bool,
     ) -> None:
-        """A node whose damaged database cannot be read may not found: its cluster had data."""
+        """`may_found` is false if the database is damaged beyond reading: its cluster had data."""
         self._may_found = may_found
         self._own = own
         self._addresses = addresses
@@ -32,7 +34,7 @@ class Founding:
         self.awaited = self._others if may_found and not addresses.find_cluster else []
 
     def offer(self, catalog: Catalog) -> None:
-        """This node may have peers that its config does not list, and they call it."""
+        """Take a catalog from a peer that called, which this node's config may not list."""
         member = catalog.members.get(self._own.name)
         if member and member.address.peer == self._own.address.peer:
             self._offered = catalog

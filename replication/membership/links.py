@@ -1,4 +1,4 @@
-"""Keeping a link to every member that may vote, and following the catalog.
+"""Keeps a link to every member that may vote, and follows the catalog.
 
 A member is a name together with the data directory that it joined with. A node that comes back
 with another directory, or with an older copy of its own, has forgotten its promises. Nobody
@@ -43,6 +43,8 @@ class Removed(Exception):
 
 
 class Membership:
+    """Connects a node to its cluster, and decides whose votes it counts."""
+
     def __init__(
         self,
         plan: FoundingConfig,
@@ -60,7 +62,7 @@ class Membership:
         # Whether this run is about to end, and should take no more requests.
         self.ending = False
         self.before_ending: Callable[[], None] = lambda: None
-        # Is told of a peer that counts the vote of an older copy, with how complete that was.
+        # This is told of a peer that counts an older copy's vote, and how complete that was.
         self.on_misled: Callable[[Hello, int], None] = lambda _, __: None
         self._plan = plan
         self._addresses = addresses
@@ -82,7 +84,7 @@ class Membership:
 
     @property
     def salvaged(self) -> bool:
-        """Whether the directory has what could be read of a damaged one."""
+        """Say whether the directory has what could be read of a damaged one."""
         return self._identity.salvaged
 
     @property
@@ -148,7 +150,10 @@ class Membership:
             log.warning("%s", problem)
 
     async def _look_up(self, catalog: Catalog) -> None:
-        """For addresses, which the catalog may have wrong, and to catch a start without --join."""
+        """Ask the cluster at --join for its addresses, and check that it is this directory's.
+
+        The catalog may have the addresses wrong.
+        """
         if (await self.founding.ask_the_cluster()).cluster != catalog.cluster:
             raise StartupError(
                 "The data directory belongs to another cluster than the one at --join. "
@@ -156,7 +161,10 @@ class Membership:
             )
 
     async def _take_leave(self, catalog: Catalog) -> None:
-        """Without this catalog, those who stay would wait for this node for ever."""
+        """Wait until a majority of the council has heard of this node's removal.
+
+        Without that catalog, those who stay would wait for this node for ever.
+        """
         if self._database.recall("left", bool):
             return
         log.info("waiting for the council to hear that this node is removed")
@@ -249,7 +257,7 @@ class Membership:
         return channel
 
     def _in_step(self, hello: Hello) -> bool:
-        """Whether that node is of this cluster and epoch. If it is ahead, this one follows."""
+        """Say whether a peer is of this cluster and epoch, and follow it if it is ahead."""
         if not (self.catalog and hello.catalog):
             return False
         if hello.protocol != PEER_PROTOCOL:
@@ -273,7 +281,7 @@ class Membership:
         return hello.catalog.epoch == self.catalog.epoch
 
     def _give_up_the_vote(self) -> None:
-        """This directory is an older copy of one that has since voted."""
+        """Start again as a new directory, since this is an older copy of one that has voted."""
         log.error("the data directory is an older copy of itself, so the node gives its vote up")
         self._identity.renew()
         self._close_channels()

@@ -1,4 +1,4 @@
-"""What a node does at the start of each epoch, before a move can count on it."""
+"""Prepares a node at the start of each epoch, before a move can count on it."""
 
 import asyncio
 import math
@@ -20,6 +20,8 @@ MENDING_SECONDS = 4 * limits.REPAIR_SECONDS
 
 
 class Readiness:
+    """Settles what earlier epochs left, and says when this node is ready for a move."""
+
     def __init__(self, database: Database, peers: Peers) -> None:
         self.ready = self.has_acceptor_state = False
         self._database = database

@@ -1,8 +1,8 @@
-"""Changing the catalog: for an operator, for a node that wants in, and to carry a move through.
+"""Changes the catalog: for an operator, for a node that wants in, and to carry a move through.
 
 Each epoch's catalog is one Paxos decision of the epoch before. A move has three steps: majorities
-of both sets, the copy, which each new replica makes for itself, and the new set alone. The steward
-keeps nothing that it cannot work out again, so any node carries on where another stopped.
+of both sets, the copy, which each new replica makes for itself, and the new set alone. The
+reconfigurer keeps nothing that it cannot work out again, so any node can carry on for another.
 """
 
 import asyncio
@@ -31,10 +31,12 @@ from quorlite.replication.placement import (
 )
 from quorlite.replication.progress import ClusterProgress
 
-TURNS_BETWEEN_LOOKS = 10
+TICKS_BETWEEN_LOOKUPS = 10
 
 
 class Reconfigurer:
+    """Works out the next catalog, and proposes it to the council."""
+
     def __init__(
         self,
         membership: Membership,
@@ -65,7 +67,7 @@ class Reconfigurer:
 
     @property
     def proposed(self) -> Catalog | None:
-        """A next catalog that this node has accepted, which may or may not have been chosen."""
+        """Return any next catalog that this node has accepted, which may not have been chosen."""
         decision = self._acceptor.accepted(self._register) if self._acceptor else None
         return decision.catalog if decision else None
 
@@ -78,11 +80,12 @@ class Reconfigurer:
                     await self._change(catalog)
 
     async def follow_tables(self) -> None:
+        """Keep `pinned_tables` up to date."""
         known = 0
-        for turn in count():
+        for tick in count():
             await asyncio.sleep(limits.REPAIR_SECONDS)
             pinned = sum(shard > COUNCIL_SHARD for shard in self._placement.pinned)
-            if pinned > known or (pinned and turn % TURNS_BETWEEN_LOOKS == 0):
+            if pinned > known or (pinned and tick % TICKS_BETWEEN_LOOKUPS == 0):
                 with suppress(Unavailable):
                     tables = (await self._tables_by_shard()).items()
                     self.pinned_tables = {s: name for s, name in tables if s > COUNCIL_SHARD}
@@ -148,6 +151,7 @@ class Reconfigurer:
         return self.plan if self._ready().issuperset(self._catalog.staying) else None
 
     async def _admission(self, own: Member) -> Catalog | None:
+        """Return the catalog that admits this node's directory, or None while that is unsafe."""
         name, peers = self._peers.name, self._peers
         after = changes.admitted(self._catalog, name, own)
         if name in self._catalog.members:
@@ -165,7 +169,7 @@ class Reconfigurer:
         return after
 
     async def _uncopyable(self, catalog: Catalog, up: set[str]) -> str:
-        """In words, a shard that would have no majority among these nodes to be copied from."""
+        """Describe a shard that would have no majority among these nodes to be copied from."""
         after = Placement(catalog)
 
         def lacking(what: str, shards: list[int]) -> str:
@@ -189,6 +193,7 @@ class Reconfigurer:
         return {node for node in self._peers.up if node in reports and reports[node].ready}
 
     async def _copied(self) -> bool:
+        """Say whether the new replicas and council members have all they need to stand alone."""
         placement = self._placement
         if self._to_copy is None:
             units = dict.fromkeys(map(placement.unit_of, await self._tables_by_shard()))
@@ -210,6 +215,9 @@ class Reconfigurer:
         )
 
     def _enough(self, group: Group, done: list[str]) -> bool:
-        """A majority of the new set is what safety needs. The rest is waited for if it is up."""
+        """Say whether a majority of the new set is done, and so is every member that is up.
+
+        Safety needs only the majority.
+        """
         new = sets_of(group)[-1]
         return has_majority(new, done) and self._peers.up.intersection(new).issubset(done)

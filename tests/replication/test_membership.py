@@ -263,7 +263,7 @@ async def test_a_move_waits_for_a_commit_in_doubt_and_the_council_keeps_its_deci
 
 
 @simulated(nodes=4, shards=8)
-async def test_a_council_does_not_move_before_its_new_member_is_briefed(sim):
+async def test_a_council_does_not_move_before_its_new_member_has_the_acceptor_state(sim):
     hold = sim.hold(AcceptorState, target="n4")
     await remove(sim, "n3")
     finished = await still_waiting(whole(sim, "n1", "n2", "n4"), 5)
