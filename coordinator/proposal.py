@@ -65,6 +65,11 @@ def build_proposal(
     Without `locks` the transaction is optimistic, and prepare takes its locks. `tables` defines
     the SQL tables that it writes.
     """
+    if locks is None and len(writes) == 1 and not (reads or tables):
+        # A bare put has nothing to sort, and is frequent enough for the loop's cost to show.
+        item, values = writes[0].item, writes[0].values
+        only = (placement.group_of[item.shard], VoteUnit(txn, [], list(writes), None, True))
+        return Proposal(txn, [[only]], 1, len(item.key) + size_of(values), (item,), earlier, ())
     optimistic, locks = locks is None, locks or _NO_LOCKS
     slices: list[list[AddressedVoteUnit]] = []
     # Keys that are held at different majorities are voted on apart. A waiter may have taken
