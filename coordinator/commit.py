@@ -6,7 +6,7 @@ majority. One that is refused is left out of the decision, and the rest go on.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum
@@ -104,10 +104,10 @@ class Committer:
         """Have a majority of each group vote, slice by slice, until a transaction fails."""
         voting = _Voting()
         for units in slices:
-            voting.asked = {}
+            voting.asked = defaultdict(list)
             for group, vote_unit in units:
                 for node in group:
-                    voting.asked.setdefault(node, []).append(vote_unit)
+                    voting.asked[node].append(vote_unit)
             voting.involved.update(dict.fromkeys(voting.asked))
             groups = dict.fromkeys(group for group, _ in units)
             needed = self._peers.enough_for(groups, voters)

@@ -55,7 +55,7 @@ def build_proposal(
     placement: Placement,
     txn: TxnId,
     reads: Sequence[Seen],
-    writes: Sequence[Write],
+    writes: list[Write],
     locks: HeldLocks | None = None,
     tables: Mapping[int, Table] | None = None,
     earlier: int = 0,
@@ -68,7 +68,7 @@ def build_proposal(
     if locks is None and len(writes) == 1 and not (reads or tables):
         # A bare put has nothing to sort, and is frequent enough for the loop's cost to show.
         item, values = writes[0].item, writes[0].values
-        only = (placement.group_of[item.shard], VoteUnit(txn, [], list(writes), None, True))
+        only = (placement.group_of[item.shard], VoteUnit(txn, [], writes, None, True))
         return Proposal(txn, [[only]], 1, len(item.key) + size_of(values), (item,), earlier, ())
     optimistic, locks = locks is None, locks or _NO_LOCKS
     slices: list[list[AddressedVoteUnit]] = []
