@@ -124,8 +124,8 @@ def connect(
     return factory(url, **options)
 
 
-def __getattr__(name: str) -> int:
+def __getattr__(name: str) -> Any:
     """Return SQLite's constants, such as the values of an error's `sqlite_errorcode`."""
     if name.startswith("SQLITE_") and hasattr(sqlite3, name):
-        return int(getattr(sqlite3, name))
+        return getattr(sqlite3, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

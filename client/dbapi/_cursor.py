@@ -39,6 +39,8 @@ class Cursor(sqlite3.Cursor):
         if not isinstance(connection, BaseConnection):
             raise TypeError(f"A cursor needs a Quorlite connection, not {connection!r}.")
         self._connection = connection
+        # The base class is not initialized, and from Python 3.15 it crashes on reading this unset.
+        self.row_factory = None
         self._arraysize = 1
         self._closed = False
         self._lastrowid: int | None = None
