@@ -14,6 +14,11 @@ ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELEC
 MANY = ENDLESS.format("i") + " LIMIT 2000"
 SLOW_JOIN = "SELECT count(*) FROM t a, t b, t c, t d WHERE a.x + b.x + c.x > d.x"
 
+# On a busy machine, a statement would otherwise reach its time limit before any other.
+patient = pytest.mark.parametrize(
+    "strict", [{"statement_seconds": 60}], indirect=True, ids=["patient"]
+)
+
 
 @pytest.fixture(scope="module")
 def strict(request):
@@ -59,6 +64,7 @@ async def test_a_cancelled_statement_writes_nothing(post):
     assert (await post(sql="SELECT * FROM kv WHERE key = 'cancelled'"))["rows"] == []
 
 
+@patient
 @pytest.mark.parametrize(
     ("statement", "limit"),
     [
@@ -78,7 +84,7 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     assert peak_bytes(strict, "n1") < 400 * MIB
 
 
-@pytest.mark.parametrize("strict", [{"statement_seconds": 60}], indirect=True, ids=["patient"])
+@patient
 async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(strict, post):
     greedy = f"SELECT length(max({', '.join(['randomblob(200000)'] * 900)}))"
     starts = (strict.directory / "n1.log").read_text().count("is running")

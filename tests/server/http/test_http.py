@@ -148,7 +148,7 @@ REFUSALS = [
     (("PUT", KEY, '"' + "x" * 4 * MIB + '"'), "too_large", "value_bytes"),
     (("PUT", KEY, " " * 32 * MIB + "1"), "too_large", "request_bytes"),
     (("PUT", KEY, "[" * 101 + "]" * 101), "too_large", "json_depth"),
-    (("PUT", KEY, "[" * 100_000), "too_large", "json_depth"),
+    (("PUT", KEY, "[" * 1_000_000), "too_large", "json_depth"),
     (("POST", KEY, "1"), "method_not_allowed", "PUT"),
     (("GET", KEY + "?consistency=any"), "bad_request", "stale"),
     (("GET", "/v1/kv?limit=0"), "bad_request", "limit"),
