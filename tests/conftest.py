@@ -1,5 +1,6 @@
 import compileall
 import gc
+import os
 import signal
 
 import pytest
@@ -16,10 +17,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Compile the product once, before the workers start.
-
-    Under PYTHONDONTWRITEBYTECODE, every node and command that a test starts would compile it anew.
-    """
+    """Make the many processes that the tests start quick to start."""
+    # Importing aiohttp loads the system's certificate authorities twice, and no test needs them.
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    # Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile the product anew.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(quorlite.__path__[0], quiet=1)
 

@@ -11,7 +11,7 @@ CATCHES = {
     "minority-quorum": ("registers", "partition", 0),
     "vote-before-fsync": ("model", "power-loss slow-disk kill", 2),
     "early-release": ("append", "delay", 0),
-    "no-version-check": ("append", "partition", 2),
+    "no-version-check": ("append", "partition", 3),
     "no-lease-check": ("ranges", "flapping reconnect", 0),
     "reads-do-not-wait": ("model", "delay loss", 2),
     "recovery-aborts": ("registers", "kill", 0),
