@@ -50,11 +50,13 @@ class TcpNetwork:
         """
 
         def forget(lookup: asyncio.Future[list[str]]) -> None:
-            del self._lookups[host]
+            if self._lookups.get(host) is lookup:
+                del self._lookups[host]
             # By now every dial may have given up, and the loop would log an unread error.
             lookup.exception()
 
-        if host not in self._lookups:
+        # A lookup can be done before `forget` has run, and its answer must not be used again.
+        if host not in self._lookups or self._lookups[host].done():
             self._lookups[host] = asyncio.get_running_loop().run_in_executor(None, _look_up, host)
             self._lookups[host].add_done_callback(forget)
         return await asyncio.shield(self._lookups[host])
