@@ -6,7 +6,7 @@ A key operation is declared in `protocol/operations.py`. Here `Program._add` say
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, assert_never
 
 import msgspec
 from msgspec import Raw
@@ -187,9 +187,11 @@ class Program:
             _writable(txn).write(item, (op.key, total, *deadline))
             self._count_result(len(total))
             return {"value": Raw(total)}
-        if row.values is not None:
-            _writable(txn).write(item, None)
-        return {"deleted": row.values is not None}
+        if isinstance(op, Delete):
+            if row.values is not None:
+                _writable(txn).write(item, None)
+            return {"deleted": row.values is not None}
+        assert_never(op)
 
     async def _run_on_range(self, txn: Transaction | Snapshot, op: Range) -> dict[str, Any]:
         span = keys.span_of(self._cluster, op)

@@ -12,11 +12,11 @@ import msgspec
 
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Values
+from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.matview.exact_sums import ExactSum, sum_of
 from quorlite.query.parse.tokens import quoted
 from quorlite.query.schema.inert_columns import bare_columns
-from quorlite.query.schema.key_encoding import encode
 from quorlite.query.schema.model import GENERATED, LONGEST_ENTRY_KEY, Derivation, Relation
 from quorlite.query.scratch.bulk_insert import insert_rows
 from quorlite.query.scratch.database import ScratchDatabase

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Callable
 from functools import cache
 
+from quorlite.protocol.key_encoding import hash_of
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.schema.key_encoding import hash_of
 
 # This maps a filter's size, in bits for each key, to the share of absent keys that pass it.
 BLOOM_FALSE_POSITIVES = {8: 0.036, 12: 0.011, 16: 0.0045, 24: 0.0012}

@@ -13,8 +13,8 @@ import msgspec
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment
 from quorlite.protocol.items import Record, Values, size_of
+from quorlite.protocol.key_encoding import hash_of
 from quorlite.query.planner.bloom import bloom_filter
-from quorlite.query.schema.key_encoding import hash_of
 
 SKETCH_HASHES = 256
 SKETCH_HASH_BITS = 32

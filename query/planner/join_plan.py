@@ -7,7 +7,8 @@ of subqueries come last, and are brought to the rows that they test in the same 
 
 A strategy is a way to get the two sides of one join onto the same nodes. To add one, name it in
 `protocol.answers.plan.Strategy`, write a method like `_repartition_option`, and list that in
-`_bring_together`. Afterwards each row of the stream must still be on exactly one node, with one
+`_bring_together` and in the console's menu.
+Afterwards each row of the stream must still be on exactly one node, with one
 copy of every row of the table that it matches. `_send` makes the step that moves rows.
 Give a side a `distribution` only if its rows are hashed that way, since later joins trust it.
 """

@@ -4,8 +4,8 @@ import re
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES
+from quorlite.protocol.key_encoding import decode_integer, decode_real
 from quorlite.protocol.messages import Wanted
-from quorlite.query.schema.key_encoding import decode_integer, decode_real
 from quorlite.query.schema.model import Schema
 
 # This matches one value as `key_encoding.encode` writes it: NULL, a number, text or a blob.

@@ -18,9 +18,9 @@ from xxhash import xxh3_64_intdigest
 from quorlite.nodes import sqlite
 from quorlite.protocol.catalog import KV, MARKERS, Table
 from quorlite.protocol.items import Item, Record, Values
+from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded, quoted
-from quorlite.query.schema.key_encoding import encode
 
 GENERATED = -1
 SEQUENCE_TABLE = "sqlite_sequence"

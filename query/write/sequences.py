@@ -15,7 +15,7 @@ from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import SEQUENCES
 from quorlite.protocol.errors import ConstraintViolation, OutcomeUnknown, RolledBack
 from quorlite.protocol.items import Item, Span
-from quorlite.query.schema.key_encoding import decode_integer, encode
+from quorlite.protocol.key_encoding import decode_integer, encode
 from quorlite.query.schema.model import Relation
 from quorlite.replication.peers import Failover
 

@@ -1,4 +1,4 @@
-// A plan, drawn from the `plan` in the answer to an EXPLAIN. protocol/plan_api.py has its shape.
+// A plan, drawn from the `plan` in the answer to an EXPLAIN. protocol/answers/plan.py has its shape.
 
 // A title quotes the statement's conditions, which may be very long.
 const TITLE_CHARACTERS = 400;
