@@ -134,7 +134,7 @@ def no_idempotency() -> list[Patch]:
 
 def stale_sql_replica() -> list[Patch]:
     """A replica runs a query's fragments without catching up."""
-    return [replaced(CatchUp, "complete", _returning(True))]
+    return [replaced(CatchUp, "complete_tables", _returning(True))]
 
 
 def no_table_locks() -> list[Patch]:

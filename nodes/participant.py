@@ -20,11 +20,11 @@ import msgspec
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.leases import Lease, Leases
-from quorlite.nodes.locks import Target
+from quorlite.nodes.locks import Target, overlap
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher, PeerSession
-from quorlite.protocol.items import Change, Row
+from quorlite.protocol.items import Change, Row, Span
 from quorlite.protocol.messages import (
     ABORT,
     Abandon,
@@ -117,13 +117,15 @@ class Participant:
         holders = self._locks.holders_against(target, False)
         return [self.prepared[lease.commit] for lease in holders if lease.commit]
 
-    def writers_in(self, shards: Container[int]) -> list[Prepared]:
-        """Return the prepared commits that write to these shards."""
+    def writers_in(self, shards: Container[int], span: Span | None = None) -> list[Prepared]:
+        """Return the prepared commits that write to these shards, or to a span in them."""
         return [
             prepared
-            for prepared in self.prepared.values()
+            for prepared in (
+                dict.fromkeys(self.writers_of(span)) if span else self.prepared.values()
+            )
             if any(
-                write.item.shard in shards
+                write.item.shard in shards and (span is None or overlap(span, write.item))
                 for vote_units in prepared.records.values()
                 for vote_unit in vote_units
                 for write in vote_unit.writes

@@ -4,7 +4,7 @@ A read first waits out the writes that were prepared on its data when it came: o
 already be committed. It does not wait for later ones, and no writer ever waits for it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import msgspec
@@ -16,7 +16,8 @@ from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
-from quorlite.protocol.items import Change, Item, Row, size_of
+from quorlite.protocol.catalog import MARKERS
+from quorlite.protocol.items import Change, Item, Row, Span, size_of
 from quorlite.protocol.messages import (
     AskLosses,
     ChangePage,
@@ -41,6 +42,15 @@ from quorlite.protocol.supervisor import Supervisor
 
 def digest_of(entries: list[LogEntry]) -> bytes:
     return xxh3_128_digest(msgspec.msgpack.encode(entries))
+
+
+def _spans_of(tables: Iterable[int] | None) -> Iterator[Span | None]:
+    """Yield the spans of these tables' rows and markers. None stands for all tables, in both."""
+    if tables is None:
+        yield None
+    for table in tables or ():
+        yield Span(table)
+        yield Span(MARKERS.id, table.to_bytes(8), (table + 1).to_bytes(8))
 
 
 class Reader:
@@ -181,13 +191,18 @@ class Reader:
 
     def _compare_log(self, request: CompareLog, call: Call) -> None:
         def compare() -> Message:
-            entries = self._store.log_page(request.shards, request.after, request.through)
+            self._store.flush()
+            entries, resume = self._store.log.page_to_compare(
+                request.shards, request.tables, request.after, request.through
+            )
             horizon = max(self._store.horizon[shard] for shard in request.shards)
             complete = min(self._store.complete[shard] for shard in request.shards)
             differing = None if digest_of(entries) == request.digest else entries
-            return LogPage(differing, horizon, complete)
+            return LogPage(differing, horizon, complete, resume)
 
-        writers = self._participant.writers_in(set(request.shards)) if request.wait else ()
+        shards, writers_in = set(request.shards), self._participant.writers_in
+        spans = _spans_of(request.tables) if request.wait else ()
+        writers = [prepared for span in spans for prepared in writers_in(shards, span)]
         self._wait_out(writers, call, compare)
 
     def _fetch(self, request: Fetch) -> Message:

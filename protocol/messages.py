@@ -630,6 +630,8 @@ class LogPage(Message):
     entries: list[LogEntry] | None
     horizon: int
     complete: int
+    # The entry after which the next page starts, unless this page is the last.
+    resume: LogEntry | None = None
 
 
 class CompareLog(Request[LogPage]):
@@ -641,6 +643,8 @@ class CompareLog(Request[LogPage]):
     digest: bytes
     # Whether to wait out what is prepared. Without that, the answer holds only what is applied.
     wait: bool = True
+    # With these, only the writes to their rows and their markers count.
+    tables: tuple[int, ...] | None = None
 
 
 class Fetched(Message):
@@ -732,8 +736,8 @@ class RunFragments(Request[Ran]):
 
     query: TxnId
     at: int
-    # Every shard that the query will read here, in its first request to this node.
-    shards: list[int] | None
+    # The shards that the query will read here of each table, in its first request to this node.
+    shards: dict[int, list[int]] | None
     parameters: dict[str, Any]
     fragments: list[Fragment]
 

@@ -5,12 +5,17 @@ the replicas have waited out what they have prepared, any majority has all those
 them. This replica compares its log since its last V with the logs of enough peers to make a
 majority, and fetches what it lacks. It is then complete through V. The work follows the writes
 since the last round, never the size of the data.
+
+A query needs that only of the tables that it reads, and the argument holds of each table alone. So
+it waits for, compares and fetches only the writes to their rows and to their markers, which carry
+their definitions. How far that got is kept in memory. Nothing is collected on the strength of it.
 """
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
@@ -31,6 +36,9 @@ from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, has_majority
 
 ABOVE_EVERY_VERSION = 2**62
+
+# These are table ids in order. None stands for all tables.
+Tables = tuple[int, ...] | None
 
 
 class CatchUp:
@@ -61,7 +69,9 @@ class CatchUp:
         self._now = asyncio.get_running_loop().time
         # Others collect on the strength of what we report, so a crash must not take it back.
         self._durable = dict(store.complete)
-        self._unit_locks: defaultdict[Unit, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[tuple[Unit, Tables], asyncio.Lock] = WeakValueDictionary()
+        # Queries have made these tables complete through later versions than their units.
+        self._table_marks: defaultdict[Unit, dict[int, int]] = defaultdict(dict)
         self._caught_up_at: float | None = None
         dispatcher.handle(AskProgress, self._report)
 
@@ -81,7 +91,7 @@ class CatchUp:
             while not await self._copier.logs_suffice(unit):
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS)
             # Peers must not wait out their prepared commits: they may be here for the same one.
-            while not await self._pull_from_majority(unit, ABOVE_EVERY_VERSION, wait=False):
+            while not await self._pull_from_majority(unit, None, ABOVE_EVERY_VERSION, wait=False):
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS)
 
     async def complete(self, shards: Iterable[int], version: int) -> bool:
@@ -89,6 +99,17 @@ class CatchUp:
         marks = self._store.complete
         behind = {self._placement.unit_of(s): None for s in shards if marks[s] < version}
         return all(await asyncio.gather(*[self._complete(unit, version) for unit in behind]))
+
+    async def complete_tables(self, shards: Mapping[int, Iterable[int]], version: int) -> bool:
+        """Do as `complete` does, but only for the shards that are given for each table."""
+        marks = self._store.complete
+        behind: defaultdict[Unit, list[int]] = defaultdict(list)
+        for table, read in sorted(shards.items()):
+            for unit in {self._placement.unit_of(s): None for s in read if marks[s] < version}:
+                if self._mark(unit, (table,)) < version:
+                    behind[unit].append(table)
+        work = [self._complete(unit, version, tuple(tables)) for unit, tables in behind.items()]
+        return all(await asyncio.gather(*work))
 
     def _report(self, _: AskProgress, call: Call) -> None:
         lag = None if self._caught_up_at is None else self._now() - self._caught_up_at
@@ -127,57 +148,73 @@ class CatchUp:
         if all(completed):
             self._caught_up_at = started
 
-    async def _complete(self, shards: Unit, version: int) -> bool:
-        # Queries that come together then share the work.
-        async with self._unit_locks[shards]:
-            if min(self._store.complete[shard] for shard in shards) >= version:
+    async def _complete(self, shards: Unit, version: int, tables: Tables = None) -> bool:
+        """Become complete through a version in some tables of a unit, or in all of them."""
+        # Queries of the same tables that come together then share the work.
+        async with self._locks.setdefault((shards, tables), asyncio.Lock()):
+            if self._mark(shards, tables) >= version:
                 return True
             if not await self._copier.logs_suffice(shards):
                 return False
             # This node goes first, to wait out its own prepared commits, and asks for no entries.
-            if not await self._pull(self._peers.name, shards, version, version, wait=True):
+            if not await self._pull(self._peers.name, shards, tables, version, version, wait=True):
                 return False
-            if not await self._pull_from_majority(shards, version, wait=True):
+            if not await self._pull_from_majority(shards, tables, version, wait=True):
                 return False
-            self._store.mark_complete(shards, version)
+            marks = self._table_marks[shards]
+            if tables is None:
+                self._store.mark_complete(shards, version)
+                self._table_marks[shards] = {t: v for t, v in marks.items() if v > version}
+            else:
+                marks.update((table, max(version, marks.get(table, 0))) for table in tables)
             return True
 
-    async def _pull_from_majority(self, shards: Unit, version: int, wait: bool) -> bool:
+    def _mark(self, shards: Unit, tables: Tables) -> int:
+        """Return the version through which a unit is complete, in these tables or in all."""
+        whole = min(self._store.complete[shard] for shard in shards)
+        marks = self._table_marks[shards]
+        return max(whole, min((marks.get(table, 0) for table in tables or ()), default=0))
+
+    async def _pull_from_majority(
+        self, shards: Unit, tables: Tables, version: int, wait: bool
+    ) -> bool:
         group = self._placement.group_of[shards[0]]
-        start = min(self._store.complete[shard] for shard in shards)
+        start = self._mark(shards, tables)
         heard = [self._peers.name]
         for peer in group:
             if has_majority(group, heard):
                 break
-            if peer not in heard and await self._pull(peer, shards, start, version, wait):
+            if peer not in heard and await self._pull(peer, shards, tables, start, version, wait):
                 heard.append(peer)
         return has_majority(group, heard)
 
     async def _pull(
-        self, peer: str, shards: tuple[int, ...], start: int, version: int, wait: bool
+        self, peer: str, shards: Unit, tables: Tables, start: int, version: int, wait: bool
     ) -> bool:
         """Fetch the writes that one peer has logged and this replica has not.
 
         Say if that worked.
         """
-        after = end_of(start)
-        while True:
-            mine = self._store.log_page(shards, after, version)
-            request = CompareLog(shards, after, version, digest_of(mine), wait)
+
+        def logged(after: LogEntry) -> list[LogEntry]:
+            self._store.flush()
+            return self._store.log.page_to_compare(shards, tables, after, version)[0]
+
+        after: LogEntry | None = end_of(start)
+        while after:
+            request = CompareLog(shards, after, version, digest_of(logged(after)), wait, tables)
             page = await self._peers.ask(peer, request)
             if isinstance(page, Refusal):
                 return False
             self._adopt_horizon(shards, start, page.horizon)
-            theirs = mine if page.entries is None else page.entries
-            if theirs is not mine:
+            if page.entries:
                 # Read ours again: most of the difference is applies that were on their way.
-                held = set(self._store.log_page(shards, after, version))
-                missing = [entry for entry in theirs if entry not in held]
+                held = set(logged(after))
+                missing = [entry for entry in page.entries if entry not in held]
                 if not await self._fetch(peer, shards, start, missing):
                     return False
-            if len(theirs) < limits.LOG_PAGE_ENTRIES:
-                return True
-            after = theirs[-1]
+            after = page.resume
+        return True
 
     async def _fetch(
         self, peer: str, shards: tuple[int, ...], start: int, entries: list[LogEntry]

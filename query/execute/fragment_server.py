@@ -1,7 +1,7 @@
 """Serves a replica's side of a query: runs fragments, and keeps their output for others to pull.
 
 Any one replica may be stale, and a filter pushed to it would then be silently wrong. So before
-its first fragment it catches up through the query's version, exactly as anti-entropy does.
+its first fragment it catches up through the query's version, in the tables that the query reads.
 """
 
 import asyncio
@@ -95,7 +95,7 @@ class FragmentServer:
     async def _answer(self, query: _Query, request: RunFragments, call: Call) -> None:
         """Catch up through the query's version, run its fragments, and reply."""
         if request.shards is not None:
-            if not await self._catch_up.complete(request.shards, request.at):
+            if not await self._catch_up.complete_tables(request.shards, request.at):
                 call.reply(Refusal(Reason.BUSY))
                 return
             self._store.publish()

@@ -82,11 +82,12 @@ class StepExecutor:
             self.meter.count(site, notice)
 
     async def _run_at(self, site: str, steps: list[Step]) -> None:
-        shards = None
+        shards: dict[int, list[int]] | None = None
         if site not in self._opened:
             self._opened[site] = None
-            reads = (read for step in self._numbers for read in step.reads.get(site, ()))
-            shards = sorted({shard for read in reads for shard in read.shards})
+            shards = {}
+            for read in (read for step in self._numbers for read in step.reads.get(site, ())):
+                shards[read.table] = sorted({*shards.get(read.table, ()), *read.shards})
         known = len(self._parameters.values)
         mentioned = {int(place) for step in steps for place in _PARAMETER.findall(step.sql)}
         parameters = self._parameters.named_by_place({p for p in mentioned if 0 < p <= known})
