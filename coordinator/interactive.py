@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.deferral import Deferral, outlived_history
 from quorlite.coordinator.key_queue import KeyQueue, QueuePlace
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import (
@@ -37,6 +38,7 @@ from quorlite.protocol.errors import (
     Overloaded,
     QuorliteError,
     RolledBack,
+    SnapshotTooOld,
     TooLarge,
     TransactionExpired,
     Unavailable,
@@ -71,6 +73,12 @@ class InteractiveTransaction:
     latest: str | None = None
     begun_by: Idempotency | None = None
     idempotency_keys: set[str] = field(default_factory=set)
+    # A deferred transaction has this until it has locked what it read.
+    deferral: Deferral | None = None
+
+    @property
+    def read_only(self) -> bool:
+        return isinstance(self.txn, Snapshot) and self.deferral is None
 
 
 class InteractiveTransactions:
@@ -100,6 +108,7 @@ class InteractiveTransactions:
         hold: bool = False,
         as_of: int | None = None,
         idempotency: Idempotency | None = None,
+        deferred: bool = False,
     ) -> tuple[str, bytes]:
         """Open a transaction and run its first operations. Return its token and their results."""
         cluster = self._cluster
@@ -120,8 +129,9 @@ class InteractiveTransactions:
             )
         token = f"{cluster.peers.name}-{self._random.randbytes(12).hex()}-{age}"
         txn_id = txn.id if isinstance(txn, Transaction) else next(cluster.txn_ids)
+        deferral = Deferral(cluster, txn) if deferred and isinstance(txn, Transaction) else None
         self._open[token] = InteractiveTransaction(
-            txn, queue_place, txn_id, self._now(), begun_by=idempotency
+            txn, queue_place, txn_id, self._now(), begun_by=idempotency, deferral=deferral
         )
         if idempotency:
             self._begun_by[idempotency] = token
@@ -142,10 +152,8 @@ class InteractiveTransactions:
         """Say whether the transaction is open, and would commit these with no write."""
         if (opened := self._open.get(token)) is None:
             return False
-        txn = opened.txn
-        return isinstance(txn, Snapshot) or not (
-            txn.has_writes or Program(self._cluster, ops).writes
-        )
+        has_writes = isinstance(opened.txn, Transaction) and opened.txn.has_writes
+        return opened.read_only or not (has_writes or Program(self._cluster, ops).writes)
 
     async def commit(
         self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
@@ -195,7 +203,7 @@ class InteractiveTransactions:
         async with self._use(token, program) as opened:
             if idempotency:
                 self._spend(opened, idempotency.key)
-            txn = opened.txn
+            txn = await self._ready_for(opened, program)
             if isinstance(txn, Transaction):
                 txn.save()
             try:
@@ -214,6 +222,18 @@ class InteractiveTransactions:
                 return outcome_at(PENDING, results).results
         raise undone
 
+    async def _ready_for(
+        self, opened: InteractiveTransaction, program: Program
+    ) -> Transaction | Snapshot:
+        """Return what a program is to run in. A deferred transaction may first take its locks."""
+        if opened.deferral and program.locks_exclusively:
+            opened.txn = opened.deferral.transaction
+            await opened.deferral.lock_reads(program)
+            opened.deferral = None
+        elif opened.deferral and program.ops:
+            opened.txn = await opened.deferral.snapshot()
+        return opened.txn
+
     def _spend(self, opened: InteractiveTransaction, idempotency_key: str) -> None:
         """Note a key as used. A repeat gets this far only if `repeats` has dropped its answer."""
         if idempotency_key in opened.idempotency_keys:
@@ -231,7 +251,8 @@ class InteractiveTransactions:
         self, token: str, program: Program, idempotency: Idempotency | None
     ) -> Outcome:
         async with self._use(token, program) as opened:
-            txn, opened.committing = opened.txn, True
+            opened.committing = True
+            txn = await self._ready_for(opened, program)
             if isinstance(txn, Snapshot):
                 outcome = Outcome(txn.version, await program.run(txn))
             else:
@@ -274,7 +295,7 @@ class InteractiveTransactions:
     async def _use(self, token: str, program: Program) -> AsyncIterator[InteractiveTransaction]:
         """Give one request sole use of a transaction, and end the transaction if it raises."""
         opened = self._find(token)
-        if isinstance(opened.txn, Snapshot) and program.locks_exclusively:
+        if opened.read_only and program.locks_exclusively:
             raise BadRequest(
                 "A read-only transaction cannot write or read for_update; "
                 "begin one without read_only."
@@ -292,6 +313,10 @@ class InteractiveTransactions:
                 # Whatever a request met after its locks were taken away, this is the cause.
                 if opened.cancelled:
                     raise Cancelled(CANCELLED) from None
+                # Nobody asked for this snapshot, and a new attempt gets another.
+                if opened.deferral and isinstance(failure, SnapshotTooOld):
+                    self._end(token, conflict := outlived_history())
+                    raise conflict from None
                 self._end(token, failure)
                 raise
             except Exception:
@@ -333,8 +358,9 @@ class InteractiveTransactions:
             return
         if opened.idle_timer:
             opened.idle_timer.cancel()
-        if isinstance(opened.txn, Transaction):
-            opened.txn.release()
+        txn = opened.deferral.transaction if opened.deferral else opened.txn
+        if isinstance(txn, Transaction):
+            txn.release()
         if opened.begun_by:
             del self._begun_by[opened.begun_by]
         self._key_queue.end(opened.queue_place)

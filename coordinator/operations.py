@@ -78,6 +78,11 @@ class Program:
         """Return the key locks needed, sorted: programs that follow one order cannot deadlock."""
         return [self._claims[item] for item in sorted(self._claims)]
 
+    def expected_claims(self) -> list[Claim]:
+        """Return the claims of its key operations, and those that its statements can foresee."""
+        statements = (op for op in self.ops if not isinstance(op, _OnKeys))
+        return [*self._claims.values(), *(c for op in statements for c in op.claims() or ())]
+
     def all_claims(self) -> list[Claim] | None:
         """Return the claims of both key operations and statements, or None if it fits no convoy.
 
@@ -173,6 +178,8 @@ class Program:
             _writable(txn).write(item, (op.key, str(op.value, "utf-8"), *deadline))
             return {}
         row = await txn.read(item)
+        if isinstance(txn, Snapshot) and txn.read_set:
+            txn.read_set.add_row(item, row, self._key_shards)
         if isinstance(op, Get):
             return self._entry(item, row)
         if isinstance(op, Check):
@@ -206,7 +213,17 @@ class Program:
             items.append(self._entry(change.item, change.row))
             if len(items) > self._cluster.limits.transaction_rows:
                 raise too_many_rows(self._cluster.limits.transaction_rows)
+            if len(items) == op.limit:
+                # What lies past the last item has no bearing on the answer.
+                key = change.item.key
+                span = span.within(key, None) if op.reverse else span.within(b"", key + b"\0")
+        if isinstance(txn, Snapshot) and txn.read_set:
+            txn.read_set.add_span(span, self._key_shards, self._key_shards)
         return {"items": items}
+
+    @property
+    def _key_shards(self) -> range:
+        return range(len(self._cluster.placement.catalog.shards))
 
     def _entry(self, item: Item, row: Row) -> dict[str, Any]:
         self._count_result(size_of(row.values or (item.key,)) + keys.ENTRY_BYTES)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.read_set import ReadSet
 from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.items import Change, Item, Row, Span
 from quorlite.replication.placement import Group
@@ -14,8 +15,10 @@ from quorlite.replication.placement import Group
 class Snapshot:
     """Is a read-only transaction, all of whose reads see the same version."""
 
-    def __init__(self, cluster: Cluster, version: int) -> None:
+    def __init__(self, cluster: Cluster, version: int, read_set: ReadSet | None = None) -> None:
         self.version = version
+        # A deferred transaction has one. Whoever uses a row or a range must add it there.
+        self.read_set = read_set
         # The SQL layer's state between statements.
         self.context: Any = None
         self._cluster = cluster

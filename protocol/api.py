@@ -137,6 +137,9 @@ class Begin(Operations):
     """Begins a transaction, and may run its first operations."""
 
     read_only: bool = False
+    deferred: Annotated[
+        bool, Field(description="Read a snapshot, and lock what was read only at the first write")
+    ] = False
     as_of: AsOf | None = None
     hold: Annotated[
         bool, Field(description="Keep a read-only transaction's history for as long as it is open")

@@ -125,7 +125,7 @@ class StatementRunner:
         past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
         # The end of a rebuild changes no marker, so markers cannot vouch for an older snapshot.
         if past or (isinstance(txn, Snapshot) and txn.version < session.schemas.latest_since):
-            await session.hold_schema()
+            await session.use_snapshot_schema()
         schema = session.schema
         compiled = cache.get((schema, statement))
         if compiled is None:

@@ -6,7 +6,7 @@ own rows, under the same kind of lock, and a change of schema locks them all.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -132,6 +132,7 @@ class StatementSession:
         # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
         self.bytes_moved = 0
+        self._read_set = txn.read_set if isinstance(txn, Snapshot) else None
         self._absent: list[Item] = []
         self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
 
@@ -152,17 +153,44 @@ class StatementSession:
         """Read the transaction's own schema, for a statement that is about the schema itself."""
         txn, schemas, schema = self.txn, self.schemas, self.context.schema
         if isinstance(txn, Snapshot):
-            schema = schema or await schemas.from_row(await txn.read(schemas.item))
+            await self.use_snapshot_schema()
+            schema = self.schema
+            # Only the first change of schema creates the row, and none deletes it.
+            self.note_rows({schemas.item: Row(txn.version, () if schema.revision else None)})
         elif not txn.wrote(schemas.item):
             schema = await schemas.from_row(await txn.read(schemas.item, exclusive))
         assert schema
         self.schema, self.verified = schema, True
         self.remember(replace(self.context, schema=schema))
 
+    async def use_snapshot_schema(self) -> None:
+        """Use the snapshot's own schema. A deferred transaction still depends on markers alone."""
+        txn, schemas = self.txn, self.schemas
+        self.schema = self.context.schema or await schemas.from_row(await txn.read(schemas.item))
+        self.verified = self._read_set is None
+        self.remember(replace(self.context, schema=self.schema))
+
+    def note_rows(self, rows: Mapping[Item, Row]) -> None:
+        """Record rows and absent keys that the statement has read, for whoever needs to know."""
+        if self._read_set:
+            shards = self.schema.shards_by_table
+            for item, row in rows.items():
+                self._read_set.add_row(item, row, shards.get(item.table, ()))
+
+    def note_spans(self, spans: Iterable[Span], shards: Sequence[int]) -> None:
+        """Record ranges that the statement has read in these shards, for a deferred transaction."""
+        if self._read_set:
+            for span in spans:
+                self._read_set.add_span(span, shards, self.schema.shards_by_table[span.table])
+
     async def refresh(self, hold: bool = False) -> bool:
         """Look for a schema other than the one that was used, and say whether there is one."""
         used = self.schema
-        if hold or isinstance(self.txn, Snapshot) or self.context.schema:
+        if isinstance(self.txn, Snapshot):
+            await self.use_snapshot_schema()
+            if hold and self.schema.revision == used.revision:
+                await self.hold_schema()
+        elif hold or self.context.schema:
             await self.hold_schema()
         else:
             self.schema = await self.schemas.current()
@@ -185,7 +213,7 @@ class StatementSession:
 
     def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
         """Note the tables and views whose markers must be checked before the statement ends."""
-        if self.context.schema is None:
+        if self.context.schema is None or self._read_set:
             for relation in relations:
                 if relation.table.id != KV.id:
                     self._unverified[relation.table.id] = (relation.table.revision, relation.shards)
@@ -213,6 +241,7 @@ class StatementSession:
     async def lock_span(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
         """Lock a span of keys in these shards. A snapshot needs no lock."""
         await self._flush_view_changes(span.table)
+        self.note_spans([span], shards)
         if isinstance(self.txn, Transaction) and span.table not in self.context.created:
             await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
 
@@ -222,7 +251,8 @@ class StatementSession:
             return self.txn.version
         version = await self.cluster.council.snapshot()
         # Prepare lets a key be absent, present and absent again. A snapshot must not see that.
-        if any(await self._read_snapshot(Snapshot(self.cluster, version), self._absent)):
+        rows = await self._read_snapshot(Snapshot(self.cluster, version), self._absent)
+        if any(row.values for row in rows):
             raise lost_locks()
         return version
 
@@ -260,14 +290,15 @@ class StatementSession:
             rows = await self._read_snapshot(self.txn, [*markers, *items])
         else:
             rows = await self._read_locked(self.txn, list(markers), items, exclusive)
-        for (item, revision), values in zip(markers.items(), rows, strict=False):
-            if values is None or values[0] != revision:
+        for (item, revision), row in zip(markers.items(), rows, strict=False):
+            if row.values is None or row.values[0] != revision:
                 raise StaleSchema
             del self._unverified[int.from_bytes(item.key)]
         self.verified = not self._unverified
-        return rows[len(markers) :]
+        self.note_rows(dict(zip((*markers, *items), rows, strict=True)))
+        return [row.values for row in rows[len(markers) :]]
 
-    async def _read_snapshot(self, snapshot: Snapshot, items: list[Item]) -> list[Values | None]:
+    async def _read_snapshot(self, snapshot: Snapshot, items: list[Item]) -> list[Row]:
         rows: list[Row] = []
         size, most = 0, self.cluster.limits.transaction_bytes
         for start in range(0, len(items), PREFETCH_KEYS):
@@ -281,11 +312,11 @@ class StatementSession:
                     "transaction_bytes",
                 )
         self._count_traffic(items, rows)
-        return [row.values for row in rows]
+        return rows
 
     async def _read_locked(
         self, txn: Transaction, markers: list[Item], items: Sequence[Item], exclusive: bool
-    ) -> list[Values | None]:
+    ) -> list[Row]:
         # Nobody else can see a table that this transaction has created.
         created = self.context.created
         shared = sorted({i for i in items if i.table not in created and not txn.wrote(i)})
@@ -296,7 +327,7 @@ class StatementSession:
         )
         self._absent += [item for item in shared if txn.seen(item).values is None]
         self._count_traffic(unread, [txn.seen(item) for item in unread])
-        return [txn.seen(item).values for item in (*markers, *items)]
+        return [txn.seen(item) for item in (*markers, *items)]
 
     def _count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
         """Count the bytes of a read by key, in which every replica gets the item and answers."""

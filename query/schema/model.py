@@ -367,6 +367,11 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
         return {relation.table.id: relation for relation in self.relations.values()}
 
     @cached_property
+    def shards_by_table(self) -> dict[int, Sequence[int]]:
+        """Return the shards of every stored table, hidden or not, by its id."""
+        return {t.id: each.shards for each in self.relations.values() for t in each.tables}
+
+    @cached_property
     def views_by_base(self) -> dict[int, list[Relation]]:
         """Return the materialized views of each table that has any, by the table's id."""
         views: dict[int, list[Relation]] = {}

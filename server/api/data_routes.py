@@ -163,11 +163,18 @@ def _once(handler: Handler) -> Handler:
 @_once
 async def begin(node: Coordinator, request: RouteInput) -> object:
     body: api.Begin = request.body
-    if request.read_only and not body.read_only:
+    if request.read_only and not (body.read_only or body.deferred):
         raise read_only.forbidden("begin a transaction that takes locks; make it `read_only`")
     ops = await _parsed(node, request, body.ops)
     token, results = await node.transactions.begin(
-        ops, body.read_only, body.retry_of, body.hold, body.as_of, request.idempotency
+        ops,
+        # The read-only token's deferred transaction can never come to write.
+        body.read_only or request.read_only,
+        body.retry_of,
+        body.hold,
+        body.as_of,
+        request.idempotency,
+        body.deferred,
     )
     return {"txn": token, "results": Raw(results)}
 

@@ -6,7 +6,6 @@ All of its work runs on snapshots, so it holds no lock and can make no writer wa
 from collections.abc import Sequence
 
 from quorlite.coordinator.operations import Operation, Program
-from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol.errors import Forbidden
 from quorlite.protocol.operations import SqlStatement
 from quorlite.server.node import Coordinator
@@ -26,7 +25,7 @@ def check_operations(node: Coordinator, ops: Sequence[Operation]) -> None:
 
 def check_transaction(node: Coordinator, txn: str) -> None:
     opened = node.transactions.by_token.get(txn)
-    if opened and not isinstance(opened.txn, Snapshot):
+    if opened and not opened.read_only:
         raise forbidden("use or end a transaction that can write")
 
 

@@ -144,7 +144,7 @@ def _interactive(
     return OpenTransaction(
         opened.id,
         interactive=True,
-        read_only=isinstance(opened.txn, Snapshot),
+        read_only=opened.read_only,
         committing=opened.committing,
         seconds=now - opened.began,
         idle_seconds=None if opened.idle_since is None else now - opened.idle_since,
