@@ -1,6 +1,7 @@
 """Rewrites an INSERT to ask for its rows' ids, which a scratch database would otherwise pick."""
 
 from dataclasses import dataclass
+from itertools import count
 
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.syntax import COMPOUNDS, Insert, parse_insert, take_with
@@ -62,9 +63,9 @@ def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[s
     if not source:
         return f"VALUES ({NEXT_ID}(0))", 1
     if source[0].keyword == "VALUES" and all(token.word in ("", ",") for token in source[1:]):
-        rows = [
-            _row(text, row.items, place, f"{NEXT_ID}({n})") for n, row in enumerate(source[1::2])
-        ]
+        # SQLite would add each bare number to a list that it searches for every call in any row.
+        calls = (f"{NEXT_ID}(abs({number}))" for number in count())
+        rows = [_row(text, row.items, place, next(calls)) for row in source[1::2]]
         return "VALUES " + ", ".join(rows), len(rows) if place is None else 0
     columns = [f"c{number}" for number in range(width)]
     results = [*columns, f"{NEXT_ID}(NULL)"] if place is None else list(columns)

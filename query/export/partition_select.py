@@ -6,6 +6,8 @@ No row's fate depends on another's, so the partitions together give what the sta
 from contextlib import closing
 from dataclasses import dataclass
 
+import apsw
+
 from quorlite.nodes.sqlite import SQLITE_FAILURES, connect
 from quorlite.protocol.errors import NotFound, SqlError, Unsupported
 from quorlite.query.analysis.expressions import TRUTH_VALUES, NotPortable, Rewriter
@@ -110,6 +112,6 @@ def _compile(statement: Statement, parameters: Parameters, definition: str) -> N
         try:
             connection.execute(overflow.sql, overflow.bindings, explain=1)
         except SQLITE_FAILURES as failure:
-            raise translated(
-                failure, place_of(failure, statement, overflow.sql == statement.text)
-            ) from None
+            if isinstance(failure, apsw.Error):
+                overflow.correct(failure)
+            raise translated(failure, place_of(failure, statement)) from None

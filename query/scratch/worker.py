@@ -8,7 +8,7 @@ from typing import Any, TypeVarTuple
 import apsw
 
 from quorlite.protocol.runtime import Result, Workers
-from quorlite.query.parse.variables import MOST_VARIABLES, Bindings, OverflowBindings
+from quorlite.query.parse.variables import Bindings, OverflowBindings, suits_sqlite
 
 Arguments = TypeVarTuple("Arguments")
 # A description has the name and the declared type of each column of a result.
@@ -40,11 +40,12 @@ class Worker:
 
         `on_compiled` is given its columns, and may say not to run it after all.
         """
-        if len(bindings) <= MOST_VARIABLES and on_compiled is None:
+        overflows = not suits_sqlite(sql, bindings)
+        if not overflows and on_compiled is None:
             return self.connection.execute(sql, bindings)
         cursor = self.connection.cursor()
         as_written: Callable[[str], str] = str
-        if overflows := len(bindings) > MOST_VARIABLES:
+        if overflows:
             overflow = OverflowBindings(sql, bindings)
             sql, bindings, as_written = overflow.sql, overflow.bindings, overflow.as_written
             overflow.define_in(self.connection)
@@ -58,8 +59,7 @@ class Worker:
             return cursor
         except apsw.Error as failure:
             if overflows:
-                # The offset is a place in the rewritten text, and not in the caller's.
-                vars(failure).pop("error_offset", None)
+                overflow.correct(failure)
             raise
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
