@@ -13,7 +13,8 @@ from quorlite.chaos.workloads.expiring import Expiring
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
 from quorlite.chaos.workloads.joins import Joins
 from quorlite.chaos.workloads.lists import ListAppend, Ranges, SqlRanges
-from quorlite.chaos.workloads.model import Model
+from quorlite.chaos.workloads.model import KeyOperations
+from quorlite.chaos.workloads.predicates import Predicates
 from quorlite.chaos.workloads.registers import Registers
 from quorlite.chaos.workloads.unique import UniqueInserts
 from quorlite.chaos.workloads.views import Views
@@ -33,7 +34,8 @@ WORKLOADS: dict[str, type[Workload]] = {
     "watch": KeyFeed,
     "sql-watch": TableFeed,
     "expiry": Expiring,
-    "model": Model,
+    "model": KeyOperations,
+    "predicates": Predicates,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10

@@ -1,0 +1,51 @@
+"""Records the transactions of a workload that is judged by a replay on a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from random import Random
+
+from quorlite.chaos.check.replay import Model, Record, replay
+from quorlite.chaos.workloads.attempts import Attempt, Json, put
+from quorlite.chaos.workloads.workload import Workload
+from quorlite.protocol.errors import CheckFailed, QuorliteError
+
+
+class ReplayedWorkload(Workload):
+    """This kind of workload keeps every operation and result, and a receipt for each commit."""
+
+    def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
+        super().__init__(space, random, numbers)
+        self.records: list[Record] = []
+        # Events are counted and not timed, so that no two have the same moment.
+        self.moments = count()
+
+    @contextmanager
+    def recorded(self, attempt: Attempt) -> Iterator[Record]:
+        """Record one transaction, with the error that ends it."""
+        self.records.append(record := Record(next(self.moments)))
+        try:
+            yield record
+        except QuorliteError as failure:
+            record.error, record.refused = failure.code, not attempt.in_doubt
+            record.validated = isinstance(failure, CheckFailed)
+            raise
+        finally:
+            record.ended = next(self.moments)
+
+    async def commit(self, attempt: Attempt, record: Record, ops: list[Json]) -> None:
+        """End a transaction with these operations, and note the version that it is told."""
+        record.ops += ops
+        answer = await attempt.commit(ops)
+        record.results += answer["results"]
+        record.version = answer["version"]
+
+    def receipt(self, record: Record) -> Json:
+        """Return the operation that writes a transaction's receipt."""
+        record.receipt = f"{self.space}/receipt/{next(self.numbers)}"
+        return put(record.receipt, 1)
+
+    async def judge(self, attempt: Attempt, model: Model) -> None:
+        """Read the receipts, and replay every recorded transaction on an empty model."""
+        items = (await attempt.pages(f"{self.space}/receipt/", 1000))["items"]
+        replay(self.records, {item["key"]: item["version"] for item in items}, model)
