@@ -65,6 +65,7 @@ class RejectedPlan(Answer):
 
     strategy: Strategy
     estimated: Annotated[PlanCost | None, Meta(description="Null if it does not apply")]
+    reason: Annotated[str, Meta(description="Why it was not chosen, in words that may change")]
 
 
 class QueryPlan(Answer):

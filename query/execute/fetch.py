@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quorlite.protocol import fallbacks, limits
-from quorlite.protocol.answers.plan import Strategy
+from quorlite.protocol.answers.plan import RejectedPlan, Strategy
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item, Values, size_of
@@ -31,6 +31,7 @@ from quorlite.query.planner import choose as planner
 from quorlite.query.planner import explain
 from quorlite.query.planner.inputs import PlannerInput
 from quorlite.query.planner.plan import Plan
+from quorlite.query.planner.rejections import rejected_plans
 from quorlite.query.planner.replica_choice import ReplicaChoice
 from quorlite.query.planner.split_select import FinalStage, final_stage_of
 from quorlite.query.planner.statistics import (
@@ -105,7 +106,7 @@ class RowFetcher:
         self._by_key = all(isinstance(lookup, ByKey) for lookup in self._lookups)
         self._shards: dict[int, Sequence[int]] = {}
         self._own_writes: dict[int, dict[Item, Values | None]] = {}
-        self._alternatives: dict[Strategy, Plan | None] = {}
+        self._rejected: list[RejectedPlan] = []
         self._at = self._size = 0
         # Once a fragment has failed, whole tables are fetched, which is always right.
         self._fetches_whole_tables = False
@@ -142,7 +143,7 @@ class RowFetcher:
     def choice(self) -> explain.Choice:
         """Return how the statement gets its rows, for EXPLAIN."""
         if self.plan:
-            return explain.Choice(self.plan, self._alternatives)
+            return explain.Choice(self.plan, self._rejected)
         gets = []
         for reference, lookup in zip(self._references, self._lookups, strict=True):
             assert isinstance(lookup, ByKey)
@@ -277,10 +278,8 @@ class RowFetcher:
         ):
             await self._gather_statistics(planner_input, final_stage, ranks, explaining)
         self.plan = planner.choose(planner_input, final_stage, self._strategy)
-        if explaining and len(planner_input.references) > 1:
-            self._alternatives = {
-                s: planner.forced_plan(planner_input, final_stage, s) for s in planner.STRATEGIES
-            }
+        if explaining:
+            self._rejected = rejected_plans(planner_input, final_stage, self._strategy, self.plan)
         return self.plan
 
     async def _gather_statistics(

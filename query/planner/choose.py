@@ -53,6 +53,10 @@ def is_small(planner_input: PlannerInput) -> bool:
     )
 
 
+def is_worth_joining_on_nodes(joining: Plan, fetching: Plan) -> bool:
+    return joining.cost * JOINING_HANDICAP + JOINING_HANDICAP_BYTES < fetching.cost
+
+
 def columns_to_measure(
     planner_input: PlannerInput, final_stage: FinalStage | None
 ) -> list[tuple[ColumnRef, str]]:
@@ -110,6 +114,6 @@ def choose(
         and not is_small(planner_input)
     ):
         joining = plan_joins_on_nodes(planner_input, final_stage, None)
-        if joining.cost * JOINING_HANDICAP + JOINING_HANDICAP_BYTES < plan.cost:
+        if is_worth_joining_on_nodes(joining, plan):
             return joining
     return plan

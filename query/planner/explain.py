@@ -15,6 +15,7 @@ from quorlite.protocol.answers.plan import (
 )
 from quorlite.protocol.fragments import Form
 from quorlite.query.planner.plan import Plan, RecursionRound, Step
+from quorlite.query.planner.rejections import COSTS_MORE, DOES_NOT_APPLY
 
 # A tree is a line, and the trees under it.
 Tree = tuple[str, list["Tree"]]
@@ -40,8 +41,7 @@ class Choice:
     """Holds how a statement gets its rows, which is by a plan or else by key."""
 
     plan: Plan | None = None
-    # This has the plan that forcing each strategy would give, or None where it does not apply.
-    alternatives: dict[Strategy, Plan | None] = field(default_factory=dict)
+    rejected: list[RejectedPlan] = field(default_factory=list)
     # These are the titles of the reads by key.
     gets: list[str] = field(default_factory=list)
 
@@ -74,13 +74,9 @@ def described(choice: Choice, node: str, actual: PlanMeasurement | None) -> Quer
         inputs=inputs,
         steps=steps,
         strategies=list(dict.fromkeys([*plan.strategies, *reducing])) if plan else [],
-        estimated=_cost_of(plan),
+        estimated=PlanCost(bytes_moved=plan.bytes, cost=plan.cost) if plan else None,
         actual=actual,
-        rejected=[
-            RejectedPlan(strategy=strategy, estimated=_cost_of(other))
-            for strategy, other in choice.alternatives.items()
-            if not (plan and other and _outline(other) == _outline(plan))
-        ],
+        rejected=choice.rejected,
     )
 
 
@@ -110,16 +106,6 @@ def _added_up(rounds: list[RecursionRound]) -> PlanRounds:
         bytes_moved=sum(each.bytes for each in rounds),
         fetched_whole=[label for each in rounds for label in each.wholes],
     )
-
-
-def _cost_of(plan: Plan | None) -> PlanCost | None:
-    return PlanCost(bytes_moved=plan.bytes, cost=plan.cost) if plan else None
-
-
-def _outline(plan: Plan) -> list[tuple[str, list[str]]]:
-    """Return what each step does and where, by which two plans can be told apart."""
-    steps = [*plan.steps, *(each.step for each in plan.recursion_plans)]
-    return [(step.title, list(step.reads)) for step in steps]
 
 
 def lines_of(plan: QueryPlan, choice: Choice) -> Iterator[str]:
@@ -187,14 +173,23 @@ def _verdict(choice: Choice) -> list[Tree]:
     if (plan := choice.plan) is None:
         return []
     chosen = " + ".join(plan.strategies) or "no join"
-    trees: list[Tree] = [(f"chosen: {chosen}, {_estimate(plan)}", [])]
-    rejected: list[Tree] = [
-        (f"{strategy}: {_estimate(other) if other else 'does not apply'}", [])
-        for strategy, other in choice.alternatives.items()
-        if [strategy] != plan.strategies
+    trees: list[Tree] = [(f"chosen: {chosen}, {_estimate(plan.bytes, plan.cost)}", [])]
+    rejected = [
+        _rejection(other)
+        for other in choice.rejected
+        # Forcing the chosen strategy on every join is worth a line only if that costs no more.
+        if [other.strategy] != plan.strategies or other.reason not in (COSTS_MORE, DOES_NOT_APPLY)
     ]
     return [*trees, ("rejected", rejected)] if rejected else trees
 
 
-def _estimate(plan: Plan) -> str:
-    return f"estimated {size(plan.bytes)} moved, cost {plan.cost:,.0f}"
+def _rejection(other: RejectedPlan) -> Tree:
+    """Return a rejected plan's line, with the reason under it unless the line shows that."""
+    if other.estimated is None:
+        return f"{other.strategy}: does not apply", []
+    line = f"{other.strategy}: {_estimate(other.estimated.bytes_moved, other.estimated.cost)}"
+    return line, [] if other.reason == COSTS_MORE else [(f"because {other.reason}", [])]
+
+
+def _estimate(moved: float, cost: float) -> str:
+    return f"estimated {size(moved)} moved, cost {cost:,.0f}"

@@ -59,10 +59,13 @@ function drawSteps({ steps, inputs }) {
   return list(inputs.map(item));
 }
 
-// Compares the strategies by cost, which is what the planner chooses by.
+// Compares the strategies by cost, and says why any that costs no more was rejected.
 function drawChoices(name, { estimated, rejected }) {
   const others = rejected.filter((each) => each.estimated);
   const unfit = rejected.filter((each) => !each.estimated).map((each) => each.strategy);
+  const cheap = others.filter(
+    (each) => Math.round(each.estimated.cost) <= Math.round(estimated.cost),
+  );
   const most = Math.max(estimated.cost, ...others.map((each) => each.estimated.cost));
   const row = (label, { bytes_moved, cost }) => [
     html("td.wraps", {}, label),
@@ -78,6 +81,9 @@ function drawChoices(name, { estimated, rejected }) {
     "div.choices.scrolls",
     {},
     table(["Strategy", ["Would move"], ["Cost"], ""], rows),
+    ...cheap.map((each) =>
+      html("p.reason", {}, html("b", {}, each.strategy), ` was rejected because ${each.reason}.`),
+    ),
     unfit.length > 0 && html("p.muted", {}, `Not applicable: ${unfit.join(", ")}`),
   );
 }

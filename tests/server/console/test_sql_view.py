@@ -64,6 +64,9 @@ def test_a_plan_is_drawn_with_what_it_moved(page, cluster, db, name, run):
     expect(page.locator("#plan .steps").first).to_contain_text(MARKUP)
     expect(page.locator("#plan .choices td").first).to_have_text("semijoin chosen")
     expect(page.locator("#plan .choices")).to_contain_text("ship")
+    expect(page.locator("#plan .choices")).to_contain_text(
+        "ship was rejected because the request forces semijoin."
+    )
     for table in "ab":
         db.sql(f"DROP TABLE {name}_{table}")
 
