@@ -120,9 +120,10 @@ class Rewrite:
             known.sort(key=lambda table: -table.revision)
             self._insert("tables", ((table.id, msgspec.msgpack.encode(table)) for table in known))
             self._missing.parts.append("tables")
-        # Format 2 has a narrower one.
-        widen = "UPDATE tables SET definition = ? WHERE id = ?"
-        self._draft.execute(widen, (msgspec.msgpack.encode(STORED_KV), KV.id))
+        if self._file.format == formats.OLDEST:
+            # That format has a narrower kv.
+            widen = "UPDATE tables SET definition = ? WHERE id = ?"
+            self._draft.execute(widen, (msgspec.msgpack.encode(STORED_KV), KV.id))
         stored: Iterable[Any] = self._draft.execute("SELECT definition FROM tables")
         return [_decode_table(definition) for (definition,) in stored]
 

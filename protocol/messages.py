@@ -686,6 +686,8 @@ class Progress(Message):
     mended: str | None
     # How many pages of the comparison after an upgrade it has done, or -1 once that has ended.
     compared: int
+    # The revision of the schema that last changed the indexes of its kv.
+    kv_revision: int = 0
 
 
 class AskProgress(Request[Progress]):

@@ -109,6 +109,8 @@ class Engine:
         sequences = Sequences(cluster)
         steps = RebuildSteps(pool, sequences, lambda: runtime.random.randrange(*ID_RANGE))
         self.rebuilder = Rebuilder(cluster, self._schemas, steps)
+        # Statements on kv check no marker, so only this tells an idle node of its indexes.
+        progress.on_report.append(lambda report: self.rebuilder.expect_revision(report.kv_revision))
         self.findings = Findings(cluster, self._schemas, self.rebuilder)
         self._services = Services(
             pool,

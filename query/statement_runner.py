@@ -86,7 +86,8 @@ class StatementRunner:
         if statement.verb == "REINDEX":
             await self._wait_for_rebuilds(statement)
         created = await change.run()
-        if statement.verb == "REINDEX":
+        kv = self._session.schema.relations["kv"].table
+        if statement.verb == "REINDEX" or kv.revision > self._session.schemas.latest.revision:
             services.rebuilder.expect_reindex()
         if statement.verb == "ANALYZE":
             services.planner_context.statistics.forget()

@@ -25,7 +25,7 @@ from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
-from quorlite.protocol.catalog import COUNCIL_SHARD
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
 from quorlite.replication.council import Council
@@ -130,6 +130,7 @@ class CatchUp:
                 losses=damaged_rows.loss_report(self._store, limits.LISTED_LOSSES),
                 mended=self._damage.latest,
                 compared=self._database.recall(COMPARED, int) or 0,
+                kv_revision=self._store.tables[KV.id].definition.revision,
             )
         )
 

@@ -1,6 +1,6 @@
 """Tracks how complete every replica is. Collection and the forgetting of decisions wait on this."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from quorlite.nodes.identity import Identity
@@ -18,6 +18,7 @@ class ClusterProgress:
         self, placement: Placement, peers: Peers, supervisor: Supervisor, identity: Identity
     ) -> None:
         self.reports: dict[str, Progress] = {}
+        self.on_report: list[Callable[[Progress], None]] = []
         self._placement = placement
         self._peers = peers
         self._supervisor = supervisor
@@ -67,6 +68,8 @@ class ClusterProgress:
         if isinstance(report, Progress):
             self.reports[node] = report
             self._placement.learn(report.pinned)
+            for callback in self.on_report:
+                callback(report)
             if node != self._peers.name:
                 catalog = self._placement.catalog
                 complete = max(report.complete.values(), default=0)

@@ -25,7 +25,7 @@ from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.cli.transfer.placement_text import members_of
 from quorlite.cli.transfer.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
-from quorlite.cli.transfer.tables import definitions_in, insert_statement
+from quorlite.cli.transfer.tables import SchemaObject, definitions_in, insert_statement
 from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE
 from quorlite.protocol.errors import NOTHING_WRITTEN
@@ -86,11 +86,11 @@ class Restore:
 
     def _begin(self) -> None:
         with self._db.transaction() as txn:
-            names = [d.name for d in definitions_in(lambda sql, params: txn.sql(sql, params).rows)]
-            if UNFINISHED_TABLE in names:
+            defined = definitions_in(lambda sql, params: txn.sql(sql, params).rows)
+            if any(definition.name == UNFINISHED_TABLE for definition in defined):
                 self._resume(txn)
             else:
-                _refuse_unless_empty(txn, names)
+                _refuse_unless_empty(txn, defined)
                 txn.sql(
                     f"CREATE TABLE {UNFINISHED_TABLE} "
                     "(checksum TEXT PRIMARY KEY, steps_done INTEGER NOT NULL, steps INTEGER)"
@@ -221,8 +221,8 @@ class Restore:
         )
 
 
-def _refuse_unless_empty(txn: quorlite.Transaction, names: list[str]) -> None:
-    held = [f"the table or view {quoted(name)}" for name in names if name != "kv"]
+def _refuse_unless_empty(txn: quorlite.Transaction, defined: list[SchemaObject]) -> None:
+    held = [f"the {d.kind} {quoted(d.name)}" for d in defined if d.name != "kv"]
     held = held or [f"the key {quoted(item.key)}" for item in txn.scan(limit=1)]
     if held:
         raise Failure(

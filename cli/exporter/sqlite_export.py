@@ -20,8 +20,8 @@ from quorlite.cli.transfer.sqlite_files import new_database
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
 from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
-from quorlite.query.parse.tokens import tokenize, walk
 from quorlite.query.schema.view_tables import view_sql_in
 
 
@@ -42,7 +42,7 @@ def export_database(url: str | None, draft: Path) -> dict[str, int]:
         copy = SnapshotCopy(file, _FailOnRejection())
         copy.run(manifest, pages_of, lambda _: None)
         _store_lifetimes(file, ttls)
-        if not copy.counts["kv"] and not _kv_is_read(manifest.definitions):
+        if not copy.counts["kv"] and not _kv_is_needed(manifest.definitions):
             file.execute("DROP TABLE kv")
             del copy.counts["kv"]
         return copy.counts
@@ -68,7 +68,10 @@ def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
             db.sql(f"SELECT 1 FROM {view} LIMIT 1", as_of=manifest.version)
 
 
-def _kv_is_read(definitions: list[str]) -> bool:
+def _kv_is_needed(definitions: list[str]) -> bool:
+    """Say whether kv has an index, or a view reads it."""
+    if any(d.kind == "index" and folded(d.table) == "kv" for d in map(definition_of, definitions)):
+        return True
     views = (sql for sql in definitions if definition_of(sql).kind == "view")
     return any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
 

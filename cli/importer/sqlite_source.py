@@ -133,8 +133,11 @@ class SqliteSource:
 
     def _can_create(self, definition: SchemaObject, scratch: apsw.Connection) -> bool:
         """Create an object in the scratch database, or record why it cannot be imported."""
-        if folded(definition.table) == "kv" and definition.sql != KV_DEFINITION:
+        of_kv = folded(definition.table) == "kv"
+        if of_kv and definition.kind != "index" and definition.sql != KV_DEFINITION:
             reason = "kv is built in"
+        elif of_kv and tokenize(definition.sql)[1].word == "UNIQUE":
+            reason = "kv can have no unique index"
         elif any(token.name == DISABLED for token in walk(tokenize(definition.sql))):
             reason = "it needs a function or collation that this SQLite lacks"
         else:

@@ -78,6 +78,11 @@ class Rebuilder:
                 self._under_way.add(table)
                 self._cluster.supervisor.spawn(self._rebuild(table))
 
+    def expect_revision(self, revision: int) -> None:
+        """Read the schema again, unless this node has it at this revision or a later one."""
+        if revision > self._schemas.latest.revision:
+            self._due.set()
+
     def expect_reindex(self) -> None:
         """Look again as soon as the transaction that now holds the schema's lock has ended."""
 

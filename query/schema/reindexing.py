@@ -26,7 +26,8 @@ def covered_by(reindex: Statement, schema: Schema) -> list[Relation]:
     if named == "expressions":
         tables |= {name for name, r in schema.relations.items() if r.computes or r.derivation}
     bases = (schema.base_of(r) for name, r in schema.relations.items() if name in tables)
-    return list({base.table.id: base for base in bases if base.table.id != KV.id}.values())
+    indexed = (base for base in bases if base.table.id != KV.id or base.table.indexes)
+    return list({base.table.id: base for base in indexed}.values())
 
 
 def reindexed(reindex: Statement, schema: Schema) -> Schema:

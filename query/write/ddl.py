@@ -14,7 +14,7 @@ from random import Random
 import msgspec
 
 from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol.catalog import Table
+from quorlite.protocol.catalog import KV, Table
 from quorlite.protocol.errors import Conflict, OutcomeUnknown, SqlError
 from quorlite.protocol.items import Write
 from quorlite.query.analysis.compile import perform
@@ -120,8 +120,9 @@ class SchemaChange:
         if alteration:
             needs = alteration.needs_of(was, schema.sql_of[folded(was.name)])
         else:
-            # An index's expression may fail on some row.
-            indexes = relation.computes and not statement.materialized
+            # An index's expression may fail on some row. A put may store such a row in kv at any
+            # time, so reading them all would prove nothing, and would keep puts waiting.
+            indexes = relation.computes and not statement.materialized and was.table.id != KV.id
             needs = RowsTested.EVERY_ROW if indexes else RowsTested.NO_ROWS
         if needs is RowsTested.NO_ROWS and not uniques:
             return relation

@@ -11,7 +11,7 @@ from quorlite.query.matview.definitions import create_in, drop_in, with_views
 from quorlite.query.parse.statement import Statement, parse
 from quorlite.query.parse.tokens import find, folded, source_text, words
 from quorlite.query.schema.introspection import Introspector, TablePlacement
-from quorlite.query.schema.model import Definition, Relation, Schema, View
+from quorlite.query.schema.model import KV_DEFINITION, Definition, Relation, Schema, View
 from quorlite.query.schema.reindexing import reindexed, revised
 from quorlite.query.scratch.database import ScratchDatabase
 
@@ -77,8 +77,8 @@ def _with_definitions(
 ) -> Schema:
     """Build the schema that has these definitions, describing only the tables that changed."""
     changed = {folded(d.table) for d in set(definitions).symmetric_difference(schema.definitions)}
-    if "kv" in changed:
-        raise Unsupported("Altering, indexing or dropping the table kv is not supported.")
+    if not any(d.name == "kv" and d.sql == KV_DEFINITION for d in definitions):
+        raise Unsupported("Altering or dropping the table kv is not supported.")
     names = {folded(definition.name) for definition in definitions}
     # One statement cannot both drop a table and create another, so that is a rename.
     vanished = [relation for name, relation in schema.relations.items() if name not in names]
@@ -95,7 +95,22 @@ def _with_definitions(
             relations[name] = introspector.describe(definition.name, definition.sql, before)
         elif definition.type == "table":
             relations[name] = schema.relations[name]
+    if "kv" in changed:
+        relations["kv"] = _checked_kv(relations["kv"], definitions)
     return Schema(revision, definitions, relations, views)
+
+
+def _checked_kv(kv: Relation, definitions: tuple[Definition, ...]) -> Relation:
+    """Refuse a unique index on `kv`. Once its last index goes, replicas keep none of it."""
+    if kv.uniques:
+        raise Unsupported(
+            "A unique index on kv is not supported, since a put checks no constraint. Leave out "
+            "UNIQUE, or keep the values in a table of your own."
+        )
+    if any(d.type == "index" and folded(d.table) == "kv" for d in definitions):
+        return kv
+    bare = Schema.initial(len(kv.shards)).relations["kv"]
+    return replace(bare, table=replace(bare.table, revision=kv.table.revision))
 
 
 def _with_new_data_built(old: Schema, new: Schema) -> Schema:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, Table
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, STORED_KV, Table
 from quorlite.protocol.items import Item, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
@@ -38,7 +38,10 @@ def _markers_of(schema: Schema) -> dict[int, Markers]:
     for relation in schema.relations.values():
         for table in relation.tables:
             markers[table.id] = Markers(table.revision, relation.shards, table)
-    del markers[KV.id]
+    # Until its first index kv has no markers. They then tell replicas of its indexes, and no more.
+    if revision := (kv := markers.pop(KV.id)).revision:
+        stored = msgspec.structs.replace(schema.by_id[KV.id].table, columns=STORED_KV.columns)
+        markers[KV.id] = Markers(revision, kv.shards, stored)
     return markers
 
 

@@ -107,6 +107,8 @@ def clear(database):
         if name not in ("kv", "sqlite_sequence"):
             dropped = "MATERIALIZED VIEW" if view_sql_in(sql) else kind
             database.sql(f"DROP {dropped} {identifier(name)}")
+    for (name,) in database.sql("SELECT name FROM sqlite_master WHERE type = 'index'").rows:
+        database.sql(f"DROP INDEX {identifier(name)}")
     database.delete_range("")
 
 
