@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from quorlite.chaos.patching import Patch, replaced, wrapped
 from quorlite.coordinator import commit, expiry, locking, requests
+from quorlite.coordinator.deferral import Deferral
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.database import Database
 from quorlite.nodes.participant import Participant
@@ -165,6 +166,20 @@ def expiry_despite_rewrite() -> list[Patch]:
     ]
 
 
+def deferred_rows_unchecked() -> list[Patch]:
+    """A deferred transaction locks the rows that it read, and does not check their versions."""
+
+    def lock_rows(original: Any, self: Any, rows: Any, exclusive: Any, since: int) -> Any:
+        return original(self, rows, exclusive, 2**62)
+
+    return [wrapped(Deferral, "_lock_rows", lock_rows)]
+
+
+def deferred_spans_unchecked() -> list[Patch]:
+    """A deferred transaction locks the ranges that it read, and does not check them for changes."""
+    return [replaced(Deferral, "_check_log", _returning(None))]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
@@ -172,6 +187,7 @@ PLANTS = {
         *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
         *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
         *(move_without_copy, one_replica_feed, expiry_despite_rewrite),
+        *(deferred_rows_unchecked, deferred_spans_unchecked),
     )
 }
 

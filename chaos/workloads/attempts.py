@@ -113,12 +113,14 @@ class Attempt:
         last = await self._post(f"/v1/txns/{self._txn}/commit", ops=ops[split:])
         return [*results, *last["results"]]
 
-    async def run(self, ops: Sequence[Json], read_only: bool = False) -> list[Json]:
+    async def run(
+        self, ops: Sequence[Json], read_only: bool = False, deferred: bool = False
+    ) -> list[Json]:
         """Run operations in the open transaction, beginning it if need be."""
         if self._txn:
             answer = await self._post(f"/v1/txns/{self._txn}", ops=ops)
         else:
-            answer = await self._post("/v1/txns", ops=ops, read_only=read_only)
+            answer = await self._post("/v1/txns", ops=ops, read_only=read_only, deferred=deferred)
             self._txn = answer["txn"]
         return list(answer["results"])
 

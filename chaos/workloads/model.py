@@ -35,8 +35,7 @@ class KeyOperations(ReplayedWorkload):
 
     async def snapshot(self, attempt: Attempt) -> None:
         with self.recorded(attempt) as record:
-            record.ops = self._ops(writes=False)
-            record.results = await attempt.run(record.ops, read_only=True)
+            await self.run(attempt, record, self._ops(writes=False), read_only=True)
             await attempt.think()
             await self.commit(attempt, record, self._ops(writes=False))
 
@@ -47,15 +46,16 @@ class KeyOperations(ReplayedWorkload):
             record.results, record.version = [{"items": scanned["items"]}], scanned["version"]
 
     async def atomic(self, attempt: Attempt) -> None:
-        with self.recorded(attempt) as record:
-            await self.commit(attempt, record, [*self._ops(writes=True), self.receipt(record)])
+        await self.commit_with_receipt(attempt, self._ops(writes=True))
 
     async def interactive(self, attempt: Attempt) -> None:
-        writes = self.random.random() < 0.7
+        writes, deferred = self.random.random() < 0.7, self.random.random() < 0.3
         with self.recorded(attempt) as record:
+            if deferred:
+                await self.run(attempt, record, self._ops(writes=False), deferred=True)
+                await attempt.think()
             for _ in range(self.random.randint(1, 3)):
-                record.ops += (ops := self._ops(writes))
-                record.results += await attempt.run(ops)
+                await self.run(attempt, record, self._ops(writes))
                 await attempt.think()
             if self.random.random() < 0.1:
                 record.error = "rolled back"

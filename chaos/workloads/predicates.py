@@ -52,31 +52,36 @@ class Predicates(ReplayedWorkload):
     async def by_key(self, attempt: Attempt) -> None:
         """Write one row by its key, which is small enough to commit in a convoy."""
         search = self._search()
-        await self._atomic(attempt, [self.random.choice((search.write_by_key, search.insert))()])
+        await self.commit_with_receipt(
+            attempt, [self.random.choice((search.write_by_key, search.insert))()]
+        )
 
     async def by_predicate(self, attempt: Attempt) -> None:
-        await self._atomic(attempt, [self._search().write_by_predicate()])
+        await self.commit_with_receipt(attempt, [self._search().write_by_predicate()])
 
     async def in_bulk(self, attempt: Attempt) -> None:
-        await self._atomic(attempt, [self._search().write_in_bulk()])
+        await self.commit_with_receipt(attempt, [self._search().write_in_bulk()])
 
     async def remake_index(self, attempt: Attempt) -> None:
         """Drop an index and make it again, in one transaction or in two."""
         name = self.random.choice(list(self._indexes))
         drop = sql(f"DROP INDEX IF EXISTS {name}")
         create = sql(f"CREATE INDEX IF NOT EXISTS {name} ON {self._indexes[name]}")
-        await self._atomic(
+        await self.commit_with_receipt(
             attempt, self.random.choice(([drop], [create], [create], [drop, create]))
         )
 
     async def read_then_write(self, attempt: Attempt) -> None:
         """Search a range, and then change a row that was found, or add one if none was."""
-        search = self._search()
+        search, deferred = self._search(), self.random.random() < 0.35
         with self.recorded(attempt) as record:
             others = [self._search().query() for _ in range(self.random.choice((0, 0, 1)))]
-            rows = search.rows(self.random.choice(("", "", " FOR UPDATE")))
+            rows = search.rows("" if deferred else self.random.choice(("", " FOR UPDATE")))
             whole_rows = self.random.random() < 0.6
-            await self._run(attempt, record, [*others, rows if whole_rows else search.query()])
+            reads = [*others, rows if whole_rows else search.query()]
+            await self.run(attempt, record, reads, deferred=deferred)
+            if deferred:
+                self._note_snapshot(record)
             await attempt.think()
             if found := record.results[-1]["rows"]:
                 write = search.write_by_key(self.random.choice(found) if whole_rows else None)
@@ -89,14 +94,14 @@ class Predicates(ReplayedWorkload):
         search = self._search()
         write = self.random.choice((search.write_by_key, search.insert, search.write_by_predicate))
         with self.recorded(attempt) as record:
-            await self._run(attempt, record, [write(), search.query()])
+            await self.run(attempt, record, [write(), search.query()])
             await attempt.think()
             await self.commit(attempt, record, [search.query(), self.receipt(record)])
 
     async def snapshot(self, attempt: Attempt) -> None:
         with self.recorded(attempt) as record:
             if self.random.random() < 0.5:
-                await self._run(attempt, record, [self._search().query()], read_only=True)
+                await self.run(attempt, record, [self._search().query()], read_only=True)
                 self._note_snapshot(record)
                 await attempt.think()
             await self.commit(attempt, record, [self._search().query(), self._search().rows()])
@@ -104,7 +109,7 @@ class Predicates(ReplayedWorkload):
     async def locked_read(self, attempt: Attempt) -> None:
         with self.recorded(attempt) as record:
             for _ in range(2):
-                await self._run(attempt, record, [self._search().query()])
+                await self.run(attempt, record, [self._search().query()])
                 await attempt.think()
             await attempt.commit()
 
@@ -138,12 +143,3 @@ class Predicates(ReplayedWorkload):
         ops, results, ended = [*record.ops], [*record.results], next(self.moments)
         version = results[0]["version"]
         self.records.append(replace(record, ended=ended, ops=ops, results=results, version=version))
-
-    async def _atomic(self, attempt: Attempt, ops: list[Json]) -> None:
-        with self.recorded(attempt) as record:
-            await self.commit(attempt, record, [*ops, self.receipt(record)])
-
-    @staticmethod
-    async def _run(attempt: Attempt, record: Record, ops: list[Json], **mode: bool) -> None:
-        record.ops += ops
-        record.results += await attempt.run(ops, **mode)

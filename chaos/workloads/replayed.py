@@ -33,12 +33,23 @@ class ReplayedWorkload(Workload):
         finally:
             record.ended = next(self.moments)
 
+    @staticmethod
+    async def run(attempt: Attempt, record: Record, ops: list[Json], **mode: bool) -> None:
+        """Run operations in a transaction, which is begun in this mode if it is not yet open."""
+        record.ops += ops
+        record.results += await attempt.run(ops, **mode)
+
     async def commit(self, attempt: Attempt, record: Record, ops: list[Json]) -> None:
         """End a transaction with these operations, and note the version that it is told."""
         record.ops += ops
         answer = await attempt.commit(ops)
         record.results += answer["results"]
         record.version = answer["version"]
+
+    async def commit_with_receipt(self, attempt: Attempt, ops: list[Json]) -> None:
+        """Record and run a transaction that writes, in one request."""
+        with self.recorded(attempt) as record:
+            await self.commit(attempt, record, [*ops, self.receipt(record)])
 
     def receipt(self, record: Record) -> Json:
         """Return the operation that writes a transaction's receipt."""

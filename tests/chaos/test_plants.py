@@ -25,6 +25,8 @@ CATCHES = {
     "move-without-copy": ("model", "membership partition", 7),
     "one-replica-feed": ("watch", "partition", 0),
     "expiry-despite-rewrite": ("expiry", "clock", 0),
+    "deferred-rows-unchecked": ("model", "delay", 3),
+    "deferred-spans-unchecked": ("predicates", "delay", 0),
 }
 QUICK = ("no-version-check", "no-idempotency", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
