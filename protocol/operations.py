@@ -132,6 +132,12 @@ class SqlStatement(Model):
     id: Annotated[
         str | None, Field(min_length=1, max_length=255, description="A name to cancel it by")
     ] = None
+    report_shown: Annotated[
+        bool, Field(description="Name the stored rows that a query's result shows")
+    ] = False
+    report_overwritten_after: Annotated[
+        Version | None, Field(description="Name the rows above this version that a write replaces")
+    ] = None
 
 
 class Sql(SqlStatement):

@@ -19,5 +19,6 @@ Each of its parts imports only those listed before it.
     rebuild           Computes unique values and materialized views afresh, in the background.
     export            Reads tables in bulk, for backups, Dask and watchers.
     statement_runner  Runs one attempt at one statement.
+    tracking_runner   Does the same, and names the rows that it showed or overwrote.
     engine            Is the rest of a node's way in.
 """

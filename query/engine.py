@@ -30,6 +30,7 @@ from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import ScratchPool
 from quorlite.query.statement_runner import Services, StatementRunner
+from quorlite.query.tracking_runner import Provenances, TrackingRunner
 from quorlite.query.write.schema_writes import ID_RANGE
 from quorlite.query.write.sequences import Sequences
 from quorlite.replication.progress import ClusterProgress
@@ -99,6 +100,7 @@ class Engine:
         self._now = cluster.supervisor.loop.time
         self._schemas = schemas
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
+        self._provenances: Provenances = RecentlyUsed(CACHED_CHARACTERS)
         self._running: dict[RunningStatement, asyncio.Timeout] = {}
         self.slow_statements = 0
         allowed = cluster.limits
@@ -218,6 +220,16 @@ class Engine:
             raise Cancelled("The statement was cancelled, and its transaction wrote nothing.")
         return encoded
 
+    def _runner(
+        self, bound: BoundStatement, session: StatementSession, room: int
+    ) -> StatementRunner:
+        services, request, parameters = self._services, bound.request, bound.parameters
+        if request.report_shown or request.report_overwritten_after is not None:
+            return TrackingRunner(
+                services, session, parameters, request, room, self._provenances, self._workers
+            )
+        return StatementRunner(services, session, parameters, request.strategy, room)
+
     async def _on_current_schema(
         self, bound: BoundStatement, txn: Transaction | Snapshot, room: int
     ) -> bytes:
@@ -227,9 +239,7 @@ class Engine:
         while True:
             self.rebuilder.start_rebuilds()
             session = StatementSession(self._cluster, self._schemas, txn)
-            attempt = StatementRunner(
-                self._services, session, bound.parameters, bound.request.strategy, room
-            )
+            attempt = self._runner(bound, session, room)
             try:
                 return (await attempt.run(bound.statement)).encode(version, session.bytes_moved)
             except StaleSchema:

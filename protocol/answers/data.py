@@ -87,6 +87,25 @@ class SqlStats(Answer):
     statistics_bytes: Annotated[int, Meta(description="What measuring the tables sent besides")]
 
 
+# A row's name is a hash of its table and its key.
+ROW_NAME_BYTES = 8
+RowNames = Annotated[bytes, Meta(description="Eight bytes for each row, one after another")]
+
+
+class ShownRows(Answer):
+    """Names the stored rows that a query's result shows."""
+
+    names: RowNames
+    version: Annotated[int, Meta(description="Any later change to them has a higher version")]
+
+
+class OverwrittenRows(Answer):
+    """Names stored rows that a write changed or deleted, with the versions that they had."""
+
+    names: RowNames
+    versions: list[int]
+
+
 class SqlResult(Answer):
     """Holds what one statement gave."""
 
@@ -100,6 +119,8 @@ class SqlResult(Answer):
     version: int
     stats: SqlStats
     plan: Annotated[QueryPlan | None, Meta(description="In the answer to an EXPLAIN")] = None
+    shown: ShownRows | None = None
+    overwritten: OverwrittenRows | None = None
 
 
 class Cancellation(Answer):

@@ -74,6 +74,8 @@ class StepLoader:
             self.scratch.load_joined(rows)
             return
         relation = delivery.reference.relation
+        if self._session.tracker:
+            self._session.tracker.note_columns(relation, delivery.slots, rows)
         written = self.own_writes.get(relation.table.id)
         if written or relation.table.id in self._session.context.altered:
             rows = [row for row in rows if relation.item(row) not in (written or ())]

@@ -19,6 +19,7 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
 from quorlite.protocol.errors import SnapshotTooOld, TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, ReadItems
+from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.disabling import usable_schema
@@ -132,6 +133,8 @@ class StatementSession:
         # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
         self.bytes_moved = 0
+        # This is set if the answer is to name the rows that the statement shows or overwrites.
+        self.tracker: RowTracker | None = None
         self._read_set = txn.read_set if isinstance(txn, Snapshot) else None
         self._absent: list[Item] = []
         self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
@@ -172,13 +175,17 @@ class StatementSession:
 
     def note_rows(self, rows: Mapping[Item, Row]) -> None:
         """Record rows and absent keys that the statement has read, for whoever needs to know."""
+        if self.tracker:
+            self.tracker.note_rows(self.schema, rows)
         if self._read_set:
             shards = self.schema.shards_by_table
             for item, row in rows.items():
                 self._read_set.add_row(item, row, shards.get(item.table, ()))
 
     def note_spans(self, spans: Iterable[Span], shards: Sequence[int]) -> None:
-        """Record ranges that the statement has read in these shards, for a deferred transaction."""
+        """Record ranges that the statement has read in these shards."""
+        if self.tracker:
+            self.tracker.knows_versions = False
         if self._read_set:
             for span in spans:
                 self._read_set.add_span(span, shards, self.schema.shards_by_table[span.table])

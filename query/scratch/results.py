@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from quorlite.protocol.answers.data import OverwrittenRows, ShownRows
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values
@@ -29,6 +30,8 @@ class Result:
     # The answer to an EXPLAIN has its plan here, as a JSON object.
     plan: bytes | None = None
     declared_types: Sequence[str | None] = ()
+    shown: ShownRows | None = None
+    overwritten: OverwrittenRows | None = None
 
     def encode(self, version: bytes, bytes_moved: int) -> bytes:
         return _encoder.encode(
@@ -45,6 +48,8 @@ class Result:
                     "statistics_bytes": self.statistics_bytes,
                 },
                 **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
+                **({"shown": self.shown} if self.shown else {}),
+                **({"overwritten": self.overwritten} if self.overwritten else {}),
             }
         )
 

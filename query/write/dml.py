@@ -158,6 +158,8 @@ async def buffer_writes(
 ) -> None:
     """Add rows and unique entries to the transaction's writes. They must be locked already."""
     txn = session.transaction
+    if session.tracker and relation.table.id not in session.context.created:
+        await session.tracker.note_writes(session.cluster, txn, relation, writes)
     if relation.table.id != KV.id:
         txn.tables[relation.table.id] = relation.table
         for unique in relation.uniques:
