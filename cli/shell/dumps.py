@@ -84,7 +84,7 @@ class Dump:
                 self._release()
             self._run(entry)
             self.close()
-            self._begun = self._begun if action is None else action == "BEGIN"
+            self._begun = self._begun if action is None else action in ("BEGIN", "BEGIN IMMEDIATE")
 
     def finish(self) -> None:
         """Run what is held at the script's end, unless the keys' ttls may have been cut off."""

@@ -167,12 +167,15 @@ class Database:
             )
         )
 
-    def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> "Transaction":
+    def transaction(
+        self, read_only: bool = False, *, as_of: int | None = None, deferred: bool = False
+    ) -> "Transaction":
         """Return one attempt at a transaction, for use in a `with` block.
 
-        Unlike `@transactional`, it is not run again after a conflict.
+        Unlike `@transactional`, it is not run again after a conflict. A `deferred` one reads a
+        snapshot and locks nothing until it writes, when it fails if what it read has changed.
         """
-        return Transaction(self._core.transaction(read_only, as_of=as_of))
+        return Transaction(self._core.transaction(read_only, as_of=as_of, deferred=deferred))
 
     def watch(
         self, prefix: str = "", *, table: str | None = None, after: int | None = None

@@ -38,7 +38,7 @@ class SqlSession:
     def control(self, action: str) -> None:
         """Carry out a BEGIN, COMMIT or ROLLBACK that `transaction_control` has recognized."""
         if action.startswith("BEGIN"):
-            self.begin(read_only=action != "BEGIN")
+            self.begin(read_only=action == "BEGIN READ ONLY", deferred=action == "BEGIN")
         elif self.transaction is None:
             raise SqlError(f"There is no transaction for {action} to end.")
         elif action == "COMMIT":
@@ -46,10 +46,10 @@ class SqlSession:
         else:
             self.rollback()
 
-    def begin(self, read_only: bool = False) -> None:
+    def begin(self, read_only: bool = False, deferred: bool = False) -> None:
         if self.transaction:
             raise SqlError("A transaction is already open; end it with COMMIT or ROLLBACK.")
-        self.transaction = self.database.transaction(read_only).__enter__()
+        self.transaction = self.database.transaction(read_only, deferred=deferred).__enter__()
 
     def commit(self) -> None:
         try:

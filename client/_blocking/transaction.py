@@ -13,8 +13,8 @@ from quorlite._wire.values import Number
 class Transaction:
     """Makes one attempt at a transaction. Its `with` block commits, or rolls back on an exception.
 
-    Each operation takes its locks at once. Any error ends the transaction, even if it is caught,
-    except a SQL statement's own.
+    Each operation takes its locks at once, unless the transaction is deferred. Any error ends the
+    transaction, even if it is caught, except a SQL statement's own.
     """
 
     def __init__(self, core: AsyncTransaction) -> None:

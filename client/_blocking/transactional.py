@@ -44,12 +44,26 @@ def transactional(
 ) -> Callable[
     Concatenate[Owner, AsyncDatabase | AsyncTransaction, Rest], Coroutine[Any, Any, Result]
 ]: ...
-def transactional(function: Callable[..., Any]) -> Callable[..., Any]:
+@overload
+def transactional(
+    *, deferred: bool = False
+) -> Callable[[Callable[..., Result]], Callable[..., Result]]: ...
+def transactional(
+    function: Callable[..., Any] | None = None, *, deferred: bool = False
+) -> Callable[..., Any]:
     """Let a function or method whose first argument is a transaction take a database too.
 
     Given a database, it runs in a new transaction, and runs again if that is rolled back, until
     the client's timeout. Given a transaction, it simply becomes part of that one.
+
+    With `deferred`, the first attempt locks nothing until it writes.
     """
+    if function is None:
+        return functools.partial(_transactional, deferred=deferred)
+    return _transactional(function, deferred)
+
+
+def _transactional(function: Callable[..., Any], deferred: bool) -> Callable[..., Any]:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("A generator cannot be transactional: it would run after the commit.")
 
@@ -58,7 +72,7 @@ def transactional(function: Callable[..., Any]) -> Callable[..., Any]:
         before, target, after = _split(function, arguments, Database, Transaction)
         if isinstance(target, Transaction):
             return function(*arguments, **keywords)
-        attempts = _Attempts(target._core)
+        attempts = _Attempts(target._core, deferred)
         while True:
             try:
                 with Transaction(attempts.next()) as transaction:
@@ -72,7 +86,7 @@ def transactional(function: Callable[..., Any]) -> Callable[..., Any]:
         before, target, after = _split(function, arguments, AsyncDatabase, AsyncTransaction)
         if isinstance(target, AsyncTransaction):
             return await function(*arguments, **keywords)
-        attempts = _Attempts(target)
+        attempts = _Attempts(target, deferred)
         while True:
             try:
                 async with attempts.next() as transaction:
@@ -102,7 +116,8 @@ class _Attempts:
 
     _current: AsyncTransaction
 
-    def __init__(self, database: AsyncDatabase) -> None:
+    def __init__(self, database: AsyncDatabase, deferred: bool) -> None:
+        self._deferred = deferred
         self._router = database._router
         self._deadline = time.monotonic() + self._router.timeout
         self._reruns = 0
@@ -113,7 +128,10 @@ class _Attempts:
     def next(self) -> AsyncTransaction:
         # Two reruns that both took a shared lock before writing would only deadlock again.
         self._current = AsyncTransaction(
-            self._router, retry_of=self._retry_of, keys_to_lock=self._written_keys
+            self._router,
+            retry_of=self._retry_of,
+            keys_to_lock=self._written_keys,
+            deferred=self._deferred,
         )
         return self._current
 
@@ -130,6 +148,8 @@ class _Attempts:
             self._refused_by.add(attempt._coordinator)
         elif not isinstance(error, RolledBack | UnknownTransaction | Overloaded):
             return False
+        # A rerun that locks as it reads cannot be overtaken again, so the call ends in time.
+        self._deferred &= not isinstance(error, RolledBack)
         self._retry_of = attempt._id
         self._written_keys |= attempt._written_keys
         await self._router.transport.sleep(backoff_seconds(self._reruns))

@@ -158,8 +158,11 @@ class AsyncDatabase:
     ) -> SqlResult:
         return (await self._statements([sql_op(sql, params, strategy)], idempotency_key, as_of))[0]
 
-    def transaction(self, read_only: bool = False, *, as_of: int | None = None) -> AsyncTransaction:
-        return AsyncTransaction(self._router, read_only or as_of is not None, as_of=as_of)
+    def transaction(
+        self, read_only: bool = False, *, as_of: int | None = None, deferred: bool = False
+    ) -> AsyncTransaction:
+        read_only = read_only or as_of is not None
+        return AsyncTransaction(self._router, read_only, as_of=as_of, deferred=deferred)
 
     def watch(
         self, prefix: str = "", *, table: str | None = None, after: int | None = None

@@ -96,9 +96,11 @@ class Acquisition:
                     await txn._fail(error)
                 raise
 
-        # A snapshot may be from before the lock was taken. This comes before any wait, so that a
-        # commit which was started meanwhile cannot overtake it.
-        read_at_commit = self._read if txn._read_only else partial(txn.get_item, self._key)
+        def read_at_commit() -> Awaitable[Item | None]:
+            # A snapshot may be from before the lock was taken.
+            return self._read() if txn._reads_a_snapshot else txn.get_item(self._key)
+
+        # This comes before any wait, so that a commit which starts meanwhile cannot overtake it.
         txn._commit_checks.append(partial(verify, read_at_commit))
         await txn._open()
         await verify(self._read)

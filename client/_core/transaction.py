@@ -65,10 +65,12 @@ class AsyncTransaction:
         retry_of: str | None = None,
         keys_to_lock: Set[str] = frozenset(),
         as_of: int | None = None,
+        deferred: bool = False,
     ) -> None:
         self._router = router
-        self._begin_request = requests.begin(read_only, retry_of, as_of)
+        self._begin_request = requests.begin(read_only, retry_of, as_of, deferred)
         self._read_only = read_only
+        self._deferred = deferred
         self._keys_to_lock = keys_to_lock
         # These reads are put off until the commit, so that their locks are held only briefly.
         self._commit_checks: list[Callable[[], Awaitable[None]]] = []
@@ -86,6 +88,11 @@ class AsyncTransaction:
     @property
     def version(self) -> int | None:
         return self._version
+
+    @property
+    def _reads_a_snapshot(self) -> bool:
+        """Say whether a read may give a key as it was some time ago."""
+        return self._read_only or (self._deferred and not self._has_writes)
 
     async def get(self, key: str, default: Any = None, *, for_update: bool = False) -> Any:
         item = await self.get_item(key, for_update=for_update)

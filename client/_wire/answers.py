@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from quorlite._wire.exchange import Answer, NoAnswer, Rejected
 from quorlite._wire.values import decode
 from quorlite.protocol.answers import Error
-from quorlite.protocol.answers.data import Entry
+from quorlite.protocol.answers.data import Entry, OverwrittenRows, ShownRows
 from quorlite.protocol.errors import error_in
 from quorlite.protocol.sql_values import from_json
 
@@ -52,6 +52,9 @@ class SqlResult:
     version: int
     stats: dict[str, Any]
     declared_types: list[str | None] = field(default_factory=list)
+    # Only the DB-API asks for these.
+    shown: ShownRows | None = field(default=None, repr=False)
+    overwritten: OverwrittenRows | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # Blobs and infinities arrive as JSON objects.

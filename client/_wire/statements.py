@@ -102,14 +102,21 @@ def with_parameters(sql: str, params: Params, spell: Callable[[Any], str]) -> st
 
 
 def transaction_control(sql: str) -> str | None:
-    """Return BEGIN, BEGIN READ ONLY, COMMIT or ROLLBACK if the statement spells one, else None."""
+    """Return the statement in its plainest spelling if it begins or ends a transaction.
+
+    That is BEGIN, BEGIN IMMEDIATE, BEGIN READ ONLY, COMMIT or ROLLBACK.
+    """
     verb = verb_of(sql)
     if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
         return None
     found = _CONTROL.fullmatch(" ".join(token_texts(sql)).upper())
     if not found or (found[2] and verb != "BEGIN"):
         return None
-    return "COMMIT" if verb == "END" else verb + (found[2] or "")
+    if found[2]:
+        return "BEGIN READ ONLY"
+    if found[1] in ("BEGIN IMMEDIATE", "BEGIN EXCLUSIVE"):
+        return "BEGIN IMMEDIATE"
+    return "COMMIT" if verb == "END" else verb
 
 
 def _outer_words(sql: str) -> Iterator[str]:

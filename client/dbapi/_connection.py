@@ -16,6 +16,8 @@ from quorlite.dbapi._errors import NotSupportedError, ProgrammingError, translat
 from quorlite.dbapi._session import LEGACY_TRANSACTION_CONTROL, DbapiSession
 
 _ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
+# This is the default of the settings that change more than their value once they are given.
+_NOT_GIVEN: Any = object()
 _DETECTIONS = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
 
 
@@ -86,11 +88,14 @@ class Connection(BaseConnection):
         ca_file: CaFile | None = None,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         discover: bool = True,
-        isolation_level: str | None = "",
-        autocommit: int = LEGACY_TRANSACTION_CONTROL,
+        isolation_level: str | None = _NOT_GIVEN,
+        autocommit: int = _NOT_GIVEN,
         detect_types: int = 0,
         check_same_thread: bool = False,
     ) -> None:
+        by_hand = isolation_level is not _NOT_GIVEN or autocommit is not _NOT_GIVEN
+        isolation_level = "" if isolation_level is _NOT_GIVEN else isolation_level
+        autocommit = LEGACY_TRANSACTION_CONTROL if autocommit is _NOT_GIVEN else autocommit
         _check_autocommit(autocommit)
         isolation_level = _checked_isolation_level(isolation_level, autocommit)
         if detect_types & ~_DETECTIONS:
@@ -102,7 +107,8 @@ class Connection(BaseConnection):
                 url, token=token, ca_file=ca_file, timeout=timeout, discover=discover
             )
         session = DbapiSession(database)
-        session.autocommit, session.isolation_level = autocommit, isolation_level
+        if by_hand:
+            session.configure(autocommit, isolation_level)
         super().__init__(session, detect_types, check_same_thread)
 
     @property
@@ -129,7 +135,7 @@ class Connection(BaseConnection):
             level = _checked_isolation_level(level, session.autocommit)
             if level is None:
                 session.commit()
-            session.isolation_level = level
+            session.configure(session.autocommit, level)
 
     @property
     def autocommit(self) -> int:
@@ -145,7 +151,7 @@ class Connection(BaseConnection):
         with self._locked_session() as session:
             if mode is True:
                 session.commit()
-            session.autocommit = mode
+            session.configure(mode, session.isolation_level)
 
     def cursor(self, factory: Callable[[Self], Cursor] = Cursor) -> Cursor:  # type: ignore[override]
         """Make a cursor, which starts with the connection's `row_factory`."""

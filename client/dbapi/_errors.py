@@ -108,10 +108,13 @@ def _translated(error: errors.QuorliteError) -> Error:
     message = error.message
     if error_type is IntegrityError:
         code = next((name for text, name in _CONSTRAINTS.items() if message.startswith(text)), code)
-    # Programs compare messages with SQLite's own, so the place goes into a note.
+    # Programs compare messages with SQLite's own, so the details go into a note.
     if isinstance(error, errors.SqlError) and error.place:
         translation = error_type(error.problem)
         translation.add_note("At line {}, column {} of the statement.".format(*error.place))
+    elif isinstance(error, errors.Conflict | errors.Deadlock):
+        translation = error_type("database is locked")
+        translation.add_note(message)
     else:
         translation = error_type(message)
     translation.sqlite_errorname = f"SQLITE_{code}"

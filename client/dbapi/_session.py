@@ -2,16 +2,18 @@
 
 It departs from `sqlite3` only where that would drop writes without an error: `commit()` always
 commits what is open, and a transaction that is lost refuses statements until it is rolled back.
+Under the default settings, a write also fails rather than overwrite a change that was never read.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from quorlite._blocking.batch import Batch
 from quorlite._blocking.database import Database
 from quorlite._blocking.session import SqlSession
 from quorlite._core.transaction import State
+from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import (
@@ -19,16 +21,22 @@ from quorlite._wire.statements import (
     changes_rows,
     has_word,
     locks_for_update,
+    may_write,
     sql_op,
     transaction_control,
     with_parameters,
 )
 from quorlite.dbapi._errors import ProgrammingError
+from quorlite.dbapi._row_memory import RowMemory
 from quorlite.dbapi._values import bound, literal
-from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.errors import Conflict, ConstraintViolation, SqlError, Unsupported
 from quorlite.protocol.sql_lexer import split_statements
 
 LEGACY_TRANSACTION_CONTROL = -1
+
+
+class LostUpdate(Conflict):
+    """A write would have overwritten a change that came after the connection's read of the row."""
 
 
 class DbapiSession(SqlSession):
@@ -42,6 +50,12 @@ class DbapiSession(SqlSession):
         self.total_changes = 0
         self.last_insert_id = 0
         self._batch: Batch | None = None
+        # This has the rows read since the last commit, and is None once a setting is made by hand.
+        self._memory: RowMemory | None = RowMemory()
+
+    def configure(self, autocommit: int, isolation_level: str | None) -> None:
+        """Take the program's own settings, which leave lost updates to it, as in `sqlite3`."""
+        self.autocommit, self.isolation_level, self._memory = autocommit, isolation_level, None
 
     @property
     def in_transaction(self) -> bool:
@@ -58,7 +72,13 @@ class DbapiSession(SqlSession):
             self._control(statement, action)
             return None
         with self._implicit_transaction(sql):
-            return self.run([self._traced(bound(sql, params))])[0]
+            op = self._traced(bound(sql, params))
+            if self._memory and not may_write(sql):
+                op = {**op, "report_shown": True}
+            [result] = self.run([op])
+        if self._memory and result.shown:
+            self._memory.add(result.shown)
+        return result
 
     def execute_many(self, sql: str, rows: Iterable[Any]) -> int:
         """Run a write once for each set of parameters, and count the rows that it changed."""
@@ -73,7 +93,7 @@ class DbapiSession(SqlSession):
 
     def execute_script(self, script: str) -> None:
         """Run statements up to the first that fails, sending neighbouring writes together."""
-        if self.autocommit == LEGACY_TRANSACTION_CONTROL:
+        if self.autocommit == LEGACY_TRANSACTION_CONTROL and self.transaction:
             self.commit()
         with self._batching() as batch:
             for sql in split_statements(script):
@@ -101,12 +121,38 @@ class DbapiSession(SqlSession):
             self._batch.run()
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
-        results = super().run(ops)
+        memory = self._memory
+        if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
+            results = self._run_checked(ops, memory)
+        else:
+            results = super().run(ops)
         for result in results:
             self.total_changes += result.changes
             if result.last_insert_id is not None:
                 self.last_insert_id = result.last_insert_id
         return results
+
+    def _run_checked(self, ops: Sequence[Op], memory: RowMemory) -> list[SqlResult]:
+        """Run writes, and fail their transaction if one overwrites a change that was not read."""
+        # Outside a transaction, as in a script, they would commit before they could be checked.
+        alone = self.transaction is None
+        transaction = self.transaction or self.database.transaction()
+        with transaction if alone else nullcontext():
+            asking = [{**op, "report_overwritten_after": memory.oldest} for op in ops]
+            results = run_inline(transaction._core._statements(asking))
+            if any(each.overwritten and memory.has_stale(each.overwritten) for each in results):
+                error = LostUpdate(
+                    "The statement would overwrite a row that another transaction has changed "
+                    "since this connection read it. Roll back, and read the row again."
+                )
+                run_inline(transaction._core._fail(error))
+                raise error
+        if alone:
+            self._forget_reads()
+        return results
+
+    def _forget_reads(self) -> None:
+        self._memory = self._memory and RowMemory()
 
     def commit(self) -> None:
         if self.transaction:
@@ -128,6 +174,7 @@ class DbapiSession(SqlSession):
         if self.transaction:
             self.transaction.commit()
             self.transaction = None
+        self._forget_reads()
 
     def _control(self, sql: str, action: str) -> None:
         """Carry out a BEGIN, COMMIT or ROLLBACK statement, with SQLite's errors."""
@@ -146,7 +193,7 @@ class DbapiSession(SqlSession):
     def _begin_implicitly(self) -> None:
         sql = "BEGIN" if self.autocommit is False else f"BEGIN {self.isolation_level}"
         self._traced(sql_op(sql))
-        self.begin()
+        self.begin(deferred=transaction_control(sql) == "BEGIN")
 
     @contextmanager
     def _implicit_transaction(self, sql: str) -> Iterator[None]:
@@ -160,6 +207,11 @@ class DbapiSession(SqlSession):
         except ConstraintViolation:
             # The program asked for this rollback, so it does not expect to find the transaction.
             if was_open and self.state is State.FAILED and has_word(sql, "ROLLBACK"):
+                super().rollback()
+            raise
+        except LostUpdate:
+            # With no earlier write to lose, the program may simply read the row again.
+            if opens and self.total_changes == changes_before:
                 super().rollback()
             raise
         except (SqlError, Unsupported):

@@ -298,7 +298,8 @@ def test_merged_inserts_mean_the_same(sql, params, statements):
 @pytest.mark.parametrize(
     ("sql", "action"),
     [
-        ("/* a */ begin  exclusive\ntransaction ; -- b", "BEGIN"),
+        ("/* a */ begin  exclusive\ntransaction ; -- b", "BEGIN IMMEDIATE"),
+        ("BEGIN DEFERRED", "BEGIN"),
         ("BEGIN READ ONLY", "BEGIN READ ONLY"),
         ("END TRANSACTION;", "COMMIT"),
         ("ROLLBACK TO earlier", None),
