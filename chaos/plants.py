@@ -191,8 +191,12 @@ PLANTS = {
     )
 }
 
-# Too few seeds would pick the one kind of workload in which it can show.
-SHOWN_BY = {"no-lease-check": ["ranges"]}
+# Too few seeds would pick the one kind of workload in which these can show.
+SHOWN_BY = {
+    "no-lease-check": ["ranges"],
+    "deferred-rows-unchecked": ["model"],
+    "deferred-spans-unchecked": ["predicates"],
+}
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quorlite.chaos.patching import Patch, wrapped
-from quorlite.coordinator import interactive, outcome, requests
+from quorlite.coordinator import deferral, interactive, outcome, requests
 from quorlite.coordinator.commit import Committer
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.expiry import Expiry
@@ -64,6 +64,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a commit got its first answer again": (interactive, "repeat", _always),
     "a failure was confirmed": (outcome, "confirm_failure", _always),
     "a lost commit was fenced": (interactive, "confirm_failure", _always),
+    "a deferred transaction's read had changed": (deferral, "_changed", _always),
+    "a deferred transaction outlived its history": (interactive, "outlived_history", _always),
     "a disk failure restarted a node": (
         Host,
         "_run_node",

@@ -92,6 +92,7 @@ def orderings(space: str, random: Random) -> list[Ordering]:
     )
     kv = Table("kv", "", ("key",), entry, "(value ->> '$.owner')", f"(value ->> '$.{space}_note')")
     is_open, in_doc = "state = 'open'", "json_extract(doc, '$.n')"
+    in_value = f"(value ->> '$.{space}')"
     return [
         Ordering(items, "size", NUMBERS, "size", "(size)"),
         Ordering(items, "owner", OWNERS, "owner", "(owner)"),
@@ -105,4 +106,5 @@ def orderings(space: str, random: Random) -> list[Ordering]:
         Ordering(bookings, "hour", range(KEYS // len(OWNERS)), "note", leading="owner"),
         Ordering(bookings, "size", NUMBERS, "size", "(size)"),
         Ordering(kv, "key", keys, "value"),
+        Ordering(kv, in_value, NUMBERS, "value", f"({in_value})"),
     ]
