@@ -50,6 +50,7 @@ class Twins:
         self.sqlite.execute(KV_TABLE)
         # How many statements each strategy has had a part in.
         self.strategies: Counter[str] = Counter()
+        self.last_stats: dict[str, Any] = {}
 
     def check(
         self,
@@ -122,6 +123,7 @@ class Twins:
             body = self.send({"sql": sql, "params": sent, "strategy": strategy})
         except QuorliteError as failure:
             return Answer(error=(failure.code, _PLACE_IN_TEXT.sub("", failure.message)))
+        self.last_stats = body["stats"]
         self.strategies.update(body["stats"]["strategies"])
         rows = [tuple(map(from_json, row)) for row in body["rows"]]
         return Answer(body["columns"], rows, body["changes"])

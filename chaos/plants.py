@@ -88,7 +88,7 @@ def no_lease_check() -> list[Patch]:
 
 def reads_do_not_wait() -> list[Patch]:
     """A read does not wait out a prepared write."""
-    return [replaced(Reader, "_wait_out", lambda _, __, call, answer: call.reply(answer()))]
+    return [replaced(Reader, "wait_out", lambda _, __, call, answer: call.reply(answer()))]
 
 
 def recovery_aborts() -> list[Patch]:

@@ -1,7 +1,7 @@
 """Bundles what a transaction needs from the node that coordinates it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quorlite.coordinator.commit import Committer
 from quorlite.protocol.limits import Limits
@@ -31,3 +31,5 @@ class Cluster:
     txn_ids: Iterator[TxnId]
     # Only for transactions' ages, which choose a deadlock's victim.
     wall_micros: Callable[[], int]
+    # The slots that the indexes on `kv` read, if it has any. A stale idea costs only a conflict.
+    indexed_kv_slots: set[int] = field(default_factory=set)

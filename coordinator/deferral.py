@@ -5,6 +5,7 @@ the snapshot. If none has, its reads are what a locking transaction would have r
 and it goes on as one. Prepare vouches for these locks as it does for any others.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from quorlite.coordinator.cluster import Cluster
@@ -12,6 +13,7 @@ from quorlite.coordinator.operations import Program
 from quorlite.coordinator.read_set import ReadSet, TableReads
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
+from quorlite.nodes.index_reads import Unindexed
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV, MARKERS, SCHEMA
 from quorlite.protocol.errors import Conflict
@@ -58,7 +60,13 @@ class Deferral:
         tables = dict(sorted(reads.tables.items()))
         rows = {item: live for table in tables.values() for item, live in table.rows.items()}
         await self._lock_rows(rows, exclusive, since)
-        await self._lock_spans([table for table in tables.values() if table.spans], since)
+        for table in tables.values():
+            await self._lock_index_spans(table, since)
+        of_keys = (
+            {span: shards for span, shards in table.spans.items() if span.ordering is None}
+            for table in tables.values()
+        )
+        await self._lock_key_spans(list(filter(None, of_keys)), since)
         # The context holds the snapshot's schema, which stays true only if its row is now locked.
         if reads.has_schema:
             self.transaction.context = self._snapshot.context
@@ -75,19 +83,37 @@ class Deferral:
                 if row.version > since or (row.values is not None) != rows[item]:
                     raise _changed(item)
 
-    async def _lock_spans(self, tables: Sequence[TableReads], since: int) -> None:
+    async def _lock_index_spans(self, table: TableReads, since: int) -> None:
+        """Lock ranges of indexes, and check that no row has entered them since the snapshot."""
+        txn, by_shards = self.transaction, defaultdict(list)
+        for span, shards in table.spans.items():
+            if span.ordering:
+                by_shards[tuple(sorted(shards))].append(span)
+        for held_in, spans in by_shards.items():
+            try:
+                listed = await txn.lock_ranges(
+                    spans, False, self._cluster.placement.groups_of(held_in)
+                )
+            except Unindexed:
+                raise _changed(Item(MARKERS.id, b"", 0)) from None
+            await txn.lock((Claim(item, False, True) for item in sorted(listed)), in_range=True)
+            for item in listed:
+                if txn.seen(item).version > since:
+                    raise _changed(item)
+
+    async def _lock_key_spans(self, tables: Sequence[Mapping[Span, set[int]]], since: int) -> None:
         """Lock ranges of keys, and check that the log lists no write to them since the snapshot."""
         if not tables:
             return
         cluster = self._cluster
         for table in tables:
-            for span in sorted(table.spans, key=lambda span: span.low):
-                groups = cluster.placement.groups_of(sorted(table.spans[span]))
+            for span in sorted(table, key=lambda span: span.low):
+                groups = cluster.placement.groups_of(sorted(table[span]))
                 await self.transaction.protect(span, False, groups)
         # This comes after the locks, so every write that got in before them is at or below it.
         through = await cluster.council.snapshot()
         for table in tables:
-            await self._check_log(table.spans, since, through)
+            await self._check_log(table, since, through)
 
     async def _check_log(self, spans: Mapping[Span, set[int]], since: int, through: int) -> None:
         """Raise `Conflict` if these spans of one table had a write between two versions."""

@@ -5,6 +5,7 @@ back and the transaction queues at one replica after another, in a fixed order. 
 thus never sit on half of a key's replicas each, and a waiter waits in only one place.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
@@ -12,7 +13,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.proposal import HeldLocks
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA
-from quorlite.protocol.errors import Conflict, Deadlock, TransactionExpired
+from quorlite.protocol.errors import Conflict, Deadlock, LockNotAvailable, TransactionExpired
 from quorlite.protocol.items import Item, Row, Span
 from quorlite.protocol.messages import (
     Claim,
@@ -21,12 +22,16 @@ from quorlite.protocol.messages import (
     HeldSpan,
     Lock,
     LockKeys,
-    LockSpan,
+    LockSpans,
     Reason,
     Release,
     TxnId,
 )
-from quorlite.replication.peers import Failover, check_a_majority_has_it
+from quorlite.replication.peers import (
+    Failover,
+    check_a_majority_can_search,
+    check_a_majority_has_it,
+)
 from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
@@ -42,6 +47,7 @@ class Locker:
         self._asked: dict[str, None] = {}
         self._released = False
         self.held = HeldLocks()
+        self.rounds = 0
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
@@ -50,20 +56,26 @@ class Locker:
             self._peers.tell(self._asked, Release(self._txn))
             self._asked = {}
 
-    async def lock_keys(self, claims: Sequence[Claim]) -> list[Row]:
+    async def lock_keys(self, claims: Sequence[Claim], wait: bool = True) -> list[Row]:
         """Lock a leading run of the claims, at least one, and give their newest rows."""
         claims = claims[: limits.SLICE_ROWS]
-        grants = await self._try_keys(claims) or [await self._queue_for_key(claims[0])]
+        grants = await self._try_keys(claims) or [await self._queue_for_key(claims[0], wait)]
         for claim, rows in zip(claims, grants, strict=False):
             self.held.held_at[claim.item] = frozenset(rows)
         newest = self._cluster.reads.newest
         return [newest(claim.item, rows) for claim, rows in zip(claims, grants, strict=False)]
 
-    async def lock_span(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> HeldSpan:
-        nodes = nodes_of(groups)
+    async def lock_spans(
+        self, spans: list[Span], exclusive: bool, groups: Sequence[Group], listing: bool, wait: bool
+    ) -> tuple[list[HeldSpan], list[Item]]:
+        """Lock a leading run of the spans, at least one.
+
+        With `listing`, also return every item that some granting replica has in them.
+        """
+        nodes, spans = nodes_of(groups), spans[: limits.SLICE_ROWS]
 
         def request(number: int, wait: bool) -> Lock:
-            return LockSpan(self._txn, self._age, number, wait, span, exclusive)
+            return LockSpans(self._txn, self._age, number, wait, spans, exclusive, listing)
 
         number = self._next_request(nodes)
         # Wait for all, not just a majority: only replicas that granted it can vouch for a
@@ -71,19 +83,29 @@ class Locker:
         result = await self._peers.poll(
             dict.fromkeys(nodes, request(number, False)), groups, settled=lambda answers: False
         )
-        grants = {node: granted for node, granted in result.answers.items() if granted.rows}
-        if not covers(groups, grants):
-            self._peers.tell(nodes, HandBack(self._txn, number, 0))
-            grants = await self._queue(nodes, groups, request, _described(span))
-        self.held.voters.update(grants)
-        held = HeldSpan(span, exclusive, {node: granted.lease for node, granted in grants.items()})
-        self.held.spans.append((held, groups))
-        return held
+        grants, locked = dict(result.answers), 0
+        while locked < len(spans) and covers(groups, _granting(grants, locked)):
+            locked += 1
+        if locked < len(spans):
+            self._peers.tell(nodes, HandBack(self._txn, number, locked))
+        if not locked:
+            spans, locked = spans[:1], 1
+            grants = await self._queue(nodes, groups, request, _described(spans[0]), wait)
+        held, listed = [], {}
+        for place, span in enumerate(spans[:locked]):
+            granting = _granting(grants, place)
+            self.held.voters.update(granting)
+            held.append(HeldSpan(span, exclusive, {node: grants[node].lease for node in granting}))
+            self.held.spans.append((held[-1], groups))
+            for node in granting if listing else ():
+                listed.update(dict.fromkeys(grants[node].listed[place]))
+        return held, list(listed)
 
     def _next_request(self, nodes: Collection[str]) -> int:
         if self._released:
             raise TransactionExpired("The transaction was rolled back while it waited for a lock.")
         self._asked.update(dict.fromkeys(nodes))
+        self.rounds += 1
         return next(self._numbers)
 
     async def _try_keys(self, claims: Sequence[Claim]) -> list[dict[str, Row]]:
@@ -120,13 +142,14 @@ class Locker:
                 self.held.voters.update(grants[place])
         return grants
 
-    async def _queue_for_key(self, claim: Claim) -> dict[str, Row]:
+    async def _queue_for_key(self, claim: Claim, wait: bool) -> dict[str, Row]:
         placement = self._cluster.placement
         grants = await self._queue(
             placement.queue_order[claim.item.shard],
             [placement.group_of[claim.item.shard]],
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
             _described(claim.item),
+            wait,
         )
         self.held.voters.update(grants)
         return {node: granted.rows[0] for node, granted in grants.items()}
@@ -137,21 +160,30 @@ class Locker:
         groups: Collection[Group],
         request: Callable[[int, bool], Lock],
         what: str,
+        wait: bool,
     ) -> dict[str, Granted]:
-        """Wait for a lock at one replica after another, until each group's majority grants it."""
+        """Ask for a lock at one replica after another, until each group's majority grants it.
+
+        Without `wait` the first replica decides between rivals, so that one of them gets it.
+        """
         failover = Failover(self._peers, groups)
         while True:
             await failover.reach()
             grants: dict[str, Granted] = {}
             numbers: dict[str, int] = {}
-            lacking = []
+            refusals: dict[Reason, list[str]] = defaultdict(list)
+            taken = False
             for node in order:
                 if all(node not in group or has_majority(group, grants) for group in groups):
                     continue
                 number = numbers[node] = self._next_request([node])
-                answer = await self._peers.ask(node, request(number, True))
-                if isinstance(answer, Granted):
+                answer = await self._peers.ask(node, request(number, wait))
+                if isinstance(answer, Granted) and answer.rows:
                     grants[node] = answer
+                elif isinstance(answer, Granted):
+                    taken = True
+                    if not grants:
+                        break
                 elif answer.reason is Reason.DEADLOCK:
                     raise Deadlock(
                         f"The transaction was the youngest in a deadlock, waiting for {what}. "
@@ -160,20 +192,31 @@ class Locker:
                 elif answer.reason is Reason.TIMED_OUT:
                     raise lock_timeout(what, self._cluster.limits.lock_timeout_seconds)
                 else:
-                    lacking += [node] * (answer.reason is Reason.LOST)
+                    refusals[answer.reason].append(node)
                     self._peers.tell([node], HandBack(self._txn, number, 0))
             if covers(groups, grants):
                 return grants
             for node in grants:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
-            check_a_majority_has_it(groups, lacking)
+            if taken:
+                raise LockNotAvailable(
+                    f"Another transaction holds {what}, and this would not wait."
+                )
+            check_a_majority_has_it(groups, refusals[Reason.LOST])
+            check_a_majority_can_search(groups, self._peers.up, refusals[Reason.UNINDEXED])
             await failover.pause()
+
+
+def _granting(grants: dict[str, Granted], place: int) -> list[str]:
+    return [node for node, granted in grants.items() if place < len(granted.rows)]
 
 
 def _described(target: Item | Span) -> str:
     if target.table in (SCHEMA.id, MARKERS.id):
         return "a table's definition"
     if isinstance(target, Span):
+        if target.ordering:
+            return "a range of an index"
         return "a range of keys" if target.table == KV.id else "a table"
     return f"the key {target.key.decode()!r}" if target.table in (KV.id, ANSWERS.id) else "a row"
 

@@ -19,6 +19,7 @@ from quorlite.protocol.errors import (
     Cancelled,
     CheckFailed,
     ConstraintViolation,
+    LockNotAvailable,
     QuorliteError,
     SqlError,
     TooLarge,
@@ -28,7 +29,7 @@ from quorlite.protocol.items import ABSENT, Item, Row
 
 LOOKUP_AFTER_SECONDS = 0.25
 # These undo only their own request, as a failed statement does in SQLite.
-STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported)
+STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported, LockNotAvailable)
 DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge, Cancelled, *STATEMENT_FAILURES)
 
 

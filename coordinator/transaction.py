@@ -1,6 +1,6 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,15 +8,30 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
 from quorlite.coordinator.proposal import HeldLocks, Proposal, build_proposal
+from quorlite.coordinator.sorted_rows import SortedRows
 from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
 from quorlite.protocol.deadlines import TTL_SLOT, ttl_at
 from quorlite.protocol.errors import Conflict, TooLarge, TransactionExpired
-from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values, Write, size_of
+from quorlite.protocol.items import (
+    ABSENT,
+    Arrival,
+    Change,
+    Item,
+    Ordering,
+    Row,
+    Span,
+    Values,
+    Write,
+    size_of,
+)
 from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen
 from quorlite.replication.peers import Failover, check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
+
+# Past any of these, a transaction locks whole tables rather than further ranges.
+MOST_RANGES, MOST_RANGE_ROWS, MOST_RANGE_BYTES = 2000, 20_000, 32 * limits.MIB
 
 
 def lost_locks() -> Conflict:
@@ -71,6 +86,8 @@ class Transaction:
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
+        # The slots that the indexes of each written table read.
+        self.indexed: dict[int, Collection[int]] = {KV.id: cluster.indexed_kv_slots}
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
@@ -78,6 +95,12 @@ class Transaction:
         self._locks: dict[Item, bool] = {}
         self._reads: dict[Item, Row] = {}
         self._span_locks: dict[Span, bool] = {}
+        # The rows that are locked only as part of a range, which count against no limit.
+        self._in_ranges: dict[Item, int] = {}
+        self._range_bytes = 0
+        # The arrival that each item was last locked with, and the writes that may need one.
+        self._arrivals: dict[Item, Arrival] = {}
+        self._arriving: dict[Item, None] = {}
         self._newest_scanned = 0
         self._writes = WriteSet()
         self._savepoint: _Savepoint | None = None
@@ -88,8 +111,32 @@ class Transaction:
     def has_writes(self) -> bool:
         return bool(self._writes.latest)
 
-    async def lock(self, claims: Iterable[Claim]) -> None:
-        """Take these locks in the order given, and remember the rows that they fetch."""
+    @property
+    def lock_rounds(self) -> int:
+        return self._locker.rounds if self._locker else 0
+
+    @property
+    def locks_held(self) -> int:
+        return len(self._locks) + (len(self._locker.held.spans) if self._locker else 0)
+
+    @property
+    def should_lock_tables(self) -> bool:
+        """Say whether it holds so many ranges, or rows in them, that it should lock no more."""
+        scans = min(MOST_RANGES, self._cluster.limits.transaction_scans // 2)
+        return (
+            len(self._in_ranges) > MOST_RANGE_ROWS
+            or self._range_bytes > MOST_RANGE_BYTES
+            or bool(self._locker and len(self._locker.held.spans) > scans)
+        )
+
+    async def lock(
+        self, claims: Iterable[Claim], wait: bool = True, in_range: bool = False
+    ) -> None:
+        """Take these locks in the order given, and remember the rows that they fetch.
+
+        Without `wait`, the first that is taken raises `LockNotAvailable`. Rows that are merely
+        `in_range` count against the limits only once they are written.
+        """
         wanted = [claim for claim in claims if not self.has(claim)]
         done = 0
         while done < len(wanted):
@@ -97,9 +144,15 @@ class Transaction:
             if self.optimistic:
                 rows = [ABSENT] * len(claims)
             else:
-                rows = await self._locking().lock_keys(claims)
+                rows = await self._locking().lock_keys(claims, wait)
             for claim, row in zip(claims, rows, strict=False):
-                self._count(claim.item, size_of(row.values))
+                if claim.arrival:
+                    self._arrivals[claim.item] = claim.arrival
+                if not in_range:
+                    self._count(claim.item, size_of(row.values))
+                elif claim.item not in self._locks:
+                    self._in_ranges[claim.item] = size = size_of(row.values)
+                    self._range_bytes += size
                 self._locks[claim.item] = claim.exclusive or self._locks.get(claim.item, False)
                 if claim.fetch:
                     # The first reading stands. If a lock was lost since, prepare will tell.
@@ -119,6 +172,12 @@ class Transaction:
             values = self._writes.latest[item]
             return ABSENT if values is None else Row(PENDING, values)
         return self._reads.get(item, ABSENT)
+
+    def written(self) -> Mapping[Item, Values | None]:
+        return self._writes.latest
+
+    def written_in_order(self, table: int, ordering: Ordering | None) -> SortedRows:
+        return self._writes.in_order(table, ordering)
 
     def has_read(self, item: Item) -> bool:
         return item in self._reads
@@ -140,6 +199,32 @@ class Transaction:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
         self._count(item, size_of(values) - size_of(self._writes.latest.get(item)))
         self._writes.put(item, values)
+        if values is not None and self.indexed.get(item.table) and not self.convoy:
+            self._arriving[item] = None
+
+    def arrival_of(self, item: Item, values: Values) -> Arrival | None:
+        """Return the arrival that writing this row needs, or None if it can enter no range."""
+        slots = self.indexed.get(item.table)
+        # Prepare refuses a convoy or an optimistic transaction instead, which then runs again.
+        if not slots or self.optimistic or self.convoy or self.holds(Span(item.table), True):
+            return None
+        before, after = self._indexed_before(item), _only(slots, values)
+        return None if before and _identical(before, after) else Arrival(item.table, before, after)
+
+    async def lock_arrivals(self) -> None:
+        """Wait for any locked ranges that the writes so far enter."""
+        items, self._arriving = self._arriving, {}
+        claims = []
+        for item in sorted(items):
+            values = self._writes.latest.get(item)
+            if values and (arrival := self.arrival_of(item, values)):
+                claims.append(Claim(item, True, False, arrival))
+        await self.lock(claims)
+
+    def _indexed_before(self, item: Item) -> Values | None:
+        read = self._reads.get(item, ABSENT).values
+        slots = self.indexed.get(item.table)
+        return _only(slots, read) if read and slots else None
 
     def defer(self, table: int, work: Deferred | None) -> None:
         """Put off work on a table, in place of whatever was put off for it before."""
@@ -189,13 +274,31 @@ class Transaction:
         modes = (self._span_locks.get(span), self._span_locks.get(Span(span.table)))
         return any(mode is not None and (mode or not exclusive) for mode in modes)
 
-    async def protect(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> None:
+    async def protect(
+        self, span: Span, exclusive: bool, groups: Sequence[Group], wait: bool = True
+    ) -> None:
         """Lock a span without reading it. Any snapshot taken afterwards has its latest rows."""
         if not self.holds(span, exclusive):
-            await self._lock_span(span, exclusive, groups)
+            await self._lock_spans([span], exclusive, groups, listing=False, wait=wait)
             self._span_locks[span] = exclusive
 
-    async def _lock_span(self, span: Span, exclusive: bool, groups: Sequence[Group]) -> HeldSpan:
+    async def lock_ranges(
+        self, spans: list[Span], exclusive: bool, groups: Sequence[Group], wait: bool = True
+    ) -> list[Item]:
+        """Keep rows from entering some ranges of one table, and list those that may be in them.
+
+        The caller must lock every one of those items, which keeps them from changing or leaving.
+        """
+        items: list[Item] = []
+        while spans:
+            held, listed = await self._lock_spans(spans, exclusive, groups, True, wait)
+            items += listed
+            spans = spans[len(held) :]
+        return items
+
+    async def _lock_spans(
+        self, spans: list[Span], exclusive: bool, groups: Sequence[Group], listing: bool, wait: bool
+    ) -> tuple[list[HeldSpan], list[Item]]:
         locker = self._locking()
         if (scans := len(locker.held.spans)) >= self._cluster.limits.transaction_scans:
             raise TooLarge(
@@ -203,13 +306,14 @@ class Transaction:
                 "split it or scan wider ranges.",
                 "transaction_scans",
             )
-        return await locker.lock_span(span, exclusive, groups)
+        return await locker.lock_spans(spans, exclusive, groups, listing, wait)
 
     async def scan(
         self, span: Span, reverse: bool, wanted: int | None, exclusive: bool = False
     ) -> AsyncIterator[list[Change]]:
         """Lock a span, and give its live rows with this transaction's writes laid over them."""
-        held = await self._lock_span(span, exclusive, self._cluster.placement.groups)
+        groups = self._cluster.placement.groups
+        [held], _ = await self._lock_spans([span], exclusive, groups, listing=False, wait=True)
         own = self._writes.items_in(span, reverse)
         pages = self._cluster.reads.span(span, reverse, wanted, None, lambda r: self._page(held, r))
         async for page in pages:
@@ -225,6 +329,8 @@ class Transaction:
     async def commit(self) -> int:
         """Commit, or with nothing to write, prove that everything read is still true."""
         assert not self.deferred
+        if self._arriving:
+            await self.lock_arrivals()
         return await self._finish([self._writes.latest])
 
     async def confirm_reads(self) -> None:
@@ -280,13 +386,15 @@ class Transaction:
             exclusive is not None
             and (exclusive or not claim.exclusive)
             and (not claim.fetch or claim.item in self._reads)
+            and (not claim.arrival or _includes(self._arrivals.get(claim.item), claim.arrival))
         )
 
     def _count(self, item: Item, size: int) -> None:
         """Count an item and its bytes against the transaction's limits."""
         if item.table == ANSWERS.id:
             return
-        if item not in self._locks and item not in self._writes.latest:
+        in_range = self._in_ranges.pop(item, None) if self._in_ranges else None
+        if (in_range is not None or item not in self._locks) and item not in self._writes.latest:
             self._rows += item.table not in self.uncounted
             size += len(item.key)
         self._size += size
@@ -326,10 +434,28 @@ class Transaction:
             for item, values in written.items():
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
-                writes.append(Write(item, values, len(versions) - place))
+                before = self._indexed_before(item) if values else None
+                writes.append(Write(item, values, len(versions) - place, before))
         locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
         earlier = len(versions) - 1 if writes else 0
         return build_proposal(placement, self.id, reads, writes, locks, self.tables, earlier)
+
+
+def _only(slots: Collection[int], row: Values) -> Values:
+    """Return a row with NULL in every slot but these, and nothing after the last of them."""
+    kept = enumerate(row[: max(slots) + 1])
+    return tuple([value if slot in slots else None for slot, value in kept])
+
+
+def _identical(one: Values, other: Values) -> bool:
+    # An expression can tell 1 from 1.0.
+    return one == other and list(map(type, one)) == list(map(type, other))
+
+
+def _includes(held: Arrival | None, wanted: Arrival) -> bool:
+    return bool(
+        held and held.before in (None, wanted.before) and _identical(held.after, wanted.after)
+    )
 
 
 def too_many_rows(limit: int) -> TooLarge:

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 
-from quorlite.protocol.items import Change, Item, Row, Span, Values, Write, size_of
+from quorlite.coordinator.sorted_rows import SortedRows
+from quorlite.protocol.items import Change, Item, Ordering, Row, Span, Values, Write, size_of
 
 # The version of a row that the transaction has written and not yet committed. No commit has it.
 PENDING = 1
@@ -16,7 +17,7 @@ Writes = dict[Item, Values | None]
 class WriteSet:
     """Keeps the latest write to each item, and can undo those made since a savepoint."""
 
-    __slots__ = ("_order", "_replaced", "latest")
+    __slots__ = ("_indexes", "_order", "_replaced", "latest")
 
     def __init__(self) -> None:
         self.latest: Writes = {}
@@ -24,11 +25,23 @@ class WriteSet:
         self._order: list[Item] = []
         # What each write since the savepoint replaced. None stands for an item that had no write.
         self._replaced: dict[Item, Write | None] | None = None
+        # The written rows in the order of each index that has been searched, by table.
+        self._indexes: dict[int, dict[Ordering | None, SortedRows]] = {}
 
     def put(self, item: Item, values: Values | None) -> None:
         if self._replaced is not None and item not in self._replaced:
             self._replaced[item] = Write(item, self.latest[item]) if item in self.latest else None
         self.latest[item] = values
+        for index in self._indexes[item.table].values() if item.table in self._indexes else ():
+            index.put(item, values)
+
+    def in_order(self, table: int, ordering: Ordering | None) -> SortedRows:
+        """Return a table's written rows in the order of an index."""
+        indexes = self._indexes.setdefault(table, {})
+        if ordering not in indexes:
+            written = ((item, row) for item, row in self.latest.items() if item.table == table)
+            indexes[ordering] = SortedRows(ordering, written)
+        return indexes[ordering]
 
     def save(self) -> None:
         self._replaced = {}
@@ -46,7 +59,7 @@ class WriteSet:
             if earlier:
                 self.latest[item] = earlier.values
                 freed -= size_of(earlier.values)
-        self._order, self._replaced = [], {}
+        self._order, self._replaced, self._indexes = [], {}, {}
         return freed
 
     def items_in(self, span: Span, reverse: bool) -> deque[Item]:

@@ -25,9 +25,9 @@ import msgspec
 from quorlite.nodes import formats, spare_schema
 from quorlite.nodes.checksums import CHECKSUM_BYTES, ChecksumVfs, Damaged, is_whole, sealed
 from quorlite.nodes.database import COMMITS, recall
+from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.readable_rows import UNREADABLE
 from quorlite.nodes.rewrite import Rewrite
-from quorlite.nodes.sqlite import connect
 from quorlite.nodes.stopped_file import StoppedFile
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
@@ -166,7 +166,7 @@ class DataDirectory:
         self._draft.unlink(missing_ok=True)
         vfs = ChecksumVfs()
         try:
-            with closing(connect(self._draft, vfs=vfs.name)) as draft:
+            with closing(connect_replica(self._draft, vfs=vfs.name)) as draft:
                 if self.database.exists():
                     shutil.copymode(self.database, self._draft)
                 formats.create(draft)
@@ -200,7 +200,7 @@ class DataDirectory:
 
     def _take_draft_at_once(self) -> None:
         """Replace a healthy database by one rename. Until then, its own release can open it."""
-        with closing(connect(self.database)) as old:
+        with closing(connect_replica(self.database)) as old:
             old.pragma("wal_checkpoint", "TRUNCATE")
         self._replace_with(self._draft)
 

@@ -77,7 +77,9 @@ def create_indexes(
     for terms in indexes:
         # An index keeps its name through the swap, so a twin's needs a number of its own.
         index = f"{name}_{connection.pragma('schema_version')}_{_index_suffix(table, terms)}"
-        connection.execute(f"CREATE INDEX {index} ON {name} ({_known(terms)})")
+        # Nothing is computed for a tombstone. A fragment's plain `live` does not match this.
+        only_live = " WHERE live = 1" * ("(" in terms)
+        connection.execute(f"CREATE INDEX {index} ON {name} ({_known(terms)}){only_live}")
 
 
 class TableLayout:
@@ -90,6 +92,8 @@ class TableLayout:
         self._supervisor = supervisor
         # The definition that each twin is being built for.
         self._twins: dict[int, Table] = {}
+        # The name of each index that is ready, by its table and its terms.
+        self.index_names: dict[int, dict[str, str]] = {}
 
     def open(self) -> list[Table]:
         """Return every table, after making the built-in ones and resuming unfinished indexes."""
@@ -126,6 +130,7 @@ class TableLayout:
     def drop(self, table: int) -> None:
         self._execute("DELETE FROM tables WHERE id = ?", (table,))
         self._drop_twin(table)
+        del self.index_names[table]
         self._execute(f"DROP TABLE rows_{table}")
         self._execute(f"DROP TABLE history_{table}")
 
@@ -139,7 +144,16 @@ class TableLayout:
         made = self._execute("SELECT name FROM pragma_index_list(?) WHERE origin = 'c'", (name,))
         return {index.rpartition("_")[2]: index for (index,) in made}
 
+    def _name_indexes(self, table: Table) -> None:
+        names = self._indexes_on(f"rows_{table.id}")
+        wanted = self._wanted(table).items()
+        self.index_names[table.id] = {terms: names[end] for end, terms in wanted if end in names}
+
     def _index(self, table: Table) -> None:
+        self._make_indexes(table)
+        self._name_indexes(table)
+
+    def _make_indexes(self, table: Table) -> None:
         rows, missing = f"rows_{table.id}", self._wanted(table)
         for suffix, index in self._indexes_on(rows).items():
             if not missing.pop(suffix, None):
@@ -188,6 +202,7 @@ class TableLayout:
                 self._execute(f"DROP TABLE {rows}")
                 self._execute(f"ALTER TABLE {twin} RENAME TO {rows}")
                 self._drop_twin(table.id)
+                self._name_indexes(table)
             await self._database.synced()
 
     def _drop_twin(self, table: int) -> None:

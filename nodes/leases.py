@@ -10,12 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+from quorlite.nodes.index_reads import UNINDEXED, Unindexed, items_in
 from quorlite.nodes.locks import LockTable, Target, Waiter
-from quorlite.nodes.losses import LOST, RowLost, unless_lost
+from quorlite.nodes.losses import RowLost, unless_lost
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, PeerSession
-from quorlite.protocol.items import ABSENT, Row, Span, size_of
+from quorlite.protocol.items import ABSENT, Arrival, Item, Row, Span, size_of
 from quorlite.protocol.messages import (
     BreakWait,
     Claim,
@@ -26,7 +27,8 @@ from quorlite.protocol.messages import (
     ListWaits,
     Lock,
     LockKeys,
-    LockSpan,
+    LockSpans,
+    Message,
     Reason,
     Refusal,
     Release,
@@ -63,9 +65,13 @@ class _Waiting:
 
 def _wanted(waiter: Waiter[Lease]) -> Wanted:
     target, shown = waiter.target, limits.SHOWN_KEY_BYTES
+    if isinstance(target, Arrival):
+        return Wanted(target.table, waiter.exclusive, b"", of_index=True)
     if isinstance(target, Span):
         end = target.high and target.high[:shown]
-        return Wanted(target.table, waiter.exclusive, target.low[:shown], True, end)
+        return Wanted(
+            target.table, waiter.exclusive, target.low[:shown], True, end, bool(target.ordering)
+        )
     return Wanted(target.table, waiter.exclusive, target.key[:shown])
 
 
@@ -98,7 +104,7 @@ class Leases:
         self._leases: dict[TxnId, Lease] = {}
         self._waiting: dict[TxnId, _Waiting] = {}
         dispatcher.handle(LockKeys, self._lock_keys)
-        dispatcher.handle(LockSpan, self._lock_span)
+        dispatcher.handle(LockSpans, self._lock_spans)
         dispatcher.handle(HandBack, self._hand_back)
         dispatcher.handle(Release, lambda notice, _: self.drop(notice.txn))
         dispatcher.handle(BreakWait, self._break_wait)
@@ -116,6 +122,10 @@ class Leases:
     def find(self, txn: TxnId) -> Lease:
         """Return the transaction's lease, or a new one that holds nothing and is not kept."""
         return self._leases.get(txn) or Lease((self._boot, next(self._counter)), txn, None)
+
+    def would_wait(self, txn: TxnId, item: Item) -> bool:
+        """Say whether another transaction has any lock on this key."""
+        return any(holder.txn != txn for holder in self.locks.holders_against(item, True))
 
     def hand_over(self, txn: TxnId, commit: CommitId) -> Lease:
         """Give a transaction's locks to a commit. A second attempt gets a lease of its own."""
@@ -184,53 +194,80 @@ class Leases:
 
     def _lock_keys(self, request: LockKeys, call: Call) -> None:
         lease = self._begin(request, call)
-        rows, size = [], 0
+        if request.wait:
+            [claim] = request.claims
+            wanted: list[Target] = [claim.item, claim.arrival] if claim.arrival else [claim.item]
+
+            def answer() -> Message:
+                return Granted(lease.id, [self._fetch(claim)])
+
+            self._queue_for(lease, request, call, wanted, claim.exclusive, answer)
+            return
+        rows, size, take = [], 0, self.locks.take
         for claim in request.claims:
-            if size > limits.SLICE_BYTES or not self.locks.take(lease, claim.item, claim.exclusive):
+            if size > limits.SLICE_BYTES or not take(lease, claim.item, claim.exclusive):
                 break
             try:
+                if claim.arrival and not take(lease, claim.arrival, True):
+                    self.locks.release(lease, lease.marks[-1])
+                    break
                 rows.append(self._fetch(claim))
             except RowLost:
                 self.locks.release(lease, lease.marks[-1])
-                call.reply(Granted(lease.id, rows) if rows or not request.wait else LOST)
-                return
+                break
             lease.marks.append(self.locks.mark(lease))
             size += size_of(rows[-1].values)
-        if rows or not request.wait:
-            call.reply(Granted(lease.id, rows))
-        else:
-            first = request.claims[0]
-            self._wait(lease, request, call, first.item, first.exclusive, first)
+        call.reply(Granted(lease.id, rows))
 
-    def _lock_span(self, request: LockSpan, call: Call) -> None:
+    def _lock_spans(self, request: LockSpans, call: Call) -> None:
         lease = self._begin(request, call)
-        if self.locks.take(lease, request.span, request.exclusive):
-            call.reply(Granted(lease.id, [ABSENT]))
-        elif request.wait:
-            self._wait(lease, request, call, request.span, request.exclusive, None)
-        else:
-            call.reply(Granted(lease.id, []))
 
-    def _fetch(self, claim: Claim | None) -> Row:
-        return self._store.read(claim.item) if claim and claim.fetch else ABSENT
+        def answer(spans: list[Span]) -> Message:
+            try:
+                listed = items_in(self._store, spans) if request.listing else []
+            except Unindexed:
+                return UNINDEXED
+            return Granted(lease.id, [ABSENT] * len(spans), listed)
 
-    def _wait(
+        if request.wait:
+            spans = request.spans
+            self._queue_for(
+                lease, request, call, [*spans], request.exclusive, lambda: answer(spans)
+            )
+            return
+        for span in request.spans:
+            if not self.locks.take(lease, span, request.exclusive):
+                break
+            lease.marks.append(self.locks.mark(lease))
+        call.reply(unless_lost(lambda: answer(request.spans[: len(lease.marks) - 1])))
+
+    def _fetch(self, claim: Claim) -> Row:
+        return self._store.read(claim.item) if claim.fetch else ABSENT
+
+    def _queue_for(
         self,
         lease: Lease,
         request: Lock,
         call: Call,
-        target: Target,
+        wanted: list[Target],
         exclusive: bool,
-        claim: Claim | None,
+        answer: Callable[[], Message],
     ) -> None:
+        """Take some locks one after another, waiting for each as long as it takes, and answer."""
+        while wanted and self.locks.take(lease, wanted[0], exclusive):
+            del wanted[0]
+        if not wanted:
+            call.reply(unless_lost(answer))
+            return
+
         def granted() -> None:
             self._end_wait(self._waiting.pop(lease.txn), None)
-            call.reply(unless_lost(lambda: Granted(lease.id, [self._fetch(claim)])))
+            self._queue_for(lease, request, call, wanted[1:], exclusive, answer)
 
         self._waiting[lease.txn] = _Waiting(
             request,
             call,
-            self.locks.enqueue(lease, target, exclusive, granted),
+            self.locks.enqueue(lease, wanted[0], exclusive, granted),
             self._supervisor.loop.time(),
             self._supervisor.later(
                 self._lock_timeout_seconds, self._stop_waiting, lease.txn, Reason.TIMED_OUT

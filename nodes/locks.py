@@ -5,19 +5,23 @@ exception is a waiter that the requester itself blocks: queueing behind it would
 of our own making, so upgrades go first. Every key lock leaves an intention on its table, so a
 span (a whole table is one too) looks only at the owners that could conflict with it.
 
+A span of an index keeps rows from entering it: it conflicts with an `Arrival`. It does not guard
+the rows that are in it already, which its holder locks by key.
+
 This is plain synchronous code. Leases, timeouts and deadlocks are handled elsewhere.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Generic, TypeVar
 
-from quorlite.protocol.items import Item, Span
+from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, enters
+from quorlite.protocol.items import Arrival, Item, Span, Write
 
 Owner = TypeVar("Owner")
-Target = Item | Span
+Target = Item | Span | Arrival
 
 # Every release looks at every table, so few are kept that nobody is using.
 IDLE_TABLES = 8
@@ -26,9 +30,17 @@ IDLE_TABLES = 8
 def overlap(one: Target, other: Target) -> bool:
     if one.table != other.table:
         return False
-    if isinstance(one, Span):
-        return one.overlaps(other) if isinstance(other, Span) else one.contains(other.key)
-    return other.contains(one.key) if isinstance(other, Span) else one == other
+    if not isinstance(one, Span):
+        if isinstance(other, Span):
+            return overlap(other, one)
+        return isinstance(one, Item) and one == other
+    if isinstance(other, Item):
+        return one.ordering is None and one.contains(other.key)
+    if isinstance(other, Arrival):
+        return enters(other, one)
+    if one.ordering == other.ordering:
+        return one.overlaps(other)
+    return one.is_whole_table or other.is_whole_table
 
 
 @dataclass(eq=False, slots=True)
@@ -47,20 +59,24 @@ class _TableLocks(Generic[Owner]):
         # True stands for exclusive throughout: here, for "intends exclusive".
         self.intentions: dict[Owner, bool] = {}
         self.keys: dict[Item, dict[Owner, bool]] = {}
-        self.spans: dict[Owner, dict[Span, bool]] = {}
+        self.spans: dict[Owner, HeldSpans] = {}
+        self.arrivals: dict[Owner, HeldArrivals] = {}
         self.key_queues: dict[Item, list[Waiter[Owner]]] = {}
+        # Those who wait for a span, or to enter one.
         self.span_queue: list[Waiter[Owner]] = []
 
     @property
     def idle(self) -> bool:
-        return not (self.intentions or self.spans or self.key_queues or self.span_queue)
+        return not (
+            self.intentions or self.spans or self.arrivals or self.key_queues or self.span_queue
+        )
 
     def waiters_on(self, target: Target) -> list[Waiter[Owner]]:
         if isinstance(target, Span):
             queues = (queue for item, queue in self.key_queues.items() if overlap(item, target))
             waiters = [waiter for queue in queues for waiter in queue]
         else:
-            waiters = list(self.key_queues.get(target, ()))
+            waiters = list(self.key_queues.get(target, ())) if isinstance(target, Item) else []
         waiters += (waiter for waiter in self.span_queue if overlap(waiter.target, target))
         waiters.sort(key=lambda waiter: waiter.ticket)
         return waiters
@@ -76,6 +92,8 @@ class LockTable(Generic[Owner]):
         self._tables: defaultdict[int, _TableLocks[Owner]] = defaultdict(_TableLocks)
         # Each owner's grants in order: the target, the mode, and whether it was an upgrade.
         self._grants: dict[Owner, list[tuple[Target, bool, bool]]] = {}
+        # Prepared writes become arrivals only when a span of an index is asked about.
+        self._prepared_writes: dict[Owner, list[Sequence[Write]]] = {}
         self._tickets = count()
 
     def __bool__(self) -> bool:
@@ -84,7 +102,7 @@ class LockTable(Generic[Owner]):
     def available(self, owner: Owner, target: Target, exclusive: bool) -> bool:
         table = self._tables[target.table]
         queued = table.key_queues or table.span_queue
-        if isinstance(target, Item) and not (queued or table.spans or target in table.keys):
+        if not (isinstance(target, Span) or queued or table.spans or target in table.keys):
             return True
         return self._holds(owner, target, exclusive) or not self._blocked(owner, target, exclusive)
 
@@ -116,12 +134,26 @@ class LockTable(Generic[Owner]):
             before = holders.get(owner)
             holders[owner] = exclusive or bool(before)
             table.intentions[owner] = exclusive or table.intentions.get(owner, False)
+        elif isinstance(target, Span):
+            before = table.spans.setdefault(owner, HeldSpans()).add(target, exclusive)
         else:
-            spans = table.spans.setdefault(owner, {})
-            before = spans.get(target)
-            spans[target] = exclusive or bool(before)
+            before = table.arrivals.setdefault(owner, HeldArrivals()).add(target)
         if before is None or (exclusive and not before):
             self._grants.setdefault(owner, []).append((target, exclusive, before is not None))
+
+    def admits(self, owner: Owner, writes: Sequence[Write]) -> bool:
+        """Say whether none of these writes enters a span of an index that another has locked."""
+        for write in writes:
+            table = self._tables.get(write.item.table)
+            if table and table.spans and write.values is not None:
+                arrival = Arrival(write.item.table, write.before, write.values)
+                if any(holder != owner for holder in self.holders_against(arrival, True)):
+                    return False
+        return True
+
+    def note_prepared(self, owner: Owner, writes: Sequence[Write]) -> None:
+        """Keep later spans off the entries of these writes, until the owner releases its locks."""
+        self._prepared_writes.setdefault(owner, []).append(writes)
 
     def enqueue(
         self, owner: Owner, target: Target, exclusive: bool, on_grant: Callable[[], None]
@@ -157,16 +189,18 @@ class LockTable(Generic[Owner]):
                     del table.keys[target]
                 else:
                     del table.keys[target][owner]
-            elif upgraded:
-                table.spans[owner][target] = False
-            elif len(table.spans[owner]) == 1:
-                del table.spans[owner]
+            elif isinstance(target, Arrival):
+                table.arrivals[owner].remove(target)
             else:
-                del table.spans[owner][target]
+                table.spans[owner].undo(target, upgraded)
+                if not table.spans[owner].modes:
+                    del table.spans[owner]
         if not grants:
             self._grants.pop(owner, None)
+            self._prepared_writes.pop(owner, None)
             for table in self._tables.values():
                 table.intentions.pop(owner, None)
+                table.arrivals.pop(owner, None)
             if len(self._tables) > IDLE_TABLES:
                 for number in [number for number, table in self._tables.items() if table.idle]:
                     del self._tables[number]
@@ -181,6 +215,11 @@ class LockTable(Generic[Owner]):
                 if exclusive or mode:
                     yield owner
             suspects = list(table.spans)
+        elif isinstance(target, Arrival):
+            suspects = list(table.spans)
+        elif target.ordering:
+            self._take_in_prepared_writes()
+            suspects = [*table.arrivals, *table.spans]
         else:
             intending = (owner for owner, mode in table.intentions.items() if exclusive or mode)
             suspects = [*intending, *table.spans]
@@ -200,19 +239,35 @@ class LockTable(Generic[Owner]):
         table = self._tables[target.table]
         if isinstance(target, Item):
             mode = table.keys.get(target, {}).get(owner)
+        elif isinstance(target, Span):
+            mode = table.spans[owner].modes.get(target) if owner in table.spans else None
         else:
-            mode = table.spans.get(owner, {}).get(target)
+            return target in table.arrivals.get(owner, ())
         return mode is not None and (mode or not exclusive)
 
     def _stands_against(self, owner: Owner, target: Target, exclusive: bool) -> bool:
         """Say whether this owner holds a lock that conflicts with the one described."""
-        if isinstance(target, Span):
-            grants = self._grants.get(owner, ())
-            return any((exclusive or mode) and overlap(held, target) for held, mode, _ in grants)
-        spans = self._tables[target.table].spans.get(owner, {})
-        return self._holds(owner, target, not exclusive) or any(
-            (exclusive or mode) and span.contains(target.key) for span, mode in spans.items()
+        table = self._tables[target.table]
+        if owner in table.spans and table.spans[owner].conflict_with(target, exclusive):
+            return True
+        if not isinstance(target, Span):
+            return isinstance(target, Item) and self._holds(owner, target, not exclusive)
+        if target.ordering:
+            return owner in table.arrivals and table.arrivals[owner].enter(target)
+        return any(
+            (exclusive or mode) and isinstance(held, Item) and overlap(target, held)
+            for held, mode, _ in (self._grants.get(owner, ()) if owner in table.intentions else ())
         )
+
+    def _take_in_prepared_writes(self) -> None:
+        # The earlier row is left out. A replica that missed it could not list it to a reader.
+        for owner, lists in self._prepared_writes.items():
+            for write in (write for writes in lists for write in writes):
+                if write.values is not None:
+                    arrivals = self._tables[write.item.table].arrivals
+                    held = arrivals.get(owner) or arrivals.setdefault(owner, HeldArrivals())
+                    held.add(Arrival(write.item.table, None, write.values))
+        self._prepared_writes = {}
 
     def _earlier(
         self, owner: Owner, target: Target, exclusive: bool, ticket: int | None
@@ -245,8 +300,11 @@ class LockTable(Generic[Owner]):
         candidates: dict[int, Waiter[Owner]] = {}
         for target in freed:
             table = self._tables[target.table]
-            if table.key_queues or table.span_queue:
+            if table.key_queues:
                 candidates.update((waiter.ticket, waiter) for waiter in table.waiters_on(target))
+        # A prepared write holds up a span of an index without overlapping it.
+        for number in dict.fromkeys(target.table for target in freed):
+            candidates.update((waiter.ticket, waiter) for waiter in self._tables[number].span_queue)
         granted = []
         for ticket, waiter in sorted(candidates.items()):
             if not self._blocked(waiter.owner, waiter.target, waiter.exclusive, ticket):

@@ -147,6 +147,8 @@ class Participant:
         for target, exclusive in _locks_of(vote_unit):
             if not self._locks.available(lease, target, exclusive):
                 return False
+        if not self._locks.admits(lease, vote_unit.writes):
+            return False
         return all(self._store.unchanged_since(seen, throughout) for seen in vote_unit.reads)
 
     def _validate(self, request: Validate, call: Call) -> None:
@@ -198,12 +200,16 @@ class Participant:
         if not all(vote_unit.unlocked for vote_unit in vote_units):
             return False
         reads = [seen for vote_unit in vote_units for seen in vote_unit.reads]
-        items = [write.item for vote_unit in vote_units for write in vote_unit.writes]
+        writes = [write for vote_unit in vote_units for write in vote_unit.writes]
+        items = [write.item for write in writes]
         if reads:
             items = list(dict.fromkeys(items + [seen.item for seen in reads]))
         if not all(self._store.unchanged_since(seen, throughout=False) for seen in reads):
             return False
-        return self._locks.take_untouched(self._lease_of(prepared, vote_units[0]), items)
+        lease = self._lease_of(prepared, vote_units[0])
+        if taken := self._locks.take_untouched(lease, items):
+            self._locks.note_prepared(lease, writes)
+        return taken
 
     def _open(self, commit: CommitId) -> Prepared:
         if commit not in self.prepared:
@@ -221,6 +227,7 @@ class Participant:
     def _lock(self, vote_unit: VoteUnit, lease: Lease) -> None:
         for target, exclusive in _locks_of(vote_unit):
             self._locks.grant(lease, target, exclusive)
+        self._locks.note_prepared(lease, vote_unit.writes)
 
     def _apply(self, prepared: Prepared, decision: Decision) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""

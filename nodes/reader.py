@@ -91,7 +91,7 @@ class Reader:
         # A blank replica could be sent an old version whose tombstone it will never be given.
         self._store.write(c for c in notice.changes if not self._store.blank(c.item.shard))
 
-    def _wait_out(
+    def wait_out(
         self, commits: Iterable[Prepared], call: Call, answer: Callable[[], Message]
     ) -> None:
         """Answer once these prepared commits are settled, or refuse if that takes too long."""
@@ -121,7 +121,7 @@ class Reader:
         writers_of = self._participant.writers_of
         if request.wait:
             writers = [prepared for item in request.items for prepared in writers_of(item)]
-            self._wait_out(writers, call, lambda: self._rows(request, ()))
+            self.wait_out(writers, call, lambda: self._rows(request, ()))
         elif self._participant.prepared:
             # One key in doubt must not hold up the others that share its batch.
             call.reply(self._rows(request, {item for item in request.items if writers_of(item)}))
@@ -150,7 +150,7 @@ class Reader:
     def _read_span(self, request: ReadSpan, call: Call) -> None:
         # The latest state is read only under a range lock, which has kept writers out.
         writers = [] if request.at is None else self._participant.writers_of(request.span)
-        self._wait_out(writers, call, lambda: self._page(request))
+        self.wait_out(writers, call, lambda: self._page(request))
 
     def _page(self, request: ReadSpan) -> Message:
         if request.at is not None and request.at < max(self._store.horizon.values(), default=0):
@@ -169,7 +169,7 @@ class Reader:
 
     def _read_changes(self, request: ReadChanges, call: Call) -> None:
         writers = self._participant.writers_of(request.span)
-        self._wait_out(writers, call, lambda: self._changes(request))
+        self.wait_out(writers, call, lambda: self._changes(request))
 
     def _changes(self, request: ReadChanges) -> Message:
         store, span = self._store, request.span
@@ -203,7 +203,7 @@ class Reader:
         shards, writers_in = set(request.shards), self._participant.writers_in
         spans = _spans_of(request.tables) if request.wait else ()
         writers = [prepared for span in spans for prepared in writers_in(shards, span)]
-        self._wait_out(writers, call, compare)
+        self.wait_out(writers, call, compare)
 
     def _fetch(self, request: Fetch) -> Message:
         changes = []

@@ -14,7 +14,8 @@ import apsw
 
 from quorlite.nodes import formats
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged, corrected, is_whole
-from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.nodes.orderings import connect_replica
+from quorlite.nodes.sqlite import READ_ONLY
 from quorlite.nodes.wal import Log, read_log
 
 # Each try takes up to a second, and damage to more pages than this is not of single bytes.
@@ -89,7 +90,7 @@ class StoppedFile:
         name = f"{self._path.absolute().as_uri()}?{'nolock' if patching else 'immutable'}=1"
         flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI if patching else READ_ONLY
         try:
-            with closing(connect(name, flags, vfs.name)) as connection:
+            with closing(connect_replica(name, flags, vfs.name)) as connection:
                 # A file that is cut short, or a definition that is spoilt, must not hide the rest.
                 connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
                 yield connection

@@ -44,6 +44,7 @@ class Store:
         self._database = database
         self._layout = TableLayout(database, supervisor)
         self.tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
+        self.index_names = self._layout.index_names
         self.log = WriteLog(database)
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")
@@ -104,11 +105,11 @@ class Store:
         changes = table.scan(span, reverse, at) if table else iter(())
         return self._unless_lost(span.table, changes) if self.losses.hides_rows else changes
 
-    def check_whole(self, table: int | None, shards: Container[int], at: int | None) -> None:
+    def check_whole(self, table: int | None, shards: Container[int] | None, at: int | None) -> None:
         """Raise `RowLost` unless SQL can read these shards of a table, or of all, as they are."""
         self.losses.check_named(table, shards)
         for item in self.losses.rows:
-            if table in (None, item.table) and item.shard in shards:
+            if table in (None, item.table) and (shards is None or item.shard in shards):
                 self.read(item, at)
 
     def is_marked(self, item: Item, at: int | None = None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from quorlite.nodes.database import Database
 from quorlite.protocol.catalog import Table
-from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values
 
 ITEM = "key = ?1 AND shard = ?2"
 KEEP_PLACE = "INSERT OR IGNORE INTO rows_{table} (key, shard, version, live) VALUES (?, ?, 0, 0)"
@@ -85,6 +85,32 @@ class StoredTable:
                 yield Change(item, self._as_of(item, _row(stored[2:]), at))
         finally:
             cursor.close()
+
+    def select(
+        self, index: str | None, condition: str, bindings: Values, at: int
+    ) -> Iterator[Change]:
+        """Yield the live rows no newer than `at`. `condition` ends the query's WHERE clause."""
+        through = f"INDEXED BY {index}" if index else ""
+        cursor = self._database.execute(
+            f"SELECT key, shard, {self._fields} FROM {self._rows} {through} "
+            f"WHERE live = 1 AND version <= ? {condition}",
+            (at, *bindings),
+        )
+        try:
+            for stored in cursor:
+                yield Change(Item(self._id, stored[0], stored[1]), Row(stored[2], stored[4:]))
+        finally:
+            cursor.close()
+
+    def replaced_since(self, at: int, most: int) -> list[Change]:
+        """Return up to `most` rows that were live at a version, and have been written since."""
+        past = history_as_of(self._id, "rowid", "log.key", "log.shard", "?1")
+        found = self._database.execute(
+            f"SELECT key, shard, {self._fields} FROM {self._history} WHERE live AND rowid IN "
+            f"(SELECT ({past}) FROM log WHERE version > ?1 AND tbl = {self._id}) LIMIT ?2",
+            (at, most),
+        )
+        return [Change(Item(self._id, row[0], row[1]), _row(row[2:])) for row in found.fetchall()]
 
     def versions(self, past: bool, after: tuple[bytes, int, int]) -> Iterator[Change]:
         """Yield the current rows or the history, in the order of key, shard and version."""

@@ -114,6 +114,12 @@ class ConstraintViolation(QuorliteError):
     code, status = "constraint", 409
 
 
+class LockNotAvailable(QuorliteError):
+    """A statement with NOWAIT met a lock. It is undone, and its transaction stays open."""
+
+    code, status = "lock_not_available", 409
+
+
 class RolledBack(QuorliteError):
     """The transaction is rolled back. Run all of it again."""
 

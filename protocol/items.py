@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from quorlite.protocol.intervals import END
+
 # One SQLite value a column. None in place of the whole tuple is a tombstone, or no row at all.
 Values = tuple[Any, ...]
 
@@ -38,6 +40,8 @@ class Write(Record, frozen=True):
     values: Values | None
     # How far its version is below its commit's, in a convoy.
     earlier: int = 0
+    # The indexed values of the row that it replaces, if they are known. See `Arrival`.
+    before: Values | None = None
 
 
 class Change(Record, frozen=True):
@@ -47,12 +51,67 @@ class Change(Record, frozen=True):
     row: Row
 
 
+class Computation(Record, frozen=True):
+    """Says how SQLite computes a value from some slots of a row."""
+
+    slots: tuple[int, ...]
+    # This SQL creates `table`, whose stored columns are those slots.
+    table: str
+    definition: str
+    expression: str
+
+
+class Term(Record, frozen=True):
+    """Describes one term of an index. With no `slot`, its value is computed."""
+
+    slot: int | None
+    # A rowid has no collation.
+    collation: str = ""
+    descending: bool = False
+    computation: Computation | None = None
+
+
+class Ordering(Record, frozen=True):
+    """Describes an index. Its last terms are the row's identity, so no two entries are equal."""
+
+    terms: tuple[Term, ...]
+    # A partial index has only the rows for which this gives 1.
+    condition: Computation | None = None
+
+    @property
+    def computations(self) -> list[Computation]:
+        return list(filter(None, (self.condition, *(term.computation for term in self.terms))))
+
+
+class Arrival(Record, frozen=True):
+    """Names a row that a write may bring into a range of an index, by its indexed values.
+
+    It enters a range that holds `after` and does not hold `before`.
+    """
+
+    table: int
+    before: Values | None
+    after: Values
+
+
 class Span(Record, frozen=True):
-    """Names a table's keys from `low` up to but not including `high`. No `high` means no end."""
+    """Names a table's keys from `low` up to but not including `high`. No `high` means no end.
+
+    With an `ordering` it names entries of that index instead.
+    """
 
     table: int
     low: bytes = b""
     high: bytes | None = None
+    ordering: Ordering | None = None
+
+    @property
+    def end(self) -> bytes:
+        return END if self.high is None else self.high
+
+    @property
+    def is_whole_table(self) -> bool:
+        return not self.low and self.high is None and self.ordering is None
 
     @property
     def empty(self) -> bool:
@@ -63,7 +122,7 @@ class Span(Record, frozen=True):
 
     def within(self, low: bytes, high: bytes | None) -> "Span":
         ends = [end for end in (self.high, high) if end is not None]
-        return Span(self.table, max(self.low, low), min(ends, default=None))
+        return Span(self.table, max(self.low, low), min(ends, default=None), self.ordering)
 
     def overlaps(self, other: "Span") -> bool:
         return not self.within(other.low, other.high).empty

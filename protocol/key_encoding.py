@@ -11,6 +11,8 @@ _NUMBER, _TEXT, _BLOB = b"\x02", b"\x03", b"\x04"
 _SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 _NO_REMAINDER = 1 << 15
 
+_NUMBER_BYTES = 11
+_INVERSE = bytes(reversed(range(256)))
 _as_float = struct.Struct(">d").pack
 _number = struct.Struct(">cQH").pack
 
@@ -29,13 +31,32 @@ def encode(value: SqlValue, collation: str = "BINARY") -> bytes:
         return NULL
     if isinstance(value, bytes):
         return _BLOB + _terminated(value)
-    text = value.encode()
+    text = value.encode(errors="surrogateescape")
     if collation == "NOCASE":
         # SQLite stops comparing at a NUL, and then goes by length.
         text = text.partition(b"\0")[0].lower().ljust(len(text), b"\0")
     elif collation == "RTRIM":
         text = text.rstrip(b" ")
     return _TEXT + _terminated(text)
+
+
+def inverted(encoded: bytes) -> bytes:
+    """Turn an encoding into one that sorts the other way, or back."""
+    return encoded.translate(_INVERSE)
+
+
+def decode_first(key: bytes) -> tuple[SqlValue, int]:
+    """Return a value that has the encoding with which a key starts, and that encoding's length."""
+    kind = key[:1]
+    if kind == NULL:
+        return None, 1
+    if kind == _NUMBER:
+        real = decode_real(key)
+        whole = decode_integer(key) if real.is_integer() else None
+        return whole if whole is not None and -(2**63) <= whole < 2**63 else real, _NUMBER_BYTES
+    end = key.index(b"\0\0")
+    content = key[1:end].replace(b"\0\xff", b"\0")
+    return content.decode() if kind == _TEXT else content, end + 2
 
 
 def _terminated(content: bytes) -> bytes:

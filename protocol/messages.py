@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Table
 from quorlite.protocol.fragments import Fragment, Report
-from quorlite.protocol.items import Change, Item, Record, Row, Span, Write
+from quorlite.protocol.items import Arrival, Change, Item, Record, Row, Span, Write
 
 PEER_PROTOCOL = 3
 
@@ -44,6 +44,8 @@ class Reason(Enum):
     OUTBID = "outbid"
     # Damage has taken a row that the answer depends on.
     LOST = "lost"
+    # The replica cannot search that index quickly, as when it is still building it.
+    UNINDEXED = "unindexed"
 
 
 class Refusal(Message):
@@ -121,6 +123,8 @@ class Claim(Record, frozen=True):
     item: Item
     exclusive: bool
     fetch: bool
+    # This is claimed with the key, for a write that may enter a range that another has locked.
+    arrival: Arrival | None = None
 
 
 class Granted(Message):
@@ -128,6 +132,8 @@ class Granted(Message):
 
     lease: LeaseId
     rows: list[Row]
+    # The live items that the replica has in each span, if they were asked for.
+    listed: list[list[Item]] = []
 
 
 class Lock(Request[Granted]):
@@ -145,11 +151,12 @@ class LockKeys(Lock):
     claims: list[Claim]
 
 
-class LockSpan(Lock):
-    """Lock a range of keys. With `wait`, queue for it."""
+class LockSpans(Lock):
+    """Lock ranges in order, as far as they are free. With `wait`, queue for the only one."""
 
-    span: Span
+    spans: list[Span]
     exclusive: bool
+    listing: bool
 
 
 class HandBack(Message):
@@ -203,6 +210,39 @@ class ReadSpan(Request[Page]):
     reverse: bool
     limit: int
     at: int | None
+
+
+class RangeRead(Record, frozen=True):
+    """Asks for the first live rows of a span, from either end."""
+
+    span: Span
+    reverse: bool
+    limit: int
+
+
+class RangePage(Record, frozen=True):
+    """Gives rows and their entries. `last` is the last entry covered, or None at the end."""
+
+    changes: list[Change]
+    entries: list[bytes]
+    last: bytes | None
+
+
+class RangePages(Message):
+    """Gives a page for each of the leading ranges."""
+
+    pages: list[RangePage]
+    # The rows that were left out because another transaction has locked them.
+    skipped: list[Item]
+
+
+class ReadRanges(Request[RangePages]):
+    """Read the first page of some ranges of one table."""
+
+    ranges: list[RangeRead]
+    at: int | None
+    # Leave out the rows that this transaction would have to wait for.
+    skipping: TxnId | None = None
 
 
 class Repair(Message):
@@ -421,6 +461,8 @@ class Wanted(Record, frozen=True):
     # If so, `key` is where it starts.
     is_span: bool = False
     end: bytes | None = None
+    # It is a range of an index, or else a row's arrival in one.
+    of_index: bool = False
 
 
 class Wait(Record, frozen=True):
@@ -768,8 +810,8 @@ class EndQuery(Message):
 
 AnyMessage = (
     (Hello | Adopt | Heartbeat | Refusal | Done)
-    | (LockKeys | LockSpan | Granted | HandBack | Release)
-    | (ReadItems | ReadStale | Rows | ReadSpan | Page | Repair)
+    | (LockKeys | LockSpans | Granted | HandBack | Release)
+    | (ReadItems | ReadStale | Rows | ReadSpan | Page | ReadRanges | RangePages | Repair)
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)

@@ -11,8 +11,9 @@ Each of its parts imports only those listed before it.
     scratch           Runs SQLite on scratch databases, which hold only the rows that a statement
                       needs.
     analysis          Works out which rows of which tables a statement can depend on.
+    search            Lets SQLite's own planner say which index ranges a statement reads.
     planner           Chooses by cost where each part of a statement runs, and which rows move.
-    execute           Carries a plan out: reads rows by key, and runs fragments on the replicas.
+    execute           Gets the rows: by key, by searching indexes, or by running a plan's fragments.
     matview           Defines materialized views, and computes what a row's change does to a group.
     write             Turns INSERT, UPDATE, DELETE and changes of schema into the writes of a
                       transaction.

@@ -119,6 +119,7 @@ class Engine:
             PlannerContext(Statistics(self._now), progress),
             sequences,
             RecentlyUsed(CACHED_CHARACTERS),
+            RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
             self.rebuilder,
         )
@@ -241,7 +242,7 @@ class Engine:
             session = StatementSession(self._cluster, self._schemas, txn)
             attempt = self._runner(bound, session, room)
             try:
-                return (await attempt.run(bound.statement)).encode(version, session.bytes_moved)
+                return (await attempt.run(bound.statement)).encode(version, session.work)
             except StaleSchema:
                 if not await session.refresh():
                     raise lost_locks() from None

@@ -2,17 +2,20 @@
 
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 import msgspec
 
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol.answers.plan import PlanMeasurement, Strategy
-from quorlite.protocol.errors import Unavailable
-from quorlite.protocol.items import size_of
+from quorlite.protocol.errors import SqlError, Unavailable
+from quorlite.protocol.items import Item, size_of
 from quorlite.query.analysis.compile import CompiledStatement, check, compile_statement, perform
 from quorlite.query.analysis.inline import INLINE_BYTES
 from quorlite.query.execute.fetch import PlannerContext, RowFetcher
+from quorlite.query.execute.search_choice import SearchChoice, Searches
+from quorlite.query.execute.searcher import Searcher
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.statement import DEFINITIONS, Statement, parse
@@ -20,14 +23,18 @@ from quorlite.query.parse.tokens import find, folded, quoted
 from quorlite.query.parse.variables import Bindings
 from quorlite.query.planner import explain
 from quorlite.query.rebuild.rebuilder import Rebuilder
-from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema
+from quorlite.query.schema.model import SEQUENCE_TABLE, Schema
 from quorlite.query.schema.reindexing import covered_by
 from quorlite.query.schema.staleness import require_enabled
 from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.scratch.results import Result, result_of
+from quorlite.query.search.compile import Search
+from quorlite.query.search.database import SearchDatabase
+from quorlite.query.search.descriptions import searches_in_words
+from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.write.ddl import SchemaChange
-from quorlite.query.write.dml import buffer_writes, run_write
+from quorlite.query.write.dml import Settle, buffer_writes, run_write
 from quorlite.query.write.key_deadlines import keep_deadlines
 from quorlite.query.write.sequences import HIGHEST_FOLLOWED, Sequences
 
@@ -40,6 +47,7 @@ class Services:
     planner_context: PlannerContext
     sequences: Sequences
     compiled: RecentlyUsed[tuple[Schema, Statement], CompiledStatement]
+    searches: RecentlyUsed[tuple[Schema, Statement], Searches]
     random: Random
     rebuilder: Rebuilder
 
@@ -155,19 +163,67 @@ class StatementRunner:
             session, services.planner_context, compiled, self._parameters, self._strategy
         )
         started = session.cluster.supervisor.loop.time()
+        choice = SearchChoice(session, compiled, self._parameters, fetcher, self._strategy)
+        search, result, unsearched = None, None, ""
+        try:
+            if choice.applies:
+                search = await choice.search(services.pool, self._searches(compiled))
+                if statement.explain != "plan":
+                    result = await self._search(compiled, search, choice)
+        except NeedsBulk as reason:
+            search, unsearched = None, str(reason)
+        except SqlError as failure:
+            # Such text cannot pass through a virtual table, though SQLite may only compare it.
+            if not isinstance(failure.__cause__, UnicodeError):
+                raise
+            search, unsearched = None, "it has text that is not UTF-8"
         if statement.explain == "plan":
-            await fetcher.plan_only()
+            if not search:
+                await fetcher.plan_only()
             await session.verify()
-            result = self._explained(fetcher, None, 0)
         else:
-            result = await self._execute(compiled, fetcher)
+            result = result or await self._execute(compiled, fetcher)
             result.declared_types = compiled.declared_types
-            if statement.explain:
-                seconds = session.cluster.supervisor.loop.time() - started
-                result = self._explained(fetcher, result, seconds)
-        result.strategies = fetcher.plan.strategies if fetcher.plan else []
+        chosen = (
+            explain.Choice(gets=searches_in_words(search, session.schema), searched=True)
+            if search and statement.explain
+            else None
+        )
+        if statement.explain or result is None:
+            seconds = session.cluster.supervisor.loop.time() - started
+            chosen = chosen or replace(fetcher.choice(), unsearched=unsearched)
+            result = self._explained(chosen, result, seconds)
+        result.strategies = ["index"] if search else fetcher.plan.strategies if fetcher.plan else []
         result.statistics_bytes = fetcher.statistics_bytes
         return result
+
+    def _searches(self, compiled: CompiledStatement) -> Searches:
+        cache, key = self._services.searches, (self._session.schema, compiled.statement)
+        if (searches := cache.get(key)) is None:
+            cache.put(key, searches := Searches.of(compiled), len(compiled.statement.text))
+        return searches
+
+    async def _search(
+        self, compiled: CompiledStatement, search: Search, choice: SearchChoice
+    ) -> Result:
+        """Run a statement by searching indexes, or raise `NeedsBulk` with nothing written."""
+        session, values, target = self._session, self._parameters.values, compiled.target
+        first_rows = max(
+            (each.first_rows(self._parameters) or 0 for each in search.limits), default=0
+        )
+        pool = self._services.pool
+        with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, session.schema) as database:
+            database.last_write = session.context.last_write
+            database.prepare(search.definitions, target if search.reads_while_writing else None)
+            searcher = Searcher(session, compiled, database, first_rows, choice.worth_in_rows)
+            await searcher.open()
+            main = replace(compiled, sql=search.main.sql)
+            parameters = Parameters(search.main.bindings(values))
+            settle = partial(searcher.settle, search.main)
+            if target is None:
+                return await settle(partial(self._query, database, main, parameters, None))
+            loaded = await searcher.load_targets(search.finder, values) if search.finder else set()
+            return await self._write(database, main, parameters, loaded, settle)
 
     async def _execute(self, compiled: CompiledStatement, fetcher: RowFetcher) -> Result:
         session, services = self._session, self._services
@@ -184,10 +240,12 @@ class StatementRunner:
             if compiled.uses_sequences:
                 await self._load_sequences(scratch)
             if compiled.target:
-                return await self._write(scratch, compiled, compiled.target, fetcher)
+                return await self._write(
+                    scratch, compiled, self._parameters, fetcher.loaded, scratch.run
+                )
             await session.verify()
             final_sql = fetcher.plan.final_sql if fetcher.plan else None
-            result = await scratch.run(self._query, scratch, compiled, final_sql)
+            result = await scratch.run(self._query, scratch, compiled, self._parameters, final_sql)
             if compiled.uses_sequences and compiled.statement.writes:
                 await self._store_sequences(scratch)
             return result
@@ -196,18 +254,14 @@ class StatementRunner:
         self,
         scratch: ScratchDatabase,
         compiled: CompiledStatement,
-        target: Relation,
-        fetcher: RowFetcher,
+        parameters: Parameters,
+        loaded: set[Item],
+        settle: Settle,
     ) -> Result:
-        session, services = self._session, self._services
+        session, services, target = self._session, self._services, compiled.target
+        assert target
         run = await run_write(
-            session,
-            services.sequences,
-            scratch,
-            compiled,
-            self._parameters,
-            fetcher.loaded,
-            self._room,
+            session, services.sequences, scratch, compiled, parameters, loaded, self._room, settle
         )
         result = run.result
         if not compiled.statement.explain:
@@ -216,6 +270,7 @@ class StatementRunner:
             if run.earlier_keys:
                 await keep_deadlines(session, run)
             await buffer_writes(session, target, run.writes)
+            await session.transaction.lock_arrivals()
             if run.failed_views:
                 await services.rebuilder.steps.disable(session, run.failed_views)
             services.sequences.skip_past(target, run.highest_id)
@@ -226,9 +281,12 @@ class StatementRunner:
         return result
 
     def _query(
-        self, scratch: ScratchDatabase, compiled: CompiledStatement, final_sql: str | None
+        self,
+        scratch: ScratchDatabase,
+        compiled: CompiledStatement,
+        parameters: Parameters,
+        final_sql: str | None,
     ) -> Result:
-        parameters = self._parameters
         sql = compiled.sql
         bindings: Bindings = parameters.values
         if final_sql:
@@ -241,11 +299,12 @@ class StatementRunner:
                 return Result(count=sum(1 for _ in rows))
             return result_of(compiled.columns, rows, self._room)
 
-    def _explained(self, fetcher: RowFetcher, result: Result | None, seconds: float) -> Result:
-        session, choice, actual = self._session, fetcher.choice(), None
+    def _explained(self, choice: explain.Choice, result: Result | None, seconds: float) -> Result:
+        session, actual = self._session, None
         if result:
-            rows = result.count or result.changes
-            actual = PlanMeasurement(rows=rows, bytes_moved=session.bytes_moved, seconds=seconds)
+            work, rows = session.work, result.count or result.changes
+            actual = PlanMeasurement(rows=rows, bytes_moved=work.bytes_moved, seconds=seconds)
+            choice = replace(choice, work=work)
         plan = explain.described(choice, session.cluster.peers.name, actual)
         encoded = msgspec.json.encode(plan)
         lines = [(line,) for line in explain.lines_of(plan, choice)]

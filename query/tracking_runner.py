@@ -78,7 +78,7 @@ class TrackingRunner(StatementRunner):
         quick = len(result.rows) < QUICK_BYTES and not provenance.matches
         names = finish() if quick else await self._workers.start(finish)
         # Names never make an answer too large. In base64, each takes less than twice its bytes.
-        spare = max(room - len(result.encode(b"0", 0)) - SPARE_BYTES, 0)
+        spare = max(room - len(result.encode(b"0", self._session.work)) - SPARE_BYTES, 0)
         if names := names[: spare // (2 * ROW_NAME_BYTES)]:
             result.shown = ShownRows(b"".join(names), await self._version_read())
         return result

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Generic
 
+from quorlite.nodes.index_reads import Unindexed
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Link
 from quorlite.protocol.errors import DataLost, SnapshotTooOld, Unavailable
@@ -44,6 +45,12 @@ def check_some_replica_has_it(groups: Iterable[Group], lacking: set[str]) -> Non
     """Raise if every replica of a group has lost a row, for a read that needs just one of them."""
     if any(map(lacking.issuperset, groups)):
         raise _data_lost(lacking)
+
+
+def check_a_majority_can_search(groups: Collection[Group], up: set[str], unable: list[str]) -> None:
+    """Raise if the replicas that cannot search an index leave no majority of those that are up."""
+    if unable and not covers(groups, up.difference(unable)):
+        raise Unindexed
 
 
 def _data_lost(nodes: Iterable[str]) -> DataLost:
@@ -190,6 +197,7 @@ class Peers:
             if covers(groups, result.answers):
                 return result.answers
             check_a_majority_has_it(groups, result.refusing(Reason.LOST))
+            check_a_majority_can_search(groups, self.up, result.refusing(Reason.UNINDEXED))
             # Other refusals pass, but a replica never gets its history back.
             too_old = result.refusing(Reason.TOO_OLD)
             if too_old and not covers(groups, self.up.difference(too_old)):

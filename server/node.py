@@ -18,6 +18,7 @@ from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.leases import Leases
 from quorlite.nodes.participant import Participant, Prepared
+from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.shedding import drop_marks
 from quorlite.nodes.store import Store
@@ -175,7 +176,8 @@ class Node:
         participant = Participant(
             name, supervisor, dispatcher, database, store, leases, start_recovery
         )
-        Reader(supervisor, dispatcher, store, participant, held)
+        reader = Reader(supervisor, dispatcher, store, participant, held)
+        RangeReader(dispatcher, store, leases, participant, reader, held)
         WaitReporter(leases, peers, council, supervisor)
         site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))

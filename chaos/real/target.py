@@ -26,7 +26,8 @@ from quorlite.chaos.real.faulty_node import Controls, lose_unsynced
 from quorlite.chaos.real.proxies import Proxies
 from quorlite.chaos.workloads.attempts import Json
 from quorlite.nodes.directory import DATABASE_FILE
-from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.nodes.orderings import connect_replica
+from quorlite.nodes.sqlite import READ_ONLY
 from quorlite.protocol.errors import (
     OutcomeUnknown,
     StartupError,
@@ -176,7 +177,7 @@ class RealTarget:
             files = {}
             for name in self.names:
                 path = self._directory / name / DATABASE_FILE
-                files[name] = opened.enter_context(closing(connect(path, READ_ONLY)))
+                files[name] = opened.enter_context(closing(connect_replica(path, READ_ONLY)))
                 files[name].execute("BEGIN")
             doubtful = [n for n in files if files[n].execute("SELECT 1 FROM prepared").fetchall()]
             return [f"{name} has commits in doubt" for name in doubtful] or differences(files)

@@ -17,7 +17,7 @@ import apsw
 from quorlite.nodes import formats
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged, sealed
 from quorlite.nodes.directory import SYNCED_FILE, DataDirectory, synced_record
-from quorlite.nodes.sqlite import connect
+from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.stopped_file import StoppedFile
 
 SYNC_SECONDS = (0.0002, 0.002)
@@ -77,7 +77,7 @@ class SimulatedDisk:
     def open(self) -> apsw.Connection:
         if self._file is not None:
             self._image, self._file = self._checked(), None
-        self._connection = connect()
+        self._connection = connect_replica()
         if self._image:
             self._connection.deserialize("main", self._image)
         else:
@@ -120,7 +120,7 @@ class SimulatedDisk:
         self.keeps_damaged = False
 
     def open_reader(self) -> apsw.Connection:
-        reader = connect()
+        reader = connect_replica()
         reader.deserialize("main", self._committed())
         return reader
 

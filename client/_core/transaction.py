@@ -29,6 +29,7 @@ from quorlite.protocol.answers.data import (
 from quorlite.protocol.errors import (
     BadRequest,
     ConstraintViolation,
+    LockNotAvailable,
     QuorliteError,
     SqlError,
     TooLarge,
@@ -247,7 +248,7 @@ class AsyncTransaction:
     async def _survives(self, error: QuorliteError) -> bool:
         """Say whether the transaction is still open after a statement raised this error."""
         if not isinstance(error, ConstraintViolation | BadRequest | TooLarge):
-            return isinstance(error, SqlError | Unsupported)
+            return isinstance(error, SqlError | Unsupported | LockNotAvailable)
         # These end the transaction only sometimes, as under OR ROLLBACK, so ask the coordinator.
         try:
             await self._send([], Results[Empty])

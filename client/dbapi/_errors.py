@@ -67,6 +67,7 @@ _TRANSLATIONS: dict[type[errors.QuorliteError], tuple[type[Error], str]] = {
     errors.BadRequest: (ProgrammingError, "MISUSE"),
     errors.Unsupported: (NotSupportedError, "ERROR"),
     errors.RolledBack: (OperationalError, "BUSY"),
+    errors.LockNotAvailable: (OperationalError, "BUSY"),
     errors.UnknownTransaction: (OperationalError, "BUSY"),
     errors.Overloaded: (OperationalError, "BUSY"),
     errors.SnapshotTooOld: (OperationalError, "BUSY_SNAPSHOT"),

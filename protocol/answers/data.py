@@ -85,6 +85,9 @@ class SqlStats(Answer):
     strategies: list[Strategy]
     bytes_moved: Annotated[int, Meta(description="What reading the rows sent between nodes")]
     statistics_bytes: Annotated[int, Meta(description="What measuring the tables sent besides")]
+    rows_read: Annotated[int, Meta(description="The rows that replicas returned for it")]
+    rounds: Annotated[int, Meta(description="The rounds between nodes that it waited for")]
+    locks: Annotated[int, Meta(description="The keys, ranges and tables that it locked")]
 
 
 # A row's name is a hash of its table and its key.

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from quorlite.protocol.answers import Answer
 
-Strategy = Literal["local", "semijoin", "bloom", "broadcast", "repartition", "ship"]
+Strategy = Literal["index", "local", "semijoin", "bloom", "broadcast", "repartition", "ship"]
 Inputs = Annotated[
     list[int], Meta(description="The steps whose output it reads, by their places in `steps`")
 ]

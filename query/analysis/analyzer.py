@@ -81,7 +81,7 @@ class _Analyzer:
     def __init__(self, schema: Schema, text: str, replaces: bool) -> None:
         self.shape = Shape()
         self._schema = schema
-        self._text = text
+        self._text = self._own_text = text
         self._replaces = replaces
         self._views_seen: set[str] = set()
         self._scopes: dict[Token, Scope] = {}
@@ -217,6 +217,8 @@ class _Analyzer:
         place = len(self._selects)
         scope = Scope(select, [self._source(source) for source in select.sources], outer)
         self._selects.insert(place, scope)
+        if self._text is self._own_text:
+            self.shape.scopes.append(scope)
         if changes and scope.references[0]:
             scope.references[0].target = True
         # Rows on either side of these joins can go unmatched, so none is cut.

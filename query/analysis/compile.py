@@ -19,7 +19,7 @@ from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
 from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
 from quorlite.query.analysis.scope import TableReference
 from quorlite.query.analysis.shape import Shape
-from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.statement import LockWait, Statement
 from quorlite.query.parse.syntax import UnrecognizedSyntax
 from quorlite.query.parse.tokens import (
     Kind,
@@ -65,6 +65,11 @@ class CompiledStatement:
     sets_a_key: bool
     # This is true of a write that reads none of the disabled generated columns that its table has.
     spares_disabled_columns: bool
+    # These are the tables that it reads or writes, in the order in which they are locked.
+    relations: list[Relation]
+    # It locks what it reads of these tables exclusively, and of these without waiting.
+    exclusive: set[int]
+    nowait: set[int]
 
 
 class _Accesses:
@@ -172,7 +177,12 @@ def compile_statement(
 
     relations = {reference.relation.table.id: reference.relation for reference in shape.references}
     own_tables = [name for name in named if name not in schema.sql_of]
+    locked = [(_tables_in(clause.query, schema), clause.wait) for clause in statement.locking]
+    written = {target.table.id: target} if target else {}
     return CompiledStatement(
+        relations=[relation for _, relation in sorted((relations | written).items())],
+        exclusive=set(written).union(*(tables for tables, _ in locked)),
+        nowait={table for tables, wait in locked if wait is LockWait.NOWAIT for table in tables},
         statement=statement,
         sql=insertion.text if insertion else sql,
         shape=shape,
@@ -240,6 +250,11 @@ def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str
             if name in schema.views and name not in views_seen:
                 views_seen.add(name)
                 yield from _names(tokenize(schema.sql_of[name]), schema, views_seen)
+
+
+def _tables_in(query: Tokens, schema: Schema) -> set[int]:
+    names = _names(query, schema, set())
+    return {schema.relations[name].table.id for name in names if name in schema.relations}
 
 
 def _slots(relation: Relation, accesses: _Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:

@@ -1,16 +1,17 @@
 """Recognises literals and parameters, and gives their values as a comparison would see them."""
 
-from functools import cache
-
-import apsw
-
-from quorlite.nodes.sqlite import connect
+from quorlite.nodes.computations import compute, evaluate
+from quorlite.protocol.items import Computation
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.tokens import Kind, Tokens
 
 SAFE_DIGITS = 18
 _CONSTANTS = (Kind.NUMBER, Kind.STRING, Kind.BLOB, Kind.PARAMETER)
+_TO_TEXT, _TO_NUMBER = (
+    Computation((0,), "t", f"CREATE TABLE t (value {affinity})", "value")
+    for affinity in ("TEXT", "NUMERIC")
+)
 
 
 def is_constant(tokens: Tokens) -> bool:
@@ -25,37 +26,26 @@ def is_constant(tokens: Tokens) -> bool:
 
 def value_of(constant: Tokens, parameters: Parameters, affinity: str = "BLOB") -> SqlValue:
     """Return a constant's value, converted as it would be to compare with this affinity."""
-    token = constant[0]
-    value: SqlValue
-    if token.kind is Kind.PARAMETER:
-        value = parameters.values[token.number - 1]
-    elif token.kind is Kind.STRING:
-        value = token.text[1:-1].replace("''", "'")
-    elif token.text.isdigit() and len(token.text) <= SAFE_DIGITS:
-        value = int(token.text)
-    else:
-        value = _ask_sqlite("SELECT " + " ".join(token.text for token in constant))
+    if constant[0].kind is Kind.PARAMETER:
+        return compared_as(parameters.values[constant[0].number - 1], affinity)
+    return compared_as(literal_value(constant), affinity)
+
+
+def literal_value(literal: Tokens) -> SqlValue:
+    token = literal[0]
+    if token.kind is Kind.STRING:
+        return token.text[1:-1].replace("''", "'")
+    if token.text.isdigit() and len(token.text) <= SAFE_DIGITS:
+        return int(token.text)
+    return evaluate(" ".join(token.text for token in literal))
+
+
+def compared_as(value: SqlValue, affinity: str) -> SqlValue:
+    """Return a value as SQLite converts it to compare it with a column of this affinity."""
     if affinity == "TEXT" and isinstance(value, (int, float)):
-        return _ask_sqlite(
-            "REPLACE INTO conversions (id, text) VALUES (1, ?) RETURNING text", value
-        )
-    if affinity not in ("TEXT", "BLOB") and isinstance(value, str):
-        return _ask_sqlite(
-            "REPLACE INTO conversions (id, number) VALUES (1, ?) RETURNING number", value
-        )
-    return value
-
-
-@cache
-def _calculator() -> apsw.Connection:
-    """Return a connection that converts values, so that the rules are SQLite's own."""
-    connection = connect()
-    connection.execute(
-        "CREATE TABLE conversions (id INTEGER PRIMARY KEY, text TEXT, number NUMERIC)"
-    )
-    return connection
-
-
-def _ask_sqlite(sql: str, *arguments: SqlValue) -> SqlValue:
-    answer: SqlValue = _calculator().execute(sql, arguments).fetchall()[0][0]
-    return answer
+        conversion = _TO_TEXT
+    elif affinity not in ("TEXT", "BLOB") and isinstance(value, str):
+        conversion = _TO_NUMBER
+    else:
+        return value
+    return compute(conversion, (value,))

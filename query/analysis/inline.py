@@ -23,7 +23,7 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
     """
     statement, target = compiled.statement, compiled.target
     tokens = statement.tokens
-    if statement.explain or statement.restoring:
+    if statement.explain or statement.restoring or not statement.waits_for_locks:
         return None
     if target and target.autoincrement and statement.verb != "INSERT":
         return None
@@ -49,7 +49,7 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
             or not 0 < len(lookup.items) <= INLINE_ROWS
         ):
             return None
-        exclusive = statement.for_update or reference.relation is target
+        exclusive = reference.relation.table.id in compiled.exclusive
         claims += [Claim(item, exclusive, True) for item in lookup.items]
         shards[reference.relation.table.id] = lookup.items[0].shard
     return claims + [

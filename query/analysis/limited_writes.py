@@ -56,7 +56,7 @@ def limited_by_subquery(statement: Statement, target: Relation | None) -> str:
     name = target.name if target else SEQUENCE_TABLE
     tables = f"main.{quoted(name)} AS {quoted(alias)} {spelled(tokens[hint:source])}"
     grouping = joining = ""
-    if others := _joined(tokens[source:where]):
+    if others := joined_tables(tokens[source:where]):
         several = find(others, "JOIN", ",") < len(others)
         tables += f", ({spelled(others)})" if several else f", {spelled(others)}"
         grouping, joining = f"GROUP BY {key}", f"AND ({condition})"
@@ -67,7 +67,7 @@ def limited_by_subquery(statement: Statement, target: Relation | None) -> str:
     )
 
 
-def _joined(assignments: Tokens) -> Tokens:
+def joined_tables(assignments: Tokens) -> Tokens:
     """Give the FROM clause that follows SET, which `IS DISTINCT FROM` does not start."""
     for place, token in enumerate(assignments):
         if token.keyword == "FROM" and assignments[place - 1].keyword != "DISTINCT":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from quorlite.query.analysis.constants import is_constant, value_of
 from quorlite.query.analysis.expressions import (
     TRUTH_VALUES,
     ColumnRef,
@@ -10,6 +11,7 @@ from quorlite.query.analysis.expressions import (
     Rewritten,
     is_name,
 )
+from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.syntax import Select, aliased, ordering
 from quorlite.query.parse.tokens import (
     Kind,
@@ -32,6 +34,16 @@ class Limit:
     order: str
     count: Tokens
     offset: Tokens
+
+    def first_rows(self, parameters: Parameters) -> int | None:
+        """Return the count plus the offset, or None if those set no known bound."""
+        count, offset = (
+            value_of(bound, parameters) if is_constant(bound) else None if bound else 0
+            for bound in (self.count, self.offset)
+        )
+        if not (isinstance(count, int) and isinstance(offset, int)) or count < 0:
+            return None
+        return min(count + max(offset, 0), 2**62)
 
 
 @dataclass(eq=False)
@@ -159,8 +171,7 @@ class Scope:
 
     def limit(self) -> Limit | None:
         """Return the SELECT's own ORDER BY and LIMIT, if they can run on a node."""
-        clause = self.select.clauses.get("LIMIT")
-        if not clause:
+        if (bounds := self.bounds()) is None:
             return None
         terms = []
         try:
@@ -172,10 +183,16 @@ class Scope:
                 terms.append(f"({rewritten.sql}) {manner}")
         except NotPortable:
             return None
+        return Limit(", ".join(terms), bounds.count, bounds.offset)
+
+    def bounds(self) -> Limit | None:
+        """Return the SELECT's LIMIT, without its order."""
+        if not (clause := self.select.clauses.get("LIMIT")):
+            return None
         bounds = split(clause, lambda token: token.keyword in (",", "OFFSET"))
         if find(clause, ",") < len(clause):
             bounds.reverse()
-        return Limit(", ".join(terms), bounds[0], bounds[1] if len(bounds) > 1 else ())
+        return Limit("", bounds[0], bounds[1] if len(bounds) > 1 else ())
 
     @staticmethod
     def _spelled(alias: str, column: str) -> Tokens:

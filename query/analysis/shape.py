@@ -66,6 +66,8 @@ class Shape:
     # This SELECT does all of the statement's reading. Without one, nothing joins on the nodes.
     flat: FlatSelect | None = None
     recursions: list[Recursion] = field(default_factory=list)
+    # These are the SELECTs of the statement's own text, without those of its views.
+    scopes: list[Scope] = field(default_factory=list)
     # This is true if the statement has done all its reading before it changes a row.
     reads_first: bool = False
     # SQLite's authorizer is not told of the columns that USING and NATURAL compare.

@@ -1,8 +1,8 @@
-"""Fills a scratch database with the rows that a statement needs.
+"""Fills a scratch database with the rows that a statement needs, by key or in bulk.
 
 A statement whose every table is reached by key reads those rows from a majority, as a get does.
-Any other locks what it will read, takes a snapshot version, and has one replica of each shard
-run its fragments at that version.
+A bulk plan locks the tables that it will read, takes a snapshot version, and has one replica of
+each shard run its fragments at that version. `search_choice` says when neither is used.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -100,14 +100,16 @@ class RowFetcher:
         self._planner_context = planner_context
         self._compiled = compiled
         self._parameters = parameters
-        self._strategy = strategy
+        self._strategy = None if strategy == "index" else strategy
         self._references = compiled.shape.references
         self._lookups = [lookup_of(reference, parameters) for reference in self._references]
-        self._by_key = all(isinstance(lookup, ByKey) for lookup in self._lookups)
+        self.by_key = all(isinstance(lookup, ByKey) for lookup in self._lookups)
         self._shards: dict[int, Sequence[int]] = {}
         self._own_writes: dict[int, dict[Item, Values | None]] = {}
         self._rejected: list[RejectedPlan] = []
         self._at = self._size = 0
+        # The plan that an estimate made is used again, if it was for the same replicas and shards.
+        self._estimated_for: object = None
         # Once a fragment has failed, whole tables are fetched, which is always right.
         self._fetches_whole_tables = False
 
@@ -120,11 +122,11 @@ class RowFetcher:
                 self._session, reference.relation, lookup.items, self._exclusive(reference)
             )
             self._shards[reference.number] = sorted({item.shard for item in rows})
-            if self._by_key:
+            if self.by_key:
                 self.loaded.update(rows)
                 self._size += sum(map(size_of, rows.values()))
                 self._load_rows(scratch, reference.relation, [row for row in rows.values() if row])
-        if self._by_key:
+        if self.by_key:
             return
         await self._prepare_scans(lock=True)
         await self._with_failover(partial(self._fill_from, scratch))
@@ -132,13 +134,30 @@ class RowFetcher:
     @property
     def is_small(self) -> bool:
         """Whether so little was loaded that the statement can run on the event loop."""
-        return self._by_key and len(self.loaded) <= INLINE_ROWS and self._size < INLINE_BYTES
+        return self.by_key and len(self.loaded) <= INLINE_ROWS and self._size < INLINE_BYTES
 
     async def plan_only(self) -> None:
         """Choose a plan, without locks and without running it."""
-        if not self._by_key:
+        if not self.by_key:
             await self._prepare_scans(lock=False)
             await self._with_failover(lambda ranks: self._choose(self._planner_input(ranks), ranks))
+
+    def known_rows_in(self, tables: Collection[int]) -> int:
+        """Return the rows of those of these tables that have been measured."""
+        relations = (each for each in self._compiled.relations if each.table.id in tables)
+        measured = map(self._planner_context.statistics.of, relations)
+        return sum(known.rows for known in measured if known)
+
+    async def estimate_copied_rows(self) -> float:
+        """Choose a plan, and return how many of the tables' own rows it would copy to this node."""
+        if self.plan is None:
+            await self._prepare_scans(lock=False)
+            await self._with_failover(
+                lambda ranks: self._choose(self._planner_input(ranks), ranks, measure=True)
+            )
+        assert self.plan
+        deliveries = [] if self.plan.final_sql else self.plan.deliveries
+        return sum(delivery.step.estimated_rows for delivery in deliveries)
 
     def choice(self) -> explain.Choice:
         """Return how the statement gets its rows, for EXPLAIN."""
@@ -154,7 +173,7 @@ class RowFetcher:
         return explain.Choice(gets=gets)
 
     def _exclusive(self, reference: TableReference) -> bool:
-        return self._compiled.statement.for_update or reference.relation is self._compiled.target
+        return reference.relation.table.id in self._compiled.exclusive
 
     @staticmethod
     def _load_rows(scratch: ScratchDatabase, relation: Relation, rows: list[Values]) -> None:
@@ -188,7 +207,8 @@ class RowFetcher:
         ):
             lookup = self._lookups[reference.number]
             for span, shards in lookup.spans if lock and isinstance(lookup, BySpan) else ():
-                await session.lock_span(span, shards, self._exclusive(reference))
+                wait = span.table not in self._compiled.nowait
+                await session.lock_span(span, shards, self._exclusive(reference), wait)
         for table, relation in {
             each.relation.table.id: each.relation for each in self._references
         }.items():
@@ -270,13 +290,19 @@ class RowFetcher:
             changing,
         )
 
-    async def _choose(self, planner_input: PlannerInput, ranks: dict[str, int]) -> Plan:
+    async def _choose(
+        self, planner_input: PlannerInput, ranks: dict[str, int], measure: bool = False
+    ) -> Plan:
+        circumstances = (ranks, dict(self._shards), self._fetches_whole_tables)
+        estimated_for, self._estimated_for = self._estimated_for, measure and circumstances
+        if self.plan and estimated_for == circumstances and not self.plan.recursion_plans:
+            return self.plan
         final_stage = final_stage_of(planner_input.shape)
         explaining = self._compiled.statement.explain is not None
-        if explaining or (
-            self._strategy != "ship" and planner.has_choices(planner_input, final_stage)
-        ):
-            await self._gather_statistics(planner_input, final_stage, ranks, explaining)
+        has_choices = self._strategy != "ship" and planner.has_choices(planner_input, final_stage)
+        if explaining or measure or has_choices:
+            fully = explaining or (measure and len(planner_input.references) == 1)
+            await self._gather_statistics(planner_input, final_stage, ranks, fully)
         self.plan = planner.choose(planner_input, final_stage, self._strategy)
         if explaining:
             self._rejected = rejected_plans(planner_input, final_stage, self._strategy, self.plan)
@@ -352,6 +378,7 @@ class RowFetcher:
         finally:
             execution.end()
             self.statistics_bytes += execution.meter.bytes
+            self._session.rounds += execution.meter.rounds
         for writes in write_counts:
             self._planner_context.statistics.note_writes(*writes)
 

@@ -47,6 +47,7 @@ class StepLoader:
             await execution.run(steps, {delivery.step for delivery in deliveries})
             for delivery in deliveries:
                 self.rows += delivery.step.rows
+                self._session.rows_read += delivery.step.rows
                 if delivery.reference is None:
                     scratch.defer(scratch.create_joined, delivery.step.columns)
                 async for chunk in execution.output(delivery.step):
@@ -56,6 +57,7 @@ class StepLoader:
         finally:
             execution.end()
             self._session.bytes_moved += execution.meter.bytes
+            self._session.rounds += execution.meter.rounds
         return execution.meter.bytes
 
     async def _queue(self, delivery: Delivery, chunk: bytes) -> None:

@@ -6,6 +6,7 @@ own rows, under the same kind of lock, and a change of schema locks them all.
 """
 
 import asyncio
+import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,13 +17,14 @@ from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
-from quorlite.protocol.errors import SnapshotTooOld, TooLarge
-from quorlite.protocol.items import Item, Row, Span, Values, Write, size_of
+from quorlite.protocol.errors import LockNotAvailable, SnapshotTooOld, TooLarge
+from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim, ReadItems
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.disabling import usable_schema
+from quorlite.query.scratch.results import Work
 from quorlite.replication.placement import has_majority, holders_of
 
 
@@ -69,6 +71,8 @@ class SchemaCache:
         await self.admit(schema)
         if schema.revision > self.latest.revision:
             self.latest, self.latest_since = schema, row.version
+            self._cluster.indexed_kv_slots.clear()
+            self._cluster.indexed_kv_slots.update(schema.by_id[KV.id].indexed_slots)
         return schema
 
     async def current(self) -> Schema:
@@ -132,9 +136,12 @@ class StatementSession:
         self.schema = self.context.schema or schemas.latest
         # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
-        self.bytes_moved = 0
         # This is set if the answer is to name the rows that the statement shows or overwrites.
         self.tracker: RowTracker | None = None
+        self.bytes_moved = self.rows_read = self.rounds = 0
+        # A write that is about to lock these items claims these arrivals with them.
+        self.arrivals: Mapping[Item, Arrival | None] = {}
+        self._locking_before = self._locking()
         self._read_set = txn.read_set if isinstance(txn, Snapshot) else None
         self._absent: list[Item] = []
         self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
@@ -147,6 +154,19 @@ class StatementSession:
     def transaction(self) -> Transaction:
         assert isinstance(self.txn, Transaction)
         return self.txn
+
+    @property
+    def work(self) -> Work:
+        rounds, locks = map(operator.sub, self._locking(), self._locking_before)
+        return Work(self.bytes_moved, self.rows_read, self.rounds + rounds, locks)
+
+    @property
+    def records_reads(self) -> bool:
+        return bool(self._read_set or self.tracker)
+
+    def _locking(self) -> tuple[int, int]:
+        txn = self.txn
+        return (txn.lock_rounds, txn.locks_held) if isinstance(txn, Transaction) else (0, 0)
 
     def remember(self, context: TransactionContext) -> None:
         """Keep this context for the transaction's later statements."""
@@ -239,24 +259,39 @@ class StatementSession:
         """Read rows of a table or of its hidden tables by key, and check its marker with them."""
         table = relation.table.id
         if relation.derivation:
-            await self._flush_view_changes(table)
-        checked = [table] if items and table in self._unverified else []
-        return await self._read(
-            items, exclusive, self._markers({table: items[0].shard} if items else {}, checked)
-        )
+            await self.flush_view_changes(table)
+        rows = await self._read(items, exclusive, self._marker_near(table, items))
+        self.rows_read += len(rows) - rows.count(None)
+        return rows
 
-    async def lock_span(self, span: Span, shards: Sequence[int], exclusive: bool) -> None:
+    async def lock_rows(
+        self, relation: Relation, items: Sequence[Item], exclusive: bool, wait: bool
+    ) -> None:
+        """Lock and read the rows that a search has met, and check the table's marker with them."""
+        markers = self._marker_near(relation.table.id, items)
+        in_range = not self.transaction.should_lock_tables
+        await self._read(items, exclusive, markers, wait, in_range)
+
+    def _marker_near(self, table: int, items: Sequence[Item]) -> dict[Item, int]:
+        if not (items and table in self._unverified):
+            return {}
+        return self._markers({table: items[0].shard}, [table])
+
+    async def lock_span(
+        self, span: Span, shards: Sequence[int], exclusive: bool, wait: bool = True
+    ) -> None:
         """Lock a span of keys in these shards. A snapshot needs no lock."""
-        await self._flush_view_changes(span.table)
+        await self.flush_view_changes(span.table)
         self.note_spans([span], shards)
         if isinstance(self.txn, Transaction) and span.table not in self.context.created:
-            await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards))
+            await self.txn.protect(span, exclusive, self.cluster.placement.groups_of(shards), wait)
 
     async def version(self) -> int:
         """Return a snapshot version that has the latest rows of whatever is locked."""
         if isinstance(self.txn, Snapshot):
             return self.txn.version
         version = await self.cluster.council.snapshot()
+        self.rounds += 1
         # Prepare lets a key be absent, present and absent again. A snapshot must not see that.
         rows = await self._read_snapshot(Snapshot(self.cluster, version), self._absent)
         if any(row.values for row in rows):
@@ -268,7 +303,7 @@ class StatementSession:
             return []
         return self.txn.writes_in(Span(relation.table.id))
 
-    async def _flush_view_changes(self, table: int) -> None:
+    async def flush_view_changes(self, table: int) -> None:
         """Write a materialized view's pending changes, so that a read of it sees them."""
         if isinstance(self.txn, Transaction):
             await self.txn.write_deferred_to(table)
@@ -291,12 +326,19 @@ class StatementSession:
         return markers
 
     async def _read(
-        self, items: Sequence[Item], exclusive: bool, markers: dict[Item, int]
+        self,
+        items: Sequence[Item],
+        exclusive: bool,
+        markers: dict[Item, int],
+        wait: bool = True,
+        in_range: bool = False,
     ) -> list[Values | None]:
         if isinstance(self.txn, Snapshot):
             rows = await self._read_snapshot(self.txn, [*markers, *items])
         else:
-            rows = await self._read_locked(self.txn, list(markers), items, exclusive)
+            rows = await self._read_locked(
+                self.txn, list(markers), items, exclusive, wait, in_range
+            )
         for (item, revision), row in zip(markers.items(), rows, strict=False):
             if row.values is None or row.values[0] != revision:
                 raise StaleSchema
@@ -312,31 +354,44 @@ class StatementSession:
             batch = items[start : start + PREFETCH_KEYS]
             reads = [self.cluster.reads.item(item, snapshot.version) for item in batch]
             rows += await asyncio.gather(*reads)
+            self.rounds += 1
             size += sum(size_of(row.values) for row in rows[start:])
             if size > most:
                 raise TooLarge(
                     f"A statement may read {most:,} bytes by key (transaction_bytes).",
                     "transaction_bytes",
                 )
-        self._count_traffic(items, rows)
+        self.count_traffic(items, rows)
         return rows
 
     async def _read_locked(
-        self, txn: Transaction, markers: list[Item], items: Sequence[Item], exclusive: bool
+        self,
+        txn: Transaction,
+        markers: list[Item],
+        items: Sequence[Item],
+        exclusive: bool,
+        wait: bool,
+        in_range: bool,
     ) -> list[Row]:
         # Nobody else can see a table that this transaction has created.
         created = self.context.created
         shared = sorted({i for i in items if i.table not in created and not txn.wrote(i)})
         unread = [item for item in (*markers, *shared) if not txn.has_read(item)]
-        await txn.lock(
-            [Claim(item, False, True) for item in sorted(markers)]
-            + [Claim(item, exclusive, True) for item in shared]
-        )
+        first = [Claim(item, False, True) for item in sorted(markers)]
+        claims = [Claim(item, exclusive, True, self.arrivals.get(item)) for item in shared]
+        try:
+            await txn.lock(first + claims, wait, in_range)
+        except LockNotAvailable:
+            # A change of schema is waited for in any case.
+            if all(map(txn.has, first)):
+                raise
+            await txn.lock(first)
+            await txn.lock(claims, wait, in_range)
         self._absent += [item for item in shared if txn.seen(item).values is None]
-        self._count_traffic(unread, [txn.seen(item) for item in unread])
+        self.count_traffic(unread, [txn.seen(item) for item in unread])
         return [txn.seen(item) for item in (*markers, *items)]
 
-    def _count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
+    def count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
         """Count the bytes of a read by key, in which every replica gets the item and answers."""
         group_of, peers = self.cluster.placement.group_of, self.cluster.peers
         others = peers.up - {peers.name}

@@ -60,6 +60,7 @@ class StepExecutor:
             for site in step.reads:
                 waves.setdefault(depths[step], {}).setdefault(site, []).append(step)
         for _, wave in sorted(waves.items()):
+            self.meter.rounds += 1
             await asyncio.gather(*[self._run_at(site, here) for site, here in wave.items()])
 
     async def output(self, step: Step) -> AsyncIterator[bytes]:

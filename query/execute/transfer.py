@@ -21,7 +21,7 @@ class TrafficMeter:
     """Sends a query's requests to other nodes, and counts the bytes that cross each way."""
 
     def __init__(self, peers: Peers) -> None:
-        self.bytes = 0
+        self.bytes = self.rounds = 0
         self._peers = peers
 
     async def ask(self, node: str, request: Request[Answer]) -> Answer:
@@ -42,6 +42,7 @@ class TrafficMeter:
         """Yield the chunks of one part of a step's output, starting at chunk `number`."""
         while True:
             chunk = await self.ask(node, Pull(query, step, part, number))
+            self.rounds += 1
             if chunk.data:
                 yield chunk.data
             if chunk.last:

@@ -57,7 +57,7 @@ def partition_select(
     tokens = statement.tokens
     start = find(tokens, "FROM")
     items, source = split(tokens[1:start]), tokens[start + 1 :]
-    plain = tokens[0].word == "SELECT" and not (statement.explain or statement.for_update)
+    plain = tokens[0].word == "SELECT" and not (statement.explain or statement.locking)
     if not (plain and source and source[0].is_name and words(source[1:2]) in ((), ("WHERE",))):
         raise Unsupported(_FORM)
     relation = _relation(schema, source[0])

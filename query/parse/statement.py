@@ -6,6 +6,7 @@ ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other o
 
 import re
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import lru_cache
 from typing import Literal
 
@@ -16,6 +17,7 @@ from quorlite.query.parse.tokens import (
     Token,
     Tokens,
     find,
+    is_query,
     split,
     tokenize,
     walk,
@@ -50,6 +52,25 @@ _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
 MOST_PARAMETERS = 250_000
 
 
+_MAY_LOCK = re.compile(r"\bFOR\b", re.IGNORECASE)
+
+
+class LockWait(Enum):
+    """Says what a FOR UPDATE does about a row that is locked, by the words that follow it."""
+
+    WAIT = ()
+    NOWAIT = ("NOWAIT",)
+    SKIP_LOCKED = ("SKIP", "LOCKED")
+
+
+@dataclass(frozen=True)
+class LockingClause:
+    """Holds a FOR UPDATE, with the query that it ended."""
+
+    query: Tokens
+    wait: LockWait
+
+
 @dataclass(eq=False, slots=True)
 class Statement:
     """Holds one statement's text and tokens, with Quorlite's own extensions taken out as fields."""
@@ -60,7 +81,7 @@ class Statement:
     # This is the verb's place among the tokens, which is after any WITH clause.
     verb_place: int = 0
     explain: Literal["plan", "analyze"] | None = None
-    for_update: bool = False
+    locking: list[LockingClause] = field(default_factory=list)
     # A dump restores SQLite's own statistics, which mean nothing here.
     sets_statistics: bool = False
     # This is true if its CREATE VIEW or DROP VIEW is of a materialized view.
@@ -80,7 +101,11 @@ class Statement:
     def locks_exclusively(self) -> bool:
         if self.explain == "plan":
             return False
-        return self.for_update or self.verb in WRITES or self.verb in DEFINITIONS
+        return bool(self.locking) or self.verb in WRITES or self.verb in DEFINITIONS
+
+    @property
+    def waits_for_locks(self) -> bool:
+        return all(clause.wait is LockWait.WAIT for clause in self.locking)
 
 
 def parse(text: str) -> Statement:
@@ -101,9 +126,8 @@ def parse(text: str) -> Statement:
         raise BadRequest(
             "`sql` holds more than one statement, and none was run. Send each as an op of its own."
         )
-    if words(tokens[-2:]) == ("FOR", "UPDATE") and statement.verb == "SELECT":
-        statement.for_update = True
-        _blank(statement, tokens[-2:])
+    if statement.verb in (*QUERIES, *WRITES) and _MAY_LOCK.search(text):
+        _take_locking_clauses(statement)
     if statement.verb in ("CREATE", "DROP") and words(tokens[1:3]) == ("MATERIALIZED", "VIEW"):
         statement.materialized = True
         _blank(statement, tokens[1:2])
@@ -159,6 +183,21 @@ def _find_verb(statement: Statement) -> None:
         raise Unsupported(f"CREATE {_REFUSED_OBJECTS[tokens[1].word]} is not supported.")
     if statement.explain and verb in (*DEFINITIONS, "PRAGMA", "EXPLAIN"):
         raise Unsupported(f"EXPLAIN {verb} is not supported: only queries and writes have plans.")
+
+
+def _take_locking_clauses(statement: Statement) -> None:
+    """Take FOR UPDATE off the end of the statement's query, and of each subquery."""
+    groups = [token for token in walk(statement.tokens) if is_query(token)]
+    for group in [*groups, *[None] * (statement.verb == "SELECT")]:
+        tokens = group.items if group else statement.tokens
+        for wait in LockWait:
+            clause = ("FOR", "UPDATE", *wait.value)
+            if words(tokens[-len(clause) :]) == clause:
+                query = tokens[: -len(clause)]
+                statement.locking.append(LockingClause(query, wait))
+                _blank(statement, tokens[-len(clause) :])
+                if group:
+                    group.items = query
 
 
 def _take_options(statement: Statement) -> None:

@@ -35,6 +35,8 @@ class FromItem:
     group: Token | None = None
     on: Tokens = ()
     using: list[str] = field(default_factory=list)
+    # These tokens give the name, with any schema before it.
+    named_by: Tokens = ()
 
 
 @dataclass(eq=False)
@@ -109,16 +111,20 @@ def _select(tokens: Tokens) -> Select:
 
 def parse_change(tokens: Tokens) -> Select:
     """Parse an UPDATE or a DELETE, from its verb on, as a SELECT over its target."""
-    start = 3 if tokens[1].keyword == "OR" else 2 if tokens[0].keyword == "DELETE" else 1
-    target, clauses = _clauses(tokens[start:])
+    target, clauses = _clauses(tokens[change_target_start(tokens, 0) :])
     sources = parse_sources(target) + parse_sources(clauses.pop("FROM", ()))
     return Select(sources=sources, clauses=clauses)
 
 
+def change_target_start(tokens: Tokens, verb_place: int) -> int:
+    """Give the place at which an UPDATE or a DELETE begins to name its table."""
+    verb, following = tokens[verb_place : verb_place + 2]
+    return verb_place + (3 if following.keyword == "OR" else 2 if verb.word == "DELETE" else 1)
+
+
 def change_target(tokens: Tokens, verb_place: int) -> tuple[int, str, int]:
     """Give the end of an UPDATE's or a DELETE's target, its alias, and its index hint's start."""
-    verb, following = tokens[verb_place : verb_place + 2]
-    start = verb_place + (3 if following.keyword == "OR" else 2 if verb.word == "DELETE" else 1)
+    start = change_target_start(tokens, verb_place)
     end = find(tokens, "SET")
     hint = start + find(tokens[start:end], "NOT")
     if words(tokens[start:end][-3:-1]) == ("INDEXED", "BY"):
@@ -190,9 +196,9 @@ def _source(tokens: Tokens, join: frozenset[str]) -> FromItem:
     elif words(rest[-3:-1]) == ("INDEXED", "BY"):
         del rest[-3:]
     if rest[0].kind is not Kind.GROUP:
-        if len(rest) > 2 and rest[1].keyword == ".":
-            del rest[:2]
-        source.name = source.alias = rest.pop(0).name
+        length = 3 if len(rest) > 2 and rest[1].keyword == "." else 1
+        source.named_by, rest = rest[:length], rest[length:]
+        source.name = source.alias = source.named_by[-1].name
     if rest and rest[0].kind is Kind.GROUP:
         source.group = rest.pop(0)
     if rest and rest[0].keyword == "AS":

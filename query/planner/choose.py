@@ -15,7 +15,8 @@ from quorlite.query.planner.recursion_plan import recursion_plans_of, without_fo
 from quorlite.query.planner.semijoin_plan import REDUCIBLE_ROWS, plan_semijoins
 from quorlite.query.planner.split_select import FinalStage
 
-STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+# `index` is no plan of this package's. See `execute/search_choice.py`.
+STRATEGIES: tuple[Strategy, ...] = tuple(each for each in get_args(Strategy) if each != "index")
 # `semijoin_plan` builds these. Every other strategy belongs to `join_plan`.
 _FETCHING_STRATEGIES = ("semijoin", "bloom", "ship")
 # Running the user's own statement keeps SQLite's order of rows, and with it the last digit of a

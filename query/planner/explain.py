@@ -16,6 +16,7 @@ from quorlite.protocol.answers.plan import (
 from quorlite.protocol.fragments import Form
 from quorlite.query.planner.plan import Plan, RecursionRound, Step
 from quorlite.query.planner.rejections import COSTS_MORE, DOES_NOT_APPLY
+from quorlite.query.scratch.results import Work
 
 # A tree is a line, and the trees under it.
 Tree = tuple[str, list["Tree"]]
@@ -38,12 +39,16 @@ def counted(count: float, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """Holds how a statement gets its rows, which is by a plan or else by key."""
+    """Holds how a statement gets its rows, which is by a plan, by key or by searching indexes."""
 
     plan: Plan | None = None
     rejected: list[RejectedPlan] = field(default_factory=list)
-    # These are the titles of the reads by key.
+    # These are the titles of the reads by key, or of the searches if it is `searched`.
     gets: list[str] = field(default_factory=list)
+    searched: bool = False
+    # This says why indexes are not searched, if they might have been.
+    unsearched: str = ""
+    work: Work | None = None
 
 
 def described(choice: Choice, node: str, actual: PlanMeasurement | None) -> QueryPlan:
@@ -73,10 +78,14 @@ def described(choice: Choice, node: str, actual: PlanMeasurement | None) -> Quer
         node=node,
         inputs=inputs,
         steps=steps,
-        strategies=list(dict.fromkeys([*plan.strategies, *reducing])) if plan else [],
+        strategies=list(dict.fromkeys([*plan.strategies, *reducing]))
+        if plan
+        else ["index"] * choice.searched,
         estimated=PlanCost(bytes_moved=plan.bytes, cost=plan.cost) if plan else None,
         actual=actual,
-        rejected=choice.rejected,
+        rejected=choice.rejected
+        + [RejectedPlan(strategy="index", estimated=None, reason=choice.unsearched)]
+        * bool(choice.unsearched),
     )
 
 
@@ -116,6 +125,9 @@ def lines_of(plan: QueryPlan, choice: Choice) -> Iterator[str]:
         root += f" (actual {counted(actual.rows, 'row')}, {moved}, {_time(actual)})"
     for tree in [(root, _branches(plan)), *_verdict(choice)]:
         yield from _drawn(tree)
+    if work := choice.work:
+        rows, rounds = counted(work.rows_read, "row"), counted(work.rounds, "round")
+        yield f"read {rows} in {rounds}, and took {counted(work.locks, 'lock')}"
 
 
 def _drawn(tree: Tree, first: str = "", rest: str = "") -> Iterator[str]:
@@ -180,6 +192,8 @@ def _verdict(choice: Choice) -> list[Tree]:
         # Forcing the chosen strategy on every join is worth a line only if that costs no more.
         if [other.strategy] != plan.strategies or other.reason not in (COSTS_MORE, DOES_NOT_APPLY)
     ]
+    if choice.unsearched:
+        rejected.append((f"index: {choice.unsearched}", []))
     return [*trees, ("rejected", rejected)] if rejected else trees
 
 

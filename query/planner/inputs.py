@@ -3,12 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from quorlite.query.analysis.constants import is_constant, value_of
 from quorlite.query.analysis.expressions import ColumnRef
 from quorlite.query.analysis.scope import Limit, TableReference
 from quorlite.query.analysis.shape import JoinEdge, Shape
 from quorlite.query.parse.parameters import Parameters
-from quorlite.query.parse.tokens import Tokens
 from quorlite.query.planner.replica_choice import ReplicaChoice
 from quorlite.query.planner.statistics import ColumnStatistics, TableStatistics, filters_key
 
@@ -111,16 +109,4 @@ class PlannerInput:
 
     def first_rows(self, limit: Limit | None) -> int | None:
         """Return a LIMIT plus its OFFSET, or None if those set no known bound."""
-        if limit is None:
-            return None
-        count, offset = (
-            self._integer_of(limit.count),
-            self._integer_of(limit.offset) if limit.offset else 0,
-        )
-        if count is None or offset is None or count < 0:
-            return None
-        return min(count + max(offset, 0), 2**62)
-
-    def _integer_of(self, tokens: Tokens) -> int | None:
-        value = value_of(tokens, self.parameters) if is_constant(tokens) else None
-        return value if isinstance(value, int) else None
+        return limit.first_rows(self.parameters) if limit else None

@@ -165,7 +165,7 @@ def _may_search(planner_input: PlannerInput, source: LoopInput) -> bool:
         return False
     filtered = planner_input.filter_slots(source.stored)
     leading = (_columns_of(terms)[:1] for terms in source.stored.relation.table.indexes)
-    return any(not first or first[0][0] in filtered for first in leading if filtered)
+    return any(first[0][0] in filtered for first in leading if first)
 
 
 def _scanned(planner_input: PlannerInput, source: LoopInput) -> float:

@@ -72,8 +72,9 @@ class Rebuilder:
             self.start_rebuilds()
 
     def start_rebuilds(self) -> None:
-        """Start a task for each table that is stale in the cached schema and has none yet."""
-        for table in self._schemas.latest.stale:
+        """Start a task for each table that is stale or outdated, and has none yet."""
+        schema = self._schemas.latest
+        for table in (*schema.stale, *schema.outdated):
             if self._started and table not in self._under_way:
                 self._under_way.add(table)
                 self._cluster.supervisor.spawn(self._rebuild(table))
@@ -134,7 +135,7 @@ class Rebuilder:
     async def _rebuild(self, table: int) -> None:
         """Advance one table's rebuild until it ends, unless another node is advancing it."""
         peers, seen = self._cluster.peers, None
-        while base := self._schemas.latest.stale.get(table):
+        while base := (schema := self._schemas.latest).stale.get(table, schema.outdated.get(table)):
             try:
                 await peers.reach(self._cluster.placement.groups_of(base.shards), peers.deadline())
                 progress = await self._progress(table) if base.is_being_built else None
@@ -156,6 +157,7 @@ class Rebuilder:
                 self._due.set()
                 await asyncio.sleep(STALL_SECONDS)
         self._under_way.remove(table)
+        self.start_rebuilds()
 
     async def _page(self, table: int) -> None:
         async def step(session: StatementSession) -> dict[int, str]:

@@ -17,11 +17,13 @@ from quorlite.query.execute.unique_entries import EntryChanges, count_holder, en
 from quorlite.query.matview.backfill import empty_view_writes
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.matview.groups import OVERFLOW
+from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.reindexing import emptied, revised, with_disabled_views
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.schema.staleness import RebuildCursor, progress_item
 from quorlite.query.scratch.database import Purpose, ScratchPool
+from quorlite.query.scratch.disabling import described_again
 from quorlite.query.write.dml import buffer_writes
 from quorlite.query.write.schema_writes import lock_markers, write_hidden, write_schema
 from quorlite.query.write.sequences import Sequences
@@ -39,7 +41,10 @@ class RebuildSteps:
         self._new_id = new_id
 
     async def begin_or_end(self, session: StatementSession, tables: Collection[int]) -> None:
-        """Begin the rebuild of the tables that have not begun, and end it for those done."""
+        """Begin the rebuild of the tables that have not begun, and end it for those done.
+
+        For a table that is merely outdated, recording its indexes is all that there is to do.
+        """
         await session.hold_schema(exclusive=True)
         schema, txn = session.schema, session.transaction
         changed: list[Relation] = []
@@ -54,6 +59,7 @@ class RebuildSteps:
                 # No marker changes, so the transactions that are waiting for this do not block it.
                 changed.append(replace(base, rebuilding=False))
                 txn.write(item, None)
+        changed += [_with_indexes(schema, table) for table in tables if table in schema.outdated]
         if changed:
             await self._change(session, revised(schema, changed))
 
@@ -119,6 +125,15 @@ class RebuildSteps:
     async def _change(session: StatementSession, new: Schema) -> None:
         await lock_markers(session, new)
         await write_schema(session, new)
+
+
+def _with_indexes(schema: Schema, table: int) -> Relation:
+    """Describe a table afresh, with a new revision so that its replicas build its indexes."""
+    relation = schema.by_id[table]
+    sqls = [each.sql for each in schema.definitions if folded(each.table) == folded(relation.name)]
+    revised_table = replace(relation.table, revision=schema.revision + 1)
+    described = described_again(replace(relation, table=revised_table), sqls)
+    return replace(relation, table=described.table, indexes=described.indexes)
 
 
 def _entries_of(base: Relation, rows: list[Values]) -> EntryChanges:

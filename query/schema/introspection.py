@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SqlError, Unsupported
+from quorlite.protocol.items import Term
 from quorlite.query.parse.definition_text import TableText
-from quorlite.query.parse.tokens import folded, source_text, tokenize, walk
-from quorlite.query.schema.indexes import Index, indexes_of
+from quorlite.query.parse.tokens import folded, quoted, source_text, tokenize, walk
+from quorlite.query.schema.indexes import DeclaredIndex, indexes_of
 from quorlite.query.schema.model import (
     DISABLED_COLLATION,
     GENERATED,
@@ -22,6 +23,7 @@ from quorlite.query.schema.model import (
     Relation,
     Unique,
 )
+from quorlite.query.schema.orderings import replica_indexes, searchable_indexes
 
 _ENTRY_COLUMNS = (Column("BLOB"), Column("INTEGER"))
 # A stored row has four columns of its own, and SQLite allows 2,000.
@@ -96,15 +98,8 @@ class Introspector:
         if not primary:
             assert rowid_slot is not None
             primary = (KeyPart(rowid_slot, "BINARY"),)
-            indexes.append(
-                Index(
-                    PRIMARY_KEY,
-                    unique=bool(aliases),
-                    primary=True,
-                    parts=primary,
-                    stored=f"c{rowid_slot}",
-                )
-            )
+            terms, spelled = (Term(rowid_slot),), (quoted((aliases or fields[-1:])[0].name),)
+            indexes.append(DeclaredIndex(PRIMARY_KEY, bool(aliases), True, terms, spelled))
 
         if isinstance(before, Relation):
             key, shard_parts = before.key, before.shard_parts
@@ -113,14 +108,12 @@ class Introspector:
         else:
             key, shard_parts = _key(name, fields[:declared], primary, before.shard_key)
         words = {token.keyword for token in walk(tokenize(sql))}
-        computes = any(f.slot == GENERATED for f in fields) or any(i.terms for i in indexes)
-        stored_indexes = dict.fromkeys(index.stored for index in indexes if index.stored)
+        computes = any(f.slot == GENERATED for f in fields) or any(i.computes for i in indexes)
         relation = Relation(
             name=name,
             table=Table(
                 id=earlier.table.id if earlier else self._new_id(),
                 columns=tuple(columns),
-                indexes=tuple(stored_indexes),
                 revision=self._revision,
                 reindexed=earlier.table.reindexed if earlier else 0,
             ),
@@ -136,6 +129,9 @@ class Introspector:
             has_checks="CHECK" in words,
             autoincrement="AUTOINCREMENT" in words,
         )
+        searchable = searchable_indexes(relation, indexes)
+        table = replace(relation.table, indexes=replica_indexes(searchable))
+        relation = replace(relation, table=table, indexes=searchable)
         if earlier is None:
             return relation
         return replace(relation, **{name: getattr(earlier, name) for name in _NOT_IN_SQL})
@@ -168,7 +164,7 @@ class Introspector:
         return fields, columns
 
     def _uniques(
-        self, indexes: list[Index], key: tuple[KeyPart, ...], earlier: Relation | None
+        self, indexes: list[DeclaredIndex], key: tuple[KeyPart, ...], earlier: Relation | None
     ) -> tuple[Unique, ...]:
         """Give each unique index a hidden table, which is the one that it had before, if any."""
         kept = (
@@ -176,13 +172,17 @@ class Introspector:
         )
         uniques: dict[object, Unique] = {}
         for index in indexes:
-            parts = () if index.terms else index.parts
+            parts = () if index.computes else index.parts
             # A primary key that takes in the shard key is the key of the rows themselves.
             if not index.unique or (index.primary and set(key) <= set(parts)):
                 continue
             identity = parts or _stable_name(index.name)
             table = kept.get(identity) or Table(self._new_id(), _ENTRY_COLUMNS, (), self._revision)
-            unique = Unique(table, index.name, parts, index.terms, index.collations, index.where)
+            unique = Unique(table, index.name, parts)
+            if index.computes:
+                collations = tuple(term.collation for term in index.terms)
+                terms = ", ".join(index.spelled)
+                unique = replace(unique, terms=terms, collations=collations, where=index.where)
             uniques.setdefault(identity, unique)
         return tuple(uniques.values())
 
@@ -217,7 +217,7 @@ def _key(
 
 
 def _required(
-    fields: list[Field], indexes: list[Index], rowid_slot: int | None, computes: bool
+    fields: list[Field], indexes: list[DeclaredIndex], rowid_slot: int | None, computes: bool
 ) -> tuple[int, ...]:
     """Return the slots that must be loaded with real values, whatever a statement reads.
 

@@ -32,6 +32,8 @@ class LockNames:
 
     def of(self, wanted: Wanted) -> str:
         table = wanted.table
+        if wanted.of_index:
+            return _of_index(wanted, self._name(table))
         if table == KV.id:
             return _of_keys(wanted)
         if table == ANSWERS.id:
@@ -58,6 +60,15 @@ class LockNames:
 
     def _name(self, table: int) -> str:
         return self._names.get(table, "a new or dropped table")
+
+
+def _of_index(wanted: Wanted, table: str) -> str:
+    if not wanted.is_span:
+        return f"a place in an index of {table}"
+    values = key_in_words(wanted.key) if wanted.end == wanted.key + b"\xff" else ""
+    return (
+        f"the entries ({values}, ...) of an index of {table}" if values else f"a range of {table}"
+    )
 
 
 def _of_keys(wanted: Wanted) -> str:

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from quorlite.nodes import sqlite
+from quorlite.nodes.orderings import slots_of
 from quorlite.protocol.catalog import KV, MARKERS, Table
-from quorlite.protocol.items import Item, Record, Values
+from quorlite.protocol.items import Item, Ordering, Record, Term, Values
 from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded, quoted
@@ -83,6 +84,26 @@ class Unique(Record, frozen=True):
     terms: str = ""
     collations: tuple[str, ...] = ()
     where: str = ""
+
+
+class Index(Record, frozen=True):
+    """Describes an order in which a table's rows can be read."""
+
+    name: str
+    # The keys of `kv` need none.
+    ordering: Ordering | None
+    # This has the SQL of each of its own terms. The ordering goes on with the row's identity.
+    spelled: tuple[str, ...]
+    unique: bool
+    where: str = ""
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.ordering.terms if self.ordering else (Term(0, "BINARY"),)
+
+
+ROW_ORDER = "rowid"
+KV_ORDER = Index("key", None, ('"key"',), unique=True)
 
 
 # This says what a materialized view keeps of an expression, for each group.
@@ -153,6 +174,8 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     rebuilding: bool = False
     # This says why a materialized view cannot be worked out, if it cannot.
     disabled: str = ""
+    # The table's own order comes first. None means that it was defined before they were recorded.
+    indexes: tuple[Index, ...] | None = None
 
     @property
     def is_built(self) -> bool:
@@ -163,6 +186,16 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     def is_being_built(self) -> bool:
         """Say whether this SQLite's rebuild of it has begun, and not ended."""
         return self.built_by == sqlite.BUILD and self.rebuilding
+
+    @cached_property
+    def searchable(self) -> tuple[Index, ...]:
+        """Return the indexes by which ranges of it can be read and locked."""
+        return self.indexes or (KV_ORDER,) * (self.table.id == KV.id)
+
+    @cached_property
+    def indexed_slots(self) -> frozenset[int]:
+        orderings = filter(None, (index.ordering for index in self.searchable))
+        return frozenset(slot for ordering in orderings for slot in slots_of(ordering))
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:
@@ -239,7 +272,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
                 f"UPDATE SET {identity[0]} = {REFUSE}(typeof(held.{identity[0]})) WHERE {differs}"
             )
         return (
-            f"INSERT OR ABORT INTO {quoted(self.name)} AS held ({names}) "
+            f"INSERT OR ABORT INTO main.{quoted(self.name)} AS held ({names}) "
             f"VALUES ({', '.join(values)}) ON CONFLICT DO {action}"
         )
 
@@ -398,6 +431,17 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
             table: relation
             for table, relation in self.by_id.items()
             if relation.rebuilding or (self.has_derived_data(relation) and not relation.is_built)
+        }
+
+    @cached_property
+    def outdated(self) -> dict[int, Relation]:
+        """Return the tables whose indexes have yet to be recorded, and that await nothing else."""
+        return {
+            table: relation
+            for table, relation in self.by_id.items()
+            if relation.indexes is None
+            and table != KV.id
+            and self.base_of(relation).table.id not in self.stale
         }
 
     @cached_property

@@ -5,10 +5,10 @@ constraints and recording changes would only slow a query down.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import apsw
 
@@ -46,6 +46,7 @@ class Purpose(Enum):
     COMPILE = "compile"
     READ = "read"
     WRITE = "write"
+    SEARCH = "search"
 
 
 class ScratchDatabase(Worker):
@@ -56,9 +57,11 @@ class ScratchDatabase(Worker):
 
     schema: Schema
 
-    def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
+    def __init__(
+        self, purpose: Purpose, workers: Workers, longest_value: int, vfs: str | None = None
+    ) -> None:
         cached = 0 if purpose is Purpose.COMPILE else 64
-        super().__init__(connect("", cached_statements=cached), workers)
+        super().__init__(connect("", vfs=vfs, cached_statements=cached), workers)
         self.purpose = purpose
         self.reusable = True
         self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
@@ -125,7 +128,7 @@ class ScratchDatabase(Worker):
 
     def load(self, relation: Relation, slots: tuple[int, ...], rows: Sequence[Any]) -> None:
         """Add stored rows, of which these slots are given."""
-        self._cleanups[f"DELETE FROM {quoted(relation.name)}"] = None
+        self._cleanups[f"DELETE FROM main.{quoted(relation.name)}"] = None
         self.stored.load(self.schema, relation, slots, rows)
 
     def create_joined(self, columns: str) -> None:
@@ -146,7 +149,8 @@ class ScratchDatabase(Worker):
     def rows_of(self, relation: Relation) -> Iterator[Values]:
         """Give a table's rows as replicas store them."""
         names = ", ".join(quoted(field.name) for field in relation.stored_fields)
-        return map(relation.in_slots, self.execute(f"SELECT {names} FROM {quoted(relation.name)}"))
+        rows = self.execute(f"SELECT {names} FROM main.{quoted(relation.name)}")
+        return map(relation.in_slots, rows)
 
     @contextmanager
     def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
@@ -222,6 +226,9 @@ def _fixed_time(value: SqlValue) -> SqlValue:
     return value
 
 
+Kind = TypeVar("Kind", bound=ScratchDatabase)
+
+
 class ScratchPool:
     """Lends scratch databases, and keeps idle ones so that the schema need not be created again."""
 
@@ -230,15 +237,17 @@ class ScratchPool:
         self._longest_value = longest_value
         self._idle: dict[Purpose, list[ScratchDatabase]] = {purpose: [] for purpose in Purpose}
 
+    def borrow(self, purpose: Purpose, schema: Schema) -> AbstractContextManager[ScratchDatabase]:
+        return self.borrow_kind(ScratchDatabase, purpose, schema)
+
     @contextmanager
-    def borrow(self, purpose: Purpose, schema: Schema) -> Iterator[ScratchDatabase]:
+    def borrow_kind(self, kind: type[Kind], purpose: Purpose, schema: Schema) -> Iterator[Kind]:
         """Lend an empty database with this schema. It goes back once its last job has ended."""
         idle = self._idle[purpose]
         while idle and not idle[-1].can_adopt(schema):
             idle.pop().connection.close()
-        scratch = (
-            idle.pop() if idle else ScratchDatabase(purpose, self._workers, self._longest_value)
-        )
+        scratch = idle.pop() if idle else kind(purpose, self._workers, self._longest_value)
+        assert isinstance(scratch, kind)
         scratch.start_over(schema)
         try:
             yield scratch

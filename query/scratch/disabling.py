@@ -72,7 +72,10 @@ def usable_schema(stored: bytes) -> Schema:
         sqls = {first: table} | {index: usable_index(table, index.sql) for index in indexes}
         usable |= sqls
         if relations[name].computes or any(d.sql != sql for d, sql in sqls.items()):
-            relations[name] = _described_again(relations[name], list(sqls.values()))
+            again = described_again(relations[name], list(sqls.values()))
+            # Replicas build indexes only for a new revision, which recording them brings.
+            outdated = relations[name].indexes is None
+            relations[name] = replace(again, indexes=None) if outdated else again
     definitions = tuple(replace(d, sql=usable[d]) for d in schema.definitions)
     return replace(schema, definitions=definitions, relations=relations)
 
@@ -219,7 +222,7 @@ def _usable(collation: str) -> str:
     return collation if collation in _COLLATIONS else DISABLED_COLLATION
 
 
-def _described_again(relation: Relation, sqls: list[str]) -> Relation:
+def described_again(relation: Relation, sqls: list[str]) -> Relation:
     """Return a relation as this SQLite reads it from these usable definitions."""
 
     def usable(parts: tuple[KeyPart, ...]) -> tuple[KeyPart, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,6 +14,15 @@ from quorlite.protocol.items import Values
 from quorlite.protocol.sql_values import to_json
 
 _encoder = msgspec.json.Encoder()
+
+
+class Work(NamedTuple):
+    """Counts what a statement has cost the cluster."""
+
+    bytes_moved: int
+    rows_read: int
+    rounds: int
+    locks: int
 
 
 @dataclass
@@ -33,7 +43,7 @@ class Result:
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
 
-    def encode(self, version: bytes, bytes_moved: int) -> bytes:
+    def encode(self, version: bytes, work: Work) -> bytes:
         return _encoder.encode(
             {
                 "columns": self.columns,
@@ -44,8 +54,11 @@ class Result:
                 "version": msgspec.Raw(version),
                 "stats": {
                     "strategies": self.strategies,
-                    "bytes_moved": bytes_moved,
+                    "bytes_moved": work.bytes_moved,
                     "statistics_bytes": self.statistics_bytes,
+                    "rows_read": work.rows_read,
+                    "rounds": work.rounds,
+                    "locks": work.locks,
                 },
                 **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
                 **({"shown": self.shown} if self.shown else {}),

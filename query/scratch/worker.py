@@ -28,20 +28,25 @@ class Worker:
         self._workers = workers
         self._job: asyncio.Future[Any] | None = None
         self._job_lock = asyncio.Lock()
-        connection.set_progress_handler(lambda: self.stopped, STEPS_BETWEEN_CHECKS)
+        connection.set_progress_handler(self.should_stop, STEPS_BETWEEN_CHECKS)
+
+    def should_stop(self) -> bool:
+        return self.stopped
 
     def execute(
         self,
         sql: str,
         bindings: Bindings = (),
         on_compiled: Callable[[Description], bool] | None = None,
+        explain: int = -1,
     ) -> apsw.Cursor:
         """Run one statement, which may have any number of parameters.
 
-        `on_compiled` is given its columns, and may say not to run it after all.
+        `on_compiled` is given its columns, and may say not to run it after all. `explain` gives
+        its program (1) or its plan (2) in place of its rows.
         """
         overflows = not suits_sqlite(sql, bindings)
-        if not overflows and on_compiled is None:
+        if not overflows and on_compiled is None and explain < 0:
             return self.connection.execute(sql, bindings)
         cursor = self.connection.cursor()
         as_written: Callable[[str], str] = str
@@ -54,7 +59,9 @@ class Worker:
                 [(as_written(name), declared) for name, declared in compiled.get_description()]
             )
         try:
-            return cursor.execute(sql, bindings, can_cache=not overflows)
+            return cursor.execute(
+                sql, bindings, can_cache=not overflows and explain < 0, explain=explain
+            )
         except apsw.ExecTraceAbort:
             return cursor
         except apsw.Error as failure:

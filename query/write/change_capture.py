@@ -184,6 +184,11 @@ class ChangeCapture:
             )
         self._with_triggers.add((relation.name, relaxed))
 
+    @property
+    def has_changed_a_row(self) -> bool:
+        """Say whether the run under way has got as far as changing a row."""
+        return any(event >= Event.REMOVED for event, _ in reversed(self._events))
+
     def _take_id(self, row: int | None) -> int:
         if row is None or row != self._last_row:
             self._next_id += 1

@@ -7,11 +7,13 @@ The last run is then the one that SQLite would have made with the whole table.
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 
 import msgspec
 
+from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge
@@ -35,6 +37,8 @@ from quorlite.query.write.view_maintenance import defer_view_changes, write_view
 # Ids from here on are placeholders, for a run that only counts how many real ones it needs.
 _FIRST_PLACEHOLDER_ID = 3 * 2**61
 
+Settle = Callable[[Callable[[], CapturedWrite]], Awaitable[CapturedWrite]]
+
 
 async def run_write(
     session: StatementSession,
@@ -44,16 +48,19 @@ async def run_write(
     parameters: Parameters,
     loaded: set[Item],
     room: int,
+    settle: Settle,
 ) -> CapturedWrite:
     """Run a write until it has seen every row that it conflicts with, and return its changes.
 
-    `loaded` names the rows that the scratch database already has.
+    `loaded` names the rows that the scratch database already has. `settle` makes one run that
+    has all the other rows that it reads.
     """
     relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
     assert relation
     restoring = compiled.statement.restoring
     for unique in relation.uniques:
         txn.uncounted.add(unique.table.id)
+    _note_indexes(txn, relation)
     ids = range(_FIRST_PLACEHOLDER_ID, _FIRST_PLACEHOLDER_ID)
     if compiled.insertion and compiled.insertion.ids:
         if not sequences.has(relation, compiled.insertion.ids):
@@ -73,7 +80,7 @@ async def run_write(
     unused = ids
     try:
         while True:
-            run = await scratch.run(run_once)
+            run = await settle(run_once)
             taken = range(ids.start, ids.start + run.ids_taken)
             given = [n for n, uses in Counter(run.ids_tried).items() if uses > 1 or n not in taken]
             if len(taken) > len(ids) or any(number in taken for number in given):
@@ -118,6 +125,11 @@ async def _fetch_conflicts(
 ) -> tuple[list[Values], bool]:
     """Fetch the rows that the new ones conflict with, and say whether the run lacked any."""
     items = list(run.possible_conflicts)
+    txn, rows_added = session.transaction, (item for item in items if run.writes.get(item))
+    if not txn.convoy:
+        session.arrivals = {
+            item: txn.arrival_of(item, run.writes[item] or ()) for item in rows_added
+        }
     # One holder shows that a value is taken, and lets SQLite keep the constraint and ON CONFLICT.
     found = await rows_by_key(session, relation, items, True, most_holders=1) if items else {}
     await session.verify()
@@ -161,6 +173,7 @@ async def buffer_writes(
     if session.tracker and relation.table.id not in session.context.created:
         await session.tracker.note_writes(session.cluster, txn, relation, writes)
     if relation.table.id != KV.id:
+        _note_indexes(txn, relation)
         txn.tables[relation.table.id] = relation.table
         for unique in relation.uniques:
             txn.tables[unique.table.id] = unique.table
@@ -168,6 +181,11 @@ async def buffer_writes(
         txn.write(item, values)
         if count % (10 * limits.SLICE_ROWS) == 0:
             await asyncio.sleep(0)
+
+
+def _note_indexes(txn: Transaction, relation: Relation) -> None:
+    if relation.table.id != KV.id:
+        txn.indexed[relation.table.id] = relation.indexed_slots
 
 
 def _check_disabled_keys(relation: Relation, run: CapturedWrite) -> None:

@@ -20,7 +20,8 @@ from quorlite.nodes.directory import (
     sync_path,
     synced_record,
 )
-from quorlite.nodes.sqlite import READ_ONLY, connect
+from quorlite.nodes.orderings import connect_replica
+from quorlite.nodes.sqlite import READ_ONLY
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.private_files import make_private_directory
@@ -84,7 +85,9 @@ class FileDisk:
         self._vfs.logged.clear()
         self._vfs.cached.clear()
         self._vfs.size_bytes = path.stat().st_size
-        connection = self._connection = connect(path, vfs=self._vfs.name, cached_statements=512)
+        connection = self._connection = connect_replica(
+            path, vfs=self._vfs.name, cached_statements=512
+        )
         connection.execute(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
@@ -127,7 +130,7 @@ class FileDisk:
     def open_reader(self) -> apsw.Connection:
         if self._idle_readers:
             return self._idle_readers.pop()
-        reader = connect(self._directory.database, READ_ONLY, self._vfs.name)
+        reader = connect_replica(self._directory.database, READ_ONLY, self._vfs.name)
         reader.execute(f"PRAGMA cache_size = -{READER_CACHE_KIB}")
         return reader
 

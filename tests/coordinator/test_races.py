@@ -10,7 +10,7 @@ from quorlite.protocol.messages import (
     Accept,
     Apply,
     Decision,
-    LockSpan,
+    LockSpans,
     Page,
     Prepare,
     RaiseClock,
@@ -62,7 +62,7 @@ async def test_a_snapshot_writes_its_clock_back_durably(sim):
 async def test_a_range_lock_counts_only_under_the_grant_that_was_read(sim):
     key = sim.key_on("n1", "n2", "n3", prefix="p/")
     # The range is read without n3, whose lock request is delayed. Then n2 forgets its grant.
-    late = sim.hold(LockSpan, source="n5", target="n3")
+    late = sim.hold(LockSpans, source="n5", target="n3")
     txn = await sim["n5"].begin(scan("p/"))
     sim.crash("n2")
     sim.start("n2")

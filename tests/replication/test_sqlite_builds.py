@@ -31,7 +31,7 @@ async def test_nodes_on_different_builds_refuse_each_other_and_say_so(sim, monke
 @simulated(nodes=1, replicas=1)
 async def test_an_expression_index_is_made_again_and_that_resumes(sim, monkeypatch):
     def indexes():
-        query = "SELECT tbl_name GLOB 'twin*', name FROM sqlite_master WHERE sql LIKE '%lower(%'"
+        query = "SELECT tbl_name GLOB 'twin*', name FROM sqlite_master WHERE sql LIKE '%_entry(%'"
         return dict(sim.node("n1").database.execute(query).fetchall())
 
     def copied():
@@ -55,8 +55,9 @@ async def test_an_expression_index_is_made_again_and_that_resumes(sim, monkeypat
         sqlite.define(connection, "lower", lambda text: text and text.lower(), 1, True)
         return connection
 
-    for module in ("chaos.sim.disk", "query.scratch.database"):
+    for module in ("nodes.computations", "nodes.orderings", "query.scratch.database"):
         monkeypatch.setattr(f"quorlite.{module}.connect", with_another_lower)
+    monkeypatch.setattr("quorlite.nodes.computations._calculators.kept", {})
     monkeypatch.setattr(sqlite, "BUILD", "another")
     monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 10)
     monkeypatch.setattr(layout, "COPY_ROWS", 1)

@@ -13,7 +13,7 @@ JOBS = (
     "CREATE INDEX by_state ON jobs (state)",
     "INSERT INTO jobs VALUES (1, 'open'), (2, 'open'), (3, 'open'), (4, 'open'), (5, 'open')",
 )
-OPEN = "SELECT count(*) FROM jobs WHERE state = 'open'"
+OPEN = "SELECT count(*) FROM jobs WHERE +state = 'open'"
 
 
 @pytest.mark.parametrize(

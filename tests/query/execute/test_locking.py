@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from quorlite.protocol.errors import BadRequest, ConstraintViolation, Deadlock, SqlError
-from quorlite.protocol.messages import LockKeys, LockSpan, RunFragments
+from quorlite.protocol.messages import LockKeys, LockSpans, RunFragments
 from support import get, put, simulated, sql, still_waiting
 
 
@@ -39,7 +39,7 @@ def watched(sim, *kinds):
 @simulated(nodes=5)
 async def test_a_statement_by_key_touches_one_shard(sim, statement):
     await accounts(sim)
-    seen = watched(sim, LockKeys, LockSpan, RunFragments)
+    seen = watched(sim, LockKeys, LockSpans, RunFragments)
     await (await sim["n1"].begin(sql(statement))).commit()
     assert {type(message) for message in seen} == {LockKeys}
     assert len({claim.item.shard for message in seen for claim in message.claims}) == 1

@@ -61,7 +61,7 @@ def searched(monkeypatch):
     """
     lengths, execute = [], Worker.execute
 
-    def measuring(worker, sql, bindings=(), on_compiled=None):
+    def measuring(worker, sql, bindings=(), on_compiled=None, explain=-1):
         if len(sql) > 500:
             given, values = sql, bindings
             if not variables.suits_sqlite(sql, bindings):
@@ -74,7 +74,7 @@ def searched(monkeypatch):
             start = program[0][3]
             end = next(step[0] for step in program[start:] if step[1] == "Goto")
             lengths.append(end - start)
-        return execute(worker, sql, bindings, on_compiled)
+        return execute(worker, sql, bindings, on_compiled, explain)
 
     monkeypatch.setattr(Worker, "execute", measuring)
     return lengths

@@ -72,10 +72,20 @@ async def test_a_transaction_that_saw_a_row_both_absent_and_present_does_not_com
     await lose_locks(sim, "n1")
     await sim["n2"].sql("INSERT INTO flags VALUES (7)")
     with pytest.raises(Conflict):
-        again = await txn.rows("SELECT id FROM flags, other WHERE id = 7")
+        again = await txn.rows("SELECT id FROM flags, other WHERE id = 7", strategy="ship")
         await sim["n2"].sql("DELETE FROM flags WHERE id = 7")
         await txn.commit(put("seen", again))
     assert await sim["n3"].get("seen") == MISSING
+
+
+@simulated(nodes=3)
+async def test_a_search_goes_on_seeing_a_row_as_its_transaction_first_did(sim):
+    txn = await find_a_row_absent(sim)
+    await lose_locks(sim, "n1")
+    await sim["n2"].sql("INSERT INTO flags VALUES (7)")
+    assert await txn.rows("SELECT id FROM flags WHERE id > 6") == []
+    with pytest.raises(Conflict):
+        await txn.commit(put("seen", []))
 
 
 @pytest.mark.parametrize("sees_the_creation", [False, True])

@@ -10,7 +10,7 @@ FILL = (
     "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 1500) "
     "INSERT INTO {} SELECT i, i + 1, printf('%40d', i) FROM n"
 )
-JOIN = "SELECT * FROM a JOIN b ON a.next = b.id WHERE a.id < 5"
+JOIN = "SELECT * FROM a JOIN b ON a.next = b.id WHERE +a.id < 5"
 
 
 @pytest.fixture(scope="module")

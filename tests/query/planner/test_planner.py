@@ -78,7 +78,9 @@ async def test_an_index_is_used_in_a_snapshot_older_than_the_latest_writes(sim, 
     await sim["n1"].sql("UPDATE t SET b = 0 WHERE a IN (5, 6)")
     await sim.settled()
     steps = counted_steps(monkeypatch)
-    assert await snapshot.rows("SELECT a FROM t WHERE b BETWEEN 0 AND 5 AND b > 3") == [[4], [5]]
+    assert await snapshot.rows(
+        "SELECT a FROM t WHERE b BETWEEN 0 AND 5 AND b > 3", strategy="ship"
+    ) == [[4], [5]]
     indexed = len(steps)
     assert await snapshot.rows("SELECT a FROM t WHERE b + 0 BETWEEN 4 AND 5") == [[4], [5]]
     assert 20 * indexed < len(steps)

@@ -194,7 +194,11 @@ LOCKS = [
     (PAIR.format("'it''s', -1.5"), None, """the row ("it's", -1.5) of pairs"""),
     (PAIR.format("x'00ff', 9e999"), None, "the row (x'00ff', inf) of pairs"),
     (PAIR.format(f"'{'long' * 99}', 1"), None, "a row of pairs"),
-    (PAIR.format("1, 2"), "SELECT * FROM pairs WHERE a = 1", "the rows (1, ...) of pairs"),
+    (
+        PAIR.format("1, 2"),
+        "SELECT * FROM pairs WHERE a = 1",
+        "the entries (1, ...) of an index of pairs",
+    ),
     ("INSERT INTO t (email) VALUES ('x')", None, "the unique value ('x') of t"),
     ("INSERT INTO t VALUES (1, NULL)", "SELECT count(*) FROM t", "all of t"),
     ("DROP TABLE t", "SELECT * FROM t WHERE id = 1", "the definition of t"),

@@ -1,0 +1,166 @@
+"""Reads ranges of a table's indexes from this replica's store, in order and as of a version.
+
+This runs on the event loop, so it only ever searches an index. What would take a scan is refused,
+and the coordinator then reads the table in bulk.
+"""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+
+from quorlite.nodes.orderings import (
+    after,
+    encode_term,
+    entry_of,
+    prefixes_of,
+    stored_column,
+    stored_index,
+    stored_terms,
+)
+from quorlite.nodes.store import Store
+from quorlite.protocol.intervals import END
+from quorlite.protocol.items import Change, Item, Ordering, Span, Term, Values
+from quorlite.protocol.messages import RangeRead, Reason, Refusal
+
+UNINDEXED = Refusal(Reason.UNINDEXED)
+_LATEST = 2**62
+# An old snapshot must sort every row of the table that has been replaced since.
+MOST_REPLACED = 5000
+MOST_LISTED = 30_000
+
+Entry = tuple[bytes, Change]
+
+
+class Unindexed(Exception):
+    """Means that this replica cannot read a range quickly."""
+
+
+class IndexSearch:
+    """Reads ranges of one table. Use it within one turn of the event loop."""
+
+    def __init__(self, store: Store, table: int, at: int | None) -> None:
+        store.flush()
+        if table not in store.tables:
+            raise Unindexed
+        # A lost row could lie anywhere in an index.
+        store.check_whole(table, None, at)
+        self._table = store.tables[table]
+        self._index_names = store.index_names[table]
+        self._at = _LATEST if at is None else at
+        self._replaced = [] if at is None else self._table.replaced_since(at, MOST_REPLACED + 1)
+        self._replaced_in_order: dict[Ordering | None, list[Entry]] = {}
+        if len(self._replaced) > MOST_REPLACED:
+            raise Unindexed
+
+    def entries(self, span: Span, reverse: bool) -> Iterator[Entry]:
+        """Yield a span's live rows in order, each with its entry."""
+        current = self._current(span, reverse)
+        if not self._replaced:
+            return current
+        past = self._past(span)
+        return heapq.merge(
+            current, past[::-1] if reverse else past, key=itemgetter(0), reverse=reverse
+        )
+
+    def _current(self, span: Span, reverse: bool) -> Iterator[Entry]:
+        ordering, index = span.ordering, None
+        if ordering is None:
+            searches = _by_entry("key", span, reverse)
+        elif (index := self._index_names.get(stored_index(ordering))) is None:
+            raise Unindexed
+        elif ordering.computations:
+            searches = _by_entry(stored_index(ordering), span, reverse)
+        else:
+            parts = _around_tombstones(ordering, span)[:: -1 if reverse else 1]
+            searches = (each for part in parts for each in _by_terms(ordering, part, reverse))
+        for condition, bindings in searches:
+            for change in self._table.select(index, condition, bindings, self._at):
+                entry = entry_of(ordering, change.row.values or ())
+                if entry is None or not span.contains(entry):
+                    return
+                yield entry, change
+
+    def _past(self, span: Span) -> list[Entry]:
+        ordering = span.ordering
+        if (past := self._replaced_in_order.get(ordering)) is None:
+            entries = ((entry_of(ordering, c.row.values or ()), c) for c in self._replaced)
+            past = sorted(((e, c) for e, c in entries if e is not None), key=itemgetter(0))
+            self._replaced_in_order[ordering] = past
+        low, high = (bisect_left(past, end, key=itemgetter(0)) for end in (span.low, span.end))
+        return past[low:high]
+
+
+def up_to(wanted: RangeRead, last: bytes) -> Span:
+    """Return the part of a range that a page has covered, which ends with the entry `last`."""
+    span = wanted.span
+    return (
+        span.within(last, None) if wanted.reverse else span.within(b"", after(span.ordering, last))
+    )
+
+
+def items_in(store: Store, spans: Sequence[Span]) -> list[list[Item]]:
+    """List the live items in each of some spans of one table."""
+    listed: list[list[Item]] = []
+    count = 0
+    search = IndexSearch(store, spans[0].table, None) if spans else None
+    for span in spans:
+        assert search
+        listed.append([])
+        for _, change in search.entries(span, reverse=False):
+            listed[-1].append(change.item)
+            if (count := count + 1) > MOST_LISTED:
+                raise Unindexed
+    return listed
+
+
+def _by_entry(entry: str, span: Span, reverse: bool) -> Iterator[tuple[str, Values]]:
+    order = f"ORDER BY {entry}{' DESC' * reverse}"
+    yield f"AND {entry} >= ? AND {entry} < ? {order}", (span.low, span.end)
+
+
+def _around_tombstones(ordering: Ordering, span: Span) -> list[Span]:
+    """Cut out of a span the place of the tombstones, so that deleted rows slow no search.
+
+    They are NULL in every term, and a live row has an identity.
+    """
+    place = b"".join(encode_term(term, None) for term in ordering.terms)
+    if not span.contains(place):
+        return [span]
+    return [
+        part for part in (span.within(b"", place), span.within(place + END, None)) if not part.empty
+    ]
+
+
+def _by_terms(ordering: Ordering, span: Span, reverse: bool) -> Iterator[tuple[str, Values]]:
+    """Yield searches that together go through an index from one end of a span.
+
+    From (a, b) those are the rows with both values, then those with a and a later b, and then those
+    with a later a. Each is one seek, whatever the terms' directions.
+    """
+    terms, start = ordering.terms, span.end if reverse else span.low
+    prefixes = prefixes_of(ordering, start)
+    values = tuple(value for value, _ in prefixes)
+
+    def search(equal: int, further: str = "", *bindings: object) -> tuple[str, Values]:
+        tests = "".join(f"AND {stored_column(term)} IS ? " for term in terms[:equal])
+        order = f"ORDER BY {stored_terms(terms[equal:], reverse)}" if terms[equal:] else ""
+        return f"{tests}{further} {order}", (*values[:equal], *bindings)
+
+    is_after = len(start) > len(prefixes[-1][1] if prefixes else b"")
+    if is_after == reverse:
+        yield search(len(values))
+    for place in reversed(range(len(values))):
+        prefix = prefixes[place][1]
+        if prefix <= span.low if reverse else prefix + END >= span.end:
+            return
+        for further, *bindings in _beyond(terms[place], values[place], reverse):
+            yield search(place, f"AND {further}", *bindings)
+
+
+def _beyond(term: Term, value: object, reverse: bool) -> list[Values]:
+    """Return tests for the values that come after this one. NULL is the lowest of all."""
+    column = stored_column(term)
+    if term.descending == reverse:
+        return [(f"c{term.slot} NOTNULL",) if value is None else (f"{column} > ?", value)]
+    return [] if value is None else [(f"{column} < ?", value), (f"c{term.slot} ISNULL",)]

@@ -1,0 +1,106 @@
+"""Chooses between searching indexes and a bulk plan, before a statement runs and as it does.
+
+Searching costs in proportion to the rows that SQLite would visit, but each of them passes through
+Python. A bulk plan does most of its work inside the replicas' SQLite, but may copy whole tables,
+and in a transaction it locks them.
+"""
+
+from dataclasses import dataclass, field
+
+from quorlite.coordinator.transaction import MOST_RANGE_ROWS, Transaction
+from quorlite.protocol.answers.plan import Strategy
+from quorlite.query.analysis.compile import CompiledStatement
+from quorlite.query.execute.fetch import RowFetcher
+from quorlite.query.execute.searcher import FREE_ROWS
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.parse.parameters import Parameters
+from quorlite.query.scratch.database import Purpose, ScratchPool
+from quorlite.query.search.compile import Search, compile_search, indexes_chosen
+from quorlite.query.search.database import SearchDatabase
+from quorlite.query.search.expressions import Constant, constants_of
+from quorlite.query.search.known_rows import NeedsBulk
+
+# Fetching a row by a search costs as much as copying this many in bulk.
+BULK_ROWS_PER_ROW = 3
+MOST_VARIANTS = 16
+
+
+@dataclass
+class Searches:
+    """Caches one statement's searches, of which parameters that match an index can make several."""
+
+    constants: set[Constant]
+    # A string says why there is none.
+    variants: dict[frozenset[tuple[int, Constant]], Search | str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, compiled: CompiledStatement) -> "Searches":
+        return cls({constant for each in compiled.relations for constant in constants_of(each)})
+
+
+class SearchChoice:
+    """Decides for one run of a statement whether, and for how long, to search indexes."""
+
+    def __init__(
+        self,
+        session: StatementSession,
+        compiled: CompiledStatement,
+        parameters: Parameters,
+        fetcher: RowFetcher,
+        strategy: Strategy | None,
+    ) -> None:
+        self._session = session
+        self._compiled = compiled
+        self._parameters = parameters
+        self._fetcher = fetcher
+        # Only a search can pass by a row that is locked.
+        self._forced = strategy == "index" or not compiled.statement.waits_for_locks
+        self.applies = self._forced or not (strategy or fetcher.by_key)
+
+    async def search(self, pool: ScratchPool, searches: Searches) -> Search:
+        """Return the statement's search, or raise `NeedsBulk` if it is not worth trying."""
+        locking = isinstance(self._session.txn, Transaction)
+        if self._compiled.shape.recursions and not (locking or self._forced):
+            raise NeedsBulk("its recursion can be fetched in rounds of semijoins")
+        search = await self._compile(pool, searches)
+        if self._forced or not (scanned := search.scanned):
+            return search
+        searched = {access.table for access, _ in search.loops} - scanned
+        if not searched or self._fetcher.known_rows_in(scanned) > FREE_ROWS:
+            raise NeedsBulk("it reads every row of a table")
+        copied = await self._fetcher.estimate_copied_rows()
+        if self._fetcher.known_rows_in(scanned) > FREE_ROWS or not (locking or copied > FREE_ROWS):
+            raise NeedsBulk("it reads every row of a table")
+        return search
+
+    async def worth_in_rows(self) -> int:
+        """Return how many rows a search may fetch, before the bulk plan would have been better."""
+        most = self._session.cluster.limits.transaction_rows
+        if self._forced:
+            return most
+        if isinstance(self._session.txn, Transaction):
+            return min(MOST_RANGE_ROWS, most)
+        return min(int(await self._fetcher.estimate_copied_rows()) // BULK_ROWS_PER_ROW, most)
+
+    async def _compile(self, pool: ScratchPool, searches: Searches) -> Search:
+        compiled, values, schema = self._compiled, self._parameters.values, self._session.schema
+        typed = (
+            enumerate(((type(value), value) for value in values), 1) if searches.constants else ()
+        )
+        constants = {number: each for number, each in typed if each in searches.constants}
+        if (search := searches.variants.get(key := frozenset(constants.items()))) is None:
+            with pool.borrow(Purpose.COMPILE, schema) as scratch:
+                preferred = await scratch.run(indexes_chosen, scratch, compiled, values)
+            with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, schema) as database:
+                try:
+                    search = await database.run(
+                        compile_search, database, compiled, values, constants, preferred
+                    )
+                except NeedsBulk as reason:
+                    search = str(reason)
+            if len(searches.variants) == MOST_VARIANTS:
+                searches.variants.clear()
+            searches.variants[key] = search
+        if isinstance(search, str):
+            raise NeedsBulk(search)
+        return search

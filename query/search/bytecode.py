@@ -1,0 +1,98 @@
+"""Reads a statement's compiled program, for what SQLite does not tell a virtual table."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from quorlite.query.search.access import Access
+from quorlite.query.search.columns import Column, Source
+from quorlite.query.search.virtual_tables import access_named
+
+_COMPARISONS = ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")
+_AFFINITY_BITS = 0x47
+_TEXT, _NUMERIC = ord("B"), ord("C")
+_WRITING_P2 = ("Blob", "Int64", "Integer", "Null", "Real", "Rowid", "String8", "Variable")
+_WRITING_P3 = (
+    *("Add", "Subtract", "Multiply", "Divide", "Remainder", "Concat"),
+    *("Column", "Function", "PureFunc"),
+)
+_LEAVING = ("DecrJumpZero", "Goto", "IfNot", "IdxLE")
+
+
+class Instruction(NamedTuple):
+    address: int
+    opcode: str
+    p1: int
+    p2: int
+    p3: int
+    p4: Any
+    p5: int
+
+
+def instructions(listing: Iterable[tuple[Any, ...]]) -> list[Instruction]:
+    return [Instruction(*row[:7]) for row in listing]
+
+
+def _filters(program: list[Instruction]) -> list[Instruction]:
+    """Return the starts of the loops over stored tables, and not over such as `json_each`."""
+    starts = (step for step in program if step.opcode == "VFilter")
+    return [step for step in starts if str(step.p4).startswith("[")]
+
+
+def converted_columns(
+    program: list[Instruction], column_of: Callable[[int, int], Column]
+) -> set[tuple[int, Source]]:
+    """Return the columns, by table and source, that a comparison may not take as they are stored.
+
+    Beside a numeric column, '5.0' equals 5. An index on the text cannot find that, but SQLite
+    offers the constraint to a virtual table all the same. The program must use no constraints.
+    """
+    tables = {step.p1: access_named(step.p4).table for step in _filters(program)}
+    loaded: dict[int, tuple[int, Column]] = {}
+    affinities: dict[int, str] = {}
+    converted = set()
+
+    def compare(register: int, affinity: int, is_in: bool) -> None:
+        table, column = loaded.get(register, (0, None))
+        if column is None or column.affinity not in ("TEXT", "BLOB"):
+            return
+        # SQLite would test each value of an IN with the column's own affinity.
+        if affinity >= _NUMERIC or (is_in and column.affinity == "TEXT" and affinity != _TEXT):
+            converted.add((table, column.source))
+
+    for step in program:
+        if step.opcode == "VColumn" and step.p1 in tables:
+            loaded[step.p3] = (tables[step.p1], column_of(tables[step.p1], step.p2))
+        elif step.opcode in ("Copy", "SCopy"):
+            for offset in range(step.p3 + 1 if step.opcode == "Copy" else 1):
+                loaded.pop(step.p2 + offset, None)
+                if step.p1 + offset in loaded:
+                    loaded[step.p2 + offset] = loaded[step.p1 + offset]
+        elif step.opcode in _COMPARISONS:
+            compare(step.p1, step.p5 & _AFFINITY_BITS, is_in=False)
+            compare(step.p3, step.p5 & _AFFINITY_BITS, is_in=False)
+        elif step.opcode == "Affinity":
+            affinities[step.p1] = step.p4
+        elif step.opcode in ("Found", "NotFound"):
+            for offset, letter in enumerate(affinities.pop(step.p3, "")):
+                compare(step.p3 + offset, ord(letter), is_in=True)
+        elif step.opcode in (*_WRITING_P2, *_WRITING_P3):
+            loaded.pop(step.p2 if step.opcode in _WRITING_P2 else step.p3, None)
+    return converted
+
+
+def loops_of(program: list[Instruction]) -> list[tuple[Access, bool]]:
+    """Return the access of each loop, and whether SQLite may leave it early, as for a LIMIT.
+
+    This only sizes pages and chooses a plan, so a wrong guess cannot change a result.
+    """
+    limits = [step.address for step in program if step.opcode == "DecrJumpZero"]
+    loops = []
+    for start in _filters(program):
+        rest = program[start.address + 1 :]
+        end = next(step.address for step in rest if (step.opcode, step.p1) == ("VNext", start.p1))
+        body = rest[: end - start.address - 1]
+        leaves = any(step.opcode in _LEAVING and step.p2 > end for step in body)
+        # The rows go to a coroutine's consumer or to a GROUP BY, which has the LIMIT.
+        feeds = any(s.opcode == "Yield" or (s.opcode == "IfPos" and s.p2 > end) for s in body)
+        loops.append((access_named(start.p4), leaves or (feeds and max(limits, default=0) > end)))
+    return loops

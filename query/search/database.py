@@ -1,0 +1,138 @@
+"""Provides the scratch database in which virtual tables stand in front of the real ones.
+
+They are in the `temp` schema, where a plain name is looked for first. Only a write's target is
+named as `main`, since SQLite can test its constraints and report its changes only on a real table.
+"""
+
+import secrets
+import threading
+from collections.abc import Iterable
+from hashlib import blake2b
+
+import apsw
+
+from quorlite.nodes.sqlite import define
+from quorlite.protocol.items import Values
+from quorlite.protocol.runtime import Workers
+from quorlite.query.parse.tokens import folded, quoted
+from quorlite.query.schema.model import Relation, Schema
+from quorlite.query.schema.relaxing import Relaxed
+from quorlite.query.scratch.database import Purpose, ScratchDatabase
+from quorlite.query.scratch.stored_rows import StoredRows
+from quorlite.query.search.columns import Columns
+from quorlite.query.search.known_rows import Run
+from quorlite.query.search.virtual_tables import SKIPPING, Module
+
+_MODULE = "quorlite"
+# This function says whether a row, given by its identity, is one of those that a write changes.
+CHOSEN = "quorlite_chosen"
+# A run that has missed rows could go on for ever. It gets this many more checks of its progress.
+CHECKS_AFTER_A_MISS = 10
+
+
+class Chance:
+    """Holds a statement's time and random numbers, so that every run asks for the same rows."""
+
+    def __init__(self) -> None:
+        self.now: int | None = None
+        self.seed = b""
+
+
+class _Running(threading.local):
+    chance: Chance | None = None
+
+
+class _Clock(apsw.VFS):
+    """Gives SQLite the time at which the running statement first asked for it."""
+
+    running = _Running()
+
+    def xCurrentTimeInt64(self) -> int:
+        chance = self.running.chance or Chance()
+        chance.now = chance.now or super().xCurrentTimeInt64()
+        return chance.now
+
+
+_CLOCK = _Clock("quorlite-clock", "")
+
+
+class _UnshadowedRows(StoredRows):
+    """Takes a virtual table out of the way while the real one behind it is redefined."""
+
+    def relax(self, schema: Schema, relation: Relation, more: Relaxed) -> None:
+        table = f"temp.{quoted(relation.name)}"
+        self._connection.execute(f"DROP TABLE {table}")
+        super().relax(schema, relation, more)
+        self._connection.execute(f"CREATE VIRTUAL TABLE {table} USING {_MODULE}")
+
+
+class SearchDatabase(ScratchDatabase):
+    """Runs statements on virtual tables. Call its methods through `run` or `defer`."""
+
+    def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
+        super().__init__(purpose, workers, longest_value, vfs="quorlite-clock")
+        self.stored = _UnshadowedRows(self.connection, checking=True)
+        self.module = Module(lambda name: self.columns_of(self.schema.relations[folded(name)]))
+        self.chosen: set[Values] = set()
+        self._columns: dict[int, Columns] = {}
+        self._shown: set[str] = set()
+        self._chance = Chance()
+        self._draws = self._late_checks = 0
+        self.connection.execute(f"ATTACH ':memory:' AS {SKIPPING}")
+        self.connection.create_module(_MODULE, self.module, use_bestindex_object=True)  # type: ignore[arg-type]
+        define(self.connection, CHOSEN, lambda *identity: identity in self.chosen)
+        define(self.connection, "random", self._random, 0)
+
+    def can_adopt(self, schema: Schema) -> bool:
+        # A new definition would be taken for one on a virtual table.
+        return self._definitions is None or self.schema is schema
+
+    def columns_of(self, relation: Relation) -> Columns:
+        if relation.table.id not in self._columns:
+            self._columns[relation.table.id] = Columns(relation)
+        return self._columns[relation.table.id]
+
+    def prepare(self, definitions: Iterable[str], watched: Relation | None) -> None:
+        """Get ready for a statement, which may not read the `watched` table after changing it."""
+        self.defer(self.show, definitions)
+        self.module.has_changed = lambda table: bool(
+            watched
+            and watched.table.id == table
+            and self.equipment
+            and self.equipment.has_changed_a_row
+        )
+
+    def show(self, definitions: Iterable[str]) -> None:
+        """Create those of these virtual tables and views that the database does not have yet."""
+        for sql in definitions:
+            if sql not in self._shown:
+                self.execute(sql)
+                self._shown.add(sql)
+
+    def begin(self, run: Run, chance: Chance) -> None:
+        """Get ready for a run, on the thread that will make it."""
+        self.module.run, self._chance = run, chance
+        _CLOCK.running.chance = chance
+        self._draws = 0
+
+    def end(self) -> None:
+        self.module.run, _CLOCK.running.chance = Run({}, 0), None
+        self._late_checks = 0
+
+    def should_stop(self) -> bool:
+        self._late_checks += self.module.run.misses > 0
+        return self.stopped or self._late_checks > CHECKS_AFTER_A_MISS
+
+    def _random(self) -> int:
+        chance = self._chance
+        chance.seed = chance.seed or secrets.token_bytes(32)
+        self._draws += 1
+        drawn = blake2b(self._draws.to_bytes(8), digest_size=8, key=chance.seed).digest()
+        # SQLite never gives the lowest integer, which has no absolute value.
+        return max(int.from_bytes(drawn, signed=True), 1 - 2**63)
+
+
+def virtual_table(relation: Relation, skipping: bool) -> str:
+    """Return the statement that creates a table's virtual table."""
+    database = SKIPPING if skipping else "temp"
+    return f"CREATE VIRTUAL TABLE {database}.{quoted(relation.name)} USING {_MODULE}"

@@ -1,0 +1,142 @@
+"""Holds the rows that a statement has fetched, and what one run of it used and missed."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from quorlite.coordinator.sorted_rows import SortedRows
+from quorlite.coordinator.write_set import PENDING
+from quorlite.protocol.intervals import END, Intervals
+from quorlite.protocol.items import ABSENT, Item, Ordering, Row, Span, Values
+from quorlite.query.schema.model import Relation
+
+# A range is read either with or without the rows that other transactions have locked.
+Reading = tuple[Ordering | None, bool]
+
+
+class NeedsBulk(Exception):
+    """Means that a statement cannot be answered by searching indexes, or only too slowly."""
+
+
+class KnownRows:
+    """Holds a table's fetched rows and ranges, with the transaction's writes laid over them."""
+
+    def __init__(
+        self,
+        relation: Relation,
+        written: Mapping[Item, Values | None],
+        written_in_order: Callable[[Ordering | None], SortedRows] | None,
+        is_new: bool,
+    ) -> None:
+        """A table that `is_new` was created by the transaction, and has no other rows."""
+        self.relation = relation
+        self.rows: dict[Item, Row] = {}
+        self.covered: defaultdict[Reading, Intervals] = defaultdict(Intervals)
+        # A cursor for SKIP LOCKED passes these by.
+        self.skipped: set[Item] = set()
+        self.is_new = is_new
+        self._written = written
+        self._written_in_order = written_in_order
+        self._sorted: dict[Ordering | None, SortedRows] = {}
+
+    def put(self, item: Item, row: Row) -> None:
+        if row.values is not None:
+            row = Row(row.version, self.relation.padded(row.values))
+        self.rows[item] = row
+        for index in self._sorted.values():
+            index.put(item, row.values)
+
+    def keep_only(self, items: set[Item], covered: Mapping[Ordering | None, Intervals]) -> None:
+        """Forget every row and range but these."""
+        self.rows = {item: row for item, row in self.rows.items() if item in items}
+        self._sorted.clear()
+        self.covered.clear()
+        for ordering, intervals in covered.items():
+            for low, high in intervals.ranges():
+                self.covered[ordering, False].add(low, high)
+
+    def knows(self, item: Item) -> bool:
+        return item in self.rows or item in self._written or self.is_new
+
+    def row_of(self, item: Item) -> Row:
+        if item in self._written:
+            return Row(PENDING, self.values_of(item))
+        return self.rows.get(item, ABSENT)
+
+    def values_of(self, item: Item) -> Values | None:
+        if item in self._written:
+            written = self._written[item]
+            return written and self.relation.padded(written)
+        return self.rows[item].values if item in self.rows else None
+
+    def reach(
+        self, reading: Reading, low: bytes, high: bytes, reverse: bool
+    ) -> tuple[bytes, bytes]:
+        """Return the fetched part of a range, from the end at which it is entered."""
+        if self.is_new:
+            return low, high
+        covered = self.covered[reading]
+        if reverse:
+            return max(low, covered.reach_down(high)), high
+        return low, min(high, covered.reach_up(low))
+
+    def between(
+        self, ordering: Ordering | None, low: bytes, high: bytes, reverse: bool
+    ) -> Iterator[tuple[bytes, Item]]:
+        """Yield the entries of a range in order, with their items."""
+        if ordering not in self._sorted:
+            fetched = ((item, row.values) for item, row in self.rows.items())
+            self._sorted[ordering] = SortedRows(ordering, fetched)
+        entries = self._sorted[ordering].between(low, high, reverse)
+        if self._written_in_order is None:
+            return entries
+        unwritten = (entry for entry in entries if entry[1] not in self._written)
+        own = self._written_in_order(ordering).between(low, high, reverse)
+        return heapq.merge(unwritten, own, reverse=reverse)
+
+
+@dataclass(slots=True)
+class RangeUse:
+    """Names a range that a cursor has gone through, or would have gone on into."""
+
+    ordering: Ordering | None
+    low: bytes
+    high: bytes
+    shards: tuple[int, ...]
+    skipping: bool = False
+    reverse: bool = False
+    # The cursor had read this many rows when it came to the range. None means that it wants all.
+    rows_before: int | None = None
+
+    def span_in(self, table: int) -> Span:
+        high = None if self.high >= END and self.ordering else self.high
+        return Span(table, self.low, high, self.ordering)
+
+
+@dataclass(slots=True)
+class TableUse:
+    """Lists what one run has used of a table, and what it has missed."""
+
+    # This says of each row or absent key whether it was met only by cursors that skip locks.
+    items: dict[Item, bool] = field(default_factory=dict)
+    ranges: list[RangeUse] = field(default_factory=list)
+    missing_items: dict[Item, None] = field(default_factory=dict)
+    missing_ranges: list[RangeUse] = field(default_factory=list)
+
+
+class Run:
+    """Records one run of a statement. Only one with no `misses` has the statement's true result."""
+
+    def __init__(self, tables: Mapping[int, KnownRows], most_steps: int) -> None:
+        self.tables = tables
+        self.uses: defaultdict[int, TableUse] = defaultdict(TableUse)
+        self.misses = 0
+        # A row's handle is its place here.
+        self.handles: dict[Item, int] = {}
+        self._steps_left = most_steps
+
+    def step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise NeedsBulk("it goes through its rows too many times")

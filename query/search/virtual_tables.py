@@ -1,0 +1,212 @@
+"""Answers SQLite's calls on a virtual table, from the rows that have been fetched.
+
+The methods that begin with a capital have the names that APSW calls them by.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import apsw
+import msgspec
+
+from quorlite.nodes.orderings import after
+from quorlite.protocol.items import Item, Values
+from quorlite.protocol.key_encoding import encode, inverted
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.search.access import Access, Constraint, Hints, Request, choose_access
+from quorlite.query.search.bounds import IndexBounds, item_named
+from quorlite.query.search.columns import Columns
+from quorlite.query.search.known_rows import KnownRows, NeedsBulk, RangeUse, Run
+
+# The virtual tables in this database pass by the rows that other transactions have locked.
+SKIPPING = "quorlite_skipping"
+Found = tuple[Item, Values]
+
+
+@lru_cache(maxsize=4096)
+def access_named(text: str) -> Access:
+    return msgspec.json.decode(text, type=Access)
+
+
+class Module:
+    """Makes one connection's virtual tables, and holds the state of the statement that it runs."""
+
+    def __init__(self, columns_of: Callable[[str], Columns]) -> None:
+        self.hints = Hints()
+        self.run = Run({}, 0)
+        # SQLite may leave the loops of these accesses before their ends.
+        self.stoppable: Collection[Access] = ()
+        # This says whether a statement has changed a table, so that what was fetched is outdated.
+        self.has_changed: Callable[[int], bool] = lambda table: False
+        self._columns_of = columns_of
+
+    def Connect(
+        self, connection: apsw.Connection, module: str, database: str, table: str
+    ) -> tuple[str, "VirtualTable"]:
+        columns = self._columns_of(table)
+        return columns.definition(), VirtualTable(self, columns, database == SKIPPING)
+
+    Create = Connect
+
+
+class VirtualTable:
+    """Stands for one table, and tells SQLite how it can be searched."""
+
+    def __init__(self, module: Module, columns: Columns, skipping: bool) -> None:
+        self._module = module
+        self._columns = columns
+        self._skipping = skipping
+
+    def BestIndexObject(self, info: apsw.IndexInfo) -> bool:
+        columns, hints = self._columns, self._module.hints
+        constraints, implied = [], set()
+        for place in range(0 if hints.scans_only else info.nConstraint):
+            number, operator = info.get_aConstraint_iColumn(place), info.get_aConstraint_op(place)
+            is_limit = operator in (
+                apsw.SQLITE_INDEX_CONSTRAINT_LIMIT,
+                apsw.SQLITE_INDEX_CONSTRAINT_OFFSET,
+            )
+            if is_limit or not info.get_aConstraint_usable(place):
+                continue
+            column = columns.at(number)
+            if number in columns.flags:
+                implied.add(columns.flags[number].name)
+            elif (columns.relation.table.id, column.source) not in hints.converted:
+                collation = info.get_aConstraint_collation(place).upper()
+                is_in = info.get_aConstraintUsage_in(place)
+                constraints.append(Constraint(place, column, operator, collation, is_in))
+        order = [
+            (info.get_aOrderBy_iColumn(place), info.get_aOrderBy_desc(place))
+            for place in range(info.nOrderBy)
+        ]
+        used = [columns.all[n].source for n in info.colUsed if n < len(columns.all)]
+        request = Request(columns, constraints, order, implied, used, self._skipping)
+        choice = choose_access(request, hints)
+        for number, constraint in enumerate(choice.arguments, 1):
+            info.set_aConstraintUsage_argvIndex(constraint.place, number)
+        info.idxStr = msgspec.json.encode(choice.access).decode()
+        info.orderByConsumed = choice.ordered and bool(order)
+        info.estimatedRows, info.estimatedCost = int(choice.rows), choice.cost
+        return True
+
+    def Open(self) -> "Cursor":
+        return Cursor(self._module, self._columns)
+
+    def Disconnect(self) -> None:
+        pass
+
+    Destroy = Disconnect
+
+
+class Cursor:
+    """Goes through the fetched rows of some ranges, and notes what it uses and what is missing."""
+
+    def __init__(self, module: Module, columns: Columns) -> None:
+        self._module = module
+        self._columns = columns
+        self._rows: Iterator[Found] = iter(())
+        self._current: Any = None
+
+    def Filter(self, number: int, name: str, arguments: Sequence[SqlValue]) -> None:
+        access, run = access_named(name), self._module.run
+        run.step()
+        if self._module.has_changed(access.table):
+            raise NeedsBulk("it reads a table while it changes it")
+        known = run.tables[access.table]
+        if access.index is None:
+            self._rows = self._by_key(run, known, access, arguments)
+        else:
+            self._rows = self._by_index(run, known, access, arguments)
+        if access.order:
+            self._rows = self._sorted(self._rows, access)
+        self.Next()
+
+    def Next(self) -> None:
+        self._current = next(self._rows, None)
+
+    def Eof(self) -> bool:
+        return self._current is None
+
+    def Column(self, number: int) -> SqlValue:
+        if number == self._columns.handle:
+            return self._handle()
+        return self._columns.at(number).value_in(self._current[1])
+
+    def Rowid(self) -> int:
+        slot = self._columns.relation.rowid_slot
+        rowid: int = self._handle() if slot is None else self._current[1][slot]
+        return rowid
+
+    def Close(self) -> None:
+        pass
+
+    def _handle(self) -> int:
+        handles = self._module.run.handles
+        return handles.setdefault(self._current[0], len(handles))
+
+    @staticmethod
+    def _by_key(
+        run: Run, known: KnownRows, access: Access, arguments: Sequence[SqlValue]
+    ) -> Iterator[Found]:
+        item, use = item_named(known.relation, arguments), run.uses[access.table]
+        if item is None or (access.skipping and item in known.skipped):
+            return
+        if not known.knows(item):
+            use.missing_items[item] = None
+            run.misses += 1
+            return
+        use.items[item] = access.skipping or use.items.get(item, False)
+        if (row := known.values_of(item)) is not None:
+            yield item, row
+
+    def _by_index(
+        self, run: Run, known: KnownRows, access: Access, arguments: Sequence[SqlValue]
+    ) -> Iterator[Found]:
+        index = next(each for each in known.relation.searchable if each.name == access.index)
+        bounds = IndexBounds(self._columns, index, access, arguments)
+        ordering, reverse, skipping = index.ordering, access.reverse, access.skipping
+        use, shards, stoppable = run.uses[access.table], bounds.shards(), self._module.stoppable
+        count = 0
+        for low, high in bounds.ranges()[:: -1 if reverse else 1]:
+            start, end = known.reach((ordering, skipping), low, high, reverse)
+            used = RangeUse(ordering, start, end, shards, skipping)
+            use.ranges.append(used)
+            misses_before, count_before = run.misses, count
+            for entry, item in known.between(ordering, start, end, reverse):
+                if skipping and item in known.skipped:
+                    continue
+                run.step()
+                count += 1
+                # SQLite may stop at this row, and has then not depended on what lies beyond it.
+                if reverse:
+                    used.low = entry
+                else:
+                    used.high = after(ordering, entry)
+                use.items[item] = skipping or use.items.get(item, False)
+                yield item, known.values_of(item) or ()
+            used.low, used.high = start, end
+            if (start, end) == (low, high):
+                continue
+            rest = (low, start) if reverse else (end, high)
+            # Rows that were missing elsewhere may be all that made SQLite come this far.
+            if access not in stoppable or run.misses == misses_before:
+                rows_before = count - count_before if access in stoppable else None
+                missing = RangeUse(ordering, *rest, shards, skipping, reverse, rows_before)
+                use.missing_ranges.append(missing)
+            run.misses += 1
+
+    def _sorted(self, rows: Iterator[Found], access: Access) -> Iterator[Found]:
+        """Sort each run of rows that the index leaves tied by the rest of the ORDER BY."""
+        terms = [(self._columns.at(number), descending) for number, descending in access.order]
+
+        def key_of(found: Found) -> list[bytes]:
+            keys = (encode(column.value_in(found[1]), column.collation) for column, _ in terms)
+            return [
+                inverted(key) if term[1] else key for key, term in zip(keys, terms, strict=True)
+            ]
+
+        keyed = ((key_of(found), found) for found in rows)
+        for _, tied in groupby(keyed, key=lambda pair: pair[0][: access.presorted]):
+            yield from (found for _, found in sorted(tied, key=lambda pair: pair[0]))
