@@ -219,6 +219,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         CheckFailed,
         PreconditionFailed,
         ConstraintViolation,
+        LockNotAvailable,
         Deadlock,
         Conflict,
         TransactionExpired,
