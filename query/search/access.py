@@ -56,6 +56,8 @@ class Access(Record, frozen=True):
     skipping: bool = False
     # This is true if it goes through every row of the table, unless it is stopped.
     is_scan: bool = False
+    # A number among these arguments might be compared as text or as it is.
+    ambiguous: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Hints:
     preferred: Collection[str] = ()
     # These columns, by table and source, are converted before some comparison.
     converted: Collection[tuple[int, Source]] = ()
+    # These text columns are compared with other columns, whose numbers are not converted.
+    mixed: Collection[tuple[int, Source]] = ()
     # With this, no constraint is used, so that the program shows every comparison.
     scans_only: bool = False
 

@@ -76,13 +76,9 @@ class IndexBounds:
         return [(start, end) for start, end in clipped if start < end]
 
     def _bounded(self, prefix: bytes, operator: str, value: SqlValue) -> Range:
-        affinity = self._affinities[len(self._equal)]
-        if affinity == "TEXT" and operator[0] == ">" and isinstance(value, (int, float)):
-            # A number from another column is not converted, and all text is then above it.
-            operator = "NOTNULL"
         if operator == "NOTNULL":
             return self._between(prefix, (None, False), None)
-        value = compared_as(value, affinity)
+        value = compared_as(value, self._affinities[len(self._equal)])
         if operator[0] == ">":
             return self._between(prefix, (value, operator == ">="), None)
         return self._between(prefix, (None, False), (value, operator == "<="))

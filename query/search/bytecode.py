@@ -38,26 +38,26 @@ def _filters(program: list[Instruction]) -> list[Instruction]:
     return [step for step in starts if str(step.p4).startswith("[")]
 
 
-def converted_columns(
+def odd_comparisons(
     program: list[Instruction], column_of: Callable[[int, int], Column]
-) -> set[tuple[int, Source]]:
-    """Return the columns, by table and source, that a comparison may not take as they are stored.
+) -> tuple[set[tuple[int, Source]], set[tuple[int, Source]]]:
+    """Return the columns that some comparison converts, and the text ones that it compares as is.
 
-    Beside a numeric column, '5.0' equals 5. An index on the text cannot find that, but SQLite
-    offers the constraint to a virtual table all the same. The program must use no constraints.
+    SQLite offers a virtual table a constraint without saying which affinity it has. Beside a
+    numeric column '5.0' equals 5, and beside an untyped one '5' does not. The program must use no
+    constraints, so that it shows every comparison. Columns are named by table and source.
     """
     tables = {step.p1: access_named(step.p4).table for step in _filters(program)}
     loaded: dict[int, tuple[int, Column]] = {}
     affinities: dict[int, str] = {}
-    converted = set()
+    converted, mixed = set(), set()
 
-    def compare(register: int, affinity: int, is_in: bool) -> None:
+    def compare(register: int, affinity: int) -> None:
         table, column = loaded.get(register, (0, None))
-        if column is None or column.affinity not in ("TEXT", "BLOB"):
-            return
-        # SQLite would test each value of an IN with the column's own affinity.
-        if affinity >= _NUMERIC or (is_in and column.affinity == "TEXT" and affinity != _TEXT):
+        if column and column.affinity in ("TEXT", "BLOB") and affinity >= _NUMERIC:
             converted.add((table, column.source))
+        elif column and column.affinity == "TEXT" and affinity != _TEXT:
+            mixed.add((table, column.source))
 
     for step in program:
         if step.opcode == "VColumn" and step.p1 in tables:
@@ -68,16 +68,17 @@ def converted_columns(
                 if step.p1 + offset in loaded:
                     loaded[step.p2 + offset] = loaded[step.p1 + offset]
         elif step.opcode in _COMPARISONS:
-            compare(step.p1, step.p5 & _AFFINITY_BITS, is_in=False)
-            compare(step.p3, step.p5 & _AFFINITY_BITS, is_in=False)
+            compare(step.p1, step.p5 & _AFFINITY_BITS)
+            compare(step.p3, step.p5 & _AFFINITY_BITS)
         elif step.opcode == "Affinity":
             affinities[step.p1] = step.p4
         elif step.opcode in ("Found", "NotFound"):
-            for offset, letter in enumerate(affinities.pop(step.p3, "")):
-                compare(step.p3 + offset, ord(letter), is_in=True)
+            width = int(step.p4 or 1)
+            for offset, letter in enumerate(affinities.pop(step.p3, "").ljust(width, "A")):
+                compare(step.p3 + offset, ord(letter))
         elif step.opcode in (*_WRITING_P2, *_WRITING_P3):
             loaded.pop(step.p2 if step.opcode in _WRITING_P2 else step.p3, None)
-    return converted
+    return converted, mixed
 
 
 def loops_of(program: list[Instruction]) -> list[tuple[Access, bool]]:

@@ -4,10 +4,11 @@ SQLite tells a virtual table only of conditions and orders on its columns. So wh
 can serve gets a hidden column, which `expressions` writes into the statement.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quorlite.nodes.computations import compute
 from quorlite.protocol.items import Computation, Term, Values
+from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import (
     Kind,
@@ -41,6 +42,8 @@ class Column:
     computation: Computation | None = None
     # SQLite asks for an order to find a minimum only if it believes that no value is NULL.
     claims_not_null: bool = False
+    # SQLite ignores a hidden column's collation, so such a one gives bytes that sort as it would.
+    is_sort_key: bool = False
 
     def value_in(self, row: Values) -> SqlValue:
         value: SqlValue
@@ -48,7 +51,7 @@ class Column:
             value = compute(self.computation, row)
         else:
             value = row[self.source] if isinstance(self.source, int) else 1
-        return value
+        return encode(value, self.collation) if self.is_sort_key and value is not None else value
 
 
 def without_collation(tokens: Tokens) -> tuple[Tokens, str | None]:
@@ -97,8 +100,9 @@ class Columns:
 
     def definition(self) -> str:
         columns = (
-            f"{column.name} {column.affinity}{' HIDDEN' * (number >= self.handle)} "
-            f"COLLATE {column.collation}{' NOT NULL' * column.claims_not_null}"
+            f"{column.name} {column.affinity} "
+            + ("HIDDEN" if number >= self.handle else f"COLLATE {column.collation}")
+            + " NOT NULL" * column.claims_not_null
             for number, column in enumerate(self.all)
         )
         return f"CREATE TABLE x ({', '.join(columns)})"
@@ -118,24 +122,18 @@ class Columns:
         if column is None:
             return text
         self.terms.setdefault(column.source, (column, text))
-        variants = [(column.collation, True)]
-        if not field:
-            variants.append((column.collation, False))
-        if term.collation not in ("", column.collation):
-            variants += [(term.collation, False), (term.collation, True)]
-        for collation, not_null in variants:
-            if (key := (column.source, collation, not_null)) not in self.hidden:
-                self.hidden[key] = name = self._next_name()
-                self.all.append(
-                    Column(
-                        name,
-                        column.source,
-                        column.affinity,
-                        collation,
-                        column.computation,
-                        not_null,
-                    )
-                )
+        collation = term.collation or column.collation
+        variants = [] if field else [replace(column, collation="BINARY")]
+        if collation != column.collation:
+            variants.append(replace(column, collation=collation, is_sort_key=collation != "BINARY"))
+        if collation == "BINARY":
+            variants.append(replace(column, collation=collation, claims_not_null=True))
+        for variant in variants:
+            if (
+                key := (column.source, variant.collation, variant.claims_not_null)
+            ) not in self.hidden:
+                self.hidden[key] = self._next_name()
+                self.all.append(replace(variant, name=self.hidden[key]))
         return column.source
 
     def _of_expression(self, sql: str, tokens: Tokens) -> Column | None:

@@ -186,7 +186,7 @@ class _Compiler:
         sql = replace_parameters(self._with_hidden_columns(text), anonymous)
         bindings = [self._values[place - 1] for place in places]
         program = self._program(sql, bindings, Hints(scans_only=True))
-        hints = Hints(self._preferred, bytecode.converted_columns(program, self._column))
+        hints = Hints(self._preferred, *bytecode.odd_comparisons(program, self._column))
         return SearchSql(sql, places, hints, bytecode.loops_of(self._program(sql, bindings, hints)))
 
     def _column(self, table: int, number: int) -> Column:

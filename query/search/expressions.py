@@ -197,9 +197,10 @@ class _Rewriter:
             if name.word in ("MIN", "MAX") and arguments.items and not is_query(arguments):
                 operand, collation = without_collation(arguments.items)
                 column = self._terms.get(self._form(operand))
-                if column and not any(map(is_query, walk(expression))):
-                    collation, not_null = collation or column.collation, name.word == "MIN"
-                    edits = list(self._replacement(arguments.items, column, collation, not_null))
+                is_binary = column and (collation or column.collation) == "BINARY"
+                if column and is_binary and not any(map(is_query, walk(expression))):
+                    not_null = name.word == "MIN"
+                    edits = list(self._replacement(arguments.items, column, "BINARY", not_null))
                     yield from edits
                     if edits and alias is None:
                         alias = quoted(source_text(self._text, item))

@@ -10,6 +10,7 @@ from typing import Any
 
 import apsw
 import msgspec
+from msgspec.structs import replace
 
 from quorlite.nodes.orderings import after
 from quorlite.protocol.items import Item, Values
@@ -86,7 +87,9 @@ class VirtualTable:
         choice = choose_access(request, hints)
         for number, constraint in enumerate(choice.arguments, 1):
             info.set_aConstraintUsage_argvIndex(constraint.place, number)
-        info.idxStr = msgspec.json.encode(choice.access).decode()
+        sources = ((choice.access.table, each.column.source) for each in choice.arguments)
+        ambiguous = tuple(place for place, source in enumerate(sources) if source in hints.mixed)
+        info.idxStr = msgspec.json.encode(replace(choice.access, ambiguous=ambiguous)).decode()
         info.orderByConsumed = choice.ordered and bool(order)
         info.estimatedRows, info.estimatedCost = int(choice.rows), choice.cost
         return True
@@ -114,6 +117,8 @@ class Cursor:
         run.step()
         if self._module.has_changed(access.table):
             raise NeedsBulk("it reads a table while it changes it")
+        if any(isinstance(arguments[place], (int, float)) for place in access.ambiguous):
+            raise NeedsBulk("it compares a number with text")
         known = run.tables[access.table]
         if access.index is None:
             self._rows = self._by_key(run, known, access, arguments)

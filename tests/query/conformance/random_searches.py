@@ -37,8 +37,8 @@ def literal(value):
 class Searches:
     """Makes two tables, `t` and `u`, and a view `v`, and then statements about them."""
 
-    def __init__(self, random, rows):
-        self.random, self.rows, self.params = random, rows, []
+    def __init__(self, random, rows, blobs):
+        self.random, self.rows, self.blobs, self.params = random, rows, blobs, []
         # Each index is its terms, each with any collation and direction, and its condition.
         self.indexes = {}
 
@@ -48,7 +48,7 @@ class Searches:
     def value(self):
         pick = self.random.choice
         if self.chance(0.5):
-            return pick(pick((WORDS, NUMBER_LIKE, NUMBERS, NUMBERS, (None, b"a", b"", b"\xff"))))
+            return pick(pick((WORDS, NUMBER_LIKE, NUMBERS, NUMBERS, (None, *self.blobs))))
         number = self.random.randrange(max(self.rows // 3, 9))
         return pick((number, number, f"w{number}", f"W{number}"))
 
