@@ -37,6 +37,7 @@ class Deferral:
         self._cluster = cluster
         self._reads = ReadSet(cluster.limits)
         self._snapshot: Snapshot | None = None
+        self._wait = True
 
     async def snapshot(self) -> Snapshot:
         """Return the snapshot, which is taken at the first read, as in SQLite."""
@@ -45,26 +46,38 @@ class Deferral:
             self._snapshot = Snapshot(self._cluster, version, self._reads)
         return self._snapshot
 
+    @property
+    def has_read(self) -> bool:
+        return self._snapshot is not None
+
     async def lock_reads(self, program: Program) -> None:
         """Lock all that was read, ahead of this program, or raise `Conflict` if any has changed.
 
-        If a range was read and the log no longer reaches back that far, raise `SnapshotTooOld`.
+        If a range of keys was read and the log no longer reaches back that far, raise
+        `SnapshotTooOld`. After `LockNotAvailable` the snapshot is still good, and this can be
+        called again.
         """
         if self._snapshot is None:
             return
         reads, since = self._reads, self._snapshot.version
         # Two transactions that shared the lock of a row which both then write would deadlock.
         exclusive = {claim.item for claim in program.expected_claims() if claim.exclusive}
-        # As in a statement, the definitions come first, so that no dropped table is asked for.
+        # As in a statement, the definitions come first, and are waited for in any case.
+        self._wait = True
         await self._lock_rows(reads.definitions, exclusive, since)
-        tables = dict(sorted(reads.tables.items()))
-        rows = {item: live for table in tables.values() for item, live in table.rows.items()}
+        self._wait = not program.nowait
+        tables = sorted(reads.tables)
+        rows = {item: live for table in tables for item, live in reads.tables[table].rows.items()}
         await self._lock_rows(rows, exclusive, since)
-        for table in tables.values():
-            await self._lock_index_spans(table, since)
+        for table in tables:
+            try:
+                await self._lock_index_spans(reads.tables[table], since)
+            except Unindexed:
+                # The replicas cannot list the range, as when its index has been dropped.
+                reads.widen(table)
         of_keys = (
-            {span: shards for span, shards in table.spans.items() if span.ordering is None}
-            for table in tables.values()
+            {span: shards for span, shards in reads.tables[table].spans.items() if not span.ordering}
+            for table in tables
         )
         await self._lock_key_spans(list(filter(None, of_keys)), since)
         # The context holds the snapshot's schema, which stays true only if its row is now locked.
@@ -76,7 +89,7 @@ class Deferral:
         txn, items = self.transaction, sorted(rows)
         for start in range(0, len(items), limits.SLICE_ROWS):
             some = items[start : start + limits.SLICE_ROWS]
-            await txn.lock(Claim(item, item in exclusive, fetch=True) for item in some)
+            await txn.lock((Claim(item, item in exclusive, True) for item in some), self._wait)
             for item in some:
                 row = txn.seen(item)
                 # A delete whose tombstone has been collected leaves no version to go by.
@@ -84,22 +97,24 @@ class Deferral:
                     raise _changed(item)
 
     async def _lock_index_spans(self, table: TableReads, since: int) -> None:
-        """Lock ranges of indexes, and check that no row has entered them since the snapshot."""
+        """Lock ranges of indexes, and check that no row has entered them since the snapshot.
+
+        The rows that were in them have been checked by key, so none has changed or left.
+        """
         txn, by_shards = self.transaction, defaultdict(list)
         for span, shards in table.spans.items():
             if span.ordering:
                 by_shards[tuple(sorted(shards))].append(span)
         for held_in, spans in by_shards.items():
-            try:
-                listed = await txn.lock_ranges(
-                    spans, False, self._cluster.placement.groups_of(held_in)
-                )
-            except Unindexed:
-                raise _changed(Item(MARKERS.id, b"", 0)) from None
-            await txn.lock((Claim(item, False, True) for item in sorted(listed)), in_range=True)
-            for item in listed:
-                if txn.seen(item).version > since:
-                    raise _changed(item)
+            groups = self._cluster.placement.groups_of(held_in)
+            listed = sorted(set(await txn.lock_ranges(spans, False, groups, self._wait)))
+            for start in range(0, len(listed), limits.SLICE_ROWS):
+                some = listed[start : start + limits.SLICE_ROWS]
+                await txn.lock((Claim(i, False, True) for i in some), self._wait, in_range=True)
+                # A replica that is behind may list a row which had left before the snapshot.
+                for item in some:
+                    if txn.seen(item).version > since:
+                        raise _changed(item)
 
     async def _lock_key_spans(self, tables: Sequence[Mapping[Span, set[int]]], since: int) -> None:
         """Lock ranges of keys, and check that the log lists no write to them since the snapshot."""
@@ -109,7 +124,7 @@ class Deferral:
         for table in tables:
             for span in sorted(table, key=lambda span: span.low):
                 groups = cluster.placement.groups_of(sorted(table[span]))
-                await self.transaction.protect(span, False, groups)
+                await self.transaction.protect(span, False, groups, self._wait)
         # This comes after the locks, so every write that got in before them is at or below it.
         through = await cluster.council.snapshot()
         for table in tables:

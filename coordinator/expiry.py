@@ -59,6 +59,7 @@ class _Expire:
     """
 
     writes = locks_exclusively = True
+    nowait = False
 
     def __init__(self, timer: Timer, now: Callable[[], float]) -> None:
         self.timer = timer

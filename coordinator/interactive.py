@@ -203,19 +203,11 @@ class InteractiveTransactions:
         async with self._use(token, program) as opened:
             if idempotency:
                 self._spend(opened, idempotency.key)
-            txn = await self._ready_for(opened, program)
-            if isinstance(txn, Transaction):
-                txn.save()
             try:
-                results = await program.run(txn)
-            except DRAWN_FROM_READS as failure:
-                if isinstance(txn, Transaction):
-                    txn.undo()
-                    await txn.confirm_reads()
-                if isinstance(failure, TransactionViolation):
-                    raise
-                if not isinstance(failure, STATEMENT_FAILURES):
-                    raise
+                results = await _run_or_undo(await self._ready_for(opened, program), program)
+            except TransactionViolation:
+                raise
+            except STATEMENT_FAILURES as failure:
                 undone = failure
             else:
                 self._find(token)
@@ -230,7 +222,7 @@ class InteractiveTransactions:
             opened.txn = opened.deferral.transaction
             await opened.deferral.lock_reads(program)
             opened.deferral = None
-        elif opened.deferral and program.ops:
+        elif opened.deferral and (program.ops or opened.deferral.has_read):
             opened.txn = await opened.deferral.snapshot()
         return opened.txn
 
@@ -373,6 +365,19 @@ class InteractiveTransactions:
         self._rolled_back[token] = (type(failure), failure.message)
         if len(self._rolled_back) > self._cluster.limits.open_transactions:
             del self._rolled_back[next(iter(self._rolled_back))]
+
+
+async def _run_or_undo(txn: Transaction | Snapshot, program: Program) -> bytes:
+    """Run a program. If it fails by what it read, undo its writes and confirm those reads."""
+    if isinstance(txn, Snapshot):
+        return await program.run(txn)
+    txn.save()
+    try:
+        return await program.run(txn)
+    except DRAWN_FROM_READS:
+        txn.undo()
+        await txn.confirm_reads()
+        raise
 
 
 def _in_words(op: Operation) -> str:

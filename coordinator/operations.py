@@ -44,6 +44,8 @@ class SqlOperation(Protocol):
 
     writes: bool
     locks_exclusively: bool
+    # Whether it has a FOR UPDATE NOWAIT.
+    nowait: bool
 
     def claims(self) -> list[Claim] | None:
         """Return the keys that it is expected to read, or None if it is large or needs others."""
@@ -61,7 +63,7 @@ class Program:
 
     def __init__(self, cluster: Cluster, ops: Sequence[Operation]) -> None:
         self.ops = ops
-        self.writes = self.locks_exclusively = False
+        self.writes = self.locks_exclusively = self.nowait = False
         # Whether it is likely to succeed with every key that it reads taken for absent.
         self.blind = True
         self._cluster = cluster
@@ -130,6 +132,7 @@ class Program:
         if not isinstance(op, _OnKeys):
             self.writes |= op.writes
             self.locks_exclusively |= op.locks_exclusively
+            self.nowait |= op.nowait
             self.blind = False
             self._items.append(None)
             return

@@ -66,8 +66,8 @@ class ReadSet:
 
     def add_span(self, span: Span, shards: Iterable[int], table_shards: Sequence[int]) -> None:
         table = self._table(span.table, table_shards)
-        if span == Span(span.table):
-            self._widen(span.table)
+        if span.is_whole_table:
+            self.widen(span.table)
         elif span in table.spans:
             table.spans[span].update(shards)
         elif not (table.whole or span.empty):
@@ -86,13 +86,13 @@ class ReadSet:
         self._bytes += size
         tables = self.tables
         while self._rows > self._most_rows:
-            self._widen(max(tables, key=lambda each: len(tables[each].rows)))
+            self.widen(max(tables, key=lambda each: len(tables[each].rows)))
         while self._spans > self._most_spans:
-            self._widen(max(tables, key=lambda each: len(tables[each].spans)))
+            self.widen(max(tables, key=lambda each: len(tables[each].spans)))
         while self._bytes > self._most_bytes:
-            self._widen(max(tables, key=lambda each: tables[each].size))
+            self.widen(max(tables, key=lambda each: tables[each].size))
 
-    def _widen(self, table: int) -> None:
+    def widen(self, table: int) -> None:
         """Replace all that was read of a table by one span that covers it."""
         reads = self.tables[table]
         if not reads.whole:

@@ -20,7 +20,7 @@ from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
 from quorlite.query.parse.parameters import Parameters, bind
-from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.parse.statement import LockWait, Statement, parse
 from quorlite.query.planner.statistics import Statistics
 from quorlite.query.rebuild.findings import Findings
 from quorlite.query.rebuild.rebuilder import Rebuilder
@@ -53,6 +53,7 @@ class BoundStatement:
     parameters: Parameters
     writes: bool
     locks_exclusively: bool
+    nowait: bool
     # A transaction that is run again does not give its statements more time.
     deadline: float | None = None
     cancelled: bool = False
@@ -133,8 +134,9 @@ class Engine:
 
         statement, parameters = read() if _is_short(request) else await self._workers.start(read)
         self._parsed.put(request.sql, statement, len(request.sql))
+        nowait = any(clause.wait is LockWait.NOWAIT for clause in statement.locking)
         return BoundStatement(
-            self, request, statement, parameters, statement.writes, statement.locks_exclusively
+            self, request, statement, parameters, statement.writes, statement.locks_exclusively, nowait
         )
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:

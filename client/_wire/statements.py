@@ -69,10 +69,10 @@ def has_word(sql: str, word: str) -> bool:
 
 
 def locks_for_update(sql: str) -> bool:
-    """Say whether a statement is a SELECT ... FOR UPDATE."""
-    if "UPDATE" not in sql.upper() or verb_of(sql) != "SELECT":
+    """Say whether a statement is a query with a FOR UPDATE, its own or a subquery's."""
+    if "UPDATE" not in sql.upper() or verb_of(sql) not in ("SELECT", "VALUES"):
         return False
-    return ("FOR", "UPDATE") in pairwise(_outer_words(sql))
+    return ("FOR", "UPDATE") in pairwise(token_texts(sql.upper()))
 
 
 def calls_function(sql: str, name: str) -> bool:

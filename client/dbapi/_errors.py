@@ -113,7 +113,7 @@ def _translated(error: errors.QuorliteError) -> Error:
     if isinstance(error, errors.SqlError) and error.place:
         translation = error_type(error.problem)
         translation.add_note("At line {}, column {} of the statement.".format(*error.place))
-    elif isinstance(error, errors.Conflict | errors.Deadlock):
+    elif isinstance(error, errors.Conflict | errors.Deadlock | errors.LockNotAvailable):
         translation = error_type("database is locked")
         translation.add_note(message)
     else:

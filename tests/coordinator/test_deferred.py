@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from quorlite.protocol.errors import BadRequest, Cancelled, Conflict, SqlError, TransactionExpired
-from quorlite.protocol.messages import Apply
+from quorlite.protocol.errors import BadRequest, Cancelled, Conflict, LockNotAvailable, SqlError, TransactionExpired
+from quorlite.protocol.messages import Apply, Repair
 from support import MISSING, add, check, get, put, scan, simulated, sql, still_waiting
 
 ACCOUNTS = (
@@ -287,3 +287,110 @@ async def test_read_only_outranks_deferred(sim):
         await txn.run(put("k", 1))
     with pytest.raises(BadRequest, match="read_only"):
         await sim["n1"].begin(deferred=True, as_of=0)
+
+
+async def blog(sim):
+    await sim["n3"].script(
+        "CREATE TABLE post (id INTEGER PRIMARY KEY, user_id INT, created INT, body TEXT)",
+        "CREATE INDEX by_user ON post (user_id, created)",
+        "CREATE INDEX by_time ON post (created DESC)",
+        "CREATE INDEX by_body ON post (lower(body)) WHERE created > 0",
+        "CREATE INDEX by_email ON kv (value ->> '$.email')",
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 40) "
+        "INSERT INTO post SELECT i, i % 10, i, 'B' || i FROM n",
+    )
+    await asyncio.sleep(1)
+
+
+def edit(columns, row):
+    return sql(f"UPDATE post SET {columns} WHERE id = {row}")
+
+
+USER_5 = sql("SELECT * FROM post WHERE user_id = 5")
+
+
+@simulated(nodes=5)
+async def test_a_range_of_an_index_conflicts_only_if_a_row_enters_changes_or_leaves(sim):
+    await blog(sim)
+    newest = sql("SELECT id FROM post ORDER BY created DESC LIMIT 2")
+    by_body = sql("SELECT id FROM post WHERE lower(body) = 'hi' AND created > 0")
+    by_email = sql("SELECT key FROM kv WHERE value ->> '$.email' = 'a@b'")
+    by_id = sql("SELECT count(*) FROM post WHERE id BETWEEN 1 AND 5")
+    for read, change, commits in [
+        (USER_5, sql("INSERT INTO post VALUES (50, 6, 0, '')"), True),
+        (USER_5, edit("body = 'x'", 6), True),
+        (USER_5, edit("user_id = 4", 16), True),
+        (USER_5, sql("DELETE FROM post WHERE id = 26"), True),
+        (USER_5, sql("INSERT INTO post VALUES (51, 5, 0, '')"), False),
+        (USER_5, edit("user_id = 5", 6), False),
+        (USER_5, edit("body = 'x'", 5), False),
+        (USER_5, edit("user_id = 6", 15), False),
+        (USER_5, sql("DELETE FROM post WHERE id = 25"), False),
+        (newest, edit("created = 30", 1), True),
+        (newest, edit("created = 99", 1), False),
+        (by_body, edit("body = 'HI'", 50), True),
+        (by_body, edit("created = 1", 50), False),
+        (by_email, put("u1", {"email": "c@d"}), True),
+        (by_email, put("u2", {"email": "a@b"}), False),
+        (by_email, put("u2", {"email": "e@f"}), False),
+        (by_id, edit("body = 'x'", 9), True),
+        (by_id, sql("DELETE FROM post WHERE id = 3"), False),
+        # Without its index, the range is checked as part of the whole table.
+        (by_email, [sql("DROP INDEX by_email"), put("u3", {"email": "a@b"})], False),
+    ]:
+        assert await commits_after(sim, read, change) == commits, (read, change)
+
+
+@simulated(nodes=5)
+async def test_it_holds_a_range_of_an_index_from_its_first_write(sim):
+    await blog(sim)
+    txn = await deferred(sim["n1"], USER_5)
+    await txn.run(put("w", 1))
+    await sim["n2"].atomic(edit("body = 'x'", 6))
+    writers = [
+        await still_waiting(sim["n2"].atomic(change))
+        for change in (edit("user_id = 5", 7), edit("user_id = 8", 5))
+    ]
+    version = (await txn.commit())["version"]
+    assert all(done["version"] > version for done in await asyncio.gather(*writers))
+
+
+@simulated()
+async def test_a_row_that_entered_a_range_behind_its_own_replicas_back_is_noticed(sim):
+    await blog(sim)
+    txn = await deferred(sim["n1"], USER_5)
+    sim.partition("n1")
+    await asyncio.sleep(1)
+    await sim["n2"].atomic(edit("user_id = 5", 7))
+    sim.crash("n2")
+    sim.heal()
+    with pytest.raises(Conflict, match="snapshot"):
+        await txn.commit(put("w", 1))
+
+
+@simulated(history_seconds=1)
+async def test_a_range_of_an_index_is_checked_without_history(sim):
+    await blog(sim)
+    intact = await deferred(sim["n1"], sql("SELECT * FROM post WHERE user_id = 6"))
+    emptied = await deferred(sim["n1"], USER_5)
+    await sim["n2"].sql("DELETE FROM post WHERE user_id = 5")
+    await asyncio.sleep(5)
+    await intact.commit(put("w", 1))
+    with pytest.raises(Conflict, match="a row"):
+        await emptied.commit(put("w", 2))
+
+
+@simulated()
+async def test_nowait_does_not_wait_for_what_was_read_before(sim):
+    await blog(sim)
+    claim = "SELECT body FROM post WHERE id = 5 FOR UPDATE NOWAIT"
+    retrying, giving_up = await deferred(sim["n1"], USER_5), await deferred(sim["n1"], USER_5)
+    holder = await sim["n2"].begin(edit("body = 'x'", 15))
+    for txn in (retrying, giving_up):
+        with pytest.raises(LockNotAvailable):
+            await asyncio.wait_for(txn.sql(claim), 0.1)
+    await sim["n3"].put("later", 1)
+    assert (await giving_up.commit())["version"] == giving_up.results[0]["version"]
+    await holder.rollback()
+    assert await retrying.rows(claim) == [["B5"]]
+    await retrying.commit(edit("body = 'mine'", 5))

@@ -73,6 +73,8 @@ def test_writes_wait_for_a_commit(connection, table, committed):
     [
         ("SELECT 'UPDATE'", False),
         ("SELECT * FROM {} FOR UPDATE", True),
+        ("SELECT * FROM (SELECT * FROM {} LIMIT 1 for update skip locked)", True),
+        ("SELECT 'FOR UPDATE' -- FOR UPDATE", False),
         ("begin immediate;", True),
         ("WITH gone AS (SELECT 1) DELETE FROM {} WHERE id IN gone", True),
         ("EXPLAIN UPDATE {} SET v = 1", False),

@@ -39,6 +39,8 @@ SHOWN = {
     "SELECT bal FROM a WHERE id IN (1, 2) AND name > 'b'": "a2",
     "SELECT bal+1/* why */FROM a WHERE name = 'cy' -- end": "a3",
     "SELECT bal FROM a WHERE team = 2 FOR UPDATE": "a3 a4",
+    "SELECT bal FROM a WHERE team = 1 AND name > 'b'": "a2",
+    "SELECT bal FROM (SELECT bal FROM a WHERE team = 1 LIMIT 1 FOR UPDATE SKIP LOCKED)": "a1",
     "SELECT * FROM a": "a1 a2 a3 a4",
     "SELECT bal FROM a ORDER BY name DESC LIMIT 1 OFFSET 1": "a3",
     "SELECT bal FROM main.a AS \"the one\" WHERE random() IS NULL OR name = 'bob'": "a2",
@@ -110,7 +112,7 @@ async def test_a_query_names_the_rows_behind_its_result_whatever_its_plan(sim):
     await via.script(*SCHEMA)
     label_of, wrong = await labels(via), []
     for query, expected in SHOWN.items():
-        for strategy in (None, "ship", "repartition") if "JOIN" in query else (None,):
+        for strategy in (None, "ship", "repartition") if "JOIN" in query else (None, "index"):
             plain = await via.sql(query, strategy=strategy)
             result = await via.sql(query, strategy=strategy, report_shown=True)
             for member in ("columns", "declared_types", "rows"):
