@@ -76,7 +76,11 @@ class Deferral:
                 # The replicas cannot list the range, as when its index has been dropped.
                 reads.widen(table)
         of_keys = (
-            {span: shards for span, shards in reads.tables[table].spans.items() if not span.ordering}
+            {
+                span: shards
+                for span, shards in reads.tables[table].spans.items()
+                if not span.ordering
+            }
             for table in tables
         )
         await self._lock_key_spans(list(filter(None, of_keys)), since)

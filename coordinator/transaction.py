@@ -102,6 +102,7 @@ class Transaction:
         self._arrivals: dict[Item, Arrival] = {}
         self._arriving: dict[Item, None] = {}
         self._newest_scanned = 0
+        self._has_listed = False
         self._writes = WriteSet()
         self._savepoint: _Savepoint | None = None
         self._rows = 0
@@ -293,6 +294,7 @@ class Transaction:
         while spans:
             held, listed = await self._lock_spans(spans, exclusive, groups, True, wait)
             items += listed
+            self._has_listed = True
             spans = spans[len(held) :]
         return items
 
@@ -331,6 +333,9 @@ class Transaction:
         assert not self.deferred
         if self._arriving:
             await self.lock_arrivals()
+        if self._has_listed and not self.has_writes:
+            # A row that had left a range was not read, and the version must be above its leaving.
+            self._newest_scanned = await self._cluster.council.snapshot()
         return await self._finish([self._writes.latest])
 
     async def confirm_reads(self) -> None:

@@ -136,7 +136,13 @@ class Engine:
         self._parsed.put(request.sql, statement, len(request.sql))
         nowait = any(clause.wait is LockWait.NOWAIT for clause in statement.locking)
         return BoundStatement(
-            self, request, statement, parameters, statement.writes, statement.locks_exclusively, nowait
+            self,
+            request,
+            statement,
+            parameters,
+            statement.writes,
+            statement.locks_exclusively,
+            nowait,
         )
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:

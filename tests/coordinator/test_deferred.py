@@ -4,8 +4,15 @@ import asyncio
 
 import pytest
 
-from quorlite.protocol.errors import BadRequest, Cancelled, Conflict, LockNotAvailable, SqlError, TransactionExpired
-from quorlite.protocol.messages import Apply, Repair
+from quorlite.protocol.errors import (
+    BadRequest,
+    Cancelled,
+    Conflict,
+    LockNotAvailable,
+    SqlError,
+    TransactionExpired,
+)
+from quorlite.protocol.messages import Apply
 from support import MISSING, add, check, get, put, scan, simulated, sql, still_waiting
 
 ACCOUNTS = (
@@ -394,3 +401,11 @@ async def test_nowait_does_not_wait_for_what_was_read_before(sim):
     await holder.rollback()
     assert await retrying.rows(claim) == [["B5"]]
     await retrying.commit(edit("body = 'mine'", 5))
+
+
+@simulated()
+async def test_one_that_locks_a_range_and_writes_nothing_has_a_version_with_its_reads(sim):
+    await blog(sim)
+    left = (await sim["n2"].atomic(edit("user_id = 6", 5)))["version"]
+    txn = await sim["n1"].begin(USER_5)
+    assert (await txn.commit())["version"] >= left

@@ -129,7 +129,7 @@ def test_committed_transactions_are_strictly_serializable(seed):
         model.executescript(";".join(SCHEMA))
         for txn in sorted(committed, key=lambda txn: (txn.version, txn.only_read)):
             for statement, rows in txn.seen:
-                assert list(map(list, model.execute(statement))) == rows, statement
+                assert list(map(list, model.execute(statement))) == rows, (statement, txn)
     for first, second in permutations(committed, 2):
         if first.ended < second.began and second.fresh:
             assert first.version <= second.version
