@@ -5,8 +5,9 @@ and the coordinator then reads the table in bulk.
 """
 
 import heapq
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from quorlite.nodes.orderings import (
@@ -19,6 +20,7 @@ from quorlite.nodes.orderings import (
     stored_terms,
 )
 from quorlite.nodes.store import Store
+from quorlite.protocol.catalog import Column
 from quorlite.protocol.intervals import END
 from quorlite.protocol.items import Change, Item, Ordering, Span, Term, Values
 from quorlite.protocol.messages import RangeRead, Reason, Refusal
@@ -65,21 +67,29 @@ class IndexSearch:
 
     def _current(self, span: Span, reverse: bool) -> Iterator[Entry]:
         ordering, index = span.ordering, None
-        if ordering is None:
-            searches = _by_entry("key", span, reverse)
-        elif (index := self._index_names.get(stored_index(ordering))) is None:
+        if ordering and (index := self._index_names.get(stored_index(ordering))) is None:
             raise Unindexed
-        elif ordering.computations:
-            searches = _by_entry(stored_index(ordering), span, reverse)
-        else:
-            parts = _around_tombstones(ordering, span)[:: -1 if reverse else 1]
-            searches = (each for part in parts for each in _by_terms(ordering, part, reverse))
+        if ordering is None or ordering.computations:
+            entry = stored_index(ordering) if ordering else "key"
+            order = f"ORDER BY {entry}{' DESC' * reverse}"
+            search = f"AND live = 1 AND {entry} >= ? AND {entry} < ? {order}"
+            yield from self._found(span, index, [(search, (span.low, span.end))])
+            return
+        columns = self._table.definition.columns
+        for part in _around_tombstones(ordering, span)[:: -1 if reverse else 1]:
+            yield from self._found(part, index, _searches(ordering, columns, part, reverse))
+
+    def _found(
+        self, span: Span, index: str | None, searches: Iterable[tuple[str, Values]]
+    ) -> Iterator[Entry]:
+        """Yield the live rows that these searches find, until one finds a row beyond the span."""
         for condition, bindings in searches:
-            for change in self._table.select(index, condition, bindings, self._at):
-                entry = entry_of(ordering, change.row.values or ())
+            for change, live in self._table.select(index, condition, bindings, self._at):
+                entry = entry_of(span.ordering, change.row.values or ())
                 if entry is None or not span.contains(entry):
                     return
-                yield entry, change
+                if live:
+                    yield entry, change
 
     def _past(self, span: Span) -> list[Entry]:
         ordering = span.ordering
@@ -114,11 +124,6 @@ def items_in(store: Store, spans: Sequence[Span]) -> list[list[Item]]:
     return listed
 
 
-def _by_entry(entry: str, span: Span, reverse: bool) -> Iterator[tuple[str, Values]]:
-    order = f"ORDER BY {entry}{' DESC' * reverse}"
-    yield f"AND {entry} >= ? AND {entry} < ? {order}", (span.low, span.end)
-
-
 def _around_tombstones(ordering: Ordering, span: Span) -> list[Span]:
     """Cut out of a span the place of the tombstones, so that deleted rows slow no search.
 
@@ -132,7 +137,9 @@ def _around_tombstones(ordering: Ordering, span: Span) -> list[Span]:
     ]
 
 
-def _by_terms(ordering: Ordering, span: Span, reverse: bool) -> Iterator[tuple[str, Values]]:
+def _searches(
+    ordering: Ordering, columns: Sequence[Column], span: Span, reverse: bool
+) -> Iterator[tuple[str, Values]]:
     """Yield searches that together go through an index from one end of a span.
 
     From (a, b) those are the rows with both values, then those with a and a later b, and then those
@@ -154,13 +161,14 @@ def _by_terms(ordering: Ordering, span: Span, reverse: bool) -> Iterator[tuple[s
         prefix = prefixes[place][1]
         if prefix <= span.low if reverse else prefix + END >= span.end:
             return
-        for further, *bindings in _beyond(terms[place], values[place], reverse):
-            yield search(place, f"AND {further}", *bindings)
+        affinity = columns[terms[place].slot or 0].affinity
+        for further, bound in _beyond(terms[place], affinity, values[place], reverse):
+            yield search(place, f"AND {stored_column(terms[place])} {further} ?", bound)
 
 
-def _beyond(term: Term, value: object, reverse: bool) -> list[Values]:
-    """Return tests for the values that come after this one. NULL is the lowest of all."""
-    column = stored_column(term)
-    if term.descending == reverse:
-        return [(f"c{term.slot} NOTNULL",) if value is None else (f"{column} > ?", value)]
-    return [] if value is None else [(f"{column} < ?", value), (f"c{term.slot} ISNULL",)]
+def _beyond(term: Term, affinity: str, value: object, reverse: bool) -> list[tuple[str, object]]:
+    """Return comparisons for the values that come after this one. NULL is the lowest of all."""
+    if term.descending != reverse:
+        return [] if value is None else [("<", value), ("IS", None)]
+    lowest = "" if affinity == "TEXT" else -math.inf
+    return [(">=", lowest) if value is None else (">", value)]

@@ -27,6 +27,7 @@ from quorlite.protocol.supervisor import Supervisor
 
 INDEX_AT_ONCE_ROWS = 10 * limits.SLICE_ROWS
 COPY_ROWS = 4 * limits.SLICE_ROWS
+NEARLY_INDEXED_ROWS = 100 * COPY_ROWS
 _MIRRORED = ("INSERT", "UPDATE", "DELETE")
 # Replicas never compare by a collation that this SQLite lacks, so they may store it as any.
 _UNKNOWN_COLLATION = re.compile(r"COLLATE (?!(BINARY|NOCASE|RTRIM)\b)[^,]*")
@@ -126,6 +127,11 @@ class TableLayout:
                 for name in (rows, history):
                     self._execute(f"ALTER TABLE {name} ADD {_column(slot, table.columns[slot])}")
         self._index(table)
+
+    def is_nearly_indexed(self, table: int) -> bool:
+        """Say whether a table's twin is being filled, and has a second or two to go."""
+        progress = self._database.recall(f"twin_{table}", tuple[int, int])
+        return progress is not None and progress[1] - progress[0] <= NEARLY_INDEXED_ROWS
 
     def drop(self, table: int) -> None:
         self._execute("DELETE FROM tables WHERE id = ?", (table,))

@@ -22,8 +22,11 @@ from quorlite.protocol.messages import (
     Reason,
     Refusal,
 )
+from quorlite.protocol.supervisor import Supervisor
 
 ANSWER_ROWS = 4 * limits.SLICE_ROWS
+# An index that is nearly built is waited for, since the alternative is to lock or copy the table.
+INDEX_WAITS = 100
 
 
 class RangeReader:
@@ -31,6 +34,7 @@ class RangeReader:
 
     def __init__(
         self,
+        supervisor: Supervisor,
         dispatcher: Dispatcher,
         store: Store,
         leases: Leases,
@@ -38,6 +42,7 @@ class RangeReader:
         reader: Reader,
         held: Mapping[int, bool],
     ) -> None:
+        self._supervisor = supervisor
         self._store = store
         self._leases = leases
         self._participant = participant
@@ -45,9 +50,12 @@ class RangeReader:
         self._held = held
         dispatcher.handle(ReadRanges, self._read)
 
-    def _read(self, request: ReadRanges, call: Call) -> None:
-        answer = unless_lost(partial(self._pages, request))
-        writers = self._participant.writers_of(Span(request.ranges[0].span.table))
+    def _read(self, request: ReadRanges, call: Call, tries: int = INDEX_WAITS) -> None:
+        answer, table = unless_lost(partial(self._pages, request)), request.ranges[0].span.table
+        if answer is UNINDEXED and tries and self._store.is_nearly_indexed(table):
+            self._supervisor.later(limits.RETRY_SECONDS, self._read, request, call, tries - 1)
+            return
+        writers = self._participant.writers_of(Span(table))
         if answer is UNINDEXED:
             # The table or the index may be one whose creation has just been acknowledged.
             writers += self._participant.writers_of(Span(MARKERS.id))

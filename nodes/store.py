@@ -45,6 +45,7 @@ class Store:
         self._layout = TableLayout(database, supervisor)
         self.tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
         self.index_names = self._layout.index_names
+        self.is_nearly_indexed = self._layout.is_nearly_indexed
         self.log = WriteLog(database)
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")

@@ -88,17 +88,21 @@ class StoredTable:
 
     def select(
         self, index: str | None, condition: str, bindings: Values, at: int
-    ) -> Iterator[Change]:
-        """Yield the live rows no newer than `at`. `condition` ends the query's WHERE clause."""
+    ) -> Iterator[tuple[Change, bool]]:
+        """Yield the rows no newer than `at`, each with whether it is live.
+
+        `condition` ends the query's WHERE clause. A tombstone comes with its stored values.
+        """
         through = f"INDEXED BY {index}" if index else ""
         cursor = self._database.execute(
             f"SELECT key, shard, {self._fields} FROM {self._rows} {through} "
-            f"WHERE live = 1 AND version <= ? {condition}",
+            f"WHERE version <= ? {condition}",
             (at, *bindings),
         )
         try:
             for stored in cursor:
-                yield Change(Item(self._id, stored[0], stored[1]), Row(stored[2], stored[4:]))
+                item = Item(self._id, stored[0], stored[1])
+                yield Change(item, Row(stored[2], stored[4:])), stored[3]
         finally:
             cursor.close()
 

@@ -117,6 +117,12 @@ class TestFromSqlite340:
             "SELECT id FROM s WHERE tok = 'b' ORDER BY id",
         )
 
+    def test_its_tables_come_to_be_searched_by_their_indexes(self, old):
+        for condition in ("id > 3", "note > 'Note 5'"):
+            query = f"SELECT id FROM stream WHERE {condition} ORDER BY {condition.split()[0]}"
+            eventually(lambda query=query: old.sql(query).stats["strategies"] == ["index"])
+            assert old.rows(query) == old.db.sql(query, strategy="ship").rows != []
+
     def test_a_unique_index_and_a_view_follow_the_new_rounding(self, old):
         assert old.rows("SELECT id FROM prices WHERE round(price, 2) = 2.67") == [[1]]
         assert old.rows("SELECT id FROM prices WHERE round(price, 2) = 2.68") == []

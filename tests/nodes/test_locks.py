@@ -5,26 +5,60 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from quorlite.nodes.locks import LockTable
-from quorlite.protocol.items import Item, Span
+from quorlite.protocol.items import Arrival, Item, Ordering, Span, Term
+from quorlite.protocol.key_encoding import encode
 from support import seeded
 
 KEYS = [b"a", b"b", b"c"]
 owners = st.integers(0, 4)
 tables = st.sampled_from([1, 1, 1, 2])
 spans = st.sampled_from([(b"", None), (b"a", b"b"), (b"a", b"c"), (b"b", None)])
-targets = st.builds(Item, tables, st.sampled_from(KEYS), st.just(0)) | st.builds(
-    lambda table, bounds: Span(table, *bounds), tables, spans
+keys = st.sampled_from(KEYS)
+orderings = st.sampled_from([Ordering((Term(0),)), Ordering((Term(1),))])
+rows = st.tuples(keys, keys)
+
+
+def index_span(table, bounds, ordering):
+    low, high = (end and encode(end) for end in bounds)
+    return Span(table, low, high, ordering)
+
+
+targets = st.one_of(
+    st.builds(Item, tables, keys, st.just(0)),
+    st.builds(lambda table, bounds: Span(table, *bounds), tables, spans),
+    st.builds(index_span, tables, spans, orderings),
+)
+locks = st.tuples(targets, st.booleans()) | st.tuples(
+    st.builds(Arrival, tables, st.none() | rows, rows), st.just(True)
 )
 
 
 def cells(target):
+    """Name the keys and index entries that a lock covers. A whole table has all of both."""
     if isinstance(target, Item):
-        return {(target.table, target.key)}
-    inside = [key for key in KEYS if key >= target.low and (not target.high or key < target.high)]
-    return {(target.table, key) for key in inside}
+        return {(target.table, None, target.key)}
+    if target == Span(target.table):
+        return {(target.table, slot, key) for slot in (None, 0, 1) for key in KEYS}
+    slot = target.ordering and target.ordering.terms[0].slot
+    inside = [key for key in KEYS if target.contains(key if slot is None else encode(key))]
+    return {(target.table, slot, key) for key in inside}
+
+
+def enters(arrival, target):
+    if not (isinstance(target, Span) and target.ordering):
+        return False
+    slot = target.ordering.terms[0].slot
+    before, after = (
+        row and (arrival.table, slot, row[slot]) in cells(target)
+        for row in (arrival.before, arrival.after)
+    )
+    return after and not before
 
 
 def conflict(one, other):
+    for first, second in ((one[0], other[0]), (other[0], one[0])):
+        if isinstance(first, Arrival):
+            return enters(first, second)
     return (one[1] or other[1]) and cells(one[0]) & cells(other[0])
 
 
@@ -56,7 +90,7 @@ class Locks(RuleBasedStateMachine):
         del self.waiting[owner]
         self.held[owner].append(lock)
 
-    @rule(owner=owners, lock=st.tuples(targets, st.booleans()), wait=st.booleans())
+    @rule(owner=owners, lock=locks, wait=st.booleans())
     def request(self, owner, lock, wait):
         if owner in self.waiting:
             return
