@@ -12,7 +12,7 @@ from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import MARKERS
-from quorlite.protocol.items import Change, Span, size_of
+from quorlite.protocol.items import Change, Row, Span, size_of
 from quorlite.protocol.messages import (
     Message,
     RangePage,
@@ -34,6 +34,7 @@ class RangeReader:
 
     def __init__(
         self,
+        name: str,
         supervisor: Supervisor,
         dispatcher: Dispatcher,
         store: Store,
@@ -42,6 +43,7 @@ class RangeReader:
         reader: Reader,
         held: Mapping[int, bool],
     ) -> None:
+        self._name = name
         self._supervisor = supervisor
         self._store = store
         self._leases = leases
@@ -106,6 +108,8 @@ class RangeReader:
         changes: list[Change] = []
         entries: list[bytes] = []
         size, last, limit = 0, None, min(wanted.limit, most_rows)
+        slots = set(request.slots)
+        without_values = set(request.askers_shards if request.asker != self._name else ())
         for entry, change in search.entries(wanted.span, wanted.reverse):
             if (len(changes) >= limit or size >= most_bytes) and entry != last:
                 return RangePage(changes, entries, last), size
@@ -115,7 +119,12 @@ class RangeReader:
             if request.skipping and self._leases.would_wait(request.skipping, change.item):
                 answer.skipped.append(change.item)
                 continue
-            changes.append(change)
+            stored = change.row.values or ()
+            values = tuple([value if slot in slots else None for slot, value in enumerate(stored)])
+            # Every replica counts the same bytes, so that their pages end at the same row.
+            size += len(entry) + size_of(values)
+            if change.item.shard in without_values:
+                values = ()
+            changes.append(Change(change.item, Row(change.row.version, values)))
             entries.append(entry)
-            size += len(entry) + size_of(change.row.values)
         return RangePage(changes, entries, None), size

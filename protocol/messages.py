@@ -241,6 +241,11 @@ class ReadRanges(Request[RangePages]):
 
     ranges: list[RangeRead]
     at: int | None
+    # Every other slot of a row is sent as NULL.
+    slots: list[int]
+    # This node has these shards itself, so that others need send only their rows' versions.
+    asker: str
+    askers_shards: list[int]
     # Leave out the rows that this transaction would have to wait for.
     skipping: TxnId | None = None
 

@@ -54,8 +54,9 @@ async def read_ranges(
         heard = answers.keys() & placement.group_of[item.shard]
         if item in found.skipped:
             continue
-        if rows.keys() >= heard and len({row.version for row in rows.values()}) == 1:
-            found.rows[item] = rows.popitem()[1]
+        agreed = rows.keys() >= heard and len({row.version for row in rows.values()}) == 1
+        if agreed and (whole := next((row for row in rows.values() if row.values), None)):
+            found.rows[item] = whole
         else:
             disputed.append(item)
     if disputed:

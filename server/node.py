@@ -177,7 +177,7 @@ class Node:
             name, supervisor, dispatcher, database, store, leases, start_recovery
         )
         reader = Reader(supervisor, dispatcher, store, participant, held)
-        RangeReader(supervisor, dispatcher, store, leases, participant, reader, held)
+        RangeReader(name, supervisor, dispatcher, store, leases, participant, reader, held)
         WaitReporter(leases, peers, council, supervisor)
         site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))

@@ -97,5 +97,6 @@ class SearchLocks:
                 row, before = txn.seen(item), known.rows.get(item)
                 if before is None or before.version != row.version:
                     unchanged &= row.values is None and not (before and before.values)
-                    known.put(item, row)
+                # A page has only the columns that the statement reads.
+                known.put(item, row)
         return unchanged

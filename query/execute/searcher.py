@@ -230,8 +230,17 @@ class Searcher:
         """Fetch a page of each range, as far as the budget goes, and return the rounds."""
         session, cluster, rounds = self._session, self._session.cluster, 0
         skipper = session.transaction.id if skipping else None
+        relation, name = known.relation, cluster.peers.name
+        slots = sorted(
+            relation.indexed_slots.union(
+                self._compiled.slots.get(relation.table.id, relation.slots)
+            )
+        )
+        held = [shard for shard in relation.shards if name in cluster.placement.group_of[shard]]
         while ranges and not (rounds and (self._rows > self._budget or self._bytes > MOST_BYTES)):
-            request = ReadRanges(ranges[: limits.SLICE_ROWS], self._version_of(known), skipper)
+            request = ReadRanges(
+                ranges[: limits.SLICE_ROWS], self._version_of(known), slots, name, held, skipper
+            )
             found = await read_ranges(
                 cluster.peers, cluster.placement, cluster.reads, request, groups
             )
