@@ -3,8 +3,11 @@
 Each function returns the patches for one bug, and its docstring states the bug.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,13 +17,19 @@ from quorlite.coordinator import commit, expiry, locking, requests
 from quorlite.coordinator.deferral import Deferral
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.database import Database
+from quorlite.nodes.locks import LockTable
+from quorlite.nodes.orderings import prefixes_of
 from quorlite.nodes.participant import Participant
+from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.nodes.timers import Timers
 from quorlite.protocol.messages import ABORT, ReadChanges
+from quorlite.query.execute import searcher
+from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
-from quorlite.replication import council, placement, reads
+from quorlite.query.search import virtual_tables
+from quorlite.replication import council, placement, ranges, reads
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
 from quorlite.replication.membership.copying import Copier
@@ -28,6 +37,9 @@ from quorlite.replication.membership.links import Membership
 from quorlite.replication.membership.reconfigurer import Reconfigurer
 from quorlite.replication.peers import Peers
 from quorlite.replication.progress import ClusterProgress
+
+# This is above every version.
+_NEVER = 2**62
 
 
 def _returning(result: object) -> Callable[..., Any]:
@@ -107,7 +119,7 @@ def wall_clock_versions() -> list[Patch]:
 
 def early_collection() -> list[Patch]:
     """A tombstone is collected before every replica has it."""
-    return [replaced(ClusterProgress, "on_every_replica", lambda *_: 2**62)]
+    return [replaced(ClusterProgress, "on_every_replica", lambda *_: _NEVER)]
 
 
 def wiped_node_votes() -> list[Patch]:
@@ -170,14 +182,78 @@ def deferred_rows_unchecked() -> list[Patch]:
     """A deferred transaction locks the rows that it read, and does not check their versions."""
 
     def lock_rows(original: Any, self: Any, rows: Any, exclusive: Any, since: int) -> Any:
-        return original(self, rows, exclusive, 2**62)
+        return original(self, rows, exclusive, _NEVER)
 
     return [wrapped(Deferral, "_lock_rows", lock_rows)]
 
 
 def deferred_spans_unchecked() -> list[Patch]:
-    """A deferred transaction locks the ranges that it read, and does not check them for changes."""
+    """A deferred transaction locks the ranges of keys that it read, and does not check them."""
     return [replaced(Deferral, "_check_log", _returning(None))]
+
+
+def deferred_index_unchecked() -> list[Patch]:
+    """A deferred transaction does not check that no row has entered the index ranges it read."""
+    return [wrapped(Deferral, "_lock_index_spans", lambda lock, *a: lock(*a[:-1], _NEVER))]
+
+
+def no_arrival_check() -> list[Patch]:
+    """Prepare lets a row enter a range of an index that another transaction has locked."""
+    return [replaced(LockTable, "admits", lambda *_: True)]
+
+
+def span_passes_prepared() -> list[Patch]:
+    """A range of an index is locked, and read, although a prepared write is about to enter it."""
+    return [replaced(LockTable, "note_prepared", lambda *_: None)]
+
+
+def no_row_locks() -> list[Patch]:
+    """A search locks its ranges, and not the rows that are in them."""
+    return [replaced(SearchLocks, "_read", _returning(True))]
+
+
+def listed_rows_ignored() -> list[Patch]:
+    """A search locks the rows that it had read, and not those that came before it had the range."""
+
+    async def lock_ranges(original: Any, *arguments: Any) -> list[Any]:
+        await original(*arguments)
+        return []
+
+    return [wrapped(Transaction, "lock_ranges", lock_ranges)]
+
+
+def no_rerun() -> list[Patch]:
+    """A statement does not run again when its locks show that a row has changed."""
+
+    async def read(original: Any, *arguments: Any, **named: Any) -> bool:
+        await original(*arguments, **named)
+        return True
+
+    return [wrapped(SearchLocks, "_read", read)]
+
+
+def short_span() -> list[Patch]:
+    """A search that stops early locks its range only as far as the value before its last row's."""
+
+    def before_value(ordering: Any, entry: bytes) -> bytes:
+        return prefixes_of(ordering, entry)[0][1] if ordering else entry
+
+    return [replaced(virtual_tables, "after", before_value)]
+
+
+def unconfirmed_rows() -> list[Patch]:
+    """A row that only some replicas list in a range is used without being read by its key."""
+
+    async def read_ranges(original: Any, peers: Any, _: Any, *arguments: Any) -> Any:
+        # With this placement, no replica is expected to have listed any row.
+        return await original(peers, SimpleNamespace(group_of=defaultdict(tuple)), *arguments)
+
+    return [replaced(searcher, "read_ranges", partial(read_ranges, ranges.read_ranges))]
+
+
+def pages_do_not_wait() -> list[Patch]:
+    """A page of an index does not wait out the prepared writes that would change it."""
+    return [replaced(RangeReader, "_may_change", lambda *_: False)]
 
 
 PLANTS = {
@@ -187,7 +263,9 @@ PLANTS = {
         *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
         *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
         *(move_without_copy, one_replica_feed, expiry_despite_rewrite),
-        *(deferred_rows_unchecked, deferred_spans_unchecked),
+        *(deferred_rows_unchecked, deferred_spans_unchecked, deferred_index_unchecked),
+        *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
+        *(short_span, unconfirmed_rows, pages_do_not_wait),
     )
 }
 
@@ -195,7 +273,15 @@ PLANTS = {
 SHOWN_BY = {
     "no-lease-check": ["ranges"],
     "deferred-rows-unchecked": ["model"],
-    "deferred-spans-unchecked": ["predicates"],
+    "deferred-spans-unchecked": ["model"],
+    "deferred-index-unchecked": ["predicates"],
+    "no-arrival-check": ["predicates"],
+    "span-passes-prepared": ["predicates"],
+    "listed-rows-ignored": ["predicates"],
+    "no-rerun": ["queue"],
+    "short-span": ["predicates"],
+    "unconfirmed-rows": ["predicates"],
+    "pages-do-not-wait": ["predicates"],
 }
 
 

@@ -37,8 +37,8 @@ class Model(Protocol):
     def commit(self, record: Record, version: int) -> str | None:
         """Apply a transaction, and describe any result that should have been different."""
 
-    def explains(self, record: Record) -> bool:
-        """Say whether a transaction that wrote nothing would get its results now."""
+    def read(self, record: Record) -> str | None:
+        """Do the same for a transaction that wrote nothing."""
 
 
 def replay(records: list[Record], receipts: dict[str, int], model: Model) -> None:
@@ -107,10 +107,11 @@ class _Order:
         while self._readers and not self._must_follow(self._readers[0]):
             record = self._readers.popleft()
             if record.version is None:
-                fits = self._model.explains(record)
+                fits = not self._model.read(record)
             elif fits := record.version < below:
                 _require(record.version >= self._version, "read from a stale snapshot", record)
-                _require(self._model.explains(record), "misread its snapshot", record)
+                wrong = self._model.read(record)
+                _require(not wrong, f"misread its snapshot: {wrong}", record)
             if fits:
                 self._placed.add(record)
             else:

@@ -32,8 +32,8 @@ class SqlModel:
         self._database.execute("DELETE FROM kv WHERE key = ?", [record.receipt])
         return wrong
 
-    def explains(self, record: Record) -> bool:
-        return self._first_difference(record) is None
+    def read(self, record: Record) -> str | None:
+        return self._first_difference(record)
 
     def _first_difference(self, record: Record) -> str | None:
         for place, op in enumerate(record.ops):

@@ -13,13 +13,19 @@ from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.expiry import Expiry
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
+from quorlite.nodes.index_reads import Unindexed
 from quorlite.nodes.layout import TableLayout
 from quorlite.nodes.leases import Leases
+from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
+from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.store import Store
 from quorlite.nodes.tables import StoredTable
-from quorlite.protocol.errors import SnapshotTooOld
+from quorlite.protocol.errors import LockNotAvailable, SnapshotTooOld
+from quorlite.protocol.items import Arrival, Span
 from quorlite.protocol.messages import ABORT, RaiseClock, Reason, Repair
+from quorlite.query.execute import searcher
+from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.transfer import SiteLost
 from quorlite.query.rebuild.rebuilder import Rebuilder
@@ -85,6 +91,25 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a page of derived data was rebuilt": (RebuildSteps, "page", _always),
     "a request waited for a rebuild": (Rebuilder, "wait_for", _always),
     "an index was built in a twin": (TableLayout, "_start_twin", _always),
+    "a row waited to enter a range": (
+        LockTable,
+        "enqueue",
+        lambda w, *_: type(w.target) is Arrival,
+    ),
+    "a range of an index waited for its lock": (
+        LockTable,
+        "enqueue",
+        lambda waiter, *_: type(waiter.target) is Span and waiter.target.ordering,
+    ),
+    "prepare kept a row out of a range": (LockTable, "admits", lambda admits, *_: not admits),
+    "a page waited for a prepared write": (RangeReader, "_may_change", lambda may, *_: may),
+    "a page ended before its range": (RangeReader, "_page", lambda page, *_: page[0].last),
+    "replicas disagreed on a page": (searcher, "read_ranges", lambda found, *_: found.rounds > 1),
+    "a row had changed when it was locked": (SearchLocks, "take", lambda same, *_: not same),
+    "a page skipped a locked row": (searcher, "read_ranges", lambda found, *_: found.skipped),
+    "a row was taken before its lock came": (SearchLocks, "take_or_skip", lambda ok, *_: not ok),
+    "a lock was not waited for": (LockNotAvailable, "__init__", _always),
+    "a replica could not search an index": (Unindexed, "__init__", _always),
 }
 NAMES = list(_PATHS)
 

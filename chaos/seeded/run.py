@@ -22,8 +22,10 @@ from quorlite.chaos.seeded import rare_paths
 from quorlite.chaos.seeded.target import SimulatedTarget
 from quorlite.chaos.simulation import Simulation
 from quorlite.chaos.workloads.clients import WORKLOADS
-from quorlite.nodes import layout
+from quorlite.coordinator import transaction
+from quorlite.nodes import held_ranges, index_reads, layout, range_reader
 from quorlite.protocol import fallbacks, limits
+from quorlite.query.execute import search_locks, searcher
 from quorlite.query.rebuild import steps
 from quorlite.query.write import ddl
 
@@ -40,6 +42,18 @@ SMALL_SIZES = (
     (layout, "COPY_ROWS", 1),
     (ddl, "BACKFILL_ROWS", 2),
     (steps, "PAGE_ROWS", 2),
+    (range_reader, "ANSWER_ROWS", 3),
+    (searcher, "NEXT_PAGE", 2),
+)
+# Past any of these, a search reads or locks whole tables. So a seed makes at most one small.
+SMALL_BUDGETS = (
+    (searcher, "MOST_FETCHES", 2),
+    (searcher, "MOST_RANGE_ROWS", 6),
+    (search_locks, "MOST_RANGES", 1),
+    (transaction, "MOST_RANGE_ROWS", 4),
+    (index_reads, "MOST_LISTED", 6),
+    (index_reads, "MOST_REPLACED", 1),
+    (held_ranges, "MOST_ARRIVALS", 1),
 )
 
 
@@ -118,6 +132,8 @@ def run_seed(
         reached = stack.enter_context(rare_paths.counted())
         for size in SMALL_SIZES if random.random() < 0.3 else ():
             stack.enter_context(replaced(*size))
+        if random.random() < 0.25:
+            stack.enter_context(replaced(*random.choice(SMALL_BUDGETS)))
         try:
             stack.enter_context(sim).run(scenario())
         except Violation as failure:

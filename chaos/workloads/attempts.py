@@ -2,12 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from random import Random
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 from urllib.parse import quote, urlencode
 
 from quorlite.chaos.check.history import Step
+from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import (
     NotFound,
     OutcomeUnknown,
@@ -21,6 +22,7 @@ from quorlite.protocol.errors import (
 )
 
 Json = Any
+Action = Callable[["Attempt"], Awaitable[None]]
 
 # What a client may be told under faults, each of which says that nothing was written.
 REFUSALS = (RolledBack, Overloaded, SnapshotTooOld, Unavailable, UnknownTransaction)
@@ -58,13 +60,22 @@ def sql(text: str, *params: Json, strategy: str | None = None) -> Json:
     return {"op": "sql", "sql": text, "params": params, "strategy": strategy}
 
 
+def search_strategy(random: Random) -> str | None:
+    """Pick a strategy for a search. The bulk ones are rare, since they lock whole tables."""
+    if random.random() < 0.1:
+        return str(random.choice(get_args(Strategy)))
+    return random.choice((None, None, "index"))
+
+
 class Attempt:
     """An attempt is one try at a transaction, through one node.
 
     A workload lists its writes in `steps` before it commits, and its reads as they come.
     """
 
-    def __init__(self, api: Api, node: str, random: Random, name: str) -> None:
+    def __init__(
+        self, api: Api, node: str, random: Random, name: str, start: Callable[[Action], None]
+    ) -> None:
         self.steps: list[Step] = []
         # Whether a request to commit has been sent, and is not known to have failed.
         self.in_doubt = False
@@ -73,6 +84,8 @@ class Attempt:
         # Whether the transaction itself made every read in `steps`, so such an error proves them.
         self.failure_validates = False
         self.node = node
+        # This starts another action at once, as another client, so that the two race.
+        self.start_rival = start
         self._api = api
         self._random = random
         self._name = name

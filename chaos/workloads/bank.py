@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from random import Random
 
 from quorlite.chaos.check.history import Append, ReadList
-from quorlite.chaos.workloads.attempts import Attempt, Json, get, put, sql
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, get, put, sql
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.errors import CheckFailed, ConstraintViolation
 
 ACCOUNTS = range(5)

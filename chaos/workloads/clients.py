@@ -1,16 +1,17 @@
 """Runs workloads as clients, and records what they see."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from random import Random
 
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.check.history import Outcome, Transaction
-from quorlite.chaos.workloads.attempts import REFUSALS, Api, Attempt, Json
+from quorlite.chaos.workloads.attempts import REFUSALS, Action, Api, Attempt, Json
 from quorlite.chaos.workloads.bank import Bank, SqlBank
 from quorlite.chaos.workloads.expiring import Expiring
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
+from quorlite.chaos.workloads.jobs import JobQueue
 from quorlite.chaos.workloads.joins import Joins
 from quorlite.chaos.workloads.lists import ListAppend, Ranges, SqlRanges
 from quorlite.chaos.workloads.model import KeyOperations
@@ -18,7 +19,7 @@ from quorlite.chaos.workloads.predicates import Predicates
 from quorlite.chaos.workloads.registers import Registers
 from quorlite.chaos.workloads.unique import UniqueInserts
 from quorlite.chaos.workloads.views import Views
-from quorlite.chaos.workloads.workload import Action, Workload
+from quorlite.chaos.workloads.workload import Workload
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError
 
 WORKLOADS: dict[str, type[Workload]] = {
@@ -36,6 +37,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "expiry": Expiring,
     "model": KeyOperations,
     "predicates": Predicates,
+    "queue": JobQueue,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10
@@ -104,9 +106,27 @@ class Clients:
         await self.must_run(housekeeping)
 
     async def run(self, action: Action, node: str) -> Transaction:
-        """Run an action once through a node, and add it to the history."""
+        """Run an action once through a node, and wait for any rivals that it starts."""
+        rivals: list[asyncio.Future[Transaction]] = []
+
+        def start(rival: Action) -> None:
+            via = self._random.choice(self._api.names)
+            rivals.append(asyncio.ensure_future(self.run(rival, via)))
+
+        try:
+            txn = await self._record(action, node, start)
+            await asyncio.gather(*rivals)
+        finally:
+            for task in rivals:
+                task.cancel()
+        return txn
+
+    async def _record(
+        self, action: Action, node: str, start: Callable[[Action], None]
+    ) -> Transaction:
+        """Run an action, and add it to the history."""
         number = next(self._numbers)
-        attempt = Attempt(self._api, node, self._random, f"chaos-{number}")
+        attempt = Attempt(self._api, node, self._random, f"chaos-{number}", start)
         workload = getattr(action, "__self__", None)
         label = f"{getattr(workload, 'space', 'the')} {action.__name__} via {attempt.node}"
         began, error, validated = self.elapsed(), "", False

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
-from quorlite.chaos.workloads.attempts import Attempt, Json, put
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, put
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.errors import CheckFailed
 
 SHORT_TTLS = (0.05, 0.2, 0.5, 1.5)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from random import Random
 from typing import NamedTuple
 
-from quorlite.chaos.workloads.attempts import Attempt, Json, put, sql
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, put, sql
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.errors import SnapshotTooOld
 
 SLOTS = range(6)

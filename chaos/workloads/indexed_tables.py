@@ -26,8 +26,9 @@ class Table:
     # What follows the name in CREATE TABLE. It is empty for `kv`.
     definition: str
     key: tuple[str, ...]
-    # Given the number of a key and a number that no other write has, this returns a row.
-    row: Callable[[int, int], Row]
+    # This takes the number of a key, a number that no other write has, and any values that the
+    # row's terms must have, by their columns.
+    row: Callable[[int, int, Row], Row]
     # The expression by which a row is joined to its owner, and one that no index covers.
     owner: str = "owner"
     note: str = "note"
@@ -44,9 +45,10 @@ class Ordering:
     column: str
     # What follows the table's name in CREATE INDEX. It is empty for a primary key.
     index: str = ""
-    # A search fixes this column first, and has this condition of a partial index.
+    # A search fixes this column first.
     leading: str = ""
-    condition: str = ""
+    # A partial index has only the rows in this state.
+    state: str = ""
     descending: bool = False
 
 
@@ -56,25 +58,27 @@ def orderings(space: str, random: Random) -> list[Ordering]:
     def number() -> Json:
         return random.choice((*NUMBERS, *NUMBERS, None, 4.5))
 
-    def item(key: int, note: int) -> Row:
-        return {
+    def item(key: int, note: int, aim: Row) -> Row:
+        row = {
             "id": key,
             "owner": random.choice(OWNERS),
             "due": number(),
             "size": number(),
             "name": random.choice(NAMES),
             "state": random.choice(("open", "open", "done")),
-            "doc": json.dumps({"n": number()}),
+            "doc": number(),
             "note": note,
-        }
+        } | aim
+        return row | {"doc": json.dumps({"n": row["doc"]})}
 
-    def booking(key: int, note: int) -> Row:
+    def booking(key: int, note: int, aim: Row) -> Row:
         hour, owner = divmod(key, len(OWNERS))
-        return {"owner": owner, "hour": hour, "size": number(), "note": note}
+        return {"owner": owner, "hour": hour, "size": number(), "note": note} | aim
 
-    def entry(key: int, note: int) -> Row:
-        value = {space: number(), "owner": random.choice(OWNERS), f"{space}_note": note}
-        return {"key": keys[key], "value": json.dumps(value, separators=(",", ":"))}
+    def entry(key: int, note: int, aim: Row) -> Row:
+        row = {"key": keys[key], "value": number()} | aim
+        value = {space: row["value"], "owner": random.choice(OWNERS), f"{space}_note": note}
+        return row | {"value": json.dumps(value, separators=(",", ":"))}
 
     keys = [f"{space}/k{key:02}" for key in range(KEYS)]
     items = Table(
@@ -91,20 +95,19 @@ def orderings(space: str, random: Random) -> list[Ordering]:
         booking,
     )
     kv = Table("kv", "", ("key",), entry, "(value ->> '$.owner')", f"(value ->> '$.{space}_note')")
-    is_open, in_doc = "state = 'open'", "json_extract(doc, '$.n')"
-    in_value = f"(value ->> '$.{space}')"
+    in_doc, in_value = "json_extract(doc, '$.n')", f"(value ->> '$.{space}')"
     return [
         Ordering(items, "size", NUMBERS, "size", "(size)"),
         Ordering(items, "owner", OWNERS, "owner", "(owner)"),
         Ordering(items, "due", NUMBERS, "due", "(owner, due)", leading="owner"),
         Ordering(items, "due", NUMBERS, "due", "(due DESC)", descending=True),
         Ordering(items, "name COLLATE NOCASE", NAMES, "name", "(name COLLATE NOCASE)"),
-        Ordering(items, "due", NUMBERS, "due", f"(due) WHERE {is_open}", condition=is_open),
+        Ordering(items, "due", NUMBERS, "due", "(due) WHERE state = 'open'", state="open"),
         Ordering(items, "lower(name)", sorted({n.lower() for n in NAMES}), "name", "(lower(name))"),
         Ordering(items, in_doc, NUMBERS, "doc", f"({in_doc})"),
-        Ordering(items, "id", range(KEYS), "note"),
-        Ordering(bookings, "hour", range(KEYS // len(OWNERS)), "note", leading="owner"),
+        Ordering(items, "id", range(KEYS), "id"),
+        Ordering(bookings, "hour", range(KEYS // len(OWNERS)), "hour", leading="owner"),
         Ordering(bookings, "size", NUMBERS, "size", "(size)"),
-        Ordering(kv, "key", keys, "value"),
+        Ordering(kv, "key", keys, "key"),
         Ordering(kv, in_value, NUMBERS, "value", f"({in_value})"),
     ]

@@ -7,8 +7,8 @@ customer is a register, whose version is the count of its changes.
 from typing import get_args
 
 from quorlite.chaos.check.history import Read, Write
-from quorlite.chaos.workloads.attempts import Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.answers.plan import Strategy
 
 CUSTOMERS = range(4)

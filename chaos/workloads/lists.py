@@ -6,8 +6,8 @@ from random import Random
 
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.check.history import Append, ReadList
-from quorlite.chaos.workloads.attempts import Attempt, Json, get, put, sql
-from quorlite.chaos.workloads.workload import Action, Workload
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, get, put, sql
+from quorlite.chaos.workloads.workload import Workload
 from quorlite.protocol.errors import CheckFailed
 
 # A list is retired after about this many appends, so that reads stay short.

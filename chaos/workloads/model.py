@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from random import Random
 
 from quorlite.chaos.check.replay import Record
-from quorlite.chaos.workloads.attempts import Attempt, Json, get, put
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, get, put
 from quorlite.chaos.workloads.replayed import ReplayedWorkload
-from quorlite.chaos.workloads.workload import Action
 from quorlite.protocol.errors import CheckFailed
 
 KEYS = [f"k{group}{number}" for group in "ab" for number in range(3)]
@@ -115,12 +114,17 @@ class DictModel:
         for entry in _entries(record.results):
             if entry["version"] == OWN_VERSION:
                 entry["version"] = version
-        return None if record.results == results[: len(record.results)] else f"missed {results}"
+        return _difference(record, results)
 
-    def explains(self, record: Record) -> bool:
+    def read(self, record: Record) -> str | None:
         results, _ = _execute(record.ops, self._state, OWN_VERSION)
-        check_fails = len(results) < len(record.ops)
-        return check_fails == record.validated and record.results == results[: len(record.results)]
+        if (len(results) < len(record.ops)) != record.validated:
+            return "its check should have gone the other way"
+        return _difference(record, results)
+
+
+def _difference(record: Record, results: list[Json]) -> str | None:
+    return None if record.results == results[: len(record.results)] else f"it missed {results}"
 
 
 def _execute(ops: list[Json], before: State, version: int) -> tuple[list[Json], State]:

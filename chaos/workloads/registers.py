@@ -3,8 +3,8 @@
 from urllib.parse import quote
 
 from quorlite.chaos.check.history import Read, Write
-from quorlite.chaos.workloads.attempts import Attempt, Json, get, put
-from quorlite.chaos.workloads.workload import Action, Workload
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, get, put
+from quorlite.chaos.workloads.workload import Workload
 
 REGISTERS = 4
 

@@ -8,7 +8,7 @@ from random import Random
 from quorlite.chaos.check.replay import Model, Record, replay
 from quorlite.chaos.workloads.attempts import Attempt, Json, put
 from quorlite.chaos.workloads.workload import Workload
-from quorlite.protocol.errors import CheckFailed, QuorliteError
+from quorlite.protocol.errors import CheckFailed, LockNotAvailable, QuorliteError
 
 
 class ReplayedWorkload(Workload):
@@ -38,6 +38,16 @@ class ReplayedWorkload(Workload):
         """Run operations in a transaction, which is begun in this mode if it is not yet open."""
         record.ops += ops
         record.results += await attempt.run(ops, **mode)
+
+    async def run_without_waiting(self, attempt: Attempt, record: Record, query: Json) -> None:
+        """Run a query FOR UPDATE NOWAIT. If it meets a lock, run it again, and wait this time."""
+        # A transaction whose first request fails is not left open.
+        await attempt.run([])
+        try:
+            record.results += await attempt.run([query | {"sql": f"{query['sql']} NOWAIT"}])
+            record.ops.append(query)
+        except LockNotAvailable:
+            await self.run(attempt, record, [query])
 
     async def commit(self, attempt: Attempt, record: Record, ops: list[Json]) -> None:
         """End a transaction with these operations, and note the version that it is told."""

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from random import Random
 
 from quorlite.chaos.check.history import Append, ReadList
-from quorlite.chaos.workloads.attempts import Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.errors import ConstraintViolation
 
 TRIES_PER_EMAIL = 3

@@ -5,8 +5,8 @@ never deleted is a register, so that a view cannot agree with its table by both 
 """
 
 from quorlite.chaos.check.history import Read, Write
-from quorlite.chaos.workloads.attempts import Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Action, Workload, expect
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
+from quorlite.chaos.workloads.workload import Workload, expect
 from quorlite.protocol.errors import ConstraintViolation
 
 REGISTERS = range(4)

@@ -1,13 +1,11 @@
 """Defines what every workload provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from random import Random
 
 from quorlite.chaos.check.checker import Violation
-from quorlite.chaos.workloads.attempts import Attempt, Json
-
-Action = Callable[[Attempt], Awaitable[None]]
+from quorlite.chaos.workloads.attempts import Action, Attempt, Json
 
 
 class Workload(ABC):

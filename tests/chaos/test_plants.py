@@ -26,7 +26,16 @@ CATCHES = {
     "one-replica-feed": ("watch", "partition", 0),
     "expiry-despite-rewrite": ("expiry", "clock", 0),
     "deferred-rows-unchecked": ("model", "delay", 3),
-    "deferred-spans-unchecked": ("predicates", "delay", 0),
+    "deferred-spans-unchecked": ("model", "clock", 2),
+    "deferred-index-unchecked": ("predicates", "clock", 0),
+    "no-arrival-check": ("predicates", "delay", 0),
+    "span-passes-prepared": ("predicates", "delay", 0),
+    "no-row-locks": ("predicates", "delay", 0),
+    "listed-rows-ignored": ("predicates", "delay", 0),
+    "no-rerun": ("queue", "clock", 0),
+    "short-span": ("predicates", "delay", 0),
+    "unconfirmed-rows": ("predicates", "flapping one-way", 0),
+    "pages-do-not-wait": ("predicates", "delay", 0),
 }
 QUICK = ("no-version-check", "no-idempotency", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
