@@ -157,6 +157,6 @@ def _changed(item: Item) -> Conflict:
     elif item.table in (SCHEMA.id, MARKERS.id):
         what = "a table's definition"
     return Conflict(
-        f"Another transaction has changed {what} since this one's snapshot, which depends on it. "
+        f"Another transaction has changed {what} since this one read it. "
         "This one is rolled back; run all of it again."
     )

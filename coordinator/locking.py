@@ -200,7 +200,7 @@ class Locker:
                 self._peers.tell([node], HandBack(self._txn, numbers[node], 0))
             if taken:
                 raise LockNotAvailable(
-                    f"Another transaction holds {what}, and this would not wait."
+                    f"Another transaction has locked {what}, and the statement has NOWAIT."
                 )
             check_a_majority_has_it(groups, refusals[Reason.LOST])
             check_a_majority_can_search(groups, self._peers.up, refusals[Reason.UNINDEXED])

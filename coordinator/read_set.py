@@ -88,7 +88,8 @@ class ReadSet:
         while self._rows > self._most_rows:
             self.widen(max(tables, key=lambda each: len(tables[each].rows)))
         while self._spans > self._most_spans:
-            self.widen(max(tables, key=lambda each: len(tables[each].spans)))
+            partial = (table for table, reads in tables.items() if not reads.whole)
+            self.widen(max(partial, key=lambda each: len(tables[each].spans)))
         while self._bytes > self._most_bytes:
             self.widen(max(tables, key=lambda each: tables[each].size))
 

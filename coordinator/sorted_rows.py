@@ -1,18 +1,25 @@
 """Keeps some rows in the order of an index."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from quorlite.nodes.orderings import entry_of
 from quorlite.protocol.items import Item, Ordering, Values
+
+# This gives a row the defaults of the columns that were added after it.
+Pad = Callable[[Values], Values]
 
 
 class SortedRows:
     """Sorts rows by their entries. It does so only when it is read, since entries can be costly."""
 
     def __init__(
-        self, ordering: Ordering | None, rows: Iterable[tuple[Item, Values | None]]
+        self,
+        ordering: Ordering | None,
+        rows: Iterable[tuple[Item, Values | None]],
+        pad: Pad = tuple,
     ) -> None:
+        self._pad = pad
         self._ordering = ordering
         self._changed = dict(rows)
         self._entries: dict[Item, bytes] = {}
@@ -34,7 +41,7 @@ class SortedRows:
         for item, row in changed.items():
             if (old := self._entries.pop(item, None)) is not None:
                 del self._sorted[bisect_left(self._sorted, (old, item))]
-            if row is not None and (entry := entry_of(self._ordering, row)) is not None:
+            if row is not None and (entry := entry_of(self._ordering, self._pad(row))) is not None:
                 self._entries[item] = entry
                 added.append((entry, item))
         if len(added) == 1:

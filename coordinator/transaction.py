@@ -4,11 +4,13 @@ from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequen
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from msgspec import msgpack
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
 from quorlite.coordinator.proposal import HeldLocks, Proposal, build_proposal
-from quorlite.coordinator.sorted_rows import SortedRows
+from quorlite.coordinator.sorted_rows import Pad, SortedRows
 from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
@@ -177,8 +179,8 @@ class Transaction:
     def written(self) -> Mapping[Item, Values | None]:
         return self._writes.latest
 
-    def written_in_order(self, table: int, ordering: Ordering | None) -> SortedRows:
-        return self._writes.in_order(table, ordering)
+    def written_in_order(self, table: int, ordering: Ordering | None, pad: Pad) -> SortedRows:
+        return self._writes.in_order(table, ordering, pad)
 
     def has_read(self, item: Item) -> bool:
         return item in self._reads
@@ -454,7 +456,7 @@ def _only(slots: Collection[int], row: Values) -> Values:
 
 def _identical(one: Values, other: Values) -> bool:
     # An expression can tell 1 from 1.0.
-    return one == other and list(map(type, one)) == list(map(type, other))
+    return msgpack.encode(one) == msgpack.encode(other)
 
 
 def _includes(held: Arrival | None, wanted: Arrival) -> bool:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 
-from quorlite.coordinator.sorted_rows import SortedRows
+from quorlite.coordinator.sorted_rows import Pad, SortedRows
 from quorlite.protocol.items import Change, Item, Ordering, Row, Span, Values, Write, size_of
 
 # The version of a row that the transaction has written and not yet committed. No commit has it.
@@ -35,12 +35,12 @@ class WriteSet:
         for index in self._indexes[item.table].values() if item.table in self._indexes else ():
             index.put(item, values)
 
-    def in_order(self, table: int, ordering: Ordering | None) -> SortedRows:
+    def in_order(self, table: int, ordering: Ordering | None, pad: Pad) -> SortedRows:
         """Return a table's written rows in the order of an index."""
         indexes = self._indexes.setdefault(table, {})
         if ordering not in indexes:
             written = ((item, row) for item, row in self.latest.items() if item.table == table)
-            indexes[ordering] = SortedRows(ordering, written)
+            indexes[ordering] = SortedRows(ordering, written, pad)
         return indexes[ordering]
 
     def save(self) -> None:

@@ -1,7 +1,11 @@
 """Keeps one owner's spans and arrivals on one table sorted, so that conflicts are found quickly."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from operator import itemgetter
+from typing import Any
+
+from msgspec import msgpack
 
 from quorlite.nodes.orderings import entry_of
 from quorlite.protocol.intervals import Intervals
@@ -88,25 +92,62 @@ class HeldSpans:
             intervals.add(span.low, span.end)
 
 
+class SpanFilter:
+    """Covers the spans of all owners on a table's indexes, and perhaps some that are released.
+
+    Most arrivals enter none of them, and this tells so without a look at each owner.
+    """
+
+    def __init__(self, held: Mapping[Any, HeldSpans]) -> None:
+        self._held = held
+        self._covered: dict[Ordering, Intervals] = {}
+        self._live = self._released = 0
+
+    def add(self, span: Span) -> None:
+        self._live += 1
+        if span.ordering:
+            self._covered.setdefault(span.ordering, Intervals()).add(span.low, span.end)
+
+    def note_released(self) -> None:
+        self._live -= 1
+        self._released += 1
+        if self._released > self._live:
+            self._covered, self._live, self._released = {}, 0, 0
+            for span in (span for held in self._held.values() for span in held.modes):
+                self.add(span)
+
+    def may_be_entered(self, arrival: Arrival) -> bool:
+        for ordering, covered in self._covered.items():
+            now, before = _entries(arrival, ordering)
+            if now is not None and now != before and covered.reach_up(now) > now:
+                return True
+        return False
+
+
 class HeldArrivals:
     """Holds an owner's arrivals. Their entries are worked out only when a span is asked about."""
 
     def __init__(self) -> None:
-        self._arrivals: dict[Arrival, None] = {}
+        # An expression can tell 1 from 1.0, so they are told apart by their encoding.
+        self._arrivals: dict[bytes | int, Arrival] = {}
         # For each index: how many arrivals it has taken in, and their new and old entries in order.
         self._sorted: dict[Ordering, tuple[int, list[tuple[bytes, bytes | None]]]] = {}
 
     def __contains__(self, arrival: Arrival) -> bool:
-        return arrival in self._arrivals
+        return msgpack.encode(arrival) in self._arrivals
 
     def add(self, arrival: Arrival) -> bool | None:
         """Record an arrival. Return True if it was held before, and otherwise None."""
-        before = arrival in self._arrivals or None
-        self._arrivals[arrival] = None
+        before = (encoded := msgpack.encode(arrival)) in self._arrivals or None
+        self._arrivals[encoded] = arrival
         return before
 
+    def add_prepared(self, arrival: Arrival) -> None:
+        """Record an arrival that is never looked up or removed, without copying its row."""
+        self._arrivals[len(self._arrivals)] = arrival
+
     def remove(self, arrival: Arrival) -> None:
-        del self._arrivals[arrival]
+        del self._arrivals[msgpack.encode(arrival)]
         self._sorted = {}
 
     def enter(self, span: Span) -> bool:
@@ -115,7 +156,9 @@ class HeldArrivals:
             return True
         taken, entries = self._sorted.get(span.ordering, (0, []))
         if taken < len(self._arrivals):
-            added = (_entries(each, span.ordering) for each in list(self._arrivals)[taken:])
+            added = (
+                _entries(each, span.ordering) for each in list(self._arrivals.values())[taken:]
+            )
             entries += [(now, before) for now, before in added if now is not None]
             entries.sort(key=itemgetter(0))
             self._sorted[span.ordering] = (len(self._arrivals), entries)

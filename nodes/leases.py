@@ -12,7 +12,7 @@ from itertools import count, islice
 
 from quorlite.nodes.index_reads import UNINDEXED, Unindexed, items_in
 from quorlite.nodes.locks import LockTable, Target, Waiter
-from quorlite.nodes.losses import RowLost, unless_lost
+from quorlite.nodes.losses import LOST, RowLost, unless_lost
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher, PeerSession
@@ -127,6 +127,10 @@ class Leases:
         """Say whether another transaction has any lock on this key."""
         return any(holder.txn != txn for holder in self.locks.holders_against(item, True))
 
+    def locks_whole_table(self, txn: TxnId, table: int) -> bool:
+        """Say whether another transaction has locked all of a table."""
+        return any(holder.txn != txn for holder in self.locks.holders_of_table(table))
+
     def hand_over(self, txn: TxnId, commit: CommitId) -> Lease:
         """Give a transaction's locks to a commit. A second attempt gets a lease of its own."""
         self._stop_waiting(txn, Reason.BUSY)
@@ -214,7 +218,8 @@ class Leases:
                 rows.append(self._fetch(claim))
             except RowLost:
                 self.locks.release(lease, lease.marks[-1])
-                break
+                call.reply(Granted(lease.id, rows) if rows else LOST)
+                return
             lease.marks.append(self.locks.mark(lease))
             size += size_of(rows[-1].values)
         call.reply(Granted(lease.id, rows))

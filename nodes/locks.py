@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Generic, TypeVar
 
-from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, enters
+from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, SpanFilter, enters
 from quorlite.protocol.items import Arrival, Item, Span, Write
 
 Owner = TypeVar("Owner")
@@ -60,6 +60,7 @@ class _TableLocks(Generic[Owner]):
         self.intentions: dict[Owner, bool] = {}
         self.keys: dict[Item, dict[Owner, bool]] = {}
         self.spans: dict[Owner, HeldSpans] = {}
+        self.span_filter = SpanFilter(self.spans)
         self.arrivals: dict[Owner, HeldArrivals] = {}
         self.key_queues: dict[Item, list[Waiter[Owner]]] = {}
         # Those who wait for a span, or to enter one.
@@ -136,6 +137,8 @@ class LockTable(Generic[Owner]):
             table.intentions[owner] = exclusive or table.intentions.get(owner, False)
         elif isinstance(target, Span):
             before = table.spans.setdefault(owner, HeldSpans()).add(target, exclusive)
+            if before is None:
+                table.span_filter.add(target)
         else:
             before = table.arrivals.setdefault(owner, HeldArrivals()).add(target)
         if before is None or (exclusive and not before):
@@ -195,6 +198,8 @@ class LockTable(Generic[Owner]):
                 table.spans[owner].undo(target, upgraded)
                 if not table.spans[owner].modes:
                     del table.spans[owner]
+                if not upgraded:
+                    table.span_filter.note_released()
         if not grants:
             self._grants.pop(owner, None)
             self._prepared_writes.pop(owner, None)
@@ -216,7 +221,7 @@ class LockTable(Generic[Owner]):
                     yield owner
             suspects = list(table.spans)
         elif isinstance(target, Arrival):
-            suspects = list(table.spans)
+            suspects = list(table.spans) if table.span_filter.may_be_entered(target) else []
         elif target.ordering:
             self._take_in_prepared_writes()
             suspects = [*table.arrivals, *table.spans]
@@ -224,6 +229,10 @@ class LockTable(Generic[Owner]):
             intending = (owner for owner, mode in table.intentions.items() if exclusive or mode)
             suspects = [*intending, *table.spans]
         yield from (owner for owner in suspects if self._stands_against(owner, target, exclusive))
+
+    def holders_of_table(self, table: int) -> list[Owner]:
+        held = self._tables[table].spans
+        return [owner for owner, spans in held.items() if Span(table) in spans.modes]
 
     def ahead_of(self, waiter: Waiter[Owner]) -> list[Owner]:
         """Return the earlier waiters that this one must let go first, nearest first."""
@@ -266,7 +275,7 @@ class LockTable(Generic[Owner]):
                 if write.values is not None:
                     arrivals = self._tables[write.item.table].arrivals
                     held = arrivals.get(owner) or arrivals.setdefault(owner, HeldArrivals())
-                    held.add(Arrival(write.item.table, None, write.values))
+                    held.add_prepared(Arrival(write.item.table, None, write.values))
         self._prepared_writes = {}
 
     def _earlier(

@@ -82,14 +82,17 @@ class RangeReader:
         if request.at is not None and request.at < max(self._store.horizon.values(), default=0):
             return Refusal(Reason.TOO_OLD)
         answer = RangePages([], [])
+        table = request.ranges[0].span.table
+        if request.skipping and self._leases.locks_whole_table(request.skipping, table):
+            return RangePages([RangePage([], [], None)] * len(request.ranges), [])
         rows, size = ANSWER_ROWS, limits.SLICE_BYTES
         try:
-            search = IndexSearch(self._store, request.ranges[0].span.table, request.at)
+            search = IndexSearch(self._store, table, request.at)
             for wanted in request.ranges:
                 page, used = self._page(search, request, wanted, answer, rows, size)
                 answer.pages.append(page)
                 rows, size = rows - len(page.changes) - 1, size - used
-                if rows <= 0 or size <= 0:
+                if rows <= 0 or size <= 0 or len(answer.skipped) >= ANSWER_ROWS:
                     break
         except Unindexed:
             return UNINDEXED
@@ -111,7 +114,8 @@ class RangeReader:
         slots = set(request.slots)
         without_values = set(request.askers_shards if request.asker != self._name else ())
         for entry, change in search.entries(wanted.span, wanted.reverse):
-            if (len(changes) >= limit or size >= most_bytes) and entry != last:
+            is_full = len(changes) >= limit or size >= most_bytes
+            if (is_full or len(answer.skipped) >= ANSWER_ROWS) and last not in (None, entry):
                 return RangePage(changes, entries, last), size
             last = entry
             if not self._held[change.item.shard]:

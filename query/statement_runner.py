@@ -171,12 +171,8 @@ class StatementRunner:
                 if statement.explain != "plan":
                     result = await self._search(compiled, search, choice)
         except NeedsBulk as reason:
+            choice.check_bulk_will_do(reason)
             search, unsearched = None, str(reason)
-        except SqlError as failure:
-            # Such text cannot pass through a virtual table, though SQLite may only compare it.
-            if not isinstance(failure.__cause__, UnicodeError):
-                raise
-            search, unsearched = None, "it has text that is not UTF-8"
         if statement.explain == "plan":
             if not search:
                 await fetcher.plan_only()
@@ -215,15 +211,25 @@ class StatementRunner:
         with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, session.schema) as database:
             database.last_write = session.context.last_write
             database.prepare(search.definitions, target if search.reads_while_writing else None)
-            searcher = Searcher(session, compiled, database, first_rows, choice.worth_in_rows)
+            claims = (search.claims, values) if search.claims else None
+            searcher = Searcher(
+                session, compiled, database, claims, first_rows, choice.worth_in_rows
+            )
             await searcher.open()
             main = replace(compiled, sql=search.main.sql)
             parameters = Parameters(search.main.bindings(values))
             settle = partial(searcher.settle, search.main)
-            if target is None:
-                return await settle(partial(self._query, database, main, parameters, None))
-            loaded = await searcher.load_targets(search.finder, values) if search.finder else set()
-            return await self._write(database, main, parameters, loaded, settle)
+            try:
+                if target is None:
+                    return await settle(partial(self._query, database, main, parameters, None))
+                finder = search.finder
+                loaded = await searcher.load_targets(finder, values) if finder else set()
+                return await self._write(database, main, parameters, loaded, settle)
+            except SqlError as failure:
+                # Such text cannot pass through a virtual table, though SQLite may only compare it.
+                if isinstance(failure.__cause__, UnicodeError):
+                    raise NeedsBulk("it has text that is not UTF-8") from None
+                raise
 
     async def _execute(self, compiled: CompiledStatement, fetcher: RowFetcher) -> Result:
         session, services = self._session, self._services

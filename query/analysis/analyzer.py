@@ -55,7 +55,7 @@ def _sides(tokens: Tokens, operators: tuple[str, ...]) -> tuple[Tokens, Tokens]:
     return unwrapped(tokens[:place]), tokens[place + 1 :]
 
 
-def _is_plain(select: Select) -> bool:
+def is_plain(select: Select) -> bool:
     """Say whether each row of a SELECT's FROM and WHERE is one result row, but for DISTINCT."""
     expressions = [*select.items, select.clauses.get("ORDER", ())]
     grouped = select.clauses.keys() & {"GROUP", "HAVING", "VALUES"}
@@ -237,7 +237,7 @@ class _Analyzer:
             if len(scope.references) == 1 and flat and not flat.subqueries
             else None
         )
-        if alone and not (compound or select.distinct) and _is_plain(select):
+        if alone and not (compound or select.distinct) and is_plain(select):
             alone.limit = scope.limit()
         return scope
 
@@ -340,7 +340,7 @@ class _Analyzer:
     def _subquery_edges(self, scope: Scope, term: Tokens) -> None:
         """Add the edges of a term that is `column IN (SELECT column ...)` or `EXISTS (...)`."""
         inner = self._scopes.get(term[-1])
-        if inner is None or len(term) < 2 or not _is_plain(inner.select):
+        if inner is None or len(term) < 2 or not is_plain(inner.select):
             return
         outside = scope.numbers
         inside = inner.numbers

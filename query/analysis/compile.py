@@ -35,7 +35,8 @@ from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.scratch.worker import Description
 
-_SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", SEQUENCE_TABLE)
+_TEMPORARY_SCHEMA = ("sqlite_temp_master", "sqlite_temp_schema")
+_SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", *_TEMPORARY_SCHEMA, SEQUENCE_TABLE)
 _CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
 
 
@@ -144,6 +145,8 @@ def compile_statement(
     # Virtual tables such as json_each report writes of their own when they are first used.
     changed = [change for change in accesses.changed if change[0] in schema.relations]
     target = accesses.target_in(schema)
+    if target and not named.keys().isdisjoint(_TEMPORARY_SCHEMA):
+        raise Unsupported("Reading the temporary schema in a write is not supported.")
     if target and target.derivation:
         base = schema.by_id[target.derivation.base]
         raise SqlError(
@@ -252,8 +255,13 @@ def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str
                 yield from _names(tokenize(schema.sql_of[name]), schema, views_seen)
 
 
+def names_reached(tokens: Tokens, schema: Schema) -> set[str]:
+    """Return all that could be a table's or a function's name, here and in any views named."""
+    return set(_names(tokens, schema, set()))
+
+
 def _tables_in(query: Tokens, schema: Schema) -> set[int]:
-    names = _names(query, schema, set())
+    names = names_reached(query, schema)
     return {schema.relations[name].table.id for name in names if name in schema.relations}
 
 

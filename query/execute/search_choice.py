@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from quorlite.coordinator.transaction import MOST_RANGE_ROWS, Transaction
 from quorlite.protocol.answers.plan import Strategy
+from quorlite.protocol.errors import Unavailable, Unsupported
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.execute.fetch import RowFetcher
 from quorlite.query.execute.searcher import FREE_ROWS
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.parameters import Parameters
+from quorlite.query.parse.statement import LockWait
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.search.compile import Search, compile_search, indexes_chosen
 from quorlite.query.search.database import SearchDatabase
@@ -30,8 +32,10 @@ class Searches:
     """Caches one statement's searches, of which parameters that match an index can make several."""
 
     constants: set[Constant]
-    # A string says why there is none.
-    variants: dict[frozenset[tuple[int, Constant]], Search | str] = field(default_factory=dict)
+    # The reason why there is none is kept too.
+    variants: dict[frozenset[tuple[int, Constant]], Search | tuple[str, bool]] = field(
+        default_factory=dict
+    )
 
     @classmethod
     def of(cls, compiled: CompiledStatement) -> "Searches":
@@ -65,13 +69,21 @@ class SearchChoice:
         search = await self._compile(pool, searches)
         if self._forced or not (scanned := search.scanned):
             return search
+        names = (each.name for each in self._compiled.relations if each.table.id in scanned)
+        scanning = NeedsBulk(f"it would have to read every row of {' and '.join(names)}")
         searched = {access.table for access, _ in search.loops} - scanned
         if not searched or self._fetcher.known_rows_in(scanned) > FREE_ROWS:
-            raise NeedsBulk("it reads every row of a table")
+            raise scanning
         copied = await self._fetcher.estimate_copied_rows()
         if self._fetcher.known_rows_in(scanned) > FREE_ROWS or not (locking or copied > FREE_ROWS):
-            raise NeedsBulk("it reads every row of a table")
+            raise scanning
         return search
+
+    def check_bulk_will_do(self, reason: NeedsBulk) -> None:
+        """Refuse a statement with SKIP LOCKED, since a bulk plan would wait for the whole table."""
+        if any(clause.wait is LockWait.SKIP_LOCKED for clause in self._compiled.statement.locking):
+            problem = f"SKIP LOCKED must search an index, and this statement cannot: {reason}."
+            raise Unavailable(f"{problem} Try again.") if reason.passing else Unsupported(problem)
 
     async def worth_in_rows(self) -> int:
         """Return how many rows a search may fetch, before the bulk plan would have been better."""
@@ -97,10 +109,10 @@ class SearchChoice:
                         compile_search, database, compiled, values, constants, preferred
                     )
                 except NeedsBulk as reason:
-                    search = str(reason)
+                    search = (str(reason), reason.passing)
             if len(searches.variants) == MOST_VARIANTS:
                 searches.variants.clear()
             searches.variants[key] = search
-        if isinstance(search, str):
-            raise NeedsBulk(search)
+        if isinstance(search, tuple):
+            raise NeedsBulk(*search)
         return search

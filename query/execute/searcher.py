@@ -47,6 +47,7 @@ class Searcher:
         session: StatementSession,
         compiled: CompiledStatement,
         database: SearchDatabase,
+        claims: tuple[SearchSql, Sequence[SqlValue]] | None,
         first_rows: int,
         worth_in_rows: Callable[[], Awaitable[int]],
     ) -> None:
@@ -55,6 +56,7 @@ class Searcher:
         self._session = session
         self._compiled = compiled
         self._database = database
+        self._claims = claims
         self._first_rows = first_rows
         self._worth_in_rows = worth_in_rows
         self._chance = Chance()
@@ -115,9 +117,7 @@ class Searcher:
         def find() -> list[Item]:
             with database.guarded():
                 handles = {row[0] for row in database.execute(finder.sql, finder.bindings(values))}
-            return [
-                item for item, handle in database.module.run.handles.items() if handle in handles
-            ]
+            return database.module.run.items_of(handles)
 
         items = await self.settle(finder, find)
         rows = [self.tables[target.table.id].values_of(item) or () for item in items]
@@ -128,10 +128,16 @@ class Searcher:
         return set(items)
 
     def _attempt(self, sql: SearchSql, job: Callable[[], Result], run: Run) -> Result:
-        module = self._database.module
-        module.hints, module.stoppable = sql.hints, sql.stoppable
-        self._database.begin(run, self._chance)
+        database = self._database
+        database.begin(run, self._chance)
         try:
+            if self._claims and any(access.skipping for access, _ in sql.loops):
+                claims, values = self._claims
+                database.module.hints, database.module.stoppable = claims.hints, claims.stoppable
+                with database.guarded():
+                    rows = database.execute(claims.sql, claims.bindings(values)).fetchall()
+                run.claim({handle for row in rows for handle in row[-claims.handles :]})
+            database.module.hints, database.module.stoppable = sql.hints, sql.stoppable
             return job()
         finally:
             self._database.end()
@@ -143,9 +149,9 @@ class Searcher:
                 return await self._confirm(run)
             await self._fetch(run)
         except Unindexed:
-            raise NeedsBulk("the replicas cannot search an index yet") from None
+            raise NeedsBulk("the replicas cannot search an index yet", passing=True) from None
         except DataLost:
-            raise NeedsBulk("some replicas have lost a row") from None
+            raise NeedsBulk("some replicas have lost a row", passing=True) from None
         return False
 
     async def _confirm(self, run: Run) -> bool:

@@ -52,6 +52,7 @@ _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
 MOST_PARAMETERS = 250_000
 
 
+_LOCKING_WORDS = {("FOR", word) for word in ("UPDATE", "SHARE", "NO", "KEY")}
 _MAY_LOCK = re.compile(r"\bFOR\b", re.IGNORECASE)
 
 
@@ -69,6 +70,8 @@ class LockingClause:
 
     query: Tokens
     wait: LockWait
+    # An OF names these of its tables.
+    only: tuple[str, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -190,14 +193,25 @@ def _take_locking_clauses(statement: Statement) -> None:
     groups = [token for token in walk(statement.tokens) if is_query(token)]
     for group in [*groups, *[None] * (statement.verb == "SELECT")]:
         tokens = group.items if group else statement.tokens
-        for wait in LockWait:
-            clause = ("FOR", "UPDATE", *wait.value)
-            if words(tokens[-len(clause) :]) == clause:
-                query = tokens[: -len(clause)]
-                statement.locking.append(LockingClause(query, wait))
-                _blank(statement, tokens[-len(clause) :])
-                if group:
-                    group.items = query
+        starts = (p for p, each in enumerate(tokens) if words(tokens[p : p + 2]) in _LOCKING_WORDS)
+        if (start := next(starts, None)) is None:
+            continue
+        query, clause = tokens[:start], tokens[start:]
+        wait = next(
+            (w for w in LockWait if w.value and words(clause[-len(w.value) :]) == w.value),
+            LockWait.WAIT,
+        )
+        rest = clause[2 : len(clause) - len(wait.value)]
+        if clause[1].word != "UPDATE":
+            # Before a FROM these are names, as in `SELECT for share`.
+            if find(query, "FROM") < start:
+                raise Unsupported("The only locking clause that is supported is FOR UPDATE.")
+        elif not rest or rest[0].word == "OF":
+            only = tuple(name[-1].name for name in split(rest[1:]) if name)
+            statement.locking.append(LockingClause(query, wait, only))
+            _blank(statement, clause)
+            if group:
+                group.items = query
 
 
 def _take_options(statement: Statement) -> None:

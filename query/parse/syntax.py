@@ -37,6 +37,7 @@ class FromItem:
     using: list[str] = field(default_factory=list)
     # These tokens give the name, with any schema before it.
     named_by: Tokens = ()
+    is_aliased: bool = False
 
 
 @dataclass(eq=False)
@@ -205,7 +206,7 @@ def _source(tokens: Tokens, join: frozenset[str]) -> FromItem:
         del rest[0]
     if len(rest) > 1:
         raise UnrecognizedSyntax("a table is followed by more than an alias")
-    source.alias = rest[0].name if rest else source.alias
+    source.alias, source.is_aliased = rest[0].name if rest else source.alias, bool(rest)
     return source
 
 

@@ -6,7 +6,10 @@ fetches it and runs the statement again, until a run misses nothing.
 
     compile         Prepares a statement to be run this way. Start here.
     rewriting       Adapts its text to the virtual tables, and splits a write into two statements.
+    pushdown        Repeats conditions inside the views and subqueries that they test.
+    membership      Turns an IN over a whole column into lookups.
     expressions     Replaces an index's expressions by hidden columns, which SQLite can search by.
+    exceptions      Lists the statements whose meaning a virtual table would change.
     bytecode        Reads SQLite's program, to learn which loops can stop early.
     database        Is the scratch database that has the virtual tables.
     virtual_tables  Answers SQLite's calls.

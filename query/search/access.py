@@ -38,6 +38,10 @@ _ROWS_PER_VALUE = 10
 _SEEK, _ROW = 20, 3
 
 
+# These operators carry an IN list and a row comparison, on the columns that are for that.
+CARRIES_LIST, CARRIES_ROW = apsw.SQLITE_INDEX_CONSTRAINT_ISNOT, apsw.SQLITE_INDEX_CONSTRAINT_NE
+
+
 class Access(Record, frozen=True):
     """Says how a cursor reads its table. Its arguments are one value for each operator."""
 
@@ -56,6 +60,8 @@ class Access(Record, frozen=True):
     skipping: bool = False
     # This is true if it goes through every row of the table, unless it is stopped.
     is_scan: bool = False
+    # So many further arguments each hold a comparison of a row of values.
+    row_bounds: int = 0
     # A number among these arguments might be compared as text or as it is.
     ambiguous: tuple[int, ...] = ()
 
@@ -115,6 +121,8 @@ class Request:
     implied: Collection[str]
     used: Collection[Source]
     skipping: bool
+    # Each of these has the column whose values it carries.
+    carried: list[Constraint]
 
 
 def choose_access(request: Request, hints: Hints) -> Choice:
@@ -169,16 +177,25 @@ def _by_index(request: Request, index: Index) -> Choice:
         if not (equalities := list(_on_term(request, index, place, _EQUALITIES))):
             break
         arguments.append(min(equalities, key=lambda each: each.is_in))
-    equal = tuple(_EQUALITIES[each.operator] for each in arguments)
+    direction, presorted = _order_given(request, index, len(arguments))
+    # With a list in hand, the cursor can merge its ranges and so keep the order.
+    lists = {c.column.source: c for c in request.carried if c.operator == CARRIES_LIST}
+    listed = [each.column.source for each in arguments if each.is_in]
+    if merges := presorted and len(listed) == 1 and listed[0] in lists:
+        collation = lists[listed[0]].collation
+        arguments = [
+            lists[listed[0]] if c.is_in and c.collation == collation else c for c in arguments
+        ]
+    equal = tuple(_EQUALITIES.get(each.operator, "IN") for each in arguments)
+    row_bounds = [each for each in request.carried if each.operator == CARRIES_ROW]
     rows: float = max(_ROWS_PER_VALUE + 1 - len(equal), 5) if equal else _TABLE_ROWS
-    if index.unique and len(equal) >= len(index.spelled) and "IS" not in equal:
+    if index.unique and len(equal) >= len(index.spelled) and set(equal) == {"="}:
         rows = 1
     bounding = _bounds(request, index, len(equal)) if len(equal) < len(index.terms) else []
     bounds = tuple((_LOWER_BOUNDS | _UPPER_BOUNDS | _PATTERNS)[each.operator] for each in bounding)
     narrowing = [bound for bound in bounds if bound != "NOTNULL"]
     if narrowing:
         rows /= 4 if narrowing[0] not in _PATTERNS.values() and len(narrowing) == 1 else 64
-    direction, presorted = _order_given(request, index, len(equal))
     ordered = presorted > 0
     access = Access(
         request.columns.relation.table.id,
@@ -190,12 +207,14 @@ def _by_index(request: Request, index: Index) -> Choice:
         and request.columns.at(request.order[0][0]).claims_not_null
         and direction is not None,
         reverse=direction == "down",
-        order=tuple(request.order) if 0 < presorted < len(request.order) else (),
+        order=tuple(request.order) if merges or 0 < presorted < len(request.order) else (),
         presorted=presorted,
         skipping=request.skipping,
         is_scan=not (equal or narrowing or index.where),
+        row_bounds=len(row_bounds),
     )
-    return Choice(access, arguments + bounding, max(rows / (1 + bool(index.where)), 1), ordered)
+    rows = max(rows / (1 + bool(index.where)), 1)
+    return Choice(access, arguments + bounding + row_bounds, rows, ordered)
 
 
 def _on_term(

@@ -5,6 +5,9 @@ A range may hold more rows than match, since SQLite tests each condition again, 
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import msgpack
 
 from quorlite.nodes.orderings import after, encode_term
 from quorlite.protocol.intervals import END, Intervals
@@ -43,7 +46,8 @@ class IndexBounds:
         self._affinities = [columns.affinity_of(s) for s in columns.sources[index.name]]
         equal = len(access.equal)
         self._equal = list(map(compared_as, arguments[:equal], self._affinities))
-        self._bounds = list(zip(access.bounds, arguments[equal:], strict=True))
+        self._bounds = list(zip(access.bounds, arguments[equal:], strict=False))
+        self._row_bounds: Sequence[Any] = arguments[equal + len(access.bounds) :]
 
     def shards(self) -> tuple[int, ...]:
         """Return the one shard that can have the rows, if the shard key is given, or else all."""
@@ -72,6 +76,9 @@ class IndexBounds:
             else:
                 start, end = self._bounded(prefix, operator, value)
                 low, high = max(low, start), min(high, end)
+        for packed in self._row_bounds:
+            start, end = self._beside_row(prefix, *msgpack.decode(packed))
+            low, high = max(low, start), min(high, end)
         clipped = ((max(low, start), min(high, end)) for start, end in patterned or [(low, high)])
         return [(start, end) for start, end in clipped if start < end]
 
@@ -82,6 +89,31 @@ class IndexBounds:
         if operator[0] == ">":
             return self._between(prefix, (value, operator == ">="), None)
         return self._between(prefix, (None, False), (value, operator == "<="))
+
+    def _beside_row(self, prefix: bytes, operator: str, *slots_and_values: Any) -> Range:
+        """Return the range of a row comparison, as far as its columns follow the index."""
+        width, position = len(slots_and_values) // 2, prefix
+        terms = self._index.terms[len(self._equal) :]
+        followed = 0
+        for term, slot, value in zip(
+            terms, slots_and_values[:width], slots_and_values[width:], strict=False
+        ):
+            field = self._relation.by_slot[slot]
+            alike = term.slot == slot and term.collation in ("", field.collation)
+            if (
+                value is None
+                or not (alike and self._index.ordering)
+                or term.descending != terms[0].descending
+            ):
+                break
+            position += encode_term(term, compared_as(value, field.affinity))
+            followed += 1
+        if not followed:
+            return b"", END
+        strict = followed == width and "=" not in operator
+        if (operator[0] == ">") != terms[0].descending:
+            return position + END * strict, END
+        return b"", position + END * (not strict)
 
     def _matching(self, prefix: bytes, operator: str, pattern: SqlValue) -> list[Range]:
         """Return ranges that hold every match of a pattern, or none if it has no prefix."""

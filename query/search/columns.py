@@ -54,6 +54,11 @@ class Column:
         return encode(value, self.collation) if self.is_sort_key and value is not None else value
 
 
+def may_give_json(expression: str) -> bool:
+    """Say whether SQLite may mark an expression's text as JSON, which a column here cannot."""
+    return any(t.word == "->" or t.name.startswith("json") for t in walk(tokenize(expression)))
+
+
 def without_collation(tokens: Tokens) -> tuple[Tokens, str | None]:
     """Split off a COLLATE that applies to the whole of an expression."""
     tokens = unwrapped(tokens)
@@ -78,6 +83,8 @@ class Columns:
         self.hidden: dict[tuple[Source, str, bool], str] = {}
         # A statement that meets a partial index's condition tests that index's flag, which is 1.
         self.flags: dict[int, Index] = {}
+        # A condition on one of these is always true. Its operand lists values for a slot.
+        self.carriers: dict[int, int] = {}
         self.sources: dict[str, list[Source]] = {}
         for index in relation.searchable:
             own = [self._add_term(*pair) for pair in zip(index.terms, index.spelled, strict=False)]
@@ -85,6 +92,12 @@ class Columns:
             if index.where:
                 self.flags[len(self.all)] = index
                 self.all.append(Column(self._next_name(), ""))
+        for slot in sorted(relation.indexed_slots):
+            self.carriers[len(self.all)] = slot
+            self.all.append(Column(self._next_name(), ""))
+
+    def carrier_of(self, slot: int) -> str | None:
+        return next((self.all[n].name for n, each in self.carriers.items() if each == slot), None)
 
     def at(self, number: int) -> Column:
         """Return a column by SQLite's number for it, where -1 is the rowid."""
@@ -105,6 +118,8 @@ class Columns:
             + " NOT NULL" * column.claims_not_null
             for number, column in enumerate(self.all)
         )
+        if self.relation.rowid_slot is None:
+            return f"CREATE TABLE x ({', '.join(columns)}, PRIMARY KEY ({HANDLE})) WITHOUT ROWID"
         return f"CREATE TABLE x ({', '.join(columns)})"
 
     def _of_field(self, field: Field) -> Column:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 
 import apsw
 
@@ -14,16 +13,19 @@ from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.scope import Limit
 from quorlite.query.parse.definition_text import Edit, edited
 from quorlite.query.parse.statement import LockWait, parse
-from quorlite.query.parse.syntax import UnrecognizedSyntax, parse_insert, parse_query
-from quorlite.query.parse.tokens import Kind, Tokens, find, folded, is_query, tokenize, walk
-from quorlite.query.schema.model import DISABLED_COLLATION, Relation, Schema
+from quorlite.query.parse.syntax import UnrecognizedSyntax, parse_insert
+from quorlite.query.parse.tokens import Kind, find, folded, is_query, tokenize, walk
+from quorlite.query.schema.model import Schema
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.search import bytecode, rewriting
 from quorlite.query.search.access import Access, Hints
 from quorlite.query.search.columns import Column
 from quorlite.query.search.database import SearchDatabase, virtual_table
+from quorlite.query.search.exceptions import check_searchable
 from quorlite.query.search.expressions import Constant, index_edits
 from quorlite.query.search.known_rows import NeedsBulk
+from quorlite.query.search.membership import with_lookups
+from quorlite.query.search.pushdown import with_conditions_pushed_down
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class SearchSql:
     places: list[int]
     hints: Hints
     loops: list[tuple[Access, bool]]
+    # So many of its last columns are the handles of rows.
+    handles: int = 0
+
+    @property
+    def scanned(self) -> set[int]:
+        """Return the tables of which it is sure to read every row."""
+        return {access.table for access, may_stop in self.loops if access.is_scan and not may_stop}
 
     def bindings(self, values: Sequence[SqlValue]) -> list[SqlValue]:
         return [values[place - 1] for place in self.places]
@@ -57,6 +66,8 @@ class Search:
     limits: list[Limit] = field(default_factory=list)
     # This is true of a write whose subqueries would see the rows that it has changed so far.
     reads_while_writing: bool = False
+    # This finds the rows that a SKIP LOCKED query returns, so that it locks no others.
+    claims: SearchSql | None = None
 
     @property
     def loops(self) -> list[tuple[Access, bool]]:
@@ -64,8 +75,7 @@ class Search:
 
     @property
     def scanned(self) -> set[int]:
-        """Return the tables of which it is sure to read every row."""
-        return {access.table for access, may_stop in self.loops if access.is_scan and not may_stop}
+        return self.main.scanned | (self.finder.scanned if self.finder else set())
 
 
 def indexes_chosen(
@@ -99,23 +109,6 @@ def compile_search(
         raise NeedsBulk("it has a form that only the real tables accept") from failure
 
 
-def _is_searchable(relation: Relation) -> bool:
-    disabled = (f.is_disabled or f.collation == DISABLED_COLLATION for f in relation.fields)
-    return bool(relation.searchable) and not (relation.disabled_keys or any(disabled))
-
-
-def _collates_in_subquery(tokens: Tokens) -> bool:
-    """Say whether a subquery sets the collation of an IN, which a virtual table is not told."""
-    return any(
-        token.keyword == "COLLATE"
-        for keyword, group in pairwise(walk(tokens))
-        if keyword.keyword == "IN" and is_query(group)
-        for select in parse_query(group.items).selects
-        for item in (*select.items, select.clauses.get("VALUES", ()))
-        for token in walk(item)
-    )
-
-
 class _Compiler:
     """Rewrites one statement, and has SQLite plan it on the virtual tables."""
 
@@ -136,37 +129,62 @@ class _Compiler:
         self._limits: list[Limit] = []
 
     def search(self) -> Search:
-        compiled, target = self._compiled, self._compiled.target
+        compiled = self._compiled
         statement = compiled.statement
         relations = compiled.relations
-        if compiled.reads_schema or statement.restoring or not all(map(_is_searchable, relations)):
-            raise NeedsBulk("one of its tables cannot be searched")
+        check_searchable(compiled, self._schema)
         definitions = [virtual_table(relation, skipping=False) for relation in relations]
         if any(clause.wait is LockWait.SKIP_LOCKED for clause in statement.locking):
             definitions += [virtual_table(relation, skipping=True) for relation in relations]
         definitions += [self._view(folded(view.name)) for view in compiled.views]
         self._database.show(definitions)
         text = rewriting.on_virtual_tables(statement, self._schema)
+        return replace(self._search(text), definitions=definitions, claims=self._claims(text))
+
+    def _claims(self, text: str) -> SearchSql | None:
+        if not self._compiled.statement.waits_for_locks and (query := rewriting.claims_query(text)):
+            # A subquery that names a column from outside cannot run alone.
+            with suppress(apsw.SQLError):
+                return replace(self._planned(query[0]), handles=query[1])
+        return None
+
+    def _search(self, text: str) -> Search:
+        compiled, target = self._compiled, self._compiled.target
+        statement = compiled.statement
         if target is None:
-            return Search(definitions, self._planned(text), limits=self._limits)
+            return Search([], self._planned(text), limits=self._limits)
         if compiled.insertion:
             main = self._planned(rewriting.insert_into_real_table(text, target))
             tail = parse_insert(statement.tokens, statement.verb_place).tail
-            return Search(definitions, main, None, self._limits, any(map(is_query, walk(tail))))
-        finder, change = map(self._planned, rewriting.finder_and_change(text, target))
-        return Search(definitions, change, finder, self._limits, reads_while_writing=True)
+            return Search([], main, None, self._limits, any(map(is_query, walk(tail))))
+        finding, changing = rewriting.finder_and_change(text, target, self._schema)
+        finder = self._planned(finding)
+        # The write's own program may hide a comparison in a search of the real table.
+        change = self._planned(changing, finder.hints)
+        return Search([], change, finder, self._limits, reads_while_writing=True)
 
     def _view(self, name: str) -> str:
+        head, query = self._view_parts(name)
+        return f"CREATE TEMP {head} {self._with_hidden_columns(query)}"
+
+    def _view_parts(self, name: str) -> tuple[str, str]:
+        """Return a view's definition from VIEW through AS, and its query."""
         sql = self._schema.sql_of[name]
         tokens = tokenize(sql)
         start = tokens[find(tokens, "AS") + 1].start
-        query = rewriting.on_virtual_tables(parse(sql[start:]), self._schema)
-        return f"CREATE TEMP {sql[tokens[1].start : start]} {self._with_hidden_columns(query)}"
+        return sql[tokens[1].start : start], rewriting.on_virtual_tables(
+            parse(sql[start:]), self._schema
+        )
+
+    def _view_query(self, name: str) -> str | None:
+        head, query = self._view_parts(name)
+        return None if any(token.kind is Kind.GROUP for token in tokenize(head)) else query
 
     def _with_hidden_columns(self, text: str) -> str:
+        with suppress(UnrecognizedSyntax):
+            if any(relation.computes for relation in self._schema.relations.values()):
+                text = with_conditions_pushed_down(text, self._schema, self._view_query)
         statement = parse(text)
-        if _collates_in_subquery(statement.tokens):
-            raise NeedsBulk("a subquery gives IN its collation")
         edits: list[Edit] = []
         # What cannot be analysed still runs, though by ordinary indexes alone.
         with suppress(UnrecognizedSyntax):
@@ -176,7 +194,14 @@ class _Compiler:
                 self._limits += filter(None, [scope.bounds()])
         return edited(statement.text, edits)
 
-    def _planned(self, text: str) -> SearchSql:
+    def _planned(self, text: str, known: Hints | None = None) -> SearchSql:
+        planned = self._planned_as_written(text, known)
+        if planned.scanned and (lookups := with_lookups(text)) != text:
+            other = self._planned_as_written(lookups, known)
+            return other if other.scanned < planned.scanned else planned
+        return planned
+
+    def _planned_as_written(self, text: str, known: Hints | None) -> SearchSql:
         places: list[int] = []
 
         def anonymous(spelling: str, number: int) -> str:
@@ -185,8 +210,15 @@ class _Compiler:
 
         sql = replace_parameters(self._with_hidden_columns(text), anonymous)
         bindings = [self._values[place - 1] for place in places]
-        program = self._program(sql, bindings, Hints(scans_only=True))
-        hints = Hints(self._preferred, *bytecode.odd_comparisons(program, self._column))
+        # An automatic index would hide its comparisons too.
+        self._database.execute("PRAGMA automatic_index = OFF")
+        try:
+            program = self._program(sql, bindings, Hints(scans_only=True))
+        finally:
+            self._database.execute("PRAGMA automatic_index = ON")
+        converted, mixed = bytecode.odd_comparisons(program, self._column)
+        known = known or Hints()
+        hints = Hints(self._preferred, converted.union(known.converted), mixed.union(known.mixed))
         return SearchSql(sql, places, hints, bytecode.loops_of(self._program(sql, bindings, hints)))
 
     def _column(self, table: int, number: int) -> Column:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 import apsw
+from msgspec import msgpack
 
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.items import Values
@@ -26,6 +27,8 @@ from quorlite.query.search.virtual_tables import SKIPPING, Module
 _MODULE = "quorlite"
 # This function says whether a row, given by its identity, is one of those that a write changes.
 CHOSEN = "quorlite_chosen"
+# This function packs its arguments into one value, for a condition to carry them to a cursor.
+PACK = "quorlite_pack"
 # A run that has missed rows could go on for ever. It gets this many more checks of its progress.
 CHECKS_AFTER_A_MISS = 10
 
@@ -81,6 +84,7 @@ class SearchDatabase(ScratchDatabase):
         self.connection.execute(f"ATTACH ':memory:' AS {SKIPPING}")
         self.connection.create_module(_MODULE, self.module, use_bestindex_object=True)  # type: ignore[arg-type]
         define(self.connection, CHOSEN, lambda *identity: identity in self.chosen)
+        define(self.connection, PACK, lambda *values: msgpack.encode(values), deterministic=True)
         define(self.connection, "random", self._random, 0)
 
     def can_adopt(self, schema: Schema) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.analysis.constants import literal_value
+from quorlite.query.analysis.constants import is_constant, literal_value
 from quorlite.query.analysis.expressions import is_name
 from quorlite.query.analysis.scope import Scope, TableReference
 from quorlite.query.analysis.shape import Shape
@@ -27,7 +27,8 @@ from quorlite.query.parse.tokens import (
     walk,
 )
 from quorlite.query.schema.model import Relation
-from quorlite.query.search.columns import Column, Columns, without_collation
+from quorlite.query.search.columns import Column, Columns, may_give_json, without_collation
+from quorlite.query.search.database import PACK
 
 _COMPARISONS = ("=", "==", "<", "<=", ">", ">=")
 _SEARCHABLE = (*_COMPARISONS, "IS", "IN", "BETWEEN", "ISNULL", "NOTNULL")
@@ -36,6 +37,7 @@ _LOOSE = (*_SEARCHABLE, "<>", "!=", "NOT", "LIKE", "GLOB", "MATCH", "REGEXP", "A
 _PATTERNS = ("LIKE", "GLOB")
 _LITERALS = (Kind.NUMBER, Kind.STRING, Kind.BLOB)
 _SYNONYMS = {"==": "=", "!=": "<>"}
+MOST_CARRIED = 50
 _NOT_NULL = ("IS", "NOT", "NULL")
 
 # Two expressions are the same if their forms are equal.
@@ -99,6 +101,12 @@ def _tests_in(condition: Tokens) -> Iterator[Tokens]:
         yield from arms if len(arms) == 1 else (test for arm in arms for test in _tests_in(arm))
 
 
+def _lists_json(group: Token) -> bool:
+    """Say whether a subquery gives the values of `json_each`, which have no type or collation."""
+    names = [token.name for token in group.items[:4] if token.kind is not Kind.GROUP]
+    return names == ["select", "value", "from", "json_each"] and len(group.items) == 5
+
+
 class _Rewriter:
     """Finds the edits for one table reference."""
 
@@ -132,9 +140,37 @@ class _Rewriter:
             conditions = [*inner, select.clauses.get("WHERE", ())]
             yield from self._order_edits()
         yield from self._flag_edits([term for each in conditions for term in conjuncts(each)])
+        for term in (term for each in conditions for term in conjuncts(each)):
+            if carried := self._carried(term):
+                yield Edit(term[0].start, term[0].start, " (")
+                yield Edit(term[-1].end, term[-1].end, f") AND {carried} ")
         for condition in conditions:
             for test in _tests_in(condition):
                 yield from self._comparison_edits(test)
+
+    def _carried(self, term: Tokens) -> str | None:
+        """Return a condition that tells a cursor of a row comparison, or of a short IN list.
+
+        SQLite itself tells it only of a row's first value, and will not let it sort under an IN.
+        """
+        if len(term) < 3 or term[-1].kind is not Kind.GROUP:
+            return None
+        operator, values = term[-2].keyword, split(term[-1].items)
+        is_list = operator == "IN" and self._scope.select.clauses.keys() >= {"ORDER", "LIMIT"}
+        is_row = operator in ("<", "<=", ">", ">=") and len(term) == 3 and len(values) > 1
+        if not (is_list or is_row) or not 0 < len(values) <= MOST_CARRIED:
+            return None
+        named = [
+            self._scope.column(each) for each in (split(term[0].items) if is_row else [term[:-2]])
+        ]
+        slots = [each.slot for each in named if each and each.reference == self._reference.number]
+        carrier = self._columns.carrier_of(slots[0]) if named and len(slots) == len(named) else None
+        if carrier is None or not all(map(is_constant, values)):
+            return None
+        listed = source_text(self._text, term[-1].items)
+        if is_list:
+            return f"{self._qualified(carrier)} IS NOT {PACK}({listed})"
+        return f"{self._qualified(carrier)} <> {PACK}('{operator}', {str(slots)[1:-1]}, {listed})"
 
     def _comparison_edits(self, test: Tokens) -> Iterator[Edit]:
         places = _outside_case(test, _LOOSE)
@@ -145,6 +181,7 @@ class _Rewriter:
         # Each side that may be replaced comes with the operands that it is compared with.
         sides: list[tuple[Tokens, list[Tokens]]] = []
         is_list = len(right) == 1 and right[0].kind is Kind.GROUP and not is_query(right[0])
+        is_list |= len(right) == 1 and _lists_json(right[0])
         is_not_null = tuple(token.keyword for token in test[places[0] :]) == _NOT_NULL
         if operator in _PATTERNS or not right or is_not_null or (operator == "IN" and is_list):
             sides = [(left, [])]
@@ -167,7 +204,9 @@ class _Rewriter:
 
         An expression would take the operand's affinity and collation, and a column would not.
         """
-        operand, _ = without_collation(operand)
+        operand = unwrapped(operand)
+        while len(operand) > 2 and operand[-2].keyword == "COLLATE":
+            operand = unwrapped(operand[:-2])
         if named := self._scope.column(operand):
             field = self._shape.field_of(named)
             unconverted = field.affinity == "BLOB" or column.affinity != "BLOB"
@@ -185,6 +224,9 @@ class _Rewriter:
             whole = ordering(term)[0]
             operand, collation = without_collation(whole)
             if len(operand) == 1 and operand[0].is_name:
+                # A star may bring another table's column of that name, which would come first.
+                if len(select.sources) > 1 and any(item[-1].word == "*" for item in select.items):
+                    continue
                 operand = named.get(operand[0].name, operand)
             if column := self._terms.get(self._form(operand)):
                 yield from self._replacement(whole, column, collation or column.collation, False)
@@ -198,7 +240,8 @@ class _Rewriter:
                 operand, collation = without_collation(arguments.items)
                 column = self._terms.get(self._form(operand))
                 is_binary = column and (collation or column.collation) == "BINARY"
-                if column and is_binary and not any(map(is_query, walk(expression))):
+                nested = any(map(is_query, walk(expression)))
+                if column and is_binary and not (nested or may_give_json(str(column.source))):
                     not_null = name.word == "MIN"
                     edits = list(self._replacement(arguments.items, column, "BINARY", not_null))
                     yield from edits

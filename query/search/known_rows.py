@@ -2,10 +2,10 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from quorlite.coordinator.sorted_rows import SortedRows
+from quorlite.coordinator.sorted_rows import Pad, SortedRows
 from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol.intervals import END, Intervals
 from quorlite.protocol.items import ABSENT, Item, Ordering, Row, Span, Values
@@ -18,6 +18,11 @@ Reading = tuple[Ordering | None, bool]
 class NeedsBulk(Exception):
     """Means that a statement cannot be answered by searching indexes, or only too slowly."""
 
+    def __init__(self, reason: str, passing: bool = False) -> None:
+        """A `passing` reason will go away by itself."""
+        super().__init__(reason)
+        self.passing = passing
+
 
 class KnownRows:
     """Holds a table's fetched rows and ranges, with the transaction's writes laid over them."""
@@ -26,7 +31,7 @@ class KnownRows:
         self,
         relation: Relation,
         written: Mapping[Item, Values | None],
-        written_in_order: Callable[[Ordering | None], SortedRows] | None,
+        written_in_order: Callable[[Ordering | None, Pad], SortedRows] | None,
         is_new: bool,
     ) -> None:
         """A table that `is_new` was created by the transaction, and has no other rows."""
@@ -92,7 +97,7 @@ class KnownRows:
         if self._written_in_order is None:
             return entries
         unwritten = (entry for entry in entries if entry[1] not in self._written)
-        own = self._written_in_order(ordering).between(low, high, reverse)
+        own = self._written_in_order(ordering, self.relation.padded).between(low, high, reverse)
         return heapq.merge(unwritten, own, reverse=reverse)
 
 
@@ -134,7 +139,21 @@ class Run:
         self.misses = 0
         # A row's handle is its place here.
         self.handles: dict[Item, int] = {}
+        # Once it is known which rows a SKIP LOCKED query returns, it is shown no others.
+        self.claimed: set[Item] | None = None
         self._steps_left = most_steps
+
+    def items_of(self, handles: Container[object]) -> list[Item]:
+        return [item for item, handle in self.handles.items() if handle in handles]
+
+    def claim(self, handles: Container[object]) -> None:
+        """Keep only these rows for SKIP LOCKED, and lock nothing that was used to choose them."""
+        self.claimed = set(self.items_of(handles))
+        for use in self.uses.values():
+            use.items, use.ranges = {}, []
+
+    def skips(self, known: KnownRows, item: Item) -> bool:
+        return item in known.skipped or (self.claimed is not None and item not in self.claimed)
 
     def step(self) -> None:
         self._steps_left -= 1

@@ -3,9 +3,11 @@
 The methods that begin with a capital have the names that APSW calls them by.
 """
 
+import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import apsw
@@ -16,9 +18,10 @@ from quorlite.nodes.orderings import after
 from quorlite.protocol.items import Item, Values
 from quorlite.protocol.key_encoding import encode, inverted
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.analysis.constants import compared_as
 from quorlite.query.search.access import Access, Constraint, Hints, Request, choose_access
 from quorlite.query.search.bounds import IndexBounds, item_named
-from quorlite.query.search.columns import Columns
+from quorlite.query.search.columns import Column, Columns
 from quorlite.query.search.known_rows import KnownRows, NeedsBulk, RangeUse, Run
 
 # The virtual tables in this database pass by the rows that other transactions have locked.
@@ -62,7 +65,7 @@ class VirtualTable:
 
     def BestIndexObject(self, info: apsw.IndexInfo) -> bool:
         columns, hints = self._columns, self._module.hints
-        constraints, implied = [], set()
+        constraints, carried, implied = [], [], set()
         for place in range(0 if hints.scans_only else info.nConstraint):
             number, operator = info.get_aConstraint_iColumn(place), info.get_aConstraint_op(place)
             is_limit = operator in (
@@ -74,6 +77,10 @@ class VirtualTable:
             column = columns.at(number)
             if number in columns.flags:
                 implied.add(columns.flags[number].name)
+            elif number in columns.carriers:
+                field = columns.relation.by_slot[columns.carriers[number]]
+                column = Column(field.name, field.slot)
+                carried.append(Constraint(place, column, operator, field.collation, False))
             elif (columns.relation.table.id, column.source) not in hints.converted:
                 collation = info.get_aConstraint_collation(place).upper()
                 is_in = info.get_aConstraintUsage_in(place)
@@ -82,8 +89,12 @@ class VirtualTable:
             (info.get_aOrderBy_iColumn(place), info.get_aOrderBy_desc(place))
             for place in range(info.nOrderBy)
         ]
-        used = [columns.all[n].source for n in info.colUsed if n < len(columns.all)]
-        request = Request(columns, constraints, order, implied, used, self._skipping)
+        used = [
+            columns.all[n].source
+            for n in info.colUsed
+            if n < len(columns.all) and n not in columns.carriers
+        ]
+        request = Request(columns, constraints, order, implied, used, self._skipping, carried)
         choice = choose_access(request, hints)
         for number, constraint in enumerate(choice.arguments, 1):
             info.set_aConstraintUsage_argvIndex(constraint.place, number)
@@ -120,12 +131,12 @@ class Cursor:
         if any(isinstance(arguments[place], (int, float)) for place in access.ambiguous):
             raise NeedsBulk("it compares a number with text")
         known = run.tables[access.table]
-        if access.index is None:
-            self._rows = self._by_key(run, known, access, arguments)
+        read = self._by_index if access.index else self._by_key
+        if "IN" in access.equal:
+            parts = [read(run, known, access, each) for each in self._each_value(access, arguments)]
         else:
-            self._rows = self._by_index(run, known, access, arguments)
-        if access.order:
-            self._rows = self._sorted(self._rows, access)
+            parts = [read(run, known, access, arguments)]
+        self._rows = self._sorted(parts, access) if access.order else parts[0]
         self.Next()
 
     def Next(self) -> None:
@@ -140,12 +151,22 @@ class Cursor:
         return self._columns.at(number).value_in(self._current[1])
 
     def Rowid(self) -> int:
-        slot = self._columns.relation.rowid_slot
-        rowid: int = self._handle() if slot is None else self._current[1][slot]
+        rowid: int = self._current[1][self._columns.relation.rowid_slot]
         return rowid
 
     def Close(self) -> None:
         pass
+
+    def _each_value(self, access: Access, arguments: Sequence[Any]) -> list[list[SqlValue]]:
+        """Return the arguments with each distinct value of a carried list in the list's place."""
+        place = access.equal.index("IN")
+        slot = self._columns.sources[access.index or ""][place]
+        field = self._columns.relation.by_slot[int(slot)]
+        values = (
+            compared_as(each, field.affinity) for each in msgspec.msgpack.decode(arguments[place])
+        )
+        distinct = {encode(value, field.collation): value for value in values if value is not None}
+        return [[*arguments[:place], each, *arguments[place + 1 :]] for each in distinct.values()]
 
     def _handle(self) -> int:
         handles = self._module.run.handles
@@ -156,7 +177,7 @@ class Cursor:
         run: Run, known: KnownRows, access: Access, arguments: Sequence[SqlValue]
     ) -> Iterator[Found]:
         item, use = item_named(known.relation, arguments), run.uses[access.table]
-        if item is None or (access.skipping and item in known.skipped):
+        if item is None or (access.skipping and run.skips(known, item)):
             return
         if not known.knows(item):
             use.missing_items[item] = None
@@ -180,7 +201,7 @@ class Cursor:
             use.ranges.append(used)
             misses_before, count_before = run.misses, count
             for entry, item in known.between(ordering, start, end, reverse):
-                if skipping and item in known.skipped:
+                if skipping and run.skips(known, item):
                     continue
                 run.step()
                 count += 1
@@ -202,8 +223,8 @@ class Cursor:
                 use.missing_ranges.append(missing)
             run.misses += 1
 
-    def _sorted(self, rows: Iterator[Found], access: Access) -> Iterator[Found]:
-        """Sort each run of rows that the index leaves tied by the rest of the ORDER BY."""
+    def _sorted(self, parts: list[Iterator[Found]], access: Access) -> Iterator[Found]:
+        """Merge ranges by the ORDER BY, and sort the rows that the index leaves tied."""
         terms = [(self._columns.at(number), descending) for number, descending in access.order]
 
         def key_of(found: Found) -> list[bytes]:
@@ -212,6 +233,11 @@ class Cursor:
                 inverted(key) if term[1] else key for key, term in zip(keys, terms, strict=True)
             ]
 
-        keyed = ((key_of(found), found) for found in rows)
-        for _, tied in groupby(keyed, key=lambda pair: pair[0][: access.presorted]):
-            yield from (found for _, found in sorted(tied, key=lambda pair: pair[0]))
+        def in_order(rows: Iterator[Found]) -> Iterator[tuple[list[bytes], Found]]:
+            keyed = ((key_of(found), found) for found in rows)
+            if access.presorted == len(terms):
+                yield from keyed
+            for _, tied in groupby(keyed, key=lambda pair: pair[0][: access.presorted]):
+                yield from sorted(tied, key=itemgetter(0))
+
+        return map(itemgetter(1), heapq.merge(*map(in_order, parts), key=itemgetter(0)))

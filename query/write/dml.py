@@ -60,7 +60,8 @@ async def run_write(
     restoring = compiled.statement.restoring
     for unique in relation.uniques:
         txn.uncounted.add(unique.table.id)
-    _note_indexes(txn, relation)
+    for written in (relation, *session.schema.working_views(relation)):
+        _note_indexes(txn, written)
     ids = range(_FIRST_PLACEHOLDER_ID, _FIRST_PLACEHOLDER_ID)
     if compiled.insertion and compiled.insertion.ids:
         if not sequences.has(relation, compiled.insertion.ids):

@@ -38,7 +38,7 @@ class Searches:
     """Makes two tables, `t` and `u`, and a view `v`, and then statements about them."""
 
     def __init__(self, random, rows, blobs):
-        self.random, self.rows, self.blobs, self.params = random, rows, blobs, []
+        self.random, self.rows, self.blobs, self.params = random, rows, blobs, {}
         # Each index is its terms, each with any collation and direction, and its condition.
         self.indexes = {}
 
@@ -94,8 +94,9 @@ class Searches:
         value = self.value() if value is ... else value
         if self.chance(0.5):
             return literal(value)
-        self.params.append(value)
-        return f"?{len(self.params)}"
+        name = f"p{len(self.params)}"
+        self.params[name] = value
+        return f":{name}"
 
     def _test(self, term, other):
         operand = other() if other and self.chance(0.7) else self.constant()
@@ -129,6 +130,16 @@ class Searches:
         tests = [self._test(term, other) for term in spelled[:equal]]
         if outer or self.chance(0.8):
             tests.append(self._last_test(spelled[equal], other))
+        if equal and self.chance(0.3):
+            tests[0] = f"{spelled[0]} IN ({self.constant()}, {self.constant()}, {self.constant()})"
+        if len(terms) > equal + 1 and self.chance(0.4):
+            row = f"({self.constant()}, {self.constant()})"
+            operator = self.random.choice(("<", "<=", ">", ">="))
+            tests[equal:] = [f"({spelled[equal]}, {spelled[equal + 1]}) {operator} {row}"]
+        if self.chance(0.1):
+            listed = f"SELECT {self.random.choice(COLUMNS)} FROM {'tu'[table == 't']}"
+            operator = self.random.choice(("IN", "NOT IN"))
+            tests.append(f"{{}}{self.random.choice(COLUMNS)} {operator} ({listed})")
         tests += [where] * bool(where and self.chance(0.9))
         if self.chance(0.2):
             tests.append(self._last_test("{}" + self.random.choice(COLUMNS), None))
@@ -143,7 +154,7 @@ class Searches:
 
     def query(self):
         """Return a query, and whether its order is settled."""
-        self.params = []
+        self.params = {}
         table, kind = self.random.choice("tu"), self.random.randrange(9)
         source = "v" if table == "t" and self.chance(0.2) else table
         where, order, term = self.search(table, "x")
@@ -178,7 +189,7 @@ class Searches:
 
     def write(self):
         """Return the table that a write changes, and the write."""
-        self.params = []
+        self.params = {}
         table, kind = self.random.choice("tu"), self.random.randrange(5)
         where, order, _ = self.search(table, "x")
         first = f"SELECT x.id FROM {table} x WHERE {where} ORDER BY {order} LIMIT 3"

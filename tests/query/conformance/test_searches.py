@@ -67,7 +67,11 @@ def test_few_rows_are_read_whenever_sqlite_visits_few(seed):
                 "SCAN" in step or "AUTOMATIC" in step for step in plan[1:] if "(" not in step[:6]
             )
             # The manual lists these two among the cases that are read in bulk.
-            outside_view = " v x " in sql and maker.has_unusual_indexes("t")
+            outside_view = (
+                " v x " in sql
+                and maker.has_unusual_indexes("t")
+                and any(word in sql for word in ("ORDER", "AS m", " OR ", "COLLATE"))
+            )
             collated_extreme = "NOCASE) AS m" in sql
             if visited < 100 and not (scans or outside_view or collated_extreme):
                 twins.check(sql, maker.params, ordered=ordered)

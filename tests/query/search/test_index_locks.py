@@ -250,3 +250,20 @@ async def test_nowait_fails_its_statement_alone(sim, query):
     assert await txn.rows(query) == [[1]]
     await txn.commit()
     assert await sim["n3"].get("kept") == 1
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "FROM jobs WHERE status = 'pending' ORDER BY -created DESC LIMIT 1 FOR UPDATE",
+        "FROM jobs WHERE status IN ('pending', 'late') ORDER BY created LIMIT 1 FOR UPDATE",
+        "FROM jobs JOIN v WHERE status = 'pending' LIMIT 1 FOR UPDATE OF jobs",
+    ],
+)
+@simulated(nodes=3)
+async def test_skip_locked_takes_only_the_rows_that_it_returns(sim, choice):
+    await queue(sim, 3)
+    await sim["n1"].script("CREATE VIEW v AS SELECT 1")
+    holders = [await sim[name].begin() for name in sim.names]
+    found = [await txn.rows(f"SELECT id {choice} SKIP LOCKED") for txn in holders]
+    assert found == [[[1]], [[2]], [[3]]]
