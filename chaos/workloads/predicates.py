@@ -54,7 +54,7 @@ class Predicates(ReplayedWorkload):
     def actions(self) -> list[Action]:
         usual = [*[self.read_then_write] * 5, self.try_then_write, self.write_then_read]
         usual += [self.by_key, self.by_key, self.by_predicate, self.by_predicate]
-        usual += [self.snapshot, self.snapshot, self.snapshot, self.locked_read]
+        usual += [self.snapshot, self.poll, self.poll, self.locked_read]
         return [*usual, *usual, self.in_bulk, *[self.remake_index] * self._remakes_indexes]
 
     async def by_key(self, attempt: Attempt) -> None:
@@ -119,14 +119,23 @@ class Predicates(ReplayedWorkload):
             await self.commit(attempt, record, [search.query(), self.receipt(record)])
 
     async def snapshot(self, attempt: Attempt) -> None:
+        """Search a range in one snapshot, before and after a write into it."""
         query = (search := self._search()).query()
-        await self._race(attempt, search)
+        phantom = search.phantom()
         with self.recorded(attempt) as record:
-            if self.random.random() < 0.4:
-                await self.run(attempt, record, [query], read_only=True)
-                self._note_snapshot(record)
-                await self._hold(attempt, search.phantom())
+            await self.run(attempt, record, [query], read_only=True)
+            self._note_snapshot(record)
+            await self._hold(attempt, phantom)
             await self.commit(attempt, record, [query, self._search().rows()])
+
+    async def poll(self, attempt: Attempt) -> None:
+        """Search a range in snapshot after snapshot, while a write into it commits."""
+        query = (search := self._search()).rows()
+        self._start_rival(attempt, search.phantom())
+        # A search of every row also meets any commit that a fault has left in doubt.
+        for read in (sql(f"SELECT * FROM {search.view}", strategy="index"), query) * 2:
+            with self.recorded(attempt) as record:
+                await self.commit(attempt, record, [read])
 
     async def locked_read(self, attempt: Attempt) -> None:
         """Search a range twice under locks, and write nothing."""
