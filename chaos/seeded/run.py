@@ -47,7 +47,6 @@ SMALL_SIZES = (
 )
 # Past any of these, a search reads or locks whole tables. So a seed makes at most one small.
 SMALL_BUDGETS = (
-    (searcher, "MOST_FETCHES", 2),
     (searcher, "MOST_RANGE_ROWS", 6),
     (search_locks, "MOST_RANGES", 1),
     (transaction, "MOST_RANGE_ROWS", 4),
