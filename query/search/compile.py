@@ -228,7 +228,8 @@ class _Compiler:
         self, sql: str, bindings: list[SqlValue], hints: Hints
     ) -> list[bytecode.Instruction]:
         # The listing shows a blob literal as text, which need not be UTF-8.
-        blobs = [token for token in walk(tokenize(sql)) if token.kind is Kind.BLOB]
+        tokens = tokenize(sql) if "x'" in sql.lower() else []
+        blobs = [token for token in walk(tokens) if token.kind is Kind.BLOB]
         sql = edited(sql, [Edit(token.start, token.end, "x''") for token in blobs])
         self._database.module.hints = hints
         listing = self._database.execute(sql, bindings, explain=1)

@@ -9,6 +9,7 @@ from quorlite.query.schema.model import DISABLED_COLLATION, Relation, Schema
 from quorlite.query.search.columns import may_give_json
 from quorlite.query.search.known_rows import NeedsBulk
 
+_HIDDEN_NAMES = ("quorlite row", "quorlite column", "quorlite value")
 # These treat text differently if SQLite has marked it as JSON.
 _BUILDERS = ("array", "object", "quote", "group_array", "group_object", "insert", "replace", "set")
 _JSON_BUILDERS = {"subtype", "json_array_insert", "jsonb_array_insert"}.union(
@@ -32,7 +33,9 @@ def check_searchable(compiled: CompiledStatement, schema: Schema) -> None:
         raise NeedsBulk("a table's indexes are being rebuilt after an upgrade", passing=True)
     if statement.restoring or not all(map(_is_searchable, relations)):
         raise NeedsBulk("one of its tables cannot be searched")
-    if compiled.reads_schema or any(name.startswith("quorlite ") for name in names):
+    if any(name.startswith(_HIDDEN_NAMES) for name in names):
+        raise NeedsBulk("it uses a name that is reserved")
+    if compiled.reads_schema:
         raise NeedsBulk("it reads the schema")
     texts = (tokenize(schema.sql_of[folded(view.name)]) for view in compiled.views)
     if any(map(_collates_in_subquery, (tokens, *texts))):

@@ -371,7 +371,7 @@ async def test_a_row_that_entered_a_range_behind_its_own_replicas_back_is_notice
     await sim["n2"].atomic(edit("user_id = 5", 7))
     sim.crash("n2")
     sim.heal()
-    with pytest.raises(Conflict, match="snapshot"):
+    with pytest.raises(Conflict, match="since this one read it"):
         await txn.commit(put("w", 1))
 
 
