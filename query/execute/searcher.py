@@ -176,7 +176,7 @@ class Searcher:
         wanted = sum(len(use.missing_items) + len(use.missing_ranges) for use in run.uses.values())
         self._fetches += 1
         if self._fetches > MOST_FETCHES:
-            raise NeedsBulk("it takes too many rounds")
+            raise NeedsBulk("it takes too many rounds", passing=True)
         await self._check_budget(wanted)
         fetches: list[Awaitable[int]] = []
         for table, use in run.uses.items():

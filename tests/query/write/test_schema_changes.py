@@ -146,6 +146,7 @@ async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(s
 async def test_a_large_table_is_indexed_while_it_is_written(sim, monkeypatch, crash):
     monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 10)
     monkeypatch.setattr(layout, "COPY_ROWS", 2)
+    monkeypatch.setattr(layout, "NEARLY_INDEXED_ROWS", 0)
     await sim["n1"].script(
         "CREATE TABLE t (a, b)",
         f"{NUMBERS.format(400)} INSERT INTO t SELECT i, i FROM n",
