@@ -1,11 +1,10 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from msgspec import msgpack
-
+from quorlite.coordinator.arrivals import Arrivals
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
@@ -88,8 +87,6 @@ class Transaction:
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
-        # The slots that the indexes of each written table read.
-        self.indexed: dict[int, Collection[int]] = {KV.id: cluster.indexed_kv_slots}
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
@@ -100,9 +97,7 @@ class Transaction:
         # The rows that are locked only as part of a range, which count against no limit.
         self._in_ranges: dict[Item, int] = {}
         self._range_bytes = 0
-        # The arrival that each item was last locked with, and the writes that may need one.
-        self._arrivals: dict[Item, Arrival] = {}
-        self._arriving: dict[Item, None] = {}
+        self.arrivals = Arrivals({KV.id: cluster.indexed_kv_slots}, self._reads)
         self._newest_scanned = 0
         self._has_listed = False
         self._writes = WriteSet()
@@ -150,7 +145,7 @@ class Transaction:
                 rows = await self._locking().lock_keys(claims, wait)
             for claim, row in zip(claims, rows, strict=False):
                 if claim.arrival:
-                    self._arrivals[claim.item] = claim.arrival
+                    self.arrivals.locked[claim.item] = claim.arrival
                 if not in_range:
                     self._count(claim.item, size_of(row.values))
                 elif claim.item not in self._locks:
@@ -202,32 +197,25 @@ class Transaction:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
         self._count(item, size_of(values) - size_of(self._writes.latest.get(item)))
         self._writes.put(item, values)
-        if values is not None and self.indexed.get(item.table) and not self.convoy:
-            self._arriving[item] = None
+        if values is not None and not self.convoy:
+            self.arrivals.note_write(item)
 
     def arrival_of(self, item: Item, values: Values) -> Arrival | None:
         """Return the arrival that writing this row needs, or None if it can enter no range."""
-        slots = self.indexed.get(item.table)
         # Prepare refuses a convoy or an optimistic transaction instead, which then runs again.
-        if not slots or self.optimistic or self.convoy or self.holds(Span(item.table), True):
+        if self.optimistic or self.convoy or self.holds(Span(item.table), exclusive=True):
             return None
-        before, after = self._indexed_before(item), _only(slots, values)
-        return None if before and _identical(before, after) else Arrival(item.table, before, after)
+        return self.arrivals.needed_by(item, values)
 
     async def lock_arrivals(self) -> None:
         """Wait for any locked ranges that the writes so far enter."""
-        items, self._arriving = self._arriving, {}
+        items, self.arrivals.unchecked = self.arrivals.unchecked, {}
         claims = []
         for item in sorted(items):
             values = self._writes.latest.get(item)
             if values and (arrival := self.arrival_of(item, values)):
                 claims.append(Claim(item, True, False, arrival))
         await self.lock(claims)
-
-    def _indexed_before(self, item: Item) -> Values | None:
-        read = self._reads.get(item, ABSENT).values
-        slots = self.indexed.get(item.table)
-        return _only(slots, read) if read and slots else None
 
     def defer(self, table: int, work: Deferred | None) -> None:
         """Put off work on a table, in place of whatever was put off for it before."""
@@ -333,7 +321,7 @@ class Transaction:
     async def commit(self) -> int:
         """Commit, or with nothing to write, prove that everything read is still true."""
         assert not self.deferred
-        if self._arriving:
+        if self.arrivals.unchecked:
             await self.lock_arrivals()
         if self._has_listed and not self.has_writes:
             # A row that had left a range was not read, and the version must be above its leaving.
@@ -393,7 +381,7 @@ class Transaction:
             exclusive is not None
             and (exclusive or not claim.exclusive)
             and (not claim.fetch or claim.item in self._reads)
-            and (not claim.arrival or _includes(self._arrivals.get(claim.item), claim.arrival))
+            and (not claim.arrival or self.arrivals.has_locked(claim.item, claim.arrival))
         )
 
     def _count(self, item: Item, size: int) -> None:
@@ -441,28 +429,11 @@ class Transaction:
             for item, values in written.items():
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
-                before = self._indexed_before(item) if values else None
+                before = self.arrivals.before(item) if values else None
                 writes.append(Write(item, values, len(versions) - place, before))
         locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
         earlier = len(versions) - 1 if writes else 0
         return build_proposal(placement, self.id, reads, writes, locks, self.tables, earlier)
-
-
-def _only(slots: Collection[int], row: Values) -> Values:
-    """Return a row with NULL in every slot but these, and nothing after the last of them."""
-    kept = enumerate(row[: max(slots) + 1])
-    return tuple([value if slot in slots else None for slot, value in kept])
-
-
-def _identical(one: Values, other: Values) -> bool:
-    # An expression can tell 1 from 1.0.
-    return msgpack.encode(one) == msgpack.encode(other)
-
-
-def _includes(held: Arrival | None, wanted: Arrival) -> bool:
-    return bool(
-        held and held.before in (None, wanted.before) and _identical(held.after, wanted.after)
-    )
 
 
 def too_many_rows(limit: int) -> TooLarge:

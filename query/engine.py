@@ -18,7 +18,8 @@ from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.execute.fetch import PlannerContext
-from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
+from quorlite.query.execute.schema_cache import SchemaCache
+from quorlite.query.execute.session import StaleSchema, StatementSession
 from quorlite.query.parse.parameters import Parameters, bind
 from quorlite.query.parse.statement import LockWait, Statement, parse
 from quorlite.query.planner.statistics import Statistics

@@ -29,7 +29,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.engine import Engine
 from quorlite.query.execute.fragment_server import FragmentServer
-from quorlite.query.execute.session import SchemaCache
+from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.lock_names import LockNames
 from quorlite.replication.acceptor import Acceptor, forget_epochs
 from quorlite.replication.catch_up import CatchUp

@@ -13,7 +13,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.operations import SqlStatement
 from quorlite.query.engine import Engine
-from quorlite.query.execute.session import SchemaCache
+from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.parse.tokens import quoted
 
 

@@ -7,7 +7,7 @@ own rows, under the same kind of lock, and a change of schema locks them all.
 
 import asyncio
 import operator
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -16,16 +16,16 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
-from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
-from quorlite.protocol.errors import LockNotAvailable, SnapshotTooOld, TooLarge
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import LockNotAvailable, TooLarge
 from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
-from quorlite.protocol.messages import Claim, ReadItems
+from quorlite.protocol.messages import Claim
 from quorlite.query.execute.row_tracker import RowTracker
+from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
-from quorlite.query.scratch.disabling import usable_schema
 from quorlite.query.scratch.results import Work
-from quorlite.replication.placement import has_majority, holders_of
+from quorlite.replication.placement import has_majority
 
 
 class StaleSchema(Exception):
@@ -45,85 +45,6 @@ class TransactionContext:
     reindexed: frozenset[int] = frozenset()
     # These are the values of last_insert_rowid() and changes().
     last_write: tuple[int, int] | None = None
-
-
-class SchemaCache:
-    """Keeps the newest committed schema that this node has seen. A node has one such cache."""
-
-    def __init__(self, cluster: Cluster, synced: Callable[[], Awaitable[None]]) -> None:
-        self._placement = placement = cluster.placement
-        self._cluster = cluster
-        self._peers = cluster.peers
-        self._synced = synced
-        self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
-        self.latest_since = 0
-        self._durable: set[int] = set()
-        self.shard = COUNCIL_SHARD
-        self.item = Item(SCHEMA.id, b"", self.shard)
-
-    async def from_row(self, row: Row) -> Schema:
-        """Return the schema that a committed schema row holds, and cache it if it is newest."""
-        if row.values is None:
-            return self._initial
-        if row.values[0] == self.latest.revision:
-            return self.latest
-        schema = usable_schema(row.values[1])
-        await self.admit(schema)
-        if schema.revision > self.latest.revision:
-            self.latest, self.latest_since = schema, row.version
-            self._cluster.indexed_kv_slots.clear()
-            self._cluster.indexed_kv_slots.update(schema.by_id[KV.id].indexed_slots)
-        return schema
-
-    async def current(self) -> Schema:
-        """Bring `latest` up to date, from a majority and without a lock."""
-        await self.from_row(await self._cluster.reads.item(self.item))
-        return self.latest
-
-    async def as_of(self, version: int | None) -> Schema:
-        """Return the schema in the snapshot at a version, or in a new snapshot."""
-        snapshot = await Snapshot.take(self._cluster, version)
-        return await self.from_row(await snapshot.read(self.item))
-
-    async def tables_by_shard(self) -> dict[int, str]:
-        """Map every shard that is in use to the name of a table in it."""
-        # The council's new members are not asked, since they may be what holds up a move.
-        holders = [holders_of(self._placement.council)]
-        answers = await self._peers.quorum(ReadItems([self.item], None, wait=True), holders)
-        rows = [row for answer in answers.values() for row in answer.rows if row]
-        schema = await self.from_row(max(rows, key=lambda row: row.version))
-        await self.admit(schema)
-        relations = reversed(schema.relations.values())
-        return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
-
-    def may_predate_a_move(self, version: int) -> bool:
-        """Whether a version may be older than the latest change of members."""
-        first = self._cluster.council.first_snapshot
-        return self._placement.catalog.epoch > 0 and (first is None or version < first)
-
-    async def check_kept(self, relation: Relation, version: int) -> None:
-        """Refuse to read a dropped table at a version whose history may be gone.
-
-        A change of members carries along only those pinned tables that have not been dropped.
-        """
-        if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
-            now = await self.current()
-            if all(each.table.id != relation.table.id for each in now.relations.values()):
-                raise SnapshotTooOld(
-                    f"The table {relation.name[:100]!r} has been dropped, and its history may "
-                    "have gone with a change of members."
-                )
-
-    async def admit(self, schema: Schema) -> None:
-        """Record a schema's pinned shards before any write to them.
-
-        After a restart this node must not let a decision be forgotten until they have it too.
-        """
-        shards = {self.shard}.union(*(relation.shards for relation in schema.relations.values()))
-        if not shards <= self._durable:
-            self._placement.learn(sorted(shards))
-            await self._synced()
-            self._durable |= shards
 
 
 class StatementSession:

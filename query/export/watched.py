@@ -15,7 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import NotFound, SnapshotTooOld
 from quorlite.protocol.items import Change, Item, Span, Values
 from quorlite.protocol.sql_values import to_json
-from quorlite.query.execute.session import SchemaCache
+from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import GENERATED, Relation
 from quorlite.query.schema.staleness import require_enabled

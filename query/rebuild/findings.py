@@ -15,7 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.backup_api import UNFINISHED_TABLE
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.items import Change, Span
-from quorlite.query.execute.session import SchemaCache
+from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.unique_entries import ALL_NOTES, Collision, notes_of, unique_table_of
 from quorlite.query.parse.definition_text import IndexText, TableText
 from quorlite.query.parse.tokens import Tokens, folded, tokenize, walk

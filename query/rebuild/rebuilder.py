@@ -16,7 +16,8 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.errors import QuorliteError, Unavailable
 from quorlite.protocol.runtime import Result
-from quorlite.query.execute.session import SchemaCache, StaleSchema, StatementSession
+from quorlite.query.execute.schema_cache import SchemaCache
+from quorlite.query.execute.session import StaleSchema, StatementSession
 from quorlite.query.rebuild.steps import RebuildSteps
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.staleness import (

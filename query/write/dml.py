@@ -186,7 +186,7 @@ async def buffer_writes(
 
 def _note_indexes(txn: Transaction, relation: Relation) -> None:
     if relation.table.id != KV.id:
-        txn.indexed[relation.table.id] = relation.indexed_slots
+        txn.arrivals.indexed[relation.table.id] = relation.indexed_slots
 
 
 def _check_disabled_keys(relation: Relation, run: CapturedWrite) -> None:
