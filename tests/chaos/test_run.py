@@ -35,7 +35,8 @@ def test_a_run_leaves_a_history_and_a_page_that_loads_nothing(tmp_path):
         txn.began, txn.ended = -txn.ended, -txn.began
     history.save(saved, tmp_path / "backwards.jsonl")
     backwards = chaos("check", tmp_path / "backwards.jsonl")
-    assert (backwards.returncode, "comes before" in backwards.stdout) == (1, True)
+    assert backwards.returncode == 1
+    assert re.search("comes before|before it was written", backwards.stdout)
 
 
 def test_a_violations_text_stays_text():

@@ -26,9 +26,9 @@ def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
 
     def plant_failures(node_pid):
         """In a worker. The node dies between two of its pages, and a worker between two batches."""
-        from quorlite.dask import _reads as _job_reads
+        from quorlite.dask import _reads
 
-        call, atomic = _job_reads.call, quorlite.Database.atomic
+        send, atomic = _reads.send_request, quorlite.Database.atomic
 
         def kill_once(name, pid):
             with suppress(FileExistsError):
@@ -36,7 +36,7 @@ def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
                 os.kill(pid, signal.SIGKILL)
 
         def read_page(*arguments):
-            page = call(*arguments)
+            page = send(*arguments)
             if page.cursor and arguments[0].status()["node"] == "n1":
                 kill_once("node", node_pid)
             return page
@@ -46,7 +46,7 @@ def test_a_job_on_worker_processes_outlives_one_of_them_and_a_node(tmp_path):
             if (tmp_path / "node").exists():
                 kill_once("worker", os.getpid())
 
-        _job_reads.call, quorlite.Database.atomic = read_page, write_batch
+        _reads.send_request, quorlite.Database.atomic = read_page, write_batch
 
     # A batch must be halved to fit.
     limits = {"transaction_rows": ROWS + 100, "request_bytes": 600_000}

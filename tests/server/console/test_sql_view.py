@@ -76,7 +76,11 @@ def test_plans_on_one_node_by_key_and_in_rounds(page, cluster, db, table, run):
     db.sql(f"{NUMBERS} INSERT INTO {table} SELECT i, printf('%200d', i) FROM n")
     page.goto(cluster.urls["n1"] + "/#sql")
     join = f"SELECT b.note FROM {table} a JOIN {table} b USING (id) WHERE a.id < 3"
-    run(f"{join} UNION ALL SELECT 1", "Explain")
+    run(join, "Explain")
+    expect(page.locator("#plan .steps").first).to_contain_text("by primary key (id < ?)")
+    expect(page.locator("#plan h2")).to_contain_text("Plan: index")
+
+    run(f"{join.replace('a.id', '+a.id')} UNION ALL SELECT 1", "Explain")
     expect(page.locator("#plan .steps").first).to_contain_text("semijoin: keep")
     expect(page.locator("#plan h2")).to_contain_text("Plan: local + semijoin")
 
