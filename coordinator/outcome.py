@@ -37,6 +37,10 @@ class TransactionViolation(ConstraintViolation):
     """A constraint failed under OR ROLLBACK, which ends the whole transaction."""
 
 
+class PartialViolation(ConstraintViolation):
+    """A constraint failed under OR FAIL, which keeps what the statement had written before."""
+
+
 @dataclass(frozen=True, slots=True)
 class Idempotency:
     """Identifies a request by its Idempotency-Key, so that a repeat gets the first answer."""

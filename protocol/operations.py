@@ -121,11 +121,23 @@ Parameters = Annotated[
 ]
 
 
+class Settings(Model):
+    """Holds what SQLite would keep for the connection that runs a statement."""
+
+    foreign_keys: Annotated[
+        bool | None, Field(description="Enforce foreign keys. Null leaves that to the cluster.")
+    ] = None
+    defer_foreign_keys: bool = False
+    recursive_triggers: bool = False
+    legacy_alter_table: bool = False
+
+
 class SqlStatement(Model):
     """Holds one SQL statement and its parameters."""
 
     sql: str
     params: Parameters | None = None
+    settings: Settings | None = None
     strategy: Annotated[
         Strategy | None, Field(description="Join this way wherever that keeps the meaning")
     ] = None

@@ -248,7 +248,7 @@ class Engine:
         rebuild_deadline = None
         while True:
             self.rebuilder.start_rebuilds()
-            session = StatementSession(self._cluster, self._schemas, txn)
+            session = StatementSession(self._cluster, self._schemas, txn, bound.request.settings)
             attempt = self._runner(bound, session, room)
             try:
                 return (await attempt.run(bound.statement)).encode(version, session.work)

@@ -281,9 +281,7 @@ class StatementRunner:
                 await services.rebuilder.steps.disable(session, run.failed_views)
             services.sequences.skip_past(target, run.highest_id)
             services.planner_context.statistics.note_own_writes(target.table.id, result.changes)
-            earlier, _ = session.context.last_write or (0, 0)
-            last_id = earlier if result.last_insert_id is None else result.last_insert_id
-            session.remember(replace(session.context, last_write=(last_id, result.changes)))
+            session.note_write(result.last_insert_id, result.changes, result.changes)
         return result
 
     def _query(

@@ -20,12 +20,15 @@ from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import LockNotAvailable, TooLarge
 from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim
+from quorlite.protocol.operations import Settings
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.results import Work
 from quorlite.replication.placement import has_majority
+
+_DEFAULT_SETTINGS = Settings()
 
 
 class StaleSchema(Exception):
@@ -50,7 +53,14 @@ class TransactionContext:
 class StatementSession:
     """Reads and locks for one attempt at a statement, and checks the schema that it relies on."""
 
-    def __init__(self, cluster: Cluster, schemas: SchemaCache, txn: Transaction | Snapshot) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        schemas: SchemaCache,
+        txn: Transaction | Snapshot,
+        settings: Settings | None = None,
+    ) -> None:
+        self.settings = settings or _DEFAULT_SETTINGS
         self.cluster = cluster
         self.schemas = schemas
         self.txn = txn
@@ -77,6 +87,11 @@ class StatementSession:
         return self.txn
 
     @property
+    def enforces_foreign_keys(self) -> bool:
+        chosen = self.settings.foreign_keys
+        return self.schema.foreign_keys if chosen is None else chosen
+
+    @property
     def work(self) -> Work:
         rounds, locks = map(operator.sub, self._locking(), self._locking_before)
         return Work(self.bytes_moved, self.rows_read, self.rounds + rounds, locks)
@@ -92,6 +107,12 @@ class StatementSession:
     def remember(self, context: TransactionContext) -> None:
         """Keep this context for the transaction's later statements."""
         self.txn.context = context
+
+    def note_write(self, last_insert_id: int | None, changes: int, total_changes: int) -> None:
+        """Record what a write has done. Only `total_changes` counts the work of its triggers."""
+        earlier, _ = self.context.last_write or (0, 0)
+        last_id = earlier if last_insert_id is None else last_insert_id
+        self.remember(replace(self.context, last_write=(last_id, changes)))
 
     async def hold_schema(self, exclusive: bool = False) -> None:
         """Read the transaction's own schema, for a statement that is about the schema itself."""

@@ -42,7 +42,6 @@ _REFUSED_VERBS = {
     "REFRESH": "a materialized view is always up to date",
 }
 _REFUSED_OBJECTS = {
-    "TRIGGER": "TRIGGER",
     "VIRTUAL": "VIRTUAL TABLE",
     "TEMP": "TEMP",
     "TEMPORARY": "TEMPORARY",
@@ -53,6 +52,7 @@ MOST_PARAMETERS = 250_000
 
 
 _LOCKING_WORDS = {("FOR", word) for word in ("UPDATE", "SHARE", "NO", "KEY")}
+_TRIGGER = re.compile(r"(EXPLAIN (QUERY PLAN )?)?CREATE (TEMP |TEMPORARY )?TRIGGER\b")
 _MAY_LOCK = re.compile(r"\bFOR\b", re.IGNORECASE)
 
 
@@ -116,7 +116,7 @@ def parse(text: str) -> Statement:
     if "\0" in text:
         raise SqlError("The statement has a NUL character; pass such text as a parameter.")
     every_token = tokenize(text)
-    parts = [part for part in split(every_token, lambda token: token.word == ";") if part]
+    parts = _statements_in(every_token)
     if not parts:
         raise BadRequest("`sql` holds no statement.")
     tokens = parts[0]
@@ -147,6 +147,16 @@ def parse(text: str) -> Statement:
 def restoring(statement: Statement) -> Statement:
     """Return a copy of a statement that is marked as coming from a backup."""
     return replace(statement, restoring=True)
+
+
+def _statements_in(tokens: Tokens) -> list[Tokens]:
+    """Split tokens at semicolons, other than those inside a first statement that is a trigger."""
+    parts = [part for part in split(tokens, lambda token: token.word == ";") if part]
+    if not parts or not _TRIGGER.match(" ".join(words(parts[0][:6]))):
+        return parts
+    last = next((n for n, part in enumerate(parts) if part[0].word == "END"), len(parts) - 1)
+    whole = tokens[tokens.index(parts[0][0]) : tokens.index(parts[last][-1]) + 1]
+    return [whole, *parts[last + 1 :]]
 
 
 def blanked(text: str) -> str:

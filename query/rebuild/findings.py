@@ -166,7 +166,7 @@ def _disabled(schema: Schema) -> Iterator[str]:
     """Describe each object that this SQLite cannot use, and what to do about it."""
     for definition in schema.definitions:
         relation = schema.relations.get(folded(definition.name))
-        if relation and relation.derivation:
+        if relation and relation.derivation and definition.type == "table":
             yield from [disabled_view_in_words(relation)] * bool(relation.disabled)
         elif DISABLED in definition.sql:
             yield from _disabled_parts(definition)

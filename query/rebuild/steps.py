@@ -130,7 +130,8 @@ class RebuildSteps:
 def _with_indexes(schema: Schema, table: int) -> Relation:
     """Describe a table afresh, with a new revision so that its replicas build its indexes."""
     relation = schema.by_id[table]
-    sqls = [each.sql for each in schema.definitions if folded(each.table) == folded(relation.name)]
+    own = (each for each in schema.definitions if folded(each.table) == folded(relation.name))
+    sqls = [each.sql for each in own if each.type != "trigger"]
     revised_table = replace(relation.table, revision=schema.revision + 1)
     described = described_again(replace(relation, table=revised_table), sqls)
     return replace(relation, table=described.table, indexes=described.indexes)

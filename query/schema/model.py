@@ -369,6 +369,10 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     views: dict[str, View]
     # This build of SQLite is known to accept every definition.
     accepted_by: str = ""
+    # Foreign keys are enforced for connections that have not chosen. Format 2 had no such setting.
+    foreign_keys: bool = False
+    user_version: int = 0
+    application_id: int = 0
 
     @classmethod
     def initial(cls, shards: int) -> "Schema":
@@ -386,7 +390,8 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
             uniques=(),
             required=(0,),
         )
-        return cls(0, (Definition("table", "kv", "kv", KV_DEFINITION),), {"kv": kv}, {})
+        definitions = (Definition("table", "kv", "kv", KV_DEFINITION),)
+        return cls(0, definitions, {"kv": kv}, {}, foreign_keys=True)
 
     @classmethod
     def decode(cls, stored: bytes) -> "Schema":
@@ -446,5 +451,14 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     @cached_property
     def sql_of(self) -> dict[str, str]:
-        """Return the CREATE statement of each object, by its folded name."""
-        return {folded(definition.name): definition.sql for definition in self.definitions}
+        """Return the CREATE statement of each table, view and index, by its folded name."""
+        return {folded(d.name): d.sql for d in self.definitions if d.type != "trigger"}
+
+    @cached_property
+    def triggers_on(self) -> dict[str, list[Definition]]:
+        """Return the triggers of each table or view that has any, oldest first."""
+        triggers: dict[str, list[Definition]] = {}
+        for definition in self.definitions:
+            if definition.type == "trigger":
+                triggers.setdefault(folded(definition.table), []).append(definition)
+        return triggers

@@ -18,9 +18,8 @@ _REFUSED_ACTIONS = {
     apsw.SQLITE_ATTACH: "ATTACH",
     apsw.SQLITE_CREATE_TEMP_INDEX: "A temporary index",
     apsw.SQLITE_CREATE_TEMP_TABLE: "A temporary table",
-    apsw.SQLITE_CREATE_TEMP_TRIGGER: "A trigger",
+    apsw.SQLITE_CREATE_TEMP_TRIGGER: "A temporary trigger",
     apsw.SQLITE_CREATE_TEMP_VIEW: "A temporary view",
-    apsw.SQLITE_CREATE_TRIGGER: "A trigger",
     apsw.SQLITE_CREATE_VTABLE: "A virtual table",
 }
 

@@ -176,6 +176,8 @@ class ScratchDatabase(Worker):
             "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
         ).fetchall()
         connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
+        # Loading rows must fire nothing. Temporary triggers are not affected.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         connection.set_authorizer(self._authorize)
         define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
         define(connection, "changes", lambda: self._of_last_write(1), 0)

@@ -58,7 +58,9 @@ def usable_schema(stored: bytes) -> Schema:
         return schema
     by_table: dict[str, list[Definition]] = {}
     for definition in schema.definitions:
-        by_table.setdefault(folded(definition.table), []).append(definition)
+        # SQLite looks up a trigger's functions and collations only when it is about to fire.
+        if definition.type != "trigger":
+            by_table.setdefault(folded(definition.table), []).append(definition)
     usable: dict[Definition, str] = {}
     relations = dict(schema.relations)
     for name, (first, *indexes) in by_table.items():
@@ -76,7 +78,7 @@ def usable_schema(stored: bytes) -> Schema:
             # Replicas build indexes only for a new revision, which recording them brings.
             outdated = relations[name].indexes is None
             relations[name] = replace(again, indexes=None) if outdated else again
-    definitions = tuple(replace(d, sql=usable[d]) for d in schema.definitions)
+    definitions = tuple(replace(d, sql=usable.get(d, d.sql)) for d in schema.definitions)
     return replace(schema, definitions=definitions, relations=relations)
 
 

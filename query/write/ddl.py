@@ -23,7 +23,7 @@ from quorlite.query.execute.unique_entries import entry_values
 from quorlite.query.matview.backfill import backfill_writes
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
-from quorlite.query.parse.tokens import folded, quoted
+from quorlite.query.parse.tokens import folded, quoted, words
 from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in
 from quorlite.query.schema.model import Relation, Unique
 from quorlite.query.schema.relaxing import Relaxed
@@ -122,7 +122,8 @@ class SchemaChange:
         else:
             # An index's expression may fail on some row. A put may store such a row in kv at any
             # time, so reading them all would prove nothing, and would keep puts waiting.
-            indexes = relation.computes and not statement.materialized and was.table.id != KV.id
+            creates_index = "INDEX" in words(statement.tokens[1:3])
+            indexes = creates_index and relation.computes and was.table.id != KV.id
             needs = RowsTested.EVERY_ROW if indexes else RowsTested.NO_ROWS
         if needs is RowsTested.NO_ROWS and not uniques:
             return relation

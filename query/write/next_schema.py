@@ -10,6 +10,7 @@ from quorlite.query.analysis.compile import check, perform
 from quorlite.query.matview.definitions import create_in, drop_in, with_views
 from quorlite.query.parse.statement import Statement, parse
 from quorlite.query.parse.tokens import find, folded, source_text, words
+from quorlite.query.schema.foreign_keys import declared_in, foreign_keys_in
 from quorlite.query.schema.introspection import Introspector, TablePlacement
 from quorlite.query.schema.model import KV_DEFINITION, Definition, Relation, Schema, View
 from quorlite.query.schema.reindexing import reindexed, revised
@@ -52,6 +53,7 @@ def next_schema(
             return schema
         introspector = Introspector(scratch.connection, schema.revision + 1, new_id)
         new = _with_definitions(schema, definitions, introspector, placement, new_id)
+        _refuse_unseen_writes(statement, schema, new)
         return _with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
     finally:
         if scratch.connection.in_transaction:
@@ -76,10 +78,11 @@ def _with_definitions(
     new_id: Callable[[], int],
 ) -> Schema:
     """Build the schema that has these definitions, describing only the tables that changed."""
-    changed = {folded(d.table) for d in set(definitions).symmetric_difference(schema.definitions)}
+    different = set(definitions).symmetric_difference(schema.definitions)
+    changed = {folded(definition.table) for definition in different}
     if not any(d.name == "kv" and d.sql == KV_DEFINITION for d in definitions):
         raise Unsupported("Altering or dropping the table kv is not supported.")
-    names = {folded(definition.name) for definition in definitions}
+    names = {folded(definition.name) for definition in definitions if definition.type != "trigger"}
     # One statement cannot both drop a table and create another, so that is a rename.
     vanished = [relation for name, relation in schema.relations.items() if name not in names]
     revision = schema.revision + 1
@@ -97,7 +100,29 @@ def _with_definitions(
             relations[name] = schema.relations[name]
     if "kv" in changed:
         relations["kv"] = _checked_kv(relations["kv"], definitions)
-    return Schema(revision, definitions, relations, views)
+    # A parent's marker tells the nodes that write it of its children.
+    for definition in (each for each in different if each.type == "table"):
+        for key in declared_in(folded(definition.name), definition.sql):
+            if (parent := relations.get(key.parent)) and key.parent != "kv":
+                table = replace(parent.table, revision=revision)
+                relations[key.parent] = replace(parent, table=table)
+    return replace(
+        schema, revision=revision, definitions=definitions, relations=relations, views=views
+    )
+
+
+def _refuse_unseen_writes(statement: Statement, old: Schema, new: Schema) -> None:
+    """Refuse a new trigger on, or foreign key to, a table that changes without SQL's seeing it."""
+    unseen = {"kv": "kv, since puts, deletes and expiry would pass it by"} | {
+        name: f"the materialized view {relation.name}"
+        for name, relation in old.relations.items()
+        if relation.derivation
+    }
+    for name in unseen.keys() & new.triggers_on.keys():
+        raise Unsupported(f"A trigger is not supported on {unseen[name]}.")
+    for key in () if statement.restoring else foreign_keys_in(new):
+        if key.parent in unseen and all(each.parent != key.parent for each in foreign_keys_in(old)):
+            raise Unsupported(f"A foreign key may not refer to {unseen[key.parent]}.")
 
 
 def _checked_kv(kv: Relation, definitions: tuple[Definition, ...]) -> Relation:

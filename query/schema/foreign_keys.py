@@ -1,0 +1,100 @@
+"""Reads the foreign keys out of a schema's definitions, and finds the tables at both their ends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from quorlite.query.parse.definition_text import TableText
+from quorlite.query.parse.tokens import Kind, Tokens, folded, split, words
+from quorlite.query.schema.model import Relation, Schema
+
+NO_ACTION = "NO ACTION"
+# These actions change a parent's children. The other two only refuse.
+CHANGING_ACTIONS = ("CASCADE", "SET NULL", "SET DEFAULT")
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    """Describes one foreign key. Its names are folded, and its parent need not exist."""
+
+    child: str
+    columns: tuple[str, ...]
+    parent: str
+    # These are the parent's primary key, if the definition names no columns.
+    parent_columns: tuple[str, ...]
+    on_delete: str = NO_ACTION
+    on_update: str = NO_ACTION
+    deferred: bool = False
+
+
+class ForeignKeys:
+    """Lists a schema's foreign keys by the table at either end."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._by_child: dict[str, list[ForeignKey]] = {}
+        self._by_parent: dict[str, list[ForeignKey]] = {}
+        for name in schema.relations:
+            for key in declared_in(name, schema.sql_of[name]):
+                if not key.parent_columns and key.parent in schema.relations:
+                    key = replace(key, parent_columns=_primary_key(schema.sql_of[key.parent]))
+                self._by_child.setdefault(name, []).append(key)
+                self._by_parent.setdefault(key.parent, []).append(key)
+
+    def __iter__(self) -> Iterator[ForeignKey]:
+        return (key for keys in self._by_child.values() for key in keys)
+
+    def of(self, child: Relation) -> list[ForeignKey]:
+        return self._by_child.get(folded(child.name), [])
+
+    def to(self, parent: Relation) -> list[ForeignKey]:
+        return self._by_parent.get(folded(parent.name), [])
+
+
+@lru_cache(maxsize=8)
+def foreign_keys_in(schema: Schema) -> ForeignKeys:
+    return ForeignKeys(schema)
+
+
+# Each change of schema asks again about every table.
+@lru_cache(maxsize=4096)
+def declared_in(table: str, sql: str) -> tuple[ForeignKey, ...]:
+    """Return the foreign keys of a CREATE TABLE, in the order written."""
+    if "references" not in folded(sql):
+        return ()
+    keys: list[ForeignKey] = []
+    for part in split(TableText(sql).body.items):
+        for place, token in enumerate(part):
+            rest = part[place + 1 :]
+            if token.keyword == "REFERENCES":
+                of_table = place > 2 and words(part[place - 3 : place - 1]) == ("FOREIGN", "KEY")
+                columns = _names(part[place - 1].items) if of_table else (part[0].name,)
+                keys.append(_foreign_key(table, columns, rest))
+            elif token.keyword == "DEFERRABLE" and keys:
+                # SQLite applies this to the latest foreign key, even that of an earlier column.
+                deferred = words(rest[:2]) == ("INITIALLY", "DEFERRED")
+                keys[-1] = replace(keys[-1], deferred=deferred and part[place - 1].keyword != "NOT")
+    return tuple(keys)
+
+
+def _foreign_key(child: str, columns: tuple[str, ...], clause: Tokens) -> ForeignKey:
+    """Read what follows REFERENCES."""
+    parent, *rest = clause
+    parent_columns = _names(rest.pop(0).items) if rest and rest[0].kind is Kind.GROUP else ()
+    actions = dict.fromkeys(("DELETE", "UPDATE"), NO_ACTION)
+    while rest and rest[0].word in ("ON", "MATCH"):
+        length = 2 if rest[0].word == "MATCH" else 4 if rest[2].word in ("SET", "NO") else 3
+        actions[rest[1].word] = " ".join(words(rest[2:length]))
+        del rest[:length]
+    return ForeignKey(
+        child, columns, parent.name, parent_columns, actions["DELETE"], actions["UPDATE"]
+    )
+
+
+def _names(columns: Tokens) -> tuple[str, ...]:
+    return tuple(column[0].name for column in split(columns))
+
+
+def _primary_key(sql: str) -> tuple[str, ...]:
+    for clause in TableText(sql).of_kind("PRIMARY"):
+        return _names(clause.operand) if clause.column is None else (clause.column,)
+    return ()
