@@ -12,6 +12,7 @@ from quorlite.replication.holds import Holds
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
 from quorlite.replication.reads import Reads
+from quorlite.replication.reservations import Reservations
 from quorlite.replication.time_left import TimeLeft
 
 
@@ -28,6 +29,7 @@ class Cluster:
     time_left: TimeLeft
     holds: Holds
     committer: Committer
+    reservations: Reservations
     txn_ids: Iterator[TxnId]
     # Only for transactions' ages, which choose a deadlock's victim.
     wall_micros: Callable[[], int]

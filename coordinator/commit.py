@@ -158,7 +158,9 @@ class Committer:
                 fulfil(outcome, failure)
             return ABORT
         version += max(proposal.earlier for proposal, _ in batch)
-        decision = Decision(version, tuple(number for _, _, number in voting.failures))
+        omitted = tuple(number for _, _, number in voting.failures)
+        ids = (pair for each, _ in batch if each.txn not in voting.failures for pair in each.ids)
+        decision = Decision(version, omitted, ids=tuple(dict(sorted(ids)).items()))
         deadline = self._peers.deadline()
         if await self._council.propose(commit, 0, decision):
             return decision

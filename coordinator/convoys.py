@@ -24,7 +24,7 @@ from quorlite.coordinator.outcome import (
     repeat,
 )
 from quorlite.protocol import fallbacks, limits
-from quorlite.protocol.catalog import MARKERS
+from quorlite.protocol.catalog import ANSWERS, MARKERS
 from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge, Unavailable
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item
@@ -81,7 +81,8 @@ class Convoys:
                     for part in parts:
                         self._cluster.supervisor.spawn(self._run_convoy(part))
                     return
-                for member in members:
+                for place, member in enumerate(members, 1):
+                    txn.ids.statements_ahead = len(members) - place + len(member.program.ops) - 1
                     if (result := await self._run_member(txn, member)) is not None:
                         ran.append((member, result))
                 await txn.write_deferred()
@@ -129,11 +130,17 @@ class Convoys:
             else:
                 timer = supervisor.later(limits.STRAGGLER_SECONDS, look, awaited)
 
+        ids = [wanted for member in members for wanted in member.program.ids_wanted()]
+        # Transactions that take turns at a row get their ids in that order, so after its lock.
+        if ids and not any(c.exclusive and c.item.table != ANSWERS.id for c in claims):
+            txn.ids.ask_ahead(ids)
+            ids = []
         timer = supervisor.later(limits.STRAGGLER_SECONDS, look, None)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as timeout:
                     await txn.lock(claims)
+                    txn.ids.ask_ahead(ids)
         finally:
             timer.cancel()
         return parts

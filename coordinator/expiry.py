@@ -59,13 +59,16 @@ class _Expire:
     """
 
     writes = locks_exclusively = True
-    nowait = False
+    nowait = inserts = False
 
     def __init__(self, timer: Timer, now: Callable[[], float]) -> None:
         self.timer = timer
         self.gave_way = False
         self._now = now
         self._gives_way_after = now() + LONG_WAIT_SECONDS
+
+    def ids_wanted(self) -> None:
+        return None
 
     def claims(self) -> list[Claim]:
         return [Claim(_item_of(self.timer), exclusive=True, fetch=True)]

@@ -211,6 +211,8 @@ class InteractiveTransactions:
                 undone = failure
             else:
                 self._find(token)
+                if isinstance(opened.txn, Transaction):
+                    opened.txn.ids.reserve_written()
                 return outcome_at(PENDING, results).results
         raise undone
 

@@ -6,6 +6,8 @@ A key operation is declared in `protocol/operations.py`. Here `Program._add` say
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import cached_property
+from itertools import groupby
 from typing import Any, Protocol, assert_never
 
 import msgspec
@@ -16,6 +18,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.preconditions import ABSENT, EveryVersion, Precondition
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, too_many_rows
+from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
@@ -46,6 +49,12 @@ class SqlOperation(Protocol):
     locks_exclusively: bool
     # Whether it has a FOR UPDATE NOWAIT.
     nowait: bool
+
+    @property
+    def inserts(self) -> bool: ...
+
+    def ids_wanted(self) -> IdsWanted | None:
+        """Return the automatic ids that it is sure to need, if that is known before it runs."""
 
     def claims(self) -> list[Claim] | None:
         """Return the keys that it is expected to read, or None if it is large or needs others."""
@@ -101,6 +110,10 @@ class Program:
                 claims += expected
         return claims
 
+    def ids_wanted(self) -> list[IdsWanted]:
+        statements = (op for op in self.ops if not isinstance(op, _OnKeys) and op.inserts)
+        return [wanted for op in statements if (wanted := op.ids_wanted())]
+
     async def run(self, txn: Transaction | Snapshot) -> bytes:
         """Run the operations in order, and return their results as a JSON list."""
         if isinstance(txn, Transaction):
@@ -118,7 +131,7 @@ class Program:
                 assert item
                 results.append(await self._run_on_key(txn, op, item))
             else:
-                encoded = await op.run(txn, self._cluster.limits.result_bytes - self._result_bytes)
+                encoded = await self._run_statement(txn, op, place)
                 self._count_result(len(encoded))
                 results.append(Raw(encoded))
         await self._entries.add_ttls()
@@ -126,6 +139,33 @@ class Program:
         encoded, self._result_bytes = _encode(results), 0
         self._count_result(len(encoded))
         return encoded
+
+    async def _run_statement(
+        self, txn: Transaction | Snapshot, op: SqlOperation, place: int
+    ) -> bytes:
+        """Run a statement. Consecutive inserts share a round for their automatic ids."""
+        room = self._cluster.limits.result_bytes - self._result_bytes
+        if isinstance(txn, Snapshot) or txn.convoy:
+            return await op.run(txn, room)
+        ahead = 0
+        try:
+            txn.ids.statements_ahead = self._inserts_after[place]
+            encoded = await op.run(txn, room)
+            ahead = txn.ids.statements_ahead
+            return encoded
+        finally:
+            if not ahead:
+                txn.ids.give_back_unused()
+
+    @cached_property
+    def _inserts_after(self) -> list[int]:
+        """Return how many inserts directly follow each insert, and 0 for any other operation."""
+        counts: list[int] = []
+        for inserts, ops in groupby(
+            self.ops, lambda op: not isinstance(op, _OnKeys) and op.inserts
+        ):
+            counts += [inserts * left for left in reversed(range(len(list(ops))))]
+        return counts
 
     def _add(self, op: Operation) -> None:
         """Check one operation, and note what it locks and whether it writes."""

@@ -46,6 +46,8 @@ class Proposal:
     earlier: int
     # The replicas whose votes it is sure to need.
     voters: Collection[str]
+    # The highest id that it writes under each counter of automatic ids.
+    ids: Collection[tuple[int, int]] = ()
 
 
 _NO_LOCKS = HeldLocks()

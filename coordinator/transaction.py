@@ -10,6 +10,7 @@ from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
 from quorlite.coordinator.proposal import HeldLocks, Proposal, build_proposal
 from quorlite.coordinator.sorted_rows import Pad, SortedRows
+from quorlite.coordinator.transaction_ids import TransactionIds
 from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES, Table
@@ -63,6 +64,7 @@ class _Savepoint:
     context: Any
     deferred: Mapping[int, Deferred]
     tables: dict[int, Table]
+    ids: Mapping[int, int]
 
 
 class Transaction:
@@ -87,6 +89,7 @@ class Transaction:
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
+        self.ids = TransactionIds(cluster)
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
@@ -247,7 +250,9 @@ class Transaction:
 
     def save(self) -> None:
         """Set the point that `undo` goes back to. Locks and reads are kept either way."""
-        self._savepoint = _Savepoint(self.context, self.deferred, dict(self.tables))
+        self._savepoint = _Savepoint(
+            self.context, self.deferred, dict(self.tables), self.ids.written
+        )
         self._writes.save()
 
     def undo(self) -> None:
@@ -255,10 +260,11 @@ class Transaction:
         assert saved
         self._size -= self._writes.undo()
         self.context, self.deferred, self.tables = saved.context, saved.deferred, saved.tables
+        self.ids.written = saved.ids
         self.save()
 
     def discard_writes(self) -> None:
-        self._writes, self.deferred = WriteSet(), {}
+        self._writes, self.deferred, self.ids.written = WriteSet(), {}, {}
 
     def holds(self, span: Span, exclusive: bool) -> bool:
         """Say whether `protect` has locked this span, or its whole table."""
@@ -338,7 +344,9 @@ class Transaction:
         An attempt that a lost node interrupts has written nothing, and is made again.
         """
         cluster, peers = self._cluster, self._cluster.peers
+        self.ids.give_back_unused()
         proposal, writes = self._proposal(versions), any(versions)
+        proposal.ids = self.ids.written.items()
         groups = dict.fromkeys(group for units in proposal.slices for group, _ in units)
         if writes:
             groups[cluster.council.members] = None
@@ -347,6 +355,7 @@ class Transaction:
         while True:
             await failover.reach()
             outcome: int | CommitFailure
+            self.ids.may_be_committed = bool(versions)
             if writes:
                 outcome = await cluster.committer.commit(proposal)
             else:
@@ -357,14 +366,16 @@ class Transaction:
                     *(row.version for row in self._reads.values()),
                 )
                 outcome = await cluster.committer.validate(proposal) or version
+            if not isinstance(outcome, CommitFailure):
+                return outcome
+            self.ids.may_be_committed = False
             if outcome is CommitFailure.REFUSED:
                 raise lost_locks()
-            if outcome is not CommitFailure.INTERRUPTED:
-                return outcome
             await failover.pause()
 
     def release(self) -> None:
         self._released = True
+        self.ids.end()
         if self._locker:
             self._locker.release()
 
@@ -422,7 +433,8 @@ class Transaction:
     def _proposal(self, versions: list[Writes]) -> Proposal:
         placement, now = self._cluster.placement, self._cluster.supervisor.loop.time
         reads = [
-            Seen(item, row.version, row.values is not None) for item, row in self._reads.items()
+            Seen(item, row.version, row.values is not None, self.ids.unused_since.get(item))
+            for item, row in self._reads.items()
         ]
         writes = []
         for place, written in enumerate(versions, 1):

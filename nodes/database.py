@@ -34,6 +34,14 @@ def recall(connection: apsw.Connection, name: str, kind: type[Fact]) -> Fact | N
     return msgspec.msgpack.decode(found, type=kind) if found else None
 
 
+def recall_all(connection: apsw.Connection, prefix: str, kind: type[Fact]) -> dict[str, Fact]:
+    """Read the facts whose names have a prefix, by the rest of their names."""
+    found: Iterable[Any] = connection.execute(
+        "SELECT name, value FROM facts WHERE name GLOB ?", (f"{prefix}*",)
+    )
+    return {name[len(prefix) :]: msgspec.msgpack.decode(fact, type=kind) for name, fact in found}
+
+
 def remember(connection: apsw.Connection, name: str, fact: object, table: str = "facts") -> None:
     connection.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, msgspec.msgpack.encode(fact)))
 
@@ -117,6 +125,9 @@ class Database:
         remember(self.connection, name, fact)
         if with_spare:
             remember(self.connection, name, fact, "spare_facts")
+
+    def forget(self, name: str) -> None:
+        self.execute("DELETE FROM facts WHERE name = ?", (name,))
 
     def after_sync(self, callback: Callable[[], None], spare: bool = False) -> None:
         """Call back once every change made so far is on disk. Never, if the disk fails.

@@ -135,6 +135,8 @@ class Store:
         if version == 0:
             # Being complete past a row and not having it means that its tombstone was collected.
             return not seen.live or seen.version > self.complete[seen.item.shard]
+        if seen.unused_since is not None and version > max(seen.version, seen.unused_since):
+            return False
         return version <= seen.version or not (throughout or live or seen.live)
 
     def keep_prepared(self, record: bytes) -> int:

@@ -107,3 +107,6 @@ SQL_TOKENS = 500_000
 SQL_DEPTH = 100
 # A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB
+
+# SQLite's highest rowid.
+HIGHEST_ID = 2**63 - 1

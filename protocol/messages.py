@@ -299,6 +299,8 @@ class Seen(Record, frozen=True):
     item: Item
     version: int
     live: bool
+    # If given, a delete above this version counts as a change, though the item is absent again.
+    unused_since: int | None = None
 
 
 class HeldSpan(Record, frozen=True):
@@ -350,6 +352,8 @@ class Decision(Record, frozen=True):
     omitted: tuple[int, ...] = ()
     # What is decided in an epoch's register, which is no commit's.
     catalog: Catalog | None = None
+    # Each counter of automatic ids, with the highest id that the commit writes under it.
+    ids: tuple[tuple[int, int], ...] = ()
 
 
 ABORT = Decision(0)
@@ -440,18 +444,73 @@ class Floors(Struct):
     by_boot: dict[int, int] = {}
 
 
+class CounterState(Record, frozen=True):
+    """Says where a council member's counter of automatic ids stands."""
+
+    # The highest id that an accepted commit wrote, and the highest that is granted or written.
+    written: int
+    mark: int
+    # The member may have granted ids up to here before it last started.
+    doubt: int
+
+
 class AcceptorState(Message):
     """Gives a page of a member's registers: commit, promised ballot, accepted ballot, decision."""
 
     registers: list[tuple[CommitId, int, int, bytes | None]]
     clock: int
     floors: dict[str, Floors]
+    counters: dict[int, CounterState]
 
 
 class AskAcceptorState(Request[AcceptorState]):
-    """Ask a council member for its clock, its floors and its registers after this one."""
+    """Ask a council member for its clock, floors and counters, and its registers after this one."""
 
     after: CommitId
+
+
+# Automatic ids. A node numbers these messages as it does its transactions.
+
+
+class Reserved(Message):
+    """Grants the ids that were asked for, and says where the counter stood."""
+
+    before: CounterState
+
+
+class ReserveIds(Request[Reserved]):
+    """Grant every id from the counter's mark to `count` past the higher of it and `floor`."""
+
+    id: TxnId
+    counter: int
+    floor: int
+    count: int
+
+
+class ReturnIds(Message):
+    """The sender was granted these ids, and will never write them."""
+
+    id: TxnId
+    counter: int
+    first: int
+    last: int
+
+
+class RaiseCounter(Request[Done]):
+    """Raise a counter on disk, as a commit that wrote this id would."""
+
+    counter: int
+    written: int
+
+
+class CounterStates(Message):
+    """Gives all of a council member's counters."""
+
+    states: dict[int, CounterState]
+
+
+class ReadCounters(Request[CounterStates]):
+    """Ask a council member for its counters."""
 
 
 # Deadlocks
@@ -821,6 +880,7 @@ AnyMessage = (
     | (Prepare | Validate | Votes | Apply | Abandon)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (AskAcceptorState | AcceptorState | Copy | Copied)
+    | (ReserveIds | Reserved | ReturnIds | RaiseCounter | ReadCounters | CounterStates)
     | (Waits | ListWaits | BreakWait)
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)

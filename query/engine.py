@@ -11,6 +11,7 @@ from quorlite.coordinator.keys import PENDING_MARK
 from quorlite.coordinator.outcome import STATEMENT_FAILURES
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
+from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Cancelled, Overloaded, QuorliteError, TooLarge, Unavailable
 from quorlite.protocol.messages import Claim, TxnId
@@ -64,6 +65,13 @@ class BoundStatement:
         """Return the SQL, shortened for listings and logs."""
         text, shown = self.request.sql, limits.SHOWN_SQL_CHARACTERS
         return text if len(text) <= shown else text[:shown] + "..."
+
+    @property
+    def inserts(self) -> bool:
+        return self.statement.verb in ("INSERT", "REPLACE")
+
+    def ids_wanted(self) -> IdsWanted | None:
+        return self.engine.ids_wanted(self)
 
     def claims(self) -> list[Claim] | None:
         return self.engine.claims(self)
@@ -154,6 +162,10 @@ class Engine:
             return None
         if compiled and compiled.inline and _is_short(bound.request):
             return expected_claims(compiled, bound.parameters)
+        return None
+
+    def ids_wanted(self, bound: BoundStatement) -> IdsWanted | None:
+        """Return the automatic ids that an insert will need, if that is known."""
         return None
 
     @property

@@ -34,6 +34,7 @@ from quorlite.protocol.messages import (
     Seal,
     Unforgotten,
 )
+from quorlite.replication.counters import Counters
 
 NEVER_ACCEPTED = -1
 REGISTER = "coordinator = ? AND boot = ? AND number = ?"
@@ -53,8 +54,13 @@ class Acceptor:
     """Answers a council member's requests, and keeps its clock, floors and registers on disk."""
 
     def __init__(
-        self, dispatcher: Dispatcher, database: Database, wall_micros: Callable[[], int]
+        self,
+        dispatcher: Dispatcher,
+        database: Database,
+        wall_micros: Callable[[], int],
+        counters: Counters,
     ) -> None:
+        self.counters = counters
         self._database = database
         self._wall_micros = wall_micros
         self._clock = self._durable_clock = database.recall("clock", int) or 0
@@ -77,6 +83,7 @@ class Acceptor:
         """Take over what another member knows, as though its messages had come here too."""
         self._clock = max(self._clock, state.clock)
         self._database.remember("clock", self._clock)
+        self.counters.merge(state.counters)
         for coordinator, theirs in state.floors.items():
             ours = self._floors_of(coordinator)
             ours.sealed_below = max(ours.sealed_below, theirs.sealed_below)
@@ -103,7 +110,8 @@ class Acceptor:
             (*request.after, limits.SLICE_ROWS),
         )
         registers = [(row[:3], *row[3:]) for row in stored]
-        self._reply_after_sync(call, AcceptorState(registers, self._clock, deepcopy(self._floors)))
+        floors, counters = deepcopy(self._floors), self.counters.states()
+        self._reply_after_sync(call, AcceptorState(registers, self._clock, floors, counters))
 
     def _read_clock(self, _: ReadClock, call: Call) -> None:
         # A snapshot counts this reading as written back, so a crash must not be able to undo it.
@@ -148,6 +156,7 @@ class Acceptor:
         else:
             decision = msgspec.msgpack.encode(request.decision)
             self._store(request.commit, request.ballot, request.ballot, decision)
+            self.counters.note_written(request.decision.ids)
             self._reply_after_sync(call, Done(), request.decision.version, request.spare)
 
     def _forget(self, notice: Forget, _: Call) -> None:

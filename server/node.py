@@ -35,6 +35,7 @@ from quorlite.replication.acceptor import Acceptor, forget_epochs
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
 from quorlite.replication.council import Council
+from quorlite.replication.counters import Counters
 from quorlite.replication.damage.audit import Auditor
 from quorlite.replication.damage.comparison import RowHasher
 from quorlite.replication.damage.log import DamageLog
@@ -50,6 +51,7 @@ from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.reads import Reads
+from quorlite.replication.reservations import Reservations
 from quorlite.replication.time_left import TimeLeft
 from quorlite.server.config.file import Config
 from quorlite.server.monitoring.damage import name_of
@@ -143,6 +145,14 @@ class Node:
         self.membership.connect()
         self.coordinator = self._start_coordinator(placement, council, progress)
 
+    def prepare_to_stop(self) -> None:
+        """Store what spares the next run some work. It is durable after the next sync."""
+        if replica := self.replica:
+            # What is not flushed comes back as prepared, and locks its keys until it is recovered.
+            replica.store.flush()
+            if replica.acceptor:
+                replica.acceptor.counters.lower_ceilings()
+
     def _start_replica(
         self, placement: Placement, council: Council, progress: ClusterProgress
     ) -> Replica:
@@ -155,8 +165,7 @@ class Node:
         held, readiness = placement.held_by(name), Readiness(database, peers)
         shed = drop_marks(database, held)
         store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
-        # Whatever is not flushed comes back as prepared, and locks its keys until it is recovered.
-        self.membership.before_ending = store.flush
+        self.membership.before_ending = self.prepare_to_stop
         copier = Copier(placement, peers, dispatcher, database, store)
         catch_up = CatchUp(
             placement,
@@ -233,7 +242,8 @@ class Node:
             self.database.execute("DELETE FROM decisions")
             return None
         forget_epochs(self.database, placement.catalog.epoch)
-        acceptor = Acceptor(self._dispatcher, self.database, self._runtime.wall_micros)
+        counters = Counters(self._dispatcher, self.database, self.supervisor)
+        acceptor = Acceptor(self._dispatcher, self.database, self._runtime.wall_micros, counters)
         DeadlockDetector(self._dispatcher, self.peers, self.supervisor)
         old, *new = sets_of(placement.council)
         if new and self.identity.name in new[0]:
@@ -262,6 +272,7 @@ class Node:
         timers = self.replica.store.timers if self.replica else None
         time_left = TimeLeft(placement, peers, self._dispatcher, timers, self._runtime.wall_micros)
         supervisor.spawn(time_left.compare_timers())
+        txn_ids = ((origin, identity.boot, number) for number in count(1))
         cluster = Cluster(
             supervisor,
             self._limits,
@@ -272,7 +283,8 @@ class Node:
             time_left,
             self._holds,
             Committer(peers, council, settlement, supervisor),
-            ((origin, identity.boot, number) for number in count(1)),
+            Reservations(placement.council, peers, supervisor, self._runtime.random, txn_ids),
+            txn_ids,
             self._runtime.wall_micros,
         )
         key_queue = KeyQueue(cluster)
@@ -284,6 +296,8 @@ class Node:
         leases = self.replica.leases if self.replica else None
         monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
         acceptor = self.replica.acceptor if self.replica else None
+        if acceptor:
+            supervisor.spawn(cluster.reservations.keep_up(acceptor.counters))
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
         reconfigurer = Reconfigurer(
             self.membership,

@@ -107,6 +107,9 @@ async def _serve(
     if not running.done():
         log.info("stopping")
         await api.drain()
+        if node := host.node:
+            node.supervisor.run(node.prepare_to_stop)
+            node.supervisor.run(node.database.commit)
     running.cancel()
     await asyncio.wait([running])
     await api.close()

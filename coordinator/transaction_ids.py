@@ -1,0 +1,137 @@
+"""Holds the automatic ids that one transaction has reserved, and the highest that it has written.
+
+An id is used only by the statement that reserved it, or by those that run along with that one: the
+inserts that follow it in a request, or the members of a convoy. The rest are then given back. One
+that was kept for a later request could be below an id that another transaction has since committed.
+"""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.protocol import limits
+from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.items import Item
+from quorlite.replication.reservations import Wish
+
+# A statement reserves no more than this for those that follow it.
+MOST_IDS_AHEAD = 10_000
+_NONE = range(0)
+
+
+class IdsWanted(NamedTuple):
+    """Says that a statement will need so many ids from a counter, above a floor."""
+
+    counter: int
+    floor: int
+    number: int
+
+
+class TransactionIds:
+    """Reserves a transaction's ids, and gives back those that it does not commit."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        # The highest id written under each counter. It is replaced, never changed in place.
+        self.written: Mapping[int, int] = {}
+        # This many statements are still to run along with the current one.
+        self.statements_ahead = 0
+        # This is true from when a commit is proposed, unless that is known to have failed.
+        self.may_be_committed = False
+        # Every id is reserved after the council's clock has reached this version.
+        self.reserved_after = cluster.council.reached
+        # Prepare refuses the transaction if one of these items was deleted after its version.
+        self.unused_since: dict[Item, int] = {}
+        self._cluster = cluster
+        # Only the latest consecutive ids of each counter could be granted again.
+        self._held: dict[int, range] = {}
+        # For each counter that has been asked since ids were last given back, its answer.
+        self._asked: dict[int, asyncio.Future[Unavailable | None]] = {}
+        # The id that `reserve_written` last reserved under each counter.
+        self._reserved_by_hand: dict[int, int] = {}
+        self._ended = False
+
+    def note_written(self, counter: int, highest: int) -> None:
+        if highest > self.written.get(counter, 0):
+            self.written = {**self.written, counter: highest}
+
+    def ask_ahead(self, wanted: Iterable[IdsWanted]) -> None:
+        """Begin to reserve the ids of several statements, without waiting for them."""
+        totals: dict[int, tuple[int, int]] = {}
+        for counter, floor, number in wanted:
+            totals[counter] = floor, number + totals.get(counter, (0, 0))[1]
+        for counter, (floor, number) in totals.items():
+            self._asked[counter] = self._ask(counter, floor, number)
+
+    async def take(self, counter: int, floor: int, count: int) -> range:
+        """Return consecutive ids above the floor and all written, or fewer if they have run out.
+
+        The same ids are returned again until they are noted as written.
+        """
+        floor = max(floor, self.written.get(counter, 0))
+        if (
+            counter in self._asked
+            and len(ids := await self._granted(counter, floor, count)) == count
+        ):
+            return ids
+        if floor == limits.HIGHEST_ID:
+            return _NONE
+        self._give_back(counter, self.written.get(counter, 0))
+        ahead = min(count * self.statements_ahead, MOST_IDS_AHEAD)
+        self._asked[counter] = self._ask(counter, floor, count + ahead)
+        return await self._granted(counter, floor, count)
+
+    def reserve_written(self) -> None:
+        """Reserve the ids that were given by hand, without waiting, as the transaction stays open.
+
+        Otherwise another insert could be granted one of them, and would wait for its lock.
+        """
+        for counter, highest in self.written.items():
+            reserved = self._reserved_by_hand.get(counter), self._held.get(counter, _NONE).stop - 1
+            # Others may follow it even if it is rolled back, so it must leave them room.
+            if highest not in reserved and highest < limits.HIGHEST_ID // 2:
+                self._reserved_by_hand[counter] = highest
+                self._ask(counter, highest, 0)
+
+    def give_back_unused(self) -> None:
+        """Give back the ids above those written. A later statement reserves its own."""
+        self._asked.clear()
+        for counter in self._held:
+            self._give_back(counter, self.written.get(counter, 0))
+
+    def end(self) -> None:
+        """Give back every id, unless the transaction may have committed."""
+        self._ended = True
+        for counter in () if self.may_be_committed else self._held:
+            self._give_back(counter, 0)
+
+    def _ask(self, counter: int, floor: int, count: int) -> asyncio.Future[Unavailable | None]:
+        answer: asyncio.Future[Unavailable | None] = self._cluster.supervisor.loop.create_future()
+
+        def deliver(ids: range | Unavailable) -> None:
+            if isinstance(ids, range) and ids:
+                held = self._held.get(counter)
+                start = held.start if held and held.stop == ids.start else ids.start
+                self._held[counter] = range(start, ids.stop)
+                if self._ended and not self.may_be_committed:
+                    self._give_back(counter, 0)
+                elif counter not in self._asked:
+                    self._give_back(counter, self.written.get(counter, 0))
+            if not answer.done():
+                answer.set_result(None if isinstance(ids, range) else ids)
+
+        self._cluster.reservations.reserve(counter, Wish(floor, count, deliver))
+        return answer
+
+    async def _granted(self, counter: int, floor: int, count: int) -> range:
+        if failure := await self._asked[counter]:
+            raise failure
+        held = self._held.get(counter, _NONE)
+        first = max(held.start, floor + 1)
+        return range(first, min(first + count, held.stop))
+
+    def _give_back(self, counter: int, kept: int) -> None:
+        held = self._held.get(counter, _NONE)
+        if unused := range(max(held.start, kept + 1), held.stop):
+            self._held[counter] = range(held.start, unused.start)
+            self._cluster.reservations.give_back(counter, unused)
