@@ -21,6 +21,7 @@ KV_TABLE = "CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
 ROWS_SHOWN = 8
 
 _PLACEMENT = re.compile(r" WITH \((?:shard_key|replicas|nodes) = [^)]*\)")
+_WRITE = re.compile(r"(?!\s*(CREATE|DROP|ALTER)\b)", re.IGNORECASE)
 _PLACE_IN_TEXT = re.compile(r" \(line \d+, column \d+\)$")
 _CONSTRAINT_CODES = (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH)
 
@@ -48,9 +49,17 @@ class Twins:
         self.send = send
         self.sqlite = connect(cached_statements=0)
         self.sqlite.execute(KV_TABLE)
+        # Both are given these, as the settings of their connections.
+        self.settings: dict[str, bool] = {}
+        self.configure(foreign_keys=True)
         # How many statements each strategy has had a part in.
         self.strategies: Counter[str] = Counter()
         self.last_stats: dict[str, Any] = {}
+
+    def configure(self, **settings: bool) -> None:
+        self.settings |= settings
+        for name, value in settings.items():
+            self.sqlite.pragma(name, value)
 
     def check(
         self,
@@ -79,13 +88,16 @@ class Twins:
         _require_success(sql, answer)
         return answer.rows
 
+    def compare_tables(self) -> None:
+        listed = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+        for (name,) in self.sqlite.execute(listed).fetchall():
+            self.check(f'SELECT * FROM "{name}"')
+
     def strategies_used(self) -> str:
         counts = (f"{name} {self.strategies[name]:,}" for name in get_args(Strategy))
         return f"Statements by strategy: {', '.join(counts)}."
 
     def ask_sqlite(self, sql: str, params: Params = ()) -> Answer:
-        # OR FAIL keeps the rows before the failure, where a cluster keeps none.
-        self.sqlite.execute("SAVEPOINT statement")
         before, answer, cursor = self.sqlite.total_changes(), Answer(), self.sqlite.cursor()
 
         def note_columns(*_: object) -> bool:
@@ -99,16 +111,13 @@ class Twins:
             if sql.startswith("ALTER"):
                 # SQLite lets through the columns of a check that it makes for itself.
                 answer.columns = []
-            answer.changes = self.sqlite.total_changes() - before
+            if _WRITE.match(sql) and self.sqlite.total_changes() > before:
+                answer.changes = self.sqlite.changes()
         except apsw.Error as failure:
             refused = getattr(failure, "result", 0) in _CONSTRAINT_CODES
             answer = Answer(
                 error=((ConstraintViolation if refused else SqlError).code, str(failure))
             )
-            if self.sqlite.in_transaction:
-                self.sqlite.execute("ROLLBACK TO statement")
-        if self.sqlite.in_transaction:
-            self.sqlite.execute("RELEASE statement")
         return answer
 
     def ask_cluster(
@@ -120,7 +129,9 @@ class Twins:
         else:
             sent = [to_json(value) for value in params]
         try:
-            body = self.send({"sql": sql, "params": sent, "strategy": strategy})
+            body = self.send(
+                {"sql": sql, "params": sent, "strategy": strategy, "settings": self.settings}
+            )
         except QuorliteError as failure:
             return Answer(error=(failure.code, _PLACE_IN_TEXT.sub("", failure.message)))
         self.last_stats = body["stats"]
@@ -134,7 +145,9 @@ class Twins:
             "AND name NOT IN ('kv', 'sqlite_sequence', 'sqlite_stat1', 'sqlite_stat4') "
             "ORDER BY rowid DESC"
         )
+        self.configure(foreign_keys=False, recursive_triggers=False)
         self.script(*[f'DROP {kind} "{name}"' for kind, name in listed], "DELETE FROM kv")
+        self.configure(foreign_keys=True)
 
     def close(self) -> None:
         self.sqlite.close()

@@ -19,6 +19,8 @@ Each of its parts imports only those listed before it.
                       transaction.
     rebuild           Computes unique values and materialized views afresh, in the background.
     export            Reads tables in bulk, for backups, Dask and watchers.
+    services          Holds the pools and caches that statements share.
+    write_runner      Runs a write together with its triggers.
     statement_runner  Runs one attempt at one statement.
     tracking_runner   Does the same, and names the rows that it showed or overwrote.
     engine            Is the rest of a node's way in.

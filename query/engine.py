@@ -20,7 +20,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
-from quorlite.query.execute.session import StaleSchema, StatementSession
+from quorlite.query.execute.session import StaleSchema, StatementSession, rules_of
 from quorlite.query.parse.parameters import Parameters, bind
 from quorlite.query.parse.statement import LockWait, Statement, parse
 from quorlite.query.planner.statistics import Statistics
@@ -31,7 +31,8 @@ from quorlite.query.schema.model import Schema
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import ScratchPool
-from quorlite.query.statement_runner import Services, StatementRunner
+from quorlite.query.services import Services
+from quorlite.query.statement_runner import StatementRunner
 from quorlite.query.tracking_runner import Provenances, TrackingRunner
 from quorlite.query.write.schema_writes import ID_RANGE
 from quorlite.query.write.sequences import Sequences
@@ -157,7 +158,9 @@ class Engine:
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
         """Return the locks that a statement will need, if known, so that it can join a convoy."""
         schema = self._schemas.latest
-        compiled = self._services.compiled.get((schema, bound.statement))
+        compiled = self._services.compiled.get(
+            (schema, bound.statement, rules_of(bound.request.settings, schema))
+        )
         if compiled and compiled.target and compiled.target.table.id in schema.stale:
             return None
         if compiled and compiled.inline and _is_short(bound.request):

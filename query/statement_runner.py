@@ -1,19 +1,26 @@
 """Makes one attempt at one statement, on one version of the schema."""
 
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from random import Random
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import msgspec
 
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol.answers.plan import PlanMeasurement, Strategy
-from quorlite.protocol.errors import SqlError, Unavailable
-from quorlite.protocol.items import Item, size_of
-from quorlite.query.analysis.compile import CompiledStatement, check, compile_statement, perform
+from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.items import Values, size_of
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.analysis import foreign_key_check
+from quorlite.query.analysis.compile import (
+    CompiledStatement,
+    check,
+    compile_statement,
+    perform,
+    with_tables_of_triggers,
+)
 from quorlite.query.analysis.inline import INLINE_BYTES
-from quorlite.query.execute.fetch import PlannerContext, RowFetcher
+from quorlite.query.execute.fetch import RowFetcher
 from quorlite.query.execute.search_choice import SearchChoice, Searches
 from quorlite.query.execute.searcher import Searcher
 from quorlite.query.execute.session import StatementSession
@@ -22,34 +29,23 @@ from quorlite.query.parse.statement import DEFINITIONS, Statement, parse
 from quorlite.query.parse.tokens import find, folded, quoted
 from quorlite.query.parse.variables import Bindings
 from quorlite.query.planner import explain
-from quorlite.query.rebuild.rebuilder import Rebuilder
-from quorlite.query.schema.model import SEQUENCE_TABLE, Schema
+from quorlite.query.schema.model import SEQUENCE_TABLE
 from quorlite.query.schema.reindexing import covered_by
 from quorlite.query.schema.staleness import require_enabled
-from quorlite.query.scratch.caches import RecentlyUsed
-from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
+from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.search.compile import Search
 from quorlite.query.search.database import SearchDatabase
 from quorlite.query.search.descriptions import searches_in_words
 from quorlite.query.search.known_rows import NeedsBulk
+from quorlite.query.services import Services
 from quorlite.query.write.ddl import SchemaChange
-from quorlite.query.write.dml import Settle, buffer_writes, run_write
-from quorlite.query.write.key_deadlines import keep_deadlines
-from quorlite.query.write.sequences import HIGHEST_FOLLOWED, Sequences
+from quorlite.query.write.implicit_delete import delete_before_drop
+from quorlite.query.write.sequences import HIGHEST_FOLLOWED
+from quorlite.query.write_runner import WriteRunner, searching_only_utf8
 
-
-@dataclass(frozen=True)
-class Services:
-    """Holds what all of a node's statements share."""
-
-    pool: ScratchPool
-    planner_context: PlannerContext
-    sequences: Sequences
-    compiled: RecentlyUsed[tuple[Schema, Statement], CompiledStatement]
-    searches: RecentlyUsed[tuple[Schema, Statement], Searches]
-    random: Random
-    rebuilder: Rebuilder
+# Foreign keys ask the same few queries again and again.
+_parsed = lru_cache(maxsize=256)(parse)
 
 
 class StatementRunner:
@@ -79,6 +75,8 @@ class StatementRunner:
         return await self._evaluate(await self._compile(statement))
 
     async def _pragma(self, statement: Statement) -> Result:
+        if foreign_key_check.is_pragma(statement):
+            return await self._evaluate(await self._compile(foreign_key_check.as_query(statement)))
         await self._session.hold_schema()
         with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
 
@@ -93,6 +91,9 @@ class StatementRunner:
         change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
         if statement.verb == "REINDEX":
             await self._wait_for_rebuilds(statement)
+        await delete_before_drop(
+            self._session, statement, self._rows_of, lambda sql: self.run(parse(sql))
+        )
         created = await change.run()
         kv = self._session.schema.relations["kv"].table
         if statement.verb == "REINDEX" or kv.revision > self._session.schemas.latest.revision:
@@ -127,6 +128,14 @@ class StatementRunner:
         )
         await fetcher.fill(scratch)
 
+    async def _rows_of(
+        self, session: StatementSession, sql: str, values: list[SqlValue], strategy: Strategy | None
+    ) -> list[Values]:
+        """Run one of Quorlite's own queries in the transaction."""
+        room = 2 * session.cluster.limits.transaction_bytes
+        runner = StatementRunner(self._services, session, Parameters(values), strategy, room)
+        return (await runner.run(_parsed(sql))).decoded_rows()
+
     async def _compile(self, statement: Statement) -> CompiledStatement:
         """Compile a statement or find it in the cache, and note the tables that it relies on."""
         session, cache = self._session, self._services.compiled
@@ -136,24 +145,25 @@ class StatementRunner:
         if past or (isinstance(txn, Snapshot) and txn.version < session.schemas.latest_since):
             await session.use_snapshot_schema()
         schema = session.schema
-        compiled = cache.get((schema, statement))
+        compiled = cache.get(key := (schema, statement, session.rules))
         if compiled is None:
             with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:
-                compiled = await scratch.run(compile_statement, scratch, statement, schema)
-            cache.put((schema, statement), compiled, len(statement.text))
+                compiled = await scratch.run(
+                    compile_statement, scratch, statement, schema, session.rules
+                )
+            cache.put(key, compiled, len(statement.text))
         if compiled.reads_schema:
             await session.hold_schema()
             if session.schema.revision != schema.revision:
                 return await self._compile(statement)
             session.schema = schema
-        relations = [reference.relation for reference in compiled.shape.references]
-        for relation in (*relations, *filter(None, [compiled.target])):
-            if relation.derivation or relation is compiled.target:
-                session.require_fresh(relation)
-                require_enabled(relation)
+        relations, written = compiled.relations, compiled.effects.written
+        for relation in (*written, *(each for each in relations if each.derivation)):
+            session.require_fresh(relation)
+            require_enabled(relation)
         for relation in relations if past else ():
             await session.schemas.check_kept(relation, await session.version())
-        session.rely_on([*relations, *filter(None, [compiled.target])], compiled.views)
+        session.rely_on([*relations, *written], compiled.views)
         return compiled
 
     async def _evaluate(self, compiled: CompiledStatement) -> Result:
@@ -178,7 +188,7 @@ class StatementRunner:
                 await fetcher.plan_only()
             await session.verify()
         else:
-            result = result or await self._execute(compiled, fetcher)
+            result = result or await self._execute(compiled, fetcher, choice)
             result.declared_types = compiled.declared_types
         chosen = (
             explain.Choice(gets=searches_in_words(search, session.schema), searched=True)
@@ -194,7 +204,10 @@ class StatementRunner:
         return result
 
     def _searches(self, compiled: CompiledStatement) -> Searches:
-        cache, key = self._services.searches, (self._session.schema, compiled.statement)
+        cache, key = (
+            self._services.searches,
+            (self._session.schema, compiled.statement, self._session.rules),
+        )
         if (searches := cache.get(key)) is None:
             cache.put(key, searches := Searches.of(compiled), len(compiled.statement.text))
         return searches
@@ -210,32 +223,46 @@ class StatementRunner:
         pool = self._services.pool
         with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, session.schema) as database:
             database.last_write = session.context.last_write
-            database.prepare(search.definitions, target if search.reads_while_writing else None)
+            database.defer(database.show, search.definitions)
             claims = (search.claims, values) if search.claims else None
             searcher = Searcher(
                 session, compiled, database, claims, first_rows, choice.worth_in_rows
             )
             await searcher.open()
-            main = replace(compiled, sql=search.main.sql)
-            parameters = Parameters(search.main.bindings(values))
-            settle = partial(searcher.settle, search.main)
-            try:
-                if target is None:
-                    return await settle(partial(self._query, database, main, parameters, None))
-                finder = search.finder
-                loaded = await searcher.load_targets(finder, values) if finder else set()
-                return await self._write(database, main, parameters, loaded, settle)
-            except SqlError as failure:
-                # Such text cannot pass through a virtual table, though SQLite may only compare it.
-                if isinstance(failure.__cause__, UnicodeError):
-                    raise NeedsBulk("it has text that is not UTF-8") from None
-                raise
+            with searching_only_utf8():
+                if target:
+                    writer, searches = self._writer(compiled), self._searches(compiled)
+                    return await writer.in_search(database, searcher, search, searches)
+                main = replace(compiled, sql=search.main.sql)
+                parameters = Parameters(search.main.bindings(values))
+                query = partial(self._query, database, main, parameters, None)
+                return await searcher.settle(search.main, query)
 
-    async def _execute(self, compiled: CompiledStatement, fetcher: RowFetcher) -> Result:
-        session, services = self._session, self._services
-        purpose = Purpose.WRITE if compiled.target else Purpose.READ
-        with services.pool.borrow(purpose, session.schema) as scratch:
+    def _writer(self, compiled: CompiledStatement) -> WriteRunner:
+        return WriteRunner(
+            self._services, self._session, compiled, self._parameters, self._room, self._rows_of
+        )
+
+    async def _execute(
+        self, compiled: CompiledStatement, fetcher: RowFetcher, choice: SearchChoice
+    ) -> Result:
+        """Run a statement on real tables, into which its rows are fetched by key or in bulk."""
+        session, services, effects = self._session, self._services, compiled.effects
+        if effects.triggers:
+            with suppress(NeedsBulk):
+                writer, searches = self._writer(compiled), self._searches(compiled)
+                return await writer.with_searching_triggers(fetcher, choice, searches)
+            compiled = with_tables_of_triggers(compiled)
+            fetcher = RowFetcher(
+                session, services.planner_context, compiled, self._parameters, self._strategy
+            )
+        writes = bool(effects.written or effects.triggers)
+        with services.pool.borrow(
+            Purpose.WRITE if writes else Purpose.READ, session.schema
+        ) as scratch:
             scratch.last_write = session.context.last_write
+            # Its triggers will no longer be as the schema has them.
+            scratch.reusable &= not effects.triggers
             await fetcher.fill(scratch)
             if (
                 compiled.inline
@@ -245,44 +272,14 @@ class StatementRunner:
                 scratch.stay_on_loop(session.schema)
             if compiled.uses_sequences:
                 await self._load_sequences(scratch)
-            if compiled.target:
-                return await self._write(
-                    scratch, compiled, self._parameters, fetcher.loaded, scratch.run
-                )
+            if writes:
+                return await self._writer(compiled).run(scratch, fetcher.loaded)
             await session.verify()
             final_sql = fetcher.plan.final_sql if fetcher.plan else None
             result = await scratch.run(self._query, scratch, compiled, self._parameters, final_sql)
             if compiled.uses_sequences and compiled.statement.writes:
                 await self._store_sequences(scratch)
             return result
-
-    async def _write(
-        self,
-        scratch: ScratchDatabase,
-        compiled: CompiledStatement,
-        parameters: Parameters,
-        loaded: set[Item],
-        settle: Settle,
-    ) -> Result:
-        session, services, target = self._session, self._services, compiled.target
-        assert target
-        run = await run_write(
-            session, services.sequences, scratch, compiled, parameters, loaded, self._room, settle
-        )
-        result = run.result
-        if not compiled.statement.explain:
-            if target.autoincrement and None in run.writes.values():
-                await services.sequences.remember_highest(target)
-            if run.earlier_keys:
-                await keep_deadlines(session, run)
-            await buffer_writes(session, target, run.writes)
-            await session.transaction.lock_arrivals()
-            if run.failed_views:
-                await services.rebuilder.steps.disable(session, run.failed_views)
-            services.sequences.skip_past(target, run.highest_id)
-            services.planner_context.statistics.note_own_writes(target.table.id, result.changes)
-            session.note_write(result.last_insert_id, result.changes, result.changes)
-        return result
 
     def _query(
         self,

@@ -2,15 +2,11 @@
 
 from dataclasses import replace
 
-import msgspec
-
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import limits
 from quorlite.protocol.answers.data import ROW_NAME_BYTES, ShownRows
-from quorlite.protocol.items import Values
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Workers
-from quorlite.protocol.sql_values import from_json
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.key_columns import naming_parts
 from quorlite.query.analysis.provenance import Provenance, provenance_of
@@ -22,7 +18,8 @@ from quorlite.query.schema.model import Schema
 from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import Purpose
 from quorlite.query.scratch.results import Result, result_of
-from quorlite.query.statement_runner import Services, StatementRunner
+from quorlite.query.services import Services
+from quorlite.query.statement_runner import StatementRunner
 
 # A larger result is gone through off the event loop.
 QUICK_BYTES = 8 * limits.KIB
@@ -68,7 +65,7 @@ class TrackingRunner(StatementRunner):
         result = await self._evaluate(self._with_keys(running, provenance))
 
         def finish() -> list[bytes]:
-            rows = _decoded(result.rows)
+            rows = result.decoded_rows()
             if running is not compiled:
                 own = (row[: len(compiled.columns)] for row in rows)
                 result.rows = result_of(compiled.columns, own, room).rows
@@ -109,10 +106,3 @@ class TrackingRunner(StatementRunner):
         if tracker.knows_versions and tracker.newest:
             return tracker.newest
         return await self._session.cluster.council.snapshot()
-
-
-def _decoded(rows: bytes) -> list[Values]:
-    return [
-        tuple(map(from_json, row)) if dict in map(type, row) else row
-        for row in msgspec.json.decode(rows, type=list[Values])
-    ]

@@ -3,33 +3,34 @@
 SQLite's own compiler gives the errors, and its authorizer names the columns that are read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-
-import apsw
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from quorlite.protocol import fallbacks
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Values
+from quorlite.query.analysis import foreign_key_check
 from quorlite.query.analysis.analyzer import shape_of
+from quorlite.query.analysis.effects import Accesses, Effects, effects_of, names_in_statement
 from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
 from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
 from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
 from quorlite.query.analysis.scope import TableReference
 from quorlite.query.analysis.shape import Shape
-from quorlite.query.parse.statement import LockWait, Statement
-from quorlite.query.parse.syntax import UnrecognizedSyntax
+from quorlite.query.parse.statement import WRITES, LockWait, Statement, parse
+from quorlite.query.parse.syntax import UnrecognizedSyntax, parse_insert
 from quorlite.query.parse.tokens import (
-    Kind,
     Tokens,
     folded,
     tokenize,
-    walk,
     words,
 )
+from quorlite.query.parse.trigger_text import TriggerText
 from quorlite.query.schema.errors import place_of
+from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.database import ScratchDatabase
@@ -37,7 +38,6 @@ from quorlite.query.scratch.worker import Description
 
 _TEMPORARY_SCHEMA = ("sqlite_temp_master", "sqlite_temp_schema")
 _SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", *_TEMPORARY_SCHEMA, SEQUENCE_TABLE)
-_CHANGES = (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +55,12 @@ class CompiledStatement:
     declared_types: list[str | None]
     reads_schema: bool
     uses_sequences: bool
-    # This is the table that the statement writes.
+    # This is the table that the statement writes. A write of a view has only its effects.
     target: Relation | None
+    effects: Effects
+    # This is true if its triggers may fire themselves.
+    recursive: bool
     insertion: InsertWithIds | None
-    # This is true of an UPDATE that may delete the rows that are in its way.
-    replaces: bool
     # This is true if the statement is sure to be quick on a few small rows.
     inline: bool
     # This is true of an UPDATE of a primary key, a shard key or a unique value.
@@ -72,23 +73,16 @@ class CompiledStatement:
     exclusive: set[int]
     nowait: set[int]
 
+    @property
+    def writes_a_view(self) -> bool:
+        return self.target is None and bool(self.effects.triggers)
 
-class _Accesses:
-    """Collects the columns that SQLite's authorizer reports as read or changed."""
 
-    def __init__(self) -> None:
-        self.read: dict[str, set[str]] = {}
-        self.changed: list[tuple[str, str]] = []
+class Rules(NamedTuple):
+    """Holds the settings of a connection that bear on how a write is compiled."""
 
-    def observe(self, action: int, table: str, column: str) -> None:
-        if action == apsw.SQLITE_READ:
-            self.read.setdefault(folded(table), set()).add(folded(column))
-        elif action in _CHANGES:
-            self.changed.append((folded(table), folded(column)))
-
-    def target_in(self, schema: Schema) -> Relation | None:
-        changed = (schema.relations[name] for name, _ in self.changed if name in schema.relations)
-        return next(changed, None)
+    foreign_keys: bool = False
+    recursive_triggers: bool = False
 
 
 def check(scratch: ScratchDatabase, statement: Statement, sql: str | None = None) -> Description:
@@ -121,76 +115,72 @@ def _placing_errors(scratch: ScratchDatabase, statement: Statement, exact: bool)
 
 
 def compile_statement(
-    scratch: ScratchDatabase, statement: Statement, schema: Schema
+    scratch: ScratchDatabase, statement: Statement, schema: Schema, rules: Rules
 ) -> CompiledStatement:
     """Check and analyse a statement. It uses the scratch database, so call it through `run`.
 
     A table that the analysis cannot account for gets a reference with no filters, so that all its
     rows are fetched.
     """
-    accesses, sql = _Accesses(), statement.text
-    scratch.observer = accesses.observe
-    try:
-        columns = check(scratch, unlimited := without_limit(statement))
-        if unlimited is not statement:
-            sql = limited_by_subquery(statement, accesses.target_in(schema))
-            check(scratch, statement, sql)
-    finally:
-        scratch.observer = None
-    named = dict.fromkeys(_names(statement.tokens, schema, set()))
-    for name in accesses.read:
-        if name not in schema.sql_of and authorizer.refused_table(name):
-            raise Unsupported(f"Reading {name} is not supported.")
-
-    # Virtual tables such as json_each report writes of their own when they are first used.
-    changed = [change for change in accesses.changed if change[0] in schema.relations]
-    target = accesses.target_in(schema)
-    if target and not named.keys().isdisjoint(_TEMPORARY_SCHEMA):
+    fires = statement.verb in WRITES and not statement.restoring
+    triggers = fires and bool(schema.triggers_on)
+    foreign_keys = fires and rules.foreign_keys and any(foreign_keys_in(schema))
+    with scratch.firing(triggers, foreign_keys, rules.recursive_triggers):
+        sql, columns, accesses = _observed(scratch, statement, schema)
+    effects = effects_of(statement, accesses, schema, foreign_keys)
+    _refuse_unsupported(statement, accesses, effects, schema)
+    target = schema.relations.get(accesses.target or "")
+    if foreign_keys or effects.triggers:
+        # The rest of the analysis is of the statement's own reads and writes.
+        with scratch.firing(target is None, False, False):
+            accesses = _observed(scratch, statement, schema)[-1]
+    texts = (statement.tokens, *(tokenize(trigger.sql) for trigger in effects.triggers))
+    named = dict.fromkeys(n for tokens in texts for n in names_in_statement(tokens, schema, set()))
+    if effects.written and not named.keys().isdisjoint(_TEMPORARY_SCHEMA):
         raise Unsupported("Reading the temporary schema in a write is not supported.")
-    if target and target.derivation:
-        base = schema.by_id[target.derivation.base]
-        raise SqlError(
-            f"cannot modify {target.name} because it is a materialized view; write to {base.name}"
-        )
+    if foreign_key_check.TABLE in named:
+        for name, checked in foreign_key_check.columns_checked(statement, schema).items():
+            accesses.read.setdefault(name, set()).update(checked)
     insertion = None
     if target and statement.verb in ("INSERT", "REPLACE"):
         insertion = insertion_of(statement, target)
-    if target:
-        _refuse_setting_rowid(target, changed, insertion)
 
     replaces = bool(target and _may_replace(statement, schema.sql_of[folded(target.name)]))
     try:
-        shape = shape_of(statement, schema, replaces)
+        # A trigger too can give a row new values before the statement comes to it.
+        shape = shape_of(statement, schema, replaces or bool(effects.triggers or effects.linked))
         unaccounted = accesses.read.keys() - {
             folded(reference.relation.name) for reference in shape.references
         }
         if insertion:
             # The conflict clause and RETURNING read the rows that the insert itself fetches.
-            unaccounted -= {changed[0][0]}
+            unaccounted -= {accesses.target}
+        if foreign_key_check.TABLE in named:
+            unaccounted = set(accesses.read)
     except (UnrecognizedSyntax, RecursionError, IndexError) as failure:
         if isinstance(failure, IndexError):
             fallbacks.unexpected(Fallback.ANALYSIS, failure)
         else:
             fallbacks.expected(Fallback.ANALYSIS, str(failure))
-        shape, unaccounted = Shape(natural=True), set(named)
-    for name, relation in schema.relations.items() if unaccounted else ():
-        if name in unaccounted:
-            shape.flat = None
-            shape.references.append(TableReference(len(shape.references), relation, ""))
+        unaccounted = names_reached(statement.tokens, schema) | accesses.read.keys()
+        shape = Shape(natural=True)
+    if unaccounted:
+        shape = _with_whole(shape, (r for n, r in schema.relations.items() if n in unaccounted))
 
     relations = {reference.relation.table.id: reference.relation for reference in shape.references}
     own_tables = [name for name in named if name not in schema.sql_of]
     locked = [(_tables_in(clause.query, schema), clause.wait) for clause in statement.locking]
-    written = {target.table.id: target} if target else {}
+    whole_rows = {each.table.id for each in (*effects.written, *effects.read, *effects.linked)}
+    reached = {each.table.id: each for each in (*effects.read, *filter(None, [target]))}
     return CompiledStatement(
-        relations=[relation for _, relation in sorted((relations | written).items())],
-        exclusive=set(written).union(*(tables for tables, _ in locked)),
+        relations=[relation for _, relation in sorted((relations | reached).items())],
+        exclusive={each.table.id for each in effects.written}.union(*(t for t, _ in locked)),
         nowait={table for tables, wait in locked if wait is LockWait.NOWAIT for table in tables},
         statement=statement,
         sql=insertion.text if insertion else sql,
         shape=shape,
         slots={
-            table: _slots(relation, accesses, shape, relation is target)
+            table: _slots(relation, accesses, shape, table in whole_rows)
             for table, relation in relations.items()
         },
         views=[schema.views[name] for name in named if name in schema.views],
@@ -202,39 +192,95 @@ def compile_statement(
         uses_sequences=SEQUENCE_TABLE in named
         and any(r.autoincrement for r in schema.relations.values()),
         target=target,
+        effects=effects,
+        recursive=rules.recursive_triggers,
         insertion=insertion,
-        replaces=replaces,
         inline=len(statement.parameters) <= INLINE_CHARACTERS
+        and not effects.triggers
         and is_quick(scratch, schema, sql, shape, target, named),
-        sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, changed)),
+        sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, effects)),
         spares_disabled_columns=bool(
-            target and statement.verb != "DELETE" and _spares_disabled(target, accesses, shape)
+            target
+            and statement.verb != "DELETE"
+            and not effects.triggers
+            and _spares_disabled(target, accesses, shape)
         ),
     )
 
 
-def _refuse_setting_rowid(
-    target: Relation, changed: list[tuple[str, str]], insertion: InsertWithIds | None
+def with_tables_of_triggers(compiled: CompiledStatement) -> CompiledStatement:
+    """Return a write for which every table that its triggers read is fetched whole."""
+    read = compiled.effects.read
+    slots = compiled.slots | {relation.table.id: relation.slots for relation in read}
+    return replace(compiled, shape=_with_whole(compiled.shape, read), slots=slots)
+
+
+def _with_whole(shape: Shape, relations: Iterable[Relation]) -> Shape:
+    numbered = enumerate(relations, len(shape.references))
+    added = [TableReference(number, relation, "") for number, relation in numbered]
+    return replace(shape, references=shape.references + added, flat=None) if added else shape
+
+
+def _observed(
+    scratch: ScratchDatabase, statement: Statement, schema: Schema
+) -> tuple[str, Description, Accesses]:
+    """Compile a statement, and return the SQL that stands for it, its columns and its accesses."""
+    accesses, sql = Accesses(schema), statement.text
+    scratch.observer = accesses.observe
+    try:
+        columns = check(scratch, unlimited := without_limit(statement))
+        if unlimited is not statement:
+            if accesses.target in schema.views:
+                raise Unsupported("ORDER BY and LIMIT are not supported on a write to a view.")
+            sql = limited_by_subquery(statement, schema.relations.get(accesses.target or ""))
+            check(scratch, statement, sql)
+    finally:
+        scratch.observer = None
+    return sql, columns, accesses
+
+
+def _refuse_unsupported(
+    statement: Statement, accesses: Accesses, effects: Effects, schema: Schema
 ) -> None:
-    """Refuse a write that chooses a rowid, if no key of the table could keep that unique."""
-    if target.rowid_index is None and target.rowid_slot is not None:
-        sets_rowid = any(column not in ("", *target.declared_names) for _, column in changed)
-        if sets_rowid or (insertion and insertion.names_rowid):
-            raise Unsupported(
-                f"Setting the rowid of {target.name} is not supported, since the table is "
-                "keyed by other columns."
+    """Refuse what SQLite has accepted of a statement or its triggers, and cannot be done here."""
+    for name in (*accesses.read, *accesses.read_by_triggers):
+        if name not in schema.sql_of and authorizer.refused_table(name):
+            raise Unsupported(f"Reading {name} is not supported.")
+    if effects.triggers and any(name == SEQUENCE_TABLE for _, name, _ in accesses.changed):
+        raise Unsupported(f"A trigger may not write {SEQUENCE_TABLE}.")
+    parts = (text for trigger in effects.triggers for text in TriggerText(trigger.sql).statements)
+    inserts = [s for s in (statement, *map(parse, parts)) if s.verb in ("INSERT", "REPLACE")]
+    for table in effects.written:
+        if table.derivation:
+            raise SqlError(
+                f"cannot modify {table.name} because it is a materialized view; write to "
+                f"{schema.base_of(table).name}"
             )
+        if table.rowid_index is None and table.rowid_slot is not None:
+            _refuse_setting_rowid(table, effects, inserts)
 
 
-def _spares_disabled(target: Relation, accesses: _Accesses, shape: Shape) -> bool:
+def _refuse_setting_rowid(table: Relation, effects: Effects, inserts: list[Statement]) -> None:
+    """Refuse a write that chooses a rowid, since no key of the table could keep that unique."""
+    name = folded(table.name)
+    own = (each for each in inserts if parse_insert(each.tokens, each.verb_place).target == name)
+    sets_rowid = not effects.assigned.get(name, set()) <= table.declared_names.keys()
+    if sets_rowid or any(insertion_of(insert, table).names_rowid for insert in own):
+        raise Unsupported(
+            f"Setting the rowid of {table.name} is not supported, since the table is keyed by "
+            "other columns."
+        )
+
+
+def _spares_disabled(target: Relation, accesses: Accesses, shape: Shape) -> bool:
     disabled = {name for name, field in target.declared_names.items() if field.is_disabled}
     read = accesses.read.get(folded(target.name), set()) | shape.using
     return bool(disabled) and disabled.isdisjoint(read) and not shape.natural
 
 
-def _sets_a_key(target: Relation, changed: list[tuple[str, str]]) -> bool:
+def _sets_a_key(target: Relation, effects: Effects) -> bool:
     parts = (*target.key, *(part for unique in target.uniques for part in unique.parts))
-    fields = (target.by_name.get(column) for _, column in changed)
+    fields = (target.by_name.get(column) for column in effects.assigned[folded(target.name)])
     return not {part.slot for part in parts}.isdisjoint(field.slot for field in fields if field)
 
 
@@ -245,19 +291,9 @@ def _may_replace(statement: Statement, table_sql: str) -> bool:
     return by_default or opening == ("UPDATE", "OR", "REPLACE")
 
 
-def _names(tokens: Tokens, schema: Schema, views_seen: set[str]) -> Iterator[str]:
-    """Yield everything that could be a table's name, here and in the views that could be meant."""
-    for token in walk(tokens):
-        if token.kind in (Kind.WORD, Kind.QUOTED, Kind.STRING):
-            yield (name := token.name)
-            if name in schema.views and name not in views_seen:
-                views_seen.add(name)
-                yield from _names(tokenize(schema.sql_of[name]), schema, views_seen)
-
-
 def names_reached(tokens: Tokens, schema: Schema) -> set[str]:
     """Return all that could be a table's or a function's name, here and in any views named."""
-    return set(_names(tokens, schema, set()))
+    return set(names_in_statement(tokens, schema, set()))
 
 
 def _tables_in(query: Tokens, schema: Schema) -> set[int]:
@@ -265,7 +301,7 @@ def _tables_in(query: Tokens, schema: Schema) -> set[int]:
     return {schema.relations[name].table.id for name in names if name in schema.relations}
 
 
-def _slots(relation: Relation, accesses: _Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:
+def _slots(relation: Relation, accesses: Accesses, shape: Shape, changed: bool) -> tuple[int, ...]:
     """Return the slots of a table that the scratch database needs for the statement."""
     read = accesses.read.get(folded(relation.name))
     # INSERT ... SELECT * can copy a table without the authorizer's hearing of it.

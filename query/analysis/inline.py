@@ -25,6 +25,8 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
     tokens = statement.tokens
     if statement.explain or statement.restoring or not statement.waits_for_locks:
         return None
+    if compiled.effects.linked or compiled.effects.may_fail_partly:
+        return None
     if target and target.autoincrement and statement.verb != "INSERT":
         return None
     if compiled.insertion:

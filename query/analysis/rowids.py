@@ -1,15 +1,15 @@
 """Rewrites an INSERT to ask for its rows' ids, which a scratch database would otherwise pick."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.syntax import COMPOUNDS, Insert, parse_insert, take_with
 from quorlite.query.parse.tokens import Kind, Tokens, find, quoted, source_text, split, walk
 from quorlite.query.schema.model import GENERATED, Relation
 
-# This function takes the row's place in a VALUES list, or else NULL. SQLite may ask twice for one
-# row's id.
+# This function takes a table's id, and the row's place in the statement's own VALUES or else NULL.
+# SQLite may ask twice for the id of a row that is alone there.
 NEXT_ID = "quorlite_next_id"
 _SOURCE = '"quorlite source"'
 
@@ -26,7 +26,9 @@ class InsertWithIds:
     names_rowid: bool
 
 
-def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
+def insertion_of(
+    statement: Statement, relation: Relation, in_trigger: bool = False
+) -> InsertWithIds:
     """Rewrite an INSERT so that each row without a rowid calls `NEXT_ID`."""
     text, verb = statement.text, statement.tokens[statement.verb_place]
     opening = text[: verb.end]
@@ -46,7 +48,7 @@ def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
     names = [quoted(field.name) for field in fields]
     if place is None:
         names.append(quoted(relation.by_slot[relation.rowid_slot].name))
-    source, ids = _source(text, insert, len(fields), place)
+    source, ids = _source(text, insert, len(fields), place, relation.table.id, in_trigger)
     head = opening + text[verb.end : insert.head[-1].end]
     tail = text[insert.tail[0].start :] if insert.tail else ""
     # A backup's rowids are unique even where no key would show it.
@@ -54,23 +56,28 @@ def insertion_of(statement: Statement, relation: Relation) -> InsertWithIds:
     return InsertWithIds(f"{head} ({', '.join(names)}) {source} {tail}", ids, names_rowid)
 
 
-def _source(text: str, insert: Insert, width: int, place: int | None) -> tuple[str, int]:
+def _source(
+    text: str, insert: Insert, width: int, place: int | None, table: int, in_trigger: bool
+) -> tuple[str, int]:
     """Return an INSERT's VALUES or query with ids added, and how many it is sure to take.
 
     `place` is that of the rowid among the `width` columns that the user gave, if it is one.
     """
-    source = insert.source
+    source, next_id = insert.source, f"{NEXT_ID}({table}, NULL)"
     if not source:
-        return f"VALUES ({NEXT_ID}(0))", 1
+        return f"VALUES ({NEXT_ID}({table}, 0))", 1
     if source[0].keyword == "VALUES" and all(token.word in ("", ",") for token in source[1:]):
         # SQLite would add each bare number to a list that it searches for every call in any row.
-        calls = (f"{NEXT_ID}(abs({number}))" for number in count())
+        numbered = (f"{NEXT_ID}({table}, abs({number}))" for number in count())
+        calls = repeat(next_id) if in_trigger else numbered
         rows = [_row(text, row.items, place, next(calls)) for row in source[1::2]]
+        if in_trigger and len(rows) == 1:
+            return f"SELECT {rows[0][1:-1]} WHERE 1", 0
         return "VALUES " + ", ".join(rows), len(rows) if place is None else 0
     columns = [f"c{number}" for number in range(width)]
-    results = [*columns, f"{NEXT_ID}(NULL)"] if place is None else list(columns)
+    results = [*columns, next_id] if place is None else list(columns)
     if place is not None:
-        results[place] = f"coalesce(c{place}, {NEXT_ID}(NULL))"
+        results[place] = f"coalesce(c{place}, {next_id})"
     # The OFFSET keeps SQLite from merging the two, so that ids follow the query's ORDER BY.
     return (
         f"WITH {_SOURCE} ({', '.join(columns)}) AS ({_untyped(text, source, width)}) "

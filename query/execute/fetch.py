@@ -258,6 +258,7 @@ class RowFetcher:
             if reference.relation.table.id not in context.created
         ]
         slots, unsettled, opaque, changing = {}, set(), set(), set()
+        written = {relation.table.id for relation in compiled.effects.written}
         for reference in references:
             table = reference.relation.table
             slots[reference.number] = compiled.slots[table.id]
@@ -265,7 +266,7 @@ class RowFetcher:
                 slots[reference.number] = tuple(
                     range(context.altered.get(table.id, len(table.columns)))
                 )
-            changed = reference.relation is compiled.target and not reference.target
+            changed = table.id in written and not reference.target
             if changed or table.id in self._own_writes:
                 unsettled.add(reference.number)
             if changed and not compiled.shape.reads_first:

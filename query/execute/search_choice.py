@@ -17,7 +17,7 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.statement import LockWait
 from quorlite.query.scratch.database import Purpose, ScratchPool
-from quorlite.query.search.compile import Search, compile_search, indexes_chosen
+from quorlite.query.search.compile import Search, SearchSql, compile_search, indexes_chosen
 from quorlite.query.search.database import SearchDatabase
 from quorlite.query.search.expressions import Constant, constants_of
 from quorlite.query.search.known_rows import NeedsBulk
@@ -36,6 +36,8 @@ class Searches:
     variants: dict[frozenset[tuple[int, Constant]], Search | tuple[str, bool]] = field(
         default_factory=dict
     )
+    # This has a write's plan with its triggers, or why they cannot search, by the write's SQL.
+    with_triggers: dict[str, SearchSql | tuple[str, bool]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, compiled: CompiledStatement) -> "Searches":
@@ -59,7 +61,9 @@ class SearchChoice:
         self._fetcher = fetcher
         # Only a search can pass by a row that is locked.
         self._forced = strategy == "index" or not compiled.statement.waits_for_locks
-        self.applies = self._forced or not (strategy or fetcher.by_key)
+        self.applies = not compiled.writes_a_view and (
+            self._forced or not (strategy or fetcher.by_key)
+        )
 
     async def search(self, pool: ScratchPool, searches: Searches) -> Search:
         """Return the statement's search, or raise `NeedsBulk` if it is not worth trying."""

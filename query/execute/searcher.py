@@ -12,7 +12,7 @@ from quorlite.coordinator.transaction import MOST_RANGE_ROWS, Transaction
 from quorlite.nodes.index_reads import Unindexed
 from quorlite.protocol import limits
 from quorlite.protocol.errors import DataLost, QuorliteError
-from quorlite.protocol.items import Item, Row, Span, size_of
+from quorlite.protocol.items import Item, Row, Span, Values, size_of
 from quorlite.protocol.messages import RangeRead, ReadRanges
 from quorlite.protocol.runtime import Result
 from quorlite.protocol.sql_values import SqlValue
@@ -23,7 +23,14 @@ from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import REUSABLE_BYTES
 from quorlite.query.search.compile import SearchSql
 from quorlite.query.search.database import Chance, SearchDatabase
-from quorlite.query.search.known_rows import KnownRows, NeedsBulk, RangeUse, Run
+from quorlite.query.search.known_rows import (
+    FREE_STEPS,
+    STEPS_PER_ROW,
+    KnownRows,
+    NeedsBulk,
+    RangeUse,
+    Run,
+)
 from quorlite.replication.placement import Group
 from quorlite.replication.ranges import read_ranges
 
@@ -31,8 +38,6 @@ from quorlite.replication.ranges import read_ranges
 FREE_ROWS = 1000
 MOST_BYTES = 32 * limits.MIB
 MOST_FETCHES = 100
-# A run may go through its rows this often, as in a nested loop.
-FREE_STEPS, STEPS_PER_ROW = 20_000, 10
 # A loop that may stop early and has no LIMIT begins with this many rows. Later pages grow.
 FIRST_PAGE, NEXT_PAGE, PAGE_GROWTH = 4, 32, 3
 # Others may lock the first rows of a queue between this node's reading and locking them.
@@ -53,6 +58,8 @@ class Searcher:
     ) -> None:
         """`worth_in_rows` says how many rows may be fetched before the bulk plan is cheaper."""
         self.tables: dict[int, KnownRows] = {}
+        # In the last run that counted, triggers looked for these rows in order to change them.
+        self.wanted: dict[Item, Values] = {}
         self._session = session
         self._compiled = compiled
         self._database = database
@@ -94,8 +101,16 @@ class Searcher:
         if whole or not isinstance(txn, Transaction):
             self._at = await session.version()
 
-    async def settle(self, sql: SearchSql, job: Callable[[], Result]) -> Result:
-        """Run a job that executes `sql` until a run counts, and give that run's result or error."""
+    async def settle(
+        self,
+        sql: SearchSql,
+        job: Callable[[], Result],
+        is_trial: Callable[[Result], bool] | None = None,
+    ) -> Result:
+        """Run a job that executes `sql` until a run counts, and give that run's result or error.
+
+        A result that `is_trial` is given at once, with nothing fetched or locked for it.
+        """
         while True:
             run, failure = Run(self.tables, FREE_STEPS + STEPS_PER_ROW * self._rows), None
             try:
@@ -103,8 +118,12 @@ class Searcher:
             except QuorliteError as error:
                 # It may be for want of a row, or about one that has changed.
                 failure = error
+            if not failure and is_trial and is_trial(result):
+                return result
             if await self._stands(run):
                 break
+        used = (item for item in run.items_of(run.wanted) if item in run.uses[item.table].items)
+        self.wanted = {item: self.tables[item.table].values_of(item) or () for item in used}
         if failure:
             raise failure
         return result

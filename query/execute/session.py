@@ -21,6 +21,7 @@ from quorlite.protocol.errors import LockNotAvailable, TooLarge
 from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import Settings
+from quorlite.query.analysis.compile import Rules
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
@@ -29,6 +30,12 @@ from quorlite.query.scratch.results import Work
 from quorlite.replication.placement import has_majority
 
 _DEFAULT_SETTINGS = Settings()
+
+
+def rules_of(settings: Settings | None, schema: Schema) -> Rules:
+    settings = settings or _DEFAULT_SETTINGS
+    chosen = settings.foreign_keys
+    return Rules(schema.foreign_keys if chosen is None else chosen, settings.recursive_triggers)
 
 
 class StaleSchema(Exception):
@@ -88,8 +95,11 @@ class StatementSession:
 
     @property
     def enforces_foreign_keys(self) -> bool:
-        chosen = self.settings.foreign_keys
-        return self.schema.foreign_keys if chosen is None else chosen
+        return self.rules.foreign_keys
+
+    @property
+    def rules(self) -> Rules:
+        return rules_of(self.settings, self.schema)
 
     @property
     def work(self) -> Work:

@@ -49,6 +49,8 @@ class Relaxed(Flag):
     PRIMARY = auto()
     # Disabled generated columns that no constraint needs are NULL, for a write that reads none.
     UNREAD = auto()
+    # A table that is WITHOUT ROWID has one, by which a row that has just changed can be read.
+    ROWID = auto()
 
     CONSTRAINTS = GENERATED | INDEXES | NOT_NULL | TYPES | UNIQUE | PRIMARY
 
@@ -87,7 +89,12 @@ class Relaxation:
         """Give the CREATE statements of the table and its indexes."""
         table, relation = self._table, self._relation
         edits = [c.replaced_by(new) for c in table.clauses if (new := self._instead_of(c))]
-        options = ["WITHOUT ROWID"] * ("WITHOUT" in table.options and not self._keyless)
+        gains_rowid = self._keyless or Relaxed.ROWID in self._relaxed
+        options = ["WITHOUT ROWID"] * ("WITHOUT" in table.options and not gains_rowid)
+        if Relaxed.ROWID in self._relaxed:
+            # An INTEGER PRIMARY KEY would become that rowid.
+            named = (tokens[1] for tokens in table.columns.values() if tokens[1:])
+            edits += [Edit(t.start, t.end, " INT ") for t in named if t.name == "integer"]
         if "STRICT" in table.options and Relaxed.TYPES in self._relaxed:
             # Outside STRICT, ANY would turn text that looks like a number into one.
             types = (tokens[1] for tokens in table.columns.values())

@@ -7,8 +7,8 @@ from quorlite.query.schema.inert_columns import LOADING
 from quorlite.query.schema.model import REFUSE
 
 READING_PRAGMAS = word_set("""
-    collation_list foreign_key_list function_list index_info index_list index_xinfo table_info
-    table_list table_xinfo
+    collation_list foreign_key_check foreign_key_list function_list index_info index_list
+    index_xinfo table_info table_list table_xinfo
 """)
 _OFF = ("0", "off", "no", "false")
 _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes", LOADING, REFUSE)

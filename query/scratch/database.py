@@ -47,6 +47,8 @@ class Purpose(Enum):
     READ = "read"
     WRITE = "write"
     SEARCH = "search"
+    # The write's own tables are real, and its triggers search virtual ones.
+    TRIGGERS = "triggers"
 
 
 class ScratchDatabase(Worker):
@@ -68,7 +70,7 @@ class ScratchDatabase(Worker):
         # This SQLite lacks these functions, which have been defined only so that SQL compiles.
         self.stand_ins: set[str] = set()
         # The observer is told of everything that the user's SQL does, as it is compiled.
-        self.observer: Callable[[int, str, str], None] | None = None
+        self.observer: Callable[[int, str, str, str], None] | None = None
         # A borrower keeps here what it has set up on the connection, for the next one to use.
         self.equipment: Any = None
         # These are the values of last_insert_rowid() and changes(), once there has been a write.
@@ -169,11 +171,39 @@ class ScratchDatabase(Worker):
             self._guarding = False
             self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, before)
 
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Let Quorlite's own SQL run in the midst of the user's."""
+        guarding, self._guarding = self._guarding, False
+        try:
+            yield
+        finally:
+            self._guarding = guarding
+
+    @contextmanager
+    def firing(self, triggers: bool, foreign_keys: bool, recursive: bool) -> Iterator[None]:
+        """Turn triggers and foreign keys on for a block. Each switch expires all compiled SQL."""
+        connection = self.connection
+        switches = [apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER] * triggers
+        switches += [apsw.SQLITE_DBCONFIG_ENABLE_FKEY] * foreign_keys
+
+        def turn(on: bool) -> None:
+            for switch in switches:
+                connection.config(switch, int(on))
+            if triggers and recursive:
+                connection.pragma("recursive_triggers", on)
+
+        turn(True)
+        try:
+            yield
+        finally:
+            turn(False)
+
     def _set_up(self) -> None:
         connection = self.connection
         connection.execute(
             f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = MEMORY;"
-            "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = ON;"
+            "PRAGMA foreign_keys = OFF; PRAGMA recursive_triggers = OFF;"
         ).fetchall()
         connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
         # Loading rows must fire nothing. Temporary triggers are not affected.
@@ -193,7 +223,12 @@ class ScratchDatabase(Worker):
         return self.last_write[place]
 
     def _authorize(
-        self, action: int, first: str | None, second: str | None, database: str | None, _: object
+        self,
+        action: int,
+        first: str | None,
+        second: str | None,
+        database: str | None,
+        within: str | None,
     ) -> int:
         # SQLite tests an added column's constraints with this PRAGMA.
         own_check = self._altering and (action, first) == (apsw.SQLITE_PRAGMA, "quick_check")
@@ -204,7 +239,7 @@ class ScratchDatabase(Worker):
         if second == "ROWID":
             self.stored.check_rowid_is_known(first or "")
         if self.observer:
-            self.observer(action, first or "", second or "")
+            self.observer(action, first or "", second or "", within or "")
         return apsw.SQLITE_OK
 
 

@@ -11,7 +11,7 @@ from quorlite.protocol.answers.data import OverwrittenRows, ShownRows
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values
-from quorlite.protocol.sql_values import to_json
+from quorlite.protocol.sql_values import from_json, to_json
 
 _encoder = msgspec.json.Encoder()
 
@@ -42,6 +42,12 @@ class Result:
     declared_types: Sequence[str | None] = ()
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
+
+    def decoded_rows(self) -> list[Values]:
+        return [
+            tuple(map(from_json, row)) if dict in map(type, row) else row
+            for row in msgspec.json.decode(self.rows, type=list[Values])
+        ]
 
     def encode(self, version: bytes, work: Work) -> bytes:
         return _encoder.encode(

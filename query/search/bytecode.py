@@ -28,8 +28,13 @@ class Instruction(NamedTuple):
     p5: int
 
 
-def instructions(listing: Iterable[tuple[Any, ...]]) -> list[Instruction]:
-    return [Instruction(*row[:7]) for row in listing]
+def programs(listing: Iterable[tuple[Any, ...]]) -> list[list[Instruction]]:
+    """Return a statement's own program, and then those of its triggers."""
+    found: list[list[Instruction]] = []
+    for row in listing:
+        found += [[]] * (row[0] == 0)
+        found[-1].append(Instruction(*row[:7]))
+    return found
 
 
 def _filters(program: list[Instruction]) -> list[Instruction]:

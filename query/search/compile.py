@@ -6,26 +6,22 @@ from dataclasses import dataclass, field, replace
 
 import apsw
 
-from quorlite.protocol.sql_lexer import replace_parameters
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.analysis.analyzer import shape_of
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.scope import Limit
-from quorlite.query.parse.definition_text import Edit, edited
-from quorlite.query.parse.statement import LockWait, parse
-from quorlite.query.parse.syntax import UnrecognizedSyntax, parse_insert
-from quorlite.query.parse.tokens import Kind, find, folded, is_query, tokenize, walk
+from quorlite.query.parse.statement import LockWait
+from quorlite.query.parse.syntax import UnrecognizedSyntax
+from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Schema
 from quorlite.query.scratch.database import ScratchDatabase
-from quorlite.query.search import bytecode, rewriting
+from quorlite.query.search import rewriting
 from quorlite.query.search.access import Access, Hints
-from quorlite.query.search.columns import Column
 from quorlite.query.search.database import SearchDatabase, virtual_table
 from quorlite.query.search.exceptions import check_searchable
-from quorlite.query.search.expressions import Constant, index_edits
+from quorlite.query.search.expressions import Constant
 from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.search.membership import with_lookups
-from quorlite.query.search.pushdown import with_conditions_pushed_down
+from quorlite.query.search.planner import Planner, view_parts, with_anonymous_parameters
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,6 @@ class Search:
     # This finds the rows of an UPDATE or a DELETE.
     finder: SearchSql | None = None
     limits: list[Limit] = field(default_factory=list)
-    # This is true of a write whose subqueries would see the rows that it has changed so far.
-    reads_while_writing: bool = False
     # This finds the rows that a SKIP LOCKED query returns, so that it locks no others.
     claims: SearchSql | None = None
 
@@ -124,15 +118,15 @@ class _Compiler:
         self._schema: Schema = database.schema
         self._compiled = compiled
         self._values = values
-        self._constants = constants
         self._preferred = preferred
-        self._limits: list[Limit] = []
+        self._planner = Planner(database, constants, only_virtual=compiled.target is None)
+        self._limits = self._planner.limits
 
     def search(self) -> Search:
         compiled = self._compiled
         statement = compiled.statement
         relations = compiled.relations
-        check_searchable(compiled, self._schema)
+        check_searchable(compiled, [statement.tokens], relations, self._schema)
         definitions = [virtual_table(relation, skipping=False) for relation in relations]
         if any(clause.wait is LockWait.SKIP_LOCKED for clause in statement.locking):
             definitions += [virtual_table(relation, skipping=True) for relation in relations]
@@ -150,49 +144,20 @@ class _Compiler:
 
     def _search(self, text: str) -> Search:
         compiled, target = self._compiled, self._compiled.target
-        statement = compiled.statement
         if target is None:
             return Search([], self._planned(text), limits=self._limits)
         if compiled.insertion:
             main = self._planned(rewriting.insert_into_real_table(text, target))
-            tail = parse_insert(statement.tokens, statement.verb_place).tail
-            return Search([], main, None, self._limits, any(map(is_query, walk(tail))))
+            return Search([], main, None, self._limits)
         finding, changing = rewriting.finder_and_change(text, target, self._schema)
         finder = self._planned(finding)
         # The write's own program may hide a comparison in a search of the real table.
         change = self._planned(changing, finder.hints)
-        return Search([], change, finder, self._limits, reads_while_writing=True)
+        return Search([], change, finder, self._limits)
 
     def _view(self, name: str) -> str:
-        head, query = self._view_parts(name)
-        return f"CREATE TEMP {head} {self._with_hidden_columns(query)}"
-
-    def _view_parts(self, name: str) -> tuple[str, str]:
-        """Return a view's definition from VIEW through AS, and its query."""
-        sql = self._schema.sql_of[name]
-        tokens = tokenize(sql)
-        start = tokens[find(tokens, "AS") + 1].start
-        return sql[tokens[1].start : start], rewriting.on_virtual_tables(
-            parse(sql[start:]), self._schema
-        )
-
-    def _view_query(self, name: str) -> str | None:
-        head, query = self._view_parts(name)
-        return None if any(token.kind is Kind.GROUP for token in tokenize(head)) else query
-
-    def _with_hidden_columns(self, text: str) -> str:
-        with suppress(UnrecognizedSyntax):
-            if any(relation.computes for relation in self._schema.relations.values()):
-                text = with_conditions_pushed_down(text, self._schema, self._view_query)
-        statement = parse(text)
-        edits: list[Edit] = []
-        # What cannot be analysed still runs, though by ordinary indexes alone.
-        with suppress(UnrecognizedSyntax):
-            shape = shape_of(statement, self._schema, replaces=False)
-            for scope in shape.scopes:
-                edits += index_edits(text, shape, scope, self._database.columns_of, self._constants)
-                self._limits += filter(None, [scope.bounds()])
-        return edited(statement.text, edits)
+        head, query = view_parts(name, self._schema)
+        return f"CREATE TEMP {head} {self._planner.with_hidden_columns(query)}"
 
     def _planned(self, text: str, known: Hints | None = None) -> SearchSql:
         planned = self._planned_as_written(text, known)
@@ -202,39 +167,7 @@ class _Compiler:
         return planned
 
     def _planned_as_written(self, text: str, known: Hints | None) -> SearchSql:
-        places: list[int] = []
-
-        def anonymous(spelling: str, number: int) -> str:
-            places.append(number)
-            return "? "
-
-        sql = replace_parameters(self._with_hidden_columns(text), anonymous)
+        sql, places = with_anonymous_parameters(self._planner.with_hidden_columns(text))
         bindings = [self._values[place - 1] for place in places]
-        # An automatic index would hide its comparisons too.
-        self._database.execute("PRAGMA automatic_index = OFF")
-        try:
-            program = self._program(sql, bindings, Hints(scans_only=True))
-        finally:
-            self._database.execute("PRAGMA automatic_index = ON")
-        converted, mixed = bytecode.odd_comparisons(program, self._column)
-        known = known or Hints()
-        hints = Hints(self._preferred, converted.union(known.converted), mixed.union(known.mixed))
-        return SearchSql(sql, places, hints, bytecode.loops_of(self._program(sql, bindings, hints)))
-
-    def _column(self, table: int, number: int) -> Column:
-        return self._database.columns_of(self._schema.by_id[table]).at(number)
-
-    def _program(
-        self, sql: str, bindings: list[SqlValue], hints: Hints
-    ) -> list[bytecode.Instruction]:
-        # The listing shows a blob literal as text, which need not be UTF-8.
-        tokens = tokenize(sql) if "x'" in sql.lower() else []
-        blobs = [token for token in walk(tokens) if token.kind is Kind.BLOB]
-        sql = edited(sql, [Edit(token.start, token.end, "x''") for token in blobs])
-        self._database.module.hints = hints
-        listing = self._database.execute(sql, bindings, explain=1)
-        program = bytecode.instructions(listing)
-        # A real table has no rows here but those that a write changes.
-        if self._compiled.target is None and any(step.opcode == "OpenRead" for step in program):
-            raise NeedsBulk("it names a real table")
-        return program
+        hints = replace(known or Hints(), preferred=self._preferred)
+        return SearchSql(sql, places, *self._planner.loops(sql, bindings, hints))

@@ -7,7 +7,7 @@ named as `main`, since SQLite can test its constraints and report its changes on
 import secrets
 import threading
 from collections.abc import Iterable
-from hashlib import blake2b
+from hashlib import shake_128
 
 import apsw
 from msgspec import msgpack
@@ -15,6 +15,7 @@ from msgspec import msgpack
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Workers
+from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.relaxing import Relaxed
@@ -29,6 +30,10 @@ _MODULE = "quorlite"
 CHOSEN = "quorlite_chosen"
 # This function packs its arguments into one value, for a condition to carry them to a cursor.
 PACK = "quorlite_pack"
+# This function takes the handle of a row that a trigger is about to change.
+WANTED = "quorlite_wanted"
+# The virtual tables that triggers read have this before their names.
+TRIGGERS_PREFIX = "quorlite search "
 # A run that has missed rows could go on for ever. It gets this many more checks of its progress.
 CHECKS_AFTER_A_MISS = 10
 
@@ -64,9 +69,11 @@ class _UnshadowedRows(StoredRows):
 
     def relax(self, schema: Schema, relation: Relation, more: Relaxed) -> None:
         table = f"temp.{quoted(relation.name)}"
-        self._connection.execute(f"DROP TABLE {table}")
+        if is_shown := self._connection.table_exists("temp", relation.name):
+            self._connection.execute(f"DROP TABLE {table}")
         super().relax(schema, relation, more)
-        self._connection.execute(f"CREATE VIRTUAL TABLE {table} USING {_MODULE}")
+        if is_shown:
+            self._connection.execute(virtual_table(relation, skipping=False))
 
 
 class SearchDatabase(ScratchDatabase):
@@ -75,8 +82,10 @@ class SearchDatabase(ScratchDatabase):
     def __init__(self, purpose: Purpose, workers: Workers, longest_value: int) -> None:
         super().__init__(purpose, workers, longest_value, vfs="quorlite-clock")
         self.stored = _UnshadowedRows(self.connection, checking=True)
-        self.module = Module(lambda name: self.columns_of(self.schema.relations[folded(name)]))
+        self.module = Module(self._columns_named)
         self.chosen: set[Values] = set()
+        # These views of the `main` schema have been redefined to read virtual tables.
+        self.searching_views: set[str] = set()
         self._columns: dict[int, Columns] = {}
         self._shown: set[str] = set()
         self._chance = Chance()
@@ -85,7 +94,9 @@ class SearchDatabase(ScratchDatabase):
         self.connection.create_module(_MODULE, self.module, use_bestindex_object=True)  # type: ignore[arg-type]
         define(self.connection, CHOSEN, lambda *identity: identity in self.chosen)
         define(self.connection, PACK, lambda *values: msgpack.encode(values), deterministic=True)
+        define(self.connection, WANTED, lambda handle: self.module.run.wanted.add(handle), 1)
         define(self.connection, "random", self._random, 0)
+        define(self.connection, "randomblob", self._random_blob, 1)
 
     def can_adopt(self, schema: Schema) -> bool:
         # A new definition would be taken for one on a virtual table.
@@ -95,16 +106,6 @@ class SearchDatabase(ScratchDatabase):
         if relation.table.id not in self._columns:
             self._columns[relation.table.id] = Columns(relation)
         return self._columns[relation.table.id]
-
-    def prepare(self, definitions: Iterable[str], watched: Relation | None) -> None:
-        """Get ready for a statement, which may not read the `watched` table after changing it."""
-        self.defer(self.show, definitions)
-        self.module.has_changed = lambda table: bool(
-            watched
-            and watched.table.id == table
-            and self.equipment
-            and self.equipment.has_changed_a_row
-        )
 
     def show(self, definitions: Iterable[str]) -> None:
         """Create those of these virtual tables and views that the database does not have yet."""
@@ -127,13 +128,32 @@ class SearchDatabase(ScratchDatabase):
         self._late_checks += self.module.run.misses > 0
         return self.stopped or self._late_checks > CHECKS_AFTER_A_MISS
 
+    def _columns_named(self, name: str) -> Columns:
+        relations = self.schema.relations
+        name = folded(name)
+        return self.columns_of(relations.get(name) or relations[name.removeprefix(TRIGGERS_PREFIX)])
+
     def _random(self) -> int:
+        # SQLite never gives the lowest integer, which has no absolute value.
+        return max(int.from_bytes(self._draw(8), signed=True), 1 - 2**63)
+
+    def _random_blob(self, size: SqlValue) -> bytes:
+        if not isinstance(size, int):
+            [(size,)] = self.connection.execute("SELECT ifnull(CAST(? AS INT), 1)", [size])
+        assert isinstance(size, int)
+        if size > self.connection.limit(apsw.SQLITE_LIMIT_LENGTH):
+            raise OverflowError
+        return self._draw(max(size, 1))
+
+    def _draw(self, size: int) -> bytes:
         chance = self._chance
         chance.seed = chance.seed or secrets.token_bytes(32)
         self._draws += 1
-        drawn = blake2b(self._draws.to_bytes(8), digest_size=8, key=chance.seed).digest()
-        # SQLite never gives the lowest integer, which has no absolute value.
-        return max(int.from_bytes(drawn, signed=True), 1 - 2**63)
+        return shake_128(chance.seed + self._draws.to_bytes(8)).digest(size)
+
+
+def virtual_table_for_triggers(relation: Relation) -> str:
+    return f"CREATE VIRTUAL TABLE main.{quoted(TRIGGERS_PREFIX + relation.name)} USING {_MODULE}"
 
 
 def virtual_table(relation: Relation, skipping: bool) -> str:

@@ -1,15 +1,16 @@
 """Lists the statements whose meaning a virtual table would change. They are run in bulk."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from quorlite.query.analysis.compile import CompiledStatement, names_reached
 from quorlite.query.parse.syntax import parse_query
-from quorlite.query.parse.tokens import Kind, Tokens, find, folded, is_query, tokenize, walk
+from quorlite.query.parse.tokens import Kind, Tokens, folded, is_query, tokenize, walk
 from quorlite.query.schema.model import DISABLED_COLLATION, Relation, Schema
 from quorlite.query.search.columns import may_give_json
 from quorlite.query.search.known_rows import NeedsBulk
 
-_HIDDEN_NAMES = ("quorlite row", "quorlite column", "quorlite value")
+_HIDDEN_NAMES = ("quorlite row", "quorlite column", "quorlite value", "quorlite search ")
 # These treat text differently if SQLite has marked it as JSON.
 _BUILDERS = ("array", "object", "quote", "group_array", "group_object", "insert", "replace", "set")
 _JSON_BUILDERS = {"subtype", "json_array_insert", "jsonb_array_insert"}.union(
@@ -25,31 +26,26 @@ def has_subquery(tokens: Tokens) -> bool:
     )
 
 
-def check_searchable(compiled: CompiledStatement, schema: Schema) -> None:
-    """Raise `NeedsBulk` unless a statement means the same on virtual tables."""
-    statement, relations = compiled.statement, compiled.relations
-    tokens, names = statement.tokens, names_reached(statement.tokens, schema)
+def check_searchable(
+    compiled: CompiledStatement, texts: Sequence[Tokens], relations: list[Relation], schema: Schema
+) -> None:
+    """Raise `NeedsBulk` unless some of a statement's SQL means the same on these virtual tables."""
+    names = {name for tokens in texts for name in names_reached(tokens, schema)}
     if any(relation.indexes is None and not relation.searchable for relation in relations):
         raise NeedsBulk("a table's indexes are being rebuilt after an upgrade", passing=True)
-    if statement.restoring or not all(map(_is_searchable, relations)):
+    if compiled.statement.restoring or not all(map(_is_searchable, relations)):
         raise NeedsBulk("one of its tables cannot be searched")
     if any(name.startswith(_HIDDEN_NAMES) for name in names):
         raise NeedsBulk("it uses a name that is reserved")
     if compiled.reads_schema:
         raise NeedsBulk("it reads the schema")
-    texts = (tokenize(schema.sql_of[folded(view.name)]) for view in compiled.views)
-    if any(map(_collates_in_subquery, (tokens, *texts))):
+    views = (tokenize(schema.sql_of[folded(view.name)]) for view in compiled.views)
+    if any(map(_collates_in_subquery, (*texts, *views))):
         raise NeedsBulk("a subquery gives IN its collation")
     generated = (field for relation in relations for field in relation.fields if field.expression)
     marked = [field for field in generated if may_give_json(field.expression)]
     if marked and not names.isdisjoint(_JSON_BUILDERS):
         raise NeedsBulk("it may build JSON from a generated column")
-    returning = tokens[find(tokens, "RETURNING") :]
-    if compiled.target and has_subquery(returning):
-        # SQLite works out RETURNING before the triggers that tell of a change.
-        reached = names_reached([*tokens[: statement.verb_place], *returning], schema)
-        if folded(compiled.target.name) in reached:
-            raise NeedsBulk("its RETURNING may read the table that it changes")
 
 
 def _is_searchable(relation: Relation) -> bool:

@@ -2,8 +2,9 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from quorlite.coordinator.sorted_rows import Pad, SortedRows
 from quorlite.coordinator.write_set import PENDING
@@ -13,6 +14,8 @@ from quorlite.query.schema.model import Relation
 
 # A range is read either with or without the rows that other transactions have locked.
 Reading = tuple[Ordering | None, bool]
+# A run may go through its rows this often, as in a nested loop.
+FREE_STEPS, STEPS_PER_ROW = 20_000, 10
 
 
 class NeedsBulk(Exception):
@@ -22,6 +25,54 @@ class NeedsBulk(Exception):
         """A `passing` reason will go away by itself."""
         super().__init__(reason)
         self.passing = passing
+
+
+class RowChange(NamedTuple):
+    """Holds a row before and after one change. Its depth is that of the trigger which made it."""
+
+    old: Values | None
+    new: Values | None
+    depth: int
+
+
+class Changes(Protocol):
+    """Lists the changes that a write has made so far in the run that is under way."""
+
+    count: int
+
+    def changes_to(self, table: int) -> Sequence[RowChange]: ...
+
+
+class ChangedRows:
+    """Holds one table's rows as the run under way has changed them. None is a deleted row."""
+
+    def __init__(self, relation: Relation) -> None:
+        self.rows: dict[Item, Values | None] = {}
+        self._relation = relation
+        self._followed = 0
+        self._sorted: dict[Ordering | None, SortedRows] = {}
+
+    def follow(self, changes: Sequence[RowChange]) -> None:
+        for old, new, _ in changes[self._followed :]:
+            for named, row in ((old, None), (new, new)):
+                if named is not None:
+                    self.rows[item := self._relation.item(named)] = row
+                    for index in self._sorted.values():
+                        index.put(item, row)
+        self._followed = len(changes)
+
+    def laid_over(
+        self, known: "KnownRows", ordering: Ordering | None, low: bytes, high: bytes, reverse: bool
+    ) -> Iterator[tuple[bytes, Item]]:
+        """Yield the entries of a range as they now are, with their items."""
+        entries = known.between(ordering, low, high, reverse)
+        if not self.rows:
+            return entries
+        if ordering not in self._sorted:
+            self._sorted[ordering] = SortedRows(ordering, self.rows.items())
+        unchanged = (entry for entry in entries if entry[1] not in self.rows)
+        own = self._sorted[ordering].between(low, high, reverse)
+        return heapq.merge(unchanged, own, reverse=reverse)
 
 
 class KnownRows:
@@ -141,7 +192,22 @@ class Run:
         self.handles: dict[Item, int] = {}
         # Once it is known which rows a SKIP LOCKED query returns, it is shown no others.
         self.claimed: set[Item] | None = None
+        # Triggers are about to change the rows that have these handles.
+        self.wanted: set[object] = set()
         self._steps_left = most_steps
+        self._changed: dict[int, ChangedRows] = {}
+        self._changes_counted = 0
+
+    def changed_in(self, table: int, changes: Changes | None) -> ChangedRows:
+        """Return what the run has changed in a table so far. Each change earns it more steps."""
+        if table not in self._changed:
+            self._changed[table] = ChangedRows(self.tables[table].relation)
+        if changes and (made := changes.changes_to(table)):
+            self._changed[table].follow(made)
+        if changes and changes.count > self._changes_counted:
+            self._steps_left += STEPS_PER_ROW * (changes.count - self._changes_counted)
+            self._changes_counted = changes.count
+        return self._changed[table]
 
     def items_of(self, handles: Container[object]) -> list[Item]:
         return [item for item, handle in self.handles.items() if handle in handles]

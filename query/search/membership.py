@@ -4,7 +4,7 @@ On a real table SQLite probes the column's index for each `x`. On a virtual one 
 the whole column.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from quorlite.query.analysis.expressions import is_name
 from quorlite.query.parse.definition_text import Edit, edited
@@ -24,13 +24,14 @@ _BEFORE = ("SELECT", "WHERE", "ON", "AND", "OR", "NOT", "WHEN", "THEN", "ELSE", 
 _VALUE = '"quorlite value"'
 
 
-def with_lookups(text: str) -> str:
+def with_lookups(text: str, qualifiers: Collection[str] = ()) -> str:
+    """Rewrite each such test, or only those of a column that has one of these qualifiers."""
     tokens = tokenize(text)
     levels = [tokens, *(token.items for token in walk(tokens) if token.items)]
-    return edited(text, [edit for level in levels for edit in _edits(text, level)])
+    return edited(text, [edit for level in levels for edit in _edits(text, level, qualifiers)])
 
 
-def _edits(text: str, tokens: Tokens) -> Iterator[Edit]:
+def _edits(text: str, tokens: Tokens, qualifiers: Collection[str]) -> Iterator[Edit]:
     # The AND of a BETWEEN, and the NOT of an IS NOT, bind tighter than they seem to.
     if find(tokens, "BETWEEN") < len(tokens):
         return
@@ -41,7 +42,8 @@ def _edits(text: str, tokens: Tokens) -> Iterator[Edit]:
         start = end - (3 if end > 2 and tokens[end - 2].keyword == "." else 1)
         before = [each.keyword for each in tokens[max(start - 2, 0) : start]]
         is_whole = not before or (before[-1] in _BEFORE and before != ["IS", "NOT"])
-        if listed and start >= 0 and is_whole and is_name(tokens[start:end]):
+        is_meant = not qualifiers or (end - start == 3 and tokens[start].name in qualifiers)
+        if listed and start >= 0 and is_whole and is_meant and is_name(tokens[start:end]):
             value, rows = source_text(text, tokens[start:end]), f"EXISTS (SELECT 1 FROM ({listed})"
             test = (
                 f"(CASE WHEN {rows} WHERE {value} = {_VALUE}) THEN {int(not negated)} "

@@ -22,7 +22,14 @@ from quorlite.query.analysis.constants import compared_as
 from quorlite.query.search.access import Access, Constraint, Hints, Request, choose_access
 from quorlite.query.search.bounds import IndexBounds, item_named
 from quorlite.query.search.columns import Column, Columns
-from quorlite.query.search.known_rows import KnownRows, NeedsBulk, RangeUse, Run
+from quorlite.query.search.known_rows import (
+    ChangedRows,
+    Changes,
+    KnownRows,
+    NeedsBulk,
+    RangeUse,
+    Run,
+)
 
 # The virtual tables in this database pass by the rows that other transactions have locked.
 SKIPPING = "quorlite_skipping"
@@ -42,8 +49,8 @@ class Module:
         self.run = Run({}, 0)
         # SQLite may leave the loops of these accesses before their ends.
         self.stoppable: Collection[Access] = ()
-        # This says whether a statement has changed a table, so that what was fetched is outdated.
-        self.has_changed: Callable[[int], bool] = lambda table: False
+        # Cursors show the rows as a write has changed them, just as real tables would.
+        self.changes: Changes | None = None
         self._columns_of = columns_of
 
     def Connect(
@@ -117,6 +124,8 @@ class VirtualTable:
 class Cursor:
     """Goes through the fetched rows of some ranges, and notes what it uses and what is missing."""
 
+    _changed: ChangedRows
+
     def __init__(self, module: Module, columns: Columns) -> None:
         self._module = module
         self._columns = columns
@@ -126,11 +135,10 @@ class Cursor:
     def Filter(self, number: int, name: str, arguments: Sequence[SqlValue]) -> None:
         access, run = access_named(name), self._module.run
         run.step()
-        if self._module.has_changed(access.table):
-            raise NeedsBulk("it reads a table while it changes it")
         if any(isinstance(arguments[place], (int, float)) for place in access.ambiguous):
             raise NeedsBulk("it compares a number with text")
         known = run.tables[access.table]
+        self._changed = run.changed_in(access.table, self._module.changes)
         read = self._by_index if access.index else self._by_key
         if "IN" in access.equal:
             parts = [read(run, known, access, each) for each in self._each_value(access, arguments)]
@@ -172,12 +180,14 @@ class Cursor:
         handles = self._module.run.handles
         return handles.setdefault(self._current[0], len(handles))
 
-    @staticmethod
     def _by_key(
-        run: Run, known: KnownRows, access: Access, arguments: Sequence[SqlValue]
+        self, run: Run, known: KnownRows, access: Access, arguments: Sequence[SqlValue]
     ) -> Iterator[Found]:
         item, use = item_named(known.relation, arguments), run.uses[access.table]
         if item is None or (access.skipping and run.skips(known, item)):
+            return
+        if item in self._changed.rows:
+            yield from [(item, row)] if (row := self._changed.rows[item]) else ()
             return
         if not known.knows(item):
             use.missing_items[item] = None
@@ -200,7 +210,7 @@ class Cursor:
             used = RangeUse(ordering, start, end, shards, skipping)
             use.ranges.append(used)
             misses_before, count_before = run.misses, count
-            for entry, item in known.between(ordering, start, end, reverse):
+            for entry, item in self._changed.laid_over(known, ordering, start, end, reverse):
                 if skipping and run.skips(known, item):
                     continue
                 run.step()
@@ -210,6 +220,9 @@ class Cursor:
                     used.low = entry
                 else:
                     used.high = after(ordering, entry)
+                if row := self._changed.rows.get(item):
+                    yield item, row
+                    continue
                 use.items[item] = skipping or use.items.get(item, False)
                 yield item, known.values_of(item) or ()
             used.low, used.high = start, end

@@ -1,149 +1,216 @@
 """Runs INSERT, UPDATE and DELETE in SQLite, and turns the changed rows into writes.
 
-The scratch database has only the rows fetched for it. So after a run, the keys and unique values
-of the new rows are locked and read. If that turns up a row, the statement is run again with it.
-The last run is then the one that SQLite would have made with the whole table.
+The scratch database has only the rows fetched for it. So after a run, whatever SQLite may have
+looked for in the real tables is locked and read: the keys and unique values of the new rows, the
+rows that triggers change, and parents and children. If that turns up a row, the statement is run
+again with it. The last run is then the one that SQLite would have made with the whole tables.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-
-import msgspec
 
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge
+from quorlite.protocol.errors import QuorliteError, TooLarge
 from quorlite.protocol.items import Item, Values, size_of
-from quorlite.protocol.json_depth import check_depth, too_deep
-from quorlite.protocol.limits import Limits
 from quorlite.query.analysis.compile import CompiledStatement
-from quorlite.query.analysis.inline import INLINE_BYTES
+from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.execute.fetch import rows_by_key
+from quorlite.query.execute.searcher import Searcher
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.unique_entries import entry_writes
 from quorlite.query.matview.groups import OVERFLOW
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.row_keys import RowKeys
-from quorlite.query.scratch.database import ScratchDatabase
-from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture
+from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
+from quorlite.query.search.compile import SearchSql
+from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture, Conditions, TableWrite
+from quorlite.query.write.enforcement import Enforcement, Query
+from quorlite.query.write.firing import Rewrite
+from quorlite.query.write.key_deadlines import keep_deadlines
+from quorlite.query.write.new_ids import NewIds
+from quorlite.query.write.row_checks import check_rows
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.view_maintenance import defer_view_changes, write_view_changes
 
-# Ids from here on are placeholders, for a run that only counts how many real ones it needs.
-_FIRST_PLACEHOLDER_ID = 3 * 2**61
 
-Settle = Callable[[Callable[[], CapturedWrite]], Awaitable[CapturedWrite]]
+@dataclass(frozen=True)
+class Searching:
+    """Holds what a write needs if it, or its triggers, read virtual tables."""
+
+    searcher: Searcher
+    sql: SearchSql
+    rewrite: Rewrite | None
 
 
-async def run_write(
-    session: StatementSession,
-    sequences: Sequences,
-    scratch: ScratchDatabase,
-    compiled: CompiledStatement,
-    parameters: Parameters,
-    loaded: set[Item],
-    room: int,
-    settle: Settle,
-) -> CapturedWrite:
-    """Run a write until it has seen every row that it conflicts with, and return its changes.
+class Write:
+    """Makes one write in a scratch database that has the rows which the statement itself reads."""
 
-    `loaded` names the rows that the scratch database already has. `settle` makes one run that
-    has all the other rows that it reads.
-    """
-    relation, txn, allowed = compiled.target, session.transaction, session.cluster.limits
-    assert relation
-    restoring = compiled.statement.restoring
-    for unique in relation.uniques:
-        txn.uncounted.add(unique.table.id)
-    for written in (relation, *session.schema.working_views(relation)):
-        _note_indexes(txn, written)
-    ids = range(_FIRST_PLACEHOLDER_ID, _FIRST_PLACEHOLDER_ID)
-    if compiled.insertion and compiled.insertion.ids:
-        if not sequences.has(relation, compiled.insertion.ids):
-            # A block for a table that has been dropped would stay for good.
-            await session.verify()
-        ids = await sequences.take(relation, compiled.insertion.ids)
+    def __init__(
+        self,
+        session: StatementSession,
+        sequences: Sequences,
+        scratch: ScratchDatabase,
+        compiled: CompiledStatement,
+        query: Query,
+        loaded: set[Item],
+        searching: Searching | None,
+    ) -> None:
+        """`loaded` names rows that the scratch database is known to have."""
+        # These materialized views cannot be computed from the restored rows, for these reasons.
+        self.failed_views: dict[int, str] = {}
+        self._session = session
+        self._sequences = sequences
+        self._scratch = scratch
+        self._compiled = compiled
+        self._loaded = loaded
+        self._loaded_bytes = 0
+        self._searching = searching
+        self._ids = NewIds(session, sequences)
+        self._keys: Enforcement | None = None
+        if compiled.effects.linked:
+            self._keys = Enforcement(session, scratch, compiled.effects, query, self._load)
 
-    def run_once() -> CapturedWrite:
-        scratch.equipment = scratch.equipment or ChangeCapture(scratch)
-        run: CapturedWrite = scratch.equipment.run(compiled, parameters, ids.start, allowed, room)
-        if not run.failure:
-            _check_rows(relation, run.writes, allowed)
-            if not restoring:
-                _check_disabled_keys(relation, run)
-        return run
+    async def run(self, parameters: Parameters, room: int) -> CapturedWrite:
+        """Run the write, and add its changes to the transaction unless it is only explained.
 
-    unused = ids
-    try:
+        This returns a run that has failed only if its changes are kept all the same.
+        """
+        session, compiled = self._session, self._compiled
+        for relation in compiled.effects.written:
+            session.transaction.uncounted.update(unique.table.id for unique in relation.uniques)
+            for written in (relation, *session.schema.working_views(relation)):
+                _note_indexes(session.transaction, written)
+        try:
+            if compiled.target and compiled.insertion and compiled.insertion.ids:
+                await self._ids.take(compiled.target, compiled.insertion.ids)
+            run = await self._last_run(parameters, room)
+            if self._keys:
+                await self._keys.refuse_unchosen_actions()
+            if run.failure and not run.is_kept:
+                raise run.failure
+            for table in run.tables.values():
+                await self._add_entries(table)
+            if not compiled.statement.explain:
+                if self._keys:
+                    self._keys.judge()
+                for table in run.tables.values():
+                    await self._buffer(table)
+                await session.transaction.lock_arrivals()
+            return run
+        finally:
+            self._ids.give_back()
+
+    async def _last_run(self, parameters: Parameters, room: int) -> CapturedWrite:
+        """Run the write until it has had every row that it looks for."""
+        searching, attempt = self._searching, partial(self._attempt, parameters, room)
         while True:
-            run = await settle(run_once)
-            taken = range(ids.start, ids.start + run.ids_taken)
-            given = [n for n, uses in Counter(run.ids_tried).items() if uses > 1 or n not in taken]
-            if len(taken) > len(ids) or any(number in taken for number in given):
-                sequences.skip_past(relation, max(given, default=0))
-                unused = ids = await sequences.take(relation, len(taken))
-                continue
-            if txn.convoy and compiled.statement.verb == "INSERT":
-                # Assuming that the keys are free saves a round. If not, the members run alone.
-                for item in run.possible_conflicts:
-                    if not (txn.has_read(item) or txn.wrote(item)):
-                        txn.suppose_absent(item)
-            rows, any_new = await _fetch_conflicts(session, scratch, relation, run, loaded)
-            if taken and any(row[relation.rowid_slot or 0] in taken for row in rows):
-                sequences.abandon(relation)
-                unused = ids = await sequences.take(relation, len(taken))
-            elif not any_new:
-                break
-        if run.failure:
-            raise run.failure
-        confirm = None if restoring else partial(_true_holders, session, scratch, relation)
-        run.writes |= await entry_writes(session, relation, run.entries, confirm)
-        if relation.table.id in session.schema.views_by_base and not compiled.statement.explain:
-            if restoring and not run.removed:
-                failed, overflows = await write_view_changes(
-                    session, sequences, scratch, relation, run.added
-                )
-                run.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
+            if searching:
+                run = await searching.searcher.settle(searching.sql, attempt, self._lacks_ids)
             else:
-                await defer_view_changes(session, sequences, scratch, relation, run)
-        unused = range(max(ids.start, run.highest_id + 1), ids.stop)
+                run = await self._scratch.run(attempt)
+            if await self._ids.top_up({t: table.ids_tried for t, table in run.tables.items()}):
+                continue
+            lacked = bool(searching) and self._load_wanted()
+            # Parents come first, or a child could hold a range that its parent's deleter waits for.
+            lacked = lacked or bool(self._keys and await self._keys.fetch(run))
+            for table in () if lacked else run.tables.values():
+                lacked |= await self._fetch_conflicts(table)
+            await self._session.verify()
+            if not lacked:
+                return run
+
+    def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
+        session, keys, compiled = self._session, self._keys, self._compiled
+        conditions = Conditions(
+            self._ids.draws,
+            session.cluster.limits,
+            room,
+            self._searching.rewrite if self._searching else None,
+            bool(keys and keys.is_native),
+            session.settings.defer_foreign_keys,
+            keys.inspect if keys else None,
+        )
+        run = ChangeCapture.of(self._scratch).run(compiled, parameters, conditions)
+        try:
+            for table in run.tables.values() if run.is_kept or not run.failure else ():
+                check_rows(table, session.cluster.limits, compiled.statement.restoring)
+        except QuorliteError as failure:
+            run = CapturedWrite(failure=failure)
+        if isinstance(run.failure, TooLarge):
+            # A runaway write may have drawn very many ids, which would not help it.
+            self._ids.draws.start_over()
+        if keys:
+            keys.note(run)
         return run
-    finally:
-        sequences.give_back(relation, unused)
 
+    def _lacks_ids(self, run: CapturedWrite) -> bool:
+        return self._ids.draws.ran_short
 
-async def _fetch_conflicts(
-    session: StatementSession,
-    scratch: ScratchDatabase,
-    relation: Relation,
-    run: CapturedWrite,
-    loaded: set[Item],
-) -> tuple[list[Values], bool]:
-    """Fetch the rows that the new ones conflict with, and say whether the run lacked any."""
-    items = list(run.possible_conflicts)
-    txn, rows_added = session.transaction, (item for item in items if run.writes.get(item))
-    if not txn.convoy:
-        session.arrivals = {
-            item: txn.arrival_of(item, run.writes[item] or ()) for item in rows_added
-        }
-    # One holder shows that a value is taken, and lets SQLite keep the constraint and ON CONFLICT.
-    found = await rows_by_key(session, relation, items, True, most_holders=1) if items else {}
-    await session.verify()
-    if not found:
-        return [], False
-    rows = {item: row for item, row in found.items() if row}
-    new = [row for item, row in rows.items() if item not in loaded]
-    loaded.update(rows)
-    if sum(map(size_of, new)) >= INLINE_BYTES:
-        scratch.leave_loop()
-    if new:
-        scratch.defer(scratch.load_whole, relation, new)
-    return list(rows.values()), bool(new)
+    def _load_wanted(self) -> bool:
+        assert self._searching
+        by_table: dict[int, dict[Item, Values]] = {}
+        for item, row in self._searching.searcher.wanted.items():
+            by_table.setdefault(item.table, {})[item] = row
+        relations = self._session.schema.by_id
+        return sum(self._load(relations[table], rows) for table, rows in by_table.items()) > 0
+
+    def _load(self, relation: Relation, rows: Mapping[Item, Values]) -> bool:
+        """Have locked rows loaded before the next run, and say whether the last one lacked any."""
+        scratch, new = self._scratch, [r for item, r in rows.items() if item not in self._loaded]
+        self._loaded.update(rows)
+        self._loaded_bytes += sum(map(size_of, new))
+        scratch.reusable &= self._loaded_bytes < REUSABLE_BYTES
+        if self._loaded_bytes >= INLINE_BYTES or len(new) > INLINE_ROWS:
+            scratch.leave_loop()
+        if new:
+            scratch.defer(scratch.load_whole, relation, new)
+        return bool(new)
+
+    async def _fetch_conflicts(self, table: TableWrite) -> bool:
+        """Fetch the rows that a table's new ones conflict with, and say whether to run again."""
+        session, txn, items = self._session, self._session.transaction, [*table.possible_conflicts]
+        if not items:
+            return False
+        if not txn.convoy:
+            added = ((item, table.writes.get(item)) for item in items)
+            session.arrivals = {item: txn.arrival_of(item, row) for item, row in added if row}
+        elif self._compiled.statement.verb == "INSERT":
+            # Assuming that the keys are free saves a round. If not, the members run alone.
+            for item in items:
+                if not (txn.has_read(item) or txn.wrote(item)):
+                    txn.suppose_absent(item)
+        # One holder shows that a value is taken, and lets SQLite keep the constraint.
+        found = await rows_by_key(session, table.relation, items, True, most_holders=1)
+        rows = {item: row for item, row in found.items() if row}
+        is_taken = self._ids.drop_if_taken(table.relation, rows.values())
+        return self._load(table.relation, rows) or is_taken
+
+    async def _add_entries(self, table: TableWrite) -> None:
+        session, relation = self._session, table.relation
+        restoring = self._compiled.statement.restoring
+        confirm = None if restoring else partial(_true_holders, session, self._scratch, relation)
+        table.writes |= await entry_writes(session, relation, table.entries, confirm)
+
+    async def _buffer(self, table: TableWrite) -> None:
+        session, sequences, relation = self._session, self._sequences, table.relation
+        if relation.table.id in session.schema.views_by_base:
+            if self._compiled.statement.restoring and not table.removed:
+                failed, overflows = await write_view_changes(
+                    session, sequences, self._scratch, relation, table.added
+                )
+                self.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
+            else:
+                await defer_view_changes(session, sequences, self._scratch, relation, table)
+        await self._ids.note_written(relation, table.highest_id, None in table.writes.values())
+        if table.earlier_keys:
+            await keep_deadlines(session, table)
+        await buffer_writes(session, relation, table.writes)
 
 
 async def _true_holders(
@@ -187,58 +254,3 @@ async def buffer_writes(
 def _note_indexes(txn: Transaction, relation: Relation) -> None:
     if relation.table.id != KV.id:
         txn.arrivals.indexed[relation.table.id] = relation.indexed_slots
-
-
-def _check_disabled_keys(relation: Relation, run: CapturedWrite) -> None:
-    """Refuse a new value under a unique constraint whose collation this SQLite lacks.
-
-    Without the collation, nothing can tell which rows the value would conflict with.
-    """
-    for parts in relation.disabled_keys:
-        added, removed = (
-            Counter(tuple(row[part.slot] for part in parts) for row in rows)
-            for rows in (run.added, run.removed)
-        )
-        if any(None not in values for values in added - removed):
-            raise SqlError(
-                f"A unique constraint of {relation.name} is disabled, since it needs a collation "
-                "that this SQLite lacks. Copy the rows to a new table."
-            )
-
-
-def _check_rows(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:
-    for item, row in writes.items():
-        if row is None or item.table != relation.table.id:
-            continue
-        if len(item.key) > allowed.key_bytes:
-            raise TooLarge(
-                f"A primary key may have {allowed.key_bytes:,} bytes (key_bytes), and one of "
-                f"{relation.name} has {len(item.key):,}.",
-                "key_bytes",
-            )
-        size = size_of(row[1:] if item.table == KV.id else row)
-        if size > allowed.value_bytes:
-            raise TooLarge(
-                f"A row may have {allowed.value_bytes:,} bytes (value_bytes), and one of "
-                f"{relation.name} has {size:,}.",
-                "value_bytes",
-            )
-        if item.table == KV.id:
-            _check_kv_row(row[0], row[1], allowed)
-
-
-def _check_kv_row(key: object, value: object, allowed: Limits) -> None:
-    if not (isinstance(key, str) and key):
-        raise ConstraintViolation("kv.key must be text, and not empty.")
-    try:
-        if not isinstance(value, str):
-            raise msgspec.DecodeError("it is not text")
-        msgspec.json.decode(value, type=msgspec.Raw)
-    except msgspec.DecodeError as failure:
-        raise ConstraintViolation(
-            "kv.value must be JSON text, such as json_quote() makes, and that of "
-            f"{key[:100]!r} is not: {failure}."
-        ) from None
-    except RecursionError:
-        raise too_deep(allowed) from None
-    check_depth(value.encode(), allowed)

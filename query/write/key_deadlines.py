@@ -5,10 +5,10 @@ from quorlite.protocol.deadlines import RunningTtl, deadline_of
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.write.change_capture import CapturedWrite
+from quorlite.query.write.change_capture import TableWrite
 
 
-async def keep_deadlines(session: StatementSession, run: CapturedWrite) -> None:
+async def keep_deadlines(session: StatementSession, run: TableWrite) -> None:
     """Give each updated row the deadline that it had before, even if its key has changed."""
     cluster, txn = session.cluster, session.transaction
     sources: dict[Item, Item] = {}

@@ -24,7 +24,7 @@ from quorlite.query.matview.changes import ChangeCalculator, Changes
 from quorlite.query.matview.groups import GREATEST, GroupLayout, MissingExtreme, ViewGroup, Writes
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
-from quorlite.query.write.change_capture import CapturedWrite
+from quorlite.query.write.change_capture import TableWrite
 from quorlite.query.write.sequences import Sequences
 
 Element = TypeVar("Element")
@@ -35,7 +35,7 @@ async def defer_view_changes(
     sequences: Sequences,
     scratch: ScratchDatabase,
     base: Relation,
-    run: CapturedWrite,
+    run: TableWrite,
 ) -> None:
     """Compute what a write does to each view of its table, and leave that for the commit."""
     changes, failures = await _view_changes(session, scratch, base, run.removed, run.added)

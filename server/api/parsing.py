@@ -28,7 +28,7 @@ QUERY_OPTIONS = 20
 _operation: TypeAdapter[Operation] = TypeAdapter(Operation)
 _fields = msgspec.json.Decoder(dict[str, Raw])
 _list = msgspec.json.Decoder(list[Raw])
-_scalar = msgspec.json.Decoder(str | int | float | bool | None)
+_scalar = msgspec.json.Decoder(str | int | float | bool | dict[str, int | bool | None] | None)
 
 _OPERATIONS = get_args(KeyOperation | Sql)
 _FIELD_NAMES = sorted({name for model in (*_OPERATIONS, api.Begin) for name in model.model_fields})

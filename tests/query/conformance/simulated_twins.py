@@ -54,7 +54,7 @@ class SimulatedTwins(Twins):
 
     def _send(self, body):
         target = self._txn or self.sim[self.via]
-        return self.sim.run(target.sql(body["sql"], body["params"], strategy=body["strategy"]))
+        return self.sim.run(target.sql(body.pop("sql"), **body))
 
 
 @contextmanager

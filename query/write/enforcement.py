@@ -1,0 +1,306 @@
+"""Enforces foreign keys for one write, by fetching the parents and children that SQLite looks up.
+
+A child locks its parent's key, shared. Removing that key takes its exclusive lock, so the two never
+overlap, and the children that are then fetched are all that there are.
+
+Most writes remove no parent's key and find every parent. Only the others are run again with
+SQLite's own enforcement on, which carries out the actions and gives the verdict.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from quorlite.coordinator.transaction import Transaction, too_many_rows
+from quorlite.protocol.answers.plan import Strategy
+from quorlite.protocol.catalog import SCHEMA
+from quorlite.protocol.errors import ConstraintViolation
+from quorlite.protocol.items import Item, Values
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.analysis.effects import Effects, changed_by_update
+from quorlite.query.execute.fetch import rows_by_key
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.parse.tokens import folded
+from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS, foreign_keys_in
+from quorlite.query.schema.model import Relation
+from quorlite.query.scratch.database import ScratchDatabase
+from quorlite.query.write.change_capture import CapturedWrite, TableWrite
+from quorlite.query.write.links import Link, links_in
+
+# So many children are enough to show that a parent may not go.
+FIRST_CHILDREN = 100
+
+# This maps the item of each parent's key to its values.
+Keys = dict[Item, Values]
+# This runs a query in the transaction, perhaps by a given strategy, and gives its rows.
+Query = Callable[[StatementSession, str, list[SqlValue], Strategy | None], Awaitable[list[Values]]]
+# This has stored rows loaded into the scratch database, and says whether it lacked any.
+Load = Callable[[Relation, Mapping[Item, Values]], bool]
+
+
+def violation() -> ConstraintViolation:
+    return ConstraintViolation("FOREIGN KEY constraint failed")
+
+
+def unchosen_action(cause: str, link: Link) -> ConstraintViolation:
+    """Return the refusal of an implicit delete, for a connection that has not chosen."""
+    return ConstraintViolation(
+        f"{cause} would delete rows of {link.parent.name}, and ON DELETE {link.key.on_delete} "
+        f"would change their children in {link.child.name}. Run PRAGMA foreign_keys = ON to have "
+        "that done, or PRAGMA foreign_keys = OFF to leave the children alone."
+    )
+
+
+@dataclass
+class _Involved:
+    """Holds the keys of one link that a run depends on."""
+
+    # Children that were written refer to these, and newly to those.
+    referred: Keys
+    newly_referred: Keys
+    deleted: Keys
+    updated: Keys
+    replaced: Keys
+
+
+class Enforcement:
+    """Holds what one write has fetched for its foreign keys, over all its runs."""
+
+    def __init__(
+        self,
+        session: StatementSession,
+        scratch: ScratchDatabase,
+        effects: Effects,
+        query: Query,
+        load: Load,
+    ) -> None:
+        # This is true once SQLite's own enforcement is needed.
+        self.is_native = False
+        self._session = session
+        self._scratch = scratch
+        self._effects = effects
+        self._query = query
+        self._load = load
+        self._links = links_in(session.schema)
+        self._involved: dict[Link, _Involved] = {}
+        self._orphans: dict[Link, Keys] = {}
+        # The children of these keys have been fetched, and of those only some.
+        self._fetched: defaultdict[Link, set[Item]] = defaultdict(set)
+        self._partly: defaultdict[Link, set[Item]] = defaultdict(set)
+
+    def inspect(self, run: CapturedWrite) -> None:
+        """Find the keys that a run has left with children and no parent, before it is undone.
+
+        SQLite only counts them, and can lose count over the parents that have not been loaded.
+        """
+        self._orphans = {}
+        for link, keys in self._keys_of(run).items() if self.is_native else ():
+            suspects = keys.newly_referred | keys.deleted | keys.updated
+            rows = self._scratch.execute(link.orphans_query) if suspects else ()
+            if orphans := {i: suspects[i] for i in map(link.item_of, rows) if i and i in suspects}:
+                self._orphans[link] = orphans
+
+    def note(self, run: CapturedWrite) -> None:
+        """Work out which keys a run depends on. Like `inspect`, this is for a worker's thread."""
+        self._involved = self._keys_of(run)
+
+    async def fetch(self, run: CapturedWrite) -> bool:
+        """Lock and read what the run depends on, and say whether it must be made again."""
+        involved = self._involved
+        if not self.is_native:
+            removes = any(keys.deleted or keys.updated for keys in involved.values())
+            if not removes and await self._has_every_parent(run):
+                return False
+            self._scratch.leave_loop()
+        lacked, self.is_native = not self.is_native, True
+        for link, keys in involved.items():
+            if keys.referred:
+                self._rely_on_parent(link)
+                rows = await rows_by_key(self._session, link.parent, sorted(keys.referred), False)
+                lacked |= self._load(link.parent, {item: row for item, row in rows.items() if row})
+            lacked |= await self._fetch_children(link, keys.deleted, link.key.on_delete, True)
+            lacked |= await self._fetch_children(link, keys.updated, link.key.on_update, False)
+        if not lacked and (run.is_kept or not run.failure):
+            lacked = await self._fetch_remaining_children()
+        return lacked
+
+    async def refuse_unchosen_actions(self) -> None:
+        """Refuse a REPLACE that changes children, unless the connection has asked for that."""
+        for link, keys in self._involved.items() if self._is_unchosen else ():
+            acts = link.key.on_delete in CHANGING_ACTIONS
+            if acts and await has_children(self._session, self._query, link, keys.replaced):
+                raise unchosen_action("REPLACE", link)
+
+    def judge(self) -> None:
+        """Refuse a write that leaves an orphan, or else have the commit look at it again."""
+        deferring = self._session.settings.defer_foreign_keys
+        if not all(deferring or link.key.deferred for link in self._orphans):
+            raise violation()
+        if self._orphans:
+            txn = self._session.transaction
+            earlier = txn.deferred.get(SCHEMA.id)
+            assert isinstance(earlier, DeferredCheck | None)
+            txn.defer(SCHEMA.id, DeferredCheck(self._session, self._query, self._orphans, earlier))
+
+    @property
+    def _is_unchosen(self) -> bool:
+        return self._session.settings.foreign_keys is None
+
+    def _keys_of(self, run: CapturedWrite) -> dict[Link, _Involved]:
+        involved: defaultdict[Link, _Involved] = defaultdict(lambda: _Involved({}, {}, {}, {}, {}))
+        for table in run.tables.values():
+            for link in self._links.of(table.relation):
+                for values, is_new in self._references(link, table):
+                    if item := link.item_of(values):
+                        involved[link].referred[item] = values
+                        if is_new:
+                            involved[link].newly_referred[item] = link.as_in_parent(values)
+            for link in self._links.to(table.relation):
+                for old, new, _ in table.changes:
+                    values = link.in_parent.of(old) if old else (None,)
+                    item = link.item_of(values)
+                    if item and not (new and item == link.item_of(link.in_parent.of(new))):
+                        (involved[link].updated if new else involved[link].deleted)[item] = values
+                for values in map(link.in_parent.of, table.replaced):
+                    if item := link.item_of(values):
+                        involved[link].replaced[item] = values
+        return involved
+
+    def _references(self, link: Link, table: TableWrite) -> Iterator[tuple[Values, bool]]:
+        """Yield the values whose parent SQLite looks up, each with whether its row lacked it."""
+        assigned = self._effects.assigned.get(link.key.child, set())
+        is_set = not changed_by_update(link.child, assigned).isdisjoint(link.key.columns)
+        # Once it checks anything of an updated row, SQLite checks its reference to its own table.
+        is_set |= self.is_native and link.child is link.parent
+        for old, new, _ in table.changes:
+            if new and (old is None or is_set):
+                values = link.in_child.of(new)
+                yield values, old is None or link.in_child.of(old) != values
+
+    async def _has_every_parent(self, run: CapturedWrite) -> bool:
+        for link, keys in self._involved.items():
+            own = run.tables.get(link.parent.table.id)
+            added = (own.entries if link.unique else own.writes) if own else {}
+            if items := sorted(item for item in keys.referred if not added.get(item)):
+                self._rely_on_parent(link)
+                if None in await self._session.read(link.parent, items, exclusive=False):
+                    return False
+        return True
+
+    def _rely_on_parent(self, link: Link) -> None:
+        if link.unique:
+            self._session.require_fresh(link.parent)
+        self._session.rely_on([link.parent], [])
+
+    async def _fetch_children(self, link: Link, keys: Keys, action: str, deleted: bool) -> bool:
+        """Load the children of some parents, and say whether the database lacked any.
+
+        Those that are sure to be deleted are followed at once, which saves a run for each level.
+        """
+        lacked, pending = False, [(link, keys, action)]
+        while pending:
+            link, keys, action = pending.pop()
+            changes = action in CHANGING_ACTIONS
+            known = self._fetched[link] if changes else self._fetched[link] | self._partly[link]
+            wanted = {item: values for item, values in keys.items() if item not in known}
+            ending = "FOR UPDATE" if changes else f"LIMIT {FIRST_CHILDREN}"
+            rows = await _children(self._session, self._query, link, wanted, ending)
+            if len(rows) > (most := self._session.cluster.limits.transaction_rows):
+                raise too_many_rows(most)
+            is_all = changes or len(rows) < FIRST_CHILDREN
+            (self._fetched if is_all else self._partly)[link].update(wanted)
+            lacked |= self._load(link.child, {link.child.item(row): row for row in rows})
+            if deleted and action == "CASCADE" and rows:
+                doomed = [row for row in rows if link.item_of(link.in_child.of(row)) in wanted]
+                for further in self._links.to(link.child):
+                    named = ((further.item_of(v), v) for v in map(further.in_parent.of, doomed))
+                    pending.append((further, {i: v for i, v in named if i}, further.key.on_delete))
+        return lacked
+
+    async def _fetch_remaining_children(self) -> bool:
+        """Load all the children of the parents whose first few did not stand in the way."""
+        lacked = False
+        for link, keys in self._involved.items():
+            unsettled = (
+                self._partly[link] - self._fetched[link] - self._orphans.get(link, {}).keys()
+            )
+            wanted = {i: v for i, v in (keys.deleted | keys.updated).items() if i in unsettled}
+            rows = await _children(self._session, self._query, link, wanted, "")
+            self._fetched[link].update(wanted)
+            lacked |= self._load(link.child, {link.child.item(row): row for row in rows})
+        return lacked
+
+
+async def _children(
+    session: StatementSession, query: Query, link: Link, keys: Keys, ending: str
+) -> list[Values]:
+    """Return stored rows, among which are the children of these parents."""
+    rows: list[Values] = []
+    # With a LIMIT, a scan would first be tried as a search.
+    strategy: Strategy | None = None if link.is_indexed else "ship"
+    for sql, parameters in link.children_queries(list(keys.values()), ending):
+        rows += map(link.child.in_slots, await query(session, sql, parameters, strategy))
+    return rows
+
+
+async def has_children(session: StatementSession, query: Query, link: Link, keys: Keys) -> bool:
+    for ending in (f"LIMIT {FIRST_CHILDREN}", ""):
+        rows = await _children(session, query, link, keys, ending)
+        if any(link.item_of(link.in_child.of(row)) in keys for row in rows):
+            return True
+        if len(rows) < FIRST_CHILDREN:
+            break
+    return False
+
+
+@dataclass(eq=False)
+class DeferredCheck:
+    """Holds keys that had children and no parent after a statement, for the commit to look at.
+
+    Each statement adds a new link to a chain, so that going back to a savepoint undoes its own.
+    """
+
+    session: StatementSession
+    query: Query
+    orphans: Mapping[Link, Keys]
+    earlier: "DeferredCheck | None"
+
+    async def items(self) -> Sequence[Item]:
+        return ()
+
+    async def further_items(self, txn: Transaction) -> Sequence[Item]:
+        return ()
+
+    async def write(self, txn: Transaction) -> None:
+        """Raise unless each key now has a parent or no children. This writes nothing."""
+        suspects: defaultdict[Link, Keys] = defaultdict(dict)
+        check: DeferredCheck | None = self
+        while check:
+            for link, keys in check.orphans.items():
+                suspects[link] |= keys
+            check = check.earlier
+        session = StatementSession(self.session.cluster, self.session.schemas, txn)
+        # The markers that the statements locked keep their tables as they were.
+        session.schema = session.context.schema or self.session.schema
+        for link, keys in suspects.items():
+            await self._check(session, link, list(keys.values()))
+
+    async def _check(self, session: StatementSession, was: Link, values: list[Values]) -> None:
+        """Check a link as it is now, since the transaction may have changed the schema."""
+        schema = session.schema
+        if (child := schema.by_id.get(was.child.table.id)) is None:
+            return
+        slots = [field.slot for field in was.in_child.fields]
+        for key in foreign_keys_in(schema).of(child):
+            if [child.declared_names[folded(name)].slot for name in key.columns] != slots:
+                continue
+            link = links_in(schema).link(key)
+            if link and link.key.parent != was.key.parent and was.key.parent in schema.relations:
+                continue
+            lookup = link or replace(was, child=child, key=replace(was.key, columns=key.columns))
+            keys = {item: each for each in values if (item := lookup.item_of(each))}
+            if link:
+                parents = await session.read(link.parent, list(keys), exclusive=False)
+                keys = {i: v for (i, v), row in zip(keys.items(), parents, strict=True) if not row}
+            if await has_children(session, self.query, lookup, keys):
+                raise violation()

@@ -1,0 +1,183 @@
+"""Ties a foreign key to the stored tables at its ends, to find parents and children."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import count
+from math import prod
+
+from quorlite.nodes.computations import compute
+from quorlite.protocol.items import Computation, Item, Values
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.analysis.constants import compared_as
+from quorlite.query.parse.tokens import quoted, split, tokenize
+from quorlite.query.schema.foreign_keys import ForeignKey, foreign_keys_in
+from quorlite.query.schema.model import GENERATED, Field, Relation, Schema, Unique
+from quorlite.query.schema.orderings import computation_of
+
+# A query looks for the children of this many parents.
+KEYS_AT_ONCE = 4096
+
+
+class Columns:
+    """Takes the values of some columns from a table's stored rows."""
+
+    def __init__(self, relation: Relation, names: Sequence[str]) -> None:
+        self.fields = [relation.declared_names[name] for name in names]
+        self._sources: list[int | Computation] = [
+            computation_of(relation, quoted(field.name)) if field.slot == GENERATED else field.slot
+            for field in self.fields
+        ]
+
+    def of(self, row: Values) -> Values:
+        return tuple(row[s] if isinstance(s, int) else compute(s, row) for s in self._sources)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """Describes a foreign key whose parent exists, and has a unique constraint on its columns."""
+
+    key: ForeignKey
+    child: Relation
+    parent: Relation
+    # Without one, the columns are the key of the parent's rows.
+    unique: Unique | None
+    # This has the place among the foreign key's columns of each part of that key or constraint.
+    order: tuple[int, ...]
+
+    @cached_property
+    def in_child(self) -> Columns:
+        return Columns(self.child, self.key.columns)
+
+    @cached_property
+    def in_parent(self) -> Columns:
+        return Columns(self.parent, self.key.parent_columns)
+
+    @cached_property
+    def is_indexed(self) -> bool:
+        """Say whether an index of the child can find the children of a parent."""
+        names = {quoted(field.name) for field in self.in_child.fields}
+        return any(index.spelled[0] in names for index in self.child.searchable)
+
+    def item_of(self, values: Values) -> Item | None:
+        """Return the row or unique entry that these values refer to, or None if one is NULL."""
+        if None in values:
+            return None
+        converted = self.as_in_parent(values)
+        parts = [converted[place] for place in self.order]
+        if self.unique:
+            return self.parent.entry(self.unique, parts)
+        return Item(self.parent.table.id, *self.parent.encode_key(parts))
+
+    def as_in_parent(self, values: Values) -> Values:
+        return tuple(map(compared_as, values, (each.affinity for each in self.in_parent.fields)))
+
+    def children_queries(
+        self, keys: Sequence[Values], ending: str
+    ) -> Iterator[tuple[str, list[SqlValue]]]:
+        """Yield queries for whole stored rows, among which are all children of these parents."""
+        names = ", ".join(quoted(field.name) for field in self.child.stored_fields)
+        for start in range(0, len(keys), KEYS_AT_ONCE):
+            lists = [
+                _padded(each) for each in zip(*keys[start : start + KEYS_AT_ONCE], strict=True)
+            ]
+            # An index would be searched for every combination.
+            while len(lists) > 1 and prod(map(len, lists)) > 4 * KEYS_AT_ONCE:
+                lists.pop()
+            numbers = count(1)
+            tests = (
+                _refers(child, parent, ", ".join(f"?{next(numbers)}" for _ in values))
+                for child, parent, values in zip(
+                    self.in_child.fields, self.in_parent.fields, lists, strict=False
+                )
+            )
+            where = " AND ".join(tests)
+            sql = f"SELECT {names} FROM {quoted(self.child.name)} WHERE {where} {ending}"
+            yield sql, [value for values in lists for value in values]
+
+    @cached_property
+    def orphans_query(self) -> str:
+        """Return a query for the values that children have and no parent has."""
+        columns = [f"+child.{quoted(field.name)}" for field in self.in_child.fields]
+        pairs = zip(self.in_parent.fields, columns, strict=True)
+        matches = " AND ".join(f"parent.{quoted(field.name)} = {column}" for field, column in pairs)
+        return (
+            f"SELECT {', '.join(columns)} FROM main.{quoted(self.child.name)} AS child WHERE NOT "
+            f"EXISTS (SELECT 1 FROM main.{quoted(self.parent.name)} AS parent WHERE {matches})"
+        )
+
+
+class Links:
+    """Finds a schema's links. SQLite refuses any write that needs a foreign key which is none."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._keys = foreign_keys_in(schema)
+        self._links: dict[ForeignKey, Link | None] = {}
+
+    def of(self, child: Relation) -> list[Link]:
+        return list(filter(None, map(self.link, self._keys.of(child))))
+
+    def to(self, parent: Relation) -> list[Link]:
+        return list(filter(None, map(self.link, self._keys.to(parent))))
+
+    def link(self, key: ForeignKey) -> Link | None:
+        if key not in self._links:
+            self._links[key] = _linked(key, self._schema)
+        return self._links[key]
+
+
+@lru_cache(maxsize=8)
+def links_in(schema: Schema) -> Links:
+    return Links(schema)
+
+
+def _linked(key: ForeignKey, schema: Schema) -> Link | None:
+    parent = schema.relations.get(key.parent)
+    if parent is None or len(key.columns) != len(key.parent_columns):
+        return None
+    wanted = [parent.declared_names.get(name) for name in key.parent_columns]
+    found: list[tuple[bool, Link]] = []
+    for unique, fields, collations in _unique_keys(parent):
+        if len(fields) == len(wanted) and set(fields) == set(wanted):
+            order = tuple(map(wanted.index, fields))
+            is_default = all(
+                f and f.collation == c for f, c in zip(fields, collations, strict=True)
+            )
+            found.append(
+                (is_default, Link(key, schema.relations[key.child], parent, unique, order))
+            )
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _unique_keys(table: Relation) -> Iterator[tuple[Unique | None, list[Field | None], list[str]]]:
+    """Yield each unique constraint's columns and collations, the key of the rows first."""
+    for unique in (None, *table.uniques):
+        if parts := (unique.parts if unique else table.key):
+            yield unique, [table.by_slot[p.slot] for p in parts], [p.collation for p in parts]
+        elif unique and not unique.where:
+            terms = split(tokenize(unique.terms))
+            names = (term[0].name if len(term) == 1 else "" for term in terms)
+            yield unique, list(map(table.declared_names.get, names)), list(unique.collations)
+
+
+def _padded(values: Sequence[SqlValue]) -> list[SqlValue]:
+    """Return distinct values, repeated to a power of two so that few queries need compiling."""
+    distinct = [value for _, value in dict.fromkeys(zip(map(type, values), values, strict=True))]
+    return distinct + distinct[-1:] * ((1 << (len(distinct) - 1).bit_length()) - len(distinct))
+
+
+def _refers(child: Field, parent: Field, values: str) -> str:
+    """Return a test that holds wherever SQLite would match a child's column with these values."""
+    column = quoted(child.name)
+    collated = (
+        column if child.collation == parent.collation else f"{column} COLLATE {parent.collation}"
+    )
+    test = f"{collated} IN ({values})"
+    # A parent is also referred to by any value that its column would convert to its own.
+    if child.affinity in ("TEXT", "BLOB") and parent.affinity not in ("TEXT", "BLOB"):
+        return f"({test} OR {column} >= '' AND CAST({column} AS NUMERIC) IN ({values}))"
+    if (child.affinity, parent.affinity) == ("BLOB", "TEXT"):
+        as_text = f"CAST({column} AS TEXT) COLLATE {parent.collation}"
+        return f"({test} OR {column} < '' AND {as_text} IN ({values}))"
+    return test

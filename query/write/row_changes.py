@@ -1,0 +1,191 @@
+"""Hears from SQLite of each row that a write changes, at the moment when it does.
+
+The pre-update hook misses nothing, not even what REPLACE or a foreign key removes. Triggers add the
+rows that were only tried, since whether those conflict decides what the write does.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import apsw
+
+from quorlite.coordinator.transaction import too_many_rows
+from quorlite.nodes.sqlite import define
+from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.items import Values, size_of
+from quorlite.protocol.limits import Limits
+from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.parse.tokens import literal, quoted
+from quorlite.query.schema.model import GENERATED, ROWID_NAMES, Relation
+from quorlite.query.schema.relaxing import Relaxed
+from quorlite.query.scratch.database import ScratchDatabase
+from quorlite.query.search.known_rows import RowChange
+
+_TRIED, _CHANGED = "quorlite_tried", "quorlite_changed"
+# It has a row only while the user's statement runs, so that loading records nothing.
+_SWITCH = '"quorlite recording"'
+# A function may take 1,000 arguments, and a table may have twice as many columns.
+COLUMNS_PER_CALL = 990
+# A row is recorded as tried and as changed, and triggers may change it again.
+RECORDS_PER_ROW = 8
+# `pragma_table_xinfo` marks a virtual generated column with this.
+_VIRTUAL = 2
+
+
+class Attempt(NamedTuple):
+    """Holds a row that a write tried to store, after so many of its table's changes."""
+
+    changes_before: int
+    is_insert: bool
+    row: Values
+
+
+@dataclass
+class TableLog:
+    """Lists what one run has done and tried in one table, in order."""
+
+    relation: Relation
+    # SQLite's hook gives no values for a table with a virtual column, so this query reads them.
+    reread: str
+    changes: list[RowChange] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+
+
+class RowChanges:
+    """Records the changes of one run at a time, in one scratch database."""
+
+    def __init__(self, scratch: ScratchDatabase) -> None:
+        self.logs: dict[str, TableLog] = {}
+        self.count = 0
+        self._scratch = scratch
+        self._by_id: dict[int, TableLog] = {}
+        self._rereads: dict[tuple[str, Relaxed], str] = {}
+        self._allowed, self._size = Limits(), 0
+        self._columns: Values = ()
+        # This completes the latest change, once SQLite has made it and its new row can be read.
+        self._complete: Callable[[], None] | None = None
+        define(scratch.connection, _TRIED, self._note_attempt)
+        define(scratch.connection, _CHANGED, self._catch_up, 0)
+        scratch.execute(f"CREATE TEMP TABLE {_SWITCH} (anything)")
+
+    def watch(self, relations: Iterable[Relation], allowed: Limits) -> None:
+        """Get ready for a run that may write these tables. This can redefine them."""
+        self.logs = {each.name: TableLog(each, self._equip(each)) for each in relations}
+        self._by_id = {log.relation.table.id: log for log in self.logs.values()}
+        self._allowed, self._size, self.count, self._complete = allowed, 0, 0, None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record what a block does. It must be in a transaction that is then rolled back."""
+        connection = self._scratch.connection
+        connection.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
+        connection.preupdate_hook(self._note_change)
+        try:
+            yield
+        finally:
+            connection.preupdate_hook(None)
+
+    def forget(self) -> None:
+        self.logs, self._by_id, self.count, self._complete = {}, {}, 0, None
+
+    def changes_to(self, table: int) -> Sequence[RowChange]:
+        self._catch_up()
+        return self._by_id[table].changes if table in self._by_id else ()
+
+    def _equip(self, relation: Relation) -> str:
+        """Give a table its triggers, which it loses when it is relaxed, and return its `reread`."""
+        scratch = self._scratch
+        if (key := (relation.name, scratch.stored.relaxed(relation))) in self._rereads:
+            return self._rereads[key]
+        listed = "SELECT hidden FROM pragma_table_xinfo(?, 'main')"
+        is_reread = relation.computes and (_VIRTUAL,) in scratch.execute(listed, [relation.name])
+        if is_reread and relation.rowid_slot is None:
+            scratch.stored.relax(scratch.schema, relation, Relaxed.ROWID)
+        bodies = {
+            f"BEFORE {verb}": "".join(_calls(relation, verb)) for verb in ("INSERT", "UPDATE")
+        }
+        if is_reread:
+            bodies |= dict.fromkeys(("AFTER INSERT", "AFTER UPDATE"), f"SELECT {_CHANGED}();")
+        table = f"main.{quoted(relation.name)}"
+        for moment, body in bodies.items():
+            scratch.execute(
+                f"CREATE TEMP TRIGGER {quoted(f'quorlite {moment} {relation.name}')} {moment} "
+                f"ON {table} WHEN EXISTS (SELECT 1 FROM {_SWITCH}) BEGIN {body} END"
+            )
+        names = ", ".join(quoted(each.name) for each in relation.stored_fields)
+        free = [name for name in ROWID_NAMES if name not in relation.declared_names]
+        rowid = free[0] if free else quoted(relation.by_slot[relation.rowid_slot or 0].name)
+        reread = f"SELECT {names} FROM {table} WHERE {rowid} = ?" if is_reread else ""
+        self._rereads[relation.name, scratch.stored.relaxed(relation)] = reread
+        return reread
+
+    def _note_change(self, update: apsw.PreUpdate) -> None:
+        self._catch_up()
+        log, operation, depth = self.logs[update.table_name], update.opcode, update.depth
+        old = new = None
+        if log.reread:
+            old = self._read(log, update.rowid) if operation != apsw.SQLITE_INSERT else None
+            if operation != apsw.SQLITE_DELETE:
+                rowid = update.rowid_new
+                self._complete = lambda: self._add(log, old, self._read(log, rowid), depth)
+                return
+        else:
+            if operation != apsw.SQLITE_INSERT:
+                old = _stored(log.relation, update.old or (), update.rowid)
+            if operation != apsw.SQLITE_DELETE:
+                new = _stored(log.relation, update.new or (), update.rowid_new)
+        self._add(log, old, new, depth)
+
+    def _catch_up(self) -> None:
+        complete, self._complete = self._complete, None
+        if complete:
+            complete()
+
+    def _read(self, log: TableLog, rowid: int) -> Values:
+        with self._scratch.unguarded():
+            [row] = self._scratch.execute(log.reread, [rowid])
+        return log.relation.in_slots(row)
+
+    def _add(self, log: TableLog, old: Values | None, new: Values | None, depth: int) -> None:
+        log.changes.append(RowChange(old, new, depth))
+        self._count(size_of(old) + size_of(new))
+
+    def _note_attempt(self, table: str, is_insert: int, is_last: int, *values: SqlValue) -> None:
+        row, self._columns = self._columns + values, ()
+        if not is_last:
+            self._columns = row
+            return
+        log = self.logs[table]
+        log.attempts.append(Attempt(len(log.changes), bool(is_insert), log.relation.in_slots(row)))
+        self._count(size_of(row))
+
+    def _count(self, size: int) -> None:
+        allowed = self._allowed
+        self.count += 1
+        self._size += size
+        if self.count > RECORDS_PER_ROW * allowed.transaction_rows:
+            raise too_many_rows(allowed.transaction_rows)
+        if self._size > RECORDS_PER_ROW // 2 * allowed.transaction_bytes:
+            raise TooLarge(
+                f"A transaction may write {allowed.transaction_bytes:,} bytes "
+                "(transaction_bytes); split it. Nothing was written.",
+                "transaction_bytes",
+            )
+
+
+def _calls(relation: Relation, verb: str) -> Iterator[str]:
+    names = [f"NEW.{quoted(each.name)}" for each in relation.stored_fields]
+    for start in range(0, len(names), COLUMNS_PER_CALL):
+        end = start + COLUMNS_PER_CALL
+        flags = f"{literal(relation.name)}, {int(verb == 'INSERT')}, {int(end >= len(names))}"
+        yield f"SELECT {_TRIED}({flags}, {', '.join(names[start:end])});"
+
+
+def _stored(relation: Relation, declared: Values, rowid: int) -> Values:
+    """Give a row as replicas store it, from the values of its declared columns."""
+    if relation.computes:
+        pairs = zip(relation.fields, declared, strict=False)
+        declared = tuple(value for each, value in pairs if each.slot != GENERATED)
+    return relation.in_slots((*declared, rowid) if relation.has_hidden_rowid else declared)
