@@ -63,12 +63,12 @@ def _source(
 
     `place` is that of the rowid among the `width` columns that the user gave, if it is one.
     """
-    source, next_id = insert.source, f"{NEXT_ID}({table}, NULL)"
+    source, next_id = insert.source, f"{NEXT_ID}(abs({table}), NULL)"
     if not source:
         return f"VALUES ({NEXT_ID}({table}, 0))", 1
     if source[0].keyword == "VALUES" and all(token.word in ("", ",") for token in source[1:]):
         # SQLite would add each bare number to a list that it searches for every call in any row.
-        numbered = (f"{NEXT_ID}({table}, abs({number}))" for number in count())
+        numbered = (f"{NEXT_ID}(abs({table}), abs({number}))" for number in count())
         calls = repeat(next_id) if in_trigger else numbered
         rows = [_row(text, row.items, place, next(calls)) for row in source[1::2]]
         if in_trigger and len(rows) == 1:
