@@ -1,5 +1,6 @@
 """Keeps apart the writes of a convoy's members, within the one transaction that they share."""
 
+from quorlite.coordinator.base_transaction import NEW_CONNECTION
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.transaction import Deferred, Transaction, lost_locks
 from quorlite.coordinator.write_set import Writes
@@ -17,7 +18,7 @@ class ConvoyTransaction(Transaction):
         self._members_deferred: list[tuple[int, Deferred, Writes]] = []
 
     def begin_member(self) -> None:
-        self.context = None
+        self.context, self.connection = None, NEW_CONNECTION
         self.save()
 
     def end_member(self) -> None:

@@ -19,6 +19,7 @@ from quorlite.coordinator.outcome import (
     DRAWN_FROM_READS,
     Idempotency,
     Outcome,
+    PartialViolation,
     outcome_at,
     record_answer,
     repeat,
@@ -35,6 +36,8 @@ from quorlite.protocol.supervisor import fulfil
 MEMBER_OPS, CONVOY_OPS = 16, 128
 # Alone, a member can be cancelled, and is told what it waited for.
 GIVE_UP_SECONDS = 1.0
+# A request whose `busy_timeout` is at least this can spare that time.
+PATIENT_SECONDS = 5 * GIVE_UP_SECONDS
 
 
 @dataclass(slots=True)
@@ -62,7 +65,8 @@ class Convoys:
     async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
         """Run a request in the next convoy. Return None if it has not run, and must run alone."""
         claims = program.all_claims() if len(program.ops) <= MEMBER_OPS else None
-        if claims is None:
+        # A convoy's wait for its keys is not bounded by any member's `busy_timeout`.
+        if claims is None or program.busy_seconds < PATIENT_SECONDS:
             return None
         if idempotency:
             claims.append(Claim(idempotency.item(self._cluster), exclusive=True, fetch=True))
@@ -167,8 +171,9 @@ class Convoys:
             result = await member.program.run(txn)
         except DRAWN_FROM_READS as failure:
             txn.undo()
-            # The limit may have been passed only by all the members together.
-            if isinstance(failure, TooLarge):
+            # The limit may have been passed only by all the members together. A statement that
+            # fails and keeps some of its writes can do so only in a commit of its own.
+            if isinstance(failure, (TooLarge, PartialViolation)):
                 return None
             result = failure
         except QuorliteError as failure:

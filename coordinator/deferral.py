@@ -44,6 +44,7 @@ class Deferral:
         if self._snapshot is None:
             version = await self._cluster.council.snapshot()
             self._snapshot = Snapshot(self._cluster, version, self._reads)
+            self._snapshot.continue_from(self.transaction)
         return self._snapshot
 
     @property
@@ -60,6 +61,8 @@ class Deferral:
         if self._snapshot is None:
             return
         reads, since = self._reads, self._snapshot.version
+        self.transaction.continue_from(self._snapshot)
+        program.bound_waits_of(self.transaction)
         # Two transactions that shared the lock of a row which both then write would deadlock.
         exclusive = {claim.item for claim in program.expected_claims() if claim.exclusive}
         # As in a statement, the definitions come first, and are waited for in any case.

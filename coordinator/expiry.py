@@ -60,6 +60,8 @@ class _Expire:
 
     writes = locks_exclusively = True
     nowait = inserts = False
+    reads = True
+    busy_seconds: float | None = None
 
     def __init__(self, timer: Timer, now: Callable[[], float]) -> None:
         self.timer = timer

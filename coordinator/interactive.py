@@ -19,17 +19,21 @@ from quorlite.coordinator.outcome import (
     STATEMENT_FAILURES,
     Idempotency,
     Outcome,
+    PartialViolation,
     TransactionViolation,
+    commit_with_answer,
     confirm_failure,
     outcome_at,
     repeat,
     run_and_commit,
+    run_program,
 )
 from quorlite.coordinator.repeats import Repeats
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
+from quorlite.protocol.answers import ErrorDetail
 from quorlite.protocol.errors import (
     BadRequest,
     Cancelled,
@@ -43,6 +47,7 @@ from quorlite.protocol.errors import (
     TransactionExpired,
     Unavailable,
     UnknownTransaction,
+    error_in,
 )
 from quorlite.protocol.messages import TxnId
 from quorlite.protocol.operations import KeyOperation, Range
@@ -73,6 +78,8 @@ class InteractiveTransaction:
     latest: str | None = None
     begun_by: Idempotency | None = None
     idempotency_keys: set[str] = field(default_factory=set)
+    # It stayed open after these commits, which a delayed repeat must not carry out after all.
+    refused_commits: dict[str, tuple[bytes, ErrorDetail]] = field(default_factory=dict)
     # A deferred transaction has this until it has locked what it read.
     deferral: Deferral | None = None
 
@@ -141,6 +148,8 @@ class InteractiveTransactions:
             return token, await self._run(token, program)
         except QuorliteError as failure:
             self._end(token, failure)
+            if isinstance(failure, PartialViolation):
+                raise failure.undone() from None
             raise
 
     async def run(
@@ -156,12 +165,20 @@ class InteractiveTransactions:
         return opened.read_only or not (has_writes or Program(self._cluster, ops).writes)
 
     async def commit(
-        self, token: str, ops: Sequence[Operation], idempotency: Idempotency | None = None
+        self,
+        token: str,
+        ops: Sequence[Operation],
+        idempotency: Idempotency | None = None,
+        stay_open: bool = False,
     ) -> Outcome:
-        """Run the last operations and commit, or give the first answer again to a repeat."""
+        """Run the last operations and commit, or give the first answer again to a repeat.
+
+        With `stay_open`, a failure such as a statement has, or a deferred foreign key, undoes only
+        this request.
+        """
         program = Program(self._cluster, ops)
         try:
-            return await self._commit(token, program, idempotency)
+            return await self._commit(token, program, idempotency, stay_open)
         except UnknownTransaction:
             if idempotency is None:
                 raise
@@ -175,11 +192,10 @@ class InteractiveTransactions:
             raise
 
     async def rollback(self, token: str) -> None:
-        opened = self._open.get(token)
-        if opened and opened.committing:
+        while (opened := self._open.get(token)) and opened.committing:
             async with opened.mutex:
                 pass
-        elif opened:
+        if opened:
             self._end(token, TransactionExpired("The transaction was rolled back by request."))
             return
         if token not in self._rolled_back:
@@ -204,7 +220,8 @@ class InteractiveTransactions:
             if idempotency:
                 self._spend(opened, idempotency.key)
             try:
-                results = await _run_or_undo(await self._ready_for(opened, program), program)
+                txn = await self._ready_for(opened, program)
+                results = await _run_or_undo(txn, program)
             except TransactionViolation:
                 raise
             except STATEMENT_FAILURES as failure:
@@ -224,7 +241,7 @@ class InteractiveTransactions:
             opened.txn = opened.deferral.transaction
             await opened.deferral.lock_reads(program)
             opened.deferral = None
-        elif opened.deferral and (program.ops or opened.deferral.has_read):
+        elif opened.deferral and (program.reads or opened.deferral.has_read):
             opened.txn = await opened.deferral.snapshot()
         return opened.txn
 
@@ -242,21 +259,53 @@ class InteractiveTransactions:
         opened.idempotency_keys.add(idempotency_key)
 
     async def _commit(
-        self, token: str, program: Program, idempotency: Idempotency | None
+        self, token: str, program: Program, idempotency: Idempotency | None, stay_open: bool
     ) -> Outcome:
         async with self._use(token, program) as opened:
-            opened.committing = True
-            txn = await self._ready_for(opened, program)
-            if isinstance(txn, Snapshot):
-                outcome = Outcome(txn.version, await program.run(txn))
-            else:
-                if not (txn.has_writes or program.writes):
-                    idempotency = None
+            earlier = idempotency and opened.refused_commits.get(idempotency.key)
+            if not earlier:
+                opened.committing = True
+                outcome = await self._try_commit(opened, program, idempotency, stay_open)
+                if isinstance(outcome, Outcome):
+                    self._end(token, None)
+                    return outcome
+                opened.committing = False
                 if idempotency:
-                    txn.suppose_absent(idempotency.item(self._cluster))
-                outcome = await run_and_commit(self._cluster, txn, program, idempotency)
-            self._end(token, None)
-            return outcome
+                    self._spend(opened, idempotency.key)
+                    opened.refused_commits[idempotency.key] = idempotency.request, outcome.detail
+        if idempotency and earlier:
+            idempotency.check_repeats(earlier[0])
+            raise error_in(earlier[1])
+        assert isinstance(outcome, QuorliteError)
+        raise outcome
+
+    async def _try_commit(
+        self,
+        opened: InteractiveTransaction,
+        program: Program,
+        idempotency: Idempotency | None,
+        stay_open: bool,
+    ) -> Outcome | QuorliteError:
+        """Commit, or return the failure that leaves the transaction open."""
+        cluster, results = self._cluster, None
+        try:
+            txn = await self._ready_for(opened, program)
+            if stay_open or isinstance(txn, Snapshot):
+                results = await _run_or_undo(txn, program, committing=True)
+        except STATEMENT_FAILURES as failure:
+            if stay_open and not isinstance(failure, TransactionViolation):
+                return failure
+            raise
+        if isinstance(txn, Snapshot):
+            assert results
+            return Outcome(txn.version, results)
+        if not (txn.has_writes or program.writes):
+            idempotency = None
+        if idempotency:
+            txn.suppose_absent(idempotency.item(cluster))
+        if results is None:
+            return await run_and_commit(cluster, txn, program, idempotency)
+        return await commit_with_answer(cluster, txn, results, idempotency)
 
     async def _repeat_or_fence(self, idempotency: Idempotency) -> Outcome:
         """Answer for a commit that another node, or an earlier run of this one, was given.
@@ -369,16 +418,24 @@ class InteractiveTransactions:
             del self._rolled_back[next(iter(self._rolled_back))]
 
 
-async def _run_or_undo(txn: Transaction | Snapshot, program: Program) -> bytes:
+async def _run_or_undo(
+    txn: Transaction | Snapshot, program: Program, committing: bool = False
+) -> bytes:
     """Run a program. If it fails by what it read, undo its writes and confirm those reads."""
-    if isinstance(txn, Snapshot):
-        return await program.run(txn)
     txn.save()
     try:
-        return await program.run(txn)
-    except DRAWN_FROM_READS:
-        txn.undo()
-        await txn.confirm_reads()
+        if isinstance(txn, Snapshot):
+            return await program.run(txn)
+        results = await run_program(txn, program, may_keep_part=not committing)
+        if committing:
+            await txn.write_deferred()
+            await txn.lock_arrivals()
+        return results
+    except DRAWN_FROM_READS as failure:
+        if not isinstance(failure, PartialViolation):
+            txn.undo()
+        if isinstance(txn, Transaction):
+            await txn.confirm_reads()
         raise
 
 

@@ -5,6 +5,7 @@ back and the transaction queues at one replica after another, in a fixed order. 
 thus never sit on half of a key's replicas each, and a waiter waits in only one place.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from itertools import count
@@ -13,7 +14,13 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.proposal import HeldLocks
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA
-from quorlite.protocol.errors import Conflict, Deadlock, LockNotAvailable, TransactionExpired
+from quorlite.protocol.errors import (
+    Conflict,
+    Deadlock,
+    LockNotAvailable,
+    QuorliteError,
+    TransactionExpired,
+)
 from quorlite.protocol.items import Item, Row, Span
 from quorlite.protocol.messages import (
     Claim,
@@ -35,6 +42,12 @@ from quorlite.replication.peers import (
 from quorlite.replication.placement import Group, covers, has_majority, nodes_of
 
 
+class BusyTimeout(QuorliteError):
+    """A wait for a lock passed `busy_timeout`. Unlike NOWAIT's error, nothing may catch it."""
+
+    code, status = LockNotAvailable.code, LockNotAvailable.status
+
+
 class Locker:
     """Asks the replicas for one transaction's locks, and records where they are held."""
 
@@ -48,6 +61,7 @@ class Locker:
         self._released = False
         self.held = HeldLocks()
         self.rounds = 0
+        self.busy_seconds: float | None = None
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
@@ -166,7 +180,7 @@ class Locker:
 
         Without `wait` the first replica decides between rivals, so that one of them gets it.
         """
-        failover = Failover(self._peers, groups)
+        failover, give_up = Failover(self._peers, groups), self._busy_deadline() if wait else None
         while True:
             await failover.reach()
             grants: dict[str, Granted] = {}
@@ -177,7 +191,16 @@ class Locker:
                 if all(node not in group or has_majority(group, grants) for group in groups):
                     continue
                 number = numbers[node] = self._next_request([node])
-                answer = await self._peers.ask(node, request(number, wait))
+                try:
+                    async with asyncio.timeout_at(give_up):
+                        answer = await self._peers.ask(node, request(number, wait))
+                except TimeoutError:
+                    for asked in (*grants, node):
+                        self._peers.tell([asked], HandBack(self._txn, numbers[asked], 0))
+                    raise BusyTimeout(
+                        f"Another transaction held {what} for over {self.busy_seconds:g} s "
+                        "(busy_timeout). The statement is undone."
+                    ) from None
                 if isinstance(answer, Granted) and answer.rows:
                     grants[node] = answer
                 elif isinstance(answer, Granted):
@@ -205,6 +228,13 @@ class Locker:
             check_a_majority_has_it(groups, refusals[Reason.LOST])
             check_a_majority_can_search(groups, self._peers.up, refusals[Reason.UNINDEXED])
             await failover.pause()
+
+    def _busy_deadline(self) -> float | None:
+        if self.busy_seconds is None:
+            return None
+        # The replicas hold a commit's locks for a moment after its client has been answered.
+        seconds = max(self.busy_seconds, limits.STRAGGLER_SECONDS)
+        return self._cluster.supervisor.loop.time() + seconds
 
 
 def _granting(grants: dict[str, Granted], place: int) -> list[str]:

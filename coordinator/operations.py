@@ -5,7 +5,9 @@ A key operation is declared in `protocol/operations.py`. Here `Program._add` say
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Protocol, assert_never
@@ -21,7 +23,7 @@ from quorlite.coordinator.transaction import Transaction, too_many_rows
 from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
-from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
+from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge, query_only_failure
 from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import (
@@ -49,6 +51,9 @@ class SqlOperation(Protocol):
     locks_exclusively: bool
     # Whether it has a FOR UPDATE NOWAIT.
     nowait: bool
+    # Whether it uses the database at all, as SAVEPOINT does not.
+    reads: bool
+    busy_seconds: float | None
 
     @property
     def inserts(self) -> bool: ...
@@ -72,7 +77,9 @@ class Program:
 
     def __init__(self, cluster: Cluster, ops: Sequence[Operation]) -> None:
         self.ops = ops
-        self.writes = self.locks_exclusively = self.nowait = False
+        self.writes = self.locks_exclusively = self.nowait = self.reads = False
+        # This is the shortest `busy_timeout` that any of its statements has.
+        self.busy_seconds = math.inf
         # Whether it is likely to succeed with every key that it reads taken for absent.
         self.blind = True
         self._cluster = cluster
@@ -113,6 +120,11 @@ class Program:
     def ids_wanted(self) -> list[IdsWanted]:
         statements = (op for op in self.ops if not isinstance(op, _OnKeys) and op.inserts)
         return [wanted for op in statements if (wanted := op.ids_wanted())]
+
+    def bound_waits_of(self, txn: Transaction) -> None:
+        """Apply its `busy_timeout` to the locks that are taken before its first statement."""
+        if self.busy_seconds < math.inf and "busy_timeout" not in txn.connection.pragmas:
+            txn.connection = replace(txn.connection, busy_seconds=self.busy_seconds)
 
     async def run(self, txn: Transaction | Snapshot) -> bytes:
         """Run the operations in order, and return their results as a JSON list."""
@@ -173,11 +185,15 @@ class Program:
             self.writes |= op.writes
             self.locks_exclusively |= op.locks_exclusively
             self.nowait |= op.nowait
+            self.reads |= op.reads
+            if op.busy_seconds is not None:
+                self.busy_seconds = min(self.busy_seconds, op.busy_seconds)
             self.blind = False
             self._items.append(None)
             return
         writes = not isinstance(op, (Get, Check, Scan, Precondition))
         exclusive = writes or (isinstance(op, Get) and op.for_update)
+        self.reads = True
         self.writes |= writes
         self.locks_exclusively |= exclusive
         overwrites = isinstance(op, Put) and not op.keep_ttl
@@ -295,6 +311,8 @@ async def _first(limit: int | None, pages: AsyncIterator[list[Change]]) -> Async
 def _writable(txn: Transaction | Snapshot) -> Transaction:
     if isinstance(txn, Snapshot):
         raise BadRequest("A read-only transaction cannot write; begin one without read_only.")
+    if txn.connection.pragmas.get("query_only"):
+        raise query_only_failure()
     return txn
 
 

@@ -8,10 +8,14 @@ attempt could commit after its repeat had been told that nothing was written.
 import asyncio
 from dataclasses import dataclass
 
+import msgspec
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.keys import PENDING_MARK
+from quorlite.coordinator.locking import BusyTimeout
 from quorlite.coordinator.operations import Program
 from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol.answers import ErrorDetail
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.errors import (
     ERRORS_BY_CODE,
@@ -24,21 +28,30 @@ from quorlite.protocol.errors import (
     SqlError,
     TooLarge,
     Unsupported,
+    error_in,
 )
 from quorlite.protocol.items import ABSENT, Item, Row
 
 LOOKUP_AFTER_SECONDS = 0.25
+# An answer with this in place of an error's code holds the whole error, and not just its message.
+_WHOLE_ERROR = "error"
 # These undo only their own request, as a failed statement does in SQLite.
-STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported, LockNotAvailable)
+STATEMENT_FAILURES = (SqlError, ConstraintViolation, Unsupported, LockNotAvailable, BusyTimeout)
 DRAWN_FROM_READS = (CheckFailed, BadRequest, TooLarge, Cancelled, *STATEMENT_FAILURES)
 
 
 class TransactionViolation(ConstraintViolation):
     """A constraint failed under OR ROLLBACK, which ends the whole transaction."""
 
+    rolled_back = True
+
 
 class PartialViolation(ConstraintViolation):
     """A constraint failed under OR FAIL, which keeps what the statement had written before."""
+
+    def undone(self) -> ConstraintViolation:
+        """Return the error to report if those writes are not kept after all."""
+        return ConstraintViolation(self.message, self.sqlite_code)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +93,8 @@ def repeat(answer: Row, idempotency: Idempotency) -> Outcome:
     assert answer.values
     request, error, body = answer.values
     idempotency.check_repeats(request)
+    if error == _WHOLE_ERROR:
+        raise error_in(msgspec.json.decode(body, type=ErrorDetail))
     if error:
         raise ERRORS_BY_CODE[error](body.decode())
     return outcome_at(answer.version, body)
@@ -121,7 +136,9 @@ def record_answer(
     cluster: Cluster, txn: Transaction, idempotency: Idempotency, answer: bytes | QuorliteError
 ) -> None:
     code, body = (
-        (None, answer) if isinstance(answer, bytes) else (answer.code, answer.message.encode())
+        (None, answer)
+        if isinstance(answer, bytes)
+        else (_WHOLE_ERROR, msgspec.json.encode(answer.detail))
     )
     txn.write(idempotency.item(cluster), (idempotency.request, code, body))
 
@@ -139,19 +156,53 @@ async def confirm_failure(
     await txn.commit()
 
 
+async def run_program(txn: Transaction, program: Program, may_keep_part: bool) -> bytes:
+    """Run a program. A `PartialViolation` comes out only if its writes are to be kept.
+
+    That takes a request of one statement, since a failed request reports no other results.
+    """
+    try:
+        return await program.run(txn)
+    except PartialViolation as failure:
+        if may_keep_part and len(program.ops) == 1:
+            raise
+        raise failure.undone() from None
+
+
 async def run_and_commit(
-    cluster: Cluster, txn: Transaction, program: Program, idempotency: Idempotency | None
+    cluster: Cluster,
+    txn: Transaction,
+    program: Program,
+    idempotency: Idempotency | None,
+    may_keep_part: bool = False,
 ) -> Outcome:
     """Run a program in a transaction, and commit its writes together with its answer.
 
     The transaction must have read the idempotency key as absent, or supposed it so.
     """
+    answer: bytes | PartialViolation
     try:
-        results = await program.run(txn)
+        try:
+            answer = await run_program(txn, program, may_keep_part)
+        except PartialViolation as partial:
+            answer = partial
         await txn.write_deferred()
     except DRAWN_FROM_READS as failure:
         await confirm_failure(cluster, txn, failure, idempotency)
         raise
+    return await commit_with_answer(cluster, txn, answer, idempotency)
+
+
+async def commit_with_answer(
+    cluster: Cluster,
+    txn: Transaction,
+    answer: bytes | QuorliteError,
+    idempotency: Idempotency | None,
+) -> Outcome:
+    """Commit a transaction's writes together with its answer, and then give or raise that."""
     if idempotency:
-        record_answer(cluster, txn, idempotency, results)
-    return outcome_at(await txn.commit(), results)
+        record_answer(cluster, txn, idempotency, answer)
+    version = await txn.commit()
+    if isinstance(answer, QuorliteError):
+        raise answer
+    return outcome_at(version, answer)

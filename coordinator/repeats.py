@@ -9,9 +9,12 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.outcome import Idempotency
-from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError
+from quorlite.protocol.answers import ErrorDetail
+from quorlite.protocol.errors import ERRORS_BY_CODE, QuorliteError, error_in
 from quorlite.protocol.limits import KIB, MIB
 
 # That is more than the largest answer, whatever the limits are.
@@ -26,9 +29,9 @@ _Name = tuple[str, str, bool]
 class _Answer:
     request: bytes
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    # The result, or the error's message. It stays None if the request may be tried again.
+    # The result, or the error as JSON. It stays None if the request may be tried again.
     text: bytes | None = None
-    error_code: str | None = None
+    failed: bool = False
 
 
 class Repeats:
@@ -53,8 +56,8 @@ class Repeats:
             idempotency.check_repeats(first.request)
             await first.ended.wait()
             if first.text is not None:
-                if first.error_code:
-                    raise ERRORS_BY_CODE[first.error_code](first.text.decode())
+                if first.failed:
+                    raise error_in(msgspec.json.decode(first.text, type=ErrorDetail))
                 return first.text
         answer = self._answers[name] = _Answer(idempotency.request)
         try:
@@ -62,7 +65,7 @@ class Repeats:
             return answer.text
         except QuorliteError as error:
             if not error.retryable and error.code in ERRORS_BY_CODE:
-                answer.text, answer.error_code = error.message.encode(), error.code
+                answer.text, answer.failed = msgspec.json.encode(error.detail), True
             raise
         finally:
             answer.ended.set()

@@ -179,6 +179,8 @@ class Requests:
                     return repeat(answer, idempotency)
             if lookup and (outcome := await lookup.first_outcome()):
                 return outcome
-            return await run_and_commit(self._cluster, txn, program, idempotency)
+            return await run_and_commit(
+                self._cluster, txn, program, idempotency, may_keep_part=True
+            )
         finally:
             txn.release()

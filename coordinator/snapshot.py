@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import Any
 
+from quorlite.coordinator.base_transaction import BaseTransaction
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.read_set import ReadSet
 from quorlite.protocol.errors import BadRequest
@@ -12,15 +12,14 @@ from quorlite.protocol.items import Change, Item, Row, Span
 from quorlite.replication.placement import Group
 
 
-class Snapshot:
+class Snapshot(BaseTransaction):
     """Is a read-only transaction, all of whose reads see the same version."""
 
     def __init__(self, cluster: Cluster, version: int, read_set: ReadSet | None = None) -> None:
+        super().__init__()
         self.version = version
         # A deferred transaction has one. Whoever uses a row or a range must add it there.
         self.read_set = read_set
-        # The SQL layer's state between statements.
-        self.context: Any = None
         self._cluster = cluster
         self._reads = cluster.reads
         self._fetched: dict[Item, Row] = {}

@@ -1,10 +1,11 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from quorlite.coordinator.arrivals import Arrivals
+from quorlite.coordinator.base_transaction import BaseTransaction
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
@@ -60,14 +61,16 @@ class Deferred(Protocol):
 
 
 @dataclass(slots=True)
-class _Savepoint:
-    context: Any
-    deferred: Mapping[int, Deferred]
-    tables: dict[int, Table]
-    ids: Mapping[int, int]
+class _State:
+    """Holds what an undo puts back besides the writes."""
+
+    context: Any = None
+    deferred: Mapping[int, Deferred] = field(default_factory=dict)
+    tables: Mapping[int, Table] = field(default_factory=dict)
+    ids: Mapping[int, int] = field(default_factory=dict)
 
 
-class Transaction:
+class Transaction(BaseTransaction):
     """Reads and buffers writes under strict two-phase locking.
 
     An optimistic one takes no locks before prepare, and supposes every key that it reads to be
@@ -78,13 +81,12 @@ class Transaction:
     convoy = False
 
     def __init__(self, cluster: Cluster, age: int, optimistic: bool = False) -> None:
+        super().__init__()
         self.id = next(cluster.txn_ids)
         self.optimistic = optimistic
         # A marker that it has read, for each table or view.
         self.markers: dict[bytes, Item] = {}
-        # The SQL layer's state between statements. It is replaced, never changed in place.
-        self.context: Any = None
-        # The deferred writes to each table. This too is only ever replaced.
+        # The deferred writes to each table. It is replaced, never changed in place.
         self.deferred: Mapping[int, Deferred] = {}
         # The SQL tables written, and those whose rows are bookkeeping and not the user's.
         self.tables: dict[int, Table] = {}
@@ -103,8 +105,8 @@ class Transaction:
         self.arrivals = Arrivals({KV.id: cluster.indexed_kv_slots}, self._reads)
         self._newest_scanned = 0
         self._has_listed = False
-        self._writes = WriteSet()
-        self._savepoint: _Savepoint | None = None
+        self._writes = WriteSet(self.savepoints)
+        self._saved: _State | None = None
         self._rows = 0
         self._size = 0
 
@@ -212,13 +214,13 @@ class Transaction:
 
     async def lock_arrivals(self) -> None:
         """Wait for any locked ranges that the writes so far enter."""
-        items, self.arrivals.unchecked = self.arrivals.unchecked, {}
         claims = []
-        for item in sorted(items):
+        for item in sorted(self.arrivals.unchecked):
             values = self._writes.latest.get(item)
             if values and (arrival := self.arrival_of(item, values)):
                 claims.append(Claim(item, True, False, arrival))
         await self.lock(claims)
+        self.arrivals.unchecked = {}
 
     def defer(self, table: int, work: Deferred | None) -> None:
         """Put off work on a table, in place of whatever was put off for it before."""
@@ -249,22 +251,36 @@ class Transaction:
         await self.lock(Claim(item, True, True) for item in sorted(items))
 
     def save(self) -> None:
-        """Set the point that `undo` goes back to. Locks and reads are kept either way."""
-        self._savepoint = _Savepoint(
-            self.context, self.deferred, dict(self.tables), self.ids.written
-        )
+        super().save()
+        self._saved = self._state()
         self._writes.save()
 
     def undo(self) -> None:
-        saved = self._savepoint
-        assert saved
+        assert self._saved
+        super().undo()
         self._size -= self._writes.undo()
-        self.context, self.deferred, self.tables = saved.context, saved.deferred, saved.tables
-        self.ids.written = saved.ids
-        self.save()
+        self._return_to(self._saved)
+        self._writes.save()
+
+    def open_savepoint(self, name: str) -> None:
+        self.savepoints.open(name, self._state(), self._cluster.limits.transaction_bytes)
+
+    def roll_back_to(self, name: str) -> None:
+        """Undo what was written since a savepoint. Locks and reads are kept."""
+        state, replaced = self.savepoints.roll_back_to(name)
+        self._size -= self._writes.put_back(replaced)
+        # A savepoint that was made in a deferred transaction's snapshot has no state.
+        self._return_to(state or _State())
+
+    def _state(self) -> _State:
+        return _State(self.context, self.deferred, dict(self.tables), self.ids.written)
+
+    def _return_to(self, state: _State) -> None:
+        self.context, self.deferred, self.tables = state.context, state.deferred, dict(state.tables)
+        self.ids.written = state.ids
 
     def discard_writes(self) -> None:
-        self._writes, self.deferred, self.ids.written = WriteSet(), {}, {}
+        self._writes, self.deferred, self.ids.written = WriteSet(self.savepoints), {}, {}
 
     def holds(self, span: Span, exclusive: bool) -> bool:
         """Say whether `protect` has locked this span, or its whole table."""
@@ -383,6 +399,7 @@ class Transaction:
         if self._released:
             raise TransactionExpired("The transaction was rolled back while it ran a request.")
         self._locker = self._locker or Locker(self._cluster, self.id, self._age)
+        self._locker.busy_seconds = self.connection.busy_seconds
         return self._locker
 
     def has(self, claim: Claim) -> bool:

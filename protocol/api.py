@@ -115,6 +115,14 @@ class Operations(Model):
     ops: list[Operation] = Field(default_factory=list)
 
 
+class Commit(Operations):
+    """Lists a transaction's last operations, and commits it."""
+
+    stay_open: Annotated[
+        bool, Field(description="Keep the transaction open if a constraint or a lock is in the way")
+    ] = False
+
+
 class Atomic(Model):
     """Lists the operations of a whole transaction."""
 

@@ -1,7 +1,7 @@
 """The errors of the public API. The server raises them and the client raises them again."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -17,6 +17,8 @@ class QuorliteError(Exception):
     code: ClassVar[str] = "internal"
     status: ClassVar[int] = 500
     retryable: ClassVar[bool] = False
+    # This is SQLite's extended result code, where it says more than the class does.
+    sqlite_code: str | None = None
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -25,7 +27,7 @@ class QuorliteError(Exception):
     @property
     def detail(self) -> ErrorDetail:
         """The error as an answer gives it."""
-        return ErrorDetail(self.code, self.message, self.retryable)
+        return ErrorDetail(self.code, self.message, self.retryable, sqlite_code=self.sqlite_code)
 
 
 class BadRequest(QuorliteError):
@@ -109,13 +111,27 @@ class PreconditionFailed(CheckFailed):
 
 
 class ConstraintViolation(QuorliteError):
-    """The statement broke the constraint that the message names. Nothing was written."""
+    """The statement broke the constraint that the message names.
+
+    Nothing was written, unless `kept` counts what it wrote before an OR FAIL or a RAISE(FAIL).
+    """
 
     code, status = "constraint", 409
+    kept: dict[str, Any] | None = None
+    # This is true if the statement has ended its transaction, as OR ROLLBACK does.
+    rolled_back = False
+
+    def __init__(self, message: str, sqlite_code: str | None = None) -> None:
+        super().__init__(message)
+        self.sqlite_code = sqlite_code
+
+    @property
+    def detail(self) -> ErrorDetail:
+        return replace(super().detail, kept=self.kept, rolled_back=self.rolled_back)
 
 
 class LockNotAvailable(QuorliteError):
-    """A statement with NOWAIT met a lock. It is undone, and its transaction stays open."""
+    """A statement met a lock, under NOWAIT or for all of `busy_timeout`. Only it is undone."""
 
     code, status = "lock_not_available", 409
 
@@ -241,7 +257,18 @@ def error_in(detail: ErrorDetail) -> QuorliteError:
     if kind is SqlError and detail.line and detail.column:
         place = detail.line, detail.column
         return SqlError(detail.message.removesuffix(_in_words(place)), place)
-    return kind(detail.message)
+    error = kind(detail.message)
+    error.sqlite_code = detail.sqlite_code
+    if isinstance(error, ConstraintViolation):
+        error.kept, error.rolled_back = detail.kept, detail.rolled_back
+    return error
+
+
+def query_only_failure() -> SqlError:
+    """Return SQLite's error for a write on a connection that has set `PRAGMA query_only`."""
+    failure = SqlError("attempt to write a readonly database")
+    failure.sqlite_code = "SQLITE_READONLY"
+    return failure
 
 
 def _in_words(place: tuple[int, int] | None) -> str:

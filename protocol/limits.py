@@ -105,6 +105,8 @@ REPAIR_SECONDS = 0.5
 # A token costs a hundred times its text in memory, and analysis recurses into parentheses.
 SQL_TOKENS = 500_000
 SQL_DEPTH = 100
+# Each request of a transaction copies the list of its savepoints.
+SAVEPOINT_DEPTH = 10_000
 # A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB
 

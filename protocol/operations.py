@@ -130,6 +130,18 @@ class Settings(Model):
     defer_foreign_keys: bool = False
     recursive_triggers: bool = False
     legacy_alter_table: bool = False
+    query_only: bool = False
+    busy_timeout: Annotated[
+        int | None, Field(ge=0, lt=2**31, description="The most milliseconds to wait for a lock")
+    ] = None
+
+
+class Counters(Model):
+    """Holds the values of a connection's last_insert_rowid(), changes() and total_changes()."""
+
+    last_insert_rowid: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    changes: Annotated[int, Field(ge=0, lt=2**62)] = 0
+    total_changes: Annotated[int, Field(ge=0, lt=2**62)] = 0
 
 
 class SqlStatement(Model):
@@ -138,6 +150,9 @@ class SqlStatement(Model):
     sql: str
     params: Parameters | None = None
     settings: Settings | None = None
+    counters: Annotated[
+        Counters | None, Field(description="The transaction's later statements go on from these")
+    ] = None
     strategy: Annotated[
         Strategy | None, Field(description="Join this way wherever that keeps the meaning")
     ] = None

@@ -19,6 +19,7 @@ Each of its parts imports only those listed before it.
                       transaction.
     rebuild           Computes unique values and materialized views afresh, in the background.
     export            Reads tables in bulk, for backups, Dask and watchers.
+    commands          Runs PRAGMA, VACUUM and the statements on savepoints.
     services          Holds the pools and caches that statements share.
     write_runner      Runs a write together with its triggers.
     statement_runner  Runs one attempt at one statement.

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.keys import PENDING_MARK
-from quorlite.coordinator.outcome import STATEMENT_FAILURES
+from quorlite.coordinator.locking import BusyTimeout
+from quorlite.coordinator.outcome import STATEMENT_FAILURES, PartialViolation
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.coordinator.transaction_ids import IdsWanted
@@ -18,6 +19,8 @@ from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.inline import expected_claims
+from quorlite.query.commands import connection
+from quorlite.query.commands.fixed_pragmas import OwnFile
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import StaleSchema, StatementSession, rules_of
@@ -57,6 +60,8 @@ class BoundStatement:
     writes: bool
     locks_exclusively: bool
     nowait: bool
+    reads: bool
+    busy_seconds: float | None
     # A transaction that is run again does not give its statements more time.
     deadline: float | None = None
     cancelled: bool = False
@@ -105,6 +110,7 @@ class Engine:
         progress: ClusterProgress,
         runtime: Runtime,
         schemas: SchemaCache,
+        own_file: OwnFile,
     ) -> None:
         self._cluster = cluster
         self._workers = runtime.workers
@@ -133,6 +139,7 @@ class Engine:
             RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
             self.rebuilder,
+            own_file,
         )
 
     async def parse(self, request: SqlStatement) -> BoundStatement:
@@ -153,6 +160,8 @@ class Engine:
             statement.writes,
             statement.locks_exclusively,
             nowait,
+            statement.command is None or statement.command.reads,
+            connection.busy_seconds(request.settings),
         )
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
@@ -261,12 +270,21 @@ class Engine:
         """Run a statement, and run it again whenever the cached schema proves out of date."""
         version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
         rebuild_deadline = None
+        settings = connection.begin_statement(txn, bound.request, bound.statement)
         while True:
             self.rebuilder.start_rebuilds()
-            session = StatementSession(self._cluster, self._schemas, txn, bound.request.settings)
+            session = StatementSession(self._cluster, self._schemas, txn, settings)
             attempt = self._runner(bound, session, room)
             try:
-                return (await attempt.run(bound.statement)).encode(version, session.work)
+                result = await attempt.run(bound.statement)
+                if counts := connection.count_write(session, bound.statement):
+                    result.total_changes = counts.total_changes
+                return result.encode(version, session.work)
+            except PartialViolation as failure:
+                failure.kept = connection.count_kept(session, bound.statement)
+                raise
+            except BusyTimeout:
+                raise
             except StaleSchema:
                 if not await session.refresh():
                     raise lost_locks() from None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from random import Random
 
 from quorlite.query.analysis.compile import CompiledStatement, Rules
+from quorlite.query.commands.fixed_pragmas import OwnFile
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.search_choice import Searches
 from quorlite.query.parse.statement import Statement
@@ -25,3 +26,4 @@ class Services:
     searches: RecentlyUsed[tuple[Schema, Statement, Rules], Searches]
     random: Random
     rebuilder: Rebuilder
+    own_file: OwnFile

@@ -14,12 +14,11 @@ from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis import foreign_key_check
 from quorlite.query.analysis.compile import (
     CompiledStatement,
-    check,
     compile_statement,
-    perform,
     with_tables_of_triggers,
 )
 from quorlite.query.analysis.inline import INLINE_BYTES
+from quorlite.query.commands.dispatch import Commands
 from quorlite.query.execute.fetch import RowFetcher
 from quorlite.query.execute.search_choice import SearchChoice, Searches
 from quorlite.query.execute.searcher import Searcher
@@ -66,25 +65,26 @@ class StatementRunner:
         self._room = room
 
     async def run(self, statement: Statement) -> Result:
-        if statement.verb == "PRAGMA":
-            return await self._pragma(statement)
+        if statement.verb == "PRAGMA" and foreign_key_check.is_pragma(statement):
+            statement = foreign_key_check.as_query(statement)
+        if statement.command:
+            return await self._commands().run(statement, self._room)
         if statement.verb in DEFINITIONS:
             return await self._define(statement)
         if statement.sets_statistics:
             return Result()
         return await self._evaluate(await self._compile(statement))
 
-    async def _pragma(self, statement: Statement) -> Result:
-        if foreign_key_check.is_pragma(statement):
-            return await self._evaluate(await self._compile(foreign_key_check.as_query(statement)))
-        await self._session.hold_schema()
-        with self._services.pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
+    def _commands(self) -> Commands:
+        services = self._services
+        losses = services.planner_context.progress.reports
+        return Commands(self._session, services.pool, self._fill, services.own_file, losses)
 
-            def answer() -> Result:
-                columns = [name for name, _ in check(scratch, statement)]
-                return result_of(columns, perform(scratch, statement), self._room)
-
-            return await scratch.run(answer)
+    async def _equip(self, scratch: ScratchDatabase, compiled: CompiledStatement) -> None:
+        """Give a scratch database what the statement may ask about its connection."""
+        scratch.last_write = self._session.last_write
+        if compiled.reads_schema:
+            scratch.pragmas = await self._commands().tables_of(compiled.statement)
 
     async def _define(self, statement: Statement) -> Result:
         services = self._services
@@ -222,7 +222,7 @@ class StatementRunner:
         )
         pool = self._services.pool
         with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, session.schema) as database:
-            database.last_write = session.context.last_write
+            await self._equip(database, compiled)
             database.defer(database.show, search.definitions)
             claims = (search.claims, values) if search.claims else None
             searcher = Searcher(
@@ -260,7 +260,7 @@ class StatementRunner:
         with services.pool.borrow(
             Purpose.WRITE if writes else Purpose.READ, session.schema
         ) as scratch:
-            scratch.last_write = session.context.last_write
+            await self._equip(scratch, compiled)
             # Its triggers will no longer be as the schema has them.
             scratch.reusable &= not effects.triggers
             await fetcher.fill(scratch)

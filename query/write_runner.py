@@ -71,7 +71,7 @@ class WriteRunner:
             raise NeedsBulk("it reads a view in bulk")
         pool = self.services.pool
         with pool.borrow_kind(SearchDatabase, Purpose.TRIGGERS, session.schema) as database:
-            database.last_write = session.context.last_write
+            database.last_write = session.last_write
             own = SearchSql(compiled.sql, list(range(1, len(values) + 1)), Hints(), [])
             main = await self._with_triggers(database, own, searches)
             if not compiled.writes_a_view:
@@ -95,7 +95,7 @@ class WriteRunner:
                 services.planner_context.statistics.note_own_writes(table, len(written.changes))
             session.note_write(run.result.last_insert_id, run.result.changes, run.total_changes)
         if run.failure:
-            raise PartialViolation(run.failure.message)
+            raise PartialViolation(run.failure.message, run.failure.sqlite_code)
         return run.result
 
     async def _searching(

@@ -290,7 +290,7 @@ class Node:
         key_queue = KeyQueue(cluster)
         transactions = InteractiveTransactions(cluster, key_queue, self._runtime.random)
         schemas = SchemaCache(cluster, self.database.synced)
-        sql = Engine(cluster, progress, self._runtime, schemas)
+        sql = Engine(cluster, progress, self._runtime, schemas, self.database.connection.pragma)
         supervisor.spawn(self._rebuild(sql))
         self._damage.name_of = lambda item: name_of(item, LockNames(schemas.latest))
         leases = self.replica.leases if self.replica else None

@@ -100,6 +100,7 @@ def _import(shell: Shell, file: str, table: str) -> None:
     if shell.session.transaction:
         # It would wait for that transaction's locks, and a ROLLBACK would not undo it.
         raise ShellError("An import commits by itself, so end the transaction first.")
+    shell.session.connection.check_can_write()
     countdown = Countdown(shell.ttl_from_now)
     try:
         path = os.path.expanduser(file)

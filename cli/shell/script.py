@@ -108,8 +108,8 @@ class Script:
         sql = entry.text
         if not changes_rows(sql) or has_word(sql, "RETURNING") or "sqlite_" in sql[:30]:
             return False
-        # These would return something else if they shared a transaction with their neighbours.
-        return not (calls_function(sql, "CHANGES") or calls_function(sql, "LAST_INSERT_ROWID"))
+        # After inserts that a batch has merged, changes() would count the rows of them all.
+        return not calls_function(sql, "CHANGES")
 
     def _run_batch(self) -> None:
         entries, self._batched = self._batched, []
@@ -122,7 +122,8 @@ class Script:
     def _run_statement(self, sql: str) -> None:
         shell = self._shell
         if action := transaction_control(sql):
-            if not shell.autocommit:
+            # With --autocommit only a SAVEPOINT begins a transaction, which must be able to end.
+            if not shell.autocommit or shell.session.transaction:
                 shell.session.control(action)
             elif action == "ROLLBACK":
                 raise ShellError("With --autocommit, nothing can be rolled back.")

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from quorlite._blocking.database import Database
 from quorlite._blocking.transaction import Transaction
+from quorlite._core.connection import ConnectionState
 from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
+from quorlite._wire.statements import savepoint_control, sql_op, verb_of
 from quorlite.protocol.errors import SqlError
 
 
@@ -21,6 +23,10 @@ class SqlSession:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.transaction: Transaction | None = None
+        # The session is one connection, whichever thread uses it and in whatever transaction.
+        self.connection = database._core._connection = ConnectionState()
+        # If a SAVEPOINT began the transaction, these are the names of the open savepoints.
+        self._savepoints: list[bytes] = []
 
     @property
     def target(self) -> Database | Transaction:
@@ -33,7 +39,37 @@ class SqlSession:
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
         """Run statements in one request, all or none."""
+        control = savepoint_control(ops[0]["sql"]) if len(ops) == 1 else None
+        if control and (self._savepoints or (control[0] == "SAVEPOINT" and not self.transaction)):
+            return self._run_savepoint(ops, *control)
+        if self.transaction and verb_of(ops[0]["sql"]) == "VACUUM":
+            raise SqlError("cannot VACUUM from within a transaction")
         return run_inline(self.target._core._statements(ops))
+
+    def _run_savepoint(self, ops: Sequence[Op], verb: str, name: bytes) -> list[SqlResult]:
+        """Run a statement on a savepoint, where the outermost one stands for BEGIN and COMMIT."""
+        names = self._savepoints
+        place = next((n for n in reversed(range(len(names))) if names[n] == name), len(names))
+        if (verb, place) == ("RELEASE", 0):
+            self._commit()
+            return [SqlResult([], [], 0, None, 1, {})]
+        if (verb, place, self.state) == ("ROLLBACK", 0, State.FAILED):
+            # All of it is undone already, so the program may go on as it would in SQLite.
+            self._rollback()
+            return self._run_savepoint([sql_op(f"SAVEPOINT {_quoted(name)}")], "SAVEPOINT", name)
+        if not names:
+            self.begin(deferred=True)
+        try:
+            results = run_inline(self.target._core._statements(ops))
+        except BaseException:
+            if not names:
+                self._rollback()
+            raise
+        if verb == "SAVEPOINT":
+            names.append(name)
+        else:
+            del names[place + (verb == "ROLLBACK") :]
+        return results
 
     def control(self, action: str) -> None:
         """Carry out a BEGIN, COMMIT or ROLLBACK that `transaction_control` has recognized."""
@@ -52,18 +88,34 @@ class SqlSession:
         self.transaction = self.database.transaction(read_only, deferred=deferred).__enter__()
 
     def commit(self) -> None:
-        try:
-            if self.transaction:
-                self.transaction.commit()
-        finally:
-            # A transaction in doubt is kept, since committing it again finds out how it ended.
-            if self.state is not State.IN_DOUBT:
-                self.transaction = None
+        self._commit()
 
     def rollback(self) -> None:
-        transaction, self.transaction = self.transaction, None
-        if transaction:
+        self._rollback()
+
+    def _commit(self) -> None:
+        try:
+            self._commit_or_keep()
+        finally:
+            # A transaction in doubt is kept, since committing it again finds out how it ended.
+            if self.state not in (State.IN_DOUBT, State.OPEN):
+                self._end_transaction()
+
+    def _commit_or_keep(self) -> None:
+        """Commit. As in SQLite, a broken deferred foreign key leaves the transaction open."""
+        if self.transaction:
+            run_inline(self.transaction._core._commit(stay_open=True))
+            self._end_transaction()
+
+    def _rollback(self) -> None:
+        if transaction := self.transaction:
+            self._end_transaction()
             transaction.rollback()
+
+    def _end_transaction(self) -> None:
+        if self.transaction:
+            self.transaction, self._savepoints = None, []
+            self.connection.end_transaction()
 
     def close(self) -> None:
         try:
@@ -71,3 +123,7 @@ class SqlSession:
                 self.rollback()
         finally:
             self.database.close()
+
+
+def _quoted(name: bytes) -> str:
+    return '"' + name.decode().replace('"', '""') + '"'

@@ -1,6 +1,7 @@
 """Implements the blocking transaction, whose methods each run the coroutine of the same name."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from quorlite._core.transaction import AsyncTransaction
@@ -80,6 +81,17 @@ class Transaction:
     ) -> SqlResult:
         """Run one statement. If it fails by its own fault, the transaction stays open."""
         return run_inline(self._core.sql(sql, params, strategy=strategy))
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo what a `with` block writes if it raises an exception. The transaction stays open."""
+        name = run_inline(self._core._open_savepoint())
+        try:
+            yield
+        except BaseException as error:
+            run_inline(self._core._close_savepoint(name, error))
+            raise
+        run_inline(self._core._close_savepoint(name, None))
 
     def commit(self) -> int:
         """Commit and return the version. After `OutcomeUnknown`, call it again to find out."""

@@ -119,6 +119,7 @@ class _Attempts:
     def __init__(self, database: AsyncDatabase, deferred: bool) -> None:
         self._deferred = deferred
         self._router = database._router
+        self._connection = database._connection.for_transaction()
         self._deadline = time.monotonic() + self._router.timeout
         self._reruns = 0
         self._retry_of: str | None = None
@@ -132,6 +133,7 @@ class _Attempts:
             retry_of=self._retry_of,
             keys_to_lock=self._written_keys,
             deferred=self._deferred,
+            connection=self._connection.for_transaction(),
         )
         return self._current
 

@@ -1,8 +1,10 @@
 """Implements the operations on a database as coroutines, which the blocking `Database` runs too."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any, Self
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
+from quorlite._core.connection import ConnectionState, SharedState
 from quorlite._core.lock import DEFAULT_TTL_SECONDS, AsyncLock
 from quorlite._core.transaction import AsyncTransaction
 from quorlite._core.watch import AsyncWatch
@@ -12,7 +14,7 @@ from quorlite._transport.urls import node_urls
 from quorlite._wire import requests
 from quorlite._wire.answers import AtomicResult, Item, Results, SqlResult, decode_raw, item_in
 from quorlite._wire.requests import Op
-from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.statements import Params, sql_op, verb_of
 from quorlite._wire.values import Number, encode
 from quorlite.protocol.answers.data import (
     Committed,
@@ -21,7 +23,9 @@ from quorlite.protocol.answers.data import (
     ScanPage,
     Written,
 )
-from quorlite.protocol.errors import NotFound
+from quorlite.protocol.errors import BadRequest, ConstraintViolation, NotFound
+
+Shape = TypeVar("Shape")
 
 PAGE_ITEMS = 1000
 
@@ -35,23 +39,28 @@ async def connect_async(
     discover: bool = True,
 ) -> "AsyncDatabase":
     """Connect as `connect` does, for use on the running event loop."""
-    # The import is here so that a blocking program does not wait for asyncio to load.
+    # The imports are here so that a blocking program does not wait for asyncio to load.
+    from asyncio import current_task
+
     from quorlite._transport.event_loop import AsyncioTransport
 
     urls = node_urls(url, ca_file)
     access = access_to(urls, token, ca_file)
     discovery = access.url_of if discover else None
-    return await open_database(Router(AsyncioTransport(access), urls, timeout, discovery))
+    router = Router(AsyncioTransport(access), urls, timeout, discovery)
+    return await open_database(router, current_task)
 
 
-async def open_database(router: Router) -> "AsyncDatabase":
+async def open_database(
+    router: Router, caller: Callable[[], object] = threading.current_thread
+) -> "AsyncDatabase":
     """Return a database once the router has reached a node, or close the router and raise."""
     try:
         await router.connect()
     except BaseException:
         await router.close()
         raise
-    return AsyncDatabase(router)
+    return AsyncDatabase(router, SharedState(caller))
 
 
 class AsyncDatabase:
@@ -60,8 +69,9 @@ class AsyncDatabase:
     It is made by `connect_async`. Tasks of one event loop may share it.
     """
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, connection: ConnectionState) -> None:
         self._router = router
+        self._connection = connection
 
     async def get(
         self, key: str, default: Any = None, *, stale: bool = False, as_of: int | None = None
@@ -91,6 +101,7 @@ class AsyncDatabase:
         keep_ttl: bool = False,
         idempotency_key: str | None = None,
     ) -> int:
+        self._connection.check_can_write()
         request = requests.write(
             "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl
         )
@@ -99,6 +110,7 @@ class AsyncDatabase:
     async def delete(
         self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
     ) -> bool:
+        self._connection.check_can_write()
         request = requests.write("DELETE", key, None, if_version, idempotency_key)
         return (await self._router.call(request, Deleted)).deleted
 
@@ -144,8 +156,14 @@ class AsyncDatabase:
     async def atomic(
         self, ops: Iterable[Op], *, idempotency_key: str | None = None
     ) -> AtomicResult:
-        answer = await self._router.call(requests.atomic(ops, idempotency_key), Committed)
-        return AtomicResult(answer.version, decode_raw(answer.results))
+        listed = list(ops)
+        if not all(isinstance(op, Mapping) for op in listed):
+            raise BadRequest('atomic() takes a list of dicts, such as [{"op": "get", "key": "a"}].')
+        answer = await self._run_whole(listed, idempotency_key, None, Committed)
+        results = decode_raw(answer.results)
+        # As in any transaction, its PRAGMAs end with it.
+        self._connection.for_transaction().note_results(results)
+        return AtomicResult(answer.version, results)
 
     async def sql(
         self,
@@ -162,7 +180,13 @@ class AsyncDatabase:
         self, read_only: bool = False, *, as_of: int | None = None, deferred: bool = False
     ) -> AsyncTransaction:
         read_only = read_only or as_of is not None
-        return AsyncTransaction(self._router, read_only, as_of=as_of, deferred=deferred)
+        return AsyncTransaction(
+            self._router,
+            read_only,
+            as_of=as_of,
+            deferred=deferred,
+            connection=self._connection.for_transaction(),
+        )
 
     def watch(
         self, prefix: str = "", *, table: str | None = None, after: int | None = None
@@ -191,8 +215,29 @@ class AsyncDatabase:
         self, ops: Sequence[Op], idempotency_key: str | None = None, as_of: int | None = None
     ) -> list[SqlResult]:
         """Run statements in one request, as one transaction."""
-        request = requests.atomic(ops, idempotency_key, as_of)
-        return (await self._router.call(request, Results[SqlResult])).results
+        results = (await self._run_whole(ops, idempotency_key, as_of, Results[SqlResult])).results
+        # As in SQLite, `defer_foreign_keys` may be set just before its transaction begins.
+        if (
+            "defer_foreign_keys" in self._connection.settings
+            and verb_of(ops[-1]["sql"]) != "PRAGMA"
+        ):
+            self._connection.end_transaction()
+        self._connection.note_results(map(vars, results))
+        return results
+
+    async def _run_whole(
+        self, ops: Sequence[Op], idempotency_key: str | None, as_of: int | None, shape: type[Shape]
+    ) -> Shape:
+        connection = self._connection
+        if any(map(requests.writes_a_key, ops)):
+            connection.check_can_write()
+        request = requests.atomic(connection.attach(ops), idempotency_key, as_of)
+        try:
+            return await self._router.call(request, shape)
+        except ConstraintViolation as error:
+            connection.note_failure(error)
+            connection.end_transaction()
+            raise
 
 
 class ScanPager:

@@ -6,10 +6,12 @@ exception is a SQL statement's own error, which undoes only that statement, as i
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from enum import Enum
+from itertools import count
 from typing import Any, Self, TypeVar
 
+from quorlite._core.connection import ConnectionState
 from quorlite._transport.router import OutcomeUnknown, Router
 from quorlite._wire import requests
 from quorlite._wire.answers import Item, Results, SqlResult, decode_raw, item_in
@@ -67,8 +69,11 @@ class AsyncTransaction:
         keys_to_lock: Set[str] = frozenset(),
         as_of: int | None = None,
         deferred: bool = False,
+        connection: ConnectionState | None = None,
     ) -> None:
         self._router = router
+        self._connection = connection or ConnectionState()
+        self._savepoint_numbers = count(1)
         self._begin_request = requests.begin(read_only, retry_of, as_of, deferred)
         self._read_only = read_only
         self._deferred = deferred
@@ -161,7 +166,39 @@ class AsyncTransaction:
     ) -> SqlResult:
         return (await self._statements([sql_op(sql, params, strategy)]))[0]
 
+    @asynccontextmanager
+    async def savepoint(self) -> AsyncIterator[None]:
+        name = await self._open_savepoint()
+        try:
+            yield
+        except BaseException as error:
+            await self._close_savepoint(name, error)
+            raise
+        await self._close_savepoint(name, None)
+
+    async def _open_savepoint(self) -> str:
+        name = f"quorlite_savepoint_{next(self._savepoint_numbers)}"
+        await self.sql(f"SAVEPOINT {name}")
+        return name
+
+    async def _close_savepoint(self, name: str, error: BaseException | None) -> None:
+        """Release a savepoint, and first roll back to it if its block raised an error."""
+        if error is None:
+            if self._state not in (State.COMMITTED, State.ROLLED_BACK):
+                await self.sql(f"RELEASE {name}")
+        elif self._state is State.OPEN:
+            try:
+                await self._statements([sql_op(f"ROLLBACK TO {name}"), sql_op(f"RELEASE {name}")])
+            except QuorliteError as failure:
+                # The block's writes are still there, and must never be committed.
+                await self._fail(failure)
+                raise
+
     async def commit(self) -> int:
+        return await self._commit(stay_open=False)
+
+    async def _commit(self, stay_open: bool) -> int:
+        """Commit. With `stay_open`, a broken constraint or a busy lock leaves it open instead."""
         while self._state is State.OPEN and self._commit_checks:
             await self._commit_checks.pop()()
         async with self._one_at_a_time:
@@ -170,7 +207,7 @@ class AsyncTransaction:
             in_doubt = self._state is State.IN_DOUBT
             if not in_doubt:
                 await self._ensure_open()
-            request = self._commit_request or requests.commit(self._id, self._has_writes)
+            request = self._commit_request or requests.commit(self._id, self._has_writes, stay_open)
             # This is set first, so that an interrupted commit is not taken for a failed one.
             self._commit_request, self._state = request, State.IN_DOUBT
             try:
@@ -180,7 +217,12 @@ class AsyncTransaction:
             except OutcomeUnknown:
                 raise
             except QuorliteError as error:
-                await self._fail(error)
+                refused = isinstance(error, ConstraintViolation | LockNotAvailable | SqlError)
+                if stay_open and refused and await self._is_still_open():
+                    # The node never carries out that request now. The next one has a new key.
+                    self._commit_request, self._state = None, State.OPEN
+                else:
+                    await self._fail(error)
                 raise
             self._state, self._version = State.COMMITTED, committed.version
             return committed.version
@@ -236,10 +278,14 @@ class AsyncTransaction:
             async with self._one_at_a_time:
                 await self._ensure_open()
                 try:
-                    return await self._send(ops, Results[SqlResult])
+                    results = await self._send(self._connection.attach(ops), Results[SqlResult])
                 except QuorliteError as error:
+                    if isinstance(error, ConstraintViolation):
+                        self._connection.note_failure(error)
                     survived = await self._survives(error)
                     raise
+                self._connection.note_results(map(vars, results))
+                return results
         except BaseException as error:
             if self._state is State.OPEN and not survived:
                 await self._fail(error)
@@ -247,9 +293,12 @@ class AsyncTransaction:
 
     async def _survives(self, error: QuorliteError) -> bool:
         """Say whether the transaction is still open after a statement raised this error."""
-        if not isinstance(error, ConstraintViolation | BadRequest | TooLarge):
-            return isinstance(error, SqlError | Unsupported | LockNotAvailable)
         # These end the transaction only sometimes, as under OR ROLLBACK, so ask the coordinator.
+        if isinstance(error, ConstraintViolation | BadRequest | TooLarge):
+            return await self._is_still_open()
+        return isinstance(error, SqlError | Unsupported | LockNotAvailable)
+
+    async def _is_still_open(self) -> bool:
         try:
             await self._send([], Results[Empty])
         except QuorliteError:
@@ -258,6 +307,8 @@ class AsyncTransaction:
 
     async def _send(self, ops: Sequence[Op], shape: type[Results[Shape]]) -> list[Shape]:
         for op in filter(requests.writes, ops):
+            if requests.writes_a_key(op):
+                self._connection.check_can_write()
             self._has_writes = True
             if isinstance(key := op.get("key"), str):
                 self._written_keys.add(key)

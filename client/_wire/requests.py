@@ -69,13 +69,11 @@ def locate(key: str) -> Request:
 
 
 def atomic(ops: Iterable[Op], idempotency_key: str | None, as_of: int | None = None) -> Request:
-    listed = list(ops)
-    if not all(isinstance(op, Mapping) for op in listed):
-        raise BadRequest('atomic() takes a list of dicts, such as [{"op": "get", "key": "a"}].')
+    ops = list(ops)
     # A key is itself a write, and would cost a read its lock-free snapshot.
-    if idempotency_key is not None or any(map(writes, listed)):
+    if idempotency_key is not None or any(map(writes, ops)):
         idempotency_key = _given_or_new(idempotency_key)
-    return _with_ops("/v1/atomic", listed, idempotency_key, as_of)
+    return _with_ops("/v1/atomic", ops, idempotency_key, as_of)
 
 
 def cancel(statement_id: str) -> Request:
@@ -91,9 +89,10 @@ def run_ops(transaction_id: str, ops: Sequence[Op]) -> Request:
     return _with_ops(_transaction_path(transaction_id), ops, None)
 
 
-def commit(transaction_id: str, has_writes: bool) -> Request:
+def commit(transaction_id: str, has_writes: bool, stay_open: bool = False) -> Request:
     idempotency_key = _given_or_new(None) if has_writes else None
-    return Request("POST", _transaction_path(transaction_id) + "/commit", b"{}", idempotency_key)
+    body = encode(present(stay_open=stay_open or None))
+    return Request("POST", _transaction_path(transaction_id) + "/commit", body, idempotency_key)
 
 
 def rollback(transaction_id: str) -> Request:
@@ -122,6 +121,10 @@ def writes(op: Op) -> bool:
     if op.get("op") == "sql":
         return may_write(op.get("sql"))
     return op.get("op") not in _READING_OPS
+
+
+def writes_a_key(op: Op) -> bool:
+    return op.get("op") != "sql" and writes(op)
 
 
 def present(**fields: Any) -> dict[str, Any]:

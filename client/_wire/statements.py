@@ -16,10 +16,15 @@ from quorlite.protocol.sql_values import to_json
 Params = Sequence[Any] | Mapping[str, Any]
 
 _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
+_SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
+_STORED_PRAGMA = re.compile(r"(?:user_version|application_id)\W*[=(]", re.IGNORECASE)
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
 _CONTROL = re.compile(
     r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
     r"(?: TRANSACTION)?( READ ONLY)?[ ;]*"
+)
+_SAVEPOINT = re.compile(
+    r"SAVEPOINT|(?:RELEASE|ROLLBACK(?: TRANSACTION(?: .+)?)? TO)(?: SAVEPOINT)?"
 )
 
 
@@ -55,7 +60,11 @@ def may_write(sql: object) -> bool:
 
     When unsure it says yes, which costs no more than an unused idempotency key.
     """
-    return not isinstance(sql, str) or verb_of(sql) not in _READING_VERBS
+    if not isinstance(sql, str):
+        return True
+    if (verb := verb_of(sql)) == "PRAGMA":
+        return bool(_STORED_PRAGMA.search("".join(token_texts(sql))))
+    return verb not in _READING_VERBS + _SAVEPOINT_VERBS
 
 
 def changes_rows(sql: str) -> bool:
@@ -117,6 +126,18 @@ def transaction_control(sql: str) -> str | None:
     if found[1] in ("BEGIN IMMEDIATE", "BEGIN EXCLUSIVE"):
         return "BEGIN IMMEDIATE"
     return "COMMIT" if verb == "END" else verb
+
+
+def savepoint_control(sql: str) -> tuple[str, bytes] | None:
+    """Return the verb of a SAVEPOINT, RELEASE or ROLLBACK TO, and its name in lower case."""
+    if verb_of(sql) not in _SAVEPOINT_VERBS:
+        return None
+    *words, name = (text for text in token_texts(sql) if text != ";")
+    if not _SAVEPOINT.fullmatch(" ".join(words).upper()):
+        return None
+    if name[0] in "'\"`[":
+        name = name[1:-1] if name[0] == "[" else name[1:-1].replace(name[0] * 2, name[0])
+    return words[0].upper(), name.encode().lower()
 
 
 def _outer_words(sql: str) -> Iterator[str]:

@@ -18,6 +18,8 @@ from quorlite.dbapi._session import LEGACY_TRANSACTION_CONTROL, DbapiSession
 _ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
 # This is the default of the settings that change more than their value once they are given.
 _NOT_GIVEN: Any = object()
+# A short `timeout` is meant for locks, and must leave a call the time to reach a node.
+_LEAST_CALL_SECONDS = 5.0
 _DETECTIONS = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
 
 
@@ -86,7 +88,7 @@ class Connection(BaseConnection):
         *,
         token: str | None = None,
         ca_file: CaFile | None = None,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        timeout: float | None = None,
         discover: bool = True,
         isolation_level: str | None = _NOT_GIVEN,
         autocommit: int = _NOT_GIVEN,
@@ -102,11 +104,17 @@ class Connection(BaseConnection):
             raise ValueError("detect_types must be 0, PARSE_DECLTYPES, PARSE_COLNAMES or both.")
         self.row_factory, self.text_factory = None, str
         self._process = os.getpid()
+        call_seconds = (
+            DEFAULT_TIMEOUT_SECONDS if timeout is None else max(timeout, _LEAST_CALL_SECONDS)
+        )
         with translating_errors():
             database = _blocking.connect(
-                url, token=token, ca_file=ca_file, timeout=timeout, discover=discover
+                url, token=token, ca_file=ca_file, timeout=call_seconds, discover=discover
             )
         session = DbapiSession(database)
+        if timeout is not None:
+            milliseconds = round(min(max(timeout, 0) * 1000, 2**31 - 1))
+            session.connection.settings = {"busy_timeout": milliseconds}
         if by_hand:
             session.configure(autocommit, isolation_level)
         super().__init__(session, detect_types, check_same_thread)
@@ -119,7 +127,7 @@ class Connection(BaseConnection):
     @property
     def total_changes(self) -> int:
         """Count the rows that this connection has changed, whether or not they were committed."""
-        return self._open_session().total_changes
+        return self._open_session().counters.total_changes
 
     @property  # type: ignore[override]
     def isolation_level(self) -> str | None:
@@ -207,7 +215,7 @@ class Connection(BaseConnection):
             self.commit()
         except _dbapi_errors.Error:
             # A transaction in doubt stays, since another commit finds out how it ended.
-            if self._open_session().state is State.FAILED:
+            if self._open_session().state in (State.FAILED, State.OPEN):
                 self.rollback()
             raise
         return False

@@ -83,7 +83,7 @@ class Cursor(sqlite3.Cursor):
         self._start(sql)
         with self._connection._locked_session() as session:
             result = session.execute(sql, parameters)
-            self._lastrowid = session.last_insert_id
+            self._lastrowid = session.counters.last_insert_rowid
         if result and changes_rows(sql):
             self._rowcount = result.changes
         if result and result.columns:

@@ -7,6 +7,8 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import apsw
+
 from quorlite.protocol import errors
 
 
@@ -79,7 +81,7 @@ _TRANSLATIONS: dict[type[errors.QuorliteError], tuple[type[Error], str]] = {
     errors.Unavailable: (OperationalError, "CANTOPEN"),
     errors.OutcomeUnknown: (OperationalError, "IOERR"),
 }
-# The keys are the starts of SQLite's messages, which call a primary key UNIQUE too.
+# An error that SQLite did not raise itself may have no code, and is known by its message's start.
 _CONSTRAINTS = {
     "UNIQUE constraint": "CONSTRAINT_UNIQUE",
     "NOT NULL constraint": "CONSTRAINT_NOTNULL",
@@ -118,6 +120,7 @@ def _translated(error: errors.QuorliteError) -> Error:
         translation.add_note(message)
     else:
         translation = error_type(message)
-    translation.sqlite_errorname = f"SQLITE_{code}"
-    translation.sqlite_errorcode = getattr(sqlite3, translation.sqlite_errorname)
+    translation.sqlite_errorname = error.sqlite_code or f"SQLITE_{code}"
+    # Python's own list lacks the newer codes, such as SQLITE_CONSTRAINT_DATATYPE.
+    translation.sqlite_errorcode = getattr(apsw, translation.sqlite_errorname)
     return translation

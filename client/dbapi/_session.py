@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import msgspec
+
 from quorlite._blocking.batch import Batch
 from quorlite._blocking.database import Database
 from quorlite._blocking.session import SqlSession
+from quorlite._core.connection import Counters
 from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
@@ -29,6 +32,7 @@ from quorlite._wire.statements import (
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._row_memory import RowMemory
 from quorlite.dbapi._values import bound, literal
+from quorlite.protocol.answers.data import OverwrittenRows
 from quorlite.protocol.errors import Conflict, ConstraintViolation, SqlError, Unsupported
 from quorlite.protocol.sql_lexer import split_statements
 
@@ -47,8 +51,6 @@ class DbapiSession(SqlSession):
         self.autocommit: int = LEGACY_TRANSACTION_CONTROL
         self.isolation_level: str | None = ""
         self.trace: Callable[[str], object] | None = None
-        self.total_changes = 0
-        self.last_insert_id = 0
         self._batch: Batch | None = None
         # This has the rows read since the last commit, and is None once a setting is made by hand.
         self._memory: RowMemory | None = RowMemory()
@@ -61,6 +63,10 @@ class DbapiSession(SqlSession):
     def in_transaction(self) -> bool:
         # Without autocommit one is always open, but no node hears of it before its first statement.
         return self.autocommit is False or self.transaction is not None
+
+    @property
+    def counters(self) -> Counters:
+        return self.connection.counters or Counters()
 
     def execute(self, sql: str, params: Any) -> SqlResult | None:
         """Run one statement. There is no result if it is empty, or begins or ends a transaction."""
@@ -123,32 +129,38 @@ class DbapiSession(SqlSession):
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
         memory = self._memory
         if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
-            results = self._run_checked(ops, memory)
-        else:
-            results = super().run(ops)
-        for result in results:
-            self.total_changes += result.changes
-            if result.last_insert_id is not None:
-                self.last_insert_id = result.last_insert_id
-        return results
+            return self._run_checked(ops, memory)
+        return super().run(ops)
 
     def _run_checked(self, ops: Sequence[Op], memory: RowMemory) -> list[SqlResult]:
         """Run writes, and fail their transaction if one overwrites a change that was not read."""
         # Outside a transaction, as in a script, they would commit before they could be checked.
-        alone = self.transaction is None
+        alone, counters = self.transaction is None, self.counters
         transaction = self.transaction or self.database.transaction()
+        asking = [{**op, "report_overwritten_after": memory.oldest} for op in ops]
+        partial: ConstraintViolation | None = None
         with transaction if alone else nullcontext():
-            asking = [{**op, "report_overwritten_after": memory.oldest} for op in ops]
-            results = run_inline(transaction._core._statements(asking))
-            if any(each.overwritten and memory.has_stale(each.overwritten) for each in results):
+            try:
+                results = run_inline(transaction._core._statements(asking))
+                overwritten = [result.overwritten for result in results]
+            except ConstraintViolation as failure:
+                if failure.kept is None:
+                    raise
+                partial, named = failure, failure.kept.get("overwritten")
+                overwritten = [msgspec.convert(named, OverwrittenRows | None)]
+            if any(rows and memory.has_stale(rows) for rows in overwritten):
                 error = LostUpdate(
                     "The statement would overwrite a row that another transaction has changed "
                     "since this connection read it. Roll back, and read the row again."
                 )
+                self.connection.count(counters)
                 run_inline(transaction._core._fail(error))
                 raise error
         if alone:
+            self.connection.end_transaction()
             self._forget_reads()
+        if partial:
+            raise partial
         return results
 
     def _forget_reads(self) -> None:
@@ -171,9 +183,7 @@ class DbapiSession(SqlSession):
 
         Programs repeat a commit that SQLite refused as busy. With nothing open, that would succeed.
         """
-        if self.transaction:
-            self.transaction.commit()
-            self.transaction = None
+        self._commit_or_keep()
         self._forget_reads()
 
     def _control(self, sql: str, action: str) -> None:
@@ -201,23 +211,24 @@ class DbapiSession(SqlSession):
         opens = not self.transaction and self._needs_transaction(sql)
         if opens:
             self._begin_implicitly()
-        was_open, changes_before = self.state is State.OPEN, self.total_changes
+        was_open, changes_before = self.state is State.OPEN, self.counters.total_changes
         try:
             yield
-        except ConstraintViolation:
+        except ConstraintViolation as error:
             # The program asked for this rollback, so it does not expect to find the transaction.
-            if was_open and self.state is State.FAILED and has_word(sql, "ROLLBACK"):
+            asked = has_word(sql, "ROLLBACK") or error.sqlite_code == "SQLITE_CONSTRAINT_TRIGGER"
+            if was_open and error.rolled_back and asked:
                 super().rollback()
             raise
         except LostUpdate:
             # With no earlier write to lose, the program may simply read the row again.
-            if opens and self.total_changes == changes_before:
+            if opens and self.counters.total_changes == changes_before:
                 super().rollback()
             raise
-        except (SqlError, Unsupported):
+        except (SqlError, Unsupported) as refusal:
             # `sqlite3` begins none for a statement that does not compile. One left open here would
             # swallow a later change of schema, which the program expects to commit by itself.
-            if opens and self.total_changes == changes_before:
+            if opens and self.counters.total_changes == changes_before and not refusal.sqlite_code:
                 super().rollback()
             raise
 

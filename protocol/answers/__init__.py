@@ -4,6 +4,8 @@ The OpenAPI document is made from these, and the client decodes into them. So th
 import nothing that is slow to load. Requests, which need validation, are in `protocol/api.py`.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 
@@ -24,6 +26,12 @@ class ErrorDetail(Answer, omit_defaults=True):
     limit: str | None = None
     line: int | None = None
     column: int | None = None
+    # This is SQLite's extended result code, such as SQLITE_CONSTRAINT_UNIQUE.
+    sqlite_code: str | None = None
+    # A statement that kept some of its writes has the members of its result that count them.
+    kept: dict[str, Any] | None = None
+    # The statement asked for its whole transaction to be rolled back, and it has been.
+    rolled_back: bool = False
 
 
 class Error(Answer):

@@ -124,6 +124,12 @@ class SqlResult(Answer):
     plan: Annotated[QueryPlan | None, Meta(description="In the answer to an EXPLAIN")] = None
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
+    total_changes: Annotated[
+        int | None, Meta(description="What a write changed, with its triggers and foreign keys")
+    ] = None
+    settings: Annotated[
+        dict[str, bool | int] | None, Meta(description="What a PRAGMA has set, for later requests")
+    ] = None
 
 
 class Cancellation(Answer):

@@ -26,7 +26,7 @@ from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
-from quorlite.query.scratch.results import Work
+from quorlite.query.scratch.results import Work, WriteCounts
 from quorlite.replication.placement import has_majority
 
 _DEFAULT_SETTINGS = Settings()
@@ -53,8 +53,6 @@ class TransactionContext:
     altered: dict[int, int] = field(default_factory=dict)
     # These tables are stale only by its own REINDEX, so it goes on using their old derived data.
     reindexed: frozenset[int] = frozenset()
-    # These are the values of last_insert_rowid() and changes().
-    last_write: tuple[int, int] | None = None
 
 
 class StatementSession:
@@ -76,6 +74,8 @@ class StatementSession:
         self.verified = False
         # This is set if the answer is to name the rows that the statement shows or overwrites.
         self.tracker: RowTracker | None = None
+        # This is set once the statement has buffered its writes.
+        self.counts: WriteCounts | None = None
         self.bytes_moved = self.rows_read = self.rounds = 0
         # A write that is about to lock these items claims these arrivals with them.
         self.arrivals: Mapping[Item, Arrival | None] = {}
@@ -102,6 +102,12 @@ class StatementSession:
         return rules_of(self.settings, self.schema)
 
     @property
+    def last_write(self) -> tuple[int, int, int] | None:
+        """Return last_insert_rowid(), changes() and total_changes(), if they are known."""
+        known = self.txn.connection.counters
+        return (known.last_insert_rowid, known.changes, known.total_changes) if known else None
+
+    @property
     def work(self) -> Work:
         rounds, locks = map(operator.sub, self._locking(), self._locking_before)
         return Work(self.bytes_moved, self.rows_read, self.rounds + rounds, locks)
@@ -120,9 +126,7 @@ class StatementSession:
 
     def note_write(self, last_insert_id: int | None, changes: int, total_changes: int) -> None:
         """Record what a write has done. Only `total_changes` counts the work of its triggers."""
-        earlier, _ = self.context.last_write or (0, 0)
-        last_id = earlier if last_insert_id is None else last_insert_id
-        self.remember(replace(self.context, last_write=(last_id, changes)))
+        self.counts = WriteCounts(last_insert_id, changes, total_changes)
 
     async def hold_schema(self, exclusive: bool = False) -> None:
         """Read the transaction's own schema, for a statement that is about the schema itself."""

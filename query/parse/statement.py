@@ -12,6 +12,7 @@ from typing import Literal
 
 from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
 from quorlite.protocol.sql_lexer import Numbering
+from quorlite.query.parse.commands import COMMANDS, Command, command_in
 from quorlite.query.parse.tokens import (
     Kind,
     Token,
@@ -32,13 +33,9 @@ _OWN_TRANSACTION = "begin and end transactions through /v1/txns, the client or t
 _REFUSED_VERBS = {
     "ATTACH": "a statement cannot reach a node's files",
     "DETACH": "a statement cannot reach a node's files",
-    "VACUUM": "each node reclaims its own space",
     "BEGIN": _OWN_TRANSACTION,
     "COMMIT": _OWN_TRANSACTION,
     "END": _OWN_TRANSACTION,
-    "ROLLBACK": _OWN_TRANSACTION,
-    "SAVEPOINT": "a failed statement is undone by itself",
-    "RELEASE": "there are no savepoints",
     "REFRESH": "a materialized view is always up to date",
 }
 _REFUSED_OBJECTS = {
@@ -93,18 +90,22 @@ class Statement:
     restoring: bool = False
     # These are the placement options of a CREATE TABLE.
     options: dict[str, Token] = field(default_factory=dict)
+    # A PRAGMA, a VACUUM or a statement on a savepoint has this.
+    command: Command | None = None
     # This has each parameter's name with its sign, or None for a `?`.
     parameters: list[str | None] = field(default_factory=list)
 
     @property
     def writes(self) -> bool:
+        if self.command:
+            return self.command.writes
         return not self.explain and (self.verb in WRITES or self.verb in DEFINITIONS)
 
     @property
     def locks_exclusively(self) -> bool:
         if self.explain == "plan":
             return False
-        return bool(self.locking) or self.verb in WRITES or self.verb in DEFINITIONS
+        return self.writes or bool(self.locking) or self.verb in WRITES
 
     @property
     def waits_for_locks(self) -> bool:
@@ -129,6 +130,10 @@ def parse(text: str) -> Statement:
         raise BadRequest(
             "`sql` holds more than one statement, and none was run. Send each as an op of its own."
         )
+    if statement.verb in COMMANDS:
+        statement.command = command_in(statement.text, statement.tokens)
+        if statement.verb == "ROLLBACK" and "TO" not in words(tokens):
+            raise Unsupported(f"ROLLBACK is not supported as a statement: {_OWN_TRANSACTION}.")
     if statement.verb in (*QUERIES, *WRITES) and _MAY_LOCK.search(text):
         _take_locking_clauses(statement)
     if statement.verb in ("CREATE", "DROP") and words(tokens[1:3]) == ("MATERIALIZED", "VIEW"):
@@ -194,7 +199,7 @@ def _find_verb(statement: Statement) -> None:
         raise Unsupported(f"{verb} is not supported as a statement: {_REFUSED_VERBS[verb]}.")
     if verb == "CREATE" and len(tokens) > 1 and tokens[1].word in _REFUSED_OBJECTS:
         raise Unsupported(f"CREATE {_REFUSED_OBJECTS[tokens[1].word]} is not supported.")
-    if statement.explain and verb in (*DEFINITIONS, "PRAGMA", "EXPLAIN"):
+    if statement.explain and verb in (*DEFINITIONS, *COMMANDS, "EXPLAIN"):
         raise Unsupported(f"EXPLAIN {verb} is not supported: only queries and writes have plans.")
 
 

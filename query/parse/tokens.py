@@ -193,6 +193,11 @@ def unwrapped(tokens: Tokens) -> Tokens:
     return tokens
 
 
+def place_after(before: str) -> tuple[int, int]:
+    """Return the line and the column of what follows this start of a statement."""
+    return before.count("\n") + 1, len(before) - before.rfind("\n")
+
+
 def source_text(text: str, tokens: Tokens) -> str:
     """Return the part of a statement's text that these tokens span."""
     return text[tokens[0].start : tokens[-1].end] if tokens else ""

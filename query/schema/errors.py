@@ -12,7 +12,8 @@ from quorlite.protocol.errors import (
     TooLarge,
 )
 from quorlite.query.parse.statement import Statement
-from quorlite.query.parse.tokens import folded, split, tokenize, walk
+from quorlite.query.parse.tokens import folded, place_after, split, tokenize, walk
+from quorlite.query.schema.introspection import PRIMARY_KEY
 from quorlite.query.schema.model import Relation, Unique
 
 # SQLite gives some errors about a name no place, and no code of their own, so the text is read.
@@ -39,7 +40,9 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
     if code in (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_CANTOPEN):
         return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")
     if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
-        return ConstraintViolation(message)
+        extended = getattr(failure, "extendedresult", 0)
+        name = apsw.mapping_extended_result_codes.get(extended) or apsw.mapping_result_codes[code]
+        return ConstraintViolation(message, str(name))
     if isinstance(failure, UnicodeError):
         return SqlError("The statement made text that is not UTF-8; keep such bytes as a blob.")
     return SqlError(message, place)
@@ -47,7 +50,8 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
 
 def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
     """Give the error that SQLite gives for a second holder of a unique value."""
-    return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}")
+    code = "SQLITE_CONSTRAINT_PRIMARYKEY" if unique.name == PRIMARY_KEY else None
+    return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}", code)
 
 
 def described(relation: Relation, unique: Unique) -> str:
@@ -71,7 +75,7 @@ def place_of(
         before = statement.text[:offset]
     else:
         return None
-    return before.count("\n") + 1, len(before) - before.rfind("\n")
+    return place_after(before)
 
 
 def _offset(message: str, statement: Statement) -> int | None:

@@ -6,12 +6,12 @@ from quorlite.query.parse.tokens import folded, word_set
 from quorlite.query.schema.inert_columns import LOADING
 from quorlite.query.schema.model import REFUSE
 
+# A scratch database answers these itself. Any other would describe or change the wrong database.
 READING_PRAGMAS = word_set("""
     collation_list foreign_key_check foreign_key_list function_list index_info index_list
-    index_xinfo table_info table_list table_xinfo
+    index_xinfo pragma_list table_info table_list table_xinfo
 """)
-_OFF = ("0", "off", "no", "false")
-_REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "total_changes", LOADING, REFUSE)
+_REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer", LOADING, REFUSE)
 # SQLite offers these tables by itself, and they would describe the scratch database.
 _REFUSED_TABLES = ("dbstat", "sqlite_stmt", "sqlite_dbpage", "bytecode", "tables_used")
 _REFUSED_ACTIONS = {
@@ -27,10 +27,7 @@ _REFUSED_ACTIONS = {
 def refusal(action: int, first: str, second: str, database: str) -> str | None:
     """Return the name of the refused feature that an action uses, or None if it is allowed."""
     if action == apsw.SQLITE_PRAGMA:
-        name = folded(first)
-        if name in READING_PRAGMAS or (name == "foreign_keys" and folded(second or "0") in _OFF):
-            return None
-        return "Enforcing foreign keys" if name == "foreign_keys" else f"PRAGMA {name}"
+        return None if folded(first) in READING_PRAGMAS else f"PRAGMA {folded(first)}"
     if action == apsw.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS:
         return f"The function {second}()"
     if action in (apsw.SQLITE_CREATE_TABLE, apsw.SQLITE_CREATE_VIEW) and database == "temp":
@@ -40,6 +37,4 @@ def refusal(action: int, first: str, second: str, database: str) -> str | None:
 
 def refused_table(name: str) -> bool:
     """Say whether SQL may not read this table, which is not one of the user's."""
-    if name.startswith("pragma_"):
-        return name.removeprefix("pragma_") not in READING_PRAGMAS
     return name in _REFUSED_TABLES

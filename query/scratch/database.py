@@ -4,7 +4,7 @@ They live in the page cache and spill to a temporary file. Each has a purpose, s
 constraints and recording changes would only slow a query down.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import partial
@@ -23,6 +23,7 @@ from quorlite.query.schema.errors import translated
 from quorlite.query.schema.model import Definition, Relation, Schema
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.bulk_insert import in_one_transaction, insert_rows
+from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
 from quorlite.query.scratch.stored_rows import StoredRows
 from quorlite.query.scratch.worker import Arguments, Worker
 
@@ -73,8 +74,10 @@ class ScratchDatabase(Worker):
         self.observer: Callable[[int, str, str, str], None] | None = None
         # A borrower keeps here what it has set up on the connection, for the next one to use.
         self.equipment: Any = None
-        # These are the values of last_insert_rowid() and changes(), once there has been a write.
-        self.last_write: tuple[int, int] | None = None
+        # These are the values of last_insert_rowid(), changes() and total_changes(), if known.
+        self.last_write: tuple[int, int, int] | None = None
+        # These answer for the tables such as pragma_user_version that the statement names.
+        self.pragmas: Mapping[str, PragmaAnswer] = {}
         self._longest_value = longest_value
         self._definitions: Sequence[Definition] | None = None
         self._cleanups: dict[str, None] = {}
@@ -108,6 +111,7 @@ class ScratchDatabase(Worker):
     def start_over(self, schema: Schema) -> None:
         """Have the database emptied, and given this schema, before the next job runs."""
         self._deferred, self._on_loop = [partial(self._adopt, schema)], False
+        self.pragmas = {}
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
@@ -211,14 +215,19 @@ class ScratchDatabase(Worker):
         connection.set_authorizer(self._authorize)
         define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
         define(connection, "changes", lambda: self._of_last_write(1), 0)
+        define(connection, "total_changes", lambda: self._of_last_write(2), 0)
+        # ALTER TABLE, which runs where statements are compiled, needs SQLite's pragma_quick_check.
+        if self.purpose is not Purpose.COMPILE:
+            replace_pragma_tables(connection, lambda: self.pragmas)
         define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
         define(connection, DISABLED, _disabled, deterministic=True)
 
     def _of_last_write(self, place: int) -> int:
         if self.last_write is None:
             raise Unsupported(
-                "last_insert_rowid() and changes() work only after a write in the same "
-                "transaction. Use RETURNING, or the result's last_insert_id and changes."
+                "last_insert_rowid(), changes() and total_changes() belong to a connection, and "
+                "this statement has none. Run it in the transaction that wrote, send `counters` "
+                "with it, or use the write's own result."
             )
         return self.last_write[place]
 

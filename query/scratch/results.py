@@ -25,6 +25,14 @@ class Work(NamedTuple):
     locks: int
 
 
+class WriteCounts(NamedTuple):
+    """Counts what a write has changed, as the members of its result that have these names do."""
+
+    last_insert_id: int | None
+    changes: int
+    total_changes: int
+
+
 @dataclass
 class Result:
     """Holds a statement's outcome, with its rows already encoded."""
@@ -42,6 +50,9 @@ class Result:
     declared_types: Sequence[str | None] = ()
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
+    total_changes: int | None = None
+    # A PRAGMA has changed these settings.
+    settings: dict[str, bool | int] | None = None
 
     def decoded_rows(self) -> list[Values]:
         return [
@@ -69,6 +80,8 @@ class Result:
                 **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
                 **({"shown": self.shown} if self.shown else {}),
                 **({"overwritten": self.overwritten} if self.overwritten else {}),
+                **({} if self.total_changes is None else {"total_changes": self.total_changes}),
+                **({"settings": self.settings} if self.settings else {}),
             }
         )
 

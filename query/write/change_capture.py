@@ -163,7 +163,7 @@ class ChangeCapture:
             for relation in compiled.effects.written:
                 run.failure = scratch.stored.as_defined(relation, run.failure)
             if isinstance(failure, ConstraintViolation) and not connection.in_transaction:
-                run.failure = TransactionViolation(run.failure.message)
+                run.failure = TransactionViolation(run.failure.message, run.failure.sqlite_code)
         run.result.changes = connection.changes()
         run.total_changes = connection.total_changes() - before
         return run

@@ -23,8 +23,9 @@ from quorlite.protocol.answers.data import (
     SqlResult,
     Written,
 )
-from quorlite.protocol.errors import BadRequest, NotFound, TooLarge
+from quorlite.protocol.errors import BadRequest, NotFound, TooLarge, Unsupported
 from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
+from quorlite.query.engine import BoundStatement
 from quorlite.server.api import read_only
 from quorlite.server.api.cursors import Cursor
 from quorlite.server.api.route import Handler, Route, RouteInput, Tagged
@@ -123,6 +124,14 @@ async def _run_whole(
     node: Coordinator, request: RouteInput, given: Sequence[KeyOperation | SqlStatement]
 ) -> Outcome:
     ops = await _parsed(node, request, given)
+    if (
+        len(ops) == 1
+        and isinstance(ops[0], BoundStatement)
+        and ops[0].statement.verb == "SAVEPOINT"
+    ):
+        raise Unsupported(
+            "A SAVEPOINT that is its own transaction could undo nothing. Begin a transaction first."
+        )
     if request.body.as_of is not None:
         return await node.requests.read_as_of(ops, request.body.as_of)
     return await node.requests.atomic(ops, request.idempotency)
@@ -193,7 +202,9 @@ async def commit(node: Coordinator, request: RouteInput) -> object:
     async def end(node: Coordinator, request: RouteInput) -> object:
         # The key would become a row, and with somebody else's a commit could be fenced off.
         recorded = None if request.read_only else idempotency
-        outcome = await transactions.commit(_transaction(node, request), ops, recorded)
+        outcome = await transactions.commit(
+            _transaction(node, request), ops, recorded, request.body.stay_open
+        )
         return {"version": outcome.version, "results": Raw(outcome.results)}
 
     # A commit that writes records its own answer, for any node to repeat.
@@ -234,7 +245,7 @@ ROUTES = (
     _post("/v1/atomic", "A transaction", Committed, atomic, body=api.AtomicAsOf, commits=True),
     _step("/v1/txns", "Begin a transaction", Begun, begin, body=api.Begin),
     _step(TXN, "Run operations in a transaction", Results, run, body=api.Operations),
-    _step(f"{TXN}/commit", "Commit", Committed, commit, body=api.Operations, commits=True),
+    _step(f"{TXN}/commit", "Commit", Committed, commit, body=api.Commit, commits=True),
     _step(f"{TXN}/rollback", "Roll back", Empty, rollback, body=api.Empty),
     _post("/v1/sql", "A SQL statement", SqlResult, sql, body=api.SqlAsOf, commits=True),
     _post(CANCEL, "Cancel a statement", Cancellation, cancel, body=api.Empty),

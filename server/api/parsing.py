@@ -28,10 +28,13 @@ QUERY_OPTIONS = 20
 _operation: TypeAdapter[Operation] = TypeAdapter(Operation)
 _fields = msgspec.json.Decoder(dict[str, Raw])
 _list = msgspec.json.Decoder(list[Raw])
-_scalar = msgspec.json.Decoder(str | int | float | bool | dict[str, int | bool | None] | None)
+_scalar = msgspec.json.Decoder(str | int | float | bool | None)
+_flat_object = msgspec.json.Decoder(dict[str, str | int | float | bool | None] | None)
 
 _OPERATIONS = get_args(KeyOperation | Sql)
-_FIELD_NAMES = sorted({name for model in (*_OPERATIONS, api.Begin) for name in model.model_fields})
+_FIELD_NAMES = sorted(
+    {name for model in (*_OPERATIONS, api.Begin, api.Commit) for name in model.model_fields}
+)
 _KnownFields = msgspec.defstruct(
     "KnownFields", [(name, Raw, None) for name in _FIELD_NAMES], forbid_unknown_fields=True
 )
@@ -87,7 +90,7 @@ async def parse_body(body: bytes, model: type[Parsed], allowed: Limits) -> Parse
             if place == "params":
                 fields[place] = None if value == _NULL else _parameters(value)
             else:
-                fields[place] = [] if place == "ops" else _scalar.decode(value)
+                fields[place] = [] if place == "ops" else _plain(place, value)
         place = ""
         parsed = model.model_validate(fields)
         place = "ops"
@@ -105,6 +108,15 @@ async def parse_body(body: bytes, model: type[Parsed], allowed: Limits) -> Parse
     except ValidationError as failure:
         raise BadRequest(f"The body is wrong: {describe(failure, place)}.") from None
     return parsed.model_copy(update={"ops": ops}) if ops else parsed
+
+
+def _plain(name: str, text: Raw) -> object:
+    """Decode a field that is not kept as text. Only these two may be more than a scalar."""
+    if name not in ("settings", "counters"):
+        return _scalar.decode(text)
+    if len(text) > SMALL_BYTES:
+        raise BadRequest(f"The body is wrong: `{name}` is longer than all its fields could be.")
+    return _flat_object.decode(text)
 
 
 def _fields_of(text: bytes | Raw) -> dict[str, Raw]:
@@ -135,7 +147,7 @@ def _parse_operation(text: Raw, allowed: Limits) -> Operation:
     raw = _fields_of(text)
     for name, value in raw.items():
         if name not in RAW_FIELDS:
-            fields[name] = _scalar.decode(value)
+            fields[name] = _plain(name, value)
         elif name == "value" or value != _NULL:
             fields[name] = _shallow(_parameters(value) if name == "params" else value, allowed)
     return _operation.validate_python(fields)

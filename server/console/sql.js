@@ -3,10 +3,13 @@
 const COMMENTS = /^(?:\s|--.*|\/\*[^]*?\*\/)*/;
 const EXPLAIN_WORDS = /^EXPLAIN(?:\s+(?:ANALYZE|QUERY\s+PLAN))?\b/i;
 const READING_VERBS = ["SELECT", "VALUES", "EXPLAIN", "PRAGMA"];
+const STORED_PRAGMA = /(?:user_version|application_id)\W*[=(]/i;
 const CONTEXT_CHARACTERS = 60;
 
 // The name by which the running statement can be cancelled.
 let runningId = null;
+// The page is one connection. The counters are BigInts, since a rowid has 64 bits.
+const connection = { settings: {}, rowid: 0n, changes: 0n, total: 0n };
 
 const verbOf = (sql) => sql.replace(COMMENTS, "").match(/^\w*/)[0].toUpperCase();
 
@@ -18,13 +21,28 @@ function explained(sql, explain) {
   return `${explain}\n${comments}${sql.slice(comments.length).replace(EXPLAIN_WORDS, blanked)}`;
 }
 
+// Keeps what an answer has changed of the connection, and returns the answer.
+function takeIn(answer, verb) {
+  if (verb !== "PRAGMA") delete connection.settings.defer_foreign_keys;
+  Object.assign(connection.settings, JSON.parse(answer.settings ?? "{}"));
+  if (answer.total_changes) {
+    if (answer.last_insert_id !== "null") connection.rowid = BigInt(answer.last_insert_id);
+    connection.changes = BigInt(answer.changes);
+    connection.total += BigInt(answer.total_changes);
+  }
+  return answer;
+}
+
 async function send({ sql: typed, parameters = "", strategy }, explain) {
   const sql = explain ? explained(typed, explain) : typed;
-  const fields = JSON.stringify({ sql, id: runningId, strategy: strategy || undefined });
+  const { settings, rowid, changes, total } = connection;
+  const counters = `{"last_insert_rowid":${rowid},"changes":${changes},"total_changes":${total}}`;
+  const fields = JSON.stringify({ sql, id: runningId, strategy: strategy || undefined, settings });
   const params = parameters.trim() && `,"params":${checkedJson(parameters, "The parameters")}`;
-  const [body, writes] = [`${fields.slice(0, -1)}${params}}`, !READING_VERBS.includes(verbOf(sql))];
+  const body = `${fields.slice(0, -1)},"counters":${counters}${params}}`;
+  const writes = !READING_VERBS.includes(verbOf(sql)) || STORED_PRAGMA.test(sql);
   try {
-    return fieldsOf(await call("v1/sql", { body, writes }));
+    return takeIn(fieldsOf(await call("v1/sql", { body, writes })), verbOf(sql));
   } catch (failure) {
     const { line, column } = failure;
     const place = { line: line - (explain ? 1 : 0), column };

@@ -45,7 +45,7 @@ def test_a_statements_own_error_undoes_only_that_statement(db, table):
         with pytest.raises(quorlite.SqlError, match="line 1, column 8"):
             txn.sql("SELECT nothing_here")
         with pytest.raises(quorlite.Unsupported):
-            txn.sql("VACUUM")
+            txn.sql("ATTACH ':memory:' AS other")
     assert db.sql(f"SELECT * FROM {table}").rows == [[1, "kept"]]
 
 

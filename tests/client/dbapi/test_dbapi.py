@@ -229,7 +229,7 @@ def test_a_lost_transaction_refuses_statements_until_a_rollback(
         ("SELEC 1", dbapi.ProgrammingError),
         ("SELECT ?", dbapi.ProgrammingError),
         ("COMMIT", dbapi.ProgrammingError),
-        ("SAVEPOINT a", dbapi.NotSupportedError),
+        ("ATTACH ':memory:' AS a", dbapi.NotSupportedError),
     ],
 )
 def test_errors(connection, sql, error):

@@ -94,6 +94,66 @@ def implicit_transactions(d):
 
 
 @scenario
+def savepoints(d):
+    for options in {}, {"isolation_level": None}:
+        connection = d.connect(**options)
+        yield from d.run(
+            connection,
+            "RELEASE missing",
+            "SAVEPOINT select",
+            "SAVEPOINT a",
+            d.insert(1),
+            'savepoint "A"',
+            d.insert(2),
+            "ROLLBACK TO a",
+            "RELEASE a",
+            "BEGIN",
+            "VACUUM",
+            "SAVEPOINT b",
+            "ROLLBACK TRANSACTION TO SAVEPOINT [a]",
+            "RELEASE b",
+            d.insert(3),
+            "RELEASE SAVEPOINT 'A';",
+            "BEGIN",
+            "SAVEPOINT c",
+            f"DELETE FROM {d.t}",
+            "RELEASE c",
+            "COMMIT",
+        )
+    connection.executescript(f"SAVEPOINT s; {d.insert(4)}; ROLLBACK TO s; {d.insert(5)}; RELEASE s")
+    yield d.committed(), connection.in_transaction
+
+
+@scenario
+def settings_and_counters(d):
+    counters = "SELECT last_insert_rowid(), changes(), total_changes()"
+    yield from d.run(
+        d.connect(timeout=0.25),
+        "PRAGMA busy_timeout",
+        counters,
+        d.insert("7), (8"),
+        "PRAGMA defer_foreign_keys = ON",
+        "PRAGMA recursive_triggers = ON",
+        "SELECT * FROM pragma_defer_foreign_keys, pragma_recursive_triggers",
+        "COMMIT",
+        "SELECT * FROM pragma_defer_foreign_keys, pragma_recursive_triggers",
+        counters,
+        d.insert(7),
+        counters,
+        "ROLLBACK",
+        "PRAGMA query_only = 1",
+        d.insert(9),
+        f"DROP TABLE {d.t}",
+    )
+    connection = d.connect()
+    yield from d.run(connection, "PRAGMA query_only", counters, d.insert(10))
+    for values in "(7, 0, 0)", "(11, 1, 0), (12, 1, 0)", "(13, 2, NULL)", "('x', 3, 0)":
+        with pytest.raises(sqlite3.IntegrityError) as caught:
+            connection.execute(f"INSERT INTO {d.t} (id, v, n) VALUES {values}")
+        yield caught.value.sqlite_errorname, caught.value.sqlite_errorcode
+
+
+@scenario
 def isolation_levels(d):
     connection = d.connect(isolation_level=None)
     yield from d.run(connection, d.insert(1), "BEGIN IMMEDIATE", d.insert(2))

@@ -130,7 +130,7 @@ def test_an_added_column_is_checked_against_the_rows(twins):
     assert "CHECK" in refused(twins, "ALTER TABLE t ADD COLUMN m DEFAULT 2 CHECK (m > n)")
     assert "NOT NULL" in refused(twins, "ALTER TABLE t ADD COLUMN m AS (n * 2) NOT NULL")
     twins.script("ALTER TABLE t ADD COLUMN m DEFAULT 3 CHECK (m > n)", "SELECT * FROM t")
-    assert twins.ask_cluster("PRAGMA quick_check").error[0] == "unsupported"
+    assert twins.ask_cluster("PRAGMA quick_check").error is None
 
 
 def test_one_client_of_one_node_gets_the_ids_that_sqlite_gives(twins):

@@ -1,5 +1,6 @@
 """What SQL cannot reach, and what it is told instead."""
 
+import apsw
 import pytest
 
 from quorlite.protocol.errors import BadRequest, SqlError, TooLarge, Unsupported
@@ -16,10 +17,7 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         ("CREATE TABLE u (a DEFAULT (load_extension('nothing')))", "load_extension"),
         ("PRAGMA writable_schema = ON", "writable_schema"),
         (f"PRAGMA temp_store_directory = '{tmp_path}'", "temp_store_directory"),
-        ("PRAGMA hard_heap_limit = 1", "hard_heap_limit"),
         ("EXPLAIN PRAGMA hard_heap_limit = 1", "(?i)pragma"),
-        ("PRAGMA foreign_keys = ON", "foreign keys"),
-        ("SELECT * FROM pragma_database_list", "pragma_database_list"),
         ("SELECT * FROM dbstat", "dbstat"),
         ("CREATE TRIGGER g AFTER INSERT ON kv BEGIN SELECT 1; END", "(?i)trigger"),
         ("CREATE VIRTUAL TABLE v USING fts5(a)", "(?i)virtual table"),
@@ -30,6 +28,10 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         with pytest.raises((Unsupported, SqlError), match=feature):
             await sim["n1"].sql(statement)
     assert not list(tmp_path.iterdir())
+    assert await sim["n1"].rows("SELECT * FROM pragma_database_list") == [[0, "main", ""]]
+    limit = apsw.hard_heap_limit(-1)
+    assert await sim["n1"].rows("PRAGMA hard_heap_limit = 1") == [[limit]]
+    assert apsw.hard_heap_limit(-1) == limit
 
 
 @simulated()

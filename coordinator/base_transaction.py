@@ -1,0 +1,53 @@
+"""Holds what snapshots and locking transactions both keep from one operation to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from quorlite.coordinator.savepoints import Savepoints
+from quorlite.protocol.operations import Counters
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """Holds what SQLite would keep for the connection, for as long as the transaction lasts."""
+
+    # The transaction's PRAGMAs have given these settings, which override those of its statements.
+    pragmas: Mapping[str, bool | int] = field(default_factory=dict)
+    # These are unknown until a statement brings them or writes.
+    counters: Counters | None = None
+    # This is the `busy_timeout` of its latest statement.
+    busy_seconds: float | None = None
+
+
+NEW_CONNECTION = Connection()
+
+
+class BaseTransaction:
+    """Keeps a transaction's savepoints and SQL state, and undoes a request's changes to them."""
+
+    def __init__(self) -> None:
+        # The SQL layer's state between statements. It is replaced, never changed in place.
+        self.context: Any = None
+        # Unlike the context, this is not affected by ROLLBACK TO.
+        self.connection = self._saved_connection = NEW_CONNECTION
+        self.savepoints = Savepoints()
+
+    def save(self) -> None:
+        """Set the point that `undo` goes back to. Locks and reads are kept either way."""
+        self._saved_connection = self.connection
+        self.savepoints.begin_request()
+
+    def undo(self) -> None:
+        self.connection = self._saved_connection
+        self.savepoints.undo_request()
+
+    def open_savepoint(self, name: str) -> None:
+        self.savepoints.open(name, None, 0)
+
+    def roll_back_to(self, name: str) -> None:
+        self.savepoints.roll_back_to(name)
+
+    def continue_from(self, earlier: "BaseTransaction") -> None:
+        """Take over from the other half of a deferred transaction. The two share one stack."""
+        self.connection, self.savepoints = earlier.connection, earlier.savepoints

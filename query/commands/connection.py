@@ -1,0 +1,60 @@
+"""Carries a connection's settings and counters from each statement of a transaction to the next."""
+
+from dataclasses import replace
+from typing import Any
+
+from quorlite.coordinator.base_transaction import BaseTransaction
+from quorlite.protocol.errors import query_only_failure
+from quorlite.protocol.operations import Counters, Settings, SqlStatement
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.parse.statement import WRITES, Statement
+from quorlite.query.scratch.results import WriteCounts
+
+_DEFAULTS = Settings()
+
+
+def busy_seconds(settings: Settings | None) -> float | None:
+    return None if not settings or settings.busy_timeout is None else settings.busy_timeout / 1000
+
+
+def begin_statement(txn: BaseTransaction, request: SqlStatement, statement: Statement) -> Settings:
+    """Return the settings that a statement runs under, or refuse it if they forbid it."""
+    connection, settings = txn.connection, request.settings or _DEFAULTS
+    if connection.pragmas:
+        settings = settings.model_copy(update=connection.pragmas)
+    if settings.query_only and (statement.writes or statement.verb == "VACUUM"):
+        raise query_only_failure()
+    seconds = busy_seconds(settings)
+    if request.counters or seconds != connection.busy_seconds:
+        counters = request.counters or connection.counters
+        txn.connection = replace(connection, counters=counters, busy_seconds=seconds)
+    return settings
+
+
+def change_setting(session: StatementSession, name: str, value: bool | int) -> None:
+    """Give a setting this value for the rest of the transaction."""
+    txn, changed = session.txn, session.settings.model_copy(update={name: value})
+    pragmas = {**txn.connection.pragmas, name: value}
+    txn.connection = replace(txn.connection, pragmas=pragmas, busy_seconds=busy_seconds(changed))
+
+
+def count_write(session: StatementSession, statement: Statement) -> WriteCounts | None:
+    """Add a write to the connection's counters. As in SQLite, CREATE TABLE AS does not count."""
+    if not (counts := session.counts) or statement.verb not in WRITES:
+        return None
+    earlier_id, _, total = session.last_write or (0, 0, 0)
+    counters = Counters.model_construct(
+        last_insert_rowid=earlier_id if counts.last_insert_id is None else counts.last_insert_id,
+        changes=counts.changes,
+        total_changes=total + counts.total_changes,
+    )
+    session.txn.connection = replace(session.txn.connection, counters=counters)
+    return counts
+
+
+def count_kept(session: StatementSession, statement: Statement) -> dict[str, Any]:
+    """Count a write that failed and kept some of its changes, and describe those for its error."""
+    kept = (count_write(session, statement) or WriteCounts(None, 0, 0))._asdict()
+    if session.tracker and (overwritten := session.tracker.overwritten()):
+        kept["overwritten"] = overwritten
+    return kept
