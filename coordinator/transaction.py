@@ -1,5 +1,6 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -68,6 +69,7 @@ class _State:
     deferred: Mapping[int, Deferred] = field(default_factory=dict)
     tables: Mapping[int, Table] = field(default_factory=dict)
     ids: Mapping[int, int] = field(default_factory=dict)
+    abandoned: Mapping[int, int] = field(default_factory=dict)
 
 
 class Transaction(BaseTransaction):
@@ -92,6 +94,8 @@ class Transaction(BaseTransaction):
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
         self.ids = TransactionIds(cluster)
+        # The rows that it had written to each table that it dropped. This is only ever replaced.
+        self._abandoned: Mapping[int, int] = {}
         self._cluster = cluster
         self._age = age
         self._locker: Locker | None = None
@@ -205,6 +209,15 @@ class Transaction(BaseTransaction):
         if values is not None and not self.convoy:
             self.arrivals.note_write(item)
 
+    async def abandon(self, table: int) -> None:
+        """Give up the writes to a table that is dropped, and their share of the limits."""
+        written = [item for item in self._writes.latest if item.table == table]
+        self._abandoned = {**self._abandoned, table: len(written) * (table not in self.uncounted)}
+        for count, item in enumerate(written, 1):
+            self.write(item, None)
+            if count % (10 * limits.SLICE_ROWS) == 0:
+                await asyncio.sleep(0)
+
     def arrival_of(self, item: Item, values: Values) -> Arrival | None:
         """Return the arrival that writing this row needs, or None if it can enter no range."""
         # Prepare refuses a convoy or an optimistic transaction instead, which then runs again.
@@ -273,11 +286,13 @@ class Transaction(BaseTransaction):
         self._return_to(state or _State())
 
     def _state(self) -> _State:
-        return _State(self.context, self.deferred, dict(self.tables), self.ids.written)
+        return _State(
+            self.context, self.deferred, dict(self.tables), self.ids.written, self._abandoned
+        )
 
     def _return_to(self, state: _State) -> None:
         self.context, self.deferred, self.tables = state.context, state.deferred, dict(state.tables)
-        self.ids.written = state.ids
+        self.ids.written, self._abandoned = state.ids, state.abandoned
 
     def discard_writes(self) -> None:
         self._writes, self.deferred, self.ids.written = WriteSet(self.savepoints), {}, {}
@@ -422,7 +437,7 @@ class Transaction(BaseTransaction):
             size += len(item.key)
         self._size += size
         allowed = self._cluster.limits
-        if self._rows > allowed.transaction_rows:
+        if self._rows - sum(self._abandoned.values()) > allowed.transaction_rows:
             raise too_many_rows(allowed.transaction_rows)
         if self._size > allowed.transaction_bytes:
             raise TooLarge(
@@ -456,6 +471,8 @@ class Transaction(BaseTransaction):
         writes = []
         for place, written in enumerate(versions, 1):
             for item, values in written.items():
+                if item.table in self._abandoned:
+                    continue
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
                 before = self.arrivals.before(item) if values else None

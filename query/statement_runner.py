@@ -17,6 +17,7 @@ from quorlite.query.analysis.compile import (
     compile_statement,
     with_tables_of_triggers,
 )
+from quorlite.query.analysis.copies import copies_in
 from quorlite.query.analysis.inline import INLINE_BYTES
 from quorlite.query.commands.dispatch import Commands
 from quorlite.query.execute.fetch import RowFetcher
@@ -41,6 +42,9 @@ from quorlite.query.services import Services
 from quorlite.query.write.ddl import SchemaChange
 from quorlite.query.write.implicit_delete import delete_before_drop
 from quorlite.query.write.sequences import HIGHEST_FOLLOWED
+from quorlite.query.write.succession import Succession
+from quorlite.query.write.table_storage import TableStorage
+from quorlite.query.write.temporary import in_main, schema_shown_to
 from quorlite.query.write_runner import WriteRunner, searching_only_utf8
 
 # Foreign keys ask the same few queries again and again.
@@ -73,7 +77,7 @@ class StatementRunner:
             return await self._define(statement)
         if statement.sets_statistics:
             return Result()
-        return await self._evaluate(await self._compile(statement))
+        return await self._evaluate(await self._prepare(statement))
 
     def _commands(self) -> Commands:
         services = self._services
@@ -88,7 +92,7 @@ class StatementRunner:
 
     async def _define(self, statement: Statement) -> Result:
         services = self._services
-        change = SchemaChange(self._session, services.pool, statement, services.random, self._fill)
+        change = SchemaChange(self._storage, statement)
         if statement.verb == "REINDEX":
             await self._wait_for_rebuilds(statement)
         await delete_before_drop(
@@ -103,7 +107,7 @@ class StatementRunner:
         query = statement.tokens[find(statement.tokens, "AS") + 1 :]
         if created and query:
             insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
-            await self._evaluate(await self._compile(parse(insert)))
+            await self._evaluate(await self._prepare(parse(insert)))
         return Result()
 
     async def _wait_for_rebuilds(self, reindex: Statement) -> None:
@@ -136,9 +140,31 @@ class StatementRunner:
         runner = StatementRunner(self._services, session, Parameters(values), strategy, room)
         return (await runner.run(_parsed(sql))).decoded_rows()
 
+    @property
+    def _storage(self) -> TableStorage:
+        services = self._services
+        return TableStorage(
+            self._session, services.pool, services.sequences, services.random, self._fill
+        )
+
+    async def _prepare(self, statement: Statement) -> CompiledStatement:
+        """Compile a statement, after any change that it needs to how a table is stored."""
+        session, compiled = self._session, await self._compile(statement)
+        if not statement.writes or session.transaction.convoy:
+            return compiled
+        copies = copies_in(compiled)
+        if copies and await Succession(self._storage).before_copying(copies):
+            compiled = await self._compile(statement)
+        for relation in compiled.unkeyed_rowids:
+            await session.verify()
+            await session.hold_schema(exclusive=True)
+            await self._storage.make_rowids_unique(session.schema.by_id[relation.table.id])
+        return await self._compile(statement) if compiled.unkeyed_rowids else compiled
+
     async def _compile(self, statement: Statement) -> CompiledStatement:
         """Compile a statement or find it in the cache, and note the tables that it relies on."""
         session, cache = self._session, self._services.compiled
+        statement = in_main(statement, session.schema)
         txn = session.txn
         past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
         # The end of a rebuild changes no marker, so markers cannot vouch for an older snapshot.
@@ -169,6 +195,7 @@ class StatementRunner:
     async def _evaluate(self, compiled: CompiledStatement) -> Result:
         """Run a query or a write, or explain it."""
         session, services, statement = self._session, self._services, compiled.statement
+        session.schema = schema_shown_to(compiled, session.schema)
         fetcher = RowFetcher(
             session, services.planner_context, compiled, self._parameters, self._strategy
         )

@@ -27,7 +27,7 @@ from quorlite.nodes import held_ranges, index_reads, layout, range_reader
 from quorlite.protocol import fallbacks, limits
 from quorlite.query.execute import search_locks, searcher
 from quorlite.query.rebuild import steps
-from quorlite.query.write import ddl
+from quorlite.query.write import backfill
 
 # Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
@@ -40,7 +40,7 @@ SMALL_SIZES = (
     (limits, "CHUNK_BYTES", 64),
     (layout, "INDEX_AT_ONCE_ROWS", 2),
     (layout, "COPY_ROWS", 1),
-    (ddl, "BACKFILL_ROWS", 2),
+    (backfill, "BACKFILL_ROWS", 2),
     (steps, "PAGE_ROWS", 2),
     (range_reader, "ANSWER_ROWS", 3),
     (searcher, "NEXT_PAGE", 2),

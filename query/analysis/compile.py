@@ -63,6 +63,8 @@ class CompiledStatement:
     insertion: InsertWithIds | None
     # This is true if the statement is sure to be quick on a few small rows.
     inline: bool
+    # It sets the rowids of these tables, which first need a constraint to keep those unique.
+    unkeyed_rowids: list[Relation]
     # This is true of an UPDATE of a primary key, a shard key or a unique value.
     sets_a_key: bool
     # This is true of a write that reads none of the disabled generated columns that its table has.
@@ -128,7 +130,7 @@ def compile_statement(
     with scratch.firing(triggers, foreign_keys, rules.recursive_triggers):
         sql, columns, accesses = _observed(scratch, statement, schema)
     effects = effects_of(statement, accesses, schema, foreign_keys)
-    _refuse_unsupported(statement, accesses, effects, schema)
+    _refuse_unsupported(accesses, effects, schema)
     target = schema.relations.get(accesses.target or "")
     if foreign_keys or effects.triggers:
         # The rest of the analysis is of the statement's own reads and writes.
@@ -195,8 +197,9 @@ def compile_statement(
         effects=effects,
         recursive=rules.recursive_triggers,
         insertion=insertion,
+        unkeyed_rowids=(unkeyed := list(_unkeyed_rowids(statement, effects))),
         inline=len(statement.parameters) <= INLINE_CHARACTERS
-        and not effects.triggers
+        and not (effects.triggers or unkeyed)
         and is_quick(scratch, schema, sql, shape, target, named),
         sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, effects)),
         spares_disabled_columns=bool(
@@ -239,37 +242,32 @@ def _observed(
     return sql, columns, accesses
 
 
-def _refuse_unsupported(
-    statement: Statement, accesses: Accesses, effects: Effects, schema: Schema
-) -> None:
+def _refuse_unsupported(accesses: Accesses, effects: Effects, schema: Schema) -> None:
     """Refuse what SQLite has accepted of a statement or its triggers, and cannot be done here."""
     for name in (*accesses.read, *accesses.read_by_triggers):
         if name not in schema.sql_of and authorizer.refused_table(name):
             raise Unsupported(f"Reading {name} is not supported.")
     if effects.triggers and any(name == SEQUENCE_TABLE for _, name, _ in accesses.changed):
         raise Unsupported(f"A trigger may not write {SEQUENCE_TABLE}.")
-    parts = (text for trigger in effects.triggers for text in TriggerText(trigger.sql).statements)
-    inserts = [s for s in (statement, *map(parse, parts)) if s.verb in ("INSERT", "REPLACE")]
     for table in effects.written:
         if table.derivation:
             raise SqlError(
                 f"cannot modify {table.name} because it is a materialized view; write to "
                 f"{schema.base_of(table).name}"
             )
+
+
+def _unkeyed_rowids(statement: Statement, effects: Effects) -> Iterator[Relation]:
+    """Yield the tables in which a write may choose a rowid that no key keeps unique."""
+    parts = (text for trigger in effects.triggers for text in TriggerText(trigger.sql).statements)
+    inserts = [s for s in (statement, *map(parse, parts)) if s.verb in ("INSERT", "REPLACE")]
+    for table in effects.written:
         if table.rowid_index is None and table.rowid_slot is not None:
-            _refuse_setting_rowid(table, effects, inserts)
-
-
-def _refuse_setting_rowid(table: Relation, effects: Effects, inserts: list[Statement]) -> None:
-    """Refuse a write that chooses a rowid, since no key of the table could keep that unique."""
-    name = folded(table.name)
-    own = (each for each in inserts if parse_insert(each.tokens, each.verb_place).target == name)
-    sets_rowid = not effects.assigned.get(name, set()) <= table.declared_names.keys()
-    if sets_rowid or any(insertion_of(insert, table).names_rowid for insert in own):
-        raise Unsupported(
-            f"Setting the rowid of {table.name} is not supported, since the table is keyed by "
-            "other columns."
-        )
+            name = folded(table.name)
+            own = (s for s in inserts if parse_insert(s.tokens, s.verb_place).target == name)
+            assigns = not effects.assigned.get(name, set()) <= table.declared_names.keys()
+            if assigns or any(insertion_of(insert, table).names_rowid for insert in own):
+                yield table
 
 
 def _spares_disabled(target: Relation, accesses: Accesses, shape: Shape) -> bool:

@@ -26,8 +26,9 @@ from quorlite.query.scratch.authorizer import READING_PRAGMAS
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.scratch.pragma_tables import PREFIX, PragmaAnswer, pragma_tables
 from quorlite.query.scratch.results import Result, result_of
-from quorlite.query.write.ddl import Fill
+from quorlite.query.write.backfill import Fill
 from quorlite.query.write.schema_writes import write_schema
+from quorlite.query.write.temporary import with_temporary_apart
 
 # These read tables, and their value says which.
 _CHECKS = ("integrity_check", "quick_check")
@@ -74,7 +75,8 @@ class Commands:
 
     async def _ask_scratch(self, statement: Statement, room: int) -> Result:
         await self._session.hold_schema()
-        with self._pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
+        schema = with_temporary_apart(self._session.schema)
+        with self._pool.borrow(Purpose.COMPILE, schema) as scratch:
 
             def answer() -> Result:
                 columns = [name for name, _ in check(scratch, statement)]

@@ -24,7 +24,7 @@ from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.scratch.pragma_tables import PragmaAnswer
-from quorlite.query.write.ddl import Fill
+from quorlite.query.write.backfill import Fill
 
 DEFAULT_PROBLEMS = 100
 MOST_PROBLEMS = 10_000

@@ -51,6 +51,8 @@ class TransactionContext:
     # It has created these tables, and altered those, of which replicas have so many slots.
     created: frozenset[int] = frozenset()
     altered: dict[int, int] = field(default_factory=dict)
+    # It has moved the tables that had these ids, which gave them those.
+    moved: dict[int, int] = field(default_factory=dict)
     # These tables are stale only by its own REINDEX, so it goes on using their old derived data.
     reindexed: frozenset[int] = frozenset()
 
@@ -216,6 +218,9 @@ class StatementSession:
         table = relation.table.id
         if relation.derivation:
             await self.flush_view_changes(table)
+        # Rows of a table that has since moved would count against the limit all the same.
+        if len(items) > self.cluster.limits.transaction_rows // 10:
+            await self.verify({table: items[0].shard})
         rows = await self._read(items, exclusive, self._marker_near(table, items))
         self.rows_read += len(rows) - rows.count(None)
         return rows

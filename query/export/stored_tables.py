@@ -1,16 +1,14 @@
 """Reads tables for a backup: their descriptions, and their stored rows with no statement run."""
 
-from msgspec.structs import replace
-
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.answers.bulk import TableFacts
-from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, KV, Catalog
+from quorlite.protocol.catalog import KV, Catalog
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import Row, Values
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.schema.model import Relation
-from quorlite.replication.placement import replicas_in
+from quorlite.query.schema.table_options import replicas_and_nodes
 
 
 def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
@@ -18,26 +16,18 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
     declared = relation.fields[: relation.declared]
     key = (relation.by_slot[part.slot] for part in relation.key[: relation.shard_parts])
     rowid = relation.rowid_slot
-    facts = TableFacts(
+    replicas, nodes = replicas_and_nodes(relation, catalog)
+    return TableFacts(
         name=relation.name,
         columns=[field.name for field in relation.stored_fields],
         rowid=None if rowid is None else relation.by_slot[rowid].name,
         autoincrement=relation.autoincrement,
         highest_id=sequence.values[0] if sequence.values else 0,
         shard_key=[field.name for field in dict.fromkeys(key) if field in declared],
-        replicas=None,
-        nodes=[],
+        replicas=replicas,
+        nodes=nodes,
         disabled=relation.disabled or None,
     )
-    if relation.shards == (EVERYWHERE_SHARD,):
-        facts.replicas = "all"
-    elif relation.shards[0] > COUNCIL_SHARD:
-        intended = replace(catalog.target or catalog.map, lost=())
-        groups = [replicas_in(intended, shard) for shard in relation.shards]
-        nodes = {node for group in groups for node in group}
-        facts.replicas = max(map(len, groups))
-        facts.nodes = [] if nodes == set(intended.nodes) else sorted(nodes)
-    return facts
 
 
 def in_columns(relation: Relation, stored: Values) -> Values:

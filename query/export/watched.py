@@ -83,7 +83,8 @@ class WatchedTable:
         for relation, last in definitions:
             if followed and not (relation and relation.table.id == followed.table.id):
                 raise NotFound(
-                    f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}."
+                    f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}, "
+                    "or given another placement. Read it and watch afresh."
                 )
             if relation:
                 await self.schemas.check_kept(relation, after)

@@ -1,7 +1,8 @@
 """Parses what can be told of a statement without a schema: its verb, parameters and extensions.
 
 SQLite is given the user's own text. The few words that it does not know (FOR UPDATE, EXPLAIN
-ANALYZE, MATERIALIZED, placement options) are blanked out, so that every other one keeps its place.
+ANALYZE, MATERIALIZED, placement options) and TEMP are blanked out, so that every other one keeps
+its place.
 """
 
 import re
@@ -38,11 +39,6 @@ _REFUSED_VERBS = {
     "END": _OWN_TRANSACTION,
     "REFRESH": "a materialized view is always up to date",
 }
-_REFUSED_OBJECTS = {
-    "VIRTUAL": "VIRTUAL TABLE",
-    "TEMP": "TEMP",
-    "TEMPORARY": "TEMPORARY",
-}
 _STATISTICS_TABLES = ("sqlite_stat1", "sqlite_stat4")
 # This is as many as any common build of SQLite takes.
 MOST_PARAMETERS = 250_000
@@ -50,6 +46,8 @@ MOST_PARAMETERS = 250_000
 
 _LOCKING_WORDS = {("FOR", word) for word in ("UPDATE", "SHARE", "NO", "KEY")}
 _TRIGGER = re.compile(r"(EXPLAIN (QUERY PLAN )?)?CREATE (TEMP |TEMPORARY )?TRIGGER\b")
+_TEMPORARY = re.compile(r"CREATE TEMP(ORARY)? (TABLE|VIEW|TRIGGER)")
+_SETS_OPTIONS = re.compile(r"ALTER TABLE (\w+ \. )?\w+ SET group")
 _MAY_LOCK = re.compile(r"\bFOR\b", re.IGNORECASE)
 
 
@@ -77,6 +75,8 @@ class Statement:
 
     text: str
     tokens: Tokens
+    # This is the text before anything was blanked out.
+    source: str = ""
     verb: str = ""
     # This is the verb's place among the tokens, which is after any WITH clause.
     verb_place: int = 0
@@ -86,9 +86,11 @@ class Statement:
     sets_statistics: bool = False
     # This is true if its CREATE VIEW or DROP VIEW is of a materialized view.
     materialized: bool = False
+    # This is true if it creates a temporary object.
+    temporary: bool = False
     # This is true if it comes from a backup, whose rows and definitions are taken as they are.
     restoring: bool = False
-    # These are the placement options of a CREATE TABLE.
+    # These are the placement options of a CREATE TABLE, or of an ALTER TABLE ... SET.
     options: dict[str, Token] = field(default_factory=dict)
     # A PRAGMA, a VACUUM or a statement on a savepoint has this.
     command: Command | None = None
@@ -122,7 +124,7 @@ def parse(text: str) -> Statement:
         raise BadRequest("`sql` holds no statement.")
     tokens = parts[0]
     ends = (token.start for token in every_token if token.start >= tokens[-1].end)
-    statement = Statement(text[: next(ends, len(text))], tokens)
+    statement = Statement(text[: next(ends, len(text))], tokens, text)
     _blank(statement, every_token[: every_token.index(tokens[0])])
     _take_explain(statement)
     _find_verb(statement)
@@ -139,8 +141,13 @@ def parse(text: str) -> Statement:
     if statement.verb in ("CREATE", "DROP") and words(tokens[1:3]) == ("MATERIALIZED", "VIEW"):
         statement.materialized = True
         _blank(statement, tokens[1:2])
+    if _TEMPORARY.fullmatch(" ".join(words(tokens[:3]))):
+        statement.temporary = True
+        _blank(statement, tokens[1:2])
     if words(statement.tokens[:2]) == ("CREATE", "TABLE"):
         _take_options(statement)
+    if _SETS_OPTIONS.fullmatch(" ".join(t.keyword or t.kind.value for t in statement.tokens[:8])):
+        statement.options = _options_in(statement.tokens[-1])
     if words(statement.tokens[:2]) in (("INSERT", "INTO"), ("DELETE", "FROM")):
         statement.sets_statistics = statement.tokens[:3][-1].name in _STATISTICS_TABLES
     _number_parameters(statement)
@@ -197,8 +204,8 @@ def _find_verb(statement: Statement) -> None:
     verb = statement.verb = tokens[statement.verb_place].word
     if verb in _REFUSED_VERBS:
         raise Unsupported(f"{verb} is not supported as a statement: {_REFUSED_VERBS[verb]}.")
-    if verb == "CREATE" and len(tokens) > 1 and tokens[1].word in _REFUSED_OBJECTS:
-        raise Unsupported(f"CREATE {_REFUSED_OBJECTS[tokens[1].word]} is not supported.")
+    if words(tokens[:2]) == ("CREATE", "VIRTUAL"):
+        raise Unsupported("CREATE VIRTUAL TABLE is not supported.")
     if statement.explain and verb in (*DEFINITIONS, *COMMANDS, "EXPLAIN"):
         raise Unsupported(f"EXPLAIN {verb} is not supported: only queries and writes have plans.")
 
@@ -233,12 +240,18 @@ def _take_options(statement: Statement) -> None:
     tokens = statement.tokens
     for place in range(3, min(find(tokens, "AS"), len(tokens) - 1)):
         if tokens[place].word == "WITH" and tokens[place + 1].kind is Kind.GROUP:
-            for option in split(tokens[place + 1].items):
-                if len(option) != 3 or option[1].word != "=" or option[0].name in statement.options:
-                    raise SqlError("Give each table option once, as in WITH (shard_key = 'id').")
-                statement.options[option[0].name] = option[2]
+            statement.options = _options_in(tokens[place + 1])
             _blank(statement, tokens[place : place + 2])
             return
+
+
+def _options_in(group: Token) -> dict[str, Token]:
+    options: dict[str, Token] = {}
+    for option in split(group.items):
+        if len(option) != 3 or option[1].word != "=" or option[0].name in options:
+            raise SqlError("Give each table option once, as in (shard_key = 'id').")
+        options[option[0].name] = option[2]
+    return options
 
 
 def _number_parameters(statement: Statement) -> None:

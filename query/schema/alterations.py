@@ -7,11 +7,11 @@ would always succeed.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from quorlite.protocol.errors import Unsupported
+from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query.parse.definition_text import TableText
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import Tokens, folded, walk, words
-from quorlite.query.schema.model import Relation
+from quorlite.query.schema.model import Relation, Schema
 
 
 class RowsTested(Enum):
@@ -44,6 +44,16 @@ def alteration_in(alter: Statement) -> Alteration:
     """Classify an ALTER that SQLite has accepted, or refuse it."""
     place = 4 if alter.tokens[3].word == "." else 2
     return Alteration(alter.tokens[place].name, _needs(alter.tokens[place + 1 :]))
+
+
+def altered_table(alter: Statement, schema: Schema) -> Relation:
+    """Return the table of an ALTER TABLE ... SET (...), which SQLite is never shown."""
+    *qualifier, name = (token.name for token in alter.tokens[2:-2:2])
+    if qualifier in ([], ["main"]) and name in schema.views:
+        raise SqlError(f"view {schema.views[name].name} may not be altered")
+    if qualifier not in ([], ["main"]) or name not in schema.relations:
+        raise SqlError(f"no such table: {'.'.join([*qualifier, name])}")
+    return schema.relations[name]
 
 
 def _needs(action: Tokens) -> RowsTested:

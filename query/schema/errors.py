@@ -54,6 +54,12 @@ def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
     return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}", code)
 
 
+def unique_key_failure(relation: Relation) -> ConstraintViolation:
+    """Give the error that SQLite gives for a second row with the same primary key."""
+    names = (f"{relation.name}.{relation.by_slot[part.slot].name}" for part in relation.key)
+    return ConstraintViolation(f"UNIQUE constraint failed: {', '.join(names)}")
+
+
 def described(relation: Relation, unique: Unique) -> str:
     """Name a unique constraint as SQLite does: by its columns, unless it has an expression."""
     fields = [relation.by_slot[part.slot] for part in unique.parts]

@@ -36,7 +36,7 @@ class ForeignKeys:
         for name in schema.relations:
             for key in declared_in(name, schema.sql_of[name]):
                 if not key.parent_columns and key.parent in schema.relations:
-                    key = replace(key, parent_columns=_primary_key(schema.sql_of[key.parent]))
+                    key = replace(key, parent_columns=primary_key_in(schema.sql_of[key.parent]))
                 self._by_child.setdefault(name, []).append(key)
                 self._by_parent.setdefault(key.parent, []).append(key)
 
@@ -94,7 +94,9 @@ def _names(columns: Tokens) -> tuple[str, ...]:
     return tuple(column[0].name for column in split(columns))
 
 
-def _primary_key(sql: str) -> tuple[str, ...]:
+@lru_cache(maxsize=4096)
+def primary_key_in(sql: str) -> tuple[str, ...]:
+    """Return the folded names of the columns of a CREATE TABLE's primary key."""
     for clause in TableText(sql).of_kind("PRIMARY"):
         return _names(clause.operand) if clause.column is None else (clause.column,)
     return ()

@@ -45,7 +45,7 @@ class DeclaredIndex:
 def indexes_of(connection: apsw.Connection, table: str, fields: list[Field]) -> list[DeclaredIndex]:
     listed = connection.execute(
         'SELECT l.name, "unique", origin, sql FROM pragma_index_list(?) l '
-        "LEFT JOIN sqlite_master m ON m.name = l.name ORDER BY seq DESC",
+        "LEFT JOIN sqlite_master m ON (m.type, m.name) = ('index', l.name) ORDER BY seq DESC",
         (table,),
     )
     return [_index(connection, fields, *row) for row in list(listed)]

@@ -30,16 +30,19 @@ _ENTRY_COLUMNS = (Column("BLOB"), Column("INTEGER"))
 MOST_SLOTS = 1990
 # This names an INTEGER PRIMARY KEY, which has no index in SQLite.
 PRIMARY_KEY = "the primary key"
+# This names the constraint on a hidden rowid. No user's index can begin so.
+_UNIQUE_ROWID = "sqlite_rowid"
 # A relation records these fields, which its definition does not give.
 _NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled")
 
 
 @dataclass(frozen=True)
 class TablePlacement:
-    """Says which shards a new table goes in. With no `shard_key`, the primary key is used."""
+    """Says which shards a table goes in. With no `shard_key`, the primary key is used."""
 
     shards: tuple[int, ...]
     shard_key: Sequence[str] = ()
+    stated: tuple[str, ...] | None = None
 
 
 def affinity_of(declared: str, strict: bool) -> str:
@@ -68,12 +71,21 @@ class Introspector:
         self._revision = revision
         self._new_id = new_id
 
-    def describe(self, name: str, sql: str, before: Relation | TablePlacement) -> Relation:
+    def describe(
+        self,
+        name: str,
+        sql: str,
+        before: Relation | TablePlacement,
+        moved: TablePlacement | None = None,
+        unique_rowids: bool = False,
+    ) -> Relation:
         """Describe a table, given its relation before this change or, if it is new, its placement.
 
-        An existing table keeps its id, key and slots, so no stored row has to be rewritten.
+        An existing table keeps its id, key and slots, so no stored row has to be rewritten. One
+        that is `moved` keeps only its slots. With `unique_rowids`, a hidden rowid gets entries.
         """
         earlier = before if isinstance(before, Relation) else None
+        before, kept = moved or before, None if moved else earlier
         [(without_rowid, strict)] = self._execute(
             "SELECT wr, strict FROM pragma_table_list(?) WHERE schema = 'main'", (name,)
         )
@@ -104,15 +116,21 @@ class Introspector:
         if isinstance(before, Relation):
             key, shard_parts = before.key, before.shard_parts
             if not {part.slot for part in key} <= {field.slot for field in fields}:
-                raise SqlError(f"cannot drop a column of the shard key of {name}")
+                raise SqlError(
+                    f"cannot drop a column of the shard key of {name}; first give it another with "
+                    "ALTER TABLE ... SET (shard_key = ...)"
+                )
         else:
             key, shard_parts = _key(name, fields[:declared], primary, before.shard_key)
+        if unique_rowids or (kept and any(each.name == _UNIQUE_ROWID for each in kept.uniques)):
+            terms, spelled = (Term(rowid_slot),), (quoted(fields[-1].name),)
+            indexes.append(DeclaredIndex(_UNIQUE_ROWID, True, False, terms, spelled))
         words = {token.keyword for token in walk(tokenize(sql))}
         computes = any(f.slot == GENERATED for f in fields) or any(i.computes for i in indexes)
         relation = Relation(
             name=name,
             table=Table(
-                id=earlier.table.id if earlier else self._new_id(),
+                id=kept.table.id if kept else self._new_id(),
                 columns=tuple(columns),
                 revision=self._revision,
                 reindexed=earlier.table.reindexed if earlier else 0,
@@ -123,11 +141,12 @@ class Introspector:
             rowid_slot=rowid_slot,
             key=key,
             shard_parts=shard_parts,
-            uniques=self._uniques(indexes, key, earlier),
+            uniques=self._uniques(indexes, key, kept),
             required=_required(fields, indexes, rowid_slot, computes),
             computes=computes,
             has_checks="CHECK" in words,
             autoincrement="AUTOINCREMENT" in words,
+            stated=before.stated,
         )
         searchable = searchable_indexes(relation, indexes)
         table = replace(relation.table, indexes=replica_indexes(searchable))

@@ -176,6 +176,8 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     disabled: str = ""
     # The table's own order comes first. None means that it was defined before they were recorded.
     indexes: tuple[Index, ...] | None = None
+    # If it was given placement options, this names those that were not given as DEFAULT.
+    stated: tuple[str, ...] | None = None
 
     @property
     def is_built(self) -> bool:
@@ -289,7 +291,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
 
     @cached_property
     def rowid_index(self) -> Table | None:
-        """Return the table that is keyed by the rowid. Without one, users cannot choose rowids."""
+        """Return the table that is keyed by the rowid. It is added when a user first sets one."""
         keys = [(self.key, self.table), *((unique.parts, unique.table) for unique in self.uniques)]
         by_rowid = (t for parts, t in keys if [part.slot for part in parts] == [self.rowid_slot])
         return next(by_rowid, None)
@@ -373,6 +375,8 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     foreign_keys: bool = False
     user_version: int = 0
     application_id: int = 0
+    # This has the type and folded name of each temporary object. A committed schema has none.
+    temporary: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def initial(cls, shards: int) -> "Schema":
@@ -453,6 +457,11 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     def sql_of(self) -> dict[str, str]:
         """Return the CREATE statement of each table, view and index, by its folded name."""
         return {folded(d.name): d.sql for d in self.definitions if d.type != "trigger"}
+
+    @cached_property
+    def table_of(self) -> dict[str, str]:
+        """Map the name of each index to its table's, and that of a table or a view to itself."""
+        return {folded(d.name): folded(d.table) for d in self.definitions if d.type != "trigger"}
 
     @cached_property
     def triggers_on(self) -> dict[str, list[Definition]]:

@@ -22,7 +22,7 @@ def covered_by(reindex: Statement, schema: Schema) -> list[Relation]:
             if named == "binary" or any(t.name == named for t in walk(tokenize(definition.sql)))
         }
     else:
-        tables = {folded(d.table) for d in schema.definitions if folded(d.name) == named}
+        tables = {schema.table_of.get(named, "")}
     if named == "expressions":
         tables |= {name for name, r in schema.relations.items() if r.computes or r.derivation}
     bases = (schema.base_of(r) for name, r in schema.relations.items() if name in tables)

@@ -1,111 +1,132 @@
 """Runs CREATE, DROP, ALTER, ANALYZE and REINDEX, as ordinary writes of a transaction.
 
 The schema's row is locked first, and then every marker of what changes, which waits out the
-transactions that use it. No rows are rewritten: an added column has a default for older rows,
-and a dropped one is no longer read.
+transactions that use it. Only a change of placement rewrites rows: an added column has a default
+for older rows, and a dropped one is no longer read.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from random import Random
 
 import msgspec
 
-from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol.catalog import KV, Table
-from quorlite.protocol.errors import Conflict, OutcomeUnknown, SqlError
-from quorlite.protocol.items import Write
-from quorlite.query.analysis.compile import perform
-from quorlite.query.execute.session import StatementSession
-from quorlite.query.execute.unique_entries import entry_values
-from quorlite.query.matview.backfill import backfill_writes
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.operations import Settings
+from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, quoted, words
-from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in
-from quorlite.query.schema.model import Relation, Unique
+from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in, altered_table
+from quorlite.query.schema.foreign_keys import foreign_keys_in
+from quorlite.query.schema.introspection import TablePlacement
+from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.relaxing import Relaxed
-from quorlite.query.schema.row_keys import RowKeys
-from quorlite.query.schema.table_options import placing_of
-from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
-from quorlite.query.scratch.disabling import usable_statement
-from quorlite.query.write.next_schema import next_schema
-from quorlite.query.write.schema_writes import (
-    BACKFILLED_TABLES,
-    ID_RANGE,
-    Markers,
-    backfilled_tables,
-    lock_markers,
-    write_hidden,
-    write_schema,
+from quorlite.query.schema.table_options import (
+    DEFAULTS,
+    TableOptions,
+    options_of,
+    placing_of,
+    with_given,
 )
-from quorlite.replication.peers import Failover
-
-BACKFILL_ROWS = 2000
-
-# Such a function fills a scratch database with the rows that a SQL query reads.
-Fill = Callable[[ScratchDatabase, str], Awaitable[None]]
+from quorlite.query.scratch.database import Purpose, ScratchDatabase
+from quorlite.query.scratch.disabling import usable_statement
+from quorlite.query.write.backfill import backfill_uniques, backfill_view
+from quorlite.query.write.next_schema import next_schema, perform_with
+from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
+from quorlite.query.write.succession import Succession
+from quorlite.query.write.table_storage import TableStorage
+from quorlite.query.write.temporary import in_main, note_temporary, with_temporary_marked
 
 
 class SchemaChange:
     """Runs one DDL statement in a transaction."""
 
-    def __init__(
-        self,
-        session: StatementSession,
-        pool: ScratchPool,
-        statement: Statement,
-        random: Random,
-        fill: Fill,
-    ) -> None:
-        self._session = session
-        self._pool = pool
+    def __init__(self, storage: TableStorage, statement: Statement) -> None:
+        self._storage = storage
+        self._session = storage.session
+        self._pool = storage.pool
+        self._fill = storage.fill
         self._statement = statement
-        self._ids = Random(random.getrandbits(64))
-        self._fill = fill
+        # A worker's thread draws from this.
+        self._ids = Random(storage.random.getrandbits(64))
 
     async def run(self) -> Relation | None:
         """Make the change, and return the table that it created, if any."""
         session = self._session
-        placement = placing_of(self._statement.options, session.cluster.placement)
         await session.hold_schema(exclusive=True)
-        old = session.schema
+        self._statement = in_main(self._statement, session.schema)
+        if self._statement.verb == "ALTER" and self._statement.options:
+            await self._set_options()
+            return None
+        old, placement = session.schema, self._placement(DEFAULTS)
         with self._pool.borrow(Purpose.COMPILE, old) as scratch:
             if self._statement.restoring:
                 self._statement = await scratch.run(usable_statement, self._statement, old)
             new = await scratch.run(
-                next_schema, scratch, self._statement, old, placement, self._new_id
+                next_schema,
+                scratch,
+                self._statement,
+                session.settings,
+                old,
+                placement,
+                self._new_id,
             )
-        verb = self._statement.verb
-        alteration = alteration_in(self._statement) if verb == "ALTER" else None
+        alteration = alteration_in(self._statement) if self._statement.verb == "ALTER" else None
         if new is old:
             return None
+        created = await self._change_to(
+            with_temporary_marked(self._statement, old, new), alteration
+        )
+        note_temporary(session.transaction, session.schema)
+        for name in old.relations.keys() - new.relations.keys():
+            await Succession(self._storage).after_leaving(old.relations[name], old)
+        return created
+
+    async def _change_to(self, new: Schema, alteration: Alteration | None) -> Relation | None:
+        """Test and fill what a new schema needs, and write it."""
+        session, old, verb = self._session, self._session.schema, self._statement.verb
         for table, was in old.by_id.items() if verb not in ("DROP", "REINDEX") else ():
             if new.by_id.get(table) is not was:
                 session.require_fresh(was)
         await lock_markers(session, new)
 
-        created, context, relations = None, session.context, dict(new.relations)
+        created, altered, relations = None, session.context.altered, dict(new.relations)
         for name, relation in new.relations.items():
             earlier = old.by_id.get(relation.table.id)
-            if earlier is None:
-                created = None if relation.derivation else relation
-                if reason := relation.derivation and await self._why_uncomputable(relation):
-                    relations[name] = msgspec.structs.replace(relation, disabled=reason)
-                if created or reason or not await self._fill_view(relation):
-                    ids = {table.id for table in relation.tables}
-                    context = replace(context, created=context.created | ids)
+            if earlier is None and not relation.derivation:
+                note_created(session, created := relation)
+            elif earlier is None and (reason := await self._why_uncomputable(relation)):
+                relations[name] = msgspec.structs.replace(relation, disabled=reason)
+                note_created(session, relation)
+            elif earlier is None:
+                await backfill_view(session, self._pool, self._fill, relation)
             elif earlier is not relation and verb in ("CREATE", "ALTER"):
                 relations[name] = await self._checked_against_rows(earlier, relation, alteration)
                 if len(relation.table.columns) > len(earlier.table.columns):
-                    altered = {relation.table.id: len(earlier.table.columns)} | context.altered
-                    context = replace(context, altered=altered)
-        reindexed = new.stale.keys() - old.stale.keys()
-        session.remember(replace(context, reindexed=context.reindexed | reindexed))
+                    altered = {relation.table.id: len(earlier.table.columns)} | altered
+                    await self._check_default_has_parent(relations[name], new)
+        reindexed = session.context.reindexed | (new.stale.keys() - old.stale.keys())
+        session.remember(replace(session.context, altered=altered, reindexed=reindexed))
         await write_schema(session, msgspec.structs.replace(new, relations=relations))
         return created
+
+    async def _set_options(self) -> None:
+        """Run an ALTER TABLE ... SET (...), which leaves the options that it does not name."""
+        schema, catalog = self._session.schema, self._session.cluster.placement.catalog
+        relation = altered_table(self._statement, schema)
+        if relation.table.id == KV.id or relation.derivation:
+            raise Unsupported(
+                f"Placing {relation.name} is not supported. The table kv is in every shard, and a "
+                "materialized view is on the nodes of its base table."
+            )
+        await self._storage.move(relation, self._placement(options_of(relation, schema, catalog)))
+
+    def _placement(self, earlier: TableOptions) -> TablePlacement:
+        """Return the placement that the statement's options make of these earlier ones."""
+        placement, given = self._session.cluster.placement, self._statement.options
+        placed = placing_of(with_given(earlier, given, placement.members), placement)
+        return placed if given else replace(placed, stated=None)
 
     def _new_id(self) -> int:
         return self._ids.randrange(*ID_RANGE)
@@ -131,12 +152,12 @@ class SchemaChange:
             scratch.reusable = False
             limit = " LIMIT 1" * (needs is RowsTested.ONE_ROW and not uniques)
             await self._fill(scratch, f"SELECT * FROM {quoted(was.name)}{limit}")
-            await scratch.run(_perform_on_rows, scratch, statement, was, relation)
+            settings = self._session.settings
+            await scratch.run(_perform_on_rows, scratch, statement, settings, was, relation)
             if len(relation.table.columns) > len(was.table.columns):
                 relation = await scratch.run(_with_default, scratch, relation)
             if uniques:
-                tables, entries = [u.table for u in uniques], _entries(scratch, relation, uniques)
-                await self._backfill(scratch, relation, tables, entries)
+                await backfill_uniques(self._session, scratch, relation, uniques)
         return relation
 
     async def _why_uncomputable(self, view: Relation) -> str:
@@ -148,58 +169,37 @@ class SchemaChange:
             raise SqlError(reason)
         return reason
 
-    async def _fill_view(self, view: Relation) -> bool:
-        """Write a new view's rows, and say whether they were committed separately."""
-        assert view.derivation
-        session = self._session
-        base = session.schema.by_id[view.derivation.base]
-        with self._pool.borrow(Purpose.READ, session.schema) as scratch:
-            scratch.reusable = False
-            columns = ", ".join(map(quoted, view.derivation.reads)) or "1"
-            await self._fill(scratch, f"SELECT {columns} FROM {quoted(base.name)}")
-            writes = backfill_writes(scratch, view, base, session.cluster.limits.key_bytes)
-            # This transaction may query the view, even at a replica that gets none of its rows.
-            markers = Markers(view.table.revision, view.shards, view.table).writes(view.table.id)
-            return await self._backfill(scratch, view, view.tables, writes, markers)
+    async def _check_default_has_parent(self, relation: Relation, new: Schema) -> None:
+        """Refuse an added column whose default would make orphans of the stored rows.
 
-    async def _backfill(
-        self,
-        scratch: ScratchDatabase,
-        relation: Relation,
-        new_tables: Sequence[Table],
-        entries: Iterator[Write],
-        markers: Sequence[Write] = (),
-    ) -> bool:
-        """Write the first rows of new tables, and say whether they were committed separately.
-
-        Nobody sees a new table until this change commits. So a large one is filled by transactions
-        of its own, which keeps it within the limits on one transaction.
+        With enforcement on, SQLite refuses any such default. A connection that has not chosen may
+        have been written with it off, so its default is accepted if the parent has the value.
         """
-        cluster, txn = self._session.cluster, self._session.transaction
-        batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
-        if len(batch) < BACKFILL_ROWS:
-            write_hidden(txn, new_tables, batch)
-            return False
-        listed = await backfilled_tables(self._session) | {
-            t.id: relation.shards for t in new_tables
-        }
-        batch += [Write(BACKFILLED_TABLES, (0, msgspec.msgpack.encode(listed))), *markers]
-        failover = Failover(cluster.peers)
-        while batch:
-            separate = Transaction(cluster, cluster.wall_micros(), optimistic=True)
-            write_hidden(separate, new_tables, batch)
-            try:
-                await separate.commit()
-            except (Conflict, OutcomeUnknown):
-                await failover.pause()
-                continue
-            failover = Failover(cluster.peers)
-            batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
-        return True
+        session, default = self._session, relation.table.columns[-1].default
+        if default is None or not session.enforces_foreign_keys:
+            return
+        added = folded(relation.by_slot[len(relation.table.columns) - 1].name)
+        for key in (key for key in foreign_keys_in(new).of(relation) if key.columns == (added,)):
+            found = False
+            with self._pool.borrow(Purpose.READ, session.schema) as scratch:
+                if key.parent in new.relations and len(key.parent_columns) == 1:
+                    value = await scratch.run(_first_value, scratch, "SELECT quote(?)", [default])
+                    assert isinstance(value, str)
+                    condition = f"parent.{quoted(key.parent_columns[0])} = {value}"
+                    query = f"SELECT 1 FROM {quoted(key.parent)} AS parent WHERE {condition}"
+                    await self._fill(scratch, query)
+                    found = bool(await scratch.run(_first_value, scratch, query, []))
+            if not found:
+                raise ConstraintViolation("FOREIGN KEY constraint failed")
+
+
+def _first_value(scratch: ScratchDatabase, query: str, values: list[SqlValue]) -> SqlValue:
+    rows = scratch.execute(f"{query} LIMIT 1", values).fetchall()
+    return rows[0][0] if rows else None
 
 
 def _perform_on_rows(
-    scratch: ScratchDatabase, statement: Statement, was: Relation, now: Relation
+    scratch: ScratchDatabase, statement: Statement, settings: Settings, was: Relation, now: Relation
 ) -> None:
     # SQLite would refuse it too. A relaxed table would not test the new column's type.
     if now.declared > was.declared and Relaxed.TYPES in scratch.stored.relaxed(was):
@@ -207,23 +207,14 @@ def _perform_on_rows(
             f"a row of the STRICT table {was.name} has a value of the wrong type; mend it before "
             "adding a column"
         )
-    perform(scratch, statement)
-
-
-def _entries(
-    scratch: ScratchDatabase, relation: Relation, uniques: list[Unique]
-) -> Iterator[Write]:
-    with closing(RowKeys(relation, uniques)) as keys:
-        for row in scratch.rows_of(relation):
-            item, *entries = keys.items(row)
-            yield from (Write(entry, entry_values([item])) for entry in entries)
+    perform_with(settings, scratch, statement)
 
 
 def _with_default(scratch: ScratchDatabase, relation: Relation) -> Relation:
     """Record the value that an added column has in the rows that are already stored."""
     *earlier, added = relation.table.columns
     column = quoted(relation.by_slot[len(earlier)].name)
-    row = scratch.execute(f"SELECT {column} FROM {quoted(relation.name)} LIMIT 1").fetchone()
-    columns = (*earlier, msgspec.structs.replace(added, default=row[0] if row else None))
+    default = _first_value(scratch, f"SELECT {column} FROM {quoted(relation.name)}", [])
+    columns = (*earlier, msgspec.structs.replace(added, default=default))
     table = msgspec.structs.replace(relation.table, columns=columns)
     return msgspec.structs.replace(relation, table=table)

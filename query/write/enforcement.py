@@ -287,8 +287,10 @@ class DeferredCheck:
 
     async def _check(self, session: StatementSession, was: Link, values: list[Values]) -> None:
         """Check a link as it is now, since the transaction may have changed the schema."""
-        schema = session.schema
-        if (child := schema.by_id.get(was.child.table.id)) is None:
+        schema, table = session.schema, was.child.table.id
+        while table in session.context.moved:
+            table = session.context.moved[table]
+        if (child := schema.by_id.get(table)) is None:
             return
         slots = [field.slot for field in was.in_child.fields]
         for key in foreign_keys_in(schema).of(child):

@@ -8,6 +8,7 @@ from quorlite.query.parse.tokens import quoted, words
 from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS
 from quorlite.query.write.enforcement import Query, unchosen_action, violation
 from quorlite.query.write.links import Link, links_in
+from quorlite.query.write.temporary import in_main
 
 
 async def delete_before_drop(
@@ -20,7 +21,10 @@ async def delete_before_drop(
     if words(statement.tokens[:2]) != ("DROP", "TABLE") or statement.restoring:
         return
     await session.hold_schema(exclusive=True)
-    table = session.schema.relations.get(name := statement.tokens[-1].name)
+    *before, named = in_main(statement, session.schema).tokens
+    if before[-1].word == "." and before[-2].name != "main":
+        return
+    table = session.schema.relations.get(name := named.name)
     if table is None or name == "kv" or table.derivation or not session.enforces_foreign_keys:
         return
     links = [link for link in links_in(session.schema).to(table) if link.child is not table]

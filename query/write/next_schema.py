@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import apsw
 from msgspec.structs import replace
 
 from quorlite.nodes import sqlite
 from quorlite.protocol.errors import Unsupported
+from quorlite.protocol.operations import Settings
 from quorlite.query.analysis.compile import check, perform
 from quorlite.query.matview.definitions import create_in, drop_in, with_views
 from quorlite.query.parse.statement import Statement, parse
@@ -20,6 +22,7 @@ from quorlite.query.scratch.database import ScratchDatabase
 def next_schema(
     scratch: ScratchDatabase,
     statement: Statement,
+    settings: Settings,
     schema: Schema,
     placement: TablePlacement,
     new_id: Callable[[], int],
@@ -41,7 +44,7 @@ def next_schema(
         if statement.verb == "DROP":
             drop_in(scratch, statement, schema)
         elif not statement.materialized:
-            perform(scratch, _without_rows(scratch, statement))
+            perform_with(settings, scratch, _without_rows(scratch, statement))
         elif made := create_in(scratch, statement, schema):
             placement = TablePlacement(schema.by_id[made.base].shards)
         listed = scratch.execute(
@@ -54,10 +57,30 @@ def next_schema(
         introspector = Introspector(scratch.connection, schema.revision + 1, new_id)
         new = _with_definitions(schema, definitions, introspector, placement, new_id)
         _refuse_unseen_writes(statement, schema, new)
-        return _with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
+        return with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
     finally:
         if scratch.connection.in_transaction:
             scratch.execute("ROLLBACK")
+
+
+def perform_with(settings: Settings, scratch: ScratchDatabase, statement: Statement) -> None:
+    """Run a CREATE or an ALTER under the settings of its connection.
+
+    To SQLite, foreign keys are off unless the connection has turned them on. A program that was
+    written so renames a table under `legacy_alter_table` in order that references do not follow.
+    """
+    options = {
+        apsw.SQLITE_DBCONFIG_ENABLE_FKEY: bool(settings.foreign_keys),
+        apsw.SQLITE_DBCONFIG_LEGACY_ALTER_TABLE: settings.legacy_alter_table,
+    }
+    chosen = [option for option, is_on in options.items() if is_on and statement.verb == "ALTER"]
+    for option in chosen:
+        scratch.connection.config(option, 1)
+    try:
+        perform(scratch, statement)
+    finally:
+        for option in chosen:
+            scratch.connection.config(option, 0)
 
 
 def _without_rows(scratch: ScratchDatabase, statement: Statement) -> Statement:
@@ -138,7 +161,7 @@ def _checked_kv(kv: Relation, definitions: tuple[Definition, ...]) -> Relation:
     return replace(bare, table=replace(bare.table, revision=kv.table.revision))
 
 
-def _with_new_data_built(old: Schema, new: Schema) -> Schema:
+def with_new_data_built(old: Schema, new: Schema) -> Schema:
     """Mark a table's first unique constraint or materialized view as built by this SQLite."""
     built = {
         folded(relation.name): replace(relation, built_by=sqlite.BUILD)
@@ -151,7 +174,7 @@ def _with_new_data_built(old: Schema, new: Schema) -> Schema:
 def _analyzed(statement: Statement, schema: Schema) -> Schema:
     """Give the analyzed tables a new revision, which makes each node measure them again."""
     named = statement.tokens[-1].name if len(statement.tokens) > 1 else "main"
-    tables = {folded(d.table) for d in schema.definitions if named in ("main", folded(d.name))}
+    tables = schema.relations.keys() if named == "main" else {schema.table_of.get(named)}
     revision = schema.revision + 1
     renewed = [
         replace(relation, table=replace(relation.table, revision=revision))

@@ -14,7 +14,7 @@ from quorlite.query.write.change_capture import TableWrite
 
 
 def check_rows(table: TableWrite, allowed: Limits, restoring: bool) -> None:
-    _check_sizes(table.relation, table.writes, allowed)
+    check_sizes(table.relation, table.writes, allowed)
     if not restoring:
         _check_disabled_keys(table.relation, table)
 
@@ -36,7 +36,8 @@ def _check_disabled_keys(relation: Relation, table: TableWrite) -> None:
             )
 
 
-def _check_sizes(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:
+def check_sizes(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:
+    """Refuse a row that is past a limit, or that `kv` cannot hold."""
     for item, row in writes.items():
         if row is None or item.table != relation.table.id:
             continue

@@ -10,7 +10,7 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, STORED_KV, Tabl
 from quorlite.protocol.items import Item, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.schema.model import Schema, marker
+from quorlite.query.schema.model import Relation, Schema, marker
 from quorlite.query.schema.staleness import progress_item
 from quorlite.query.write.sequences import sequence_item
 
@@ -64,10 +64,13 @@ async def write_schema(session: StatementSession, new: Schema) -> None:
     for table, dropped in old.by_id.items():
         if table not in new.by_id:
             txn.write(sequence_item(dropped), None)
+            txn.write(origins_item(table), None)
             txn.defer(table, None)
             if dropped.rebuilding:
                 txn.write(progress_item(table), None)
     for object_id, was in before.items():
+        if object_id not in after:
+            await txn.abandon(object_id)
         for shard in () if object_id in after else was.shards:
             txn.write(marker(object_id, shard), None)
     for object_id, now in after.items():
@@ -77,6 +80,17 @@ async def write_schema(session: StatementSession, new: Schema) -> None:
     txn.write(session.schemas.item, (new.revision, new.encode()))
     session.schema = new
     session.remember(replace(session.context, schema=new))
+
+
+def note_created(session: StatementSession, relation: Relation) -> None:
+    """Record that a relation's storage has no rows but those in the transaction's own writes."""
+    created = session.context.created | {table.id for table in relation.tables}
+    session.remember(replace(session.context, created=created))
+
+
+def origins_item(table: int) -> Item:
+    """Return the item that lists the tables whose placement this one may come to take."""
+    return Item(SCHEMA.id, b"origins" + table.to_bytes(8), COUNCIL_SHARD)
 
 
 def write_hidden(txn: Transaction, tables: Iterable[Table], writes: Iterable[Write]) -> None:

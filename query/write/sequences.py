@@ -98,6 +98,11 @@ class Sequences:
         self.skip_past(relation, used)
         await self._reserve(relation, used, 0, 0)
 
+    async def carry_over(self, was: Relation, now: Relation, used: int) -> None:
+        """Start the ids of a table's new storage above its mark, and above the highest `used`."""
+        if mark := min(max(used, await self.highest(was)), HIGHEST_FOLLOWED):
+            await self.raise_to(now, mark)
+
     async def _highest_stored(self, relation: Relation) -> int:
         if index := relation.rowid_index:
             span = Span(index.id, encode(0), encode(HIGHEST_FOLLOWED + 1))

@@ -8,7 +8,6 @@ import pytest
 from simulated_twins import simulated_twins
 
 from quorlite.query.matview import backfill, groups
-from quorlite.query.write import ddl
 
 SEEDS = int(os.environ.get("QUORLITE_VIEW_SEEDS", 3))
 TABLE = (
@@ -104,7 +103,7 @@ def test_a_view_equals_its_query(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(groups, "INLINE_BYTES", 20)
         monkeypatch.setattr(backfill, "ROWS_AT_ONCE", 3)
-        monkeypatch.setattr(ddl, "BACKFILL_ROWS", 5)
+        monkeypatch.setattr("quorlite.query.write.backfill.BACKFILL_ROWS", 5)
     with simulated_twins(seed) as twins:
         twins.script(TABLE.format(random.choice(("", " ON CONFLICT REPLACE"))))
         views = []

@@ -6,7 +6,7 @@ import pytest
 
 from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge, Unsupported
 from quorlite.query.matview import groups
-from quorlite.query.write import ddl
+from quorlite.query.write import backfill
 from support import simulated, sql, still_waiting
 
 TABLE = "CREATE TABLE t (id INTEGER PRIMARY KEY, g, x)"
@@ -185,7 +185,7 @@ async def test_writers_with_an_old_schema_keep_a_new_view_up(sim):
 
 @simulated(nodes=5, transaction_rows=60, history_seconds=1)
 async def test_a_view_larger_than_a_transaction_is_filled_on_the_side(sim, monkeypatch):
-    monkeypatch.setattr(ddl, "BACKFILL_ROWS", 20)
+    monkeypatch.setattr(backfill, "BACKFILL_ROWS", 20)
     monkeypatch.setattr(groups, "INLINE_BYTES", 40)
     n1 = sim["n1"]
     await n1.sql(TABLE)

@@ -21,7 +21,7 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         ("SELECT * FROM dbstat", "dbstat"),
         ("CREATE TRIGGER g AFTER INSERT ON kv BEGIN SELECT 1; END", "(?i)trigger"),
         ("CREATE VIRTUAL TABLE v USING fts5(a)", "(?i)virtual table"),
-        ("CREATE TEMP TABLE x (a)", "TEMP"),
+        ("CREATE TEMP TABLE x (a)", "temporary table x"),
         ("SAVEPOINT s", "SAVEPOINT"),
         ("BEGIN", "BEGIN"),
     ]:
