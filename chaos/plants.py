@@ -30,8 +30,10 @@ from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.search import virtual_tables
 from quorlite.replication import council, placement, ranges, reads
+from quorlite.replication.acceptor import Acceptor
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
+from quorlite.replication.counters import Counters
 from quorlite.replication.membership.copying import Copier
 from quorlite.replication.membership.links import Membership
 from quorlite.replication.membership.reconfigurer import Reconfigurer
@@ -256,6 +258,25 @@ def pages_do_not_wait() -> list[Patch]:
     return [replaced(RangeReader, "_may_change", lambda *_: False)]
 
 
+def ids_by_hand_ignored() -> list[Patch]:
+    """A commit does not raise the counters of automatic ids past the ids that it writes."""
+
+    def accept(original: Any, self: Any, request: Any, call: Any) -> None:
+        with replaced(Counters, "note_written", lambda *_: None):
+            original(self, request, call)
+
+    return [wrapped(Acceptor, "_accept", accept)]
+
+
+def grants_in_memory() -> list[Patch]:
+    """A council member that restarts forgets the automatic ids that it had granted."""
+
+    def store(original: Any, self: Any, number: int, counter: Any) -> None:
+        original(self, number, type(counter)(counter.written, counter.written))
+
+    return [wrapped(Counters, "_store", store)]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
@@ -266,6 +287,7 @@ PLANTS = {
         *(deferred_rows_unchecked, deferred_spans_unchecked, deferred_index_unchecked),
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
+        *(ids_by_hand_ignored, grants_in_memory),
     )
 }
 
@@ -282,6 +304,8 @@ SHOWN_BY = {
     "short-span": ["predicates"],
     "unconfirmed-rows": ["predicates"],
     "pages-do-not-wait": ["predicates"],
+    "ids-by-hand-ignored": ["ids"],
+    "grants-in-memory": ["ids"],
 }
 
 

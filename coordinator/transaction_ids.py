@@ -38,11 +38,11 @@ class TransactionIds:
         self.statements_ahead = 0
         # This is true from when a commit is proposed, unless that is known to have failed.
         self.may_be_committed = False
-        # Every id is reserved after the council's clock has reached this version.
-        self.reserved_after = cluster.council.reached
         # Prepare refuses the transaction if one of these items was deleted after its version.
         self.unused_since: dict[Item, int] = {}
         self._cluster = cluster
+        self._began = cluster.council.reached
+        self._renewed: dict[int, int] = {}
         # Only the latest consecutive ids of each counter could be granted again.
         self._held: dict[int, range] = {}
         # For each counter that has been asked since ids were last given back, its answer.
@@ -63,23 +63,31 @@ class TransactionIds:
         for counter, (floor, number) in totals.items():
             self._asked[counter] = self._ask(counter, floor, number)
 
-    async def take(self, counter: int, floor: int, count: int) -> range:
-        """Return consecutive ids above the floor and all written, or fewer if they have run out.
+    async def take(self, counter: int, floor: int, count: int, past: int) -> range:
+        """Return ids above the floor, with `count` of them above `past` unless they have run out.
 
-        The same ids are returned again until they are noted as written.
+        The same ids may be returned again, until they are noted as written.
         """
-        floor = max(floor, self.written.get(counter, 0))
-        if (
-            counter in self._asked
-            and len(ids := await self._granted(counter, floor, count)) == count
-        ):
-            return ids
-        if floor == limits.HIGHEST_ID:
+        past = max(floor, past)
+        if counter in self._asked:
+            ids = await self._granted(counter, floor)
+            if ids.stop - max(ids.start, past + 1) >= count:
+                return ids
+        if past + count > limits.HIGHEST_ID:
             return _NONE
         self._give_back(counter, self.written.get(counter, 0))
         ahead = min(count * self.statements_ahead, MOST_IDS_AHEAD)
-        self._asked[counter] = self._ask(counter, floor, count + ahead)
-        return await self._granted(counter, floor, count)
+        self._asked[counter] = self._ask(counter, past, count + ahead)
+        return await self._granted(counter, floor)
+
+    def reserved_after(self, counter: int) -> int:
+        """Return a version that the council's clock had reached before these ids were reserved."""
+        return self._renewed.get(counter, self._began)
+
+    async def renew(self, counter: int) -> None:
+        """Have the next ids reserved afresh, after every commit so far."""
+        self._renewed[counter] = await self._cluster.council.snapshot()
+        self._asked.pop(counter, None)
 
     def reserve_written(self) -> None:
         """Reserve the ids that were given by hand, without waiting, as the transaction stays open.
@@ -123,12 +131,11 @@ class TransactionIds:
         self._cluster.reservations.reserve(counter, Wish(floor, count, deliver))
         return answer
 
-    async def _granted(self, counter: int, floor: int, count: int) -> range:
+    async def _granted(self, counter: int, floor: int) -> range:
         if failure := await self._asked[counter]:
             raise failure
         held = self._held.get(counter, _NONE)
-        first = max(held.start, floor + 1)
-        return range(first, min(first + count, held.stop))
+        return range(max(held.start, floor + 1), held.stop)
 
     def _give_back(self, counter: int, kept: int) -> None:
         held = self._held.get(counter, _NONE)

@@ -41,7 +41,7 @@ ANSWERS = _built_in(2, "BLOB", "TEXT", "BLOB")
 SCHEMA = _built_in(3, "INTEGER", "BLOB")
 # A row in every shard of every table and view: its revision, and its encoded Table.
 MARKERS = _built_in(4, "INTEGER", "BLOB")
-# The highest automatic id that has been reserved for each table.
+# The highest automatic id that storage format 2 had reserved for each table.
 SEQUENCES = _built_in(5, "INTEGER")
 BUILT_IN_TABLES = {table.id: table for table in (STORED_KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
 

@@ -18,6 +18,7 @@ from quorlite.protocol.errors import Cancelled, Overloaded, QuorliteError, TooLa
 from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
+from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.commands import connection
 from quorlite.query.commands.fixed_pragmas import OwnFile
@@ -125,7 +126,7 @@ class Engine:
             runtime.workers, max(allowed.result_bytes, 4 * allowed.value_bytes, limits.MIB)
         )
         cluster.supervisor.on_stop(pool.close)
-        sequences = Sequences(cluster)
+        sequences = Sequences(cluster, runtime.random)
         steps = RebuildSteps(pool, sequences, lambda: runtime.random.randrange(*ID_RANGE))
         self.rebuilder = Rebuilder(cluster, self._schemas, steps)
         # Statements on kv check no marker, so only this tells an idle node of its indexes.
@@ -167,9 +168,7 @@ class Engine:
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
         """Return the locks that a statement will need, if known, so that it can join a convoy."""
         schema = self._schemas.latest
-        compiled = self._services.compiled.get(
-            (schema, bound.statement, rules_of(bound.request.settings, schema))
-        )
+        compiled = self._compiled(bound)
         if compiled and compiled.target and compiled.target.table.id in schema.stale:
             return None
         if compiled and compiled.inline and _is_short(bound.request):
@@ -178,7 +177,15 @@ class Engine:
 
     def ids_wanted(self, bound: BoundStatement) -> IdsWanted | None:
         """Return the automatic ids that an insert will need, if that is known."""
+        compiled = self._compiled(bound)
+        if compiled and compiled.target and compiled.insertion and compiled.insertion.ids:
+            return self._services.sequences.wanted(compiled.target, compiled.insertion.ids)
         return None
+
+    def _compiled(self, bound: BoundStatement) -> CompiledStatement | None:
+        schema = self._schemas.latest
+        rules = rules_of(bound.request.settings, schema)
+        return self._services.compiled.get((schema, bound.statement, rules))
 
     @property
     def running(self) -> Collection[RunningStatement]:

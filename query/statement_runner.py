@@ -26,10 +26,9 @@ from quorlite.query.execute.searcher import Searcher
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.statement import DEFINITIONS, Statement, parse
-from quorlite.query.parse.tokens import find, folded, quoted
+from quorlite.query.parse.tokens import find, quoted
 from quorlite.query.parse.variables import Bindings
 from quorlite.query.planner import explain
-from quorlite.query.schema.model import SEQUENCE_TABLE
 from quorlite.query.schema.reindexing import covered_by
 from quorlite.query.schema.staleness import require_enabled
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
@@ -41,7 +40,7 @@ from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.services import Services
 from quorlite.query.write.ddl import SchemaChange
 from quorlite.query.write.implicit_delete import delete_before_drop
-from quorlite.query.write.sequences import HIGHEST_FOLLOWED
+from quorlite.query.write.sequence_table import SequenceTable
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
 from quorlite.query.write.temporary import in_main, schema_shown_to
@@ -179,7 +178,10 @@ class StatementRunner:
                 )
             cache.put(key, compiled, len(statement.text))
         if compiled.reads_schema:
-            await session.hold_schema()
+            renumbers = (
+                compiled.uses_sequences and statement.writes and not compiled.effects.written
+            )
+            await session.hold_schema(exclusive=renumbers)
             if session.schema.revision != schema.revision:
                 return await self._compile(statement)
             session.schema = schema
@@ -297,15 +299,17 @@ class StatementRunner:
                 and size_of(self._parameters.values) < INLINE_BYTES
             ):
                 scratch.stay_on_loop(session.schema)
+            sequence_table = None
             if compiled.uses_sequences:
-                await self._load_sequences(scratch)
+                sequence_table = SequenceTable(session, services.sequences, scratch)
+                await sequence_table.load()
             if writes:
                 return await self._writer(compiled).run(scratch, fetcher.loaded)
             await session.verify()
             final_sql = fetcher.plan.final_sql if fetcher.plan else None
             result = await scratch.run(self._query, scratch, compiled, self._parameters, final_sql)
-            if compiled.uses_sequences and compiled.statement.writes:
-                await self._store_sequences(scratch)
+            if sequence_table and compiled.statement.writes and not compiled.statement.explain:
+                result.changes = await sequence_table.store(services.random)
             return result
 
     def _query(
@@ -337,29 +341,3 @@ class StatementRunner:
         encoded = msgspec.json.encode(plan)
         lines = [(line,) for line in explain.lines_of(plan, choice)]
         return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
-
-    async def _load_sequences(self, scratch: ScratchDatabase) -> None:
-        """Fill the scratch database's sqlite_sequence, for a statement that names it."""
-        sequences, relations = self._services.sequences, self._session.schema.relations.values()
-        for relation in relations:
-            # Its highest id is then found among its entries.
-            if relation.autoincrement and relation.uniques_in_key:
-                self._session.require_fresh(relation)
-        marks = [(r.name, await sequences.highest(r)) for r in relations if r.autoincrement]
-
-        def load() -> None:
-            scratch.execute(f"DELETE FROM {SEQUENCE_TABLE}")
-            used = [mark for mark in marks if mark[1]]
-            scratch.connection.executemany(f"INSERT INTO {SEQUENCE_TABLE} VALUES (?, ?)", used)
-
-        scratch.defer(load)
-
-    async def _store_sequences(self, scratch: ScratchDatabase) -> None:
-        """Apply a write to sqlite_sequence, which can raise a table's next id but not lower it."""
-        rows = await scratch.run(
-            lambda: scratch.execute(f"SELECT * FROM {SEQUENCE_TABLE}").fetchall()
-        )
-        for name, used in rows:
-            relation = self._session.schema.relations.get(folded(str(name)))
-            if relation and relation.autoincrement and isinstance(used, int):
-                await self._services.sequences.raise_to(relation, min(used, HIGHEST_FOLLOWED))

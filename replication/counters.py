@@ -9,7 +9,7 @@ ahead, to spare most grants an fsync. After a crash, the member cannot tell whic
 ceiling it had granted, and its grants of those do not count.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from quorlite.nodes.database import Database, recall_all
@@ -116,10 +116,10 @@ class Counters:
             counter.changed = False
         return idle
 
-    def forget(self, numbers: Iterable[int], kept: Container[int]) -> None:
-        """Delete those of these counters that are not to be kept, and are still idle."""
+    def forget(self, numbers: Iterable[int]) -> None:
+        """Delete those of these counters that are still idle."""
         for number in numbers:
-            if number not in kept and not self._counters[number].changed:
+            if not self._counters[number].changed:
                 del self._counters[number]
                 self._database.forget(f"{_FACT_PREFIX}{number}")
 

@@ -31,6 +31,7 @@ from quorlite.query.engine import Engine
 from quorlite.query.execute.fragment_server import FragmentServer
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.lock_names import LockNames
+from quorlite.query.write.sequences import forget_unused_counters
 from quorlite.replication.acceptor import Acceptor, forget_epochs
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
@@ -298,6 +299,8 @@ class Node:
         acceptor = self.replica.acceptor if self.replica else None
         if acceptor:
             supervisor.spawn(cluster.reservations.keep_up(acceptor.counters))
+            seconds = self._limits.history_seconds
+            supervisor.spawn(forget_unused_counters(acceptor.counters, schemas, seconds))
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
         reconfigurer = Reconfigurer(
             self.membership,

@@ -11,6 +11,7 @@ from quorlite.chaos.workloads.attempts import REFUSALS, Action, Api, Attempt, Js
 from quorlite.chaos.workloads.bank import Bank, SqlBank
 from quorlite.chaos.workloads.expiring import Expiring
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
+from quorlite.chaos.workloads.ids import AutomaticIds
 from quorlite.chaos.workloads.jobs import JobQueue
 from quorlite.chaos.workloads.joins import Joins
 from quorlite.chaos.workloads.lists import ListAppend, Ranges, SqlRanges
@@ -38,6 +39,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "model": KeyOperations,
     "predicates": Predicates,
     "queue": JobQueue,
+    "ids": AutomaticIds,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10

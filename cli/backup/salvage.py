@@ -84,11 +84,14 @@ class Salvage:
 
     def source(self) -> BackupSource:
         relations = self._schema.relations.values()
+        written = dict(sorted(pair for node in self._nodes for pair in node.written_ids.items()))
         manifest = Manifest(
             cluster=self._catalog.cluster,
             version=self._versions[0],
             definitions=[definition.sql for definition in self._schema.definitions],
-            tables=[facts_of(r, self._read(sequence_item(r)), self._catalog) for r in relations],
+            tables=[
+                facts_of(r, self._read(sequence_item(r)), written, self._catalog) for r in relations
+            ],
         )
         return BackupSource(manifest, self._pages, self._latest_version(), time.time_ns() // 1000)
 

@@ -19,6 +19,7 @@ from quorlite.protocol.catalog import Catalog, Table
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.items import Change, Item, Row, Span
 from quorlite.protocol.messages import LossKind
+from quorlite.replication.counters import stored_counters
 
 
 class _ReadOnlyDatabase(Database):
@@ -54,6 +55,8 @@ class StoppedNode:
             self.horizon = stored_marks(database, "horizon")
             (logged,) = database.execute("SELECT max(version) FROM log").fetchone()
             clock = database.recall("clock", int)
+            # The highest id that it knows to have been written under each counter.
+            self.written_ids = {n: each.written for n, each in stored_counters(database).items()}
             self.on_council = clock is not None
             self.latest_version = max(logged or 0, clock or 0, *self.complete.values())
             listed = database.execute("SELECT definition FROM tables")

@@ -13,7 +13,7 @@ from quorlite.cli.transfer.sqlite_files import REFUSALS, create, reason_for
 from quorlite.cli.transfer.tables import SchemaObject, definition_of, insert_statement
 from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.write.sequences import HIGHEST_FOLLOWED
+from quorlite.query.write.sequences import last_followed
 
 Page = Sequence[Sequence[SqlValue]]
 Pages = Iterator[Page]
@@ -90,5 +90,5 @@ def _highest_id(table: TableFacts, page: Page) -> int:
     if not table.rowid:
         return table.highest_id
     place = table.columns.index(table.rowid)
-    ids = (row[place] for row in page)
-    return max([table.highest_id, *(n for n in ids if type(n) is int and n <= HIGHEST_FOLLOWED)])
+    ids, last = (row[place] for row in page), last_followed(table.autoincrement)
+    return max([table.highest_id, *(n for n in ids if type(n) is int and n <= last)])

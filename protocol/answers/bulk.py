@@ -51,7 +51,7 @@ class TableFacts(Answer, forbid_unknown_fields=True):
     columns: Annotated[list[str], Meta(description="Those that are stored, the rowid included")]
     rowid: str | None
     autoincrement: bool
-    highest_id: Annotated[int, Meta(description="No automatic id above it has been handed out")]
+    highest_id: Annotated[int, Meta(description="No row has had an id above it")]
     shard_key: list[str]
     replicas: Annotated[int | Literal["all"] | None, Meta(description="Null if the cluster's")]
     nodes: Annotated[list[str], Meta(description="Empty if any")]

@@ -27,8 +27,6 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
         return None
     if compiled.effects.linked or compiled.effects.may_fail_partly:
         return None
-    if target and target.autoincrement and statement.verb != "INSERT":
-        return None
     if compiled.insertion:
         # Such a statement expects to find its keys taken.
         if (

@@ -55,6 +55,8 @@ class TransactionContext:
     moved: dict[int, int] = field(default_factory=dict)
     # These tables are stale only by its own REINDEX, so it goes on using their old derived data.
     reindexed: frozenset[int] = frozenset()
+    # Each of these counters has been renewed, and the table's highest id was then this.
+    id_floors: Mapping[int, int] = field(default_factory=dict)
 
 
 class StatementSession:

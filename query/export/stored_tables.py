@@ -1,5 +1,7 @@
 """Reads tables for a backup: their descriptions, and their stored rows with no statement run."""
 
+from collections.abc import Mapping
+
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.answers.bulk import TableFacts
@@ -9,10 +11,16 @@ from quorlite.protocol.items import Row, Values
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.table_options import replicas_and_nodes
+from quorlite.query.write.sequences import recorded_floor
 
 
-def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
-    """Describe a table for a backup's manifest: its columns, highest id and placement."""
+def facts_of(
+    relation: Relation, sequence: Row, written: Mapping[int, int], catalog: Catalog
+) -> TableFacts:
+    """Describe a table for a backup's manifest: its columns, highest id and placement.
+
+    `sequence` is its row of `sequence_item`, and `written` has each counter's highest id.
+    """
     declared = relation.fields[: relation.declared]
     key = (relation.by_slot[part.slot] for part in relation.key[: relation.shard_parts])
     rowid = relation.rowid_slot
@@ -22,7 +30,7 @@ def facts_of(relation: Relation, sequence: Row, catalog: Catalog) -> TableFacts:
         columns=[field.name for field in relation.stored_fields],
         rowid=None if rowid is None else relation.by_slot[rowid].name,
         autoincrement=relation.autoincrement,
-        highest_id=sequence.values[0] if sequence.values else 0,
+        highest_id=max(recorded_floor(relation, sequence), written.get(relation.counter, 0)),
         shard_key=[field.name for field in dict.fromkeys(key) if field in declared],
         replicas=replicas,
         nodes=nodes,

@@ -20,6 +20,7 @@ from quorlite.query.schema.model import (
     ROWID_NAMES,
     Field,
     KeyPart,
+    Numbering,
     Relation,
     Unique,
 )
@@ -33,7 +34,7 @@ PRIMARY_KEY = "the primary key"
 # This names the constraint on a hidden rowid. No user's index can begin so.
 _UNIQUE_ROWID = "sqlite_rowid"
 # A relation records these fields, which its definition does not give.
-_NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled")
+_NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled", "numbering")
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Introspector:
             uniques=self._uniques(indexes, key, kept),
             required=_required(fields, indexes, rowid_slot, computes),
             computes=computes,
+            numbering=Numbering(),
             has_checks="CHECK" in words,
             autoincrement="AUTOINCREMENT" in words,
             stated=before.stated,

@@ -144,6 +144,15 @@ class Derivation(Record, frozen=True):
         return f"SELECT {', '.join(columns) or 1} FROM {table} WHERE {self.where or 1}"
 
 
+class Numbering(Record, frozen=True):
+    """Says where a table's automatic ids come from. Writes to `sqlite_sequence` change it."""
+
+    # This is one of the council's counters, or None for the one that is named by the table's id.
+    counter: int | None = None
+    # Ids start above this.
+    floor: int | None = None
+
+
 class Relation(Struct, array_like=True, frozen=True, dict=True):
     """Describes a table or a materialized view: its columns, its keys and its shards."""
 
@@ -178,6 +187,13 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     indexes: tuple[Index, ...] | None = None
     # If it was given placement options, this names those that were not given as DEFAULT.
     stated: tuple[str, ...] | None = None
+    # None means that storage format 2 defined it, and reserved its ids in blocks.
+    numbering: Numbering | None = None
+
+    @property
+    def counter(self) -> int:
+        """Return the number of the council's counter that gives its automatic ids."""
+        return (self.numbering and self.numbering.counter) or self.table.id
 
     @property
     def is_built(self) -> bool:
@@ -407,6 +423,10 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     @cached_property
     def by_id(self) -> dict[int, Relation]:
         return {relation.table.id: relation for relation in self.relations.values()}
+
+    @cached_property
+    def counters(self) -> set[int]:
+        return {relation.counter for relation in self.relations.values()}
 
     @cached_property
     def shards_by_table(self) -> dict[int, Sequence[int]]:

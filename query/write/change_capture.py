@@ -40,9 +40,8 @@ class TableWrite:
     entries: EntryChanges = field(default_factory=dict)
     # New rows took or tried to take these items, which no row in the scratch database held.
     possible_conflicts: dict[Item, None] = field(default_factory=dict)
-    # These are the rowids of the rows that it tried to insert, and the highest that it wrote.
+    # These are the rowids of the rows that it tried to insert.
     ids_tried: list[int] = field(default_factory=list)
-    highest_id: int = 0
     # An updated row is both removed and added.
     removed: list[Values] = field(default_factory=list)
     added: list[Values] = field(default_factory=list)
@@ -207,7 +206,6 @@ def _summary(log: TableLog) -> TableWrite:
         del table.writes[item]
     if rowid is not None:
         table.ids_tried = [row[rowid] for _, is_insert, row in log.attempts if is_insert]
-        table.highest_id = max([0, *(row[rowid] for row in table.added)])
     if log.attempts and any(change.new is None for change in log.changes):
         table.replaced = _replaced(log)
     if relation.table.id == KV.id:

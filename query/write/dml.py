@@ -86,25 +86,22 @@ class Write:
             session.transaction.uncounted.update(unique.table.id for unique in relation.uniques)
             for written in (relation, *session.schema.working_views(relation)):
                 _note_indexes(session.transaction, written)
-        try:
-            if compiled.target and compiled.insertion and compiled.insertion.ids:
-                await self._ids.take(compiled.target, compiled.insertion.ids)
-            run = await self._last_run(parameters, room)
+        if compiled.target and compiled.insertion and compiled.insertion.ids:
+            await self._ids.take(compiled.target, compiled.insertion.ids)
+        run = await self._last_run(parameters, room)
+        if self._keys:
+            await self._keys.refuse_unchosen_actions()
+        if run.failure and not run.is_kept:
+            raise run.failure
+        for table in run.tables.values():
+            await self._add_entries(table)
+        if not compiled.statement.explain:
             if self._keys:
-                await self._keys.refuse_unchosen_actions()
-            if run.failure and not run.is_kept:
-                raise run.failure
+                self._keys.judge()
             for table in run.tables.values():
-                await self._add_entries(table)
-            if not compiled.statement.explain:
-                if self._keys:
-                    self._keys.judge()
-                for table in run.tables.values():
-                    await self._buffer(table)
-                await session.transaction.lock_arrivals()
-            return run
-        finally:
-            self._ids.give_back()
+                await self._buffer(table)
+            await session.transaction.lock_arrivals()
+        return run
 
     async def _last_run(self, parameters: Parameters, room: int) -> CapturedWrite:
         """Run the write until it has had every row that it looks for."""
@@ -114,7 +111,7 @@ class Write:
                 run = await searching.searcher.settle(searching.sql, attempt, self._lacks_ids)
             else:
                 run = await self._scratch.run(attempt)
-            if await self._ids.top_up({t: table.ids_tried for t, table in run.tables.items()}):
+            if await self._ids.top_up(run.tables, bool(run.failure and not run.is_kept)):
                 continue
             lacked = bool(searching) and self._load_wanted()
             # Parents come first, or a child could hold a range that its parent's deleter waits for.
@@ -188,7 +185,7 @@ class Write:
         # One holder shows that a value is taken, and lets SQLite keep the constraint.
         found = await rows_by_key(session, table.relation, items, True, most_holders=1)
         rows = {item: row for item, row in found.items() if row}
-        is_taken = self._ids.drop_if_taken(table.relation, rows.values())
+        is_taken = await self._ids.drop_if_taken(table, rows.values())
         return self._load(table.relation, rows) or is_taken
 
     async def _add_entries(self, table: TableWrite) -> None:
@@ -207,7 +204,7 @@ class Write:
                 self.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
             else:
                 await defer_view_changes(session, sequences, self._scratch, relation, table)
-        await self._ids.note_written(relation, table.highest_id, None in table.writes.values())
+        self._ids.note_written(table)
         if table.earlier_keys:
             await keep_deadlines(session, table)
         await buffer_writes(session, relation, table.writes)

@@ -1,138 +1,197 @@
-"""Hands out automatic ids, which are unique but neither dense nor ordered.
+"""Gives each table its automatic ids, from one of the council's counters.
 
-A node reserves them in blocks, and a block starts above every id that the table has. An id that
-someone later inserts by hand into another node's block is found when that node comes to it, and it
-then takes a new block.
+A table's `Numbering` names the counter and the floor that its ids start above. A counter never
+goes down, so a table that is to start lower gets a new one.
 """
 
 import asyncio
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from random import Random
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import Transaction
+from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.protocol.catalog import SEQUENCES
-from quorlite.protocol.errors import ConstraintViolation, OutcomeUnknown, RolledBack
-from quorlite.protocol.items import Item, Span
+from quorlite.protocol.errors import SqlError, Unavailable
+from quorlite.protocol.items import ABSENT, Item, Row, Span, Write
 from quorlite.protocol.key_encoding import decode_integer, encode
-from quorlite.query.schema.model import Relation
-from quorlite.replication.peers import Failover
+from quorlite.protocol.limits import HIGHEST_ID
+from quorlite.protocol.supervisor import fulfil
+from quorlite.query.execute.schema_cache import SchemaCache
+from quorlite.query.execute.session import StatementSession
+from quorlite.query.schema.model import Relation, marker
+from quorlite.replication.counters import Counters
+from quorlite.replication.reservations import Wish
 
+# The rowids of materialized views need only be unique. All take blocks from this one counter.
+VIEW_COUNTER = 0
 BLOCK_IDS = 1000
-# Ids chosen by hand above this are not followed, or one of them would use up all the rest.
-HIGHEST_FOLLOWED = 2**62
-HIGHEST_ID = 2**63 - 1
+
+
+def sequence_item(relation: Relation) -> Item:
+    """Return the item in which storage format 2 kept the end of a table's last block of ids."""
+    return Item(SEQUENCES.id, relation.table.id.to_bytes(8), relation.shards[0])
+
+
+def recorded_floor(relation: Relation, sequence: Row) -> int:
+    """Return the id that a table's counter starts above, given its row of `sequence_item`."""
+    if relation.numbering:
+        return max(relation.numbering.floor or 0, 0)
+    return sequence.values[0] if sequence.values else 0
+
+
+def last_followed(autoincrement: bool) -> int:
+    """Return the highest id that later ones must be above. Past it, SQLite picks any free one."""
+    return HIGHEST_ID if autoincrement else HIGHEST_ID - 1
 
 
 @dataclass
 class _Block:
-    next: int = 1
-    last: int = 0
+    ids: range = range(0)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-def sequence_item(relation: Relation) -> Item:
-    """Return the item that holds the highest id that has been reserved for a table."""
-    return Item(SEQUENCES.id, relation.table.id.to_bytes(8), relation.shards[0])
-
-
 class Sequences:
-    """Keeps this node's block of automatic ids for each table."""
+    """Takes the automatic ids of a node's statements, and notes the ids that they write."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, random: Random) -> None:
         self._cluster = cluster
+        self._random = random
+        # The floors that had to be looked up, by counter. None must be looked up again.
+        self._floors: dict[int, int | None] = {}
         self._blocks: defaultdict[int, _Block] = defaultdict(_Block)
 
-    def skip_past(self, relation: Relation, used: int) -> None:
-        """Move this node's next id above one that a row has used."""
-        block = self._blocks[relation.table.id]
-        if used <= HIGHEST_FOLLOWED:
-            block.next = max(block.next, used + 1)
+    def wanted(self, relation: Relation, count: int) -> IdsWanted | None:
+        """Describe a request for ids, unless their floor has yet to be looked up."""
+        floor = self._known_floor(relation)
+        return None if floor is None else IdsWanted(relation.counter, floor, count)
 
-    def give_back(self, relation: Relation, unused: range) -> None:
-        """Take back unused ids, so that a lone client seldom sees a gap that SQLite would not."""
-        block = self._blocks[relation.table.id]
-        if unused and block.next == unused.stop:
-            block.next = unused.start
+    async def take(
+        self, session: StatementSession, relation: Relation, count: int, floor: int, past: int
+    ) -> range:
+        """Return ids above a floor for a statement to choose from, with `count` above `past`.
 
-    def abandon(self, relation: Relation) -> None:
-        """Drop the rest of this node's block, after one of its ids has proved to be taken."""
-        self._blocks[relation.table.id].last = 0
-
-    def has(self, relation: Relation, count: int) -> bool:
-        """Whether `take` can do without a new block."""
-        block = self._blocks[relation.table.id]
-        return block.next + count - 1 <= block.last
-
-    async def remember_highest(self, relation: Relation) -> None:
-        """Record a table's highest id before rows are deleted.
-
-        With AUTOINCREMENT, an id that was given by hand must not be handed out later.
+        They take the place of any that the statement had for this table.
         """
-        reserved = (await self._cluster.reads.item(sequence_item(relation))).values or (0,)
-        used = max(self._blocks[relation.table.id].next - 1, await self._highest_stored(relation))
-        if used > reserved[0]:
-            await self.raise_to(relation, used)
+        txn, counter = session.transaction, relation.counter
+        floor = max(floor, await self._floor(session, relation), txn.ids.written.get(counter, 0))
+        if relation.table.id in session.context.created:
+            # Nobody else can insert into it before the commit, which raises its counter.
+            ids = range(floor + 1, min(max(floor, past) + count, HIGHEST_ID) + 1)
+        else:
+            ids = await txn.ids.take(counter, floor, count, past)
+        if ids.stop - max(ids.start, past + 1) >= count:
+            return ids
+        if relation.autoincrement:
+            raise SqlError(f"database or disk is full: the ids of {relation.name} are used up")
+        first = self._random.randrange(1, HIGHEST_ID // 2)
+        return range(first, first + count)
 
-    async def take(self, relation: Relation, count: int) -> range:
-        """Return so many consecutive ids, reserving a new block if this one has too few."""
-        block = self._blocks[relation.table.id]
+    def doubt_floor(self, relation: Relation) -> None:
+        """Look for the table's highest id again, since a row already had one that was granted."""
+        self._floors[relation.counter] = None
+
+    async def highest(self, session: StatementSession, relations: Sequence[Relation]) -> list[int]:
+        """Return the highest id that each table has had, as far as its counter goes back."""
+        written, txn = await self._cluster.reservations.written(), session.txn
+        own = {} if isinstance(txn, Snapshot) else txn.ids.written
+        highest = []
+        for relation in relations:
+            if relation.numbering:
+                floor = recorded_floor(relation, ABSENT)
+            else:
+                floor = await self._floor(session, relation)
+            highest.append(max(floor, written[relation.counter], own.get(relation.counter, 0)))
+        return highest
+
+    async def carry_over(self, session: StatementSession, was: Relation, now: Relation) -> None:
+        """Have a table that gets new storage go on above every id that it has had."""
+        [highest] = await self.highest(session, [was])
+        session.transaction.ids.note_written(now.counter, highest)
+
+    async def view_rowids(self, view: Relation, count: int) -> range:
+        """Return rowids for a materialized view's new groups, from this node's block of them."""
+        block = self._blocks[view.table.id]
         async with block.lock:
-            while not self.has(relation, count):
-                floor = max(block.next - 1, await self._highest_stored(relation))
-                start, block.last = await self._reserve(
-                    relation, floor, count + BLOCK_IDS, block.last
+            if len(block.ids) < count:
+                sequence = await self._sequence_row(view)
+                granted: asyncio.Future[range] = self._cluster.supervisor.loop.create_future()
+                wish = Wish(
+                    recorded_floor(view, sequence), count + BLOCK_IDS, lambda r: fulfil(granted, r)
                 )
-                block.next = max(block.next, start)
-            block.next += count
-            return range(block.next - count, block.next)
+                self._cluster.reservations.reserve(VIEW_COUNTER, wish)
+                block.ids = (await granted)[-wish.count :]
+            taken, block.ids = block.ids[:count], block.ids[count:]
+            return taken
 
-    async def highest(self, relation: Relation) -> int:
-        """Return the highest id that is stored or reserved. New blocks start above it."""
-        reserved = (await self._cluster.reads.item(sequence_item(relation))).values
-        return max(reserved[0] if reserved else 0, await self._highest_stored(relation))
+    def _known_floor(self, relation: Relation) -> int | None:
+        # Only a counter that is as old as its table has seen every row.
+        saw_all = relation.numbering and relation.numbering.counter is None
+        floor = self._floors.get(relation.counter, 0 if saw_all else None)
+        return None if floor is None else max(floor, recorded_floor(relation, ABSENT))
 
-    async def raise_to(self, relation: Relation, used: int) -> None:
-        """Make every block that is reserved from now on start above this id."""
-        self.skip_past(relation, used)
-        await self._reserve(relation, used, 0, 0)
+    async def _floor(self, session: StatementSession, relation: Relation) -> int:
+        """Return the id that the counter starts above, which no stored row may pass either."""
+        if (floor := self._known_floor(relation)) is not None:
+            return floor
+        txn, counter = session.txn, relation.counter
+        if (floor := session.context.id_floors.get(counter)) is not None:
+            return max(floor, recorded_floor(relation, ABSENT))
+        await session.verify()
+        # A transaction that has changed the table's definition has the table to itself.
+        alone = not isinstance(txn, Snapshot) and txn.wrote(
+            marker(relation.table.id, relation.shards[0])
+        )
+        recorded = recorded_floor(relation, await self._sequence_row(relation))
+        floor = max(recorded, await self._highest_stored(session, relation, alone))
+        if alone:
+            floors = {**session.context.id_floors, counter: floor}
+            session.remember(replace(session.context, id_floors=floors))
+        else:
+            self._floors[counter] = floor
+        return floor
 
-    async def carry_over(self, was: Relation, now: Relation, used: int) -> None:
-        """Start the ids of a table's new storage above its mark, and above the highest `used`."""
-        if mark := min(max(used, await self.highest(was)), HIGHEST_FOLLOWED):
-            await self.raise_to(now, mark)
+    async def _sequence_row(self, relation: Relation) -> Row:
+        if relation.numbering:
+            return ABSENT
+        return await self._cluster.reads.item(sequence_item(relation))
 
-    async def _highest_stored(self, relation: Relation) -> int:
-        if index := relation.rowid_index:
-            span = Span(index.id, encode(0), encode(HIGHEST_FOLLOWED + 1))
+    async def _highest_stored(
+        self, session: StatementSession, relation: Relation, with_own_writes: bool
+    ) -> int:
+        if not (index := relation.rowid_index):
+            return 0
+        if index is not relation.table:
+            session.require_fresh(relation)
+        span = Span(index.id, encode(1), encode(last_followed(relation.autoincrement)) + b"\0")
+        writes: list[Write] = session.transaction.writes_in(span) if with_own_writes else []
+        own = {write.item for write in writes}
+        live = [write.item for write in writes if write.values]
+        if relation.table.id not in session.context.created:
             groups = self._cluster.placement.groups_of(relation.shards)
-            async for page in (await Snapshot.take(self._cluster)).scan(span, True, 1, groups):
-                if page:
-                    return decode_integer(page[0].item.key)
-        return 0
+            snapshot = await Snapshot.take(self._cluster)
+            async for page in snapshot.scan(span, True, len(own) + 1, groups):
+                if stored := [change.item for change in page if change.item not in own]:
+                    live.append(stored[0])
+                    break
+        return decode_integer(max(live).key) if live else 0
 
-    async def _reserve(
-        self, relation: Relation, floor: int, count: int, own: int
-    ) -> tuple[int, int]:
-        """Reserve ids above the floor in a separate transaction, and return the first and last."""
-        cluster, item = self._cluster, sequence_item(relation)
-        age = cluster.wall_micros()
-        failover = Failover(cluster.peers, deadline=cluster.peers.deadline())
-        while True:
-            txn = Transaction(cluster, age)
-            try:
-                (reserved,) = (await txn.read(item, exclusive=True)).values or (0,)
-                # If no other node has reserved since, this node's block just grows.
-                start = 1 + (floor if reserved == own else max(floor, reserved))
-                last = max(reserved, start + count - 1)
-                if last > HIGHEST_ID:
-                    raise ConstraintViolation(f"The automatic ids of {relation.name} are used up.")
-                txn.write(item, (last,))
-                await txn.commit()
-                return start, last
-            except (RolledBack, OutcomeUnknown):
-                # A block that may have been reserved is merely never used.
-                await failover.pause()
-            finally:
-                txn.release()
+
+async def forget_unused_counters(counters: Counters, schemas: SchemaCache, seconds: float) -> None:
+    """Delete the counters that no table has had for so many seconds, while snapshots needed them.
+
+    A commit that brings in a counter touches it only after it has prepared its schema. So one that
+    is idle, and that a later read of the schema lacks, is gone for good.
+    """
+    unused: set[int] = set()
+    while True:
+        await asyncio.sleep(seconds)
+        idle = set(counters.idle()) - {VIEW_COUNTER}
+        with suppress(Unavailable):
+            if idle - schemas.latest.counters:
+                await schemas.current()
+            earlier, unused = unused, idle - schemas.latest.counters
+            counters.forget(sorted(earlier & unused))

@@ -66,8 +66,7 @@ class TableStorage:
         await lock_markers(session, new)
         rows = await self._rows_of(was)
         if was.rowid_slot is not None:
-            rowids = (row[was.rowid_slot] for row in rows)
-            await self.sequences.carry_over(was, now, max(rowids, default=0))
+            await self.sequences.carry_over(session, was, now)
         await write_schema(session, new)
         note_created(session, now)
         moved = {**session.context.moved, was.table.id: now.table.id}

@@ -170,7 +170,8 @@ class PendingViewChanges:
                     *[self._find_extreme(layout, txn, snapshot, end) for end in missing]
                 )
         new = [group for group in groups if group.rowid is None and not group.is_gone]
-        for group, rowid in zip(new, await self._rowids(len(new)), strict=True):
+        rowids = await self.sequences.view_rowids(view, len(new)) if new else ()
+        for group, rowid in zip(new, rowids, strict=True):
             group.rowid = rowid
         async for some_groups in _in_slices(groups):
             writes.update((group.item, group.row(self.may_overflow)) for group in some_groups)
@@ -179,9 +180,6 @@ class PendingViewChanges:
         async for some_writes in _in_slices(writes.items()):
             for item, values in some_writes:
                 txn.write(item, values)
-
-    async def _rowids(self, count: int) -> range:
-        return await self.sequences.take(self.view, count) if count else range(0)
 
     async def _combined(self) -> Changes:
         notes, note = [], self.earlier

@@ -18,7 +18,7 @@ from quorlite.query.parse.statement import restoring
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.scratch.results import result_of
-from quorlite.query.write.sequences import Sequences, sequence_item
+from quorlite.query.write.sequences import sequence_item
 from quorlite.server.api.route import Route, RouteInput
 from quorlite.server.node import Coordinator
 
@@ -36,11 +36,12 @@ async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
     marks = await asyncio.gather(
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
     )
+    written = await cluster.reservations.written()
     return Manifest(
         cluster=catalog.cluster,
         version=version,
         definitions=[definition.sql for definition in schema.definitions],
-        tables=[facts_of(*table, catalog) for table in zip(relations, marks, strict=True)],
+        tables=[facts_of(*table, written, catalog) for table in zip(relations, marks, strict=True)],
     )
 
 
@@ -69,7 +70,7 @@ async def restore_clock(node: Coordinator, request: RouteInput) -> object:
 async def restore_ids(node: Coordinator, request: RouteInput) -> object:
     schema = await node.schemas.as_of(None)
     relation = _table(schema, request.body.table)
-    await Sequences(node.cluster).raise_to(relation, request.body.highest_id)
+    await node.cluster.reservations.raise_to(relation.counter, request.body.highest_id)
     return {}
 
 

@@ -36,6 +36,8 @@ CATCHES = {
     "short-span": ("predicates", "delay", 0),
     "unconfirmed-rows": ("predicates", "flapping one-way", 4),
     "pages-do-not-wait": ("predicates", "delay", 11),
+    "ids-by-hand-ignored": ("ids", "delay", 0),
+    "grants-in-memory": ("ids", "kill partition", 0),
 }
 QUICK = ("no-version-check", "no-idempotency", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
