@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import apsw
 
+from quorlite.nodes.regexp import regexp
 from quorlite.protocol.errors import SqlError
 from quorlite.protocol.sql_values import SqlValue
 
@@ -46,6 +47,7 @@ def connect(
     name = target.absolute().as_uri() if isinstance(target, Path) else target
     connection = apsw.Connection(name, flags, vfs, cached_statements)
     define(connection, "soundex", _soundex, 1, deterministic=True)
+    define(connection, "regexp", regexp, 2, deterministic=True)
     define(connection, DISABLED, _disabled_expression, deterministic=True)
     connection.create_collation(DISABLED, _disabled_collation)
     return connection

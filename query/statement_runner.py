@@ -41,6 +41,7 @@ from quorlite.query.services import Services
 from quorlite.query.write.ddl import SchemaChange
 from quorlite.query.write.implicit_delete import delete_before_drop
 from quorlite.query.write.sequence_table import SequenceTable
+from quorlite.query.write.stored_patterns import check_stored_patterns
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
 from quorlite.query.write.temporary import in_main, schema_shown_to
@@ -91,6 +92,7 @@ class StatementRunner:
 
     async def _define(self, statement: Statement) -> Result:
         services = self._services
+        check_stored_patterns(statement)
         change = SchemaChange(self._storage, statement)
         if statement.verb == "REINDEX":
             await self._wait_for_rebuilds(statement)

@@ -272,10 +272,12 @@ class TestFromIcu:
             "SELECT * FROM by_name",
             "SELECT tag FROM with_generated",
             "SELECT id FROM with_collation ORDER BY name",
-            "INSERT INTO with_check VALUES (3, 'Cy')",
             "INSERT INTO with_default (id, name) VALUES (3, 'Cy')",
             "INSERT INTO uniquely_indexed VALUES (3, 'Ann-Lee')",
         ],
     )
     def test_what_needs_a_missing_function_or_collation_fails(self, old, statement):
         old.refuses(statement, quorlite.SqlError, "function|collation")
+
+    def test_a_check_with_regexp_is_enforced(self, old):
+        old.refuses("INSERT INTO with_check VALUES (3, 'cy')", quorlite.ConstraintViolation, "CHECK")

@@ -8,7 +8,7 @@ from quorlite.query.analysis.scope import Scope
 from quorlite.query.parse import syntax
 from quorlite.query.parse.tokens import Kind, Token, Tokens, is_query, word_set
 
-_VOLATILE = word_set("random randomblob changes last_insert_rowid")
+_VOLATILE = word_set("random randomblob changes last_insert_rowid total_changes")
 _CLOCKS = word_set("current_date current_time current_timestamp")
 _PURE_TABLES = ("json_each", "json_tree")
 # After these, all of a subquery's rows count. Elsewhere its first row does.

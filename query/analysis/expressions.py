@@ -19,7 +19,7 @@ from quorlite.query.scratch.database import LOCAL_WORDS
 TIME_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
 _OPERATORS = word_set("""
     AND OR NOT NULL IS IN BETWEEN CASE WHEN THEN ELSE END ESCAPE ISNULL NOTNULL LIKE GLOB
-    DISTINCT FROM
+    REGEXP DISTINCT FROM
 """)
 TRUTH_VALUES = ("true", "false")
 
