@@ -159,6 +159,12 @@ class SqlStatement(Model):
     id: Annotated[
         str | None, Field(min_length=1, max_length=255, description="A name to cancel it by")
     ] = None
+    separate_rows: Annotated[
+        bool, Field(description="Refuse an INSERT whose rows could be each other's parents")
+    ] = False
+    separate_commit: Annotated[
+        bool, Field(description="Check deferred foreign keys as this statement ends")
+    ] = False
     report_shown: Annotated[
         bool, Field(description="Name the stored rows that a query's result shows")
     ] = False

@@ -21,6 +21,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.commands import connection
+from quorlite.query.commands.batched import check_batched
 from quorlite.query.commands.fixed_pragmas import OwnFile
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
@@ -286,6 +287,7 @@ class Engine:
                 result = await attempt.run(bound.statement)
                 if counts := connection.count_write(session, bound.statement):
                     result.total_changes = counts.total_changes
+                    await check_batched(session, bound.request, bound.statement)
                 return result.encode(version, session.work)
             except PartialViolation as failure:
                 failure.kept = connection.count_kept(session, bound.statement)

@@ -280,4 +280,6 @@ class TestFromIcu:
         old.refuses(statement, quorlite.SqlError, "function|collation")
 
     def test_a_check_with_regexp_is_enforced(self, old):
-        old.refuses("INSERT INTO with_check VALUES (3, 'cy')", quorlite.ConstraintViolation, "CHECK")
+        old.refuses(
+            "INSERT INTO with_check VALUES (3, 'cy')", quorlite.ConstraintViolation, "CHECK"
+        )

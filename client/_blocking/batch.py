@@ -6,6 +6,7 @@ from quorlite._blocking.halving import send_halving
 from quorlite._blocking.inserts import merged
 from quorlite._blocking.session import SqlSession
 from quorlite._core.transaction import State
+from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite.protocol.errors import (
     BadRequest,
@@ -30,6 +31,7 @@ class Batch:
         self._session = session
         self._ops: list[Op] = []
         self._characters = 0
+        self._merges = True
         # These are the indexes of the statements last sent. After an error, all earlier ones ran.
         self.sent: Sequence[int] = ()
         # This counts the rows that all of its runs have changed.
@@ -49,11 +51,28 @@ class Batch:
 
         def send(places: Sequence[int]) -> None:
             self.sent = places
-            results = self._session.run(merged([ops[place] for place in places]))
+            results = self._send([ops[place] for place in places])
             self.changes += sum(result.changes for result in results)
 
         if ops:
             send_halving(range(len(ops)), send, self._is_refusal)
+
+    def _send(self, ops: list[Op]) -> list[SqlResult]:
+        """Send statements in one request. INSERTs are merged until a node refuses that."""
+
+        def run(some: list[Op]) -> list[SqlResult]:
+            if len(some) > 1 and not self._session.transaction:
+                some = [{**op, "separate_commit": True} for op in some]
+            return self._session.run(some)
+
+        joined = merged(ops) if self._merges else ops
+        try:
+            return run(joined)
+        except Unsupported as error:
+            if joined == ops or not self._is_refusal(error):
+                raise
+        self._merges = False
+        return run(ops)
 
     def _is_refusal(self, error: QuorliteError) -> bool:
         """Say whether the error undid only its own request, and left any transaction open."""

@@ -69,6 +69,7 @@ def _join(head: str, parts: list[tuple[str, list[Any]]]) -> Iterator[Op]:
                 "op": "sql",
                 "sql": head + ",".join(rows for rows, _ in parts[start:end]),
                 "params": [value for _, values in parts[start:end] for value in values],
+                "separate_rows": True,
             }
             start, characters = end, 0
 

@@ -66,6 +66,18 @@ def inserts(table, numbers):
     return "".join(f"INSERT INTO {table} VALUES ({number});\n" for number in numbers)
 
 
+def test_the_shell_is_one_connection(db, run, table):
+    script = (
+        f"PRAGMA recursive_triggers = ON;\nSAVEPOINT a;\n{inserts(table, [1])}SAVEPOINT b;\n"
+        f"put {table} 1\n{inserts(table, [2, 3])}ROLLBACK TO b;\nRELEASE a;\n"
+        "SELECT last_insert_rowid() a, total_changes() b, * FROM pragma_recursive_triggers;\n"
+    )
+    assert run("--format", "csv", stdin=script).splitlines()[1] == "3,3,1"
+    assert (ids(db, table), db.get(table)) == ([1], None)
+    assert "readonly" in run(stdin=f"PRAGMA query_only = 1;\nput {table} 1\n", status=1)
+    assert "without a COMMIT" in run(stdin=f"SAVEPOINT a;\n{inserts(table, [4])}", status=1)
+
+
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [

@@ -153,6 +153,59 @@ def settings_and_counters(d):
         yield caught.value.sqlite_errorname, caught.value.sqlite_errorcode
 
 
+def failure(call, *arguments):
+    """Give the class, the message and the extended code of the error that a call raises."""
+    with pytest.raises(sqlite3.Error) as caught:
+        call(*arguments)
+    return type(caught.value).__name__, str(caught.value), caught.value.sqlite_errorname
+
+
+@scenario
+def writes_that_fail_partly(d):
+    insert = f"INSERT OR FAIL INTO {d.t} (id) VALUES"
+    for first, options in (0, {}), (10, {"isolation_level": None}):
+        connection = d.connect(**options)
+        connection.execute(f"SELECT * FROM {d.t}")
+        rows = [(first + n, first + m) for n, m in [(1, 2), (3, 4), (5, 1), (6, 7)]]
+        yield failure(connection.executemany, f"{insert} (?), (?)", rows)
+        yield from d.run(connection, "SELECT last_insert_rowid(), changes()", "COMMIT")
+    connection = d.connect()
+    connection.execute(f"SELECT * FROM {d.t}")
+    yield failure(connection.executescript, f"{d.insert(20)}; {insert} (21), (1); {d.insert(22)}")
+    for number, action in enumerate(("FAIL", "ABORT", "ROLLBACK"), 30):
+        connection.execute(
+            f"CREATE TRIGGER {d.t}_{action} BEFORE INSERT ON {d.t} WHEN NEW.id = {number} "
+            f"BEGIN SELECT RAISE({action}, 'no'); END"
+        )
+        connection.execute(d.insert(number + 10))
+        yield failure(connection.execute, d.insert(f"{number + 20}), ({number}"))
+        yield connection.in_transaction, connection.total_changes
+        connection.commit()
+        yield d.committed()
+
+
+@scenario
+def foreign_keys(d):
+    connection, late, tree = d.connect(isolation_level=None), f"{d.t}_late", f"{d.t}_tree"
+    connection.executescript(f"""
+        PRAGMA foreign_keys = ON;
+        CREATE TABLE {late} (parent REFERENCES {d.t} DEFERRABLE INITIALLY DEFERRED);
+        CREATE TABLE {tree} (id INTEGER PRIMARY KEY, up REFERENCES {tree});
+    """)
+    for n, (begin, end) in enumerate([("BEGIN", "COMMIT"), ("SAVEPOINT s", "RELEASE s")]):
+        yield from d.run(connection, begin, f"INSERT INTO {late} VALUES ({n})")
+        yield failure(connection.execute, end), failure(connection.commit)
+        yield from d.run(connection, d.insert(n), end)
+    orphan = f"INSERT INTO {late} VALUES (5)"
+    yield from d.run(connection, "SAVEPOINT s", orphan, "RELEASE s", "ROLLBACK TO s", "RELEASE s")
+    yield from d.run(connection, "BEGIN", orphan)
+    yield failure(connection.__exit__, None, None, None), connection.in_transaction
+    yield failure(connection.executescript, f"{orphan}; {d.insert(5)}"), d.committed()
+    rows = [(1, None), (2, 1), (3, 4), (4, 1), (5, 1)]
+    yield failure(connection.executemany, f"INSERT INTO {tree} VALUES (?, ?)", rows)
+    yield from d.run(connection, f"SELECT * FROM {tree} ORDER BY id", f"DROP TABLE {late}")
+
+
 @scenario
 def isolation_levels(d):
     connection = d.connect(isolation_level=None)

@@ -25,6 +25,16 @@ def table(db, name):
     db.sql(f"DROP TABLE {name}")
 
 
+def test_the_page_is_one_connection(page, cluster, run, table):
+    page.goto(cluster.urls["n1"] + "/#sql")
+    run("PRAGMA busy_timeout = 1234")
+    expect(page.locator("#result td")).to_have_text(["1234"])
+    run(f"INSERT INTO {table} (id) VALUES (9007199254740993) RETURNING note")
+    expect(page.locator("#result td")).to_have_text(["x"])
+    run("SELECT last_insert_rowid(), total_changes(), * FROM pragma_busy_timeout")
+    expect(page.locator("#result td")).to_have_text(["9007199254740993", "1", "1234"])
+
+
 def test_sql_results_errors_and_stopping(page, cluster, run):
     page.goto(cluster.urls["n1"] + "/#sql")
     page.get_by_label("Parameters").fill("[9223372036854775807]")
