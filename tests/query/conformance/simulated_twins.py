@@ -7,6 +7,7 @@ import apsw
 from twins import Difference, Twins
 
 from quorlite.nodes.sqlite import define
+from quorlite.protocol.errors import ConstraintViolation
 from support import Cluster
 
 
@@ -38,9 +39,18 @@ class SimulatedTwins(Twins):
         self._history.append("BEGIN")
         yield
         txn, self._txn = self._txn, None
-        self.sim.run(txn.commit() if ending == "COMMIT" else txn.rollback())
-        self.sqlite.execute(ending)
         self._history.append(ending)
+        refusal = self.ask_sqlite(ending).error
+        if refusal:
+            self.sqlite.execute("ROLLBACK")
+        try:
+            self.sim.run(txn.commit() if ending == "COMMIT" else txn.rollback())
+        except ConstraintViolation as violation:
+            if refusal != (violation.code, violation.message):
+                raise Difference(";\n".join([*self._history, violation.message])) from None
+        else:
+            if refusal:
+                raise Difference(";\n".join([*self._history, f"only SQLite gives {refusal}"]))
 
     def snapshot(self):
         """Twins that go on showing the present, whatever is written to these."""

@@ -12,6 +12,7 @@ from random import Random
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from random_effects import TABLES, EffectMaker
 from random_queries import QueryMaker
 from random_schemas import (
     FRAGILE_PLACEMENTS,
@@ -163,6 +164,52 @@ def offending_rows(seed):
         return db
 
 
+class Effects:
+    """A database with foreign keys and triggers, and no orphans."""
+
+    def __init__(self, twins, dice):
+        self.twins, self.dice, self.maker = twins, dice, EffectMaker(dice)
+        self.outcomes = Counter()
+        twins.configure(foreign_keys=False)
+        twins.script(*self.maker.schema(), *map(self.maker.fill, TABLES))
+        for table, *_ in twins.check("PRAGMA foreign_key_check").rows:
+            twins.script(f"UPDATE {table} SET b = NULL")
+        twins.configure(foreign_keys=True, recursive_triggers=dice.chance(0.2))
+        twins.script(*map(self.maker.trigger, range(dice.between(0, 6))))
+
+    def step(self, in_transaction):
+        twins, dice = self.twins, self.dice
+        if in_transaction and dice.chance(0.3):
+            verb = dice.pick(("SAVEPOINT", "SAVEPOINT", "RELEASE", "ROLLBACK TO", "ROLLBACK TO"))
+            failed = twins.check(f"{verb} s{dice.between(0, 1)}").error
+            self.outcomes[verb] += not failed
+        else:
+            before = twins.sqlite.total_changes()
+            answer = twins.check(self.maker.write(), strategies=[dice.pick((None, None, "ship"))])
+            self.outcomes[answer.error[1] if answer.error else "wrote"] += 1
+            set_off = twins.sqlite.total_changes() - before > answer.changes
+            self.outcomes["set off more"] += set_off and not answer.error
+        self.compare()
+
+    def compare(self):
+        every = " UNION ALL ".join(f"SELECT '{name}', id, a, b, c FROM {name}" for name in TABLES)
+        self.twins.script(every)
+        self.twins.check("SELECT what FROM log ORDER BY n", ordered=True)
+
+
+def effects(seed):
+    with simulated_twins(seed) as twins:
+        db = Effects(twins, dice := Dice(Random(seed)))
+        for _ in range(8):
+            twins.via = dice.pick(twins.sim.names)
+            ending = dice.pick((None, "COMMIT", "ROLLBACK"))
+            with twins.transaction(ending) if ending else nullcontext():
+                for _ in range(5 if ending else 2):
+                    db.step(bool(ending))
+            db.compare()
+        return db
+
+
 def old_snapshot(seed):
     with database(seed) as db, closing(db.twins.snapshot()) as frozen:
         tables = deepcopy(db.tables)
@@ -223,6 +270,11 @@ def test_writes_and_changes_of_schema_in_and_out_of_transactions():
 def test_columns_that_fail_on_rows_which_are_stored_already():
     seen = explore(offending_rows, 4)
     assert seen["wrote beside a failing row"] and seen["column refused"]
+
+
+def test_triggers_foreign_keys_and_savepoints():
+    seen = explore(effects, 4)
+    assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
 
 
 def test_a_snapshot_from_before_writes_and_changes_of_schema():
