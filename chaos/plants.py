@@ -29,6 +29,8 @@ from quorlite.query.execute import searcher
 from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.search import virtual_tables
+from quorlite.query.search.known_rows import ChangedRows
+from quorlite.query.write.enforcement import DeferredCheck
 from quorlite.replication import council, placement, ranges, reads
 from quorlite.replication.acceptor import Acceptor
 from quorlite.replication.catch_up import CatchUp
@@ -275,6 +277,26 @@ def grants_in_memory() -> list[Patch]:
         original(self, number, type(counter)(counter.written, counter.written))
 
     return [wrapped(Counters, "_store", store)]
+def parents_not_locked() -> list[Patch]:
+    """A child's parent is read, and not locked."""
+
+    async def read(original: Any, session: Any, table: Any, items: Any, exclusive: bool) -> Any:
+        if exclusive or not isinstance(session.txn, Transaction) or not table.name.endswith("parents"):
+            return await original(session, table, items, exclusive)
+        own = session.txn.written()
+        return [own[i] if i in own else (await session.cluster.reads.item(i)).values for i in items]
+
+    return [wrapped(StatementSession, "read", read)]
+
+
+def deferred_keys_unchecked() -> list[Patch]:
+    """A commit does not look again at the deferred foreign keys that its statements broke."""
+    return [replaced(DeferredCheck, "write", _returning(None))]
+
+
+def triggers_miss_changes() -> list[Patch]:
+    """A trigger reads the rows as they were before the statement."""
+    return [replaced(ChangedRows, "follow", lambda *_: None)]
 
 
 PLANTS = {
@@ -288,6 +310,7 @@ PLANTS = {
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
         *(ids_by_hand_ignored, grants_in_memory),
+        *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes),
     )
 }
 
@@ -306,6 +329,9 @@ SHOWN_BY = {
     "pages-do-not-wait": ["predicates"],
     "ids-by-hand-ignored": ["ids"],
     "grants-in-memory": ["ids"],
+    "parents-not-locked": ["families"],
+    "deferred-keys-unchecked": ["families"],
+    "triggers-miss-changes": ["families"],
 }
 
 

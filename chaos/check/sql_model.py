@@ -25,10 +25,15 @@ class SqlModel:
     def __init__(self, set_up: list[Any]) -> None:
         self._database = apsw.Connection(":memory:")
         self._database.execute("CREATE TABLE kv (key TEXT PRIMARY KEY, value TEXT)")
+        self._database.pragma("foreign_keys", True)
         self._first_difference(Record(0, ops=set_up))
 
     def commit(self, record: Record, version: int) -> str | None:
-        wrong = self._first_difference(record)
+        try:
+            with self._database:
+                wrong = self._first_difference(record)
+        except apsw.ConstraintError as refusal:
+            return f"one SQLite refuses it: {refusal}"
         self._database.execute("DELETE FROM kv WHERE key = ?", [record.receipt])
         return wrong
 
@@ -59,7 +64,7 @@ class SqlModel:
             text, params = _CLUSTER_CLAUSES.sub("", op["sql"]), op["params"]
         before = self._database.total_changes()
         rows = [list(row) for row in self._database.execute(text, params)]
-        return rows, self._database.total_changes() - before
+        return rows, self._database.changes() * (self._database.total_changes() > before)
 
 
 def _as_text(op: Any, rows: list[list[Any]]) -> list[str]:

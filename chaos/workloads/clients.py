@@ -10,6 +10,7 @@ from quorlite.chaos.check.history import Outcome, Transaction
 from quorlite.chaos.workloads.attempts import REFUSALS, Action, Api, Attempt, Json
 from quorlite.chaos.workloads.bank import Bank, SqlBank
 from quorlite.chaos.workloads.expiring import Expiring
+from quorlite.chaos.workloads.families import Families
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
 from quorlite.chaos.workloads.ids import AutomaticIds
 from quorlite.chaos.workloads.jobs import JobQueue
@@ -40,6 +41,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "predicates": Predicates,
     "queue": JobQueue,
     "ids": AutomaticIds,
+    "families": Families,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10

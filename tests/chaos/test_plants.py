@@ -38,6 +38,9 @@ CATCHES = {
     "pages-do-not-wait": ("predicates", "delay", 11),
     "ids-by-hand-ignored": ("ids", "delay", 0),
     "grants-in-memory": ("ids", "kill partition", 0),
+    "parents-not-locked": ("families", "delay", 0),
+    "deferred-keys-unchecked": ("families", "delay", 0),
+    "triggers-miss-changes": ("families", "delay", 0),
 }
 QUICK = ("no-version-check", "no-idempotency", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
