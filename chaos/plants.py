@@ -281,7 +281,11 @@ def parents_not_locked() -> list[Patch]:
     """A child's parent is read, and not locked."""
 
     async def read(original: Any, session: Any, table: Any, items: Any, exclusive: bool) -> Any:
-        if exclusive or not isinstance(session.txn, Transaction) or not table.name.endswith("parents"):
+        if (
+            exclusive
+            or not isinstance(session.txn, Transaction)
+            or not table.name.endswith("parents")
+        ):
             return await original(session, table, items, exclusive)
         own = session.txn.written()
         return [own[i] if i in own else (await session.cluster.reads.item(i)).values for i in items]

@@ -103,7 +103,8 @@ class Families(ReplayedWorkload):
         upsert = "ON CONFLICT DO UPDATE SET amount = excluded.amount, parent = excluded.parent"
         writes = [
             *[self._parent(parent)] * 3,
-            *[self._sql(f"INSERT INTO @_children VALUES (?, ?, ?) {upsert}", child, amount, parent)] * 3,
+            *[self._sql(f"INSERT INTO @_children VALUES (?, ?, ?) {upsert}", child, amount, parent)]
+            * 3,
             *[self._sql("REPLACE INTO @_notes VALUES (?, ?)", child % 2, code)] * 2,
             *[self._sql("DELETE FROM @_parents WHERE id = ?", parent)] * 2,
             self._sql("UPDATE @_parents SET id = ? WHERE id = ?", child % PARENTS, parent),

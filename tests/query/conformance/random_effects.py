@@ -32,7 +32,9 @@ class EffectMaker:
             yield self._table(name)
             yield f"CREATE UNIQUE INDEX {name}_key ON {name} (c, id)"
             for column in ("a", "b", "abs(c)"):
-                yield from [f"CREATE INDEX '{name} {column}' ON {name} ({column})"] * dice.chance(0.6)
+                yield from [f"CREATE INDEX '{name} {column}' ON {name} ({column})"] * dice.chance(
+                    0.6
+                )
         yield f"CREATE VIEW v AS SELECT id, a, b, c FROM {dice.pick(TABLES)} WHERE c IS NOT 0"
 
     def fill(self, table):
@@ -51,7 +53,8 @@ class EffectMaker:
         # What a row becomes is undefined if a BEFORE trigger changes it.
         others = [each for each in TABLES if timing != "BEFORE" or each != table]
         body = [self._step(number, scope, others) for _ in range(dice.between(1, 3))]
-        return f"CREATE TRIGGER g{number} {timing} {event} ON {table}{when} BEGIN {'; '.join(body)}; END"
+        head = f"CREATE TRIGGER g{number} {timing} {event} ON {table}{when}"
+        return f"{head} BEGIN {'; '.join(body)}; END"
 
     def write(self, scope=(), tables=(*TABLES * 3, "v")):
         dice, table = self.dice, self.dice.pick(tables)
@@ -65,7 +68,9 @@ class EffectMaker:
         if kind == "update":
             return f"UPDATE{dice.pick(CONFLICTS)} {table} SET {sets} WHERE {picked}"
         if dice.chance(0.7):
-            rows = (", ".join(self._set(c, scope) for c in COLUMNS) for _ in range(dice.between(1, 2)))
+            rows = (
+                ", ".join(self._set(c, scope) for c in COLUMNS) for _ in range(dice.between(1, 2))
+            )
             source = "VALUES " + ", ".join(f"({row})" for row in rows)
         else:
             where = self._condition([f"s.{column}" for column in COLUMNS], scope)
@@ -87,12 +92,16 @@ class EffectMaker:
                 + dice.maybe(0.25, " DEFERRABLE INITIALLY DEFERRED")
             )
         option = dice.pick(("shard_key = 'c'", *SURVIVING_PLACEMENTS))
-        return f"CREATE TABLE {name} ({', '.join(parts)}) {ending}" + dice.maybe(0.4, f" WITH ({option})")
+        return f"CREATE TABLE {name} ({', '.join(parts)}) {ending}" + dice.maybe(
+            0.4, f" WITH ({option})"
+        )
 
     def _step(self, number, scope, tables):
         dice = self.dice
         if dice.chance(0.4):
-            return f"INSERT INTO log (what) VALUES ('{number} ' || quote({self._value(scope, 0.6)}))"
+            return (
+                f"INSERT INTO log (what) VALUES ('{number} ' || quote({self._value(scope, 0.6)}))"
+            )
         if dice.chance(0.2):
             how = dice.pick(("IGNORE", "ABORT, 'no'", "FAIL, 'not quite'"))
             return f"SELECT RAISE({how}) WHERE {dice.pick(scope)} = {self._small()}"
@@ -121,7 +130,10 @@ class EffectMaker:
         dice = self.dice
         column = dice.pick((own[0], *own))
         if dice.chance(subquery * 2):
-            return f"{column} {dice.maybe(0.3, 'NOT ')}IN (SELECT {dice.pick(COLUMNS)} FROM {dice.pick(TABLES)})"
+            listed = f"SELECT {dice.pick(COLUMNS)} FROM {dice.pick(TABLES)}"
+            return f"{column} {dice.maybe(0.3, 'NOT ')}IN ({listed})"
         if column.endswith(".c") and dice.chance(0.5):
             column = f"abs({column})"
-        return f"{column} {dice.pick(('=', '=', '=', '>', 'IS NOT'))} {self._value(scope, subquery)}"
+        return (
+            f"{column} {dice.pick(('=', '=', '=', '>', 'IS NOT'))} {self._value(scope, subquery)}"
+        )
