@@ -25,7 +25,7 @@ from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS, foreign_keys_in
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import CapturedWrite, TableWrite
-from quorlite.query.write.links import Link, links_in
+from quorlite.query.write.links import LOCKING, Link, links_in
 
 # So many children are enough to show that a parent may not go.
 FIRST_CHILDREN = 100
@@ -203,13 +203,16 @@ class Enforcement:
             changes = action in CHANGING_ACTIONS
             known = self._fetched[link] if changes else self._fetched[link] | self._partly[link]
             wanted = {item: values for item, values in keys.items() if item not in known}
-            ending = "FOR UPDATE" if changes else f"LIMIT {FIRST_CHILDREN}"
+            ending = LOCKING if changes else f"LIMIT {FIRST_CHILDREN}"
             rows = await _children(self._session, self._query, link, wanted, ending)
             if len(rows) > (most := self._session.cluster.limits.transaction_rows):
                 raise too_many_rows(most)
             is_all = changes or len(rows) < FIRST_CHILDREN
             (self._fetched if is_all else self._partly)[link].update(wanted)
-            lacked |= self._load(link.child, {link.child.item(row): row for row in rows})
+            children = {link.child.item(row): row for row in rows}
+            if changes:
+                await self._session.lock_rows(link.child, list(children), True, wait=True)
+            lacked |= self._load(link.child, children)
             if deleted and action == "CASCADE" and rows:
                 doomed = [row for row in rows if link.item_of(link.in_child.of(row)) in wanted]
                 for further in self._links.to(link.child):

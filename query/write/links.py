@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import count
+from itertools import count, product
 from math import prod
 
 from quorlite.nodes.computations import compute
@@ -15,8 +15,9 @@ from quorlite.query.schema.foreign_keys import ForeignKey, foreign_keys_in
 from quorlite.query.schema.model import GENERATED, Field, Relation, Schema, Unique
 from quorlite.query.schema.orderings import computation_of
 
-# A query looks for the children of this many parents.
-KEYS_AT_ONCE = 4096
+# A query looks for the children of this many parents, by so many of their columns.
+KEYS_AT_ONCE, MOST_COLUMNS = 4096, 3
+LOCKING = "FOR UPDATE"
 
 
 class Columns:
@@ -56,7 +57,10 @@ class Link:
     @cached_property
     def is_indexed(self) -> bool:
         """Say whether an index of the child can find the children of a parent."""
-        names = {quoted(field.name) for field in self.in_child.fields}
+        pairs = zip(self.in_child.fields, self.in_parent.fields, strict=True)
+        # Text that is compared with numbers is in no useful order.
+        usable = (one for one, other in pairs if one.affinity != "TEXT" or other.affinity == "TEXT")
+        names = {quoted(field.name) for field in usable}
         return any(index.spelled[0] in names for index in self.child.searchable)
 
     def item_of(self, values: Values) -> Item | None:
@@ -82,17 +86,19 @@ class Link:
                 _padded(each) for each in zip(*keys[start : start + KEYS_AT_ONCE], strict=True)
             ]
             # An index would be searched for every combination.
-            while len(lists) > 1 and prod(map(len, lists)) > 4 * KEYS_AT_ONCE:
+            while len(lists) > MOST_COLUMNS or prod(map(len, lists)) > 4 * KEYS_AT_ONCE:
                 lists.pop()
             numbers = count(1)
             tests = (
-                _refers(child, parent, ", ".join(f"?{next(numbers)}" for _ in values))
+                _tests(child, parent, ", ".join(f"?{next(numbers)}" for _ in values))
                 for child, parent, values in zip(
                     self.in_child.fields, self.in_parent.fields, lists, strict=False
                 )
             )
-            where = " AND ".join(tests)
-            sql = f"SELECT {names} FROM {quoted(self.child.name)} WHERE {where} {ending}"
+            select = f"SELECT {names} FROM {quoted(self.child.name)} WHERE"
+            arms = [f"{select} {' AND '.join(each)}" for each in product(*tests)]
+            # Other arms lock ranges that the deleter of any parent needs too.
+            sql = f"{' UNION ALL '.join(arms)} {ending if len(arms) == 1 or ending != LOCKING else ''}"
             yield sql, [value for values in lists for value in values]
 
     @cached_property
@@ -167,17 +173,20 @@ def _padded(values: Sequence[SqlValue]) -> list[SqlValue]:
     return distinct + distinct[-1:] * ((1 << (len(distinct) - 1).bit_length()) - len(distinct))
 
 
-def _refers(child: Field, parent: Field, values: str) -> str:
-    """Return a test that holds wherever SQLite would match a child's column with these values."""
+def _tests(child: Field, parent: Field, values: str) -> list[str]:
+    """Return tests, of which one holds wherever SQLite would match a column with these values.
+
+    A parent is referred to by any value that its column would convert to its own. With a query for
+    each test, an index on an untyped column serves them both.
+    """
     column = quoted(child.name)
-    collated = (
-        column if child.collation == parent.collation else f"{column} COLLATE {parent.collation}"
-    )
-    test = f"{collated} IN ({values})"
-    # A parent is also referred to by any value that its column would convert to its own.
-    if child.affinity in ("TEXT", "BLOB") and parent.affinity not in ("TEXT", "BLOB"):
-        return f"({test} OR {column} >= '' AND CAST({column} AS NUMERIC) IN ({values}))"
-    if (child.affinity, parent.affinity) == ("BLOB", "TEXT"):
-        as_text = f"CAST({column} AS TEXT) COLLATE {parent.collation}"
-        return f"({test} OR {column} < '' AND {as_text} IN ({values}))"
-    return test
+    collate = f" COLLATE {parent.collation}" * (child.collation != parent.collation)
+    plain, is_numeric = f"{column}{collate} IN ({values})", parent.affinity not in ("TEXT", "BLOB")
+    as_number = f"CAST({column} AS NUMERIC) IN ({values})"
+    if child.affinity == "TEXT" and is_numeric:
+        return [f"({plain} OR {as_number})"]
+    if child.affinity == "BLOB" and is_numeric:
+        return [plain, f"{column} >= '' AND {as_number}"]
+    if child.affinity == "BLOB" and parent.affinity == "TEXT":
+        return [plain, f"{column} < '' AND CAST({column} AS TEXT){collate} IN ({values})"]
+    return [plain]

@@ -10,6 +10,7 @@ TABLES = ("t0", "t1", "t2")
 COLUMNS = ("id", "a", "b", "c")
 ACTIONS = ("NO ACTION", "RESTRICT", "CASCADE", "CASCADE", "CASCADE", "SET NULL", "SET DEFAULT")
 CONFLICTS = ("", "", "", "", " OR IGNORE", " OR REPLACE", " OR FAIL")
+EVENTS = ("INSERT", "UPDATE", "DELETE")
 KEYS = (
     ("id INTEGER PRIMARY KEY", ""),
     ("id INTEGER PRIMARY KEY", ""),
@@ -42,13 +43,18 @@ class EffectMaker:
         rows = (f"({n}, {self._small()}, {self._small()}, {self._small()})" for n in range(1, 7))
         return f"INSERT INTO {table} (id, a, b, c) VALUES {', '.join(rows)}"
 
-    def trigger(self, number):
+    def triggers(self):
         dice = self.dice
-        table, event = dice.pick((*TABLES * 2, "v")), dice.pick(("INSERT", "UPDATE", "DELETE"))
+        moments = [(dice.pick(TABLES), dice.pick(EVENTS)) for _ in range(dice.between(0, 8))]
+        moments += [("v", event) for event in EVENTS]
+        return [self._trigger(number, *moment) for number, moment in enumerate(moments)]
+
+    def _trigger(self, number, table, event):
+        dice = self.dice
         timing = "INSTEAD OF" if table == "v" else dice.pick(("BEFORE", "AFTER", "AFTER"))
         rows = {"INSERT": ["NEW"], "UPDATE": ["NEW", "OLD"], "DELETE": ["OLD"]}[event]
         scope = [f"{row}.{column}" for row in rows for column in COLUMNS]
-        event += dice.maybe(0.3 * (event == "UPDATE"), f" OF {dice.pick(COLUMNS)}")
+        event += dice.maybe(0.3 * (event == "UPDATE" and table != "v"), f" OF {dice.pick(COLUMNS)}")
         when = dice.maybe(0.4, f" WHEN {self._condition(scope, scope)}")
         # What a row becomes is undefined if a BEFORE trigger changes it.
         others = [each for each in TABLES if timing != "BEFORE" or each != table]

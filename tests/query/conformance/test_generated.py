@@ -175,7 +175,7 @@ class Effects:
         for table, *_ in twins.check("PRAGMA foreign_key_check").rows:
             twins.script(f"UPDATE {table} SET b = NULL")
         twins.configure(foreign_keys=True, recursive_triggers=dice.chance(0.2))
-        twins.script(*map(self.maker.trigger, range(dice.between(0, 6))))
+        twins.script(*self.maker.triggers())
 
     def step(self, in_transaction):
         twins, dice = self.twins, self.dice

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from quorlite.protocol.errors import ConstraintViolation, TooLarge, Unsupported
-from quorlite.protocol.limits import Limits
 from support import restore, simulated, sql, still_waiting
 
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
@@ -147,7 +146,7 @@ async def test_what_is_set_off_reaches_views_and_watchers_and_a_restore_sets_off
         assert [len(commit["changes"]) for commit in watched["commits"]] == [20]
 
 
-@simulated(nodes=3, limits=Limits(transaction_rows=500))
+@simulated(nodes=3, transaction_rows=500)
 async def test_a_trigger_that_doubles_its_work_meets_the_limit_on_rows(sim):
     await sim["n1"].script(
         "CREATE TABLE t (n)",
