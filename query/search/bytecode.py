@@ -75,6 +75,8 @@ def odd_comparisons(
         elif step.opcode in _COMPARISONS:
             compare(step.p1, step.p5 & _AFFINITY_BITS)
             compare(step.p3, step.p5 & _AFFINITY_BITS)
+        elif step.opcode == "Cast":
+            loaded.pop(step.p1, None)
         elif step.opcode == "Affinity":
             affinities[step.p1] = step.p4
         elif step.opcode in ("Found", "NotFound"):

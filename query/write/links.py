@@ -98,7 +98,8 @@ class Link:
             select = f"SELECT {names} FROM {quoted(self.child.name)} WHERE"
             arms = [f"{select} {' AND '.join(each)}" for each in product(*tests)]
             # Other arms lock ranges that the deleter of any parent needs too.
-            sql = f"{' UNION ALL '.join(arms)} {ending if len(arms) == 1 or ending != LOCKING else ''}"
+            is_shared = len(arms) > 1 and ending == LOCKING
+            sql = f"{' UNION ALL '.join(arms)} {'' if is_shared else ending}"
             yield sql, [value for values in lists for value in values]
 
     @cached_property
