@@ -277,6 +277,8 @@ def grants_in_memory() -> list[Patch]:
         original(self, number, type(counter)(counter.written, counter.written))
 
     return [wrapped(Counters, "_store", store)]
+
+
 def parents_not_locked() -> list[Patch]:
     """A child's parent is read, and not locked."""
 

@@ -110,12 +110,12 @@ class ScratchDatabase(Worker):
 
     def start_over(self, schema: Schema) -> None:
         """Have the database emptied, and given this schema, before the next job runs."""
+        self.schema = schema
         self._deferred, self._on_loop = [partial(self._adopt, schema)], False
         self.pragmas = {}
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
-        self.schema = schema
         if self._definitions is None:
             self._set_up()
         # Emptying comes first, since the last statement's rows might not fit a new unique index.
