@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 import msgspec
 
 from quorlite.coordinator.snapshot import Snapshot
+from quorlite.coordinator.transaction import lost_locks
 from quorlite.protocol.answers.plan import PlanMeasurement, Strategy
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import Values, size_of
@@ -151,9 +152,13 @@ class StatementRunner:
     async def _prepare(self, statement: Statement) -> CompiledStatement:
         """Compile a statement, after any change that it needs to how a table is stored."""
         session, compiled = self._session, await self._compile(statement)
-        if not statement.writes or session.transaction.convoy:
+        if not statement.writes:
             return compiled
-        copies = copies_in(compiled)
+        in_convoy = session.transaction.convoy
+        if in_convoy and compiled.unkeyed_rowids:
+            # The table has changed since the statement joined. It must now run alone.
+            raise lost_locks()
+        copies = [] if in_convoy else copies_in(compiled)
         if copies and await Succession(self._storage).before_copying(copies):
             compiled = await self._compile(statement)
         for relation in compiled.unkeyed_rowids:

@@ -46,6 +46,13 @@ class TablePlacement:
     stated: tuple[str, ...] | None = None
 
 
+class ShardKeyDropped(Exception):
+    """Means that a table must be moved before it can lose a column, which is in its shard key."""
+
+    def __init__(self, relation: Relation) -> None:
+        self.relation = relation
+
+
 def affinity_of(declared: str, strict: bool) -> str:
     """Return the affinity that SQLite gives a column of this declared type."""
     declared = folded(declared)
@@ -117,10 +124,7 @@ class Introspector:
         if isinstance(before, Relation):
             key, shard_parts = before.key, before.shard_parts
             if not {part.slot for part in key} <= {field.slot for field in fields}:
-                raise SqlError(
-                    f"cannot drop a column of the shard key of {name}; first give it another with "
-                    "ALTER TABLE ... SET (shard_key = ...)"
-                )
+                raise ShardKeyDropped(before)
         else:
             key, shard_parts = _key(name, fields[:declared], primary, before.shard_key)
         if unique_rowids or (kept and any(each.name == _UNIQUE_ROWID for each in kept.uniques)):

@@ -19,7 +19,7 @@ from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, quoted, words
 from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in, altered_table
 from quorlite.query.schema.foreign_keys import foreign_keys_in
-from quorlite.query.schema.introspection import TablePlacement
+from quorlite.query.schema.introspection import ShardKeyDropped, TablePlacement
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.schema.table_options import (
@@ -59,6 +59,17 @@ class SchemaChange:
         if self._statement.verb == "ALTER" and self._statement.options:
             await self._set_options()
             return None
+        try:
+            return await self._run_in_sqlite()
+        except ShardKeyDropped as dropped:
+            placement = session.cluster.placement
+            options = options_of(dropped.relation, session.schema, placement.catalog)
+            options = msgspec.structs.replace(options, shard_key=())
+            await self._storage.move(dropped.relation, placing_of(options, placement))
+            return await self._run_in_sqlite()
+
+    async def _run_in_sqlite(self) -> Relation | None:
+        session = self._session
         old, placement = session.schema, self._placement(DEFAULTS)
         with self._pool.borrow(Purpose.COMPILE, old) as scratch:
             if self._statement.restoring:

@@ -6,6 +6,7 @@ rebuild may be separate transactions. They have no effect until the table bears 
 """
 
 import asyncio
+import re
 from contextlib import suppress
 
 import msgspec
@@ -25,6 +26,8 @@ from quorlite.query.write.table_storage import TableStorage
 
 # A table that has more rows than this before a copy is in use, and is not being rebuilt.
 MOST_EARLIER_ROWS = 1000
+# A table that is filled from ever more tables keeps only the latest.
+MOST_ORIGINS = 32
 
 Origins = dict[str, TableOptions]
 
@@ -75,9 +78,10 @@ class Succession:
         own, now = self._as_origin(was, old), schema.by_id.get(was.table.id)
         # A program may copy the rows itself. Its new table then shows what it is for by its name.
         names = list(old.relations)
+        similar = re.compile(rf"(?<![a-z]){re.escape(folded(was.name))}(?![a-z])")
         for name in names[names.index(folded(was.name)) + 1 :] if own else ():
             later = schema.relations[name]
-            if folded(was.name) in name and not self._keeps_its_placement(later):
+            if similar.search(name) and not self._keeps_its_placement(later):
                 self._store(later, _through(Copy(was, later), own) | await self._origins(later))
         if now and own:
             self._store(now, own)
@@ -141,7 +145,7 @@ class Succession:
     def _store(self, relation: Relation, origins: Origins) -> None:
         stored = {
             name: _StoredOrigin(each, tuple(relation.by_name[c].slot for c in each.shard_key))
-            for name, each in origins.items()
+            for name, each in list(origins.items())[-MOST_ORIGINS:]
         }
         values = (0, msgspec.msgpack.encode(stored))
         self._session.transaction.write(origins_item(relation.table.id), values)

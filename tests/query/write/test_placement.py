@@ -97,7 +97,13 @@ def run(cluster):
     return cluster.run
 
 
-@pytest.mark.parametrize("tool", REBUILDS)
+def each_tool(*quick, without=""):
+    tools = [tool for tool in REBUILDS if tool != without]
+    marked = [pytest.param(t, marks=() if t in quick else pytest.mark.long) for t in tools]
+    return pytest.mark.parametrize("tool", marked)
+
+
+@each_tool("alembic", "django", "sqlite-utils", "rails")
 def test_a_rebuild_just_under_the_limit_keeps_the_placement(cluster, run, tool):
     own_rows = tool in ("by the program", "there and back", "as a query")
     more = [] if own_rows else [[i, i % 3, f"k{i}"] for i in range(6, 42)]
@@ -109,7 +115,7 @@ def test_a_rebuild_just_under_the_limit_keeps_the_placement(cluster, run, tool):
     assert run(cluster["n3"].rows("SELECT id FROM t WHERE shop = 8 AND code = 'b'")) == [[2]]
 
 
-@pytest.mark.parametrize("tool", [tool for tool in REBUILDS if tool != "rails"])
+@each_tool("twelve steps", "by the program", "old renamed first", "as a query", without="rails")
 def test_each_step_may_be_a_transaction_of_its_own_on_any_node(cluster, run, tool):
     for step, text in enumerate(REBUILDS[tool]):
         run(cluster[f"n{step % 4 + 1}"].sql(text))
@@ -143,7 +149,7 @@ def test_the_shard_key_follows_its_values(cluster, run, columns, copy, shard_key
         (["CREATE TABLE archive AS SELECT * FROM t", "DROP TABLE t"], "archive", ()),
         (["DROP TABLE t", f"CREATE TABLE t {COLUMNS}", FILL], "t", ()),
         (["ALTER TABLE t RENAME TO old", f"CREATE TABLE t {COLUMNS}", "DROP TABLE old"], "t", ()),
-        ([f"CREATE TABLE u {COLUMNS}", "DROP TABLE t", "ALTER TABLE u RENAME TO t"], "t", ()),
+        (["CREATE TABLE other (shop)", "DROP TABLE t", "ALTER TABLE other RENAME TO t"], "t", ()),
         (["DROP TABLE t", f"CREATE TABLE t2 {COLUMNS}", "ALTER TABLE t2 RENAME TO t"], "t", ()),
     ],
 )
@@ -168,6 +174,20 @@ def test_past_the_limit_nothing_moves_and_nothing_is_lost(cluster, run):
     assert run(via.rows("SELECT count(*) FROM t")) == [[41]]
 
 
+def test_dropping_a_column_of_the_shard_key_leaves_the_primary_key(cluster, run):
+    run(cluster["n1"].sql("ALTER TABLE t DROP shop"))
+    assert run(options(cluster)) == TableOptions((), 2, OPTIONS.nodes)
+    assert run(cluster["n2"].rows("SELECT * FROM t WHERE id = 5")) == [[5, "c"]]
+
+
+def test_a_savepoint_brings_back_the_writes_to_a_table_that_was_moved_or_dropped(cluster, run):
+    steps = ["INSERT INTO t VALUES (6, 1, 'd')", "SAVEPOINT s", "ALTER TABLE t SET (replicas = 1)"]
+    steps += ["CREATE TEMP TABLE x (a)", "DROP TABLE t", "ROLLBACK TO s"]
+    run(run(cluster["n1"].begin(*map(sql, steps))).commit())
+    assert run(options(cluster)) == OPTIONS
+    assert run(cluster["n2"].rows("SELECT * FROM t ORDER BY id")) == [*ROWS, [6, 1, "d"]]
+
+
 def test_set_changes_only_the_options_that_it_names(cluster, run):
     for given, expected in [
         ("shard_key = 'code, shop'", TableOptions(("code", "shop"), 2, OPTIONS.nodes)),
@@ -181,9 +201,8 @@ def test_set_changes_only_the_options_that_it_names(cluster, run):
         assert run(cluster["n2"].rows("SELECT * FROM t ORDER BY id")) == ROWS
 
 
-@pytest.mark.parametrize(
-    ("text", "error", "message"),
-    [
+def test_a_wrong_set_changes_nothing(cluster, run):
+    for text, error, message in [
         ("t SET (shard_key = 'nope')", SqlError, "not a stored column"),
         ("t SET (replicas = 4)", SqlError, "from 1 to 3"),
         ("t SET (nodes = 'n9')", SqlError, "no such node"),
@@ -192,11 +211,9 @@ def test_set_changes_only_the_options_that_it_names(cluster, run):
         ("t SET ()", SqlError, "syntax error"),
         ("other.t SET (replicas = 1)", SqlError, "no such table: other.t"),
         ("kv SET (replicas = 1)", Unsupported, "Placing kv"),
-    ],
-)
-def test_a_wrong_set_changes_nothing(cluster, run, text, error, message):
-    with pytest.raises(error, match=message):
-        run(cluster["n1"].sql(f"ALTER TABLE {text}"))
+    ]:
+        with pytest.raises(error, match=message):
+            run(cluster["n1"].sql(f"ALTER TABLE {text}"))
     assert run(options(cluster)) == OPTIONS
 
 
