@@ -110,7 +110,7 @@ def test_the_rowid_of_a_table_that_has_another_key_can_be_set(twins, table):
         twins.check("SELECT rowid, * FROM t")
     twins.via = "n1"
     twins.script("INSERT INTO t (a) VALUES ('last')")
-    twins.query("SELECT count(DISTINCT rowid) FROM t")
+    twins.check("SELECT a FROM t ORDER BY rowid", ordered=True)
 
 
 def test_temporary_objects_work_inside_a_transaction(twins):
