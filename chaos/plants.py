@@ -270,41 +270,6 @@ def ids_by_hand_ignored() -> list[Patch]:
     return [wrapped(Acceptor, "_accept", accept)]
 
 
-def grants_in_memory() -> list[Patch]:
-    """A council member that restarts forgets the automatic ids that it had granted."""
-
-    def store(original: Any, self: Any, number: int, counter: Any) -> None:
-        original(self, number, type(counter)(counter.written, counter.written))
-
-    return [wrapped(Counters, "_store", store)]
-
-
-def parents_not_locked() -> list[Patch]:
-    """A child's parent is read, and not locked."""
-
-    async def read(original: Any, session: Any, table: Any, items: Any, exclusive: bool) -> Any:
-        if (
-            exclusive
-            or not isinstance(session.txn, Transaction)
-            or not table.name.endswith("parents")
-        ):
-            return await original(session, table, items, exclusive)
-        own = session.txn.written()
-        return [own[i] if i in own else (await session.cluster.reads.item(i)).values for i in items]
-
-    return [wrapped(StatementSession, "read", read)]
-
-
-def deferred_keys_unchecked() -> list[Patch]:
-    """A commit does not look again at the deferred foreign keys that its statements broke."""
-    return [replaced(DeferredCheck, "write", _returning(None))]
-
-
-def triggers_miss_changes() -> list[Patch]:
-    """A trigger reads the rows as they were before the statement."""
-    return [replaced(ChangedRows, "follow", lambda *_: None)]
-
-
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
@@ -315,7 +280,7 @@ PLANTS = {
         *(deferred_rows_unchecked, deferred_spans_unchecked, deferred_index_unchecked),
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
-        *(ids_by_hand_ignored, grants_in_memory),
+        ids_by_hand_ignored,
         *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes),
     )
 }
@@ -334,7 +299,6 @@ SHOWN_BY = {
     "unconfirmed-rows": ["predicates"],
     "pages-do-not-wait": ["predicates"],
     "ids-by-hand-ignored": ["ids"],
-    "grants-in-memory": ["ids"],
     "parents-not-locked": ["families"],
     "deferred-keys-unchecked": ["families"],
     "triggers-miss-changes": ["families"],

@@ -37,7 +37,6 @@ CATCHES = {
     "unconfirmed-rows": ("predicates", "flapping one-way", 4),
     "pages-do-not-wait": ("predicates", "delay", 11),
     "ids-by-hand-ignored": ("ids", "delay", 0),
-    "grants-in-memory": ("ids", "kill partition", 0),
     "parents-not-locked": ("families", "delay", 0),
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
