@@ -270,6 +270,32 @@ def ids_by_hand_ignored() -> list[Patch]:
     return [wrapped(Acceptor, "_accept", accept)]
 
 
+def parents_not_locked() -> list[Patch]:
+    """A child's parent is read, and not locked."""
+
+    async def read(original: Any, session: Any, table: Any, items: Any, exclusive: bool) -> Any:
+        if (
+            exclusive
+            or not isinstance(session.txn, Transaction)
+            or not table.name.endswith("parents")
+        ):
+            return await original(session, table, items, exclusive)
+        own = session.txn.written()
+        return [own[i] if i in own else (await session.cluster.reads.item(i)).values for i in items]
+
+    return [wrapped(StatementSession, "read", read)]
+
+
+def deferred_keys_unchecked() -> list[Patch]:
+    """A commit does not look again at the deferred foreign keys that its statements broke."""
+    return [replaced(DeferredCheck, "write", _returning(None))]
+
+
+def triggers_miss_changes() -> list[Patch]:
+    """A trigger reads the rows as they were before the statement."""
+    return [replaced(ChangedRows, "follow", lambda *_: None)]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
