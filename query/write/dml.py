@@ -207,6 +207,12 @@ class Write:
         self._ids.note_written(table)
         if table.earlier_keys:
             await keep_deadlines(session, table)
+        # What a trigger writes to another table follows from rows that it has read itself.
+        is_own = self._compiled.writes_a_view or self._compiled.target is relation
+        if session.tracker and is_own and relation.table.id not in session.context.created:
+            await session.tracker.note_writes(
+                session.cluster, session.transaction, relation, table.writes
+            )
         await buffer_writes(session, relation, table.writes)
 
 
@@ -235,8 +241,6 @@ async def buffer_writes(
 ) -> None:
     """Add rows and unique entries to the transaction's writes. They must be locked already."""
     txn = session.transaction
-    if session.tracker and relation.table.id not in session.context.created:
-        await session.tracker.note_writes(session.cluster, txn, relation, writes)
     if relation.table.id != KV.id:
         _note_indexes(txn, relation)
         txn.tables[relation.table.id] = relation.table

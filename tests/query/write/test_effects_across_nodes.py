@@ -169,3 +169,18 @@ async def test_tables_that_change_outside_sql_take_no_triggers_or_children(sim):
             await via.sql(f"CREATE TRIGGER g AFTER DELETE ON {name} BEGIN SELECT 1; END")
         with pytest.raises(Unsupported, match="foreign key"):
             await via.sql(f"CREATE TABLE c (x REFERENCES {name})")
+
+
+@simulated(nodes=3)
+async def test_only_a_statements_own_rows_count_as_overwritten(sim):
+    await family(sim)
+    via = sim["n1"]
+    await via.script(
+        "CREATE TRIGGER g AFTER INSERT ON c BEGIN UPDATE p SET name = name || '+'; END",
+        "CREATE VIEW v AS SELECT * FROM p",
+        "CREATE TRIGGER h INSTEAD OF UPDATE ON v BEGIN UPDATE p SET name = '' WHERE id = 1; END",
+    )
+    assert "overwritten" not in await via.sql(
+        "INSERT INTO c (p) VALUES (1)", report_overwritten_after=0
+    )
+    assert "overwritten" in await via.sql("UPDATE v SET name = 1", report_overwritten_after=0)
