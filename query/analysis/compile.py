@@ -15,6 +15,7 @@ from quorlite.protocol.items import Values
 from quorlite.query.analysis import foreign_key_check
 from quorlite.query.analysis.analyzer import shape_of
 from quorlite.query.analysis.effects import Accesses, Effects, effects_of, names_in_statement
+from quorlite.query.analysis.foreseen_parents import Reference, references_of
 from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
 from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
 from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
@@ -63,6 +64,8 @@ class CompiledStatement:
     insertion: InsertWithIds | None
     # This is true if the statement is sure to be quick on a few small rows.
     inline: bool
+    # These are all that it needs for its foreign keys, if that can be told before it runs.
+    parents: list[Reference] | None
     # It sets the rowids of these tables, which first need a constraint to keep those unique.
     unkeyed_rowids: list[Relation]
     # This is true of an UPDATE of a primary key, a shard key or a unique value.
@@ -174,6 +177,15 @@ def compile_statement(
     locked = [(_tables_in(clause.query, schema), clause.wait) for clause in statement.locking]
     whole_rows = {each.table.id for each in (*effects.written, *effects.read, *effects.linked)}
     reached = {each.table.id: each for each in (*effects.read, *filter(None, [target]))}
+    unkeyed = list(_unkeyed_rowids(statement, effects))
+    inline = (
+        len(statement.parameters) <= INLINE_CHARACTERS
+        and not (effects.triggers or unkeyed)
+        and is_quick(scratch, schema, sql, shape, target, named)
+    )
+    parents: list[Reference] | None = None if effects.linked else []
+    if inline and target and effects.linked and statement.verb in ("INSERT", "UPDATE"):
+        parents = references_of(statement, target, schema)
     return CompiledStatement(
         relations=[relation for _, relation in sorted((relations | reached).items())],
         exclusive={each.table.id for each in effects.written}.union(*(t for t, _ in locked)),
@@ -197,10 +209,9 @@ def compile_statement(
         effects=effects,
         recursive=rules.recursive_triggers,
         insertion=insertion,
-        unkeyed_rowids=(unkeyed := list(_unkeyed_rowids(statement, effects))),
-        inline=len(statement.parameters) <= INLINE_CHARACTERS
-        and not (effects.triggers or unkeyed)
-        and is_quick(scratch, schema, sql, shape, target, named),
+        unkeyed_rowids=unkeyed,
+        inline=inline,
+        parents=parents,
         sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, effects)),
         spares_disabled_columns=bool(
             target

@@ -25,7 +25,7 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
     tokens = statement.tokens
     if statement.explain or statement.restoring or not statement.waits_for_locks:
         return None
-    if compiled.effects.linked or compiled.effects.may_fail_partly:
+    if compiled.parents is None or compiled.effects.may_fail_partly:
         return None
     if compiled.insertion:
         # Such a statement expects to find its keys taken.
@@ -39,6 +39,10 @@ def expected_claims(compiled: CompiledStatement, parameters: Parameters) -> list
         return None
     claims: list[Claim] = []
     shards = {target.table.id: target.shards[0]} if target else {}
+    for parent in compiled.parents:
+        if item := parent.item(parameters):
+            claims.append(Claim(item, False, True))
+            shards[parent.link.parent.table.id] = item.shard
     for reference in compiled.shape.references:
         lookup = lookup_of(reference, parameters)
         if (

@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from quorlite.coordinator.transaction import Transaction, too_many_rows
+from quorlite.coordinator.transaction import Transaction, lost_locks, too_many_rows
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.catalog import SCHEMA
 from quorlite.protocol.errors import ConstraintViolation
 from quorlite.protocol.items import Item, Values
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.effects import Effects, changed_by_update
+from quorlite.query.analysis.links import LOCKING, Link, links_in
 from quorlite.query.execute.fetch import rows_by_key
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.tokens import folded
@@ -25,7 +26,6 @@ from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS, foreign_keys_in
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import CapturedWrite, TableWrite
-from quorlite.query.write.links import LOCKING, Link, links_in
 
 # So many children are enough to show that a parent may not go.
 FIRST_CHILDREN = 100
@@ -138,6 +138,9 @@ class Enforcement:
             raise violation()
         if self._orphans:
             txn = self._session.transaction
+            if txn.convoy:
+                # A later member's parent would pass for this one's. Each member then runs alone.
+                raise lost_locks()
             earlier = txn.deferred.get(SCHEMA.id)
             assert isinstance(earlier, DeferredCheck | None)
             txn.defer(SCHEMA.id, DeferredCheck(self._session, self._query, self._orphans, earlier))

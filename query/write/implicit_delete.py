@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 
+from quorlite.query.analysis.links import Link, links_in
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import quoted, words
 from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS
 from quorlite.query.write.enforcement import Query, unchosen_action, violation
-from quorlite.query.write.links import Link, links_in
 from quorlite.query.write.temporary import in_main
 
 

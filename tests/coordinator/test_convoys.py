@@ -94,3 +94,22 @@ async def test_without_faults_nobody_who_locks_in_order_is_rolled_back(sim):
 
     await asyncio.gather(*(transfers(sim[name]) for name in sim.names * 4))
     assert sum(await sim["n1"].values(*"vwxyz")) == 2 * 8 * 12
+
+
+@pytest.mark.parametrize("deferred", ["", "DEFERRABLE INITIALLY DEFERRED"])
+@simulated()
+async def test_children_share_a_commit_and_no_later_member_is_their_parent(sim, deferred):
+    via = sim["n1"]
+    child, parent = "INSERT INTO c (p) VALUES (?)", "INSERT INTO p VALUES (?)"
+    await via.script(
+        "CREATE TABLE p (id INTEGER PRIMARY KEY)",
+        f"CREATE TABLE c (id INTEGER PRIMARY KEY, p INT REFERENCES p {deferred})",
+    )
+    await via.atomic(sql(parent, [1]), sql(parent, [2]), sql(child, [1]))
+    commits = count_commits(sim)
+    await asyncio.gather(*(via.sql(child, [1 + number % 2]) for number in range(10)))
+    assert len(commits) == 1
+    early, late = await asyncio.gather(
+        via.sql(child, [3]), via.sql(parent, [3]), return_exceptions=True
+    )
+    assert isinstance(early, ConstraintViolation) or early["version"] > late["version"]
