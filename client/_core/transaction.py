@@ -43,6 +43,8 @@ Shape = TypeVar("Shape")
 
 # A rollback only frees the locks sooner than the coordinator would by itself.
 ROLLBACK_SECONDS = 1.0
+# These never undo more than their own request.
+_STATEMENT_ERRORS = (SqlError, Unsupported, LockNotAvailable)
 
 
 class State(Enum):
@@ -217,7 +219,7 @@ class AsyncTransaction:
             except OutcomeUnknown:
                 raise
             except QuorliteError as error:
-                refused = isinstance(error, ConstraintViolation | LockNotAvailable | SqlError)
+                refused = isinstance(error, (ConstraintViolation, *_STATEMENT_ERRORS))
                 if stay_open and refused and await self._is_still_open():
                     # The node never carries out that request now. The next one has a new key.
                     self._commit_request, self._state = None, State.OPEN
@@ -296,7 +298,7 @@ class AsyncTransaction:
         # These end the transaction only sometimes, as under OR ROLLBACK, so ask the coordinator.
         if isinstance(error, ConstraintViolation | BadRequest | TooLarge):
             return await self._is_still_open()
-        return isinstance(error, SqlError | Unsupported | LockNotAvailable)
+        return isinstance(error, _STATEMENT_ERRORS)
 
     async def _is_still_open(self) -> bool:
         try:

@@ -4,6 +4,7 @@ import asyncio
 
 import apsw
 import pytest
+from damage_scenes import ROW_OF_K007, fill, spoil
 
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.errors import QuorliteError, SqlError, Unsupported
@@ -149,3 +150,12 @@ async def test_integrity_check_finds_rows_and_entries_that_are_wrong(sim):
     await asyncio.sleep(1)
     [[line]] = await via.rows("PRAGMA integrity_check(sound)")
     assert "do not match the rows of sound" in line
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_check_is_not_ok_while_something_is_lost(sim):
+    await fill(sim)
+    await spoil(sim, ROW_OF_K007, "n1")
+    await asyncio.sleep(3)
+    [[node], [table]] = await sim["n1"].rows("PRAGMA quick_check")
+    assert "n1 has lost data" in node and "kv cannot be read" in table
