@@ -1,5 +1,6 @@
 """Defines the routes for keys, transactions and SQL."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial, wraps
 
@@ -9,7 +10,7 @@ from msgspec import Raw
 from quorlite.coordinator import keys
 from quorlite.coordinator.operations import Operation
 from quorlite.coordinator.outcome import Outcome
-from quorlite.protocol import api
+from quorlite.protocol import api, limits
 from quorlite.protocol.answers import Empty
 from quorlite.protocol.answers.cluster import Location
 from quorlite.protocol.answers.data import (
@@ -106,9 +107,11 @@ async def _parsed(
 ) -> list[Operation]:
     if request.read_only:
         given = [read_only.named_apart(op) if isinstance(op, SqlStatement) else op for op in given]
-    ops: list[Operation] = [
-        await node.sql.parse(op) if isinstance(op, SqlStatement) else op for op in given
-    ]
+    ops: list[Operation] = []
+    for op in given:
+        ops.append(await node.sql.parse(op) if isinstance(op, SqlStatement) else op)
+        if len(ops) % limits.SLICE_ROWS == 0:
+            await asyncio.sleep(0)
     if request.read_only:
         read_only.check_operations(node, ops)
     return ops
