@@ -1,8 +1,8 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 from quorlite.coordinator.arrivals import Arrivals
@@ -31,6 +31,7 @@ from quorlite.protocol.items import (
     size_of,
 )
 from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen
+from quorlite.protocol.slices import in_slices
 from quorlite.replication.peers import Failover, check_a_majority_has_it
 from quorlite.replication.placement import Group, covers
 
@@ -213,10 +214,9 @@ class Transaction(BaseTransaction):
         """Give up the writes to a table that is dropped, and their share of the limits."""
         written = [item for item in self._writes.latest if item.table == table]
         self._abandoned = {**self._abandoned, table: len(written) * (table not in self.uncounted)}
-        for count, item in enumerate(written, 1):
-            self.write(item, None)
-            if count % (10 * limits.SLICE_ROWS) == 0:
-                await asyncio.sleep(0)
+        async for items in in_slices(written):
+            for item in items:
+                self.write(item, None)
 
     def arrival_of(self, item: Item, values: Values) -> Arrival | None:
         """Return the arrival that writing this row needs, or None if it can enter no range."""
@@ -227,12 +227,13 @@ class Transaction(BaseTransaction):
 
     async def lock_arrivals(self) -> None:
         """Wait for any locked ranges that the writes so far enter."""
-        claims = []
-        for item in sorted(self.arrivals.unchecked):
-            values = self._writes.latest.get(item)
-            if values and (arrival := self.arrival_of(item, values)):
-                claims.append(Claim(item, True, False, arrival))
-        await self.lock(claims)
+        async for items in in_slices(sorted(self.arrivals.unchecked)):
+            claims = []
+            for item in items:
+                values = self._writes.latest.get(item)
+                if values and (arrival := self.arrival_of(item, values)):
+                    claims.append(Claim(item, True, False, arrival))
+            await self.lock(claims)
         self.arrivals.unchecked = {}
 
     def defer(self, table: int, work: Deferred | None) -> None:
@@ -376,7 +377,7 @@ class Transaction(BaseTransaction):
         """
         cluster, peers = self._cluster, self._cluster.peers
         self.ids.give_back_unused()
-        proposal, writes = self._proposal(versions), any(versions)
+        proposal, writes = await self._proposal(versions), any(versions)
         proposal.ids = self.ids.written.items()
         groups = dict.fromkeys(group for units in proposal.slices for group, _ in units)
         if writes:
@@ -462,13 +463,28 @@ class Transaction(BaseTransaction):
         self._newest_scanned = max(self._newest_scanned, max(scanned, default=0))
         return result.answers
 
-    def _proposal(self, versions: list[Writes]) -> Proposal:
-        placement, now = self._cluster.placement, self._cluster.supervisor.loop.time
-        reads = [
+    async def _proposal(self, versions: list[Writes]) -> Proposal:
+        """Build the proposal, a part at a time if it is large."""
+        reads = (
             Seen(item, row.version, row.values is not None, self.ids.unused_since.get(item))
             for item, row in self._reads.items()
-        ]
-        writes = []
+        )
+        writes = self._writes_of(versions)
+        locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
+        earlier = len(versions) - 1 if any(versions) else 0
+        build = partial(build_proposal, self._cluster.placement, self.id)
+        if locks is None or len(self._reads) + sum(map(len, versions)) < 10 * limits.SLICE_ROWS:
+            return build(list(reads), list(writes), locks, self.tables, earlier)
+        proposal, of_keys = build([], [], locks, None, earlier), replace(locks, spans=[])
+        proposal.rows, proposal.size = limits.SLICE_ROWS, limits.SLICE_BYTES
+        async for some_reads in in_slices(reads):
+            proposal.slices += build(some_reads, [], of_keys).slices
+        async for some_writes in in_slices(writes):
+            proposal.slices += build([], some_writes, of_keys, self.tables).slices
+        return proposal
+
+    def _writes_of(self, versions: list[Writes]) -> Iterator[Write]:
+        now = self._cluster.supervisor.loop.time
         for place, written in enumerate(versions, 1):
             for item, values in written.items():
                 if item.table in self._abandoned:
@@ -476,10 +492,7 @@ class Transaction(BaseTransaction):
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
                 before = self.arrivals.before(item) if values else None
-                writes.append(Write(item, values, len(versions) - place, before))
-        locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
-        earlier = len(versions) - 1 if writes else 0
-        return build_proposal(placement, self.id, reads, writes, locks, self.tables, earlier)
+                yield Write(item, values, len(versions) - place, before)
 
 
 def too_many_rows(limit: int) -> TooLarge:

@@ -16,11 +16,13 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import PREFETCH_KEYS
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
+from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import LockNotAvailable, TooLarge
 from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import Settings
+from quorlite.protocol.slices import in_slices
 from quorlite.query.analysis.compile import Rules
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
@@ -223,6 +225,11 @@ class StatementSession:
         # Rows of a table that has since moved would count against the limit all the same.
         if len(items) > self.cluster.limits.transaction_rows // 10:
             await self.verify({table: items[0].shard})
+        if len(items) > limits.SLICE_ROWS and isinstance(self.txn, Transaction):
+            found: dict[Item, Values | None] = {}
+            async for some in in_slices(sorted(items)):
+                found.update(zip(some, await self.read(relation, some, exclusive), strict=True))
+            return [found[item] for item in items]
         rows = await self._read(items, exclusive, self._marker_near(table, items))
         self.rows_read += len(rows) - rows.count(None)
         return rows

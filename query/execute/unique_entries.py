@@ -11,6 +11,7 @@ import msgspec
 
 from quorlite.protocol.catalog import COUNCIL_SHARD, SCHEMA
 from quorlite.protocol.items import Item, Record, Span, Values
+from quorlite.protocol.slices import in_slices
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.errors import unique_failure
 from quorlite.query.schema.model import Relation
@@ -79,20 +80,22 @@ async def entry_writes(
     if not entries:
         return {}
     writes: dict[Item, Values | None] = {}
-    for entry, stored in zip(entries, await session.read(relation, entries, True), strict=True):
-        before, counts = holders_in(relation, stored), changes[entry]
-        holders = [holder for holder in before if counts.get(holder, 0) >= 0]
-        if added := list(Counter(counts).elements()):
-            if holders and confirm:
-                holders = await confirm(entry, holders)
-            holders += added
-            if len(holders) > (1 if confirm else len(set(holders))):
-                unique = next(u for u in relation.uniques if u.table.id == entry.table)
-                raise unique_failure(relation, unique)
-        writes[entry] = entry_values(holders)
-        if max(len(before), len(holders)) > 1:
-            note = Item(SCHEMA.id, notes_of(entry.table).low + entry.key, COUNCIL_SHARD)
-            writes[note] = _note_values(holders)
+    found = zip(entries, await session.read(relation, entries, True), strict=True)
+    async for some in in_slices(found):
+        for entry, stored in some:
+            before, counts = holders_in(relation, stored), changes[entry]
+            holders = [holder for holder in before if counts.get(holder, 0) >= 0]
+            if added := list(Counter(counts).elements()):
+                if holders and confirm:
+                    holders = await confirm(entry, holders)
+                holders += added
+                if len(holders) > (1 if confirm else len(set(holders))):
+                    unique = next(u for u in relation.uniques if u.table.id == entry.table)
+                    raise unique_failure(relation, unique)
+            writes[entry] = entry_values(holders)
+            if max(len(before), len(holders)) > 1:
+                note = Item(SCHEMA.id, notes_of(entry.table).low + entry.key, COUNCIL_SHARD)
+                writes[note] = _note_values(holders)
     return writes
 
 

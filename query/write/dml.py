@@ -16,7 +16,8 @@ from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import QuorliteError, TooLarge
-from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.items import Arrival, Item, Values, size_of
+from quorlite.protocol.slices import in_slices
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.execute.fetch import rows_by_key
@@ -175,8 +176,10 @@ class Write:
         if not items:
             return False
         if not txn.convoy:
-            added = ((item, table.writes.get(item)) for item in items)
-            session.arrivals = {item: txn.arrival_of(item, row) for item, row in added if row}
+            arrivals: dict[Item, Arrival | None] = {}
+            async for added in in_slices((item, table.writes.get(item)) for item in items):
+                arrivals.update((item, txn.arrival_of(item, row)) for item, row in added if row)
+            session.arrivals = arrivals
         elif self._compiled.statement.verb == "INSERT":
             # Assuming that the keys are free saves a round. If not, the members run alone.
             for item in items:

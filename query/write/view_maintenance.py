@@ -6,19 +6,17 @@ come in one order: the writers of a popular group queue, and do not deadlock.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
 
 import apsw
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
-from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError, SqlError, TooLarge, Unsupported
 from quorlite.protocol.items import Item, Values
+from quorlite.protocol.slices import in_slices
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.matview.changes import ChangeCalculator, Changes
 from quorlite.query.matview.groups import GREATEST, GroupLayout, MissingExtreme, ViewGroup, Writes
@@ -26,8 +24,6 @@ from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import TableWrite
 from quorlite.query.write.sequences import Sequences
-
-Element = TypeVar("Element")
 
 
 async def defer_view_changes(
@@ -110,15 +106,6 @@ def _defer(
     return pending
 
 
-async def _in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]]:
-    """Yield slices, letting the event loop run between them so that heartbeats keep flowing."""
-    remaining = iter(elements)
-    while some := list(islice(remaining, limits.SLICE_ROWS)):
-        yield some
-        if len(some) == limits.SLICE_ROWS:
-            await asyncio.sleep(0)
-
-
 @dataclass(eq=False)
 class PendingViewChanges:
     """Holds the changes that a transaction has yet to write to one view.
@@ -145,7 +132,7 @@ class PendingViewChanges:
         """Return the rows of spilled tallies that `write` will read."""
         layout = GroupLayout(self.view)
         items: list[Item] = []
-        async for some in _in_slices(self.changes.items()):
+        async for some in in_slices(self.changes.items()):
             for item, change in some:
                 if stored := txn.seen(item).values:
                     items += ViewGroup(layout, item, stored).spilled_items(change)
@@ -156,7 +143,7 @@ class PendingViewChanges:
         view, layout = self.view, GroupLayout(self.view)
         groups: list[ViewGroup] = []
         writes: Writes = {}
-        async for some in _in_slices(self.changes.items()):
+        async for some in in_slices(self.changes.items()):
             missing: list[MissingExtreme] = []
             for item, change in some:
                 groups.append(ViewGroup(layout, item, txn.seen(item).values))
@@ -173,11 +160,11 @@ class PendingViewChanges:
         rowids = await self.sequences.view_rowids(view, len(new)) if new else ()
         for group, rowid in zip(new, rowids, strict=True):
             group.rowid = rowid
-        async for some_groups in _in_slices(groups):
+        async for some_groups in in_slices(groups):
             writes.update((group.item, group.row(self.may_overflow)) for group in some_groups)
         # The writes come last, when nothing can fail that would leave the transaction open.
         txn.tables.update((table.id, table) for table in view.tables)
-        async for some_writes in _in_slices(writes.items()):
+        async for some_writes in in_slices(writes.items()):
             for item, values in some_writes:
                 txn.write(item, values)
 
@@ -187,7 +174,7 @@ class PendingViewChanges:
             notes.append(note.changes)
             note = note.earlier
         combined: Changes = {}
-        async for some in _in_slices(p for n in (*notes, self.changes) for p in n.items()):
+        async for some in in_slices(p for n in (*notes, self.changes) for p in n.items()):
             for item, change in some:
                 if item in combined:
                     combined[item].merge(change)

@@ -1,0 +1,23 @@
+"""Cuts a long loop into slices, so that a node's heartbeats keep flowing while it runs.
+
+Peers drop the locks of a node that falls silent, which would fail the very transaction that kept
+it busy.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from itertools import islice
+from typing import TypeVar
+
+from quorlite.protocol import limits
+
+Element = TypeVar("Element")
+
+
+async def in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]]:
+    """Yield lists of the elements, and let the event loop run after each one that is full."""
+    remaining = iter(elements)
+    while some := list(islice(remaining, limits.SLICE_ROWS)):
+        yield some
+        if len(some) == limits.SLICE_ROWS:
+            await asyncio.sleep(0)
