@@ -179,6 +179,12 @@ class Redundancy(Model):
     replicas: Literal[1, 3, 5]
 
 
+class ForeignKeysSetting(Model):
+    """Says whether foreign keys are enforced for connections that do not choose."""
+
+    foreign_keys: bool
+
+
 class TransactionToCancel(Model):
     """Names an open transaction to roll back."""
 

@@ -106,6 +106,8 @@ class Catalog(Record, frozen=True):
     # The directories that will never vote again.
     replaced: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
+    # This is the setting until a schema is stored. A cluster of format 2 began without any.
+    starts_with_foreign_keys: bool = False
 
     @property
     def shards(self) -> tuple[tuple[str, ...], ...]:

@@ -48,6 +48,8 @@ def test_every_storage_format_opens(tmp_path, number):
         quorlite.connect(cluster.url) as db,
     ):
         check_contents(db)
+        if number == 2:
+            assert db.status()["foreign_keys"] is False
         assert db.get_item("decided").version == versions["decided"]
         assert db.put("changed", "after", idempotency_key="once") == versions["changed"]
         assert db.put("changed", "again") > versions["decided"]
@@ -63,7 +65,9 @@ def test_every_backup_format_restores(number):
         assert "Left out 1 key that had expired" in result.output
         assert f"Restored {7 if number == 2 else 9} rows" in result.output
         check_contents(db)
-        if number > 2:
+        if number == 2:
+            assert db.status()["foreign_keys"] is False
+        else:
             assert db.sql("SELECT * FROM aside ORDER BY id").rows == [[1, "oops"], [2, b"\0"]]
             assert db.sql("SELECT name FROM pragma_index_list('aside')").rows == [["failing"]]
 

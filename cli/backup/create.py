@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import click
-
 import quorlite
 from quorlite.cli.backup.reader import BadBackup, open_backup
 from quorlite.cli.backup.salvage import Salvage
@@ -15,7 +13,7 @@ from quorlite.cli.backup.stopped_node import StoppedNode
 from quorlite.cli.backup.writer import BackupSource, write_backup
 from quorlite.cli.common.failure import Failure, cause_of
 from quorlite.cli.common.progress import progress_bars
-from quorlite.cli.common.terminal import printable
+from quorlite.cli.common.terminal import tell
 from quorlite.cli.common.whole_file import STANDARD_OUTPUT, whole_file
 from quorlite.cli.transfer.backup_calls import held_snapshot
 
@@ -55,20 +53,15 @@ def back_up_directories(
             )
         source = salvage.source()
         rows = _write(source, file)
-    _tell([*defects, salvage.possible_loss()])
+    tell([*defects, salvage.possible_loss()])
     return rows, source.manifest.version
 
 
 def _write(source: BackupSource, file: str) -> int:
     with whole_file(file, private=True) as draft, progress_bars() as progress:
         rows, notices = write_backup(source, draft, progress)
-    _tell(notices)
+    tell(notices)
     return rows
-
-
-def _tell(notices: list[str]) -> None:
-    for notice in notices:
-        click.echo(printable(notice), err=True)
 
 
 def _refuse_to_replace(file: str, unless_of: str | None) -> None:

@@ -23,6 +23,7 @@ from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.query.parse.tokens import folded
 from quorlite.query.parse.tokens import quoted as identifier
 
+# A backup has this application id unless its cluster has one of its own.
 APPLICATION_ID = int.from_bytes(b"QrlB")
 FORMAT = 3
 OLDEST_FORMAT = 2
@@ -41,6 +42,10 @@ class BackupFacts(msgspec.Struct, forbid_unknown_fields=True):
     latest_version: int
     taken_micros: int
     tables: list[TableFacts]
+    # Format 2 has none of these, and its rows were written without foreign keys.
+    foreign_keys: bool = False
+    user_version: int = 0
+    application_id: int = 0
 
 
 class OwnTables(NamedTuple):
@@ -70,11 +75,19 @@ def own_tables_beside(users_names: Iterable[str]) -> OwnTables:
     return own
 
 
+def own_definition(name: str) -> str:
+    return f"CREATE TABLE {name} ({OWN_COLUMNS})"
+
+
 def own_tables_of(file: apsw.Connection) -> OwnTables | None:
     """Find a backup's own tables, or give None if the file is not a backup."""
-    names = [folded(definition.name) for definition in definitions_in(asking(file))]
-    name = _longest_like_ours(names)
-    if not name or file.pragma("application_id") != APPLICATION_ID:
+    tables = {folded(d.name): d.sql for d in definitions_in(asking(file)) if d.kind == "table"}
+    name, application = _longest_like_ours(tables), file.pragma("application_id")
+    if not name or not application:
+        return None
+    if application != APPLICATION_ID and (
+        tables[name] != own_definition(name) or _own_tables(name).aside not in tables
+    ):
         return None
     return _own_tables(name, not file.execute(f"SELECT 1 FROM {name} WHERE format < 3").fetchall())
 

@@ -97,10 +97,11 @@ class BackupFile:
 
     def definitions(self) -> list[SchemaObject]:
         """Give the user's definitions, in an order in which they can be made."""
-        made = [d for d in definitions_in(self._ask) if d.name not in ("kv", *self._own)]
+        built_in = ("kv", *self._own)
+        made = [d for d in definitions_in(self._ask) if d.is_trigger or d.name not in built_in]
         return sorted(
             made + self._aside.definitions(),
-            key=lambda d: (d.kind != "table", view_sql_in(d.sql) is not None),
+            key=lambda d: (d.is_trigger, d.kind != "table", view_sql_in(d.sql) is not None),
         )
 
     def count_expiring(self) -> int:

@@ -2,7 +2,7 @@
 
 A backup is a fixed list of steps: its definitions, its rows, and the keys that expire. Each
 transaction takes the next few and counts them in a table in the cluster, which is dropped after
-the last.
+the last. Triggers are among the definitions, and the route that takes the rows fires none.
 """
 
 import time
@@ -77,6 +77,9 @@ class Restore:
     def run(self) -> None:
         try:
             self._begin()
+            # With no rows yet there are no orphans, so those of the backup do not stop the switch.
+            if not self._steps_done:
+                self._calls.set_foreign_keys(self._backup.facts.foreign_keys)
             self._define()
             self._fill()
             self._put_expiring_keys()
@@ -87,7 +90,7 @@ class Restore:
     def _begin(self) -> None:
         with self._db.transaction() as txn:
             defined = definitions_in(lambda sql, params: txn.sql(sql, params).rows)
-            if any(definition.name == UNFINISHED_TABLE for definition in defined):
+            if any(d.name == UNFINISHED_TABLE and not d.is_trigger for d in defined):
                 self._resume(txn)
             else:
                 _refuse_unless_empty(txn, defined)
@@ -99,6 +102,8 @@ class Restore:
                     f"INSERT INTO {UNFINISHED_TABLE} VALUES (?, 0, ?)",
                     [self._backup.checksum, self._steps],
                 )
+                txn.sql(f"PRAGMA user_version = {self._backup.facts.user_version}")
+                txn.sql(f"PRAGMA application_id = {self._backup.facts.application_id}")
             self._calls.raise_clock(clock_floor(self._backup.facts, time.time_ns() // 1000))
             self._begun = True
 

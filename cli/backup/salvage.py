@@ -16,11 +16,11 @@ from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import counted, quoted
 from quorlite.cli.transfer.lifetimes import Lifetime
 from quorlite.protocol import limits
-from quorlite.protocol.answers.bulk import Manifest, TableFacts
+from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.catalog import KV, MARKERS, SCHEMA
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of
-from quorlite.query.export.stored_tables import facts_of, in_columns
+from quorlite.query.export.stored_tables import in_columns, manifest_of
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.write.sequences import sequence_item
@@ -45,7 +45,9 @@ class Salvage:
                 )
         self._catalog = max((node.catalog for node in nodes), key=lambda catalog: catalog.epoch)
         self._schema_item = self._find_schema()
-        self._schema = self._no_tables = Schema.initial(len(self._catalog.shards))
+        self._schema = self._no_tables = Schema.initial(
+            len(self._catalog.shards), self._catalog.starts_with_foreign_keys
+        )
         needed = {self._schema_item.shard} if self._schema_item else set()
         # The schema names more shards, and one of those may call for an earlier schema.
         while not needed >= (named := self._named_shards()):
@@ -83,16 +85,9 @@ class Salvage:
         return f"Transactions committed after {_when(version)} may be lost. {later}"
 
     def source(self) -> BackupSource:
-        relations = self._schema.relations.values()
+        marks = [self._read(sequence_item(r)) for r in self._schema.relations.values()]
         written = dict(sorted(pair for node in self._nodes for pair in node.written_ids.items()))
-        manifest = Manifest(
-            cluster=self._catalog.cluster,
-            version=self._versions[0],
-            definitions=[definition.sql for definition in self._schema.definitions],
-            tables=[
-                facts_of(r, self._read(sequence_item(r)), written, self._catalog) for r in relations
-            ],
-        )
+        manifest = manifest_of(self._schema, marks, written, self._catalog, self._versions[0])
         return BackupSource(manifest, self._pages, self._latest_version(), time.time_ns() // 1000)
 
     def _latest_version(self) -> int:

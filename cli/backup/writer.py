@@ -77,9 +77,12 @@ def _seal(
         latest_version=source.latest_version,
         taken_micros=source.taken_micros,
         tables=manifest.tables,
+        foreign_keys=manifest.foreign_keys,
+        user_version=manifest.user_version,
+        application_id=manifest.application_id,
     )
     facts = msgspec.json.encode(described).decode()
     checksum, _ = format.checksum_of(file, own, facts, show)
-    file.execute(f"CREATE TABLE {own.facts} ({format.OWN_COLUMNS})")
+    file.execute(format.own_definition(own.facts))
     file.execute(f"INSERT INTO {own.facts} VALUES (?, ?, ?)", [format.FORMAT, facts, checksum])
-    file.pragma("application_id", format.APPLICATION_ID)
+    file.pragma("application_id", manifest.application_id or format.APPLICATION_ID)

@@ -9,6 +9,7 @@ import quorlite
 from quorlite.cli.commands.options import ttl_from_now_option, url_option
 from quorlite.cli.common.terminal import counted, printable
 from quorlite.cli.common.whole_file import STANDARD_OUTPUT
+from quorlite.protocol.answers.cluster import FOREIGN_KEYS_OFF
 
 
 @click.command()
@@ -66,6 +67,8 @@ def restore(file: Path, ttl_from_now: bool, url: str | None) -> None:
         with quorlite.connect(url) as db:
             Restore(db, opened, rows, countdown).run()
     countdown.report()
+    if not opened.facts.foreign_keys:
+        click.echo(FOREIGN_KEYS_OFF, err=True)
     rows -= countdown.left_out
     seconds = time.monotonic() - started
     what = f"{counted(rows, 'row')}, as of version {opened.facts.version},"

@@ -49,6 +49,24 @@ def replicas(count: int, url: str | None) -> None:
     _change(url, "replicas", {"replicas": count}, lambda status: status["replicas"] == count)
 
 
+@cluster.command("set")
+@click.argument("setting", type=click.Choice(["foreign_keys"]))
+@click.argument("value", type=click.Choice(["on", "off"], case_sensitive=False))
+@url_option
+def set_(setting: str, value: str, url: str | None) -> None:
+    """Enforce foreign keys, or not, for every connection that does not choose for itself.
+
+    Turning them on is refused while any row lacks its parent.
+    """
+    from quorlite.cli.transfer.backup_calls import BackupCalls
+
+    with quorlite.connect(url) as db:
+        cascades = BackupCalls(db).set_foreign_keys(value == "on")
+    for cascade in cascades:
+        click.echo(printable(f"This will now run: {cascade}."))
+    click.echo(f"The setting {setting} is {value}.")
+
+
 def _change(url: str | None, action: str, body: object, made: Callable[[Status], bool]) -> None:
     with quorlite.connect(url) as db:
         request = Request("POST", f"/v1/cluster/{action}", encode(body))

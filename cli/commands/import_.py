@@ -121,7 +121,7 @@ def _check_decimals(
 @click.option(
     "--skip-unsupported",
     is_flag=True,
-    help="Import a SQLite database without its triggers and virtual tables.",
+    help="Import a SQLite database without what a cluster lacks, such as full-text search.",
 )
 @ttl_from_now_option
 @url_option

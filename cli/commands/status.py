@@ -29,7 +29,7 @@ def status(as_json: bool, url: str | None) -> None:
         for node in report["nodes"]:
             if node["mended"]:
                 click.echo(printable(node["mended"]))
-        for problem in report["problems"]:
+        for problem in report["problems"] + report["notices"]:
             if problem != report["problem"]:
                 click.echo(printable(problem))
     if not report["can_commit"]:

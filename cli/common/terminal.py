@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 
 import click
 
@@ -29,6 +30,12 @@ def quoted(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tell(sentences: Iterable[str]) -> None:
+    """Print each sentence as a line of standard error."""
+    for sentence in sentences:
+        click.echo(printable(sentence), err=True)
 
 
 def echo_json(text: str) -> None:

@@ -20,8 +20,9 @@ from quorlite.cli.transfer.sqlite_files import new_database
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
 from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
+from quorlite.query.parse.tokens import tokenize, walk
+from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.view_tables import view_sql_in
 
 
@@ -69,11 +70,9 @@ def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
 
 
 def _kv_is_needed(definitions: list[str]) -> bool:
-    """Say whether kv has an index, or a view reads it."""
-    if any(d.kind == "index" and folded(d.table) == "kv" for d in map(definition_of, definitions)):
-        return True
-    views = (sql for sql in definitions if definition_of(sql).kind == "view")
-    return any(token.name == "kv" for sql in views for token in walk(tokenize(sql)))
+    """Say whether any other definition may name kv, as an index, a view or a trigger can."""
+    others = (sql for sql in definitions if sql != KV_DEFINITION)
+    return any(token.name == "kv" for sql in others for token in walk(tokenize(sql)))
 
 
 class _FailOnRejection:

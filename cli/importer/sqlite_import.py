@@ -1,23 +1,30 @@
-"""Imports a SQLite database: the schema in one transaction, then each table's rows."""
+"""Imports a SQLite database: the schema in one transaction, then each table's rows.
+
+The rows have had the effects of their triggers already, and may be orphans. So they are checked
+here, and then sent as a restore sends them, which fires no trigger and heeds no foreign key.
+"""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-
-import click
 
 import quorlite
 from quorlite._wire.statements import sql_op
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.progress import import_bar, progress_bars
-from quorlite.cli.common.terminal import printable, quoted
+from quorlite.cli.common.terminal import quoted, tell
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
-from quorlite.cli.importer.sqlite_source import CopiedTable, SqliteSource
+from quorlite.cli.importer.foreign_key_notices import foreign_key_notices
+from quorlite.cli.importer.sqlite_source import BrokenRow, CopiedTable, SqliteSource
+from quorlite.cli.importer.trial_schema import TrialSchema
+from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.cli.transfer.batch_writer import BatchWriter, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown
 from quorlite.cli.transfer.placement_text import imported_definition, members_of
-from quorlite.cli.transfer.sqlite_files import READ_ERRORS, reason_for, snapshot_of
+from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
 from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
 from quorlite.protocol.errors import NOTHING_WRITTEN
+from quorlite.query.schema.view_tables import view_sql_in
 
 
 class SqliteImport:
@@ -28,6 +35,7 @@ class SqliteImport:
     ) -> None:
         self._countdown = countdown
         self._db = db
+        self._calls = BackupCalls(db)
         self._path = path
         self._skip_unsupported = skip_unsupported
         self._schema = ""
@@ -38,17 +46,27 @@ class SqliteImport:
     def run(self, on_interrupt: Callable[[], None] | None = None) -> dict[str, int]:
         """Return each table's number of rows, or raise a Failure that says what was written."""
         try:
-            with snapshot_of(self._path) as snapshot:
-                source = SqliteSource(snapshot)
+            with snapshot_of(self._path) as snapshot, closing(TrialSchema()) as trial:
+                source = SqliteSource(snapshot, trial)
                 if source.is_backup:
                     self._restore_advice = "`quorlite restore` loads all of a backup, as it is. "
                 self._name_unsupported(source.unsupported)
                 total = sum(map(source.count, source.tables))
-                self._create_schema(source)
+                enforced = self._pragma("foreign_keys") == 1
+                tables = {d.name: d.sql for d in source.definitions if d.kind == "table"}
+                notices = [*foreign_key_notices(asking(snapshot), tables, enforced)]
+                notices += self._create_schema(source)
+                tell([*source.notices, *notices])
+                for name, highest_id in source.counters().items():
+                    self._calls.raise_ids(name, highest_id)
                 with progress_bars() as progress:
                     show = import_bar(progress, total)
                     for table in source.tables:
                         self._copy(source, table, show, on_interrupt)
+        except BrokenRow as error:
+            raise Failure(
+                f"{self._path}, {error} {self._restore_advice}{NOTHING_WRITTEN}"
+            ) from None
         except (*IMPORT_ERRORS, *READ_ERRORS) as error:
             raise self._failure(error) from error
         return self._finished
@@ -61,23 +79,27 @@ class SqliteImport:
                 f"Add --skip-unsupported to import the rest. {self._restore_advice}"
                 + NOTHING_WRITTEN
             )
-        for what in unsupported:
-            click.echo(printable(f"Leaving out {what}."), err=True)
+        tell([f"Leaving out {what}." for what in unsupported])
 
-    def _create_schema(self, source: SqliteSource) -> None:
-        """Create the tables, indexes and views in one transaction.
+    def _pragma(self, name: str) -> int:
+        return int(self._db.sql(f"PRAGMA {name}").rows[0][0])
+
+    def _create_schema(self, source: SqliteSource) -> list[str]:
+        """Create the whole schema in one transaction, and say which settings that replaced.
 
         Indexes come before the rows, since filling a unique one later is a single transaction.
         """
-        placed = (
-            imported_definition(sql, lambda: members_of(self._db)) for sql in source.statements
-        )
-        statements = [sql_op(sql) for sql in placed] + [
-            sql_op("INSERT INTO sqlite_sequence VALUES (?, ?)", counter)
-            for counter in source.counters()
-        ]
+        texts = (view_sql_in(each.sql) or each.sql for each in source.definitions)
+        placed = (imported_definition(sql, lambda: members_of(self._db)) for sql in texts)
+        statements, replaced = [sql_op(sql) for sql in placed], []
+        for name, value in source.header_values().items():
+            statements.append(sql_op(f"PRAGMA {name} = {value}"))
+            if (earlier := self._pragma(name)) not in (0, value):
+                replaced.append(
+                    f"The cluster's {name} was {earlier}, and is now the file's {value}."
+                )
         if not statements:
-            return
+            return []
         self._schema = "may have been created, all or none"
         try:
             self._db.atomic(statements)
@@ -86,6 +108,7 @@ class SqliteImport:
                 self._schema = ""
             raise
         self._schema = "was created"
+        return replaced
 
     def _copy(
         self,
@@ -95,7 +118,7 @@ class SqliteImport:
         on_interrupt: Callable[[], None] | None,
     ) -> None:
         columns, earlier = table.columns, sum(self._finished.values())
-        writer = table_writer(self._db, table.name, len(columns), self._countdown, on_interrupt)
+        writer = table_writer(self._calls.commit, table.name, self._countdown, on_interrupt)
         self._current_table = table.name, writer
         rows = (outgoing(number, columns, *row) for number, row in enumerate(source.rows(table), 1))
         writer.write(rows, lambda done: show(earlier + done))

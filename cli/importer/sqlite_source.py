@@ -1,7 +1,6 @@
 """Reads one snapshot of a SQLite file: the definitions that a cluster can hold, and the rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -9,17 +8,21 @@ import apsw
 from sqlite_utils.db import Table
 
 from quorlite.cli.backup.aside import Aside
-from quorlite.cli.backup.format import lifetimes_in, own_tables_of
+from quorlite.cli.backup.format import APPLICATION_ID, lifetimes_in, own_tables_of
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import quoted
+from quorlite.cli.importer.adaptation import Adaptation
 from quorlite.cli.importer.sqlite_inspection import inspector_of
+from quorlite.cli.importer.trial_schema import TrialSchema
+from quorlite.cli.importer.virtual_tables import VirtualTable, is_virtual
 from quorlite.cli.transfer.lifetimes import Lifetime, exported_table_in
-from quorlite.cli.transfer.sqlite_files import READ_ERRORS, REFUSALS, asking, create, reason_for
+from quorlite.cli.transfer.sqlite_files import READ_ERRORS, REFUSALS, asking, reason_for
 from quorlite.cli.transfer.tables import SchemaObject, definitions_in, free_rowid_name, identifiers
-from quorlite.nodes.sqlite import DISABLED, connect
-from quorlite.query.parse.tokens import folded, tokenize, walk
+from quorlite.query.parse.tokens import find, folded, source_text, tokenize
 from quorlite.query.parse.tokens import quoted as identifier
-from quorlite.query.schema.model import KV_DEFINITION
+from quorlite.query.rebuild.findings import disabled_parts
+from quorlite.query.schema.foreign_keys import declared_in
+from quorlite.query.schema.model import KV_DEFINITION, Definition
 from quorlite.query.schema.view_tables import view_sql_in
 
 
@@ -27,44 +30,46 @@ class CopiedTable(NamedTuple):
     """Describes a table whose rows are to be copied."""
 
     name: str
-    # The columns that a copy must set. Without a primary key, the rowid is a row's identity.
+    # The columns that a copy must set, and the query for their values.
     columns: list[str]
-    # A name for the rowid that no column hides, if there is a rowid.
-    rowid: str | None
+    query: str
 
 
 class SqliteSource:
     """Sorts a file's schema into what can be imported and what cannot, and reads its rows."""
 
-    def __init__(self, snapshot: apsw.Connection) -> None:
+    def __init__(self, snapshot: apsw.Connection, trial: TrialSchema) -> None:
         self._snapshot = snapshot
+        self._trial = trial
         self._inspector = inspector_of(snapshot)
-        # Tables, indexes and views share one set of names, and triggers have another.
+        self._adaptation = Adaptation()
         definitions = definitions_in(asking(snapshot))
-        self._definitions = {folded(d.name): d for d in definitions if d.kind != "trigger"}
         own = own_tables_of(snapshot)
         self.is_backup = own is not None
         exported = None if own else exported_table_in(definitions)
         self._lifetimes = lifetimes_in(own) if own else exported
-        self.statements: list[str] = []
+        self._views = {folded(d.name) for d in definitions if view_sql_in(d.sql)}
+        self.definitions: list[SchemaObject] = []
         self.tables: list[CopiedTable] = []
+        # These are parts of sentences, on what is left out.
         self.unsupported = Aside(snapshot, own.aside if own else None).summary()
-        self.unsupported += [f"the trigger {quoted(t.name)}" for t in self._inspector.triggers]
-        # Each definition is tried in an empty SQLite, which lacks what only the file's program has.
-        with closing(connect()) as scratch:
-            for table in self._inspector.tables:
-                if folded(table.name) in self._definitions and table.name not in (
-                    own or [exported]
-                ):
-                    self._add_table(table, scratch)
-            self._add_views(scratch)
+        # These are sentences, on what is imported in another form or will fail.
+        self.notices: list[str] = []
+        tables = [d for d in definitions if d.kind == "table" and d.name not in (own or [exported])]
+        self._add_tables(tables)
+        for index in (each for each in definitions if each.kind == "index"):
+            self._add(index)
+        self._add_views([each for each in definitions if each.kind == "view"])
+        for trigger in (each for each in definitions if each.is_trigger):
+            self._add_trigger(trigger)
+        self.notices += trial.failures(self.definitions)
 
-    def counters(self) -> list[tuple[str, int]]:
-        """Return the highest id that each AUTOINCREMENT table has used."""
-        names = {table.name for table in self.tables}
-        sequence = self._inspector.table("sqlite_sequence")
-        counters = sequence.rows_where(select="name, seq")
-        return [(name, seq) for name, seq in map(dict.values, counters) if name in names]
+    def header_values(self) -> dict[str, int]:
+        """Return `user_version` and `application_id`, as far as the file has set them."""
+        values = {name: self._snapshot.pragma(name) for name in ("user_version", "application_id")}
+        if self.is_backup and values["application_id"] == APPLICATION_ID:
+            del values["application_id"]
+        return {name: value for name, value in values.items() if value}
 
     def rows(self, table: CopiedTable) -> Iterator[tuple[Sequence[Any], Lifetime | None]]:
         """Yield a table's rows, each with its lifetime if it is a key that expires."""
@@ -72,19 +77,31 @@ class SqliteSource:
             joined = f"kv LEFT JOIN {self._lifetimes} USING (key)"
             keys = self._snapshot.execute(f"SELECT key, value, ttl, ttl_at FROM {joined}")
             return ((row[:2], None if row[2] is None else self._lifetime(row)) for row in keys)
-        order = f"ORDER BY {table.rowid}" if table.rowid else ""
-        query = f"SELECT {identifiers(table.columns)} FROM {identifier(table.name)} {order}"
-        return zip(self._snapshot.execute(query), repeat(None))
+        return zip(self._snapshot.execute(table.query), repeat(None))
+
+    def counters(self) -> dict[str, int]:
+        """Return the highest id that each AUTOINCREMENT table has used."""
+        names = {table.name for table in self.tables}
+        used = map(
+            dict.values, self._inspector.table("sqlite_sequence").rows_where(select="name, seq")
+        )
+        return {name: seq for name, seq in used if name in names and type(seq) is int and seq > 0}
 
     def count(self, table: CopiedTable) -> int:
-        """Count a table's rows, reading each so that damage or bad UTF-8 is found early."""
+        """Count a table's rows, reading each to find damage and broken constraints early."""
+        name, number = quoted(table.name), 0
         try:
-            return sum(1 for _ in self.rows(table))
+            with self._trial.rows_for(table.name, table.columns) as constraints:
+                for number, (row, _) in enumerate(self.rows(table), 1):
+                    if reason := constraints.refusal(row):
+                        raise BrokenRow(
+                            f"table {name}, row {number:,}: the row was refused: {reason}."
+                        )
         except READ_ERRORS as error:
             raise Failure(
-                f"The table {quoted(table.name)} cannot be read: {reason_for(error)}. "
-                "Nothing was written."
+                f"The table {name} cannot be read: {reason_for(error)}. Nothing was written."
             ) from None
+        return number
 
     def _lifetime(self, row: Sequence[Any]) -> Lifetime:
         key, _, *lifetime = row
@@ -94,60 +111,104 @@ class SqliteSource:
             )
         return Lifetime(*lifetime)
 
-    def _add_table(self, table: Table, scratch: apsw.Connection) -> None:
-        [listed] = self._inspector.query(f"PRAGMA main.table_list({identifier(table.name)})")
-        definition = self._definitions[folded(table.name)]
-        if listed["type"] == "virtual":
-            module = f" ({table.virtual_table_using})" if table.virtual_table_using else ""
-            self.unsupported.append(f"the virtual table {quoted(table.name)}{module}")
-        elif listed["type"] != "shadow" and self._can_create(definition, scratch):
+    def _add_tables(self, tables: list[SchemaObject]) -> None:
+        # Virtual tables come first, since they tell which of the others are their shadow tables.
+        for definition in (each for each in tables if is_virtual(each.sql)):
+            self._add_virtual_table(definition)
+        for definition in tables:
+            if is_virtual(definition.sql) or folded(definition.name) in self._adaptation.left_out:
+                continue
+            is_kv = definition.sql == KV_DEFINITION
             # A materialized view's rows are computed again from its base table.
-            view_sql = view_sql_in(definition.sql)
-            if definition.sql != KV_DEFINITION:
-                self.statements.append(view_sql or definition.sql)
-            if not view_sql:
-                self.tables.append(self._to_copy(table, has_rowid=not listed["wr"]))
-            # SQLite lists indexes newest first, and includes those that constraints made.
-            made = [index.name for index in reversed(table.indexes) if index.origin == "c"]
-            indexes = [self._definitions[folded(name)] for name in made]
-            self.statements += [index.sql for index in indexes if self._can_create(index, scratch)]
+            if (is_kv or self._add(definition)) and folded(definition.name) not in self._views:
+                self.tables.append(self._to_copy(self._inspector.table(definition.name)))
 
-    def _to_copy(self, table: Table, has_rowid: bool) -> CopiedTable:
-        stored = [column.name for column in table.columns]
-        # A generated column is not among those, and can hide a name of the rowid too.
-        every = self._inspector.query(f"PRAGMA table_xinfo({identifier(table.name)})")
-        rowid = free_rowid_name(column["name"] for column in every) if has_rowid else None
-        columns = [rowid, *stored] if rowid and table.use_rowid else stored
-        return CopiedTable(table.name, columns, rowid)
-
-    def _add_views(self, scratch: apsw.Connection) -> None:
-        views = [self._definitions[folded(name)] for name in self._inspector.view_names()]
-        # All are made before any is read, since a view may be defined before those that it reads.
-        for view in [view for view in views if self._can_create(view, scratch)]:
-            try:
-                scratch.execute(f"SELECT * FROM {identifier(view.name)} LIMIT 0")
-            except REFUSALS as error:
-                self._add_unsupported(view, reason_for(error))
+    def _add_virtual_table(self, definition: SchemaObject) -> None:
+        table = VirtualTable(definition.sql, lambda name: list(self._inspector[name].columns_dict))
+        try:
+            query = table.query(self._snapshot) if table.is_readable else None
+            reason = "" if table.stores_nothing else "whose module is not known here"
+        except apsw.SQLError as error:
+            query, reason = None, f"which cannot be read ({error})"
+        if query is None:
+            self._adaptation.left_out.add(folded(table.name))
+            kept = f", {reason}, though any tables that it stores its data in are kept"
+            self.unsupported.append(f"{table}{kept if reason else ''}")
+        elif self._add(definition._replace(sql=table.definition())):
+            self._adaptation.replace(table)
+            self.tables.append(CopiedTable(table.name, table.copied_columns, query))
+            if table.is_full_text:
+                self.unsupported.append(f"full-text search in {table}, though {table.outcome()}")
             else:
-                self.statements.append(view.sql)
+                self.notices.append(f"In place of {table}, {table.outcome()}.")
 
-    def _can_create(self, definition: SchemaObject, scratch: apsw.Connection) -> bool:
-        """Create an object in the scratch database, or record why it cannot be imported."""
-        of_kv = folded(definition.table) == "kv"
-        if of_kv and definition.kind != "index" and definition.sql != KV_DEFINITION:
-            reason = "kv is built in"
-        elif of_kv and tokenize(definition.sql)[1].word == "UNIQUE":
-            reason = "kv can have no unique index"
-        elif any(token.name == DISABLED for token in walk(tokenize(definition.sql))):
-            reason = "it needs a function or collation that this SQLite lacks"
-        else:
-            try:
-                create(scratch, definition.sql)
-                return True
-            except REFUSALS as error:
-                reason = reason_for(error)
-        self._add_unsupported(definition, reason)
-        return False
+    def _to_copy(self, table: Table) -> CopiedTable:
+        name, columns = identifier(table.name), [column.name for column in table.columns]
+        [listed] = self._inspector.query(f"PRAGMA main.table_list({name})")
+        # A generated column is not among those, and can hide a name of the rowid too.
+        every = self._inspector.query(f"PRAGMA table_xinfo({name})")
+        rowid = None if listed["wr"] else free_rowid_name(column["name"] for column in every)
+        # Only an INTEGER PRIMARY KEY, which has no index, is the rowid already.
+        if rowid and (table.use_rowid or any(index.origin == "pk" for index in table.indexes)):
+            columns.insert(0, rowid)
+        order = f"ORDER BY {rowid}" if rowid else ""
+        return CopiedTable(
+            table.name, columns, f"SELECT {identifiers(columns)} FROM {name} {order}"
+        )
 
-    def _add_unsupported(self, definition: SchemaObject, reason: str) -> None:
+    def _add_views(self, views: list[SchemaObject]) -> None:
+        # A view may be defined before one that it reads, and that turns out to be left out.
+        while lost := [view for view in views if not self._adaptation.view(view.sql).sql]:
+            for view in lost:
+                self._leave_out(view, self._adaptation.view(view.sql).change)
+            views = [view for view in views if view not in lost]
+        for view in views:
+            self._add(view._replace(sql=self._adaptation.view(view.sql).sql or view.sql))
+
+    def _add_trigger(self, trigger: SchemaObject) -> None:
+        sql, change = self._adaptation.trigger(trigger.sql)
+        if sql is None:
+            self._leave_out(trigger, change)
+        elif self._add(trigger._replace(sql=sql)) and change:
+            self.notices.append(f"The trigger {quoted(trigger.name)} {change}.")
+
+    def _add(self, definition: SchemaObject) -> bool:
+        """Take an object into the schema, or record why it cannot be imported."""
+        if reason := self._why_unsupported(definition):
+            self._leave_out(definition, reason)
+            return False
+        try:
+            sql = self._trial.add(definition)
+        except REFUSALS as error:
+            self._leave_out(definition, reason_for(error))
+            return False
+        self.definitions.append(definition._replace(sql=sql))
+        self.notices += disabled_parts(Definition(*self.definitions[-1]))
+        return True
+
+    def _why_unsupported(self, definition: SchemaObject) -> str | None:
+        table = folded(definition.table)
+        if table in self._adaptation.left_out:
+            return f"it is on {quoted(definition.table)}"
+        if table == "kv" and definition.kind != "index":
+            return "kv is built in"
+        if table == "kv" and tokenize(definition.sql)[1].word == "UNIQUE":
+            return "kv can have no unique index"
+        if definition.is_trigger and table in self._views:
+            return "a materialized view can have none"
+        if view_sql := view_sql_in(definition.sql):
+            tokens = tokenize(view_sql)
+            return self._trial.failure(source_text(view_sql, tokens[find(tokens, "AS") + 1 :]))
+        keys = declared_in(table, definition.sql) if definition.kind == "table" else ()
+        if any(key.parent == "kv" for key in keys):
+            return "a foreign key may not refer to kv"
+        return None
+
+    def _leave_out(self, definition: SchemaObject, reason: str) -> None:
         self.unsupported.append(f"the {definition.kind} {quoted(definition.name)} ({reason})")
+        if definition.kind in ("table", "view"):
+            self._adaptation.left_out.add(folded(definition.name))
+
+
+class BrokenRow(Exception):
+    """A row of the file breaks its table's constraints. The message says which, and how."""

@@ -3,16 +3,19 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, BinaryIO
 
 from rich.progress import Progress
 
 import quorlite
+from quorlite._blocking.parents_first import SelfReferences
+from quorlite._wire.requests import Op
+from quorlite._wire.statements import sql_op
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.progress import check_rows, import_bar, progress_bars
-from quorlite.cli.common.terminal import quoted
+from quorlite.cli.common.terminal import counted, quoted
 from quorlite.cli.formats.cell_values import Cell, cells_of, json_text_of
 from quorlite.cli.formats.file_layout import FileLayout, format_of
 from quorlite.cli.formats.headings import heading_for
@@ -24,11 +27,12 @@ from quorlite.cli.importer.existing_table import ExistingTable
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.importer.key_import import lifetime_of
 from quorlite.cli.importer.new_table import NewTable
+from quorlite.cli.importer.row_order import RowOrder
 from quorlite.cli.importer.table_fit import TableFit
-from quorlite.cli.transfer.batch_writer import BatchWriter
+from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
-from quorlite.cli.transfer.tables import TableInfo, describe_table
+from quorlite.cli.transfer.tables import TableInfo, describe_table, has_conflict_clause
 from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.query.parse.tokens import folded
 
@@ -73,6 +77,9 @@ class TableImport:
         self._name = table
         self._key = key
         self._writer: BatchWriter[Insertion] | None = None
+        self._order: RowOrder | None = None
+        # This is counted only for a table that has triggers.
+        self._inserted: int | None = None
         self._traits = FileTraits()
         self._existing: ExistingTable | None = None
         self._creation = ""
@@ -81,28 +88,49 @@ class TableImport:
 
     def run(self, on_interrupt: Callable[[], None] | None = None) -> int:
         """Return the number of rows, or raise a Failure that says which were written."""
-        try:
-            with ExitStack() as cleanup:
+        with ExitStack() as cleanup:
+            try:
                 existing = self._existing_table()
                 if not self._file.seekable():
                     self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
                 progress = cleanup.enter_context(progress_bars())
                 table, fit, total = self._prepare(existing, progress)
-                rows = (
+                rows: Iterable[Outgoing[Insertion]] = (
                     outgoing(row.line, *fit.record(row.line, self._cells(row)), self._lifetime(row))
                     for row in read_rows(self._file, self._layout)
                 )
+                if references := SelfReferences(self._db, table.name):
+                    self._order = cleanup.enter_context(closing(RowOrder(references)))
+                    rows = self._order.of(rows)
+                overrule = has_conflict_clause(self._ask, table.name)
+                send = self._send_to_triggers if self._has_triggers(table) else self._db.atomic
                 self._writer = table_writer(
-                    self._db, table.name, len(table.columns), self._countdown, on_interrupt
+                    send, table.name, self._countdown, on_interrupt, overrule
                 )
                 self._writer.write(rows, import_bar(progress, total))
-        except IMPORT_ERRORS as error:
-            raise import_failure(error, self._file_name, self._what_was_written()) from error
+            except IMPORT_ERRORS as error:
+                raise import_failure(error, self._file_name, self._what_was_written()) from error
+        skipped = 0 if self._inserted is None else self._writer.rows_written - self._inserted
+        if skipped:
+            self._traits.notes["skipped"] = f"A trigger skipped {counted(skipped, 'row')}."
         self._traits.report()
-        return self._writer.rows_written
+        return self._writer.rows_written - skipped
+
+    def _has_triggers(self, table: TableInfo) -> bool:
+        query = "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"
+        return bool(self._ask(query, [table.name]))
+
+    def _send_to_triggers(self, ops: list[Op]) -> None:
+        """Commit inserts, and count the rows that went in, which RAISE(IGNORE) may make fewer."""
+        # A request of one statement would keep the rows before a trigger's RAISE(FAIL).
+        results = self._db.atomic([*ops, sql_op("SELECT 1")]).results
+        self._inserted = (self._inserted or 0) + sum(result["changes"] for result in results)
+
+    def _ask(self, sql: str, params: Sequence[Any]) -> list[list[Any]]:
+        return self._db.sql(sql, params).rows
 
     def _existing_table(self) -> TableInfo | None:
-        table = describe_table(lambda sql, params: self._db.sql(sql, params).rows, self._name)
+        table = describe_table(self._ask, self._name)
         if table and table.is_view:
             raise Failure(f"{quoted(table.name)} is a view. {NOTHING_WRITTEN}")
         if (
@@ -206,7 +234,16 @@ class TableImport:
 
     def _what_was_written(self) -> str:
         rows = NOTHING_WRITTEN
-        if self._writer:
+        if (
+            self._writer
+            and self._order
+            and (line := self._order.first_line_after(self._writer.rows_written))
+        ):
+            rows = (
+                f"{self._writer.what_was_written()} Parents went before their children, so those "
+                f"are all the rows above line {line}, and some below it."
+            )
+        elif self._writer:
             rows = self._writer.what_was_written(lambda row: f"line {row.line}")
         if not self._creation:
             return rows

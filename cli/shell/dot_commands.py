@@ -52,25 +52,36 @@ def _tables(shell: Shell, pattern: str = "%") -> None:
 
 
 def _schema(shell: Shell, pattern: str = "%") -> None:
-    rows = _schema_rows(shell, "tbl_name, sql", "sql IS NOT NULL", pattern)
+    rows = _schema_rows(shell, "tbl_name, sql", "sql IS NOT NULL AND type <> 'trigger'", pattern)
     # Materialized views come last, since one cannot be created before its base table.
     materialized = {table for table, sql in rows if view_sql_in(sql)}
     db = shell.session.database
     manifest = BackupCalls(db).manifest(db.sql("SELECT 1 FROM sqlite_master LIMIT 1").version)
     placed = shown_definitions(manifest)
-    for _, stored in sorted(rows, key=lambda row: row[0] in materialized):
+    rows.sort(key=lambda row: row[0] in materialized)
+    # The order in which triggers are created decides that in which they fire.
+    rows += _schema_rows(shell, "tbl_name, sql", "type = 'trigger'", pattern, order="rowid")
+    for _, stored in rows:
         sql = view_sql_in(stored) or placed.get(stored, stored)
         if stored not in placed and sql.startswith("CREATE TABLE"):
             print_text("-- Any WITH (...) of this table is shown once it is committed.")
         # A view's text can end in a comment.
         print_text(f"{sql};" if is_complete(f"{sql};") else f"{sql}\n;")
+    for name in ("user_version", "application_id") if pattern == "%" else ():
+        if value := shell.session.target.sql(f"PRAGMA {name}").rows[0][0]:
+            print_text(f"PRAGMA {name} = {value};")
 
 
-def _schema_rows(shell: Shell, columns: str, condition: str, pattern: str) -> list[list[str]]:
+def _schema_rows(
+    shell: Shell,
+    columns: str,
+    condition: str,
+    pattern: str,
+    order: str = "type = 'view', tbl_name COLLATE NOCASE, type = 'index', name",
+) -> list[list[str]]:
     return shell.session.target.sql(
         f"SELECT {columns} FROM sqlite_master"
-        f" WHERE {condition} AND tbl_name LIKE ? AND name NOT GLOB 'sqlite_*'"
-        " ORDER BY type = 'view', tbl_name COLLATE NOCASE, type = 'index', name",
+        f" WHERE {condition} AND tbl_name LIKE ? AND name NOT GLOB 'sqlite_*' ORDER BY {order}",
         [pattern],
     ).rows
 

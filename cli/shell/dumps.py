@@ -11,13 +11,14 @@ from dataclasses import replace
 
 from quorlite._wire.statements import transaction_control
 from quorlite.cli.backup.format import OWN_COLUMNS, OWN_TABLE
+from quorlite.cli.shell.dump_foreign_keys import OPENING, DumpForeignKeys
 from quorlite.cli.shell.dump_keys import HeldRows, load_keys
+from quorlite.cli.shell.dump_virtual_tables import VirtualTables
 from quorlite.cli.shell.splitter import ScriptEntry
 from quorlite.cli.shell.state import Shell, ShellError
 from quorlite.cli.transfer.lifetimes import Countdown, exported_table_in
 from quorlite.cli.transfer.placement_text import imported_definition, members_of
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
-from quorlite.protocol.errors import Unsupported
 from quorlite.query.parse.tokens import folded, tokenize
 from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.view_tables import view_sql_in
@@ -27,7 +28,6 @@ _IGNORED = re.compile(
     r"|CREATE TABLE (IF NOT EXISTS )?sqlite_(sequence|stat\d)\([\w, ]*\))\s*;?\s*",
     re.IGNORECASE,
 )
-_VIRTUAL_TABLE = re.compile(r"INSERT INTO sqlite_(schema|master)\([^\n]*'CREATE VIRTUAL TABLE")
 _BACKUP = re.compile(rf"CREATE TABLE {OWN_TABLE}_* \({OWN_COLUMNS}\)")
 _NAME = r"""(?:[^\s"'`\[(),;]++|(?:"[^"]*+")++|(?:'[^']*+')++|(?:`[^`]*+`)++|\[[^\]]*+\])"""
 _ROW = re.compile(rf"INSERT INTO ({_NAME}) ?(?:\((?:{_NAME}|,)*+\) )?VALUES ?\(")
@@ -37,7 +37,7 @@ _COMPUTED = re.compile(
 )
 # The sqlite3 program adds IF NOT EXISTS where a name is in quotes.
 _TABLE = re.compile(rf"CREATE TABLE (?:IF NOT EXISTS )?(?P<name>{_NAME})\s*\(")
-_INDEX_OR_VIEW = re.compile(r"CREATE (?:UNIQUE INDEX|INDEX|VIEW) ")
+_ON_TABLES = re.compile(r"CREATE (?:UNIQUE INDEX|INDEX|VIEW|TRIGGER) ")
 _ON_INTERNAL_TABLE = re.compile(r'(?:DELETE FROM|ANALYZE) "?sqlite_')
 
 
@@ -58,33 +58,42 @@ class Dump:
         self._ttl_tables: dict[SchemaObject, ScriptEntry] = {}
         self._views: set[str] = set()
         self._definitions: list[ScriptEntry] = []
+        self._holds_trigger = False
+        self._virtual = VirtualTables(shell.session, run)
+        self._foreign_keys = DumpForeignKeys(shell.session, flush)
 
     @property
     def is_holding(self) -> bool:
         """Whether some of the entries so far are still to be run."""
-        return bool(self._rows or self._ttl_tables or self._definitions)
+        return bool(self._rows or self._ttl_tables or self._definitions or self._virtual.is_holding)
 
     def take(self, entry: ScriptEntry) -> None:
         """Run, rewrite, hold or skip the script's next statement."""
-        sql = entry.text
-        if _IGNORED.fullmatch(sql):
+        # A person at the prompt is told that virtual tables are not supported.
+        if _IGNORED.fullmatch(entry.text) or (
+            not self._shell.at_prompt and self._virtual.take(entry)
+        ):
             return
-        _refuse_what_cannot_load(sql)
+        if (adapted := self._virtual.adapted(entry)) is None:
+            return
+        entry, sql = adapted, adapted.text
+        _refuse_backup(sql)
         if row := _ROW.match(sql):
+            self._foreign_keys.before_row(
+                f"INSERT INTO {row[1]} ", lambda: bool(_COMPUTED.match(sql))
+            )
             self._take_row(entry, row)
-        elif table := _TABLE.match(sql):
+            return
+        self._foreign_keys.resume()
+        if table := _TABLE.match(sql):
             self._take_table(entry, table)
-        elif _INDEX_OR_VIEW.match(sql) and (self._ttl_tables or self._definitions):
+        elif _ON_TABLES.match(sql) and self.is_holding:
             self._definitions.append(entry)
-        elif _ON_INTERNAL_TABLE.match(sql) or _INDEX_OR_VIEW.match(sql):
+            self._holds_trigger |= sql.startswith("CREATE TRIGGER")
+        elif _ON_INTERNAL_TABLE.match(sql) or _ON_TABLES.match(sql):
             self._run(entry)
         else:
-            action = transaction_control(sql)
-            if action != "ROLLBACK":
-                self._release()
-            self._run(entry)
-            self.close()
-            self._begun = self._begun if action is None else action in ("BEGIN", "BEGIN IMMEDIATE")
+            self._take_other(entry)
 
     def finish(self) -> None:
         """Run what is held at the script's end, unless the keys' ttls may have been cut off."""
@@ -93,11 +102,31 @@ class Dump:
         self._release()
 
     def close(self) -> None:
-        """Forget what is held."""
+        """Forget what is held, and leave the connection's settings as the script has set them."""
+        self._foreign_keys.close()
+        self._forget()
+
+    def _forget(self) -> None:
         if self._rows:
             self._rows.close()
+        self._virtual.close()
         self._rows = self._kv = None
+        self._holds_trigger = False
         self._ttl_tables, self._views, self._definitions = {}, set(), []
+
+    def _take_other(self, entry: ScriptEntry) -> None:
+        """Run a statement that ends a dump, begins one, or is no part of any."""
+        action = transaction_control(entry.text)
+        if action != "ROLLBACK":
+            self._release()
+        if action is None:
+            self._foreign_keys.report()
+        self._run(entry)
+        if action == "COMMIT":
+            self._foreign_keys.report()
+        self.close()
+        self._foreign_keys.in_dump = entry.text == OPENING and not self._shell.at_prompt
+        self._begun = self._begun if action is None else action in ("BEGIN", "BEGIN IMMEDIATE")
 
     def _take_table(self, entry: ScriptEntry, table: re.Match[str]) -> None:
         text = entry.text.removesuffix(";")
@@ -111,6 +140,7 @@ class Dump:
             self._ttl_tables[definition] = entry
         else:
             db = self._shell.session.database
+            self._foreign_keys.note_table(definition)
             self._run(replace(entry, text=imported_definition(text, lambda: members_of(db))))
 
     def _take_row(self, entry: ScriptEntry, row: re.Match[str]) -> None:
@@ -118,9 +148,12 @@ class Dump:
             self._run(entry)
             return
         table = tokenize(row[1])[0].name
-        if _COMPUTED.match(entry.text):
+        # A dump has no rows after its triggers. Those of any other script must fire them.
+        if self._holds_trigger or _COMPUTED.match(entry.text):
             self._release()
             self._run(entry)
+        elif self._virtual.take_row(table, entry):
+            return
         elif (table == "kv" and self._kv) or any(folded(d.name) == table for d in self._ttl_tables):
             self._rows = self._rows or HeldRows()
             self._rows.add(table, entry)
@@ -133,7 +166,7 @@ class Dump:
         if self.is_holding:
             self._run_held()
             self._flush()
-        self.close()
+        self._forget()
 
     def _run_held(self) -> None:
         """Run the held definitions, and then write the keys with their ttls."""
@@ -148,10 +181,12 @@ class Dump:
                 self._run(created)
                 for entry in rows.entries(folded(definition.name)) if rows else ():
                     self._run(entry)
+        self._virtual.release_users_tables()
         for entry in self._definitions:
             self._run(entry)
+        self._flush()
+        self._virtual.fill()
         if rows and has_ttls:
-            self._flush()
             countdown = Countdown(self._shell.ttl_from_now)
             load_keys(rows, ttls, self._shell.session, countdown)
             countdown.report()
@@ -160,13 +195,7 @@ class Dump:
                 self._run(entry)
 
 
-def _refuse_what_cannot_load(sql: str) -> None:
-    # A node would only say that the schema table cannot be written.
-    if _VIRTUAL_TABLE.match(sql):
-        raise Unsupported(
-            "CREATE VIRTUAL TABLE is not supported; drop the table from a copy of the database, "
-            "and dump that."
-        )
+def _refuse_backup(sql: str) -> None:
     # Its keys would lose their ttls, and its tables their placement and what was set aside.
     if _BACKUP.match(sql):
         raise ShellError(

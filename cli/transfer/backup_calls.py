@@ -18,6 +18,7 @@ from quorlite._wire.values import encode
 from quorlite.cli.common.failure import Failure
 from quorlite.protocol.answers import Empty
 from quorlite.protocol.answers.bulk import Manifest, RowsPage
+from quorlite.protocol.answers.cluster import ForeignKeysSet
 from quorlite.protocol.deadlines import TTL_SLOT
 from quorlite.protocol.sql_values import SqlValue, from_json
 
@@ -63,6 +64,11 @@ class BackupCalls:
     def raise_ids(self, table: str, highest_id: int) -> None:
         body = encode({"table": table, "highest_id": highest_id})
         self._call(Request("POST", "/v1/restore/ids", body), Empty)
+
+    def set_foreign_keys(self, on: bool) -> list[str]:
+        """Change the cluster's setting, and return the cascades that will now run."""
+        body = encode({"foreign_keys": on})
+        return self._call(Request("POST", "/v1/cluster/set", body), ForeignKeysSet).cascades
 
     def commit(self, statements: Iterable[requests.Op]) -> None:
         """Commit statements that store rows and definitions exactly as they are given."""

@@ -34,6 +34,8 @@ class Outgoing(NamedTuple, Generic[Content]):
     line: int
     characters: int
     content: Content
+    # It may bring other rows with it, from which no batch is to part it.
+    rows: int = 1
 
 
 class RowRefused(BadFile):
@@ -103,7 +105,7 @@ class BatchWriter(Generic[Content]):
         """Commit one batch or part of one, and count its rows as written or in doubt."""
         if self._interrupted:
             return
-        self._rows_in_doubt = len(batch)
+        rows = self._rows_in_doubt = sum(row.rows for row in batch)
         try:
             self._commit([row.content for row in batch])
         except quorlite.OutcomeUnknown:
@@ -115,7 +117,7 @@ class BatchWriter(Generic[Content]):
             raise
         else:
             self._rows_in_doubt = 0
-            self.rows_written += len(batch)
+            self.rows_written += rows
             self._last_written = batch[-1]
 
 

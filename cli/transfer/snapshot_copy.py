@@ -44,7 +44,9 @@ class SnapshotCopy:
     ) -> None:
         """Copy everything, and raise each table's `highest_id` past the ids that its rows have."""
         definitions = [definition_of(sql) for sql in manifest.definitions]
-        self._define([definition for definition in definitions if definition.kind != "index"])
+        self._file.pragma("user_version", manifest.user_version)
+        self._file.pragma("application_id", manifest.application_id)
+        self._define([each for each in definitions if each.kind in ("table", "view")])
         for table in manifest.tables:
             earlier = sum(self.counts.values())
             self.counts[table.name] = 0
@@ -55,7 +57,8 @@ class SnapshotCopy:
                 show(earlier + self.counts[table.name])
             self._set_counter(table)
         # An index is built faster from all of its rows, and then cannot keep any of them out.
-        self._define([definition for definition in definitions if definition.kind == "index"])
+        # A trigger would fire on rows that have already had its effects.
+        self._define([each for each in definitions if each.kind in ("index", "trigger")])
 
     def _define(self, definitions: list[SchemaObject]) -> None:
         for definition in definitions:

@@ -5,7 +5,6 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-import quorlite
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
 from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing
@@ -29,25 +28,27 @@ class Insertion(NamedTuple):
     values: Sequence[SqlValue]
     # For a row of `kv` that expires.
     lifetime: Lifetime | None
+    # These rows and this one refer to each other, so only one transaction can insert them.
+    cycle: Sequence["Insertion"] = ()
 
 
 def table_writer(
-    db: quorlite.Database,
+    send: Callable[[list[Op]], object],
     table: str,
-    width: int,
     countdown: Countdown,
     on_interrupt: Callable[[], None] | None,
+    overrule: bool = True,
 ) -> BatchWriter[Insertion]:
     def commit(batch: list[Insertion]) -> None:
-        inserts, puts, expired = insertion_ops(table, batch, countdown)
-        db.atomic([*inserts, *puts])
+        inserts, puts, expired = insertion_ops(table, batch, countdown, overrule)
+        send([*inserts, *puts])
         countdown.left_out += expired
 
-    return BatchWriter(commit, min(BATCH_ROWS, STATEMENT_PARAMETERS // width), on_interrupt)
+    return BatchWriter(commit, BATCH_ROWS, on_interrupt)
 
 
 def insertion_ops(
-    table: str, batch: list[Insertion], countdown: Countdown
+    table: str, batch: list[Insertion], countdown: Countdown, overrule: bool = True
 ) -> tuple[list[Op], list[Op], int]:
     """Give a batch's INSERTs, the puts that must follow them, and how many keys have expired."""
     # A key that expires is inserted as any row is, to find conflicts, and then gets its ttl.
@@ -55,16 +56,20 @@ def insertion_ops(
     puts: list[Op] = []
     for row in batch:
         if row.lifetime is None:
-            kept.append(row)
+            kept += [row, *row.cycle]
         elif put := countdown.put(str(row.values[0]), str(row.values[1]), row.lifetime):
             kept.append(row)
             puts.append(put)
     inserts: list[Op] = []
     for columns, rows in groupby(kept, attrgetter("columns")):
         values = [value for row in rows for value in row.values]
-        text = insert_statement(table, columns, len(values) // len(columns))
-        inserts.append(sql_op(text, values))
-    return inserts, puts, len(batch) - len(kept)
+        most = STATEMENT_PARAMETERS - STATEMENT_PARAMETERS % len(columns)
+        for part in (values[start : start + most] for start in range(0, len(values), most)):
+            text = insert_statement(table, columns, len(part) // len(columns), overrule)
+            inserts.append(sql_op(text, part))
+    if any(row.cycle for row in batch):
+        inserts = [{**op, "settings": {"defer_foreign_keys": True}} for op in inserts]
+    return inserts, puts, sum(row.lifetime is not None for row in batch) - len(puts)
 
 
 def outgoing(

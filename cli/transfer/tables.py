@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from quorlite.query.parse.tokens import Kind, Token, folded, tokenize
+from quorlite.query.parse.tokens import Kind, Token, find, folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.schema.introspection import affinity_of
 from quorlite.query.schema.model import ROWID_NAMES
@@ -20,6 +21,11 @@ class SchemaObject(NamedTuple):
     name: str
     table: str
     sql: str
+
+    @property
+    def is_trigger(self) -> bool:
+        """Say whether it is a trigger, whose name a table, an index or a view may have too."""
+        return self.kind == "trigger"
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,16 @@ def definitions_in(ask: Ask) -> list[SchemaObject]:
 def definition_of(sql: str) -> SchemaObject:
     """Read the kind and the names from a definition as sqlite_master spells it."""
     kind, name, *rest = (token for token in tokenize(sql)[1:] if token.word != "UNIQUE")
-    table = rest[1] if kind.word == "INDEX" else name
-    return SchemaObject(kind.word.lower(), _unquoted(name), _unquoted(table), sql)
+    table = name
+    if kind.word in ("INDEX", "TRIGGER"):
+        on = rest[find(rest, "ON") + 1 :]
+        table = on[2] if on[1].word == "." else on[0]
+    return SchemaObject(kind.word.lower(), unquoted(name), unquoted(table), sql)
 
 
-def _unquoted(name: Token) -> str:
-    if name.kind is Kind.WORD:
+def unquoted(name: Token) -> str:
+    """Return the name that a token spells, in the case in which it is written."""
+    if name.kind not in (Kind.QUOTED, Kind.STRING):
         return name.text
     mark, inside = name.text[0], name.text[1:-1]
     return inside if mark == "[" else inside.replace(mark * 2, mark)
@@ -89,6 +99,12 @@ def describe_table(ask: Ask, name: str) -> TableInfo | None:
     return TableInfo(name, columns, primary_key, rowid, kind == "view")
 
 
+def has_conflict_clause(ask: Ask, table: str) -> bool:
+    query = "SELECT sql FROM sqlite_master WHERE type = 'table' AND name = ?"
+    tokens = (token.word for [sql] in ask(query, [table]) for token in walk(tokenize(sql)))
+    return ("ON", "CONFLICT") in pairwise(tokens)
+
+
 def free_rowid_name(columns: Iterable[str]) -> str | None:
     taken = set(map(folded, columns))
     return next((alias for alias in ROWID_NAMES if alias not in taken), None)
@@ -108,8 +124,12 @@ def identifiers(names: Iterable[str]) -> str:
     return ", ".join(map(identifier, names))
 
 
-def insert_statement(table: str, columns: Sequence[str], rows: int) -> str:
-    """Make an INSERT that overrules the table's ON CONFLICT, which could drop a row unnoticed."""
+def insert_statement(table: str, columns: Sequence[str], rows: int, overrule: bool = True) -> str:
+    """Make an INSERT that can overrule the table's ON CONFLICT, which may drop a row unnoticed.
+
+    That also overrules the OR IGNORE or OR REPLACE of any statement in the table's triggers.
+    """
     row = f"({','.join('?' * len(columns))})"
     values = ",".join([row] * rows)
-    return f"INSERT OR ABORT INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"
+    verb = "INSERT OR ABORT" if overrule else "INSERT"
+    return f"{verb} INTO {identifier(table)} ({identifiers(columns)}) VALUES {values}"

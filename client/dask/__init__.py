@@ -123,6 +123,9 @@ class Job:
         target = TableTarget(table, columns, replace)
         with self._cluster.connect() as db:
             target.check(db)
+        # A row's parent may be in any partition, so only one task can put parents first.
+        if target.references:
+            frame = frame.repartition(npartitions=1)
         return self._write(frame, target, _job_frames.write_frame, columns)
 
     def write_keys(self, pairs: dask.bag.Bag) -> int:

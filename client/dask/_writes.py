@@ -10,6 +10,7 @@ therefore ends the write for good, even for a worker that was given up on and is
 """
 
 import hashlib
+import json
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from quorlite._blocking.database import Database
+from quorlite._blocking.parents_first import SelfReferences, parents_first
 from quorlite._transport.router import backoff_seconds
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
@@ -37,22 +39,47 @@ class TableTarget:
 
     def __init__(self, table: str, columns: Sequence[str], replace: bool) -> None:
         self.batch_rows = max(1, min(BATCH_ROWS, BATCH_VALUES // len(columns)))
+        self._table = table
         self._columns = columns
+        self.references: SelfReferences | None = None
         verb = "REPLACE" if replace else "INSERT"
         self._head = f"{verb} INTO {quoted(table)} ({', '.join(map(quoted, columns))}) VALUES "
         self._row = f"({','.join('?' * len(columns))})"
 
     def check(self, db: Database) -> None:
-        """Raise now if there is no such table or column, even if there are no rows to write."""
+        """Raise now if there is no such table or column, and learn if rows refer to each other."""
         db.sql(f"EXPLAIN {self._head}{self._row}", [None] * len(self._columns))
+        if (references := SelfReferences(db, self._table)) and db.sql("PRAGMA foreign_keys").rows[
+            0
+        ][0]:
+            self.references = references
+
+    def grouped(self, rows: list[bytes]) -> list[bytes]:
+        """Put parents before their children, and join the rows of each cycle by line feeds."""
+        if not self.references:
+            return rows
+        links = [self.references.links(self._columns, json.loads(b"[%s]" % row)) for row in rows]
+        offered = {link: number for number, (offers, _) in enumerate(links) for link in offers}
+        groups = parents_first(len(rows), lambda n: (offered.get(link, n) for link in links[n][1]))
+        return [b"\n".join(rows[number] for number in group) for group in groups]
 
     def encoded(self, row: Sequence[object]) -> bytes:
         values = sql_op("", dict(zip(self._columns, row, strict=True)))["params"]
         return encode(list(values.values()))[1:-1]
 
-    def ops(self, rows: list[bytes]) -> list[Op]:
+    def ops(self, groups: list[bytes]) -> list[Op]:
+        rows, most = b"\n".join(groups).split(b"\n"), self.batch_rows
+        ops = [self._insert(rows[start : start + most]) for start in range(0, len(rows), most)]
+        # A cycle may be split between statements.
+        deferred = {"settings": {"defer_foreign_keys": True}} if len(ops) > 1 else {}
+        return [{**op, **deferred} for op in ops]
+
+    def rows_in(self, group: bytes) -> int:
+        return group.count(b"\n") + 1
+
+    def _insert(self, rows: list[bytes]) -> Op:
         sql = self._head + ",".join([self._row] * len(rows))
-        return [{"op": "sql", "sql": sql, "params": RawJSON(f"[{b','.join(rows).decode()}]")}]
+        return {"op": "sql", "sql": sql, "params": RawJSON(f"[{b','.join(rows).decode()}]")}
 
 
 class KeysTarget:
@@ -69,6 +96,12 @@ class KeysTarget:
             f"write_keys takes pairs of a key and a value, and {pair!r:.100} is not one. A key "
             f"is a str that is not empty and does not begin with {PROGRESS_PREFIX!r}."
         )
+
+    def grouped(self, rows: list[bytes]) -> list[bytes]:
+        return rows
+
+    def rows_in(self, group: bytes) -> int:
+        return 1
 
     def ops(self, rows: list[bytes]) -> list[Op]:
         pairs = (row.decode().split("\0") for row in rows)
@@ -99,7 +132,7 @@ class PartitionWrite:
             try:
                 for start in range(0, partitions, BATCH_ROWS):
                     numbers = range(start, min(start + BATCH_ROWS, partitions))
-                    db.atomic(self._progress(number, None, 0) for number in numbers)
+                    db.atomic(self._progress(number, None, 0, 0) for number in numbers)
                 yield
             except BaseException as failure:
                 failure.add_note(self._abandon(db, partitions))
@@ -115,24 +148,25 @@ class PartitionWrite:
         for row in encoded:
             digest.update(row + b"\n")
         with self._cluster.connect() as db:
-            self._write(db, encoded, number, digest.hexdigest())
+            self._write(db, self._target.grouped(encoded), number, digest.hexdigest())
         return len(encoded)
 
-    def _write(self, db: Database, rows: list[bytes], number: int, digest: str) -> None:
+    def _write(self, db: Database, groups: list[bytes], number: int, digest: str) -> None:
         """Write batches from wherever the progress key says, until every row is written."""
         most, failures = self._target.batch_rows, 0
         give_up = time.monotonic() + self._cluster.timeout
         while True:
             batch: list[bytes] = []
             try:
-                version, written = self._read_progress(db, number, digest)
-                if written == len(rows):
+                version, written, rows = self._read_progress(db, number, digest)
+                if written == len(groups):
                     return
-                batch = _batch(rows[written : written + most])
+                batch = _batch(groups[written : written + most])
+                rows += sum(map(self._target.rows_in, batch))
                 db.atomic(
                     [
                         {"op": "check", "key": self._key(number), "version": version},
-                        self._progress(number, digest, written + len(batch)),
+                        self._progress(number, digest, written + len(batch), rows),
                         *self._target.ops(batch),
                     ]
                 )
@@ -151,8 +185,8 @@ class PartitionWrite:
                 continue
             failures, give_up = 0, time.monotonic() + self._cluster.timeout
 
-    def _read_progress(self, db: Database, number: int, digest: str) -> tuple[int, int]:
-        """Return the progress key's version, and how many rows are written."""
+    def _read_progress(self, db: Database, number: int, digest: str) -> tuple[int, int, int]:
+        """Return the progress key's version, and how many groups and rows are written."""
         progress = db.get_item(self._key(number))
         if progress is None:
             raise Cancelled(
@@ -164,7 +198,7 @@ class PartitionWrite:
                 f"Partition {number} was computed again and gave other rows than those being "
                 "written. Make the computation repeatable, or store it first, as with to_parquet."
             )
-        return progress.version, progress.value["rows"]
+        return progress.version, progress.value["groups"], progress.value["rows"]
 
     def _abandon(self, db: Database, partitions: int) -> str:
         """Stop the tasks that are still running, and say what was written."""
@@ -184,8 +218,9 @@ class PartitionWrite:
     def _key(self, number: int) -> str:
         return f"{self._prefix}{number}"
 
-    def _progress(self, number: int, digest: str | None, rows: int) -> Op:
-        return {"op": "put", "key": self._key(number), "value": {"digest": digest, "rows": rows}}
+    def _progress(self, number: int, digest: str | None, groups: int, rows: int) -> Op:
+        value = {"digest": digest, "groups": groups, "rows": rows}
+        return {"op": "put", "key": self._key(number), "value": value}
 
 
 def _batch(rows: list[bytes]) -> list[bytes]:

@@ -65,5 +65,8 @@ class Manifest(Answer, forbid_unknown_fields=True):
 
     cluster: str
     version: int
-    definitions: Annotated[list[str], Meta(description="The SQL of the tables, indexes and views")]
+    definitions: Annotated[list[str], Meta(description="The SQL of each object, oldest first")]
     tables: list[TableFacts]
+    foreign_keys: Annotated[bool, Meta(description="Whether they are enforced by default")] = False
+    user_version: int = 0
+    application_id: int = 0

@@ -7,6 +7,10 @@ from msgspec import Meta
 from quorlite.protocol.answers import Answer
 
 Unreachable = Annotated[list[str], Meta(description="The nodes that did not answer")]
+FOREIGN_KEYS_OFF = (
+    "Foreign keys are off for connections that do not choose, so none is checked and no cascade "
+    "runs. `quorlite cluster set foreign_keys on` looks for orphans and switches."
+)
 
 
 class Location(Answer):
@@ -66,6 +70,18 @@ class Status(Answer):
         float, Meta(description="How long this node remembers an idempotency key")
     ]
     placement: Annotated[list[list[str]], Meta(description="Each shard's replicas")]
+    foreign_keys: Annotated[
+        bool | None, Meta(description="Whether they are enforced by default, if the node knows")
+    ]
+    notices: Annotated[list[str], Meta(description="What is worth knowing, and is not a fault")]
+
+
+class ForeignKeysSet(Answer):
+    """Says that the cluster's default for foreign keys is set."""
+
+    cascades: Annotated[
+        list[str], Meta(description="The actions that now change child rows, in words")
+    ]
 
 
 class OpenTransaction(Answer):

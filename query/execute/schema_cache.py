@@ -21,7 +21,9 @@ class SchemaCache:
         self._cluster = cluster
         self._peers = cluster.peers
         self._synced = synced
-        self._initial = self.latest = Schema.initial(len(placement.catalog.shards))
+        catalog = placement.catalog
+        self._initial = Schema.initial(len(catalog.shards), catalog.starts_with_foreign_keys)
+        self.latest = self._initial
         self.latest_since = 0
         self._durable: set[int] = set()
         self.shard = COUNCIL_SHARD

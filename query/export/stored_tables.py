@@ -1,17 +1,37 @@
 """Reads tables for a backup: their descriptions, and their stored rows with no statement run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
-from quorlite.protocol.answers.bulk import TableFacts
+from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.catalog import KV, Catalog
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import Row, Values
 from quorlite.query.execute.table_pages import table_page
-from quorlite.query.schema.model import Relation
+from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.table_options import replicas_and_nodes
 from quorlite.query.write.sequences import recorded_floor
+
+
+def manifest_of(
+    schema: Schema,
+    sequences: Iterable[Row],
+    written: Mapping[int, int],
+    catalog: Catalog,
+    version: int,
+) -> Manifest:
+    """Describe a snapshot's schema for a backup. `sequences` has a row for each of its tables."""
+    tables = zip(schema.relations.values(), sequences, strict=True)
+    return Manifest(
+        cluster=catalog.cluster,
+        version=version,
+        definitions=[definition.sql for definition in schema.definitions],
+        tables=[facts_of(*table, written, catalog) for table in tables],
+        foreign_keys=schema.foreign_keys,
+        user_version=schema.user_version,
+        application_id=schema.application_id,
+    )
 
 
 def facts_of(

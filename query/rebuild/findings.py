@@ -169,10 +169,11 @@ def _disabled(schema: Schema) -> Iterator[str]:
         if relation and relation.derivation and definition.type == "table":
             yield from [disabled_view_in_words(relation)] * bool(relation.disabled)
         elif DISABLED in definition.sql:
-            yield from _disabled_parts(definition)
+            yield from disabled_parts(definition)
 
 
-def _disabled_parts(definition: Definition) -> Iterator[str]:
+def disabled_parts(definition: Definition) -> Iterator[str]:
+    """Describe each part of a definition that is disabled, and what to do about it."""
     name, table, sql = definition.name, definition.table, definition.sql
     if definition.type == "view" and _is_disabled(tokenize(sql)):
         yield f"The view {name} is disabled, since this SQLite refuses its definition. Drop it."

@@ -1,6 +1,6 @@
 """Reads the foreign keys out of a schema's definitions, and finds the tables at both their ends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -74,6 +74,19 @@ def declared_in(table: str, sql: str) -> tuple[ForeignKey, ...]:
                 deferred = words(rest[:2]) == ("INITIALLY", "DEFERRED")
                 keys[-1] = replace(keys[-1], deferred=deferred and part[place - 1].keyword != "NOT")
     return tuple(keys)
+
+
+def actions_in_words(tables: Mapping[str, str]) -> Iterator[str]:
+    """Describe each action that changes children, given the CREATE TABLE of each table."""
+    spelled = {folded(name): name for name in tables}
+    for name, sql in tables.items():
+        for key in declared_in(folded(name), sql):
+            events = {"DELETE": key.on_delete, "UPDATE": key.on_update}
+            if actions := [
+                f"ON {e} {does}" for e, does in events.items() if does in CHANGING_ACTIONS
+            ]:
+                parent = spelled.get(key.parent, key.parent)
+                yield f"{' and '.join(actions)}, from {parent} to {name} ({', '.join(key.columns)})"
 
 
 def _foreign_key(child: str, columns: tuple[str, ...], clause: Tokens) -> ForeignKey:

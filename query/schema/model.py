@@ -395,7 +395,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     temporary: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def initial(cls, shards: int) -> "Schema":
+    def initial(cls, shards: int, foreign_keys: bool = True) -> "Schema":
         """Return the schema of a new cluster, which has only the table `kv`."""
         fields = (Field("key", 0, "TEXT", "BINARY", True), Field("value", 1, "TEXT", "BINARY"))
         kv = Relation(
@@ -411,7 +411,7 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
             required=(0,),
         )
         definitions = (Definition("table", "kv", "kv", KV_DEFINITION),)
-        return cls(0, definitions, {"kv": kv}, {}, foreign_keys=True)
+        return cls(0, definitions, {"kv": kv}, {}, foreign_keys=foreign_keys)
 
     @classmethod
     def decode(cls, stored: bytes) -> "Schema":

@@ -25,6 +25,7 @@ def founded(plan: FoundingConfig, members: dict[str, Member]) -> Catalog:
         plan.replicas,
         {node: members[node] for node in nodes},
         ShardMap(nodes[: _council_size(len(nodes), plan.replicas)], shards, nodes),
+        starts_with_foreign_keys=True,
     )
 
 

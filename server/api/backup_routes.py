@@ -13,7 +13,7 @@ from quorlite.protocol.answers.data import Written
 from quorlite.protocol.errors import NotFound
 from quorlite.protocol.messages import RaiseClock
 from quorlite.protocol.operations import Sql
-from quorlite.query.export.stored_tables import backup_page, facts_of
+from quorlite.query.export.stored_tables import backup_page, manifest_of
 from quorlite.query.parse.statement import restoring
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
@@ -37,12 +37,7 @@ async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
         *[cluster.reads.item(sequence_item(r), version) for r in relations]
     )
     written = await cluster.reservations.written()
-    return Manifest(
-        cluster=catalog.cluster,
-        version=version,
-        definitions=[definition.sql for definition in schema.definitions],
-        tables=[facts_of(*table, written, catalog) for table in zip(relations, marks, strict=True)],
-    )
+    return manifest_of(schema, marks, written, catalog, version)
 
 
 async def backup_rows(node: Coordinator, request: RouteInput) -> object:

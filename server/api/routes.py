@@ -6,6 +6,7 @@ from quorlite.server.api import (
     data_routes,
     monitoring_routes,
     partition_routes,
+    setting_routes,
     verify_routes,
     watch_routes,
 )
@@ -15,6 +16,7 @@ ROUTES = (
     *data_routes.ROUTES,
     *watch_routes.ROUTES,
     *cluster_routes.ROUTES,
+    *setting_routes.ROUTES,
     *verify_routes.ROUTES,
     *backup_routes.ROUTES,
     *partition_routes.ROUTES,

@@ -143,11 +143,11 @@ function drawOffline(failure) {
 function drawStatus(status) {
   const tone = !status.can_commit ? "bad" : status.problems.length ? "warning" : "good";
   const part = (text, place) => (place % 2 ? html("code", {}, text) : text);
-  const problems = status.problems.map((text) =>
+  const remarks = [...status.problems, ...status.notices].map((text) =>
     html("li", { "data-key": text }, text.split(/`([^`]+)`/).map(part)),
   );
   byId("health").className = `notice ${tone}`;
-  refresh("health", html("b", {}, status.summary), problems.length > 0 && html("ul", {}, problems));
+  refresh("health", html("b", {}, status.summary), remarks.length > 0 && html("ul", {}, remarks));
   refresh("serving", html(`span.dot.${tone}`, { title: status.summary }), `via ${status.node}`);
   const moving = status.moving ? `, ${status.moving} on the move` : "";
   const layout = `${counted(status.shards, "shard")}, ${counted(status.replicas, "replica")} each`;

@@ -5,7 +5,7 @@ from typing import Literal
 
 from quorlite.nodes import sqlite
 from quorlite.protocol import limits
-from quorlite.protocol.answers.cluster import NodeStatus, Status
+from quorlite.protocol.answers.cluster import FOREIGN_KEYS_OFF, NodeStatus, Status
 from quorlite.protocol.catalog import Catalog
 from quorlite.query.schema.lock_names import LockNames
 from quorlite.replication.placement import Group, majority, sets_of
@@ -24,6 +24,7 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
     nodes = [_node_status(host, name, catalog) for name in names]
     margin, frail_tables = _margins(coordinator) if coordinator else (-1, [])
     losses = _losses(coordinator) if coordinator else []
+    foreign_keys = coordinator.schemas.latest.foreign_keys if coordinator else None
     status = Status(
         node=host.name,
         cluster=catalog.cluster if catalog else None,
@@ -41,6 +42,8 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         damaged=bool(losses),
         idempotency_seconds=host.config.limits.idempotency_seconds,
         placement=[list(replicas) for replicas in catalog.shards] if catalog else [],
+        foreign_keys=foreign_keys,
+        notices=[FOREIGN_KEYS_OFF] * (foreign_keys is False),
     )
     changing = status.changing or status.moving > 0
     has_spare = catalog is not None and len(catalog.staying) > catalog.replicas

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import quorlite
 from quorlite.cli.main import main
+from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.schema.view_tables import view_sql_in
 
@@ -101,15 +102,22 @@ def empty_db(small_node, cli):
 
 
 def clear(database):
-    listed = database.sql("SELECT type, name, sql FROM sqlite_master WHERE type <> 'index'").rows
+    query = "SELECT type, name, sql FROM sqlite_master WHERE type IN ('table', 'view')"
+    listed = database.sql(query).rows
     # A materialized view must go before its base table.
     for kind, name, sql in sorted(listed, key=lambda row: not view_sql_in(row[2])):
         if name not in ("kv", "sqlite_sequence"):
             dropped = "MATERIALIZED VIEW" if view_sql_in(sql) else kind
-            database.sql(f"DROP {dropped} {identifier(name)}")
+            drop = {"op": "sql", "sql": f"DROP {dropped} {identifier(name)}"}
+            database.atomic([drop | {"settings": {"foreign_keys": False}}])
     for (name,) in database.sql("SELECT name FROM sqlite_master WHERE type = 'index'").rows:
         database.sql(f"DROP INDEX {identifier(name)}")
     database.delete_range("")
+    settings = "SELECT * FROM pragma_user_version, pragma_application_id, pragma_foreign_keys"
+    if database.sql(settings).rows != [[0, 0, 1]]:
+        database.sql("PRAGMA user_version = 0")
+        database.sql("PRAGMA application_id = 0")
+        BackupCalls(database).set_foreign_keys(True)
 
 
 @pytest.fixture
@@ -129,6 +137,19 @@ def run(cli, empty_db, tmp_path, monkeypatch):
         return result.output
 
     return invoke
+
+
+@pytest.fixture
+def pipe(small_node, run):
+    """Runs a script in the shell, and gives all that it printed."""
+
+    def into_shell(script, *options, status=0):
+        arguments = ["--url", small_node.url, *options]
+        result = CliRunner(catch_exceptions=False).invoke(main.commands["shell"], arguments, script)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return into_shell
 
 
 @pytest.fixture

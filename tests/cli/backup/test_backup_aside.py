@@ -210,7 +210,7 @@ def test_a_format_2_backup_with_expired_rows(run, stored):
 def test_a_format_2_backup_that_names_missing_functions(run, stored):
     file = str(FIXTURES / "backup-2-sqlite-icu.db")
     refusal = run("import", file, status=1)
-    assert 'the index "in_turkish"' in refusal and "`quorlite restore`" in refusal
+    assert 'the table "by_name"' in refusal and "`quorlite restore`" in refusal
     assert "Restored 18 rows" in run("restore", file)
     for table in TABLES_WITH_MISSING_PARTS:
         assert stored(f"SELECT id, name FROM {table} ORDER BY id") == (

@@ -141,3 +141,21 @@ def test_directories_that_cannot_serve(salvage, run, tmp_path, small_node):
     assert "n3 cannot be read" in command("n1 n3", status=1)
     assert "Backed up 1 row" in command("n1")
     assert "out.db exists" in run("backup", "out.db", "--from-dir=n1", status=1)
+
+
+def test_a_salvage_keeps_triggers_and_settings(salvage, run, empty_db):
+    async def scenario(sim):
+        await sim["n1"].script(
+            "CREATE TABLE t (n)",
+            "CREATE TRIGGER t AFTER INSERT ON t BEGIN UPDATE t SET n = n + 1; END",
+            "INSERT INTO t VALUES (1)",
+            "PRAGMA user_version = 7",
+        )
+        await sim["n1"].post("/v1/cluster/set", foreign_keys=False)
+        await asyncio.sleep(2)
+
+    salvage(scenario, nodes=3)("n1")
+    run("restore", "out.db")
+    empty_db.sql("INSERT INTO t VALUES (10)")
+    assert empty_db.sql("SELECT * FROM t ORDER BY 1").rows == [[3], [11]]
+    assert empty_db.sql("SELECT * FROM pragma_user_version, pragma_foreign_keys").rows == [[7, 0]]

@@ -1,16 +1,13 @@
 """What `.schema` prints, and dumps of an export, piped to the shell of an empty cluster."""
 
-import shutil
 import sqlite3
-import subprocess
 import time
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
+from sqlite_dumps import iterdump, program
 
-from quorlite.cli.commands.shell import shell
 from quorlite.cli.transfer import lifetimes
 
 SCHEMA = """\
@@ -28,28 +25,6 @@ ROWS = """
 INSERT INTO sales VALUES (1, 1), (1, 2), (2, 1);
 INSERT INTO counted (note) VALUES ('a;' || char(13, 10) || 'select''s');
 """
-
-
-def iterdump(name):
-    with closing(sqlite3.connect(name)) as file:
-        return "\n".join(file.iterdump())
-
-
-def program(name, command=".dump"):
-    if not shutil.which("sqlite3"):
-        pytest.skip("The sqlite3 program is not installed.")
-    return subprocess.run(["sqlite3", name, command], capture_output=True, check=True).stdout
-
-
-@pytest.fixture
-def pipe(small_node, run):
-    def into_shell(script, *options, status=0):
-        arguments = ["--url", small_node.url, *options]
-        result = CliRunner().invoke(shell, arguments, script, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return into_shell
 
 
 @pytest.fixture
@@ -158,3 +133,36 @@ def test_a_dump_of_a_backup_is_sent_to_restore(pipe, run, empty_db, start_afresh
     start_afresh()
     assert "`quorlite restore`" in pipe(iterdump("out.db"), status=1)
     assert keys_in(empty_db) == {}
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["--autocommit"], marks=pytest.mark.long)])
+@pytest.mark.parametrize("dump", [iterdump, program])
+def test_a_dump_keeps_its_orphans_and_names_them(pipe, stored, dump, options):
+    with closing(sqlite3.connect("app.db")) as file:
+        file.executescript("""
+            CREATE TABLE p (id INTEGER PRIMARY KEY); INSERT INTO p VALUES (1);
+            CREATE TABLE c (p REFERENCES p ON DELETE SET NULL); INSERT INTO c VALUES (1), (2);
+        """)
+    assert pipe(dump("app.db"), *options).splitlines() == [
+        "Kept as they are: 1 orphan in c with no parent in p (rowid 2).",
+        "This will now run: ON DELETE SET NULL, from p to c (p).",
+    ]
+    assert stored("SELECT * FROM c ORDER BY 1") == "[[1], [2]]"
+
+
+@pytest.mark.parametrize(
+    "rest", ["INSERT INTO c VALUES (1, 5);", 'COMMIT; INSERT INTO "c" VALUES(1, 5);']
+)
+def test_a_script_that_is_no_dump_obeys_foreign_keys(pipe, rest):
+    script = """BEGIN TRANSACTION; CREATE TABLE c (id INTEGER PRIMARY KEY, p REFERENCES c);
+        INSERT INTO "c" VALUES(0, 0);"""
+    assert "FOREIGN KEY constraint failed" in pipe(script + rest, status=1)
+
+
+def test_rows_after_a_trigger_fire_it_though_the_script_looks_like_a_dump(pipe, stored):
+    pipe("""
+        CREATE TABLE 'own_data'(a); CREATE TABLE t (a);
+        CREATE TRIGGER copy AFTER INSERT ON t BEGIN INSERT INTO own_data VALUES (new.a); END;
+        INSERT INTO t VALUES (1);
+    """)
+    assert stored("SELECT * FROM own_data") == "[[1]]"

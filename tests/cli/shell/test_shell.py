@@ -143,7 +143,7 @@ def test_a_script_as_windows_saves_it(run):
         ("get no/such/key", 'line 1: There is no key "no/such/key".'),
         (
             "INSERT INTO sqlite_schema(type,name,tbl_name,rootpage,sql)"
-            "VALUES('table','f','f',0,'CREATE VIRTUAL TABLE f using fts5(x)');",
+            "VALUES('table','f','f',0,'CREATE VIRTUAL TABLE f using unknown(x)');",
             "line 1: CREATE VIRTUAL TABLE is not supported",
         ),
     ],

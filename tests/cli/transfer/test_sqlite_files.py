@@ -69,18 +69,18 @@ def test_a_database_goes_in_and_out_unchanged(run, empty_db, stored, start_afres
 def test_what_cannot_come_is_named_first(run, stored):
     name = make("""
         CREATE TABLE notes (body); INSERT INTO notes VALUES ('kept');
-        CREATE TRIGGER notes AFTER INSERT ON notes BEGIN SELECT 1; END;
+        CREATE TRIGGER notes AFTER INSERT ON notes BEGIN DELETE FROM kv; END;
         CREATE VIRTUAL TABLE search USING fts5(body);
-        CREATE VIEW found AS SELECT * FROM search;
-        CREATE INDEX sorted ON notes (body COLLATE mine);
+        CREATE VIEW found AS SELECT * FROM search('word');
         CREATE TABLE kv (k, v);
+        CREATE INDEX sorted ON kv (v);
     """)
     names = ['trigger "notes"', 'table "search"', 'view "found"', 'index "sorted"', 'table "kv"']
     refusal = run("import", name, status=1)
     assert stored("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'") == "[['kv']]"
     output = run("import", name, "--skip-unsupported")
     assert all(what in refusal and what in output for what in names)
-    assert "1 row into 1 table" in output
+    assert "1 row into 2 tables" in output
     assert stored("SELECT * FROM notes") == "[['kept']]"
 
 
@@ -107,9 +107,9 @@ def test_a_file_of_another_sqlite_imports(run, stored):
         CREATE TABLE checked (a CHECK (lower(a, 'tr_TR') = a));
         CREATE VIRTUAL TABLE `some boxes` USING rtree(id, low, high);
     """)
-    output = run("import", name, "--skip-unsupported")
-    assert all(f'"{what}"' in output for what in ("in_turkish", "checked", "some boxes"))
-    assert "1 row into 1 table" in output
+    output = run("import", name)
+    assert all(what in output for what in ("in_turkish", "checked", "some boxes"))
+    assert "1 row into 3 tables" in output
     assert stored("SELECT _rowid_, n FROM new") == "[[7, 1000]]"
 
 

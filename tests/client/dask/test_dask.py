@@ -300,3 +300,19 @@ def test_a_retry_with_other_rows_fails_and_stops_all_later_attempts(writing, mon
         with pytest.raises(quorlite.Cancelled, match="writes no more"):
             write.apply(ROWS, number)
     assert written() == ROWS[:3]
+
+
+def test_rows_that_refer_to_each_other_may_be_in_any_partition(dask, open_job, db, monkeypatch):
+    import pandas
+
+    monkeypatch.setattr(_job_writes, "BATCH_ROWS", 2)
+    name = f"t_{secrets.token_hex(6)}"
+    db.sql(f"CREATE TABLE {name} (id INTEGER PRIMARY KEY, boss INTEGER REFERENCES {name})")
+    rows = [[1, 7], [2, 3], [3, 4], [4, 2], [5, None], [6, 5], [7, 6]]
+    frame = dask.dataframe.from_pandas(pandas.DataFrame(rows, columns=["id", "boss"]), 3)
+    with open_job() as job:
+        assert job.write_table(frame, name) == 7
+        with pytest.raises(quorlite.ConstraintViolation, match="FOREIGN KEY"):
+            job.write_table(frame.assign(id=frame.id + 10, boss=99), name)
+    assert db.sql(f"SELECT * FROM {name} ORDER BY id").rows == rows
+    db.sql(f"DROP TABLE {name}")

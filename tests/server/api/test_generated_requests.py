@@ -59,7 +59,8 @@ def test_requests_made_from_the_document(cluster, document, route):
     modes = schemathesis.GenerationMode
     cases = operation.as_strategy(modes.NEGATIVE)
     # A valid one would move shards under the other tests, which would rightly see a 503.
-    if route.path != "/v1/cluster/replicas":
+    # Or it would turn their foreign keys off.
+    if route.path not in ("/v1/cluster/replicas", "/v1/cluster/set"):
         cases = operation.as_strategy(modes.POSITIVE) | cases
 
     @hypothesis.seed(EFFORT)

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import quorlite
+from quorlite.cli.transfer.backup_calls import BackupCalls
 
 MARKUP = "<img src=x onerror=console.log(1)>"
 
@@ -135,3 +136,12 @@ def test_no_view_is_wider_than_its_window(page, cluster, db, name, press, width)
         check()
     assert waiter.result() == 2
     db.sql(f"DROP TABLE {long}")
+
+
+@pytest.mark.long
+def test_foreign_keys_that_are_off_are_a_notice_and_no_fault(page):
+    with quorlite.local_cluster(nodes=1) as cluster, quorlite.connect(cluster.url) as db:
+        BackupCalls(db).set_foreign_keys(False)
+        page.goto(cluster.url)
+        expect(page.locator("#health code")).to_have_text("quorlite cluster set foreign_keys on")
+        expect(page.locator("#health")).to_have_class("notice good")

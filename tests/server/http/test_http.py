@@ -244,6 +244,7 @@ def test_answers_have_the_documented_shapes(call):
     shaped("post", "/v1/partitions", at, select)
     shaped("post", "/v1/partitions/rows", at + "&shards=0,1", select)
     shaped("post", "/v1/sql", body={"sql": "DROP TABLE shape"})
+    shaped("post", "/v1/cluster/set", body={"foreign_keys": True})
     shaped("post", "/v1/verify/pages", body={"node": "n1"})
     shaped("post", "/v1/verify/rows", body={})
     shaped("get", "/v1/verify/damage")
