@@ -18,6 +18,8 @@ from quorlite.cli.importer.virtual_tables import VirtualTable, is_virtual
 from quorlite.cli.transfer.lifetimes import Lifetime, exported_table_in
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, REFUSALS, asking, reason_for
 from quorlite.cli.transfer.tables import SchemaObject, definitions_in, free_rowid_name, identifiers
+from quorlite.nodes.sqlite import DISABLED
+from quorlite.query.parse.definition_text import TableText, names_in
 from quorlite.query.parse.tokens import find, folded, source_text, tokenize
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.rebuild.findings import disabled_parts
@@ -184,6 +186,8 @@ class SqliteSource:
             return False
         self.definitions.append(definition._replace(sql=sql))
         self.notices += disabled_parts(Definition(*self.definitions[-1]))
+        if sql != definition.sql and definition.kind == "table":
+            self.unsupported += _lost_stored_columns(definition.name, sql)
         return True
 
     def _why_unsupported(self, definition: SchemaObject) -> str | None:
@@ -208,6 +212,14 @@ class SqliteSource:
         self.unsupported.append(f"the {definition.kind} {quoted(definition.name)} ({reason})")
         if definition.kind in ("table", "view"):
             self._adaptation.left_out.add(folded(definition.name))
+
+
+def _lost_stored_columns(table: str, sql: str) -> Iterator[str]:
+    """Name the disabled generated columns whose values the file has, and a cluster would not."""
+    for clause in TableText(sql).of_kind("AS"):
+        if clause.tokens[-1].word == "STORED" and DISABLED in names_in(clause.operand):
+            column = quoted(clause.column or "")
+            yield f"the values of the column {column} of {quoted(table)} (they cannot be computed)"
 
 
 class BrokenRow(Exception):

@@ -252,3 +252,12 @@ def test_a_module_that_is_not_known_leaves_its_tables(run, stored):
     output = run("import", "app.db", "--skip-unsupported")
     assert 'Leaving out the trigger "copy" (it uses "v", which is left out)' in output
     assert stored("INSERT INTO t SELECT a FROM v_chunks RETURNING a") == "[[1]]"
+
+
+def test_stored_values_that_cannot_be_computed_are_not_dropped_unasked(run, stored):
+    make("CREATE TABLE t (a, b AS (mine(a)) STORED, c AS (mine(a))); INSERT INTO t VALUES (1)")
+    refusal = run("import", "app.db", status=1)
+    assert 'column "b" of "t"' in refusal
+    assert '"c"' not in refusal
+    run("import", "app.db", "--skip-unsupported")
+    assert stored("SELECT a FROM t") == "[[1]]"
