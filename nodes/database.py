@@ -127,7 +127,8 @@ class Database:
             remember(self.connection, name, fact, "spare_facts")
 
     def forget(self, name: str) -> None:
-        self.execute("DELETE FROM facts WHERE name = ?", (name,))
+        for table in ("facts", "spare_facts"):
+            self.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
 
     def after_sync(self, callback: Callable[[], None], spare: bool = False) -> None:
         """Call back once every change made so far is on disk. Never, if the disk fails.

@@ -12,7 +12,7 @@ ceiling it had granted, and its grants of those do not count.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from quorlite.nodes.database import Database, recall_all
+from quorlite.nodes.database import Database, recall_all, remember
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.messages import (
@@ -33,6 +33,9 @@ _FACT_PREFIX = "counter_"
 EXACT_GRANTS = 32
 # After those, the ceiling goes this far ahead. A crash can skip as many ids.
 HEADROOM_IDS = 1000
+# A copy on another page runs this far ahead, so that it seldom needs writing. It stands in if
+# damage takes the counter from a member that is the whole council.
+SPARE_IDS = 10_000
 # A burst ends once its counter has been idle for this long.
 IDLE_SECONDS = 0.1
 
@@ -55,6 +58,7 @@ class _Counter:
     # Ids up to here may have been granted before this run.
     doubt: int = 0
     ceiling: int = 0
+    spare: int = 0
     # This counts the raises of the ceiling that have yet to reach the disk.
     syncs_awaited: int = 0
     # The latest request that moved the mark. Its node has every id from `floor` up to the mark.
@@ -79,6 +83,9 @@ class Counters:
             number: _Counter(state.written, state.mark, state.doubt)
             for number, state in stored_counters(database).items()
         }
+        # A database that has just been mended has no spare copies.
+        for number, counter in self._counters.items():
+            self._store(number, counter)
         dispatcher.handle(ReserveIds, self._reserve)
         dispatcher.handle(ReturnIds, self._take_back)
         dispatcher.handle(RaiseCounter, self._raise)
@@ -131,7 +138,11 @@ class Counters:
 
     def _store(self, number: int, counter: _Counter) -> None:
         state = CounterState(counter.written, counter.mark, max(counter.doubt, counter.ceiling))
-        self._database.remember(f"{_FACT_PREFIX}{number}", state)
+        self._database.remember(name := f"{_FACT_PREFIX}{number}", state)
+        if (highest := max(state.mark, state.doubt)) > counter.spare:
+            counter.spare = min(highest + SPARE_IDS, limits.HIGHEST_ID)
+            spare = CounterState(state.written, state.written, counter.spare)
+            remember(self._database.connection, name, spare, "spare_facts")
 
     def _reserve(self, request: ReserveIds, call: Call) -> None:
         number, counter = request.counter, self._counter(request.counter)

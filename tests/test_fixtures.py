@@ -32,8 +32,11 @@ def check_contents(db):
     assert db.sql("SELECT rowid, * FROM events WHERE kind = 'stop'").rows == [[2, "STOP", 0.5]]
     with pytest.raises(quorlite.ConstraintViolation, match=r"people\.email"):
         db.sql("INSERT INTO people (email) VALUES ('a@example.org')")
-    assert db.sql("INSERT INTO people (email) VALUES ('c')").last_insert_id > 3
-    assert db.sql("INSERT INTO events VALUES ('new', 1)").last_insert_id > 2
+    # Each fixture's nodes had reserved a block of 1,000 ids beyond those of their first insert.
+    [[reserved]] = db.sql("SELECT seq FROM sqlite_sequence WHERE name = 'people'").rows
+    assert reserved > 1000
+    assert db.sql("INSERT INTO people (email) VALUES ('c')").last_insert_id == reserved + 1
+    assert db.sql("INSERT INTO events VALUES ('new', 1)").last_insert_id > 1000
     manifest = BackupCalls(db).manifest(db.put("undecided", "no longer locked"))
     [events] = [table for table in manifest.tables if table.name == "events"]
     assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
