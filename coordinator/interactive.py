@@ -197,6 +197,8 @@ class InteractiveTransactions:
                 pass
         if opened:
             self._end(token, TransactionExpired("The transaction was rolled back by request."))
+            if isinstance(opened.txn, Transaction):
+                await opened.txn.ids.wait_until_given_back()
             return
         if token not in self._rolled_back:
             raise self._unknown(token)

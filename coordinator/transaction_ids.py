@@ -113,6 +113,12 @@ class TransactionIds:
         for counter in () if self.may_be_committed else self._held:
             self._give_back(counter, 0)
 
+    async def wait_until_given_back(self) -> None:
+        """Wait a moment for `end` to take effect, so that the next insert leaves no gap."""
+        # A request for no ids is answered after all that this node has sent before it.
+        if answers := [self._ask(counter, 0, 0) for counter in self._held | self._reserved_by_hand]:
+            await asyncio.wait(answers, timeout=limits.STRAGGLER_SECONDS)
+
     def _ask(self, counter: int, floor: int, count: int) -> asyncio.Future[Unavailable | None]:
         answer: asyncio.Future[Unavailable | None] = self._cluster.supervisor.loop.create_future()
 

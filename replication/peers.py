@@ -30,6 +30,7 @@ class Replies(Generic[Answer]):
     def __init__(self) -> None:
         self.answers: dict[str, Answer] = {}
         self.refusals: dict[str, Refusal] = {}
+        self.on_late: Callable[[str, Answer], None] | None = None
 
     def refusing(self, reason: Reason) -> list[str]:
         return [node for node, refusal in self.refusals.items() if refusal.reason is reason]
@@ -159,6 +160,8 @@ class Peers:
                 ask_spares()
             else:
                 result.answers[node] = answer
+                if result.on_late:
+                    result.on_late(node, answer)
             if over.done():
                 return
             if len(result.answers) + len(result.refusals) == len(requests):

@@ -128,15 +128,35 @@ class Reservations:
         while True:
             await failover.reach()
             request = ReserveIds(next(self._request_ids), counter, floor, count)
+            # With this number, a notice that undoes the request cannot undo a later one too.
+            undoing = next(self._request_ids)
             result = await peers.poll(
                 dict.fromkeys(self._council, request), self._groups, partial(self._agrees, floor)
             )
             if agreed := self._agreement(floor, result.answers):
+                result.on_late = partial(self._hold_back, request, undoing, agreed[0])
+                for member, answer in result.answers.items():
+                    result.on_late(member, answer)
                 return agreed
             tries += 1
-            floor = self._next_floor(request, result.answers)
+            floor = self._next_floor(request, undoing, result.answers)
             if tries > QUICK_TRIES or not has_majority(self._council, result.answers):
                 await failover.pause()
+
+    def _hold_back(
+        self, request: ReserveIds, undoing: TxnId, mark: int, member: str, answer: Reserved
+    ) -> None:
+        """Undo the grant of a member that is ahead of an idle majority, which then catches up.
+
+        That happens when ids that were given back reach a member after the next request.
+        """
+        state = answer.before
+        if state.written == mark and state.mark > max(mark, request.floor):
+            self._undo(request, undoing, member, state.mark)
+
+    def _undo(self, request: ReserveIds, undoing: TxnId, member: str, mark: int) -> None:
+        last = min(max(mark, request.floor) + request.count, limits.HIGHEST_ID)
+        self._peers.tell([member], ReturnIds(undoing, request.counter, mark + 1, last))
 
     def _agrees(self, floor: int, answers: Mapping[str, Reserved]) -> bool:
         return self._agreement(floor, answers) is not None
@@ -152,7 +172,9 @@ class Reservations:
                 return max(marks.values()), start
         return None
 
-    def _next_floor(self, failed: ReserveIds, answers: Mapping[str, Reserved]) -> int:
+    def _next_floor(
+        self, failed: ReserveIds, undoing: TxnId, answers: Mapping[str, Reserved]
+    ) -> int:
         """Return the floor for another try, after the members have granted different ids."""
         states = {member: answer.before for member, answer in answers.items()}
         starts = {m: max(state.mark, state.doubt, failed.floor) for m, state in states.items()}
@@ -162,9 +184,7 @@ class Reservations:
             skipped = self._random.randint(1, MOST_SKIPPED) * failed.count
             return min(max(starts.values()) + skipped, limits.HIGHEST_ID)
         for member, state in states.items():
-            last = min(max(state.mark, failed.floor) + failed.count, limits.HIGHEST_ID)
-            notice = ReturnIds(next(self._request_ids), failed.counter, state.mark + 1, last)
-            self._peers.tell([member], notice)
+            self._undo(failed, undoing, member, state.mark)
         # Some member has missed a commit or has crashed. Skip no more than a majority needs.
         for floor in sorted(starts.values()):
             if has_majority(self._council, [m for m, start in starts.items() if start <= floor]):

@@ -117,6 +117,13 @@ class TestFromSqlite340:
             "SELECT id FROM s WHERE tok = 'b' ORDER BY id",
         )
 
+    def test_automatic_ids_start_above_the_rows_even_one_deleted_since(self, old):
+        [[highest]] = old.rows("SELECT max(id) FROM stream")
+        with old.db.transaction() as txn:
+            txn.sql(f"DELETE FROM stream WHERE id = {highest}")
+            assert txn.sql("INSERT INTO stream (note) VALUES ('new')").last_insert_id == highest + 1
+            txn.rollback()
+
     def test_its_tables_come_to_be_searched_by_their_indexes(self, old):
         for condition in ("id > 3", "note > 'Note 5'"):
             query = f"SELECT id FROM stream WHERE {condition} ORDER BY {condition.split()[0]}"

@@ -5,9 +5,11 @@ from collections import Counter
 from itertools import cycle, islice
 
 import pytest
+from damage_scenes import spoil
+from spoiling import zero
 
 from quorlite.protocol.errors import Unavailable
-from quorlite.protocol.messages import LockKeys, Prepare, Reserved, ReserveIds
+from quorlite.protocol.messages import LockKeys, Prepare, Reserved, ReserveIds, ReturnIds
 from quorlite.replication.counters import EXACT_GRANTS, HEADROOM_IDS, stored_counters
 from support import simulated, sql, still_waiting
 
@@ -144,6 +146,36 @@ async def test_a_member_that_was_cut_off_goes_on_from_what_it_missed(sim):
     assert await in_turn(sim, 2, ["n3", "n2"]) == [41, 42]
 
 
+@simulated(nodes=3, shards=4)
+async def test_members_that_hear_late_of_a_rollback_leave_no_gap(sim):
+    await sim["n1"].sql(COUNTED)
+    for late, other, first in (("n2", "n3", 1), ("n3", "n2", 3)):
+        txn, hold = await sim["n1"].begin(sql(INSERT)), sim.hold(ReturnIds, "n1", late)
+        await txn.rollback()
+        assert await in_turn(sim, 2, [other]) == [first, first + 1]
+        sim.network.release(hold)
+
+
+@simulated(nodes=3, shards=4)
+async def test_members_that_are_wiped_in_turn_learn_the_counters(sim):
+    await sim["n1"].script(COUNTED, "INSERT INTO t VALUES (40, 0)", "DELETE FROM t")
+    for name in ("n1", "n2"):
+        epoch = sim.node("n3").membership.catalog.epoch
+        sim.crash(name)
+        sim.disks[name].durable = None
+        sim.start(name)
+        await sim.until(lambda old=epoch: all(moved(sim, n, sim.names, old) for n in sim.names))
+    sim.crash("n3")
+    assert await new_id(sim["n1"]) == 41
+
+
+@simulated(nodes=1, replicas=1, shards=4)
+async def test_a_lone_node_repeats_no_id_after_damage_to_its_counters(sim):
+    await sim["n1"].script(HIDDEN, INSERT, INSERT, INSERT)
+    await spoil(sim, zero("facts"), "n1")
+    assert await new_id(sim["n1"]) > 3
+
+
 @simulated(nodes=1, replicas=1, shards=4)
 async def test_a_new_council_takes_over_the_counters(sim):
     await sim["n1"].script(COUNTED, "INSERT INTO t VALUES (40, 0)", "DELETE FROM t")
@@ -154,10 +186,11 @@ async def test_a_new_council_takes_over_the_counters(sim):
     assert await new_id(sim["n2"]) == 41
 
 
-def moved(sim, name, members):
+def moved(sim, name, members, since_epoch=0):
     node = sim.processes[name].host.node
     catalog = node and node.takes_requests and node.membership.catalog
-    return catalog and not catalog.target and sorted(catalog.map.nodes) == members
+    is_new = catalog and catalog.epoch > since_epoch and not catalog.target
+    return is_new and not catalog.map.lost and sorted(catalog.map.nodes) == members
 
 
 @simulated(nodes=1, replicas=1, shards=4, history_seconds=1)

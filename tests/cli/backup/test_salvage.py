@@ -79,6 +79,18 @@ def test_a_salvage_is_one_snapshot(salvage, tmp_path, seed):
     }
 
 
+def test_a_salvage_keeps_the_highest_id_though_its_node_missed_the_row(salvage):
+    async def scenario(sim):
+        await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY AUTOINCREMENT)")
+        sim.crash("n3")
+        await sim["n1"].script("INSERT INTO t VALUES (1), (40)", "DELETE FROM t WHERE id = 40")
+        await sim.restart("n3")
+        await asyncio.sleep(2)
+
+    salvage(scenario, shards=4)("n3")
+    assert rows_in("out.db", "SELECT * FROM sqlite_sequence") == [["t", 40]]
+
+
 def test_what_no_directory_has_is_named(salvage):
     async def scenario(sim):
         await sim["n1"].atomic(*(put(account, 0) for account in ACCOUNTS))

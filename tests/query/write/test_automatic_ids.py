@@ -1,6 +1,5 @@
 """One client's automatic ids and `sqlite_sequence` are SQLite's, whichever nodes it uses."""
 
-import asyncio
 from contextlib import closing
 from itertools import cycle
 
@@ -119,8 +118,6 @@ async def compare(sim, script):
                     await both(txn.rows, statement)
                 judge.execute(step[-1])
                 await (txn.commit() if step[-1] == "COMMIT" else txn.rollback())
-                # A simulated client takes no time to reach the next node, as a real one does.
-                await asyncio.sleep(0.005)
             if judge.table_exists("main", "t") and step is not SEQUENCE:
                 await both(sim[name].rows, "SELECT rowid, v FROM t ORDER BY 1")
 
