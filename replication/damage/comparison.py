@@ -116,6 +116,8 @@ class RowHasher:
 
     async def _answer(self, request: HashRows, call: Call) -> None:
         store = self._store
+        # A pinned shard's first writes may still be in memory, and its rows would be left out.
+        store.flush()
         self._placement.learn(sorted(store.shards_written))
         shards = {shard for unit in self._placement.units_on(self._name) for shard in unit}
         complete = await self._catch_up.complete(sorted(shards), request.at)
