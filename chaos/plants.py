@@ -32,7 +32,6 @@ from quorlite.query.search import virtual_tables
 from quorlite.query.search.known_rows import ChangedRows
 from quorlite.query.write.enforcement import DeferredCheck
 from quorlite.replication import council, placement, ranges, reads
-from quorlite.replication.acceptor import Acceptor
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
 from quorlite.replication.counters import Counters
@@ -263,11 +262,14 @@ def pages_do_not_wait() -> list[Patch]:
 def ids_by_hand_ignored() -> list[Patch]:
     """A commit does not raise the counters of automatic ids past the ids that it writes."""
 
-    def accept(original: Any, self: Any, request: Any, call: Any) -> None:
-        with replaced(Counters, "note_written", lambda *_: None):
-            original(self, request, call)
+    def note_written(self: Any, ids: Any) -> None:
+        # Only `sqlite_sequence` hears of them.
+        for number, written in ids:
+            counter = self._counter(number)
+            counter.written = max(counter.written, written)
+            self._store(number, counter)
 
-    return [wrapped(Acceptor, "_accept", accept)]
+    return [replaced(Counters, "note_written", note_written)]
 
 
 def parents_not_locked() -> list[Patch]:

@@ -252,7 +252,7 @@ async def test_a_cancelled_statement_is_not_run_again(sim):
 
 
 @simulated(nodes=3)
-async def test_an_insert_into_a_dropped_table_leaves_no_block_of_ids(sim):
+async def test_an_insert_into_a_dropped_table_leaves_no_row_for_its_ids(sim):
     await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY)")
     await sim["n2"].sql("SELECT * FROM t")
     await sim["n1"].sql("DROP TABLE t")
