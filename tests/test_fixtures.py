@@ -14,7 +14,9 @@ from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.nodes import formats
 
 
-def check_contents(db):
+def check_contents(db, number):
+    # In format 2, a node reserved this many ids beyond those of its first insert.
+    block = 1000 * (number == 2)
     # This key has a short ttl.
     watch = db.watch("expiring")
     if item := db.get_item("expiring", as_of=watch.version):
@@ -32,11 +34,10 @@ def check_contents(db):
     assert db.sql("SELECT rowid, * FROM events WHERE kind = 'stop'").rows == [[2, "STOP", 0.5]]
     with pytest.raises(quorlite.ConstraintViolation, match=r"people\.email"):
         db.sql("INSERT INTO people (email) VALUES ('a@example.org')")
-    # Each fixture's nodes had reserved a block of 1,000 ids beyond those of their first insert.
-    [[reserved]] = db.sql("SELECT seq FROM sqlite_sequence WHERE name = 'people'").rows
-    assert reserved > 1000
-    assert db.sql("INSERT INTO people (email) VALUES ('c')").last_insert_id == reserved + 1
-    assert db.sql("INSERT INTO events VALUES ('new', 1)").last_insert_id > 1000
+    [[highest]] = db.sql("SELECT seq FROM sqlite_sequence WHERE name = 'people'").rows
+    assert highest >= 3 + block
+    assert db.sql("INSERT INTO people (email) VALUES ('c')").last_insert_id == highest + 1
+    assert db.sql("INSERT INTO events VALUES ('new', 1)").last_insert_id > 2 + block
     manifest = BackupCalls(db).manifest(db.put("undecided", "no longer locked"))
     [events] = [table for table in manifest.tables if table.name == "events"]
     assert (events.shard_key, events.nodes, events.replicas) == (["kind"], ["n2", "n3"], 2)
@@ -50,7 +51,7 @@ def test_every_storage_format_opens(tmp_path, number):
         quorlite.local_cluster(3, directory=tmp_path) as cluster,
         quorlite.connect(cluster.url) as db,
     ):
-        check_contents(db)
+        check_contents(db, number)
         if number == 2:
             assert db.status()["foreign_keys"] is False
         assert db.get_item("decided").version == versions["decided"]
@@ -67,7 +68,7 @@ def test_every_backup_format_restores(number):
         result = CliRunner(catch_exceptions=False).invoke(restore, arguments)
         assert "Left out 1 key that had expired" in result.output
         assert f"Restored {7 if number == 2 else 9} rows" in result.output
-        check_contents(db)
+        check_contents(db, number)
         if number == 2:
             assert db.status()["foreign_keys"] is False
         else:
@@ -92,7 +93,7 @@ def test_damage_from_before_the_upgrade_is_outvoted_before_it_is_served(tmp_path
         quorlite.local_cluster(3, directory=tmp_path) as cluster,
         quorlite.connect(cluster.urls[victim], discover=False) as db,
     ):
-        check_contents(db)
+        check_contents(db, 2)
         status = db.status()
         assert [node["name"] for node in status["nodes"] if node["mended"]] == [victim]
         assert "Acknowledged" not in str(status["problems"])

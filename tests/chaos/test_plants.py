@@ -36,7 +36,7 @@ CATCHES = {
     "short-span": ("predicates", "delay", 0),
     "unconfirmed-rows": ("predicates", "flapping one-way", 4),
     "pages-do-not-wait": ("predicates", "delay", 11),
-    "ids-by-hand-ignored": ("ids", "delay", 0),
+    "ids-by-hand-ignored": ("ids", "delay", 1),
     "parents-not-locked": ("families", "delay", 0),
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
