@@ -230,8 +230,6 @@ class InteractiveTransactions:
                 undone = failure
             else:
                 self._find(token)
-                if isinstance(opened.txn, Transaction):
-                    opened.txn.ids.reserve_written()
                 return outcome_at(PENDING, results).results
         raise undone
 
@@ -368,6 +366,8 @@ class InteractiveTransactions:
                 self._end(token, TransactionExpired("The transaction hit a bug in the node."))
                 raise
             if token in self._open:
+                if isinstance(opened.txn, Transaction):
+                    opened.txn.ids.reserve_tried()
                 seconds = self._cluster.limits.idle_transaction_seconds
                 opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
                 opened.idle_since = self._now()

@@ -376,7 +376,8 @@ class Transaction(BaseTransaction):
         An attempt that a lost node interrupts has written nothing, and is made again.
         """
         cluster, peers = self._cluster, self._cluster.peers
-        self.ids.give_back_unused()
+        if versions:
+            self.ids.give_back_unwritten()
         proposal, writes = await self._proposal(versions), any(versions)
         proposal.ids = self.ids.written.items()
         groups = dict.fromkeys(group for units in proposal.slices for group, _ in units)

@@ -3,9 +3,14 @@
 An id is used only by the statement that reserved it, or by those that run along with that one: the
 inserts that follow it in a request, or the members of a convoy. The rest are then given back. One
 that was kept for a later request could be below an id that another transaction has since committed.
+
+An id that the transaction has tried stays locked even if no row keeps it, as after an upsert or a
+ROLLBACK TO. Another insert would wait for that lock, so such an id is kept until the end. It is
+used after all if a later reservation follows it directly, and no commit has passed it.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -13,7 +18,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.items import Item
-from quorlite.replication.reservations import Wish
+from quorlite.replication.reservations import Grant, Wish
 
 # A statement reserves no more than this for those that follow it.
 MOST_IDS_AHEAD = 10_000
@@ -47,13 +52,20 @@ class TransactionIds:
         self._held: dict[int, range] = {}
         # For each counter that has been asked since ids were last given back, its answer.
         self._asked: dict[int, asyncio.Future[Unavailable | None]] = {}
-        # The id that `reserve_written` last reserved under each counter.
+        # The highest id that it has tried under each counter, whatever became of the row.
+        self._tried: dict[int, int] = {}
+        # The id that `reserve_tried` last reserved under each counter.
         self._reserved_by_hand: dict[int, int] = {}
+        # This many requests for ids of each counter have yet to be answered.
+        self._awaited: Counter[int] = Counter()
         self._ended = False
 
     def note_written(self, counter: int, highest: int) -> None:
         if highest > self.written.get(counter, 0):
             self.written = {**self.written, counter: highest}
+
+    def note_tried(self, counter: int, highest: int) -> None:
+        self._tried[counter] = max(highest, self._tried.get(counter, 0))
 
     def ask_ahead(self, wanted: Iterable[IdsWanted]) -> None:
         """Begin to reserve the ids of several statements, without waiting for them."""
@@ -75,7 +87,7 @@ class TransactionIds:
                 return ids
         if past + count > limits.HIGHEST_ID:
             return _NONE
-        self._give_back(counter, self.written.get(counter, 0))
+        self._give_back(counter, self._kept(counter))
         ahead = min(count * self.statements_ahead, MOST_IDS_AHEAD)
         self._asked[counter] = self._ask(counter, past, count + ahead)
         return await self._granted(counter, floor)
@@ -89,12 +101,13 @@ class TransactionIds:
         self._renewed[counter] = await self._cluster.council.snapshot()
         self._asked.pop(counter, None)
 
-    def reserve_written(self) -> None:
+    def reserve_tried(self) -> None:
         """Reserve the ids that were given by hand, without waiting, as the transaction stays open.
 
         Otherwise another insert could be granted one of them, and would wait for its lock.
         """
-        for counter, highest in self.written.items():
+        for counter in {**self.written, **self._tried}:
+            highest = self._kept(counter)
             reserved = self._reserved_by_hand.get(counter), self._held.get(counter, _NONE).stop - 1
             # Others may follow it even if it is rolled back, so it must leave them room.
             if highest not in reserved and highest < limits.HIGHEST_ID // 2:
@@ -102,10 +115,15 @@ class TransactionIds:
                 self._ask(counter, highest, 0)
 
     def give_back_unused(self) -> None:
-        """Give back the ids above those written. A later statement reserves its own."""
+        """Give back the ids above those tried. A later statement reserves its own."""
         self._asked.clear()
         for counter in self._held:
-            self._give_back(counter, self.written.get(counter, 0))
+            self._give_back(counter, self._kept(counter))
+
+    def give_back_unwritten(self) -> None:
+        """Give back the ids above those written, as the transaction is about to commit."""
+        self._tried.clear()
+        self.give_back_unused()
 
     def end(self) -> None:
         """Give back every id, unless the transaction may have committed."""
@@ -121,18 +139,22 @@ class TransactionIds:
 
     def _ask(self, counter: int, floor: int, count: int) -> asyncio.Future[Unavailable | None]:
         answer: asyncio.Future[Unavailable | None] = self._cluster.supervisor.loop.create_future()
+        may_grant = bool(floor or count)
+        self._awaited[counter] += may_grant
 
-        def deliver(ids: range | Unavailable) -> None:
-            if isinstance(ids, range) and ids:
-                held = self._held.get(counter)
-                start = held.start if held and held.stop == ids.start else ids.start
+        def deliver(grant: Grant | Unavailable) -> None:
+            self._awaited[counter] -= may_grant
+            if isinstance(grant, Grant) and (ids := grant.ids):
+                held, start = self._held.get(counter), ids.start
+                if held and held.stop == ids.start:
+                    start = min(start, max(held.start, grant.written + 1))
                 self._held[counter] = range(start, ids.stop)
-                if self._ended and not self.may_be_committed:
-                    self._give_back(counter, 0)
-                elif counter not in self._asked:
-                    self._give_back(counter, self.written.get(counter, 0))
+            if self._ended and not self.may_be_committed:
+                self._give_back(counter, 0)
+            elif counter not in self._asked:
+                self._give_back(counter, self._kept(counter))
             if not answer.done():
-                answer.set_result(None if isinstance(ids, range) else ids)
+                answer.set_result(None if isinstance(grant, Grant) else grant)
 
         self._cluster.reservations.reserve(counter, Wish(floor, count, deliver))
         return answer
@@ -143,7 +165,13 @@ class TransactionIds:
         held = self._held.get(counter, _NONE)
         return range(max(held.start, floor + 1), held.stop)
 
+    def _kept(self, counter: int) -> int:
+        return max(self.written.get(counter, 0), self._tried.get(counter, 0))
+
     def _give_back(self, counter: int, kept: int) -> None:
+        # Only the last ids granted can be taken back, so these go with those that are on the way.
+        if self._awaited[counter]:
+            return
         held = self._held.get(counter, _NONE)
         if unused := range(max(held.start, kept + 1), held.stop):
             self._held[counter] = range(held.start, unused.start)

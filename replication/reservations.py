@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Unavailable
@@ -33,14 +34,22 @@ MOST_SKIPPED = 4
 QUICK_TRIES = 6
 
 
+class Grant(NamedTuple):
+    """Answers a wish."""
+
+    # This ends with the ids that were wished for, or has fewer if the counter has run out.
+    ids: range
+    # No commit that was decided before the wish has written a higher id.
+    written: int
+
+
 @dataclass(slots=True)
 class Wish:
     """Asks for `count` consecutive ids above `floor`."""
 
     floor: int
     count: int
-    # This gets a range that ends with those ids, or has fewer if the counter has run out.
-    deliver: Callable[[range | Unavailable], None]
+    deliver: Callable[[Grant | Unavailable], None]
 
 
 class Reservations:
@@ -107,7 +116,7 @@ class Reservations:
             served.sort(key=lambda wish: -wish.floor)
             count = sum(wish.count for wish in served)
             try:
-                mark, start = await self._agree(counter, served[0].floor, count)
+                mark, start, written = await self._agree(counter, served[0].floor, count)
             except Unavailable as failure:
                 served, self._waiting[counter] = served + self._waiting[counter], []
                 for wish in served:
@@ -116,12 +125,15 @@ class Reservations:
             # The ids that a floor skips go to its wish, which can then give them back too.
             for wish in served:
                 start = min(start + wish.count, limits.HIGHEST_ID)
-                wish.deliver(range(mark + 1, start + 1))
+                wish.deliver(Grant(range(mark + 1, start + 1), written))
                 mark = start
         del self._waiting[counter]
 
-    async def _agree(self, counter: int, floor: int, count: int) -> tuple[int, int]:
-        """Have a majority grant the same ids. Return its mark, and the id that they follow."""
+    async def _agree(self, counter: int, floor: int, count: int) -> tuple[int, int, int]:
+        """Have a majority grant the same ids.
+
+        Return its mark, the id that they follow, and the highest that a commit has written.
+        """
         peers = self._peers
         failover = Failover(peers, self._groups, peers.deadline())
         tries = 0
@@ -137,7 +149,7 @@ class Reservations:
                 result.on_late = partial(self._hold_back, request, undoing, agreed[0])
                 for member, answer in result.answers.items():
                     result.on_late(member, answer)
-                return agreed
+                return *agreed, max(answer.before.written for answer in result.answers.values())
             tries += 1
             floor = self._next_floor(request, undoing, result.answers)
             if tries > QUICK_TRIES or not has_majority(self._council, result.answers):

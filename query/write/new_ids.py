@@ -113,6 +113,8 @@ class NewIds:
                 self._granted[table] = _numbered(drawn, followed, by_hand, ids)
                 changed |= lacks or self._granted[table] != list(drawn)
         self._renumberings += changed and not ran_short
+        for written in () if changed else tables.values():
+            self._note_tried(written)
         return changed
 
     async def drop_if_taken(self, written: Written, stored: Iterable[Values]) -> bool:
@@ -154,6 +156,12 @@ class NewIds:
         )
         highest = max((n for n in ids if n <= last or n in drawn), default=0)
         self._session.transaction.ids.note_written(relation.counter, highest)
+
+    def _note_tried(self, written: Written) -> None:
+        """Keep other inserts from being granted the ids that a run is about to lock."""
+        relation = written.relation
+        if relation.rowid_index and (ids := written.ids_tried + _new_ids(written)):
+            self._session.transaction.ids.note_tried(relation.counter, max(ids))
 
     async def _reserve(self, relation: Relation, number: int, past: int) -> range:
         table = relation.table.id

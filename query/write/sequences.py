@@ -24,7 +24,7 @@ from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.model import Relation, marker
 from quorlite.replication.counters import Counters
-from quorlite.replication.reservations import Wish
+from quorlite.replication.reservations import Grant, Wish
 
 # The rowids of materialized views need only be unique. All take blocks from this one counter.
 VIEW_COUNTER = 0
@@ -118,12 +118,12 @@ class Sequences:
         async with block.lock:
             if len(block.ids) < count:
                 sequence = await self._sequence_row(view)
-                granted: asyncio.Future[range] = self._cluster.supervisor.loop.create_future()
+                granted: asyncio.Future[Grant] = self._cluster.supervisor.loop.create_future()
                 wish = Wish(
                     recorded_floor(view, sequence), count + BLOCK_IDS, lambda r: fulfil(granted, r)
                 )
                 self._cluster.reservations.reserve(VIEW_COUNTER, wish)
-                block.ids = (await granted)[-wish.count :]
+                block.ids = (await granted).ids[-wish.count :]
             taken, block.ids = block.ids[:count], block.ids[count:]
             return taken
 

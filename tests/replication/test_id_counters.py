@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from itertools import cycle, islice
 
 import pytest
 from damage_scenes import spoil
 from spoiling import zero
 
-from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.errors import ConstraintViolation, Unavailable
 from quorlite.protocol.messages import LockKeys, Prepare, Reserved, ReserveIds, ReturnIds
 from quorlite.replication.counters import EXACT_GRANTS, HEADROOM_IDS, stored_counters
 from support import simulated, sql, still_waiting
@@ -71,6 +72,54 @@ async def test_an_insert_does_not_wait_for_an_open_transaction(sim, first):
     assert await asyncio.wait_for(in_turn(sim, 3), 0.5) == [2, 3, 4]
     assert (await txn.sql(INSERT))["last_insert_id"] == 5
     await txn.commit()
+
+
+UNIQUE = "CREATE TABLE t (id INTEGER PRIMARY KEY, v, u UNIQUE)"
+UNDONE = ["SAVEPOINT s", INSERT, "ROLLBACK TO s"]
+
+
+@simulated(nodes=3, shards=4)
+async def test_an_insert_does_not_wait_for_an_id_that_an_open_transaction_only_tried(sim):
+    await sim["n1"].script(UNIQUE, "INSERT INTO t (u) VALUES ('taken')")
+    for steps in (
+        UNDONE,
+        ["INSERT INTO t (u) VALUES ('taken')"],
+        ["INSERT OR IGNORE INTO t (u) VALUES ('taken')"],
+        ["INSERT INTO t (u) VALUES ('taken') ON CONFLICT DO UPDATE SET v = 1"],
+        ["INSERT INTO t (id, u) VALUES ({next}, 'taken')"],
+        ["INSERT OR FAIL INTO t (id, u) VALUES ({next}, NULL), ({next} + 1, 'taken')"],
+    ):
+        last, txn = await new_id(sim["n3"]), await sim["n1"].begin()
+        for step in steps:
+            with suppress(ConstraintViolation):
+                await txn.sql(step.format(next=last + 1))
+        await asyncio.sleep(0.005)
+        other = await asyncio.wait_for(new_id(sim["n2"]), 0.5)
+        assert (await txn.sql(INSERT))["last_insert_id"] > other > last
+        await txn.commit()
+
+
+@simulated(nodes=3, shards=4)
+async def test_a_kept_id_is_not_used_once_a_commit_has_passed_it(sim):
+    await sim["n1"].sql(UNIQUE)
+    txn = await sim["n1"].begin(*map(sql, UNDONE))
+    await txn.run(sql("INSERT INTO t (id) VALUES (9)"), sql("ROLLBACK TO s"))
+    await asyncio.sleep(0.005)
+    await sim["n2"].sql("INSERT INTO t (id) VALUES (5)")
+    assert (await txn.sql(INSERT))["last_insert_id"] == 6
+
+
+@simulated(nodes=3, shards=4)
+async def test_a_rollback_leaves_no_gap_while_an_id_given_by_hand_is_being_reserved(sim):
+    await sim["n1"].sql(COUNTED)
+    txn = await sim["n1"].begin(sql(INSERT))
+    await asyncio.sleep(0.005)
+    hold = sim.hold(Reserved, target="n1")
+    await txn.sql("INSERT INTO t VALUES (9, 0)")
+    await txn.rollback()
+    sim.network.release(hold)
+    await asyncio.sleep(0.005)
+    assert await new_id(sim["n2"]) == 1
 
 
 @pytest.mark.parametrize("held", [Reserved, Prepare, LockKeys])
