@@ -19,9 +19,11 @@ _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 _STORED_PRAGMA = re.compile(r"(?:user_version|application_id)\W*[=(]", re.IGNORECASE)
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+# SQLite ignores a transaction's name.
+_NAME = r"""(?!TO\b)[^\W\d][\w$]*|(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+|\[[^]]*]"""
 _CONTROL = re.compile(
     r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
-    r"(?: TRANSACTION)?( READ ONLY)?[ ;]*"
+    rf"(?: TRANSACTION(?: (?:{_NAME}))?)?( READ ONLY)?[ ;]*"
 )
 _SAVEPOINT = re.compile(
     r"SAVEPOINT|(?:RELEASE|ROLLBACK(?: TRANSACTION(?: .+)?)? TO)(?: SAVEPOINT)?"
