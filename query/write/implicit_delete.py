@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from quorlite.protocol.errors import ConstraintViolation
 from quorlite.query.analysis.links import Link, links_in
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.statement import Statement
@@ -34,12 +35,22 @@ async def delete_before_drop(
         raise unchosen_action("DROP TABLE", changing[0])
     may_wait = session.settings.defer_foreign_keys or all(link.key.deferred for link in in_use)
     if in_use and not (changing or may_wait):
-        raise violation()
+        raise _unchosen_check(in_use) if session.settings.foreign_keys is None else violation()
     if in_use:
         # The table's own triggers do not fire, though those of its children do.
         for trigger in session.schema.triggers_on.get(name, ()):
             await execute(f"DROP TRIGGER main.{quoted(trigger.name)}")
         await execute(f"DELETE FROM main.{quoted(table.name)}")
+
+
+def _unchosen_check(links: list[Link]) -> ConstraintViolation:
+    """Return SQLite's refusal with its remedy, for a program that never asked for enforcement."""
+    children = ", ".join(sorted({link.child.name for link in links}))
+    return ConstraintViolation(
+        f"{violation().message}: DROP TABLE would delete rows of {links[0].parent.name} that have "
+        f"children in {children}. This cluster enforces foreign keys by default. To rebuild or "
+        "drop the table and leave the children alone, first run PRAGMA foreign_keys = OFF."
+    )
 
 
 def _any_child(link: Link) -> str:

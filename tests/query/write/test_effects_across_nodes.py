@@ -64,6 +64,16 @@ async def test_a_node_learns_of_a_new_child_table_and_a_new_trigger(sim):
     assert (await sim["n2"].sql("DELETE FROM p WHERE id = ?", [1]))["changes"] == 1
 
 
+@simulated(nodes=3)
+async def test_a_refused_drop_names_the_pragma_unless_the_connection_has_chosen(sim):
+    await family(sim, "")
+    via = sim["n1"]
+    with pytest.raises(ConstraintViolation, match=r"^FOREIGN KEY .* in c\..*foreign_keys = OFF"):
+        await via.sql("DROP TABLE p")
+    with pytest.raises(ConstraintViolation, match=r"^FOREIGN KEY constraint failed$"):
+        await via.begin(sql("DROP TABLE p", settings=ON))
+
+
 @pytest.mark.parametrize("statement", ["REPLACE INTO p VALUES (1, 'new')", "DROP TABLE p"])
 @pytest.mark.parametrize("action", ["CASCADE", "SET NULL"])
 @simulated(nodes=3)
