@@ -89,7 +89,7 @@ class StatementRunner:
         """Give a scratch database what the statement may ask about its connection."""
         scratch.last_write = self._session.last_write
         if compiled.reads_schema:
-            scratch.pragmas = await self._commands().tables_of(compiled.statement)
+            scratch.pragmas = await self._commands().tables_of(compiled)
 
     async def _define(self, statement: Statement) -> Result:
         services = self._services

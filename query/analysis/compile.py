@@ -204,7 +204,9 @@ def compile_statement(
             name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables
         ),
         uses_sequences=SEQUENCE_TABLE in named
-        and any(r.autoincrement for r in schema.relations.values()),
+        and (
+            schema.keeps_sequence_table or any(r.autoincrement for r in schema.relations.values())
+        ),
         target=target,
         effects=effects,
         recursive=rules.recursive_triggers,

@@ -9,7 +9,7 @@ import msgspec
 
 from quorlite.protocol.errors import Unsupported
 from quorlite.protocol.messages import Progress
-from quorlite.query.analysis.compile import check, names_reached, perform
+from quorlite.query.analysis.compile import CompiledStatement, check, names_reached, perform
 from quorlite.query.commands.connection import change_setting
 from quorlite.query.commands.fixed_pragmas import (
     OwnFile,
@@ -22,6 +22,7 @@ from quorlite.query.commands.integrity import IntegrityCheck
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.commands import CONNECTION_PRAGMAS, STORED_PRAGMAS, Command
 from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.tokens import tokenize
 from quorlite.query.scratch.authorizer import READING_PRAGMAS
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.scratch.pragma_tables import PREFIX, PragmaAnswer, pragma_tables
@@ -67,9 +68,11 @@ class Commands:
         # VACUUM has nothing to do, since each node reuses its own free pages.
         return Result()
 
-    async def tables_of(self, statement: Statement) -> dict[str, PragmaAnswer]:
-        """Return the answers of the tables such as pragma_user_version that a statement names."""
-        named = names_reached(statement.tokens, self._session.schema)
+    async def tables_of(self, compiled: CompiledStatement) -> dict[str, PragmaAnswer]:
+        """Answer for the tables like pragma_user_version that a statement or its triggers name."""
+        triggers = (tokenize(trigger.sql) for trigger in compiled.effects.triggers)
+        texts, schema = (compiled.statement.tokens, *triggers), self._session.schema
+        named = {name for tokens in texts for name in names_reached(tokens, schema)}
         wanted = (name for name in pragma_tables() if PREFIX + name in named)
         return {name: await self._answer(name, None) for name in wanted}
 

@@ -393,6 +393,8 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     application_id: int = 0
     # This has the type and folded name of each temporary object. A committed schema has none.
     temporary: tuple[tuple[str, str], ...] = ()
+    # The last AUTOINCREMENT table has once been dropped, which leaves sqlite_sequence behind.
+    keeps_sequence_table: bool = False
 
     @classmethod
     def initial(cls, shards: int, foreign_keys: bool = True) -> "Schema":

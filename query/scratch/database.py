@@ -39,6 +39,11 @@ JOINED = 'temp."quorlite joined"'
 LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
 # This function of scratch databases gives its argument back, and fails if that is such a word.
 FIXED_TIME = "quorlite_fixed_time"
+# Only AUTOINCREMENT makes SQLite create sqlite_sequence.
+_CREATE_SEQUENCE_TABLE = (
+    'CREATE TABLE "quorlite numbered" (id INTEGER PRIMARY KEY AUTOINCREMENT);'
+    'DROP TABLE "quorlite numbered"'
+)
 
 
 class Purpose(Enum):
@@ -80,6 +85,7 @@ class ScratchDatabase(Worker):
         self.pragmas: Mapping[str, PragmaAnswer] = {}
         self._longest_value = longest_value
         self._definitions: Sequence[Definition] | None = None
+        self._keeps_sequence_table = False
         self._cleanups: dict[str, None] = {}
         self._deferred: list[Callable[[], None]] = []
         self._guarding = self._altering = self._on_loop = False
@@ -112,7 +118,6 @@ class ScratchDatabase(Worker):
         """Have the database emptied, and given this schema, before the next job runs."""
         self.schema = schema
         self._deferred, self._on_loop = [partial(self._adopt, schema)], False
-        self.pragmas = {}
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""
@@ -126,9 +131,14 @@ class ScratchDatabase(Worker):
             for definition in schema.definitions[len(self._definitions or ()) :]:
                 self.execute(definition.sql)
             self._definitions = schema.definitions
+        if schema.keeps_sequence_table and not self._keeps_sequence_table:
+            self.execute(_CREATE_SEQUENCE_TABLE)
+            self._keeps_sequence_table = True
 
     def can_adopt(self, schema: Schema) -> bool:
         """Say whether a schema only adds definitions to those that the database has."""
+        if self._keeps_sequence_table and not schema.keeps_sequence_table:
+            return False
         held = self._definitions or ()
         return held is schema.definitions or schema.definitions[: len(held)] == held
 
@@ -295,6 +305,7 @@ class ScratchPool:
         scratch = idle.pop() if idle else kind(purpose, self._workers, self._longest_value)
         assert isinstance(scratch, kind)
         scratch.start_over(schema)
+        scratch.pragmas = {}
         try:
             yield scratch
         except SQLITE_FAILURES as failure:

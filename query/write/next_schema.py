@@ -129,8 +129,17 @@ def _with_definitions(
             if (parent := relations.get(key.parent)) and key.parent != "kv":
                 table = replace(parent.table, revision=revision)
                 relations[key.parent] = replace(parent, table=table)
+    drops_last_sequence = not any(each.autoincrement for each in relations.values()) and any(
+        each.autoincrement and ("table", folded(each.name)) not in schema.temporary
+        for each in vanished
+    )
     return replace(
-        schema, revision=revision, definitions=definitions, relations=relations, views=views
+        schema,
+        revision=revision,
+        definitions=definitions,
+        relations=relations,
+        views=views,
+        keeps_sequence_table=schema.keeps_sequence_table or drops_last_sequence,
     )
 
 

@@ -30,6 +30,24 @@ async def test_every_pragma_has_sqlites_columns_and_its_table_agrees(sim):
 
 
 @simulated()
+async def test_a_pragmas_table_can_be_joined_to_stored_ones(sim):
+    judge, via = apsw.Connection(""), sim["n1"]
+    for statement in (
+        "PRAGMA user_version = 7",
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, a)",
+        "CREATE TABLE log (version)",
+        "CREATE VIEW v AS SELECT * FROM pragma_user_version",
+        "CREATE TRIGGER noted AFTER INSERT ON t BEGIN INSERT INTO log SELECT * FROM v; END",
+        "INSERT INTO t (a) SELECT count(*) FROM log",
+        "SELECT * FROM t, pragma_user_version",
+        "SELECT count(*), max(quick_check) FROM t, pragma_quick_check",
+        "UPDATE t SET a = user_version FROM pragma_user_version",
+        "SELECT * FROM t, v, log",
+    ):
+        assert await via.rows(statement) == list(map(list, judge.execute(statement))), statement
+
+
+@simulated()
 async def test_tuning_reports_what_is_true_and_a_change_of_meaning_is_refused(sim):
     for statement, rows in {
         "PRAGMA main.journal_mode = MEMORY": [["wal"]],

@@ -187,3 +187,21 @@ async def test_the_inserts_of_one_request_get_consecutive_ids(sim):
         given = "INSERT INTO t VALUES (?, ?)"
         await sim[name].atomic(*[sql(given, [None, next(values)]) for _ in range(size)])
     assert await sim["n1"].rows("SELECT count(*), sum(id = v + 1) FROM t") == [[61, 61]]
+
+
+@simulated()
+async def test_sqlite_sequence_outlives_the_last_table_that_used_it(sim):
+    via, listed = sim["n1"], "SELECT name FROM sqlite_master WHERE name = 'sqlite_sequence'"
+    create = "CREATE TABLE t (id INTEGER PRIMARY KEY AUTOINCREMENT)"
+    txn = await via.begin()
+    for statement in (create, "DROP TABLE t"):
+        await txn.sql(statement)
+    assert await txn.rows(listed) == [["sqlite_sequence"]]
+    await txn.rollback()
+    assert await via.rows(listed) == []
+
+    await via.script(create, "INSERT INTO t VALUES (5)", "DROP TABLE t")
+    await via.script("DELETE FROM sqlite_sequence", "INSERT INTO sqlite_sequence VALUES ('x', 9)")
+    assert await via.rows("SELECT * FROM sqlite_sequence") == []
+    await via.script(create, "INSERT INTO t DEFAULT VALUES")
+    assert await sim["n2"].rows("SELECT * FROM sqlite_sequence") == [["t", 1]]
