@@ -51,6 +51,8 @@ class Store:
         self.complete = stored_marks(database, "complete")
         self.horizon = stored_marks(database, "horizon")
         self.audited = stored_marks(database, "audited")
+        # Others collect on the strength of the marks that they are told, which a crash must keep.
+        self.audited_on_disk = dict(self.audited)
         self.losses = Losses(database)
         # Since this node started: the shards that it has had writes to, and how many by table.
         self.shards_written: set[int] = set()
@@ -221,7 +223,9 @@ class Store:
         self._raise("complete", self.complete, shards, version)
 
     def mark_audited(self, shards: Iterable[int], version: int) -> None:
-        self._raise("audited", self.audited, shards, version)
+        if marks := {shard: version for shard in shards if self.audited[shard] < version}:
+            self._raise("audited", self.audited, marks, version)
+            self._database.after_sync(lambda: self.audited_on_disk.update(marks), spare=True)
 
     def raise_horizon(self, shards: Iterable[int], version: int) -> None:
         self._raise("horizon", self.horizon, shards, version)

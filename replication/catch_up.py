@@ -126,7 +126,7 @@ class CatchUp:
                 has_acceptor_state=self._readiness.has_acceptor_state,
                 rows_copied=self._copier.rows_copied,
                 boot=self._boot,
-                audited=dict(self._store.audited),
+                audited=dict(self._store.audited_on_disk),
                 losses=damaged_rows.loss_report(self._store, limits.LISTED_LOSSES),
                 mended=self._damage.latest,
                 compared=self._database.recall(COMPARED, int) or 0,

@@ -21,6 +21,7 @@ from spoiling import zero, zero_leaf_with
 from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.protocol.catalog import MARKERS, SCHEMA
 from quorlite.protocol.errors import DataLost, SnapshotTooOld, Unavailable
+from quorlite.protocol.messages import AskProgress
 from support import MISSING, put, simulated
 
 
@@ -316,3 +317,18 @@ async def test_unique_values_and_views_follow_rows_that_are_put_back(sim, away_s
     assert await sim["n3"].rows("SELECT id FROM t WHERE u = 'x' ORDER BY id") == [[1], [2]]
     assert await sim["n3"].rows("SELECT * FROM v") == [[3]]
     assert "the row (3) of t" in str((await status(sim))["problems"])
+
+
+@simulated(shards=2)
+async def test_a_crash_never_takes_back_an_audit_that_was_reported(sim):
+    """Peers collect tombstones by it, and a second audit would then bring their rows back."""
+    version, shard = await sim["n1"].put("k", 1), sim.item("k").shard
+    while sim.node("n2").replica.store.audited[shard] < version:
+        await asyncio.sleep(0.0005)
+    reports = []
+    sim.node("n1").peers.links["n2"].call(AskProgress(), reports.append)
+    while not reports:
+        await asyncio.sleep(0.0005)
+    sim.crash("n2")
+    await sim.restart("n2")
+    assert sim.node("n2").replica.store.audited[shard] >= reports[0].audited.get(shard, 0)
