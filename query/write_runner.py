@@ -13,7 +13,6 @@ from quorlite.query.execute.fetch import RowFetcher
 from quorlite.query.execute.search_choice import SearchChoice, Searches
 from quorlite.query.execute.searcher import Searcher
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.parse.definition_text import names_in
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.results import Result
@@ -64,10 +63,9 @@ class WriteRunner:
     ) -> Result:
         """Run a write whose own rows come by key or in bulk, or raise `NeedsBulk`."""
         session, compiled, values = self.session, self.compiled, self.parameters.values
-        reads_a_view = not session.schema.views.keys().isdisjoint(
-            names_in(compiled.statement.tokens)
-        )
-        if reads_a_view and not compiled.writes_a_view:
+        if compiled.writes_a_view:
+            choice.check_bulk_will_do(NeedsBulk("it writes a view"))
+        elif compiled.views and compiled.shape.views != set():
             raise NeedsBulk("it reads a view in bulk")
         pool = self.services.pool
         with pool.borrow_kind(SearchDatabase, Purpose.TRIGGERS, session.schema) as database:

@@ -83,7 +83,7 @@ class _Analyzer:
         self._schema = schema
         self._text = self._own_text = text
         self._replaces = replaces
-        self._views_seen: set[str] = set()
+        self._views_seen = self.shape.views = set[str]()
         self._scopes: dict[Token, Scope] = {}
         self._selects: list[Scope] = []
         # These list each mention of what is not a stored table, and each name that a WITH defines.

@@ -78,8 +78,10 @@ def effects_of(
     for action, name, column in accesses.changed:
         if action == apsw.SQLITE_UPDATE:
             assigned.setdefault(name, set()).add(column)
-    every_trigger = (each for some in schema.triggers_on.values() for each in some)
-    triggers = [each for each in every_trigger if each.name in accesses.triggers]
+    # A view that is only read can have the name of a trigger.
+    changed = dict.fromkeys(name for _, name, _ in accesses.changed)
+    possible = (each for name in changed for each in schema.triggers_on.get(name, ()))
+    triggers = [each for each in possible if each.name in accesses.triggers]
     read, is_understood = _tables_read(triggers, schema)
     texts = [*(each.sql for each in triggers), *(schema.sql_of[name] for name in names)]
     words = _conflict_words(statement, texts)
@@ -151,6 +153,9 @@ def _linked(
 def changed_by_update(relation: Relation, assigned: set[str]) -> set[str]:
     """Return the declared columns whose values may change when these are set."""
     set_fields = {relation.by_name.get(column) for column in assigned}
+    # SQLite calls the rowid so, even if a column has that name.
+    if "rowid" in assigned and relation.rowid_slot is not None:
+        set_fields.add(relation.by_slot[relation.rowid_slot])
     return {
         name
         for name, each in relation.declared_names.items()

@@ -1,13 +1,14 @@
 """Ties a foreign key to the stored tables at its ends, to find parents and children."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count, product
-from math import prod
 
 from quorlite.nodes.computations import compute
 from quorlite.protocol.items import Computation, Item, Values
+from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.constants import compared_as
 from quorlite.query.parse.tokens import quoted, split, tokenize
@@ -17,6 +18,7 @@ from quorlite.query.schema.orderings import computation_of
 
 # A query looks for the children of this many parents, by so many of their columns.
 KEYS_AT_ONCE, MOST_COLUMNS = 4096, 3
+MOST_COMBINATIONS = 256
 LOCKING = "FOR UPDATE"
 
 
@@ -45,6 +47,7 @@ class Link:
     unique: Unique | None
     # This has the place among the foreign key's columns of each part of that key or constraint.
     order: tuple[int, ...]
+    collations: tuple[str, ...]
 
     @cached_property
     def in_child(self) -> Columns:
@@ -81,13 +84,8 @@ class Link:
     ) -> Iterator[tuple[str, list[SqlValue]]]:
         """Yield queries for whole stored rows, among which are all children of these parents."""
         names = ", ".join(quoted(field.name) for field in self.child.stored_fields)
-        for start in range(0, len(keys), KEYS_AT_ONCE):
-            lists = [
-                _padded(each) for each in zip(*keys[start : start + KEYS_AT_ONCE], strict=True)
-            ]
-            # An index would be searched for every combination.
-            while len(lists) > MOST_COLUMNS or prod(map(len, lists)) > 4 * KEYS_AT_ONCE:
-                lists.pop()
+        for batch in self._batches(keys):
+            lists = [_padded(each) for each in zip(*batch, strict=True)][:MOST_COLUMNS]
             numbers = count(1)
             tests = (
                 _tests(child, parent, ", ".join(f"?{next(numbers)}" for _ in values))
@@ -102,12 +100,35 @@ class Link:
             sql = f"{' UNION ALL '.join(arms)} {'' if is_shared else ending}"
             yield sql, [value for values in lists for value in values]
 
+    def among(self, rows: list[Values], keys: Iterable[Values]) -> list[Values]:
+        """Leave out the rows that a query for these parents found by mixing their columns."""
+        if len(self.order) == 1:
+            return rows
+        wanted = set(map(_roughly, keys))
+        return [row for row in rows if _roughly(self.in_child.of(row)) in wanted]
+
+    def _batches(self, keys: Sequence[Values]) -> Iterator[list[Values]]:
+        """Cut keys into batches. An index is searched for every combination of a batch's values."""
+        most = MOST_COMBINATIONS if self.is_indexed and len(self.order) > 1 else math.inf
+        batch: list[Values] = []
+        columns: list[set[SqlValue]] = [set() for _ in self.order[:MOST_COLUMNS]]
+        for key in sorted(keys, key=lambda key: list(map(encode, key))):
+            if len(batch) == KEYS_AT_ONCE or math.prod(map(len, columns)) > most:
+                yield batch
+                batch, columns = [], [set() for _ in columns]
+            batch.append(key)
+            for column, value in zip(columns, key, strict=False):
+                column.add(value)
+        yield from [batch] * bool(batch)
+
     @cached_property
     def orphans_query(self) -> str:
         """Return a query for the values that children have and no parent has."""
         columns = [f"+child.{quoted(field.name)}" for field in self.in_child.fields]
-        pairs = zip(self.in_parent.fields, columns, strict=True)
-        matches = " AND ".join(f"parent.{quoted(field.name)} = {column}" for field, column in pairs)
+        matches = " AND ".join(
+            f"parent.{quoted(self.in_parent.fields[place].name)} = {columns[place]} COLLATE {name}"
+            for place, name in zip(self.order, self.collations, strict=True)
+        )
         return (
             f"SELECT {', '.join(columns)} FROM main.{quoted(self.child.name)} AS child WHERE NOT "
             f"EXISTS (SELECT 1 FROM main.{quoted(self.parent.name)} AS parent WHERE {matches})"
@@ -152,7 +173,12 @@ def _linked(key: ForeignKey, schema: Schema) -> Link | None:
                 f and f.collation == c for f, c in zip(fields, collations, strict=True)
             )
             found.append(
-                (is_default, Link(key, schema.relations[key.child], parent, unique, order))
+                (
+                    is_default,
+                    Link(
+                        key, schema.relations[key.child], parent, unique, order, tuple(collations)
+                    ),
+                )
             )
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
@@ -166,6 +192,12 @@ def _unique_keys(table: Relation) -> Iterator[tuple[Unique | None, list[Field | 
             terms = split(tokenize(unique.terms))
             names = (term[0].name if len(term) == 1 else "" for term in terms)
             yield unique, list(map(table.declared_names.get, names)), list(unique.collations)
+
+
+def _roughly(values: Values) -> Values:
+    """Return what is the same for any values that some affinity or collation would match."""
+    numbers = (compared_as(value, "NUMERIC") for value in values)
+    return tuple(each.lower().rstrip() if isinstance(each, str) else each for each in numbers)
 
 
 def _padded(values: Sequence[SqlValue]) -> list[SqlValue]:

@@ -68,6 +68,8 @@ class Shape:
     recursions: list[Recursion] = field(default_factory=list)
     # These are the SELECTs of the statement's own text, without those of its views.
     scopes: list[Scope] = field(default_factory=list)
+    # It reads these views. None means that this could not be told.
+    views: set[str] | None = None
     # This is true if the statement has done all its reading before it changes a row.
     reads_first: bool = False
     # SQLite's authorizer is not told of the columns that USING and NATURAL compare.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from quorlite.query.parse.definition_text import TableText
-from quorlite.query.parse.tokens import Kind, Tokens, folded, split, words
+from quorlite.query.parse.tokens import Kind, Tokens, folded, split, walk, words
 from quorlite.query.schema.model import Relation, Schema
 
 NO_ACTION = "NO ACTION"
@@ -104,12 +104,15 @@ def _foreign_key(child: str, columns: tuple[str, ...], clause: Tokens) -> Foreig
 
 
 def _names(columns: Tokens) -> tuple[str, ...]:
-    return tuple(column[0].name for column in split(columns))
+    ungrouped = ([t for t in walk(column) if t.kind is not Kind.GROUP] for column in split(columns))
+    return tuple(column[0].name for column in ungrouped)
 
 
 @lru_cache(maxsize=4096)
 def primary_key_in(sql: str) -> tuple[str, ...]:
     """Return the folded names of the columns of a CREATE TABLE's primary key."""
-    for clause in TableText(sql).of_kind("PRIMARY"):
-        return _names(clause.operand) if clause.column is None else (clause.column,)
+    table = TableText(sql)
+    for clause in table.of_kind("PRIMARY"):
+        names = _names(clause.operand) if clause.column is None else (clause.column,)
+        return tuple(dict.fromkeys(names)) if "WITHOUT" in table.options else names
     return ()

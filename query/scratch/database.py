@@ -81,6 +81,8 @@ class ScratchDatabase(Worker):
         self.equipment: Any = None
         # These are the values of last_insert_rowid(), changes() and total_changes(), if known.
         self.last_write: tuple[int, int, int] | None = None
+        # While a write runs, this is the connection's own count of changes from before it.
+        self.changes_before_write: int | None = None
         # These answer for the tables such as pragma_user_version that the statement names.
         self.pragmas: Mapping[str, PragmaAnswer] = {}
         self._longest_value = longest_value
@@ -223,14 +225,24 @@ class ScratchDatabase(Worker):
         # Loading rows must fire nothing. Temporary triggers are not affected.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         connection.set_authorizer(self._authorize)
-        define(connection, "last_insert_rowid", lambda: self._of_last_write(0), 0)
+        define(connection, "last_insert_rowid", self._last_insert_rowid, 0)
         define(connection, "changes", lambda: self._of_last_write(1), 0)
-        define(connection, "total_changes", lambda: self._of_last_write(2), 0)
+        define(connection, "total_changes", self._total_changes, 0)
         # ALTER TABLE, which runs where statements are compiled, needs SQLite's pragma_quick_check.
         if self.purpose is not Purpose.COMPILE:
             replace_pragma_tables(connection, lambda: self.pragmas)
         define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
         define(connection, DISABLED, _disabled, deterministic=True)
+
+    def _last_insert_rowid(self) -> int:
+        own = self.changes_before_write is not None and self.connection.last_insert_rowid()
+        return own or self._of_last_write(0)
+
+    def _total_changes(self) -> int:
+        before = self.changes_before_write
+        return self._of_last_write(2) + (
+            0 if before is None else self.connection.total_changes() - before
+        )
 
     def _of_last_write(self, place: int) -> int:
         if self.last_write is None:

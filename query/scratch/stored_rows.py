@@ -140,6 +140,11 @@ class StoredRows:
             return ConstraintViolation(message.removeprefix(_CHECK_FAILED))
         if message.endswith(f"index '{IDENTITY_INDEX}'") and relation.uniques_in_key:
             return unique_failure(relation, relation.uniques_in_key[0])
+        if message.startswith("foreign key mismatch"):
+            return SqlError(
+                f"{message}: the statement meets rows of {relation.name} that break its "
+                "constraints. Mend or delete them first, under PRAGMA foreign_keys = OFF."
+            )
         if _NO_SUCH_TARGET in message:
             return ConstraintViolation(
                 f"UNIQUE constraint failed: the statement meets rows of {relation.name} that "

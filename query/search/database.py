@@ -36,6 +36,8 @@ WANTED = "quorlite_wanted"
 TRIGGERS_PREFIX = "quorlite search "
 # A run that has missed rows could go on for ever. It gets this many more checks of its progress.
 CHECKS_AFTER_A_MISS = 10
+# A write earns one more for so many changes, whose number has a limit of its own.
+CHANGES_PER_CHECK = 200
 
 
 class Chance:
@@ -126,7 +128,10 @@ class SearchDatabase(ScratchDatabase):
 
     def should_stop(self) -> bool:
         self._late_checks += self.module.run.misses > 0
-        return self.stopped or self._late_checks > CHECKS_AFTER_A_MISS
+        changes = self.module.changes.count if self.module.changes else 0
+        return (
+            self.stopped or self._late_checks > CHECKS_AFTER_A_MISS + changes // CHANGES_PER_CHECK
+        )
 
     def _columns_named(self, name: str) -> Columns:
         relations = self.schema.relations

@@ -42,6 +42,9 @@ def check_searchable(
     views = (tokenize(schema.sql_of[folded(view.name)]) for view in compiled.views)
     if any(map(_collates_in_subquery, (*texts, *views))):
         raise NeedsBulk("a subquery gives IN its collation")
+    quoted = (t.name for tokens in texts for t in walk(tokens) if t.kind is Kind.QUOTED)
+    if any("(select " in name for name in quoted):
+        raise NeedsBulk("it names a column by the text of its subquery")
     generated = (field for relation in relations for field in relation.fields if field.expression)
     marked = [field for field in generated if may_give_json(field.expression)]
     if marked and not names.isdisjoint(_JSON_BUILDERS):

@@ -5,7 +5,7 @@ The run is always rolled back, so that it can be made again once more rows have 
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 from quorlite.coordinator.outcome import TransactionViolation
@@ -76,6 +76,8 @@ class Conditions:
     # SQLite itself enforces foreign keys in this run, and perhaps defers them all.
     foreign_keys: bool = False
     defer_foreign_keys: bool = False
+    # RAISE and CHECK stop nothing in this run, which only shows what rows are needed.
+    is_lenient: bool = False
     # This is called before the rollback of a run whose changes would stand.
     inspect: Callable[[CapturedWrite], None] | None = None
 
@@ -124,7 +126,11 @@ class ChangeCapture:
             try:
                 if conditions.foreign_keys and conditions.defer_foreign_keys:
                     scratch.execute("PRAGMA defer_foreign_keys = ON")
-                with self.row_changes.recording():
+                if compiled.reads_schema and effects.triggers:
+                    self.triggers.show_as_defined()
+                self.triggers.is_lenient = conditions.is_lenient
+                unjudged = scratch.stored.unjudged() if conditions.is_lenient else nullcontext()
+                with unjudged, self.row_changes.recording():
                     run = self._execute(compiled, parameters, conditions.room)
                 for log in self.row_changes.logs.values():
                     if (log.changes or log.attempts) and not isinstance(run.failure, TooLarge):
@@ -148,7 +154,7 @@ class ChangeCapture:
     ) -> CapturedWrite:
         scratch, connection, run = self._scratch, self._scratch.connection, CapturedWrite()
         connection.set_last_insert_rowid(scratch.last_write[0] if scratch.last_write else 0)
-        before = connection.total_changes()
+        before = scratch.changes_before_write = connection.total_changes()
         try:
             # With its last line ended, the text cannot match one that was compiled with no hook.
             with (
@@ -163,6 +169,8 @@ class ChangeCapture:
                 run.failure = scratch.stored.as_defined(relation, run.failure)
             if isinstance(failure, ConstraintViolation) and not connection.in_transaction:
                 run.failure = TransactionViolation(run.failure.message, run.failure.sqlite_code)
+        finally:
+            scratch.changes_before_write = None
         run.result.changes = connection.changes()
         run.total_changes = connection.total_changes() - before
         return run
@@ -170,11 +178,12 @@ class ChangeCapture:
     def _has_kept(self, tables: Iterable[TableWrite]) -> bool:
         """Say whether a failed statement has left its changes in place. SQLite does not tell."""
         for table in tables:
-            added, removed = Counter(table.added), Counter(table.removed)
+            # As text, 1 and 1.0 differ.
+            added, removed = Counter(map(repr, table.added)), Counter(map(repr, table.removed))
             for row in added - removed:
-                return row in self._scratch.rows_of(table.relation)
+                return row in map(repr, self._scratch.rows_of(table.relation))
             for row in removed - added:
-                return row not in self._scratch.rows_of(table.relation)
+                return row not in map(repr, self._scratch.rows_of(table.relation))
         return False
 
 
@@ -217,12 +226,13 @@ def _replaced(log: TableLog) -> list[Values]:
     """Return the rows that went after a row was tried, and before it was written at that depth."""
     relation, replaced = log.relation, []
     attempts, tried_at = iter(log.attempts), dict[Item, int]()
-    attempt = next(attempts, None)
+    attempt, latest = next(attempts, None), 0
     for place, (_, new, depth) in enumerate(log.changes):
         while attempt and attempt.changes_before <= place:
-            tried_at[relation.item(attempt.row)] = attempt.changes_before
+            tried_at[relation.item(attempt.row)] = latest = attempt.changes_before
             attempt = next(attempts, None)
-        between = log.changes[tried_at.get(relation.item(new), place) : place] if new else ()
+        # A default may have taken the place of a NULL in the key that was tried.
+        between = log.changes[tried_at.pop(relation.item(new), latest) : place] if new else ()
         replaced += [c.old for c in between if c.old and c.new is None and c.depth == depth]
     return replaced
 

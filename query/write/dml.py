@@ -71,6 +71,7 @@ class Write:
         self._compiled = compiled
         self._loaded = loaded
         self._loaded_bytes = 0
+        self._is_lenient = False
         self._searching = searching
         self._ids = NewIds(session, sequences)
         self._keys: Enforcement | None = None
@@ -100,13 +101,14 @@ class Write:
             if self._keys:
                 self._keys.judge()
             for table in run.tables.values():
-                await self._buffer(table)
+                await self._buffer(table, bool(run.failure))
             await session.transaction.lock_arrivals()
         return run
 
     async def _last_run(self, parameters: Parameters, room: int) -> CapturedWrite:
         """Run the write until it has had every row that it looks for."""
         searching, attempt = self._searching, partial(self._attempt, parameters, room)
+        misled = 0
         while True:
             if searching:
                 run = await searching.searcher.settle(searching.sql, attempt, self._lacks_ids)
@@ -120,8 +122,11 @@ class Write:
             for table in () if lacked else run.tables.values():
                 lacked |= await self._fetch_conflicts(table)
             await self._session.verify()
-            if not lacked:
+            if not (lacked or self._is_lenient):
                 return run
+            # A trigger may stop each run for want of one more row. A lenient run finds them all.
+            misled += bool(lacked and run.failure and self._compiled.effects.triggers)
+            self._is_lenient = lacked and misled > 1
 
     def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
         session, keys, compiled = self._session, self._keys, self._compiled
@@ -132,6 +137,7 @@ class Write:
             self._searching.rewrite if self._searching else None,
             bool(keys and keys.is_native),
             session.settings.defer_foreign_keys,
+            self._is_lenient,
             keys.inspect if keys else None,
         )
         run = ChangeCapture.of(self._scratch).run(compiled, parameters, conditions)
@@ -197,7 +203,7 @@ class Write:
         confirm = None if restoring else partial(_true_holders, session, self._scratch, relation)
         table.writes |= await entry_writes(session, relation, table.entries, confirm)
 
-    async def _buffer(self, table: TableWrite) -> None:
+    async def _buffer(self, table: TableWrite, has_failed: bool) -> None:
         session, sequences, relation = self._session, self._sequences, table.relation
         if relation.table.id in session.schema.views_by_base:
             if self._compiled.statement.restoring and not table.removed:
@@ -207,7 +213,7 @@ class Write:
                 self.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
             else:
                 await defer_view_changes(session, sequences, self._scratch, relation, table)
-        self._ids.note_written(table)
+        self._ids.note_written(table, has_failed)
         if table.earlier_keys:
             await keep_deadlines(session, table)
         # What a trigger writes to another table follows from rows that it has read itself.

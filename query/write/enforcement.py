@@ -8,7 +8,7 @@ SQLite's own enforcement on, which carries out the actions and gives the verdict
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quorlite.coordinator.transaction import Transaction, lost_locks, too_many_rows
@@ -83,7 +83,7 @@ class Enforcement:
         self._load = load
         self._links = links_in(session.schema)
         self._involved: dict[Link, _Involved] = {}
-        self._orphans: dict[Link, Keys] = {}
+        self._orphans: dict[Link, set[Values]] = {}
         # The children of these keys have been fetched, and of those only some.
         self._fetched: defaultdict[Link, set[Item]] = defaultdict(set)
         self._partly: defaultdict[Link, set[Item]] = defaultdict(set)
@@ -97,8 +97,9 @@ class Enforcement:
         for link, keys in self._keys_of(run).items() if self.is_native else ():
             suspects = keys.newly_referred | keys.deleted | keys.updated
             rows = self._scratch.execute(link.orphans_query) if suspects else ()
-            if orphans := {i: suspects[i] for i in map(link.item_of, rows) if i and i in suspects}:
-                self._orphans[link] = orphans
+            if orphans := {values for values in rows if link.item_of(values) in suspects}:
+                # Children that have not been loaded may spell the parent's values otherwise.
+                self._orphans[link] = orphans | set(map(link.as_in_parent, orphans))
 
     def note(self, run: CapturedWrite) -> None:
         """Work out which keys a run depends on. Like `inspect`, this is for a worker's thread."""
@@ -128,7 +129,9 @@ class Enforcement:
         """Refuse a REPLACE that changes children, unless the connection has asked for that."""
         for link, keys in self._involved.items() if self._is_unchosen else ():
             acts = link.key.on_delete in CHANGING_ACTIONS
-            if acts and await has_children(self._session, self._query, link, keys.replaced):
+            if acts and await has_children(
+                self._session, self._query, link, keys.replaced.values()
+            ):
                 raise unchosen_action("REPLACE", link)
 
     def judge(self) -> None:
@@ -157,12 +160,12 @@ class Enforcement:
                     if item := link.item_of(values):
                         involved[link].referred[item] = values
                         if is_new:
-                            involved[link].newly_referred[item] = link.as_in_parent(values)
+                            involved[link].newly_referred[item] = values
             for link in self._links.to(table.relation):
                 for old, new, _ in table.changes:
                     values = link.in_parent.of(old) if old else (None,)
                     item = link.item_of(values)
-                    if item and not (new and item == link.item_of(link.in_parent.of(new))):
+                    if item and not (new and values == link.in_parent.of(new)):
                         (involved[link].updated if new else involved[link].deleted)[item] = values
                 for values in map(link.in_parent.of, table.replaced):
                     if item := link.item_of(values):
@@ -170,15 +173,17 @@ class Enforcement:
         return involved
 
     def _references(self, link: Link, table: TableWrite) -> Iterator[tuple[Values, bool]]:
-        """Yield the values whose parent SQLite looks up, each with whether its row lacked it."""
+        """Yield the values whose parent SQLite looks up, each with whether to make sure of it."""
         assigned = self._effects.assigned.get(link.key.child, set())
         is_set = not changed_by_update(link.child, assigned).isdisjoint(link.key.columns)
+        # SQLite cannot judge a deferred key here, and counts even one that is set to what it was.
+        counts = is_set and (link.key.deferred or self._session.settings.defer_foreign_keys)
         # Once it checks anything of an updated row, SQLite checks its reference to its own table.
         is_set |= self.is_native and link.child is link.parent
         for old, new, _ in table.changes:
             if new and (old is None or is_set):
                 values = link.in_child.of(new)
-                yield values, old is None or link.in_child.of(old) != values
+                yield values, counts or old is None or link.in_child.of(old) != values
 
     async def _has_every_parent(self, run: CapturedWrite) -> bool:
         for link, keys in self._involved.items():
@@ -207,10 +212,10 @@ class Enforcement:
             known = self._fetched[link] if changes else self._fetched[link] | self._partly[link]
             wanted = {item: values for item, values in keys.items() if item not in known}
             ending = LOCKING if changes else f"LIMIT {FIRST_CHILDREN}"
-            rows = await _children(self._session, self._query, link, wanted, ending)
+            rows = await _children(self._session, self._query, link, wanted.values(), ending)
+            is_all, rows = changes or len(rows) < FIRST_CHILDREN, link.among(rows, wanted.values())
             if len(rows) > (most := self._session.cluster.limits.transaction_rows):
                 raise too_many_rows(most)
-            is_all = changes or len(rows) < FIRST_CHILDREN
             (self._fetched if is_all else self._partly)[link].update(wanted)
             children = {link.child.item(row): row for row in rows}
             if changes:
@@ -227,32 +232,34 @@ class Enforcement:
         """Load all the children of the parents whose first few did not stand in the way."""
         lacked = False
         for link, keys in self._involved.items():
-            unsettled = (
-                self._partly[link] - self._fetched[link] - self._orphans.get(link, {}).keys()
-            )
+            in_the_way = set(map(link.item_of, self._orphans.get(link, ())))
+            unsettled = self._partly[link] - self._fetched[link] - in_the_way
             wanted = {i: v for i, v in (keys.deleted | keys.updated).items() if i in unsettled}
-            rows = await _children(self._session, self._query, link, wanted, "")
+            rows = await _children(self._session, self._query, link, wanted.values(), "")
             self._fetched[link].update(wanted)
             lacked |= self._load(link.child, {link.child.item(row): row for row in rows})
         return lacked
 
 
 async def _children(
-    session: StatementSession, query: Query, link: Link, keys: Keys, ending: str
+    session: StatementSession, query: Query, link: Link, keys: Iterable[Values], ending: str
 ) -> list[Values]:
     """Return stored rows, among which are the children of these parents."""
     rows: list[Values] = []
     # With a LIMIT, a scan would first be tried as a search.
     strategy: Strategy | None = None if link.is_indexed else "ship"
-    for sql, parameters in link.children_queries(list(keys.values()), ending):
+    for sql, parameters in link.children_queries(list(keys), ending):
         rows += map(link.child.in_slots, await query(session, sql, parameters, strategy))
     return rows
 
 
-async def has_children(session: StatementSession, query: Query, link: Link, keys: Keys) -> bool:
+async def has_children(
+    session: StatementSession, query: Query, link: Link, keys: Collection[Values]
+) -> bool:
+    items = set(map(link.item_of, keys))
     for ending in (f"LIMIT {FIRST_CHILDREN}", ""):
         rows = await _children(session, query, link, keys, ending)
-        if any(link.item_of(link.in_child.of(row)) in keys for row in rows):
+        if any(link.item_of(link.in_child.of(row)) in items for row in rows):
             return True
         if len(rows) < FIRST_CHILDREN:
             break
@@ -268,7 +275,7 @@ class DeferredCheck:
 
     session: StatementSession
     query: Query
-    orphans: Mapping[Link, Keys]
+    orphans: Mapping[Link, set[Values]]
     earlier: "DeferredCheck | None"
 
     async def items(self) -> Sequence[Item]:
@@ -279,7 +286,7 @@ class DeferredCheck:
 
     async def write(self, txn: Transaction) -> None:
         """Raise unless each key now has a parent or no children. This writes nothing."""
-        suspects: defaultdict[Link, Keys] = defaultdict(dict)
+        suspects: defaultdict[Link, set[Values]] = defaultdict(set)
         check: DeferredCheck | None = self
         while check:
             for link, keys in check.orphans.items():
@@ -289,7 +296,7 @@ class DeferredCheck:
         # The markers that the statements locked keep their tables as they were.
         session.schema = session.context.schema or self.session.schema
         for link, keys in suspects.items():
-            await self._check(session, link, list(keys.values()))
+            await self._check(session, link, sorted(keys, key=repr))
 
     async def _check(self, session: StatementSession, was: Link, values: list[Values]) -> None:
         """Check a link as it is now, since the transaction may have changed the schema."""
@@ -303,12 +310,11 @@ class DeferredCheck:
             if [child.declared_names[folded(name)].slot for name in key.columns] != slots:
                 continue
             link = links_in(schema).link(key)
-            if link and link.key.parent != was.key.parent and was.key.parent in schema.relations:
-                continue
             lookup = link or replace(was, child=child, key=replace(was.key, columns=key.columns))
-            keys = {item: each for each in values if (item := lookup.item_of(each))}
+            keys = values
             if link:
-                parents = await session.read(link.parent, list(keys), exclusive=False)
-                keys = {i: v for (i, v), row in zip(keys.items(), parents, strict=True) if not row}
+                items = list(filter(None, map(link.item_of, values)))
+                parents = await session.read(link.parent, items, exclusive=False)
+                keys = [each for each, row in zip(values, parents, strict=True) if not row]
             if await has_children(session, self.query, lookup, keys):
                 raise violation()

@@ -7,6 +7,8 @@ the missing rows is rewritten: automatic ids always, and reads if the tables are
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
+import apsw
+
 from quorlite.nodes.sqlite import define
 from quorlite.query.analysis.rowids import insertion_of
 from quorlite.query.parse.definition_text import Edit, edited
@@ -17,11 +19,14 @@ from quorlite.query.parse.trigger_text import TriggerText, row_references
 from quorlite.query.schema.model import Definition, Relation
 from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.scratch.database import ScratchDatabase
+from quorlite.query.search.database import SearchDatabase
 
 # This takes a table and a new row's id, and gives -1 if the id is an automatic one.
 GIVEN_ID = "quorlite_given_id"
-# Inside a trigger these give SQLite's own counts, which a connection's functions would hide.
-_OWN_COUNTS = {"last_insert_rowid": "quorlite_last_rowid", "changes": "quorlite_changes"}
+# This gives SQLite's own count of a trigger's last changes, which a connection's would hide.
+_OWN_CHANGES = "quorlite_changes"
+# This says whether a RAISE may stop the statement.
+_MAY_RAISE = "quorlite_may_raise"
 
 # Given a statement of a trigger and the trigger's table, it yields the statements to run instead.
 Rewrite = Callable[[str, Relation | None], Iterable[str]]
@@ -34,9 +39,19 @@ class InstalledTriggers:
         self._scratch = scratch
         # A table loses its triggers whenever it is relaxed further.
         self._installed: dict[tuple[str, Relaxed], dict[Definition, str]] = {}
-        connection = scratch.connection
-        define(connection, _OWN_COUNTS["last_insert_rowid"], connection.last_insert_rowid, 0)
-        define(connection, _OWN_COUNTS["changes"], connection.changes, 0)
+        self.is_lenient = False
+        define(scratch.connection, _OWN_CHANGES, scratch.connection.changes, 0)
+        define(scratch.connection, _MAY_RAISE, self._may_raise, 0)
+
+    def show_as_defined(self) -> None:
+        """Put the users' own text in `sqlite_master`, until the open transaction is rolled back."""
+        connection, triggers = self._scratch.connection, self._scratch.schema.triggers_on.values()
+        connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
+        connection.executemany(
+            "UPDATE sqlite_master SET sql = ? WHERE type = 'trigger' AND name = ?",
+            [(each.sql, each.name) for some in triggers for each in some],
+        )
+        connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 0)
 
     def install(self, triggers: Iterable[Definition], rewrite: Rewrite | None) -> None:
         """See that the database has these triggers rewritten. Others may be left out of it."""
@@ -58,13 +73,19 @@ class InstalledTriggers:
                     scratch.execute(wanted[trigger])
             self._installed[name, relaxed] = wanted
 
+    def _may_raise(self) -> bool:
+        """A run that cannot count goes on, so that it finds all that it lacks and not one row."""
+        scratch = self._scratch
+        has_missed = isinstance(scratch, SearchDatabase) and scratch.module.run.misses > 0
+        return not (self.is_lenient or has_missed)
+
     def _rewritten(
         self, trigger: Definition, table: Relation | None, rewrite: Rewrite | None
     ) -> str:
         text = TriggerText(trigger.sql)
 
         def adapted(part: str, has_written: bool) -> Iterator[str]:
-            part = self._with_ids(_with_own_counts(part, has_written))
+            part = self._with_ids(_with_own_calls(part, has_written))
             if table and text.is_before_insert:
                 part = _with_unknown_id(part, table)
             yield from rewrite(part, table) if rewrite else [part]
@@ -84,15 +105,15 @@ class InstalledTriggers:
         return insertion_of(statement, target, in_trigger=True).text if target else text
 
 
-def _with_own_counts(text: str, has_written: bool) -> str:
-    """Until a trigger has written, `changes()` is still that of the connection's last statement."""
-    edits = [
-        Edit(name.start, name.end, f" {_OWN_COUNTS[name.name]}")
-        for name, group in pairwise(walk(tokenize(text)))
-        if name.name in _OWN_COUNTS
-        and (group.kind, list(group.items)) == (Kind.GROUP, [])
-        and (has_written or name.name != "changes")
-    ]
+def _with_own_calls(text: str, has_written: bool) -> str:
+    """Guard each RAISE. Until a trigger has written, `changes()` is still the connection's."""
+    edits = []
+    for name, group in pairwise(walk(tokenize(text))):
+        if group.kind is Kind.GROUP and name.name == "changes" and has_written and not group.items:
+            edits.append(Edit(name.start, name.end, f" {_OWN_CHANGES}"))
+        elif name.word == "RAISE" and group.items[1:] and group.items[1].keyword == ",":
+            edits.append(Edit(name.start, name.start, f" CASE WHEN {_MAY_RAISE}() THEN "))
+            edits.append(Edit(group.end, group.end, " END "))
     return edited(text, edits)
 
 

@@ -139,12 +139,12 @@ class NewIds:
                 txn.ids.unused_since[item] = since
         return False
 
-    def note_written(self, written: Written) -> None:
+    def note_written(self, written: Written, has_failed: bool) -> None:
         """Have the commit raise a table's counter past the ids that the statement gave its rows."""
         relation = written.relation
         if (slot := relation.rowid_slot) is None:
             return
-        ids = _new_ids(written) + written.ids_tried * relation.autoincrement
+        ids = _new_ids(written) + written.ids_tried * (relation.autoincrement and not has_failed)
         if relation.numbering is None:
             # Its counter has not seen the rows from storage format 2, so it must see them go.
             ids += [

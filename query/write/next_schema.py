@@ -56,8 +56,9 @@ def next_schema(
             return schema
         introspector = Introspector(scratch.connection, schema.revision + 1, new_id)
         new = _with_definitions(schema, definitions, introspector, placement, new_id)
+        new = with_views(scratch, schema, new, made, new_id)
         _refuse_unseen_writes(statement, schema, new)
-        return with_new_data_built(schema, with_views(scratch, schema, new, made, new_id))
+        return with_new_data_built(schema, new)
     finally:
         if scratch.connection.in_transaction:
             scratch.execute("ROLLBACK")
@@ -147,13 +148,15 @@ def _refuse_unseen_writes(statement: Statement, old: Schema, new: Schema) -> Non
     """Refuse a new trigger on, or foreign key to, a table that changes without SQL's seeing it."""
     unseen = {"kv": "kv, since puts, deletes and expiry would pass it by"} | {
         name: f"the materialized view {relation.name}"
-        for name, relation in old.relations.items()
+        for name, relation in new.relations.items()
         if relation.derivation
     }
     for name in unseen.keys() & new.triggers_on.keys():
         raise Unsupported(f"A trigger is not supported on {unseen[name]}.")
+    # An earlier version accepted such keys.
+    accepted = old.relations.keys() & {key.parent for key in foreign_keys_in(old)}
     for key in () if statement.restoring else foreign_keys_in(new):
-        if key.parent in unseen and all(each.parent != key.parent for each in foreign_keys_in(old)):
+        if key.parent in unseen and key.parent not in accepted:
             raise Unsupported(f"A foreign key may not refer to {unseen[key.parent]}.")
 
 

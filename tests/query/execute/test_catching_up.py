@@ -98,7 +98,8 @@ async def test_a_stale_replica_fetches_each_table_when_a_query_first_reads_it(si
     monkeypatch.setattr(limits, "LOG_SEARCHED_ENTRIES", 7)
     monkeypatch.setattr(limits, "LOG_PAGE_ENTRIES", 3)
     await sim["n1"].script(*TABLES)
-    await sim.settled()
+    # The first rows must be on n3's disk, or its crash would lose them too.
+    await asyncio.sleep(2 * limits.REPAIR_SECONDS)
     await miss(
         sim,
         monkeypatch,

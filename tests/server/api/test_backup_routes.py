@@ -7,7 +7,12 @@ import pytest
 
 from quorlite.protocol import limits
 from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION
-from quorlite.protocol.errors import BadRequest, NotFound, SnapshotTooOld, Unsupported
+from quorlite.protocol.errors import (
+    BadRequest,
+    ConstraintViolation,
+    NotFound,
+    SnapshotTooOld,
+)
 from support import delete, put, simulated, sql
 
 BRIEF = {"history_seconds": 1, "idle_transaction_seconds": 5}
@@ -153,10 +158,10 @@ async def test_refusals(sim):
 
 
 @simulated()
-async def test_only_a_restore_sets_a_rowid_that_no_key_guards(sim):
+async def test_a_restored_rowid_that_no_key_guards_stays_unique(sim):
     await sim["n1"].sql("CREATE TABLE t (a TEXT PRIMARY KEY)")
     insert = "INSERT INTO t (rowid, a) VALUES (?, ?)"
     await sim["n1"].post("/v1/restore/rows", ops=[sql(insert, [7, "restored"])])
-    with pytest.raises(Unsupported, match="rowid"):
+    with pytest.raises(ConstraintViolation, match=r"UNIQUE constraint failed: t\.rowid"):
         await sim["n1"].sql(insert, [7, "again"])
     assert await sim["n2"].rows("SELECT rowid, a FROM t") == [[7, "restored"]]
