@@ -190,6 +190,7 @@ class TestFromSqlite340:
         assert old.rows("SELECT * FROM typed") == [[1, "one", b"\0"]]
 
 
+@pytest.mark.long
 class TestFromSqlite340And346:
     build = "mixed"
 
@@ -246,6 +247,7 @@ class TestFromSqlite353:
         assert old.sql(f"UPDATE {table} SET {column} = 5 WHERE id = 2").changes == 1
 
 
+@pytest.mark.long
 class TestFromIcu:
     build = "icu"
 

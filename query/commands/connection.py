@@ -43,10 +43,10 @@ def count_write(session: StatementSession, statement: Statement) -> WriteCounts 
     if not (counts := session.counts) or statement.verb not in WRITES:
         return None
     earlier_id, _, total = session.last_write or (0, 0, 0)
-    counters = Counters.model_construct(
+    counters = Counters(
         last_insert_rowid=earlier_id if counts.last_insert_id is None else counts.last_insert_id,
         changes=counts.changes,
-        total_changes=total + counts.total_changes,
+        total_changes=min(total + counts.total_changes, 2**62 - 1),
     )
     session.txn.connection = replace(session.txn.connection, counters=counters)
     return counts

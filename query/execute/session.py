@@ -61,6 +61,9 @@ class TransactionContext:
     id_floors: Mapping[int, int] = field(default_factory=dict)
 
 
+_FIRST_CONTEXT = TransactionContext()
+
+
 class StatementSession:
     """Reads and locks for one attempt at a statement, and checks the schema that it relies on."""
 
@@ -92,7 +95,7 @@ class StatementSession:
 
     @property
     def context(self) -> TransactionContext:
-        return self.txn.context or TransactionContext()
+        return self.txn.context or _FIRST_CONTEXT
 
     @property
     def transaction(self) -> Transaction:

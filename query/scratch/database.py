@@ -5,7 +5,7 @@ constraints and recording changes would only slow a query down.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -196,18 +196,21 @@ class ScratchDatabase(Worker):
         finally:
             self._guarding = guarding
 
-    @contextmanager
-    def firing(self, triggers: bool, foreign_keys: bool, recursive: bool) -> Iterator[None]:
+    def firing(
+        self, triggers: bool, foreign_keys: bool, recursive: bool
+    ) -> AbstractContextManager[None]:
         """Turn triggers and foreign keys on for a block. Each switch expires all compiled SQL."""
-        connection = self.connection
         switches = [apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER] * triggers
         switches += [apsw.SQLITE_DBCONFIG_ENABLE_FKEY] * foreign_keys
+        return self._switched_on(switches, triggers and recursive) if switches else nullcontext()
 
+    @contextmanager
+    def _switched_on(self, switches: list[int], recursive: bool) -> Iterator[None]:
         def turn(on: bool) -> None:
             for switch in switches:
-                connection.config(switch, int(on))
-            if triggers and recursive:
-                connection.pragma("recursive_triggers", on)
+                self.connection.config(switch, int(on))
+            if recursive:
+                self.connection.pragma("recursive_triggers", on)
 
         turn(True)
         try:

@@ -120,17 +120,18 @@ class ChangeCapture:
         scratch, effects, connection = self._scratch, compiled.effects, self._scratch.connection
         self._ids.start_over()
         self.row_changes.watch(effects.written, conditions.allowed)
-        self.triggers.install(effects.triggers, conditions.rewrite)
+        if effects.triggers:
+            self.triggers.install(effects.triggers, conditions.rewrite)
         with scratch.firing(bool(effects.triggers), conditions.foreign_keys, compiled.recursive):
-            scratch.execute("BEGIN")
+            connection.execute("BEGIN")
             try:
                 if conditions.foreign_keys and conditions.defer_foreign_keys:
                     scratch.execute("PRAGMA defer_foreign_keys = ON")
                 if compiled.reads_schema and effects.triggers:
                     self.triggers.show_as_defined()
                 self.triggers.is_lenient = conditions.is_lenient
-                unjudged = scratch.stored.unjudged() if conditions.is_lenient else nullcontext()
-                with unjudged, self.row_changes.recording():
+                self.row_changes.start()
+                with scratch.stored.unjudged() if conditions.is_lenient else nullcontext():
                     run = self._execute(compiled, parameters, conditions.room)
                 for log in self.row_changes.logs.values():
                     if (log.changes or log.attempts) and not isinstance(run.failure, TooLarge):
@@ -140,9 +141,9 @@ class ChangeCapture:
                 if conditions.inspect and (run.is_kept or not run.failure):
                     conditions.inspect(run)
             finally:
-                self.row_changes.forget()
+                self.row_changes.stop()
                 if connection.in_transaction:
-                    scratch.execute("ROLLBACK")
+                    connection.execute("ROLLBACK")
         own = run.tables.get(compiled.target.table.id) if compiled.target else None
         if own and own.relation.rowid_slot is not None:
             inserted = (c.new for c in reversed(own.changes) if not (c.old or c.depth) and c.new)

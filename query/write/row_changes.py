@@ -5,7 +5,6 @@ rows that were only tried, since whether those conflict decides what the write d
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,18 +75,13 @@ class RowChanges:
         self._by_id = {log.relation.table.id: log for log in self.logs.values()}
         self._allowed, self._size, self.count, self._complete = allowed, 0, 0, None
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Record what a block does. It must be in a transaction that is then rolled back."""
-        connection = self._scratch.connection
-        connection.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
-        connection.preupdate_hook(self._note_change)
-        try:
-            yield
-        finally:
-            connection.preupdate_hook(None)
+    def start(self) -> None:
+        """Begin to record. This must be in a transaction that is then rolled back."""
+        self._scratch.connection.execute(f"INSERT INTO {_SWITCH} VALUES (1)")
+        self._scratch.connection.preupdate_hook(self._note_change)
 
-    def forget(self) -> None:
+    def stop(self) -> None:
+        self._scratch.connection.preupdate_hook(None)
         self.logs, self._by_id, self.count, self._complete = {}, {}, 0, None
 
     def changes_to(self, table: int) -> Sequence[RowChange]:

@@ -144,7 +144,11 @@ def verdict(history):
     return None
 
 
-@pytest.mark.parametrize("kinds", [["list"], ["register"], ["list", "register"]], ids="+".join)
+@pytest.mark.parametrize(
+    "kinds",
+    [["list"], pytest.param(["register"], marks=pytest.mark.long), ["list", "register"]],
+    ids="+".join,
+)
 def test_it_agrees_with_brute_force(kinds):
     counts = Counter()
     for seed in range(HISTORIES):

@@ -41,7 +41,7 @@ CATCHES = {
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
 }
-QUICK = ("no-version-check", "no-idempotency", "no-table-locks")
+QUICK = ("no-version-check", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
 # five catches the hardest plants, so the test goes on through this many.
 SEEDS = 40

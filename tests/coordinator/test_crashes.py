@@ -63,6 +63,7 @@ def outcomes(coordinator, victims, restart):
     return {(told, committed) for _, told, committed in seen}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("coordinator", ["n3", "n5"], ids=["on the council", "off the council"])
 def test_a_coordinator_that_stays_dead_leaves_all_or_nothing(coordinator):
     seen = outcomes(coordinator, [coordinator], restart=False)

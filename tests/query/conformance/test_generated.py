@@ -272,8 +272,9 @@ def test_columns_that_fail_on_rows_which_are_stored_already():
     assert seen["wrote beside a failing row"] and seen["column refused"]
 
 
-def test_triggers_foreign_keys_and_savepoints():
-    seen = explore(effects, 4)
+@pytest.mark.parametrize("examples", [2, pytest.param(16, marks=pytest.mark.long)])
+def test_triggers_foreign_keys_and_savepoints(examples):
+    seen = explore(effects, examples)
     assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
 
 
@@ -282,6 +283,7 @@ def test_a_snapshot_from_before_writes_and_changes_of_schema():
     assert seen["wrote"] and seen["semijoin"] and seen["broadcast"]
 
 
+@pytest.mark.long
 def test_with_one_replica_stale_and_another_down():
     seen = explore(stale_and_down, 3)
     assert seen["stale"]

@@ -13,6 +13,10 @@ from simulated_twins import simulated_twins
 from quorlite.query.planner import broadcast_semijoins, choose, join_plan
 
 DATABASES = int(os.environ.get("QUORLITE_EXAMPLES", 3))
+# The first database is one of the quick tests, as all are if their number has been chosen.
+SEEDS = [
+    pytest.param(n, marks=[pytest.mark.long] * (0 < n < DATABASES <= 3)) for n in range(DATABASES)
+]
 QUERIES = 30
 
 
@@ -64,7 +68,7 @@ def query(maker):
     return f"SELECT n, min(k) FROM ({sql}) GROUP BY n" if dice.chance(0.2) else sql
 
 
-@pytest.mark.parametrize("seed", range(DATABASES))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_subqueries_and_outer_joins(seed):
     dice = Dice(Random(seed))
     with simulated_twins(seed) as twins:
@@ -81,7 +85,7 @@ def test_subqueries_and_outer_joins(seed):
             twins.check(sql, maker.params, strategies=(None, "broadcast", "repartition"))
 
 
-@pytest.mark.parametrize("seed", range(DATABASES))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_equalities_in_a_chain(seed):
     """A chain implies others only where it keeps to one collation, and converts nothing."""
     dice = Dice(Random(seed))
