@@ -30,7 +30,7 @@ from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.search import virtual_tables
 from quorlite.query.search.known_rows import ChangedRows
-from quorlite.query.write.enforcement import DeferredCheck
+from quorlite.query.write.deferred_keys import DeferredCheck
 from quorlite.replication import council, placement, ranges, reads
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council

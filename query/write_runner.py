@@ -23,8 +23,8 @@ from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.search.triggers import TriggerSearch
 from quorlite.query.services import Services
 from quorlite.query.write.change_capture import ChangeCapture
+from quorlite.query.write.children import Query
 from quorlite.query.write.dml import Searching, Write
-from quorlite.query.write.enforcement import Query
 
 
 @contextmanager

@@ -6,6 +6,8 @@ fetches it and runs the statement again, until a run misses nothing.
 
     compile         Prepares a statement to be run this way. Start here.
     rewriting       Adapts its text to the virtual tables, and splits a write into two statements.
+    triggers        Does the same for the statements of triggers.
+    planner         Has SQLite plan such text, with every index on offer.
     pushdown        Repeats conditions inside the views and subqueries that they test.
     membership      Turns an IN over a whole column into lookups.
     expressions     Replaces an index's expressions by hidden columns, which SQLite can search by.

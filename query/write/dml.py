@@ -31,7 +31,8 @@ from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
 from quorlite.query.search.compile import SearchSql
 from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture, Conditions, TableWrite
-from quorlite.query.write.enforcement import Enforcement, Query
+from quorlite.query.write.children import Query
+from quorlite.query.write.enforcement import Enforcement
 from quorlite.query.write.firing import Rewrite
 from quorlite.query.write.key_deadlines import keep_deadlines
 from quorlite.query.write.new_ids import NewIds

@@ -8,38 +8,34 @@ SQLite's own enforcement on, which carries out the actions and gives the verdict
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
-from quorlite.coordinator.transaction import Transaction, lost_locks, too_many_rows
-from quorlite.protocol.answers.plan import Strategy
+from quorlite.coordinator.transaction import lost_locks, too_many_rows
 from quorlite.protocol.catalog import SCHEMA
 from quorlite.protocol.errors import ConstraintViolation
 from quorlite.protocol.items import Item, Values
-from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.effects import Effects, changed_by_update
 from quorlite.query.analysis.links import LOCKING, Link, links_in
 from quorlite.query.execute.fetch import rows_by_key
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.parse.tokens import folded
-from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS, foreign_keys_in
+from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.change_capture import CapturedWrite, TableWrite
-
-# So many children are enough to show that a parent may not go.
-FIRST_CHILDREN = 100
+from quorlite.query.write.children import (
+    FIRST_CHILDREN,
+    Query,
+    children_of,
+    has_children,
+    violation,
+)
+from quorlite.query.write.deferred_keys import DeferredCheck
 
 # This maps the item of each parent's key to its values.
 Keys = dict[Item, Values]
-# This runs a query in the transaction, perhaps by a given strategy, and gives its rows.
-Query = Callable[[StatementSession, str, list[SqlValue], Strategy | None], Awaitable[list[Values]]]
 # This has stored rows loaded into the scratch database, and says whether it lacked any.
 Load = Callable[[Relation, Mapping[Item, Values]], bool]
-
-
-def violation() -> ConstraintViolation:
-    return ConstraintViolation("FOREIGN KEY constraint failed")
 
 
 def unchosen_action(cause: str, link: Link) -> ConstraintViolation:
@@ -212,7 +208,7 @@ class Enforcement:
             known = self._fetched[link] if changes else self._fetched[link] | self._partly[link]
             wanted = {item: values for item, values in keys.items() if item not in known}
             ending = LOCKING if changes else f"LIMIT {FIRST_CHILDREN}"
-            rows = await _children(self._session, self._query, link, wanted.values(), ending)
+            rows = await children_of(self._session, self._query, link, wanted.values(), ending)
             is_all, rows = changes or len(rows) < FIRST_CHILDREN, link.among(rows, wanted.values())
             if len(rows) > (most := self._session.cluster.limits.transaction_rows):
                 raise too_many_rows(most)
@@ -235,86 +231,7 @@ class Enforcement:
             in_the_way = set(map(link.item_of, self._orphans.get(link, ())))
             unsettled = self._partly[link] - self._fetched[link] - in_the_way
             wanted = {i: v for i, v in (keys.deleted | keys.updated).items() if i in unsettled}
-            rows = await _children(self._session, self._query, link, wanted.values(), "")
+            rows = await children_of(self._session, self._query, link, wanted.values(), "")
             self._fetched[link].update(wanted)
             lacked |= self._load(link.child, {link.child.item(row): row for row in rows})
         return lacked
-
-
-async def _children(
-    session: StatementSession, query: Query, link: Link, keys: Iterable[Values], ending: str
-) -> list[Values]:
-    """Return stored rows, among which are the children of these parents."""
-    rows: list[Values] = []
-    # With a LIMIT, a scan would first be tried as a search.
-    strategy: Strategy | None = None if link.is_indexed else "ship"
-    for sql, parameters in link.children_queries(list(keys), ending):
-        rows += map(link.child.in_slots, await query(session, sql, parameters, strategy))
-    return rows
-
-
-async def has_children(
-    session: StatementSession, query: Query, link: Link, keys: Collection[Values]
-) -> bool:
-    items = set(map(link.item_of, keys))
-    for ending in (f"LIMIT {FIRST_CHILDREN}", ""):
-        rows = await _children(session, query, link, keys, ending)
-        if any(link.item_of(link.in_child.of(row)) in items for row in rows):
-            return True
-        if len(rows) < FIRST_CHILDREN:
-            break
-    return False
-
-
-@dataclass(eq=False)
-class DeferredCheck:
-    """Holds keys that had children and no parent after a statement, for the commit to look at.
-
-    Each statement adds a new link to a chain, so that going back to a savepoint undoes its own.
-    """
-
-    session: StatementSession
-    query: Query
-    orphans: Mapping[Link, set[Values]]
-    earlier: "DeferredCheck | None"
-
-    async def items(self) -> Sequence[Item]:
-        return ()
-
-    async def further_items(self, txn: Transaction) -> Sequence[Item]:
-        return ()
-
-    async def write(self, txn: Transaction) -> None:
-        """Raise unless each key now has a parent or no children. This writes nothing."""
-        suspects: defaultdict[Link, set[Values]] = defaultdict(set)
-        check: DeferredCheck | None = self
-        while check:
-            for link, keys in check.orphans.items():
-                suspects[link] |= keys
-            check = check.earlier
-        session = StatementSession(self.session.cluster, self.session.schemas, txn)
-        # The markers that the statements locked keep their tables as they were.
-        session.schema = session.context.schema or self.session.schema
-        for link, keys in suspects.items():
-            await self._check(session, link, sorted(keys, key=repr))
-
-    async def _check(self, session: StatementSession, was: Link, values: list[Values]) -> None:
-        """Check a link as it is now, since the transaction may have changed the schema."""
-        schema, table = session.schema, was.child.table.id
-        while table in session.context.moved:
-            table = session.context.moved[table]
-        if (child := schema.by_id.get(table)) is None:
-            return
-        slots = [field.slot for field in was.in_child.fields]
-        for key in foreign_keys_in(schema).of(child):
-            if [child.declared_names[folded(name)].slot for name in key.columns] != slots:
-                continue
-            link = links_in(schema).link(key)
-            lookup = link or replace(was, child=child, key=replace(was.key, columns=key.columns))
-            keys = values
-            if link:
-                items = list(filter(None, map(link.item_of, values)))
-                parents = await session.read(link.parent, items, exclusive=False)
-                keys = [each for each, row in zip(values, parents, strict=True) if not row]
-            if await has_children(session, self.query, lookup, keys):
-                raise violation()

@@ -8,7 +8,8 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import quoted, words
 from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS
-from quorlite.query.write.enforcement import Query, unchosen_action, violation
+from quorlite.query.write.children import Query, violation
+from quorlite.query.write.enforcement import unchosen_action
 from quorlite.query.write.temporary import in_main
 
 
