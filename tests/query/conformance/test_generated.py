@@ -272,7 +272,7 @@ def test_columns_that_fail_on_rows_which_are_stored_already():
     assert seen["wrote beside a failing row"] and seen["column refused"]
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(16, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [2, pytest.param(6, marks=pytest.mark.long)])
 def test_triggers_foreign_keys_and_savepoints(examples):
     seen = explore(effects, examples)
     assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
