@@ -257,10 +257,14 @@ async def test_a_directory_restored_from_an_older_copy_does_not_vote(sim, idle_s
     assert await sim["n2"].get("k") == "new"
 
 
-@simulated()
-async def test_a_directory_of_another_cluster_does_not_vote(sim):
+@pytest.fixture
+def foreign():
     with Cluster(seed=1) as other:
-        foreign = other.disks["n2"].durable
+        return other.disks["n2"].durable
+
+
+@simulated()
+async def test_a_directory_of_another_cluster_does_not_vote(sim, foreign):
     sim.crash("n3")
     await sim["n1"].put("k", 1)
     sim.crash("n1", "n2")

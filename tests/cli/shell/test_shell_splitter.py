@@ -41,7 +41,8 @@ def entries(text):
 def test_statements_end_where_sqlite_says(text):
     text = "x;" + text
     found, splitter = entries(text)
-    assert splitter.unfinished != sqlite3.complete_statement(text)
+    # Versions of SQLite differ on a last `--` comment that no line break ends.
+    assert splitter.unfinished != sqlite3.complete_statement(text + "\n")
     for entry in found:
         ends = [n for n in range(len(entry.text) + 1) if sqlite3.complete_statement(entry.text[:n])]
         assert ends == [len(entry.text)]

@@ -278,6 +278,7 @@ def test_triggers_foreign_keys_and_savepoints(examples):
     assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
 
 
+@pytest.mark.long
 def test_a_snapshot_from_before_writes_and_changes_of_schema():
     seen = explore(old_snapshot, 2)
     assert seen["wrote"] and seen["semijoin"] and seen["broadcast"]

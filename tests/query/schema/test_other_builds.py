@@ -73,6 +73,7 @@ async def test_soundex_works_in_queries_and_definitions(sim):
     assert await db.rows("SELECT name FROM t WHERE soundex(name) = 'R163'") == [["Robert"]]
 
 
+@pytest.mark.long
 @simulated()
 async def test_a_statement_may_have_more_parameters_than_sqlite_has_variables(sim):
     db, count = sim["n1"], 33_000
