@@ -82,7 +82,11 @@ class EffectMaker:
             where = self._condition([f"s.{column}" for column in COLUMNS], scope)
             source = f"SELECT id + 3, a, b, c FROM {dice.pick(TABLES)} s WHERE {where} ORDER BY id"
         upsert = dice.maybe(0.2 * (table != "v"), f" ON CONFLICT (id) DO UPDATE SET {sets}")
-        return f"INSERT{dice.pick(CONFLICTS)} INTO {table} (id, a, b, c) {source}{upsert}"
+        verb = f"INSERT{dice.pick(CONFLICTS)}"
+        # Without RETURNING, SQLite may read later rows' values after an earlier row's cascade.
+        cascades = "REPLACE" in verb or upsert
+        returning = " RETURNING b" * bool(cascades and not scope and table != "v")
+        return f"{verb} INTO {table} (id, a, b, c) {source}{upsert}{returning}"
 
     def _table(self, name):
         dice = self.dice
