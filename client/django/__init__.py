@@ -1,0 +1,1 @@
+"""Is the database backend for Django."""

@@ -1,0 +1,1 @@
+"""Holds the database class for peewee."""

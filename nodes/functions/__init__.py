@@ -1,0 +1,1 @@
+"""Holds the SQL functions that Quorlite adds to SQLite."""

@@ -1,0 +1,1 @@
+"""Speaks Hrana, the protocol of libSQL's clients."""
