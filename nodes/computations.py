@@ -10,7 +10,7 @@ from quorlite.protocol.items import Computation, Values
 from quorlite.protocol.sql_values import SqlValue
 
 # A row's own values can cause these, and cause them again each time.
-FAILURES = (apsw.SQLError, apsw.ConstraintError, apsw.TooBigError, SqlError)
+FAILURES = (apsw.SQLError, apsw.ConstraintError, apsw.TooBigError, SqlError, UnicodeError)
 KEPT_CONNECTIONS = 64
 
 

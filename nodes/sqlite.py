@@ -5,13 +5,12 @@ differently. So nothing here uses Python's `sqlite3`, and `BUILD` is recorded wi
 """
 
 from collections.abc import Callable
-from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
 import apsw
 
-from quorlite.nodes.regexp import regexp
+from quorlite.nodes.functions.table import define_functions
 from quorlite.protocol.errors import SqlError
 from quorlite.protocol.sql_values import SqlValue
 
@@ -27,12 +26,6 @@ SQLITE_FAILURES = (apsw.Error, MemoryError, OverflowError, UnicodeError)
 READ_WRITE = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
 READ_ONLY = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
 
-_SOUNDS = {
-    letter: str(digit)
-    for digit, letters in enumerate((b"BFPV", b"CGJKQSXZ", b"DT", b"L", b"MN", b"R"), 1)
-    for letter in letters + letters.lower()
-}
-
 
 def connect(
     target: Path | str = ":memory:",
@@ -46,8 +39,7 @@ def connect(
     """
     name = target.absolute().as_uri() if isinstance(target, Path) else target
     connection = apsw.Connection(name, flags, vfs, cached_statements)
-    define(connection, "soundex", _soundex, 1, deterministic=True)
-    define(connection, "regexp", regexp, 2, deterministic=True)
+    define_functions(connection)
     define(connection, DISABLED, _disabled_expression, deterministic=True)
     connection.create_collation(DISABLED, _disabled_collation)
     return connection
@@ -62,19 +54,6 @@ def define(
 ) -> None:
     """Give a connection a function. What that raises comes out of the statement that called it."""
     connection.create_scalar_function(name, function, arguments, deterministic=deterministic)
-
-
-def _soundex(value: SqlValue) -> str:
-    """Give what the `soundex` of other SQLite builds gives, which reads bytes as 7-bit ASCII."""
-    if isinstance(value, float):
-        # Only the letters of a real's text matter: those of Inf, or the e of an exponent.
-        value = f"{value:.15g}"
-    text = (value if isinstance(value, bytes) else str(value or "").encode()).partition(b"\0")[0]
-    start = next((at for at in range(len(text)) if text[at : at + 1].isalpha()), None)
-    if start is None:
-        return "?000"
-    sounds = [sound for sound, _ in groupby(_SOUNDS.get(byte & 0x7F, "") for byte in text[start:])]
-    return (chr(text[start]).upper() + "".join(sounds[1:]) + "000")[:4]
 
 
 def _disabled_expression(*arguments: SqlValue) -> NoReturn:

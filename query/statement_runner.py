@@ -32,6 +32,7 @@ from quorlite.query.parse.variables import Bindings
 from quorlite.query.planner import explain
 from quorlite.query.schema.reindexing import covered_by
 from quorlite.query.schema.staleness import require_enabled
+from quorlite.query.schema.stored_expressions import check_stored_expressions
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.search.compile import Search
@@ -42,7 +43,6 @@ from quorlite.query.services import Services
 from quorlite.query.write.ddl import SchemaChange
 from quorlite.query.write.implicit_delete import delete_before_drop
 from quorlite.query.write.sequence_table import SequenceTable
-from quorlite.query.write.stored_patterns import check_stored_patterns
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
 from quorlite.query.write.temporary import in_main, schema_shown_to
@@ -93,7 +93,9 @@ class StatementRunner:
 
     async def _define(self, statement: Statement) -> Result:
         services = self._services
-        check_stored_patterns(statement)
+        # What a restore creates has any such expression disabled instead.
+        if not (statement.restoring and statement.verb == "CREATE"):
+            check_stored_expressions(statement.tokens)
         change = SchemaChange(self._storage, statement)
         if statement.verb == "REINDEX":
             await self._wait_for_rebuilds(statement)

@@ -9,17 +9,19 @@ size is asked for before the row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import quorlite
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import quoted
 from quorlite.cli.transfer.tables import TableInfo, identifiers, primary_key_order
+from quorlite.nodes.functions.table import RANDOM_NAMES
 from quorlite.protocol.items import size_of
 from quorlite.protocol.limits import KIB, MIB
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.export.row_size import VALUE_BYTES, size_sql
-from quorlite.query.parse.tokens import find, source_text, tokenize, walk
+from quorlite.query.parse.tokens import Kind, find, source_text, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 
 # The smaller sizes are for a cluster whose result_bytes has been lowered.
@@ -105,7 +107,8 @@ class Pager:
             result = self._snapshot.sql(sql)
             return result.columns, iter(result.rows)
         tokens = [token for token in tokenize(sql) if token.text != ";"]
-        if any(token.word in ("RANDOM", "RANDOMBLOB") for token in walk(tokens)):
+        pairs = pairwise(walk(tokens))
+        if any(name.name in RANDOM_NAMES and after.kind is Kind.GROUP for name, after in pairs):
             raise Failure(_UNSTABLE)
         sql = source_text(sql, tokens)
         columns = self._snapshot.sql(f"SELECT * FROM ({sql}) LIMIT 0").columns

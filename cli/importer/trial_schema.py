@@ -13,7 +13,8 @@ from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import find, folded, tokenize
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.schema.model import KV_DEFINITION
-from quorlite.query.scratch.disabling import usable_index, usable_table
+from quorlite.query.schema.stored_expressions import check_stored_expressions
+from quorlite.query.scratch.disabling import REFUSED_DEFINITION, usable_index, usable_table
 
 
 class TrialSchema:
@@ -34,8 +35,10 @@ class TrialSchema:
         """
         sql, table = definition.sql, self._tables.get(folded(definition.table))
         try:
+            if definition.kind in ("table", "index"):
+                check_stored_expressions(tokenize(sql))
             create(self._scratch, sql)
-        except apsw.SQLError:
+        except REFUSED_DEFINITION:
             if definition.kind == "table":
                 sql = usable_table(sql)
             elif definition.kind == "index" and table:

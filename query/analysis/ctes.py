@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from quorlite.nodes.functions.table import RANDOM_NAMES
 from quorlite.query.analysis.expressions import TIME_FUNCTIONS, NotPortable, Rewriter, aggregates
 from quorlite.query.analysis.scope import Scope
 from quorlite.query.parse import syntax
 from quorlite.query.parse.tokens import Kind, Token, Tokens, is_query, word_set
 
-_VOLATILE = word_set("random randomblob changes last_insert_rowid total_changes")
+_VOLATILE = RANDOM_NAMES | word_set("changes last_insert_rowid total_changes")
 _CLOCKS = word_set("current_date current_time current_timestamp")
 _PURE_TABLES = ("json_each", "json_tree")
 # After these, all of a subquery's rows count. Elsewhere its first row does.

@@ -14,6 +14,7 @@ import apsw
 
 from quorlite.nodes.sqlite import connect
 from quorlite.query.parse.tokens import Kind, Token, Tokens, find, is_query, split, walk, word_set
+from quorlite.query.schema.stored_expressions import reads_zone_rules
 from quorlite.query.scratch.database import LOCAL_WORDS
 
 TIME_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
@@ -175,6 +176,8 @@ class Rewriter:
         if is_aggregate(name, arguments) or name not in _functions()[0]:
             raise NotPortable
         if name in TIME_FUNCTIONS and not _is_fixed_time(name, arguments):
+            raise NotPortable
+        if reads_zone_rules(name, arguments):
             raise NotPortable
         return f"{name}({self._text(arguments)})"
 

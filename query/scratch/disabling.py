@@ -3,6 +3,7 @@
 Another build may have had a function or a collation that this one lacks. An expression that names
 one becomes a call of `quorlite_disabled` on its own text and its columns, and a collation becomes
 `quorlite_disabled`. Both fail if they are ever used. The change is for good, as a dump would show.
+The same goes for an expression that replicas could compute differently.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from quorlite.nodes import sqlite
 from quorlite.nodes.sqlite import DISABLED, connect, define
+from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.query.parse.definition_text import (
     Clause,
     Edit,
@@ -32,6 +34,7 @@ from quorlite.query.parse.tokens import (
     quoted,
     source_text,
     split,
+    tokenize,
     walk,
     words,
 )
@@ -44,11 +47,14 @@ from quorlite.query.schema.model import (
     Relation,
     Schema,
 )
+from quorlite.query.schema.stored_expressions import check_stored_expressions
 from quorlite.query.scratch.database import ScratchDatabase
 
 _COLLATIONS = ("BINARY", "NOCASE", "RTRIM", DISABLED_COLLATION)
 # A function may take 1,000 arguments.
 _MOST_COLUMNS = 999
+# SQLite raises the first for a definition, and `check_stored_expressions` the others.
+REFUSED_DEFINITION = (apsw.SQLError, SqlError, Unsupported)
 
 
 def usable_schema(stored: bytes) -> Schema:
@@ -151,17 +157,19 @@ def usable_index(table_sql: str, sql: str) -> str:
 
 
 def _accepts(*statements: str) -> bool:
-    with closing(connect()) as connection, suppress(apsw.SQLError):
+    with closing(connect()) as connection, suppress(*REFUSED_DEFINITION):
         for statement in statements:
             connection.execute(statement)
+            check_stored_expressions(tokenize(statement))
         return True
     return False
 
 
 def _columns_of(table_sql: str) -> list[tuple[str, bool]]:
     """Give each column's name and whether it is generated, or none if a row cannot be inserted."""
-    with closing(connect()) as connection, suppress(apsw.SQLError):
+    with closing(connect()) as connection, suppress(*REFUSED_DEFINITION):
         connection.execute(table_sql)
+        check_stored_expressions(tokenize(table_sql))
         name = connection.execute("SELECT name FROM sqlite_master ORDER BY rowid LIMIT 1").get
         # SQLite looks for the functions of a DEFAULT only when it compiles a use of it.
         connection.execute(f"INSERT INTO {quoted(name)} DEFAULT VALUES", explain=1).close()

@@ -12,6 +12,8 @@ from hashlib import shake_128
 import apsw
 from msgspec import msgpack
 
+from quorlite.nodes.functions.chance import Source
+from quorlite.nodes.functions.table import define_random_functions
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Workers
@@ -38,6 +40,9 @@ TRIGGERS_PREFIX = "quorlite search "
 CHECKS_AFTER_A_MISS = 10
 # A write earns one more for so many changes, whose number has a limit of its own.
 CHANGES_PER_CHECK = 200
+_JULIAN_MILLISECONDS_AT_1970 = 210_866_760_000_000
+# This is just over the step of the time in a version 7 UUID.
+_NANOSECONDS_PER_DRAW = 250
 
 
 class Chance:
@@ -99,6 +104,7 @@ class SearchDatabase(ScratchDatabase):
         define(self.connection, WANTED, lambda handle: self.module.run.wanted.add(handle), 1)
         define(self.connection, "random", self._random, 0)
         define(self.connection, "randomblob", self._random_blob, 1)
+        define_random_functions(self.connection, Source(self._draw, self._time_ns))
 
     def can_adopt(self, schema: Schema) -> bool:
         # A new definition would be taken for one on a virtual table.
@@ -149,6 +155,11 @@ class SearchDatabase(ScratchDatabase):
         if size > self.connection.limit(apsw.SQLITE_LIMIT_LENGTH):
             raise OverflowError
         return self._draw(max(size, 1))
+
+    def _time_ns(self) -> int:
+        # The statement's time stands still, so each draw adds a little, and UUIDs keep rising.
+        milliseconds = _CLOCK.xCurrentTimeInt64() - _JULIAN_MILLISECONDS_AT_1970
+        return milliseconds * 1_000_000 + self._draws * _NANOSECONDS_PER_DRAW
 
     def _draw(self, size: int) -> bytes:
         chance = self._chance

@@ -7,6 +7,7 @@ in the virtual table, and the write itself, on a real table into which those row
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 
+from quorlite.nodes.functions.table import RANDOM_NAMES
 from quorlite.protocol.errors import Unsupported
 from quorlite.query.analysis.analyzer import is_plain
 from quorlite.query.analysis.compile import names_reached
@@ -84,7 +85,7 @@ def finder_and_change(text: str, target: Relation, schema: Schema) -> tuple[str,
     # With its own condition the write takes the rows in SQLite's order. A subquery makes it take
     # them by rowid anyway, and that or a random number need not give the same answer twice.
     reached = names_reached([*tokens[: statement.verb_place], *others, *condition], schema)
-    is_random = not reached.isdisjoint(("random", "randomblob"))
+    is_random = not reached.isdisjoint(RANDOM_NAMES)
     if others and is_random:
         raise NeedsBulk("it joins by random numbers")
     if others or not (is_random or has_subquery(condition)):

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import apsw
 
+from quorlite.nodes.functions.table import RANDOM_NAMES
 from quorlite.protocol.sql_lexer import replace_parameters
 from quorlite.query.analysis.compile import CompiledStatement, names_reached
 from quorlite.query.parse import syntax
@@ -107,7 +108,7 @@ class TriggerSearch:
     def _finder(self, statement: Statement, target: Relation) -> str:
         """Return a query that asks for the rows which an UPDATE or a DELETE is about to change."""
         choosing = statement.tokens[find(statement.tokens, "FROM", "WHERE") :]
-        if not names_reached(choosing, self._schema).isdisjoint(("random", "randomblob")):
+        if not names_reached(choosing, self._schema).isdisjoint(RANDOM_NAMES):
             raise NeedsBulk("a trigger picks its rows by random numbers")
         finder, _ = rewriting.finder_and_change(statement.text, target, self._schema)
         return f"SELECT {WANTED}({HANDLE}) FROM ({finder})"

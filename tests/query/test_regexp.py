@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from quorlite.nodes import regexp as module
-from quorlite.nodes.regexp import is_linear, regexp
+from quorlite.nodes.functions import regexp as module
+from quorlite.nodes.functions.regexp import is_linear, regexp
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
 from support import simulated
 

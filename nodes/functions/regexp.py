@@ -47,10 +47,8 @@ class _NotLinear(Exception):
     """RE2 cannot express the pattern."""
 
 
-def regexp(pattern: SqlValue, value: SqlValue) -> int | None:
-    """Say whether a pattern matches anywhere in a value. NULL gives NULL."""
-    if pattern is None or value is None:
-        return None
+def regexp(pattern: SqlValue, value: SqlValue) -> int:
+    """Say whether a pattern matches anywhere in a value."""
     search, _ = _compiled(_text(pattern))
     return int(search(_text(value)))
 

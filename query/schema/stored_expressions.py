@@ -1,20 +1,29 @@
-"""Refuses a definition that would have replicas match a REGEXP pattern under a timeout."""
+"""Refuses an index or a generated column whose value could differ from one replica to another."""
 
 from collections.abc import Iterator
 from itertools import pairwise
 
-from quorlite.nodes.regexp import is_linear
+from quorlite.nodes.functions.regexp import is_linear
+from quorlite.nodes.functions.table import ZONED_NAMES
+from quorlite.nodes.functions.zones import needs_rules
 from quorlite.protocol.errors import Unsupported
-from quorlite.query.parse.statement import Statement
-from quorlite.query.parse.tokens import Kind, Token, Tokens, find, walk, words
+from quorlite.query.parse.tokens import Kind, Token, Tokens, find, split, walk, words
 
 # Any other symbol after a pattern would bind more tightly than REGEXP, and so be part of it.
 _AFTER_A_PATTERN = (",", "=", "==", "!=", "<>")
 
 
-def check_stored_patterns(statement: Statement) -> None:
-    """Require a linear, constant pattern of each REGEXP in an index or a generated column."""
-    for expression in _computed_by_replicas(statement.tokens):
+def check_stored_expressions(definition: Tokens) -> None:
+    """Refuse a REGEXP that is matched under a timeout, and a call that reads time zones' rules."""
+    for expression in _computed_by_replicas(definition):
+        for name, group in pairwise(walk(expression)):
+            is_call = name.is_name and group.kind is Kind.GROUP
+            if is_call and reads_zone_rules(name.name, group.items):
+                raise Unsupported(
+                    f"In an index or a generated column, the time zones of {name.name}() must be "
+                    "constants that are NULL, the same, 'UTC' or offsets such as 'UTC+02:00'. The "
+                    "rules of any other can differ between nodes, and change."
+                )
         for pattern in _patterns(expression):
             if pattern is None or not is_linear(pattern):
                 raise Unsupported(
@@ -22,6 +31,18 @@ def check_stored_patterns(statement: Statement) -> None:
                     "needs no backtracking: no lookaround, backreference, atomic group, very long "
                     "repeat, `$` before its end, or \\b without (?a)."
                 )
+
+
+def reads_zone_rules(function: str, arguments: Tokens) -> bool:
+    """Say whether a call may read the host's rules for time zones, which differ between nodes."""
+    if function not in ZONED_NAMES:
+        return False
+    zones: list[str | None] = []
+    for zone in split(arguments)[-2:]:
+        if len(zone) != 1 or not (zone[0].kind is Kind.STRING or zone[0].keyword == "NULL"):
+            return True
+        zones.append(_string_at(zone))
+    return len(zones) != 2 or needs_rules(*zones)
 
 
 def _computed_by_replicas(tokens: Tokens) -> list[Tokens]:
