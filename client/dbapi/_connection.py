@@ -108,16 +108,19 @@ class Connection(BaseConnection):
             DEFAULT_TIMEOUT_SECONDS if timeout is None else max(timeout, _LEAST_CALL_SECONDS)
         )
         with translating_errors():
-            database = _blocking.connect(
+            session = self._new_session(
                 url, token=token, ca_file=ca_file, timeout=call_seconds, discover=discover
             )
-        session = DbapiSession(database)
         if timeout is not None:
             milliseconds = round(min(max(timeout, 0) * 1000, 2**31 - 1))
             session.connection.settings = {"busy_timeout": milliseconds}
         if by_hand:
             session.configure(autocommit, isolation_level)
         super().__init__(session, detect_types, check_same_thread)
+
+    def _new_session(self, url: str | Sequence[str] | None, **options: Any) -> DbapiSession:
+        """Connect to the cluster. A subclass may use another transport, or kind of session."""
+        return DbapiSession(_blocking.connect(url, **options))
 
     @property
     def in_transaction(self) -> bool:
