@@ -24,7 +24,7 @@ def main(script: Path, simulator: bool) -> None:
     failed = 0
     with cluster_and_sqlite(simulator) as twins:
         twins.script(*statements_of(script.read_text(encoding="utf-8-sig")))
-        tables = twins.query("SELECT name FROM sqlite_master WHERE type = 'table' AND name <> 'kv'")
+        tables = twins.query("SELECT name FROM sqlite_master WHERE type = 'table'")
         rows = sum(len(twins.check(f"SELECT * FROM {name!s}").rows) for (name,) in tables)
         click.echo(f"Loaded {rows:,} rows in {len(tables)} tables.")
         reports = list(statements_of(REPORTS.read_text()))

@@ -79,7 +79,7 @@ class ShellCompleter(Completer):
             with suppress(QuorliteError):
                 for kind in ("table", "view"):
                     for table, column in self._database.sql(
-                        "SELECT m.name, c.name FROM sqlite_master m, pragma_table_xinfo(m.name) c"
+                        "SELECT m.name, c.name FROM quorlite_schema m, pragma_table_xinfo(m.name) c"
                         " WHERE m.type = ? ORDER BY m.name, c.cid",
                         [kind],
                     ).rows:

@@ -80,7 +80,7 @@ def _schema_rows(
     order: str = "type = 'view', tbl_name COLLATE NOCASE, type = 'index', name",
 ) -> list[list[str]]:
     return shell.session.target.sql(
-        f"SELECT {columns} FROM sqlite_master"
+        f"SELECT {columns} FROM quorlite_schema"
         f" WHERE {condition} AND tbl_name LIKE ? AND name NOT GLOB 'sqlite_*' ORDER BY {order}",
         [pattern],
     ).rows

@@ -35,10 +35,17 @@ from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.database import ScratchDatabase
+from quorlite.query.scratch.unlisted import TABLE_LIST, WHOLE_SCHEMA, listed_tables
 from quorlite.query.scratch.worker import Description
 
 _TEMPORARY_SCHEMA = ("sqlite_temp_master", "sqlite_temp_schema")
-_SCHEMA_TABLES = ("sqlite_master", "sqlite_schema", *_TEMPORARY_SCHEMA, SEQUENCE_TABLE)
+_SCHEMA_TABLES = (
+    "sqlite_master",
+    "sqlite_schema",
+    *_TEMPORARY_SCHEMA,
+    WHOLE_SCHEMA,
+    SEQUENCE_TABLE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +113,9 @@ def check(scratch: ScratchDatabase, statement: Statement, sql: str | None = None
 def perform(scratch: ScratchDatabase, statement: Statement) -> list[Values]:
     """Run a change of schema or a PRAGMA to its end, and give its rows."""
     with _placing_errors(scratch, statement, exact=True):
-        return scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
+        rows = scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
+    lists_tables = statement.command is not None and statement.command.name == TABLE_LIST
+    return listed_tables(rows) if lists_tables else rows
 
 
 @contextmanager

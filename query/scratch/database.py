@@ -25,6 +25,7 @@ from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.bulk_insert import in_one_transaction, insert_rows
 from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
 from quorlite.query.scratch.stored_rows import StoredRows
+from quorlite.query.scratch.unlisted import Listings
 from quorlite.query.scratch.worker import Arguments, Worker
 
 CACHE_KIB = 8 * 1024
@@ -73,6 +74,7 @@ class ScratchDatabase(Worker):
         self.purpose = purpose
         self.reusable = True
         self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
+        self.listings = Listings(self.connection)
         # This SQLite lacks these functions, which have been defined only so that SQL compiles.
         self.stand_ins: set[str] = set()
         # The observer is told of everything that the user's SQL does, as it is compiled.
@@ -234,6 +236,8 @@ class ScratchDatabase(Worker):
         # ALTER TABLE, which runs where statements are compiled, needs SQLite's pragma_quick_check.
         if self.purpose is not Purpose.COMPILE:
             replace_pragma_tables(connection, lambda: self.pragmas)
+            self.listings.replace_table_list()
+        self.listings.create_whole_schema()
         define(connection, FIXED_TIME, _fixed_time, 1, deterministic=True)
         define(connection, DISABLED, _disabled, deterministic=True)
 

@@ -5,7 +5,7 @@ The replacements have the same columns, and give the rows that the statement's P
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import apsw
@@ -39,25 +39,34 @@ def pragma_tables() -> dict[str, tuple[list[str], list[str]]]:
 
 
 def replace_pragma_tables(connection: apsw.Connection, answers: Answers) -> None:
-    for name in pragma_tables():
-        table: Any = _Table(name, answers)
-        connection.create_module(
-            PREFIX + name, table, use_bestindex_object=True, eponymous_only=True, read_only=True
-        )
+    def rows(name: str, argument: str | None) -> Sequence[Values]:
+        if (answer := answers().get(name)) is None:
+            raise Unsupported(f"Reading {PREFIX}{name} is not supported here.")
+        return answer(argument)
+
+    for name, (shown, hidden) in pragma_tables().items():
+        create_computed_table(connection, PREFIX + name, shown, hidden, partial(rows, name))
+
+
+def create_computed_table(
+    connection: apsw.Connection, name: str, shown: list[str], hidden: list[str], rows: PragmaAnswer
+) -> None:
+    """Define a read-only table that needs no CREATE. `rows` is given its hidden column `arg`."""
+    table: Any = _Table(shown, hidden, rows)
+    connection.create_module(
+        name, table, use_bestindex_object=True, eponymous_only=True, read_only=True
+    )
 
 
 class _Table:
     """Is the module of one such table, and the table too."""
 
-    def __init__(self, name: str, answers: Answers) -> None:
-        self.shown, self.hidden = pragma_tables()[name]
-        self._name = name
-        self._answers = answers
+    def __init__(self, shown: list[str], hidden: list[str], answer: PragmaAnswer) -> None:
+        self.shown, self.hidden = shown, hidden
+        self._answer = answer
 
     def rows(self, argument: SqlValue) -> Sequence[Values]:
-        if (answer := self._answers().get(self._name)) is None:
-            raise Unsupported(f"Reading {PREFIX}{self._name} is not supported here.")
-        return answer(None if argument is None else str(argument))
+        return self._answer(None if argument is None else str(argument))
 
     def Connect(self, *_: object) -> tuple[str, "_Table"]:
         columns = [*map(quoted, self.shown), *(f"{name} HIDDEN" for name in self.hidden)]

@@ -127,6 +127,8 @@ class ChangeCapture:
             try:
                 if conditions.foreign_keys and conditions.defer_foreign_keys:
                     scratch.execute("PRAGMA defer_foreign_keys = ON")
+                if compiled.reads_schema:
+                    scratch.listings.unlist()
                 if compiled.reads_schema and effects.triggers:
                     self.triggers.show_as_defined()
                 self.triggers.is_lenient = conditions.is_lenient

@@ -36,7 +36,12 @@ from quorlite.query.write.next_schema import next_schema, perform_with
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
-from quorlite.query.write.temporary import in_main, note_temporary, with_temporary_marked
+from quorlite.query.write.temporary import (
+    created_name,
+    in_main,
+    note_temporary,
+    with_temporary_marked,
+)
 
 
 class SchemaChange:
@@ -54,6 +59,7 @@ class SchemaChange:
     async def run(self) -> Relation | None:
         """Make the change, and return the table that it created, if any."""
         session = self._session
+        _refuse_name_of_kv(self._statement)
         await session.hold_schema(exclusive=True)
         self._statement = in_main(self._statement, session.schema)
         if self._statement.verb == "ALTER" and self._statement.options:
@@ -202,6 +208,21 @@ class SchemaChange:
                     found = bool(await scratch.run(_first_value, scratch, query, []))
             if not found:
                 raise ConstraintViolation("FOREIGN KEY constraint failed")
+
+
+def _refuse_name_of_kv(statement: Statement) -> None:
+    """Refuse to give anything but a trigger the name `kv`, even with IF NOT EXISTS.
+
+    The application would otherwise go on to write its rows among the keys.
+    """
+    tokens = statement.tokens
+    renames = statement.verb == "ALTER" and words(tokens[-3:-1]) == ("RENAME", "TO")
+    name = tokens[-1] if renames else created_name(statement)
+    if name and name.name == "kv" and words(tokens[1:2]) != ("TRIGGER",):
+        raise SqlError(
+            "the name kv is taken by the built-in table of keys and values, which needs no CREATE; "
+            "give yours another name"
+        )
 
 
 def _first_value(scratch: ScratchDatabase, query: str, values: list[SqlValue]) -> SqlValue:

@@ -21,8 +21,15 @@ from quorlite.query.parse.definition_text import Edit, edited
 from quorlite.query.parse.statement import Statement, parse
 from quorlite.query.parse.tokens import Token, folded, walk, words
 from quorlite.query.schema.model import Definition, Schema
+from quorlite.query.scratch.unlisted import WHOLE_SCHEMA
 
-_LISTINGS = ("sqlite_master", "sqlite_schema", "sqlite_temp_master", "sqlite_temp_schema")
+_LISTINGS = (
+    "sqlite_master",
+    "sqlite_schema",
+    "sqlite_temp_master",
+    "sqlite_temp_schema",
+    WHOLE_SCHEMA,
+)
 _CREATED = ("TABLE", "VIEW", "INDEX", "TRIGGER")
 
 
@@ -34,7 +41,7 @@ def in_main(statement: Statement, schema: Schema) -> Statement:
     """Return a statement with `main.` in the place of `temp.`, where that names an object."""
     if statement.verb == "PRAGMA" or not (schema.temporary or statement.verb == "CREATE"):
         return statement
-    own = _created_name(statement)
+    own = created_name(statement)
     temporary = {name for _, name in schema.temporary}
     stored = {_key(d)[1] for d in schema.definitions if _key(d) not in schema.temporary}
     is_drop = words(statement.tokens[:2]) in (("DROP", "TABLE"), ("DROP", "VIEW"))
@@ -60,7 +67,8 @@ def in_main(statement: Statement, schema: Schema) -> Statement:
     return replace(parse(edited(statement.source, edits)), temporary=makes_one)
 
 
-def _created_name(statement: Statement) -> Token | None:
+def created_name(statement: Statement) -> Token | None:
+    """Return the name of what a CREATE makes."""
     tokens = statement.tokens if statement.verb == "CREATE" else ()
     place = next(
         (n + 1 for n, token in enumerate(tokens[:3]) if token.word in _CREATED), len(tokens)

@@ -1,6 +1,6 @@
 // The browser of tables and views, with their columns and indexes. It never touches the editor.
 
-const TABLES_SQL = `SELECT name, type, sql FROM sqlite_master
+const TABLES_SQL = `SELECT name, type, sql FROM quorlite_schema
   WHERE type IN ('table', 'view') ORDER BY name COLLATE NOCASE`;
 const COLUMNS_SQL = `SELECT name, type, "notnull", dflt_value, pk, hidden,
     (SELECT group_concat("table", ', ') FROM pragma_foreign_key_list(?1) WHERE "from" = c.name)
@@ -8,7 +8,7 @@ const COLUMNS_SQL = `SELECT name, type, "notnull", dflt_value, pk, hidden,
 const INDEXES_SQL = `SELECT l.name, "unique", origin, partial,
     (SELECT group_concat(coalesce(name, 'an expression') || iif("desc", ' DESC', ''), ', ')
       FROM pragma_index_xinfo(l.name) WHERE key),
-    (SELECT sql FROM sqlite_master WHERE name = l.name)
+    (SELECT sql FROM quorlite_schema WHERE name = l.name)
   FROM pragma_index_list(?1) l ORDER BY origin <> 'pk', l.name`;
 const PREVIEW_ROWS = 100;
 
