@@ -78,7 +78,7 @@ def check_acknowledged_writes(upgraded):
 
 def stored_rows(db):
     """Give every table's rows as text, in which 1, 1.0 and '1' differ."""
-    listed = db.sql("SELECT name, sql FROM sqlite_master WHERE type = 'table'")
+    listed = db.sql("SELECT name, sql FROM quorlite_schema WHERE type = 'table'")
     calls = BackupCalls(db)
     return {
         name: sorted(repr(row) for page in calls.pages(listed.version, name) for row in page)
@@ -97,7 +97,7 @@ def check_backup(upgraded, tmp_path, *queries):
         result = runner.invoke(restore, [file, "--url", cluster.url])
         assert result.exit_code == 0, result.output
         assert stored_rows(db) == stored_rows(upgraded.db)
-        names = "SELECT name FROM sqlite_master WHERE sql NOTNULL ORDER BY name"
+        names = "SELECT name FROM quorlite_schema WHERE sql NOTNULL ORDER BY name"
         assert db.sql(names).rows == upgraded.rows(names)
         assert [Upgraded(cluster, db, []).rows(query) for query in queries] == answers
 

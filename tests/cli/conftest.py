@@ -106,11 +106,11 @@ def clear(database):
     listed = database.sql(query).rows
     # A materialized view must go before its base table.
     for kind, name, sql in sorted(listed, key=lambda row: not view_sql_in(row[2])):
-        if name not in ("kv", "sqlite_sequence"):
+        if name != "sqlite_sequence":
             dropped = "MATERIALIZED VIEW" if view_sql_in(sql) else kind
             drop = {"op": "sql", "sql": f"DROP {dropped} {identifier(name)}"}
             database.atomic([drop | {"settings": {"foreign_keys": False}}])
-    for (name,) in database.sql("SELECT name FROM sqlite_master WHERE type = 'index'").rows:
+    for (name,) in database.sql("SELECT name FROM quorlite_schema WHERE type = 'index'").rows:
         database.sql(f"DROP INDEX {identifier(name)}")
     database.delete_range("")
     settings = "SELECT * FROM pragma_user_version, pragma_application_id, pragma_foreign_keys"

@@ -83,7 +83,7 @@ def test_keys_get_their_deadlines(pipe, empty_db, stored, exported_keys, dump, o
     assert "Left out 1 key that had expired" in pipe(dump("out.db"), *options)
     assert keys_in(empty_db) == {"lasting": ("it's\n", None), "count": ([1.5], 4000)}
     assert watch.poll() is None
-    assert stored("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'") == "[['kv']]"
+    assert stored("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'") == "[]"
 
 
 def test_an_exports_schema_leaves_no_table_of_ttls(pipe, exported_keys):

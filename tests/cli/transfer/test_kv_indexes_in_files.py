@@ -10,7 +10,7 @@ from quorlite.cli.commands.shell import shell
 
 INDEX = "CREATE INDEX by_email ON kv (value ->> '$.email')"
 FAILING = "CREATE INDEX nested ON kv (value ->> 'inner' ->> 'n')"
-INDEXES = "SELECT sql FROM sqlite_master WHERE type = 'index'"
+INDEXES = "SELECT sql FROM quorlite_schema WHERE type = 'index'"
 
 
 @pytest.mark.parametrize("keys", [{}, {"ada": {"email": "a@example.com"}}])

@@ -51,9 +51,7 @@ def test_what_has_expired_stays_gone(run, empty_db, keys, start_afresh, set_cloc
     assert ttls(empty_db) == {"lasting": None, "count": 4000}
     assert empty_db.get("count") == 2
     assert watch.poll() is None
-    assert empty_db.sql("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'").rows == [
-        ["kv"]
-    ]
+    assert empty_db.sql("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'").rows == []
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -77,7 +77,7 @@ def test_what_cannot_come_is_named_first(run, stored):
     """)
     names = ['trigger "notes"', 'table "search"', 'view "found"', 'index "sorted"', 'table "kv"']
     refusal = run("import", name, status=1)
-    assert stored("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'") == "[['kv']]"
+    assert stored("SELECT name FROM sqlite_master WHERE name NOT GLOB 'sqlite_*'") == "[]"
     output = run("import", name, "--skip-unsupported")
     assert all(what in refusal and what in output for what in names)
     assert "1 row into 2 tables" in output

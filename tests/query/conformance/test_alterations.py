@@ -161,7 +161,7 @@ async def test_what_a_temporary_table_cannot_do_is_refused_and_loses_nothing(sim
         "CREATE TEMP TABLE IF NOT EXISTS t (a)",
         "CREATE TABLE IF NOT EXISTS saved (a)",
         "DROP TABLE IF EXISTS main.saved",
-        "INSERT INTO saved SELECT name FROM sqlite_master",
+        "INSERT INTO saved SELECT name FROM sqlite_master WHERE name <> 'kv'",
     ]:
         with pytest.raises(Unsupported):
             await txn.sql(text)

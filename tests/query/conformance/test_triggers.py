@@ -152,7 +152,9 @@ def test_a_trigger_writes_keys_and_shares_a_tables_name(twins):
         "REPLACE INTO kv VALUES ('order/' || NEW.id, NEW.amount); END",
     )
     agree(twins, "UPDATE orders SET amount = 1", "INSERT INTO log (what) VALUES (1)")
-    twins.script("SELECT type, name, tbl_name, sql FROM sqlite_master", "DROP TRIGGER log")
+    twins.script(
+        "SELECT type, name, tbl_name, sql FROM sqlite_master WHERE name <> 'kv'", "DROP TRIGGER log"
+    )
     agree(twins, "UPDATE orders SET amount = 2")
 
 

@@ -120,7 +120,7 @@ def test_create_table_as_runs_its_query_only_on_the_real_rows(twins):
         "INSERT INTO t VALUES (1, 2)",
         "CREATE TABLE made AS SELECT json(ifnull(max(id), 'not JSON')), t.r, r, id FROM t",
         "SELECT * FROM made",
-        "SELECT sql FROM sqlite_master",
+        "SELECT sql FROM sqlite_master WHERE name <> 'kv'",
     )
     assert refused(twins, "CREATE TABLE other AS SELECT nothing_such FROM t")
 

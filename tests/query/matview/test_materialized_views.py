@@ -258,7 +258,7 @@ async def test_what_a_view_allows_of_itself_and_its_table(sim):
         *(sql(f"DROP MATERIALIZED VIEW {v}") for v in "vw"),
         sql("DROP TABLE t"),
     )
-    assert await n1.rows("SELECT name FROM sqlite_master") == [["kv"]]
+    assert await n1.rows("SELECT name FROM sqlite_master") == []
 
 
 @simulated()

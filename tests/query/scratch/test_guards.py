@@ -39,7 +39,7 @@ async def test_sql_cannot_read_a_nodes_own_tables(sim):
     for table in ("facts", "log", "prepared", "decisions", "rows_1", "history_1", "tables"):
         with pytest.raises(SqlError, match="no such table"):
             await sim["n1"].sql(f"SELECT * FROM {table}")
-    assert await sim["n1"].rows("SELECT name FROM sqlite_master") == [["kv"]]
+    assert await sim["n1"].rows("SELECT name FROM quorlite_schema") == [["kv"]]
     for statement in ("DROP TABLE kv", "ALTER TABLE kv ADD c", "DELETE FROM sqlite_master"):
         with pytest.raises((Unsupported, SqlError), match=r"kv|sqlite_master"):
             await sim["n1"].sql(statement)
@@ -49,7 +49,7 @@ async def test_sql_cannot_read_a_nodes_own_tables(sim):
 async def test_two_statements_are_refused_and_neither_runs(sim):
     with pytest.raises((BadRequest, SqlError), match="one statement"):
         await sim["n1"].sql("CREATE TABLE t (a); CREATE TABLE u (a)")
-    assert await sim["n1"].rows("SELECT count(*), ';' FROM sqlite_master; -- ; x") == [[1, ";"]]
+    assert await sim["n1"].rows("SELECT count(*), ';' FROM sqlite_master; -- ; x") == [[0, ";"]]
 
 
 @simulated()

@@ -89,7 +89,7 @@ def run(cluster):
 
     async def start():
         listed = "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid DESC"
-        names = {name for [name] in await cluster["n1"].rows(listed)} - {"kv", "sqlite_sequence"}
+        names = {name for [name] in await cluster["n1"].rows(listed)} - {"sqlite_sequence"}
         drops = [f'DROP TABLE "{name}"' for name in sorted(names)]
         await cluster["n1"].atomic(*map(sql, [*drops, PLACED, FILL]))
 
