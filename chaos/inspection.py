@@ -9,7 +9,7 @@ import msgspec
 
 from quorlite.chaos.simulation import Simulation
 from quorlite.protocol import fallbacks
-from quorlite.protocol.catalog import KV, MARKERS, SCHEMA, SEQUENCES, Catalog
+from quorlite.protocol.catalog import KEY_LEASES, KV, MARKERS, SCHEMA, SEQUENCES, Catalog
 from quorlite.protocol.items import Item, Row, Span
 from quorlite.replication.placement import Placement
 
@@ -46,7 +46,8 @@ def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
 
 def _live_rows(database: apsw.Connection) -> dict[Item, Any]:
     marked = database.execute(f"SELECT key FROM rows_{MARKERS.id} WHERE live AND c1 NOTNULL")
-    tables = [KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, *(int.from_bytes(k) for (k,) in marked)]
+    built_in = [KV.id, SCHEMA.id, MARKERS.id, SEQUENCES.id, KEY_LEASES.id]
+    tables = [*built_in, *(int.from_bytes(k) for (k,) in marked)]
     return {
         Item(table, key, shard): row
         for table in dict.fromkeys(tables)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from quorlite.chaos.patching import Patch, replaced, wrapped
 from quorlite.coordinator import commit, expiry, locking, requests
 from quorlite.coordinator.deferral import Deferral
+from quorlite.coordinator.key_leases import KeyLease
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.database import Database
 from quorlite.nodes.locks import LockTable
@@ -24,6 +25,8 @@ from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.nodes.timers import Timers
+from quorlite.protocol.errors import CheckFailed
+from quorlite.protocol.items import Item
 from quorlite.protocol.messages import ABORT, ReadChanges
 from quorlite.query.execute import searcher
 from quorlite.query.execute.search_locks import SearchLocks
@@ -181,6 +184,21 @@ def expiry_despite_rewrite() -> list[Patch]:
     ]
 
 
+def lease_ends_unlocked() -> list[Patch]:
+    """A key is put on a lease without the lock that keeps the lease from ending."""
+
+    async def attach(lease: KeyLease, txn: Transaction, key: Item) -> tuple[float, bytes]:
+        if not (anchor := await lease._cluster.reads.item(lease._anchor)).values:
+            raise CheckFailed("The lease has ended.")
+        lease.list_member(txn, key)
+        return anchor.values[0], lease._name
+
+    return [
+        replaced(KeyLease, "claims_to_attach", lambda *_: []),
+        replaced(KeyLease, "attach", attach),
+    ]
+
+
 def deferred_rows_unchecked() -> list[Patch]:
     """A deferred transaction locks the rows that it read, and does not check their versions."""
 
@@ -304,7 +322,7 @@ PLANTS = {
         *(minority_quorum, vote_before_fsync, early_release, no_version_check, no_lease_check),
         *(reads_do_not_wait, recovery_aborts, wall_clock_versions, early_collection),
         *(wiped_node_votes, no_idempotency, stale_sql_replica, no_table_locks, trusted_schema),
-        *(move_without_copy, one_replica_feed, expiry_despite_rewrite),
+        *(move_without_copy, one_replica_feed, expiry_despite_rewrite, lease_ends_unlocked),
         *(deferred_rows_unchecked, deferred_spans_unchecked, deferred_index_unchecked),
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
@@ -322,6 +340,7 @@ SHOWN_BY = {
     "no-arrival-check": ["predicates"],
     "span-passes-prepared": ["predicates"],
     "listed-rows-ignored": ["predicates"],
+    "lease-ends-unlocked": ["leases"],
     "no-rerun": ["queue"],
     "short-span": ["predicates"],
     "unconfirmed-rows": ["predicates"],

@@ -11,6 +11,8 @@ none. It may import `protocol`, and each of its parts imports only those listed 
     _local      Starts a cluster of real processes on this machine.
     dbapi       Stands in for `sqlite3`.
     dask        Reads and writes Dask's collections.
+    django, peewee, sqlalchemy
+                Fit the DB-API to those frameworks.
 """
 
 from importlib import import_module
@@ -18,11 +20,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from quorlite._blocking.database import Database, connect
+from quorlite._blocking.lease import Lease
 from quorlite._blocking.lock import Lock
 from quorlite._blocking.transaction import Transaction
 from quorlite._blocking.transactional import transactional
 from quorlite._blocking.watch import Watch
 from quorlite._core.database import AsyncDatabase, connect_async
+from quorlite._core.lease import AsyncLease
 from quorlite._core.lock import AsyncLock
 from quorlite._core.transaction import AsyncTransaction
 from quorlite._core.watch import AsyncWatch, Change, Commit
@@ -68,6 +72,7 @@ else:
 
 __all__ = [
     "AsyncDatabase",
+    "AsyncLease",
     "AsyncLock",
     "AsyncTransaction",
     "AsyncWatch",
@@ -84,6 +89,7 @@ __all__ = [
     "Deadlock",
     "Forbidden",
     "Item",
+    "Lease",
     "LocalCluster",
     "Lock",
     "LockNotAvailable",

@@ -1,4 +1,4 @@
-"""Deletes keys whose ttl has run out.
+"""Deletes the keys, and ends the leases, whose ttl has run out.
 
 Every replica of a key has a timer for it, and they act in turn, so the loss of one costs a moment.
 The delete is a transaction that finds the key's deadline unchanged, so a plain put cancels it.
@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
+from quorlite.coordinator.key_leases import KeyLease
 from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.snapshot import Snapshot
@@ -20,8 +21,7 @@ from quorlite.nodes.locks import LockTable
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Call, Dispatcher
-from quorlite.protocol.catalog import KV
-from quorlite.protocol.deadlines import deadline_of
+from quorlite.protocol.deadlines import deadline_of, lease_timed_by, timed_item
 from quorlite.protocol.errors import QuorliteError, RolledBack
 from quorlite.protocol.items import Item, Row, Write
 from quorlite.protocol.messages import Backlog, Claim, Seen, Timer
@@ -43,7 +43,7 @@ LONG_WAIT_SECONDS, GIVE_WAY_SECONDS = 0.2, 0.5
 
 def _item_of(timer: Timer) -> Item:
     key, shard, _ = timer
-    return Item(KV.id, key, shard)
+    return timed_item(key, shard)
 
 
 def _is_timed_by(timer: Timer, row: Row) -> bool:
@@ -52,7 +52,7 @@ def _is_timed_by(timer: Timer, row: Row) -> bool:
 
 
 class _Expire:
-    """Deletes a key under its lock, if the key still has this timer.
+    """Deletes a key or ends a lease under its lock, if it still has this timer.
 
     Whatever kept it waiting has kept the key's renewals waiting too. So after a long wait it gives
     way once, or a long transaction that reads the key would cost a living holder its lock.
@@ -63,8 +63,10 @@ class _Expire:
     reads = True
     busy_seconds: float | None = None
 
-    def __init__(self, timer: Timer, now: Callable[[], float]) -> None:
+    def __init__(self, cluster: Cluster, timer: Timer, now: Callable[[], float]) -> None:
         self.timer = timer
+        name = lease_timed_by(timer[0])
+        self._lease = None if name is None else KeyLease(cluster, name)
         self.gave_way = False
         self._now = now
         self._gives_way_after = now() + LONG_WAIT_SECONDS
@@ -72,16 +74,20 @@ class _Expire:
     def ids_wanted(self) -> None:
         return None
 
-    def claims(self) -> list[Claim]:
-        return [Claim(_item_of(self.timer), exclusive=True, fetch=True)]
+    def claims(self) -> list[Claim] | None:
+        return None if self._lease else [Claim(_item_of(self.timer), exclusive=True, fetch=True)]
 
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         assert isinstance(txn, Transaction)
         item = _item_of(self.timer)
+        if self._lease:
+            await txn.lock(self._lease.claims_to_begin_or_end())
         is_due = _is_timed_by(self.timer, await txn.read(item, exclusive=True))
         self.gave_way = is_due and self._now() > self._gives_way_after
         if self.gave_way:
             self._gives_way_after = math.inf
+        elif is_due and self._lease:
+            await self._lease.end(txn)
         elif is_due:
             txn.write(item, None)
         return b"{}"
@@ -146,6 +152,8 @@ class Expiry:
             group, version = placement.group_of[timer[1]], self._version_timed_by(timer)
             if version is None or name not in group:
                 self._timers.stop(timer)
+            elif lease_timed_by(timer[0]) is not None:
+                self._wait_in_line(timer)
             elif holders := list(self._locks.holders_against(_item_of(timer), True)):
                 # One that is prepared is about to let go, and may be this very delete. But a key
                 # that has been written since may be a busy counter, which is never free for long.
@@ -224,7 +232,7 @@ class Expiry:
             self._cluster.supervisor.spawn(self._delete_under_lock(timer))
 
     async def _delete_under_lock(self, timer: Timer) -> None:
-        expire = _Expire(timer, self._now)
+        expire = _Expire(self._cluster, timer, self._now)
         with suppress(QuorliteError):
             while True:
                 # It keeps its wait from one try to the next.

@@ -50,7 +50,7 @@ from quorlite.protocol.errors import (
     error_in,
 )
 from quorlite.protocol.messages import TxnId
-from quorlite.protocol.operations import KeyOperation, Range
+from quorlite.protocol.operations import KeyOperation, LeaseOperation, Range
 
 CANCELLED = "The transaction was cancelled by an operator, and wrote nothing."
 FORGOTTEN = (
@@ -445,6 +445,8 @@ def _in_words(op: Operation) -> str:
     """Describe an operation for the activity listing, without its values or parameters."""
     if not isinstance(op, KeyOperation):
         return str(op)
+    if isinstance(op, LeaseOperation):
+        return f"{op.op} a lease"
     key = (op.prefix or op.start or "") if isinstance(op, Range) else op.key
     return f"{op.op} {key[: limits.SHOWN_KEY_BYTES]!r}"
 

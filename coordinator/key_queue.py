@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Sequence
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.coordinator.locking import lock_timeout
+from quorlite.coordinator.locking import described, lock_timeout
 from quorlite.protocol import limits
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
@@ -88,4 +88,4 @@ class KeyQueue:
         except TimeoutError:
             awaited = next(iter(place.behind or place.items))
             await cluster.peers.reach(groups, 0)
-            raise lock_timeout(f"the key {awaited.key.decode()!r}", seconds) from None
+            raise lock_timeout(described(awaited), seconds) from None

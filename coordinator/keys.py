@@ -1,5 +1,6 @@
 """Maps the key-value store onto the table `kv`: its keys, ranges, deadlines and numbers."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation, Overflow
@@ -9,11 +10,20 @@ from msgspec import Raw
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.write_set import PENDING
-from quorlite.protocol.catalog import KV
-from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, deadline_of, ttl_at
+from quorlite.protocol.catalog import KEY_LEASES, KV
+from quorlite.protocol.deadlines import (
+    SHORTEST_TTL_SECONDS,
+    TTL_SLOT,
+    deadline_of,
+    expires,
+    lease_of,
+    lease_timer_key,
+    ttl_at,
+)
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge
 from quorlite.protocol.items import Item, Row, Span, Values
 from quorlite.protocol.operations import Add, Range
+from quorlite.protocol.slices import in_slices
 
 # Stands in encoded results for the version of the commit to come. JSON never holds this byte.
 PENDING_MARK = b"\0"
@@ -53,8 +63,9 @@ def encoded(cluster: Cluster, key: str) -> bytes:
 class Entries:
     """Builds the key entries of an answer, and looks up all their ttls together."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, stale: bool = False) -> None:
         self._cluster = cluster
+        self._stale = stale
         self._expiring: list[tuple[Item, Row]] = []
         self._waiting: list[dict[str, Any]] = []
 
@@ -63,7 +74,9 @@ class Entries:
             return {"key": item.key.decode(), "value": None, "version": 0}
         version = Raw(PENDING_MARK) if row.version == PENDING else row.version
         entry = {"key": item.key.decode(), "value": Raw(row.values[1]), "version": version}
-        if deadline_of(row):
+        if expires(row):
+            if lease := lease_of(row):
+                entry["lease"] = lease.decode()
             self._expiring.append((item, row))
             self._waiting.append(entry)
         return entry
@@ -71,27 +84,48 @@ class Entries:
     async def add_ttls(self) -> None:
         """Add the time left to each entry that expires. This must come before they are encoded."""
         if self._waiting:
-            left = await seconds_left(self._cluster, self._expiring, thorough=False)
+            left = await seconds_left(self._cluster, self._expiring, False, self._stale)
             for entry, seconds in zip(self._waiting, left, strict=True):
                 entry["ttl"] = max(math.floor(seconds * 1000) / 1000, SHORTEST_TTL_SECONDS)
 
 
 async def seconds_left(
-    cluster: Cluster, rows: Sequence[tuple[Item, Row]], thorough: bool = True
+    cluster: Cluster, rows: Sequence[tuple[Item, Row]], thorough: bool = True, stale: bool = False
 ) -> list[float]:
-    """Give the time left of rows that have a deadline, the transaction's own writes included."""
-    deadlines = [(item, deadline) for item, row in rows if (deadline := deadline_of(row))]
-    started = [(item, deadline) for item, deadline in deadlines if deadline.started != PENDING]
-    left = iter(await cluster.time_left.of(started, thorough))
-    now = cluster.supervisor.loop.time()
+    """Give the time left of rows that expire, the transaction's own writes included."""
+    leases = await _lease_timers(cluster, [row for _, row in rows], stale)
+    timed = [leases[name] if (name := lease_of(row)) else (item, row) for item, row in rows]
+    deadlines = {item: deadline for item, row in timed if (deadline := deadline_of(row))}
+    started = {item: own for item, own in deadlines.items() if own.started != PENDING}
+    found = await cluster.time_left.of(list(started.items()), thorough)
+    left, now = dict(zip(started, found, strict=True)), cluster.supervisor.loop.time()
+
+    def without_timer(row: Row) -> float:
+        """Give the time left of a write that has not committed, or of a lease that has ended."""
+        return ttl_at(row.values[TTL_SLOT], now) if row.values and row.version == PENDING else 0
+
     return [
-        ttl_at(ttl, now) if version == PENDING else next(left) for _, (ttl, version) in deadlines
+        left[item] if item in left else without_timer(row)
+        for (item, _), (_, row) in zip(timed, rows, strict=True)
     ]
 
 
+async def _lease_timers(
+    cluster: Cluster, rows: Sequence[Row], stale: bool
+) -> dict[bytes, tuple[Item, Row]]:
+    """Read the latest timer row of each lease that these rows are on."""
+    names = dict.fromkeys(filter(None, map(lease_of, rows)))
+    items = [cluster.placement.catalog.item(KEY_LEASES, lease_timer_key(name)) for name in names]
+    read = cluster.reads.stale if stale else cluster.reads.item
+    found: list[Row] = []
+    async for some in in_slices(items):
+        found += await asyncio.gather(*map(read, some))
+    return dict(zip(names, zip(items, found, strict=True), strict=True))
+
+
 def kept_deadline(row: Row) -> Values:
-    """Give what follows the key and the value in a write that keeps this row's deadline."""
-    if row.values and row.version == PENDING:
+    """Give what follows the key and the value in a write that keeps its deadline or lease."""
+    if row.values and (row.version == PENDING or lease_of(row)):
         return row.values[TTL_SLOT:]
     return tuple(deadline_of(row) or ())
 

@@ -13,7 +13,7 @@ from itertools import count
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.proposal import HeldLocks
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA
+from quorlite.protocol.catalog import ANSWERS, KEY_LEASES, KV, MARKERS, SCHEMA
 from quorlite.protocol.errors import (
     Conflict,
     Deadlock,
@@ -104,7 +104,7 @@ class Locker:
             self._peers.tell(nodes, HandBack(self._txn, number, locked))
         if not locked:
             spans, locked = spans[:1], 1
-            grants = await self._queue(nodes, groups, request, _described(spans[0]), wait)
+            grants = await self._queue(nodes, groups, request, described(spans[0]), wait)
         held, listed = [], {}
         for place, span in enumerate(spans[:locked]):
             granting = _granting(grants, place)
@@ -162,7 +162,7 @@ class Locker:
             placement.queue_order[claim.item.shard],
             [placement.group_of[claim.item.shard]],
             lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
-            _described(claim.item),
+            described(claim.item),
             wait,
         )
         self.held.voters.update(grants)
@@ -241,9 +241,11 @@ def _granting(grants: dict[str, Granted], place: int) -> list[str]:
     return [node for node, granted in grants.items() if place < len(granted.rows)]
 
 
-def _described(target: Item | Span) -> str:
+def described(target: Item | Span) -> str:
     if target.table in (SCHEMA.id, MARKERS.id):
         return "a table's definition"
+    if target.table == KEY_LEASES.id:
+        return "a lease"
     if isinstance(target, Span):
         if target.ordering:
             return "a range of an index"

@@ -17,12 +17,14 @@ from msgspec import Raw
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.key_leases import KeyLease
 from quorlite.coordinator.preconditions import ABSENT, EveryVersion, Precondition
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, too_many_rows
 from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.coordinator.write_set import PENDING
 from quorlite.protocol import limits
+from quorlite.protocol.deadlines import lease_of
 from quorlite.protocol.errors import BadRequest, CheckFailed, TooLarge, query_only_failure
 from quorlite.protocol.items import Change, Item, Row, size_of
 from quorlite.protocol.messages import Claim
@@ -32,9 +34,13 @@ from quorlite.protocol.operations import (
     Delete,
     DeleteRange,
     Get,
+    Grant,
     KeyOperation,
+    LeaseOperation,
     Put,
     Range,
+    Renew,
+    Revoke,
     Scan,
 )
 
@@ -109,7 +115,8 @@ class Program:
         claims = list(self._claims.values())
         for op in self.ops:
             # To such a check, an earlier member's write would look like its own.
-            if isinstance(op, (Get, Range)) or (isinstance(op, Check) and op.version == PENDING):
+            checks_own = isinstance(op, Check) and op.version == PENDING
+            if checks_own or isinstance(op, (Get, Range, Revoke)):
                 return None
             if not isinstance(op, _OnKeys):
                 if (expected := op.claims()) is None:
@@ -139,6 +146,8 @@ class Program:
                 await asyncio.sleep(0)
             if isinstance(op, Range):
                 results.append(await self._run_on_range(txn, op))
+            elif isinstance(op, LeaseOperation):
+                results.append(await self._run_on_lease(_writable(txn), op))
             elif isinstance(op, _OnKeys):
                 assert item
                 results.append(await self._run_on_key(txn, op, item))
@@ -197,9 +206,15 @@ class Program:
         self.writes |= writes
         self.locks_exclusively |= exclusive
         overwrites = isinstance(op, Put) and not op.keep_ttl
-        self.blind &= overwrites or _expects_absent(op)
+        self.blind &= (isinstance(op, Put) and overwrites and not op.lease) or _expects_absent(op)
         if isinstance(op, Range):
             keys.span_of(self._cluster, op)
+            self._items.append(None)
+            return
+        if isinstance(op, LeaseOperation):
+            lease, renews = self._lease(op.lease), isinstance(op, Renew)
+            for claim in lease.claims_to_renew() if renews else lease.claims_to_begin_or_end():
+                self._claim(claim)
             self._items.append(None)
             return
         if isinstance(op, Put):
@@ -210,11 +225,18 @@ class Program:
                     keys.number_in(number, f"`{name}`")
         item = keys.item_of(self._cluster, op.key)
         self._items.append(item)
-        first = self._claims.get(item)
-        if first is None:
-            self._claims[item] = Claim(item, exclusive, fetch=not overwrites)
-        elif exclusive:
-            self._claims[item] = Claim(item, True, first.fetch)
+        self._claim(Claim(item, exclusive, fetch=not overwrites))
+        if isinstance(op, Put) and op.lease:
+            for claim in self._lease(op.lease).claims_to_attach(item):
+                self._claim(claim)
+
+    def _claim(self, claim: Claim) -> None:
+        first = self._claims.setdefault(claim.item, claim)
+        if claim.exclusive and not first.exclusive:
+            self._claims[claim.item] = Claim(claim.item, True, first.fetch)
+
+    def _lease(self, name: str) -> KeyLease:
+        return KeyLease(self._cluster, name.encode())
 
     def _check_put(self, op: Put) -> None:
         if len(op.value) > self._cluster.limits.value_bytes:
@@ -234,6 +256,8 @@ class Program:
             deadline = keys.new_deadline(op.ttl)
             if op.keep_ttl:
                 deadline = keys.kept_deadline(await txn.read(item))
+            elif op.lease:
+                deadline = await self._lease(op.lease).attach(_writable(txn), item)
             _writable(txn).write(item, (op.key, str(op.value, "utf-8"), *deadline))
             return {}
         row = await txn.read(item)
@@ -255,16 +279,28 @@ class Program:
             return {"value": Raw(total)}
         if isinstance(op, Delete):
             if row.values is not None:
-                _writable(txn).write(item, None)
+                self._delete(_writable(txn), item, row)
             return {"deleted": row.values is not None}
         assert_never(op)
+
+    def _delete(self, txn: Transaction, item: Item, row: Row) -> None:
+        txn.write(item, None)
+        if name := lease_of(row):
+            KeyLease(self._cluster, name).unlist_member(txn, item)
+
+    async def _run_on_lease(self, txn: Transaction, op: LeaseOperation) -> dict[str, Any]:
+        lease = self._lease(op.lease)
+        if isinstance(op, Revoke):
+            return {"deleted": await lease.revoke(txn)}
+        await (lease.grant(txn, op.ttl) if isinstance(op, Grant) else lease.renew(txn))
+        return {}
 
     async def _run_on_range(self, txn: Transaction | Snapshot, op: Range) -> dict[str, Any]:
         span = keys.span_of(self._cluster, op)
         if isinstance(op, DeleteRange):
             txn, deleted = _writable(txn), 0
             async for change in _first(op.limit, txn.scan(span, op.reverse, op.limit, True)):
-                txn.write(change.item, None)
+                self._delete(txn, change.item, change.row)
                 deleted += 1
             return {"deleted": deleted}
         items = []

@@ -49,7 +49,7 @@ class Requests:
             row = await (await Snapshot.take(cluster, as_of)).read(item)
         if row.values is None:
             return None
-        entries = keys.Entries(cluster)
+        entries = keys.Entries(cluster, stale)
         entry = entries.entry(item, row)
         await entries.add_ttls()
         return entry

@@ -106,10 +106,10 @@ class TableLayout:
             if self._indexes_on(f"twin_{table.id}").keys() != self._wanted(table).keys():
                 self._drop_twin(table.id)
             self._index(table)
-        if not stored:
-            stored = list(BUILT_IN_TABLES.values())
-            for table in stored:
+        for table in BUILT_IN_TABLES.values():
+            if all(other.id != table.id for other in stored):
                 self.install(table, None)
+                stored.append(table)
         return stored
 
     def install(self, table: Table, before: Table | None) -> None:

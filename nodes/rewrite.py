@@ -23,7 +23,7 @@ from quorlite.nodes.participant import decode_record
 from quorlite.nodes.readable_rows import UNREADABLE, ReadableRows, is_sound
 from quorlite.nodes.stopped_file import StoppedFile
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, STORED_KV, Table
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, STORED_KV, Table
 from quorlite.protocol.deadlines import STARTED_SLOT, TTL_SLOT
 from quorlite.protocol.messages import Decision
 
@@ -204,11 +204,13 @@ class Rewrite:
         running = recall(self._draft, "running", float)
         # They are due by the running time, and mean nothing without it.
         are_usable = running is not None or "facts" not in self._missing.parts
-        if not (are_usable and self._copied_whole("timers", "id", tuple)) and tables:
+        if are_usable and self._copied_whole("timers", "id", tuple):
+            return
+        for table in (table.id for table in tables if table.id in (KV.id, KEY_LEASES.id)):
             self._draft.execute(
                 "INSERT OR IGNORE INTO timers (key, shard, version, due) SELECT key, shard, "
-                f"ifnull(c{STARTED_SLOT}, version), ? + c{TTL_SLOT} FROM rows_{KV.id} "
-                f"WHERE live AND c{TTL_SLOT}",
+                f"ifnull(c{STARTED_SLOT}, version), ? + c{TTL_SLOT} FROM rows_{table} "
+                f"WHERE live AND c{TTL_SLOT} AND typeof(c{STARTED_SLOT}) <> 'blob'",
                 (running or 0,),
             )
 

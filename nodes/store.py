@@ -21,13 +21,14 @@ from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
 from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, KV, MARKERS, Table
+from quorlite.protocol.catalog import BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, Table
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
 
 COPY_START: CopyPlace = (0, False, b"", -1, 0)
+_TIMED_TABLES = (KV.id, KEY_LEASES.id)
 
 
 def stored_marks(database: Database, name: str) -> Counter[int]:
@@ -168,7 +169,7 @@ class Store:
             # tombstone has been collected.
             if row.version <= self.complete[item.shard] and not even_below_complete:
                 continue
-            if item.table == KV.id:
+            if item.table in _TIMED_TABLES:
                 if deadline := deadline_of(row):
                     self.timers.start(item, row.version, deadline)
             elif item.table not in BUILT_IN_TABLES:
@@ -195,7 +196,8 @@ class Store:
             for table, changes in by_table.items():
                 self.tables[table].write(changes)
                 self.writes[table] += len(changes)
-            self.timers.stop_replaced(by_table.get(KV.id, ()))
+                if table in _TIMED_TABLES:
+                    self.timers.stop_replaced(changes)
             entries = [
                 (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
             ]

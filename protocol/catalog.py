@@ -43,7 +43,11 @@ SCHEMA = _built_in(3, "INTEGER", "BLOB")
 MARKERS = _built_in(4, "INTEGER", "BLOB")
 # The highest automatic id that storage format 2 had reserved for each table.
 SEQUENCES = _built_in(5, "INTEGER")
-BUILT_IN_TABLES = {table.id: table for table in (STORED_KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES)}
+# The leases over keys: the ttl that each was granted, and a deadline in the same place as a key's.
+KEY_LEASES = _built_in(6, "REAL", "BLOB", "REAL", "INTEGER")
+BUILT_IN_TABLES = {
+    table.id: table for table in (STORED_KV, ANSWERS, SCHEMA, MARKERS, SEQUENCES, KEY_LEASES)
+}
 
 # It lives wherever the council does, and holds the schema. Pinned shards are numbered above it.
 COUNCIL_SHARD = 1 << 16

@@ -22,6 +22,7 @@ JsonNumber = Annotated[Raw, _RAW, WithJsonSchema({"type": "number"})]
 RAW_FIELDS = frozenset({"value", "by", "min", "max", "params"})
 
 Key = Annotated[str, Field(min_length=1)]
+LeaseName = Annotated[str, Field(min_length=1, max_length=255)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
 AsOf = Annotated[Version, Field(description="Read the database as it was at this version")]
 Ttl = Annotated[
@@ -45,15 +46,16 @@ class Get(Model):
 
 
 class TtlOptions(Model):
-    """Says what a put does to its key's deadline. With neither field, the put clears it."""
+    """Says what a put does to its key's deadline. With none of these, the put clears it."""
 
     ttl: Ttl | None = None
     keep_ttl: Annotated[bool, Field(description="Keep the key's deadline, if it has one")] = False
+    lease: Annotated[LeaseName | None, Field(description="Delete the key when this ends")] = None
 
     @model_validator(mode="after")
-    def _one_or_the_other(self) -> Self:
-        if self.keep_ttl and self.ttl is not None:
-            raise ValueError("give `ttl` or `keep_ttl`, and not both")
+    def _at_most_one(self) -> Self:
+        if self.keep_ttl + (self.ttl is not None) + (self.lease is not None) > 1:
+            raise ValueError("give only one of `ttl`, `keep_ttl` and `lease`")
         return self
 
 
@@ -92,6 +94,31 @@ class Add(Model):
     min: JsonNumber | None = None
     max: JsonNumber | None = None
     ttl: Ttl | None = None
+
+
+class LeaseOperation(Model):
+    """Names a lease, which gives many keys one deadline."""
+
+    lease: LeaseName
+
+
+class Grant(LeaseOperation):
+    """Start a lease. It ends `ttl` seconds after its last renewal, and its keys are deleted."""
+
+    op: Literal["grant"]
+    ttl: Ttl
+
+
+class Renew(LeaseOperation):
+    """Start a lease's ttl again."""
+
+    op: Literal["renew"]
+
+
+class Revoke(LeaseOperation):
+    """End a lease now, and count the keys that go with it."""
+
+    op: Literal["revoke"]
 
 
 class Range(Model):
@@ -179,5 +206,5 @@ class Sql(SqlStatement):
     op: Literal["sql"]
 
 
-KeyOperation = Get | Put | Delete | Check | Add | Scan | DeleteRange
+KeyOperation = Get | Put | Delete | Check | Add | Scan | DeleteRange | Grant | Renew | Revoke
 Operation = Annotated[KeyOperation | Sql, Field(discriminator="op")]

@@ -15,6 +15,7 @@ from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
 from quorlite.chaos.workloads.ids import AutomaticIds
 from quorlite.chaos.workloads.jobs import JobQueue
 from quorlite.chaos.workloads.joins import Joins
+from quorlite.chaos.workloads.key_leases import KeyLeases
 from quorlite.chaos.workloads.lists import ListAppend, Ranges, SqlRanges
 from quorlite.chaos.workloads.model import KeyOperations
 from quorlite.chaos.workloads.predicates import Predicates
@@ -42,6 +43,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "queue": JobQueue,
     "ids": AutomaticIds,
     "families": Families,
+    "leases": KeyLeases,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10

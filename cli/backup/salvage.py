@@ -18,7 +18,7 @@ from quorlite.cli.transfer.lifetimes import Lifetime
 from quorlite.protocol import limits
 from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.catalog import KV, MARKERS, SCHEMA
-from quorlite.protocol.deadlines import deadline_of
+from quorlite.protocol.deadlines import TTL_SLOT, deadline_of, expires
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of
 from quorlite.query.export.stored_tables import in_columns, manifest_of
 from quorlite.query.parse.tokens import folded
@@ -163,9 +163,11 @@ class Salvage:
 
 def _lifetime(row: Row, version: int) -> Values:
     """Work out a key's time left from versions, since timers stood still with their nodes."""
-    if deadline := deadline_of(row):
-        return Lifetime(deadline.seconds_left_at(version), min(version / 1e6, time.time()))
-    return ()
+    if not (row.values and expires(row)):
+        return ()
+    # A key on a lease gets the most that the lease can have had left.
+    left = deadline.seconds_left_at(version) if (deadline := deadline_of(row)) else None
+    return Lifetime(row.values[TTL_SLOT] if left is None else left, min(version / 1e6, time.time()))
 
 
 def _when(version: int) -> str:

@@ -1,6 +1,7 @@
 """Defines `quorlite get`, `put`, `delete` and `scan`."""
 
 import json
+import os
 import re
 import sys
 
@@ -42,21 +43,32 @@ class TakesNegativeNumbers(click.Command):
 @click.option(
     "--with-version", is_flag=True, help="Print an object of key, value, version and any ttl."
 )
+@click.option("--bytes", "as_bytes", is_flag=True, help="Write a value of bytes as it is.")
 @as_of_option
 @url_option
-def get(key: str, stale: bool, with_version: bool, as_of: int | None, url: str | None) -> None:
+def get(
+    key: str, stale: bool, with_version: bool, as_bytes: bool, as_of: int | None, url: str | None
+) -> None:
     """Print a key's value as JSON."""
+    if as_bytes and (with_version or sys.stdout.isatty()):
+        raise click.UsageError("--bytes writes the value alone, and to a file or a pipe.")
     with quorlite.connect(url) as db:
         item = db.get_item(key, stale=stale, as_of=as_of)
     if item is None:
         raise Failure(f"There is no key {quoted(key)}.")
-    echo_json(_item_json(item) if with_version else item.json)
+    if not as_bytes:
+        echo_json(_item_json(item) if with_version else item.json)
+    elif isinstance(item.value, bytes):
+        sys.stdout.buffer.write(item.value)
+    else:
+        raise Failure(f"The value of {quoted(key)} is not bytes.")
 
 
 @click.command(cls=TakesNegativeNumbers)
 @click.argument("key")
 @click.argument("value")
 @click.option("--string", is_flag=True, help="Store VALUE as a string, whatever it looks like.")
+@click.option("--bytes", "as_bytes", is_flag=True, help="Store VALUE, or the input, as bytes.")
 @click.option("--ttl", type=float, metavar="SECONDS", help="Delete the key after this long.")
 @click.option("--keep-ttl", is_flag=True, help="Keep the key's deadline, which a put clears.")
 @if_version_option
@@ -65,6 +77,7 @@ def put(
     key: str,
     value: str,
     string: bool,
+    as_bytes: bool,
     ttl: float | None,
     keep_ttl: bool,
     if_version: int | None,
@@ -75,9 +88,15 @@ def put(
     VALUE is JSON, or - to read JSON from standard input. Plain words, such as hello, are stored as
     a string. Text that looks like JSON and is not, such as {a: 1} or 0042, is refused.
     """
-    text = _read_standard_input() if value == "-" else value
-    plain_words = value != "-" and not MEANT_AS_JSON.match(text)
-    stored = text if string or plain_words else _checked_json(text)
+    stored: bytes | str | quorlite.RawJSON
+    if as_bytes and string:
+        raise click.UsageError("Give --bytes or --string, and not both.")
+    if as_bytes:
+        stored = sys.stdin.buffer.read() if value == "-" else os.fsencode(value)
+    else:
+        text = _read_standard_input() if value == "-" else value
+        plain_words = value != "-" and not MEANT_AS_JSON.match(text)
+        stored = text if string or plain_words else _checked_json(text)
     with quorlite.connect(url) as db:
         click.echo(db.put(key, stored, if_version=if_version, ttl=ttl, keep_ttl=keep_ttl))
 

@@ -1,13 +1,14 @@
 """Implements the blocking API, whose methods each run the coroutine of the same name to its end."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from quorlite._blocking.lease import Lease
 from quorlite._blocking.lock import Lock
 from quorlite._blocking.transaction import Transaction
 from quorlite._blocking.watch import Watch
 from quorlite._core.database import AsyncDatabase, ScanPager, open_database
-from quorlite._core.lock import DEFAULT_TTL_SECONDS
+from quorlite._core.lease import DEFAULT_TTL_SECONDS, LeaseArgument
 from quorlite._transport.access import CaFile, access_to
 from quorlite._transport.blocking import BlockingTransport, run_inline
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
@@ -67,6 +68,10 @@ class Database:
         """Return the key's value with its version, or None if the key is absent."""
         return run_inline(self._core.get_item(key, stale=stale, as_of=as_of))
 
+    def get_many(self, keys: Iterable[str], *, as_of: int | None = None) -> dict[str, Any]:
+        """Return the values of the keys that exist, all from one snapshot."""
+        return run_inline(self._core.get_many(keys, as_of=as_of))
+
     def put(
         self,
         key: str,
@@ -75,6 +80,7 @@ class Database:
         if_version: int | None = None,
         ttl: float | None = None,
         keep_ttl: bool = False,
+        lease: LeaseArgument = None,
         idempotency_key: str | None = None,
     ) -> int:
         """Store a value and return its version.
@@ -88,7 +94,24 @@ class Database:
                 if_version=if_version,
                 ttl=ttl,
                 keep_ttl=keep_ttl,
+                lease=lease,
                 idempotency_key=idempotency_key,
+            )
+        )
+
+    def put_many(
+        self,
+        values: Mapping[str, Any],
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        """Store every value in one transaction, and return their version."""
+        return run_inline(
+            self._core.put_many(
+                values, ttl=ttl, keep_ttl=keep_ttl, lease=lease, idempotency_key=idempotency_key
             )
         )
 
@@ -183,12 +206,19 @@ class Database:
         """Follow every commit to a prefix or a table, in order, from now or `after` a version."""
         return Watch(self._core.watch(prefix, table=table, after=after))
 
-    def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> Lock:
-        """Return a lock for use in a `with` block.
+    def lease(self, *, ttl: float = DEFAULT_TTL_SECONDS) -> Lease:
+        """Return a lease for use in a `with` block.
+
+        The keys that are put with it go when the block ends, or `ttl` seconds after this process.
+        """
+        return Lease(self._core._router, ttl)
+
+    def lock(self, key: str, *, value: Any = True, ttl: float = DEFAULT_TTL_SECONDS) -> Lock:
+        """Return a lock for use in a `with` block. The key has `value` while it is held.
 
         It comes free `ttl` seconds after its holder stops renewing it.
         """
-        return Lock(self._core._router, key, ttl)
+        return Lock(self._core._router, key, value, ttl)
 
     def status(self) -> dict[str, Any]:
         """Return the cluster's members and their health, as one node sees them."""

@@ -1,9 +1,10 @@
 """Implements the blocking transaction, whose methods each run the coroutine of the same name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
+from quorlite._core.lease import LeaseArgument
 from quorlite._core.transaction import AsyncTransaction
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import Item, SqlResult
@@ -36,10 +37,30 @@ class Transaction:
     def get_item(self, key: str, *, for_update: bool = False) -> Item | None:
         return run_inline(self._core.get_item(key, for_update=for_update))
 
+    def get_many(self, keys: Iterable[str], *, for_update: bool = False) -> dict[str, Any]:
+        """Return the values of the keys that exist, read in one request."""
+        return run_inline(self._core.get_many(keys, for_update=for_update))
+
     def put(
-        self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
+        self,
+        key: str,
+        value: Any,
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
     ) -> None:
-        run_inline(self._core.put(key, value, ttl=ttl, keep_ttl=keep_ttl))
+        run_inline(self._core.put(key, value, ttl=ttl, keep_ttl=keep_ttl, lease=lease))
+
+    def put_many(
+        self,
+        values: Mapping[str, Any],
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
+    ) -> None:
+        run_inline(self._core.put_many(values, ttl=ttl, keep_ttl=keep_ttl, lease=lease))
 
     def delete(self, key: str) -> bool:
         return run_inline(self._core.delete(key))

@@ -5,14 +5,23 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from quorlite._core.connection import ConnectionState, SharedState
-from quorlite._core.lock import DEFAULT_TTL_SECONDS, AsyncLock
+from quorlite._core.lease import DEFAULT_TTL_SECONDS, AsyncLease, LeaseArgument, lease_name
+from quorlite._core.lock import AsyncLock
 from quorlite._core.transaction import AsyncTransaction
 from quorlite._core.watch import AsyncWatch
 from quorlite._transport.access import CaFile, access_to
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._transport.urls import node_urls
 from quorlite._wire import requests
-from quorlite._wire.answers import AtomicResult, Item, Results, SqlResult, decode_raw, item_in
+from quorlite._wire.answers import (
+    AtomicResult,
+    Item,
+    Results,
+    SqlResult,
+    decode_raw,
+    item_in,
+    values_in,
+)
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op, verb_of
 from quorlite._wire.values import Number, encode
@@ -91,6 +100,10 @@ class AsyncDatabase:
         except NotFound:
             return None
 
+    async def get_many(self, keys: Iterable[str], *, as_of: int | None = None) -> dict[str, Any]:
+        read = await self._run_whole(requests.get_ops(keys), None, as_of, Results[Entry])
+        return values_in(read.results)
+
     async def put(
         self,
         key: str,
@@ -99,13 +112,26 @@ class AsyncDatabase:
         if_version: int | None = None,
         ttl: float | None = None,
         keep_ttl: bool = False,
+        lease: LeaseArgument = None,
         idempotency_key: str | None = None,
     ) -> int:
         self._connection.check_can_write()
         request = requests.write(
-            "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl
+            "PUT", key, encode(value), if_version, idempotency_key, ttl, keep_ttl, lease_name(lease)
         )
         return (await self._router.call(request, Written)).version
+
+    async def put_many(
+        self,
+        values: Mapping[str, Any],
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        ops = requests.put_ops(values, ttl, keep_ttl, lease_name(lease))
+        return (await self._run_whole(ops, idempotency_key, None, Written)).version
 
     async def delete(
         self, key: str, *, if_version: int | None = None, idempotency_key: str | None = None
@@ -193,8 +219,11 @@ class AsyncDatabase:
     ) -> AsyncWatch:
         return AsyncWatch(self._router, prefix, table, after)
 
-    def lock(self, key: str, *, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLock:
-        return AsyncLock(self._router, key, ttl)
+    def lease(self, *, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLease:
+        return AsyncLease(self._router, ttl)
+
+    def lock(self, key: str, *, value: Any = True, ttl: float = DEFAULT_TTL_SECONDS) -> AsyncLock:
+        return AsyncLock(self._router, key, value, ttl)
 
     async def status(self) -> dict[str, Any]:
         return await self._router.call(requests.STATUS, dict[str, Any])

@@ -5,16 +5,17 @@ again. Code that catches an error and carries on therefore cannot commit half of
 exception is a SQL statement's own error, which undoes only that statement, as it does in SQLite.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, suppress
 from enum import Enum
 from itertools import count
 from typing import Any, Self, TypeVar
 
 from quorlite._core.connection import ConnectionState
+from quorlite._core.lease import LeaseArgument, lease_name
 from quorlite._transport.router import OutcomeUnknown, Router
 from quorlite._wire import requests
-from quorlite._wire.answers import Item, Results, SqlResult, decode_raw, item_in
+from quorlite._wire.answers import Item, Results, SqlResult, decode_raw, item_in, values_in
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op
@@ -117,10 +118,39 @@ class AsyncTransaction:
         )
         return item_in(row) if row.version else None
 
+    async def get_many(self, keys: Iterable[str], *, for_update: bool = False) -> dict[str, Any]:
+        def ops() -> list[Op]:
+            return [
+                {**op, "for_update": for_update or op["key"] in self._keys_to_lock}
+                for op in requests.get_ops(keys)
+            ]
+
+        return values_in(await self._run_many(ops, Results[Entry]))
+
     async def put(
-        self, key: str, value: Any, *, ttl: float | None = None, keep_ttl: bool = False
+        self,
+        key: str,
+        value: Any,
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
     ) -> None:
-        await self._run(lambda: requests.put_op(key, value, ttl, keep_ttl), Results[Empty])
+        await self._run(
+            lambda: requests.put_op(key, value, ttl, keep_ttl, lease_name(lease)), Results[Empty]
+        )
+
+    async def put_many(
+        self,
+        values: Mapping[str, Any],
+        *,
+        ttl: float | None = None,
+        keep_ttl: bool = False,
+        lease: LeaseArgument = None,
+    ) -> None:
+        await self._run_many(
+            lambda: requests.put_ops(values, ttl, keep_ttl, lease_name(lease)), Results[Empty]
+        )
 
     async def delete(self, key: str) -> bool:
         result = await self._run(lambda: {"op": "delete", "key": key}, Results[DeleteResult])
@@ -260,14 +290,19 @@ class AsyncTransaction:
         return [item_in(row) for row in (await self._run(lambda: op, Results[ScanResult])).items]
 
     async def _run(self, build_op: Callable[[], Op], shape: type[Results[Shape]]) -> Shape:
-        """Run one key operation, and end the transaction if it fails.
+        return (await self._run_many(lambda: [build_op()], shape))[0]
 
-        The op is built in here, so that the client's own refusal of it ends the transaction too.
+    async def _run_many(
+        self, build_ops: Callable[[], list[Op]], shape: type[Results[Shape]]
+    ) -> list[Shape]:
+        """Run key operations in one request, and end the transaction if one fails.
+
+        They are built in here, so that the client's own refusal of one ends the transaction too.
         """
         try:
             async with self._one_at_a_time:
                 await self._ensure_open()
-                return (await self._send([build_op()], shape))[0]
+                return await self._send(build_ops(), shape)
         except BaseException as error:
             if self._state is State.OPEN:
                 await self._fail(error)

@@ -27,6 +27,7 @@ class Item:
     json: str
     version: int
     ttl: float | None = field(default=None, compare=False)
+    lease: str | None = field(default=None, compare=False)
 
     @cached_property
     def value(self) -> Any:
@@ -71,7 +72,12 @@ def decode_raw(raw: Raw) -> Any:
 
 
 def item_in(entry: Entry) -> Item:
-    return Item(entry.key, str(entry.value, "utf-8"), entry.version, entry.ttl)
+    return Item(entry.key, str(entry.value, "utf-8"), entry.version, entry.ttl, entry.lease)
+
+
+def values_in(entries: list[Entry]) -> dict[str, Any]:
+    """Map the keys that exist to their values."""
+    return {entry.key: decode_raw(entry.value) for entry in entries if entry.version}
 
 
 class Results(Struct, Generic[Shape]):

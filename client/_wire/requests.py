@@ -47,13 +47,15 @@ def write(
     idempotency_key: str | None,
     ttl: float | None = None,
     keep_ttl: bool = False,
+    lease: str | None = None,
 ) -> Request:
     target = _key_target(key)
-    if if_version is not None or ttl is not None or keep_ttl:
+    if if_version is not None or ttl is not None or keep_ttl or lease is not None:
         target += "&" + _options(
             if_version=whole_number("if_version", if_version),
             ttl=None if ttl is None else str(ttl),
             keep_ttl="true" if keep_ttl else None,
+            lease=lease,
         )
     return Request(method, target, body, _given_or_new(idempotency_key))
 
@@ -99,8 +101,27 @@ def rollback(transaction_id: str) -> Request:
     return Request("POST", _transaction_path(transaction_id) + "/rollback", b"{}")
 
 
-def put_op(key: str, value: Any, ttl: float | None, keep_ttl: bool = False) -> Op:
-    return {"op": "put", "key": key, "value": value, **present(ttl=ttl, keep_ttl=keep_ttl or None)}
+def get_ops(keys: Iterable[str]) -> list[Op]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise BadRequest(f"get_many() takes a list of keys, not {type(keys).__name__}.")
+    return [{"op": "get", "key": key} for key in keys]
+
+
+def put_op(
+    key: str, value: Any, ttl: float | None, keep_ttl: bool = False, lease: str | None = None
+) -> Op:
+    options = present(ttl=ttl, keep_ttl=keep_ttl or None, lease=lease)
+    return {"op": "put", "key": key, "value": value, **options}
+
+
+def put_ops(
+    values: Mapping[str, Any], ttl: float | None, keep_ttl: bool, lease: str | None
+) -> list[Op]:
+    if not isinstance(values, Mapping):
+        raise BadRequest(
+            f"put_many() takes a dict of keys and values, not {type(values).__name__}."
+        )
+    return [put_op(key, value, ttl, keep_ttl, lease) for key, value in values.items()]
 
 
 def add_op(

@@ -1,7 +1,14 @@
-"""Converts Python values to JSON text and back, and refuses any that would not come back equal."""
+"""Converts Python values to JSON text and back, and refuses any that would not come back equal.
 
+Bytes are stored as an object with one member, `BYTES_TAG`, that has their base64. A dict whose only
+name is that tag, with any number of dollar signs, is stored with one more, and so stays a dict.
+"""
+
+import base64
 import json
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -11,6 +18,9 @@ import msgspec
 from quorlite.protocol.errors import BadRequest
 
 Number = int | float | Decimal
+
+BYTES_TAG = "$quorlite_bytes"
+_LIKE_THE_TAG = re.compile(r"\$+quorlite_bytes")
 
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
@@ -57,7 +67,11 @@ def _to_text(value: object) -> str:
             return str(value)
         case float() | Decimal():
             raise BadRequest(f"JSON has no number {value}. Store None or a string instead.")
+        case bytes() | bytearray() | memoryview():
+            return f'{{"{BYTES_TAG}":"{base64.b64encode(bytes(value)).decode()}"}}'
         case dict():
+            if _is_like_bytes(value):
+                value = {"$" + name: item for name, item in value.items()}
             members = [f"{_member_name(name)}:{_to_text(item)}" for name, item in value.items()]
             return "{" + ",".join(members) + "}"
         case list():
@@ -66,8 +80,25 @@ def _to_text(value: object) -> str:
             return _checked(value.text)
     raise BadRequest(
         f"JSON cannot hold a value of type {type(value).__name__} unchanged. "
-        "Convert it to a dict, list, str, number, bool or None."
+        "Convert it to a dict, list, str, bytes, number, bool or None."
     )
+
+
+def _is_like_bytes(members: dict[Any, Any]) -> bool:
+    name = next(iter(members)) if len(members) == 1 else None
+    return isinstance(name, str) and _LIKE_THE_TAG.fullmatch(name) is not None
+
+
+def _untagged(members: dict[str, Any]) -> Any:
+    if not _is_like_bytes(members):
+        return members
+    [(name, item)] = members.items()
+    if name != BYTES_TAG:
+        return {name[1:]: item}
+    # Another client may have put anything under the tag, and that is given as it is.
+    with suppress(ValueError):
+        return base64.b64decode(item, validate=True) if isinstance(item, str) else members
+    return members
 
 
 def _member_name(name: object) -> str:
@@ -110,10 +141,13 @@ def _exact_integer(text: str) -> int | Decimal:
 
 
 _decoder = json.JSONDecoder(parse_float=_exact_real, parse_int=_exact_integer)
+_tag_decoder = json.JSONDecoder(
+    parse_float=_exact_real, parse_int=_exact_integer, object_hook=_untagged
+)
 
 
 def decode(text: str) -> Any:
     """Parse text that is known to be one JSON value, keeping its numbers exact."""
     if text.startswith('"') and "\\" not in text:
         return text[1:-1]
-    return _decoder.decode(text)
+    return (_tag_decoder if BYTES_TAG in text else _decoder).decode(text)

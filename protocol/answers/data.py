@@ -17,6 +17,7 @@ class Entry(Answer):
         int, Meta(description="0 if absent; 1 if written by a transaction still open")
     ]
     ttl: Annotated[float | None, Meta(description="Seconds left, if the key expires")] = None
+    lease: Annotated[str | None, Meta(description="The lease that the key is on")] = None
 
 
 class Written(Answer):
@@ -62,7 +63,7 @@ class Changes(Answer):
 
 
 class DeleteResult(Answer):
-    """Says whether a key was there, or how many keys of a range were."""
+    """Says whether a key was there, or how many keys of a range or a lease were."""
 
     deleted: bool | int
 

@@ -6,7 +6,7 @@ from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.answers.bulk import Manifest, TableFacts
 from quorlite.protocol.catalog import KV, Catalog
-from quorlite.protocol.deadlines import deadline_of
+from quorlite.protocol.deadlines import expires
 from quorlite.protocol.items import Row, Values
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.schema.model import Relation, Schema
@@ -77,7 +77,7 @@ async def backup_page(
     changes, next_key = await table_page(cluster, relation, version, start)
     rows = {c.item: in_columns(relation, c.row.values) for c in changes if c.row.values}
     if relation.table.id == KV.id:
-        expiring = {change.item: change.row for change in changes if deadline_of(change.row)}
+        expiring = {change.item: change.row for change in changes if expires(change.row)}
         left = await keys.seconds_left(cluster, list(expiring.items()))
         for item, seconds in zip(expiring, left, strict=True):
             rows[item] += (seconds,)

@@ -3,7 +3,7 @@
 import re
 
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS, KV, MARKERS, SCHEMA, SEQUENCES
+from quorlite.protocol.catalog import ANSWERS, KEY_LEASES, KV, MARKERS, SCHEMA, SEQUENCES
 from quorlite.protocol.key_encoding import decode_integer, decode_real
 from quorlite.protocol.messages import Wanted
 from quorlite.query.schema.model import Schema
@@ -38,6 +38,8 @@ class LockNames:
             return _of_keys(wanted)
         if table == ANSWERS.id:
             return "an idempotency key"
+        if table == KEY_LEASES.id:
+            return "a lease"
         if table == SCHEMA.id:
             return "the schema"
         if table in (MARKERS.id, SEQUENCES.id):

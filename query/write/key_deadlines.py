@@ -1,7 +1,8 @@
 """Keeps each key's deadline through an UPDATE of `kv`, since SQL itself never sees deadlines."""
 
 from quorlite.coordinator import keys
-from quorlite.protocol.deadlines import RunningTtl, deadline_of
+from quorlite.coordinator.key_leases import KeyLease
+from quorlite.protocol.deadlines import RunningTtl, expires, lease_of
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
@@ -17,9 +18,15 @@ async def keep_deadlines(session: StatementSession, run: TableWrite) -> None:
             sources[item] = keys.item_of(cluster, earlier_key)
     await txn.lock(Claim(item, True, True) for item in sorted(sources.values()))
     rows = {item: txn.seen(source) for item, source in sources.items()}
-    kept = {item: keys.kept_deadline(row) for item, row in rows.items() if deadline_of(row)}
+    kept = {item: keys.kept_deadline(row) for item, row in rows.items() if expires(row)}
+    moved = {item: lease_of(rows[item]) for item in kept if item != sources[item]}
+    leases = {item: KeyLease(cluster, name) for item, name in moved.items() if name}
+    # Those leases cannot end meanwhile, since that would delete the keys which are locked here.
+    await txn.lock(lease.claim_of_member(item) for item, lease in leases.items())
+    for item, lease in leases.items():
+        lease.list_member(txn, item)
     # A timer belongs to its key, so a key that is renamed starts another with the time left.
-    renamed = [item for item in kept if item != sources[item]]
+    renamed = [item for item in moved if item not in leases]
     left = await keys.seconds_left(cluster, [(sources[item], rows[item]) for item in renamed])
     for item, seconds in zip(renamed, left, strict=True):
         kept[item] = (RunningTtl(seconds, cluster.supervisor.loop.time()),)

@@ -63,10 +63,18 @@ def _conditional(request: RouteInput, write: Operation) -> list[Operation]:
 async def put(node: Coordinator, request: RouteInput) -> object:
     query: api.PutQuery = request.query
     key, value, idempotency = request.subject, request.body, request.idempotency
-    if query.if_version is None and not (query.ttl or query.keep_ttl or request.precondition):
+    expires = query.ttl or query.keep_ttl or query.lease
+    if query.if_version is None and not (expires or request.precondition):
         version = await node.requests.put(key, value, idempotency)
     else:
-        write = Put(op="put", key=key, value=value, ttl=query.ttl, keep_ttl=query.keep_ttl)
+        write = Put(
+            op="put",
+            key=key,
+            value=value,
+            ttl=query.ttl,
+            keep_ttl=query.keep_ttl,
+            lease=query.lease,
+        )
         version = (await node.requests.atomic(_conditional(request, write), idempotency)).version
     return Tagged(b'{"version":%d}' % version, version)
 

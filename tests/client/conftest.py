@@ -16,6 +16,7 @@ WRAPPED = (
     quorlite.AsyncDatabase,
     quorlite.AsyncTransaction,
     quorlite.AsyncWatch,
+    quorlite.AsyncLease,
     quorlite.AsyncLock,
 )
 
@@ -32,8 +33,8 @@ class Awaited:
             return attribute
 
         def call(*arguments, **keywords):
-            given = [each._target if isinstance(each, Awaited) else each for each in arguments]
-            return self._settle(attribute(*given, **keywords))
+            named = {name: unwrapped(each) for name, each in keywords.items()}
+            return self._settle(attribute(*map(unwrapped, arguments), **named))
 
         return call
 
@@ -55,6 +56,10 @@ class Awaited:
         if isinstance(result, WRAPPED):
             return Awaited(result, self._loop)
         return result
+
+
+def unwrapped(argument):
+    return argument._target if isinstance(argument, Awaited) else argument
 
 
 @pytest.fixture(scope="session")

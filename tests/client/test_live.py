@@ -67,15 +67,19 @@ async def test_many_watches_of_one_client_do_not_hold_up_its_calls(cluster, key)
         assert [commit.version for commit in await waiting] == [version] * 140
 
 
-def test_a_lock_outlasts_its_ttl_and_tokens_rise(db, key):
-    with db.lock(key, ttl=2) as first:
-        watch, token = db.watch(key), first.token
-        assert [watch.poll(30).changes[0].deleted for _ in range(4)] == [False] * 4
+def test_a_lock_outlasts_its_ttl_unseen_by_followers_and_tokens_rise(db, key):
+    watch = db.watch(key)
+    with db.lock(key, value={"leader": "a"}, ttl=2) as first:
+        token = first.token
+        assert watch.poll(30).changes[0].value == {"leader": "a"}
+        assert watch.poll(2.7) is None
+        assert db.get_item(key).version == token
         assert not db.lock(key).acquire(timeout=0.05)
         with db.transaction() as txn:
             first.check(txn)
         assert first.token == token
     assert not first.held
+    assert watch.poll(30).changes[0].deleted
     with db.lock(key) as second:
         assert second.held
         assert second.token > token
@@ -104,7 +108,7 @@ def test_a_transaction_that_checks_a_lock_does_not_hold_up_its_renewals(db, key)
         with db.transaction() as txn:
             lock.check(txn)
             txn.put(key + "/guarded", 1)
-            assert [watch.poll(30).changes[0].deleted for _ in range(4)] == [False] * 4
+            assert watch.poll(2) is None
         assert db.get(key + "/guarded") == 1
 
 
@@ -125,11 +129,11 @@ def test_a_lock_that_is_lost_after_the_check_fences_the_commit(db, key, taken_ag
 def test_a_lock_is_kept_when_its_node_freezes(connect):
     with quorlite.local_cluster(3) as cluster:
         db = connect(cluster.urls["n1"])
-        watch = connect(cluster.urls["n3"], discover=False).watch("lock")
         with db.lock("lock", ttl=3) as lock:
+            watch = connect(cluster.urls["n3"], discover=False).watch("lock")
             os.kill(cluster.pid("n1"), signal.SIGSTOP)
             try:
-                assert [watch.poll(30).changes[0].deleted for _ in range(5)] == [False] * 5
+                assert watch.poll(5) is None
                 assert lock.held
             finally:
                 os.kill(cluster.pid("n1"), signal.SIGCONT)

@@ -165,9 +165,9 @@ async def test_a_replica_that_saw_only_a_later_change_knows_the_deadline(sim):
 
 @simulated()
 async def test_a_put_cannot_both_set_and_keep_a_ttl(sim):
-    with pytest.raises(BadRequest, match="not both"):
+    with pytest.raises(BadRequest, match="only one"):
         await sim["n1"].put("k", 1, "?ttl=1&keep_ttl=true")
-    with pytest.raises(BadRequest, match="not both"):
+    with pytest.raises(BadRequest, match="only one"):
         await sim["n1"].atomic(put("k", 1) | {"ttl": 1, "keep_ttl": True})
 
 
