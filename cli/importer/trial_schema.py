@@ -9,12 +9,13 @@ from quorlite.cli.common.terminal import quoted
 from quorlite.cli.transfer.sqlite_files import REFUSALS, asking, create, reason_for
 from quorlite.cli.transfer.tables import SchemaObject, identifiers, insert_statement
 from quorlite.nodes.sqlite import DISABLED, connect
+from quorlite.protocol.errors import Unsupported
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import find, folded, tokenize
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.stored_expressions import check_stored_expressions
-from quorlite.query.scratch.disabling import REFUSED_DEFINITION, usable_index, usable_table
+from quorlite.query.scratch.disabling import usable_index, usable_table
 
 
 class TrialSchema:
@@ -35,10 +36,8 @@ class TrialSchema:
         """
         sql, table = definition.sql, self._tables.get(folded(definition.table))
         try:
-            if definition.kind in ("table", "index"):
-                check_stored_expressions(tokenize(sql))
-            create(self._scratch, sql)
-        except REFUSED_DEFINITION:
+            self._create(definition.kind, sql)
+        except (apsw.SQLError, Unsupported):
             if definition.kind == "table":
                 sql = usable_table(sql)
             elif definition.kind == "index" and table:
@@ -47,6 +46,13 @@ class TrialSchema:
         if definition.kind == "table":
             self._tables[folded(definition.name)] = sql
         return sql
+
+    def _create(self, kind: str, sql: str) -> None:
+        """Create an object, unless replicas could compute one of its expressions differently."""
+        with self._scratch:
+            create(self._scratch, sql)
+            if kind in ("table", "index"):
+                check_stored_expressions(tokenize(sql))
 
     @contextmanager
     def rows_for(self, table: str, columns: Sequence[str]) -> Iterator["RowCheck"]:

@@ -54,7 +54,7 @@ _COLLATIONS = ("BINARY", "NOCASE", "RTRIM", DISABLED_COLLATION)
 # A function may take 1,000 arguments.
 _MOST_COLUMNS = 999
 # SQLite raises the first for a definition, and `check_stored_expressions` the others.
-REFUSED_DEFINITION = (apsw.SQLError, SqlError, Unsupported)
+_REFUSALS = (apsw.SQLError, SqlError, Unsupported)
 
 
 def usable_schema(stored: bytes) -> Schema:
@@ -157,7 +157,7 @@ def usable_index(table_sql: str, sql: str) -> str:
 
 
 def _accepts(*statements: str) -> bool:
-    with closing(connect()) as connection, suppress(*REFUSED_DEFINITION):
+    with closing(connect()) as connection, suppress(*_REFUSALS):
         for statement in statements:
             connection.execute(statement)
             check_stored_expressions(tokenize(statement))
@@ -167,7 +167,7 @@ def _accepts(*statements: str) -> bool:
 
 def _columns_of(table_sql: str) -> list[tuple[str, bool]]:
     """Give each column's name and whether it is generated, or none if a row cannot be inserted."""
-    with closing(connect()) as connection, suppress(*REFUSED_DEFINITION):
+    with closing(connect()) as connection, suppress(*_REFUSALS):
         connection.execute(table_sql)
         check_stored_expressions(tokenize(table_sql))
         name = connection.execute("SELECT name FROM sqlite_master ORDER BY rowid LIMIT 1").get
