@@ -333,6 +333,7 @@ class StatementRunner:
         if final_sql:
             sql, bindings = final_sql, parameters.named_by_place(set(range(1, len(bindings) + 1)))
         with (
+            scratch.listings.unlisted(compiled.reads_schema and not compiled.statement.writes),
             scratch.guarded(len(compiled.columns)),
             closing(scratch.execute(sql, bindings)) as rows,
         ):
