@@ -19,6 +19,7 @@ from quorlite.query.commands.fixed_pragmas import (
     fixed_rows,
 )
 from quorlite.query.commands.integrity import IntegrityCheck
+from quorlite.query.commands.placement import PLACEMENT_COLUMNS, placement_rows
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.commands import CONNECTION_PRAGMAS, STORED_PRAGMAS, Command
 from quorlite.query.parse.statement import Statement
@@ -57,6 +58,9 @@ class Commands:
         assert command
         if command.verb == "PRAGMA" and command.name in READING_PRAGMAS:
             return await self._ask_scratch(statement, room)
+        if command.verb == "PRAGMA" and command.name == "table_placement":
+            rows = await placement_rows(self._session, command.value or "")
+            return result_of(PLACEMENT_COLUMNS, rows, room)
         if command.verb == "PRAGMA":
             return await self._pragma(command, room)
         if command.verb == "SAVEPOINT":

@@ -1,0 +1,45 @@
+"""Defines the dialect for `quorlite+async://`."""
+
+from typing import Any
+
+from sqlalchemy import URL, AsyncAdaptedQueuePool, Pool
+from sqlalchemy.dialects.sqlite.base import SQLiteExecutionContext
+from sqlalchemy.exc import MissingGreenlet
+from sqlalchemy.util.concurrency import in_greenlet
+
+from quorlite.sqlalchemy._async_connection import AsyncEngineConnection
+from quorlite.sqlalchemy._dialect import QuorliteDialect
+
+
+class _ExecutionContext(SQLiteExecutionContext):
+    """Lets `stream()` go through a result, which has been fetched whole."""
+
+    def create_server_side_cursor(self) -> Any:
+        return self.create_default_cursor()
+
+
+class AsyncQuorliteDialect(QuorliteDialect):
+    """Runs SQLAlchemy's asyncio extension on a cluster, with no threads for its statements."""
+
+    driver = "quorlite_async"
+    supports_statement_cache = True
+    is_async = True
+    has_terminate = True
+    supports_server_side_cursors = True
+    execution_ctx_cls = _ExecutionContext
+    connection_class = AsyncEngineConnection
+
+    @classmethod
+    def get_pool_class(cls, url: URL) -> type[Pool]:
+        return AsyncAdaptedQueuePool
+
+    def connect(self, *arguments: Any, **options: Any) -> Any:
+        if not in_greenlet():
+            raise MissingGreenlet("A quorlite+async:// URL is for create_async_engine().")
+        return super().connect(*arguments, **options)
+
+    def do_terminate(self, dbapi_connection: Any) -> None:
+        if in_greenlet():
+            dbapi_connection.close()
+        else:
+            dbapi_connection.close_soon()

@@ -1,0 +1,51 @@
+"""Defines the DB-API connection that an engine's pool holds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from quorlite import dbapi
+from quorlite._blocking.database import connect
+from quorlite._core.transaction import State
+from quorlite.sqlalchemy._rebuilds import check_children
+from quorlite.sqlalchemy._session import EngineSession
+
+
+class _Cursor(dbapi.Cursor):
+    """Is a cursor whose values SQLAlchemy will convert."""
+
+    __slots__ = ()
+
+    @property
+    def description(self) -> Any:
+        """Give no type codes, as in `sqlite3`. polars would take them for the converted types."""
+        columns = super().description
+        return columns and tuple((column[0], None, *column[2:]) for column in columns)
+
+    async def _async_soft_close(self) -> None:
+        """Do nothing. SQLAlchemy's asyncio results call this, and the node keeps none of them."""
+
+
+class EngineConnection(dbapi.Connection):
+    """Is a DB-API connection whose transactions begin and end where SQLAlchemy's do."""
+
+    __slots__ = ()
+
+    def _new_session(self, url: str | Sequence[str] | None, **options: Any) -> EngineSession:
+        return EngineSession(connect(url, **options))
+
+    def cursor(self, factory: Callable[[Any], dbapi.Cursor] = _Cursor) -> dbapi.Cursor:  # type: ignore[override]
+        return super().cursor(factory)
+
+    def commit_or_roll_back(self) -> None:
+        """Commit, and leave no transaction behind unless its outcome is unknown.
+
+        SQLAlchemy sends no rollback after a commit that failed, and reuses the connection.
+        """
+        with self._locked_session() as session:
+            assert isinstance(session, EngineSession)
+            try:
+                check_children(session)
+                session.commit()
+            finally:
+                if session.state is not State.IN_DOUBT:
+                    session.rollback()
