@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import quorlite
-from quorlite._wire.statements import may_write
 from quorlite.cli.common.exact_json import on_one_line
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import quoted
@@ -14,6 +13,7 @@ from quorlite.cli.exporter.paging import Pager, from_one_snapshot
 from quorlite.cli.formats.text_writers import Rows, Written, write_rows
 from quorlite.cli.transfer.lifetimes import Lifetime
 from quorlite.cli.transfer.tables import definitions_in, describe_table
+from quorlite.protocol.statement_kinds import may_write
 from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
 

@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from quorlite._wire.statements import transaction_control
 from quorlite.cli.backup.format import OWN_COLUMNS, OWN_TABLE
 from quorlite.cli.shell.dump_foreign_keys import OPENING, DumpForeignKeys
 from quorlite.cli.shell.dump_keys import HeldRows, load_keys
@@ -19,6 +18,7 @@ from quorlite.cli.shell.state import Shell, ShellError
 from quorlite.cli.transfer.lifetimes import Countdown, exported_table_in
 from quorlite.cli.transfer.placement_text import imported_definition, members_of
 from quorlite.cli.transfer.tables import SchemaObject, definition_of
+from quorlite.protocol.statement_kinds import transaction_control
 from quorlite.query.parse.tokens import folded, tokenize
 from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.view_tables import view_sql_in

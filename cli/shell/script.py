@@ -8,13 +8,7 @@ from pathlib import Path
 import click
 
 from quorlite._blocking.batch import Batch
-from quorlite._wire.statements import (
-    calls_function,
-    changes_rows,
-    has_word,
-    sql_op,
-    transaction_control,
-)
+from quorlite._wire.statements import sql_op
 from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.common.terminal import counted
 from quorlite.cli.formats.rows import BadFile
@@ -27,6 +21,12 @@ from quorlite.cli.shell.source import read_lines
 from quorlite.cli.shell.splitter import ScriptEntry, Splitter
 from quorlite.cli.shell.state import Shell, ShellError
 from quorlite.protocol.errors import QuorliteError, TooLarge
+from quorlite.protocol.statement_kinds import (
+    calls_function,
+    changes_rows,
+    has_word,
+    transaction_control,
+)
 
 _TRANSACTION_LIMITS = ("transaction_rows", "transaction_bytes")
 _HELD_BACK = "The dump's keys, views and indexes are loaded last, and some or all were not."

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from quorlite._blocking.database import Database
 from quorlite._blocking.transaction import Transaction
-from quorlite._core.connection import ConnectionState
 from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
-from quorlite._wire.statements import savepoint_control, sql_op, verb_of
+from quorlite._wire.statements import sql_op
+from quorlite.protocol.connection import ConnectionState, SavepointNames, savepoint_statement
 from quorlite.protocol.errors import SqlError
+from quorlite.protocol.statement_kinds import savepoint_control, verb_of
 
 
 class SqlSession:
@@ -26,7 +27,7 @@ class SqlSession:
         # The session is one connection, whichever thread uses it and in whatever transaction.
         self.connection = database._core._connection = ConnectionState()
         # If a SAVEPOINT began the transaction, these are the names of the open savepoints.
-        self._savepoints: list[bytes] = []
+        self._savepoints = SavepointNames()
 
     @property
     def target(self) -> Database | Transaction:
@@ -49,14 +50,13 @@ class SqlSession:
     def _run_savepoint(self, ops: Sequence[Op], verb: str, name: bytes) -> list[SqlResult]:
         """Run a statement on a savepoint, where the outermost one stands for BEGIN and COMMIT."""
         names = self._savepoints
-        place = next((n for n in reversed(range(len(names))) if names[n] == name), len(names))
-        if (verb, place) == ("RELEASE", 0):
+        if verb == "RELEASE" and names.is_outermost(name):
             self._commit()
             return [SqlResult([], [], 0, None, 1, {})]
-        if (verb, place, self.state) == ("ROLLBACK", 0, State.FAILED):
+        if verb == "ROLLBACK" and self.state is State.FAILED and names.is_outermost(name):
             # All of it is undone already, so the program may go on as it would in SQLite.
             self._rollback()
-            return self._run_savepoint([sql_op(f"SAVEPOINT {_quoted(name)}")], "SAVEPOINT", name)
+            return self._run_savepoint([sql_op(savepoint_statement(name))], "SAVEPOINT", name)
         if not names:
             self.begin(deferred=True)
         try:
@@ -65,10 +65,7 @@ class SqlSession:
             if not names:
                 self._rollback()
             raise
-        if verb == "SAVEPOINT":
-            names.append(name)
-        else:
-            del names[place + (verb == "ROLLBACK") :]
+        names.note(verb, name)
         return results
 
     def control(self, action: str) -> None:
@@ -114,7 +111,7 @@ class SqlSession:
 
     def _end_transaction(self) -> None:
         if self.transaction:
-            self.transaction, self._savepoints = None, []
+            self.transaction, self._savepoints = None, SavepointNames()
             self.connection.end_transaction()
 
     def close(self) -> None:
@@ -123,7 +120,3 @@ class SqlSession:
                 self.rollback()
         finally:
             self.database.close()
-
-
-def _quoted(name: bytes) -> str:
-    return '"' + name.decode().replace('"', '""') + '"'

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 import quorlite
-from quorlite._wire.statements import verb_of
+from quorlite.protocol.statement_kinds import verb_of
 
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
 

@@ -13,7 +13,8 @@ import pytest
 import quorlite
 from quorlite import dbapi
 from quorlite._blocking.inserts import merged
-from quorlite._wire.statements import calls_function, parameter_names, sql_op, transaction_control
+from quorlite._wire.statements import parameter_names, sql_op
+from quorlite.protocol.statement_kinds import calls_function, transaction_control
 
 
 @pytest.fixture

@@ -1,0 +1,114 @@
+"""Tells from a statement's text what kind it is, for those that act as a connection does."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from quorlite.protocol.sql_lexer import TOKEN, token_texts
+
+_READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
+_SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
+_STORED_PRAGMA = re.compile(r"(?:user_version|application_id)\W*[=(]", re.IGNORECASE)
+_WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+# SQLite ignores a transaction's name.
+_NAME = r"""(?!(?:TO|READONLY)\b)[^\W\d][\w$]*|(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+|\[[^]]*]"""
+_CONTROL = re.compile(
+    r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
+    rf"(?: TRANSACTION(?: (?:{_NAME}))?)?( READ ?ONLY)?[ ;]*"
+)
+_SAVEPOINT = re.compile(
+    r"SAVEPOINT|(?:RELEASE|ROLLBACK(?: TRANSACTION(?: .+)?)? TO)(?: SAVEPOINT)?"
+)
+
+
+def verb_of(sql: str) -> str:
+    """Return a statement's first word in capitals, or the verb that follows its WITH clause."""
+    words = _outer_words(sql)
+    verb = next(words, "")
+    if verb != "WITH":
+        return verb
+    after_group = (next(words, "") for word in words if word == ")")
+    return next((word for word in after_group if word in _READING_VERBS + _WRITING_VERBS), verb)
+
+
+def may_write(sql: object) -> bool:
+    """Say whether a statement may write.
+
+    When unsure it says yes, which costs no more than an unused idempotency key.
+    """
+    if not isinstance(sql, str):
+        return True
+    if (verb := verb_of(sql)) == "PRAGMA":
+        return bool(_STORED_PRAGMA.search("".join(token_texts(sql))))
+    return verb not in _READING_VERBS + _SAVEPOINT_VERBS
+
+
+def changes_rows(sql: str) -> bool:
+    """Say whether a statement is an INSERT, REPLACE, UPDATE or DELETE."""
+    return verb_of(sql) in _WRITING_VERBS
+
+
+def has_word(sql: str, word: str) -> bool:
+    """Say whether a keyword, given in capitals, stands outside all parentheses."""
+    return word in sql.upper() and word in _outer_words(sql)
+
+
+def locks_for_update(sql: str) -> bool:
+    """Say whether a statement is a query with a FOR UPDATE, its own or a subquery's."""
+    if "UPDATE" not in sql.upper() or verb_of(sql) not in ("SELECT", "VALUES"):
+        return False
+    return ("FOR", "UPDATE") in pairwise(token_texts(sql.upper()))
+
+
+def calls_function(sql: str, name: str) -> bool:
+    """Say whether a statement calls the function that has this name in capitals."""
+    capitals = sql.upper()
+    if name not in capitals:
+        return False
+    pairs = pairwise(token_texts(capitals))
+    return any(after == "(" and text.strip('"`[]') == name for text, after in pairs)
+
+
+def transaction_control(sql: str) -> str | None:
+    """Return the statement in its plainest spelling if it begins or ends a transaction.
+
+    That is BEGIN, BEGIN IMMEDIATE, BEGIN READ ONLY, COMMIT or ROLLBACK.
+    """
+    verb = verb_of(sql)
+    if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
+        return None
+    found = _CONTROL.fullmatch(" ".join(token_texts(sql)).upper())
+    if not found or (found[2] and verb != "BEGIN"):
+        return None
+    if found[2]:
+        return "BEGIN READ ONLY"
+    if found[1] in ("BEGIN IMMEDIATE", "BEGIN EXCLUSIVE"):
+        return "BEGIN IMMEDIATE"
+    return "COMMIT" if verb == "END" else verb
+
+
+def savepoint_control(sql: str) -> tuple[str, bytes] | None:
+    """Return the verb of a SAVEPOINT, RELEASE or ROLLBACK TO, and its name in lower case."""
+    if verb_of(sql) not in _SAVEPOINT_VERBS:
+        return None
+    *words, name = (text for text in token_texts(sql) if text != ";")
+    if not _SAVEPOINT.fullmatch(" ".join(words).upper()):
+        return None
+    if name[0] in "'\"`[":
+        name = name[1:-1] if name[0] == "[" else name[1:-1].replace(name[0] * 2, name[0])
+    return words[0].upper(), name.encode().lower()
+
+
+def _outer_words(sql: str) -> Iterator[str]:
+    """Yield the words outside parentheses in capitals, with a `)` in the place of each group."""
+    depth = 0
+    for token in TOKEN.finditer(sql):
+        if word := token["word"]:
+            if depth == 0:
+                yield word.upper()
+        elif (symbol := token["symbol"]) == "(":
+            depth += 1
+        elif symbol == ")":
+            depth -= 1
+            if depth == 0:
+                yield symbol
