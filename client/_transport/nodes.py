@@ -53,6 +53,8 @@ class Nodes:
         self._failed_at = dict.fromkeys(urls, 0.0)
         self._identified_at: dict[str, float] = {}
         self._cluster: str | None = None
+        # This has the node of each request with SQL that awaits its answer, by statement id.
+        self._running: dict[str, str] = {}
         # This is the shortest time for which any node says that it remembers an idempotency key.
         self.idempotency_seconds = math.inf
 
@@ -109,6 +111,8 @@ class Nodes:
             deadline = math.inf
         with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
             try:
+                if request.statement_id:
+                    self._running[request.statement_id] = node
                 if request.wait_seconds and (answer := await wait(request.wait_seconds)):
                     return answer
                 return await self._wait_while_alive(node, wait, silence, deadline)
@@ -118,6 +122,18 @@ class Nodes:
                 if request.statement_id:
                     interruption.add_note(await self._cancel(node, request.statement_id, wait))
                 raise
+            finally:
+                self._running.pop(request.statement_id or "", None)
+
+    async def cancel_running(self) -> None:
+        """Stop the statements that other threads or tasks are waiting for."""
+        deadline = time.monotonic() + CANCEL_SECONDS
+        for statement_id, node in self._running.copy().items():
+            with suppress(NoAnswer):
+                # A request to cancel that overtakes its statement finds nothing, so it is repeated.
+                while statement_id in self._running and time.monotonic() < deadline:
+                    await self._ask_with_timeout(node, requests.cancel(statement_id), deadline)
+                    await self._transport.sleep(CANCEL_AGAIN_SECONDS)
 
     async def _wait_while_alive(
         self, node: str, wait: WaitForAnswer, silence: float, deadline: float
