@@ -188,7 +188,9 @@ def lease_ends_unlocked() -> list[Patch]:
     """A key is put on a lease without the lock that keeps the lease from ending."""
 
     async def attach(lease: KeyLease, txn: Transaction, key: Item) -> tuple[float, bytes]:
-        if not (anchor := await lease._cluster.reads.item(lease._anchor)).values:
+        granted_here = txn.wrote(lease._anchor)
+        anchor = await (txn.read if granted_here else lease._cluster.reads.item)(lease._anchor)
+        if not anchor.values:
             raise CheckFailed("The lease has ended.")
         lease.list_member(txn, key)
         return anchor.values[0], lease._name

@@ -49,8 +49,6 @@ class KeyLeases(Workload):
     async def grant(self, attempt: Attempt) -> None:
         ttl = self.random.choice(TTLS)
         lease = _Lease(f"{self.space}/{next(self.numbers)}", ttl, self._now() + ttl)
-        # A repeat without an idempotency key finds the lease there.
-        attempt.may_fail = (CheckFailed,)
         await attempt.commit([{"op": "grant", "lease": lease.name, "ttl": ttl}, lease.put("first")])
         self._leases.append(lease)
 

@@ -25,6 +25,7 @@ CATCHES = {
     "move-without-copy": ("model", "membership partition", 8),
     "one-replica-feed": ("watch", "partition", 0),
     "expiry-despite-rewrite": ("expiry", "clock", 0),
+    "lease-ends-unlocked": ("leases", "delay", 0),
     "deferred-rows-unchecked": ("model", "delay", 5),
     "deferred-spans-unchecked": ("model", "clock", 2),
     "deferred-index-unchecked": ("predicates", "clock", 0),

@@ -105,7 +105,7 @@ def test_what_would_change_is_refused(db, key):
     cycle.append(cycle)
     smuggled_op = RawJSON('1},{"op":"put","key":"smuggled","value":2')
     for value in [
-        *(float("nan"), [float("inf")], Decimal("NaN"), {1: "a"}, b"a", {1}, (1, 2), "\ud800"),
+        *(float("nan"), [float("inf")], Decimal("NaN"), {1: "a"}, 1j, {1}, (1, 2), "\ud800"),
         *({"\udc00": 1}, object(), cycle, RawJSON(""), RawJSON("NaN"), smuggled_op),
     ]:
         with pytest.raises(BadRequest):

@@ -57,7 +57,7 @@ def test_an_exception_or_a_rollback_discards_the_writes_and_frees_the_locks(db, 
     ("mistake", "error_type"),
     [
         (lambda txn, key: txn.add(key, 1, max=0), CheckFailed),
-        (lambda txn, key: txn.put(key, b"refused by the client"), BadRequest),
+        (lambda txn, key: txn.put(key, {"refused by the client"}), BadRequest),
         (lambda txn, key: txn.check(key, "a malformed body"), BadRequest),
     ],
 )
