@@ -35,7 +35,7 @@ from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.database import ScratchDatabase
-from quorlite.query.scratch.unlisted import TABLE_LIST, WHOLE_SCHEMA, listed_tables
+from quorlite.query.scratch.unlisted import TABLE_LIST, WHOLE_SCHEMA
 from quorlite.query.scratch.worker import Description
 
 _TEMPORARY_SCHEMA = ("sqlite_temp_master", "sqlite_temp_schema")
@@ -115,7 +115,7 @@ def perform(scratch: ScratchDatabase, statement: Statement) -> list[Values]:
     with _placing_errors(scratch, statement, exact=True):
         rows = scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
     lists_tables = statement.command is not None and statement.command.name == TABLE_LIST
-    return listed_tables(rows) if lists_tables else rows
+    return scratch.listings.listed_tables(rows) if lists_tables else rows
 
 
 @contextmanager

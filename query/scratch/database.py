@@ -74,7 +74,7 @@ class ScratchDatabase(Worker):
         self.purpose = purpose
         self.reusable = True
         self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
-        self.listings = Listings(self.connection)
+        self.listings = Listings(self.connection, lambda: self.schema)
         # This SQLite lacks these functions, which have been defined only so that SQL compiles.
         self.stand_ins: set[str] = set()
         # The observer is told of everything that the user's SQL does, as it is compiled.

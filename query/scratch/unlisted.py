@@ -1,33 +1,31 @@
 """Keeps `kv` and its indexes out of SQLite's lists, as SQLite keeps json_each out of them.
 
 A tool takes whatever is listed for the application's own, and would alter it or drop it. The table
-`quorlite_schema` is `sqlite_master` with nothing left out.
+`quorlite_schema` is `sqlite_master` with them put back. A scratch database's own are in no list.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import apsw
 
 from quorlite.protocol.items import Values
 from quorlite.query.parse.tokens import quoted
+from quorlite.query.schema.model import Schema
 from quorlite.query.scratch.pragma_tables import PREFIX, create_computed_table
 
 WHOLE_SCHEMA = "quorlite_schema"
 TABLE_LIST = "table_list"
+_OWN_PREFIX = "quorlite "
 _SCHEMA_COLUMNS = ["type", "name", "tbl_name", "rootpage", "sql"]
 _TABLE_LIST_COLUMNS = ["schema", "name", "type", "ncol", "wr", "strict"]
-
-
-def listed_tables(rows: Iterable[Values]) -> list[Values]:
-    """Take `kv` out of the rows of PRAGMA table_list."""
-    return [row for row in rows if row[:2] != ("main", "kv")]
 
 
 class Listings:
     """Makes the lists of one scratch database what users should see."""
 
-    def __init__(self, connection: apsw.Connection) -> None:
+    def __init__(self, connection: apsw.Connection, schema: Callable[[], Schema]) -> None:
+        self._schema = schema
         self._connection = connection
         self._unlisted: list[Values] = []
 
@@ -43,11 +41,16 @@ class Listings:
 
         SQLite goes on using the schema that it has parsed, so `kv` itself still works.
         """
-        connection, rows = self._connection, "FROM main.sqlite_master WHERE tbl_name = 'kv'"
-        self._unlisted = connection.execute(f"SELECT * {rows}").fetchall()
+        connection = self._connection
+        rows = connection.execute(
+            "SELECT rowid, * FROM main.sqlite_master WHERE tbl_name = 'kv' OR name GLOB ?",
+            [f"{_OWN_PREFIX}*"],
+        ).fetchall()
+        self._unlisted = [row[1:] for row in rows if row[3] == "kv"]
+        rowids = [row[:1] for row in rows if row[3] == "kv" or self._is_own(str(row[2]))]
         connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
         try:
-            connection.execute(f"DELETE {rows}")
+            connection.executemany("DELETE FROM main.sqlite_master WHERE rowid = ?", rowids)
         finally:
             connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 0)
 
@@ -63,6 +66,15 @@ class Listings:
             if needed and self._connection.in_transaction:
                 self._connection.execute("ROLLBACK")
 
+    def listed_tables(self, rows: Iterable[Values]) -> list[Values]:
+        """Return those rows of PRAGMA table_list that users should see."""
+        return [row for row in rows if row[:2] != ("main", "kv") and not self._is_own(str(row[1]))]
+
+    def _is_own(self, name: str) -> bool:
+        return name.startswith(_OWN_PREFIX) and all(
+            name != definition.name for definition in self._schema().definitions
+        )
+
     def _whole(self, _: str | None) -> list[Values]:
         listed = self._connection.execute("SELECT * FROM main.sqlite_master").fetchall()
         is_whole = any(name == "kv" and kind == "table" for kind, name, *_ in listed)
@@ -70,4 +82,4 @@ class Listings:
 
     def _tables(self, name: str | None) -> list[Values]:
         argument = "" if name is None else f"({quoted(name)})"
-        return listed_tables(self._connection.execute(f"PRAGMA {TABLE_LIST}{argument}"))
+        return self.listed_tables(self._connection.execute(f"PRAGMA {TABLE_LIST}{argument}"))
