@@ -161,6 +161,14 @@ class Settings(Model):
     busy_timeout: Annotated[
         int | None, Field(ge=0, lt=2**31, description="The most milliseconds to wait for a lock")
     ] = None
+    own_functions: Annotated[
+        list[str],
+        Field(max_length=1000, description="Refuse a statement that needs one of these functions"),
+    ] = []
+    own_collations: Annotated[
+        list[str],
+        Field(max_length=1000, description="Refuse a statement that needs one of these collations"),
+    ] = []
 
 
 class Counters(Model):
