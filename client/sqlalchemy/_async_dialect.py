@@ -1,5 +1,8 @@
 """Defines the dialect for `quorlite+async://`."""
 
+import sys
+from asyncio import CancelledError
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from sqlalchemy import URL, AsyncAdaptedQueuePool, Pool
@@ -21,7 +24,7 @@ class _ExecutionContext(SQLiteExecutionContext):
 class AsyncQuorliteDialect(QuorliteDialect):
     """Runs SQLAlchemy's asyncio extension on a cluster, with no threads for its statements."""
 
-    driver = "quorlite_async"
+    driver = "async"
     supports_statement_cache = True
     is_async = True
     has_terminate = True
@@ -39,7 +42,10 @@ class AsyncQuorliteDialect(QuorliteDialect):
         return super().connect(*arguments, **options)
 
     def do_terminate(self, dbapi_connection: Any) -> None:
-        if in_greenlet():
-            dbapi_connection.close()
-        else:
+        if not in_greenlet():
             dbapi_connection.close_soon()
+            return
+        # A second cancellation would replace the first, and keep the pool from dropping this one.
+        is_cancelled = isinstance(sys.exception(), CancelledError)
+        with suppress(CancelledError) if is_cancelled else nullcontext():
+            dbapi_connection.close()

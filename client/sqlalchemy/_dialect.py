@@ -1,12 +1,13 @@
 """Defines the dialect for `quorlite://`."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import URL, Connection, Pool, QueuePool, Table, event
 from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
 from sqlalchemy.engine import reflection
-from sqlalchemy.exc import NoSuchTableError
+from sqlalchemy.sql.compiler import InsertmanyvaluesSentinelOpts
 
 from quorlite import dbapi
 from quorlite.sqlalchemy._compilers import PLACEMENT_OPTIONS, QuorliteCompiler, QuorliteDDLCompiler
@@ -35,6 +36,8 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
     ddl_compiler = QuorliteDDLCompiler
     # SQLAlchemy finds the owner of `quorlite_*` by the URL's scheme, and of `sqlite_*` likewise.
     construct_arguments = [(Table, dict.fromkeys(PLACEMENT_OPTIONS))]  # noqa: RUF012
+    # One statement's automatic ids always rise, so the ORM can insert many objects in each.
+    insertmanyvalues_implicit_sentinel = InsertmanyvaluesSentinelOpts.ANY_AUTOINCREMENT
     connection_class = EngineConnection
 
     @classmethod
@@ -79,6 +82,13 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
     def is_disconnect(self, e: Any, connection: Any, cursor: Any) -> bool:
         return is_lost_connection(e) or super().is_disconnect(e, connection, cursor)
 
+    def has_table(
+        self, connection: Connection, table_name: str, schema: str | None = None, **options: Any
+    ) -> bool:
+        """Deny `kv`, or `create_all` would let a model of that name write among the keys."""
+        has_table: Callable[..., bool] = super().has_table
+        return table_name.lower() != "kv" and has_table(connection, table_name, schema, **options)
+
     @reflection.cache
     def get_table_options(
         self, connection: Connection, table_name: str, schema: str | None = None, **options: Any
@@ -87,8 +97,8 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
         # Before SQLAlchemy 2.1, SQLite's dialect reflects no options.
         with suppress(NotImplementedError):
             found |= super().get_table_options(connection, table_name, schema, **options)  # type: ignore[no-untyped-call]
-        if not self.has_table(connection, table_name, schema, **options):  # type: ignore[no-untyped-call]
-            raise NoSuchTableError(table_name)
+        # This raises if there is no such table.
+        self.get_columns(connection, table_name, schema, **options)  # type: ignore[no-untyped-call]
         name = self.identifier_preparer.quote_identifier(table_name)
         for option, value in connection.exec_driver_sql(f"PRAGMA table_placement({name})"):
             found[f"quorlite_{option}"] = value

@@ -30,6 +30,7 @@ from quorlite.protocol.errors import (
     TransactionExpired,
     UnknownTransaction,
 )
+from quorlite.protocol.sql_lexer import split_statements
 
 # Repeating more than this would keep one statement waiting for seconds.
 REPEATABLE_READS = 1000
@@ -73,25 +74,33 @@ class EngineSession(DbapiSession):
         self.unchecked_parents: set[str] = set()
         # This is None unless the transaction is deferred, and has yet to lock anything.
         self._reads: _Reads | None = None
-        self._is_implicit = False
+        self._is_implicit = self._locks_queries = False
 
     def begin(self, read_only: bool = False, deferred: bool = False) -> None:
         super().begin(read_only, deferred)
         self._reads = _Reads() if deferred else None
 
     def lock_as_it_reads(self) -> None:
-        """Begin the transaction that is due as an immediate one, whatever the isolation level."""
+        """Begin the transaction that is due as one whose every query is FOR UPDATE.
+
+        With shared locks, the transactions that read a row and then write it would deadlock.
+        """
         if self.isolation_level is not None and not self.transaction:
             self._control("BEGIN IMMEDIATE", "BEGIN IMMEDIATE")
+            self._locks_queries = True
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
         # This does nothing, and `sqlite3` would have no transaction open to refuse it.
         if verb_of(ops[0]["sql"]) == "VACUUM" and self._has_only_queried():
             return run_inline(self.database._core._statements(ops))
+        if self._locks_queries:
+            ops = list(map(_for_update, ops))
         writes = any(may_write(op["sql"]) for op in ops)
         if writes and not self.transaction:
             _note_commit()
-        if (reads := self._reads) is None:
+        # A transaction that SAVEPOINT began has not recorded that statement.
+        if (reads := self._reads) is None or self._savepoints:
+            self._reads = None
             return super().run(ops)
         locks = writes or any(locks_for_update(op["sql"]) for op in ops)
         try:
@@ -162,7 +171,7 @@ class EngineSession(DbapiSession):
 
     def _commit(self) -> None:
         # With nothing written, both come to the same, and a rollback needs no answer from the node.
-        if self._reads:
+        if self.transaction and self._reads and not self.transaction._core._has_writes:
             self._rollback()
         elif self.transaction:
             try:
@@ -173,12 +182,19 @@ class EngineSession(DbapiSession):
 
     def _end_transaction(self) -> None:
         super()._end_transaction()
-        self._reads, self._is_implicit, self.unchecked_parents = None, False, set()
+        self._reads, self.unchecked_parents = None, set()
+        self._is_implicit = self._locks_queries = False
 
 
 def _note_commit() -> None:
     for attempt in attempts.get():
         attempt.may_have_committed = True
+
+
+def _for_update(op: Op) -> Op:
+    if verb_of(sql := op["sql"]) != "SELECT" or locks_for_update(sql):
+        return op
+    return {**op, "sql": next(split_statements(sql)).removesuffix(";") + "\nFOR UPDATE"}
 
 
 def _is_query(ops: Sequence[Op]) -> bool:

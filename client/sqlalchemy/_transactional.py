@@ -59,7 +59,9 @@ def transactional(
         reruns = _Reruns()
         while True:
             with reruns.attempt():
-                async with source.begin() as unit:
+                # A maker's own `begin()` would drop the note on a commit that is cancelled.
+                opened = source.connect() if isinstance(source, extension.AsyncEngine) else source()
+                async with opened as unit, unit.begin():
                     await unit.run_sync(reruns.prepare)
                     return await call(*before, unit, *after, **keywords)
             await asyncio.sleep(reruns.pause_seconds)
