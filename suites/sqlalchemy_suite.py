@@ -1,0 +1,131 @@
+"""Runs SQLAlchemy's dialect compliance suite, and Alembic's tests of a database, beside SQLite."""
+
+import argparse
+import glob
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from sources import CACHE, source_of
+from sqlalchemy_plugin import CLOSED, NO_ATTACH
+from verdict import judge, junit_outcomes
+
+import quorlite
+
+
+class Part(NamedTuple):
+    """Describes one run of a project's tests."""
+
+    package: str
+    arguments: Sequence[str]
+    sqlite_url: str
+    scheme: str
+    # This selects the tests of a quick run.
+    quick: str
+    reasons: Mapping[str, str]
+
+
+COMPLIANCE = ["test/dialect/test_suite.py"]
+# These are the differences that no closed requirement accounts for by name.
+COMPLIANCE_REASONS = {
+    "*.SameNamedSchemaTableTest.*": NO_ATTACH,
+    "*.ComponentReflectionTestExtra.test_check_constraint_*[[]True*": NO_ATTACH,
+    "*.ComponentReflectionTest.test_metadata[[]*-True]": NO_ATTACH,
+    "*.ServerSideCursorsTest.*": "A result is fetched whole, so no cursor is a server-side one.",
+    "*.UnicodeSchemaTest.*": (
+        "Their foreign key names a column that is not unique, which SQLite too refuses once it "
+        "enforces foreign keys."
+    ),
+}
+PARTS = {
+    "blocking": Part(
+        "sqlalchemy",
+        COMPLIANCE,
+        "sqlite://",
+        "quorlite",
+        "AutocommitIsolation or IsolationLevel or InsertBehavior or RowCount or ReturningTest",
+        COMPLIANCE_REASONS,
+    ),
+    "asyncio": Part(
+        "sqlalchemy",
+        COMPLIANCE,
+        "sqlite+aiosqlite://",
+        "quorlite+async",
+        "AutocommitIsolation or ExceptionTest or RowFetch or SimpleUpdateDelete",
+        COMPLIANCE_REASONS,
+    ),
+    "alembic": Part(
+        "alembic",
+        ["tests", "-m", "backend"],
+        "sqlite://",
+        "quorlite",
+        "BatchRoundTripTest and (fk or index or pk)",
+        {
+            "*.AutogenInspectorCacheTest.*": "They count queries, and placement takes one a table.",
+            "*_sqlite_refinteg": "They expect a parent's rebuild to fail, and here it succeeds.",
+        },
+    ),
+}
+# The runner puts the database's driver and version in a class's name.
+_DATABASE_IN_NAME = re.compile(r"_sqlite\+\w+")
+
+
+def run(part: Part, url: str, report: Path, arguments: Sequence[str]) -> dict[str, str]:
+    """Run a part's tests on one database, and return their outcomes. The output goes to a log."""
+    report.unlink(missing_ok=True)
+    source = source_of(part.package)
+    environment = os.environ | {
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTHONPATH": os.pathsep.join([str(source), str(Path(__file__).resolve().parent)]),
+    }
+    # With -s, the tests use the installed SQLAlchemy.
+    command = [sys.executable, "-s", "-m", "pytest", *part.arguments, *arguments, "--dburi", url]
+    command += ["-p", "no:cacheprovider", "--maxfail=0", f"--junit-xml={report}"]
+    with report.with_suffix(".log").open("w") as log:
+        finished = subprocess.run(command, cwd=source, env=environment, stdout=log, stderr=log)
+    if finished.returncode not in (0, 1) or not report.exists():
+        raise SystemExit(f"The tests did not run to their end. See {log.name}.")
+    return {_DATABASE_IN_NAME.sub("", name): how for name, how in junit_outcomes(report).items()}
+
+
+def closed_in(report: Path) -> dict[str, str]:
+    """Map each test that a closed requirement skipped to the reason why that is closed."""
+    return {
+        glob.escape(_DATABASE_IN_NAME.sub("", f"{case.get('classname')}.{case.get('name')}")): why
+        for case in ElementTree.parse(report).iter("testcase")
+        for skip in case.iter("skipped")
+        for why in CLOSED.values()
+        if why in skip.get("message", "")
+    }
+
+
+def compare(name: str, quick: bool, nodes: int) -> bool:
+    """Run a part on both databases, and say whether every difference is explained."""
+    part = PARTS[name]
+    selection = ["-k", part.quick] if quick else []
+    expected = run(part, part.sqlite_url, CACHE / f"{name}-sqlite.xml", selection)
+    report = CACHE / f"{name}-quorlite.xml"
+    with quorlite.local_cluster(nodes=nodes) as cluster:
+        url = cluster.urls["n1"].replace("http", part.scheme)
+        found = run(part, url, report, [*selection, "-p", "sqlalchemy_plugin"])
+    title = f"{source_of(part.package).name}, {name}"
+    return judge(title, expected, found, {**part.reasons, **closed_in(report)})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="Run this part alone.")
+    parser.add_argument("--quick", action="store_true", help="Run a few tests of each part.")
+    parser.add_argument("--nodes", type=int, default=1, help="The size of the cluster.")
+    options = parser.parse_args()
+    verdicts = [compare(name, options.quick, options.nodes) for name in options.part or PARTS]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
