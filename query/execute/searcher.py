@@ -21,8 +21,9 @@ from quorlite.query.execute.search_locks import SearchLocks, merged_spans
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import REUSABLE_BYTES
+from quorlite.query.scratch.dice import Chance
 from quorlite.query.search.compile import SearchSql
-from quorlite.query.search.database import Chance, SearchDatabase
+from quorlite.query.search.database import SearchDatabase
 from quorlite.query.search.known_rows import (
     FREE_STEPS,
     STEPS_PER_ROW,

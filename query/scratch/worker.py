@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVarTuple
 
 import apsw
 
 from quorlite.protocol.runtime import Result, Workers
 from quorlite.query.parse.variables import Bindings, OverflowBindings, suits_sqlite
+from quorlite.query.scratch.dice import Dice
 
 Arguments = TypeVarTuple("Arguments")
 # A description has the name and the declared type of each column of a result.
@@ -29,6 +30,11 @@ class Worker:
         self._job: asyncio.Future[Any] | None = None
         self._job_lock = asyncio.Lock()
         connection.set_progress_handler(self.should_stop, STEPS_BETWEEN_CHECKS)
+
+    @cached_property
+    def dice(self) -> Dice:
+        """Set up repeatable random numbers. SQLite's own are faster, and serve until then."""
+        return Dice(self.connection)
 
     def should_stop(self) -> bool:
         return self.stopped

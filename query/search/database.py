@@ -4,24 +4,20 @@ They are in the `temp` schema, where a plain name is looked for first. Only a wr
 named as `main`, since SQLite can test its constraints and report its changes only on a real table.
 """
 
-import secrets
 import threading
 from collections.abc import Iterable
-from hashlib import shake_128
 
 import apsw
 from msgspec import msgpack
 
-from quorlite.nodes.functions.chance import Source
-from quorlite.nodes.functions.table import define_random_functions
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Workers
-from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
+from quorlite.query.scratch.dice import Chance
 from quorlite.query.scratch.stored_rows import StoredRows
 from quorlite.query.search.columns import Columns
 from quorlite.query.search.known_rows import Run
@@ -40,17 +36,6 @@ TRIGGERS_PREFIX = "quorlite search "
 CHECKS_AFTER_A_MISS = 10
 # A write earns one more for so many changes, whose number has a limit of its own.
 CHANGES_PER_CHECK = 200
-_JULIAN_MILLISECONDS_AT_1970 = 210_866_760_000_000
-# This is just over the step of the time in a version 7 UUID.
-_NANOSECONDS_PER_DRAW = 250
-
-
-class Chance:
-    """Holds a statement's time and random numbers, so that every run asks for the same rows."""
-
-    def __init__(self) -> None:
-        self.now: int | None = None
-        self.seed = b""
 
 
 class _Running(threading.local):
@@ -95,16 +80,12 @@ class SearchDatabase(ScratchDatabase):
         self.searching_views: set[str] = set()
         self._columns: dict[int, Columns] = {}
         self._shown: set[str] = set()
-        self._chance = Chance()
-        self._draws = self._late_checks = 0
+        self._late_checks = 0
         self.connection.execute(f"ATTACH ':memory:' AS {SKIPPING}")
         self.connection.create_module(_MODULE, self.module, use_bestindex_object=True)  # type: ignore[arg-type]
         define(self.connection, CHOSEN, lambda *identity: identity in self.chosen)
         define(self.connection, PACK, lambda *values: msgpack.encode(values), deterministic=True)
         define(self.connection, WANTED, lambda handle: self.module.run.wanted.add(handle), 1)
-        define(self.connection, "random", self._random, 0)
-        define(self.connection, "randomblob", self._random_blob, 1)
-        define_random_functions(self.connection, Source(self._draw, self._time_ns))
 
     def can_adopt(self, schema: Schema) -> bool:
         # A new definition would be taken for one on a virtual table.
@@ -124,9 +105,9 @@ class SearchDatabase(ScratchDatabase):
 
     def begin(self, run: Run, chance: Chance) -> None:
         """Get ready for a run, on the thread that will make it."""
-        self.module.run, self._chance = run, chance
+        self.module.run = run
         _CLOCK.running.chance = chance
-        self._draws = 0
+        self.dice.start(chance)
 
     def end(self) -> None:
         self.module.run, _CLOCK.running.chance = Run({}, 0), None
@@ -143,29 +124,6 @@ class SearchDatabase(ScratchDatabase):
         relations = self.schema.relations
         name = folded(name)
         return self.columns_of(relations.get(name) or relations[name.removeprefix(TRIGGERS_PREFIX)])
-
-    def _random(self) -> int:
-        # SQLite never gives the lowest integer, which has no absolute value.
-        return max(int.from_bytes(self._draw(8), signed=True), 1 - 2**63)
-
-    def _random_blob(self, size: SqlValue) -> bytes:
-        if not isinstance(size, int):
-            [(size,)] = self.connection.execute("SELECT ifnull(CAST(? AS INT), 1)", [size])
-        assert isinstance(size, int)
-        if size > self.connection.limit(apsw.SQLITE_LIMIT_LENGTH):
-            raise OverflowError
-        return self._draw(max(size, 1))
-
-    def _time_ns(self) -> int:
-        # The statement's time stands still, so each draw adds a little, and UUIDs keep rising.
-        milliseconds = _CLOCK.xCurrentTimeInt64() - _JULIAN_MILLISECONDS_AT_1970
-        return milliseconds * 1_000_000 + self._draws * _NANOSECONDS_PER_DRAW
-
-    def _draw(self, size: int) -> bytes:
-        chance = self._chance
-        chance.seed = chance.seed or secrets.token_bytes(32)
-        self._draws += 1
-        return shake_128(chance.seed + self._draws.to_bytes(8)).digest(size)
 
 
 def virtual_table_for_triggers(relation: Relation) -> str:

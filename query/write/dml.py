@@ -29,6 +29,7 @@ from quorlite.query.parse.parameters import Parameters
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
+from quorlite.query.scratch.dice import Chance
 from quorlite.query.search.compile import SearchSql
 from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture, Conditions, TableWrite
 from quorlite.query.write.children import Query
@@ -74,6 +75,7 @@ class Write:
         self._loaded_bytes = 0
         self._is_lenient = False
         self._searching = searching
+        self._chance = Chance()
         self._ids = NewIds(session, sequences)
         self._keys: Enforcement | None = None
         if compiled.effects.linked:
@@ -131,6 +133,9 @@ class Write:
 
     def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
         session, keys, compiled = self._session, self._keys, self._compiled
+        # A search has started its own. With new numbers, a run might miss another row each time.
+        if not self._searching:
+            self._scratch.dice.start(self._chance)
         conditions = Conditions(
             self._ids.draws,
             session.cluster.limits,

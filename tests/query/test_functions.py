@@ -134,6 +134,18 @@ async def test_each_run_of_a_search_draws_the_same_numbers(sim):
     assert await via.rows("SELECT count(*) FROM events WHERE kind = 9") == [[changed["changes"]]]
 
 
+@simulated()
+async def test_each_run_of_a_write_draws_the_same_numbers(sim):
+    via = sim["n1"]
+    await via.script(*EVENTS)
+    for key in ("abs(random()) % 90", "CAST(rand() * 90 AS INT)"):
+        upsert = f"INSERT INTO events (id) VALUES (1 + {key}) ON CONFLICT DO UPDATE SET kind = 9"
+        results = [await via.sql(f"{upsert} RETURNING id") for _ in range(8)]
+        assert len({result["rows"][0][0] for result in results}) > 1
+        # It reads only the row that its number names, from up to three replicas.
+        assert max(result["stats"]["rows_read"] for result in results) <= 3
+
+
 def test_a_file_with_an_index_on_a_zone_is_imported_with_that_disabled():
     with closing(TrialSchema()) as trial:
         trial.add(SchemaObject("table", "events", "events", EVENTS[0]))
