@@ -62,10 +62,11 @@ def test_wrong_settings_are_refused_without_showing_a_token(project, entry):
     assert TOKEN not in "".join(traceback.format_exception(raised.value))
 
 
-def test_a_url_maps_to_the_settings(project):
+def test_a_url_maps_to_the_settings(project, monkeypatch):
     url = f"quorlite://:{TOKEN}@db1:7402?tls=true&timeout=2.5&discover=false"
     dj_database_url.register("quorlite", "quorlite.django")
-    for entry in (dj_database_url.parse(url), environ.Env.db_url_config(url, "quorlite.django")):
+    monkeypatch.setitem(environ.Env.DB_SCHEMES, "quorlite", "quorlite.django")
+    for entry in (dj_database_url.parse(url), environ.Env.db_url_config(url)):
         assert entry["ENGINE"] == "quorlite.django"
         assert arguments(**entry) == {
             "url": ["https://db1:7402"],

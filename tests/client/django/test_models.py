@@ -13,6 +13,9 @@ from django.db.models import F, StdDev
 from django.db.models.functions import ExtractMonth, TruncDay
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+import quorlite
 
 NEW_YEARS_EVE = datetime(2023, 12, 31, 23, 30, tzinfo=UTC)
 
@@ -38,6 +41,15 @@ def test_lookups_that_need_functions(shop):
     assert set(orders.order_by("?")) == set(orders)
     spread = orders.aggregate(it=StdDev(F("due__year") * 1))["it"]
     assert spread == statistics.pstdev([0, 5, 60])
+
+
+def test_replicas_filter_by_a_date_in_utc(shop, cluster):
+    for days in range(20):
+        shop.Order.objects.create(account_id=1, placed=NEW_YEARS_EVE + timedelta(days=days))
+    with timezone.override(UTC), quorlite.connect(cluster.url) as db:
+        sql, params = shop.Order.objects.filter(placed__month=12).query.sql_with_params()
+        result = db.sql(sql.replace("%s", "?"), params)
+    assert len(result.rows) == result.stats["rows_read"] == 1
 
 
 def command(*arguments, **options):
