@@ -34,6 +34,7 @@ class Limits(BaseModel):
     transfer_seconds: Seconds = 60
     watchers: Count = 10_000
     open_transactions: Count = 10_000
+    open_streams: Count = 10_000
     # Each may hold a thread, a SQLite page cache and a result.
     concurrent_statements: Count = 256
     statement_seconds: Seconds = 60
@@ -42,6 +43,8 @@ class Limits(BaseModel):
     # Statements fail once SQLite has this much in a node. The floor leaves room for the store.
     sqlite_memory_bytes: Annotated[Count, Field(ge=128 * MIB)] = 1024 * MIB
     idle_transaction_seconds: Seconds = 30
+    # A driver's pool keeps its Hrana streams between uses, and they hold no locks.
+    idle_stream_seconds: Seconds = 3600
     lock_timeout_seconds: Seconds = 10
     majority_timeout_seconds: Seconds = 5
     history_seconds: Seconds = 600
@@ -109,6 +112,15 @@ SQL_DEPTH = 100
 SAVEPOINT_DEPTH = 10_000
 # A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB
+
+# A Hrana request is decoded in one go, and each of its values, steps and conditions is an object.
+HRANA_OBJECTS = 1_000_000
+# A batch's conditions are evaluated by recursion.
+CONDITION_DEPTH = 100
+# What one Hrana stream, and all those of a node, keep between requests. Clients store a few dozen.
+STORED_SQL_TEXTS = 1000
+STORED_SQL_CHARACTERS = 1 * MIB
+NODE_STORED_SQL_CHARACTERS = 64 * MIB
 
 # SQLite's highest rowid.
 HIGHEST_ID = 2**63 - 1

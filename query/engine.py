@@ -23,6 +23,7 @@ from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.commands import connection
 from quorlite.query.commands.batched import check_batched
 from quorlite.query.commands.fixed_pragmas import OwnFile
+from quorlite.query.describing_runner import DescribingRunner
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import StaleSchema, StatementSession, rules_of
@@ -68,6 +69,8 @@ class BoundStatement:
     deadline: float | None = None
     cancelled: bool = False
     bytes_moved: int = 0
+    # It is only compiled, for its columns.
+    describes: bool = False
 
     def __str__(self) -> str:
         """Return the SQL, shortened for listings and logs."""
@@ -164,6 +167,26 @@ class Engine:
             nowait,
             statement.command is None or statement.command.reads,
             connection.busy_seconds(request.settings),
+        )
+
+    async def description_of(self, sql: str) -> BoundStatement:
+        """Return an operation that gives a statement's columns, and only reads the schema."""
+        request = SqlStatement(sql=sql)
+        statement = self._parsed.get(sql) or (
+            parse(sql) if _is_short(request) else await self._workers.start(lambda: parse(sql))
+        )
+        self._parsed.put(sql, statement, len(sql))
+        return BoundStatement(
+            self,
+            request,
+            statement,
+            Parameters([None] * len(statement.parameters)),
+            writes=False,
+            locks_exclusively=False,
+            nowait=False,
+            reads=True,
+            busy_seconds=None,
+            describes=True,
         )
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
@@ -266,6 +289,8 @@ class Engine:
         self, bound: BoundStatement, session: StatementSession, room: int
     ) -> StatementRunner:
         services, request, parameters = self._services, bound.request, bound.parameters
+        if bound.describes:
+            return DescribingRunner(services, session, parameters, None, room)
         if request.report_shown or request.report_overwritten_after is not None:
             return TrackingRunner(
                 services, session, parameters, request, room, self._provenances, self._workers

@@ -8,6 +8,7 @@ Each of its parts imports only those listed before it.
     monitoring  Keeps the log and the counts, and answers when a peer asks what the node is doing.
     repairs     Rebuilds derived data after rows have been repaired.
     node        Wires the parts of one run of a node together.
+    hrana       Speaks the protocol of libSQL's clients, and keeps their streams.
     host        Starts a node again whenever a run ends.
     reports     Presents the state of the cluster, as status, activity and Prometheus metrics.
     api         Defines the routes, and takes a request from its bytes to its answer with no socket.

@@ -28,6 +28,7 @@ from quorlite.replication.damage.log import DamageLog
 from quorlite.replication.membership.addresses import Addresses, FindCluster
 from quorlite.replication.membership.links import Removed, StartAgain
 from quorlite.server.config.file import Config
+from quorlite.server.hrana.service import HranaService
 from quorlite.server.monitoring.metrics import Metrics
 from quorlite.server.node import Coordinator, Node
 
@@ -59,6 +60,8 @@ class Host:
         self.name = name
         self.node: Node | None = None
         self.metrics = Metrics()
+        # Its streams outlast a run of the node, as a client's connection does.
+        self.hrana = HranaService(self, name, config.limits, runtime.workers, self.metrics)
         listed = {peer: Address(node.http, node.peer) for peer, node in config.nodes.items()}
         self.addresses = Addresses(config.nodes[name].listen_peer, listed, dial, find_cluster)
         self._runtime = runtime

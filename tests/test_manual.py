@@ -26,7 +26,10 @@ def test_examples_run(cluster, page):
     [
         (["docs/operating.md"], [f"`{name}`" for name in Limits.model_fields]),
         (["docs/http.md"], [f"`{code}`" for code in ERRORS_BY_CODE]),
-        (["docs/http.md", "docs/dask.md"], [f"`{route.method} {route.path}" for route in ROUTES]),
+        (
+            ["docs/http.md", "docs/dask.md", "docs/javascript.md"],
+            [f"`{route.method} {route.path}" for route in ROUTES],
+        ),
     ],
 )
 def test_nothing_is_left_out(pages, names):

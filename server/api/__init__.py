@@ -1,5 +1,5 @@
 """Defines the routes, and takes a request from its bytes to its answer with no socket.
 
 Of the parts of `server/`, it may import `config`, `runtime`, `peers`, `monitoring`, `repairs`,
-`node`, `host` and `reports`.
+`node`, `hrana`, `host` and `reports`.
 """

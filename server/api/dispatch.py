@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from quorlite.coordinator.outcome import Idempotency
 from quorlite.coordinator.preconditions import Precondition
 from quorlite.protocol.api import KeyQuery
+from quorlite.protocol.credentials import Caller
 from quorlite.protocol.errors import BadRequest, MethodNotAllowed, NotFound
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.operations import Model
@@ -45,7 +46,7 @@ async def respond(
     host: Host, method: str, target: str, body: bytes, idempotency_key: str | None
 ) -> bytes | Document | StreamAnswer:
     """Answer a caller that has no use for conditions and tags, such as the simulator."""
-    answer = await dispatch(host, method, target, body, idempotency_key, None, read_only=False)
+    answer = await dispatch(host, method, target, body, idempotency_key, None, Caller())
     return cast(bytes, answer.body) if isinstance(answer, Tagged) else answer
 
 
@@ -56,7 +57,7 @@ async def dispatch(
     body: bytes,
     idempotency_key: str | None,
     conditions: Conditions | None,
-    read_only: bool,
+    caller: Caller,
 ) -> Response:
     """Give a request's answer, which is JSON if it is bytes, or raise its QuorliteError."""
     path, _, options = target.partition("?")
@@ -65,16 +66,19 @@ async def dispatch(
             raise _wrong_method(method, path, READING_METHODS)
         return _description()
     route, subject = _find_route(method, path)
+    read_only = caller.read_only
     with host.metrics.request(route.method, route.path):
         if read_only and not route.takes_read_token:
             raise forbidden(f"use {route.method} {route.path}")
+        if idempotency_key is not None and route.on_stream:
+            raise BadRequest("Hrana has no Idempotency-Key, so a repeat would run again.")
         if idempotency_key is not None and not _uses_idempotency_key(route, read_only):
             idempotency_key = None
         query = parse_query(options, route.query) if options else _no_options(route.query)
         if route.path == KEY_IN_QUERY:
             subject = cast(KeyQuery, query).key
-        parsed = await _parse(body, route, host.config.limits)
-        request = RouteInput(subject, query, parsed, None, read_only)
+        parsed = body if route.on_stream else await _parse(body, route, host.config.limits)
+        request = RouteInput(subject, query, parsed, None, caller)
         if conditions:
             request.precondition = _precondition(route, subject, conditions)
         if idempotency_key is not None:
@@ -86,6 +90,8 @@ async def dispatch(
 
 
 async def _run(host: Host, route: Route, request: RouteInput) -> Response:
+    if route.on_stream:
+        return await route.on_stream(host, request)
     if route.on_host:
         answer = route.on_host(host)
         answer = await answer if isawaitable(answer) else answer

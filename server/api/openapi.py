@@ -14,8 +14,11 @@ from quorlite.protocol.operations import Model
 from quorlite.server.api.headers import MAX_IDEMPOTENCY_KEY
 from quorlite.server.api.route import Document, Route, StreamAnswer
 from quorlite.server.api.routes import ROUTES
+from quorlite.server.hrana.messages import Failure, Message
 
 REFERENCE = "#/components/schemas/{model}"
+# Hrana's structures are named apart, and ignore unknown fields.
+HRANA_PREFIX = "Hrana"
 _ON_HEAD = "Every GET is also a HEAD, which has the same status and headers and no body."
 _TOKEN_SCHEME = {
     "type": "http",
@@ -50,14 +53,24 @@ def _schemas() -> dict[str, Any]:
     )
     for schema in answers.values():
         schema["additionalProperties"] = False
-    return {**requests["$defs"], **answers}
+    return {**requests["$defs"], **answers, **_hrana_schemas()}
+
+
+def _hrana_schemas() -> dict[str, Any]:
+    shapes = (shape for route in ROUTES for shape in (route.body, route.answer))
+    _, schemas = schema_components(
+        [Failure, *(shape for shape in shapes if shape and issubclass(shape, Message))],
+        ref_template=REFERENCE.format(model=HRANA_PREFIX + "{name}"),
+    )
+    return {HRANA_PREFIX + name: schema for name, schema in schemas.items()}
 
 
 def _content(model: type) -> dict[str, Any]:
     if model in (Document, StreamAnswer):
         return {"content": {"*/*": {}}}
-    is_named = issubclass(model, Model | Answer)
-    schema = {"$ref": REFERENCE.format(model=model.__name__)} if is_named else {}
+    is_named = issubclass(model, Model | Answer | Message)
+    name = (HRANA_PREFIX if issubclass(model, Message) else "") + model.__name__
+    schema = {"$ref": REFERENCE.format(model=name)} if is_named else {}
     return {"content": {"application/json": {"schema": schema}}}
 
 
@@ -76,7 +89,7 @@ def _operation(route: Route) -> dict[str, Any]:
     if route.takes_idempotency_key:
         key = text | {"maxLength": MAX_IDEMPOTENCY_KEY}
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
-    function = route.handler or route.on_host
+    function = route.handler or route.on_host or route.on_stream
     assert function
     operation: dict[str, Any] = {
         "operationId": route.name or function.__name__.removesuffix("_of"),
@@ -84,7 +97,10 @@ def _operation(route: Route) -> dict[str, Any]:
         "parameters": parameters,
         "responses": {
             "200": {"description": "Success", **_content(route.answer)},
-            "default": {"description": "An error", **_content(Error)},
+            "default": {
+                "description": "An error",
+                **_content(Failure if route.on_stream else Error),
+            },
         },
     }
     if route.takes_conditions:

@@ -11,8 +11,10 @@ from quorlite.coordinator.preconditions import Precondition
 from quorlite.coordinator.watch.batches import ChangeBatch
 from quorlite.protocol import api
 from quorlite.protocol.answers import Answer
+from quorlite.protocol.credentials import Caller
 from quorlite.protocol.operations import Model
 from quorlite.server.host import Host
+from quorlite.server.hrana.messages import Message
 from quorlite.server.node import Coordinator
 
 READING_METHODS = ("GET", "HEAD")
@@ -56,9 +58,13 @@ class RouteInput:
     query: Any
     body: Any
     idempotency: Idempotency | None
-    # It came with the read-only token.
-    read_only: bool = False
+    caller: Caller
     precondition: Precondition | None = None
+
+    @property
+    def read_only(self) -> bool:
+        """Say whether it came with the read-only token."""
+        return self.caller.read_only
 
 
 Handler = Callable[[Coordinator, RouteInput], Awaitable[object]]
@@ -71,12 +77,14 @@ class Route:
     method: str
     path: str
     summary: str
-    answer: type[Answer] | type[Document] | type[StreamAnswer]
-    # A route has one or the other. Those on the host answer even when the node cannot.
+    answer: type[Answer] | type[Message] | type[Document] | type[StreamAnswer]
+    # A route has one of these three. Those on the host answer even when the node cannot.
     handler: Handler | None = None
     on_host: Callable[[Host], Answer | Document | Awaitable[Answer]] | None = None
+    # It is given its body as bytes, and has the node serve each of its statements apart.
+    on_stream: Callable[[Host, RouteInput], Awaitable[bytes | Document]] | None = None
     query: type[Model] = api.Query
-    body: type[Model] | type[Raw] | None = None
+    body: type[Model] | type[Message] | type[Raw] | None = None
     commits: bool = False
     # It answers the repeats of a request from its node's memory.
     remembers: bool = False

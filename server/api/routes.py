@@ -4,6 +4,7 @@ from quorlite.server.api import (
     backup_routes,
     cluster_routes,
     data_routes,
+    hrana_routes,
     monitoring_routes,
     partition_routes,
     setting_routes,
@@ -20,4 +21,5 @@ ROUTES = (
     *verify_routes.ROUTES,
     *backup_routes.ROUTES,
     *partition_routes.ROUTES,
+    *hrana_routes.ROUTES,
 )

@@ -1,5 +1,5 @@
 """Serves HTTP: connections, TLS, tokens, limits and streams.
 
 Of the parts of `server/`, it may import `config`, `runtime`, `peers`, `monitoring`, `repairs`,
-`node`, `host`, `reports` and `api`.
+`node`, `hrana`, `host`, `reports` and `api`.
 """

@@ -11,7 +11,7 @@ from hmac import compare_digest
 from aiohttp import hdrs, web
 
 from quorlite.protocol.addresses import is_loopback, split_address
-from quorlite.protocol.credentials import TOKEN_VARIABLE
+from quorlite.protocol.credentials import TOKEN_VARIABLE, Caller
 from quorlite.protocol.errors import Forbidden, Unauthorized
 from quorlite.server.api.routes import ROUTES
 from quorlite.server.config.credentials import Credentials
@@ -26,27 +26,28 @@ class Authenticator:
 
     def __init__(self, credentials: Credentials, advertised: str) -> None:
         self._tokens = credentials.tokens
-        self._read_tokens = credentials.read_tokens
+        self._callers = [
+            (token, Caller(read_only, number))
+            for read_only, tokens in ((False, credentials.tokens), (True, credentials.read_tokens))
+            for number, token in enumerate(tokens)
+        ]
         self._own_name = split_address(advertised)[0].lower()
 
-    def admit(self, request: web.BaseRequest) -> bool:
-        """Say whether the caller may only read. Refuse one who may do nothing."""
+    def admit(self, request: web.BaseRequest) -> Caller:
+        """Say who the caller is. Refuse one who may do nothing."""
         if not self._tokens:
             self._refuse_foreign_pages(request)
-            return False
+            return Caller()
         scheme, _, text = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         is_bearer = scheme.lower() == "bearer"
         if is_bearer:
             given = text.strip().encode() if text.isascii() else b""
-            for token in self._tokens:
+            for token, caller in self._callers:
                 if compare_digest(given, token):
-                    return False
-            for token in self._read_tokens:
-                if compare_digest(given, token):
-                    return True
+                    return caller
         # A body would be held in memory, and a slow one would keep a request's place.
         if _is_public(request) and not request.body_exists:
-            return True
+            return Caller(read_only=True)
         if is_bearer:
             raise Unauthorized("The token is not this cluster's; check it.")
         raise Unauthorized(

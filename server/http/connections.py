@@ -27,6 +27,8 @@ from quorlite.protocol.errors import (
     Unauthorized,
 )
 from quorlite.protocol.limits import KIB, MIB, Limits
+from quorlite.server.api.hrana_routes import STREAM_PATHS
+from quorlite.server.hrana.errors import failure_of
 from quorlite.server.http.chunks import ChunkChecker
 from quorlite.server.http.heads import HeadSweeper
 from quorlite.server.http.https import Https, UnsecuredConnection
@@ -57,13 +59,15 @@ _URGENT = tuple(f"{method} {path}".encode() for path in UNLIMITED for method in 
 JSON_HEADERS = {"Content-Type": "application/json"}
 
 
-def error_response(error: QuorliteError) -> web.Response:
+def error_response(error: QuorliteError, path: str = "") -> web.Response:
+    """Answer with an error, in the shape that the clients of this path read."""
     headers = dict(JSON_HEADERS)
     if isinstance(error, Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"
     elif isinstance(error, MethodNotAllowed):
         headers["Allow"] = ", ".join(error.allowed)
-    return web.Response(body=error_body(error), status=error.status, headers=headers)
+    body = msgspec.json.encode(failure_of(error)) if path in STREAM_PATHS else error_body(error)
+    return web.Response(body=body, status=error.status, headers=headers)
 
 
 def error_body(error: QuorliteError) -> bytes:

@@ -111,21 +111,22 @@ class HttpApi:
             self._host.metrics.failed(error.code)
             if error.retryable and _is_event_source(request):
                 return self._streamer.put_off(request, error)
-            response = error_response(error)
+            response = error_response(error, request.path)
             if request.content.exception():
                 response.force_close()
             return response
         except Exception:
             log.exception("a request failed")
             return error_response(
-                QuorliteError("The node hit a bug, which its log shows. The outcome is unknown.")
+                QuorliteError("The node hit a bug, which its log shows. The outcome is unknown."),
+                request.path,
             )
         finally:
             self._requests -= not watches
             self._watchers -= watches
 
     async def _answer(self, request: web.BaseRequest, watches: bool) -> Response:
-        read_only = self._gate.admit(request)
+        caller = self._gate.admit(request)
         self._admit(request)
         target = self._admit_watcher(request) if watches else request.raw_path
         body = await self._read(request) if request.body_exists else b""
@@ -133,7 +134,7 @@ class HttpApi:
         try:
             key, conditions = request.headers.get("Idempotency-Key"), conditions_of(request)
             answer = await dispatch(
-                self._host, request.method, target, body, key, conditions, read_only
+                self._host, request.method, target, body, key, conditions, caller
             )
         finally:
             self._request_bytes -= len(body)

@@ -226,6 +226,19 @@ def test_answers_have_the_documented_shapes(call):
         shaped("post", "/v1/txns/{txn}", body={"ops": everything}, txn=txn)
         shaped("post", "/v1/txns/{txn}/" + ending, txn=txn)
 
+    select = {"sql": "SELECT 1, 2.5, 'a', x'00', NULL"}
+    requests = [
+        {"type": "execute", "stmt": select},
+        {"type": "batch", "batch": {"steps": [{"stmt": select}, {"stmt": {"sql": "wrong"}}]}},
+        {"type": "describe", **select},
+        {"type": "sequence", "sql": "wrong"},
+        {"type": "get_autocommit"},
+        {"type": "close"},
+    ]
+    for hrana in ("/v2", "/v3"):
+        shaped("get", hrana)
+        shaped("post", f"{hrana}/pipeline", body={"requests": requests})
+
     shaped("get", "/v1/traffic")
     shaped("post", "/v1/txns", body={"ops": [put(key, 2)]})
     listed = shaped("get", "/v1/activity")["transactions"]

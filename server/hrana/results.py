@@ -1,0 +1,69 @@
+"""Encodes the results of one HTTP request, within the limit on their size.
+
+A query is refused if its rows do not fit. A write has taken effect by the time that its rows are
+counted, so it is answered in full, and it is the statements after it that are refused.
+"""
+
+import asyncio
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.protocol import limits
+from quorlite.protocol.errors import TooLarge
+from quorlite.protocol.limits import KIB
+from quorlite.server.hrana.messages import Column, StmtResult
+from quorlite.server.hrana.preparation import Statement
+from quorlite.server.hrana.session import Result
+from quorlite.server.hrana.values import encoded_row
+
+# The event loop has a turn whenever this much has been encoded.
+TURN_BYTES = 256 * KIB
+
+_encode = msgspec.json.Encoder().encode
+_split_rows = msgspec.json.Decoder(list[Raw]).decode
+
+
+def columns_of(result: Result) -> list[Column]:
+    return list(map(Column, result.columns, result.declared_types))
+
+
+class ResultEncoder:
+    """Turns the engine's results into Hrana's, and counts their bytes against `result_bytes`."""
+
+    def __init__(self, allowed: limits.Limits) -> None:
+        self._most = allowed.result_bytes
+        self.used = 0
+
+    def check_room(self) -> None:
+        if self.used > self._most:
+            raise TooLarge(
+                f"A request's results may have {self._most:,} bytes (result_bytes), and this "
+                "statement's do not fit. Give it a LIMIT, or send it in a request of its own.",
+                "result_bytes",
+            )
+
+    def count(self, part: object) -> None:
+        self.used += len(_encode(part))
+
+    async def encode(
+        self, statement: Statement, result: Result, last_rowid: int, owed: bool
+    ) -> StmtResult:
+        """Encode a result. Unless it is `owed`, raise `TooLarge` if it does not fit."""
+        used_before, columns, rows = self.used, columns_of(result), []
+        self.count(columns)
+        next_turn = self.used + TURN_BYTES
+        for row in _split_rows(result.rows) if statement.want_rows else ():
+            rows.append(encoded := encoded_row(row))
+            self.used += len(encoded)
+            if not owed and self.used > self._most:
+                try:
+                    self.check_room()
+                finally:
+                    self.used = used_before
+            if self.used > next_turn:
+                next_turn = self.used + TURN_BYTES
+                await asyncio.sleep(0)
+        is_query = bool(columns) and not statement.may_write
+        has_rowid = result.last_insert_id is not None or (last_rowid and not is_query)
+        return StmtResult(columns, rows, result.changes, str(last_rowid) if has_rowid else None)
