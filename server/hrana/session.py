@@ -121,17 +121,18 @@ class Session:
         """
         transaction = self.transaction
         assert transaction and not transaction.token
-        # A lone statement that fails under OR FAIL would commit its earlier rows.
-        padded = [*statements, _NOTHING] if len(statements) == 1 else statements
 
         async def work(node: Coordinator) -> list[Result]:
-            ops = await self._bound(node, padded)
+            ops = await self._bound(node, statements)
             running = [op for op in ops if not _is_ignored_in_transaction(op)]
+            if len(running) == 1:
+                # A lone statement that failed under OR FAIL would commit its earlier rows.
+                running += await self._bound(node, [_NOTHING])
             results = iter(_decode_results((await node.requests.atomic(running)).results))
             return [Result() if _is_ignored_in_transaction(op) else next(results) for op in ops]
 
-        results = await self._serve(work, any(each.may_write for each in statements), True)
-        return results[: len(statements)]
+        writes = any(statement.may_write for statement in statements)
+        return await self._serve(work, writes, repeatable=True)
 
     def note(self, result: Result) -> None:
         """Take in what a statement has done to the settings and the counters."""

@@ -83,8 +83,8 @@ def test_the_read_tokens_idempotency_keys_are_its_own(call):
     assert begin(READ_TOKEN) == begin(READ_TOKEN) != begin(TOKEN)
 
 
-def test_the_public_routes_are_health_and_the_console():
-    paths = {route.path for route in ROUTES if route.public} - {"/v1/health", "/"}
+def test_the_public_routes_are_health_versions_and_the_console():
+    paths = {route.path for route in ROUTES if route.public} - {"/v1/health", "/v2", "/v3", "/"}
     assert all(path.startswith("/console") for path in paths)
 
 
