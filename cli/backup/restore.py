@@ -33,6 +33,7 @@ from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.view_tables import OPENING, view_sql_in
+from quorlite.query.scratch.unlisted import WHOLE_SCHEMA
 
 BATCH_DEFINITIONS = 20
 
@@ -89,7 +90,7 @@ class Restore:
 
     def _begin(self) -> None:
         with self._db.transaction() as txn:
-            defined = definitions_in(lambda sql, params: txn.sql(sql, params).rows)
+            defined = definitions_in(lambda sql, params: txn.sql(sql, params).rows, WHOLE_SCHEMA)
             if any(d.name == UNFINISHED_TABLE and not d.is_trigger for d in defined):
                 self._resume(txn)
             else:

@@ -51,10 +51,10 @@ class TableInfo:
     is_view: bool = False
 
 
-def definitions_in(ask: Ask) -> list[SchemaObject]:
+def definitions_in(ask: Ask, listing: str = "sqlite_master") -> list[SchemaObject]:
     """List the definitions, tables first, without those that SQLite makes for itself."""
     query = (
-        "SELECT type, name, tbl_name, sql FROM sqlite_master "
+        f"SELECT type, name, tbl_name, sql FROM {listing} "
         r"WHERE name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY type <> 'table', rowid"
     )
     return [SchemaObject(*row) for row in ask(query, [])]

@@ -67,7 +67,7 @@ class Listings:
                 self._connection.execute("ROLLBACK")
 
     def listed_tables(self, rows: Iterable[Values]) -> list[Values]:
-        """Return those rows of PRAGMA table_list that users should see."""
+        """Return those rows of PRAGMA table_list that users see when they name no table."""
         return [row for row in rows if row[:2] != ("main", "kv") and not self._is_own(str(row[1]))]
 
     def _is_own(self, name: str) -> bool:
@@ -81,5 +81,6 @@ class Listings:
         return listed if is_whole else [*self._unlisted, *listed]
 
     def _tables(self, name: str | None) -> list[Values]:
-        argument = "" if name is None else f"({quoted(name)})"
-        return self.listed_tables(self._connection.execute(f"PRAGMA {TABLE_LIST}{argument}"))
+        if name is not None:
+            return self._connection.execute(f"PRAGMA {TABLE_LIST}({quoted(name)})").fetchall()
+        return self.listed_tables(self._connection.execute(f"PRAGMA {TABLE_LIST}"))

@@ -22,8 +22,8 @@ async def test_kv_and_its_indexes_are_unlisted_and_still_work(sim):
         assert await via.rows(f"INSERT INTO t {listing} RETURNING a") == [["t"]]
         assert await via.rows(f"SELECT value FROM kv WHERE key IN ({listing})") == [["1"]]
     assert "kv" not in [row[1] for row in await via.rows("PRAGMA table_list")]
-    assert await via.rows("PRAGMA table_list(kv)") == []
-    assert await via.rows("SELECT * FROM pragma_table_list('KV')") == []
+    for by_name in ("PRAGMA table_list(kv)", "SELECT * FROM pragma_table_list('KV')"):
+        assert await via.rows(by_name) == [["main", "kv", "table", 2, 1, 0]]
     assert await via.rows("SELECT ncol FROM pragma_table_list('T')") == [[1]]
     assert [row[1] for row in await via.rows("PRAGMA table_info(kv)")] == ["key", "value"]
     assert "by_value" in [row[1] for row in await via.rows("PRAGMA index_list(kv)")]
