@@ -264,6 +264,15 @@ def error_in(detail: ErrorDetail) -> QuorliteError:
     return error
 
 
+def own_definition_failure(kind: str, name: str) -> Unsupported:
+    """Return the error for a statement that needs a client's own function or collation."""
+    return Unsupported(
+        f"The statement needs the {kind} {name}, which this program has defined on its connection. "
+        "SQL runs on the nodes, which cannot call it. Do that work in the program, or remove the "
+        f"definition if the nodes have such a {kind} and it will do."
+    )
+
+
 def query_only_failure() -> SqlError:
     """Return SQLite's error for a write on a connection that has set `PRAGMA query_only`."""
     failure = SqlError("attempt to write a readonly database")

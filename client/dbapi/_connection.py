@@ -1,18 +1,22 @@
 """Implements the DB-API's connection, with the settings and methods of `sqlite3`'s."""
 
+import operator
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from sqlite3.dump import _iterdump  # type: ignore[attr-defined]
 from typing import Any, Literal, NoReturn, Self
 
 from quorlite._blocking import database as _blocking
 from quorlite._core.transaction import State
 from quorlite._transport.access import CaFile
+from quorlite._transport.blocking import run_inline
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS
 from quorlite.dbapi import _errors as _dbapi_errors
 from quorlite.dbapi._base_connection import BaseConnection
 from quorlite.dbapi._cursor import Cursor, RowFactory
 from quorlite.dbapi._errors import NotSupportedError, ProgrammingError, translating_errors
+from quorlite.dbapi._own_functions import ANY_NUMBER
 from quorlite.dbapi._session import LEGACY_TRANSACTION_CONTROL, DbapiSession
 
 _ISOLATION_LEVELS = ("", "DEFERRED", "IMMEDIATE", "EXCLUSIVE")
@@ -63,14 +67,9 @@ class Connection(BaseConnection):
     ProgrammingError = _dbapi_errors.ProgrammingError
     NotSupportedError = _dbapi_errors.NotSupportedError
 
-    create_function = _UnsupportedMethod(_NO_CALLBACKS)
-    create_aggregate = _UnsupportedMethod(_NO_CALLBACKS)
-    create_window_function = _UnsupportedMethod(_NO_CALLBACKS)
-    create_collation = _UnsupportedMethod(_NO_CALLBACKS)
     set_authorizer = _UnsupportedMethod(_NO_CALLBACKS)
     set_progress_handler = _UnsupportedMethod(_NO_CALLBACKS)
     backup = _UnsupportedMethod(_NO_FILE)
-    iterdump = _UnsupportedMethod(_NO_FILE)
     serialize = _UnsupportedMethod(_NO_FILE)
     deserialize = _UnsupportedMethod("load a file with `quorlite import` or `quorlite restore`")
     enable_load_extension = _UnsupportedMethod(_NO_SETTINGS)
@@ -80,7 +79,6 @@ class Connection(BaseConnection):
     getconfig = _UnsupportedMethod(_NO_SETTINGS)
     setconfig = _UnsupportedMethod(_NO_SETTINGS)
     blobopen = _UnsupportedMethod("read and write a blob whole, with SQL")
-    interrupt = _UnsupportedMethod("stop a statement with Ctrl-C or `quorlite cancel`")
 
     def __init__(
         self,
@@ -201,6 +199,54 @@ class Connection(BaseConnection):
         with self._locked_session() as session:
             session.trace = trace_callback
 
+    def create_function(
+        self, name: str, narg: int, func: Callable[..., Any] | None, *, deterministic: bool = False
+    ) -> None:
+        """Define a function, which only `UPDATE ... SET column = function(...)` can call.
+
+        Any other statement that needs it fails, even if the nodes have a function of that name.
+        """
+        self._define(name, narg, func is not None, func)
+
+    def create_aggregate(self, name: str, n_arg: int, aggregate_class: Any) -> None:
+        """Define an aggregate. A statement that needs it fails, since the nodes cannot call it."""
+        self._define(name, n_arg, aggregate_class is not None, None)
+
+    def create_window_function(self, name: str, num_params: int, aggregate_class: Any, /) -> None:
+        """Define a window function. A statement that needs it fails, as for an aggregate."""
+        self._define(name, num_params, aggregate_class is not None, None)
+
+    def create_collation(self, name: str, callback: Callable[[str, str], Any] | None, /) -> None:
+        """Define a collation. A statement that needs it fails, since the nodes cannot call it."""
+        if callback is not None and not callable(callback):
+            raise TypeError("parameter must be callable")
+        with self._locked_session() as session, session.defining() as own:
+            own.set_collation(_checked_name(name), callback is not None)
+
+    def _define(
+        self, name: str, arguments: int, is_defined: bool, scalar: Callable[..., Any] | None
+    ) -> None:
+        if operator.index(arguments) < ANY_NUMBER:
+            raise ProgrammingError(f"A function cannot take {arguments} arguments.")
+        with self._locked_session() as session, session.defining() as own:
+            if is_defined:
+                own.define(_checked_name(name), arguments, scalar)
+            else:
+                own.remove(_checked_name(name), arguments)
+
+    def interrupt(self) -> None:
+        """Stop the statement that another thread is running, and roll back its transaction."""
+        with translating_errors():
+            run_inline(self._open_session().database._core._router.nodes.cancel_running())
+
+    def iterdump(self, **options: Any) -> Iterator[str]:  # type: ignore[override]
+        """Return the SQL that makes the application's tables again, as of one moment."""
+        with self._locked_session() as session, session.one_snapshot():
+            lines: list[str] = list(_iterdump(self, **options))
+            if self.execute("SELECT 1 FROM kv LIMIT 1").fetchall():
+                lines.append("-- The keys in kv are not in this dump. `quorlite export` has them.")
+        return (line for line in lines)
+
     def close(self) -> None:
         """Close the connection, and roll back whatever is not committed."""
         self._check_thread()
@@ -227,6 +273,12 @@ class Connection(BaseConnection):
         """Free the locks of a connection that was dropped. A forked child leaves its parent's."""
         if getattr(self, "_session", None) and self._process == os.getpid():
             self._close()
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A name must be a str, not {type(name).__name__}.")
+    return name
 
 
 def _check_autocommit(mode: object) -> None:

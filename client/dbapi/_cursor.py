@@ -7,10 +7,10 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, Self
 
-from quorlite._wire.statements import changes_rows
 from quorlite.dbapi._base_connection import BaseConnection
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._values import Column, Converter, converted, converters_for, described
+from quorlite.protocol.statement_kinds import changes_rows
 
 RowFactory = Callable[[Any, tuple[Any, ...]], Any]
 

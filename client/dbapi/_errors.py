@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import apsw
 
 from quorlite.protocol import errors
+from quorlite.protocol.sqlite_codes import sqlite_code_of
 
 
 class Warning(sqlite3.Warning):
@@ -62,32 +63,12 @@ class FaultyStatement(OperationalError, ProgrammingError):
 # Some libraries, peewee among them, translate a driver's errors by the name of their class.
 FaultyStatement.__name__ = OperationalError.__name__
 
-# The first that fits is taken. BUSY is only for what can safely be run again.
-_TRANSLATIONS: dict[type[errors.QuorliteError], tuple[type[Error], str]] = {
-    errors.ConstraintViolation: (IntegrityError, "CONSTRAINT"),
-    errors.SqlError: (FaultyStatement, "ERROR"),
-    errors.BadRequest: (ProgrammingError, "MISUSE"),
-    errors.Unsupported: (NotSupportedError, "ERROR"),
-    errors.RolledBack: (OperationalError, "BUSY"),
-    errors.LockNotAvailable: (OperationalError, "BUSY"),
-    errors.UnknownTransaction: (OperationalError, "BUSY"),
-    errors.Overloaded: (OperationalError, "BUSY"),
-    errors.SnapshotTooOld: (OperationalError, "BUSY_SNAPSHOT"),
-    errors.Cancelled: (OperationalError, "INTERRUPT"),
-    errors.TooLarge: (OperationalError, "TOOBIG"),
-    errors.Unauthorized: (OperationalError, "AUTH"),
-    errors.Forbidden: (OperationalError, "READONLY"),
-    errors.DataLost: (OperationalError, "CORRUPT"),
-    errors.Unavailable: (OperationalError, "CANTOPEN"),
-    errors.OutcomeUnknown: (OperationalError, "IOERR"),
-}
-# An error that SQLite did not raise itself may have no code, and is known by its message's start.
-_CONSTRAINTS = {
-    "UNIQUE constraint": "CONSTRAINT_UNIQUE",
-    "NOT NULL constraint": "CONSTRAINT_NOTNULL",
-    "CHECK constraint": "CONSTRAINT_CHECK",
-    "FOREIGN KEY constraint": "CONSTRAINT_FOREIGNKEY",
-    "datatype mismatch": "MISMATCH",
+# The first that fits is taken. Any other is an OperationalError, unless it is a node's own fault.
+_CLASSES: dict[type[errors.QuorliteError], type[Error]] = {
+    errors.ConstraintViolation: IntegrityError,
+    errors.SqlError: FaultyStatement,
+    errors.BadRequest: ProgrammingError,
+    errors.Unsupported: NotSupportedError,
 }
 
 
@@ -100,17 +81,17 @@ def translating_errors() -> Iterator[None]:
         raise _translated(error) from error
 
 
+def allows_rerun(error: BaseException) -> bool:
+    """Say whether an error's transaction wrote nothing, and may succeed if it is run again."""
+    if isinstance(cause := error.__cause__, errors.Unavailable):
+        return cause.retryable
+    return isinstance(cause, errors.RolledBack | errors.UnknownTransaction | errors.Overloaded)
+
+
 def _translated(error: errors.QuorliteError) -> Error:
-    other = (
-        (InternalError, "INTERNAL")
-        if type(error) is errors.QuorliteError
-        else (OperationalError, "ERROR")
-    )
-    fitting = (found for kind, found in _TRANSLATIONS.items() if isinstance(error, kind))
-    error_type, code = next(fitting, other)
+    other = InternalError if type(error) is errors.QuorliteError else OperationalError
+    error_type = next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), other)
     message = error.message
-    if error_type is IntegrityError:
-        code = next((name for text, name in _CONSTRAINTS.items() if message.startswith(text)), code)
     # Programs compare messages with SQLite's own, so the details go into a note.
     if isinstance(error, errors.SqlError) and error.place:
         translation = error_type(error.problem)
@@ -120,7 +101,7 @@ def _translated(error: errors.QuorliteError) -> Error:
         translation.add_note(message)
     else:
         translation = error_type(message)
-    translation.sqlite_errorname = error.sqlite_code or f"SQLITE_{code}"
+    translation.sqlite_errorname = sqlite_code_of(error)
     # Python's own list lacks the newer codes, such as SQLITE_CONSTRAINT_DATATYPE.
     translation.sqlite_errorcode = getattr(apsw, translation.sqlite_errorname)
     return translation

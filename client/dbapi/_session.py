@@ -14,29 +14,33 @@ import msgspec
 from quorlite._blocking.batch import Batch
 from quorlite._blocking.database import Database
 from quorlite._blocking.session import SqlSession
-from quorlite._core.connection import Counters
 from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
-from quorlite._wire.statements import (
+from quorlite._wire.statements import sql_op, with_parameters
+from quorlite.dbapi._conversions import Conversion, conversion_in
+from quorlite.dbapi._errors import ProgrammingError
+from quorlite.dbapi._own_functions import OwnFunctions, folded
+from quorlite.dbapi._row_memory import RowMemory
+from quorlite.dbapi._values import bound, literal
+from quorlite.protocol.answers.data import OverwrittenRows
+from quorlite.protocol.connection import Counters
+from quorlite.protocol.errors import Conflict, ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.sql_lexer import split_statements
+from quorlite.protocol.sql_values import from_json
+from quorlite.protocol.statement_kinds import (
     calls_function,
     changes_rows,
     has_word,
     locks_for_update,
     may_write,
-    sql_op,
     transaction_control,
-    with_parameters,
+    verb_of,
 )
-from quorlite.dbapi._errors import ProgrammingError
-from quorlite.dbapi._row_memory import RowMemory
-from quorlite.dbapi._values import bound, literal
-from quorlite.protocol.answers.data import OverwrittenRows
-from quorlite.protocol.errors import Conflict, ConstraintViolation, SqlError, Unsupported
-from quorlite.protocol.sql_lexer import split_statements
 
 LEGACY_TRANSACTION_CONTROL = -1
+_CONVERSION = '"quorlite conversion"'
 
 
 class LostUpdate(Conflict):
@@ -51,7 +55,11 @@ class DbapiSession(SqlSession):
         self.autocommit: int = LEGACY_TRANSACTION_CONTROL
         self.isolation_level: str | None = ""
         self.trace: Callable[[str], object] | None = None
+        self._own = OwnFunctions()
+        self._built_in: dict[str, set[str]] = {}
         self._batch: Batch | None = None
+        # The program has read that foreign keys are on, and has not turned them on itself.
+        self._has_read_default = False
         # This has the rows read since the last commit, and is None once a setting is made by hand.
         self._memory: RowMemory | None = RowMemory()
 
@@ -81,10 +89,106 @@ class DbapiSession(SqlSession):
             op = self._traced(bound(sql, params))
             if self._memory and not may_write(sql):
                 op = {**op, "report_shown": True}
-            [result] = self.run([op])
+            result = self._run_one(op)
         if self._memory and result.shown:
             self._memory.add(result.shown)
         return result
+
+    def _run_one(self, op: Op) -> SqlResult:
+        conversion = conversion_in(op["sql"], self._own)
+        if conversion and (result := self._convert(conversion, op.get("params"))):
+            return result
+        was_off = self.connection.settings.get("foreign_keys") is False
+        [result] = self.run([op])
+        if verb_of(op["sql"]) == "PRAGMA":
+            self._keep_default_foreign_keys(result, was_off)
+        return result
+
+    def _keep_default_foreign_keys(self, result: SqlResult, was_off: bool) -> None:
+        """Go back to the cluster's default if the program is only putting back what it found.
+
+        Migration tools read the setting, turn it off, and turn it on again if it was. ON would let
+        a later REPLACE delete children, in a program that has never had foreign keys enforced.
+        """
+        settings = self.connection.settings
+        if result.columns == ["foreign_keys"] and "foreign_keys" not in settings:
+            self._has_read_default = result.rows == [[1]]
+        elif result.settings and result.settings.get("foreign_keys"):
+            if was_off and self._has_read_default:
+                self.connection.settings = {
+                    k: v for k, v in settings.items() if k != "foreign_keys"
+                }
+            self._has_read_default = False
+
+    def _convert(self, conversion: Conversion, params: Any) -> SqlResult | None:
+        """Run the several statements of a conversion so that they count, and fail, as one."""
+
+        def query(sql: str, values: Any = None) -> SqlResult:
+            return self.run([sql_op(sql, values)])[0]
+
+        if isinstance(params, dict):
+            params = {name: from_json(value) for name, value in params.items()}
+        elif params:
+            params = list(map(from_json, params))
+        alone, counters = self.transaction is None, self.counters
+        query(f"SAVEPOINT {_CONVERSION}")
+        try:
+            changes = conversion.run(query, params)
+            query(f"RELEASE {_CONVERSION}")
+        except BaseException:
+            self.connection.count(counters)
+            if alone:
+                self._rollback()
+            elif self.state is State.OPEN:
+                query(f"ROLLBACK TO {_CONVERSION}")
+                query(f"RELEASE {_CONVERSION}")
+            raise
+        if changes is None:
+            return None
+        self.connection.count(self.counters._replace(changes=changes))
+        return SqlResult([], [], changes, None, 1, {})
+
+    @contextmanager
+    def defining(self) -> Iterator[OwnFunctions]:
+        """Let a block change the program's definitions, and name to the nodes any that they have.
+
+        Other names are left out, since a program may define any number of them.
+        """
+        if not self._built_in:
+            ops = [sql_op("PRAGMA function_list"), sql_op("PRAGMA collation_list")]
+            functions, collations = run_inline(self.database._core._statements(ops))
+            self._built_in = {
+                "function": {folded(row[0]) for row in functions.rows},
+                "collation": {folded(row[1]) for row in collations.rows},
+            }
+        yield self._own
+        shared: dict[str, Any] = {
+            f"own_{kind}s": sorted(names & self._own.names(kind))
+            for kind, names in self._built_in.items()
+        }
+        self.connection.settings = {**self.connection.settings, **shared}
+
+    @contextmanager
+    def without_foreign_keys(self) -> Iterator[None]:
+        """Turn foreign keys off for a block, and then put back the setting, or the lack of one."""
+        settings = self.connection.settings
+        self.connection.settings = {**settings, "foreign_keys": False}
+        try:
+            yield
+        finally:
+            self.connection.settings = settings
+
+    @contextmanager
+    def one_snapshot(self) -> Iterator[None]:
+        """Have a block's queries read in one transaction, which is the open one if there is one."""
+        if self.transaction:
+            yield
+            return
+        self.begin(read_only=True)
+        try:
+            yield
+        finally:
+            self._rollback()
 
     def execute_many(self, sql: str, rows: Iterable[Any]) -> int:
         """Run a write once for each set of parameters, and count the rows that it changed."""
@@ -128,9 +232,10 @@ class DbapiSession(SqlSession):
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
         memory = self._memory
-        if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
-            return self._run_checked(ops, memory)
-        return super().run(ops)
+        with self._own.explaining():
+            if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
+                return self._run_checked(ops, memory)
+            return super().run(ops)
 
     def _run_checked(self, ops: Sequence[Op], memory: RowMemory) -> list[SqlResult]:
         """Run writes, and fail their transaction if one overwrites a change that was not read."""

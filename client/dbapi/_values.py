@@ -9,6 +9,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from quorlite._wire.answers import SqlResult
@@ -16,7 +17,7 @@ from quorlite._wire.requests import Op
 from quorlite._wire.statements import parameter_names, sql_op
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._types import with_times_as_text
-from quorlite.protocol.sql_values import from_json
+from quorlite.protocol.sql_values import SqlValue, from_json
 
 Converter = Callable[[bytes], Any]
 Column = tuple[str, type | None, None, None, None, None, None]
@@ -61,6 +62,13 @@ def _adapted(value: Any) -> Any:
     return with_times_as_text(value)
 
 
+def as_sql_value(result: Any) -> SqlValue:
+    """Check what a program's function has returned. As in `sqlite3`, no adapter applies."""
+    if isinstance(result, int) and int(result) not in _INTEGERS:
+        raise OverflowError("Python int too large to convert to SQLite INTEGER")
+    return result if isinstance(result, int | float | str | None) else bytes(memoryview(result))
+
+
 def converters_for(result: SqlResult, detect_types: int) -> list[Converter | None]:
     """Choose each column's converter, by the type in its name or else by its declared one."""
     converters: list[Converter | None] = [None] * len(result.columns)
@@ -91,7 +99,9 @@ def described(
         return name
 
     def type_code(place: int) -> type | None:
-        return next((type(row[place]) for row in result.rows if row[place] is not None), None)
+        # polars casts a column to its code, which would cut 2.5 short if it came after a 1.
+        types = set(map(type, map(itemgetter(place), result.rows))) - {type(None)}
+        return types.pop() if len(types) == 1 else None
 
     return tuple(
         (shown(name), None if converter else type_code(place), None, None, None, None, None)

@@ -17,6 +17,7 @@ from quorlite.query.analysis.analyzer import shape_of
 from quorlite.query.analysis.effects import Accesses, Effects, effects_of, names_in_statement
 from quorlite.query.analysis.foreseen_parents import Reference, references_of
 from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
+from quorlite.query.analysis.own_functions import NOTHING, Redefined, check_program
 from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
 from quorlite.query.analysis.rowids import InsertWithIds, insertion_of
 from quorlite.query.analysis.scope import TableReference
@@ -91,10 +92,11 @@ class CompiledStatement:
 
 
 class Rules(NamedTuple):
-    """Holds the settings of a connection that bear on how a write is compiled."""
+    """Holds the settings of a connection that bear on how a statement is compiled."""
 
     foreign_keys: bool = False
     recursive_triggers: bool = False
+    redefined: Redefined = NOTHING
 
 
 def check(scratch: ScratchDatabase, statement: Statement, sql: str | None = None) -> Description:
@@ -114,7 +116,8 @@ def perform(scratch: ScratchDatabase, statement: Statement) -> list[Values]:
     """Run a change of schema or a PRAGMA to its end, and give its rows."""
     with _placing_errors(scratch, statement, exact=True):
         rows = scratch.execute(statement.text, [None] * len(statement.parameters)).fetchall()
-    lists_tables = statement.command is not None and statement.command.name == TABLE_LIST
+    command = statement.command
+    lists_tables = command and (command.name, command.value) == (TABLE_LIST, None)
     return scratch.listings.listed_tables(rows) if lists_tables else rows
 
 
@@ -141,6 +144,7 @@ def compile_statement(
     foreign_keys = fires and rules.foreign_keys and any(foreign_keys_in(schema))
     with scratch.firing(triggers, foreign_keys, rules.recursive_triggers):
         sql, columns, accesses = _observed(scratch, statement, schema)
+        check_program(scratch, statement, sql, accesses.functions, rules.redefined)
     effects = effects_of(statement, accesses, schema, foreign_keys)
     _refuse_unsupported(accesses, effects, schema)
     target = schema.relations.get(accesses.target or "")

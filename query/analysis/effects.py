@@ -48,6 +48,7 @@ class Accesses:
         # Each change is an action, a table and perhaps a column. The statement's own come first.
         self.changed: list[tuple[int, str, str]] = []
         self.triggers: set[str] = set()
+        self.functions: set[str] = set()
 
     def observe(self, action: int, table: str, column: str, within: str) -> None:
         """Record one access. `within` names the innermost trigger or view that makes it."""
@@ -60,6 +61,8 @@ class Accesses:
                 self.read.setdefault(folded(table), set()).add(folded(column))
         elif action in (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE):
             self.changed.append((action, folded(table), folded(column)))
+        elif action == apsw.SQLITE_FUNCTION:
+            self.functions.add(column)
 
     @property
     def target(self) -> str | None:

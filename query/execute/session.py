@@ -24,6 +24,7 @@ from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import Settings
 from quorlite.protocol.slices import in_slices
 from quorlite.query.analysis.compile import Rules
+from quorlite.query.analysis.own_functions import redefined_by
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
@@ -37,7 +38,8 @@ _DEFAULT_SETTINGS = Settings()
 def rules_of(settings: Settings | None, schema: Schema) -> Rules:
     settings = settings or _DEFAULT_SETTINGS
     chosen = settings.foreign_keys
-    return Rules(schema.foreign_keys if chosen is None else chosen, settings.recursive_triggers)
+    foreign_keys = schema.foreign_keys if chosen is None else chosen
+    return Rules(foreign_keys, settings.recursive_triggers, redefined_by(settings))
 
 
 class StaleSchema(Exception):

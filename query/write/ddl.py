@@ -14,6 +14,7 @@ from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
 from quorlite.protocol.operations import Settings
 from quorlite.protocol.sql_values import SqlValue
+from quorlite.query.analysis.own_functions import check_definition
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, quoted, words
@@ -60,6 +61,7 @@ class SchemaChange:
         """Make the change, and return the table that it created, if any."""
         session = self._session
         _refuse_name_of_kv(self._statement)
+        check_definition(self._statement, session.rules.redefined)
         await session.hold_schema(exclusive=True)
         self._statement = in_main(self._statement, session.schema)
         if self._statement.verb == "ALTER" and self._statement.options:

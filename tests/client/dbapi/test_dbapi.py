@@ -153,7 +153,7 @@ def test_nothing_of_sqlite3_is_missing_or_inherited_unnoticed(connection):
     modules = {name for name in public(sqlite3) if isinstance(getattr(sqlite3, name), type(sys))}
     missing = {name for name in public(sqlite3) - modules if not hasattr(dbapi, name)}
     assert missing <= {"Blob", "enable_shared_cache", "version", "version_info"}
-    for call in (connection.iterdump, lambda: connection.create_function("f", 0, int)):
+    for call in (connection.serialize, lambda: connection.set_authorizer(None)):
         with pytest.raises(sqlite3.NotSupportedError, match="is not supported: "):
             call()
 
