@@ -10,14 +10,15 @@ import json
 import os
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import django
 from sources import source_of
-from verdict import judge
+from verdict import FAILED, SKIPPED, judge
 
 ENGINES = {"sqlite": "django.db.backends.sqlite3", "quorlite": "quorlite.django"}
-QUICK = ["dates datetimes get_or_create transaction_hooks"]
+QUICK = ["dates datetimes transactions transaction_hooks bulk_create introspection"]
 # The apps of one line run together. More tables at once would slow every flush.
 PARTS = """
     basic transactions transaction_hooks select_for_update get_or_create
@@ -98,7 +99,15 @@ def main() -> int:
         for database, found in outcomes.items():
             found |= outcomes_of(part, database, options.resume)
     title = f"Django {django.__version__}, {len(' '.join(parts).split())} test apps"
-    return 0 if judge(title, outcomes["sqlite"], outcomes["quorlite"], REASONS) else 1
+    sqlite, quorlite = outcomes["sqlite"], outcomes["quorlite"]
+    is_explained = judge(title, sqlite, quorlite, REASONS)
+    # SQLite skips the tests of row locks and of several connections, which must pass here.
+    own = [name for name in quorlite if (sqlite.get(name), quorlite[name]) == (SKIPPED, FAILED)]
+    for name in own:
+        reason = next((REASONS[key] for key in REASONS if fnmatchcase(name, key)), None)
+        print(f"  Skipped on SQLite, and failed: {name}: {reason or 'UNEXPLAINED'}")
+        is_explained &= reason is not None
+    return 0 if is_explained else 1
 
 
 if __name__ == "__main__":

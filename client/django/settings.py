@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from quorlite._transport.urls import DEFAULT_URL, node_urls
@@ -47,6 +48,7 @@ def connect_arguments(entry: Mapping[str, Any]) -> dict[str, Any]:
             "A test run may not use the live cluster, and has no test cluster running for this "
             "database. Query it from a django.test.TestCase that lists it in `databases`."
         )
+    _check_is_one_database(entry)
     return {
         **arguments,
         "url": _urls(entry),
@@ -54,6 +56,24 @@ def connect_arguments(entry: Mapping[str, Any]) -> dict[str, Any]:
         "ca_file": options.get("ca_file"),
         "discover": _flag(options, "discover") is not False,
     }
+
+
+def _check_is_one_database(entry: Mapping[str, Any]) -> None:
+    """Refuse aliases that were two SQLite files, and would now mix their rows in one cluster."""
+    for alias, other in settings.DATABASES.items():
+        same = all(
+            (other.get(key) or "") == (entry[key] or "") for key in ("ENGINE", "HOST", "PORT")
+        )
+        if (
+            same
+            and entry["NAME"]
+            and other.get("NAME")
+            and str(other["NAME"]) != str(entry["NAME"])
+        ):
+            raise ImproperlyConfigured(
+                f"The database {alias!r} has this HOST and PORT under another NAME, but a cluster "
+                "is one database. Give each a cluster of its own, or both the same NAME."
+            )
 
 
 def _urls(entry: Mapping[str, Any]) -> list[str]:

@@ -62,6 +62,13 @@ def test_wrong_settings_are_refused_without_showing_a_token(project, entry):
     assert TOKEN not in "".join(traceback.format_exception(raised.value))
 
 
+def test_two_names_for_one_cluster_are_refused(reconnect, cluster):
+    reconnect(NAME="db.sqlite3")
+    assert arguments(HOST=cluster.url, NAME="db.sqlite3")["url"] == [cluster.url]
+    with pytest.raises(ImproperlyConfigured, match="a cluster is one database"):
+        arguments(HOST=cluster.url, NAME="logs.sqlite3")
+
+
 def test_a_url_maps_to_the_settings(project, monkeypatch):
     url = f"quorlite://:{TOKEN}@db1:7402?tls=true&timeout=2.5&discover=false"
     dj_database_url.register("quorlite", "quorlite.django")
