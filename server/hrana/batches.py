@@ -19,6 +19,7 @@ from quorlite.protocol.errors import (
     OutcomeUnknown,
     QuorliteError,
     RolledBack,
+    TooLarge,
 )
 from quorlite.server.hrana import messages
 from quorlite.server.hrana.messages import Condition, StmtResult
@@ -81,7 +82,7 @@ class BatchRun:
         await self._run_step(statement)
         self._checkpoint = before
         if statement.control and session.transaction and (body := self._rest_of_transaction()):
-            await self._run_whole(session.transaction, body)
+            await self._run_whole(session.transaction, body, before)
 
     async def _continue_transaction(
         self, transaction: OpenTransaction, statement: Statement
@@ -92,10 +93,14 @@ class BatchRun:
         lost = not had_failed and isinstance(transaction.failure, RolledBack)
         if lost and checkpoint and self._now() < checkpoint.give_up:
             session.end_transaction()
-            session.connection = copy(checkpoint.connection)
-            self._encoder.used = checkpoint.result_bytes
-            del self._outcomes[checkpoint.step :]
+            self._go_back(checkpoint, checkpoint.step)
             await self._run_step(self._steps[checkpoint.step].statement, retry_of=transaction)
+
+    def _go_back(self, checkpoint: _Checkpoint, step: int) -> None:
+        """Forget what the steps from this one on have given, and done to the connection."""
+        self._session.connection = copy(checkpoint.connection)
+        self._encoder.used = checkpoint.result_bytes
+        del self._outcomes[step:]
 
     async def _run_step(
         self, statement: Statement, retry_of: OpenTransaction | None = None
@@ -133,7 +138,9 @@ class BatchRun:
             body.append(statement)
         return []
 
-    async def _run_whole(self, transaction: OpenTransaction, body: list[Statement]) -> None:
+    async def _run_whole(
+        self, transaction: OpenTransaction, body: list[Statement], checkpoint: _Checkpoint
+    ) -> None:
         """Run the rest of a transaction as one request, or leave it to be run step by step."""
         session, outcomes = self._session, self._outcomes
         try:
@@ -146,10 +153,15 @@ class BatchRun:
             # In doubt, no step up to the COMMIT is known to have failed, or known not to have run.
             outcomes += [failure] * (len(body) + 1 if isinstance(failure, OutcomeUnknown) else 1)
             return
+        # Were any step to fail now, its client would take those writes for rolled back.
+        owed = any(statement.may_write for statement in body)
         for statement, result in zip(body, results, strict=True):
             session.note(result)
-            # Were any step to fail now, its client would take the transaction for rolled back.
-            await self._add(statement, result, owed=True)
+            try:
+                await self._add(statement, result, owed)
+            except TooLarge:
+                self._go_back(checkpoint, checkpoint.step + 1)
+                return
             if len(outcomes) % TURN_STEPS == 0:
                 await asyncio.sleep(0)
         session.end_transaction()

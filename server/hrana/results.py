@@ -7,7 +7,6 @@ counted, so it is answered in full, and it is the statements after it that are r
 import asyncio
 
 import msgspec
-from msgspec import Raw
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import TooLarge
@@ -15,13 +14,12 @@ from quorlite.protocol.limits import KIB
 from quorlite.server.hrana.messages import Column, StmtResult
 from quorlite.server.hrana.preparation import Statement
 from quorlite.server.hrana.session import Result
-from quorlite.server.hrana.values import encoded_row
+from quorlite.server.hrana.values import encoded_rows
 
 # The event loop has a turn whenever this much has been encoded.
 TURN_BYTES = 256 * KIB
 
 _encode = msgspec.json.Encoder().encode
-_split_rows = msgspec.json.Decoder(list[Raw]).decode
 
 
 def columns_of(result: Result) -> list[Column]:
@@ -37,11 +35,7 @@ class ResultEncoder:
 
     def check_room(self) -> None:
         if self.used > self._most:
-            raise TooLarge(
-                f"A request's results may have {self._most:,} bytes (result_bytes), and this "
-                "statement's do not fit. Give it a LIMIT, or send it in a request of its own.",
-                "result_bytes",
-            )
+            raise self._too_large()
 
     def count(self, part: object) -> None:
         self.used += len(_encode(part))
@@ -53,17 +47,22 @@ class ResultEncoder:
         used_before, columns, rows = self.used, columns_of(result), []
         self.count(columns)
         next_turn = self.used + TURN_BYTES
-        for row in _split_rows(result.rows) if statement.want_rows else ():
-            rows.append(encoded := encoded_row(row))
-            self.used += len(encoded)
+        for row in encoded_rows(result.rows) if statement.want_rows else ():
+            rows.append(row)
+            self.used += len(row)
             if not owed and self.used > self._most:
-                try:
-                    self.check_room()
-                finally:
-                    self.used = used_before
+                self.used = used_before
+                raise self._too_large()
             if self.used > next_turn:
                 next_turn = self.used + TURN_BYTES
                 await asyncio.sleep(0)
         is_query = bool(columns) and not statement.may_write
         has_rowid = result.last_insert_id is not None or (last_rowid and not is_query)
         return StmtResult(columns, rows, result.changes, str(last_rowid) if has_rowid else None)
+
+    def _too_large(self) -> TooLarge:
+        return TooLarge(
+            f"A request's results may have {self._most:,} bytes (result_bytes), and this "
+            "statement's do not fit. Give it a LIMIT, or send it in a request of its own.",
+            "result_bytes",
+        )

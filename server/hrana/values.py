@@ -1,6 +1,7 @@
 """Converts values between Hrana's JSON and the engine's."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from quorlite.server.hrana.messages import (
 )
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+# No value is a list, so a row ends at the first bracket that is outside a string.
+_ROW = re.compile(rb'\[(?:[^"\]]++|"(?:[^"\\]++|\\.)*+")*+\]')
 _NULL = NullValue()
 
 _encode = msgspec.json.Encoder().encode
@@ -34,9 +37,13 @@ def parameters_of(stmt: Stmt) -> Raw | None:
     return Raw(_encode([_parameter(value) for value in stmt.args])) if stmt.args else None
 
 
-def encoded_row(row: Raw) -> Raw:
-    """Return a row of the engine's result as Hrana writes it."""
-    return Raw(_encode([_value(each) for each in _decode_row(row)]))
+def encoded_rows(rows: Raw) -> Iterator[Raw]:
+    """Yield the engine's rows as Hrana writes them.
+
+    They are decoded one at a time, since a result may prove too large long before its end.
+    """
+    for row in _ROW.finditer(bytes(rows), 1):
+        yield Raw(_encode([_value(each) for each in _decode_row(row[0])]))
 
 
 def _parameter(value: Value) -> Any:

@@ -37,7 +37,7 @@ const VALUES = {
   "the largest real": [Number.MAX_VALUE, "real"],
   "the smallest real": [Number.MIN_VALUE, "real"],
   "empty text": ["", "text"],
-  "awkward text": ['é😀 "\\\n\u2028 \'; --', "text"],
+  "awkward text": ["é😀 \"\\\n\u2028 '; --", "text"],
   "long text": ["ab".repeat(500_000), "text"],
   "a blob of one byte": [Uint8Array.of(255).buffer, "blob"],
   "a blob of two bytes": [Uint8Array.of(0, 251).buffer, "blob"],
@@ -77,7 +77,8 @@ databaseTest("arguments are bound by place and by name", async (client) => {
 
 databaseTest("a number serves as a key, a limit and an offset", async (client) => {
   await client.execute(PEOPLE);
-  for (const id of [1, 2, 3]) await client.execute("INSERT INTO people VALUES (?, ?)", [id, `${id}`]);
+  for (const id of [1, 2, 3])
+    await client.execute("INSERT INTO people VALUES (?, ?)", [id, `${id}`]);
   const page = "SELECT id, typeof(id) FROM people WHERE id >= ? ORDER BY id LIMIT ? OFFSET ?";
   assert.deepEqual(await rows(client, { sql: page, args: [2, 1, 1] }), [[3, "integer"]]);
   const one = "SELECT name FROM people WHERE id = ?";
@@ -93,9 +94,21 @@ const FAILURES = [
   ["COMMIT", "SQLITE_ERROR", "cannot commit - no transaction is active"],
   ["ROLLBACK", "SQLITE_ERROR", "cannot rollback - no transaction is active"],
   ["RELEASE absent", "SQLITE_ERROR", "no such savepoint: absent"],
-  ["INSERT INTO people VALUES (1, 'bo')", "SQLITE_CONSTRAINT", "UNIQUE constraint failed: people.id"],
-  ["INSERT INTO people VALUES (2, 'ann')", "SQLITE_CONSTRAINT", "UNIQUE constraint failed: people.name"],
-  ["INSERT INTO people VALUES (2, NULL)", "SQLITE_CONSTRAINT", "NOT NULL constraint failed: people.name"],
+  [
+    "INSERT INTO people VALUES (1, 'bo')",
+    "SQLITE_CONSTRAINT",
+    "UNIQUE constraint failed: people.id",
+  ],
+  [
+    "INSERT INTO people VALUES (2, 'ann')",
+    "SQLITE_CONSTRAINT",
+    "UNIQUE constraint failed: people.name",
+  ],
+  [
+    "INSERT INTO people VALUES (2, NULL)",
+    "SQLITE_CONSTRAINT",
+    "NOT NULL constraint failed: people.name",
+  ],
   ["INSERT INTO people VALUES ('x', 'bo')", "SQLITE_MISMATCH", "datatype mismatch"],
   ["INSERT INTO pets VALUES (1, -1)", "SQLITE_CONSTRAINT", "CHECK constraint failed: age >= 0"],
   ["INSERT INTO pets VALUES (7, 1)", "SQLITE_CONSTRAINT", "FOREIGN KEY constraint failed"],

@@ -57,16 +57,19 @@ async function assertRebuiltWithItsRows(client) {
   assert.deepEqual(await rows(client, "SELECT * FROM posts"), []);
 }
 
-kitTest("generate and migrate rebuild two parents, and keep their children", async (client, kit) => {
-  await kit(1, "generate");
-  await kit(1, "migrate");
-  await client.executeMultiple(ROWS);
-  await kit(2, "generate");
-  await kit(2, "migrate");
-  await kit(2, "migrate");
-  assert.deepEqual(await rows(client, "SELECT count(*) FROM __drizzle_migrations"), [[2]]);
-  await assertRebuiltWithItsRows(client);
-});
+kitTest(
+  "generate and migrate rebuild two parents, and keep their children",
+  async (client, kit) => {
+    await kit(1, "generate");
+    await kit(1, "migrate");
+    await client.executeMultiple(ROWS);
+    await kit(2, "generate");
+    await kit(2, "migrate");
+    await kit(2, "migrate");
+    assert.deepEqual(await rows(client, "SELECT count(*) FROM __drizzle_migrations"), [[2]]);
+    await assertRebuiltWithItsRows(client);
+  },
+);
 
 kitTest("a migration that fails leaves nothing behind", async (client, kit, migrationsFolder) => {
   await kit(1, "generate");
@@ -98,9 +101,9 @@ kitTest("pull finds the tables, their keys and their indexes", async (client, ki
   const { tables } = JSON.parse(readFileSync(join(out, "meta", "0000_snapshot.json")));
   assert.deepEqual(Object.keys(tables).sort(), ["posts", "topics", "users"]);
   assert.deepEqual(Object.keys(tables.posts.indexes), ["by_author"]);
-  assert.deepEqual(Object.values(tables.posts.foreignKeys).map((key) => key.onDelete), [
-    "cascade",
-    "cascade",
-  ]);
+  assert.deepEqual(
+    Object.values(tables.posts.foreignKeys).map((key) => key.onDelete),
+    ["cascade", "cascade"],
+  );
   assert.equal(tables.users.columns.id.autoincrement, true);
 });

@@ -16,7 +16,11 @@ const users = sqliteTable("users", {
   points: blob({ mode: "bigint" }),
   score: real(),
 });
-const posts = sqliteTable("posts", { id: integer().primaryKey(), author: integer(), title: text() });
+const posts = sqliteTable("posts", {
+  id: integer().primaryKey(),
+  author: integer(),
+  title: text(),
+});
 const schema = {
   users,
   posts,
@@ -61,8 +65,15 @@ drizzleTest("joins, groups and prepared statements", async (db) => {
     .leftJoin(posts, eq(posts.author, users.id))
     .groupBy(users.id)
     .orderBy(desc(count(posts.id)));
-  assert.deepEqual(totals, [{ name: "ann", posts: 2 }, { name: "bo", posts: 0 }]);
-  const after = db.select().from(posts).where(gt(posts.id, sql.placeholder("id"))).prepare();
+  assert.deepEqual(totals, [
+    { name: "ann", posts: 2 },
+    { name: "bo", posts: 0 },
+  ]);
+  const after = db
+    .select()
+    .from(posts)
+    .where(gt(posts.id, sql.placeholder("id")))
+    .prepare();
   assert.deepEqual(await after.all({ id: 1 }), [{ id: 2, author: 1, title: "second" }]);
 });
 
@@ -72,13 +83,20 @@ drizzleTest("relational queries", async (db) => {
     orderBy: users.id,
     with: { posts: { columns: { title: true }, orderBy: desc(posts.id), limit: 1 } },
   });
-  assert.deepEqual(found, [{ name: "ann", posts: [{ title: "second" }] }, { name: "bo", posts: [] }]);
+  assert.deepEqual(found, [
+    { name: "ann", posts: [{ title: "second" }] },
+    { name: "bo", posts: [] },
+  ]);
   assert.equal((await db.query.posts.findFirst({ with: { user: true } })).user.name, "ann");
 });
 
 drizzleTest("upserts, cascades and errors", async (db) => {
   const upsert = { target: users.name, set: { score: 2 } };
-  const [ann] = await db.insert(users).values({ name: "ann" }).onConflictDoUpdate(upsert).returning();
+  const [ann] = await db
+    .insert(users)
+    .values({ name: "ann" })
+    .onConflictDoUpdate(upsert)
+    .returning();
   assert.deepEqual([ann.id, ann.score], [1, 2]);
   await assert.rejects(
     db.insert(users).values({ name: "bo" }),

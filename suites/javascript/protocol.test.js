@@ -21,28 +21,37 @@ serverTest("a libsql:// URL works, and a ws:// one fails at once", async (_, { u
   socket.close();
 });
 
-serverTest("hrana-client describes, stores SQL, and follows conditions", async (client, { url }) => {
-  await client.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, body TEXT)");
-  const hrana = openHttp(url, authToken);
-  await hrana.getVersion();
-  const stream = hrana.openStream();
-  const insert = stream.storeSql("INSERT INTO notes (body) VALUES (:body) RETURNING id");
-  assert.deepEqual(await stream.describe(insert), {
-    paramNames: [":body"],
-    columns: [{ name: "id", decltype: "INTEGER" }],
-    isExplain: false,
-    isReadonly: false,
-  });
-  const batch = stream.batch();
-  const failing = batch.step();
-  const failed = assert.rejects(failing.run("SELEC"), { code: "SQLITE_ERROR" });
-  const skipped = batch.step().condition(BatchCond.ok(failing)).run([insert, { body: "no" }]);
-  const ran = batch.step().condition(BatchCond.error(failing)).queryValue([insert, { body: "yes" }]);
-  await Promise.all([batch.execute(), failed]);
-  assert.deepEqual([await skipped, (await ran).value], [undefined, 1]);
-  assert.equal((await stream.queryValue("SELECT last_insert_rowid()")).value, 1);
-  hrana.close();
-});
+serverTest(
+  "hrana-client describes, stores SQL, and follows conditions",
+  async (client, { url }) => {
+    await client.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, body TEXT)");
+    const hrana = openHttp(url, authToken);
+    await hrana.getVersion();
+    const stream = hrana.openStream();
+    const insert = stream.storeSql("INSERT INTO notes (body) VALUES (:body) RETURNING id");
+    assert.deepEqual(await stream.describe(insert), {
+      paramNames: [":body"],
+      columns: [{ name: "id", decltype: "INTEGER" }],
+      isExplain: false,
+      isReadonly: false,
+    });
+    const batch = stream.batch();
+    const failing = batch.step();
+    const failed = assert.rejects(failing.run("SELEC"), { code: "SQLITE_ERROR" });
+    const skipped = batch
+      .step()
+      .condition(BatchCond.ok(failing))
+      .run([insert, { body: "no" }]);
+    const ran = batch
+      .step()
+      .condition(BatchCond.error(failing))
+      .queryValue([insert, { body: "yes" }]);
+    await Promise.all([batch.execute(), failed]);
+    assert.deepEqual([await skipped, (await ran).value], [undefined, 1]);
+    assert.equal((await stream.queryValue("SELECT last_insert_rowid()")).value, 1);
+    hrana.close();
+  },
+);
 
 serverTest("the serverless driver works through version 3 and cursors", async (client, { url }) => {
   const connection = connect({ url, authToken });
@@ -55,7 +64,10 @@ serverTest("the serverless driver works through version 3 and cursors", async (c
   await insertAll(["a", 2.5]);
   await assert.rejects(insertAll(["b", "a"]), /UNIQUE constraint failed: notes.body/);
   const select = await connection.prepare("SELECT body FROM notes ORDER BY id");
-  assert.deepEqual((await select.all()).map((row) => row.body), [Buffer.of(1, 2), "a", 2.5]);
+  assert.deepEqual(
+    (await select.all()).map((row) => row.body),
+    [Buffer.of(1, 2), "a", 2.5],
+  );
   await connection.close();
   assert.deepEqual(await rows(client, "SELECT count(*) FROM notes"), [[3]]);
 });

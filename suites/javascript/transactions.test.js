@@ -1,6 +1,7 @@
 // Batches, transactions and migrations, through @libsql/client.
 
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 import { databaseTest, rows, serverTest } from "./database.js";
 
 const ACCOUNTS = `
@@ -24,20 +25,26 @@ for (const mode of ["write", "deferred"]) {
       ],
       mode,
     );
-    assert.deepEqual(results.map((result) => result.rowsAffected), [1, 1, 0]);
+    assert.deepEqual(
+      results.map((result) => result.rowsAffected),
+      [1, 1, 0],
+    );
     assert.equal(results[1].lastInsertRowid, 3n);
     assert.deepEqual(Array.from(results[2].rows[0]), [3, 200]);
     assert.deepEqual(await balances(client), [95, 100, 5]);
   });
 
-  databaseTest(`a ${mode} batch that fails names the statement, and writes nothing`, async (client) => {
-    await client.executeMultiple(ACCOUNTS);
-    await assert.rejects(client.batch([add(1, 500), add(2, -500), add(1, 1)], mode), {
-      code: "SQLITE_CONSTRAINT",
-      statementIndex: 1,
-    });
-    assert.deepEqual(await balances(client), [100, 100]);
-  });
+  databaseTest(
+    `a ${mode} batch that fails names the statement, and writes nothing`,
+    async (client) => {
+      await client.executeMultiple(ACCOUNTS);
+      await assert.rejects(client.batch([add(1, 500), add(2, -500), add(1, 1)], mode), {
+        code: "SQLITE_CONSTRAINT",
+        statementIndex: 1,
+      });
+      assert.deepEqual(await balances(client), [100, 100]);
+    },
+  );
 
   databaseTest(`a ${mode} transaction is hidden until it commits`, async (client) => {
     await client.executeMultiple(ACCOUNTS);
@@ -151,7 +158,10 @@ serverTest("a read transaction keeps its snapshot, and cannot write", async (cli
 serverTest("batches that cross each other all commit, each once", async (client) => {
   await client.executeMultiple(ACCOUNTS);
   const transfer = (from, to, amount) =>
-    client.batch(["SELECT sum(balance) FROM accounts", add(from, -amount), add(to, amount)], "write");
+    client.batch(
+      ["SELECT sum(balance) FROM accounts", add(from, -amount), add(to, amount)],
+      "write",
+    );
   await Promise.all(
     Array.from({ length: 20 }, (_, turn) => (turn % 2 ? transfer(1, 2, 3) : transfer(2, 1, 1))),
   );
@@ -167,4 +177,17 @@ serverTest("a transaction that loses a conflict can neither go on nor commit", a
   await assert.rejects(transaction.execute(add(2, 5)), { code: "SQLITE_BUSY" });
   await assert.rejects(transaction.commit(), { code: "SQLITE_BUSY" });
   assert.deepEqual(await balances(client), [101, 100]);
+});
+
+serverTest("the manual's loop loses no update", async (client) => {
+  const manual = readFileSync(new URL("../../docs/javascript.md", import.meta.url), "utf8");
+  const [source] = manual.match(/^async function inTransaction[^]*?^}/m);
+  const inTransaction = new Function(`return ${source}`)();
+  await client.executeMultiple(ACCOUNTS);
+  const increment = async (transaction) => {
+    const [[balance]] = await rows(transaction, "SELECT balance FROM accounts WHERE id = 1");
+    await transaction.execute(`UPDATE accounts SET balance = ${balance + 1} WHERE id = 1`);
+  };
+  await Promise.all([1, 2, 3].map(() => inTransaction(client, increment, 50)));
+  assert.deepEqual(await balances(client), [103, 100]);
 });

@@ -31,7 +31,7 @@ async def test_values_and_arguments(sim):
     stream = Stream(sim["n1"])
     values = [{"type": "null"}, integer(2**63 - 1), integer(-(2**63))]
     values += [{"type": "float", "value": number} for number in (0.1, 5e-324, 3.0)]
-    values += [{"type": "text", "value": 'é\0"😀'}]
+    values += [{"type": "text", "value": 'é\0"],[😀\\'}]
     values += [{"type": "blob", "base64": text} for text in ("", "/w", "AP8", "AP8Q")]
     marks = ", ".join("?" * len(values))
     assert (await stream.ask(execute(f"SELECT {marks}", args=values)))["rows"] == [values]

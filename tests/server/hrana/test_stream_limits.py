@@ -124,6 +124,9 @@ async def test_results_are_bounded_and_no_write_is_reported_as_failed(sim):
     result = await stream.ask(batch(numbers, numbers, "SELECT 1"))
     assert codes(result) == ["ok", "SQLITE_TOOBIG", "ok"]
 
+    result = await stream.ask(whole(numbers, numbers))
+    assert codes(result) == ["ok", "ok", "SQLITE_TOOBIG", None, "ok"]
+
     insert = f"INSERT INTO accounts SELECT value, 0 FROM ({numbers}) RETURNING id, balance"
     result = await stream.ask(batch(insert, "BEGIN", add(1, 1), "COMMIT", "ROLLBACK"))
     assert codes(result) == ["ok", "ok", "SQLITE_TOOBIG", "TRANSACTION_CLOSED", "ok"]
