@@ -24,5 +24,6 @@ Each of its parts imports only those listed before it.
     write_runner      Runs a write together with its triggers.
     statement_runner  Runs one attempt at one statement.
     tracking_runner   Does the same, and names the rows that it showed or overwrote.
+    describing_runner Compiles a statement for its columns, and does not run it.
     engine            Is the rest of a node's way in.
 """
