@@ -8,6 +8,7 @@ from protected import protected_cluster
 
 import quorlite
 from quorlite._local.processes import NodeProcesses
+from quorlite._transport.memory import memory_of
 from quorlite.chaos.inspection import unexpected_fallbacks
 from quorlite.protocol import fallbacks
 
@@ -53,6 +54,12 @@ def without_the_developers_secrets():
 def with_ctrl_c():
     """A shell starts a background job with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def without_remembered_nodes():
+    """An earlier test's node or proxy may have had the same port."""
+    memory_of.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from quorlite._transport.memory import Memory, Sighting, memory_of
 from quorlite._wire import requests
 from quorlite._wire.answers import Membership, parse
 from quorlite._wire.exchange import (
@@ -50,6 +51,8 @@ class Nodes:
     def __init__(self, transport: Transport, urls: list[str], discover: Discovery | None) -> None:
         self._transport = transport
         self._discover = discover
+        self._given = tuple(urls)
+        self._memory = memory_of(self._given) if discover else Memory()
         self._failed_at = dict.fromkeys(urls, 0.0)
         self._identified_at: dict[str, float] = {}
         self._cluster: str | None = None
@@ -69,6 +72,36 @@ class Nodes:
         """Record that a node has failed, so that the others are tried first."""
         self._failed_at[node] = time.monotonic()
         self._identified_at.pop(node, None)
+
+    async def find_first(self, seconds: float) -> dict[str, NoAnswer]:
+        """Try each node until one answers. If none does, return how each failed.
+
+        After the given nodes come those that earlier clients found through them. One of those
+        counts only if it is still in the cluster that the given nodes last belonged to.
+        """
+        memory, seen, expected = self._memory, self._memory.latest, self._cluster
+        recalled: list[str] = []
+        if self._discover and expected in (None, seen.cluster):
+            recalled = [url for url in map(self._discover, seen.addresses) if url]
+        silent: dict[str, NoAnswer] = {}
+        for node in sorted(dict.fromkeys([*self._given, *recalled]), key=memory.avoids):
+            is_given, started = node in self._given, time.monotonic()
+            # A node that refuses the token has answered, perhaps for a new cluster.
+            if not is_given and any(isinstance(e, TokenRefused) for e in silent.values()):
+                continue
+            self._cluster = expected if is_given else seen.cluster
+            try:
+                await self.identify(node, started + seconds)
+            except NoAnswer as error:
+                memory.note_failure(node, time.monotonic() - started)
+                silent[node] = error
+                continue
+            self._failed_at.setdefault(node, 0.0)
+            for other in self.known():
+                if other != node and (other in silent or memory.avoids(other)):
+                    self.avoid(other)
+            return {}
+        return silent
 
     async def identify(self, node: str, deadline: float, silence: float | None = None) -> None:
         """Check that the node belongs to this cluster, and learn the others from it.
@@ -98,6 +131,13 @@ class Nodes:
             raise NotSent("runs an older Quorlite, and must be upgraded before its clients")
         self.idempotency_seconds = min(self.idempotency_seconds, status.idempotency_seconds)
         self._identified_at[node] = time.monotonic()
+        self._memory.note_answer(node)
+        # Only a given node can show that the given URLs now lead to another cluster.
+        if status.cluster and (
+            node in self._given or status.cluster == self._memory.latest.cluster
+        ):
+            members = sorted(status.nodes, key=lambda member: not member.up)
+            self._memory.latest = Sighting(status.cluster, tuple(m.http for m in members))
         if self._discover:
             for member in status.nodes:
                 if url := self._discover(member.http):

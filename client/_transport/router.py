@@ -73,17 +73,11 @@ class Router:
         self._left_in_doubt: OrderedDict[str, float] = OrderedDict()
 
     async def connect(self) -> None:
-        """Find one node that answers, trying each of the given ones once."""
+        """Find one node that answers, trying each once."""
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise BadRequest(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        silent: dict[str, NoAnswer] = {}
-        for node in self.nodes.known():
-            try:
-                return await self.nodes.identify(node, time.monotonic() + self.timeout)
-            except NoAnswer as error:
-                self.nodes.avoid(node)
-                silent[node] = error
-        raise _unreachable(silent)
+        if silent := await self.nodes.find_first(self.timeout):
+            raise _unreachable(silent)
 
     async def call(self, request: Request, shape: type[Shape]) -> Shape:
         """Send a request to any node, and return its answer parsed as `shape`."""
