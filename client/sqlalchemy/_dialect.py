@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Pool, QueuePool, Table, event
 from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
 from sqlalchemy.engine import reflection
+from sqlalchemy.exc import ArgumentError
 from sqlalchemy.sql.compiler import InsertmanyvaluesSentinelOpts
 
 from quorlite import dbapi
@@ -58,7 +59,7 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
 
     def on_connect(self) -> Any:
         """Register no functions, since the nodes have REGEXP and floor()."""
-        return None
+        return _refuse_other_connections
 
     def get_isolation_level_values(self, dbapi_connection: Any) -> list[Any]:
         return list(_LEVELS)
@@ -103,6 +104,14 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
         for option, value in connection.exec_driver_sql(f"PRAGMA table_placement({name})"):
             found[f"quorlite_{option}"] = value
         return found
+
+
+def _refuse_other_connections(connection: object) -> None:
+    if not hasattr(connection, "commit_or_roll_back"):
+        raise ArgumentError(
+            "A Quorlite engine makes its own connections. In place of a creator or a factory, use "
+            "connect_args or the do_connect event."
+        )
 
 
 event.listen(QuorliteDialect, "handle_error", set_apart_unknown_outcome)

@@ -17,16 +17,6 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(cause, lost | errors.Unavailable) and not isinstance(cause, errors.DataLost)
 
 
-def allows_rerun(error: exc.DBAPIError) -> bool:
-    """Say whether the error's transaction wrote nothing, and may succeed if it is run again."""
-    if isinstance(cause := error.orig and error.orig.__cause__, errors.QuorliteError):
-        if isinstance(cause, errors.Unavailable):
-            return cause.retryable
-        return isinstance(cause, errors.RolledBack | errors.UnknownTransaction | errors.Overloaded)
-    # The same program may run on SQLite.
-    return getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-
-
 def set_apart_unknown_outcome(context: ExceptionContext) -> OutcomeUnknown | None:
     """Give an unknown outcome a class of its own, so that nobody takes it for a rollback."""
     error, wrapped = context.original_exception, context.sqlalchemy_exception

@@ -25,14 +25,9 @@ def children_left_alone(session: EngineSession, parent: str) -> Iterator[None]:
     if not (session.transaction and _rows(session, "PRAGMA foreign_keys")[0][0]):
         yield
         return
-    # A PRAGMA could not put back the default, which is more careful than ON.
-    settings = session.connection.settings
-    session.connection.settings = {**settings, "foreign_keys": False}
     session.unchecked_parents.add(parent)
-    try:
+    with session.without_foreign_keys():
         yield
-    finally:
-        session.connection.settings = settings
 
 
 def check_children(session: EngineSession) -> None:

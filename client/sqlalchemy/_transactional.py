@@ -12,9 +12,11 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
+from quorlite import dbapi
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, backoff_seconds
+from quorlite.dbapi._errors import allows_rerun
 from quorlite.sqlalchemy._dialect import QuorliteDialect
-from quorlite.sqlalchemy._errors import allows_rerun, is_lost_connection
+from quorlite.sqlalchemy._errors import is_lost_connection
 from quorlite.sqlalchemy._session import Attempt, attempts
 
 Rest = ParamSpec("Rest")
@@ -82,6 +84,13 @@ def _split(
     )
 
 
+def _can_rerun(error: BaseException) -> bool:
+    if isinstance(error, dbapi.Error):
+        return allows_rerun(error)
+    # The same program may run on SQLite.
+    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+
+
 class _Reruns:
     """Decides whether one call is attempted again, and how."""
 
@@ -103,7 +112,7 @@ class _Reruns:
             yield
         except DBAPIError as error:
             is_late = time.monotonic() >= self._deadline
-            if attempt.may_have_committed or is_late or not allows_rerun(error):
+            if attempt.may_have_committed or is_late or not _can_rerun(error.orig or error):
                 raise
             self._count += 1
             self._was_overtaken |= not is_lost_connection(error.orig or error)

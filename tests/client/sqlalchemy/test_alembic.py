@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import sqlalchemy as sa
 from alembic import command
-from alembic.autogenerate import compare_metadata
+from alembic.autogenerate import compare_metadata, produce_migrations, render_python_code
 from alembic.config import Config
 from alembic.ddl.sqlite import SQLiteImpl
 from alembic.migration import MigrationContext
@@ -124,6 +124,24 @@ def test_a_rebuild_keeps_placement_and_references_to_itself(engine):
             batch.drop_column("spare")
     assert column_of(engine, "SELECT whole FROM part ORDER BY id") == [None, 1]
     assert sa.inspect(engine).get_table_options("part") == {"quorlite_shard_key": "place"}
+
+
+def test_autogenerate_writes_a_new_tables_placement(engine):
+    metadata = sa.MetaData()
+    columns = [sa.Column(name, sa.Integer, primary_key=True) for name in "ab"]
+    sa.Table("t", metadata, *columns, quorlite_shard_key=["b"])
+    with engine.begin() as connection:
+        context = MigrationContext.configure(connection)
+        code = render_python_code(produce_migrations(context, metadata).upgrade_ops)
+        exec(f"if True:\n    {code}", {"op": Operations(context), "sa": sa})
+        assert compare_metadata(context, metadata) == []
+    assert sa.inspect(engine).get_table_options("t") == {"quorlite_shard_key": "b"}
+
+
+def test_outside_a_transaction_a_parents_rebuild_is_refused(bank, upgrade):
+    with pytest.raises(sa.exc.DBAPIError, match="foreign_keys = OFF"):
+        upgrade("with op.get_context().autocommit_block():" + textwrap.indent(REBUILD, "    "))
+    assert (differences(bank), column_of(bank, "SELECT count(*) FROM entry")) == ([], [2])
 
 
 def test_sqlite_itself_is_left_alone(engine):

@@ -155,8 +155,7 @@ def test_the_idle_limit(make_engine):
 @pytest.mark.long
 def test_a_node_dies(make_engine):
     with quorlite.local_cluster(nodes=3) as cluster:
-        hosts = "&".join(f"host={url.removeprefix('http://')}" for url in cluster.urls.values())
-        engine, runs = make_engine(f"quorlite://?{hosts}", pool_pre_ping=True), []
+        engine, runs = make_engine(url_of(cluster.urls["n1"]), pool_pre_ping=True), []
         open_accounts(engine)
 
         @transactional

@@ -7,6 +7,7 @@ from sqlalchemy import create_engine, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 
+from quorlite import dbapi
 from quorlite.sqlalchemy._urls import connect_arguments
 
 
@@ -50,6 +51,12 @@ def test_a_later_host_serves_when_the_first_does_not(cluster, proxy, make_engine
     engine = make_engine(url_of(proxy.url, "?host=" + cluster.url.removeprefix("http://")))
     assert inspect(engine).get_view_names() == []
     assert len(proxy.seen) == 1
+
+
+def test_a_connection_made_elsewhere_is_refused(cluster, make_engine):
+    engine = make_engine("quorlite://", creator=lambda: dbapi.connect(cluster.url))
+    with pytest.raises(ArgumentError, match="its own connections"):
+        engine.connect()
 
 
 @pytest.mark.long
