@@ -53,7 +53,23 @@ PARTS = """
     or_lookups xor_lookups generic_views flatpages_tests redirects_tests invalid_models_tests cache
 """.strip().splitlines()
 
-REASONS: dict[str, str] = {}
+_FILES = "It tests the files or the program of Django's SQLite backend, and a cluster has neither."
+_WORDING = "It wants the very words of the SQLite backend's error."
+_LIMITS = "It uses getlimit() or setlimit(), and the nodes set up their own SQLite."
+_ISOLATION = "It needs transactions that are not serializable."
+REASONS = {
+    "backends.sqlite.test_creation.*": _FILES,
+    "dbshell.test_sqlite.*.test_non_zero_exit_status_when_path_to_db_is_path": _FILES,
+    "backends.sqlite.tests.Tests.test_check_database_version_supported": _WORDING,
+    "backends.sqlite.tests.TestTransactionMode.test_invalid_transaction_mode": _WORDING,
+    "backends.sqlite.test_features.*.test_supports_json_field_operational_error": (
+        "It tests the probe for JSON, which every node has."
+    ),
+    "backends.sqlite.*_respects_variable_limit": _LIMITS,
+    "backends.sqlite.*.test_parameter_count_exceeds_variable_or_column_limit": _LIMITS,
+    "delete_regress.tests.DeleteLockingTest.test_concurrent_delete": _ISOLATION,
+    "get_or_create.tests.UpdateOrCreateTransactionTests.test_creation_in_transaction": _ISOLATION,
+}
 
 
 def outcomes_of(part: str, database: str, resume: bool) -> dict[str, str]:

@@ -6,7 +6,6 @@ It is Django's SQLite backend over `quorlite.dbapi`, so it writes the same SQL a
     attempts    Notes what may have committed while a function or a request ran.
     reruns      Runs a function or a request again after a conflict.
     settings    Reads an entry of `DATABASES`.
-    failover    Connects through another node when the given ones are down.
     creation    Starts and stops the clusters of a test run.
     base        Connects, and keeps Django's idea of a transaction true.
 """

@@ -15,7 +15,6 @@ from django.utils.asyncio import async_unsafe
 
 from quorlite import dbapi
 from quorlite._core.transaction import State
-from quorlite.django import failover
 from quorlite.django.attempts import committing, is_rerun
 from quorlite.django.client import DatabaseClient
 from quorlite.django.creation import DatabaseCreation
@@ -77,7 +76,7 @@ class DatabaseWrapper(sqlite.DatabaseWrapper):  # type: ignore[misc]
 
     @async_unsafe  # type: ignore[untyped-decorator]
     def get_new_connection(self, conn_params: dict[str, Any]) -> dbapi.Connection:
-        connection = failover.connect(**conn_params)
+        connection = dbapi.connect(**conn_params)
         try:
             connection.execute("PRAGMA foreign_keys = ON")
             for command in filter(str.strip, self.init_commands):
