@@ -45,7 +45,11 @@ class SqlSession:
             return self._run_savepoint(ops, *control)
         if self.transaction and verb_of(ops[0]["sql"]) == "VACUUM":
             raise SqlError("cannot VACUUM from within a transaction")
-        return run_inline(self.target._core._statements(ops))
+        before = self.connection.settings
+        results = run_inline(self.target._core._statements(ops))
+        if self.transaction:
+            self.connection.put_back_foreign_keys(before)
+        return results
 
     def _run_savepoint(self, ops: Sequence[Op], verb: str, name: bytes) -> list[SqlResult]:
         """Run a statement on a savepoint, where the outermost one stands for BEGIN and COMMIT."""

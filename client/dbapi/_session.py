@@ -100,7 +100,7 @@ class DbapiSession(SqlSession):
             return result
         was_off = self.connection.settings.get("foreign_keys") is False
         [result] = self.run([op])
-        if verb_of(op["sql"]) == "PRAGMA":
+        if verb_of(op["sql"]) == "PRAGMA" and not self.transaction:
             self._keep_default_foreign_keys(result, was_off)
         return result
 

@@ -32,7 +32,13 @@ def begin_statement(txn: BaseTransaction, request: SqlStatement, statement: Stat
 
 
 def change_setting(session: StatementSession, name: str, value: bool | int) -> None:
-    """Give a setting this value for the rest of the transaction."""
+    """Give a setting this value for the rest of the transaction.
+
+    As in SQLite, foreign keys cannot be turned on amid one. Migrations rely on that: they turn the
+    keys on after rebuilding one table, and dropping the next would delete its children.
+    """
+    if name == "foreign_keys" and value:
+        return
     txn, changed = session.txn, session.settings.model_copy(update={name: value})
     pragmas = {**txn.connection.pragmas, name: value}
     txn.connection = replace(txn.connection, pragmas=pragmas, busy_seconds=busy_seconds(changed))
