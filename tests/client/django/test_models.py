@@ -68,7 +68,7 @@ def test_a_dump_survives_a_flush(shop, tmp_path):
     shop.Order.objects.create(account_id=1, placed=NEW_YEARS_EVE, details={"a": [1]})
     (tmp_path / "shop.json").write_text(dump := command("dumpdata", "shop"))
     command("flush", interactive=False)
-    assert command("dumpdata", "shop") == "[]"
+    assert command("dumpdata", "shop").strip() == "[]"
     command("loaddata", tmp_path / "shop.json")
     assert command("dumpdata", "shop") == dump
     assert shop.Account.objects.create(name="next").pk == 2
