@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
-from quorlite.protocol.sql_lexer import TOKEN, token_texts
+from quorlite.protocol.sql_lexer import TOKEN, WORD, token_texts
 
 _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 _STORED_PRAGMA = re.compile(r"(?:user_version|application_id)\W*[=(]", re.IGNORECASE)
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+_QUOTED_NAME = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+|\[[^]]*]"""
 # SQLite ignores a transaction's name.
-_NAME = r"""(?!(?:TO|READONLY)\b)[^\W\d][\w$]*|(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+|\[[^]]*]"""
+_NAME = rf"(?!(?:TO|READONLY)\b)[^\W\d][\w$]*|{_QUOTED_NAME}"
 _CONTROL = re.compile(
     r"(BEGIN(?: DEFERRED| IMMEDIATE| EXCLUSIVE)?|COMMIT|END|ROLLBACK)"
-    rf"(?: TRANSACTION(?: (?:{_NAME}))?)?( READ ?ONLY)?[ ;]*"
+    rf"(?: TRANSACTION(?: (?:{_NAME}))?)?( READ ?ONLY)?"
 )
 _SAVEPOINT = re.compile(
     r"SAVEPOINT|(?:RELEASE|ROLLBACK(?: TRANSACTION(?: .+)?)? TO)(?: SAVEPOINT)?"
 )
+_SAVEPOINT_NAME = re.compile(f"{WORD}|{_QUOTED_NAME}")
 
 
 def verb_of(sql: str) -> str:
@@ -77,7 +79,7 @@ def transaction_control(sql: str) -> str | None:
     verb = verb_of(sql)
     if verb not in ("BEGIN", "COMMIT", "END", "ROLLBACK"):
         return None
-    found = _CONTROL.fullmatch(" ".join(token_texts(sql)).upper())
+    found = _CONTROL.fullmatch(" ".join(_without_end_semicolons(sql)).upper())
     if not found or (found[2] and verb != "BEGIN"):
         return None
     if found[2]:
@@ -91,16 +93,27 @@ def savepoint_control(sql: str) -> tuple[str, bytes] | None:
     """Return the verb of a SAVEPOINT, RELEASE or ROLLBACK TO, and its name in lower case."""
     if verb_of(sql) not in _SAVEPOINT_VERBS:
         return None
-    *words, name = (text for text in token_texts(sql) if text != ";")
-    if not _SAVEPOINT.fullmatch(" ".join(words).upper()):
+    *words, name = _without_end_semicolons(sql)
+    if not (_SAVEPOINT.fullmatch(" ".join(words).upper()) and _SAVEPOINT_NAME.fullmatch(name)):
         return None
     if name[0] in "'\"`[":
         name = name[1:-1] if name[0] == "[" else name[1:-1].replace(name[0] * 2, name[0])
     return words[0].upper(), name.encode().lower()
 
 
+def _without_end_semicolons(sql: str) -> list[str]:
+    """Return a statement's tokens, less the semicolons before and after it."""
+    texts = list(dropwhile(";".__eq__, token_texts(sql)))
+    while texts[-1:] == [";"]:
+        texts.pop()
+    return texts
+
+
 def _outer_words(sql: str) -> Iterator[str]:
-    """Yield the words outside parentheses in capitals, with a `)` in the place of each group."""
+    """Yield the words outside parentheses in capitals, with a `)` in the place of each group.
+
+    Commas are yielded too, or a table of a WITH that is named `pragma` would pass for the verb.
+    """
     depth = 0
     for token in TOKEN.finditer(sql):
         if word := token["word"]:
@@ -112,3 +125,5 @@ def _outer_words(sql: str) -> Iterator[str]:
             depth -= 1
             if depth == 0:
                 yield symbol
+        elif symbol == "," and depth == 0:
+            yield symbol

@@ -21,6 +21,7 @@ from hrana_client import (
 
 from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.messages import Accept, Lock, Prepare
+from quorlite.replication.membership.links import StartAgain
 from quorlite.server.hrana.errors import StreamExpired
 from support import simulated, sql, still_waiting
 
@@ -231,3 +232,25 @@ async def test_every_answer_is_true_while_nodes_crash_and_members_change(sim, se
     assert [n for n, code in told.items() if parts[n] not in possible.get(code, (0,))] == []
     assert sum(await balances(sim["n1"])) == 200
     assert {"ok", "SQLITE_BUSY"} <= set(told.values())
+
+
+@pytest.mark.parametrize("name", ["other", "pragma", "explain"])
+@simulated()
+async def test_a_write_that_a_change_of_members_cuts_short_is_in_doubt(sim, name):
+    stream = await with_accounts(sim["n1"])
+    tables = f"WITH one AS (SELECT 1), {name} AS (SELECT 2) "
+    sim.hold(Accept, source="n1", target="n3")
+    sim.hold(Accept, source="n1", target="n2")
+    waiting = await still_waiting(stream.ask(batch(tables + add(1, 1))))
+    sim.node("n1").supervisor.stop(StartAgain())
+    assert codes(await waiting) == ["OUTCOME_UNKNOWN"]
+
+
+@simulated(nodes=1, replicas=1)
+async def test_only_what_sqlite_would_take_begins_or_commits(sim):
+    stream = await with_accounts(sim["n1"])
+    await stream.run('SAVEPOINT "1"', add(1, 1))
+    wrong = ["RELEASE '1x", "RELEASE [1x", "RELEASE 1", "RELEASE; '1'"]
+    assert "ok" not in codes(await stream.ask(batch(*wrong)))
+    await stream.run("ROLLBACK", "; BEGIN", add(1, 1), "; ROLLBACK")
+    assert await balances(sim["n1"]) == [100, 100]
