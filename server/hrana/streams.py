@@ -62,16 +62,7 @@ class Streams:
         self._drop_expired()
         self.close(stream)
         size = characters_in(stored)
-        while (
-            len(self._open) >= self._allowed.open_streams
-            or self._characters + size > limits.NODE_STORED_SQL_CHARACTERS
-        ):
-            baton = next((b for b, idle in self._idle.items() if self._can_spare(idle)), None)
-            if baton is None:
-                raise Overloaded(
-                    f"Node {self._node_name} has {len(self._open):,} streams in use (open_streams, "
-                    "or their stored SQL). Nothing was run; wait and try again."
-                )
+        for baton in self._to_make_room(size):
             self.close(self._idle.pop(baton))
         self._open[stream], stream.stored = size, stored
         self._characters += size
@@ -85,6 +76,28 @@ class Streams:
     def close(self, stream: Stream) -> None:
         """Forget a stream that is not idle."""
         self._characters -= self._open.pop(stream, 0)
+
+    def _to_make_room(self, size: int) -> list[str]:
+        """Choose the idle streams to drop for one with this much stored SQL, or raise.
+
+        A stream is chosen only if that helps, since its client loses its settings with it.
+        """
+        streams_over = len(self._open) + 1 - self._allowed.open_streams
+        characters_over = self._characters + size - limits.NODE_STORED_SQL_CHARACTERS
+        chosen: list[str] = []
+        for baton, idle in self._idle.items():
+            if streams_over <= 0 and characters_over <= 0:
+                break
+            if (streams_over > 0 or self._open[idle]) and self._can_spare(idle):
+                chosen.append(baton)
+                streams_over -= 1
+                characters_over -= self._open[idle]
+        if streams_over > 0 or characters_over > 0:
+            raise Overloaded(
+                f"Node {self._node_name} has {len(self._open):,} streams in use (open_streams, "
+                "or their stored SQL). Nothing was run; wait and try again."
+            )
+        return chosen
 
     def _can_spare(self, stream: Stream) -> bool:
         return stream.session.transaction is None or self._outlasts_transaction(stream, 0)

@@ -82,6 +82,22 @@ async def test_only_a_stream_with_no_transaction_makes_room(sim):
     assert await balances(sim["n1"]) == [101, 101]
 
 
+@simulated(nodes=1, replicas=1)
+async def test_no_stream_is_dropped_in_vain(sim, monkeypatch):
+    monkeypatch.setattr(limits, "NODE_STORED_SQL_CHARACTERS", 100)
+    bare, storing, working = (Stream(sim["n1"]) for _ in range(3))
+    await bare.run("PRAGMA recursive_triggers = 1")
+    await storing.pipeline(store(1, " " * 30))
+    await working.pipeline(store(1, " " * 60), execute("BEGIN"))
+    with pytest.raises(Overloaded):
+        await Stream(sim["n1"]).pipeline(store(1, " " * 50))
+    assert kept(sim) == 3
+    await Stream(sim["n1"]).pipeline(store(1, " " * 40))
+    assert await bare.run("PRAGMA recursive_triggers") == [[1]]
+    with pytest.raises(StreamExpired):
+        await storing.run("SELECT 1")
+
+
 @simulated(nodes=1, replicas=1, transaction_rows=500, request_bytes=10_000)
 async def test_a_request_past_a_limit_runs_nothing(sim, monkeypatch):
     await with_accounts(sim["n1"])
