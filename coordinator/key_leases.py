@@ -6,10 +6,12 @@ a long transaction delays the lease's end but not its renewals. A member row nam
 attached. A key's own row has the last word, since a later put takes it off the lease unseen.
 """
 
+from collections.abc import Sequence
+
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import KEY_LEASES, KV
-from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, lease_of, lease_timer_key
+from quorlite.protocol.deadlines import SHORTEST_TTL_SECONDS, TTL_SLOT, lease_of, lease_timer_key
 from quorlite.protocol.errors import CheckFailed
 from quorlite.protocol.items import Item, Span, Values
 from quorlite.protocol.messages import Claim
@@ -19,6 +21,13 @@ KEYS_AT_ONCE = 10_000
 # Few enough that values of the largest size cannot exhaust memory before they are counted.
 KEYS_A_ROUND = 64
 _MEMBER: Values = (None,)
+# No UTF-8 has this byte, so the members of one lease are all that follow its anchor.
+_MARK = b"\xfe"
+
+
+def lease_anchored_by(key: bytes) -> bytes | None:
+    """Give the name of the lease whose anchor has this key, or None if it is another row's."""
+    return key[1:-1] if key.endswith(_MARK) else None
 
 
 class KeyLease:
@@ -27,8 +36,7 @@ class KeyLease:
     def __init__(self, cluster: Cluster, name: bytes) -> None:
         self._cluster = cluster
         self._name = name
-        # No UTF-8 has these bytes, so the members of one lease are all that follow its anchor.
-        self._anchor = self._item(b"\xfe" + name + b"\xfe")
+        self._anchor = self._item(_MARK + name + _MARK)
         self._timer = self._item(lease_timer_key(name))
 
     def claims_to_attach(self, key: Item) -> list[Claim]:
@@ -91,6 +99,27 @@ class KeyLease:
         # Without the ttl that it was granted, it can be neither renewed nor granted again.
         txn.write(self._timer, (None, None, SHORTEST_TTL_SECONDS) if more else None)
         return deleted
+
+    async def repair(self, txn: Transaction, keys: Sequence[Item]) -> None:
+        """Write whichever rows are missing for the lease, and for those of the keys that it has.
+
+        A new timer has the whole ttl, since the holder may have renewed the lease a moment ago.
+        """
+        await txn.lock([Claim(key, False, True) for key in keys], in_range=True)
+        await txn.lock(self.claims_to_begin_or_end())
+        anchor, timer = txn.seen(self._anchor).values, txn.seen(self._timer).values
+        ttl = anchor[0] if anchor else None
+        for key in keys:
+            if (row := txn.seen(key)).values and lease_of(row) == self._name:
+                ttl = row.values[TTL_SLOT]
+                self.list_member(txn, key)
+        # It has ended, or is ending and has no anchor for that reason.
+        if ttl is None or (timer and timer[0] is None):
+            return
+        if not anchor:
+            txn.write(self._anchor, (ttl,))
+        if not timer:
+            txn.write(self._timer, (ttl, None, ttl))
 
     async def _first_members(self, txn: Transaction) -> tuple[list[Item], bool]:
         """Return as many members as one transaction may end, and whether there are more."""
