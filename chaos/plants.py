@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from quorlite.chaos.patching import Patch, replaced, wrapped
 from quorlite.coordinator import commit, expiry, locking, requests
+from quorlite.coordinator.commit import Committer
 from quorlite.coordinator.deferral import Deferral
+from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.key_leases import KeyLease
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes.database import Database
@@ -27,7 +29,7 @@ from quorlite.nodes.store import Store
 from quorlite.nodes.timers import Timers
 from quorlite.protocol.errors import CheckFailed
 from quorlite.protocol.items import Item
-from quorlite.protocol.messages import ABORT, ReadChanges
+from quorlite.protocol.messages import ABORT, ReadAtClock, ReadChanges
 from quorlite.query.execute import searcher
 from quorlite.query.execute.search_locks import SearchLocks
 from quorlite.query.execute.session import StatementSession
@@ -117,10 +119,65 @@ def recovery_aborts() -> list[Patch]:
 def wall_clock_versions() -> list[Patch]:
     """A version is a wall clock's reading, whatever came before."""
 
-    async def stamp(self: Any) -> Any:
+    async def stamp(self: Any, *_: object) -> Any:
         return min(clock.wall_micros for clock in (await self._clocks()).values())
 
     return [replaced(Council, "stamp", stamp)]
+
+
+def early_own_clock() -> list[Patch]:
+    """A coordinator stamps with its own clock as it was before the peers had voted."""
+    before: dict[object, Any] = {}
+
+    async def vote(original: Any, self: Any, *arguments: Any) -> Any:
+        own = self._council.own_reading()
+        voting = await original(self, *arguments)
+        # Its own vote is the first, and is no later a reading.
+        others = [votes.clock for n, votes in voting.answers.items() if n != self._peers.name]
+        voting.highest_clock = max((clock.version for clock in others if clock), default=0)
+        before[self._council] = own
+        return voting
+
+    def own_reading(original: Any, self: Any) -> Any:
+        return before.pop(self, None) or original(self)
+
+    return [wrapped(Committer, "_vote", vote), wrapped(Council, "own_reading", own_reading)]
+
+
+def any_vote_stamps() -> list[Patch]:
+    """The clock in every vote counts, even if it was read before a majority had prepared."""
+
+    def readings(self: Any, coordinator: str) -> Any:
+        return {node: votes.clock for node, votes in self.answers.items() if votes.clock}
+
+    return [replaced(commit._Voting, "readings_after_prepare", readings)]
+
+
+def vote_clocks_ignored() -> list[Patch]:
+    """A stamp that needs a round of its own may fall below a clock in a vote."""
+    return [wrapped(Council, "stamp", lambda stamp, self, readings, _: stamp(self, readings, 0))]
+
+
+def first_read_alone() -> list[Patch]:
+    """A snapshot's first read takes this node's clock, whatever the peer's is."""
+
+    def poll(original: Any, self: Any, requests: Any, *arguments: Any, **named: Any) -> Any:
+        asked = {
+            node: replace(request, exactly=True) if type(request) is ReadAtClock else request
+            for node, request in requests.items()
+        }
+        return original(self, asked, *arguments, **named)
+
+    return [wrapped(Peers, "poll", poll)]
+
+
+def forwarded_twice() -> list[Patch]:
+    """A forwarded transaction runs without its idempotency key."""
+
+    async def run_for(original: Any, self: Any, request: Any, *arguments: Any) -> None:
+        await original(self, replace(request, key=f"other {request.key}"), *arguments)
+
+    return [wrapped(Forwarding, "_run_for", run_for)]
 
 
 def early_collection() -> list[Patch]:
@@ -328,6 +385,7 @@ PLANTS = {
         *(deferred_rows_unchecked, deferred_spans_unchecked, deferred_index_unchecked),
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
+        *(early_own_clock, any_vote_stamps, vote_clocks_ignored, first_read_alone, forwarded_twice),
         ids_by_hand_ignored,
         *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes),
     )

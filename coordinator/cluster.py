@@ -8,6 +8,7 @@ from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import TxnId
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.council import Council
+from quorlite.replication.first_reads import FirstReads
 from quorlite.replication.holds import Holds
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
@@ -26,6 +27,7 @@ class Cluster:
     peers: Peers
     council: Council
     reads: Reads
+    first_reads: FirstReads
     time_left: TimeLeft
     holds: Holds
     committer: Committer

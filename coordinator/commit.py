@@ -1,5 +1,7 @@
 """Runs two-phase commit at the coordinator: prepare, stamp, decide, apply.
 
+The stamp needs a round of its own only if the clock readings in the votes will not do.
+
 Small transactions that are ready together share one commit: one vote, one version, one decision
 and one fsync a step. They cannot conflict with each other, since each holds its own locks on a
 majority. One that is refused is left out of the decision, and the rest go on.
@@ -23,6 +25,7 @@ from quorlite.protocol.messages import (
     ABORT,
     Abandon,
     Apply,
+    Clock,
     CommitId,
     Decision,
     Prepare,
@@ -55,6 +58,33 @@ class _Voting:
     asked: dict[str, list[VoteUnit]] = field(default_factory=dict)
     answers: dict[str, Votes] = field(default_factory=dict)
     involved: dict[str, None] = field(default_factory=dict)
+    # The vote units of the latest round, and the highest clock in any vote so far.
+    units: list[AddressedVoteUnit] = field(default_factory=list)
+    highest_clock: int = 0
+
+    def readings_after_prepare(self, coordinator: str) -> dict[str, Clock]:
+        """Return the clocks that peers read when the commit was already prepared on majorities.
+
+        The coordinator's own replica prepares before any peer. So that holds for a peer which
+        makes a majority with it, for every vote unit that is to commit.
+        """
+        refusals = _refusals_of(self.asked, self.answers)
+        units = [(group, unit) for group, unit in self.units if unit.txn not in self.failures]
+
+        def makes_majorities(peer: str) -> bool:
+            pair = [node for node in (coordinator, peer) if node in self.answers]
+            if not refusals:
+                return covers(dict.fromkeys(group for group, _ in units), pair)
+            return all(
+                has_majority(group, [node for node in pair if (node, id(unit)) not in refusals])
+                for group, unit in units
+            )
+
+        return {
+            peer: votes.clock
+            for peer, votes in self.answers.items()
+            if votes.clock and peer != coordinator and makes_majorities(peer)
+        }
 
 
 _Entry = tuple[Proposal, asyncio.Future[int | CommitFailure]]
@@ -119,7 +149,9 @@ class Committer:
                 groups,
                 settled=partial(_unopposed, groups),
             )
-            voting.answers = result.answers
+            voting.units, voting.answers = units, result.answers
+            clocks = (votes.clock.version for votes in result.answers.values() if votes.clock)
+            voting.highest_clock = max(voting.highest_clock, max(clocks, default=0))
             if not _unopposed(groups, result.answers):
                 voting.failures = _failures_of(units, voting.asked, result.answers)
                 if voting.failures:
@@ -150,9 +182,9 @@ class Committer:
         has it on disk, so no replica or client hears of a commit that could be lost.
         """
         try:
-            # Only now that the votes are in. A snapshot at or above this version relies on
-            # finding the writes prepared.
-            version = await self._council.stamp()
+            # A snapshot at or above this version relies on finding the writes prepared.
+            readings = voting.readings_after_prepare(self._peers.name)
+            version = await self._council.stamp(readings, voting.highest_clock)
         except Unavailable as failure:
             for _, outcome in batch:
                 fulfil(outcome, failure)
@@ -211,13 +243,20 @@ def _unopposed(groups: Collection[Group], answers: dict[str, Votes]) -> bool:
     return covers(groups, [node for node, votes in answers.items() if not votes.refused])
 
 
+def _refusals_of(
+    asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
+) -> set[tuple[str, int]]:
+    """Return each node that voted no, paired with the identity of each unit that it refused."""
+    return {
+        (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
+    }
+
+
 def _failures_of(
     units: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
 ) -> dict[TxnId, CommitFailure]:
     """Return the transactions that have a vote unit which no majority accepted."""
-    refusals = {
-        (node, id(asked[node][place])) for node, votes in answers.items() for place in votes.refused
-    }
+    refusals = _refusals_of(asked, answers)
     failures: dict[TxnId, CommitFailure] = {}
     for group, vote_unit in units:
         against = [node for node in group if (node, id(vote_unit)) in refusals]

@@ -1,6 +1,6 @@
 """Runs small one-request transactions that arrive together as one, called a convoy.
 
-A convoy locks all their keys in one round, runs them in order, and commits once. Each member sees
+A convoy takes all their keys at once, runs them in order, and commits once. Each member sees
 the earlier ones and gets a version of its own, so a hot key costs one commit for many writers.
 A member's own failure undoes only its writes, and those that must wait for a key go on apart. If
 anything else goes wrong, nothing has been written, and each member is left to run alone.
@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.contention import Contention
 from quorlite.coordinator.convoy_transaction import ConvoyTransaction
 from quorlite.coordinator.group_commit import Batcher
 from quorlite.coordinator.operations import Program
@@ -24,9 +25,10 @@ from quorlite.coordinator.outcome import (
     record_answer,
     repeat,
 )
+from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.protocol import fallbacks, limits
 from quorlite.protocol.catalog import ANSWERS, MARKERS
-from quorlite.protocol.errors import OutcomeUnknown, QuorliteError, TooLarge, Unavailable
+from quorlite.protocol.errors import Conflict, OutcomeUnknown, QuorliteError, TooLarge, Unavailable
 from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import Claim
@@ -34,6 +36,8 @@ from quorlite.protocol.supervisor import fulfil
 
 # The event loop is held for as long as these take to run.
 MEMBER_OPS, CONVOY_OPS = 16, 128
+# An uncontended convoy takes no more than this many rounds.
+MOST_ROUNDS = 5
 # Alone, a member can be cancelled, and is told what it waited for.
 GIVE_UP_SECONDS = 1.0
 # A request whose `busy_timeout` is at least this can spare that time.
@@ -53,37 +57,85 @@ class _MemberBug(Exception):
     """A member hit a bug. Alone, it will fail only its own request."""
 
 
+def convoy_claims(program: Program) -> list[Claim] | None:
+    """Return all that a program will claim, or None if it cannot join a convoy."""
+    # A convoy's wait for its keys is not bounded by any member's `busy_timeout`.
+    if len(program.ops) > MEMBER_OPS or program.busy_seconds < PATIENT_SECONDS:
+        return None
+    return program.all_claims()
+
+
 class Convoys:
     """Gathers requests into convoys, and runs each convoy as one transaction."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, contention: Contention) -> None:
         self._cluster = cluster
+        self._contention = contention
         self._batcher = Batcher(
-            cluster.supervisor, _take_members, self._run_convoy, 2 * limits.STRAGGLER_SECONDS
+            cluster.supervisor, _take_members, self._start_convoy, 2 * limits.STRAGGLER_SECONDS
         )
+        # For each key that a convoy is committing, the members that wait to be in the next.
+        self._behind: dict[Item, list[_Member]] = {}
 
-    async def run(self, program: Program, idempotency: Idempotency | None) -> Outcome | None:
+    async def run(
+        self, program: Program, claims: list[Claim], idempotency: Idempotency | None
+    ) -> Outcome | None:
         """Run a request in the next convoy. Return None if it has not run, and must run alone."""
-        claims = program.all_claims() if len(program.ops) <= MEMBER_OPS else None
-        # A convoy's wait for its keys is not bounded by any member's `busy_timeout`.
-        if claims is None or program.busy_seconds < PATIENT_SECONDS:
-            return None
         if idempotency:
-            claims.append(Claim(idempotency.item(self._cluster), exclusive=True, fetch=True))
+            claims = [*claims, Claim(idempotency.item(self._cluster), exclusive=True, fetch=True)]
         member = _Member(
             program, claims, idempotency, self._cluster.supervisor.loop.create_future()
         )
         self._batcher.add(member)
         return await member.outcome
 
-    async def _run_convoy(self, members: list[_Member]) -> None:
-        txn = ConvoyTransaction(self._cluster)
+    async def _start_convoy(self, members: list[_Member]) -> None:
+        """Run the members that want no key of an earlier convoy, which a slow link can prolong."""
+        ready: list[_Member] = []
+        for member in members:
+            taken = (claim.item for claim in member.claims if claim.item in self._behind)
+            item = next(taken, None) if self._behind else None
+            (self._behind[item] if item else ready).append(member)
+        wanted = {c.item: None for member in ready for c in member.claims if c.exclusive}
+        behind: list[_Member] = []
+        self._behind.update(dict.fromkeys(wanted, behind))
+
+        def let_others_go() -> None:
+            for item in wanted:
+                del self._behind[item]
+            wanted.clear()
+            for member in behind:
+                self._batcher.add(member)
+            behind.clear()
+
+        # A convoy that waits this long may be waiting for one key, or for a node that has failed.
+        timer = self._cluster.supervisor.later(self._longest_commit_seconds(), let_others_go)
+        if ready:
+            await self._run_convoy(ready, may_peek=True)
+        timer.cancel()
+        let_others_go()
+
+    def _longest_commit_seconds(self) -> float:
+        peers = self._cluster.peers
+        delay = max(map(peers.delays.of, peers.up - peers.slow), default=0)
+        return 2 * limits.STRAGGLER_SECONDS + MOST_ROUNDS * delay
+
+    async def _run_convoy(self, members: list[_Member], may_peek: bool) -> None:
+        ids = [wanted for member in members for wanted in member.program.ids_wanted()]
+        # Transactions that take turns at a row get their ids in that order, so after its lock.
+        in_turns = bool(ids) and any(
+            claim.exclusive and claim.item.table != ANSWERS.id
+            for m in members
+            for claim in m.claims
+        )
+        txn = ConvoyTransaction(self._cluster, self._contention, may_peek and not in_turns)
+        lost = False
         ran: list[tuple[_Member, bytes | QuorliteError]] = []
         try:
             async with asyncio.timeout(GIVE_UP_SECONDS):
-                if parts := await self._lock(txn, members):
+                if parts := await self._lock(txn, members, ids, in_turns):
                     for part in parts:
-                        self._cluster.supervisor.spawn(self._run_convoy(part))
+                        self._cluster.supervisor.spawn(self._run_convoy(part, may_peek))
                     return
                 for place, member in enumerate(members, 1):
                     txn.ids.statements_ahead = len(members) - place + len(member.program.ops) - 1
@@ -100,6 +152,7 @@ class Convoys:
                 fulfil(member.outcome, failure)
             fallbacks.expected(Fallback.CONVOY, type(failure).__name__)
         except (QuorliteError, TimeoutError) as failure:
+            lost = isinstance(failure, Conflict) and bool(txn.peeked)
             fallbacks.expected(Fallback.CONVOY, type(failure).__name__)
         except _MemberBug as bug:
             fallbacks.unexpected(Fallback.CONVOY, bug)
@@ -112,14 +165,21 @@ class Convoys:
                 )
         finally:
             txn.release()
+        if lost and (unanswered := [member for member in members if not member.outcome.done()]):
+            self._contention.note_loss(txn.peeked)
+            await self._run_convoy(unanswered, may_peek=False)
+            return
         for member in members:
             fulfil(member.outcome, None)
 
-    async def _lock(self, txn: ConvoyTransaction, members: list[_Member]) -> list[list[_Member]]:
+    async def _lock(
+        self, txn: ConvoyTransaction, members: list[_Member], ids: list[IdsWanted], in_turns: bool
+    ) -> list[list[_Member]]:
         """Take every lock, or return the members in two lists if one key holds some of them up."""
         claims, supervisor = _merged_claims(members), self._cluster.supervisor
         parts: list[list[_Member]] = []
         timer: asyncio.TimerHandle
+        pause = self._longest_commit_seconds() / 2
 
         def look(before: Item | None) -> None:
             nonlocal timer
@@ -132,19 +192,16 @@ class Convoys:
                     )
                 timeout.reschedule(0)
             else:
-                timer = supervisor.later(limits.STRAGGLER_SECONDS, look, awaited)
+                timer = supervisor.later(pause, look, awaited)
 
-        ids = [wanted for member in members for wanted in member.program.ids_wanted()]
-        # Transactions that take turns at a row get their ids in that order, so after its lock.
-        if ids and not any(c.exclusive and c.item.table != ANSWERS.id for c in claims):
+        if not in_turns:
             txn.ids.ask_ahead(ids)
-            ids = []
-        timer = supervisor.later(limits.STRAGGLER_SECONDS, look, None)
+        timer = supervisor.later(pause, look, None)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as timeout:
                     await txn.lock(claims)
-                    txn.ids.ask_ahead(ids)
+                    txn.ids.ask_ahead(ids if in_turns else ())
         finally:
             timer.cancel()
         return parts

@@ -39,11 +39,11 @@ class Deferral:
         self._snapshot: Snapshot | None = None
         self._wait = True
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self, program: Program) -> Snapshot:
         """Return the snapshot, which is taken at the first read, as in SQLite."""
         if self._snapshot is None:
-            version = await self._cluster.council.snapshot()
-            self._snapshot = Snapshot(self._cluster, version, self._reads)
+            self._snapshot = await Snapshot.take(self._cluster, first=program.first_reads())
+            self._snapshot.read_set = self._reads
             self._snapshot.continue_from(self.transaction)
         return self._snapshot
 

@@ -24,7 +24,7 @@ from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.deadlines import deadline_of, lease_timed_by, timed_item
 from quorlite.protocol.errors import QuorliteError, RolledBack
 from quorlite.protocol.items import Item, Row, Write
-from quorlite.protocol.messages import Backlog, Claim, Seen, Timer
+from quorlite.protocol.messages import Backlog, Seen, Timer
 from quorlite.replication.placement import Group, covers
 
 TICK_SECONDS = 0.05
@@ -69,13 +69,13 @@ class _Expire:
         self._lease = None if name is None else KeyLease(cluster, name)
         self.gave_way = False
         self._now = now
-        self._gives_way_after = now() + LONG_WAIT_SECONDS
+        self.gives_way_after = now() + LONG_WAIT_SECONDS
 
     def ids_wanted(self) -> None:
         return None
 
-    def claims(self) -> list[Claim] | None:
-        return None if self._lease else [Claim(_item_of(self.timer), exclusive=True, fetch=True)]
+    def claims(self) -> None:
+        """Stay out of convoys. One may take no lock, and giving way would then let nobody by."""
 
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
         assert isinstance(txn, Transaction)
@@ -83,13 +83,12 @@ class _Expire:
         if self._lease:
             await txn.lock(self._lease.claims_to_begin_or_end())
         is_due = _is_timed_by(self.timer, await txn.read(item, exclusive=True))
-        self.gave_way = is_due and self._now() > self._gives_way_after
-        if self.gave_way:
-            self._gives_way_after = math.inf
-        elif is_due and self._lease:
-            await self._lease.end(txn)
-        elif is_due:
-            txn.write(item, None)
+        self.gave_way = is_due and self._now() > self.gives_way_after
+        if is_due and not self.gave_way:
+            if self._lease:
+                await self._lease.end(txn)
+            else:
+                txn.write(item, None)
         return b"{}"
 
 
@@ -240,6 +239,7 @@ class Expiry:
                     await self._requests.atomic([expire])
                     if not expire.gave_way:
                         break
+                    expire.gives_way_after = math.inf
                     await asyncio.sleep(GIVE_WAY_SECONDS)
             self._timers.stop(timer)
         self._waiting.remove(timer)

@@ -126,7 +126,11 @@ class InteractiveTransactions:
             async with self._use(first, program):
                 raise TransactionExpired(FORGOTTEN)
         age = cluster.wall_micros() if retry_of is None else _age_of(retry_of)
-        txn = await Snapshot.take(cluster, as_of) if read_only else Transaction(cluster, age)
+        txn = (
+            await Snapshot.take(cluster, as_of, program.first_reads())
+            if read_only
+            else Transaction(cluster, age)
+        )
         queue_place = await self._key_queue.take([] if read_only else program.claims())
         if len(self._open) >= cluster.limits.open_transactions:
             self._key_queue.end(queue_place)
@@ -242,7 +246,7 @@ class InteractiveTransactions:
             await opened.deferral.lock_reads(program)
             opened.deferral = None
         elif opened.deferral and (program.reads or opened.deferral.has_read):
-            opened.txn = await opened.deferral.snapshot()
+            opened.txn = await opened.deferral.snapshot(program)
         return opened.txn
 
     def _spend(self, opened: InteractiveTransaction, idempotency_key: str) -> None:

@@ -95,7 +95,10 @@ class Locker:
         # Wait for all, not just a majority: only replicas that granted it can vouch for a
         # range at prepare, and a bare majority would not survive the loss of one.
         result = await self._peers.poll(
-            dict.fromkeys(nodes, request(number, False)), groups, settled=lambda answers: False
+            dict.fromkeys(nodes, request(number, False)),
+            groups,
+            lambda answers: False,
+            patient=False,
         )
         grants, locked = dict(result.answers), 0
         while locked < len(spans) and covers(groups, _granting(grants, locked)):
@@ -140,7 +143,7 @@ class Locker:
             node: LockKeys(self._txn, self._age, number, False, [claims[place] for place in held])
             for node, held in places.items()
         }
-        result = await self._peers.poll(requests, distinct, all_granted)
+        result = await self._peers.poll(requests, distinct, all_granted, patient=False)
         grants: list[dict[str, Row]] = [{} for _ in claims]
         for node, granted in result.answers.items():
             for place, row in zip(places[node], granted.rows, strict=False):
@@ -187,7 +190,7 @@ class Locker:
             numbers: dict[str, int] = {}
             refusals: dict[Reason, list[str]] = defaultdict(list)
             taken = False
-            for node in order:
+            for node in self._peers.slow_last(order):
                 if all(node not in group or has_majority(group, grants) for group in groups):
                     continue
                 number = numbers[node] = self._next_request([node])

@@ -107,6 +107,11 @@ class Program:
         statements = (op for op in self.ops if not isinstance(op, _OnKeys))
         return [*self._claims.values(), *(c for op in statements for c in op.claims() or ())]
 
+    def first_reads(self) -> list[Item]:
+        """Return the items that it is expected to read, if they are few."""
+        claims = self.expected_claims() if len(self.ops) <= PREFETCH_KEYS else ()
+        return [claim.item for claim in claims] if len(claims) <= PREFETCH_KEYS else []
+
     def all_claims(self) -> list[Claim] | None:
         """Return the claims of both key operations and statements, or None if it fits no convoy.
 
@@ -155,6 +160,8 @@ class Program:
                 encoded = await self._run_statement(txn, op, place)
                 self._count_result(len(encoded))
                 results.append(Raw(encoded))
+        if isinstance(txn, Snapshot):
+            txn.drop_prefetched()
         await self._entries.add_ttls()
         # The running count is only an estimate, since escaping can make a key six times longer.
         encoded, self._result_bytes = _encode(results), 0

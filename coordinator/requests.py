@@ -10,7 +10,9 @@ from msgspec import Raw
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
-from quorlite.coordinator.convoys import Convoys
+from quorlite.coordinator.contention import Contention
+from quorlite.coordinator.convoys import Convoys, convoy_claims
+from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.key_queue import KeyQueue
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
@@ -30,7 +32,9 @@ class Requests:
     def __init__(self, cluster: Cluster, key_queue: KeyQueue) -> None:
         self._cluster = cluster
         self._key_queue = key_queue
-        self._convoys = Convoys(cluster)
+        contention = Contention(cluster.supervisor.loop.time)
+        self._convoys = Convoys(cluster, contention)
+        self.forwarding = Forwarding(cluster, contention, partial(self.atomic, may_forward=False))
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
@@ -93,19 +97,25 @@ class Requests:
         return Outcome(version, await program.run(await Snapshot.take(self._cluster, version)))
 
     async def atomic(
-        self, ops: Sequence[Operation], idempotency: Idempotency | None = None
+        self,
+        ops: Sequence[Operation],
+        idempotency: Idempotency | None = None,
+        may_forward: bool = True,
     ) -> Outcome:
         """Run operations as one transaction: on a snapshot, in a convoy, or else alone."""
         cluster = self._cluster
         program = Program(cluster, ops)
         if not program.locks_exclusively:
-            snapshot = await Snapshot.take(cluster)
+            snapshot = await Snapshot.take(cluster, first=program.first_reads())
             return Outcome(snapshot.version, await program.run(snapshot))
         if not program.writes:
             idempotency = None
         fits_convoy = program.writes and not program.blind and self._every_majority_is_up
-        if fits_convoy and (outcome := await self._convoys.run(program, idempotency)):
-            return outcome
+        if fits_convoy and (claims := convoy_claims(program)) is not None:
+            if may_forward and (outcome := await self.forwarding.run(program, claims, idempotency)):
+                return outcome
+            if outcome := await self._convoys.run(program, claims, idempotency):
+                return outcome
         if idempotency is None:
             return await self._run_alone(program, None, None)
         lookup = EarlyLookup(cluster, idempotency)

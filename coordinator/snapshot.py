@@ -15,21 +15,29 @@ from quorlite.replication.placement import Group
 class Snapshot(BaseTransaction):
     """Is a read-only transaction, all of whose reads see the same version."""
 
-    def __init__(self, cluster: Cluster, version: int, read_set: ReadSet | None = None) -> None:
+    def __init__(self, cluster: Cluster, version: int) -> None:
         super().__init__()
         self.version = version
         # A deferred transaction has one. Whoever uses a row or a range must add it there.
-        self.read_set = read_set
+        self.read_set: ReadSet | None = None
         self._cluster = cluster
         self._reads = cluster.reads
         self._fetched: dict[Item, Row] = {}
 
     @classmethod
-    async def take(cls, cluster: Cluster, as_of: int | None = None) -> "Snapshot":
-        """Take a snapshot of the latest version, or of an earlier one."""
+    async def take(
+        cls, cluster: Cluster, as_of: int | None = None, first: Sequence[Item] = ()
+    ) -> "Snapshot":
+        """Take a snapshot of the latest version, or of an earlier one.
+
+        The items that it will read `first` may come in the same round.
+        """
         council = cluster.council
         if as_of is None:
-            return cls(cluster, await council.snapshot())
+            version, rows = await cluster.first_reads.snapshot(first)
+            snapshot = cls(cluster, version)
+            snapshot._fetched = rows
+            return snapshot
         # Commits could still be stamped below a version that the clock has not reached.
         if as_of > council.reached and as_of > await council.snapshot():
             raise BadRequest(
@@ -40,8 +48,19 @@ class Snapshot(BaseTransaction):
 
     async def prefetch(self, items: Sequence[Item]) -> None:
         """Read these items together, in place of the last lot, so that `read` needs no round."""
-        rows = await asyncio.gather(*[self._reads.item(item, self.version) for item in items])
-        self._fetched = dict(zip(items, rows, strict=True))
+        if missing := [item for item in items if item not in self._fetched]:
+            known = {item: self._fetched[item] for item in items if item in self._fetched}
+            self._fetched = known | dict(zip(missing, await self.read_many(missing), strict=True))
+
+    def drop_prefetched(self) -> None:
+        self._fetched = {}
+
+    async def read_many(self, items: Sequence[Item]) -> list[Row]:
+        fetched = self._fetched
+        asked = {i: self._reads.item(i, self.version) for i in items if i not in fetched}
+        if asked:
+            await asyncio.gather(*asked.values())
+        return [asked[item].result() if item in asked else fetched[item] for item in items]
 
     async def read(self, item: Item) -> Row:
         return self._fetched.get(item) or await self._reads.item(item, self.version)

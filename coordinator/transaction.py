@@ -149,10 +149,7 @@ class Transaction(BaseTransaction):
         done = 0
         while done < len(wanted):
             claims = wanted[done : done + limits.SLICE_ROWS]
-            if self.optimistic:
-                rows = [ABSENT] * len(claims)
-            else:
-                rows = await self._locking().lock_keys(claims, wait)
+            rows = await self._acquire(claims, wait)
             for claim, row in zip(claims, rows, strict=False):
                 if claim.arrival:
                     self.arrivals.locked[claim.item] = claim.arrival
@@ -168,6 +165,12 @@ class Transaction(BaseTransaction):
                     if claim.item.table == MARKERS.id:
                         self.markers[claim.item.key] = claim.item
             done += len(rows)
+
+    async def _acquire(self, claims: list[Claim], wait: bool) -> list[Row]:
+        """Take a leading run of the claims, at least one, and give their rows."""
+        if self.optimistic:
+            return [ABSENT] * len(claims)
+        return await self._locking().lock_keys(claims, wait)
 
     async def read(self, item: Item, exclusive: bool = False) -> Row:
         if item not in self._writes.latest:

@@ -70,6 +70,8 @@ class Database:
         self._supervisor = supervisor
         self._waiting: list[Callable[[], None]] = []
         self._syncing = self._wanted = False
+        # How long the latest sync took.
+        self.sync_seconds = 0.0
         self._spare_timer: asyncio.TimerHandle | None = None
         supervisor.on_stop(lambda: disk.close(supervisor.failure is not None))
         self.connection = disk.open()
@@ -159,14 +161,15 @@ class Database:
         self._wanted, self._spare_timer = False, None
         served, self._waiting = self._waiting, []
         self.commit()
-        finish = partial(self._finish, served, self._commits)
+        finish = partial(self._finish, served, self._commits, self._supervisor.loop.time())
         self._disk.sync(lambda failure: self._supervisor.run(finish, failure))
 
     def _finish(
-        self, served: list[Callable[[], None]], commits: int, failure: OSError | None
+        self, served: list[Callable[[], None]], commits: int, began: float, failure: OSError | None
     ) -> None:
         if failure:
             raise failure
+        self.sync_seconds = self._supervisor.loop.time() - began
         # Before any answer leaves, so that every vote is counted there.
         self._disk.note_synced(commits)
         for callback in served:

@@ -29,9 +29,11 @@ from quorlite.protocol.messages import (
     LockKeys,
     LockSpans,
     Message,
+    Peek,
     Reason,
     Refusal,
     Release,
+    Rows,
     TxnId,
     Wait,
     Waits,
@@ -105,6 +107,7 @@ class Leases:
         self._waiting: dict[TxnId, _Waiting] = {}
         dispatcher.handle(LockKeys, self._lock_keys)
         dispatcher.handle(LockSpans, self._lock_spans)
+        dispatcher.handle(Peek, lambda ask, call: call.reply(unless_lost(lambda: self._peek(ask))))
         dispatcher.handle(HandBack, self._hand_back)
         dispatcher.handle(Release, lambda notice, _: self.drop(notice.txn))
         dispatcher.handle(BreakWait, self._break_wait)
@@ -245,6 +248,17 @@ class Leases:
                 break
             lease.marks.append(self.locks.mark(lease))
         call.reply(unless_lost(lambda: answer(request.spans[: len(lease.marks) - 1])))
+
+    def _peek(self, request: Peek) -> Message:
+        if any(self._store.blank(claim.item.shard) for claim in request.claims):
+            return Refusal(Reason.BUSY)
+        nobody, available = Lease((0, 0), ("", 0, 0), None), self.locks.available
+        return Rows(
+            [
+                self._fetch(claim) if available(nobody, claim.item, claim.exclusive) else None
+                for claim in request.claims
+            ]
+        )
 
     def _fetch(self, claim: Claim) -> Row:
         return self._store.read(claim.item) if claim.fetch else ABSENT

@@ -29,6 +29,7 @@ from quorlite.protocol.messages import (
     ABORT,
     Abandon,
     Apply,
+    Clock,
     CommitId,
     Decision,
     Prepare,
@@ -97,6 +98,8 @@ class Participant:
         self.prepared: dict[CommitId, Prepared] = {}
         # This is told of the writes that were prepared before this run, as they are applied.
         self.on_recovered: Callable[[list[Change]], None] = lambda _: None
+        # A council member sets this.
+        self.read_clock: Callable[[], Clock | None] = lambda: None
         self._name = name
         self._supervisor = supervisor
         self._database = database
@@ -180,12 +183,17 @@ class Participant:
                 else:
                     refused.append(place)
         if accepted:
-            self._vote_yes(prepared, accepted, Votes(refused), call, request.spare)
+            self._vote_yes(prepared, accepted, refused, call, request.spare)
         else:
             call.reply(Votes(refused))
 
     def _vote_yes(
-        self, prepared: Prepared, accepted: list[VoteUnit], votes: Votes, call: Call, spare: bool
+        self,
+        prepared: Prepared,
+        accepted: list[VoteUnit],
+        refused: list[int],
+        call: Call,
+        spare: bool,
     ) -> None:
         """Write the prepare record, and send the votes once it is on disk.
 
@@ -193,7 +201,7 @@ class Participant:
         it, so no crash may make this replica forget the writes or their locks.
         """
         prepared.records[self._store.keep_prepared(_encode((prepared.commit, accepted)))] = accepted
-        self._database.after_sync(lambda: call.reply(votes), spare)
+        self._database.after_sync(lambda: call.reply(Votes(refused, self.read_clock())), spare)
 
     def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
         """Lock a whole batch in one step if it is all optimistic and uncontested, as most are."""

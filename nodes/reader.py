@@ -118,15 +118,22 @@ class Reader:
             prepared.on_settled[settled] = None
 
     def _read_items(self, request: ReadItems, call: Call) -> None:
-        writers_of = self._participant.writers_of
         if request.wait:
+            writers_of = self._participant.writers_of
             writers = [prepared for item in request.items for prepared in writers_of(item)]
             self.wait_out(writers, call, lambda: self._rows(request, ()))
-        elif self._participant.prepared:
-            # One key in doubt must not hold up the others that share its batch.
-            call.reply(self._rows(request, {item for item in request.items if writers_of(item)}))
         else:
-            call.reply(self._rows(request, ()))
+            call.reply(self._rows(request, self._being_written(request.items)))
+
+    def settled_rows(self, items: list[Item], at: int) -> list[Row | None]:
+        """Read items as of a version, with None for any that cannot be read at once."""
+        answer = self._rows(ReadItems(items, at, wait=False), self._being_written(items))
+        return answer.rows if isinstance(answer, Rows) else [None] * len(items)
+
+    def _being_written(self, items: list[Item]) -> set[Item] | tuple[()]:
+        """Return the items that have a prepared write. One must not hold up the rest of a batch."""
+        writers_of = self._participant.writers_of
+        return {item for item in items if writers_of(item)} if self._participant.prepared else ()
 
     def _rows(self, request: ReadItems, skipped: set[Item] | tuple[()]) -> Message:
         at, store = request.at, self._store

@@ -1,5 +1,6 @@
 """Carries requests and answers over a channel: a link at the asking end, a session at the other."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol, TypeVar, get_args
@@ -74,6 +75,9 @@ class Link(Protocol):
 
     def send(self, notice: Message) -> None: ...
 
+    def deliver(self) -> None:
+        """Have the receiver handle now what has been sent to it, if it is this very node."""
+
 
 @cache
 def _answers_to(request: Any) -> tuple[type[Message], ...]:
@@ -108,6 +112,9 @@ class RemoteLink:
         if self._channel:
             self._channel.send(NOTICE, notice)
 
+    def deliver(self) -> None:
+        """Do nothing. The channel writes what has been sent once this turn of the loop is over."""
+
     def _receive(self, number: int, answer: Message) -> None:
         if number in self._pending:
             request, done = self._pending[number]
@@ -136,9 +143,19 @@ class LocalLink:
         self._dispatch = dispatcher.dispatch
         self._session = PeerSession(name)
         self._unanswered = Call(self._session, lambda answer: None)
+        self._undelivered: deque[tuple[Message, Call]] = deque()
 
     def call(self, request: Request[Answer], done: Callable[[Any], None]) -> None:
-        self._supervisor.soon(self._dispatch, request, Call(self._session, done))
+        self._post(request, Call(self._session, done))
 
     def send(self, notice: Message) -> None:
-        self._supervisor.soon(self._dispatch, notice, self._unanswered)
+        self._post(notice, self._unanswered)
+
+    def deliver(self) -> None:
+        while self._undelivered:
+            self._supervisor.run(self._dispatch, *self._undelivered.popleft())
+
+    def _post(self, message: Message, call: Call) -> None:
+        if not self._undelivered:
+            self._supervisor.soon(self.deliver)
+        self._undelivered.append((message, call))

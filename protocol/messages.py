@@ -190,10 +190,31 @@ class ReadItems(Request[Rows]):
     wait: bool
 
 
+class Peek(Request[Rows]):
+    """Read the rows that these claims fetch, and lock nothing. None stands for a taken lock."""
+
+    claims: list[Claim]
+
+
 class ReadStale(Request[Rows]):
     """Read an item as this replica has it, without waiting for prepared writes."""
 
     item: Item
+
+
+class RowsAtClock(Message):
+    """Gives rows as of a version. None stands for one that must be asked for again."""
+
+    version: int
+    rows: list[Row | None]
+
+
+class ReadAtClock(Request[RowsAtClock]):
+    """Raise a council member's clock to this version, and read as of that clock, or `exactly`."""
+
+    items: list[Item]
+    version: int
+    exactly: bool = False
 
 
 class Page(Message):
@@ -324,10 +345,19 @@ class VoteUnit(Record, frozen=True):
     tables: tuple[Table, ...] = ()
 
 
+class Clock(Message):
+    """Gives a council member's durable version, and its wall clock."""
+
+    version: int
+    wall_micros: int
+
+
 class Votes(Message):
     """Votes yes to every vote unit but those at these positions."""
 
     refused: list[int]
+    # A council member reads its clock once what it has accepted is prepared.
+    clock: Clock | None = None
 
 
 class Prepare(Request[Votes]):
@@ -372,14 +402,22 @@ class Abandon(Message):
     commit: CommitId
 
 
+class Forwarded(Message):
+    """Gives a forwarded transaction's version and results, or no version and its error."""
+
+    version: int | None
+    body: bytes
+
+
+class Forward(Request[Forwarded]):
+    """Run a transaction under an idempotency key. If it is BUSY, it has written nothing."""
+
+    ops: bytes
+    key: str
+    digest: bytes
+
+
 # The council
-
-
-class Clock(Message):
-    """Gives a council member's durable version, and its wall clock."""
-
-    version: int
-    wall_micros: int
 
 
 class ReadClock(Request[Clock]):
@@ -794,6 +832,9 @@ class Progress(Message):
     compared: int
     # The revision of the schema that last changed the indexes of its kv.
     kv_revision: int = 0
+    # How long its disk takes to sync, and the nodes that it finds slow.
+    sync_seconds: float = 0
+    slow: list[str] = []
 
 
 class AskProgress(Request[Progress]):
@@ -877,7 +918,8 @@ AnyMessage = (
     | (LockKeys | LockSpans | Granted | HandBack | Release)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | ReadRanges | RangePages | Repair)
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
-    | (Prepare | Validate | Votes | Apply | Abandon)
+    | (Peek | ReadAtClock | RowsAtClock)
+    | (Prepare | Validate | Votes | Apply | Abandon | Forward | Forwarded)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (AskAcceptorState | AcceptorState | Copy | Copied)
     | (ReserveIds | Reserved | ReturnIds | RaiseCounter | ReadCounters | CounterStates)

@@ -65,9 +65,10 @@ class Acceptor:
         self._wall_micros = wall_micros
         self._clock = self._durable_clock = database.recall("clock", int) or 0
         self._floors = database.recall("floors", dict[str, Floors]) or {}
-        dispatcher.handle(ReadClock, self._read_clock)
+        dispatcher.handle(ReadClock, lambda _, call: call.reply(self.reading()))
         dispatcher.handle(
-            RaiseClock, lambda ask, call: self._reply_after_sync(call, Done(), ask.version)
+            RaiseClock,
+            lambda ask, call: self.after_reaching(ask.version, lambda: call.reply(Done())),
         )
         dispatcher.handle(Promise, self._promise)
         dispatcher.handle(Accept, self._accept)
@@ -113,9 +114,16 @@ class Acceptor:
         floors, counters = deepcopy(self._floors), self.counters.states()
         self._reply_after_sync(call, AcceptorState(registers, self._clock, floors, counters))
 
-    def _read_clock(self, _: ReadClock, call: Call) -> None:
+    def reading(self) -> Clock:
         # A snapshot counts this reading as written back, so a crash must not be able to undo it.
-        call.reply(Clock(self._durable_clock, self._wall_micros()))
+        return Clock(self._durable_clock, self._wall_micros())
+
+    def after_reaching(self, version: int, callback: Callable[[], None]) -> None:
+        """Raise the clock to a version, and call back once it is that high on disk."""
+        if version <= self._durable_clock:
+            callback()
+        else:
+            self._after_sync(callback, version, spare=False)
 
     def _reply_after_sync(
         self, call: Call, answer: Message, version: int = 0, spare: bool = False
@@ -125,13 +133,16 @@ class Acceptor:
         Every accepted decision and every promise leaves through here. The client is told of a
         commit once a majority has answered, so no crash may make a member forget what it said.
         """
+        self._after_sync(partial(call.reply, answer), version, spare)
+
+    def _after_sync(self, callback: Callable[[], None], version: int, spare: bool) -> None:
         if version > self._clock:
             self._clock = version
             self._database.remember("clock", version)
 
         def synced() -> None:
             self._note_durable(version)
-            call.reply(answer)
+            callback()
 
         self._database.after_sync(synced, spare)
 

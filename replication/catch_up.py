@@ -130,6 +130,8 @@ class CatchUp:
                 losses=damaged_rows.loss_report(self._store, limits.LISTED_LOSSES),
                 mended=self._damage.latest,
                 compared=self._database.recall(COMPARED, int) or 0,
+                sync_seconds=self._database.sync_seconds,
+                slow=sorted(self._peers.slow),
                 kv_revision=self._store.tables[KV.id].definition.revision,
             )
         )

@@ -1,6 +1,7 @@
 """Asks the council for a commit's version, for a snapshot's, and for a decision."""
 
 import asyncio
+from collections.abc import Callable, Mapping
 from random import Random
 
 from quorlite.protocol.errors import Unavailable
@@ -35,6 +36,8 @@ class Council:
         self.reached = 0
         # The first snapshot of this run, which is later than any change of members so far.
         self.first_snapshot: int | None = None
+        # A member sets this.
+        self.read_own_clock: Callable[[], Clock] | None = None
         self._groups = [members]
         self._peers = peers
         self._supervisor = supervisor
@@ -46,12 +49,24 @@ class Council:
     def reachable(self) -> bool:
         return has_majority(self.members, self._peers.up)
 
-    async def stamp(self) -> int:
-        """Return a version above every snapshot taken and every commit decided before this call."""
-        clocks = (await self._clocks()).values()
+    def own_reading(self) -> Clock | None:
+        """Read this node's clock, if it is a member that votes."""
+        votes = self._peers.name in self._peers.up
+        return self.read_own_clock() if self.read_own_clock and votes else None
+
+    async def stamp(self, readings: Mapping[str, Clock], floor: int) -> int:
+        """Return a version above `floor`, and above the clocks of a majority.
+
+        Call it once a commit is prepared, with any `readings` that were taken after that. It needs
+        no round if those and this node's own, which is taken now, make a majority.
+        """
+        if own := self.own_reading():
+            readings = {**readings, self._peers.name: own}
+        if not has_majority(self.members, readings):
+            readings = await self._clocks()
         # The lowest wall clock, so that one fast clock cannot drag versions ahead.
-        wall_micros = min(clock.wall_micros for clock in clocks)
-        return max(max(clock.version for clock in clocks) + 1, wall_micros)
+        wall_micros = min(clock.wall_micros for clock in readings.values())
+        return max(max(floor, *(clock.version for clock in readings.values())) + 1, wall_micros)
 
     async def snapshot(self) -> int:
         """Return a version that has every finished commit, and below which none can be stamped."""
@@ -61,10 +76,13 @@ class Council:
         if version > self.reached and not has_majority(self.members, holders):
             # Otherwise a later stamp could miss the one member that has it, and fall below it.
             await self._peers.quorum(RaiseClock(version), self._groups)
+        self.note_snapshot(version)
+        return version
+
+    def note_snapshot(self, version: int) -> None:
         self.reached = max(self.reached, version)
         if self.first_snapshot is None:
             self.first_snapshot = version
-        return version
 
     async def propose(self, commit: CommitId, ballot: int, decision: Decision) -> bool:
         """Propose a decision, and say whether a majority accepted.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Generic
 
@@ -12,6 +12,7 @@ from quorlite.protocol.calls import UNREACHABLE, Link
 from quorlite.protocol.errors import DataLost, SnapshotTooOld, Unavailable
 from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
 from quorlite.protocol.supervisor import Supervisor, fulfil
+from quorlite.replication.delays import Delays
 from quorlite.replication.placement import (
     LOST,
     Group,
@@ -69,6 +70,9 @@ class Peers:
         # This node is among them only while it may vote.
         self.links: dict[str, Link] = {}
         self.up: set[str] = set()
+        self.delays = Delays(name)
+        # A minority that takes much longer than the rest, for its distance or its disk.
+        self.slow: set[str] = set()
         self.on_change: list[Callable[[], None]] = []
         self._supervisor = supervisor
         self._loop = supervisor.loop
@@ -79,12 +83,25 @@ class Peers:
     def refresh(self) -> None:
         """Work out again which nodes are up, and tell whoever is waiting for a change."""
         self.up = {name for name, link in self.links.items() if link.up}
-        # This node, and then those after it in turn, so that all are asked about as often.
-        self._preferred = sorted(self.up, key=lambda name: (name < self.name, name))
+        self._rank()
         self._changed.set()
         self._changed = asyncio.Event()
         for callback in self.on_change:
             callback()
+
+    def note_delay(self, node: str, seconds: float, calls_this_one_slow: bool) -> None:
+        self.delays.note(node, seconds, calls_this_one_slow)
+        if self.delays.slow_among(self.up) != self.slow:
+            self._rank()
+
+    def _rank(self) -> None:
+        self.slow = self.delays.slow_among(self.up)
+        others = self.slow - {self.name}
+        # This node, and then those after it in turn, so that all are asked about as often.
+        self._preferred = sorted(self.up, key=lambda name: (name in others, name < self.name, name))
+
+    def slow_last(self, nodes: Sequence[str]) -> Sequence[str]:
+        return sorted(nodes, key=self.slow.__contains__) if self.slow else nodes
 
     def deadline(self) -> float:
         """Return the time at which a request that starts now gives up on finding a majority."""
@@ -93,7 +110,7 @@ class Peers:
     def enough_for(self, groups: Collection[Group], first: Iterable[str] = ()) -> set[str]:
         """Choose `first`, and as few more nodes that are up as make a majority of each group."""
         chosen = self.up.intersection(first)
-        for node in self._preferred:
+        for node in self.slow_last(self._preferred):
             if covers(groups, chosen):
                 break
             chosen.add(node)
@@ -110,6 +127,7 @@ class Peers:
             return UNREACHABLE
         answer: asyncio.Future[Answer | Refusal] = self._loop.create_future()
         self.links[node].call(request, partial(fulfil, answer))
+        self.links[node].deliver()
         return await answer
 
     async def poll(
@@ -118,11 +136,15 @@ class Peers:
         groups: Collection[Group],
         settled: Callable[[dict[str, Answer]], bool] | None = None,
         thrifty: bool = False,
+        patient: bool = True,
     ) -> Replies[Answer]:
         """Ask every node at once, until a majority of each group has answered or none can.
 
-        If `settled` finds those answers wanting, the other nodes get a moment longer. A `thrifty`
-        round, of one group, asks just a majority unless one of those refuses or is slow.
+        If `settled` finds those answers wanting, the other nodes get a moment longer than they
+        usually take. Only a `patient` round gives that to slow nodes. A `thrifty` round, of one
+        group, asks just a majority unless one of those refuses or is late.
+
+        This node handles its own request before any other can have been sent theirs.
         """
         result: Replies[Answer] = Replies()
         over: asyncio.Future[None] = self._loop.create_future()
@@ -169,12 +191,17 @@ class Peers:
             elif covers(groups, result.answers):
                 if settled is None or settled(result.answers):
                     over.set_result(None)
+                    return
+                silent = requests.keys() - result.answers.keys() - result.refusals.keys()
+                if awaited := silent if patient else silent - self.slow:
+                    seconds = limits.STRAGGLER_SECONDS + max(map(self.delays.of, awaited))
+                    timers.append(self._loop.call_later(seconds, fulfil, over, None))
                 else:
-                    timers.append(
-                        self._loop.call_later(limits.STRAGGLER_SECONDS, fulfil, over, None)
-                    )
+                    over.set_result(None)
 
         ask(first)
+        if own := self.links.get(self.name):
+            own.deliver()
         try:
             await over
         finally:

@@ -61,12 +61,15 @@ class ClusterProgress:
         self._supervisor.later(limits.REPAIR_SECONDS, self._ask_everyone)
 
     def _ask(self, nodes: Iterable[str]) -> None:
+        now = self._supervisor.loop.time()
         for node in nodes:
-            self._peers.links[node].call(AskProgress(), partial(self._note, node))
+            self._peers.links[node].call(AskProgress(), partial(self._note, node, now))
 
-    def _note(self, node: str, report: Progress | Refusal) -> None:
+    def _note(self, node: str, asked_at: float, report: Progress | Refusal) -> None:
         if isinstance(report, Progress):
             self.reports[node] = report
+            seconds = self._supervisor.loop.time() - asked_at + report.sync_seconds
+            self._peers.note_delay(node, seconds, self._peers.name in report.slow)
             self._placement.learn(report.pinned)
             for callback in self.on_report:
                 callback(report)

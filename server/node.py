@@ -42,6 +42,7 @@ from quorlite.replication.damage.comparison import RowHasher
 from quorlite.replication.damage.log import DamageLog
 from quorlite.replication.damage.mending import Mender, VersionSource
 from quorlite.replication.damage.scrubbing import Scrubber
+from quorlite.replication.first_reads import FirstReads, serve_first_reads
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership.addresses import Addresses
 from quorlite.replication.membership.copying import Copier
@@ -205,9 +206,10 @@ class Node:
         for unit in placement.units:
             start_collector(unit)
         placement.on_pinned.append(start_collector)
-        return Replica(
-            store, leases, participant, site, self._start_acceptor(placement, readiness), scrubber
-        )
+        if acceptor := self._start_acceptor(placement, readiness):
+            participant.read_clock = council.read_own_clock = acceptor.reading
+            serve_first_reads(dispatcher, acceptor, reader)
+        return Replica(store, leases, participant, site, acceptor, scrubber)
 
     def _guard_against_damage(
         self,
@@ -274,13 +276,15 @@ class Node:
         time_left = TimeLeft(placement, peers, self._dispatcher, timers, self._runtime.wall_micros)
         supervisor.spawn(time_left.compare_timers())
         txn_ids = ((origin, identity.boot, number) for number in count(1))
+        reads = Reads(placement, peers, supervisor)
         cluster = Cluster(
             supervisor,
             self._limits,
             placement,
             peers,
             council,
-            Reads(placement, peers, supervisor),
+            reads,
+            FirstReads(placement, peers, council, reads, supervisor),
             time_left,
             self._holds,
             Committer(peers, council, settlement, supervisor),
@@ -315,6 +319,7 @@ class Node:
         supervisor.spawn(reconfigurer.follow_tables())
         supervisor.spawn(reconfigurer.run(Member(identity.directory, self._address)))
         requests = Requests(cluster, key_queue)
+        requests.forwarding.serve(self._dispatcher, sql.parse, lambda: self.takes_requests)
         if self.replica:
             expiry = Expiry(
                 cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher

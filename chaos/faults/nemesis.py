@@ -30,7 +30,9 @@ class Impairment:
     routes: frozenset[Route]
     # Whether nothing passes. As with TCP, it is held up and not lost.
     cut: bool = False
+    # Each write is delayed by up to the first of these, and by all of the second.
     delay_seconds: float = 0
+    distance_seconds: float = 0
     # The fraction of writes that must be sent again, after a retransmission timeout.
     loss: float = 0
 
@@ -41,7 +43,9 @@ RETRANSMIT_SECONDS = 0.2
 def extra_delay(impairments: Iterable[Impairment], route: Route, random: Random) -> float:
     """Draw the delay that the impairments add to one write on a route."""
     return sum(
-        random.uniform(0, each.delay_seconds) + RETRANSMIT_SECONDS * (random.random() < each.loss)
+        each.distance_seconds
+        + random.uniform(0, each.delay_seconds)
+        + RETRANSMIT_SECONDS * (random.random() < each.loss)
         for each in impairments
         if route in each.routes
     )

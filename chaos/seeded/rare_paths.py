@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quorlite.chaos.patching import Patch, wrapped
-from quorlite.coordinator import deferral, interactive, outcome, requests
+from quorlite.coordinator import deferral, forwarding, interactive, outcome, requests
 from quorlite.coordinator.commit import Committer
+from quorlite.coordinator.contention import Contention
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.expiry import Expiry
+from quorlite.coordinator.forwarding import Forwarding
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_reads import Unindexed
@@ -19,6 +21,7 @@ from quorlite.nodes.leases import Leases
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.range_reader import RangeReader
+from quorlite.nodes.reader import Reader
 from quorlite.nodes.store import Store
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.errors import LockNotAvailable, SnapshotTooOld
@@ -32,6 +35,7 @@ from quorlite.query.rebuild.rebuilder import Rebuilder
 from quorlite.query.rebuild.steps import RebuildSteps
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
+from quorlite.replication.delays import Delays
 from quorlite.replication.membership import changes
 from quorlite.replication.membership.copying import Copier
 from quorlite.replication.membership.links import Membership
@@ -54,7 +58,20 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a restart found prepared commits": (Participant, "_restore", lambda _, p: p.prepared),
     "a coordinator gave up on an outcome": (Committer, "_give_up", _always),
     "a batch left a transaction out": (Committer, "_decide", lambda decision, *_: decision.omitted),
-    "a convoy had several members": (Convoys, "_run_convoy", lambda *a: len(a[-1]) > 1),
+    "a convoy had several members": (Convoys, "_run_convoy", lambda *a: len(a[2]) > 1),
+    "a convoy lost a key to a rival": (Contention, "note_loss", _always),
+    "a transaction was forwarded": (Forwarding, "_run_for", _always),
+    "a forward got no outcome": (
+        forwarding,
+        "_outcome_in",
+        lambda found, _: not found,
+    ),
+    "a first read met a prepared write": (
+        Reader,
+        "settled_rows",
+        lambda rows, *_: None in rows,
+    ),
+    "a node was found slow": (Delays, "slow_among", lambda slow, *_: slow),
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),
     "a snapshot wrote its clock back": (Peers, "quorum", lambda _, *a: type(a[1]) is RaiseClock),

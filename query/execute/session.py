@@ -5,7 +5,6 @@ row in each of its shards, which holds its revision. A statement reads one marke
 own rows, under the same kind of lock, and a change of schema locks them all.
 """
 
-import asyncio
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -327,8 +326,7 @@ class StatementSession:
         size, most = 0, self.cluster.limits.transaction_bytes
         for start in range(0, len(items), PREFETCH_KEYS):
             batch = items[start : start + PREFETCH_KEYS]
-            reads = [self.cluster.reads.item(item, snapshot.version) for item in batch]
-            rows += await asyncio.gather(*reads)
+            rows += await snapshot.read_many(batch)
             self.rounds += 1
             size += sum(size_of(row.values) for row in rows[start:])
             if size > most:

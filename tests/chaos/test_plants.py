@@ -26,6 +26,8 @@ CATCHES = {
     "one-replica-feed": ("watch", "partition", 0),
     "expiry-despite-rewrite": ("expiry", "clock", 0),
     "lease-ends-unlocked": ("leases", "delay", 0),
+    "first-read-alone": ("registers", "delay", 0),
+    "forwarded-twice": ("bank", "reconnect", 0),
     "deferred-rows-unchecked": ("model", "delay", 5),
     "deferred-spans-unchecked": ("model", "clock", 2),
     "deferred-index-unchecked": ("predicates", "clock", 0),
@@ -42,6 +44,8 @@ CATCHES = {
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
 }
+# Chance hardly ever finds these, so tests/coordinator/test_shortcuts.py sets each up.
+SET_UP = {"early-own-clock", "any-vote-stamps", "vote-clocks-ignored"}
 QUICK = ("no-version-check", "no-table-locks")
 # A change to the product shifts every trace, and then the pinned seed may miss. About one seed in
 # five catches the hardest plants, so the test goes on through this many.
@@ -50,7 +54,7 @@ SEEDS = 40
 
 @pytest.mark.parametrize(
     "plant",
-    [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.long]) for name in PLANTS],
+    [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.long]) for name in CATCHES],
 )
 def test_a_planted_bug_is_caught(plant):
     workload, faults, pinned = CATCHES[plant]
@@ -65,7 +69,7 @@ def test_a_planted_bug_is_caught(plant):
 
 
 def test_every_plant_has_a_pinned_seed():
-    assert CATCHES.keys() == PLANTS.keys()
+    assert CATCHES.keys() | SET_UP == PLANTS.keys()
 
 
 @pytest.mark.parametrize("plant", PLANTS)

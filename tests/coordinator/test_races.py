@@ -18,7 +18,7 @@ from quorlite.protocol.messages import (
     Reason,
     Votes,
 )
-from support import MISSING, add, check, get, put, scan, simulated, still_waiting
+from support import MISSING, add, ask, check, get, put, scan, simulated, still_waiting
 
 
 @simulated(nodes=5)
@@ -197,14 +197,6 @@ async def test_a_commit_that_was_called_lost_can_never_happen(sim):
         with pytest.raises(TransactionExpired):
             await txn.commit(key="commit", via=sim[name])
     assert await sim["n1"].get("k") == MISSING
-
-
-async def ask(sim, source, target, request):
-    answers = []
-    link = sim.node(source).peers.links[target]
-    sim.processes[source].loop.call_soon(link.call, request, answers.append)
-    await sim.until(lambda: answers)
-    return answers[0]
 
 
 @simulated()

@@ -171,6 +171,15 @@ async def backed_up(via, table):
     return (await via.request("GET", f"/v1/backup/rows?version={version}&table={table}"))["rows"]
 
 
+async def ask(sim, source, target, request):
+    """Send a message as one node would to another, and return the answer."""
+    answers = []
+    link = sim.node(source).peers.links[target]
+    sim.processes[source].loop.call_soon(link.call, request, answers.append)
+    await sim.until(lambda: answers)
+    return answers[0]
+
+
 async def problems(via):
     return (await via.request("GET", "/v1/status"))["problems"]
 

@@ -1,0 +1,152 @@
+"""Sends small transactions on a contended key to one node, where they share convoys.
+
+Nodes that took turns at the key's lock would each wait out all the others' commits. That node is no
+leader: any other may run the same transactions at any time, and does if it is slow or silent.
+An idempotency key keeps the two attempts from both committing.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Raw
+
+from quorlite.coordinator.cluster import Cluster
+from quorlite.coordinator.contention import Contention
+from quorlite.coordinator.operations import Operation, Program
+from quorlite.coordinator.outcome import Idempotency, Outcome
+from quorlite.protocol import fallbacks, limits
+from quorlite.protocol.answers import ErrorDetail
+from quorlite.protocol.calls import UNREACHABLE, Call, Dispatcher
+from quorlite.protocol.errors import (
+    Cancelled,
+    CheckFailed,
+    ConstraintViolation,
+    OutcomeUnknown,
+    QuorliteError,
+    SqlError,
+    error_in,
+)
+from quorlite.protocol.fallbacks import Fallback
+from quorlite.protocol.messages import Claim, Forward, Forwarded, Reason, Refusal
+from quorlite.protocol.operations import RAW_FIELDS, KeyOperation, Model, SqlStatement
+
+# A key's transactions are forwarded for this long after it has lost.
+FORWARD_SECONDS = 5.0
+# After this, and a few round trips, the transaction is run here too, where it can be cancelled.
+PATIENCE_SECONDS, PATIENCE_ROUND_TRIPS = 1.0, 8
+MOST_BYTES = 64 * limits.KIB
+# These are stored under the idempotency key, so no other attempt can commit after them.
+_RECORDED = (CheckFailed, ConstraintViolation, SqlError, Cancelled)
+_MODELS: dict[str, type[Model]] = {m.__name__: m for m in (*get_args(KeyOperation), SqlStatement)}
+
+RunHere = Callable[[Sequence[Operation], Idempotency], Awaitable[Outcome]]
+ParseSql = Callable[[SqlStatement], Awaitable[Operation]]
+
+
+class Forwarding:
+    """Forwards this node's contended transactions, and runs those that others forward."""
+
+    def __init__(self, cluster: Cluster, contention: Contention, run_here: RunHere) -> None:
+        self._cluster = cluster
+        self._contention = contention
+        self._run_here = run_here
+
+    def serve(self, dispatcher: Dispatcher, parse: ParseSql, is_ready: Callable[[], bool]) -> None:
+        def take(request: Forward, call: Call) -> None:
+            if is_ready():
+                self._cluster.supervisor.spawn(self._run_for(request, call, parse))
+            else:
+                call.reply(Refusal(Reason.BUSY))
+
+        dispatcher.handle(Forward, take)
+
+    async def run(
+        self, program: Program, claims: list[Claim], idempotency: Idempotency | None
+    ) -> Outcome | None:
+        """Run a program through another node. Return None if it is for this node to run."""
+        cluster, peers = self._cluster, self._cluster.peers
+        if not ((host := self._host_for(claims)) and (ops := _packed(program.ops))):
+            return None
+        # No client's key has a line break.
+        idempotency = idempotency or Idempotency("\n{} {} {}".format(*next(cluster.txn_ids)), b"")
+        request = Forward(ops, idempotency.key, idempotency.request)
+        theirs = cluster.supervisor.spawn(peers.ask(host, request))
+        patience = PATIENCE_SECONDS + PATIENCE_ROUND_TRIPS * peers.delays.of(host)
+        await asyncio.wait([theirs], timeout=patience)
+        if theirs.done() and (outcome := _outcome_in(theirs.result())):
+            return outcome
+        try:
+            return await self._run_here(program.ops, idempotency)
+        except _RECORDED:
+            raise
+        except QuorliteError as failure:
+            if outcome := _outcome_in(answer := await asyncio.shield(theirs)):
+                return outcome
+            if answer == UNREACHABLE:
+                raise OutcomeUnknown(
+                    f"Node {peers.name} lost {host}, which may have committed the request. "
+                    "Repeat it with the same Idempotency-Key."
+                ) from failure
+            raise
+
+    def _host_for(self, claims: list[Claim]) -> str | None:
+        """Return the other node at which transactions with these claims meet, if there is one."""
+        peers, wanted = self._cluster.peers, (claim.item for claim in claims if claim.exclusive)
+        if contended := self._contention.first_among(wanted, FORWARD_SECONDS):
+            for node in self._cluster.placement.group_of[contended.shard]:
+                if node in peers.up and node not in peers.slow:
+                    return None if node == peers.name else node
+        return None
+
+    async def _run_for(self, request: Forward, call: Call, parse: ParseSql) -> None:
+        try:
+            models = [_unpacked(*op) for op in msgspec.msgpack.decode(request.ops)]
+            ops = [await parse(op) if isinstance(op, SqlStatement) else op for op in models]
+            outcome = await self._run_here(ops, Idempotency(request.key, request.digest))
+        except _RECORDED as failure:
+            call.reply(Forwarded(None, msgspec.json.encode(failure.detail)))
+        except OutcomeUnknown:
+            call.reply(UNREACHABLE)
+        except QuorliteError:
+            call.reply(Refusal(Reason.BUSY))
+        except Exception as bug:
+            fallbacks.unexpected(Fallback.CONVOY, bug)
+            call.reply(UNREACHABLE)
+        else:
+            call.reply(Forwarded(outcome.version, outcome.results))
+
+
+def _outcome_in(answer: Forwarded | Refusal) -> Outcome | None:
+    """Return the outcome in a final answer, or raise its error."""
+    if isinstance(answer, Refusal):
+        return None
+    if answer.version is None:
+        raise error_in(msgspec.json.decode(answer.body, type=ErrorDetail))
+    return Outcome(answer.version, answer.body)
+
+
+def _packed(ops: Sequence[Operation]) -> bytes | None:
+    """Encode operations, unless they are too large, or not all of them came from a client."""
+    packed = []
+    for op in ops:
+        model = getattr(op, "request", op)
+        name = SqlStatement.__name__ if isinstance(model, SqlStatement) else type(model).__name__
+        if name not in _MODELS or not isinstance(model, Model):
+            return None
+        given = model.model_fields_set.intersection(_MODELS[name].model_fields)
+        packed.append((name, {field: _plain(getattr(model, field)) for field in sorted(given)}))
+    encoded = msgspec.msgpack.encode(packed)
+    return encoded if len(encoded) <= MOST_BYTES else None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Model):
+        return value.model_dump(exclude_unset=True)
+    return bytes(value) if isinstance(value, Raw) else value
+
+
+def _unpacked(name: str, fields: dict[str, Any]) -> Any:
+    raw = {field: Raw(fields[field]) for field in RAW_FIELDS if fields.get(field) is not None}
+    return _MODELS[name].model_validate(fields | raw)
