@@ -2,30 +2,49 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from quorlite.protocol.catalog import ANSWERS, MARKERS
 from quorlite.protocol.items import Item
 
 MOST_KEYS = 10_000
+# A key is locked before it is read for this long after it has lost.
+LOCKING_SECONDS = 1.0
+# Its transactions are forwarded for longer. That doubles each time that it soon loses again.
+FORWARD_SECONDS, LONGEST_FORWARD_SECONDS = 4.0, 64.0
+
+
+class _Loss(NamedTuple):
+    at: float
+    forward_seconds: float
 
 
 class Contention:
-    """Keeps the time of each key's latest loss."""
+    """Keeps each key's latest loss."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        self._lost_at: OrderedDict[Item, float] = OrderedDict()
+        self._losses: OrderedDict[Item, _Loss] = OrderedDict()
 
     def note_loss(self, items: Iterable[Item]) -> None:
         now = self._now()
         # Every statement reads a marker, and no two requests share an answer.
         for item in (item for item in items if item.table not in (MARKERS.id, ANSWERS.id)):
-            self._lost_at[item] = now
-            self._lost_at.move_to_end(item)
-        while len(self._lost_at) > MOST_KEYS:
-            self._lost_at.popitem(last=False)
+            seconds = FORWARD_SECONDS
+            if (last := self._losses.pop(item, None)) and now < last.at + 2 * last.forward_seconds:
+                has_ended = now > last.at + last.forward_seconds
+                seconds = min(last.forward_seconds * (1 + has_ended), LONGEST_FORWARD_SECONDS)
+            self._losses[item] = _Loss(now, seconds)
+        while len(self._losses) > MOST_KEYS:
+            self._losses.popitem(last=False)
 
-    def first_among(self, items: Iterable[Item], seconds: float) -> Item | None:
-        """Return the first of these keys that has lost within so many seconds."""
-        lost_at, since = self._lost_at, self._now() - seconds
-        return next((item for item in items if lost_at.get(item, since) > since), None)
+    def needs_locks(self, items: Iterable[Item]) -> bool:
+        since = self._now() - LOCKING_SECONDS
+        return any(loss and loss.at > since for loss in map(self._losses.get, items))
+
+    def first_to_forward(self, items: Iterable[Item]) -> Item | None:
+        now = self._now()
+        for item in items:
+            if (loss := self._losses.get(item)) and now < loss.at + loss.forward_seconds:
+                return item
+        return None

@@ -12,9 +12,6 @@ from quorlite.coordinator.write_set import Writes
 from quorlite.protocol.items import Item, Row
 from quorlite.protocol.messages import Claim, Peek, Rows
 
-# A key is locked before it is read for this long after it has lost.
-LOCKING_SECONDS = 1.0
-
 
 class ConvoyTransaction(Transaction):
     """Runs several members one after another, and commits each at a version of its own."""
@@ -47,7 +44,7 @@ class ConvoyTransaction(Transaction):
         """Read from this node's own copy, if it has every row and sees no rival for any."""
         peers, group_of = self._cluster.peers, self._cluster.placement.group_of
         items = [claim.item for claim in claims]
-        if self._contention.first_among(items, LOCKING_SECONDS):
+        if self._contention.needs_locks(items):
             return None
         if not all(peers.name in group_of[item.shard] for item in items):
             return None

@@ -36,8 +36,8 @@ from quorlite.protocol.supervisor import fulfil
 
 # The event loop is held for as long as these take to run.
 MEMBER_OPS, CONVOY_OPS = 16, 128
-# An uncontended convoy takes no more than this many rounds.
-MOST_ROUNDS = 5
+# Each wait is longer by so many round trips, which is a few rivals' turns at a key.
+PATIENCE_ROUND_TRIPS = 20
 # Alone, a member can be cancelled, and is told what it waited for.
 GIVE_UP_SECONDS = 1.0
 # A request whose `busy_timeout` is at least this can spare that time.
@@ -109,16 +109,16 @@ class Convoys:
             behind.clear()
 
         # A convoy that waits this long may be waiting for one key, or for a node that has failed.
-        timer = self._cluster.supervisor.later(self._longest_commit_seconds(), let_others_go)
+        timer = self._cluster.supervisor.later(
+            self._patience(2 * limits.STRAGGLER_SECONDS), let_others_go
+        )
         if ready:
             await self._run_convoy(ready, may_peek=True)
         timer.cancel()
         let_others_go()
 
-    def _longest_commit_seconds(self) -> float:
-        peers = self._cluster.peers
-        delay = max(map(peers.delays.of, peers.up - peers.slow), default=0)
-        return 2 * limits.STRAGGLER_SECONDS + MOST_ROUNDS * delay
+    def _patience(self, seconds: float) -> float:
+        return seconds + PATIENCE_ROUND_TRIPS * self._cluster.peers.usual_delay
 
     async def _run_convoy(self, members: list[_Member], may_peek: bool) -> None:
         ids = [wanted for member in members for wanted in member.program.ids_wanted()]
@@ -132,7 +132,7 @@ class Convoys:
         lost = False
         ran: list[tuple[_Member, bytes | QuorliteError]] = []
         try:
-            async with asyncio.timeout(GIVE_UP_SECONDS):
+            async with asyncio.timeout(self._patience(GIVE_UP_SECONDS)):
                 if parts := await self._lock(txn, members, ids, in_turns):
                     for part in parts:
                         self._cluster.supervisor.spawn(self._run_convoy(part, may_peek))
@@ -179,7 +179,7 @@ class Convoys:
         claims, supervisor = _merged_claims(members), self._cluster.supervisor
         parts: list[list[_Member]] = []
         timer: asyncio.TimerHandle
-        pause = self._longest_commit_seconds() / 2
+        pause = limits.STRAGGLER_SECONDS + 2 * self._cluster.peers.usual_delay
 
         def look(before: Item | None) -> None:
             nonlocal timer

@@ -32,10 +32,8 @@ from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.messages import Claim, Forward, Forwarded, Reason, Refusal
 from quorlite.protocol.operations import RAW_FIELDS, KeyOperation, Model, SqlStatement
 
-# A key's transactions are forwarded for this long after it has lost.
-FORWARD_SECONDS = 5.0
-# After this, and a few round trips, the transaction is run here too, where it can be cancelled.
-PATIENCE_SECONDS, PATIENCE_ROUND_TRIPS = 1.0, 8
+# After this, and so many round trips, the transaction is run here too, where it can be cancelled.
+PATIENCE_SECONDS, PATIENCE_ROUND_TRIPS = 1.0, 40
 MOST_BYTES = 64 * limits.KIB
 # These are stored under the idempotency key, so no other attempt can commit after them.
 _RECORDED = (CheckFailed, ConstraintViolation, SqlError, Cancelled)
@@ -94,7 +92,7 @@ class Forwarding:
     def _host_for(self, claims: list[Claim]) -> str | None:
         """Return the other node at which transactions with these claims meet, if there is one."""
         peers, wanted = self._cluster.peers, (claim.item for claim in claims if claim.exclusive)
-        if contended := self._contention.first_among(wanted, FORWARD_SECONDS):
+        if contended := self._contention.first_to_forward(wanted):
             for node in self._cluster.placement.group_of[contended.shard]:
                 if node in peers.up and node not in peers.slow:
                     return None if node == peers.name else node

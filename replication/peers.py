@@ -73,6 +73,8 @@ class Peers:
         self.delays = Delays(name)
         # A minority that takes much longer than the rest, for its distance or its disk.
         self.slow: set[str] = set()
+        # The longest that any of the others takes.
+        self.usual_delay = 0.0
         self.on_change: list[Callable[[], None]] = []
         self._supervisor = supervisor
         self._loop = supervisor.loop
@@ -93,6 +95,7 @@ class Peers:
         self.delays.note(node, seconds, calls_this_one_slow)
         if self.delays.slow_among(self.up) != self.slow:
             self._rank()
+        self.usual_delay = max(map(self.delays.of, self.up - self.slow), default=0)
 
     def _rank(self) -> None:
         self.slow = self.delays.slow_among(self.up)

@@ -9,7 +9,7 @@ from support import simulated
 
 # In the order of the benchmark's requests, and then its contended one.
 ON_THREE = [2, 2, 1, 1, 2, 2, 3, 2, 2, 3, 8]
-ON_FIVE = [3, 3, 2, 2, 2, 4, 4, 4, 4, 4, 8]
+ON_FIVE = [3, 3, 2, 2, 2, 4, 4, 4, 4, 4, 16]
 
 
 async def with_delays(sim, delay_of, nodes):
