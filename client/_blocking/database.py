@@ -30,7 +30,7 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     discover: bool = True,
 ) -> "Database":
-    """Connect to a cluster, or raise `Unavailable` if none of the given nodes answers.
+    """Connect to a cluster, or raise `Unavailable` if no node answers.
 
     `url` is one node, several separated by commas, or a list. It defaults to `QUORLITE_URL`, then
     to http://127.0.0.1:7401. `timeout` bounds each call in seconds, resends included. With
