@@ -84,11 +84,18 @@ class QuorliteDatabase(peewee.SqliteDatabase):
         """
         execute: Callable[..., Any] = super().execute_sql
         dropped = _DROP_TABLE.fullmatch(sql)
-        if not (dropped and self.table_exists(dropped[1].replace('""', '"') + _COPY_SUFFIX)):
+        if not (dropped and self._has_copy(dropped[1].replace('""', '"'))):
             return execute(sql, *arguments, **options)
         connection: dbapi.Connection = self.connection()  # type: ignore[no-untyped-call]
         with connection._locked_session() as session, session.without_foreign_keys():
             return execute(sql, *arguments, **options)
+
+    def _has_copy(self, table: str) -> bool:
+        """Ask past peewee's log of queries, which is for the program's own."""
+        query = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = ?"
+        with peewee.__exception_wrapper__:  # type: ignore[attr-defined]
+            cursor = self.cursor()  # type: ignore[no-untyped-call]
+            return bool(cursor.execute(query, [table + _COPY_SUFFIX]).fetchall())
 
     def commit(self) -> None:
         super().commit()

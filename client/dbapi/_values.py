@@ -17,11 +17,13 @@ from quorlite._wire.requests import Op
 from quorlite._wire.statements import parameter_names, sql_op
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._types import with_times_as_text
+from quorlite.protocol.errors import SqlError
 from quorlite.protocol.sql_values import SqlValue, from_json
 
 Converter = Callable[[bytes], Any]
 Column = tuple[str, type | None, None, None, None, None, None]
 
+_MOST_PARAMETERS = 250_000
 _INTEGERS = range(-(2**63), 2**63)
 _TYPE_IN_NAME = re.compile(r"\[([^\[\]]*)\]")
 _FIRST_WORD = re.compile(r"[^ (]*")
@@ -36,6 +38,9 @@ def bound(sql: str, params: Any) -> Op:
         return sql_op(sql, {name: _adapted(_named(params, name)) for name in parameter_names(sql)})
     if not (hasattr(params, "__getitem__") and hasattr(params, "__len__")):
         raise ProgrammingError("parameters are of unsupported type")
+    # Libraries split a batch when they get SQLite's error, and the nodes might give another first.
+    if len(params) > _MOST_PARAMETERS:
+        raise SqlError("too many SQL variables")
     return sql_op(sql, [_adapted(params[place]) for place in range(len(params))])
 
 

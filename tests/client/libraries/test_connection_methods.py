@@ -70,6 +70,11 @@ def test_putting_foreign_keys_back_does_not_choose_them(connection):
     assert connection.execute("SELECT * FROM child").fetchall() == []
 
 
+def test_too_many_parameters_give_sqlites_error(connection):
+    with pytest.raises(dbapi.OperationalError, match=r"^too many SQL variables$"):
+        connection.execute("VALUES " + ",".join(["(?)"] * 250_001), [0] * 250_001)
+
+
 def test_polars_keeps_a_fraction_that_follows_a_whole_number(connection):
     frame = polars.read_database("SELECT 1 AS n UNION ALL SELECT 2.5 ORDER BY 1", connection)
     assert frame["n"].to_list() == [1, 2.5]
