@@ -59,6 +59,7 @@ _LIMITS = "It uses getlimit() or setlimit(), and the nodes set up their own SQLi
 _ISOLATION = "It needs transactions that are not serializable."
 REASONS = {
     "backends.sqlite.test_creation.*": _FILES,
+    "servers.tests.LiveServerInMemoryDatabaseLockTest.*": _FILES,
     "dbshell.test_sqlite.*.test_non_zero_exit_status_when_path_to_db_is_path": _FILES,
     "backends.sqlite.tests.Tests.test_check_database_version_supported": _WORDING,
     "backends.sqlite.tests.TestTransactionMode.test_invalid_transaction_mode": _WORDING,
@@ -118,8 +119,8 @@ def main() -> int:
     sqlite, quorlite = outcomes["sqlite"], outcomes["quorlite"]
     is_explained = judge(title, sqlite, quorlite, REASONS)
     # SQLite skips the tests of row locks and of several connections, which must pass here.
-    own = [name for name in quorlite if (sqlite.get(name), quorlite[name]) == (SKIPPED, FAILED)]
-    for name in own:
+    failed = (name for name, outcome in quorlite.items() if outcome == FAILED)
+    for name in (name for name in failed if sqlite.get(name, SKIPPED) == SKIPPED):
         reason = next((REASONS[key] for key in REASONS if fnmatchcase(name, key)), None)
         print(f"  Skipped on SQLite, and failed: {name}: {reason or 'UNEXPLAINED'}")
         is_explained &= reason is not None
