@@ -25,8 +25,7 @@ class Part(NamedTuple):
     arguments: Sequence[str]
     sqlite_url: str
     scheme: str
-    # This selects the tests of a quick run.
-    quick: str
+    quick_arguments: Sequence[str]
     reasons: Mapping[str, str]
 
 
@@ -48,7 +47,7 @@ PARTS = {
         COMPLIANCE,
         "sqlite://",
         "quorlite",
-        "AutocommitIsolation or IsolationLevel or InsertBehavior or RowCount or ReturningTest",
+        [*COMPLIANCE, "-k", "Isolation or InsertBehavior or RowCount or ReturningTest"],
         COMPLIANCE_REASONS,
     ),
     "asyncio": Part(
@@ -56,7 +55,7 @@ PARTS = {
         COMPLIANCE,
         "sqlite+aiosqlite://",
         "quorlite+async",
-        "AutocommitIsolation or ExceptionTest or RowFetch or SimpleUpdateDelete",
+        [*COMPLIANCE, "-k", "AutocommitIsolation or ExceptionTest or RowFetch"],
         COMPLIANCE_REASONS,
     ),
     "alembic": Part(
@@ -64,7 +63,7 @@ PARTS = {
         ["tests", "-m", "backend"],
         "sqlite://",
         "quorlite",
-        "BatchRoundTripTest and (fk or index or pk)",
+        ["tests/test_batch.py", "-k", "BatchRoundTripTest and (fk or index or pk)"],
         {
             "*.AutogenInspectorCacheTest.*": "They count queries, and placement takes one a table.",
             "*_sqlite_refinteg": "They expect a parent's rebuild to fail, and here it succeeds.",
@@ -84,7 +83,7 @@ def run(part: Part, url: str, report: Path, arguments: Sequence[str]) -> dict[st
         "PYTHONPATH": os.pathsep.join([str(source), str(Path(__file__).resolve().parent)]),
     }
     # With -s, the tests use the installed SQLAlchemy.
-    command = [sys.executable, "-s", "-m", "pytest", *part.arguments, *arguments, "--dburi", url]
+    command = [sys.executable, "-s", "-m", "pytest", *arguments, "--dburi", url]
     command += ["-p", "no:cacheprovider", "--maxfail=0", f"--junit-xml={report}"]
     with report.with_suffix(".log").open("w") as log:
         finished = subprocess.run(command, cwd=source, env=environment, stdout=log, stderr=log)
@@ -107,7 +106,7 @@ def closed_in(report: Path) -> dict[str, str]:
 def compare(name: str, quick: bool, nodes: int) -> bool:
     """Run a part on both databases, and say whether every difference is explained."""
     part = PARTS[name]
-    selection = ["-k", part.quick] if quick else []
+    selection = part.quick_arguments if quick else part.arguments
     expected = run(part, part.sqlite_url, CACHE / f"{name}-sqlite.xml", selection)
     report = CACHE / f"{name}-quorlite.xml"
     with quorlite.local_cluster(nodes=nodes) as cluster:

@@ -78,6 +78,7 @@ def test_rebuilding_a_parent_keeps_its_children(bank, upgrade, template):
     assert column_of(bank, "SELECT account_id FROM entry") == [2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rest", "error"),
     [
@@ -138,6 +139,7 @@ def test_autogenerate_writes_a_new_tables_placement(engine):
     assert sa.inspect(engine).get_table_options("t") == {"quorlite_shard_key": "b"}
 
 
+@pytest.mark.long
 def test_outside_a_transaction_a_parents_rebuild_is_refused(bank, upgrade):
     with pytest.raises(sa.exc.DBAPIError, match="foreign_keys = OFF"):
         upgrade("with op.get_context().autocommit_block():" + textwrap.indent(REBUILD, "    "))

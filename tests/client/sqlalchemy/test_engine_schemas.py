@@ -109,6 +109,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", [None, "multi"])
 def test_pandas(engine, method):
     frame = pandas.DataFrame(COLUMNS)
@@ -122,6 +123,7 @@ def test_pandas(engine, method):
     assert [len(part) for part in pandas.read_sql("f", engine, chunksize=2)] == [2, 1]
 
 
+@pytest.mark.long
 def test_polars(engine, url):
     frame = polars.DataFrame(COLUMNS)
     assert frame.write_database("f", url) == 3

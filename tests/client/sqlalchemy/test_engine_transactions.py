@@ -3,9 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from orm_models import BALANCES, Account, Entry, balances
-from sqlalchemy import event, func, insert, inspect, select, text, update
+from sqlalchemy import Integer, event, func, insert, inspect, select, text, update
 from sqlalchemy.exc import CompileError, IntegrityError, OperationalError
-from sqlalchemy.orm import Session, aliased, joinedload, sessionmaker
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Session,
+    aliased,
+    joinedload,
+    mapped_column,
+    sessionmaker,
+)
+from sqlalchemy.orm.exc import StaleDataError
 
 from quorlite.sqlalchemy import transactional
 
@@ -30,6 +38,28 @@ def test_no_update_is_lost_and_a_reader_blocks_nobody(bank, reads_again):
         account.balance += 1
         session.commit()
     assert balances(bank) == [21, 10, 10]
+
+
+def test_a_version_column_guards_an_object_from_an_earlier_transaction(engine):
+    class Base(DeclarativeBase):
+        pass
+
+    class Page(Base):
+        __tablename__ = "page"
+        id = mapped_column(Integer, primary_key=True)
+        views = mapped_column(Integer)
+        version = mapped_column(Integer)
+        __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
+
+    Base.metadata.create_all(engine)
+    with Session(engine, expire_on_commit=False) as session:
+        session.add(page := Page(id=1, views=0))
+        session.commit()
+        with Session(engine) as other, other.begin():
+            other.get(Page, 1).views += 1
+        page.views += 1
+        with pytest.raises(StaleDataError):
+            session.commit()
 
 
 def test_a_write_that_rests_on_an_absence_is_checked(bank):
