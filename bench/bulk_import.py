@@ -23,7 +23,7 @@ ROWS = int(os.environ.get("QUORLITE_IMPORT_ROWS", 1_000_000))
 CITIES = ("Lagos", "Lima", "Osaka", "Oslo", "Perth", "Pune", "Quito", "São Paulo")
 COLUMNS = ("id", "name", "city", "day", "quantity", "price")
 CHECKED_AT_ONCE = 50_000
-SECONDS = Row(f"import of {ROWS:,} rows of CSV", "s", at_most=5)
+SECONDS = Row(f"import of {ROWS:,} rows of CSV", "s", at_most=0.6)
 
 Sale = tuple[int, str, str, str, int, float]
 

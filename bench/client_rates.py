@@ -18,7 +18,7 @@ from systems import Etcd, Quorlite, System, on_fresh, value_of
 import quorlite
 
 TASKS = 64
-PUTS = Row("puts from an asyncio program", "/s", at_least=1)
+PUTS = Row("puts from an asyncio program", "/s", at_least=1.3)
 GETS = Row("gets from an asyncio program", "/s", at_least=1)
 PUT_CPU = Row("that program's CPU time for a put", "µs")
 GET_CPU = Row("that program's CPU time for a get", "µs")

@@ -8,7 +8,7 @@ from measures import Figures, Row, Trial, WrongAnswer
 from processes import CpuMeter
 from systems import System, beside_etcd, value_of
 
-PUT_MEDIAN = Row("one client's put, median", "ms", at_most=1.5)
+PUT_MEDIAN = Row("one client's put, median", "ms", at_most=1.3)
 PUT_P99 = Row("one client's put, p99", "ms", at_most=1.5)
 GET_MEDIAN = Row("one client's get, median", "ms", at_most=1)
 GET_P99 = Row("one client's get, p99", "ms", at_most=1)

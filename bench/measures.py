@@ -2,7 +2,7 @@
 
 A module that is named in `compare.MODULES` has a list, `MEASURES`:
 
-    SECONDS = Row("import of a million rows", "s", at_most=5)
+    SECONDS = Row("import of a million rows", "s", at_most=0.6)
 
     def ours(trial: Trial) -> Figures:
         ...  # start, load, time, check the answers, stop

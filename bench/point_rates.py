@@ -7,8 +7,8 @@ import wrk
 from measures import Figures, Row, Trial, WrongAnswer
 from systems import VALUE_OPENING, System, beside_etcd, require_stored, value_of
 
-PUTS = Row("puts, 64 connections", "/s", at_least=1.2)
-GETS = Row("gets, 64 connections", "/s", at_least=1.5)
+PUTS = Row("puts, 64 connections", "/s", at_least=1.5)
+GETS = Row("gets, 64 connections", "/s", at_least=3)
 
 
 def key_of(number: int) -> str:

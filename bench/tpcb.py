@@ -22,7 +22,7 @@ BRANCHES, TELLERS, ACCOUNTS = 10, 100, 10_000
 LARGEST_DELTA = 5000
 # A node's first second of SQL runs at half the rate of the later ones.
 WARM_UP_SECONDS = 1
-RATE = Row("TPC-B-like SQL transactions, 16 clients", "/s", at_least=1 / 4)
+RATE = Row("TPC-B-like SQL transactions, 16 clients", "/s", at_least=0.4)
 
 
 def _numbered(table: str, rows: int, columns: str) -> str:

@@ -15,8 +15,8 @@ CLIENTS = 32
 # No account runs dry, so every transfer writes.
 OPENING_BALANCE = 1_000_000
 
-SPREAD = Row("read-then-write transfers, 1,000 accounts", "/s", at_least=1)
-HOT = Row("read-then-write transfers, 10 accounts", "/s", at_least=1.5)
+SPREAD = Row("read-then-write transfers, 1,000 accounts", "/s", at_least=1.5)
+HOT = Row("read-then-write transfers, 10 accounts", "/s", at_least=2)
 HOT_P99 = Row("read-then-write transfers, 10 accounts, p99", "ms", at_most=0.5)
 ADDED = Row("one-request transfers, 10 accounts", "/s", at_least=4)
 
