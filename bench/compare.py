@@ -29,6 +29,7 @@ MODULES = (
     "watchers",
     "expiry",
     "tpcb",
+    "tpcc",
     "bulk_import",
     "tpch",
 )
