@@ -30,7 +30,7 @@ class ConvoyTransaction(Transaction):
 
     async def _acquire(self, claims: list[Claim], wait: bool) -> list[Row]:
         if self._may_peek and not self._locker and (rows := await self._peek(claims)):
-            self.peeked += [claim.item for claim in claims]
+            self.peeked += [claim.item for claim in claims[: len(rows)]]
             return rows
         rounds = self.lock_rounds
         try:
@@ -41,7 +41,7 @@ class ConvoyTransaction(Transaction):
                 self._contention.note_loss([claims[0].item])
 
     async def _peek(self, claims: list[Claim]) -> list[Row] | None:
-        """Read from this node's own copy, if it has every row and sees no rival for any."""
+        """Read a leading run from this node's own copy, if it has every row and sees no rival."""
         peers, group_of = self._cluster.peers, self._cluster.placement.group_of
         items = [claim.item for claim in claims]
         if self._contention.needs_locks(items):
@@ -50,9 +50,9 @@ class ConvoyTransaction(Transaction):
             return None
         if not isinstance(answer := await peers.ask(peers.name, Peek(claims)), Rows):
             return None
-        if len(rows := [row for row in answer.rows if row]) == len(claims):
+        if len(rows := [row for row in answer.rows if row]) == len(answer.rows):
             return rows
-        self._contention.note_loss(i for i, row in zip(items, answer.rows, strict=True) if not row)
+        self._contention.note_loss(i for i, row in zip(items, answer.rows, strict=False) if not row)
         return None
 
     def begin_member(self) -> None:

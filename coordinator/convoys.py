@@ -8,6 +8,7 @@ anything else goes wrong, nothing has been written, and each member is left to r
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -40,8 +41,8 @@ MEMBER_OPS, CONVOY_OPS = 16, 128
 PATIENCE_ROUND_TRIPS = 20
 # Alone, a member can be cancelled, and is told what it waited for.
 GIVE_UP_SECONDS = 1.0
-# A request whose `busy_timeout` is at least this can spare that time.
-PATIENT_SECONDS = 5 * GIVE_UP_SECONDS
+# A request can spare that time if it may wait for a lock this many times as long.
+PATIENT_FACTOR = 5
 
 
 @dataclass(slots=True)
@@ -59,10 +60,20 @@ class _MemberBug(Exception):
 
 def convoy_claims(program: Program) -> list[Claim] | None:
     """Return all that a program will claim, or None if it cannot join a convoy."""
-    # A convoy's wait for its keys is not bounded by any member's `busy_timeout`.
-    if len(program.ops) > MEMBER_OPS or program.busy_seconds < PATIENT_SECONDS:
+    # A convoy's wait for its keys comes on top of a member's `busy_timeout`.
+    if len(program.ops) > MEMBER_OPS or program.busy_seconds < PATIENT_FACTOR * GIVE_UP_SECONDS:
         return None
     return program.all_claims()
+
+
+def give_up_seconds(cluster: Cluster, programs: Iterable[Program]) -> float:
+    """Return how long a convoy may wait. Slow links add only as much as every member can spare."""
+    allowed = min([cluster.limits.lock_timeout_seconds, *(each.busy_seconds for each in programs)])
+    return max(GIVE_UP_SECONDS, min(_patience(cluster, GIVE_UP_SECONDS), allowed / PATIENT_FACTOR))
+
+
+def _patience(cluster: Cluster, seconds: float) -> float:
+    return seconds + PATIENCE_ROUND_TRIPS * cluster.peers.usual_delay
 
 
 class Convoys:
@@ -109,16 +120,12 @@ class Convoys:
             behind.clear()
 
         # A convoy that waits this long may be waiting for one key, or for a node that has failed.
-        timer = self._cluster.supervisor.later(
-            self._patience(2 * limits.STRAGGLER_SECONDS), let_others_go
-        )
+        seconds = min(_patience(self._cluster, 2 * limits.STRAGGLER_SECONDS), GIVE_UP_SECONDS)
+        timer = self._cluster.supervisor.later(seconds, let_others_go)
         if ready:
             await self._run_convoy(ready, may_peek=True)
         timer.cancel()
         let_others_go()
-
-    def _patience(self, seconds: float) -> float:
-        return seconds + PATIENCE_ROUND_TRIPS * self._cluster.peers.usual_delay
 
     async def _run_convoy(self, members: list[_Member], may_peek: bool) -> None:
         ids = [wanted for member in members for wanted in member.program.ids_wanted()]
@@ -132,7 +139,9 @@ class Convoys:
         lost = False
         ran: list[tuple[_Member, bytes | QuorliteError]] = []
         try:
-            async with asyncio.timeout(self._patience(GIVE_UP_SECONDS)):
+            async with asyncio.timeout(
+                give_up_seconds(self._cluster, (m.program for m in members))
+            ):
                 if parts := await self._lock(txn, members, ids, in_turns):
                     for part in parts:
                         self._cluster.supervisor.spawn(self._run_convoy(part, may_peek))

@@ -3,10 +3,14 @@
 Nodes that took turns at the key's lock would each wait out all the others' commits. That node is no
 leader: any other may run the same transactions at any time, and does if it is slow or silent.
 An idempotency key keeps the two attempts from both committing.
+
+The host runs it only in a convoy, whose waits are short. One that must wait longer is handed back
+to its own node, where it can be listed and cancelled.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import msgspec
@@ -14,6 +18,7 @@ from msgspec import Raw
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.contention import Contention
+from quorlite.coordinator.convoys import give_up_seconds
 from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import Idempotency, Outcome
 from quorlite.protocol import fallbacks, limits
@@ -32,31 +37,40 @@ from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.messages import Claim, Forward, Forwarded, Reason, Refusal
 from quorlite.protocol.operations import RAW_FIELDS, KeyOperation, Model, SqlStatement
 
-# After this, and so many round trips, the transaction is run here too, where it can be cancelled.
-PATIENCE_SECONDS, PATIENCE_ROUND_TRIPS = 1.0, 40
+# The host gets this many times as long as its convoy waits, and so many round trips to commit.
+PATIENCE_FACTOR, COMMIT_ROUND_TRIPS = 1.25, 4
 MOST_BYTES = 64 * limits.KIB
 # These are stored under the idempotency key, so no other attempt can commit after them.
 _RECORDED = (CheckFailed, ConstraintViolation, SqlError, Cancelled)
+_HANDED_BACK = Refusal(Reason.BUSY)
 _MODELS: dict[str, type[Model]] = {m.__name__: m for m in (*get_args(KeyOperation), SqlStatement)}
 
-RunHere = Callable[[Sequence[Operation], Idempotency], Awaitable[Outcome]]
+RunInConvoy = Callable[[Program, Idempotency], Awaitable[Outcome | None]]
+RunAlone = Callable[[Program, Idempotency | None], Awaitable[Outcome]]
 ParseSql = Callable[[SqlStatement], Awaitable[Operation]]
 
 
 class Forwarding:
     """Forwards this node's contended transactions, and runs those that others forward."""
 
-    def __init__(self, cluster: Cluster, contention: Contention, run_here: RunHere) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        contention: Contention,
+        run_in_convoy: RunInConvoy,
+        run_alone: RunAlone,
+    ) -> None:
         self._cluster = cluster
         self._contention = contention
-        self._run_here = run_here
+        self._run_in_convoy = run_in_convoy
+        self._run_alone = run_alone
 
     def serve(self, dispatcher: Dispatcher, parse: ParseSql, is_ready: Callable[[], bool]) -> None:
         def take(request: Forward, call: Call) -> None:
             if is_ready():
                 self._cluster.supervisor.spawn(self._run_for(request, call, parse))
             else:
-                call.reply(Refusal(Reason.BUSY))
+                call.reply(_HANDED_BACK)
 
         dispatcher.handle(Forward, take)
 
@@ -68,19 +82,27 @@ class Forwarding:
         if not ((host := self._host_for(claims)) and (ops := _packed(program.ops))):
             return None
         # No client's key has a line break.
-        idempotency = idempotency or Idempotency("\n{} {} {}".format(*next(cluster.txn_ids)), b"")
-        request = Forward(ops, idempotency.key, idempotency.request)
+        shared = idempotency or Idempotency("\n{} {} {}".format(*next(cluster.txn_ids)), b"")
+        shared = replace(shared, since=(since := cluster.council.reached))
+        request = Forward(ops, shared.key, shared.request, since)
         theirs = cluster.supervisor.spawn(peers.ask(host, request))
-        patience = PATIENCE_SECONDS + PATIENCE_ROUND_TRIPS * peers.delays.of(host)
-        await asyncio.wait([theirs], timeout=patience)
-        if theirs.done() and (outcome := _outcome_in(theirs.result())):
-            return outcome
+
+        async def answer_within(seconds: float) -> Forwarded | Refusal:
+            await asyncio.wait([theirs], timeout=seconds)
+            return theirs.result() if theirs.done() else UNREACHABLE
+
+        answer = await answer_within(
+            PATIENCE_FACTOR * give_up_seconds(cluster, [program])
+            + COMMIT_ROUND_TRIPS * peers.delays.of(host)
+        )
+        if answer != UNREACHABLE:
+            return _outcome_in(answer) or await self._run_alone(program, idempotency)
         try:
-            return await self._run_here(program.ops, idempotency)
+            return await self._run_alone(program, shared)
         except _RECORDED:
             raise
         except QuorliteError as failure:
-            if outcome := _outcome_in(answer := await asyncio.shield(theirs)):
+            if outcome := _outcome_in(answer := await answer_within(peers.timeout_seconds)):
                 return outcome
             if answer == UNREACHABLE:
                 raise OutcomeUnknown(
@@ -102,18 +124,19 @@ class Forwarding:
         try:
             models = [_unpacked(*op) for op in msgspec.msgpack.decode(request.ops)]
             ops = [await parse(op) if isinstance(op, SqlStatement) else op for op in models]
-            outcome = await self._run_here(ops, Idempotency(request.key, request.digest))
+            idempotency = Idempotency(request.key, request.digest, since=request.since)
+            outcome = await self._run_in_convoy(Program(self._cluster, ops), idempotency)
         except _RECORDED as failure:
             call.reply(Forwarded(None, msgspec.json.encode(failure.detail)))
         except OutcomeUnknown:
             call.reply(UNREACHABLE)
         except QuorliteError:
-            call.reply(Refusal(Reason.BUSY))
+            call.reply(_HANDED_BACK)
         except Exception as bug:
             fallbacks.unexpected(Fallback.CONVOY, bug)
             call.reply(UNREACHABLE)
         else:
-            call.reply(Forwarded(outcome.version, outcome.results))
+            call.reply(Forwarded(outcome.version, outcome.results) if outcome else _HANDED_BACK)
 
 
 def _outcome_in(answer: Forwarded | Refusal) -> Outcome | None:

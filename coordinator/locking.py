@@ -184,13 +184,15 @@ class Locker:
         Without `wait` the first replica decides between rivals, so that one of them gets it.
         """
         failover, give_up = Failover(self._peers, groups), self._busy_deadline() if wait else None
+        # Nodes may differ on who is slow. Changing the order for that would let waiters deadlock.
+        nodes = self._peers.without_slow(order, groups)
         while True:
             await failover.reach()
             grants: dict[str, Granted] = {}
             numbers: dict[str, int] = {}
             refusals: dict[Reason, list[str]] = defaultdict(list)
             taken = False
-            for node in self._peers.slow_last(order):
+            for node in nodes:
                 if all(node not in group or has_majority(group, grants) for group in groups):
                     continue
                 number = numbers[node] = self._next_request([node])
@@ -230,6 +232,7 @@ class Locker:
                 )
             check_a_majority_has_it(groups, refusals[Reason.LOST])
             check_a_majority_can_search(groups, self._peers.up, refusals[Reason.UNINDEXED])
+            nodes = order
             await failover.pause()
 
     def _busy_deadline(self) -> float | None:

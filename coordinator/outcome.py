@@ -63,6 +63,9 @@ class Idempotency:
     request: bytes
     # The read-only token's keys are apart from the writers', and never become rows.
     read_only: bool = False
+    # A forwarded request must commit once however late an attempt is, even if its key has been
+    # collected. It has this version, above which each attempt would have written the key.
+    since: int | None = None
 
     def check_repeats(self, first_request: bytes) -> None:
         if first_request != self.request:
@@ -140,7 +143,9 @@ def record_answer(
         if isinstance(answer, bytes)
         else (_WHOLE_ERROR, msgspec.json.encode(answer.detail))
     )
-    txn.write(idempotency.item(cluster), (idempotency.request, code, body))
+    txn.write(item := idempotency.item(cluster), (idempotency.request, code, body))
+    if idempotency.since is not None:
+        txn.unused_since[item] = idempotency.since
 
 
 async def confirm_failure(

@@ -34,7 +34,7 @@ class Requests:
         self._key_queue = key_queue
         contention = Contention(cluster.supervisor.loop.time)
         self._convoys = Convoys(cluster, contention)
-        self.forwarding = Forwarding(cluster, contention, partial(self.atomic, may_forward=False))
+        self.forwarding = Forwarding(cluster, contention, self._run_forwarded, self._run_alone)
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
@@ -97,10 +97,7 @@ class Requests:
         return Outcome(version, await program.run(await Snapshot.take(self._cluster, version)))
 
     async def atomic(
-        self,
-        ops: Sequence[Operation],
-        idempotency: Idempotency | None = None,
-        may_forward: bool = True,
+        self, ops: Sequence[Operation], idempotency: Idempotency | None = None
     ) -> Outcome:
         """Run operations as one transaction: on a snapshot, in a convoy, or else alone."""
         cluster = self._cluster
@@ -110,17 +107,27 @@ class Requests:
             return Outcome(snapshot.version, await program.run(snapshot))
         if not program.writes:
             idempotency = None
-        fits_convoy = program.writes and not program.blind and self._every_majority_is_up
-        if fits_convoy and (claims := convoy_claims(program)) is not None:
-            if may_forward and (outcome := await self.forwarding.run(program, claims, idempotency)):
+        if (claims := self._convoy_claims(program)) is not None:
+            if outcome := await self.forwarding.run(program, claims, idempotency):
                 return outcome
             if outcome := await self._convoys.run(program, claims, idempotency):
                 return outcome
+        return await self._run_alone(program, idempotency)
+
+    def _convoy_claims(self, program: Program) -> list[Claim] | None:
+        fits = program.writes and not program.blind and self._every_majority_is_up
+        return convoy_claims(program) if fits else None
+
+    async def _run_forwarded(self, program: Program, idempotency: Idempotency) -> Outcome | None:
+        claims = self._convoy_claims(program)
+        return None if claims is None else await self._convoys.run(program, claims, idempotency)
+
+    async def _run_alone(self, program: Program, idempotency: Idempotency | None) -> Outcome:
         if idempotency is None:
-            return await self._run_alone(program, None, None)
-        lookup = EarlyLookup(cluster, idempotency)
+            return await self._run_with_retries(program, None, None)
+        lookup = EarlyLookup(self._cluster, idempotency)
         try:
-            return await self._run_alone(program, idempotency, lookup)
+            return await self._run_with_retries(program, idempotency, lookup)
         except DataLost:
             # The first attempt may have committed before the row was lost.
             lookup.start()
@@ -130,7 +137,7 @@ class Requests:
         finally:
             lookup.cancel()
 
-    async def _run_alone(
+    async def _run_with_retries(
         self, program: Program, idempotency: Idempotency | None, lookup: EarlyLookup | None
     ) -> Outcome:
         """Run a program in its own transaction, and retry conflicts until the lock timeout.

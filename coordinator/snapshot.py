@@ -57,7 +57,8 @@ class Snapshot(BaseTransaction):
 
     async def read_many(self, items: Sequence[Item]) -> list[Row]:
         fetched = self._fetched
-        asked = {i: self._reads.item(i, self.version) for i in items if i not in fetched}
+        missing = dict.fromkeys(item for item in items if item not in fetched)
+        asked = {item: self._reads.item(item, self.version) for item in missing}
         if asked:
             await asyncio.gather(*asked.values())
         return [asked[item].result() if item in asked else fetched[item] for item in items]

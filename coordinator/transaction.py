@@ -95,6 +95,8 @@ class Transaction(BaseTransaction):
         self.tables: dict[int, Table] = {}
         self.uncounted = {SCHEMA.id, MARKERS.id, SEQUENCES.id}
         self.ids = TransactionIds(cluster)
+        # Prepare refuses the transaction if one of these items was deleted after its version.
+        self.unused_since: dict[Item, int] = {}
         # The rows that it had written to each table that it dropped. This is only ever replaced.
         self._abandoned: Mapping[int, int] = {}
         self._cluster = cluster
@@ -470,7 +472,7 @@ class Transaction(BaseTransaction):
     async def _proposal(self, versions: list[Writes]) -> Proposal:
         """Build the proposal, a part at a time if it is large."""
         reads = (
-            Seen(item, row.version, row.values is not None, self.ids.unused_since.get(item))
+            Seen(item, row.version, row.values is not None, self.unused_since.get(item))
             for item, row in self._reads.items()
         )
         writes = self._writes_of(versions)

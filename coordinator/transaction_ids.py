@@ -17,7 +17,6 @@ from typing import NamedTuple
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Unavailable
-from quorlite.protocol.items import Item
 from quorlite.replication.reservations import Grant, Wish
 
 # A statement reserves no more than this for those that follow it.
@@ -43,8 +42,6 @@ class TransactionIds:
         self.statements_ahead = 0
         # This is true from when a commit is proposed, unless that is known to have failed.
         self.may_be_committed = False
-        # Prepare refuses the transaction if one of these items was deleted after its version.
-        self.unused_since: dict[Item, int] = {}
         self._cluster = cluster
         self._began = cluster.council.reached
         self._renewed: dict[int, int] = {}

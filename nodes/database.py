@@ -70,8 +70,8 @@ class Database:
         self._supervisor = supervisor
         self._waiting: list[Callable[[], None]] = []
         self._syncing = self._wanted = False
-        # How long the latest sync took.
-        self.sync_seconds = 0.0
+        self._last_sync_seconds = 0.0
+        self._sync_began: float | None = None
         self._spare_timer: asyncio.TimerHandle | None = None
         supervisor.on_stop(lambda: disk.close(supervisor.failure is not None))
         self.connection = disk.open()
@@ -148,6 +148,13 @@ class Database:
         self.after_sync(lambda: fulfil(future, None))
         await future
 
+    @property
+    def sync_seconds(self) -> float:
+        """Return how long the latest sync took, or one that has stalled has taken so far."""
+        began = self._sync_began
+        running = 0 if began is None else self._supervisor.loop.time() - began
+        return max(self._last_sync_seconds, running)
+
     def _hurry(self) -> None:
         self._wanted = True
         if not self._syncing:
@@ -161,7 +168,8 @@ class Database:
         self._wanted, self._spare_timer = False, None
         served, self._waiting = self._waiting, []
         self.commit()
-        finish = partial(self._finish, served, self._commits, self._supervisor.loop.time())
+        self._sync_began = began = self._supervisor.loop.time()
+        finish = partial(self._finish, served, self._commits, began)
         self._disk.sync(lambda failure: self._supervisor.run(finish, failure))
 
     def _finish(
@@ -169,7 +177,7 @@ class Database:
     ) -> None:
         if failure:
             raise failure
-        self.sync_seconds = self._supervisor.loop.time() - began
+        self._last_sync_seconds, self._sync_began = self._supervisor.loop.time() - began, None
         # Before any answer leaves, so that every vote is counted there.
         self._disk.note_synced(commits)
         for callback in served:

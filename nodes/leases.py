@@ -253,12 +253,15 @@ class Leases:
         if any(self._store.blank(claim.item.shard) for claim in request.claims):
             return Refusal(Reason.BUSY)
         nobody, available = Lease((0, 0), ("", 0, 0), None), self.locks.available
-        return Rows(
-            [
-                self._fetch(claim) if available(nobody, claim.item, claim.exclusive) else None
-                for claim in request.claims
-            ]
-        )
+        rows: list[Row | None] = []
+        size = 0
+        for claim in request.claims:
+            if size > limits.SLICE_BYTES:
+                break
+            row = self._fetch(claim) if available(nobody, claim.item, claim.exclusive) else None
+            rows.append(row)
+            size += size_of(row.values) if row else 0
+        return Rows(rows)
 
     def _fetch(self, claim: Claim) -> Row:
         return self._store.read(claim.item) if claim.fetch else ABSENT

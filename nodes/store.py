@@ -21,7 +21,7 @@ from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
 from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, Table
+from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, Table
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
@@ -54,6 +54,8 @@ class Store:
         self.audited = stored_marks(database, "audited")
         # Others collect on the strength of the marks that they are told, which a crash must keep.
         self.audited_on_disk = dict(self.audited)
+        # No idempotency key above these has been collected. An earlier run kept below `complete`.
+        self.answers_collected = Counter(self.complete)
         self.losses = Losses(database)
         # Since this node started: the shards that it has had writes to, and how many by table.
         self.shards_written: set[int] = set()
@@ -136,6 +138,8 @@ class Store:
         if self.losses.hides_rows and self.losses.hides(seen.item, version):
             return False
         if version == 0:
+            if seen.unused_since is not None and seen.item.table == ANSWERS.id:
+                return seen.unused_since >= self.answers_collected[seen.item.shard]
             # Being complete past a row and not having it means that its tombstone was collected.
             return not seen.live or seen.version > self.complete[seen.item.shard]
         if seen.unused_since is not None and version > max(seen.version, seen.unused_since):
@@ -246,6 +250,8 @@ class Store:
         version, table, key, shard = entry
         stored = self.tables.get(table)
         self.log.remove(entry)
+        if table == ANSWERS.id:
+            self.answers_collected[shard] = max(version, self.answers_collected[shard])
         if stored and stored.drop_row(key, shard, version, even_live):
             # Mending may have brought back versions that this one hid. A copy would revive them.
             self.drop_history(entry)

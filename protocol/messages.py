@@ -191,7 +191,10 @@ class ReadItems(Request[Rows]):
 
 
 class Peek(Request[Rows]):
-    """Read the rows that these claims fetch, and lock nothing. None stands for a taken lock."""
+    """Read the rows that these claims fetch, and lock nothing. None stands for a taken lock.
+
+    The answer covers a leading run of the claims, which fits a slice.
+    """
 
     claims: list[Claim]
 
@@ -321,6 +324,7 @@ class Seen(Record, frozen=True):
     version: int
     live: bool
     # If given, a delete above this version counts as a change, though the item is absent again.
+    # For an idempotency key, so does the collection of any that were written above it.
     unused_since: int | None = None
 
 
@@ -415,6 +419,8 @@ class Forward(Request[Forwarded]):
     ops: bytes
     key: str
     digest: bytes
+    # Either attempt commits above this version.
+    since: int
 
 
 # The council

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.keys import PENDING_MARK
@@ -168,6 +168,14 @@ class Engine:
             statement.command is None or statement.command.reads,
             connection.busy_seconds(request.settings),
         )
+
+    async def parse_forwarded(self, request: SqlStatement) -> BoundStatement:
+        """Parse a statement, and compile it if it is new here, so that it can join a convoy."""
+        bound = await self.parse(request)
+        if self.claims(bound) is None:
+            snapshot = await Snapshot.take(self._cluster)
+            await self.run(replace(bound, describes=True), snapshot, room=0)
+        return bound
 
     async def description_of(self, sql: str) -> BoundStatement:
         """Return an operation that gives a statement's columns, and only reads the schema."""

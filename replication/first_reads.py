@@ -6,10 +6,14 @@ that, and reads too. So the version has every finished commit, and is on a major
 
 A commit that both reads missed was prepared at one of the two after that one had read. Its vote
 carried a clock at or above this version, and every commit is stamped above the clocks in its votes.
+
+This is the one round that needs two particular nodes. So it is given up if either is late, and the
+snapshot is then taken from any majority.
 """
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from quorlite.nodes.reader import Reader
 from quorlite.protocol import limits
@@ -78,15 +82,18 @@ class FirstReads:
         name, members = self._peers.name, self._council.members
         if self._council.own_reading() is None or not all(name in group for group in groups):
             return ()
-        able = (node for node in members if covers([members, *groups], (name, node)))
-        return tuple(
-            node for node in able if node in self._peers.up and all(node in g for g in groups)
-        )
+        prompt = [node for node in members if self._peers.is_prompt(node)]
+        able = (node for node in prompt if covers([members, *groups], (name, node)))
+        return tuple(n for n in able if all(n in g for g in groups)) if name in prompt else ()
 
     async def _read_batch(self, partners: tuple[str, ...], batch: _Batch) -> None:
         if self._batches.get(partners) is batch:
             del self._batches[partners]
-        fulfil(batch[1], await self._read(partners, list(batch[0])))
+        read = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.STRAGGLER_SECONDS + 2 * self._peers.usual_delay):
+                read = await self._read(partners, list(batch[0]))
+        fulfil(batch[1], read)
 
     async def _read(self, partners: tuple[str, ...], items: list[Item]) -> FirstRead | None:
         peers, own = self._peers, self._council.own_reading()

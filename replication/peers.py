@@ -103,8 +103,16 @@ class Peers:
         # This node, and then those after it in turn, so that all are asked about as often.
         self._preferred = sorted(self.up, key=lambda name: (name in others, name < self.name, name))
 
-    def slow_last(self, nodes: Sequence[str]) -> Sequence[str]:
-        return sorted(nodes, key=self.slow.__contains__) if self.slow else nodes
+    def is_prompt(self, node: str) -> bool:
+        """Say whether a node is up and not slow. This node's own distance does not slow it."""
+        return node in self.up and (
+            node not in self.slow or self.delays.of(node) <= self.usual_delay
+        )
+
+    def without_slow(self, nodes: Sequence[str], groups: Collection[Group]) -> Sequence[str]:
+        """Leave out the slow nodes, if the rest make a majority of each group."""
+        rest = [node for node in nodes if node not in self.slow]
+        return rest if covers(groups, self.up.intersection(rest)) else nodes
 
     def deadline(self) -> float:
         """Return the time at which a request that starts now gives up on finding a majority."""
@@ -113,7 +121,8 @@ class Peers:
     def enough_for(self, groups: Collection[Group], first: Iterable[str] = ()) -> set[str]:
         """Choose `first`, and as few more nodes that are up as make a majority of each group."""
         chosen = self.up.intersection(first)
-        for node in self.slow_last(self._preferred):
+        ranked = self._preferred
+        for node in sorted(ranked, key=self.slow.__contains__) if self.slow else ranked:
             if covers(groups, chosen):
                 break
             chosen.add(node)

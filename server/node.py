@@ -319,7 +319,9 @@ class Node:
         supervisor.spawn(reconfigurer.follow_tables())
         supervisor.spawn(reconfigurer.run(Member(identity.directory, self._address)))
         requests = Requests(cluster, key_queue)
-        requests.forwarding.serve(self._dispatcher, sql.parse, lambda: self.takes_requests)
+        requests.forwarding.serve(
+            self._dispatcher, sql.parse_forwarded, lambda: self.takes_requests
+        )
         if self.replica:
             expiry = Expiry(
                 cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher

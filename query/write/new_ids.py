@@ -136,7 +136,7 @@ class NewIds:
                     await txn.ids.renew(relation.counter)
                     self._drop(relation)
                     return True
-                txn.ids.unused_since[item] = since
+                txn.unused_since[item] = since
         return False
 
     def note_written(self, written: Written, has_failed: bool) -> None:

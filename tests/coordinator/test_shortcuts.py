@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from quorlite.chaos.plants import planted
+from quorlite.protocol import limits
 from quorlite.protocol.errors import CheckFailed, OutcomeUnknown
 from quorlite.protocol.messages import (
     Accept,
@@ -13,6 +14,7 @@ from quorlite.protocol.messages import (
     Forward,
     Forwarded,
     LockKeys,
+    Peek,
     Prepare,
     RaiseClock,
     ReadAtClock,
@@ -20,7 +22,7 @@ from quorlite.protocol.messages import (
     Repair,
     RowsAtClock,
 )
-from support import Cluster, add, ask, get, simulated, still_waiting
+from support import Cluster, add, ask, contend, delete, get, simulated, still_waiting
 
 
 async def behind_the_council(sim, key):
@@ -66,13 +68,13 @@ async def a_stamp_is_above_the_clocks_in_its_votes(sim):
     # n2 has read at its clock, which n1 has yet to hear of.
     sim.hold(ReadAtClock, "n1", "n3")
     answer = sim.hold(RowsAtClock, "n2", "n1")
-    read = await still_waiting(sim["n1"].atomic(get(key)), 0.02)
+    read = await still_waiting(sim["n1"].atomic(get(key)), 0.005)
     # The write is prepared at n2 and n3, since n1 votes no, and is stamped by n1 and n3.
     rival = LockKeys(("n4", 0, 1), 0, 1, False, [Claim(sim.item(key), False, False)])
     await ask(sim, "n4", "n1", rival)
     sim.hold(ReadClock, "n5", "n2")
     decision = sim.hold(Accept, "n5")
-    write = await still_waiting(sim["n5"].put(key, "new"), 0.04)
+    write = await still_waiting(sim["n5"].put(key, "new"), 0.035)
     sim.network.release(answer)
     snapshot = await read
     assert (snapshot["version"], snapshot["results"][0]["value"]) == (ahead, "old")
@@ -86,14 +88,6 @@ async def a_first_read_has_the_commits_that_its_node_missed(sim):
     await sim["n2"].put("k", "new")
     await asyncio.sleep(0.02)
     return await sim["n1"].values("k") == ["new"]
-
-
-async def contend(sim, key):
-    """Have n2 lose at a key, so that it forwards the next transactions to n1."""
-    txn = await sim["n3"].begin(get(key, for_update=True))
-    lost = await still_waiting(sim["n2"].atomic(add(key, 0)), 0.02)
-    await txn.rollback()
-    await lost
 
 
 async def a_forwarded_transaction_commits_once(sim):
@@ -153,3 +147,55 @@ async def test_a_forward_that_cannot_be_followed_up_is_not_called_a_failure(sim)
     with pytest.raises(OutcomeUnknown):
         await adding
     assert await sim["n3"].get("k") == 1
+
+
+@pytest.mark.parametrize("stalled", ["n1", "n2"])
+@simulated()
+async def test_a_first_read_does_not_wait_for_a_stalled_disk(sim, stalled):
+    await behind_the_council(sim, "k")
+    sim.disks[stalled].extra_sync_seconds = 60
+    await sim["n3"].put("k", "new")
+    for node in ("n1", "n2", "n3"):
+        assert await asyncio.wait_for(sim[node].values("k"), 0.2) == ["new"]
+    await sim.until(lambda: stalled in sim.node("n3").peers.slow)
+
+
+@simulated(nodes=5)
+async def test_a_first_read_does_not_wait_for_the_only_peer_that_would_do(sim):
+    key = sim.key_on("n2", "n3", "n4")
+    await sim["n2"].put(key, "v")
+    assert sim.node("n2").coordinator.cluster.council.members == ("n1", "n2", "n3")
+    sim.hold(ReadAtClock, "n2", "n3")
+    assert await asyncio.wait_for(sim["n2"].values(key), 0.2) == ["v"]
+
+
+@simulated()
+async def test_a_peek_reads_no_more_than_a_slice_at_once(sim):
+    keys = ["a", "b", "c", "d"]
+    for key in keys:
+        await sim["n1"].put(key, "x" * (limits.SLICE_BYTES // 2))
+    await asyncio.sleep(0.02)
+    answer = await ask(sim, "n1", "n1", Peek([Claim(sim.item(key), True, True) for key in keys]))
+    assert len(answer.rows) == 2
+    deleted = await sim["n1"].atomic(*map(delete, keys))
+    assert deleted["results"] == [{"deleted": True}] * 4
+
+
+@simulated(nodes=5)
+async def test_nodes_that_differ_on_who_is_slow_do_not_deadlock_on_one_key(sim):
+    key = sim.key_on("n1", "n2", "n3")
+    sim.crash("n3")
+    await sim["n4"].put(key, 0)
+    for node, slow in (("n4", {"n1"}), ("n5", set())):
+        peers = sim.node(node).peers
+        peers.delays.slow_among, peers.slow = lambda _, slow=slow: slow, slow
+
+    async def add_one(node):
+        txn = await sim[node].begin(get(key, for_update=True))
+        await txn.commit(add(key, 1))
+
+    holder = await sim["n1"].begin(get(key, for_update=True))
+    rivals = await still_waiting(asyncio.gather(add_one("n4"), add_one("n5")), 0.02)
+    await holder.rollback()
+    await rivals
+    assert await sim["n4"].get(key) == 2

@@ -192,6 +192,14 @@ async def still_waiting(work, seconds=0.2):
     return task
 
 
+async def contend(sim, key):
+    """Have n2 lose at a key, so that it forwards the next transactions to n1."""
+    txn = await sim["n3"].begin(get(key, for_update=True))
+    lost = await still_waiting(sim["n2"].atomic(add(key, 0)), 0.02)
+    await txn.rollback()
+    await lost
+
+
 def simulated(**options):
     """Run an async test, whose first argument is the cluster, in virtual time."""
 
