@@ -112,6 +112,15 @@ class SavepointNames:
             self._names.append(name)
 
 
+def for_update(op: Op) -> dict[str, Any]:
+    """Return a statement as BEGIN IMMEDIATE runs it: a query locks what it reads exclusively.
+
+    Programs say IMMEDIATE so that they can write what they read. With shared locks, any two that
+    did so to one row would deadlock.
+    """
+    return {**op, "settings": {**(op.get("settings") or {}), "for_update": True}}
+
+
 def savepoint_statement(name: bytes) -> str:
     """Return the statement that opens a savepoint of this name."""
     return 'SAVEPOINT "' + name.decode().replace('"', '""') + '"'

@@ -158,6 +158,9 @@ class Settings(Model):
     recursive_triggers: bool = False
     legacy_alter_table: bool = False
     query_only: bool = False
+    for_update: Annotated[
+        bool, Field(description="A query with no FOR UPDATE locks as if it ended in one")
+    ] = False
     busy_timeout: Annotated[
         int | None, Field(ge=0, lt=2**31, description="The most milliseconds to wait for a lock")
     ] = None

@@ -28,7 +28,7 @@ from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import StaleSchema, StatementSession, rules_of
 from quorlite.query.parse.parameters import Parameters, bind
-from quorlite.query.parse.statement import LockWait, Statement, parse
+from quorlite.query.parse.statement import LockWait, Statement, for_update, parse
 from quorlite.query.planner.statistics import Statistics
 from quorlite.query.rebuild.findings import Findings
 from quorlite.query.rebuild.rebuilder import Rebuilder
@@ -122,6 +122,7 @@ class Engine:
         self._now = cluster.supervisor.loop.time
         self._schemas = schemas
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
+        self._parsed_for_update: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
         self._provenances: Provenances = RecentlyUsed(CACHED_CHARACTERS)
         self._running: dict[RunningStatement, asyncio.Timeout] = {}
         self.slow_statements = 0
@@ -148,14 +149,16 @@ class Engine:
         )
 
     async def parse(self, request: SqlStatement) -> BoundStatement:
-        known = self._parsed.get(request.sql)
+        locks = request.settings is not None and request.settings.for_update
+        cache = self._parsed_for_update if locks else self._parsed
+        known = cache.get(request.sql)
 
         def read() -> tuple[Statement, Parameters]:
-            statement = known or parse(request.sql)
+            statement = known or (for_update(parse(request.sql)) if locks else parse(request.sql))
             return statement, bind(statement, request.params)
 
         statement, parameters = read() if _is_short(request) else await self._workers.start(read)
-        self._parsed.put(request.sql, statement, len(request.sql))
+        cache.put(request.sql, statement, len(request.sql))
         nowait = any(clause.wait is LockWait.NOWAIT for clause in statement.locking)
         return BoundStatement(
             self,

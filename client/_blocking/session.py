@@ -9,7 +9,12 @@ from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
-from quorlite.protocol.connection import ConnectionState, SavepointNames, savepoint_statement
+from quorlite.protocol.connection import (
+    ConnectionState,
+    SavepointNames,
+    for_update,
+    savepoint_statement,
+)
 from quorlite.protocol.errors import SqlError
 from quorlite.protocol.statement_kinds import savepoint_control, verb_of
 
@@ -28,6 +33,7 @@ class SqlSession:
         self.connection = database._core._connection = ConnectionState()
         # If a SAVEPOINT began the transaction, these are the names of the open savepoints.
         self._savepoints = SavepointNames()
+        self._is_immediate = False
 
     @property
     def target(self) -> Database | Transaction:
@@ -45,6 +51,8 @@ class SqlSession:
             return self._run_savepoint(ops, *control)
         if self.transaction and verb_of(ops[0]["sql"]) == "VACUUM":
             raise SqlError("cannot VACUUM from within a transaction")
+        if self.transaction and self._is_immediate:
+            ops = list(map(for_update, ops))
         before = self.connection.settings
         results = run_inline(self.target._core._statements(ops))
         if self.transaction:
@@ -87,6 +95,7 @@ class SqlSession:
         if self.transaction:
             raise SqlError("A transaction is already open; end it with COMMIT or ROLLBACK.")
         self.transaction = self.database.transaction(read_only, deferred=deferred).__enter__()
+        self._is_immediate = not (read_only or deferred)
 
     def commit(self) -> None:
         self._commit()

@@ -30,7 +30,6 @@ from quorlite.protocol.errors import (
     TransactionExpired,
     UnknownTransaction,
 )
-from quorlite.protocol.sql_lexer import split_statements
 
 # Repeating more than this would keep one statement waiting for seconds.
 REPEATABLE_READS = 1000
@@ -74,27 +73,21 @@ class EngineSession(DbapiSession):
         self.unchecked_parents: set[str] = set()
         # This is None unless the transaction is deferred, and has yet to lock anything.
         self._reads: _Reads | None = None
-        self._is_implicit = self._locks_queries = False
+        self._is_implicit = False
 
     def begin(self, read_only: bool = False, deferred: bool = False) -> None:
         super().begin(read_only, deferred)
         self._reads = _Reads() if deferred else None
 
     def lock_as_it_reads(self) -> None:
-        """Begin the transaction that is due as one whose every query is FOR UPDATE.
-
-        With shared locks, the transactions that read a row and then write it would deadlock.
-        """
+        """Begin the transaction that is due as an IMMEDIATE one."""
         if self.isolation_level is not None and not self.transaction:
             self._control("BEGIN IMMEDIATE", "BEGIN IMMEDIATE")
-            self._locks_queries = True
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
         # This does nothing, and `sqlite3` would have no transaction open to refuse it.
         if verb_of(ops[0]["sql"]) == "VACUUM" and self._has_only_queried():
             return run_inline(self.database._core._statements(ops))
-        if self._locks_queries:
-            ops = list(map(_for_update, ops))
         writes = any(may_write(op["sql"]) for op in ops)
         if writes and not self.transaction:
             _note_commit()
@@ -183,18 +176,12 @@ class EngineSession(DbapiSession):
     def _end_transaction(self) -> None:
         super()._end_transaction()
         self._reads, self.unchecked_parents = None, set()
-        self._is_implicit = self._locks_queries = False
+        self._is_implicit = False
 
 
 def _note_commit() -> None:
     for attempt in attempts.get():
         attempt.may_have_committed = True
-
-
-def _for_update(op: Op) -> Op:
-    if verb_of(sql := op["sql"]) != "SELECT" or locks_for_update(sql):
-        return op
-    return {**op, "sql": next(split_statements(sql)).removesuffix(";") + "\nFOR UPDATE"}
 
 
 def _is_query(ops: Sequence[Op]) -> bool:

@@ -19,7 +19,7 @@ from quorlite.protocol.errors import SqlError, TooLarge
 from quorlite.protocol.sql_lexer import replace_parameters
 from quorlite.query.analysis.compile import CompiledStatement, check
 from quorlite.query.analysis.key_columns import naming_parts, with_key_columns
-from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.parse.statement import Statement, rewritten
 from quorlite.query.parse.syntax import COMPOUNDS, UnrecognizedSyntax
 from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.schema.model import GENERATED, Relation, Schema
@@ -107,7 +107,7 @@ def _add_key_columns(
     with suppress(UnrecognizedSyntax, SqlError, TooLarge):
         keyed, relations = with_key_columns(text, provenance.statement.tokens, schema, told)
         if relations:
-            statement = parse(keyed)
+            statement = rewritten(provenance.statement, keyed)
             end = len(check(scratch, statement))
             provenance.statement = statement
             for relation in reversed(relations):

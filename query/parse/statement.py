@@ -82,6 +82,8 @@ class Statement:
     verb_place: int = 0
     explain: Literal["plan", "analyze"] | None = None
     locking: list[LockingClause] = field(default_factory=list)
+    # This is true if it locks as FOR UPDATE does, though its text has none.
+    locks_implicitly: bool = False
     # A dump restores SQLite's own statistics, which mean nothing here.
     sets_statistics: bool = False
     # This is true if its CREATE VIEW or DROP VIEW is of a materialized view.
@@ -159,6 +161,19 @@ def parse(text: str) -> Statement:
 def restoring(statement: Statement) -> Statement:
     """Return a copy of a statement that is marked as coming from a backup."""
     return replace(statement, restoring=True)
+
+
+def for_update(statement: Statement) -> Statement:
+    """Return a query as if it ended in FOR UPDATE. One that has its own is left as it is."""
+    if statement.verb not in QUERIES or statement.explain or statement.locking:
+        return statement
+    clause = LockingClause(statement.tokens, LockWait.WAIT)
+    return replace(statement, locking=[clause], locks_implicitly=True)
+
+
+def rewritten(statement: Statement, text: str) -> Statement:
+    """Parse a text that is to run in a statement's place, and have it take the same locks."""
+    return for_update(parse(text)) if statement.locks_implicitly else parse(text)
 
 
 def _statements_in(tokens: Tokens) -> list[Tokens]:

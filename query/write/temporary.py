@@ -18,7 +18,7 @@ from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.items import Item
 from quorlite.query.analysis.compile import CompiledStatement, names_reached
 from quorlite.query.parse.definition_text import Edit, edited
-from quorlite.query.parse.statement import Statement, parse
+from quorlite.query.parse.statement import Statement, rewritten
 from quorlite.query.parse.tokens import Token, folded, walk, words
 from quorlite.query.schema.model import Definition, Schema
 from quorlite.query.scratch.unlisted import WHOLE_SCHEMA
@@ -64,7 +64,7 @@ def in_main(statement: Statement, schema: Schema) -> Statement:
         raise _shared_name(own.name)
     if not edits:
         return statement
-    return replace(parse(edited(statement.source, edits)), temporary=makes_one)
+    return replace(rewritten(statement, edited(statement.source, edits)), temporary=makes_one)
 
 
 def created_name(statement: Statement) -> Token | None:

@@ -18,7 +18,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from quorlite.protocol import limits
-from quorlite.protocol.connection import ConnectionState, SavepointNames, savepoint_statement
+from quorlite.protocol.connection import (
+    ConnectionState,
+    SavepointNames,
+    for_update,
+    savepoint_statement,
+)
 from quorlite.protocol.errors import (
     BadRequest,
     ConstraintViolation,
@@ -248,7 +253,8 @@ class Session:
                 transaction.token, _ = await node.transactions.begin(
                     [], transaction.read_only, transaction.retry_of, deferred=transaction.deferred
                 )
-            [op] = await self._bound(node, [statement])
+            is_immediate = not (transaction.read_only or transaction.deferred)
+            [op] = await self._bound(node, [statement], is_immediate)
             if _is_ignored_in_transaction(op):
                 return b"[{}]"
             transaction.may_have_written |= op.writes
@@ -266,12 +272,14 @@ class Session:
         return result
 
     async def _bound(
-        self, node: Coordinator, statements: Sequence[Statement]
+        self, node: Coordinator, statements: Sequence[Statement], is_immediate: bool = False
     ) -> list[BoundStatement]:
         """Parse statements with the connection's state, and refuse those that may not run."""
         ops: list[BoundStatement] = []
         given = [{"op": "sql", "sql": each.sql, "params": each.params} for each in statements]
-        for attached in self.connection.attach(given):
+        for attached in self.connection.attach(
+            list(map(for_update, given)) if is_immediate else given
+        ):
             fields: dict[str, Any] = {name: attached[name] for name in attached if name != "op"}
             ops.append(op := await node.sql.parse(SqlStatement.model_validate(fields)))
             if op.locks_exclusively and self._read_only:

@@ -145,6 +145,38 @@ def test_an_immediate_transaction_locks_as_it_reads(cluster, table, kind):
         assert insert.result().rowcount == 1
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        READ,
+        "SELECT max(v) FROM {t};",
+        "WITH c AS (SELECT v FROM {t} WHERE id = 1) SELECT * FROM c -- comment",
+        "VALUES ((SELECT v FROM {t} WHERE id = 1))",
+    ],
+)
+def test_immediate_transactions_that_write_what_they_read_take_turns(cluster, table, read):
+    def increment(connection):
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            [[value]] = connection.execute(read.format(t=table))
+            connection.execute(f"UPDATE {table} SET v = ? WHERE id = 1", [value + 1])
+
+    with (
+        closing(dbapi.connect(cluster.url)) as mine,
+        closing(dbapi.connect(cluster.url)) as other,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        mine.executescript(f"INSERT INTO {table} VALUES (1, 0); BEGIN IMMEDIATE")
+        assert mine.execute(read.format(t=table)).fetchall() == [(0,)]
+        assert other.execute(read.format(t=table)).fetchall() == [(0,)]
+        second = thread.submit(increment, other)
+        assert wait([second], 0.1).not_done
+        mine.execute(f"UPDATE {table} SET v = 1 WHERE id = 1")
+        mine.commit()
+        second.result()
+        assert mine.execute(READ.format(t=table)).fetchall() == [(2,)]
+
+
 def test_the_read_only_token_may_begin_and_not_write(protected):
     access = protected.access | {"token": READ_TOKEN}
     with closing(dbapi.connect(protected.url, **access)) as connection:

@@ -115,6 +115,19 @@ async def test_a_deadlock_across_requests_is_the_programs_to_rerun(sim):
     assert await balances(sim["n1"]) == [95, 105]
 
 
+@simulated()
+async def test_write_transactions_that_read_the_same_row_take_turns(sim):
+    first, second = await with_accounts(sim["n1"]), Stream(sim["n2"])
+    read = "SELECT balance FROM accounts WHERE id = 1"
+    assert await first.run("BEGIN IMMEDIATE", read) == [[100]]
+    waiting = await still_waiting(second.run("BEGIN IMMEDIATE", read))
+    assert await Stream(sim["n3"]).run("BEGIN", read) == [[100]]
+    await first.run(add(1, 5), "COMMIT")
+    assert await waiting == [[105]]
+    await second.run(add(1, 7), "COMMIT")
+    assert await balances(sim["n1"]) == [112, 100]
+
+
 COUNTED = [add(2, -7), add(1, 7), "SELECT total_changes()"]
 
 
