@@ -8,6 +8,7 @@ the idle limit or a crash. Its queries go on at its snapshot's version. Anything
 transaction, which takes the old one's place only if every earlier read gives the same answer in it.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -30,7 +31,10 @@ from quorlite.protocol.errors import (
     TransactionExpired,
     UnknownTransaction,
 )
+from quorlite.protocol.sql_lexer import token_texts
+from quorlite.protocol.statement_kinds import changes_rows
 
+_SETS_FOREIGN_KEYS = re.compile(r"\bforeign_keys\W*[=(]", re.IGNORECASE)
 # Repeating more than this would keep one statement waiting for seconds.
 REPEATABLE_READS = 1000
 
@@ -73,7 +77,8 @@ class EngineSession(DbapiSession):
         self.unchecked_parents: set[str] = set()
         # This is None unless the transaction is deferred, and has yet to lock anything.
         self._reads: _Reads | None = None
-        self._is_implicit = False
+        # This is true while a transaction is open that `sqlite3` would not have begun yet.
+        self._is_early = False
 
     def begin(self, read_only: bool = False, deferred: bool = False) -> None:
         super().begin(read_only, deferred)
@@ -85,8 +90,9 @@ class EngineSession(DbapiSession):
             self._control("BEGIN IMMEDIATE", "BEGIN IMMEDIATE")
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
-        # This does nothing, and `sqlite3` would have no transaction open to refuse it.
-        if verb_of(ops[0]["sql"]) == "VACUUM" and self._has_only_queried():
+        if any(changes_rows(op["sql"]) or savepoint_control(op["sql"]) for op in ops):
+            self._is_early = False
+        elif self._is_early and _needs_no_transaction(ops[0]["sql"]):
             return run_inline(self.database._core._statements(ops))
         writes = any(may_write(op["sql"]) for op in ops)
         if writes and not self.transaction:
@@ -149,7 +155,7 @@ class EngineSession(DbapiSession):
 
     def _begin_implicitly(self) -> None:
         super()._begin_implicitly()
-        self._is_implicit = True
+        self._is_early = True
 
     def _control(self, sql: str, action: str) -> None:
         # Programs may say BEGIN after a query, since in `sqlite3` that opens no transaction.
@@ -159,8 +165,10 @@ class EngineSession(DbapiSession):
 
     def _has_only_queried(self) -> bool:
         """Say whether the transaction was begun by a query, and has run nothing but queries."""
-        answers = self._reads.answers if self._reads and self._is_implicit else None
-        return answers is not None and not any(savepoint_control(o[0]["sql"]) for o, _ in answers)
+        return self._is_early and self._reads is not None and self._reads.answers is not None
+
+    def _is_between_transactions(self) -> bool:
+        return self._is_early or not self.transaction
 
     def _commit(self) -> None:
         # With nothing written, both come to the same, and a rollback needs no answer from the node.
@@ -176,12 +184,19 @@ class EngineSession(DbapiSession):
     def _end_transaction(self) -> None:
         super()._end_transaction()
         self._reads, self.unchecked_parents = None, set()
-        self._is_implicit = False
+        self._is_early = False
 
 
 def _note_commit() -> None:
     for attempt in attempts.get():
         attempt.may_have_committed = True
+
+
+def _needs_no_transaction(sql: str) -> bool:
+    """Say whether SQLite refuses or ignores a statement inside a transaction."""
+    if (verb := verb_of(sql)) == "PRAGMA":
+        return bool(_SETS_FOREIGN_KEYS.search(" ".join(token_texts(sql))))
+    return verb == "VACUUM"
 
 
 def _is_query(ops: Sequence[Op]) -> bool:
