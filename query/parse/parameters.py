@@ -40,7 +40,7 @@ def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
         raise BadRequest("`params` must be a list or an object.")
     if len(given) != len(names):
         raise BadRequest(
-            f"The statement has {len(names):,} parameters, and `params` has {len(given):,}."
+            f"The statement has {len(names):,} parameters, and was given {len(given):,}."
         )
     values: list[SqlValue] = []
     try:

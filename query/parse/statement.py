@@ -123,7 +123,7 @@ def parse(text: str) -> Statement:
     every_token = tokenize(text)
     parts = _statements_in(every_token)
     if not parts:
-        raise BadRequest("`sql` holds no statement.")
+        raise BadRequest("The SQL holds no statement.")
     tokens = parts[0]
     ends = (token.start for token in every_token if token.start >= tokens[-1].end)
     statement = Statement(text[: next(ends, len(text))], tokens, text)
@@ -132,7 +132,7 @@ def parse(text: str) -> Statement:
     _find_verb(statement)
     if len(parts) > 1:
         raise BadRequest(
-            "`sql` holds more than one statement, and none was run. Send each as an op of its own."
+            "The SQL holds more than one statement, and none was run. Send each by itself."
         )
     if statement.verb in COMMANDS:
         statement.command = command_in(statement.text, statement.tokens)
