@@ -42,18 +42,32 @@ class Alteration:
 
 def alteration_in(alter: Statement) -> Alteration:
     """Classify an ALTER that SQLite has accepted, or refuse it."""
-    place = 4 if alter.tokens[3].word == "." else 2
-    return Alteration(alter.tokens[place].name, _needs(alter.tokens[place + 1 :]))
+    place = _place_of_action(alter)
+    needs = RowsTested.EVERY_ROW if replaces_column(alter) else _needs(alter.tokens[place:])
+    return Alteration(alter.tokens[place - 1].name, needs)
 
 
-def altered_table(alter: Statement, schema: Schema) -> Relation:
-    """Return the table of an ALTER TABLE ... SET (...), which SQLite is never shown."""
-    *qualifier, name = (token.name for token in alter.tokens[2:-2:2])
+def replaces_column(statement: Statement) -> bool:
+    """Say whether a statement is libSQL's ALTER TABLE ... ALTER COLUMN name TO definition."""
+    match words(statement.tokens[:2]), words(statement.tokens[_place_of_action(statement) :]):
+        case ("ALTER", "TABLE"), ("ALTER", "COLUMN", _, "TO", _, *_):
+            return True
+    return False
+
+
+def table_and_action(alter: Statement, schema: Schema) -> tuple[Relation, Tokens]:
+    """Return the table of an ALTER TABLE that SQLite is never shown, and the tokens after it."""
+    place = _place_of_action(alter)
+    *qualifier, name = (token.name for token in alter.tokens[2:place:2])
     if qualifier in ([], ["main"]) and name in schema.views:
         raise SqlError(f"view {schema.views[name].name} may not be altered")
     if qualifier not in ([], ["main"]) or name not in schema.relations:
         raise SqlError(f"no such table: {'.'.join([*qualifier, name])}")
-    return schema.relations[name]
+    return schema.relations[name], alter.tokens[place:]
+
+
+def _place_of_action(alter: Statement) -> int:
+    return 5 if words(alter.tokens[3:4]) == (".",) else 3
 
 
 def _needs(action: Tokens) -> RowsTested:

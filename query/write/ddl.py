@@ -18,7 +18,12 @@ from quorlite.query.analysis.own_functions import check_definition
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import folded, quoted, words
-from quorlite.query.schema.alterations import Alteration, RowsTested, alteration_in, altered_table
+from quorlite.query.schema.alterations import (
+    Alteration,
+    RowsTested,
+    alteration_in,
+    table_and_action,
+)
 from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.schema.introspection import ShardKeyDropped, TablePlacement
 from quorlite.query.schema.model import Relation, Schema
@@ -133,7 +138,7 @@ class SchemaChange:
     async def _set_options(self) -> None:
         """Run an ALTER TABLE ... SET (...), which leaves the options that it does not name."""
         schema, catalog = self._session.schema, self._session.cluster.placement.catalog
-        relation = altered_table(self._statement, schema)
+        relation, _ = table_and_action(self._statement, schema)
         if relation.table.id == KV.id or relation.derivation:
             raise Unsupported(
                 f"Placing {relation.name} is not supported. The table kv is in every shard, and a "

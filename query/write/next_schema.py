@@ -12,11 +12,13 @@ from quorlite.query.analysis.compile import check, perform
 from quorlite.query.matview.definitions import create_in, drop_in, with_views
 from quorlite.query.parse.statement import Statement, parse
 from quorlite.query.parse.tokens import find, folded, source_text, words
+from quorlite.query.schema.alterations import replaces_column
 from quorlite.query.schema.foreign_keys import declared_in, foreign_keys_in
 from quorlite.query.schema.introspection import Introspector, TablePlacement
 from quorlite.query.schema.model import KV_DEFINITION, Definition, Relation, Schema, View
 from quorlite.query.schema.reindexing import reindexed, revised
 from quorlite.query.scratch.database import ScratchDatabase
+from quorlite.query.write.column_replacement import replace_column
 
 
 def next_schema(
@@ -70,6 +72,9 @@ def perform_with(settings: Settings, scratch: ScratchDatabase, statement: Statem
     To SQLite, foreign keys are off unless the connection has turned them on. A program that was
     written so renames a table under `legacy_alter_table` in order that references do not follow.
     """
+    if replaces_column(statement):
+        replace_column(scratch, statement)
+        return
     options = {
         apsw.SQLITE_DBCONFIG_ENABLE_FKEY: bool(settings.foreign_keys),
         apsw.SQLITE_DBCONFIG_LEGACY_ALTER_TABLE: settings.legacy_alter_table,

@@ -12,6 +12,7 @@ import { authToken, clusterUrl, databaseTest, rows } from "./database.js";
 const MODULES = join(import.meta.dirname, "node_modules");
 
 // The second version adds a check to both parents, which takes a rebuild of each.
+// The third changes a column in place.
 const schemaOf = (version) => `
   import { sql } from "drizzle-orm";
   import { check, index, integer, sqliteTable, text } from "drizzle-orm/sqlite-core";
@@ -26,6 +27,7 @@ const schemaOf = (version) => `
     author: integer().references(() => users.id, { onDelete: "cascade" }),
     topic: integer().references(() => topics.id, { onDelete: "cascade" }),
     ...(${version} > 1 ? { title: text().default("none") } : {}),
+    ...(${version} > 2 ? { title: text().notNull().default("new") } : {}),
   }, (t) => [index("by_author").on(t.author)]);`;
 const ROWS = `
   INSERT INTO users (name) VALUES ('ann'); INSERT INTO topics VALUES (1);
@@ -70,6 +72,17 @@ kitTest(
     await assertRebuiltWithItsRows(client);
   },
 );
+
+kitTest("a migration changes a column's default and makes it NOT NULL", async (client, kit) => {
+  await kit(2, "generate");
+  await kit(2, "migrate");
+  await client.executeMultiple(ROWS);
+  await kit(3, "generate");
+  await kit(3, "migrate");
+  await client.execute("INSERT INTO posts (author) VALUES (1)");
+  assert.deepEqual(await rows(client, "SELECT title FROM posts ORDER BY id"), [["none"], ["new"]]);
+  await assert.rejects(client.execute("INSERT INTO posts (title) VALUES (NULL)"), /NOT NULL/);
+});
 
 kitTest("a migration that fails leaves nothing behind", async (client, kit, migrationsFolder) => {
   await kit(1, "generate");
