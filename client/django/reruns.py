@@ -12,6 +12,7 @@ from io import BytesIO
 from typing import Any, ParamSpec, TypeVar, overload
 
 from django.conf import global_settings, settings
+from django.contrib.sessions.backends.base import UpdateError
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.http import HttpResponse
@@ -65,6 +66,23 @@ def _is_in_transaction() -> bool:
     return any(not each.get_autocommit() for each in opened)
 
 
+def _with_reruns(
+    function: Callable[..., Result], seconds: float, /, *arguments: Any, **keywords: Any
+) -> Result:
+    """Call a function that makes one transaction, and again for as long as that is refused."""
+    reruns, is_nested = _Reruns(seconds), _is_in_transaction()
+    for attempt in reruns:
+        try:
+            with attempting(attempt):
+                return function(*arguments, **keywords)
+        except Exception as error:
+            # A session reports any error of the database as this one, which says it was deleted.
+            cause = error.__context__ if isinstance(error, UpdateError) else None
+            if is_nested or not reruns.allow(cause or error):
+                raise
+    raise AssertionError("The attempts never run out.")
+
+
 @overload
 def transactional(function: Callable[Parameters, Result], /) -> Callable[Parameters, Result]: ...
 @overload
@@ -90,15 +108,7 @@ def transactional(
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:
-        reruns, is_nested = _Reruns(seconds), _is_in_transaction()
-        for attempt in reruns:
-            try:
-                with attempting(attempt), transaction.atomic(using):
-                    return function(*arguments, **keywords)
-            except Exception as error:
-                if is_nested or not reruns.allow(error):
-                    raise
-        raise AssertionError("The attempts never run out.")
+        return _with_reruns(transaction.atomic(using)(function), seconds, *arguments, **keywords)
 
     return run
 
@@ -132,6 +142,14 @@ class RerunMiddleware:
             request.META.clear()
             request.META.update(headers)
         raise AssertionError("The attempts never run out.")
+
+    def process_view(self, request: Any, *view: Any) -> None:
+        """Have the session's own transaction rerun by itself.
+
+        It follows the view's commit, so its failure would report a request that was done as failed.
+        """
+        if (session := getattr(request, "session", None)) is not None:
+            session.save = functools.partial(_with_reruns, session.save, RERUN_SECONDS)
 
     def process_exception(self, request: Any, exception: Exception) -> Any:
         reruns = getattr(request, "_quorlite_reruns", None)

@@ -3,11 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
+from itertools import count
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.models import F
+from django.db.models.signals import pre_save
 from django.test import Client, override_settings
 
 from quorlite.dbapi import _connection
@@ -186,6 +188,27 @@ def test_a_request_is_rerun_with_its_body_and_a_fresh_session(meanwhile, other):
     assert post(client).content == b"15 on visit 1"
     meanwhile.append(lambda: other.execute(RAISE))
     assert post(client).content == b"120 on visit 2"
+
+
+@pytest.mark.parametrize("refused_save", [1, 2], ids=["new session", "known session"])
+def test_a_refused_save_of_the_session_is_rerun_without_the_view(shop, other, refused_save):
+    from django.contrib.sessions.models import Session
+
+    saves = count(1)
+
+    def overtake(**_):
+        if next(saves) == refused_save:
+            shop.Account.objects.get()
+            other.execute(RAISE)
+
+    client = Client()
+    pre_save.connect(overtake, Session)
+    try:
+        answers = [post(client).content for _ in range(3)]
+    finally:
+        pre_save.disconnect(overtake, Session)
+    assert [answer.split()[-1] for answer in answers] == [b"1", b"2", b"3"]
+    assert balance(other) == 125
 
 
 def write_first(get_response):
