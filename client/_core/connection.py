@@ -8,8 +8,6 @@ from quorlite._wire.requests import Op
 from quorlite.protocol.connection import ConnectionState, Counters
 from quorlite.protocol.statement_kinds import calls_function
 
-__all__ = ["ConnectionState", "Counters", "SharedState"]
-
 _COUNTING_FUNCTIONS = ("LAST_INSERT_ROWID", "CHANGES", "TOTAL_CHANGES")
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from quorlite._core.connection import ConnectionState, SharedState
+from quorlite._core.connection import SharedState
 from quorlite._core.lease import DEFAULT_TTL_SECONDS, AsyncLease, LeaseArgument, lease_name
 from quorlite._core.lock import AsyncLock
 from quorlite._core.transaction import AsyncTransaction
@@ -23,7 +23,7 @@ from quorlite._wire.answers import (
     values_in,
 )
 from quorlite._wire.requests import Op
-from quorlite._wire.statements import Params, sql_op, verb_of
+from quorlite._wire.statements import Params, sql_op
 from quorlite._wire.values import Number, encode
 from quorlite.protocol.answers.data import (
     Committed,
@@ -32,7 +32,9 @@ from quorlite.protocol.answers.data import (
     ScanPage,
     Written,
 )
+from quorlite.protocol.connection import ConnectionState
 from quorlite.protocol.errors import BadRequest, ConstraintViolation, NotFound
+from quorlite.protocol.statement_kinds import verb_of
 
 Shape = TypeVar("Shape")
 

@@ -11,7 +11,6 @@ from enum import Enum
 from itertools import count
 from typing import Any, Self, TypeVar
 
-from quorlite._core.connection import ConnectionState
 from quorlite._core.lease import LeaseArgument, lease_name
 from quorlite._transport.router import OutcomeUnknown, Router
 from quorlite._wire import requests
@@ -29,6 +28,7 @@ from quorlite.protocol.answers.data import (
     ScanResult,
     Written,
 )
+from quorlite.protocol.connection import ConnectionState
 from quorlite.protocol.errors import (
     BadRequest,
     ConstraintViolation,

@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from quorlite._wire.exchange import Request
-from quorlite._wire.statements import may_write
 from quorlite._wire.values import Number, encode, utf8
 from quorlite.protocol.errors import BadRequest, TooLarge
+from quorlite.protocol.statement_kinds import may_write
 
 Op = Mapping[str, Any]
 

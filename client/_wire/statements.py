@@ -10,31 +10,6 @@ from quorlite._wire.values import utf8
 from quorlite.protocol.errors import BadRequest
 from quorlite.protocol.sql_lexer import parameters_in, replace_parameters
 from quorlite.protocol.sql_values import to_json
-from quorlite.protocol.statement_kinds import (
-    calls_function,
-    changes_rows,
-    has_word,
-    locks_for_update,
-    may_write,
-    savepoint_control,
-    transaction_control,
-    verb_of,
-)
-
-__all__ = [
-    "Params",
-    "calls_function",
-    "changes_rows",
-    "has_word",
-    "locks_for_update",
-    "may_write",
-    "parameter_names",
-    "savepoint_control",
-    "sql_op",
-    "transaction_control",
-    "verb_of",
-    "with_parameters",
-]
 
 Params = Sequence[Any] | Mapping[str, Any]
 

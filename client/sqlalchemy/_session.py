@@ -22,7 +22,6 @@ from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
-from quorlite._wire.statements import locks_for_update, may_write, savepoint_control, verb_of
 from quorlite.dbapi._session import DbapiSession
 from quorlite.protocol.errors import (
     Conflict,
@@ -32,7 +31,13 @@ from quorlite.protocol.errors import (
     UnknownTransaction,
 )
 from quorlite.protocol.sql_lexer import token_texts
-from quorlite.protocol.statement_kinds import changes_rows
+from quorlite.protocol.statement_kinds import (
+    changes_rows,
+    locks_for_update,
+    may_write,
+    savepoint_control,
+    verb_of,
+)
 
 _SETS_FOREIGN_KEYS = re.compile(r"\bforeign_keys\W*[=(]", re.IGNORECASE)
 # Repeating more than this would keep one statement waiting for seconds.

@@ -22,13 +22,16 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import sessionmaker
 from werkzeug.security import check_password_hash, generate_password_hash
 
+from quorlite.sqlalchemy import transactional
+
 MOST_SEATS = 10
 IDLE_SECONDS = 0.2
 
 
 def create_app() -> Flask:
     engine = create_engine(os.environ["DATABASE_URL"])
-    Base.metadata.create_all(engine)
+    # The server and its workers may start together.
+    transactional(Base.metadata.create_all)(engine)
     database = sessionmaker(engine, expire_on_commit=False)
     admin_password = os.environ["ADMIN_PASSWORD"].encode()
     app = Flask(__name__)

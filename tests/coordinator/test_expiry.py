@@ -110,6 +110,7 @@ async def test_a_change_keeps_the_deadline(sim, rewrite, key, together):
     assert [sim.count(name, "timers") for name in sim.names] == [0] * 5
 
 
+@pytest.mark.long
 @simulated()
 async def test_a_busy_counter_starts_again_on_time(sim):
     began, firsts = sim.scheduler.now, []

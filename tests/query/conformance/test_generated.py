@@ -272,9 +272,9 @@ def test_columns_that_fail_on_rows_which_are_stored_already():
     assert seen["wrote beside a failing row"] and seen["column refused"]
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(6, marks=pytest.mark.long)])
-def test_triggers_foreign_keys_and_savepoints(examples):
-    seen = explore(effects, examples)
+@pytest.mark.long
+def test_triggers_foreign_keys_and_savepoints():
+    seen = explore(effects, 6)
     assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
 
 
