@@ -57,6 +57,7 @@ QUERIES = [
     "SELECT * FROM outer_view",
     "SELECT * FROM kv ORDER BY key",
     "SELECT name, rtrim(sql) FROM sqlite_master WHERE name NOT GLOB 'sqlite_*' "
+    "AND name <> 'kv' "
     "AND name NOT GLOB 'quorlite_backup_*' ORDER BY 1",
 ]
 
