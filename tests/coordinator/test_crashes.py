@@ -70,6 +70,7 @@ def test_a_coordinator_that_stays_dead_leaves_all_or_nothing(coordinator):
     assert seen == {("unknown", False), ("unknown", True), ("committed", True)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("restart", [False, True])
 def test_the_loss_of_a_participant_is_not_noticed(restart):
     seen = outcomes("n5", ["n3"], restart)

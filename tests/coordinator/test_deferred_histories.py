@@ -120,6 +120,7 @@ async def history(sim, seed):
     return committed, ends
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QUORLITE_DEFERRED_SEEDS", 2))))
 def test_committed_transactions_are_strictly_serializable(seed):
     with Cluster(nodes=3 + 2 * (seed % 2), replicas=3, seed=seed) as sim:

@@ -65,6 +65,7 @@ async def write_and_rewrite(sim, rewrite, together):
     return due
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "rewrite",
     [
@@ -248,6 +249,7 @@ async def test_a_locked_key_waits_for_its_transaction_and_holds_up_no_other(sim)
     assert (await sim["n3"].page())["items"] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seconds", [3.1, 3.6, 9, 11.05, 13.1, 14, 25])
 @simulated()
 async def test_a_transaction_that_holds_up_renewals_costs_no_key_its_life(sim, seconds):

@@ -41,6 +41,7 @@ async def test_a_watcher_is_told_that_a_dropped_tables_history_was_lost(sim):
         await commits(sim, "n1", after=made, table="t")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("query", ["SELECT * FROM t", "SELECT * FROM t WHERE a = 1"])
 @pytest.mark.parametrize("before", ["SELECT 1", "SELECT * FROM sqlite_master"])
 @simulated(nodes=4)

@@ -161,6 +161,7 @@ async def test_the_rows_below_a_damaged_inner_page_are_found(sim):
     assert await outcomes(sim["n1"]) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("table", ["facts", "prepared", "decisions", "tables", "log", "losses"])
 @pytest.mark.parametrize("nodes", [1, 2, 3])
 def test_a_sole_replica_that_may_have_lost_votes_still_serves_its_rows(nodes, table):
@@ -202,6 +203,7 @@ async def test_rows_whose_keys_are_lost_too_are_not_called_absent(sim):
     await whole(sim)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("with_keys", [False, True])
 @pytest.mark.parametrize("victim", ["rows", "unique", "view"])
 def test_accepting_a_loss_makes_unique_values_and_views_follow_the_rows(victim, with_keys):
@@ -322,6 +324,7 @@ async def test_a_row_on_which_all_differ_is_reported_until_it_is_written(sim):
     await whole(sim)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("away_seconds", [0, 0.2, 8], ids=["at-once", "soon", "past-history"])
 @pytest.mark.parametrize("applied", [False, True], ids=["prepared", "applied"])
 @pytest.mark.parametrize("writer", ["n1", "n2"])

@@ -94,6 +94,7 @@ async def test_a_node_that_has_lost_votes_keeps_the_only_copy_of_a_row(sim):
     assert await outcomes(sim["n2"]) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damaged", [False, True])
 @simulated(shards=4, history_seconds=3)
 async def test_mending_leaves_no_history_that_revives_a_deleted_row(sim, damaged):
@@ -277,6 +278,7 @@ async def test_a_replica_that_was_behind_keeps_no_older_version_of_a_row_that_is
     assert await sim["n3"].rows("""SELECT count(*) FROM kv WHERE value = '"stale"'""") == [[0]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tables", [0, 30])
 @pytest.mark.parametrize("page", ["first", "last of the schema"])
 @simulated(nodes=1, replicas=1, shards=4)

@@ -71,6 +71,7 @@ async def test_new_nodes_take_their_share_and_the_old_ones_let_it_go(sim):
     await has_everything(sim, "n5")
 
 
+@pytest.mark.long
 @simulated(**SHORT_HISTORY)
 async def test_every_founder_can_be_replaced(sim):
     await fill(sim)

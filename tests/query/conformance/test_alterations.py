@@ -20,6 +20,7 @@ FAMILY = (
 )
 
 
+@pytest.mark.long
 def test_changes_of_schema_treat_triggers_and_references_as_sqlite_does(twins):
     twins.script(*FAMILY)
     for step, change in enumerate(
@@ -57,6 +58,7 @@ def test_changes_of_schema_treat_triggers_and_references_as_sqlite_does(twins):
     twins.via = "n1"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("foreign_keys", [None, False, True])
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_rename_follows_the_settings_of_its_connection(twins, legacy, foreign_keys):

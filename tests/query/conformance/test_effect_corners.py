@@ -126,6 +126,7 @@ async def test_a_cascade_under_a_guard_takes_few_rounds(sim):
     assert (await sim["n1"].sql("DELETE FROM p"))["stats"]["rounds"] < 50
 
 
+@pytest.mark.long
 @simulated(nodes=3, transaction_rows=1000)
 async def test_a_composite_cascade_counts_only_its_own_children(sim):
     via = sim["n1"]

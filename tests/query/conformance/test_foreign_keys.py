@@ -39,6 +39,7 @@ def test_each_action(twins, action, parent, key, index):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("parent", ["INT", "TEXT", "TEXT COLLATE NOCASE", ""])
 @pytest.mark.parametrize("child", ["INT", "TEXT", ""])
 def test_values_are_matched_by_the_parents_type_and_collation(twins, parent, child):

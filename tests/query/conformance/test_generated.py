@@ -255,18 +255,21 @@ def stale_and_down(seed):
         return db
 
 
+@pytest.mark.long
 def test_queries_under_every_strategy():
     seen = explore(queries, 4)
     assert all(seen[strategy] for strategy in STRATEGIES[1:])
     assert seen["rows"] > seen["no rows"] > seen["refused"]
 
 
+@pytest.mark.long
 def test_writes_and_changes_of_schema_in_and_out_of_transactions():
     seen = explore(writes, 4)
     assert seen["wrote"] > seen["constraint"] > 0
     assert seen["semijoin"] and seen["bloom"] and seen["altered"]
 
 
+@pytest.mark.long
 def test_columns_that_fail_on_rows_which_are_stored_already():
     seen = explore(offending_rows, 4)
     assert seen["wrote beside a failing row"] and seen["column refused"]

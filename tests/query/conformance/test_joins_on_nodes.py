@@ -68,6 +68,7 @@ def query(maker):
     return f"SELECT n, min(k) FROM ({sql}) GROUP BY n" if dice.chance(0.2) else sql
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_subqueries_and_outer_joins(seed):
     dice = Dice(Random(seed))
@@ -85,6 +86,7 @@ def test_subqueries_and_outer_joins(seed):
             twins.check(sql, maker.params, strategies=(None, "broadcast", "repartition"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_equalities_in_a_chain(seed):
     """A chain implies others only where it keeps to one collation, and converts nothing."""

@@ -97,6 +97,7 @@ def write(twins, random):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_view_equals_its_query(seed, monkeypatch):
     random = Random(seed)

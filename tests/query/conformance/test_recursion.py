@@ -105,6 +105,7 @@ def check_a_recursion(twins, random, node):
     assert not twins.check(sql, params, strategies=["semijoin"]).error
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(100, 100 + EXAMPLES) or range(2))
 def test_random_recursions(twins, seed):
     random = Random(seed)

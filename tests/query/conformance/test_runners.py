@@ -18,6 +18,7 @@ def run(runner, *arguments):
     return CliRunner().invoke(runner.main, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.long
 def test_the_sample_passes_on_real_processes():
     result = run(sqllogictest, SAMPLE, "--strategy", "bloom")
     assert "In all: 4 queries, 5 statements, 0 failed, 0 where SQLite differs" in result.output

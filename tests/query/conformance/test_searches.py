@@ -34,6 +34,7 @@ def steps_of_sqlite(twins, sql, params):
     return steps[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
 def test_answers_in_and_out_of_transactions(seed):
     with simulated_twins(seed) as twins:
@@ -53,6 +54,7 @@ def test_answers_in_and_out_of_transactions(seed):
         assert twins.strategies["index"] > 80
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(FIRST, LAST))
 def test_few_rows_are_read_whenever_sqlite_visits_few(seed):
     with simulated_twins(seed) as twins:
@@ -83,6 +85,7 @@ def test_few_rows_are_read_whenever_sqlite_visits_few(seed):
         assert len(excessive) <= 1, excessive
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "query",
     [

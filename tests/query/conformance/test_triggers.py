@@ -40,6 +40,7 @@ def agree(twins, *statements):
         twins.compare_tables()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("timing", ["BEFORE", "AFTER"])
 @pytest.mark.parametrize(
     "body",

@@ -44,6 +44,7 @@ def peak_bytes(cluster, name):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
+@pytest.mark.long
 async def test_a_statement_is_stopped_at_its_time_limit_while_others_are_served(post):
     await post(sql="CREATE TABLE t (x) WITH (nodes = 'n2', replicas = 1)")
     await post(sql=f"INSERT INTO t {MANY}")
@@ -64,6 +65,7 @@ async def test_a_cancelled_statement_writes_nothing(post):
     assert (await post(sql="SELECT * FROM kv WHERE key = 'cancelled'"))["rows"] == []
 
 
+@pytest.mark.long
 @patient
 @pytest.mark.parametrize(
     ("statement", "limit"),
@@ -84,6 +86,7 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     assert peak_bytes(strict, "n1") < 400 * MIB
 
 
+@pytest.mark.long
 @patient
 async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(strict, post):
     greedy = f"SELECT length(max({', '.join(['randomblob(200000)'] * 900)}))"

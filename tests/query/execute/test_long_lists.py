@@ -80,6 +80,7 @@ def searched(monkeypatch):
     return lengths
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_the_lists_that_sqlite_searches_stay_short(sim, spelling, searched, monkeypatch):
     monkeypatch.setattr(variables, "FEW_VARIABLES", 10)

@@ -47,6 +47,7 @@ def plan_of(sim, statement):
     return "\n".join(line for (line,) in sim.run(sim["n1"].rows(f"EXPLAIN ANALYZE {statement}")))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "query",
     [

@@ -2,6 +2,8 @@
 
 import base64
 
+import pytest
+
 from quorlite.query.execute import row_tracker
 from support import simulated, sql
 
@@ -106,6 +108,7 @@ async def labels(via):
     return found
 
 
+@pytest.mark.long
 @simulated(nodes=5)
 async def test_a_query_names_the_rows_behind_its_result_whatever_its_plan(sim):
     via = sim["n1"]

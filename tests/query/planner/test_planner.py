@@ -135,6 +135,7 @@ def plan_of(sim, statement):
     return "\n".join(line for (line,) in sim.run(sim["n1"].rows(statement)))
 
 
+@pytest.mark.long
 def test_golden_plans(shop):
     statements = re.findall(r"^> (.*)", GOLDEN.read_text(), re.MULTILINE)
     drawn = "\n".join(f"> {text}\n{plan_of(shop, 'EXPLAIN ' + text)}\n" for text in statements)

@@ -51,6 +51,7 @@ async def on_another_build(sim, statements):
     await sim.restart(*sim.names)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by", ["upgrade", "restore"])
 @simulated()
 async def test_each_kind_of_object_is_disabled_alone(sim, by):

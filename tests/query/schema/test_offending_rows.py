@@ -70,6 +70,7 @@ KINDS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 @simulated()
 async def test_an_offending_row_can_be_read_mended_and_deleted(sim, kind):

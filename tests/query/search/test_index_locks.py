@@ -79,6 +79,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("held", CASES)
 @simulated(nodes=5)
 async def test_only_writers_of_what_was_read_wait(sim, held):
@@ -192,6 +193,7 @@ async def queue(sim, jobs):
 NEXT_JOB = "SELECT id FROM jobs WHERE status = 'pending' ORDER BY created LIMIT 1"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("clause", ["", "FOR UPDATE", "FOR UPDATE SKIP LOCKED"])
 @simulated(nodes=3)
 async def test_six_workers_claim_each_job_once(sim, clause):

@@ -122,6 +122,7 @@ async def compare(sim, script):
                 await both(sim[name].rows, "SELECT rowid, v FROM t ORDER BY 1")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "script",
     [
