@@ -1,5 +1,6 @@
 """Serves the requests that are a whole transaction each: gets, puts, scan pages and `atomic`."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,11 +20,15 @@ from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repe
 from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
+from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
 from quorlite.protocol.messages import Claim, Seen
 from quorlite.protocol.operations import Put
 from quorlite.replication.placement import covers
+
+# A refusal at prepare waits for nothing, so attempts could spin for as long as its cause lasts.
+ATTEMPTS_WITHOUT_PAUSE = 20
 
 
 class Requests:
@@ -152,12 +157,15 @@ class Requests:
             if program.blind:
                 with suppress(Conflict):
                     return await attempt(optimistic=True)
+            failures = 0
             while True:
                 try:
                     return await attempt(optimistic=False)
                 except (Conflict, Deadlock):
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
+                if (failures := failures + 1) >= ATTEMPTS_WITHOUT_PAUSE:
+                    await asyncio.sleep(limits.RETRY_SECONDS)
         finally:
             self._key_queue.end(place)
 

@@ -51,3 +51,9 @@ def test_a_violation_is_explained_and_exits_with_1():
 def test_an_unknown_name_lists_the_known_ones():
     ended = sim("--plant", "nettle")
     assert (ended.returncode, "minority-quorum" in ended.stderr) == (2, True)
+
+
+@pytest.mark.long
+def test_a_sole_node_does_not_spin_on_a_refusal():
+    """In this seed, prepare refuses one transaction again and again, and no time would pass."""
+    assert run_seed(1222).violation is None
