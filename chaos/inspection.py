@@ -70,7 +70,7 @@ def leftovers(simulation: Simulation) -> list[str]:
             return [f"{name} is not up"]
         if replica.participant.prepared:
             found.append(f"{name} has commits in doubt: {list(replica.participant.prepared)}")
-        if replica.leases.locks or replica.leases.has_waiters:
+        if replica.lock_manager.locks or replica.lock_manager.has_waiters:
             found.append(f"{name} has locks left")
         replica.store.flush()
     databases = {name: simulation.node(name).database.connection for name in simulation.processes}

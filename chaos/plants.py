@@ -82,8 +82,8 @@ def early_release() -> list[Patch]:
 
     def prepare(original: Any, self: Any, request: Any, call: Any) -> None:
         original(self, request, call)
-        for lease in self.prepared[request.commit].leases.values():
-            self._locks.release(lease)
+        for owner in self.prepared[request.commit].owners.values():
+            self._locks.release(owner)
 
     return [wrapped(Participant, "_prepare", prepare)]
 
@@ -96,12 +96,12 @@ def no_version_check() -> list[Patch]:
 def no_lease_check() -> list[Patch]:
     """A replica vouches for a range whose lock it has lost since the read."""
 
-    def acceptable(original: Any, self: Any, vote_unit: Any, lease: Any, throughout: bool) -> Any:
+    def acceptable(original: Any, self: Any, vote_unit: Any, owner: Any, throughout: bool) -> Any:
         if vote_unit.held:
             vote_unit = replace(
-                vote_unit, held=replace(vote_unit.held, leases={self._name: lease.id})
+                vote_unit, held=replace(vote_unit.held, owners={self._name: owner.id})
             )
-        return original(self, vote_unit, lease, throughout)
+        return original(self, vote_unit, owner, throughout)
 
     return [wrapped(Participant, "_acceptable", acceptable)]
 

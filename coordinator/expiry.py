@@ -16,7 +16,7 @@ from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
-from quorlite.nodes.leases import Lease
+from quorlite.nodes.lock_manager import LockOwner
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.store import Store
@@ -100,7 +100,7 @@ class Expiry:
         cluster: Cluster,
         requests: Requests,
         store: Store,
-        locks: LockTable[Lease],
+        locks: LockTable[LockOwner],
         dispatcher: Dispatcher,
     ) -> None:
         self._cluster = cluster

@@ -112,7 +112,7 @@ class Locker:
         for place, span in enumerate(spans[:locked]):
             granting = _granting(grants, place)
             self.held.voters.update(granting)
-            held.append(HeldSpan(span, exclusive, {node: grants[node].lease for node in granting}))
+            held.append(HeldSpan(span, exclusive, {node: grants[node].owner for node in granting}))
             self.held.spans.append((held[-1], groups))
             for node in granting if listing else ():
                 listed.update(dict.fromkeys(grants[node].listed[place]))

@@ -457,13 +457,13 @@ class Transaction(BaseTransaction):
         """Read a page of a locked span from the replicas that granted the lock."""
         groups = self._cluster.placement.groups
         result = await self._cluster.peers.poll(
-            dict.fromkeys(held.leases, request), groups, settled=lambda answers: False
+            dict.fromkeys(held.owners, request), groups, settled=lambda answers: False
         )
         check_a_majority_has_it(groups, result.refusing(Reason.LOST))
         # A replica whose rows were not used cannot vouch that none was missed.
-        for node in [node for node in held.leases if node not in result.answers]:
-            del held.leases[node]
-        if not covers(groups, held.leases):
+        for node in [node for node in held.owners if node not in result.answers]:
+            del held.owners[node]
+        if not covers(groups, held.owners):
             raise lost_locks()
         scanned = (c.row.version for page in result.answers.values() for c in page.changes)
         self._newest_scanned = max(self._newest_scanned, max(scanned, default=0))

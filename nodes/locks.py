@@ -8,7 +8,7 @@ span (a whole table is one too) looks only at the owners that could conflict wit
 A span of an index keeps rows from entering it: it conflicts with an `Arrival`. It does not guard
 the rows that are in it already, which its holder locks by key.
 
-This is plain synchronous code. Leases, timeouts and deadlocks are handled elsewhere.
+This is plain synchronous code. Owners, timeouts and deadlocks are handled elsewhere.
 """
 
 from collections import defaultdict

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from quorlite.nodes.database import Database
-from quorlite.nodes.leases import Lease, Leases
+from quorlite.nodes.lock_manager import LockManager, LockOwner
 from quorlite.nodes.locks import Target, overlap
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
@@ -72,7 +72,7 @@ class Prepared:
     commit: CommitId
     session: PeerSession | None = None
     heard_at: float = 0
-    leases: dict[TxnId, Lease] = field(default_factory=dict)
+    owners: dict[TxnId, LockOwner] = field(default_factory=dict)
     # The accepted vote units of each prepare message, by their row in the `prepared` table.
     records: dict[int, list[VoteUnit]] = field(default_factory=dict)
     # It was prepared before this run of the node, and so perhaps in an earlier epoch.
@@ -92,7 +92,7 @@ class Participant:
         dispatcher: Dispatcher,
         database: Database,
         store: Store,
-        leases: Leases,
+        lock_manager: LockManager,
         recover: Callable[[Prepared], None],
     ) -> None:
         self.prepared: dict[CommitId, Prepared] = {}
@@ -104,8 +104,8 @@ class Participant:
         self._supervisor = supervisor
         self._database = database
         self._store = store
-        self._leases = leases
-        self._locks = leases.locks
+        self._lock_manager = lock_manager
+        self._locks = lock_manager.locks
         self._recover = recover
         dispatcher.handle(Prepare, self._prepare)
         dispatcher.handle(Validate, self._validate)
@@ -118,7 +118,7 @@ class Participant:
     def writers_of(self, target: Target) -> list[Prepared]:
         """Return the prepared commits that may write to this key or span."""
         holders = self._locks.holders_against(target, False)
-        return [self.prepared[lease.commit] for lease in holders if lease.commit]
+        return [self.prepared[owner.commit] for owner in holders if owner.commit]
 
     def writers_in(self, shards: Container[int], span: Span | None = None) -> list[Prepared]:
         """Return the prepared commits that write to these shards, or to a span in them."""
@@ -142,15 +142,15 @@ class Participant:
             prepared.applying = True
             self._apply(prepared, decision)
 
-    def _acceptable(self, vote_unit: VoteUnit, lease: Lease, throughout: bool) -> bool:
+    def _acceptable(self, vote_unit: VoteUnit, owner: LockOwner, throughout: bool) -> bool:
         """Say whether a vote unit's locks are held or free, and its reads are still true."""
-        # Under another lease, a row may have entered the range between the read and now.
-        if vote_unit.held and vote_unit.held.leases.get(self._name) != lease.id:
+        # Under another owner, a row may have entered the range between the read and now.
+        if vote_unit.held and vote_unit.held.owners.get(self._name) != owner.id:
             return False
         for target, exclusive in _locks_of(vote_unit):
-            if not self._locks.available(lease, target, exclusive):
+            if not self._locks.available(owner, target, exclusive):
                 return False
-        if not self._locks.admits(lease, vote_unit.writes):
+        if not self._locks.admits(owner, vote_unit.writes):
             return False
         return all(self._store.unchanged_since(seen, throughout) for seen in vote_unit.reads)
 
@@ -160,7 +160,9 @@ class Participant:
         refused = [
             place
             for place, vote_unit in enumerate(request.vote_units)
-            if not self._acceptable(vote_unit, self._leases.find(vote_unit.txn), throughout=True)
+            if not self._acceptable(
+                vote_unit, self._lock_manager.find(vote_unit.txn), throughout=True
+            )
         ]
         call.reply(Votes(refused))
 
@@ -176,9 +178,9 @@ class Participant:
             accepted = request.vote_units
         else:
             for place, vote_unit in enumerate(request.vote_units):
-                lease = self._lease_of(prepared, vote_unit)
-                if self._acceptable(vote_unit, lease, throughout=False):
-                    self._lock(vote_unit, lease)
+                owner = self._owner_of(prepared, vote_unit)
+                if self._acceptable(vote_unit, owner, throughout=False):
+                    self._lock(vote_unit, owner)
                     accepted.append(vote_unit)
                 else:
                     refused.append(place)
@@ -214,9 +216,9 @@ class Participant:
             items = list(dict.fromkeys(items + [seen.item for seen in reads]))
         if not all(self._store.unchanged_since(seen, throughout=False) for seen in reads):
             return False
-        lease = self._lease_of(prepared, vote_units[0])
-        if taken := self._locks.take_untouched(lease, items):
-            self._locks.note_prepared(lease, writes)
+        owner = self._owner_of(prepared, vote_units[0])
+        if taken := self._locks.take_untouched(owner, items):
+            self._locks.note_prepared(owner, writes)
         return taken
 
     def _open(self, commit: CommitId) -> Prepared:
@@ -224,18 +226,18 @@ class Participant:
             self.prepared[commit] = Prepared(commit)
         return self.prepared[commit]
 
-    def _lease_of(self, prepared: Prepared, vote_unit: VoteUnit) -> Lease:
-        lease = prepared.leases.get(vote_unit.txn)
-        if lease is None:
-            lease = prepared.leases[vote_unit.txn] = self._leases.hand_over(
+    def _owner_of(self, prepared: Prepared, vote_unit: VoteUnit) -> LockOwner:
+        owner = prepared.owners.get(vote_unit.txn)
+        if owner is None:
+            owner = prepared.owners[vote_unit.txn] = self._lock_manager.hand_over(
                 vote_unit.txn, prepared.commit
             )
-        return lease
+        return owner
 
-    def _lock(self, vote_unit: VoteUnit, lease: Lease) -> None:
+    def _lock(self, vote_unit: VoteUnit, owner: LockOwner) -> None:
         for target, exclusive in _locks_of(vote_unit):
-            self._locks.grant(lease, target, exclusive)
-        self._locks.note_prepared(lease, vote_unit.writes)
+            self._locks.grant(owner, target, exclusive)
+        self._locks.note_prepared(owner, vote_unit.writes)
 
     def _apply(self, prepared: Prepared, decision: Decision) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
@@ -253,8 +255,8 @@ class Participant:
         if prepared.records:
             self._supervisor.soon(self._apply, prepared, decision)
             return
-        for lease in prepared.leases.values():
-            self._locks.release(lease)
+        for owner in prepared.owners.values():
+            self._locks.release(owner)
         del self.prepared[prepared.commit]
         for callback in list(prepared.on_settled):
             callback()
@@ -268,7 +270,7 @@ class Participant:
             prepared = self._open(commit)
             prepared.records[row], prepared.restored = vote_units, True
             for vote_unit in vote_units:
-                self._lock(vote_unit, self._lease_of(prepared, vote_unit))
+                self._lock(vote_unit, self._owner_of(prepared, vote_unit))
         for commit in self.prepared:
             self._doubt(commit)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from quorlite.nodes.index_reads import UNINDEXED, IndexSearch, Unindexed, up_to
-from quorlite.nodes.leases import Leases
+from quorlite.nodes.lock_manager import LockManager
 from quorlite.nodes.losses import unless_lost
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.reader import Reader
@@ -38,7 +38,7 @@ class RangeReader:
         supervisor: Supervisor,
         dispatcher: Dispatcher,
         store: Store,
-        leases: Leases,
+        lock_manager: LockManager,
         participant: Participant,
         reader: Reader,
         held: Mapping[int, bool],
@@ -46,7 +46,7 @@ class RangeReader:
         self._name = name
         self._supervisor = supervisor
         self._store = store
-        self._leases = leases
+        self._lock_manager = lock_manager
         self._participant = participant
         self._reader = reader
         self._held = held
@@ -83,7 +83,7 @@ class RangeReader:
             return Refusal(Reason.TOO_OLD)
         answer = RangePages([], [])
         table = request.ranges[0].span.table
-        if request.skipping and self._leases.locks_whole_table(request.skipping, table):
+        if request.skipping and self._lock_manager.locks_whole_table(request.skipping, table):
             return RangePages([RangePage([], [], None)] * len(request.ranges), [])
         rows, size = ANSWER_ROWS, limits.SLICE_BYTES
         try:
@@ -120,7 +120,7 @@ class RangeReader:
             last = entry
             if not self._held[change.item.shard]:
                 continue
-            if request.skipping and self._leases.would_wait(request.skipping, change.item):
+            if request.skipping and self._lock_manager.would_wait(request.skipping, change.item):
                 answer.skipped.append(change.item)
                 continue
             stored = change.row.values or ()

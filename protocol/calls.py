@@ -15,7 +15,7 @@ Handled = TypeVar("Handled", bound=Message)
 
 
 class PeerSession:
-    """Stands for one connection from a coordinator. Leases and prepared commits belong to it."""
+    """Stands for one connection from a coordinator. Locks and prepared commits belong to it."""
 
     def __init__(self, peer: str) -> None:
         self.peer = peer

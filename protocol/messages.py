@@ -15,7 +15,7 @@ PEER_PROTOCOL = 3
 TxnId = tuple[str, int, int]
 CommitId = tuple[str, int, int]
 # A replica's boot number and a counter: one unbroken tenure of a transaction's locks there.
-LeaseId = tuple[int, int]
+OwnerId = tuple[int, int]
 # Version, table, key, shard.
 LogEntry = tuple[int, int, bytes, int]
 # The key, shard and version of a write that set a ttl.
@@ -130,7 +130,7 @@ class Claim(Record, frozen=True):
 class Granted(Message):
     """Grants the leading claims of a lock request, with one row for each."""
 
-    lease: LeaseId
+    owner: OwnerId
     rows: list[Row]
     # The live items that the replica has in each span, if they were asked for.
     listed: list[list[Item]] = []
@@ -333,7 +333,7 @@ class HeldSpan(Record, frozen=True):
 
     span: Span
     exclusive: bool
-    leases: dict[str, LeaseId]
+    owners: dict[str, OwnerId]
 
 
 class VoteUnit(Record, frozen=True):

@@ -16,7 +16,7 @@ from quorlite.coordinator.settlement import DecisionCollector
 from quorlite.coordinator.watch.feed import ChangeFeed
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
-from quorlite.nodes.leases import Leases
+from quorlite.nodes.lock_manager import LockManager
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
@@ -66,7 +66,7 @@ class Replica:
     """Holds the parts with which a node stores shards and votes."""
 
     store: Store
-    leases: Leases
+    lock_manager: LockManager
     participant: Participant
     site: FragmentServer
     acceptor: Acceptor | None
@@ -181,15 +181,15 @@ class Node:
             self.identity.boot,
             self._damage,
         )
-        leases = Leases(
+        lock_manager = LockManager(
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
         )
         participant = Participant(
-            name, supervisor, dispatcher, database, store, leases, start_recovery
+            name, supervisor, dispatcher, database, store, lock_manager, start_recovery
         )
         reader = Reader(supervisor, dispatcher, store, participant, held)
-        RangeReader(name, supervisor, dispatcher, store, leases, participant, reader, held)
-        WaitReporter(leases, peers, council, supervisor)
+        RangeReader(name, supervisor, dispatcher, store, lock_manager, participant, reader, held)
+        WaitReporter(lock_manager, peers, council, supervisor)
         site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
@@ -209,7 +209,7 @@ class Node:
         if acceptor := self._start_acceptor(placement, readiness):
             participant.read_clock = council.read_own_clock = acceptor.reading
             serve_first_reads(dispatcher, acceptor, reader)
-        return Replica(store, leases, participant, site, acceptor, scrubber)
+        return Replica(store, lock_manager, participant, site, acceptor, scrubber)
 
     def _guard_against_damage(
         self,
@@ -298,8 +298,8 @@ class Node:
         sql = Engine(cluster, progress, self._runtime, schemas, self.database.connection.pragma)
         supervisor.spawn(self._rebuild(sql))
         self._damage.name_of = lambda item: name_of(item, LockNames(schemas.latest))
-        leases = self.replica.leases if self.replica else None
-        monitor = Monitor(cluster, self._dispatcher, transactions, sql, leases, self._runtime)
+        lock_manager = self.replica.lock_manager if self.replica else None
+        monitor = Monitor(cluster, self._dispatcher, transactions, sql, lock_manager, self._runtime)
         acceptor = self.replica.acceptor if self.replica else None
         if acceptor:
             supervisor.spawn(cluster.reservations.keep_up(acceptor.counters))
@@ -324,7 +324,11 @@ class Node:
         )
         if self.replica:
             expiry = Expiry(
-                cluster, requests, self.replica.store, self.replica.leases.locks, self._dispatcher
+                cluster,
+                requests,
+                self.replica.store,
+                self.replica.lock_manager.locks,
+                self._dispatcher,
             )
             supervisor.spawn(expiry.delete_what_is_due())
             losses = self.replica.store.losses

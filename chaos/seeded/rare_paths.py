@@ -17,7 +17,7 @@ from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_reads import Unindexed
 from quorlite.nodes.layout import TableLayout
-from quorlite.nodes.leases import Leases
+from quorlite.nodes.lock_manager import LockManager
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.range_reader import RangeReader
@@ -75,8 +75,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),
     "a snapshot wrote its clock back": (Peers, "quorum", lambda _, *a: type(a[1]) is RaiseClock),
-    "a deadlock was broken": (Leases, "_break_wait", _always),
-    "a lock wait timed out": (Leases, "_stop_waiting", lambda *a: a[-1] is Reason.TIMED_OUT),
+    "a deadlock was broken": (LockManager, "_break_wait", _always),
+    "a lock wait timed out": (LockManager, "_stop_waiting", lambda *a: a[-1] is Reason.TIMED_OUT),
     "a replica was repaired by a read": (Peers, "tell", lambda *a: type(a[-1]) is Repair),
     "anti-entropy fetched writes": (CatchUp, "_fetch", lambda *a: a[-1]),
     "a replica took a peer's horizon": (CatchUp, "_adopt_horizon", lambda *a: a[-1] > a[-2]),

@@ -8,7 +8,7 @@ waiting for a lock, so it is never a transaction that has begun to commit.
 from msgspec.structs import replace
 
 from quorlite.coordinator.deadlock.wait_graph import choose_victims, find_deadlocks
-from quorlite.nodes.leases import Leases
+from quorlite.nodes.lock_manager import LockManager
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.messages import BreakWait, ListWaits, TxnId, Wait, Waits
@@ -24,15 +24,15 @@ class WaitReporter:
     """Sends this replica's lock waits to the council, for as long as there are any."""
 
     def __init__(
-        self, leases: Leases, peers: Peers, council: Council, supervisor: Supervisor
+        self, lock_manager: LockManager, peers: Peers, council: Council, supervisor: Supervisor
     ) -> None:
-        self._leases = leases
+        self._lock_manager = lock_manager
         self._peers = peers
         self._council = council
         self._supervisor = supervisor
         self._scheduled = False
         self._reported_any = False
-        leases.on_wait = lambda: self._schedule(limits.WAIT_REPORT_SECONDS)
+        lock_manager.on_wait = lambda: self._schedule(limits.WAIT_REPORT_SECONDS)
 
     def _schedule(self, seconds: float) -> None:
         if not self._scheduled:
@@ -42,13 +42,13 @@ class WaitReporter:
     def _report(self) -> None:
         self._scheduled = False
         if not self._council.reachable:
-            self._leases.turn_waiters_away()
-        waits = self._leases.waits()
+            self._lock_manager.turn_waiters_away()
+        waits = self._lock_manager.waits()
         if waits or self._reported_any:
             listening = [member for member in self._council.members if member in self._peers.up]
             self._peers.tell(listening, Waits(waits))
         self._reported_any = bool(waits)
-        if self._leases.has_waiters:
+        if self._lock_manager.has_waiters:
             self._schedule(limits.WAIT_REPEAT_SECONDS if waits else limits.WAIT_REPORT_SECONDS)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.interactive import InteractiveTransaction, InteractiveTransactions
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.nodes.leases import Leases
+from quorlite.nodes.lock_manager import LockManager
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.messages import (
@@ -51,14 +51,14 @@ class Monitor:
         dispatcher: Dispatcher,
         transactions: InteractiveTransactions,
         sql: Engine,
-        leases: Leases | None,
+        lock_manager: LockManager | None,
         runtime: Runtime,
     ) -> None:
         self._peers = cluster.peers
         self._now = cluster.supervisor.loop.time
         self._transactions = transactions
         self._sql = sql
-        self._leases = leases
+        self._lock_manager = lock_manager
         self._metrics = metrics.of_this_host.get()
         self._metrics.clock = runtime.workers.clock
         self._answers: dict[type[Request[Any]], Callable[[Any], Any]] = {
@@ -97,7 +97,7 @@ class Monitor:
         return Traffic(requests, dict(self._metrics.errors), self._now())
 
     def _activity(self, _: AskActivity) -> Activity:
-        now, leases = self._now(), self._leases
+        now, lock_manager = self._now(), self._lock_manager
         opened, alone = self._transactions.by_token.values(), self._single_requests()
         running = {run.txn: str(run.bound) for run in self._sql.running}
         listed = [
@@ -106,11 +106,11 @@ class Monitor:
         ]
         listed += [_single(run, now) for run in alone[: limits.LISTED_ROWS]]
         unlisted = len(opened) + len(alone) - len(listed)
-        if leases is None:
+        if lock_manager is None:
             return Activity(listed, [], unlisted, [])
-        waits = leases.longest_waits()
-        deadlocks = [(now - broken, cycle) for broken, cycle in leases.deadlocks]
-        return Activity(listed, waits, unlisted + leases.waiters - len(waits), deadlocks)
+        waits = lock_manager.longest_waits()
+        deadlocks = [(now - broken, cycle) for broken, cycle in lock_manager.deadlocks]
+        return Activity(listed, waits, unlisted + lock_manager.waiters - len(waits), deadlocks)
 
     def _single_requests(self) -> list[RunningStatement]:
         interactive = {each.txn for each in self._transactions.by_token.values()}

@@ -145,10 +145,10 @@ def _of_replica(replica: Replica) -> Iterator[Metric]:
         {kind.value: counts.get(kind, 0) for kind in LossKind},
     )
     yield _counter("scrubs", "Passes over all of its pages", replica.scrubber.passes)
-    leases, ended = replica.leases, replica.leases.ended_waits
-    yield _gauge("lock_waiters", "Transactions waiting for a lock here", leases.waiters)
+    lock_manager, ended = replica.lock_manager, replica.lock_manager.ended_waits
+    yield _gauge("lock_waiters", "Transactions waiting for a lock here", lock_manager.waiters)
     yield _counter("lock_waits", "Lock waits that have ended", ended.total())
-    yield _counter("lock_wait_seconds", "The time that they took", leases.waited_seconds)
+    yield _counter("lock_wait_seconds", "The time that they took", lock_manager.waited_seconds)
     yield _counter("lock_timeouts", "Waits past lock_timeout_seconds", ended[Reason.TIMED_OUT])
     yield _counter("deadlocks", "Deadlocks whose victim waited here", ended[Reason.DEADLOCK])
     prepared = replica.participant.prepared.values()

@@ -12,9 +12,9 @@ async def test_a_deadlock_that_no_single_node_can_see(sim):
     older, younger = await sim["n1"].begin(put(a, 1)), await sim["n2"].begin(put(b, 2))
     first = await still_waiting(older.run(put(b, 1)))
     second = asyncio.ensure_future(younger.run(put(a, 2)))
-    leases = [sim.node(name).replica.leases for name in sim.names]
-    await sim.until(lambda: leases[0].has_waiters)
-    assert [node.has_waiters for node in leases] == [True, True, False]
+    lock_manager = [sim.node(name).replica.lock_manager for name in sim.names]
+    await sim.until(lambda: lock_manager[0].has_waiters)
+    assert [node.has_waiters for node in lock_manager] == [True, True, False]
     with pytest.raises(Deadlock, match=a):
         await second
     await first

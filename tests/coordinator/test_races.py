@@ -143,7 +143,7 @@ async def test_a_restart_keeps_prepared_locks(sim):
     sim.start("n2", "n3")
     sim.partition("n2")
     await asyncio.sleep(1)
-    holders = [sim.node(name).replica.leases.locks.holders_against for name in ("n2", "n3")]
+    holders = [sim.node(name).replica.lock_manager.locks.holders_against for name in ("n2", "n3")]
     for key in ("k", "p/new", "w"):
         assert any(list(against(sim.item(key), True)) for against in holders)
     sim.heal()

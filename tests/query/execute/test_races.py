@@ -23,7 +23,7 @@ NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE 
 
 
 async def lose_locks(sim, name):
-    """Cut a coordinator off for long enough that the other nodes drop its leases."""
+    """Cut a coordinator off for long enough that the other nodes drop its locks."""
     sim.partition(name)
     await asyncio.sleep(1)
     sim.heal()

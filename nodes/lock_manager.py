@@ -1,7 +1,7 @@
 """Holds transactions' locks at this replica before they prepare.
 
-They last only while the coordinator's session does. Dropping one is always safe, since prepare
-checks every read again and refuses a range that was read under another lease.
+They last only while the coordinator's session does. Dropping them is always safe, since prepare
+checks every read again and refuses a range that was read under another owner.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ from quorlite.protocol.messages import (
     CommitId,
     Granted,
     HandBack,
-    LeaseId,
     ListWaits,
     Lock,
     LockKeys,
     LockSpans,
     Message,
+    OwnerId,
     Peek,
     Reason,
     Refusal,
@@ -43,10 +43,10 @@ from quorlite.protocol.supervisor import Supervisor
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class LockOwner:
     """Owns one transaction's locks at this replica."""
 
-    id: LeaseId
+    id: OwnerId
     txn: TxnId
     session: PeerSession | None
     # Set at prepare. From then on only that commit's decision frees the locks.
@@ -60,12 +60,12 @@ class Lease:
 class _Waiting:
     request: Lock
     call: Call
-    waiter: Waiter[Lease]
+    waiter: Waiter[LockOwner]
     since: float
     timeout: asyncio.TimerHandle
 
 
-def _wanted(waiter: Waiter[Lease]) -> Wanted:
+def _wanted(waiter: Waiter[LockOwner]) -> Wanted:
     target, shown = waiter.target, limits.SHOWN_KEY_BYTES
     if isinstance(target, Arrival):
         return Wanted(target.table, waiter.exclusive, b"", of_index=True)
@@ -77,7 +77,7 @@ def _wanted(waiter: Waiter[Lease]) -> Wanted:
     return Wanted(target.table, waiter.exclusive, target.key[:shown])
 
 
-class Leases:
+class LockManager:
     """Serves coordinators' lock requests, and times out or breaks their waits."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Leases:
         boot: int,
         lock_timeout_seconds: float,
     ) -> None:
-        self.locks: LockTable[Lease] = LockTable()
+        self.locks: LockTable[LockOwner] = LockTable()
         # Called when a wait starts. Whoever reports waits to the council sets it.
         self.on_wait: Callable[[], None] = lambda: None
         # The waits that are over, by the reason for their refusal. None counts those granted.
@@ -103,7 +103,7 @@ class Leases:
         self._boot = boot
         self._lock_timeout_seconds = lock_timeout_seconds
         self._counter = count(1)
-        self._leases: dict[TxnId, Lease] = {}
+        self._owners: dict[TxnId, LockOwner] = {}
         self._waiting: dict[TxnId, _Waiting] = {}
         dispatcher.handle(LockKeys, self._lock_keys)
         dispatcher.handle(LockSpans, self._lock_spans)
@@ -122,9 +122,9 @@ class Leases:
     def waiters(self) -> int:
         return len(self._waiting)
 
-    def find(self, txn: TxnId) -> Lease:
-        """Return the transaction's lease, or a new one that holds nothing and is not kept."""
-        return self._leases.get(txn) or Lease((self._boot, next(self._counter)), txn, None)
+    def find(self, txn: TxnId) -> LockOwner:
+        """Return the transaction's owner, or a new one that holds nothing and is not kept."""
+        return self._owners.get(txn) or LockOwner((self._boot, next(self._counter)), txn, None)
 
     def would_wait(self, txn: TxnId, item: Item) -> bool:
         """Say whether another transaction has any lock on this key."""
@@ -134,18 +134,18 @@ class Leases:
         """Say whether another transaction has locked all of a table."""
         return any(holder.txn != txn for holder in self.locks.holders_of_table(table))
 
-    def hand_over(self, txn: TxnId, commit: CommitId) -> Lease:
-        """Give a transaction's locks to a commit. A second attempt gets a lease of its own."""
+    def hand_over(self, txn: TxnId, commit: CommitId) -> LockOwner:
+        """Give a transaction's locks to a commit. A second attempt gets an owner of its own."""
         self._stop_waiting(txn, Reason.BUSY)
-        lease = self.find(txn)
-        self._leases.pop(txn, None)
-        lease.commit = commit
-        return lease
+        owner = self.find(txn)
+        self._owners.pop(txn, None)
+        owner.commit = commit
+        return owner
 
     def drop(self, txn: TxnId) -> None:
         self._stop_waiting(txn, Reason.UNREACHABLE)
-        if lease := self._leases.pop(txn, None):
-            self.locks.release(lease)
+        if owner := self._owners.pop(txn, None):
+            self.locks.release(owner)
 
     def waits(self, described: bool = False) -> list[Wait]:
         """Return this node's edges of the wait-for graph, without the waits that just began."""
@@ -162,7 +162,7 @@ class Leases:
                         waiting.request.number,
                         # A prepared holder waits for nothing, so it is in no cycle.
                         tuple(h.txn for h in holders if h.txn != txn and h.commit is None),
-                        tuple(lease.txn for lease in self.locks.ahead_of(waiter)),
+                        tuple(owner.txn for owner in self.locks.ahead_of(waiter)),
                         _wanted(waiter) if described else None,
                     )
                 )
@@ -174,13 +174,13 @@ class Leases:
         for txn, waiting in islice(self._waiting.items(), limits.LISTED_ROWS):
             waiter, request = waiting.waiter, waiting.request
             against = self.locks.holders_against(waiter.target, waiter.exclusive)
-            holders = dict.fromkeys(lease.txn for lease in against if lease.txn != txn)
+            holders = dict.fromkeys(owner.txn for owner in against if owner.txn != txn)
             wait = Wait(
                 txn,
                 request.age,
                 request.number,
                 tuple(islice(holders, limits.LISTED_ROWS)),
-                tuple(lease.txn for lease in self.locks.ahead_of(waiter)[: limits.LISTED_ROWS]),
+                tuple(owner.txn for owner in self.locks.ahead_of(waiter)[: limits.LISTED_ROWS]),
                 _wanted(waiter),
             )
             listed.append((now - waiting.since, wait))
@@ -192,67 +192,67 @@ class Leases:
         for txn in reversed(list(self._waiting)):
             self._stop_waiting(txn, UNREACHABLE.reason)
 
-    def _begin(self, request: Lock, call: Call) -> Lease:
+    def _begin(self, request: Lock, call: Call) -> LockOwner:
         self._stop_waiting(request.txn, Reason.BUSY)
-        lease = self._leases[request.txn] = self.find(request.txn)
-        lease.session = lease.session or call.session
-        lease.number, lease.marks = request.number, [self.locks.mark(lease)]
-        return lease
+        owner = self._owners[request.txn] = self.find(request.txn)
+        owner.session = owner.session or call.session
+        owner.number, owner.marks = request.number, [self.locks.mark(owner)]
+        return owner
 
     def _lock_keys(self, request: LockKeys, call: Call) -> None:
-        lease = self._begin(request, call)
+        owner = self._begin(request, call)
         if request.wait:
             [claim] = request.claims
             wanted: list[Target] = [claim.item, claim.arrival] if claim.arrival else [claim.item]
 
             def answer() -> Message:
-                return Granted(lease.id, [self._fetch(claim)])
+                return Granted(owner.id, [self._fetch(claim)])
 
-            self._queue_for(lease, request, call, wanted, claim.exclusive, answer)
+            self._queue_for(owner, request, call, wanted, claim.exclusive, answer)
             return
         rows, size, take = [], 0, self.locks.take
         for claim in request.claims:
-            if size > limits.SLICE_BYTES or not take(lease, claim.item, claim.exclusive):
+            if size > limits.SLICE_BYTES or not take(owner, claim.item, claim.exclusive):
                 break
             try:
-                if claim.arrival and not take(lease, claim.arrival, True):
-                    self.locks.release(lease, lease.marks[-1])
+                if claim.arrival and not take(owner, claim.arrival, True):
+                    self.locks.release(owner, owner.marks[-1])
                     break
                 rows.append(self._fetch(claim))
             except RowLost:
-                self.locks.release(lease, lease.marks[-1])
-                call.reply(Granted(lease.id, rows) if rows else LOST)
+                self.locks.release(owner, owner.marks[-1])
+                call.reply(Granted(owner.id, rows) if rows else LOST)
                 return
-            lease.marks.append(self.locks.mark(lease))
+            owner.marks.append(self.locks.mark(owner))
             size += size_of(rows[-1].values)
-        call.reply(Granted(lease.id, rows))
+        call.reply(Granted(owner.id, rows))
 
     def _lock_spans(self, request: LockSpans, call: Call) -> None:
-        lease = self._begin(request, call)
+        owner = self._begin(request, call)
 
         def answer(spans: list[Span]) -> Message:
             try:
                 listed = items_in(self._store, spans) if request.listing else []
             except Unindexed:
                 return UNINDEXED
-            return Granted(lease.id, [ABSENT] * len(spans), listed)
+            return Granted(owner.id, [ABSENT] * len(spans), listed)
 
         if request.wait:
             spans = request.spans
             self._queue_for(
-                lease, request, call, [*spans], request.exclusive, lambda: answer(spans)
+                owner, request, call, [*spans], request.exclusive, lambda: answer(spans)
             )
             return
         for span in request.spans:
-            if not self.locks.take(lease, span, request.exclusive):
+            if not self.locks.take(owner, span, request.exclusive):
                 break
-            lease.marks.append(self.locks.mark(lease))
-        call.reply(unless_lost(lambda: answer(request.spans[: len(lease.marks) - 1])))
+            owner.marks.append(self.locks.mark(owner))
+        call.reply(unless_lost(lambda: answer(request.spans[: len(owner.marks) - 1])))
 
     def _peek(self, request: Peek) -> Message:
         if any(self._store.blank(claim.item.shard) for claim in request.claims):
             return Refusal(Reason.BUSY)
-        nobody, available = Lease((0, 0), ("", 0, 0), None), self.locks.available
+        nobody, available = LockOwner((0, 0), ("", 0, 0), None), self.locks.available
         rows: list[Row | None] = []
         size = 0
         for claim in request.claims:
@@ -268,7 +268,7 @@ class Leases:
 
     def _queue_for(
         self,
-        lease: Lease,
+        owner: LockOwner,
         request: Lock,
         call: Call,
         wanted: list[Target],
@@ -276,23 +276,23 @@ class Leases:
         answer: Callable[[], Message],
     ) -> None:
         """Take some locks one after another, waiting for each as long as it takes, and answer."""
-        while wanted and self.locks.take(lease, wanted[0], exclusive):
+        while wanted and self.locks.take(owner, wanted[0], exclusive):
             del wanted[0]
         if not wanted:
             call.reply(unless_lost(answer))
             return
 
         def granted() -> None:
-            self._end_wait(self._waiting.pop(lease.txn), None)
-            self._queue_for(lease, request, call, wanted[1:], exclusive, answer)
+            self._end_wait(self._waiting.pop(owner.txn), None)
+            self._queue_for(owner, request, call, wanted[1:], exclusive, answer)
 
-        self._waiting[lease.txn] = _Waiting(
+        self._waiting[owner.txn] = _Waiting(
             request,
             call,
-            self.locks.enqueue(lease, wanted[0], exclusive, granted),
+            self.locks.enqueue(owner, wanted[0], exclusive, granted),
             self._supervisor.loop.time(),
             self._supervisor.later(
-                self._lock_timeout_seconds, self._stop_waiting, lease.txn, Reason.TIMED_OUT
+                self._lock_timeout_seconds, self._stop_waiting, owner.txn, Reason.TIMED_OUT
             ),
         )
         self.on_wait()
@@ -309,11 +309,11 @@ class Leases:
         self.waited_seconds += self._supervisor.loop.time() - waiting.since
 
     def _hand_back(self, notice: HandBack, _: Call) -> None:
-        lease = self._leases.get(notice.txn)
-        if lease and lease.number == notice.number:
+        owner = self._owners.get(notice.txn)
+        if owner and owner.number == notice.number:
             self._stop_waiting(notice.txn, Reason.BUSY)
-            if notice.keep < len(lease.marks):
-                self.locks.release(lease, lease.marks[notice.keep])
+            if notice.keep < len(owner.marks):
+                self.locks.release(owner, owner.marks[notice.keep])
 
     def _break_wait(self, notice: BreakWait, _: Call) -> None:
         waiting = self._waiting.get(notice.txn)
@@ -323,5 +323,5 @@ class Leases:
             self._stop_waiting(notice.txn, Reason.DEADLOCK)
 
     def _session_lost(self, session: PeerSession) -> None:
-        for txn in [txn for txn, lease in self._leases.items() if lease.session is session]:
+        for txn in [txn for txn, owner in self._owners.items() if owner.session is session]:
             self.drop(txn)
