@@ -18,6 +18,8 @@ class Connection:
     counters: Counters | None = None
     # This is the `busy_timeout` of its latest statement.
     busy_seconds: float | None = None
+    # This is true once a PRAGMA has changed `foreign_keys` from OFF.
+    had_foreign_keys_off: bool = False
 
 
 NEW_CONNECTION = Connection()

@@ -42,15 +42,6 @@ class ConnectionState:
         if "defer_foreign_keys" in self.settings:
             self.settings = {k: v for k, v in self.settings.items() if k != "defer_foreign_keys"}
 
-    def put_back_foreign_keys(self, before: Mapping[str, bool | int]) -> None:
-        """Forget a `PRAGMA foreign_keys` that ran inside a transaction, which SQLite would ignore.
-
-        The coordinator keeps an OFF until that transaction ends.
-        """
-        if self.settings.get("foreign_keys") != before.get("foreign_keys"):
-            others = {k: v for k, v in self.settings.items() if k != "foreign_keys"}
-            self.settings = others | {k: v for k, v in before.items() if k == "foreign_keys"}
-
     def check_can_write(self) -> None:
         if self.settings.get("query_only"):
             raise query_only_failure()

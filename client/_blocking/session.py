@@ -53,11 +53,7 @@ class SqlSession:
             raise SqlError("cannot VACUUM from within a transaction")
         if self.transaction and self._is_immediate:
             ops = list(map(for_update, ops))
-        before = self.connection.settings
-        results = run_inline(self.target._core._statements(ops))
-        if self.transaction:
-            self.connection.put_back_foreign_keys(before)
-        return results
+        return run_inline(self.target._core._statements(ops))
 
     def _run_savepoint(self, ops: Sequence[Op], verb: str, name: bytes) -> list[SqlResult]:
         """Run a statement on a savepoint, where the outermost one stands for BEGIN and COMMIT."""

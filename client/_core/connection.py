@@ -1,7 +1,6 @@
 """Keeps the settings and counters of a `Database`, which threads or tasks may share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from quorlite._wire.requests import Op
@@ -57,11 +56,6 @@ class _TransactionState(ConnectionState):
     def count(self, counters: Counters) -> None:
         self._counters = counters
         self._origin.count(counters)
-
-    def note_results(self, results: Iterable[Mapping[str, Any]]) -> None:
-        before = self.settings
-        super().note_results(results)
-        self.put_back_foreign_keys(before)
 
     def for_transaction(self) -> ConnectionState:
         return _TransactionState(self)

@@ -100,13 +100,9 @@ class DbapiSession(SqlSession):
             return result
         was_off = self.connection.settings.get("foreign_keys") is False
         [result] = self.run([op])
-        if verb_of(op["sql"]) == "PRAGMA" and self._is_between_transactions():
+        if verb_of(op["sql"]) == "PRAGMA":
             self._keep_default_foreign_keys(result, was_off)
         return result
-
-    def _is_between_transactions(self) -> bool:
-        """Say whether `sqlite3` would have no transaction open."""
-        return not self.transaction
 
     def _keep_default_foreign_keys(self, result: SqlResult, was_off: bool) -> None:
         """Go back to the cluster's default if the program is only putting back what it found.

@@ -172,9 +172,6 @@ class EngineSession(DbapiSession):
         """Say whether the transaction was begun by a query, and has run nothing but queries."""
         return self._is_early and self._reads is not None and self._reads.answers is not None
 
-    def _is_between_transactions(self) -> bool:
-        return self._is_early or not self.transaction
-
     def _commit(self) -> None:
         # With nothing written, both come to the same, and a rollback needs no answer from the node.
         if self.transaction and self._reads and not self.transaction._core._has_writes:

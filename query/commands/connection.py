@@ -32,16 +32,15 @@ def begin_statement(txn: BaseTransaction, request: SqlStatement, statement: Stat
 
 
 def change_setting(session: StatementSession, name: str, value: bool | int) -> None:
-    """Give a setting this value for the rest of the transaction.
-
-    As in SQLite, foreign keys cannot be turned on amid one. Migrations rely on that: they turn the
-    keys on after rebuilding one table, and dropping the next would delete its children.
-    """
-    if name == "foreign_keys" and value:
-        return
+    """Give a setting this value for the rest of the transaction."""
     txn, changed = session.txn, session.settings.model_copy(update={name: value})
-    pragmas = {**txn.connection.pragmas, name: value}
-    txn.connection = replace(txn.connection, pragmas=pragmas, busy_seconds=busy_seconds(changed))
+    was_off = name == "foreign_keys" and session.settings.foreign_keys is False
+    txn.connection = replace(
+        txn.connection,
+        pragmas={**txn.connection.pragmas, name: value},
+        busy_seconds=busy_seconds(changed),
+        had_foreign_keys_off=txn.connection.had_foreign_keys_off or was_off,
+    )
 
 
 def count_write(session: StatementSession, statement: Statement) -> WriteCounts | None:

@@ -42,9 +42,8 @@ def unchosen_action(cause: str, link: Link) -> ConstraintViolation:
     """Return the refusal of an implicit delete, for a connection that has not chosen."""
     return ConstraintViolation(
         f"{cause} would delete rows of {link.parent.name}, and ON DELETE {link.key.on_delete} "
-        f"would change their children in {link.child.name}. Before the transaction, run "
-        "PRAGMA foreign_keys = ON to have that done, or PRAGMA foreign_keys = OFF to leave the "
-        "children alone."
+        f"would change their children in {link.child.name}. Run PRAGMA foreign_keys = ON to have "
+        "that done, or PRAGMA foreign_keys = OFF to leave the children alone."
     )
 
 

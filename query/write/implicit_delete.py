@@ -19,8 +19,14 @@ async def delete_before_drop(
     query: Query,
     execute: Callable[[str], Awaitable[object]],
 ) -> None:
-    """Delete the rows of a DROP TABLE's table, if any of them has a child in another table."""
+    """Delete the rows of a DROP TABLE's table, if any of them has a child in another table.
+
+    A transaction that has had foreign keys off deletes none. Drizzle's migrations turn them on
+    again after rebuilding one table, and count on SQLite's ignoring that when they drop the next.
+    """
     if words(statement.tokens[:2]) != ("DROP", "TABLE") or statement.restoring:
+        return
+    if session.txn.connection.had_foreign_keys_off:
         return
     await session.hold_schema(exclusive=True)
     *before, named = in_main(statement, session.schema).tokens

@@ -129,12 +129,10 @@ class Session:
 
         async def work(node: Coordinator) -> list[Result]:
             ops = await self._bound(node, statements)
-            running = [op for op in ops if not _is_ignored_in_transaction(op)]
-            if len(running) == 1:
+            if len(ops) == 1:
                 # A lone statement that failed under OR FAIL would commit its earlier rows.
-                running += await self._bound(node, [_NOTHING])
-            results = iter(_decode_results((await node.requests.atomic(running)).results))
-            return [Result() if _is_ignored_in_transaction(op) else next(results) for op in ops]
+                ops += await self._bound(node, [_NOTHING])
+            return _decode_results((await node.requests.atomic(ops)).results)[: len(statements)]
 
         writes = any(statement.may_write for statement in statements)
         return await self._serve(work, writes, repeatable=True)
@@ -255,8 +253,6 @@ class Session:
                 )
             is_immediate = not (transaction.read_only or transaction.deferred)
             [op] = await self._bound(node, [statement], is_immediate)
-            if _is_ignored_in_transaction(op):
-                return b"[{}]"
             transaction.may_have_written |= op.writes
             return await node.transactions.run(transaction.token, [op])
 
@@ -339,18 +335,4 @@ def _check_open(transaction: OpenTransaction) -> None:
     kind = TransactionExpired if isinstance(failure, RolledBack) else TransactionClosed
     raise kind(
         f"An earlier error rolled this transaction back; end it with ROLLBACK. {failure.message}"
-    )
-
-
-def _is_ignored_in_transaction(op: BoundStatement) -> bool:
-    """Say whether a statement sets `foreign_keys`, which SQLite ignores in a transaction.
-
-    Drizzle's migrations rely on that. They turn the keys on again after rebuilding one table, and
-    dropping the next would then delete its children.
-    """
-    command = op.statement.command
-    return (
-        command is not None
-        and (command.verb, command.name) == ("PRAGMA", "foreign_keys")
-        and command.value is not None
     )

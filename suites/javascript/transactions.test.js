@@ -130,7 +130,7 @@ databaseTest("a deferred foreign key is checked at the commit", async (client) =
   assert.deepEqual(await rows(client, "SELECT * FROM children ORDER BY 1"), [[1], [2]]);
 });
 
-databaseTest("migrate() has foreign keys off throughout, and only then", async (client) => {
+databaseTest("migrate() keeps the children of a table that it rebuilds", async (client) => {
   await client.executeMultiple(FAMILY);
   await client.migrate([
     "PRAGMA foreign_keys = ON",

@@ -159,22 +159,19 @@ def test_begin_and_vacuum_may_follow_a_query_but_not_a_write(bank):
         ["OFF", "SAVEPOINT a", "ON"],
     ],
 )
-def test_setting_foreign_keys_lasts_wherever_it_does_on_sqlite(engine, make_engine, url, steps):
-    def children_left(engine):
-        with engine.connect() as connection:
-            run = connection.exec_driver_sql
-            run("CREATE TABLE p (id INTEGER PRIMARY KEY)")
-            run("CREATE TABLE c (p REFERENCES p ON DELETE CASCADE)")
-            run("INSERT INTO p VALUES (1)")
-            run("INSERT INTO c VALUES (1)")
-            connection.commit()
-            for step in steps:
-                run(f"PRAGMA foreign_keys = {step}" if step in ("ON", "OFF") else step)
-            connection.commit()
-            run("DELETE FROM p")
-            return run("SELECT count(*) FROM c").scalar()
-
-    assert children_left(make_engine(url)) == children_left(make_engine("sqlite://"))
+def test_the_last_setting_of_foreign_keys_outlasts_its_transaction(engine, steps):
+    with engine.connect() as connection:
+        run = connection.exec_driver_sql
+        run("CREATE TABLE p (id INTEGER PRIMARY KEY)")
+        run("CREATE TABLE c (p REFERENCES p ON DELETE CASCADE)")
+        run("INSERT INTO p VALUES (1)")
+        run("INSERT INTO c VALUES (1)")
+        connection.commit()
+        for step in steps:
+            run(f"PRAGMA foreign_keys = {step}" if step in ("ON", "OFF") else step)
+        connection.commit()
+        run("DELETE FROM p")
+        assert run("SELECT count(*) FROM c").scalar() == (0 if steps[-1] == "ON" else 1)
 
 
 def is_locked(engine, account):

@@ -21,7 +21,6 @@ INSIDE = [
     *["INSERT INTO parents VALUES ({})", "INSERT INTO children VALUES ({})"] * 2,
     "INSERT OR FAIL INTO parents VALUES ({}), ({})",
     *["DELETE FROM parents WHERE id = {}", "DELETE FROM children"] * 2,
-    "PRAGMA foreign_keys = {}",
     "PRAGMA foreign_keys",
     CONTENTS,
 ]
@@ -62,6 +61,10 @@ async def test_random_batches(sim, seed):
             connection.execute(sql)
             await stream.run(sql)
         for _ in range(400 if seed else 60):
+            # Inside a transaction SQLite ignores this, so there it cannot be the judge.
+            if not connection.in_transaction:
+                connection.execute(setting := f"PRAGMA foreign_keys = {random.randrange(4)}")
+                await stream.run(setting)
             steps = random_steps(random)
             sent = [
                 sql if earlier is None else (ok(earlier) if wanted else negated(ok(earlier)), sql)
