@@ -47,6 +47,7 @@ STATEMENTS = (
     "UPDATE branches SET bbalance = bbalance + :delta WHERE bid = :bid",
     "INSERT INTO history VALUES (:tid, :bid, :aid, :delta, CURRENT_TIMESTAMP)",
 )
+NAMES = {sql: re.findall(r":(\w+)", sql) for sql in STATEMENTS}
 RANGES = {
     "aid": (1, ACCOUNTS),
     "tid": (1, TELLERS),
@@ -64,18 +65,18 @@ def _require_balanced(totals: Sequence[int], acknowledged: int) -> None:
         raise WrongAnswer(f"{acknowledged} acknowledged, {recorded} recorded, sums {sums}")
 
 
+async def transact(connection: Connection) -> None:
+    drawn = {name: random.randint(*bounds) for name, bounds in RANGES.items()}
+    ops = [
+        {"op": "sql", "sql": sql, "params": {name: drawn[name] for name in NAMES[sql]}}
+        for sql in STATEMENTS
+    ]
+    await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
+
+
 def in_one_request(system: Quorlite, trial: Trial) -> Figures:
     for sql in SETUP:
         send(system.ports[0], post("/v1/sql", {"sql": sql}))
-    names = {sql: re.findall(r":(\w+)", sql) for sql in STATEMENTS}
-
-    async def transact(connection: Connection) -> None:
-        drawn = {name: random.randint(*bounds) for name, bounds in RANGES.items()}
-        ops = [
-            {"op": "sql", "sql": sql, "params": {name: drawn[name] for name in names[sql]}}
-            for sql in STATEMENTS
-        ]
-        await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
 
     warm_up = repeat_over_http(transact, system.ports, CLIENTS, WARM_UP_SECONDS)
     meter = CpuMeter(system.pids)

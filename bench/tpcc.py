@@ -113,27 +113,40 @@ class Driver(NamedTuple):
     may_rerun: Callable[[Exception], bool]
 
 
+def transact(driver: Driver, connection: Any) -> str:
+    """Draw a transaction, run it until it commits, and return the name of its kind."""
+
+    def run(sql: str, *values: int) -> list[Any]:
+        cursor = connection.execute(driver.spell(sql), values)
+        return cursor.fetchall() if cursor.description else []
+
+    [kind] = random.choices(list(SHARES), list(SHARES.values()))
+    subject = [random.choice(among) for among in (WAREHOUSES, DISTRICTS, CUSTOMERS)]
+    while True:
+        try:
+            kind(run, *subject)
+            connection.commit()
+            return kind.__name__
+        except Exception as error:
+            if not driver.may_rerun(error):
+                raise
+            connection.rollback()
+
+
+def create_tables(driver: Driver, connection: Any) -> None:
+    for sql in SCHEMA:
+        connection.execute(sql)
+    for table, rows in ROWS.items():
+        insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})"
+        connection.cursor().executemany(driver.spell(insert), rows)
+    connection.commit()
+
+
 def _keep_busy(driver: Driver, number: int, until: float) -> Counter[str]:
     committed: Counter[str] = Counter()
     with closing(driver.connect(number)) as connection:
-
-        def run(sql: str, *values: int) -> list[Any]:
-            cursor = connection.execute(driver.spell(sql), values)
-            return cursor.fetchall() if cursor.description else []
-
         while time.perf_counter() < until:
-            [kind] = random.choices(list(SHARES), list(SHARES.values()))
-            subject = [random.choice(among) for among in (WAREHOUSES, DISTRICTS, CUSTOMERS)]
-            while True:
-                try:
-                    kind(run, *subject)
-                    connection.commit()
-                    break
-                except Exception as error:
-                    if not driver.may_rerun(error):
-                        raise
-                    connection.rollback()
-            committed[kind.__name__] += 1
+            committed[transact(driver, connection)] += 1
     return committed
 
 
@@ -146,12 +159,7 @@ def _load(driver: Driver, seconds: float) -> tuple[Counter[str], float]:
 
 def _measured(driver: Driver, trial: Trial) -> Figures:
     with closing(driver.connect(0)) as connection:
-        for sql in SCHEMA:
-            connection.execute(sql)
-        for table, rows in ROWS.items():
-            insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})"
-            connection.cursor().executemany(driver.spell(insert), rows)
-        connection.commit()
+        create_tables(driver, connection)
         warm_up, _ = _load(driver, WARM_UP_SECONDS)
         committed, seconds = _load(driver, trial.seconds)
         orders, numbered, payments, *sums = connection.execute(TOTALS).fetchone()
@@ -163,14 +171,16 @@ def _measured(driver: Driver, trial: Trial) -> Figures:
     return {RATE: committed.total() / seconds}
 
 
-def with_dbapi(system: Quorlite, trial: Trial) -> Figures:
-    urls = list(system.cluster.urls.values())
-    driver = Driver(
+def dbapi_driver(urls: list[str]) -> Driver:
+    return Driver(
         lambda number: dbapi.connect(urls[number % len(urls)], autocommit=False),
         str,
         lambda error: getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY",
     )
-    return _measured(driver, trial)
+
+
+def with_dbapi(system: Quorlite, trial: Trial) -> Figures:
+    return _measured(dbapi_driver(list(system.cluster.urls.values())), trial)
 
 
 def with_psycopg(postgres: Postgres, trial: Trial) -> Figures:
