@@ -161,6 +161,13 @@ class InteractiveTransactions:
     ) -> bytes:
         return await self._run(token, Program(self._cluster, ops), idempotency)
 
+    def keep_open(self, token: str) -> None:
+        """Start a transaction's idle time again, since its client is still reading an answer."""
+        opened = self._open.get(token)
+        if opened and opened.idle_timer and opened.idle_since is not None:
+            opened.idle_timer.cancel()
+            self._start_idling(token, opened)
+
     def only_reads(self, token: str, ops: Sequence[Operation]) -> bool:
         """Say whether the transaction is open, and would commit these with no write."""
         if (opened := self._open.get(token)) is None:
@@ -372,9 +379,12 @@ class InteractiveTransactions:
             if token in self._open:
                 if isinstance(opened.txn, Transaction):
                     opened.txn.ids.reserve_tried()
-                seconds = self._cluster.limits.idle_transaction_seconds
-                opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
-                opened.idle_since = self._now()
+                self._start_idling(token, opened)
+
+    def _start_idling(self, token: str, opened: InteractiveTransaction) -> None:
+        seconds = self._cluster.limits.idle_transaction_seconds
+        opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
+        opened.idle_since = self._now()
 
     def _find(self, token: str) -> InteractiveTransaction:
         if opened := self._open.get(token):

@@ -20,6 +20,8 @@ class Limits(BaseModel):
     key_bytes: Annotated[Count, Field(le=64 * KIB)] = 4 * KIB
     value_bytes: Annotated[Count, Field(le=64 * MIB)] = 4 * MIB
     result_bytes: Annotated[Count, Field(le=64 * MIB)] = 32 * MIB
+    # A node's streamed results wait in its temporary directory until they have been sent.
+    stream_bytes: Count = 4096 * MIB
     # Its ceiling keeps the JSON parser inside the interpreter's stack.
     json_depth: Annotated[Count, Field(le=500)] = 100
     request_bytes: Count = 32 * MIB
@@ -112,6 +114,10 @@ SQL_DEPTH = 100
 SAVEPOINT_DEPTH = 10_000
 # A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB
+# A streamed query that moves rows this fast is not stopped by its time limit.
+ADVANCING_BYTES_PER_SECOND = 256 * KIB
+# Temporary rows leave this much of their disk free, or as much as they take if that is less.
+SPARE_DISK_BYTES = 1024 * MIB
 
 # A Hrana request is decoded in one go, and each of its values, steps and conditions is an object.
 HRANA_OBJECTS = 1_000_000

@@ -913,6 +913,18 @@ class Pull(Request[Chunk]):
     number: int
 
 
+class Spooled(Message):
+    """Gives the bytes of output that a query's fragments have made so far."""
+
+    size: int
+
+
+class AskSpooled(Request[Spooled]):
+    """Ask how far a query's fragments have got."""
+
+    query: TxnId
+
+
 class EndQuery(Message):
     """Drop all that is kept for a query."""
 
@@ -934,5 +946,5 @@ AnyMessage = (
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)
     | (AskLosses | LossReport | GiveUp | FetchVersions | Versions | Reinstate | Reinstated)
     | (Scrub | Scrubbed | HashRows | RowHashes | Outvote)
-    | (RunFragments | Ran | Pull | Chunk | EndQuery)
+    | (RunFragments | Ran | Pull | Chunk | AskSpooled | Spooled | EndQuery)
 )

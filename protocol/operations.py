@@ -197,6 +197,13 @@ class SqlStatement(Model):
     id: Annotated[
         str | None, Field(min_length=1, max_length=255, description="A name to cancel it by")
     ] = None
+    stream: Annotated[
+        bool,
+        Field(
+            description="Let a large result's rows follow the answer as lines. This has no effect "
+            "in a request that writes, or that has an Idempotency-Key."
+        ),
+    ] = False
     separate_rows: Annotated[
         bool, Field(description="Refuse an INSERT whose rows could be each other's parents")
     ] = False

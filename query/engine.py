@@ -37,6 +37,7 @@ from quorlite.query.schema.model import Schema
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.caches import RecentlyUsed
 from quorlite.query.scratch.database import ScratchPool
+from quorlite.query.scratch.streaming import ResultStream, StreamSpace
 from quorlite.query.services import Services
 from quorlite.query.statement_runner import StatementRunner
 from quorlite.query.tracking_runner import Provenances, TrackingRunner
@@ -71,6 +72,8 @@ class BoundStatement:
     bytes_moved: int = 0
     # It is only compiled, for its columns.
     describes: bool = False
+    # Whoever is to send its rows sets this, if they need not fit in the answer.
+    stream: ResultStream | None = None
 
     def __str__(self) -> str:
         """Return the SQL, shortened for listings and logs."""
@@ -100,6 +103,7 @@ class RunningStatement:
     # This is the transaction's id. A snapshot has none, so a statement in one gets a new id.
     id: TxnId
     began: float
+    timer: asyncio.TimerHandle | None = None
 
 
 def _is_short(request: SqlStatement) -> bool:
@@ -127,6 +131,7 @@ class Engine:
         self._running: dict[RunningStatement, asyncio.Timeout] = {}
         self.slow_statements = 0
         allowed = cluster.limits
+        self.stream_space = StreamSpace(allowed)
         pool = ScratchPool(
             runtime.workers, max(allowed.result_bytes, 4 * allowed.value_bytes, limits.MIB)
         )
@@ -235,6 +240,18 @@ class Engine:
 
     def stop(self, run: RunningStatement) -> None:
         run.bound.cancelled = True
+        self._interrupt(run)
+
+    def _time_is_up(self, run: RunningStatement) -> None:
+        """Stop a statement, or give it as long again if it is streamed and is advancing."""
+        bound, loop = run.bound, self._cluster.supervisor.loop
+        if bound.stream and bound.stream.earns_more_time():
+            bound.deadline = self._now() + self._cluster.limits.statement_seconds
+            run.timer = loop.call_at(bound.deadline, self._time_is_up, run)
+        else:
+            self._interrupt(run)
+
+    def _interrupt(self, run: RunningStatement) -> None:
         if not self._running[run].expired():
             self._running[run].reschedule(self._now())
 
@@ -278,8 +295,9 @@ class Engine:
                 "(concurrent_statements). Nothing was written; wait and try again."
             )
         bound.deadline = bound.deadline or self._now() + allowed.statement_seconds
+        run.timer = self._cluster.supervisor.loop.call_at(bound.deadline, self._time_is_up, run)
         try:
-            async with asyncio.timeout_at(bound.deadline) as self._running[run]:
+            async with asyncio.timeout(None) as self._running[run]:
                 # A transaction that is run again does not undo a cancellation.
                 if not bound.cancelled:
                     encoded = await self._on_current_schema(bound, run.txn, room)
@@ -291,6 +309,7 @@ class Engine:
                     "statement_seconds",
                 ) from None
         finally:
+            run.timer.cancel()
             self._running.pop(run, None)
         if bound.cancelled:
             raise Cancelled("The statement was cancelled, and its transaction wrote nothing.")
@@ -318,12 +337,15 @@ class Engine:
         while True:
             self.rebuilder.start_rebuilds()
             session = StatementSession(self._cluster, self._schemas, txn, settings)
+            session.stream = bound.stream
             attempt = self._runner(bound, session, room)
             try:
                 result = await attempt.run(bound.statement)
                 if counts := connection.count_write(session, bound.statement):
                     result.total_changes = counts.total_changes
                     await check_batched(session, bound.request, bound.statement)
+                if bound.stream:
+                    bound.stream.keep(result.pages)
                 return result.encode(version, session.work)
             except PartialViolation as failure:
                 failure.kept = connection.count_kept(session, bound.statement)

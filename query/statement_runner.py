@@ -328,6 +328,9 @@ class StatementRunner:
         parameters: Parameters,
         final_sql: str | None,
     ) -> Result:
+        if stream := self._session.stream:
+            # A search runs its statement several times.
+            stream.keep(None)
         sql = compiled.sql
         bindings: Bindings = parameters.values
         if final_sql:
@@ -339,7 +342,7 @@ class StatementRunner:
         ):
             if compiled.statement.explain:
                 return Result(count=sum(1 for _ in rows))
-            return result_of(compiled.columns, rows, self._room)
+            return result_of(compiled.columns, rows, self._room, stream)
 
     def _explained(self, choice: explain.Choice, result: Result | None, seconds: float) -> Result:
         session, actual = self._session, None

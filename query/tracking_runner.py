@@ -1,10 +1,12 @@
 """Runs a statement whose answer is to name the rows that it showed or overwrote."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.protocol import limits
 from quorlite.protocol.answers.data import ROW_NAME_BYTES, ShownRows
+from quorlite.protocol.items import Values
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Workers
 from quorlite.query.analysis.compile import CompiledStatement
@@ -64,15 +66,24 @@ class TrackingRunner(StatementRunner):
             self._room += self._session.cluster.limits.result_bytes
         result = await self._evaluate(self._with_keys(running, provenance))
 
-        def finish() -> list[bytes]:
-            rows = result.decoded_rows()
-            if running is not compiled:
-                own = (row[: len(compiled.columns)] for row in rows)
-                result.rows = result_of(compiled.columns, own, room).rows
-                result.columns, result.declared_types = compiled.columns, compiled.declared_types
-            return self._tracker.shown_in(rows)
+        stream = self._session.stream
 
-        quick = len(result.rows) < QUICK_BYTES and not provenance.matches
+        def rows() -> Iterator[Values]:
+            for page in result.decoded_pages():
+                if stream:
+                    stream.note_moved(limits.CHUNK_BYTES)
+                yield from page
+
+        def finish() -> list[bytes]:
+            names = self._tracker.shown_in(rows())
+            if running is not compiled:
+                own_rows = (row[: len(compiled.columns)] for row in rows())
+                own = result_of(compiled.columns, own_rows, room, stream)
+                result.rows, result.pages = own.rows, own.pages
+                result.columns, result.declared_types = compiled.columns, compiled.declared_types
+            return names
+
+        quick = len(result.rows) < QUICK_BYTES and not (result.pages or provenance.matches)
         names = finish() if quick else await self._workers.start(finish)
         # Names never make an answer too large. In base64, each takes less than twice its bytes.
         spare = max(room - len(result.encode(b"0", self._session.work)) - SPARE_BYTES, 0)

@@ -110,6 +110,13 @@ class OverwrittenRows(Answer):
     versions: list[int]
 
 
+class StreamedRows(Answer):
+    """Counts a result's rows that follow the answer, and the lines that they take."""
+
+    rows: int
+    lines: Annotated[int, Meta(description="Each line is a JSON list of rows")]
+
+
 class SqlResult(Answer):
     """Holds what one statement gave."""
 
@@ -123,6 +130,7 @@ class SqlResult(Answer):
     version: int
     stats: SqlStats
     plan: Annotated[QueryPlan | None, Meta(description="In the answer to an EXPLAIN")] = None
+    streamed: StreamedRows | None = None
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
     total_changes: Annotated[

@@ -20,6 +20,7 @@ from quorlite.protocol.errors import SqlError
 from quorlite.protocol.fragments import Form, Fragment, FragmentInput, Report
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.messages import (
+    AskSpooled,
     Chunk,
     EndQuery,
     Message,
@@ -28,12 +29,13 @@ from quorlite.protocol.messages import (
     Reason,
     Refusal,
     RunFragments,
+    Spooled,
     TxnId,
 )
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.execute.transfer import SiteLost, TrafficMeter
-from quorlite.query.execute.workspace import Workspace
+from quorlite.query.execute.workspace import Output, Workspace
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.peers import Peers
 
@@ -58,7 +60,7 @@ def _is_invalid_sql(failure: BaseException) -> bool:
 
 
 class FragmentServer:
-    """Answers the `RunFragments`, `Pull` and `EndQuery` messages that reach this node."""
+    """Answers the messages that run, follow, pull and end a query on this node."""
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class FragmentServer:
         self._runtime = runtime
         dispatcher.handle(RunFragments, self._start)
         dispatcher.handle(Pull, self._pull)
+        dispatcher.handle(AskSpooled, self._measure)
         dispatcher.handle(EndQuery, lambda notice, _: self._end(notice.query))
         dispatcher.on_session_lost.append(self._session_lost)
         supervisor.on_stop(lambda: self._session_lost(None))
@@ -138,12 +141,12 @@ class FragmentServer:
         seconds = await workspace.run(evaluate)
         reports, room = [], ANSWER_BYTES
         for fragment, sizes, took in zip(fragments, pulled, seconds, strict=True):
-            spool = workspace.spools[fragment.step]
-            first, last = spool.chunk(0, 0) if fragment.final else (None, True)
+            output = workspace.outputs[fragment.step]
+            first, last = output.chunk(0, 0) if fragment.final else (None, True)
             if (room := room - len(first or b"")) < 0 and first:
                 first, last = None, False
             writes = tuple(self._store.writes[read.table] for read in fragment.reads)
-            reports.append(Report(spool.rows, int(took * 1e6), sizes, writes, first, not last))
+            reports.append(Report(output.rows, int(took * 1e6), sizes, writes, first, not last))
         return reports
 
     async def _receive(
@@ -166,9 +169,17 @@ class FragmentServer:
         return tuple(sizes)
 
     def _pull(self, request: Pull, call: Call) -> None:
-        query = self.queries.get(request.query)
-        spool = query.workspace.spools.get(request.step) if query and query.workspace else None
-        call.reply(Chunk(*spool.chunk(request.part, request.number)) if spool else UNREACHABLE)
+        output = self._outputs_of(request.query).get(request.step)
+        call.reply(Chunk(*output.chunk(request.part, request.number)) if output else UNREACHABLE)
+
+    def _measure(self, request: AskSpooled, call: Call) -> None:
+        # They are copied first, since a worker's thread may be adding one.
+        outputs = list(self._outputs_of(request.query).values())
+        call.reply(Spooled(sum(output.spool.size for output in outputs)))
+
+    def _outputs_of(self, query_id: TxnId) -> dict[int, Output]:
+        query = self.queries.get(query_id)
+        return query.workspace.outputs if query and query.workspace else {}
 
     def _end(self, query_id: TxnId) -> None:
         query = self.queries.pop(query_id, None)

@@ -43,6 +43,8 @@ class StepLoader:
     ) -> int:
         """Run the steps, load each delivery's rows, and return how many bytes moved."""
         scratch, execution = self.scratch, self._new_execution()
+        if stream := self._session.stream:
+            execution.follow(stream.note_fetched)
         try:
             await execution.run(steps, {delivery.step for delivery in deliveries})
             for delivery in deliveries:
@@ -51,6 +53,8 @@ class StepLoader:
                 if delivery.reference is None:
                     scratch.defer(scratch.create_joined, delivery.step.columns)
                 async for chunk in execution.output(delivery.step):
+                    if stream:
+                        stream.note_loaded(len(chunk))
                     if on_chunk:
                         on_chunk(delivery, chunk)
                     await self._queue(delivery, chunk)

@@ -7,6 +7,7 @@ The node keeps nothing between statements.
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 from xxhash import xxh3_64_digest
 
@@ -86,20 +87,28 @@ class RowTracker:
             for row in rows:
                 fetched[namer.name(row[place] for place in key)] = _digest(row, places)
 
-    def shown_in(self, rows: Sequence[Values]) -> list[bytes]:
+    def shown_in(self, rows: Iterable[Values]) -> list[bytes]:
         """Name the stored rows that these result rows show, up to the limit."""
         assert self.provenance
         names: dict[bytes, None] = {}
-        for relation, places in self.provenance.keys:
-            namer = _Namer(relation)
-            for row in rows[:MOST_NAMED_ROWS]:
+        keys = [(_Namer(relation), places) for relation, places in self.provenance.keys]
+        # Only the looks of fetched rows are counted, so that a large result takes no more memory.
+        counts = {shown: dict.fromkeys(each.values(), 0) for shown, each in self._fetched.items()}
+        layers = [
+            (places, given)
+            for (table, shown), given in counts.items()
+            for places in self.provenance.matches[table][shown]
+        ]
+        for number, row in enumerate(rows if layers else islice(rows, MOST_NAMED_ROWS)):
+            for namer, places in keys if number < MOST_NAMED_ROWS else ():
                 key = [row[place] for place in places]
                 # An outer join that found no row leaves NULLs.
                 if key.count(None) < len(key):
                     names[namer.name(key)] = None
-        for (table, shown), fetched in self._fetched.items():
-            layers = self.provenance.matches[table][shown]
-            given = Counter(_digest(row, places) for places in layers for row in rows)
+            for places, given in layers:
+                if (look := _digest(row, places)) in given:
+                    given[look] += 1
+        for fetched, given in zip(self._fetched.values(), counts.values(), strict=True):
             alike = Counter(fetched.values())
             # Where more rows look alike than the result has, it summarizes them or shows only some.
             names.update(

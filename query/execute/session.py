@@ -29,6 +29,7 @@ from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.results import Work, WriteCounts
+from quorlite.query.scratch.streaming import ResultStream
 from quorlite.replication.placement import has_majority
 
 _DEFAULT_SETTINGS = Settings()
@@ -84,6 +85,8 @@ class StatementSession:
         self.verified = False
         # This is set if the answer is to name the rows that the statement shows or overwrites.
         self.tracker: RowTracker | None = None
+        # This is set if the statement's rows may be streamed.
+        self.stream: ResultStream | None = None
         # This is set once the statement has buffered its writes.
         self.counts: WriteCounts | None = None
         self.bytes_moved = self.rows_read = self.rounds = 0

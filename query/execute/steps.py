@@ -5,16 +5,19 @@ Steps whose inputs are ready go out together, in one message to each node.
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.fragments import Fragment, FragmentInput, Report, Routing
-from quorlite.protocol.messages import EndQuery, RunFragments
+from quorlite.protocol.messages import AskSpooled, EndQuery, RunFragments, Spooled
 from quorlite.query.execute.transfer import TrafficMeter
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.planner.plan import Step
 
 _PARAMETER = re.compile(r":p(\d{1,6})")
+# A query that is followed has its nodes asked how far they are, so often within its time limit.
+POLLS = 8
 
 
 class FragmentFailed(Exception):
@@ -48,6 +51,7 @@ class StepExecutor:
         self._finals: Collection[Step] = ()
         self._reports: dict[tuple[Step, str], Report] = {}
         self._opened: dict[str, None] = {}
+        self._follower: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def run(self, steps: list[Step], finals: Collection[Step]) -> None:
         """Run each step after its inputs. `finals` are those whose output this node will read."""
@@ -75,8 +79,31 @@ class StepExecutor:
                     yield chunk
                 step.bytes += self.meter.bytes - before
 
+    def follow(self, on_output: Callable[[int], None]) -> None:
+        """Report the bytes that the nodes add to their output, now and then until `end`."""
+
+        async def poll() -> None:
+            known: Counter[str] = Counter()
+            while True:
+                for site in list(self._opened):
+                    answer = await self._cluster.peers.ask(site, AskSpooled(self._id))
+                    if isinstance(answer, Spooled) and answer.size > known[site]:
+                        on_output(answer.size - known[site])
+                        known[site] = answer.size
+                await asyncio.sleep(seconds)
+
+        def start() -> None:
+            self._follower = supervisor.spawn(poll())
+
+        supervisor = self._cluster.supervisor
+        seconds = self._cluster.limits.statement_seconds / POLLS
+        # Most queries end before this, and pay for a timer and no more.
+        self._follower = supervisor.later(seconds, start)
+
     def end(self) -> None:
         """Tell the nodes that they may free what they hold for this query."""
+        if self._follower:
+            self._follower.cancel()
         notice = EndQuery(self._id)
         self._cluster.peers.tell(self._opened, notice)
         for site in self._opened:

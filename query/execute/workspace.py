@@ -7,7 +7,6 @@ empty and then left out, and the first is read through the table's indexes.
 
 from collections import defaultdict
 from collections.abc import Callable
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import apsw
@@ -18,6 +17,7 @@ from quorlite.nodes.tables import history_as_of
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, FragmentInput, TableRead
 from quorlite.protocol.runtime import Workers
+from quorlite.protocol.spool import Spool
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.planner.bloom import bloom_test
 from quorlite.query.planner.chunks import pack, unpack
@@ -28,32 +28,28 @@ from quorlite.query.scratch.worker import Description, Worker
 REUSABLE_BYTES = 1 * limits.MIB
 
 
-class Spool:
+class Output:
     """Holds a fragment's output until it is pulled, on disk unless it is small."""
 
     def __init__(self) -> None:
         self.rows = 0
-        self._file = SpooledTemporaryFile(max_size=2 * limits.CHUNK_BYTES)  # noqa: SIM115
-        self._chunks: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        self.spool = Spool(memory_bytes=2 * limits.CHUNK_BYTES)
+        # These are the places in the spool of each part's chunks.
+        self._parts: defaultdict[int, list[int]] = defaultdict(list)
 
     def add(self, part: int, rows: int, chunk: bytes) -> None:
         if len(chunk) > limits.MESSAGE_BYTES - limits.MIB:
             raise OverflowError("a row is too long to send")
         self.rows += rows
-        self._chunks[part].append((self._file.tell(), len(chunk)))
-        self._file.write(chunk)
+        self._parts[part].append(len(self.spool))
+        self.spool.append(chunk)
 
     def chunk(self, part: int, number: int) -> tuple[bytes, bool]:
         """Return one chunk of a part, and whether it is the part's last."""
-        chunks = self._chunks[part]
-        if number >= len(chunks):
+        places = self._parts[part]
+        if number >= len(places):
             return b"", True
-        start, length = chunks[number]
-        self._file.seek(start)
-        return self._file.read(length), number + 1 == len(chunks)
-
-    def close(self) -> None:
-        self._file.close()
+        return self.spool[places[number]], number + 1 == len(places)
 
 
 class Workspace(Worker):
@@ -61,7 +57,7 @@ class Workspace(Worker):
 
     def __init__(self, reader: apsw.Connection, workers: Workers, at: int) -> None:
         super().__init__(reader, workers)
-        self.spools: dict[int, Spool] = {}
+        self.outputs: dict[int, Output] = {}
         self.received: set[int] = set()
         self._at = at
         # Once SQLite has compiled the latest fragment, any error is about its rows.
@@ -101,19 +97,19 @@ class Workspace(Worker):
             self._define_functions(fragment)
             views = ", ".join(_view(read, read.table in changed) for read in fragment.reads)
             sql = f"WITH {views} {fragment.sql}" if views else fragment.sql
-            spool = self.spools[fragment.step] = Spool()
+            output = self.outputs[fragment.step] = Output()
             self.compiled = False
             rows = self.execute(sql, parameters | {"at": self._at}, self._note_compiled)
             for packed in pack(fragment, rows):
-                spool.add(*packed)
+                output.add(*packed)
             seconds.append(clock() - started)
         self.execute("COMMIT")
         return seconds
 
     def reset(self) -> bool:
         """Free everything, and say whether the connection can serve another query."""
-        for spool in self.spools.values():
-            spool.close()
+        for output in self.outputs.values():
+            output.spool.close()
         if self.stopped or self.connection.in_transaction or self._input_bytes > REUSABLE_BYTES:
             return False
         for table in self._input_tables:

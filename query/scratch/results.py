@@ -1,17 +1,20 @@
-"""Encodes a statement's result as JSON, within the limit on its size."""
+"""Encodes a statement's result as JSON: whole if it is small, or else in pages."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
-from quorlite.protocol.answers.data import OverwrittenRows, ShownRows
+from quorlite.protocol import limits
+from quorlite.protocol.answers.data import OverwrittenRows, ShownRows, StreamedRows
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values
+from quorlite.protocol.spool import Spool
 from quorlite.protocol.sql_values import from_json, to_json
+from quorlite.query.scratch.streaming import ResultStream
 
 _encoder = msgspec.json.Encoder()
 
@@ -53,12 +56,18 @@ class Result:
     total_changes: int | None = None
     # A PRAGMA has changed these settings.
     settings: dict[str, bool | int] | None = None
+    # A streamed result has its rows here instead, as several JSON lists.
+    pages: Spool | None = None
+
+    def decoded_pages(self) -> Iterator[list[Values]]:
+        for page in self.pages or [self.rows]:
+            yield [
+                tuple(map(from_json, row)) if dict in map(type, row) else row
+                for row in msgspec.json.decode(page, type=list[Values])
+            ]
 
     def decoded_rows(self) -> list[Values]:
-        return [
-            tuple(map(from_json, row)) if dict in map(type, row) else row
-            for row in msgspec.json.decode(self.rows, type=list[Values])
-        ]
+        return [row for page in self.decoded_pages() for row in page]
 
     def encode(self, version: bytes, work: Work) -> bytes:
         return _encoder.encode(
@@ -78,6 +87,7 @@ class Result:
                     "locks": work.locks,
                 },
                 **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
+                **({"streamed": StreamedRows(self.count, len(self.pages))} if self.pages else {}),
                 **({"shown": self.shown} if self.shown else {}),
                 **({"overwritten": self.overwritten} if self.overwritten else {}),
                 **({} if self.total_changes is None else {"total_changes": self.total_changes}),
@@ -86,22 +96,50 @@ class Result:
         )
 
 
-def result_of(columns: Sequence[str], rows: Iterable[Values], room: int) -> Result:
-    """Encode rows as they come, and raise `TooLarge` as soon as they pass `room` bytes."""
-    encoded = bytearray(b"[")
+def result_of(
+    columns: Sequence[str], rows: Iterable[Values], room: int, stream: ResultStream | None = None
+) -> Result:
+    """Encode rows as they come, and raise `TooLarge` as soon as they pass `room` bytes.
+
+    With a stream, rows that fill more than a page go to that instead.
+    """
+    # Half of the room is left for the rest of the answer.
+    page_bytes = min(limits.CHUNK_BYTES, room // 2) if stream else room
+    encoded, pages = bytearray(b"["), None
     count, encode_into, infinity = 0, _encoder.encode_into, math.inf
     for row in rows:
         if bytes in map(type, row) or infinity in row or -infinity in row:
             row = tuple(map(to_json, row))
+        start = len(encoded)
         encode_into(row, encoded, -1)
         encoded += b","
         count += 1
-        if len(encoded) > room:
-            raise TooLarge(
-                f"The result passes the {room:,} bytes that a request's results may have "
-                "(result_bytes). Give it a LIMIT, or read it in pages in a read-only transaction.",
-                "result_bytes",
-            )
-    if count:
-        encoded.pop()
-    return Result(columns, bytes(encoded + b"]"), count)
+        if len(encoded) > page_bytes:
+            if stream is None:
+                raise _too_large(room)
+            if len(encoded) - start > (most := max(room, stream.allowed.result_bytes)):
+                raise TooLarge(
+                    f"One row of a result may have {most:,} bytes (result_bytes).", "result_bytes"
+                )
+            pages, page_bytes = pages or stream.new_pages(), limits.CHUNK_BYTES
+            stream.add(pages, _closed(encoded))
+            encoded = bytearray(b"[")
+    if not (stream and pages):
+        return Result(columns, _closed(encoded) if count else b"[]", count)
+    if len(encoded) > 1:
+        stream.add(pages, _closed(encoded))
+    return Result(columns, count=count, pages=pages)
+
+
+def _closed(rows: bytearray) -> bytes:
+    """End a JSON list in the place of its last comma."""
+    rows[-1:] = b"]"
+    return bytes(rows)
+
+
+def _too_large(room: int) -> TooLarge:
+    return TooLarge(
+        f"The result passes the {room:,} bytes that a request's results may have (result_bytes). "
+        "Give it a LIMIT, or have it streamed, as a query can be in a request that does not write.",
+        "result_bytes",
+    )

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial, wraps
+from itertools import chain
 
 import msgspec
 from msgspec import Raw
 
 from quorlite.coordinator import keys
-from quorlite.coordinator.operations import Operation
+from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import Outcome
 from quorlite.protocol import api, limits
 from quorlite.protocol.answers import Empty
@@ -27,9 +28,10 @@ from quorlite.protocol.answers.data import (
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge, Unsupported
 from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
 from quorlite.query.engine import BoundStatement
+from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.api import read_only
 from quorlite.server.api.cursors import Cursor
-from quorlite.server.api.route import Handler, Route, RouteInput, Tagged
+from quorlite.server.api.route import Handler, Lines, Route, RouteInput, Tagged
 from quorlite.server.node import Coordinator
 
 _encode = msgspec.json.Encoder().encode
@@ -122,7 +124,40 @@ async def _parsed(
             await asyncio.sleep(0)
     if request.read_only:
         read_only.check_operations(node, ops)
+    asking = [op for op in ops if isinstance(op, BoundStatement) and op.request.stream]
+    # The answer to a write, or to a key, may have to be given again. So it must be whole.
+    if asking and not (request.idempotency or _writes(node, ops)):
+        request.streams = [ResultStream(node.sql.stream_space) for _ in asking]
+        for bound, stream in zip(asking, request.streams, strict=True):
+            bound.stream = stream
     return ops
+
+
+def _writes(node: Coordinator, ops: Sequence[Operation]) -> bool:
+    statements = [op for op in ops if isinstance(op, BoundStatement)]
+    if len(statements) < len(ops):
+        return Program(node.cluster, ops).writes
+    return any(op.writes for op in statements)
+
+
+def _streaming(handler: Handler) -> Handler:
+    """Have the rows that a handler's statements have streamed follow its answer, or be freed."""
+
+    @wraps(handler)
+    async def with_rows(node: Coordinator, request: RouteInput) -> object:
+        try:
+            answer = await handler(node, request)
+        except BaseException:
+            for stream in request.streams:
+                stream.close()
+            raise
+        if not (spools := [stream.pages for stream in request.streams if stream.pages]):
+            return answer
+        lines = (line + b"\n" for line in chain([_encode(answer)], *spools))
+        begun = answer.get("txn") if isinstance(answer, dict) else None
+        return Lines(lines, request.streams, begun or request.subject)
+
+    return with_rows
 
 
 def _transaction(node: Coordinator, request: RouteInput) -> str:
@@ -148,11 +183,13 @@ async def _run_whole(
     return await node.requests.atomic(ops, request.idempotency)
 
 
+@_streaming
 async def atomic(node: Coordinator, request: RouteInput) -> object:
     outcome = await _run_whole(node, request, request.body.ops)
     return {"version": outcome.version, "results": Raw(outcome.results)}
 
 
+@_streaming
 async def sql(node: Coordinator, request: RouteInput) -> object:
     return Raw((await _run_whole(node, request, [request.body])).results[1:-1])
 
@@ -180,6 +217,7 @@ def _once(handler: Handler) -> Handler:
     return remembering
 
 
+@_streaming
 @_once
 async def begin(node: Coordinator, request: RouteInput) -> object:
     body: api.Begin = request.body
@@ -199,6 +237,7 @@ async def begin(node: Coordinator, request: RouteInput) -> object:
     return {"txn": token, "results": Raw(results)}
 
 
+@_streaming
 @_once
 async def run(node: Coordinator, request: RouteInput) -> object:
     ops = await _parsed(node, request, request.body.ops)
@@ -206,6 +245,7 @@ async def run(node: Coordinator, request: RouteInput) -> object:
     return {"results": Raw(results)}
 
 
+@_streaming
 async def commit(node: Coordinator, request: RouteInput) -> object:
     ops = await _parsed(node, request, request.body.ops)
     transactions, token, idempotency = node.transactions, request.subject, request.idempotency

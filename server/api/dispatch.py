@@ -4,6 +4,7 @@ Routing works on the path as it was sent, because a key's slashes and dots are i
 """
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import cache, partial
 from inspect import isawaitable
 from typing import cast
@@ -24,8 +25,10 @@ from quorlite.server.api.openapi import openapi_document
 from quorlite.server.api.parsing import parse_body, parse_query, parse_value, percent_decoded
 from quorlite.server.api.read_only import forbidden
 from quorlite.server.api.route import (
+    NDJSON,
     READING_METHODS,
     Document,
+    Lines,
     Route,
     RouteInput,
     StreamAnswer,
@@ -39,7 +42,7 @@ _FIXED_PATHS = {route.path for route in ROUTES if "{" not in route.path}
 _encode = msgspec.json.Encoder().encode
 
 
-Response = bytes | Tagged | Document | StreamAnswer
+Response = bytes | Tagged | Document | Lines | StreamAnswer
 
 
 async def respond(
@@ -47,6 +50,9 @@ async def respond(
 ) -> bytes | Document | StreamAnswer:
     """Answer a caller that has no use for conditions and tags, such as the simulator."""
     answer = await dispatch(host, method, target, body, idempotency_key, None, Caller())
+    if isinstance(answer, Lines):
+        with closing(answer):
+            return Document(b"".join(answer.pieces), {"Content-Type": NDJSON})
     return cast(bytes, answer.body) if isinstance(answer, Tagged) else answer
 
 
@@ -104,7 +110,7 @@ async def _run(host: Host, route: Route, request: RouteInput) -> Response:
         lambda node: node.sql.rebuilder.patiently(partial(handler, node, request), repeatable),
         route.commits,
     )
-    return result if isinstance(result, (Tagged, StreamAnswer)) else _encode(result)
+    return result if isinstance(result, (Tagged, Lines, StreamAnswer)) else _encode(result)
 
 
 def _precondition(route: Route, key: str, conditions: Conditions) -> Precondition | None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from quorlite.protocol.answers import Empty
-from quorlite.server.api.route import Document, Route, RouteInput
+from quorlite.server.api.route import Lines, Route, RouteInput
 from quorlite.server.host import Host
 from quorlite.server.hrana.messages import CursorBody, PipelineAnswer, PipelineBody
 
@@ -16,9 +16,8 @@ async def pipeline(host: Host, request: RouteInput) -> bytes:
     return await host.hrana.pipeline(request.body, request.caller)
 
 
-async def cursor(host: Host, request: RouteInput) -> Document:
-    lines = await host.hrana.cursor(request.body, request.caller)
-    return Document(lines, {"Content-Type": "application/x-ndjson"})
+async def cursor(host: Host, request: RouteInput) -> Lines:
+    return Lines(*await host.hrana.cursor(request.body, request.caller))
 
 
 # Clients ask this with no token.
@@ -44,7 +43,7 @@ ROUTES = (
         "POST",
         "/v3/cursor",
         "Run a batch on a Hrana stream, with its results as lines",
-        Document,
+        Lines,
         on_stream=cursor,
         body=CursorBody,
         reads=True,

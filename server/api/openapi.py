@@ -12,7 +12,7 @@ from quorlite.protocol.answers import Answer, Error
 from quorlite.protocol.answers.data import RESULTS
 from quorlite.protocol.operations import Model
 from quorlite.server.api.headers import MAX_IDEMPOTENCY_KEY
-from quorlite.server.api.route import Document, Route, StreamAnswer
+from quorlite.server.api.route import NDJSON, Document, Lines, Route, StreamAnswer
 from quorlite.server.api.routes import ROUTES
 from quorlite.server.hrana.messages import Failure, Message
 
@@ -20,6 +20,13 @@ REFERENCE = "#/components/schemas/{model}"
 # Hrana's structures are named apart, and ignore unknown fields.
 HRANA_PREFIX = "Hrana"
 _ON_HEAD = "Every GET is also a HEAD, which has the same status and headers and no body."
+_STREAMED = {
+    "description": (
+        "If a statement asked for `stream` and its result is large. The first line is the usual "
+        "answer. Each result there that has `streamed` has no `rows`: in its turn it takes "
+        "`streamed.lines` of the later lines, each of which is a list of rows."
+    )
+}
 _TOKEN_SCHEME = {
     "type": "http",
     "scheme": "bearer",
@@ -66,6 +73,8 @@ def _hrana_schemas() -> dict[str, Any]:
 
 
 def _content(model: type) -> dict[str, Any]:
+    if model is Lines:
+        return {"content": {NDJSON: {}}}
     if model in (Document, StreamAnswer):
         return {"content": {"*/*": {}}}
     is_named = issubclass(model, Model | Answer | Message)
@@ -103,6 +112,8 @@ def _operation(route: Route) -> dict[str, Any]:
             },
         },
     }
+    if route.may_stream:
+        operation["responses"]["200"]["content"][NDJSON] = {"schema": _STREAMED}
     if route.takes_conditions:
         _add_conditions(route, operation)
     if route.public:

@@ -1,6 +1,6 @@
 """Defines what a route is. Both the HTTP server and the OpenAPI document are made from routes."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,16 @@ from quorlite.coordinator.preconditions import Precondition
 from quorlite.coordinator.watch.batches import ChangeBatch
 from quorlite.protocol import api
 from quorlite.protocol.answers import Answer
+from quorlite.protocol.answers.data import Results, SqlResult
 from quorlite.protocol.credentials import Caller
 from quorlite.protocol.operations import Model
+from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.host import Host
 from quorlite.server.hrana.messages import Message
 from quorlite.server.node import Coordinator
 
 READING_METHODS = ("GET", "HEAD")
+NDJSON = "application/x-ndjson"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,21 @@ class StreamAnswer:
 
 
 @dataclass(slots=True)
+class Lines:
+    """Holds an answer in JSON Lines, which is made a piece at a time as its client reads it."""
+
+    pieces: Iterator[bytes]
+    # The pieces are read from these.
+    streams: Sequence[ResultStream]
+    # This transaction is not idle for as long as its client goes on reading.
+    transaction: str | None
+
+    def close(self) -> None:
+        for stream in self.streams:
+            stream.close()
+
+
+@dataclass(slots=True)
 class RouteInput:
     """Holds a parsed request. `query` and `body` have the types that its route names."""
 
@@ -60,6 +78,8 @@ class RouteInput:
     idempotency: Idempotency | None
     caller: Caller
     precondition: Precondition | None = None
+    # Its statements that may be streamed have these, in order.
+    streams: Sequence[ResultStream] = ()
 
     @property
     def read_only(self) -> bool:
@@ -77,12 +97,12 @@ class Route:
     method: str
     path: str
     summary: str
-    answer: type[Answer] | type[Message] | type[Document] | type[StreamAnswer]
+    answer: type[Answer] | type[Message] | type[Document] | type[StreamAnswer] | type[Lines]
     # A route has one of these three. Those on the host answer even when the node cannot.
     handler: Handler | None = None
     on_host: Callable[[Host], Answer | Document | Awaitable[Answer]] | None = None
     # It is given its body as bytes, and has the node serve each of its statements apart.
-    on_stream: Callable[[Host, RouteInput], Awaitable[bytes | Document]] | None = None
+    on_stream: Callable[[Host, RouteInput], Awaitable[bytes | Lines]] | None = None
     query: type[Model] = api.Query
     body: type[Model] | type[Message] | type[Raw] | None = None
     commits: bool = False
@@ -104,6 +124,11 @@ class Route:
     @property
     def takes_conditions(self) -> bool:
         return self.path.startswith("/v1/kv/")
+
+    @property
+    def may_stream(self) -> bool:
+        """Say whether it runs statements whose rows may follow its answer as lines."""
+        return self.answer is SqlResult or issubclass(self.answer, Results)
 
     @property
     def takes_idempotency_key(self) -> bool:

@@ -149,6 +149,10 @@ class BatchRun:
         except _FAULTS_OF_A_STEP:
             return
         except QuorliteError as failure:
+            outgrown = isinstance(failure, TooLarge) and failure.limit == "result_bytes"
+            if outgrown and self._encoder.for_cursor:
+                # Step by step, its queries are streamed.
+                return
             transaction.fail(failure)
             # In doubt, no step up to the COMMIT is known to have failed, or known not to have run.
             outcomes += [failure] * (len(body) + 1 if isinstance(failure, OutcomeUnknown) else 1)

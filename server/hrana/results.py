@@ -5,8 +5,10 @@ counted, so it is answered in full, and it is the statements after it that are r
 """
 
 import asyncio
+from collections.abc import Iterable
 
 import msgspec
+from msgspec import Raw
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import TooLarge
@@ -26,10 +28,17 @@ def columns_of(result: Result) -> list[Column]:
     return list(map(Column, result.columns, result.declared_types))
 
 
+class CursorResult(StmtResult):
+    """Holds a result whose rows stay in the engine's form, as JSON lists, until they are sent."""
+
+    pages: Iterable[bytes | Raw]
+
+
 class ResultEncoder:
     """Turns the engine's results into Hrana's, and counts their bytes against `result_bytes`."""
 
-    def __init__(self, allowed: limits.Limits) -> None:
+    def __init__(self, allowed: limits.Limits, for_cursor: bool) -> None:
+        self.for_cursor = for_cursor
         self._most = allowed.result_bytes
         self.used = 0
 
@@ -47,7 +56,8 @@ class ResultEncoder:
         used_before, columns, rows = self.used, columns_of(result), []
         self.count(columns)
         next_turn = self.used + TURN_BYTES
-        for row in encoded_rows(result.rows) if statement.want_rows else ():
+        kept = [result.rows] if self.for_cursor else encoded_rows(result.rows)
+        for row in kept if statement.want_rows else ():
             rows.append(row)
             self.used += len(row)
             if not owed and self.used > self._most:
@@ -58,11 +68,15 @@ class ResultEncoder:
                 await asyncio.sleep(0)
         is_query = bool(columns) and not statement.may_write
         has_rowid = result.last_insert_id is not None or (last_rowid and not is_query)
-        return StmtResult(columns, rows, result.changes, str(last_rowid) if has_rowid else None)
+        rowid = str(last_rowid) if has_rowid else None
+        if self.for_cursor:
+            pages = result.pages if result.pages and statement.want_rows else rows
+            return CursorResult(columns, [], result.changes, rowid, pages)
+        return StmtResult(columns, rows, result.changes, rowid)
 
     def _too_large(self) -> TooLarge:
         return TooLarge(
             f"A request's results may have {self._most:,} bytes (result_bytes), and this "
-            "statement's do not fit. Give it a LIMIT, or send it in a request of its own.",
+            "statement's do not fit. Give it a LIMIT, or read it through a cursor of its own.",
             "result_bytes",
         )

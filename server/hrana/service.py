@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +15,7 @@ from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.limits import KIB, Limits
 from quorlite.protocol.runtime import Workers
 from quorlite.protocol.sql_lexer import parameters_in
+from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.hrana import messages
 from quorlite.server.hrana.batches import TURN_STEPS, BatchRun, StepOutcome
 from quorlite.server.hrana.errors import failure_of
@@ -25,9 +27,10 @@ from quorlite.server.hrana.preparation import (
     decoded,
     prepare,
 )
-from quorlite.server.hrana.results import ResultEncoder, columns_of
+from quorlite.server.hrana.results import TURN_BYTES, CursorResult, ResultEncoder, columns_of
 from quorlite.server.hrana.session import Server, Session
 from quorlite.server.hrana.streams import Stream, Streams
+from quorlite.server.hrana.values import encoded_rows
 from quorlite.server.monitoring.metrics import Metrics
 
 Done = TypeVar("Done")
@@ -52,6 +55,14 @@ class _Exchange:
     actions: list[Action]
     encoder: ResultEncoder
     next_baton: str | None = None
+
+
+class CursorAnswer(NamedTuple):
+    """Holds a cursor's lines, the streams that they are read from, and any open transaction."""
+
+    pieces: Iterator[bytes]
+    streams: list[ResultStream]
+    transaction: str | None
 
 
 class HranaService:
@@ -79,20 +90,33 @@ class HranaService:
                     await asyncio.sleep(0)
         return _encoder.encode(messages.PipelineAnswer(exchange.next_baton, None, results))
 
-    async def cursor(self, body: bytes, caller: Caller) -> bytes:
+    async def cursor(self, body: bytes, caller: Caller) -> CursorAnswer:
         """Run a batch, and give its results as lines. A rerun means that none can go out early."""
         given = await self._compute(len(body), partial(decoded, body, messages.CursorBody))
         pipeline = messages.PipelineBody([messages.BatchRequest(given.batch)], given.baton)
-        async with self._exchange(pipeline, len(body), caller) as exchange:
-            result = self._batch_result(await self._run(exchange, exchange.actions[0]))
+        streams: list[ResultStream] = []
+        try:
+            async with self._exchange(pipeline, len(body), caller, streams) as exchange:
+                result = self._batch_result(await self._run(exchange, exchange.actions[0]))
+        except BaseException:
+            for stream in streams:
+                stream.close()
+            raise
         head = messages.Continuation(exchange.next_baton, None)
-        return await self._compute(
-            exchange.encoder.used, lambda: _encoder.encode_lines([head, *_entries(result)])
+        transaction = exchange.session.transaction
+        return CursorAnswer(
+            _pieces(chain([head], _entries(result))),
+            streams,
+            transaction.token if transaction else None,
         )
 
     @asynccontextmanager
     async def _exchange(
-        self, given: messages.PipelineBody, size: int, caller: Caller
+        self,
+        given: messages.PipelineBody,
+        size: int,
+        caller: Caller,
+        result_streams: list[ResultStream] | None = None,
     ) -> AsyncIterator[_Exchange]:
         """Lend a request its stream. As the protocol has it, an HTTP error closes the stream."""
         if given.baton is None:
@@ -107,10 +131,13 @@ class HranaService:
             )
             if stored is not None:
                 self.streams.reserve(stream, stored)
-            yield (exchange := _Exchange(stream.session, actions, ResultEncoder(self._allowed)))
+            stream.session.streams = result_streams
+            encoder = ResultEncoder(self._allowed, for_cursor=result_streams is not None)
+            yield (exchange := _Exchange(stream.session, actions, encoder))
             if stored is not None:
                 baton = exchange.next_baton = self.streams.put_back(stream)
         finally:
+            stream.session.streams = None
             if baton is None:
                 self.streams.close(stream)
                 await stream.session.roll_back()
@@ -172,11 +199,26 @@ def _parameters(sql: str) -> list[messages.Parameter]:
     return [messages.Parameter(names.get(place + 1)) for place in range(max(names, default=0))]
 
 
+def _pieces(entries: Iterator[Message]) -> Iterator[bytes]:
+    """Encode entries as lines, so few at a time that the event loop has its turns."""
+    piece = bytearray()
+    for entry in entries:
+        _encoder.encode_into(entry, piece, -1)
+        piece += b"\n"
+        if len(piece) >= TURN_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    if piece:
+        yield bytes(piece)
+
+
 def _entries(batch: messages.BatchResult) -> Iterator[Message]:
     for step, (result, error) in enumerate(zip(batch.step_results, batch.step_errors, strict=True)):
         if error:
             yield messages.StepErrorEntry(step, error)
         elif result:
+            assert isinstance(result, CursorResult)
             yield messages.StepBeginEntry(step, result.cols)
-            yield from map(messages.RowEntry, result.rows)
+            for page in result.pages:
+                yield from map(messages.RowEntry, encoded_rows(page))
             yield messages.StepEndEntry(result.affected_row_count, result.last_insert_rowid)

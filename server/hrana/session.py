@@ -38,8 +38,10 @@ from quorlite.protocol.errors import (
     query_only_failure,
 )
 from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.spool import Spool
 from quorlite.query.engine import BoundStatement
 from quorlite.query.parse.statement import Statement as ParsedStatement
+from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.hrana.errors import TransactionClosed
 from quorlite.server.hrana.preparation import Statement
 from quorlite.server.node import Coordinator
@@ -67,6 +69,8 @@ class Result(Struct):
     last_insert_id: int | None = None
     total_changes: int | None = None
     settings: dict[str, bool | int] | None = None
+    # The session sets this if the rows are streamed.
+    pages: Spool | None = None
 
 
 _decode_results = msgspec.json.Decoder(list[Result]).decode
@@ -99,6 +103,8 @@ class Session:
         self._read_only = read_only
         self.connection = ConnectionState()
         self.transaction: OpenTransaction | None = None
+        # While this is a list, queries may be streamed. Whoever set it is to close what it gets.
+        self.streams: list[ResultStream] | None = None
 
     async def execute(self, statement: Statement, retry_of: OpenTransaction | None) -> Result:
         """Run one statement. If it begins a transaction, that may be the rerun of another."""
@@ -235,8 +241,10 @@ class Session:
         return result
 
     async def _run_alone(self, statement: Statement) -> Result:
-        async def work(node: Coordinator) -> bytes:
-            return (await node.requests.atomic(await self._bound(node, [statement]))).results
+        async def work(node: Coordinator) -> Result:
+            [op] = await self._bound(node, [statement])
+            self._let_stream(node, op)
+            return _result_of(op, (await node.requests.atomic([op])).results)
 
         try:
             return await self._counted(self._serve(work, statement.may_write, repeatable=True))
@@ -246,7 +254,7 @@ class Session:
                 self.connection.end_transaction()
 
     async def _run_inside(self, transaction: OpenTransaction, statement: Statement) -> Result:
-        async def work(node: Coordinator) -> bytes:
+        async def work(node: Coordinator) -> Result:
             if transaction.token is None:
                 transaction.token, _ = await node.transactions.begin(
                     [], transaction.read_only, transaction.retry_of, deferred=transaction.deferred
@@ -254,13 +262,19 @@ class Session:
             is_immediate = not (transaction.read_only or transaction.deferred)
             [op] = await self._bound(node, [statement], is_immediate)
             transaction.may_have_written |= op.writes
-            return await node.transactions.run(transaction.token, [op])
+            self._let_stream(node, op)
+            return _result_of(op, await node.transactions.run(transaction.token, [op]))
 
         return await self._counted(self._serve_inside(transaction, work, commits=False))
 
-    async def _counted(self, running: Awaitable[bytes]) -> Result:
+    def _let_stream(self, node: Coordinator, op: BoundStatement) -> None:
+        if self.streams is not None and not op.writes:
+            op.stream = ResultStream(node.sql.stream_space)
+            self.streams.append(op.stream)
+
+    async def _counted(self, running: Awaitable[Result]) -> Result:
         try:
-            [result] = _decode_results(await running)
+            result = await running
         except ConstraintViolation as failure:
             self.connection.note_failure(failure)
             raise
@@ -324,6 +338,12 @@ class Session:
         return await self._server.serve(
             lambda node: node.sql.rebuilder.patiently(partial(work, node), repeatable), writes
         )
+
+
+def _result_of(op: BoundStatement, results: bytes) -> Result:
+    [result] = _decode_results(results)
+    result.pages = op.stream.pages if op.stream else None
+    return result
 
 
 def _check_open(transaction: OpenTransaction) -> None:

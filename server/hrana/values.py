@@ -37,7 +37,7 @@ def parameters_of(stmt: Stmt) -> Raw | None:
     return Raw(_encode([_parameter(value) for value in stmt.args])) if stmt.args else None
 
 
-def encoded_rows(rows: Raw) -> Iterator[Raw]:
+def encoded_rows(rows: bytes | Raw) -> Iterator[Raw]:
     """Yield the engine's rows as Hrana writes them.
 
     They are decoded one at a time, since a result may prove too large long before its end.

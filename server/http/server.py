@@ -15,7 +15,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Overloaded, QuorliteError, TooLarge, Unavailable
 from quorlite.server.api.dispatch import Response, dispatch
 from quorlite.server.api.headers import conditions_of
-from quorlite.server.api.route import Document, Tagged
+from quorlite.server.api.route import Document, Lines, Tagged
 from quorlite.server.api.watch_routes import CHANGES, WATCH
 from quorlite.server.host import Host
 from quorlite.server.http.auth import Authenticator
@@ -28,6 +28,7 @@ from quorlite.server.http.connections import (
     Connections,
     error_response,
 )
+from quorlite.server.http.lines import send_lines
 from quorlite.server.http.pacing import Pacer
 from quorlite.server.http.streaming import Streamer, wants_events
 
@@ -106,6 +107,8 @@ class HttpApi:
                 return web.Response(body=answer, headers=JSON_HEADERS)
             if isinstance(answer, Document):
                 return web.Response(body=answer.body, headers=answer.headers)
+            if isinstance(answer, Lines):
+                return await send_lines(request, answer, self._host, self._connections)
             return await self._streamer.send(request, answer)
         except QuorliteError as error:
             self._host.metrics.failed(error.code)

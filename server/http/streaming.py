@@ -14,11 +14,11 @@ from aiohttp import hdrs, web
 from quorlite.coordinator.watch.batches import ChangeBatch, line_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError, Unavailable
-from quorlite.server.api.route import StreamAnswer
+from quorlite.server.api.route import NDJSON, StreamAnswer
 from quorlite.server.host import Host
 from quorlite.server.http.connections import SMALL_ANSWER_BYTES, error_body
 
-EVENTS, LINES = "text/event-stream", "application/x-ndjson"
+EVENTS = "text/event-stream"
 NO_ROOM_SECONDS = 0.5
 RECONNECT_MILLISECONDS = 1000
 
@@ -140,21 +140,28 @@ class Streamer:
     async def _write(
         self, transport: asyncio.Transport, response: web.StreamResponse, text: bytes
     ) -> None:
-        # That cannot have to wait, and a timer would be much of its cost.
-        if len(text) < SMALL_ANSWER_BYTES and not transport.get_write_buffer_size():
+        await write_in_time(transport, response, text, self._limits.transfer_seconds)
+
+
+async def write_in_time(
+    transport: asyncio.Transport, response: web.StreamResponse, text: bytes, seconds: float
+) -> None:
+    """Write part of an answer. If its client does not make room in time, hang up and raise."""
+    # That cannot have to wait, and a timer would be much of its cost.
+    if len(text) < SMALL_ANSWER_BYTES and not transport.get_write_buffer_size():
+        await response.write(text)
+        return
+    try:
+        async with asyncio.timeout(seconds):
             await response.write(text)
-            return
-        try:
-            async with asyncio.timeout(self._limits.transfer_seconds):
-                await response.write(text)
-        except TimeoutError:
-            transport.abort()
-            raise
+    except TimeoutError:
+        transport.abort()
+        raise
 
 
 def _headers(events: bool) -> dict[str, str]:
     return {
-        hdrs.CONTENT_TYPE: EVENTS if events else LINES,
+        hdrs.CONTENT_TYPE: EVENTS if events else NDJSON,
         hdrs.CACHE_CONTROL: "no-store",
         # nginx would hold the lines back.
         "X-Accel-Buffering": "no",

@@ -1,0 +1,126 @@
+"""Holds the results that are too large for one answer, from their statement until they are sent.
+
+A query runs to its end before any of it is sent. So its rows are of one snapshot, it can still be
+run again or fail with a plain error, and a slow reader holds no snapshot, thread or SQLite memory.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quorlite.protocol import limits
+from quorlite.protocol.errors import Overloaded, TooLarge
+from quorlite.protocol.spool import Spool, check_free_disk
+
+
+class StreamSpace:
+    """Lists a node's spooled results, and holds them together to its limits.
+
+    Workers' threads share it without a lock, since each use of its dict is a single operation.
+    """
+
+    def __init__(self, allowed: limits.Limits) -> None:
+        self.allowed = allowed
+        self.spools: dict[Spool, None] = {}
+
+    def fit(self, spool: Spool) -> None:
+        """Find room for a spool that has just grown, or raise."""
+        allowed, spools = self.allowed, list(self.spools)
+        if spool.size > allowed.stream_bytes:
+            raise TooLarge(
+                f"A streamed result may have {allowed.stream_bytes:,} bytes (stream_bytes). "
+                "Ask for fewer rows or columns.",
+                "stream_bytes",
+            )
+        if sum(each.size for each in spools) > allowed.stream_bytes:
+            raise Overloaded(
+                f"The node's streamed results have {allowed.stream_bytes:,} bytes together "
+                "(stream_bytes). Nothing was written; wait and try again."
+            )
+        in_memory = [each.size for each in spools if not each.is_on_disk]
+        if spool.is_on_disk or sum(in_memory) <= allowed.result_bytes:
+            return
+        if len(spools) - len(in_memory) >= allowed.concurrent_statements:
+            raise Overloaded(
+                f"The node has {allowed.concurrent_statements:,} streamed results on its disk "
+                "(concurrent_statements). Nothing was written; wait and try again."
+            )
+        spool.spill()
+
+
+class ResultStream:
+    """Holds the rows of one statement that may be streamed, and measures how it advances.
+
+    Whoever makes one must close it.
+    """
+
+    def __init__(self, space: StreamSpace) -> None:
+        self.allowed = space.allowed
+        # Once the statement has ended, these are its rows if its result does not have them.
+        self.pages: Spool | None = None
+        self._space = space
+        self._spools: list[Spool] = []
+        self._closed = False
+        self._fetched = self._moved = 0
+
+    def new_pages(self) -> Spool:
+        # `fit` moves it to the disk, by what all the node's spools have in memory.
+        spool = Spool(memory_bytes=self.allowed.stream_bytes)
+        self._spools.append(spool)
+        self._space.spools[spool] = None
+        if self._closed:
+            # This is the thread of a statement that has been given up on.
+            self.close()
+        return spool
+
+    def add(self, pages: Spool, page: bytes) -> None:
+        with _within_the_disk():
+            pages.append(page)
+            self._space.fit(pages)
+        self.note_moved(len(page))
+
+    def keep(self, pages: Spool | None) -> None:
+        """Take these for the statement's rows, and free those of every other run."""
+        spools, self.pages = self._spools, pages
+        self._spools = [spool for spool in spools if spool is pages]
+        for spool in spools:
+            if spool is not pages:
+                self._space.spools.pop(spool, None)
+                spool.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.keep(None)
+
+    def note_moved(self, size: int) -> None:
+        self._moved += size
+
+    def note_fetched(self, size: int) -> None:
+        """Count rows that a replica has read, or that have been loaded into a scratch database.
+
+        A join can make rows without end, so they count only as far as the largest result's would.
+        """
+        self._fetched += size
+        if self._fetched <= 2 * self.allowed.stream_bytes:
+            self.note_moved(size)
+
+    def note_loaded(self, size: int) -> None:
+        """Count rows that go into a scratch database, and raise if they would fill the disk."""
+        self.note_fetched(size)
+        if self._fetched > self.allowed.result_bytes:
+            with _within_the_disk():
+                check_free_disk(self._fetched)
+
+    def earns_more_time(self) -> bool:
+        """Say whether it has moved enough rows since it began, or since this was last asked."""
+        moved, self._moved = self._moved, 0
+        return moved >= limits.ADVANCING_BYTES_PER_SECOND * self.allowed.statement_seconds
+
+
+@contextmanager
+def _within_the_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        raise Overloaded(
+            f"The node has no room for the statement's temporary rows: {failure.strerror}."
+        ) from failure
