@@ -14,6 +14,8 @@ from typing import Any
 import apsw
 from xxhash import xxh3_64_digest
 
+from quorlite.nodes.write_queue import WriteQueue
+
 PAGE_BYTES, CHECKSUM_BYTES = 4096, 8
 # From SQLite's description of its file formats.
 DATABASE_HEADER_BYTES, WAL_HEADER_BYTES, FRAME_HEADER_BYTES = 100, 32, 24
@@ -24,7 +26,7 @@ CACHED_PAGES = 128 * 1024 * 1024 // PAGE_BYTES
 MISSES_PER_REPLACEMENT = 16
 
 _FRAME_BYTES = FRAME_HEADER_BYTES + PAGE_BYTES
-_read, _write = apsw.VFSFile.xRead, apsw.VFSFile.xWrite
+_read = apsw.VFSFile.xRead
 
 
 class Damaged(Exception):
@@ -75,27 +77,35 @@ class ChecksumVfs(apsw.VFS):
         self.cached: OrderedDict[int, bytes] = OrderedDict()
         # What the database's own file should have. Whoever opens an existing one sets it.
         self.size_bytes = 0
+        self.queue = WriteQueue()
         super().__init__(self.name, "")
 
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             kind = _QueriedFile if flags[0] & apsw.SQLITE_OPEN_READONLY else _DatabaseFile
             return kind(name, flags, self)
-        if flags[0] & apsw.SQLITE_OPEN_WAL:
-            return _LogFile(name, flags, self.logged)
+        if name and flags[0] & apsw.SQLITE_OPEN_WAL:
+            return _LogFile(name, flags, self)
         return apsw.VFSFile("", name, flags)
 
 
-class _DatabaseFile(apsw.VFSFile):
+class _QueuedFile(apsw.VFSFile):
     def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: ChecksumVfs) -> None:
         super().__init__("", name, flags)
         self._vfs = vfs
+        self._queue = vfs.queue
+        self._path = name if isinstance(name, str) else name.filename()
 
+    def xSync(self, flags: int) -> None:
+        self._queue.sync(self._path)
+
+
+class _DatabaseFile(_QueuedFile):
     def xRead(self, amount: int, offset: int) -> bytes:
         if amount != PAGE_BYTES:
             return self._read_part(amount, offset)
         try:
-            page = _read(self, amount, offset)
+            page = self._queue.queued(self._path, offset) or _read(self, amount, offset)
         except apsw.IOError as failure:
             raise Damaged(f"page {offset // PAGE_BYTES + 1} cannot be read") from failure
         # This is `is_whole`, spelled out since a scan comes here for every page.
@@ -106,13 +116,16 @@ class _DatabaseFile(apsw.VFSFile):
     def xWrite(self, data: Any, offset: int) -> None:
         # SQLite skips some pages, and a scrub could not tell such a hole from damage.
         for hole in range(self._vfs.size_bytes, offset, PAGE_BYTES):
-            _write(self, sealed(bytes(PAGE_BYTES), hole), hole)
+            self._queue.write(self._path, sealed(bytes(PAGE_BYTES), hole), hole)
         self._vfs.cached.pop(offset, None)
-        _write(self, sealed(data, offset), offset)
+        self._queue.write(self._path, sealed(data, offset), offset)
         self._vfs.size_bytes = max(self._vfs.size_bytes, offset + PAGE_BYTES)
 
+    def xFileSize(self) -> int:
+        return self._vfs.size_bytes
+
     def xTruncate(self, newsize: int) -> None:
-        super().xTruncate(newsize)
+        self._queue.truncate(self._path, newsize)
         for offset in range(newsize, self._vfs.size_bytes, PAGE_BYTES):
             self._vfs.cached.pop(offset, None)
         self._vfs.size_bytes = min(self._vfs.size_bytes, newsize)
@@ -156,20 +169,18 @@ class _QueriedFile(_DatabaseFile):
         return page
 
 
-class _LogFile(apsw.VFSFile):
-    def __init__(
-        self, name: str | apsw.URIFilename | None, flags: list[int], logged: dict[int, bytes]
-    ) -> None:
-        super().__init__("", name, flags)
-        self._logged = logged
+class _LogFile(_QueuedFile):
+    def __init__(self, name: str | apsw.URIFilename, flags: list[int], vfs: ChecksumVfs) -> None:
+        super().__init__(name, flags, vfs)
+        self._logged = vfs.logged
 
     def xRead(self, amount: int, offset: int) -> bytes:
-        data = _read(self, amount, offset)
-        # A frame is read whole when SQLite works its checksum out again.
-        start = offset + FRAME_HEADER_BYTES * (amount == _FRAME_BYTES)
-        checksum = self._logged.get(start)
-        if checksum and amount >= PAGE_BYTES and xxh3_64_digest(data[start - offset :]) != checksum:
-            raise Damaged(f"frame {start // _FRAME_BYTES + 1} of the write-ahead log has changed")
+        if amount == _FRAME_BYTES:
+            return self._read_frame(offset)
+        data = self._queue.queued(self._path, offset) or _read(self, amount, offset)
+        checksum = self._logged.get(offset)
+        if checksum and amount == PAGE_BYTES and xxh3_64_digest(data) != checksum:
+            raise Damaged(f"frame {offset // _FRAME_BYTES + 1} of the write-ahead log has changed")
         return data
 
     def xWrite(self, data: Any, offset: int) -> None:
@@ -178,9 +189,14 @@ class _LogFile(apsw.VFSFile):
         elif offset == 0:
             # The log starts again, and nobody is reading it.
             self._logged.clear()
-        _write(self, data, offset)
+        self._queue.write(self._path, data, offset)
 
     def xTruncate(self, newsize: int) -> None:
         for offset in [offset for offset in self._logged if offset + PAGE_BYTES > newsize]:
             del self._logged[offset]
-        super().xTruncate(newsize)
+        self._queue.truncate(self._path, newsize)
+
+    def _read_frame(self, offset: int) -> bytes:
+        """Read a frame whole, as SQLite does to work its checksum out again."""
+        head = self.xRead(FRAME_HEADER_BYTES, offset)
+        return head + self.xRead(PAGE_BYTES, offset + FRAME_HEADER_BYTES)

@@ -183,6 +183,7 @@ class DataDirectory:
             self._draft.unlink(missing_ok=True)
             raise
         finally:
+            vfs.queue.close()
             vfs.unregister()
 
     def _keep_damaged(self) -> None:

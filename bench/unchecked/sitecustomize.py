@@ -6,6 +6,7 @@ if "--stop-with-stdin" in sys.orig_argv:
     from types import SimpleNamespace
 
     from quorlite.nodes import database, stopped_file
+    from quorlite.nodes.write_queue import WriteQueue
     from quorlite.protocol import channel
     from quorlite.server.runtime import disk
 
@@ -14,7 +15,7 @@ if "--stop-with-stdin" in sys.orig_argv:
         self.execute("COMMIT; BEGIN")
         self._committing = False
 
-    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, logged={}, cached={})
+    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, logged={}, cached={}, queue=WriteQueue())
     disk.FileDisk.scrub = disk.FileDisk.note_synced = lambda *_: None
     database.Database.commit = commit_uncounted
     stopped_file.is_whole = lambda *_: True

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from quorlite.chaos.patching import replaced, wrapped
 from quorlite.chaos.plants import planted
+from quorlite.nodes import write_queue
 from quorlite.nodes.checksums import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
 from quorlite.nodes.directory import DATABASE_FILE
 from quorlite.server.runtime import disk as file_disk
@@ -100,7 +101,7 @@ def main() -> None:
         planted(plant or None),
         wrapped(file_disk.FileDisk, "open", opened),
         wrapped(file_disk.FileDisk, "sync", sync),
-        wrapped(file_disk, "_fsync", fsync),
+        wrapped(write_queue, "_fsync", fsync),
         replaced(time, "time_ns", lambda: time_ns() + int(controls.skew_seconds * 1e9)),
     ):
         runpy.run_module("quorlite.cli", run_name="__main__")

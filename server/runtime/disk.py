@@ -22,6 +22,7 @@ from quorlite.nodes.directory import (
 )
 from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.sqlite import READ_ONLY
+from quorlite.nodes.write_queue import WriteQueue
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.private_files import make_private_directory
@@ -29,7 +30,7 @@ from quorlite.protocol.private_files import make_private_directory
 PAGE_CACHE_KIB = 64 * 1024
 READER_CACHE_KIB = 8 * 1024
 IDLE_READERS = 4
-WAL_KEPT_BYTES = 16 * MIB
+CHECKPOINT_PAGES, WAL_KEPT_BYTES = 2000, 16 * MIB
 # While recent syncs are this quick on average, handing one to a thread costs more than it saves.
 QUICK_SYNC_SECONDS, RECENT_SYNCS = 0.002, 16
 # A disk that has stalled may do so again, and would then hold up heartbeats.
@@ -38,20 +39,15 @@ STALL_SECONDS, WARY_SECONDS = 0.1, 600
 _DATABASE, _WAL = 0, 1
 
 _Done = Callable[[OSError | None], None]
-
-
-def _fsync(descriptor: int) -> None:
-    # On macOS, only this flag makes the drive empty its cache.
-    if hasattr(fcntl, "F_FULLFSYNC"):
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(descriptor)
+# This is whom to tell of a sync, and whether a checkpoint comes with it.
+_Sync = tuple[_Done, bool]
 
 
 class FileDisk:
     """Opens a node's database, and makes commits durable by an fsync of its write-ahead log.
 
-    That is what `synchronous = FULL` would do, but a slow disk is waited for by a thread.
+    That is what `synchronous = FULL` would do, but a slow disk is waited for by a thread, and so
+    is every checkpoint.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -60,8 +56,9 @@ class FileDisk:
         self.discard_damaged = self._directory.discard_damaged
         self._vfs = ChecksumVfs()
         self._connection: apsw.Connection | None = None
-        self._syncs: SimpleQueue[_Done | None] = SimpleQueue()
-        self._wal = self._synced = -1
+        self._syncs: SimpleQueue[_Sync | None] = SimpleQueue()
+        self._synced = -1
+        self._wal = ""
         self._sync_seconds = self._wary_until = 0.0
         self._idle_readers: list[apsw.Connection] = []
         try:
@@ -82,6 +79,7 @@ class FileDisk:
     def open(self) -> apsw.Connection:
         path = self._directory.database
         self._directory.check()
+        queue = self._vfs.queue = WriteQueue()
         self._vfs.logged.clear()
         self._vfs.cached.clear()
         self._vfs.size_bytes = path.stat().st_size
@@ -91,6 +89,7 @@ class FileDisk:
         connection.execute(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA checkpoint_fullfsync = ON; PRAGMA temp_store = MEMORY;"
+            f"PRAGMA wal_autocheckpoint = {CHECKPOINT_PAGES};"
             f"PRAGMA cache_size = -{PAGE_CACHE_KIB}; PRAGMA journal_size_limit = {WAL_KEPT_BYTES};"
         ).fetchall()
         # After a kill or a failed fsync, the WAL may hold pages that are only in the kernel's
@@ -99,18 +98,23 @@ class FileDisk:
         if blocked:
             raise OSError(f"another program has {path} open")
         self._synced = os.open(path.with_name(SYNCED_FILE), os.O_WRONLY | os.O_CREAT, 0o666)
-        wal = self._wal = os.open(f"{path}-wal", os.O_RDWR)
+        self._wal, queue.is_deferring = connection.filename_wal, True
         self._syncs = SimpleQueue()
         loop = asyncio.get_running_loop()
-        Thread(target=self._sync_forever, args=(wal, self._syncs, loop), daemon=True).start()
+        Thread(target=self._sync_forever, args=(queue, self._syncs, loop), daemon=True).start()
         sync_path(path.parent)
         return connection
 
     def sync(self, done: _Done) -> None:
-        if self._sync_seconds < QUICK_SYNC_SECONDS and time.monotonic() > self._wary_until:
-            asyncio.get_running_loop().call_soon(done, self._timed_sync(self._wal))
+        queue = self._vfs.queue
+        is_quick = self._sync_seconds < QUICK_SYNC_SECONDS and time.monotonic() > self._wary_until
+        is_checkpoint = queue.has_sync
+        queue.sync(self._wal)
+        queue.seal()
+        if is_quick and not is_checkpoint:
+            asyncio.get_running_loop().call_soon(done, self._timed(queue))
         else:
-            self._syncs.put(done)
+            self._syncs.put((done, is_checkpoint))
 
     def note_synced(self, commits: int) -> None:
         os.pwrite(self._synced, synced_record(commits), 0)
@@ -147,30 +151,39 @@ class FileDisk:
         if self._synced >= 0:
             os.close(self._synced)
         connection, self._connection, self._synced = self._connection, None, -1
+        queue = self._vfs.queue
+        queue.is_deferring = False
         if connection:
             # After a failure the files stay as they are, for the next start to examine.
+            failed = failed or bool(_failure_of(queue.drain))
             connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(failed))
             # A checkpoint that fails leaves the log in place too.
-            with suppress(Damaged, apsw.Error):
+            with suppress(Damaged, OSError, apsw.Error):
                 connection.close()
+        queue.close()
 
-    def _timed_sync(self, wal: int) -> OSError | None:
+    def _timed(self, queue: WriteQueue) -> OSError | None:
         started = time.perf_counter()
-        try:
-            _fsync(wal)
-        except OSError as failure:
-            return failure
+        failure = _failure_of(queue.make_sealed)
         took = time.perf_counter() - started
         self._sync_seconds += (took - self._sync_seconds) / RECENT_SYNCS
         if took > STALL_SECONDS:
             self._wary_until = time.monotonic() + WARY_SECONDS
-        return None
+        return failure
 
     def _sync_forever(
-        self, wal: int, syncs: SimpleQueue[_Done | None], loop: asyncio.AbstractEventLoop
+        self, queue: WriteQueue, syncs: SimpleQueue[_Sync | None], loop: asyncio.AbstractEventLoop
     ) -> None:
-        while done := syncs.get():
-            outcome = self._timed_sync(wal)
+        for done, is_checkpoint in iter(syncs.get, None):
+            # A checkpoint's time says little about that of the next commit.
+            failure = _failure_of(queue.make_sealed) if is_checkpoint else self._timed(queue)
             if not loop.is_closed():
-                loop.call_soon_threadsafe(done, outcome)
-        os.close(wal)
+                loop.call_soon_threadsafe(done, failure)
+
+
+def _failure_of(work: Callable[[], None]) -> OSError | None:
+    try:
+        work()
+    except OSError as failure:
+        return failure
+    return None

@@ -279,6 +279,7 @@ async def test_damage_under_a_running_node_reaches_no_reader(tmp_path, end):
 async def checkpoint(database):
     await database.synced()
     database.connection.execute("COMMIT; PRAGMA wal_checkpoint(TRUNCATE); BEGIN").fetchall()
+    await database.synced()
 
 
 async def test_a_query_is_never_given_a_page_that_a_checkpoint_has_replaced(tmp_path):
