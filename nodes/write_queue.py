@@ -1,21 +1,21 @@
-"""Holds back SQLite's writes and syncs, so that a thread can make them, in the same order.
+"""Holds back SQLite's writes and syncs, so that a thread can make them.
 
 A checkpoint syncs the log, copies it to the database and syncs that, all inside one call that the
-event loop makes. Here the call only queues those steps. Their order is what keeps the files safe,
-so a crash loses a suffix of them, just as if it had come earlier. No step follows one that failed.
+event loop makes. Here the call only queues those steps. No write passes a sync, so a crash leaves
+the files as an earlier one could have without the queue. No step follows one that has failed.
 """
 
 import errno
 import fcntl
 import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from threading import Lock
 
 from quorlite.protocol.limits import MIB
 
-# Past this, SQLite waits for the disk after all.
-QUEUED_BYTES = 32 * MIB
+# Past either of these, SQLite waits for the disk after all. A checkpoint makes five batches.
+BATCH_BYTES, BATCHES = 16 * MIB, 12
 
 
 def _fsync(descriptor: int) -> None:
@@ -27,108 +27,107 @@ def _fsync(descriptor: int) -> None:
 
 
 class _Batch:
-    """Holds the steps that are made together, and what they write, by file and offset."""
+    """Holds writes that may be made in any order, and the sync or truncation that follows them."""
 
     def __init__(self) -> None:
-        self.steps: list[Callable[[], None]] = []
-        self.written: dict[tuple[str, int], bytes] = {}
+        self.writes: dict[tuple[str, int], bytes] = {}
         self.size = 0
-        self.has_sync = False
-        # Writes that follow one another are one step. This is where the last one ends.
-        self.run: list[bytes] = []
-        self.run_end: tuple[str, int] | None = None
+        self.ending: Callable[[], None] | None = None
+
+    def runs(self) -> Iterator[tuple[str, int, bytes]]:
+        """Give the writes in order, with those that touch joined into one."""
+        places = sorted(self.writes)
+        run: list[bytes] = []
+        size = 0
+        for (path, offset), following in zip_longest(places, places[1:]):
+            run.append(data := self.writes[path, offset])
+            if following == (path, offset + len(data)):
+                size += len(data)
+            else:
+                yield path, offset - size, b"".join(run)
+                run, size = [], 0
 
 
 class WriteQueue:
-    """Writes to one database's files. One thread adds steps, and any may read or make them."""
+    """Writes to one database's files. One thread adds writes, and any may read or make them."""
 
     def __init__(self) -> None:
         # While this is false, each step is made at once, and its caller gets its error.
         self.is_deferring = False
         self._open = _Batch()
         # These come before the open batch, and the oldest is first.
-        self._sealed: list[_Batch] = []
+        self._ended: list[_Batch] = []
         self._descriptors: dict[str, int] = {}
         self._failure: OSError | None = None
         self._making = Lock()
 
+    @property
+    def has_ended_batches(self) -> bool:
+        return bool(self._ended)
+
     def write(self, path: str, data: bytes, offset: int) -> None:
-        batch, place = self._open, (path, offset)
-        if place == batch.run_end:
-            batch.run.append(data)
-        else:
-            batch.run = [data]
-            batch.steps.append(partial(self._write, path, batch.run, offset))
-        batch.run_end = (path, offset + len(data))
-        batch.written[place] = data
+        batch = self._open
+        batch.writes[path, offset] = data
         batch.size += len(data)
-        if batch.size > QUEUED_BYTES or not self.is_deferring:
+        if batch.size > BATCH_BYTES or not self.is_deferring:
             self.drain()
 
     def sync(self, path: str) -> None:
-        self._open.has_sync = True
-        self._add(lambda: _fsync(self._descriptor(path)))
+        self._end_batch(lambda: _fsync(self._descriptor(path)))
 
     def truncate(self, path: str, size: int) -> None:
-        self._add(lambda: os.ftruncate(self._descriptor(path), size))
+        self._end_batch(lambda: os.ftruncate(self._descriptor(path), size))
 
     def queued(self, path: str, offset: int) -> bytes | None:
         """Return the latest write that began at this place, unless it is in the file by now."""
         place = (path, offset)
-        if data := self._open.written.get(place):
+        if data := self._open.writes.get(place):
             return data
-        for batch in self._sealed[::-1]:
-            if data := batch.written.get(place):
+        for batch in self._ended[::-1]:
+            if data := batch.writes.get(place):
                 return data
         return None
 
-    @property
-    def has_sync(self) -> bool:
-        """Say whether the steps that are not sealed yet would wait for the disk."""
-        return self._open.has_sync
-
-    def seal(self) -> None:
-        """Hand the steps so far to the next call of `make_sealed`."""
-        # A reader looks at the open batch first, so this order hides nothing from it.
-        self._sealed.append(self._open)
-        self._open = _Batch()
-
-    def make_sealed(self) -> None:
-        """Make the sealed steps. Once one has failed, every call raises its error."""
+    def make_ended(self) -> None:
+        """Work through the batches that have ended. Once one has failed, all later ones do."""
         with self._making:
-            while self._sealed:
-                for step in self._sealed[0].steps:
-                    if self._failure:
-                        raise self._failure
-                    try:
-                        step()
-                    except OSError as failure:
-                        self._failure = failure
-                        raise
-                del self._sealed[0]
+            for batch in self._ended[:]:
+                try:
+                    self._make(batch)
+                except OSError as failure:
+                    self._failure = failure
+                    raise
+                del self._ended[0]
 
     def drain(self) -> None:
-        self.seal()
-        self.make_sealed()
+        self._end_batch(None)
+        self.make_ended()
 
     def close(self) -> None:
-        """Give up the steps that are left, and wait for the one that is being made."""
+        """Give up the batches that are left, and wait for the one that is being made."""
         self._failure = self._failure or OSError(errno.EBADF, "the database is closed")
         with self._making:
             while self._descriptors:
                 os.close(self._descriptors.popitem()[1])
 
-    def _add(self, step: Callable[[], None]) -> None:
-        self._open.steps.append(step)
-        self._open.run_end = None
-        if not self.is_deferring:
-            self.drain()
+    def _end_batch(self, ending: Callable[[], None] | None) -> None:
+        self._open.ending = ending
+        # A reader looks at the open batch first, so this order hides nothing from it.
+        self._ended.append(self._open)
+        self._open = _Batch()
+        if len(self._ended) > BATCHES or not self.is_deferring:
+            self.make_ended()
 
-    def _write(self, path: str, run: list[bytes], offset: int) -> None:
-        descriptor, left = self._descriptor(path), memoryview(b"".join(run))
-        while left:
-            written = os.pwrite(descriptor, left, offset)
-            left, offset = left[written:], offset + written
+    def _make(self, batch: _Batch) -> None:
+        if self._failure:
+            raise self._failure
+        for path, offset, data in batch.runs():
+            left = memoryview(data)
+            while left:
+                written = os.pwrite(self._descriptor(path), left, offset)
+                left, offset = left[written:], offset + written
+        if batch.ending:
+            batch.ending()
 
     def _descriptor(self, path: str) -> int:
         if path not in self._descriptors:

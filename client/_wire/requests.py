@@ -5,6 +5,7 @@ A user's text goes in the query or the body. A proxy may decode a path and resol
 
 import re
 import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -178,7 +179,8 @@ def _with_ops(
 def _given_or_new(idempotency_key: str | None) -> str:
     """Check the caller's idempotency key, or make a random one if there is none."""
     if idempotency_key is None:
-        return secrets.token_hex(16)
+        # With the time first, the keys of one commit share a page of the nodes' index.
+        return f"{time.time_ns() // 1_000_000:x}{secrets.token_hex(12)}"
     if not isinstance(idempotency_key, str) or not _HEADER_TEXT.fullmatch(idempotency_key):
         raise BadRequest(
             "An idempotency key must be short, printable ASCII text with no space at either end."

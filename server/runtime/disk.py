@@ -108,9 +108,8 @@ class FileDisk:
     def sync(self, done: _Done) -> None:
         queue = self._vfs.queue
         is_quick = self._sync_seconds < QUICK_SYNC_SECONDS and time.monotonic() > self._wary_until
-        is_checkpoint = queue.has_sync
+        is_checkpoint = queue.has_ended_batches
         queue.sync(self._wal)
-        queue.seal()
         if is_quick and not is_checkpoint:
             asyncio.get_running_loop().call_soon(done, self._timed(queue))
         else:
@@ -164,7 +163,7 @@ class FileDisk:
 
     def _timed(self, queue: WriteQueue) -> OSError | None:
         started = time.perf_counter()
-        failure = _failure_of(queue.make_sealed)
+        failure = _failure_of(queue.make_ended)
         took = time.perf_counter() - started
         self._sync_seconds += (took - self._sync_seconds) / RECENT_SYNCS
         if took > STALL_SECONDS:
@@ -176,7 +175,7 @@ class FileDisk:
     ) -> None:
         for done, is_checkpoint in iter(syncs.get, None):
             # A checkpoint's time says little about that of the next commit.
-            failure = _failure_of(queue.make_sealed) if is_checkpoint else self._timed(queue)
+            failure = _failure_of(queue.make_ended) if is_checkpoint else self._timed(queue)
             if not loop.is_closed():
                 loop.call_soon_threadsafe(done, failure)
 

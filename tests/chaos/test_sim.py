@@ -55,5 +55,5 @@ def test_an_unknown_name_lists_the_known_ones():
 
 @pytest.mark.long
 def test_a_sole_node_does_not_spin_on_a_refusal():
-    """In this seed, prepare refuses one transaction again and again, and no time would pass."""
+    """A range of a dropped index is still locked in this seed, so prepare keeps refusing a row."""
     assert run_seed(1222).violation is None

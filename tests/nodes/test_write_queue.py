@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import shutil
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -24,6 +25,7 @@ FACTS = "SELECT name, value FROM facts WHERE name GLOB 'fact*' ORDER BY name"
 @pytest.fixture(autouse=True)
 def frequent_checkpoints(monkeypatch):
     monkeypatch.setattr(file_disk, "CHECKPOINT_PAGES", 12)
+    monkeypatch.setattr(write_queue, "BATCHES", 1000)
 
 
 def start(directory):
@@ -121,6 +123,34 @@ async def test_a_power_loss_before_any_sync_keeps_what_was_answered(tmp_path, mo
             Path(directory, name).write_bytes(content)
         assert number_kept(directory) >= answered
     assert len(losses) > 16
+
+
+async def test_a_commit_reaches_the_log_in_one_write(tmp_path, monkeypatch):
+    _, supervisor, database = start(tmp_path)
+    await database.synced()
+    pwrite, written = os.pwrite, []
+
+    def noting(descriptor, data, offset):
+        written.append(name_of(descriptor, tmp_path))
+        return pwrite(descriptor, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", noting)
+    change(database, 1)
+    await database.synced()
+    assert written.count(FILES[1]) == 1
+    supervisor.stop()
+
+
+@pytest.mark.parametrize(("limit", "value"), [("BATCHES", 3), ("BATCH_BYTES", 10_000)])
+async def test_past_a_limit_the_writes_are_made_at_once(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(write_queue, limit, value)
+    _, supervisor, database = start(tmp_path / "live")
+    for number in range(1, 30):
+        change(database, number)
+        database.commit()
+    killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    supervisor.stop()
+    assert number_kept(killed) > 20
 
 
 @pytest.mark.parametrize("at_close", [False, True])
