@@ -4,7 +4,7 @@ The client is written once, as coroutines over a transport. The asyncio API is t
 blocking API runs them over a transport that never suspends, so it needs no event loop and disturbs
 none. It may import `protocol`, and each of its parts imports only those listed before it.
 
-    _wire       Builds requests and parses answers, with no I/O.
+    _wire       Builds requests and parses answers, with no sockets involved.
     _transport  Gets a request answered by some node.
     _core       Implements every operation, as coroutines.
     _blocking   Runs those coroutines without an event loop.
@@ -33,6 +33,7 @@ from quorlite._core.watch import AsyncWatch, Change, Commit
 from quorlite._local.cluster import LocalCluster, local_cluster
 from quorlite._transport.router import OutcomeUnknown
 from quorlite._wire.answers import AtomicResult, Item, SqlResult
+from quorlite._wire.streams import RowStream
 from quorlite._wire.values import RawJSON
 from quorlite.protocol.errors import (
     BadRequest,
@@ -99,6 +100,7 @@ __all__ = [
     "QuorliteError",
     "RawJSON",
     "RolledBack",
+    "RowStream",
     "SnapshotTooOld",
     "SqlError",
     "SqlResult",

@@ -1,6 +1,6 @@
 """Exports the whole database as an ordinary SQLite file, made from the original definitions.
 
-It reads stored rows as a backup does, since paging by a key would miss rows that share one.
+It reads stored rows as a backup does, with their rowids and without running any expression.
 """
 
 from collections.abc import Sequence

@@ -9,10 +9,15 @@ import quorlite
 from quorlite.cli.common.exact_json import on_one_line
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import quoted
-from quorlite.cli.exporter.paging import Pager, from_one_snapshot
 from quorlite.cli.formats.text_writers import Rows, Written, write_rows
 from quorlite.cli.transfer.lifetimes import Lifetime
-from quorlite.cli.transfer.tables import definitions_in, describe_table
+from quorlite.cli.transfer.tables import (
+    Ask,
+    TableInfo,
+    definitions_in,
+    describe_table,
+    primary_key_order,
+)
 from quorlite.protocol.statement_kinds import may_write
 from quorlite.query.parse.tokens import folded, tokenize, walk
 from quorlite.query.parse.tokens import quoted as identifier
@@ -31,21 +36,22 @@ class TextExport:
         self.query_lacks_ttls = False
 
     def table(self, name: str) -> Written:
-        def read(pager: Pager) -> Written:
-            table = describe_table(pager.ask, name)
+        if folded(name) == "kv":
+            return self.keys("")
+        with self._db.transaction(read_only=True) as snapshot:
+            table = describe_table(ask := _asking(snapshot), name)
             if table is None:
                 raise Failure(f"There is no table or view {quoted(name)}.")
-            if table.is_view:
-                return self._write_query(pager, f"SELECT * FROM {identifier(name)}")
-            columns = [column.name for column in table.columns]
-            return self._write(columns, pager.table(table, columns))
-
-        return self.keys("") if folded(name) == "kv" else from_one_snapshot(self._db, read)
+            sql = _in_key_order(ask, table)
+            rows, reads_kv = snapshot.stream(sql), table.is_view and _reads_kv(ask, sql)
+        return self._write_query(rows, reads_kv)
 
     def query(self, sql: str) -> Written:
         if may_write(sql):
             raise Failure("--query must be a SELECT; run other statements in the shell.")
-        return from_one_snapshot(self._db, lambda pager: self._write_query(pager, sql))
+        with self._db.transaction(read_only=True) as snapshot:
+            rows, reads_kv = snapshot.stream(sql), _reads_kv(_asking(snapshot), sql)
+        return self._write_query(rows, reads_kv)
 
     def keys(self, prefix: str) -> Written:
         is_json = self._format in ("json", "jsonl")
@@ -62,11 +68,10 @@ class TextExport:
         # A JSON row that stops short lacks the last members.
         return self._write(["key", "value", *(Lifetime._fields if is_json else ())], rows())
 
-    def _write_query(self, pager: Pager, sql: str) -> Written:
-        written = self._write(*pager.query(sql))
-        self.query_lacks_ttls = _reads_kv(pager, sql) and any(
-            item.ttl is not None for item in self._db.scan()
-        )
+    def _write_query(self, rows: quorlite.RowStream, reads_kv: bool) -> Written:
+        with rows:
+            written = self._write(rows.columns, rows)
+        self.query_lacks_ttls = reads_kv and any(item.ttl is not None for item in self._db.scan())
         return written
 
     def _write(self, columns: Sequence[str], rows: Rows) -> Written:
@@ -74,9 +79,24 @@ class TextExport:
             return write_rows(file, self._format, columns, rows)
 
 
-def _reads_kv(pager: Pager, sql: str) -> bool:
+def _asking(snapshot: quorlite.Transaction) -> Ask:
+    return lambda sql, params: snapshot.sql(sql, params).rows
+
+
+def _in_key_order(ask: Ask, table: TableInfo) -> str:
+    """Return the query for all of a table's rows in the order of its key, or for a view's."""
+    query = f"SELECT * FROM {identifier(table.name)}"
+    if table.is_view:
+        return query
+    # A primary key that has no index is the rowid's alias.
+    key = primary_key_order(ask, table) or [(name, "") for name in table.primary_key]
+    order = ", ".join(identifier(name) + collate for name, collate in key) or table.rowid
+    return f"{query} ORDER BY {order}" if order else query
+
+
+def _reads_kv(ask: Ask, sql: str) -> bool:
     """Whether a query names `kv`, itself or through views."""
-    views = {folded(d.name): d.sql for d in definitions_in(pager.ask) if d.kind == "view"}
+    views = {folded(d.name): d.sql for d in definitions_in(ask) if d.kind == "view"}
     pending = [sql]
     while pending:
         names = {token.name for token in walk(tokenize(pending.pop()))}

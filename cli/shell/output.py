@@ -4,23 +4,33 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import click
 
-from quorlite import RawJSON
+from quorlite import RawJSON, RowStream
 from quorlite.cli.common.terminal import printable
 from quorlite.cli.formats.text_writers import heading_field, text_field
 from quorlite.protocol.sql_values import to_json
 
-Rows = Sequence[Sequence[Any]]
+# A table goes through them twice, first to measure them.
+Rows = Sequence[Sequence[Any]] | RowStream
 
 # A longer value sticks out of its column, and does not widen every other row.
 WIDEST_COLUMN = 60
+CHARACTERS_AT_ONCE = 64 * 1024
 
 
 def print_rows(mode: str, columns: Sequence[str], rows: Rows) -> None:
-    print_text("\n".join(FORMATS[mode](columns, rows)))
+    lines, characters = [], 0
+    for line in FORMATS[mode](columns, rows):
+        lines.append(line)
+        if (characters := characters + len(line) + 1) >= CHARACTERS_AT_ONCE:
+            print_text("\n".join(lines))
+            lines, characters = [], 0
+    if lines:
+        print_text("\n".join(lines))
 
 
 def print_text(text: str) -> None:
@@ -31,13 +41,18 @@ def print_text(text: str) -> None:
 def _table(columns: Sequence[str], rows: Rows) -> Iterator[str]:
     from rich.cells import cell_len
 
-    lines = [[printable(_text(value)) for value in row] for row in (columns, *rows)]
-    widths = [min(max(map(cell_len, cells)), WIDEST_COLUMN) for cells in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    numeric = [
-        all(isinstance(row[place], int | float | None) for row in rows)
-        for place in range(len(columns))
-    ]
+    def cells_of(row: Sequence[Any]) -> list[str]:
+        return [printable(_text(value)) for value in row]
+
+    widths = [min(cell_len(cell), WIDEST_COLUMN) for cell in cells_of(columns)]
+    numeric = [True] * len(columns)
+    for row in rows:
+        for place, value in enumerate(row):
+            numeric[place] &= isinstance(value, int | float | None)
+            if widths[place] < WIDEST_COLUMN:
+                width = min(cell_len(printable(_text(value))), WIDEST_COLUMN)
+                widths[place] = max(widths[place], width)
+    lines = chain([cells_of(columns), ["-" * width for width in widths]], map(cells_of, rows))
     if not numeric[-1]:
         widths[-1] = 0
     for line in lines:
@@ -67,7 +82,11 @@ def _json(columns: Sequence[str], rows: Rows) -> Iterator[str]:
 
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
     names = [encode(name) for name in _distinct(columns)]
-    yield "[" + ",\n".join("{" + ",".join(map(member, names, row)) + "}" for row in rows) + "]"
+    for number, row in enumerate(rows, 1):
+        before, after = "[" if number == 1 else "", "]" if number == len(rows) else ","
+        yield before + "{" + ",".join(map(member, names, row)) + "}" + after
+    if not rows:
+        yield "[]"
 
 
 def _distinct(columns: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ import click
 
 from quorlite._blocking.batch import Batch
 from quorlite._wire.statements import sql_op
+from quorlite._wire.streams import RowStream, streamed
 from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, describe
 from quorlite.cli.common.terminal import counted
 from quorlite.cli.formats.rows import BadFile
@@ -128,12 +129,12 @@ class Script:
             elif action == "ROLLBACK":
                 raise ShellError("With --autocommit, nothing can be rolled back.")
         else:
-            [result] = shell.session.run([sql_op(sql)])
-            if result.columns:
-                print_rows(shell.mode, result.columns, result.rows)
-                shell.remark(f"({counted(len(result.rows), 'row')})")
-            elif changes_rows(sql):
-                shell.remark(f"Changed {counted(result.changes, 'row')}.")
+            with RowStream(*shell.session.run([streamed(sql_op(sql))])) as rows:
+                if rows.columns:
+                    print_rows(shell.mode, rows.columns, rows)
+                    shell.remark(f"({counted(len(rows), 'row')})")
+                elif changes_rows(sql):
+                    shell.remark(f"Changed {counted(rows.changes, 'row')}.")
 
     def _read(self, path: Path) -> None:
         reading = self._shell.reading

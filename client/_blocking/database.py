@@ -17,6 +17,7 @@ from quorlite._wire.answers import AtomicResult, Item, SqlResult
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params
+from quorlite._wire.streams import RowStream
 from quorlite._wire.values import Number
 
 Shape = TypeVar("Shape")
@@ -189,6 +190,17 @@ class Database:
                 sql, params, strategy=strategy, as_of=as_of, idempotency_key=idempotency_key
             )
         )
+
+    def stream(
+        self,
+        sql: str,
+        params: Params | None = None,
+        *,
+        strategy: str | None = None,
+        as_of: int | None = None,
+    ) -> RowStream:
+        """Run a query as `sql` does, and return rows that take little memory however many."""
+        return run_inline(self._core.stream(sql, params, strategy=strategy, as_of=as_of))
 
     def transaction(
         self, read_only: bool = False, *, as_of: int | None = None, deferred: bool = False

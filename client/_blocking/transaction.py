@@ -9,6 +9,7 @@ from quorlite._core.transaction import AsyncTransaction
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import Item, SqlResult
 from quorlite._wire.statements import Params
+from quorlite._wire.streams import RowStream
 from quorlite._wire.values import Number
 
 
@@ -102,6 +103,12 @@ class Transaction:
     ) -> SqlResult:
         """Run one statement. If it fails by its own fault, the transaction stays open."""
         return run_inline(self._core.sql(sql, params, strategy=strategy))
+
+    def stream(
+        self, sql: str, params: Params | None = None, *, strategy: str | None = None
+    ) -> RowStream:
+        """Run a query as `sql` does, and return rows that take little memory however many."""
+        return run_inline(self._core.stream(sql, params, strategy=strategy))
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:

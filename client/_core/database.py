@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from quorlite._core.connection import SharedState
 from quorlite._core.lease import DEFAULT_TTL_SECONDS, AsyncLease, LeaseArgument, lease_name
 from quorlite._core.lock import AsyncLock
-from quorlite._core.transaction import AsyncTransaction
+from quorlite._core.transaction import AsyncTransaction, whole_result
 from quorlite._core.watch import AsyncWatch
 from quorlite._transport.access import CaFile, access_to
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
@@ -24,6 +24,7 @@ from quorlite._wire.answers import (
 )
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.streams import RowStream, streamed
 from quorlite._wire.values import Number, encode
 from quorlite.protocol.answers.data import (
     Committed,
@@ -202,7 +203,20 @@ class AsyncDatabase:
         as_of: int | None = None,
         idempotency_key: str | None = None,
     ) -> SqlResult:
-        return (await self._statements([sql_op(sql, params, strategy)], idempotency_key, as_of))[0]
+        op = streamed(sql_op(sql, params, strategy))
+        [result] = await self._statements([op], idempotency_key, as_of)
+        return await whole_result(result, self._router)
+
+    async def stream(
+        self,
+        sql: str,
+        params: Params | None = None,
+        *,
+        strategy: str | None = None,
+        as_of: int | None = None,
+    ) -> RowStream:
+        op = streamed(sql_op(sql, params, strategy))
+        return RowStream(*await self._statements([op], as_of=as_of))
 
     def transaction(
         self, read_only: bool = False, *, as_of: int | None = None, deferred: bool = False

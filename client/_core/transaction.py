@@ -7,6 +7,7 @@ exception is a SQL statement's own error, which undoes only that statement, as i
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from enum import Enum
 from itertools import count
 from typing import Any, Self, TypeVar
@@ -18,6 +19,7 @@ from quorlite._wire.answers import Item, Results, SqlResult, decode_raw, item_in
 from quorlite._wire.exchange import Request
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import Params, sql_op
+from quorlite._wire.streams import RowStream, pages_of, streamed
 from quorlite._wire.values import Number
 from quorlite.protocol.answers import Empty
 from quorlite.protocol.answers.data import (
@@ -56,6 +58,17 @@ class State(Enum):
     IN_DOUBT = "being committed"
     COMMITTED = "committed"
     ROLLED_BACK = "rolled back"
+
+
+async def whole_result(result: SqlResult, router: Router) -> SqlResult:
+    """Return a result with all of its rows in `rows`. Other tasks run between its pages."""
+    if result.pages is None:
+        return result
+    whole = replace(result, rows=[], streamed=None, pages=None)
+    for page in pages_of(result):
+        whole.rows.extend(page)
+        await router.transport.sleep(0)
+    return whole
 
 
 class AsyncTransaction:
@@ -196,7 +209,13 @@ class AsyncTransaction:
     async def sql(
         self, sql: str, params: Params | None = None, *, strategy: str | None = None
     ) -> SqlResult:
-        return (await self._statements([sql_op(sql, params, strategy)]))[0]
+        [result] = await self._statements([streamed(sql_op(sql, params, strategy))])
+        return await whole_result(result, self._router)
+
+    async def stream(
+        self, sql: str, params: Params | None = None, *, strategy: str | None = None
+    ) -> RowStream:
+        return RowStream(*await self._statements([streamed(sql_op(sql, params, strategy))]))
 
     @asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:

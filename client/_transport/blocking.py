@@ -59,10 +59,17 @@ class BlockingTransport:
         idle = self._idle[os.getpid(), node]
         address, reader = address_of(node), AnswerReader()
         connection = _take_live(idle) or self._connect(address, min(CONNECT_SECONDS, stall_seconds))
+        is_receiving = False
 
         async def wait(seconds: float) -> Answer | None:
+            nonlocal is_receiving
+            if is_receiving and reader.is_streaming:
+                # The last wait was interrupted, and nobody wants the rest of the rows.
+                raise NoAnswer("was interrupted")
+            is_receiving = True
             with _raising_no_answer():
                 answer = _receive(connection, reader, seconds, stall_seconds)
+            is_receiving = False
             if answer and reader.is_reusable:
                 unfinished.pop_all()
                 idle.append(connection)
@@ -70,6 +77,7 @@ class BlockingTransport:
 
         with ExitStack() as unfinished:
             unfinished.callback(connection.close)
+            unfinished.callback(reader.abandon)
             with _raising_no_answer():
                 connection.settimeout(stall_seconds)
                 _send(connection, request_bytes(request, address, self._access.token))
@@ -134,7 +142,10 @@ def _send(connection: socket.socket, message: bytes) -> None:
 def _receive(
     connection: socket.socket, reader: AnswerReader, seconds: float, stall_seconds: float
 ) -> Answer | None:
-    """Read one answer, or return None if it has not begun within `seconds`."""
+    """Read one answer, or return None if it has not begun within `seconds`.
+
+    None is also for a pause in a streamed answer, which goes on for as long as its node is alive.
+    """
     # Polling would not do: TLS has records of its own, which are no sign of an answer.
     connection.settimeout(seconds)
     try:
@@ -145,7 +156,12 @@ def _receive(
         if answer := reader.feed(data):
             return answer
         connection.settimeout(stall_seconds)
-        data = connection.recv(RECEIVE_BLOCK_BYTES)
+        try:
+            data = connection.recv(RECEIVE_BLOCK_BYTES)
+        except TimeoutError:
+            if reader.is_streaming:
+                return None
+            raise
     if answer := reader.end():
         return answer
     raise NoAnswer("closed the connection")

@@ -84,6 +84,7 @@ class Connection(asyncio.Protocol):
         self._is_closed = True
         self._idle.pop(self, None)
         self._on_close(self)
+        self._reader.abandon()
         # An abandoned coroutine may be collected after its loop is gone.
         if self._loop.is_closed():
             return
@@ -95,7 +96,7 @@ class Connection(asyncio.Protocol):
         self._settle(failure or NoAnswer("closed the connection"))
 
     def data_received(self, data: bytes) -> None:
-        if self._outcome is not None or self in self._idle:
+        if self._is_closed or self._outcome is not None or self in self._idle:
             return self.close()
         try:
             answer = self._reader.feed(data)
@@ -111,7 +112,7 @@ class Connection(asyncio.Protocol):
         return None
 
     def eof_received(self) -> None:
-        if self._outcome is None and (answer := self._reader.end()):
+        if not self._is_closed and self._outcome is None and (answer := self._reader.end()):
             self._settle(answer)
         self.close()
 

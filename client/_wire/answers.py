@@ -1,6 +1,6 @@
 """Turns the HTTP API's answers into what the client gives its callers, or into errors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -10,8 +10,9 @@ from msgspec import Raw, Struct
 from quorlite._wire.exchange import Answer, NoAnswer, Rejected
 from quorlite._wire.values import decode
 from quorlite.protocol.answers import Error
-from quorlite.protocol.answers.data import Entry, OverwrittenRows, ShownRows
-from quorlite.protocol.errors import error_in
+from quorlite.protocol.answers.data import Entry, OverwrittenRows, ShownRows, StreamedRows
+from quorlite.protocol.errors import BadRequest, TooLarge, error_in
+from quorlite.protocol.spool import Spool
 from quorlite.protocol.sql_values import from_json
 
 Shape = TypeVar("Shape")
@@ -59,12 +60,20 @@ class SqlResult:
     # Only the DB-API asks for these.
     shown: ShownRows | None = field(default=None, repr=False)
     overwritten: OverwrittenRows | None = field(default=None, repr=False)
+    # Only a statement that may be streamed has these, and then has its rows in the second.
+    streamed: StreamedRows | None = field(default=None, repr=False)
+    pages: Spool | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        # Blobs and infinities arrive as JSON objects.
-        for row in self.rows:
-            if dict in map(type, row):
-                row[:] = map(from_json, row)
+        decode_values(self.rows)
+
+
+def decode_values(rows: list[list[Any]]) -> list[list[Any]]:
+    """Put blobs and infinities in the place of the JSON objects that they arrive as."""
+    for row in rows:
+        if dict in map(type, row):
+            row[:] = map(from_json, row)
+    return rows
 
 
 def decode_raw(raw: Raw) -> Any:
@@ -103,7 +112,10 @@ def parse(answer: Answer, shape: type[Shape]) -> Shape:
     """Give the answer's content, or raise the error that it reports."""
     try:
         if answer.status == 200:
-            return msgspec.json.decode(answer.body, type=shape)
+            content = msgspec.json.decode(answer.body, type=shape)
+            if answer.lines is not None:
+                _give_lines(content, answer.lines)
+            return content
         detail = msgspec.json.decode(answer.body, type=Error).error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         # A gateway's error page, for one, does not say whether the node behind it acted.
@@ -112,3 +124,17 @@ def parse(answer: Answer, shape: type[Shape]) -> Shape:
             f"sent something that is not a Quorlite answer (HTTP {answer.status})"
         ) from error
     raise error_in(detail)
+
+
+def _give_lines(content: object, lines: Spool | OSError) -> None:
+    """Give a streamed result the lines that followed it, unless any is missing."""
+    if isinstance(lines, OSError):
+        raise TooLarge(f"This program has no room for the result: {lines.strerror}.") from lines
+    match content:
+        case Results([SqlResult(streamed=StreamedRows() as streamed) as result]):
+            # A proxy may end a body early in a way that looks like its proper end.
+            if len(lines) != streamed.lines:
+                raise NoAnswer("sent only a part of the result")
+            content.results[0] = replace(result, pages=lines)
+        case _:
+            raise BadRequest("An op cannot ask for `stream`; call stream() or sql() instead.")

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from quorlite.protocol.credentials import CA_FILE_VARIABLE
+from quorlite.protocol.spool import Spool
 
 CONNECT_SECONDS = 2.0
 
@@ -28,6 +29,8 @@ class Answer(NamedTuple):
 
     status: int
     body: bytes
+    # If the body came as lines, it is the first. These are the rest, or why they were not kept.
+    lines: Spool | OSError | None = None
 
 
 class NoAnswer(Exception):

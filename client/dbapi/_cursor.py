@@ -1,12 +1,13 @@
-"""Implements the DB-API's cursor, which holds the whole result of its last statement."""
+"""Implements the DB-API's cursor, which has all of its last result, on disk if that is large."""
 
 import operator
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self
 
+from quorlite._wire.streams import pages_of
 from quorlite.dbapi._base_connection import BaseConnection
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._values import Column, Converter, converted, converters_for, described
@@ -34,6 +35,7 @@ class Cursor(sqlite3.Cursor):
         "_rows",
     )
     row_factory: RowFactory | None
+    _gives_type_codes = True
 
     def __init__(self, connection: BaseConnection, /) -> None:
         if not isinstance(connection, BaseConnection):
@@ -89,8 +91,9 @@ class Cursor(sqlite3.Cursor):
         if result and result.columns:
             detect_types = self._connection._detect_types
             self._converters = converters_for(result, detect_types)
-            self._description = described(result, self._converters, detect_types)
-            self._rows = iter(result.rows)
+            typed = [self._gives_type_codes and not each for each in self._converters]
+            self._description = described(result, typed, detect_types)
+            self._rows = chain.from_iterable(pages_of(result))
         return self
 
     def executemany(self, sql: str, parameters: Iterable[Any], /) -> Self:

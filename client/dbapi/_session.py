@@ -19,6 +19,7 @@ from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op, with_parameters
+from quorlite._wire.streams import streamed
 from quorlite.dbapi._conversions import Conversion, conversion_in
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._own_functions import OwnFunctions, folded
@@ -87,8 +88,8 @@ class DbapiSession(SqlSession):
             return None
         with self._implicit_transaction(sql):
             op = self._traced(bound(sql, params))
-            if self._memory and not may_write(sql):
-                op = {**op, "report_shown": True}
+            if not may_write(sql):
+                op = streamed({**op, "report_shown": True} if self._memory else op)
             result = self._run_one(op)
         if self._memory and result.shown:
             self._memory.add(result.shown)
@@ -220,7 +221,7 @@ class DbapiSession(SqlSession):
                 if batched:
                     batch.add(op)
                 else:
-                    self.run([op])
+                    self.run([streamed(op)])
 
     def send_batched(self) -> None:
         """Send the writes that are waiting in a batch.

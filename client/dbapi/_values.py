@@ -9,12 +9,14 @@ import re
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress, count
 from operator import itemgetter
 from typing import Any
 
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import parameter_names, sql_op
+from quorlite._wire.streams import pages_of
 from quorlite.dbapi._errors import ProgrammingError
 from quorlite.dbapi._types import with_times_as_text
 from quorlite.protocol.errors import SqlError
@@ -93,24 +95,27 @@ def _registered(type_names: list[str]) -> Converter | None:
     return sqlite3.converters.get(type_names[0].upper()) if type_names else None
 
 
-def described(
-    result: SqlResult, converters: Sequence[Converter | None], detect_types: int
-) -> tuple[Column, ...]:
-    """Return a cursor's `description` of a result."""
+def described(result: SqlResult, typed: Sequence[bool], detect_types: int) -> tuple[Column, ...]:
+    """Return a cursor's `description` of a result, with type codes for the `typed` columns."""
 
     def shown(name: str) -> str:
         if detect_types & sqlite3.PARSE_COLNAMES and "[" in name:
             return name.partition("[")[0].removesuffix(" ")
         return name
 
-    def type_code(place: int) -> type | None:
+    types: list[set[type]] = [set() for _ in typed]
+    for page in pages_of(result) if any(typed) else ():
+        for place in compress(count(), typed):
+            types[place].update(map(type, map(itemgetter(place), page)))
+
+    def type_code(found: set[type]) -> type | None:
         # polars casts a column to its code, which would cut 2.5 short if it came after a 1.
-        types = set(map(type, map(itemgetter(place), result.rows))) - {type(None)}
-        return types.pop() if len(types) == 1 else None
+        found.discard(type(None))
+        return found.pop() if len(found) == 1 else None
 
     return tuple(
-        (shown(name), None if converter else type_code(place), None, None, None, None, None)
-        for place, (name, converter) in enumerate(zip(result.columns, converters, strict=True))
+        (shown(name), type_code(found), None, None, None, None, None)
+        for name, found in zip(result.columns, types, strict=True)
     )
 
 

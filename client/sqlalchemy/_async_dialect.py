@@ -15,7 +15,7 @@ from quorlite.sqlalchemy._dialect import QuorliteDialect
 
 
 class _ExecutionContext(SQLiteExecutionContext):
-    """Lets `stream()` go through a result, which has been fetched whole."""
+    """Lets `stream()` go through a result, which the cursor has in memory or on disk."""
 
     def create_server_side_cursor(self) -> Any:
         return self.create_default_cursor()

@@ -14,12 +14,8 @@ class _Cursor(dbapi.Cursor):
     """Is a cursor whose values SQLAlchemy will convert."""
 
     __slots__ = ()
-
-    @property
-    def description(self) -> Any:
-        """Give no type codes, as in `sqlite3`. polars would take them for the converted types."""
-        columns = super().description
-        return columns and tuple((column[0], None, *column[2:]) for column in columns)
+    # `sqlite3` gives none either. polars would take them for the converted types.
+    _gives_type_codes = False
 
     async def _async_soft_close(self) -> None:
         """Do nothing. SQLAlchemy's asyncio results call this, and the node keeps none of them."""

@@ -207,4 +207,8 @@ def _is_query(ops: Sequence[Op]) -> bool:
 
 
 def _digest(results: list[SqlResult]) -> int:
-    return xxhash.xxh3_128_intdigest(msgspec.msgpack.encode([result.rows for result in results]))
+    digest = xxhash.xxh3_128()
+    for result in results:
+        for page in result.pages or [msgspec.msgpack.encode(result.rows)]:
+            digest.update(page)
+    return digest.intdigest()

@@ -147,6 +147,7 @@ class Proxy(ThreadingHTTPServer):
 class Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    content_type = "application/json"
 
     def relay(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -166,10 +167,12 @@ class Relay(BaseHTTPRequestHandler):
         with closing(HTTPConnection(self.server.node_address)) as node:
             node.request(self.command, self.path, self.body or None, dict(self.headers))
             response = node.getresponse()
+            self.content_type = response.headers.get("Content-Type", self.content_type)
             return response.status, response.read()
 
     def answer(self, status, body):
         self.send_response(status)
+        self.send_header("Content-Type", self.content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

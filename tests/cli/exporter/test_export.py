@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import quorlite
-from quorlite.cli.exporter import paging
 
 FORMATS = ["csv", "tsv", "json", "jsonl"]
 FORMULAS = ["=1+1", "+1", "-5", "@a", "\t=a", " =a", "\r"]
@@ -78,7 +77,7 @@ def exported(name):
         "(a COLLATE NOCASE, n, pad, PRIMARY KEY (a COLLATE BINARY, n DESC)) WITHOUT ROWID",
     ],
 )
-def test_a_table_past_the_limit_on_results_is_paged(run, empty_db, definition):
+def test_a_table_past_the_limit_on_results_is_whole(run, empty_db, definition):
     fill(empty_db, definition, padding="iif(n > 190, hex(zeroblob(20000)), '')")
     run("export", "t.jsonl", "--table", "t")
     assert sorted(row["n"] for row in exported("t.jsonl")) == list(range(200))
@@ -86,29 +85,35 @@ def test_a_table_past_the_limit_on_results_is_paged(run, empty_db, definition):
 
 def test_a_query_past_the_limit_on_results_keeps_its_order(run, empty_db):
     fill(empty_db, "(a, n, pad)", padding="hex(zeroblob(1000))")
-    run("export", "q.jsonl", "--query", "SELECT *, n FROM t ORDER BY a DESC LIMIT 190; -- why")
+    run("export", "q.jsonl", "--query", "SELECT *, n FROM t ORDER BY a DESC, 2 LIMIT 190; -- why")
     expected = empty_db.sql("SELECT a, n FROM t ORDER BY a DESC, n LIMIT 190").rows
     assert [[row["a"], row["n:1"]] for row in exported("q.jsonl")] == expected
-    shuffled = "SELECT * FROM t ORDER BY random()"
-    assert "would differ" in run("export", "q.jsonl", "--query", shuffled, status=1)
-    empty_db.sql("CREATE VIEW shuffled AS SELECT *, random() AS place FROM t")
-    assert "would differ" in run("export", "q.jsonl", "--table", "shuffled", status=1)
+    empty_db.sql("CREATE VIEW shuffled AS SELECT * FROM t ORDER BY random()")
+    run("export", "q.jsonl", "--table", "shuffled")
+    assert sorted(row["n"] for row in exported("q.jsonl")) == list(range(200))
 
 
-def test_pages_share_one_snapshot(run, empty_db, monkeypatch):
-    fill(empty_db, "(a, n INTEGER PRIMARY KEY, pad)")
-    ask = paging.Pager.ask
-
-    def ask_and_delete(pager, sql, params=()):
-        rows = ask(pager, sql, params)
-        if len(rows) == paging.FIRST_PAGE_ROWS:
-            empty_db.sql("DELETE FROM t")
-        return rows
-
-    monkeypatch.setattr(paging.Pager, "ask", ask_and_delete)
+@pytest.mark.parametrize(
+    "definition, order",
+    [
+        ("(a, n INTEGER PRIMARY KEY, pad)", "n"),
+        ("(a, n, pad)", "rowid"),
+        ("(a, n, pad, PRIMARY KEY (a COLLATE NOCASE, n))", "a COLLATE NOCASE, n"),
+    ],
+)
+def test_a_table_comes_in_the_order_of_its_key(run, empty_db, definition, order):
+    fill(empty_db, definition)
     run("export", "t.jsonl", "--table", "t")
-    assert len(exported("t.jsonl")) == 200
-    assert empty_db.sql("SELECT * FROM t").rows == []
+    expected = empty_db.sql(f"SELECT n FROM t ORDER BY {order}").rows
+    assert [[row["n"]] for row in exported("t.jsonl")] == expected
+
+
+@pytest.mark.parametrize("mode, other_lines", [("table", 2), ("csv", 1), ("json", 0)])
+def test_the_shell_prints_a_result_past_the_limit_too(run, empty_db, mode, other_lines):
+    fill(empty_db, "(a, n, pad)", padding="hex(zeroblob(1000))")
+    printed = run("shell", "-c", f".mode {mode}\nSELECT * FROM t;")
+    assert len(printed.splitlines()) == 200 + other_lines
+    assert mode != "json" or len(json.loads(printed)) == 200
 
 
 @pytest.mark.parametrize(
