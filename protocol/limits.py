@@ -116,8 +116,6 @@ SAVEPOINT_DEPTH = 10_000
 CHUNK_BYTES = 256 * KIB
 # A streamed query that moves rows this fast is not stopped by its time limit.
 ADVANCING_BYTES_PER_SECOND = 256 * KIB
-# Temporary rows leave this much of their disk free, or as much as they take if that is less.
-SPARE_DISK_BYTES = 1024 * MIB
 
 # A Hrana request is decoded in one go, and each of its values, steps and conditions is an object.
 HRANA_OBJECTS = 1_000_000

@@ -9,7 +9,8 @@ from array import array
 from collections.abc import Iterator
 from typing import IO
 
-from quorlite.protocol import limits
+# The client imports this module, and would be slow to start if that loaded `limits`.
+SPARE_DISK_BYTES = 1024**3
 
 
 def check_free_disk(taken: int) -> None:
@@ -18,7 +19,7 @@ def check_free_disk(taken: int) -> None:
     The temporary directory often shares its disk with a database, which must not find it full.
     """
     directory = tempfile.gettempdir()
-    if shutil.disk_usage(directory).free < min(taken, limits.SPARE_DISK_BYTES):
+    if shutil.disk_usage(directory).free < min(taken, SPARE_DISK_BYTES):
         raise OSError(errno.ENOSPC, f"the disk of {directory} (TMPDIR) is nearly full")
 
 
