@@ -47,7 +47,7 @@ def verify(wait: float, accept_loss: bool, url: str | None) -> None:
         unchecked = {name for name in names if not run.check_pages(name)}
         unchecked |= run.compare_rows(unchecked)
         problems = run.problems()
-        if accept_loss and problems:
+        if accept_loss:
             _say(f"Accepting: {problem}" for problem in problems)
             problems = run.post("accept-loss", None)["problems"]
         status = db.status() if problems or unchecked else run.settled_status()

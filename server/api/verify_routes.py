@@ -1,13 +1,13 @@
 """Defines the routes behind `quorlite verify`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
 from quorlite.coordinator.lease_repair import repair_leases
 from quorlite.protocol import verify_api
 from quorlite.protocol.answers.cluster import Damage, PagesChecked, RowsCompared
-from quorlite.protocol.catalog import KEY_LEASES, KV, SCHEMA
+from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.errors import BadRequest, DataLost, NotFound, Unavailable
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import (
@@ -78,7 +78,7 @@ async def accept_loss(node: Coordinator, request: RouteInput) -> object:
         )
     # Unique values and materialized views must follow the rows that are left. That is asked for
     # first, so that no crash forgets it. The rebuild waits at each lost row until it is given up.
-    if _may_touch(reports.values(), lambda table: table != KV.id):
+    if _may_touch_sql(reports.values()):
         reindex = SqlStatement(sql="REINDEX")
         try:
             await node.requests.atomic([await node.sql.parse(reindex)])
@@ -88,8 +88,8 @@ async def accept_loss(node: Coordinator, request: RouteInput) -> object:
     await _give_up(node, reports)
     # A replica that was behind may have heard of a loss only after its own turn.
     await _give_up(node, [name for name, left in (await _losses(node))[0].items() if left.counts])
-    if _may_touch(reports.values(), lambda table: table == KEY_LEASES.id):
-        await repair_leases(node.cluster)
+    # This is done even with no loss left, since an earlier request may have ended just above.
+    await repair_leases(node.cluster)
     return await list_damage(node, request)
 
 
@@ -110,11 +110,11 @@ async def _losses(node: Coordinator) -> tuple[dict[str, LossReport], list[str]]:
     return reports, [name for name in members if name not in reports]
 
 
-def _may_touch(reports: Iterable[LossReport], is_wanted: Callable[[int], bool]) -> bool:
-    """Say whether some loss may be in a table that `is_wanted`."""
+def _may_touch_sql(reports: Iterable[LossReport]) -> bool:
+    """Say whether some loss may be in another table than `kv`."""
     return any(
         sum(report.counts.values()) > len(report.first)
-        or any(loss.kind is LossKind.RECENT or is_wanted(loss.item.table) for loss in report.first)
+        or any(loss.kind is LossKind.RECENT or loss.item.table != KV.id for loss in report.first)
         for report in reports
     )
 

@@ -5,10 +5,12 @@ import asyncio
 import pytest
 from damage_scenes import accept_loss
 
+from quorlite.chaos.patching import replaced
 from quorlite.nodes import damaged_rows
 from quorlite.protocol.catalog import KEY_LEASES
-from quorlite.protocol.errors import CheckFailed
+from quorlite.protocol.errors import CheckFailed, Unavailable
 from quorlite.protocol.items import Span
+from quorlite.server.api import verify_routes
 from support import MISSING, put, simulated
 
 ANCHOR, MEMBER, TIMER = b"\xfel\xfe", b"\xfel\xfelock", b"\xffl"
@@ -39,6 +41,21 @@ async def test_a_lock_is_kept_while_it_is_renewed_and_then_comes_free(sim, lost)
     assert await n1.values("lock", "late", "other") == [None, None, 1]
     with pytest.raises(CheckFailed):
         await n1.atomic(RENEW)
+
+
+@simulated(nodes=1, replicas=1)
+async def test_accepting_again_makes_up_for_a_request_that_was_cut_short(sim):
+    async def cut_short(_):
+        raise Unavailable("The node has stopped.")
+
+    await sim["n1"].atomic(GRANT, put("lock", 1) | {"lease": "l"})
+    with replaced(verify_routes, "repair_leases", cut_short), pytest.raises(Unavailable):
+        await lose(sim, [TIMER])
+    await asyncio.sleep(6)
+    assert await sim["n1"].values("lock") == [1]
+    await accept_loss(sim)
+    await asyncio.sleep(6)
+    assert await sim["n1"].get("lock") == MISSING
 
 
 @simulated(nodes=1, replicas=1)
