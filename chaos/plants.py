@@ -93,6 +93,11 @@ def no_version_check() -> list[Patch]:
     return [replaced(Store, "unchanged_since", lambda *_, **__: True)]
 
 
+def new_rows_unchecked() -> list[Patch]:
+    """Prepare does not check that a row which was taken for new is so."""
+    return [replaced(Store, "still_absent", lambda *_: True)]
+
+
 def no_lease_check() -> list[Patch]:
     """A replica vouches for a range whose lock it has lost since the read."""
 
@@ -386,7 +391,7 @@ PLANTS = {
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
         *(early_own_clock, any_vote_stamps, vote_clocks_ignored, first_read_alone, forwarded_twice),
-        ids_by_hand_ignored,
+        *(ids_by_hand_ignored, new_rows_unchecked),
         *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes),
     )
 }

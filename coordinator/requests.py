@@ -19,7 +19,7 @@ from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import Transaction
+from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
@@ -147,7 +147,8 @@ class Requests:
     ) -> Outcome:
         """Run a program in its own transaction, and retry conflicts until the lock timeout.
 
-        A blind one is first tried optimistically, which saves the round for locks.
+        A blind one is first tried optimistically, which saves the round for locks. Any other
+        may guess on its first attempt that the rows which it inserts are new.
         """
         cluster = self._cluster
         attempt = partial(self._attempt, program, idempotency, lookup, cluster.wall_micros())
@@ -160,7 +161,10 @@ class Requests:
             failures = 0
             while True:
                 try:
-                    return await attempt(optimistic=False)
+                    return await attempt(may_guess=not failures)
+                except WrongGuess:
+                    # It has not yet waited for the locks that it may have been refused for.
+                    give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
                 except (Conflict, Deadlock):
                     if cluster.supervisor.loop.time() >= give_up:
                         raise
@@ -192,9 +196,11 @@ class Requests:
         idempotency: Idempotency | None,
         lookup: EarlyLookup | None,
         age: int,
-        optimistic: bool,
+        optimistic: bool = False,
+        may_guess: bool = False,
     ) -> Outcome:
         txn = Transaction(self._cluster, age, optimistic)
+        txn.may_guess = may_guess
         try:
             if idempotency:
                 item = idempotency.item(self._cluster)

@@ -1,8 +1,9 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from typing import Any, Protocol
 
 from quorlite.coordinator.arrivals import Arrivals
@@ -28,7 +29,10 @@ from quorlite.protocol.items import (
     Span,
     Values,
     Write,
+    by_table,
+    keys_of,
     size_of,
+    total_size_of,
 )
 from quorlite.protocol.messages import Claim, HeldSpan, Page, ReadSpan, Reason, Seen
 from quorlite.protocol.slices import in_slices
@@ -44,6 +48,10 @@ def lost_locks() -> Conflict:
         "The transaction lost a lock, as when a node fails or stalls, and what it read may have "
         "changed. It is rolled back; run all of it again."
     )
+
+
+class WrongGuess(Conflict):
+    """Prepare refused a transaction that had guessed, which must run again without guessing."""
 
 
 class Deferred(Protocol):
@@ -77,11 +85,14 @@ class Transaction(BaseTransaction):
     """Reads and buffers writes under strict two-phase locking.
 
     An optimistic one takes no locks before prepare, and supposes every key that it reads to be
-    absent. Prepare's check makes that as safe as any other read, and saves a round.
+    absent. Prepare's check makes that as safe as any other read, and saves a round. One that may
+    guess does the same for the rows that a large INSERT adds, and locks the rest as usual.
     """
 
     # Whether the members of a convoy share it.
     convoy = False
+    # Whether it tells nobody anything before its commit, and would be run again if refused.
+    may_guess = False
 
     def __init__(self, cluster: Cluster, age: int, optimistic: bool = False) -> None:
         super().__init__()
@@ -111,7 +122,7 @@ class Transaction(BaseTransaction):
         self._range_bytes = 0
         self.arrivals = Arrivals({KV.id: cluster.indexed_kv_slots}, self._reads)
         self._newest_scanned = 0
-        self._has_listed = False
+        self._has_listed = self._has_guessed = False
         self._writes = WriteSet(self.savepoints)
         self._saved: _State | None = None
         self._rows = 0
@@ -208,12 +219,42 @@ class Transaction(BaseTransaction):
         self._count(item, 0)
         self._reads[item], self._locks[item] = ABSENT, True
 
+    def guess_absent(self, items: list[Item]) -> list[Item]:
+        """Suppose absent the items that it has neither locked nor written, and return the rest."""
+        locks, written = self._locks, self._writes.latest
+        new = [item for item in items if item not in locks and item not in written]
+        rest = [] if len(new) == len(items) else [i for i in items if i in locks or i in written]
+        self._has_guessed = True
+        self._count_all(new, 0)
+        self._reads.update(zip(new, repeat(ABSENT)))
+        locks.update(zip(new, repeat(True)))
+        return rest
+
     def write(self, item: Item, values: Values | None) -> None:
         """Buffer a write. Prepare takes its lock, if the transaction does not hold it yet."""
         self._count(item, size_of(values) - size_of(self._writes.latest.get(item)))
         self._writes.put(item, values)
-        if values is not None and not self.convoy:
+        if values is not None and self._waits_for_ranges:
             self.arrivals.note_write(item)
+
+    def write_all(self, writes: Writes) -> None:
+        """Buffer the writes of a statement, as `write` does."""
+        locks, latest, in_ranges = self._locks, self._writes.latest, self._in_ranges
+        new = [item for item in writes if item not in locks]
+        if in_ranges:
+            new += [item for item in writes if in_ranges.pop(item, None) is not None]
+        replaced = map(latest.get, latest.keys() & writes.keys())
+        size = total_size_of(writes.values()) - total_size_of(replaced)
+        self._count_all([item for item in new if item not in latest], size)
+        self._writes.put_all(writes)
+        for item, values in writes.items() if self._waits_for_ranges else ():
+            if values is not None:
+                self.arrivals.note_write(item)
+
+    @property
+    def _waits_for_ranges(self) -> bool:
+        """Say whether its writes wait to enter locked ranges. If not, prepare refuses them."""
+        return not (self.optimistic or self.convoy or self._has_guessed)
 
     async def abandon(self, table: int) -> None:
         """Give up the writes to a table that is dropped, and their share of the limits."""
@@ -225,8 +266,7 @@ class Transaction(BaseTransaction):
 
     def arrival_of(self, item: Item, values: Values) -> Arrival | None:
         """Return the arrival that writing this row needs, or None if it can enter no range."""
-        # Prepare refuses a convoy or an optimistic transaction instead, which then runs again.
-        if self.optimistic or self.convoy or self.holds(Span(item.table), exclusive=True):
+        if not self._waits_for_ranges or self.holds(Span(item.table), exclusive=True):
             return None
         return self.arrivals.needed_by(item, values)
 
@@ -408,7 +448,7 @@ class Transaction(BaseTransaction):
                 return outcome
             self.ids.may_be_committed = False
             if outcome is CommitFailure.REFUSED:
-                raise lost_locks()
+                raise WrongGuess(lost_locks().message) if self._has_guessed else lost_locks()
             await failover.pause()
 
     def release(self) -> None:
@@ -442,6 +482,15 @@ class Transaction(BaseTransaction):
         if (in_range is not None or item not in self._locks) and item not in self._writes.latest:
             self._rows += item.table not in self.uncounted
             size += len(item.key)
+        self._grow(size)
+
+    def _count_all(self, new: list[Item], size: int) -> None:
+        """Count the items that it has not met before, and some more bytes."""
+        for table, items in by_table(new).items():
+            self._rows += len(items) * (table not in self.uncounted)
+        self._grow(size + sum(map(len, keys_of(new))))
+
+    def _grow(self, size: int) -> None:
         self._size += size
         allowed = self._cluster.limits
         if self._rows - sum(self._abandoned.values()) > allowed.transaction_rows:
@@ -471,15 +520,23 @@ class Transaction(BaseTransaction):
 
     async def _proposal(self, versions: list[Writes]) -> Proposal:
         """Build the proposal, a part at a time if it is large."""
-        reads = (
-            Seen(item, row.version, row.values is not None, self.unused_since.get(item))
+        # The write to an item that was read as never written stands for that read too.
+        written = versions[0] if len(versions) == 1 and not self._abandoned else {}
+        unused_since = self.unused_since
+        checked = {
+            item: row
             for item, row in self._reads.items()
+            if row.version or item not in written or item in unused_since
+        }
+        reads = (
+            Seen(item, row.version, row.values is not None, unused_since.get(item))
+            for item, row in checked.items()
         )
-        writes = self._writes_of(versions)
+        writes = self._writes_of(versions, checked)
         locks = self._locker.held if self._locker else None if self.optimistic else HeldLocks()
         earlier = len(versions) - 1 if any(versions) else 0
         build = partial(build_proposal, self._cluster.placement, self.id)
-        if locks is None or len(self._reads) + sum(map(len, versions)) < 10 * limits.SLICE_ROWS:
+        if locks is None or len(checked) + sum(map(len, versions)) < 10 * limits.SLICE_ROWS:
             return build(list(reads), list(writes), locks, self.tables, earlier)
         proposal, of_keys = build([], [], locks, None, earlier), replace(locks, spans=[])
         proposal.rows, proposal.size = limits.SLICE_ROWS, limits.SLICE_BYTES
@@ -489,16 +546,17 @@ class Transaction(BaseTransaction):
             proposal.slices += build([], some_writes, of_keys, self.tables).slices
         return proposal
 
-    def _writes_of(self, versions: list[Writes]) -> Iterator[Write]:
-        now = self._cluster.supervisor.loop.time
+    def _writes_of(self, versions: list[Writes], checked: Container[Item]) -> Iterator[Write]:
+        now, reads = self._cluster.supervisor.loop.time, self._reads
         for place, written in enumerate(versions, 1):
             for item, values in written.items():
                 if item.table in self._abandoned:
                     continue
                 if item.table == KV.id and values and len(values) == TTL_SLOT + 1:
                     values = (*values[:TTL_SLOT], ttl_at(values[TTL_SLOT], now()))
-                before = self.arrivals.before(item) if values else None
-                yield Write(item, values, len(versions) - place, before)
+                is_new = item not in checked and item in reads
+                before = self.arrivals.before(item) if values and not is_new else None
+                yield Write(item, values, len(versions) - place, before, is_new)
 
 
 def too_many_rows(limit: int) -> TooLarge:

@@ -39,6 +39,17 @@ class WriteSet:
         self._note_for_undo(item)
         self._store(item, values)
 
+    def put_all(self, writes: Writes) -> None:
+        is_watched = self._savepoints or self._order or self._indexes
+        if is_watched or not self.latest.keys().isdisjoint(writes.keys()):
+            for item, values in writes.items():
+                self.put(item, values)
+            return
+        if self._replaced is not None:
+            for item in writes:
+                self._replaced.setdefault(item, None)
+        self.latest.update(writes)
+
     def _write_to(self, item: Item) -> Write | None:
         return Write(item, self.latest[item]) if item in self.latest else None
 

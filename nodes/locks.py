@@ -12,13 +12,13 @@ This is plain synchronous code. Owners, timeouts and deadlocks are handled elsew
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 from typing import Generic, TypeVar
 
 from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, SpanFilter, enters
-from quorlite.protocol.items import Arrival, Item, Span, Write
+from quorlite.protocol.items import Arrival, Item, Span, Write, by_table
 
 Owner = TypeVar("Owner")
 Target = Item | Span | Arrival
@@ -58,6 +58,7 @@ class _TableLocks(Generic[Owner]):
     def __init__(self) -> None:
         # True stands for exclusive throughout: here, for "intends exclusive".
         self.intentions: dict[Owner, bool] = {}
+        # Keys that were granted together share a dict of holders, so none is changed in place.
         self.keys: dict[Item, dict[Owner, bool]] = {}
         self.spans: dict[Owner, HeldSpans] = {}
         self.span_filter = SpanFilter(self.spans)
@@ -107,6 +108,16 @@ class LockTable(Generic[Owner]):
             return True
         return self._holds(owner, target, exclusive) or not self._blocked(owner, target, exclusive)
 
+    def all_available(self, owner: Owner, items: Iterable[Item], exclusive: bool) -> bool:
+        for number, run in by_table(items).items():
+            table, own = self._tables[number], {owner: True}
+            # A key with waiters has a holder, or lies in a span that is held or awaited.
+            if not (table.spans or table.span_queue):
+                run = [item for item in run if table.keys.get(item, own) != own]
+            if not all(self.available(owner, item, exclusive) for item in run):
+                return False
+        return True
+
     def take(self, owner: Owner, target: Target, exclusive: bool) -> bool:
         """Take the lock if that needs no waiting."""
         granted = self.available(owner, target, exclusive)
@@ -119,21 +130,30 @@ class LockTable(Generic[Owner]):
         for table in self._tables.values():
             if table.spans or table.span_queue or not table.keys.keys().isdisjoint(items):
                 return False
-        # A key with waiters has a holder, or lies in a span that is held or awaited.
-        for item in items:
-            table = self._tables[item.table]
-            table.keys[item] = {owner: True}
-            table.intentions[owner] = True
-        self._grants.setdefault(owner, []).extend([(item, True, False) for item in items])
+        self.grant_all(owner, items, True)
         return True
+
+    def grant_all(self, owner: Owner, items: Iterable[Item], exclusive: bool) -> None:
+        """Record locks on keys that are known to be available."""
+        own = {owner: exclusive}
+        for number, run in by_table(items).items():
+            table, free = self._tables[number], dict.fromkeys(run, own)
+            if not table.keys.keys().isdisjoint(free):
+                for item in [item for item in free if item in table.keys]:
+                    del free[item]
+                    if not table.keys[item].get(owner):
+                        self.grant(owner, item, exclusive)
+            table.keys.update(free)
+            table.intentions[owner] = exclusive or table.intentions.get(owner, False)
+            self._grants.setdefault(owner, []).extend(zip(free, repeat(exclusive), repeat(False)))
 
     def grant(self, owner: Owner, target: Target, exclusive: bool) -> None:
         """Record a lock that is known to be available."""
         table = self._tables[target.table]
         if isinstance(target, Item):
-            holders = table.keys.setdefault(target, {})
+            holders = table.keys.get(target, {})
             before = holders.get(owner)
-            holders[owner] = exclusive or bool(before)
+            table.keys[target] = {**holders, owner: exclusive or bool(before)}
             table.intentions[owner] = exclusive or table.intentions.get(owner, False)
         elif isinstance(target, Span):
             before = table.spans.setdefault(owner, HeldSpans()).add(target, exclusive)
@@ -146,6 +166,8 @@ class LockTable(Generic[Owner]):
 
     def admits(self, owner: Owner, writes: Sequence[Write]) -> bool:
         """Say whether none of these writes enters a span of an index that another has locked."""
+        if not any(table.spans for table in self._tables.values()):
+            return True
         for write in writes:
             table = self._tables.get(write.item.table)
             if table and table.spans and write.values is not None:
@@ -186,12 +208,11 @@ class LockTable(Generic[Owner]):
         for target, _, upgraded in reversed(undone):
             table = self._tables[target.table]
             if isinstance(target, Item):
+                holders = table.keys.pop(target)
                 if upgraded:
-                    table.keys[target][owner] = False
-                elif len(table.keys[target]) == 1:
-                    del table.keys[target]
-                else:
-                    del table.keys[target][owner]
+                    table.keys[target] = {**holders, owner: False}
+                elif len(holders) > 1:
+                    table.keys[target] = {o: mode for o, mode in holders.items() if o != owner}
             elif isinstance(target, Arrival):
                 table.arrivals[owner].remove(target)
             else:

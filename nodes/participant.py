@@ -24,7 +24,7 @@ from quorlite.nodes.locks import Target, overlap
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher, PeerSession
-from quorlite.protocol.items import Change, Row, Span
+from quorlite.protocol.items import Change, Item, Row, Span, Write
 from quorlite.protocol.messages import (
     ABORT,
     Abandon,
@@ -56,13 +56,8 @@ def changes_of(vote_units: Iterable[VoteUnit], decision: Decision) -> list[Chang
     ]
 
 
-def _locks_of(vote_unit: VoteUnit) -> list[tuple[Target, bool]]:
-    locks: list[tuple[Target, bool]] = [(write.item, True) for write in vote_unit.writes]
-    if vote_unit.reads:
-        locks += [(seen.item, False) for seen in vote_unit.reads]
-    if vote_unit.held:
-        locks.append((vote_unit.held.span, vote_unit.held.exclusive))
-    return locks
+def _new_items(writes: Iterable[Write]) -> list[Item]:
+    return [write.item for write in writes if write.is_new]
 
 
 @dataclass(eq=False, slots=True)
@@ -144,15 +139,18 @@ class Participant:
 
     def _acceptable(self, vote_unit: VoteUnit, owner: LockOwner, throughout: bool) -> bool:
         """Say whether a vote unit's locks are held or free, and its reads are still true."""
+        locks, held, reads, writes = self._locks, vote_unit.held, vote_unit.reads, vote_unit.writes
         # Under another owner, a row may have entered the range between the read and now.
-        if vote_unit.held and vote_unit.held.owners.get(self._name) != owner.id:
+        if held and held.owners.get(self._name) != owner.id:
             return False
-        for target, exclusive in _locks_of(vote_unit):
-            if not self._locks.available(owner, target, exclusive):
-                return False
-        if not self._locks.admits(owner, vote_unit.writes):
-            return False
-        return all(self._store.unchanged_since(seen, throughout) for seen in vote_unit.reads)
+        return (
+            (not held or locks.available(owner, held.span, held.exclusive))
+            and locks.all_available(owner, [write.item for write in writes], True)
+            and locks.all_available(owner, [seen.item for seen in reads], False)
+            and locks.admits(owner, writes)
+            and self._store.still_absent(_new_items(writes))
+            and all(self._store.unchanged_since(seen, throughout) for seen in reads)
+        )
 
     def _validate(self, request: Validate, call: Call) -> None:
         # This takes no locks, and replicas check at different moments. The reads were all true
@@ -216,6 +214,8 @@ class Participant:
             items = list(dict.fromkeys(items + [seen.item for seen in reads]))
         if not all(self._store.unchanged_since(seen, throughout=False) for seen in reads):
             return False
+        if not self._store.still_absent(_new_items(writes)):
+            return False
         owner = self._owner_of(prepared, vote_units[0])
         if taken := self._locks.take_untouched(owner, items):
             self._locks.note_prepared(owner, writes)
@@ -235,20 +235,24 @@ class Participant:
         return owner
 
     def _lock(self, vote_unit: VoteUnit, owner: LockOwner) -> None:
-        for target, exclusive in _locks_of(vote_unit):
-            self._locks.grant(owner, target, exclusive)
+        self._locks.grant_all(owner, [write.item for write in vote_unit.writes], True)
+        self._locks.grant_all(owner, [seen.item for seen in vote_unit.reads], False)
+        if held := vote_unit.held:
+            self._locks.grant(owner, held.span, held.exclusive)
         self._locks.note_prepared(owner, vote_unit.writes)
 
     def _apply(self, prepared: Prepared, decision: Decision) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
-            row, vote_units = prepared.records.popitem()
+            # Rows that come in key order then fill their pages.
+            row = next(iter(prepared.records))
+            vote_units = prepared.records.pop(row)
             # An omitted transaction's change of schema never happened.
             committed = (
                 vote_unit for vote_unit in vote_units if vote_unit.txn[2] not in decision.omitted
             )
             tables = [table for vote_unit in committed for table in vote_unit.tables]
-            changes = list(changes_of(vote_units, decision))
+            changes = changes_of(vote_units, decision)
             self._store.write(changes, tables, row)
             if prepared.restored:
                 self.on_recovered(changes)

@@ -9,8 +9,8 @@ many commits costs far less. Until then their prepare records stand in for them:
 only with the flush, so a crash brings the commits back as prepared, to be recovered again.
 """
 
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -23,7 +23,7 @@ from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, Table
 from quorlite.protocol.deadlines import deadline_of
-from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, size_of
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, by_table, keys_of, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 from quorlite.protocol.supervisor import Supervisor
 
@@ -146,6 +146,17 @@ class Store:
             return False
         return version <= seen.version or not (throughout or live or seen.live)
 
+    def still_absent(self, items: Sequence[Item]) -> bool:
+        """Do as `unchanged_since` does, for items that were read as never written."""
+        suspects = items
+        if not self.losses.hides_rows:
+            # The rest have no version here, as one query of each table shows.
+            suspects = list(filter(self._newest_unflushed.__contains__, items))
+            for table, run in by_table(items).items():
+                if table in self.tables and (keys := self.tables[table].keys_among(keys_of(run))):
+                    suspects += [item for item in run if item.key in keys]
+        return all(self.unchanged_since(Seen(item, 0, False), False) for item in suspects)
+
     def keep_prepared(self, record: bytes) -> int:
         """Insert a prepare record and return its id. It is durable after the next sync."""
         self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
@@ -165,39 +176,49 @@ class Store:
 
         Only a repair comes without its `tables`. One that does not fit is left to anti-entropy.
         """
-        newest = self._newest_unflushed
         offered = {table.id: table for table in sorted(tables, key=lambda t: t.revision)}
+        complete, taken = self.complete, []
+        # The widest row that each table is known to have room for.
+        room: dict[int, int] = {}
         for change in changes:
             item, row = change.item, change.row
             # Anything older has been here already. Taking it again could revive a row whose
             # tombstone has been collected.
-            if row.version <= self.complete[item.shard] and not even_below_complete:
+            if row.version <= complete[item.shard] and not even_below_complete:
                 continue
-            if item.table in _TIMED_TABLES:
+            if item.table not in BUILT_IN_TABLES:
+                if len(row.values or ()) > room.get(item.table, -1):
+                    room[item.table] = self._make_room(item.table, offered.pop(item.table, None))
+                    if len(row.values or ()) > room[item.table]:
+                        continue
+            elif item.table in _TIMED_TABLES:
                 if deadline := deadline_of(row):
                     self.timers.start(item, row.version, deadline)
-            elif item.table not in BUILT_IN_TABLES:
-                if not self._make_room(change, offered.pop(item.table, None)):
-                    continue
             elif item.table == MARKERS.id and row.values and row.values[1]:
                 self._install(msgspec.msgpack.decode(row.values[1], type=Table))
-            self._unflushed.append(change)
+            taken.append(change)
+        self._unflushed += taken
+        if spent_record:
+            self._spent_records.append((spent_record,))
+        if max(len(self._unflushed), len(self._spent_records)) >= limits.SLICE_ROWS:
+            self.flush()
+            return
+        newest = self._newest_unflushed
+        for change in taken:
+            item, row = change.item, change.row
             self._unflushed_bytes += size_of(row.values)
             if newest.setdefault(item, row).version < row.version:
                 newest[item] = row
-        if spent_record:
-            self._spent_records.append((spent_record,))
-        waiting = max(len(self._unflushed), len(self._spent_records))
-        if waiting >= limits.SLICE_ROWS or self._unflushed_bytes >= limits.SLICE_BYTES:
+        if self._unflushed_bytes >= limits.SLICE_BYTES:
             self.flush()
 
     def flush(self) -> None:
         """Move the writes in memory into their tables and the log, and delete their records."""
         if self._unflushed:
-            by_table: dict[int, list[Change]] = {}
+            written: defaultdict[int, list[Change]] = defaultdict(list)
             for change in self._unflushed:
-                by_table.setdefault(change.item.table, []).append(change)
-            for table, changes in by_table.items():
+                written[change.item.table].append(change)
+            for table, changes in written.items():
                 self.tables[table].write(changes)
                 self.writes[table] += len(changes)
                 if table in _TIMED_TABLES:
@@ -205,7 +226,7 @@ class Store:
             entries = [
                 (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
             ]
-            self.shards_written.update(entry[3] for entry in entries)
+            self.shards_written.update([entry[3] for entry in entries])
             self.log.add(entries)
             self._unflushed, self._unflushed_bytes, self._newest_unflushed = [], 0, {}
         if self._spent_records:
@@ -264,12 +285,11 @@ class Store:
             self.losses.check(change.item, change.row.version)
             yield change
 
-    def _make_room(self, change: Change, definition: Table | None) -> bool:
-        """Install a table's definition if it is newer, and say whether the change then fits."""
+    def _make_room(self, table: int, definition: Table | None) -> int:
+        """Install a table's definition if it is newer, and give its width, or -1 without one."""
         if definition:
             self._install(definition)
-        table = self.tables.get(change.item.table)
-        return table is not None and len(change.row.values or ()) <= len(table.definition.columns)
+        return len(self.tables[table].definition.columns) if table in self.tables else -1
 
     def _install(self, definition: Table) -> None:
         before = self.tables.get(definition.id)
@@ -281,7 +301,7 @@ class Store:
         """Drop a table's storage once the last tombstone of its markers has gone."""
         self.flush()
         table = int.from_bytes(key)
-        if table in self.tables and not self.tables[MARKERS.id].has_key(key):
+        if table in self.tables and not self.tables[MARKERS.id].keys_among([key]):
             # A shard that is far behind may hold some of its rows and none of its markers yet.
             self.raise_horizon(self.log.shards_of(table), version)
             del self.tables[table]

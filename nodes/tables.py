@@ -1,9 +1,13 @@
 """Holds the SQL that reads and writes one table's current rows and its history."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import apsw
+from msgspec.structs import astuple
+
+from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.nodes.database import Database
 from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values
@@ -47,6 +51,7 @@ class StoredTable:
         slots = ", ".join(f"?{place + 1}" for place in range(2 + len(changing)))
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
+        self._find_keys = f"SELECT key FROM carray(?) CROSS JOIN {rows} ON key = value"
         self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
         self._archive = (
             f"INSERT OR IGNORE INTO {history} SELECT * FROM {rows} WHERE {ITEM} AND version < ?3"
@@ -65,6 +70,11 @@ class StoredTable:
         """Return an item's current version and whether it is live, without reading its values."""
         found = self._database.execute(self._read_head, (item.key, item.shard)).fetchone()
         return (found[0], bool(found[1])) if found else (0, False)
+
+    def keys_among(self, keys: Iterable[bytes]) -> set[bytes]:
+        """Return those of the keys under which some shard has a row or a tombstone."""
+        found = self._database.execute(self._find_keys, (apsw.carray(tuple(keys)),))
+        return {key for (key,) in found}
 
     def read(self, item: Item, at: int | None) -> Row:
         current = self._database.execute(self._read, (item.key, item.shard)).fetchone()
@@ -132,20 +142,30 @@ class StoredTable:
 
     def write(self, changes: list[Change]) -> None:
         """Store writes in any order, by Thomas's rule: the highest version is the current one."""
-        names = [(change.item.key, change.item.shard, change.row.version) for change in changes]
-        stored = [
-            (*name, False, *self._blank)
-            if (values := change.row.values) is None
-            else (*name, True, *values, *self._defaults[len(values) :])
-            for name, change in zip(names, changes, strict=True)
+        blank, defaults = self._blank, self._defaults
+        stored: list[Values] = [
+            (item.key, item.shard, row.version, 0, *blank)
+            if (values := row.values) is None
+            else (item.key, item.shard, row.version, 1, *values, *defaults[len(values) :])
+            for item, row in map(astuple, changes)
         ]
-        self._database.execute_many(self._archive, names)
-        overwritten = self._database.count_changes(self._overwrite, stored)
+        writes_to = Counter([row[0] for row in stored])
+        known = self.keys_among(writes_to)
+        if len(writes_to) < len(stored):
+            known.update(key for key, writes in writes_to.items() if writes > 1)
+        # A key's only version has no history to keep. OR FAIL spares SQLite a statement journal.
+        first = [row for row in stored if row[0] not in known] if known else stored
+        insert_rows(self._database.connection, self._rows, first, "INSERT OR FAIL")
+        if known:
+            self._supersede([row for row in stored if row[0] in known], writes_to)
+
+    def _supersede(self, stored: list[Values], writes_to: Counter[bytes]) -> None:
+        """Store writes to keys that have other versions, and move the older ones to the history."""
+        self._database.execute_many(self._archive, [row[:3] for row in stored])
         # A write below the current version is kept, for a snapshot that falls between the two.
         # So is one that a later write in this same batch has replaced.
-        if overwritten == len(changes):
-            writes_to = Counter(change.item for change in changes)
-            stored = [row for row, c in zip(stored, changes, strict=True) if writes_to[c.item] > 1]
+        if self._database.count_changes(self._overwrite, stored) == len(stored):
+            stored = [row for row in stored if writes_to[row[0]] > 1]
         self._database.execute_many(self._keep_late, stored)
 
     def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
@@ -190,11 +210,6 @@ class StoredTable:
         while end and _is_same(values[end - 1], self._defaults[end - 1]):
             end -= 1
         return row if end == len(values) else Row(row.version, values[:end])
-
-    def has_key(self, key: bytes) -> bool:
-        """Whether any shard has a row or a tombstone under this key."""
-        found = self._database.execute(f"SELECT 1 FROM {self._rows} WHERE key = ?", (key,))
-        return bool(found.fetchall())
 
     def _as_of(self, item: Item, current: Row, at: int | None) -> Row:
         if at is None or current.version <= at:

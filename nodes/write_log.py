@@ -5,6 +5,7 @@ Anti-entropy, collection and watches read it to learn what was written between t
 
 from collections.abc import Iterable, Sequence
 
+from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.nodes.database import Database
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import MARKERS
@@ -39,7 +40,7 @@ class WriteLog:
         self._database = database
 
     def add(self, entries: list[LogEntry]) -> None:
-        self._database.execute_many("INSERT OR IGNORE INTO log VALUES (?, ?, ?, ?)", entries)
+        insert_rows(self._database.connection, "log", entries, "INSERT OR IGNORE")
 
     def remove(self, entry: LogEntry) -> None:
         self._database.execute(f"DELETE FROM log WHERE {_ONE_ENTRY}", entry)

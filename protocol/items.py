@@ -1,6 +1,8 @@
 """Defines items, their rows and ranges of them, as stored and as sent between nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse, groupby, zip_longest
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -9,6 +11,9 @@ from quorlite.protocol.intervals import END
 
 # One SQLite value a column. None in place of the whole tuple is a tombstone, or no row at all.
 Values = tuple[Any, ...]
+
+_FIXED_SIZE = {int, float, type(None)}
+_ROWS_FOR_COLUMNS = 32
 
 
 class Record(Struct, array_like=True, frozen=True, gc=False):
@@ -42,6 +47,8 @@ class Write(Record, frozen=True):
     earlier: int = 0
     # The indexed values of the row that it replaces, if they are known. See `Arrival`.
     before: Values | None = None
+    # The item was read as never written, which prepare checks as it does any other read.
+    is_new: bool = False
 
 
 class Change(Record, frozen=True):
@@ -132,6 +139,17 @@ class Span(Record, frozen=True):
         return self.within(b"", key) if reverse else self.within(key + b"\0", None)
 
 
+def keys_of(items: Iterable[Item]) -> Iterator[bytes]:
+    return map(attrgetter("key"), items)
+
+
+def by_table(items: Iterable[Item]) -> dict[int, list[Item]]:
+    tables: dict[int, list[Item]] = {}
+    for table, run in groupby(items, attrgetter("table")):
+        tables.setdefault(table, []).extend(run)
+    return tables
+
+
 def size_of(values: Sequence[Any] | None) -> int:
     """Estimate the bytes that a row takes. Text beyond ASCII is counted as it is encoded."""
     size = 0
@@ -140,4 +158,24 @@ def size_of(values: Sequence[Any] | None) -> int:
             size += len(value) if value.isascii() else len(value.encode())
         else:
             size += len(value) if isinstance(value, bytes) else 8
+    return size
+
+
+def total_size_of(rows: Iterable[Values | None]) -> int:
+    """Add up `size_of` for some rows. Many are taken a column at a time, which is far quicker."""
+    live = list(filter(None, rows))
+    if len(live) < _ROWS_FOR_COLUMNS:
+        return sum(map(size_of, live))
+    size = 0
+    columns: Iterable[Values] = zip_longest(*live, fillvalue=b"")
+    for column in columns:
+        types = set(map(type, column))
+        if types <= _FIXED_SIZE:
+            size += 8 * len(column)
+        elif types == {str}:
+            size += sum(map(len, column))
+            for text in filterfalse(str.isascii, column):
+                size += len(text.encode()) - len(text)
+        else:
+            size += size_of(column)
     return size

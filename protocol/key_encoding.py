@@ -10,15 +10,20 @@ NULL = b"\x01"
 _NUMBER, _TEXT, _BLOB = b"\x02", b"\x03", b"\x04"
 _SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 _NO_REMAINDER = 1 << 15
+_LARGEST_EXACT = 2**53
 
 _NUMBER_BYTES = 11
 _INVERSE = bytes(reversed(range(256)))
 _as_float = struct.Struct(">d").pack
 _number = struct.Struct(">cQH").pack
+_exact_number = struct.Struct(">cdH").pack
 
 
 def encode(value: SqlValue, collation: str = "BINARY") -> bytes:
     """Encode a value for a key. No encoding starts another, so several can be joined."""
+    if type(value) is int and 0 <= value <= _LARGEST_EXACT:
+        # Most keys are such, and a change of sign is all that the rule below does to them.
+        return _exact_number(_NUMBER, -float(value), _NO_REMAINDER)
     if isinstance(value, (int, float)):
         # Adding zero turns -0.0 into 0.0. The remainder is what a float loses of a large integer.
         nearest = value + 0.0

@@ -13,6 +13,7 @@ from quorlite.coordinator.contention import Contention
 from quorlite.coordinator.convoys import Convoys
 from quorlite.coordinator.expiry import Expiry
 from quorlite.coordinator.forwarding import Forwarding
+from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_reads import Unindexed
@@ -71,6 +72,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
         "settled_rows",
         lambda rows, *_: None in rows,
     ),
+    "an insert guessed that its rows were new": (Transaction, "guess_absent", _always),
+    "a transaction that had guessed was refused": (WrongGuess, "__init__", _always),
     "a node was found slow": (Delays, "slow_among", lambda slow, *_: slow),
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),

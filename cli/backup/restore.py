@@ -7,7 +7,7 @@ the last. Triggers are among the definitions, and the route that takes the rows 
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import click
 
@@ -24,8 +24,8 @@ from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.cli.transfer.placement_text import members_of
-from quorlite.cli.transfer.table_writer import BATCH_ROWS, STATEMENT_PARAMETERS
-from quorlite.cli.transfer.tables import SchemaObject, definitions_in, insert_statement
+from quorlite.cli.transfer.table_writer import BATCH_ROWS, inserts_of
+from quorlite.cli.transfer.tables import SchemaObject, definitions_in
 from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.protocol.backup_api import HIGHEST_RAISED_VERSION, UNFINISHED_TABLE
 from quorlite.protocol.errors import NOTHING_WRITTEN
@@ -169,14 +169,13 @@ class Restore:
         """Write the rows of a table that are still missing, and give its number of rows."""
 
         def commit(rows: list[Sequence[SqlValue]]) -> None:
-            insert = insert_statement(table.name, table.columns, len(rows))
-            self._commit([sql_op(insert, [value for row in rows for value in row])], len(rows))
+            values = list(chain.from_iterable(rows))
+            self._commit(inserts_of(table.name, table.columns, values), len(rows))
 
         self._under_way = table.name
         numbered = enumerate(self._backup.rows(table), 1)
         skipped = sum(1 for _ in islice(numbered, self._steps_done - first_step))
-        batch_rows = min(BATCH_ROWS, STATEMENT_PARAMETERS // len(table.columns))
-        writer = BatchWriter(commit, batch_rows, self._db.close)
+        writer = BatchWriter(commit, BATCH_ROWS, self._db.close)
         writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
         return skipped + writer.rows_written
 

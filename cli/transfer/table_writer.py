@@ -15,7 +15,9 @@ from quorlite.protocol.sql_values import SqlValue
 
 # Larger batches are no faster, and hold their locks for longer.
 BATCH_ROWS = 2000
-STATEMENT_PARAMETERS = 32_766
+# A node keeps a statement compiled only if it is under 16 KiB. A row adds two characters to its
+# values' two each.
+VALUES_CHARACTERS = 14_000
 
 Record = tuple[Sequence[str], Sequence[SqlValue]]
 """The columns that a row sets, and their values."""
@@ -63,13 +65,22 @@ def insertion_ops(
     inserts: list[Op] = []
     for columns, rows in groupby(kept, attrgetter("columns")):
         values = [value for row in rows for value in row.values]
-        most = STATEMENT_PARAMETERS - STATEMENT_PARAMETERS % len(columns)
-        for part in (values[start : start + most] for start in range(0, len(values), most)):
-            text = insert_statement(table, columns, len(part) // len(columns), overrule)
-            inserts.append(sql_op(text, part))
+        inserts += inserts_of(table, columns, values, overrule)
     if any(row.cycle for row in batch):
         inserts = [{**op, "settings": {"defer_foreign_keys": True}} for op in inserts]
     return inserts, puts, sum(row.lifetime is not None for row in batch) - len(puts)
+
+
+def inserts_of(
+    table: str, columns: Sequence[str], values: list[SqlValue], overrule: bool = True
+) -> list[Op]:
+    """Give the INSERTs of some rows, whose values are listed one row after another."""
+    most = len(columns) * (VALUES_CHARACTERS // (2 * len(columns) + 2))
+    parts = (values[start : start + most] for start in range(0, len(values), most))
+    return [
+        sql_op(insert_statement(table, columns, len(part) // len(columns), overrule), part)
+        for part in parts
+    ]
 
 
 def outgoing(

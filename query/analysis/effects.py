@@ -34,6 +34,8 @@ class Effects:
     linked: list[Relation] = field(default_factory=list)
     # This is true if it may fail and yet keep what it has written, as under OR FAIL.
     may_fail_partly: bool = False
+    # This is true of an INSERT that sets nothing off, and either adds every row or fails.
+    only_adds: bool = False
 
 
 class Accesses:
@@ -99,6 +101,7 @@ def effects_of(
         is_understood,
         [schema.relations[name] for name in sorted(set(linked)) if name in schema.relations],
         "FAIL" in words,
+        statement.verb == "INSERT" and len(names) == 1 and not (triggers or words),
     )
 
 
@@ -125,8 +128,8 @@ def _tables_read(triggers: Iterable[Definition], schema: Schema) -> tuple[set[st
 
 
 def _conflict_words(statement: Statement, definitions: Iterable[str]) -> set[str]:
-    """Return those of FAIL and REPLACE that the statement or these definitions may resolve by."""
-    wanted = {"FAIL", "REPLACE"}
+    """Return the words by which the statement or these definitions may get past a conflict."""
+    wanted = {"FAIL", "REPLACE", "IGNORE", "CONFLICT"}
     likely = (sql for sql in definitions if any(word in sql.upper() for word in wanted))
     every = (statement.tokens, *map(tokenize, likely))
     return wanted & {token.word for tokens in every for token in walk(tokens)}

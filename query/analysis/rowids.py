@@ -5,13 +5,15 @@ from itertools import count, repeat
 
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.syntax import COMPOUNDS, Insert, parse_insert, take_with
-from quorlite.query.parse.tokens import Kind, Tokens, find, quoted, source_text, split, walk
+from quorlite.query.parse.tokens import Kind, Token, Tokens, find, quoted, source_text, split, walk
 from quorlite.query.schema.model import GENERATED, Relation
 
 # This function takes a table's id, and the row's place in the statement's own VALUES or else NULL.
 # SQLite may ask twice for the id of a row that is alone there.
 NEXT_ID = "quorlite_next_id"
 _SOURCE = '"quorlite source"'
+_CONSTANTS = (Kind.PARAMETER, Kind.NUMBER, Kind.STRING, Kind.BLOB)
+FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,35 @@ def _source(
     if not source:
         return f"VALUES ({NEXT_ID}({table}, 0))", 1
     if source[0].keyword == "VALUES" and all(token.word in ("", ",") for token in source[1:]):
+        groups = source[1::2]
+        if len(groups) > FEW_ROWS and all(_is_constant(t) for row in groups for t in row.items):
+            # One call then serves every row, and the text stays short enough to be kept compiled.
+            query = f"SELECT * FROM ({source_text(text, source)})"
+            columns = [f"column{number + 1}" for number in range(width)]
+            return _select(query, columns, place, next_id), len(groups) if place is None else 0
         # SQLite would add each bare number to a list that it searches for every call in any row.
         numbered = (f"{NEXT_ID}(abs({table}), abs({number}))" for number in count())
         calls = repeat(next_id) if in_trigger else numbered
-        rows = [_row(text, row.items, place, next(calls)) for row in source[1::2]]
+        rows = [_row(text, row.items, place, next(calls)) for row in groups]
         if in_trigger and len(rows) == 1:
             return f"SELECT {rows[0][1:-1]} WHERE 1", 0
         return "VALUES " + ", ".join(rows), len(rows) if place is None else 0
     columns = [f"c{number}" for number in range(width)]
+    named = f"WITH {_SOURCE} ({', '.join(columns)}) AS ({_untyped(text, source, width)})"
+    return f"{named} {_select(f'SELECT * FROM {_SOURCE}', columns, place, next_id)}", 0
+
+
+def _is_constant(token: Token) -> bool:
+    return token.kind in _CONSTANTS or token.word in (",", "-", "NULL")
+
+
+def _select(query: str, columns: list[str], place: int | None, next_id: str) -> str:
+    """Return a SELECT of a query's columns, with an id for each row that lacks one."""
     results = [*columns, next_id] if place is None else list(columns)
     if place is not None:
-        results[place] = f"coalesce(c{place}, {next_id})"
+        results[place] = f"coalesce({columns[place]}, {next_id})"
     # The OFFSET keeps SQLite from merging the two, so that ids follow the query's ORDER BY.
-    return (
-        f"WITH {_SOURCE} ({', '.join(columns)}) AS ({_untyped(text, source, width)}) "
-        f"SELECT {', '.join(results)} FROM (SELECT * FROM {_SOURCE} LIMIT -1 OFFSET 0) WHERE 1",
-        0,
-    )
+    return f"SELECT {', '.join(results)} FROM ({query} LIMIT -1 OFFSET 0) WHERE 1"
 
 
 def _untyped(text: str, query: Tokens, width: int) -> str:

@@ -1,7 +1,9 @@
 """Checks a request's `params` against its statement, and puts them in order."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,6 +13,11 @@ from quorlite.query.parse.statement import Statement
 
 # With a hook, a number too large for a float is infinity, as it is to SQLite.
 _decode = msgspec.json.Decoder(float_hook=float).decode
+# Most lists hold only values that need no conversion, and this checks them as it reads them.
+_Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_decode_plain: Callable[[msgspec.Raw], list[Any]] = msgspec.json.Decoder(
+    list[_Integer | float | str | None]
+).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +36,9 @@ class Parameters:
 
 def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
     """Decode `params`, a JSON list or object, and refuse it unless it fits the statement."""
+    with suppress(msgspec.DecodeError):
+        if params and len(plain := _decode_plain(params)) == len(statement.parameters):
+            return Parameters(plain)
     try:
         given: Any = [] if params is None else _decode(params)
     except msgspec.DecodeError as failure:

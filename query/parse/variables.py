@@ -7,6 +7,7 @@ their values. Like a variable, such a call is constant, and has neither affinity
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import apsw
 
@@ -31,9 +32,13 @@ def suits_sqlite(sql: str, bindings: Bindings) -> bool:
     It does so for a plain `?` that is a whole item of a list, as most of a bulk INSERT's are.
     """
     return len(bindings) <= FEW_VARIABLES or (
-        len(bindings) <= MOST_VARIABLES
-        and len(bindings) - len(_LISTED_VARIABLE.findall(sql)) <= FEW_VARIABLES
+        len(bindings) <= MOST_VARIABLES and len(bindings) - _listed_in(sql) <= FEW_VARIABLES
     )
+
+
+@lru_cache(maxsize=2)
+def _listed_in(sql: str) -> int:
+    return len(_LISTED_VARIABLE.findall(sql))
 
 
 class OverflowBindings:

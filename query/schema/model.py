@@ -5,9 +5,10 @@ schema rewrites no rows.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import blake2b
+from itertools import repeat
 from typing import Literal
 
 import msgspec
@@ -335,6 +336,19 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
             key += encode(row[self.rowid_slot])
         return Item(self.table.id, key, shard)
 
+    def items_of(self, rows: Sequence[Values]) -> list[Item]:
+        """Do as `item` does for many rows, a column at a time."""
+        columns = [[row[part.slot] for row in rows] for part in self.key]
+        if self.table.id == KV.id or not self.shard_parts or any(None in c for c in columns):
+            return list(map(self.item, rows))
+        parts = [
+            list(map(encode, column, repeat(part.collation)))
+            for column, part in zip(columns, self.key, strict=True)
+        ]
+        shards, hashes = self.shards, map(xxh3_64_intdigest, _joined(parts[: self.shard_parts]))
+        placed = [shards[each % len(shards)] for each in hashes]
+        return list(map(Item, repeat(self.table.id), _joined(parts), placed))
+
     def entry(self, unique: Unique, values: Sequence[SqlValue]) -> Item | None:
         """Return the item of a unique value's entry, or None for a value that has a NULL.
 
@@ -359,6 +373,10 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         if len(row) >= len(self.table.columns):
             return row
         return (*row, *(column.default for column in self.table.columns[len(row) :]))
+
+
+def _joined(parts: list[list[bytes]]) -> Iterable[bytes]:
+    return parts[0] if len(parts) == 1 else map(b"".join, zip(*parts, strict=True))
 
 
 class View(Record, frozen=True):

@@ -22,13 +22,13 @@ class RowKeys:
     def items(self, row: Values) -> list[Item]:
         """Give the row's own item, and then its entry in each hidden table."""
         item = self._relation.item(row)
-        return [item, *self._entries(row)] if self._uniques else [item]
+        return [item, *self.entries(row)] if self._uniques else [item]
 
     def close(self) -> None:
         if self._evaluator:
             self._evaluator.connection.close()
 
-    def _entries(self, row: Values) -> Iterator[Item]:
+    def entries(self, row: Values) -> Iterator[Item]:
         for unique in self._uniques:
             if unique.parts:
                 values = tuple(row[part.slot] for part in unique.parts)

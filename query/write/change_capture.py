@@ -7,17 +7,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from quorlite.coordinator.outcome import TransactionViolation
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError, TooLarge
+from quorlite.protocol.errors import (
+    ConstraintViolation,
+    Overloaded,
+    QuorliteError,
+    SqlError,
+    TooLarge,
+)
 from quorlite.protocol.items import Item, Values
 from quorlite.protocol.limits import Limits
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.rowids import NEXT_ID
 from quorlite.query.execute.unique_entries import EntryChanges, count_holder
 from quorlite.query.parse.parameters import Parameters
+from quorlite.query.parse.tokens import quoted
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.schema.row_keys import RowKeys
@@ -114,6 +122,45 @@ class ChangeCapture:
                 run = self._run(compiled, parameters, conditions)
         return run
 
+    def run_unheard(
+        self, compiled: CompiledStatement, parameters: Parameters, conditions: Conditions
+    ) -> CapturedWrite | None:
+        """Run a write that only adds rows to an empty table, and read them from it afterwards.
+
+        That spares two calls from SQLite for each row. It gives None if only `run` can tell what
+        the write does: if it fails, passes a limit, or gives ids in an order that may matter.
+        """
+        scratch, target, self._ids = self._scratch, compiled.target, conditions.ids
+        connection, allowed = scratch.connection, conditions.allowed
+        assert target
+        if scratch.execute(f"SELECT 1 FROM main.{quoted(target.name)} LIMIT 1").get:
+            return None
+        self._ids.start_over()
+        most_pages = connection.pragma("max_page_count")
+        room = allowed.transaction_bytes // connection.pragma("page_size")
+        connection.pragma("max_page_count", connection.pragma("page_count") + room + 1)
+        connection.execute("BEGIN")
+        try:
+            run = self._execute(compiled, parameters, conditions.room, ending="\n\n")
+            if run.failure or run.result.changes > allowed.transaction_rows:
+                return None
+            table = _additions(target, list(scratch.rows_of(target)))
+            if (drawn := self._ids.drawn.get(target.table.id)) and table.ids_tried != list(drawn):
+                return None
+            if table.added:
+                run.tables[target.table.id] = table
+            if table.ids_tried:
+                run.result.last_insert_id = connection.last_insert_rowid()
+            if conditions.inspect:
+                conditions.inspect(run)
+            return run
+        except (Overloaded, UnicodeError):
+            return None
+        finally:
+            if connection.in_transaction:
+                connection.execute("ROLLBACK")
+            connection.pragma("max_page_count", most_pages)
+
     def _run(
         self, compiled: CompiledStatement, parameters: Parameters, conditions: Conditions
     ) -> CapturedWrite:
@@ -153,7 +200,7 @@ class ChangeCapture:
         return run
 
     def _execute(
-        self, compiled: CompiledStatement, parameters: Parameters, room: int
+        self, compiled: CompiledStatement, parameters: Parameters, room: int, ending: str = "\n"
     ) -> CapturedWrite:
         scratch, connection, run = self._scratch, self._scratch.connection, CapturedWrite()
         connection.set_last_insert_rowid(scratch.last_write[0] if scratch.last_write else 0)
@@ -162,7 +209,7 @@ class ChangeCapture:
             # With its last line ended, the text cannot match one that was compiled with no hook.
             with (
                 scratch.guarded(len(compiled.columns)),
-                closing(scratch.execute(f"{compiled.sql}\n", parameters.values)) as cursor,
+                closing(scratch.execute(compiled.sql + ending, parameters.values)) as cursor,
             ):
                 run.result = result_of(compiled.columns, cursor, room)
         except (ConstraintViolation, SqlError, TooLarge) as failure:
@@ -222,6 +269,21 @@ def _summary(log: TableLog) -> TableWrite:
         table.replaced = _replaced(log)
     if relation.table.id == KV.id:
         table.earlier_keys = _earlier_keys(log.changes)
+    return table
+
+
+def _additions(relation: Relation, rows: list[Values]) -> TableWrite:
+    """Do as `_summary` does, for a run that added these rows and tried no others."""
+    items = relation.items_of(rows)
+    changes = list(map(RowChange._make, zip(repeat(None), rows, repeat(0))))
+    table = TableWrite(relation, changes, dict(zip(items, rows, strict=True)), added=rows)
+    if relation.uniques:
+        with closing(RowKeys(relation, relation.uniques)) as keys:
+            for item, row in zip(items, rows, strict=True):
+                count_holder(table.entries, [item, *keys.entries(row)], 1)
+    table.possible_conflicts = dict.fromkeys([*items, *table.entries])
+    if (rowid := relation.rowid_slot) is not None:
+        table.ids_tried = [row[rowid] for row in rows]
     return table
 
 

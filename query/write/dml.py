@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import limits
@@ -40,6 +41,8 @@ from quorlite.query.write.new_ids import NewIds
 from quorlite.query.write.row_checks import check_rows
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.view_maintenance import defer_view_changes, write_view_changes
+
+LISTENED_VALUES = 100
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,14 @@ class Write:
         self._loaded_bytes = 0
         self._is_lenient = False
         self._searching = searching
+        # For a few rows, listening to SQLite costs less than reading them back.
+        self._must_listen = bool(
+            searching
+            or not compiled.effects.only_adds
+            or compiled.spares_disabled_columns
+            or compiled.reads_schema
+            or (compiled.inline and len(compiled.statement.parameters) < LISTENED_VALUES)
+        )
         self._chance = Chance()
         self._ids = NewIds(session, sequences)
         self._keys: Enforcement | None = None
@@ -123,7 +134,7 @@ class Write:
             # Parents come first, or a child could hold a range that its parent's deleter waits for.
             lacked = lacked or bool(self._keys and await self._keys.fetch(run))
             for table in () if lacked else run.tables.values():
-                lacked |= await self._fetch_conflicts(table)
+                lacked |= await self._fetch_conflicts(table, bool(run.failure))
             await self._session.verify()
             if not (lacked or self._is_lenient):
                 return run
@@ -131,7 +142,7 @@ class Write:
             misled += bool(lacked and run.failure and self._compiled.effects.triggers)
             self._is_lenient = lacked and misled > 1
 
-    def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
+    def _capture(self, parameters: Parameters, room: int) -> CapturedWrite:
         session, keys, compiled = self._session, self._keys, self._compiled
         # A search has started its own. With new numbers, a run might miss another row each time.
         if not self._searching:
@@ -146,7 +157,16 @@ class Write:
             self._is_lenient,
             keys.inspect if keys else None,
         )
-        run = ChangeCapture.of(self._scratch).run(compiled, parameters, conditions)
+        capture = ChangeCapture.of(self._scratch)
+        if self._must_listen or conditions.foreign_keys:
+            return capture.run(compiled, parameters, conditions)
+        run = capture.run_unheard(compiled, parameters, conditions)
+        self._must_listen = run is None
+        return run or self._capture(parameters, room)
+
+    def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
+        session, keys, compiled = self._session, self._keys, self._compiled
+        run = self._capture(parameters, room)
         try:
             for table in run.tables.values() if run.is_kept or not run.failure else ():
                 check_rows(table, session.cluster.limits, compiled.statement.restoring)
@@ -182,12 +202,16 @@ class Write:
             scratch.defer(scratch.load_whole, relation, new)
         return bool(new)
 
-    async def _fetch_conflicts(self, table: TableWrite) -> bool:
+    async def _fetch_conflicts(self, table: TableWrite, has_failed: bool) -> bool:
         """Fetch the rows that a table's new ones conflict with, and say whether to run again."""
         session, txn, items = self._session, self._session.transaction, [*table.possible_conflicts]
         if not items:
             return False
-        if not txn.convoy:
+        is_bulk = self._compiled.effects.only_adds and len(items) > limits.SLICE_ROWS // 5
+        if txn.may_guess and is_bulk and not has_failed:
+            await session.verify({table.relation.table.id: items[0].shard})
+            items = txn.guess_absent(items)
+        elif not txn.convoy:
             arrivals: dict[Item, Arrival | None] = {}
             async for added in in_slices((item, table.writes.get(item)) for item in items):
                 arrivals.update((item, txn.arrival_of(item, row)) for item, row in added if row)
@@ -261,10 +285,11 @@ async def buffer_writes(
         txn.tables[relation.table.id] = relation.table
         for unique in relation.uniques:
             txn.tables[unique.table.id] = unique.table
-    for count, (item, values) in enumerate(writes.items(), 1):
-        txn.write(item, values)
-        if count % (10 * limits.SLICE_ROWS) == 0:
-            await asyncio.sleep(0)
+    remaining, at_once = iter(writes.items()), 20 * limits.SLICE_ROWS
+    while len(some := dict(islice(remaining, at_once))) == at_once:
+        txn.write_all(some)
+        await asyncio.sleep(0)
+    txn.write_all(some)
 
 
 def _note_indexes(txn: Transaction, relation: Relation) -> None:

@@ -204,7 +204,8 @@ def _keeps(old: Values | None, new: Values | None, slot: int) -> bool:
 def _new_ids(written: Written) -> list[int]:
     """Return the ids that a run gave to rows, by inserting or updating them, in order."""
     slot = written.relation.rowid_slot or 0
-    return [new[slot] for old, new, _ in written.changes if new and not _keeps(old, new, slot)]
+    changes = written.changes
+    return [new[slot] for old, new, _ in changes if new and not (old and _keeps(old, new, slot))]
 
 
 def _stored_ids(written: Written) -> Iterator[int]:

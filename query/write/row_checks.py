@@ -6,7 +6,7 @@ import msgspec
 
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge
-from quorlite.protocol.items import Item, Values, size_of
+from quorlite.protocol.items import Item, Values, keys_of, size_of, total_size_of
 from quorlite.protocol.json_depth import check_depth, too_deep
 from quorlite.protocol.limits import Limits
 from quorlite.query.schema.model import Relation
@@ -38,6 +38,12 @@ def _check_disabled_keys(relation: Relation, table: TableWrite) -> None:
 
 def check_sizes(relation: Relation, writes: dict[Item, Values | None], allowed: Limits) -> None:
     """Refuse a row that is past a limit, or that `kv` cannot hold."""
+    if (
+        relation.table.id != KV.id
+        and max(map(len, keys_of(writes)), default=0) <= allowed.key_bytes
+        and total_size_of(writes.values()) <= allowed.value_bytes
+    ):
+        return
     for item, row in writes.items():
         if row is None or item.table != relation.table.id:
             continue

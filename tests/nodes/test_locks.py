@@ -15,6 +15,7 @@ tables = st.sampled_from([1, 1, 1, 2])
 spans = st.sampled_from([(b"", None), (b"a", b"b"), (b"a", b"c"), (b"b", None)])
 keys = st.sampled_from(KEYS)
 orderings = st.sampled_from([Ordering((Term(0),)), Ordering((Term(1),))])
+items = st.builds(Item, tables, keys, st.just(0))
 rows = st.tuples(keys, keys)
 
 
@@ -24,7 +25,7 @@ def index_span(table, bounds, ordering):
 
 
 targets = st.one_of(
-    st.builds(Item, tables, keys, st.just(0)),
+    items,
     st.builds(lambda table, bounds: Span(table, *bounds), tables, spans),
     st.builds(index_span, tables, spans, orderings),
 )
@@ -103,6 +104,17 @@ class Locks(RuleBasedStateMachine):
         elif wait:
             waiter = self.table.enqueue(owner, target, exclusive, lambda: self.granted(owner))
             self.waiting[owner] = (lock, waiter)
+
+    @rule(owner=owners, wanted=st.lists(items, max_size=4), exclusive=st.booleans())
+    def request_many(self, owner, wanted, exclusive):
+        if owner in self.waiting:
+            return
+        self.marks[owner].append((self.table.mark(owner), len(self.held[owner])))
+        expected = not any(self.must_wait(owner, (item, exclusive)) for item in wanted)
+        assert self.table.all_available(owner, wanted, exclusive) == expected
+        if expected:
+            self.table.grant_all(owner, wanted, exclusive)
+            self.held[owner] += [(item, exclusive) for item in wanted]
 
     @rule(owner=owners)
     def give_up(self, owner):
