@@ -5,10 +5,7 @@ Importing this module also gives `playhouse.db_url` the schemes `quorlite` and `
 
 import functools
 import inspect
-import itertools
 import re
-import threading
-import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,9 +13,10 @@ import peewee
 from playhouse import db_url, pool  # type: ignore[import-untyped]
 
 from quorlite import dbapi
-from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, backoff_seconds
+from quorlite._core.reruns import (
+    Reruns,
+)
 from quorlite._transport.urls import DEFAULT_URL
-from quorlite.dbapi._errors import allows_rerun
 
 __all__ = ["PooledQuorliteDatabase", "QuorliteDatabase"]
 
@@ -34,8 +32,14 @@ _COPY_SUFFIX = "__tmp__"
 _DROP_TABLE = re.compile(r'DROP TABLE "((?:[^"]|"")+)"')
 
 
-class _Commits(threading.local):
-    count = 0
+class _Reruns(Reruns):
+    """Reruns after the driver's errors that peewee has wrapped."""
+
+    def refusal_in(self, error: Exception) -> BaseException | None:
+        original = (
+            getattr(error, "orig", None) if isinstance(error, peewee.OperationalError) else None
+        )
+        return super().refusal_in(original) if isinstance(original, dbapi.Error) else None
 
 
 class QuorliteDatabase(peewee.SqliteDatabase):
@@ -47,7 +51,6 @@ class QuorliteDatabase(peewee.SqliteDatabase):
     _add_conn_hooks: Callable[[dbapi.Connection], None]
 
     def __init__(self, database: str | None, *arguments: Any, **options: Any) -> None:
-        self._commits = _Commits()
         database, options = _with_url_read(database, options)
         super().__init__(database, *arguments, **options)
         # The nodes have those that peewee itself registers.
@@ -67,6 +70,8 @@ class QuorliteDatabase(peewee.SqliteDatabase):
     def _connect(self) -> dbapi.Connection:
         options = _connect_options(self.database, self.connect_params)
         connection = dbapi.connect(timeout=self._timeout, isolation_level=None, **options)
+        with connection._locked_session() as session:
+            session.owner = self
         try:
             self._add_conn_hooks(connection)
         except BaseException:
@@ -97,10 +102,6 @@ class QuorliteDatabase(peewee.SqliteDatabase):
             cursor = self.cursor()  # type: ignore[no-untyped-call]
             return bool(cursor.execute(query, [table + _COPY_SUFFIX]).fetchall())
 
-    def commit(self) -> None:
-        super().commit()
-        self._commits.count += 1
-
     def transactional(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         """Run a function as `atomic` would, and again if its transaction is lost to a conflict.
 
@@ -112,19 +113,13 @@ class QuorliteDatabase(peewee.SqliteDatabase):
 
         @functools.wraps(function)
         def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            deadline, commits = time.monotonic() + DEFAULT_TIMEOUT_SECONDS, self._commits.count
-            is_nested = self.in_transaction()
-            attempts = itertools.count()
-            while True:
-                try:
-                    # A rerun locks as it reads, so that it is not overtaken again.
-                    with self.atomic("IMMEDIATE") if (attempt := next(attempts)) else self.atomic():
-                        return function(*arguments, **keywords)
-                except peewee.OperationalError as error:
-                    is_final = is_nested or self._commits.count != commits
-                    if is_final or time.monotonic() >= deadline or not _is_passing(error):
-                        raise
-                time.sleep(backoff_seconds(attempt))
+            reruns = _Reruns(self)
+
+            def attempt() -> Result:
+                with self.atomic("IMMEDIATE") if reruns.was_overtaken else self.atomic():
+                    return function(*arguments, **keywords)
+
+            return attempt() if self.in_transaction() else reruns.call(attempt)
 
         return run
 
@@ -150,12 +145,6 @@ def _with_url_read(
         return database, given
     options = db_url.parse(database, unquote_password=True) | given
     return options.pop("database") or _MAIN, options
-
-
-def _is_passing(error: BaseException) -> bool:
-    """Say whether the driver's error that peewee has wrapped allows a rerun."""
-    original = getattr(error, "orig", None)
-    return isinstance(original, dbapi.Error) and allows_rerun(original)
 
 
 def _connect_options(database: str, given: dict[str, Any]) -> dict[str, Any]:

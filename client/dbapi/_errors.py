@@ -81,13 +81,6 @@ def translating_errors() -> Iterator[None]:
         raise _translated(error) from error
 
 
-def allows_rerun(error: BaseException) -> bool:
-    """Say whether an error's transaction wrote nothing, and may succeed if it is run again."""
-    if isinstance(cause := error.__cause__, errors.Unavailable):
-        return cause.retryable
-    return isinstance(cause, errors.RolledBack | errors.UnknownTransaction | errors.Overloaded)
-
-
 def _translated(error: errors.QuorliteError) -> Error:
     other = InternalError if type(error) is errors.QuorliteError else OperationalError
     error_type = next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), other)

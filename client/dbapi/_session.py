@@ -14,6 +14,10 @@ import msgspec
 from quorlite._blocking.batch import Batch
 from quorlite._blocking.database import Database
 from quorlite._blocking.session import SqlSession
+from quorlite._core.reruns import (
+    is_refusal,
+    note_commit,
+)
 from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
@@ -27,7 +31,13 @@ from quorlite.dbapi._row_memory import RowMemory
 from quorlite.dbapi._values import bound, literal
 from quorlite.protocol.answers.data import OverwrittenRows
 from quorlite.protocol.connection import Counters
-from quorlite.protocol.errors import Conflict, ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.errors import (
+    Conflict,
+    ConstraintViolation,
+    QuorliteError,
+    SqlError,
+    Unsupported,
+)
 from quorlite.protocol.sql_lexer import split_statements
 from quorlite.protocol.sql_values import from_json
 from quorlite.protocol.statement_kinds import (
@@ -56,6 +66,8 @@ class DbapiSession(SqlSession):
         self.autocommit: int = LEGACY_TRANSACTION_CONTROL
         self.isolation_level: str | None = ""
         self.trace: Callable[[str], object] | None = None
+        # A library that reruns work sets this, to hear of the commits that forbid that.
+        self.owner: object = None
         self._own = OwnFunctions()
         self._built_in: dict[str, set[str]] = {}
         self._batch: Batch | None = None
@@ -232,6 +244,21 @@ class DbapiSession(SqlSession):
             self._batch.run()
 
     def run(self, ops: Sequence[Op]) -> list[SqlResult]:
+        commits = (
+            self.owner is not None
+            and not self.transaction
+            and any(may_write(op["sql"]) for op in ops)
+        )
+        try:
+            return self._run_guarded(ops)
+        except QuorliteError as error:
+            commits &= not is_refusal(error)
+            raise
+        finally:
+            if commits:
+                note_commit(self.owner)
+
+    def _run_guarded(self, ops: Sequence[Op]) -> list[SqlResult]:
         memory = self._memory
         with self._own.explaining():
             if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
@@ -289,7 +316,12 @@ class DbapiSession(SqlSession):
 
         Programs repeat a commit that SQLite refused as busy. With nothing open, that would succeed.
         """
-        self._commit_or_keep()
+        was_open = self.transaction is not None
+        try:
+            self._commit_or_keep()
+        finally:
+            if was_open and self.state not in (State.OPEN, State.FAILED):
+                note_commit(self.owner)
         self._forget_reads()
 
     def _control(self, sql: str, action: str) -> None:

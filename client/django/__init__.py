@@ -3,7 +3,6 @@
 It is Django's SQLite backend over `quorlite.dbapi`, so it writes the same SQL and has the same
 `vendor`. The nodes supply the functions that the SQLite backend would register.
 
-    attempts    Notes what may have committed while a function or a request ran.
     reruns      Runs a function or a request again after a conflict.
     settings    Reads an entry of `DATABASES`.
     creation    Starts and stops the clusters of a test run.

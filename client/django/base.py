@@ -4,7 +4,6 @@ Unlike SQLite, a cluster can roll a transaction back by itself, and can leave a 
 Neither may look like success, and a commit in doubt may not look like a rollback.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -14,36 +13,19 @@ from django.db.backends.sqlite3 import base as sqlite
 from django.utils.asyncio import async_unsafe
 
 from quorlite import dbapi
+from quorlite._core.reruns import was_overtaken
 from quorlite._core.transaction import State
-from quorlite.django.attempts import committing, is_rerun
 from quorlite.django.client import DatabaseClient
 from quorlite.django.creation import DatabaseCreation
 from quorlite.django.features import DatabaseFeatures
 from quorlite.django.operations import DatabaseOperations
+from quorlite.django.reruns import OWNER
 from quorlite.django.schema import DatabaseSchemaEditor
 from quorlite.django.settings import connect_arguments
-from quorlite.protocol.statement_kinds import may_write, transaction_control
 
 
 class Cursor(sqlite.SQLiteCursorWrapper, dbapi.Cursor):  # type: ignore[misc]
-    """Takes Django's `%s` placeholders, and tells a rerun of the statements that commit."""
-
-    def execute(self, query: str, params: Any = None) -> Any:
-        with committing(self._commits(query)):
-            return super().execute(query, params)
-
-    def executemany(self, query: str, param_list: Iterable[Any]) -> Any:
-        with committing(self._commits(query), at_once=False):
-            return super().executemany(query, param_list)
-
-    def executescript(self, script: str) -> Any:
-        with committing(True, at_once=False):
-            return super().executescript(script)
-
-    def _commits(self, query: str) -> bool:
-        if action := transaction_control(query):
-            return action == "COMMIT"
-        return not self.connection.in_transaction and may_write(query)
+    """Takes Django's `%s` placeholders."""
 
 
 class DatabaseWrapper(sqlite.DatabaseWrapper):  # type: ignore[misc]
@@ -77,6 +59,8 @@ class DatabaseWrapper(sqlite.DatabaseWrapper):  # type: ignore[misc]
     @async_unsafe  # type: ignore[untyped-decorator]
     def get_new_connection(self, conn_params: dict[str, Any]) -> dbapi.Connection:
         connection = dbapi.connect(**conn_params)
+        with connection._locked_session() as session:
+            session.owner = OWNER
         try:
             connection.execute("PRAGMA foreign_keys = ON")
             for command in filter(str.strip, self.init_commands):
@@ -118,7 +102,7 @@ class DatabaseWrapper(sqlite.DatabaseWrapper):  # type: ignore[misc]
             raise
 
     def _start_transaction_under_autocommit(self) -> None:
-        if is_rerun():
+        if was_overtaken(OWNER):
             # A transaction that locks as it reads cannot be overtaken a second time.
             self.cursor().execute("BEGIN IMMEDIATE")
         else:
@@ -126,8 +110,7 @@ class DatabaseWrapper(sqlite.DatabaseWrapper):  # type: ignore[misc]
 
     def _commit(self) -> None:
         try:
-            with committing(self._is_in_transaction()):
-                super()._commit()
+            super()._commit()
         except DatabaseError:
             # `atomic` is about to roll back. That would fail and make it connect again, and a
             # failure to connect would then take the place of the error that tells of the doubt.

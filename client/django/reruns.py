@@ -7,7 +7,7 @@ covers a commit in doubt, an `on_commit` hook that fails, and a write outside `a
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -17,12 +17,16 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.http import HttpResponse
 
-from quorlite._transport.router import backoff_seconds
-from quorlite.django.attempts import Attempt, attempting, client_error, is_refusal
+from quorlite._core.reruns import (
+    Reruns,
+    client_error,
+)
 from quorlite.protocol.errors import OutcomeUnknown, Unavailable
 
 # No rerun starts later than this after the first attempt did.
 RERUN_SECONDS = 30.0
+# Every connection of the backend has this, whichever its database.
+OWNER = "django"
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -33,31 +37,21 @@ def outcome_is_unknown(error: BaseException) -> bool:
     return isinstance(client_error(error), OutcomeUnknown)
 
 
-class _Reruns:
-    """Gives the attempts of one call, with a growing pause between them."""
+class _Reruns(Reruns):
+    """Gives up early on a cluster that is down, since somebody is waiting for the request."""
 
-    def __init__(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-        self._current = Attempt(is_rerun=False)
-        self._was_unavailable = False
+    _was_unavailable = False
 
-    def __iter__(self) -> Iterator[Attempt]:
-        reruns = 0
-        while True:
-            yield self._current
-            time.sleep(backoff_seconds(reruns))
-            self._current, reruns = Attempt(is_rerun=True), reruns + 1
-
-    def allow(self, error: BaseException) -> bool:
-        """Say whether another attempt may follow the one that raised this error."""
-        if self._current.may_have_committed or not is_refusal(error):
-            return False
-        if isinstance(client_error(error), Unavailable):
+    def refusal_in(self, error: Exception) -> BaseException | None:
+        # A session reports any error of the database as this one, which says it was deleted.
+        hidden = error.__context__ if isinstance(error, UpdateError) else None
+        refusal = super().refusal_in(hidden if isinstance(hidden, Exception) else error)
+        if isinstance(refusal, Unavailable):
             # One node may be cut off. If the next is too, the cluster is down.
             if self._was_unavailable:
-                return False
+                return None
             self._was_unavailable = True
-        return time.monotonic() < self._deadline
+        return refusal
 
 
 def _is_in_transaction() -> bool:
@@ -70,17 +64,8 @@ def _with_reruns(
     function: Callable[..., Result], seconds: float, /, *arguments: Any, **keywords: Any
 ) -> Result:
     """Call a function that makes one transaction, and again for as long as that is refused."""
-    reruns, is_nested = _Reruns(seconds), _is_in_transaction()
-    for attempt in reruns:
-        try:
-            with attempting(attempt):
-                return function(*arguments, **keywords)
-        except Exception as error:
-            # A session reports any error of the database as this one, which says it was deleted.
-            cause = error.__context__ if isinstance(error, UpdateError) else None
-            if is_nested or not reruns.allow(cause or error):
-                raise
-    raise AssertionError("The attempts never run out.")
+    attempt = functools.partial(function, *arguments, **keywords)
+    return attempt() if _is_in_transaction() else _Reruns(OWNER, seconds).call(attempt)
 
 
 @overload
@@ -129,19 +114,19 @@ class RerunMiddleware:
         if _is_in_transaction() or not _fits_in_memory(request):
             return self._get_response(request)
         body, headers = request.body, dict(request.META)
-        request._quorlite_reruns = reruns = _Reruns(RERUN_SECONDS)
+        request._quorlite_reruns = reruns = _Reruns(OWNER, RERUN_SECONDS)
         attributes = dict(vars(request))
-        for attempt in reruns:
-            with attempting(attempt):
+        while True:
+            with reruns.attempt():
                 response = self._get_response(request)
             # Other middleware may have written since the view failed.
-            if not hasattr(request, "_quorlite_refused") or attempt.may_have_committed:
+            if not hasattr(request, "_quorlite_refused") or reruns.may_have_committed:
                 return response
             request.close()
             request.__dict__ = {**attributes, "_stream": BytesIO(body)}
             request.META.clear()
             request.META.update(headers)
-        raise AssertionError("The attempts never run out.")
+            time.sleep(reruns.next_pause())
 
     def process_view(self, request: Any, *view: Any) -> None:
         """Have the session's own transaction rerun by itself.

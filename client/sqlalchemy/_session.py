@@ -11,14 +11,12 @@ transaction, which takes the old one's place only if every earlier read gives th
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import msgspec
 import xxhash
 
 from quorlite._blocking.database import Database
-from quorlite._core.transaction import State
 from quorlite._transport.blocking import run_inline
 from quorlite._wire.answers import SqlResult
 from quorlite._wire.requests import Op
@@ -45,17 +43,6 @@ REPEATABLE_READS = 1000
 
 
 @dataclass
-class Attempt:
-    """Records whether a unit of work may have committed a write, on any connection."""
-
-    may_have_committed: bool = False
-
-
-# These are the units of work that the running code is inside of.
-attempts: ContextVar[tuple[Attempt, ...]] = ContextVar("attempts", default=())
-
-
-@dataclass
 class _Reads:
     """Holds what a transaction that has taken no locks has run, with a digest of each answer."""
 
@@ -78,6 +65,7 @@ class EngineSession(DbapiSession):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self.configure(self.autocommit, self.isolation_level)
+        self.owner = EngineSession
         # The foreign keys to these tables are to be checked before the transaction commits.
         self.unchecked_parents: set[str] = set()
         # This is None unless the transaction is deferred, and has yet to lock anything.
@@ -100,8 +88,6 @@ class EngineSession(DbapiSession):
         elif self._is_early and _needs_no_transaction(ops[0]["sql"]):
             return run_inline(self.database._core._statements(ops))
         writes = any(may_write(op["sql"]) for op in ops)
-        if writes and not self.transaction:
-            _note_commit()
         # A transaction that SAVEPOINT began has not recorded that statement.
         if (reads := self._reads) is None or self._savepoints:
             self._reads = None
@@ -177,21 +163,12 @@ class EngineSession(DbapiSession):
         if self.transaction and self._reads and not self.transaction._core._has_writes:
             self._rollback()
         elif self.transaction:
-            try:
-                super()._commit()
-            finally:
-                if self.state not in (State.OPEN, State.FAILED):
-                    _note_commit()
+            super()._commit()
 
     def _end_transaction(self) -> None:
         super()._end_transaction()
         self._reads, self.unchecked_parents = None, set()
         self._is_early = False
-
-
-def _note_commit() -> None:
-    for attempt in attempts.get():
-        attempt.may_have_committed = True
 
 
 def _needs_no_transaction(sql: str) -> bool:

@@ -3,9 +3,7 @@
 import asyncio
 import functools
 import inspect
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from sqlalchemy import Connection, Engine
@@ -13,11 +11,12 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
 from quorlite import dbapi
-from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, backoff_seconds
-from quorlite.dbapi._errors import allows_rerun
+from quorlite._core.reruns import (
+    Reruns,
+    split_arguments,
+)
 from quorlite.sqlalchemy._dialect import QuorliteDialect
-from quorlite.sqlalchemy._errors import is_lost_connection
-from quorlite.sqlalchemy._session import Attempt, attempts
+from quorlite.sqlalchemy._session import EngineSession
 
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
@@ -38,15 +37,19 @@ def transactional(
 
     @functools.wraps(function)
     def run_blocking(*arguments: Any, **keywords: Any) -> Any:
-        before, source, after = _split(call, arguments, Engine, sessionmaker, Connection, Session)
+        before, source, after = split_arguments(
+            call, arguments, Engine, sessionmaker, Connection, Session
+        )
         if isinstance(source, Connection | Session):
             return call(*arguments, **keywords)
-        reruns = _Reruns()
-        while True:
-            with reruns.attempt(), source.begin() as unit:
+        reruns = _Reruns(EngineSession)
+
+        def attempt() -> Any:
+            with source.begin() as unit:
                 reruns.prepare(unit)
                 return call(*before, unit, *after, **keywords)
-            time.sleep(reruns.pause_seconds)
+
+        return reruns.call(attempt)
 
     @functools.wraps(function)
     async def run_async(*arguments: Any, **keywords: Any) -> Any:
@@ -55,73 +58,37 @@ def transactional(
 
         units = (extension.AsyncConnection, extension.AsyncSession)
         makers = (extension.AsyncEngine, extension.async_sessionmaker)
-        before, source, after = _split(call, arguments, *makers, *units)
+        before, source, after = split_arguments(call, arguments, *makers, *units)
         if isinstance(source, units):
             return await call(*arguments, **keywords)
-        reruns = _Reruns()
-        while True:
-            with reruns.attempt():
-                # A maker's own `begin()` would drop the note on a commit that is cancelled.
-                opened = source.connect() if isinstance(source, extension.AsyncEngine) else source()
-                async with opened as unit, unit.begin():
-                    await unit.run_sync(reruns.prepare)
-                    return await call(*before, unit, *after, **keywords)
-            await asyncio.sleep(reruns.pause_seconds)
+        reruns = _Reruns(EngineSession)
+
+        async def attempt() -> Any:
+            # A maker's own `begin()` would drop the note on a commit that is cancelled.
+            opened = source.connect() if isinstance(source, extension.AsyncEngine) else source()
+            async with opened as unit, unit.begin():
+                await unit.run_sync(reruns.prepare)
+                return await call(*before, unit, *after, **keywords)
+
+        return await reruns.call_async(attempt, asyncio.sleep)
 
     return cast(Any, run_async if inspect.iscoroutinefunction(function) else run_blocking)  # type: ignore[no-any-return]
 
 
-def _split(
-    function: Callable[..., Any], arguments: tuple[Any, ...], *kinds: type
-) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:
-    """Cut the arguments at the one of these kinds, which in a method comes after `self`."""
-    for position, argument in enumerate(arguments[:2]):
-        if isinstance(argument, kinds):
-            return arguments[:position], argument, arguments[position + 1 :]
-    raise TypeError(
-        f"The first positional argument of {function.__qualname__}() must be one of "
-        f"{', '.join(kind.__name__ for kind in kinds)}."
-    )
+class _Reruns(Reruns):
+    """Reruns after the errors that SQLAlchemy has wrapped, SQLite's own among them."""
 
-
-def _can_rerun(error: BaseException) -> bool:
-    if isinstance(error, dbapi.Error):
-        return allows_rerun(error)
-    # The same program may run on SQLite.
-    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
-
-
-class _Reruns:
-    """Decides whether one call is attempted again, and how."""
-
-    def __init__(self) -> None:
-        self._deadline = time.monotonic() + DEFAULT_TIMEOUT_SECONDS
-        self._count = 0
-        self._was_overtaken = False
-
-    @property
-    def pause_seconds(self) -> float:
-        return backoff_seconds(self._count - 1)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Swallow the error of a block that can safely be run again."""
-        attempt = Attempt()
-        outer = attempts.set((*attempts.get(), attempt))
-        try:
-            yield
-        except DBAPIError as error:
-            is_late = time.monotonic() >= self._deadline
-            if attempt.may_have_committed or is_late or not _can_rerun(error.orig or error):
-                raise
-            self._count += 1
-            self._was_overtaken |= not is_lost_connection(error.orig or error)
-        finally:
-            attempts.reset(outer)
+    def refusal_in(self, error: Exception) -> BaseException | None:
+        original = error.orig if isinstance(error, DBAPIError) else None
+        if isinstance(original, dbapi.Error):
+            return super().refusal_in(original)
+        # The same program may run on SQLite.
+        is_busy = str(getattr(original, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+        return original if is_busy else None
 
     def prepare(self, unit: Connection | Session) -> None:
         """Have a rerun after a conflict lock as it reads, so that it is not overtaken again."""
-        if not self._was_overtaken or (isinstance(unit, Session) and unit.bind is None):
+        if not self.was_overtaken or (isinstance(unit, Session) and unit.bind is None):
             return
         connection = unit.connection() if isinstance(unit, Session) else unit
         if isinstance(connection.dialect, QuorliteDialect):
