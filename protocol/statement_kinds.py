@@ -21,10 +21,14 @@ _SAVEPOINT = re.compile(
     r"SAVEPOINT|(?:RELEASE|ROLLBACK(?: TRANSACTION(?: .+)?)? TO)(?: SAVEPOINT)?"
 )
 _SAVEPOINT_NAME = re.compile(f"{WORD}|{_QUOTED_NAME}")
+# A driver asks for each statement's verb several times, and this spares it the tokenizer.
+_PLAIN_VERB = re.compile(r"[ \n]*(?!WITH\b)([A-Z]+)[ \n]", re.IGNORECASE | re.ASCII)
 
 
 def verb_of(sql: str) -> str:
     """Return a statement's first word in capitals, or the verb that follows its WITH clause."""
+    if plain := _PLAIN_VERB.match(sql):
+        return plain[1].upper()
     words = _outer_words(sql)
     verb = next(words, "")
     if verb != "WITH":

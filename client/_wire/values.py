@@ -22,7 +22,7 @@ Number = int | float | Decimal
 BYTES_TAG = "$quorlite_bytes"
 _LIKE_THE_TAG = re.compile(r"\$+quorlite_bytes")
 
-_quoted = json.JSONEncoder(ensure_ascii=False).encode
+_quoted = json.encoder.encode_basestring
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -59,7 +59,7 @@ def _to_text(value: object) -> str:
             return "true" if value else "false"
         case int():
             # str() refuses an int of more than 4,300 digits.
-            return str(Decimal(value))
+            return int.__repr__(value) if value.bit_length() < 64 else str(Decimal(value))
         case float() if math.isfinite(value):
             # A subclass, such as NumPy's, has a repr that is not a number.
             return float.__repr__(value)
@@ -70,12 +70,9 @@ def _to_text(value: object) -> str:
         case bytes() | bytearray() | memoryview():
             return f'{{"{BYTES_TAG}":"{base64.b64encode(bytes(value)).decode()}"}}'
         case dict():
-            if _is_like_bytes(value):
-                value = {"$" + name: item for name, item in value.items()}
-            members = [f"{_member_name(name)}:{_to_text(item)}" for name, item in value.items()]
-            return "{" + ",".join(members) + "}"
+            return _object_text(value)
         case list():
-            return "[" + ",".join([_to_text(item) for item in value]) + "]"
+            return "[" + ",".join(map(_to_text, value)) + "]"
         case RawJSON():
             return _checked(value.text)
     raise BadRequest(
@@ -101,10 +98,14 @@ def _untagged(members: dict[str, Any]) -> Any:
     return members
 
 
-def _member_name(name: object) -> str:
-    if not isinstance(name, str):
-        raise BadRequest(f"The keys of a dict must be strings, and {name!r} is not one.")
-    return _quoted(name)
+def _object_text(value: dict[Any, Any]) -> str:
+    escape = "$" if len(value) == 1 and _is_like_bytes(value) else ""
+    members = []
+    for name, item in value.items():
+        if not isinstance(name, str):
+            raise BadRequest(f"The keys of a dict must be strings, and {name!r} is not one.")
+        members.append(f"{_quoted(escape + name)}:{_to_text(item)}")
+    return "{" + ",".join(members) + "}"
 
 
 def _checked(text: object) -> str:
