@@ -1,19 +1,19 @@
 """Holds what snapshots and locking transactions both keep from one operation to the next."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from quorlite.coordinator.savepoints import Savepoints
-from quorlite.protocol.operations import Counters
+from quorlite.protocol.connection import Counters
 
 
-@dataclass(frozen=True, slots=True)
-class Connection:
+class Connection(Struct, frozen=True):
     """Holds what SQLite would keep for the connection, for as long as the transaction lasts."""
 
     # The transaction's PRAGMAs have given these settings, which override those of its statements.
-    pragmas: Mapping[str, bool | int] = field(default_factory=dict)
+    pragmas: Mapping[str, bool | int] = {}
     # These are unknown until a statement brings them or writes.
     counters: Counters | None = None
     # This is the `busy_timeout` of its latest statement.

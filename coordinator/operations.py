@@ -6,14 +6,14 @@ A key operation is declared in `protocol/operations.py`. Here `Program._add` say
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Protocol, assert_never
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
@@ -70,7 +70,7 @@ class SqlOperation(Protocol):
     def claims(self) -> list[Claim] | None:
         """Return the keys that it is expected to read, or None if it is large or needs others."""
 
-    async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
+    def run(self, txn: Transaction | Snapshot, room: int) -> Awaitable[bytes]:
         """Run the statement and return its result as JSON, unless that would pass `room` bytes."""
 
 
@@ -140,7 +140,7 @@ class Program:
 
     async def run(self, txn: Transaction | Snapshot) -> bytes:
         """Run the operations in order, and return their results as a JSON list."""
-        if isinstance(txn, Transaction):
+        if self._claims and isinstance(txn, Transaction):
             await txn.lock(self.claims())
         self._result_bytes, self._entries = 0, keys.Entries(self._cluster)
         results: list[dict[str, Any] | Raw] = []

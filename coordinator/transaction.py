@@ -1,10 +1,13 @@
 """Runs a read-write transaction at its coordinator: its locks, its reads and its commit."""
 
+import asyncio
 from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import repeat
+from itertools import filterfalse, repeat
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from quorlite.coordinator.arrivals import Arrivals
 from quorlite.coordinator.base_transaction import BaseTransaction
@@ -70,15 +73,14 @@ class Deferred(Protocol):
         """Make the writes. A failure that leaves the transaction open has written nothing."""
 
 
-@dataclass(slots=True)
-class _State:
+class _State(Struct):
     """Holds what an undo puts back besides the writes."""
 
     context: Any = None
-    deferred: Mapping[int, Deferred] = field(default_factory=dict)
-    tables: Mapping[int, Table] = field(default_factory=dict)
-    ids: Mapping[int, int] = field(default_factory=dict)
-    abandoned: Mapping[int, int] = field(default_factory=dict)
+    deferred: Mapping[int, Deferred] = {}
+    tables: Mapping[int, Table] = {}
+    ids: Mapping[int, int] = {}
+    abandoned: Mapping[int, int] = {}
 
 
 class Transaction(BaseTransaction):
@@ -158,7 +160,7 @@ class Transaction(BaseTransaction):
         Without `wait`, the first that is taken raises `LockNotAvailable`. Rows that are merely
         `in_range` count against the limits only once they are written.
         """
-        wanted = [claim for claim in claims if not self.has(claim)]
+        wanted = list(filterfalse(self.has, claims))
         done = 0
         while done < len(wanted):
             claims = wanted[done : done + limits.SLICE_ROWS]
@@ -240,12 +242,13 @@ class Transaction(BaseTransaction):
     def write_all(self, writes: Writes) -> None:
         """Buffer the writes of a statement, as `write` does."""
         locks, latest, in_ranges = self._locks, self._writes.latest, self._in_ranges
-        new = [item for item in writes if item not in locks]
+        new = list(filterfalse(locks.__contains__, writes))
         if in_ranges:
             new += [item for item in writes if in_ranges.pop(item, None) is not None]
-        replaced = map(latest.get, latest.keys() & writes.keys())
-        size = total_size_of(writes.values()) - total_size_of(replaced)
-        self._count_all([item for item in new if item not in latest], size)
+        size = total_size_of(writes.values())
+        if replaced := latest.keys() & writes.keys():
+            size -= total_size_of(map(latest.get, replaced))
+        self._count_all(list(filterfalse(latest.__contains__, new)), size)
         self._writes.put_all(writes)
         for item, values in writes.items() if self._waits_for_ranges else ():
             if values is not None:
@@ -266,19 +269,23 @@ class Transaction(BaseTransaction):
 
     def arrival_of(self, item: Item, values: Values) -> Arrival | None:
         """Return the arrival that writing this row needs, or None if it can enter no range."""
-        if not self._waits_for_ranges or self.holds(Span(item.table), exclusive=True):
+        if not self._waits_for_ranges or self._span_locks.get(Span(item.table)):
             return None
         return self.arrivals.needed_by(item, values)
 
     async def lock_arrivals(self) -> None:
         """Wait for any locked ranges that the writes so far enter."""
-        async for items in in_slices(sorted(self.arrivals.unchecked)):
+        unchecked = sorted(self.arrivals.unchecked)
+        for start in range(0, len(unchecked), limits.SLICE_ROWS):
+            if start:
+                await asyncio.sleep(0)
             claims = []
-            for item in items:
+            for item in unchecked[start : start + limits.SLICE_ROWS]:
                 values = self._writes.latest.get(item)
                 if values and (arrival := self.arrival_of(item, values)):
                     claims.append(Claim(item, True, False, arrival))
-            await self.lock(claims)
+            if claims:
+                await self.lock(claims)
         self.arrivals.unchecked = {}
 
     def defer(self, table: int, work: Deferred | None) -> None:
@@ -486,9 +493,11 @@ class Transaction(BaseTransaction):
 
     def _count_all(self, new: list[Item], size: int) -> None:
         """Count the items that it has not met before, and some more bytes."""
-        for table, items in by_table(new).items():
-            self._rows += len(items) * (table not in self.uncounted)
-        self._grow(size + sum(map(len, keys_of(new))))
+        if new:
+            for table, items in by_table(new).items():
+                self._rows += len(items) * (table not in self.uncounted)
+            size += sum(map(len, keys_of(new)))
+        self._grow(size)
 
     def _grow(self, size: int) -> None:
         self._size += size

@@ -2,9 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+import math
+from collections.abc import Awaitable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.keys import PENDING_MARK
@@ -19,7 +25,6 @@ from quorlite.protocol.messages import Claim, TxnId
 from quorlite.protocol.operations import SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.compile import CompiledStatement
-from quorlite.query.analysis.inline import expected_claims
 from quorlite.query.commands import connection
 from quorlite.query.commands.batched import check_batched
 from quorlite.query.commands.fixed_pragmas import OwnFile
@@ -52,9 +57,10 @@ CACHED_CHARACTERS = 400_000
 # A longer request is parsed off the event loop.
 QUICK_BYTES = 8 * limits.KIB
 
+_wait_of = attrgetter("wait")
 
-@dataclass(eq=False)
-class BoundStatement:
+
+class BoundStatement(Struct, eq=False):
     """Pairs a statement with its parameters, as one of a request's operations."""
 
     engine: "Engine"
@@ -67,13 +73,14 @@ class BoundStatement:
     reads: bool
     busy_seconds: float | None
     # A transaction that is run again does not give its statements more time.
-    deadline: float | None = None
+    deadline: float = 0
     cancelled: bool = False
     bytes_moved: int = 0
     # It is only compiled, for its columns.
     describes: bool = False
     # Whoever is to send its rows sets this, if they need not fit in the answer.
     stream: ResultStream | None = None
+    _claims: list[Claim] | None = None
 
     def __str__(self) -> str:
         """Return the SQL, shortened for listings and logs."""
@@ -88,14 +95,15 @@ class BoundStatement:
         return self.engine.ids_wanted(self)
 
     def claims(self) -> list[Claim] | None:
-        return self.engine.claims(self)
+        if self._claims is None:
+            self._claims = self.engine.claims(self)
+        return self._claims
 
-    async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
-        return await self.engine.run(self, txn, room)
+    def run(self, txn: Transaction | Snapshot, room: int) -> Awaitable[bytes]:
+        return self.engine.run(self, txn, room)
 
 
-@dataclass(eq=False, slots=True)
-class RunningStatement:
+class RunningStatement(Struct, eq=False):
     """Describes one run of a statement, so that it can be listed and cancelled."""
 
     bound: BoundStatement
@@ -103,11 +111,27 @@ class RunningStatement:
     # This is the transaction's id. A snapshot has none, so a statement in one gets a new id.
     id: TxnId
     began: float
-    timer: asyncio.TimerHandle | None = None
+    task: asyncio.Task[Any]
+    # Its task has been cancelled, in order to stop it.
+    interrupted: bool = False
 
 
 def _is_short(request: SqlStatement) -> bool:
     return len(request.sql) + len(request.params or b"") < QUICK_BYTES
+
+
+def _parsed(sql: str, locks: bool) -> Statement:
+    return for_update(parse(sql)) if locks else parse(sql)
+
+
+def _stopped(bound: BoundStatement, seconds: float) -> QuorliteError:
+    if bound.cancelled:
+        return Cancelled("The statement was cancelled, and its transaction wrote nothing.")
+    return TooLarge(
+        f"A statement may run for {seconds:g} s (statement_seconds). "
+        "This one was stopped, and its transaction wrote nothing.",
+        "statement_seconds",
+    )
 
 
 class Engine:
@@ -123,12 +147,15 @@ class Engine:
     ) -> None:
         self._cluster = cluster
         self._workers = runtime.workers
-        self._now = cluster.supervisor.loop.time
+        self._loop = cluster.supervisor.loop
+        self._now = self._loop.time
         self._schemas = schemas
         self._parsed: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
         self._parsed_for_update: RecentlyUsed[str, Statement] = RecentlyUsed(CACHED_CHARACTERS)
         self._provenances: Provenances = RecentlyUsed(CACHED_CHARACTERS)
-        self._running: dict[RunningStatement, asyncio.Timeout] = {}
+        self._running: dict[RunningStatement, None] = {}
+        # One timer serves every statement's deadline, since hardly any is ever reached.
+        self._next_deadline = math.inf
         self.slow_statements = 0
         allowed = cluster.limits
         self.stream_space = StreamSpace(allowed)
@@ -156,15 +183,15 @@ class Engine:
     async def parse(self, request: SqlStatement) -> BoundStatement:
         locks = request.settings is not None and request.settings.for_update
         cache = self._parsed_for_update if locks else self._parsed
-        known = cache.get(request.sql)
-
-        def read() -> tuple[Statement, Parameters]:
-            statement = known or (for_update(parse(request.sql)) if locks else parse(request.sql))
-            return statement, bind(statement, request.params)
-
-        statement, parameters = read() if _is_short(request) else await self._workers.start(read)
+        statement = cache.get(request.sql)
+        if _is_short(request):
+            statement = statement or _parsed(request.sql, locks)
+            parameters = bind(statement, request.params)
+        else:
+            statement = statement or await self._workers.start(partial(_parsed, request.sql, locks))
+            parameters = await self._workers.start(partial(bind, statement, request.params))
         cache.put(request.sql, statement, len(request.sql))
-        nowait = any(clause.wait is LockWait.NOWAIT for clause in statement.locking)
+        nowait = LockWait.NOWAIT in map(_wait_of, statement.locking)
         return BoundStatement(
             self,
             request,
@@ -180,7 +207,7 @@ class Engine:
     async def parse_forwarded(self, request: SqlStatement) -> BoundStatement:
         """Parse a statement, and compile it if it is new here, so that it can join a convoy."""
         bound = await self.parse(request)
-        if self.claims(bound) is None:
+        if bound.claims() is None:
             snapshot = await Snapshot.take(self._cluster)
             await self.run(replace(bound, describes=True), snapshot, room=0)
         return bound
@@ -207,13 +234,11 @@ class Engine:
 
     def claims(self, bound: BoundStatement) -> list[Claim] | None:
         """Return the locks that a statement will need, if known, so that it can join a convoy."""
-        schema = self._schemas.latest
-        compiled = self._compiled(bound)
-        if compiled and compiled.target and compiled.target.table.id in schema.stale:
+        if not ((compiled := self._compiled(bound)) and _is_short(bound.request)):
             return None
-        if compiled and compiled.inline and _is_short(bound.request):
-            return expected_claims(compiled, bound.parameters)
-        return None
+        if compiled.target and compiled.target.table.id in self._schemas.latest.stale:
+            return None
+        return compiled.recipe.expected_claims(bound.parameters)
 
     def ids_wanted(self, bound: BoundStatement) -> IdsWanted | None:
         """Return the automatic ids that an insert will need, if that is known."""
@@ -242,18 +267,30 @@ class Engine:
         run.bound.cancelled = True
         self._interrupt(run)
 
-    def _time_is_up(self, run: RunningStatement) -> None:
-        """Stop a statement, or give it as long again if it is streamed and is advancing."""
-        bound, loop = run.bound, self._cluster.supervisor.loop
-        if bound.stream and bound.stream.earns_more_time():
-            bound.deadline = self._now() + self._cluster.limits.statement_seconds
-            run.timer = loop.call_at(bound.deadline, self._time_is_up, run)
-        else:
-            self._interrupt(run)
+    def _watch_deadline(self, deadline: float) -> None:
+        if deadline < self._next_deadline:
+            self._next_deadline = deadline
+            self._cluster.supervisor.later(deadline - self._now(), self._time_is_up, deadline)
+
+    def _time_is_up(self, deadline: float) -> None:
+        """Stop the statements that are due. One that is streamed and advancing gets more time."""
+        if deadline != self._next_deadline:
+            return
+        self._next_deadline = math.inf
+        for run in self._running:
+            bound = run.bound
+            if bound.deadline > deadline:
+                self._watch_deadline(bound.deadline)
+            elif bound.stream and bound.stream.earns_more_time():
+                bound.deadline = self._now() + self._cluster.limits.statement_seconds
+                self._watch_deadline(bound.deadline)
+            else:
+                self._interrupt(run)
 
     def _interrupt(self, run: RunningStatement) -> None:
-        if not self._running[run].expired():
-            self._running[run].reschedule(self._now())
+        if not run.interrupted:
+            run.interrupted = True
+            run.task.cancel()
 
     async def recent_schema(self) -> Schema:
         """Return a schema for naming tables. It needs no majority, and may be out of date."""
@@ -265,55 +302,52 @@ class Engine:
 
     async def run(self, bound: BoundStatement, txn: Transaction | Snapshot, room: int) -> bytes:
         """Run a statement in a transaction, and return its result as JSON of up to `room` bytes."""
-        txn_id = txn.id if isinstance(txn, Transaction) else next(self._cluster.txn_ids)
-        run, error = RunningStatement(bound, txn, txn_id, self._now()), None
-        try:
-            return await self._within_limits(run, room)
-        except QuorliteError as failure:
-            # Only the code is logged, since a message may quote a parameter.
-            error = failure.code
-            raise
-        finally:
-            seconds = self._now() - run.began
-            if seconds >= self._cluster.limits.slow_statement_seconds:
-                self.slow_statements += 1
-                log.warning(
-                    "slow statement",
-                    extra={
-                        "seconds": round(seconds, 3),
-                        "sql": str(bound),
-                        "bytes_moved": bound.bytes_moved,
-                        "error": error,
-                    },
-                )
-
-    async def _within_limits(self, run: RunningStatement, room: int) -> bytes:
-        allowed, bound = self._cluster.limits, run.bound
+        allowed, now, task = self._cluster.limits, self._now(), asyncio.current_task(self._loop)
+        assert task
         if len(self._running) >= allowed.concurrent_statements:
             raise Overloaded(
                 f"Node {self._cluster.peers.name} is running {len(self._running):,} statements "
                 "(concurrent_statements). Nothing was written; wait and try again."
             )
-        bound.deadline = bound.deadline or self._now() + allowed.statement_seconds
-        run.timer = self._cluster.supervisor.loop.call_at(bound.deadline, self._time_is_up, run)
+        bound.deadline = bound.deadline or now + allowed.statement_seconds
+        self._watch_deadline(bound.deadline)
+        txn_id = txn.id if isinstance(txn, Transaction) else next(self._cluster.txn_ids)
+        run, error = RunningStatement(bound, txn, txn_id, now, task), None
+        self._running[run], cancellations = None, task.cancelling()
         try:
-            async with asyncio.timeout(None) as self._running[run]:
+            try:
                 # A transaction that is run again does not undo a cancellation.
                 if not bound.cancelled:
-                    encoded = await self._on_current_schema(bound, run.txn, room)
-        except TimeoutError:
-            if not bound.cancelled:
-                raise TooLarge(
-                    f"A statement may run for {allowed.statement_seconds:g} s (statement_seconds). "
-                    "This one was stopped, and its transaction wrote nothing.",
-                    "statement_seconds",
-                ) from None
+                    encoded = await self._on_current_schema(bound, txn, room)
+                    if not run.interrupted:
+                        return encoded
+            except asyncio.CancelledError:
+                # Someone else may have cancelled the task too.
+                if task.cancelling() > cancellations + run.interrupted or not run.interrupted:
+                    raise
+            raise _stopped(bound, allowed.statement_seconds)
+        except QuorliteError as failure:
+            # Only the code is logged, since a message may quote a parameter.
+            error = failure.code
+            raise
         finally:
-            run.timer.cancel()
-            self._running.pop(run, None)
-        if bound.cancelled:
-            raise Cancelled("The statement was cancelled, and its transaction wrote nothing.")
-        return encoded
+            del self._running[run]
+            if run.interrupted:
+                task.uncancel()
+            if (seconds := self._now() - now) >= allowed.slow_statement_seconds:
+                self._note_slow(bound, seconds, error)
+
+    def _note_slow(self, bound: BoundStatement, seconds: float, error: str | None) -> None:
+        self.slow_statements += 1
+        log.warning(
+            "slow statement",
+            extra={
+                "seconds": round(seconds, 3),
+                "sql": str(bound),
+                "bytes_moved": bound.bytes_moved,
+                "error": error,
+            },
+        )
 
     def _runner(
         self, bound: BoundStatement, session: StatementSession, room: int
@@ -343,7 +377,8 @@ class Engine:
                 result = await attempt.run(bound.statement)
                 if counts := connection.count_write(session, bound.statement):
                     result.total_changes = counts.total_changes
-                    await check_batched(session, bound.request, bound.statement)
+                    if bound.request.separate_rows or bound.request.separate_commit:
+                        await check_batched(session, bound.request, bound.statement)
                 if bound.stream:
                     bound.stream.keep(result.pages)
                 return result.encode(version, session.work)

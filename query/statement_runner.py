@@ -154,7 +154,8 @@ class StatementRunner:
     async def _prepare(self, statement: Statement) -> CompiledStatement:
         """Compile a statement, after any change that it needs to how a table is stored."""
         session, compiled = self._session, await self._compile(statement)
-        if not statement.writes:
+        selects = compiled.insertion and compiled.shape.references
+        if not ((selects or compiled.unkeyed_rowids) and statement.writes):
             return compiled
         in_convoy = session.transaction.convoy
         if in_convoy and compiled.unkeyed_rowids:
@@ -195,9 +196,12 @@ class StatementRunner:
                 return await self._compile(statement)
             session.schema = schema
         relations, written = compiled.relations, compiled.effects.written
-        for relation in (*written, *(each for each in relations if each.derivation)):
+        for relation in written:
             session.require_fresh(relation)
-            require_enabled(relation)
+        for relation in relations:
+            if relation.derivation:
+                session.require_fresh(relation)
+                require_enabled(relation)
         for relation in relations if past else ():
             await session.schemas.check_kept(relation, await session.version())
         session.rely_on([*relations, *written], compiled.views)
@@ -353,4 +357,6 @@ class StatementRunner:
         plan = explain.described(choice, session.cluster.peers.name, actual)
         encoded = msgspec.json.encode(plan)
         lines = [(line,) for line in explain.lines_of(plan, choice)]
-        return replace(result_of(["plan"], lines, self._room - len(encoded)), plan=encoded)
+        result = result_of(["plan"], lines, self._room - len(encoded))
+        result.plan = encoded
+        return result

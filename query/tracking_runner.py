@@ -53,7 +53,9 @@ class TrackingRunner(StatementRunner):
     async def run(self, statement: Statement) -> Result:
         if self._request.report_shown and statement.verb in QUERIES and not statement.explain:
             return await self._run_query(await self._compile(statement))
-        return replace(await super().run(statement), overwritten=self._tracker.overwritten())
+        result = await super().run(statement)
+        result.overwritten = self._tracker.overwritten()
+        return result
 
     async def _run_query(self, compiled: CompiledStatement) -> Result:
         provenance = self._tracker.provenance = await self._provenance_of(compiled)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+
+from msgspec import Struct, structs
 
 from quorlite.coordinator.outcome import PartialViolation
 from quorlite.protocol.errors import SqlError
@@ -38,8 +40,7 @@ def searching_only_utf8() -> Iterator[None]:
         raise
 
 
-@dataclass(frozen=True)
-class WriteRunner:
+class WriteRunner(Struct):
     """Makes one write, in whichever scratch database its own rows are fetched into."""
 
     services: Services
@@ -108,7 +109,7 @@ class WriteRunner:
             triggers = TriggerSearch(database, compiled)
             database.defer(triggers.show)
             rewrite = triggers.rewrite
-        runner = replace(
+        runner = structs.replace(
             self, compiled=compiled, parameters=Parameters(main.bindings(self.parameters.values))
         )
         return await runner.run(database, loaded, Searching(searcher, main, rewrite))

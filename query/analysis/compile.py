@@ -16,6 +16,7 @@ from quorlite.query.analysis import foreign_key_check
 from quorlite.query.analysis.analyzer import shape_of
 from quorlite.query.analysis.effects import Accesses, Effects, effects_of, names_in_statement
 from quorlite.query.analysis.foreseen_parents import Reference, references_of
+from quorlite.query.analysis.inline import Recipe, locks_in_one_round
 from quorlite.query.analysis.limited_writes import limited_by_subquery, without_limit
 from quorlite.query.analysis.own_functions import NOTHING, Redefined, check_program
 from quorlite.query.analysis.quick_statements import INLINE_CHARACTERS, is_quick
@@ -72,12 +73,9 @@ class CompiledStatement:
     insertion: InsertWithIds | None
     # This is true if the statement is sure to be quick on a few small rows.
     inline: bool
-    # These are all that it needs for its foreign keys, if that can be told before it runs.
-    parents: list[Reference] | None
+    recipe: Recipe
     # It sets the rowids of these tables, which first need a constraint to keep those unique.
     unkeyed_rowids: list[Relation]
-    # This is true of an UPDATE of a primary key, a shard key or a unique value.
-    sets_a_key: bool
     # This is true of a write that reads none of the disabled generated columns that its table has.
     spares_disabled_columns: bool
     # These are the tables that it reads or writes, in the order in which they are locked.
@@ -196,12 +194,17 @@ def compile_statement(
         and not (effects.triggers or unkeyed)
         and is_quick(scratch, schema, sql, shape, target, named)
     )
-    parents: list[Reference] | None = None if effects.linked else []
-    if inline and target and effects.linked and statement.verb in ("INSERT", "UPDATE"):
-        parents = references_of(statement, target, schema)
+    exclusive = {each.table.id for each in effects.written}.union(*(t for t, _ in locked))
+    sets_a_key = bool(target and statement.verb == "UPDATE" and _sets_a_key(target, effects))
+    parents: list[Reference] | None = None
+    if inline and not effects.may_fail_partly and locks_in_one_round(statement, target, sets_a_key):
+        if not effects.linked:
+            parents = []
+        elif target and statement.verb in ("INSERT", "UPDATE"):
+            parents = references_of(statement, target, schema)
     return CompiledStatement(
         relations=[relation for _, relation in sorted((relations | reached).items())],
-        exclusive={each.table.id for each in effects.written}.union(*(t for t, _ in locked)),
+        exclusive=exclusive,
         nowait={table for tables, wait in locked if wait is LockWait.NOWAIT for table in tables},
         statement=statement,
         sql=insertion.text if insertion else sql,
@@ -226,8 +229,7 @@ def compile_statement(
         insertion=insertion,
         unkeyed_rowids=unkeyed,
         inline=inline,
-        parents=parents,
-        sets_a_key=bool(target and statement.verb == "UPDATE" and _sets_a_key(target, effects)),
+        recipe=Recipe(shape, target, exclusive, parents),
         spares_disabled_columns=bool(
             target
             and statement.verb != "DELETE"
@@ -241,7 +243,8 @@ def with_tables_of_triggers(compiled: CompiledStatement) -> CompiledStatement:
     """Return a write for which every table that its triggers read is fetched whole."""
     read = compiled.effects.read
     slots = compiled.slots | {relation.table.id: relation.slots for relation in read}
-    return replace(compiled, shape=_with_whole(compiled.shape, read), slots=slots)
+    shape = _with_whole(compiled.shape, read)
+    return replace(compiled, shape=shape, slots=slots, recipe=Recipe(shape))
 
 
 def _with_whole(shape: Shape, relations: Iterable[Relation]) -> Shape:
@@ -303,6 +306,7 @@ def _spares_disabled(target: Relation, accesses: Accesses, shape: Shape) -> bool
 
 
 def _sets_a_key(target: Relation, effects: Effects) -> bool:
+    """Say whether an UPDATE sets a primary key, a shard key or a unique value."""
     parts = (*target.key, *(part for unique in target.uniques for part in unique.parts))
     fields = (target.by_name.get(column) for column in effects.assigned[folded(target.name)])
     return not {part.slot for part in parts}.isdisjoint(field.slot for field in fields if field)

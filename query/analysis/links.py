@@ -27,13 +27,14 @@ class Columns:
 
     def __init__(self, relation: Relation, names: Sequence[str]) -> None:
         self.fields = [relation.declared_names[name] for name in names]
+        self.affinities = [field.affinity for field in self.fields]
         self._sources: list[int | Computation] = [
             computation_of(relation, quoted(field.name)) if field.slot == GENERATED else field.slot
             for field in self.fields
         ]
 
     def of(self, row: Values) -> Values:
-        return tuple(row[s] if isinstance(s, int) else compute(s, row) for s in self._sources)
+        return tuple([row[s] if isinstance(s, int) else compute(s, row) for s in self._sources])
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +72,13 @@ class Link:
         if None in values:
             return None
         converted = self.as_in_parent(values)
-        parts = [converted[place] for place in self.order]
+        parts = list(map(converted.__getitem__, self.order))
         if self.unique:
             return self.parent.entry(self.unique, parts)
         return Item(self.parent.table.id, *self.parent.encode_key(parts))
 
     def as_in_parent(self, values: Values) -> Values:
-        return tuple(map(compared_as, values, (each.affinity for each in self.in_parent.fields)))
+        return tuple(map(compared_as, values, self.in_parent.affinities))
 
     def children_queries(
         self, keys: Sequence[Values], ending: str
@@ -142,12 +143,18 @@ class Links:
         self._schema = schema
         self._keys = foreign_keys_in(schema)
         self._links: dict[ForeignKey, Link | None] = {}
+        self._of: dict[str, list[Link]] = {}
+        self._to: dict[str, list[Link]] = {}
 
     def of(self, child: Relation) -> list[Link]:
-        return list(filter(None, map(self.link, self._keys.of(child))))
+        if child.name not in self._of:
+            self._of[child.name] = list(filter(None, map(self.link, self._keys.of(child))))
+        return self._of[child.name]
 
     def to(self, parent: Relation) -> list[Link]:
-        return list(filter(None, map(self.link, self._keys.to(parent))))
+        if parent.name not in self._to:
+            self._to[parent.name] = list(filter(None, map(self.link, self._keys.to(parent))))
+        return self._to[parent.name]
 
     def link(self, key: ForeignKey) -> Link | None:
         if key not in self._links:

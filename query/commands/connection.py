@@ -1,16 +1,16 @@
 """Carries a connection's settings and counters from each statement of a transaction to the next."""
 
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
+
 from quorlite.coordinator.base_transaction import BaseTransaction
+from quorlite.protocol.connection import Counters
 from quorlite.protocol.errors import query_only_failure
-from quorlite.protocol.operations import Counters, Settings, SqlStatement
-from quorlite.query.execute.session import StatementSession
+from quorlite.protocol.operations import Settings, SqlStatement
+from quorlite.query.execute.session import DEFAULT_SETTINGS, StatementSession
 from quorlite.query.parse.statement import WRITES, Statement
 from quorlite.query.scratch.results import WriteCounts
-
-_DEFAULTS = Settings()
 
 
 def busy_seconds(settings: Settings | None) -> float | None:
@@ -19,14 +19,14 @@ def busy_seconds(settings: Settings | None) -> float | None:
 
 def begin_statement(txn: BaseTransaction, request: SqlStatement, statement: Statement) -> Settings:
     """Return the settings that a statement runs under, or refuse it if they forbid it."""
-    connection, settings = txn.connection, request.settings or _DEFAULTS
+    connection, settings = txn.connection, request.settings or DEFAULT_SETTINGS
     if connection.pragmas:
         settings = settings.model_copy(update=connection.pragmas)
     if settings.query_only and (statement.writes or statement.verb == "VACUUM"):
         raise query_only_failure()
     seconds = busy_seconds(settings)
     if request.counters or seconds != connection.busy_seconds:
-        counters = request.counters or connection.counters
+        counters = Counters(**vars(request.counters)) if request.counters else connection.counters
         txn.connection = replace(connection, counters=counters, busy_seconds=seconds)
     return settings
 
@@ -48,11 +48,8 @@ def count_write(session: StatementSession, statement: Statement) -> WriteCounts 
     if not (counts := session.counts) or statement.verb not in WRITES:
         return None
     earlier_id, _, total = session.last_write or (0, 0, 0)
-    counters = Counters(
-        last_insert_rowid=earlier_id if counts.last_insert_id is None else counts.last_insert_id,
-        changes=counts.changes,
-        total_changes=min(total + counts.total_changes, 2**62 - 1),
-    )
+    last_id = earlier_id if counts.last_insert_id is None else counts.last_insert_id
+    counters = Counters(last_id, counts.changes, min(total + counts.total_changes, 2**62 - 1))
     session.txn.connection = replace(session.txn.connection, counters=counters)
     return counts
 

@@ -5,7 +5,7 @@ A bulk plan locks the tables that it will read, takes a snapshot version, and ha
 each shard run its fragments at that version. `search_choice` says when neither is used.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ from quorlite.protocol.fallbacks import Fallback
 from quorlite.protocol.items import Item, Values, size_of
 from quorlite.protocol.messages import Reason
 from quorlite.protocol.runtime import Result
-from quorlite.query.analysis.access_paths import ByKey, BySpan, lookup_of
+from quorlite.query.analysis.access_paths import ByKey, BySpan
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.analysis.scope import TableReference
@@ -102,8 +102,8 @@ class RowFetcher:
         self._parameters = parameters
         self._strategy = None if strategy == "index" else strategy
         self._references = compiled.shape.references
-        self._lookups = [lookup_of(reference, parameters) for reference in self._references]
-        self.by_key = all(isinstance(lookup, ByKey) for lookup in self._lookups)
+        self._lookups = [path.lookup(parameters) for path in compiled.recipe.paths]
+        self.by_key = compiled.recipe.is_by_key
         self._shards: dict[int, Sequence[int]] = {}
         self._own_writes: dict[int, dict[Item, Values | None]] = {}
         self._rejected: list[RejectedPlan] = []
@@ -121,11 +121,11 @@ class RowFetcher:
             rows = await rows_by_key(
                 self._session, reference.relation, lookup.items, self._exclusive(reference)
             )
-            self._shards[reference.number] = sorted({item.shard for item in rows})
             if self.by_key:
                 self.loaded.update(rows)
-                self._size += sum(map(size_of, rows.values()))
-                self._load_rows(scratch, reference.relation, [row for row in rows.values() if row])
+                self._load_rows(scratch, reference.relation, rows.values())
+            else:
+                self._shards[reference.number] = sorted({item.shard for item in rows})
         if self.by_key:
             return
         await self._prepare_scans(lock=True)
@@ -175,11 +175,13 @@ class RowFetcher:
     def _exclusive(self, reference: TableReference) -> bool:
         return reference.relation.table.id in self._compiled.exclusive
 
-    @staticmethod
-    def _load_rows(scratch: ScratchDatabase, relation: Relation, rows: list[Values]) -> None:
-        if rows:
-            scratch.reusable &= sum(map(size_of, rows)) < REUSABLE_BYTES
-            scratch.defer(scratch.load_whole, relation, rows)
+    def _load_rows(
+        self, scratch: ScratchDatabase, relation: Relation, rows: Iterable[Values | None]
+    ) -> None:
+        if live := list(filter(None, rows)):
+            self._size += (size := sum(map(size_of, live)))
+            scratch.reusable &= size < REUSABLE_BYTES
+            scratch.defer(scratch.load_whole, relation, live)
 
     async def _prepare_scans(self, lock: bool) -> None:
         """Find each table's shards, check the schema, lock the spans, and then take a version."""
@@ -399,6 +401,6 @@ class RowFetcher:
             reference.relation.table.id: reference.relation for reference in self._references
         }.values():
             written = self._own_writes.get(relation.table.id, {})
-            self._load_rows(scratch, relation, [row for row in written.values() if row])
+            self._load_rows(scratch, relation, written.values())
         for recursion_plan in plan.recursion_plans:
             await RecursionExecutor(recursion_plan, planner_input, loader).run()

@@ -61,9 +61,8 @@ class SearchChoice:
         self._fetcher = fetcher
         # Only a search can pass by a row that is locked.
         self._forced = strategy == "index" or not compiled.statement.waits_for_locks
-        self.applies = not compiled.writes_a_view and (
-            self._forced or not (strategy or fetcher.by_key)
-        )
+        wanted = self._forced or not (strategy or fetcher.by_key)
+        self.applies = wanted and not compiled.writes_a_view
 
     async def search(self, pool: ScratchPool, searches: Searches) -> Search:
         """Return the statement's search, or raise `NeedsBulk` if it is not worth trying."""

@@ -5,9 +5,9 @@ row in each of its shards, which holds its revision. A statement reads one marke
 own rows, under the same kind of lock, and a change of schema locks them all.
 """
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import msgspec
 
@@ -32,11 +32,14 @@ from quorlite.query.scratch.results import Work, WriteCounts
 from quorlite.query.scratch.streaming import ResultStream
 from quorlite.replication.placement import has_majority
 
-_DEFAULT_SETTINGS = Settings()
+DEFAULT_SETTINGS = Settings()
+_DEFAULT_RULES = Rules(foreign_keys=False), Rules(foreign_keys=True)
+_values_of = attrgetter("values")
 
 
 def rules_of(settings: Settings | None, schema: Schema) -> Rules:
-    settings = settings or _DEFAULT_SETTINGS
+    if settings is None or settings is DEFAULT_SETTINGS:
+        return _DEFAULT_RULES[schema.foreign_keys]
     chosen = settings.foreign_keys
     foreign_keys = schema.foreign_keys if chosen is None else chosen
     return Rules(foreign_keys, settings.recursive_triggers, redefined_by(settings))
@@ -69,6 +72,9 @@ _FIRST_CONTEXT = TransactionContext()
 class StatementSession:
     """Reads and locks for one attempt at a statement, and checks the schema that it relies on."""
 
+    # Only the session of a locking transaction has this.
+    transaction: Transaction
+
     def __init__(
         self,
         cluster: Cluster,
@@ -76,11 +82,11 @@ class StatementSession:
         txn: Transaction | Snapshot,
         settings: Settings | None = None,
     ) -> None:
-        self.settings = settings or _DEFAULT_SETTINGS
+        self.settings = settings or DEFAULT_SETTINGS
         self.cluster = cluster
         self.schemas = schemas
         self.txn = txn
-        self.schema = self.context.schema or schemas.latest
+        self.schema = (txn.context or _FIRST_CONTEXT).schema or schemas.latest
         # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
         # This is set if the answer is to name the rows that the statement shows or overwrites.
@@ -92,19 +98,17 @@ class StatementSession:
         self.bytes_moved = self.rows_read = self.rounds = 0
         # A write that is about to lock these items claims these arrivals with them.
         self.arrivals: Mapping[Item, Arrival | None] = {}
-        self._locking_before = self._locking()
-        self._read_set = txn.read_set if isinstance(txn, Snapshot) else None
+        if isinstance(txn, Snapshot):
+            self._read_set = txn.read_set
+        else:
+            self.transaction, self._read_set = txn, None
+            self._rounds_before, self._locks_before = txn.lock_rounds, txn.locks_held
         self._absent: list[Item] = []
         self._unverified: dict[int, tuple[int, Sequence[int]]] = {}
 
     @property
     def context(self) -> TransactionContext:
         return self.txn.context or _FIRST_CONTEXT
-
-    @property
-    def transaction(self) -> Transaction:
-        assert isinstance(self.txn, Transaction)
-        return self.txn
 
     @property
     def enforces_foreign_keys(self) -> bool:
@@ -117,21 +121,19 @@ class StatementSession:
     @property
     def last_write(self) -> tuple[int, int, int] | None:
         """Return last_insert_rowid(), changes() and total_changes(), if they are known."""
-        known = self.txn.connection.counters
-        return (known.last_insert_rowid, known.changes, known.total_changes) if known else None
+        return self.txn.connection.counters
 
     @property
     def work(self) -> Work:
-        rounds, locks = map(operator.sub, self._locking(), self._locking_before)
-        return Work(self.bytes_moved, self.rows_read, self.rounds + rounds, locks)
+        txn, rounds, locks = self.txn, self.rounds, 0
+        if isinstance(txn, Transaction):
+            rounds += txn.lock_rounds - self._rounds_before
+            locks = txn.locks_held - self._locks_before
+        return Work(self.bytes_moved, self.rows_read, rounds, locks)
 
     @property
     def records_reads(self) -> bool:
         return bool(self._read_set or self.tracker)
-
-    def _locking(self) -> tuple[int, int]:
-        txn = self.txn
-        return (txn.lock_rounds, txn.locks_held) if isinstance(txn, Transaction) else (0, 0)
 
     def remember(self, context: TransactionContext) -> None:
         """Keep this context for the transaction's later statements."""
@@ -194,6 +196,8 @@ class StatementSession:
 
     def require_fresh(self, relation: Relation) -> None:
         """Refuse a table or materialized view while the table's derived data is stale."""
+        if not self.schema.stale:
+            return
         base = self.schema.base_of(relation)
         if base.table.id in self.schema.stale and base.table.id not in self.context.reindexed:
             raise Rebuilding(base, self.schema)
@@ -209,10 +213,18 @@ class StatementSession:
 
     def rely_on(self, relations: Sequence[Relation], views: Sequence[View]) -> None:
         """Note the tables and views whose markers must be checked before the statement ends."""
-        if self.context.schema is None or self._read_set:
+        txn = self.txn
+        if (txn.context or _FIRST_CONTEXT).schema is None or self._read_set:
+            held = txn.markers if isinstance(txn, Transaction) else {}
             for relation in relations:
-                if relation.table.id != KV.id:
-                    self._unverified[relation.table.id] = (relation.table.revision, relation.shards)
+                table = relation.table
+                # The transaction may have locked one of its markers already.
+                if item := held.get(table.id.to_bytes(8)):
+                    stored = self.transaction.seen(item).values
+                    if stored and stored[0] == table.revision:
+                        continue
+                if table.id != KV.id:
+                    self._unverified[table.id] = (table.revision, relation.shards)
             for view in views:
                 self._unverified[view.id] = (view.revision, [self.schemas.shard])
         self.verified = not self._unverified
@@ -237,7 +249,8 @@ class StatementSession:
             async for some in in_slices(sorted(items)):
                 found.update(zip(some, await self.read(relation, some, exclusive), strict=True))
             return [found[item] for item in items]
-        rows = await self._read(items, exclusive, self._marker_near(table, items))
+        markers = self._marker_near(table, items) if self._unverified else {}
+        rows = await self._read(items, exclusive, markers)
         self.rows_read += len(rows) - rows.count(None)
         return rows
 
@@ -313,16 +326,16 @@ class StatementSession:
         if isinstance(self.txn, Snapshot):
             rows = await self._read_snapshot(self.txn, [*markers, *items])
         else:
-            rows = await self._read_locked(
-                self.txn, list(markers), items, exclusive, wait, in_range
-            )
-        for (item, revision), row in zip(markers.items(), rows, strict=False):
-            if row.values is None or row.values[0] != revision:
-                raise StaleSchema
-            del self._unverified[int.from_bytes(item.key)]
+            rows = await self._read_locked(self.txn, markers, items, exclusive, wait, in_range)
+        if markers:
+            for (item, revision), row in zip(markers.items(), rows, strict=False):
+                if row.values is None or row.values[0] != revision:
+                    raise StaleSchema
+                del self._unverified[int.from_bytes(item.key)]
         self.verified = not self._unverified
-        self.note_rows(dict(zip((*markers, *items), rows, strict=True)))
-        return [row.values for row in rows[len(markers) :]]
+        if self.tracker or self._read_set:
+            self.note_rows(dict(zip((*markers, *items), rows, strict=True)))
+        return list(map(_values_of, rows[len(markers) :]))
 
     async def _read_snapshot(self, snapshot: Snapshot, items: list[Item]) -> list[Row]:
         rows: list[Row] = []
@@ -343,29 +356,42 @@ class StatementSession:
     async def _read_locked(
         self,
         txn: Transaction,
-        markers: list[Item],
+        markers: Iterable[Item],
         items: Sequence[Item],
         exclusive: bool,
         wait: bool,
         in_range: bool,
     ) -> list[Row]:
         # Nobody else can see a table that this transaction has created.
-        created = self.context.created
-        shared = sorted({i for i in items if i.table not in created and not txn.wrote(i)})
-        unread = [item for item in (*markers, *shared) if not txn.has_read(item)]
-        first = [Claim(item, False, True) for item in sorted(markers)]
-        claims = [Claim(item, exclusive, True, self.arrivals.get(item)) for item in shared]
+        created, written = (txn.context or _FIRST_CONTEXT).created, txn.written()
+        first: list[Claim] = []
+        claims: list[Claim] = []
+        for item in sorted(markers):
+            first.append(Claim(item, False, True))
+        for item in sorted(set(items)):
+            if item.table not in created and item not in written:
+                claims.append(Claim(item, exclusive, True, self.arrivals.get(item)))
+        if first or not all(map(txn.has, claims)):
+            await self._lock(txn, first, claims, wait, in_range)
+        for claim in claims:
+            if txn.seen(claim.item).values is None:
+                self._absent.append(claim.item)
+        return list(map(txn.seen, (*markers, *items)))
+
+    async def _lock(
+        self, txn: Transaction, markers: list[Claim], rows: list[Claim], wait: bool, in_range: bool
+    ) -> None:
+        claims = markers + rows
+        unread = [claim.item for claim in claims if not txn.has_read(claim.item)]
         try:
-            await txn.lock(first + claims, wait, in_range)
+            await txn.lock(claims, wait, in_range)
         except LockNotAvailable:
             # A change of schema is waited for in any case.
-            if all(map(txn.has, first)):
+            if all(map(txn.has, markers)):
                 raise
-            await txn.lock(first)
-            await txn.lock(claims, wait, in_range)
-        self._absent += [item for item in shared if txn.seen(item).values is None]
-        self.count_traffic(unread, [txn.seen(item) for item in unread])
-        return [txn.seen(item) for item in (*markers, *items)]
+            await txn.lock(markers)
+            await txn.lock(rows, wait, in_range)
+        self.count_traffic(unread, list(map(txn.seen, unread)))
 
     def count_traffic(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
         """Count the bytes of a read by key, in which every replica gets the item and answers."""

@@ -113,7 +113,7 @@ class Statement:
 
     @property
     def waits_for_locks(self) -> bool:
-        return all(clause.wait is LockWait.WAIT for clause in self.locking)
+        return not self.locking or all(clause.wait is LockWait.WAIT for clause in self.locking)
 
 
 def parse(text: str) -> Statement:

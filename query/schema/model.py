@@ -5,10 +5,11 @@ schema rewrites no rows.
 """
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from itertools import repeat
+from operator import itemgetter
 from typing import Literal
 
 import msgspec
@@ -191,7 +192,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     # None means that storage format 2 defined it, and reserved its ids in blocks.
     numbering: Numbering | None = None
 
-    @property
+    @cached_property
     def counter(self) -> int:
         """Return the number of the council's counter that gives its automatic ids."""
         return (self.numbering and self.numbering.counter) or self.table.id
@@ -251,6 +252,28 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         if self.has_hidden_rowid:
             return (self.fields[-1].slot,)
         return tuple(dict.fromkeys(part.slot for part in self.key))
+
+    @cached_property
+    def key_slots(self) -> tuple[int, ...]:
+        """Return the slots that decide a row's item, its unique entries and its rowid."""
+        if self.computes:
+            return self.slots
+        parts = (*self.key, *(part for unique in self.uniques for part in unique.parts))
+        rowid = () if self.rowid_slot is None else (self.rowid_slot,)
+        return tuple(dict.fromkeys((*(part.slot for part in parts), *rowid)))
+
+    def has_same_keys(self, old: Values, new: Values) -> bool:
+        """Say whether an update is sure to have left a row its item, its entries and its rowid."""
+        # An expression can tell 1 from 1.0.
+        return not self.computes and self._keys_in(old) == self._keys_in(new)
+
+    @cached_property
+    def _keys_in(self) -> Callable[[Values], object]:
+        return itemgetter(*self.key_slots)
+
+    @cached_property
+    def _collations(self) -> list[str]:
+        return [part.collation for part in self.key]
 
     @cached_property
     def uniques_in_key(self) -> list[Unique]:
@@ -321,10 +344,7 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
         if self.table.id == KV.id:
             key = values[0].encode() if isinstance(values[0], str) else b""
             return key, self.shard_of(key)
-        if len(self.key) == self.shard_parts == 1:
-            key = encode(values[0], self.key[0].collation)
-            return key, self.shard_of(key)
-        parts = [encode(v, part.collation) for v, part in zip(values, self.key, strict=False)]
+        parts = list(map(encode, values, self._collations))
         return b"".join(parts), self.shard_of(b"".join(parts[: self.shard_parts]))
 
     def item(self, row: Values) -> Item:

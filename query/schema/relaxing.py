@@ -7,7 +7,7 @@ sets. Unique constraints just go, since their entries are judged afterwards in a
 """
 
 from collections.abc import Iterator, Sequence
-from enum import Flag, auto
+from enum import IntFlag, auto
 
 from quorlite.query.parse.definition_text import (
     Clause,
@@ -35,7 +35,7 @@ _STRICT_TYPES = {
 }
 
 
-class Relaxed(Flag):
+class Relaxed(IntFlag):
     """Lists the ways in which a table's definition can be relaxed."""
 
     NOTHING = 0

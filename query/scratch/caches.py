@@ -18,10 +18,10 @@ class RecentlyUsed(Generic[Key, Value]):
         self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
 
     def get(self, key: Key) -> Value | None:
-        if key not in self._entries:
+        if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)
-        return self._entries[key][0]
+        return entry[0]
 
     def put(self, key: Key, value: Value, weight: int) -> None:
         weight += ENTRY_WEIGHT

@@ -6,11 +6,12 @@ constraints and recording changes would only slow a query down.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from enum import Enum
+from enum import StrEnum
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import apsw
+from msgspec import Struct
 
 from quorlite.nodes.sqlite import DISABLED, SQLITE_FAILURES, connect, define
 from quorlite.protocol import limits
@@ -47,7 +48,7 @@ _CREATE_SEQUENCE_TABLE = (
 )
 
 
-class Purpose(Enum):
+class Purpose(StrEnum):
     """Says what a scratch database is set up for. The pool keeps each kind apart."""
 
     COMPILE = "compile"
@@ -100,13 +101,9 @@ class ScratchDatabase(Worker):
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         deferred, self._deferred = self._deferred, []
-
-        def run_jobs() -> Result:
-            for earlier in deferred:
-                earlier()
-            return job(*arguments)
-
-        return run_jobs() if self._on_loop else await super().run(run_jobs)
+        if self._on_loop:
+            return _after(deferred, job, *arguments)
+        return await super().run(partial(_after, deferred, job, *arguments))
 
     def stay_on_loop(self, schema: Schema) -> None:
         """Run later jobs on the event loop, unless the database has yet to be set up.
@@ -129,7 +126,7 @@ class ScratchDatabase(Worker):
             self._set_up()
         # Emptying comes first, since the last statement's rows might not fit a new unique index.
         for cleanup in self._cleanups:
-            self.execute(cleanup)
+            self.connection.execute(cleanup)
         self._cleanups = {}
         if self._definitions is not schema.definitions:
             for definition in schema.definitions[len(self._definitions or ()) :]:
@@ -162,8 +159,9 @@ class ScratchDatabase(Worker):
 
     def load_whole(self, relation: Relation, rows: Iterable[Values]) -> None:
         """Add stored rows that have all their slots."""
-        slots = relation.slots
-        whole = [[row[slot] for slot in slots] for row in map(relation.padded, rows)]
+        slots, whole = relation.slots, list(map(relation.padded, rows))
+        if relation.places or max(map(len, whole), default=0) > len(slots):
+            whole = [tuple(map(row.__getitem__, slots)) for row in whole]
         self.load(relation, slots, whole)
 
     def rows_of(self, relation: Relation) -> Iterator[Values]:
@@ -172,22 +170,12 @@ class ScratchDatabase(Worker):
         rows = self.execute(f"SELECT {names} FROM main.{quoted(relation.name)}")
         return map(relation.in_slots, rows)
 
-    @contextmanager
-    def guarded(self, width: int = 1, altering: bool = False) -> Iterator[None]:
+    def guarded(self, width: int = 1, altering: bool = False) -> AbstractContextManager[None]:
         """Apply the authorizer and size limit to the user's SQL, and translate its errors.
 
         `width` is the number of columns in its rows.
         """
-        longest = min(self._longest_value, ROW_BYTES // max(width, 1))
-        before = self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, longest)
-        self._guarding, self._altering = True, altering
-        try:
-            yield
-        except SQLITE_FAILURES as failure:
-            raise translated(failure) from failure
-        finally:
-            self._guarding = False
-            self.connection.limit(apsw.SQLITE_LIMIT_LENGTH, before)
+        return _Guard(self, min(self._longest_value, ROW_BYTES // (width or 1)), altering)
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -281,6 +269,34 @@ class ScratchDatabase(Worker):
         return apsw.SQLITE_OK
 
 
+def _after(
+    earlier: list[Callable[[], None]], job: Callable[[*Arguments], Result], *arguments: *Arguments
+) -> Result:
+    for each in earlier:
+        each()
+    return job(*arguments)
+
+
+class _Guard(Struct):
+    """Guards a block. This and `_Loan` are classes since every statement enters them."""
+
+    scratch: ScratchDatabase
+    longest_value: int
+    altering: bool
+    limit_before: int = 0
+
+    def __enter__(self) -> None:
+        scratch = self.scratch
+        self.limit_before = scratch.connection.limit(apsw.SQLITE_LIMIT_LENGTH, self.longest_value)
+        scratch._guarding, scratch._altering = True, self.altering
+
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        self.scratch._guarding = False
+        self.scratch.connection.limit(apsw.SQLITE_LIMIT_LENGTH, self.limit_before)
+        if isinstance(failure, SQLITE_FAILURES):
+            raise translated(failure) from failure
+
+
 def _disabled(*arguments: SqlValue) -> NoReturn:
     """Fail in place of a disabled expression, whose text is the first argument."""
     text = str(arguments[0] if arguments else "")[: limits.SHOWN_KEY_BYTES]
@@ -304,6 +320,20 @@ def _fixed_time(value: SqlValue) -> SqlValue:
 Kind = TypeVar("Kind", bound=ScratchDatabase)
 
 
+class _Loan(Struct, Generic[Kind]):
+    scratch: Kind
+    give_back: Callable[[ScratchDatabase], None]
+
+    def __enter__(self) -> Kind:
+        return self.scratch
+
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        self.scratch.reusable &= not isinstance(failure, SQLITE_FAILURES)
+        self.scratch.when_idle(partial(self.give_back, self.scratch))
+        if isinstance(failure, SQLITE_FAILURES):
+            raise translated(failure) from failure
+
+
 class ScratchPool:
     """Lends scratch databases, and keeps idle ones so that the schema need not be created again."""
 
@@ -315,8 +345,9 @@ class ScratchPool:
     def borrow(self, purpose: Purpose, schema: Schema) -> AbstractContextManager[ScratchDatabase]:
         return self.borrow_kind(ScratchDatabase, purpose, schema)
 
-    @contextmanager
-    def borrow_kind(self, kind: type[Kind], purpose: Purpose, schema: Schema) -> Iterator[Kind]:
+    def borrow_kind(
+        self, kind: type[Kind], purpose: Purpose, schema: Schema
+    ) -> AbstractContextManager[Kind]:
         """Lend an empty database with this schema. It goes back once its last job has ended."""
         idle = self._idle[purpose]
         while idle and not idle[-1].can_adopt(schema):
@@ -325,13 +356,7 @@ class ScratchPool:
         assert isinstance(scratch, kind)
         scratch.start_over(schema)
         scratch.pragmas = {}
-        try:
-            yield scratch
-        except SQLITE_FAILURES as failure:
-            scratch.reusable = False
-            raise translated(failure) from failure
-        finally:
-            scratch.when_idle(lambda: self._give_back(scratch))
+        return _Loan(scratch, self._give_back)
 
     def close(self) -> None:
         for idle in self._idle.values():

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from quorlite.protocol import limits
 from quorlite.protocol.answers.data import OverwrittenRows, ShownRows, StreamedRows
@@ -19,7 +19,7 @@ from quorlite.query.scratch.streaming import ResultStream
 _encoder = msgspec.json.Encoder()
 
 
-class Work(NamedTuple):
+class Work(Struct):
     """Counts what a statement has cost the cluster."""
 
     bytes_moved: int
@@ -36,8 +36,7 @@ class WriteCounts(NamedTuple):
     total_changes: int
 
 
-@dataclass
-class Result:
+class Result(Struct):
     """Holds a statement's outcome, with its rows already encoded."""
 
     columns: Sequence[str] = ()
@@ -46,7 +45,7 @@ class Result:
     count: int = 0
     changes: int = 0
     last_insert_id: int | None = None
-    strategies: list[Strategy] = field(default_factory=list)
+    strategies: Sequence[Strategy] = ()
     statistics_bytes: int = 0
     # The answer to an EXPLAIN has its plan here, as a JSON object.
     plan: bytes | None = None
@@ -70,30 +69,35 @@ class Result:
         return [row for page in self.decoded_pages() for row in page]
 
     def encode(self, version: bytes, work: Work) -> bytes:
-        return _encoder.encode(
-            {
-                "columns": self.columns,
-                "declared_types": self.declared_types or [None] * len(self.columns),
-                "rows": msgspec.Raw(self.rows),
-                "changes": self.changes,
-                "last_insert_id": self.last_insert_id,
-                "version": msgspec.Raw(version),
-                "stats": {
-                    "strategies": self.strategies,
-                    "bytes_moved": work.bytes_moved,
-                    "statistics_bytes": self.statistics_bytes,
-                    "rows_read": work.rows_read,
-                    "rounds": work.rounds,
-                    "locks": work.locks,
-                },
-                **({"plan": msgspec.Raw(self.plan)} if self.plan else {}),
-                **({"streamed": StreamedRows(self.count, len(self.pages))} if self.pages else {}),
-                **({"shown": self.shown} if self.shown else {}),
-                **({"overwritten": self.overwritten} if self.overwritten else {}),
-                **({} if self.total_changes is None else {"total_changes": self.total_changes}),
-                **({"settings": self.settings} if self.settings else {}),
-            }
-        )
+        answer: dict[str, object] = {
+            "columns": self.columns,
+            "declared_types": self.declared_types or [None] * len(self.columns),
+            "rows": msgspec.Raw(self.rows),
+            "changes": self.changes,
+            "last_insert_id": self.last_insert_id,
+            "version": msgspec.Raw(version),
+            "stats": {
+                "strategies": self.strategies,
+                "bytes_moved": work.bytes_moved,
+                "statistics_bytes": self.statistics_bytes,
+                "rows_read": work.rows_read,
+                "rounds": work.rounds,
+                "locks": work.locks,
+            },
+        }
+        if self.plan:
+            answer["plan"] = msgspec.Raw(self.plan)
+        if self.pages:
+            answer["streamed"] = StreamedRows(self.count, len(self.pages))
+        if self.shown:
+            answer["shown"] = self.shown
+        if self.overwritten:
+            answer["overwritten"] = self.overwritten
+        if self.total_changes is not None:
+            answer["total_changes"] = self.total_changes
+        if self.settings:
+            answer["settings"] = self.settings
+        return _encoder.encode(answer)
 
 
 def result_of(

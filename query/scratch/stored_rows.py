@@ -65,7 +65,7 @@ class StoredRows:
             self.relax(schema, relation, Relaxed.UNIQUE | Relaxed.PRIMARY)
         statement = relation.load_all_sql if slots is relation.slots else relation.load_sql(slots)
         # Turning CHECKs off expires every prepared statement, so a lone row first tries without.
-        unchecked = bool(self.relaxed(relation)) or (relation.has_checks and len(rows) > 1)
+        unchecked = relation.name in self._relaxed or (relation.has_checks and len(rows) > 1)
         while True:
             try:
                 if unchecked:

@@ -91,14 +91,14 @@ class Worker:
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Call back once no thread is using the connection."""
+        if not self._job or self._job.done():
+            callback()
+            return
 
         def ended(job: asyncio.Future[Any]) -> None:
             # Nobody is waiting for it, and its being interrupted is no news.
             job.exception()
             callback()
 
-        if self._job and not self._job.done():
-            self.stopped = True
-            self._job.add_done_callback(ended)
-        else:
-            callback()
+        self.stopped = True
+        self._job.add_done_callback(ended)

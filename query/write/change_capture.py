@@ -5,9 +5,10 @@ The run is always rolled back, so that it can be made again once more rows have 
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from contextlib import closing
 from itertools import repeat
+
+from msgspec import Struct, field
 
 from quorlite.coordinator.outcome import TransactionViolation
 from quorlite.nodes.sqlite import define
@@ -38,42 +39,41 @@ from quorlite.query.write.new_ids import IdDraws
 from quorlite.query.write.row_changes import RowChanges, TableLog
 
 
-@dataclass
-class TableWrite:
+class TableWrite(Struct):
     """Holds what one run of a write did to one table."""
 
     relation: Relation
     changes: list[RowChange]
-    writes: dict[Item, Values | None] = field(default_factory=dict)
-    entries: EntryChanges = field(default_factory=dict)
+    writes: dict[Item, Values | None] = {}
+    entries: EntryChanges = {}
     # New rows took or tried to take these items, which no row in the scratch database held.
-    possible_conflicts: dict[Item, None] = field(default_factory=dict)
+    possible_conflicts: dict[Item, None] = {}
     # These are the rowids of the rows that it tried to insert.
-    ids_tried: list[int] = field(default_factory=list)
+    ids_tried: list[int] = []
+    # It gave these rowids to rows, by inserting or updating them, in this order.
+    new_ids: list[int] = []
     # An updated row is both removed and added.
-    removed: list[Values] = field(default_factory=list)
-    added: list[Values] = field(default_factory=list)
+    removed: list[Values] = []
+    added: list[Values] = []
     # REPLACE removed these rows.
-    replaced: list[Values] = field(default_factory=list)
+    replaced: list[Values] = []
     # In `kv`, this maps each updated row's key to the one that it had before the statement.
-    earlier_keys: dict[str, str] = field(default_factory=dict)
+    earlier_keys: dict[str, str] = {}
 
 
-@dataclass
-class CapturedWrite:
+class CapturedWrite(Struct):
     """Holds what one run of a write did, and the error that it ended with, if any."""
 
     result: Result = field(default_factory=Result)
     failure: QuorliteError | None = None
     # This is true if SQLite would keep the changes in spite of the failure, as under OR FAIL.
     is_kept: bool = False
-    tables: dict[int, TableWrite] = field(default_factory=dict)
+    tables: dict[int, TableWrite] = {}
     # Unlike the result's count, this takes in the work of triggers and foreign keys.
     total_changes: int = 0
 
 
-@dataclass
-class Conditions:
+class Conditions(Struct):
     """Says how one run of a write is to be made."""
 
     ids: IdDraws
@@ -164,39 +164,52 @@ class ChangeCapture:
     def _run(
         self, compiled: CompiledStatement, parameters: Parameters, conditions: Conditions
     ) -> CapturedWrite:
-        scratch, effects, connection = self._scratch, compiled.effects, self._scratch.connection
+        scratch, effects = self._scratch, compiled.effects
         self._ids.start_over()
         self.row_changes.watch(effects.written, conditions.allowed)
         if effects.triggers:
             self.triggers.install(effects.triggers, conditions.rewrite)
+        if not (effects.triggers or conditions.foreign_keys):
+            return self._record(compiled, parameters, conditions)
         with scratch.firing(bool(effects.triggers), conditions.foreign_keys, compiled.recursive):
-            connection.execute("BEGIN")
-            try:
-                if conditions.foreign_keys and conditions.defer_foreign_keys:
-                    scratch.execute("PRAGMA defer_foreign_keys = ON")
-                if compiled.reads_schema:
-                    scratch.listings.unlist()
-                if compiled.reads_schema and effects.triggers:
-                    self.triggers.show_as_defined()
-                self.triggers.is_lenient = conditions.is_lenient
-                self.row_changes.start()
-                with scratch.stored.unjudged() if conditions.is_lenient else nullcontext():
+            return self._record(compiled, parameters, conditions)
+
+    def _record(
+        self, compiled: CompiledStatement, parameters: Parameters, conditions: Conditions
+    ) -> CapturedWrite:
+        scratch, effects, connection = self._scratch, compiled.effects, self._scratch.connection
+        connection.execute("BEGIN")
+        try:
+            if conditions.foreign_keys and conditions.defer_foreign_keys:
+                scratch.execute("PRAGMA defer_foreign_keys = ON")
+            if compiled.reads_schema:
+                scratch.listings.unlist()
+            if compiled.reads_schema and effects.triggers:
+                self.triggers.show_as_defined()
+            self.triggers.is_lenient = conditions.is_lenient
+            self.row_changes.start()
+            if conditions.is_lenient:
+                with scratch.stored.unjudged():
                     run = self._execute(compiled, parameters, conditions.room)
-                for log in self.row_changes.logs.values():
-                    if (log.changes or log.attempts) and not isinstance(run.failure, TooLarge):
-                        run.tables[log.relation.table.id] = _summary(log)
-                if run.failure and effects.may_fail_partly and connection.in_transaction:
-                    run.is_kept = self._has_kept(run.tables.values())
-                if conditions.inspect and (run.is_kept or not run.failure):
-                    conditions.inspect(run)
-            finally:
-                self.row_changes.stop()
-                if connection.in_transaction:
-                    connection.execute("ROLLBACK")
+            else:
+                run = self._execute(compiled, parameters, conditions.room)
+            for log in self.row_changes.logs.values():
+                if (log.changes or log.attempts) and not isinstance(run.failure, TooLarge):
+                    run.tables[log.relation.table.id] = _summary(log)
+            if run.failure and effects.may_fail_partly and connection.in_transaction:
+                run.is_kept = self._has_kept(run.tables.values())
+            if conditions.inspect and (run.is_kept or not run.failure):
+                conditions.inspect(run)
+        finally:
+            self.row_changes.stop()
+            if connection.in_transaction:
+                connection.execute("ROLLBACK")
         own = run.tables.get(compiled.target.table.id) if compiled.target else None
-        if own and own.relation.rowid_slot is not None:
-            inserted = (c.new for c in reversed(own.changes) if not (c.old or c.depth) and c.new)
-            run.result.last_insert_id = next((r[own.relation.rowid_slot] for r in inserted), None)
+        if own and own.new_ids and (slot := own.relation.rowid_slot) is not None:
+            for old, new, depth in reversed(own.changes):
+                if new and not (old or depth):
+                    run.result.last_insert_id = new[slot]
+                    break
         return run
 
     def _execute(
@@ -207,11 +220,13 @@ class ChangeCapture:
         before = scratch.changes_before_write = connection.total_changes()
         try:
             # With its last line ended, the text cannot match one that was compiled with no hook.
-            with (
-                scratch.guarded(len(compiled.columns)),
-                closing(scratch.execute(compiled.sql + ending, parameters.values)) as cursor,
-            ):
-                run.result = result_of(compiled.columns, cursor, room)
+            with scratch.guarded(len(compiled.columns)):
+                cursor = scratch.execute(compiled.sql + ending, parameters.values)
+                try:
+                    if compiled.columns:
+                        run.result = result_of(compiled.columns, cursor, room)
+                finally:
+                    cursor.close()
         except (ConstraintViolation, SqlError, TooLarge) as failure:
             # It may have failed only for want of a row that would have made it an update.
             run.failure = failure
@@ -241,32 +256,48 @@ def _summary(log: TableLog) -> TableWrite:
     """Work out a table's writes, unique entries, ids and possible conflicts from its log."""
     relation, rowid = log.relation, log.relation.rowid_slot
     table = TableWrite(relation, log.changes)
+    writes, conflicts = table.writes, table.possible_conflicts
+    # The scratch database had rows in these items before the run.
     held: set[Item] = set()
-    with closing(RowKeys(relation, relation.uniques)) as keys:
+    keys, has_deleted = RowKeys(relation, relation.uniques), False
+    try:
         for old, new, _ in log.changes:
             if old is not None:
                 items = keys.items(old)
-                held.update(i for i in items if i not in table.writes and i not in table.entries)
-                count_holder(table.entries, items, -1)
-                table.writes[items[0]] = None
+                for item in items:
+                    if item not in writes and item not in table.entries:
+                        held.add(item)
                 table.removed.append(old)
+                if new is not None and relation.has_same_keys(old, new):
+                    writes[items[0]] = new
+                    table.added.append(new)
+                    continue
+                count_holder(table.entries, items, -1)
+                writes[items[0]], has_deleted = None, True
             if new is not None:
                 items = keys.items(new)
-                table.possible_conflicts.update((i, None) for i in items if i not in held)
+                for item in items:
+                    if item not in held:
+                        conflicts[item] = None
                 count_holder(table.entries, items, 1)
-                table.writes[items[0]] = new
+                writes[items[0]] = new
                 table.added.append(new)
-        # A row that was tried needs a look of its own only if it was not written next.
-        for place, _, row in log.attempts:
-            if place == len(log.changes) or log.changes[place].new != row:
-                items = keys.items(row)
-                table.possible_conflicts.update((i, None) for i in items if i not in held)
-    for item in [item for item, row in table.writes.items() if row is None and item not in held]:
-        del table.writes[item]
-    if rowid is not None:
-        table.ids_tried = [row[rowid] for _, is_insert, row in log.attempts if is_insert]
-    if log.attempts and any(change.new is None for change in log.changes):
-        table.replaced = _replaced(log)
+                if rowid is not None and (old is None or old[rowid] != new[rowid]):
+                    table.new_ids.append(new[rowid])
+        for tried in log.attempts:
+            place = tried.changes_before
+            if tried.is_insert and rowid is not None:
+                table.ids_tried.append(tried.row[rowid])
+            # A row that was tried needs a look of its own only if it was not written next.
+            if place == len(log.changes) or log.changes[place].new != tried.row:
+                conflicts.update((i, None) for i in keys.items(tried.row) if i not in held)
+    finally:
+        keys.close()
+    if has_deleted:
+        for item in [item for item, row in writes.items() if row is None and item not in held]:
+            del writes[item]
+        if log.attempts and any(change.new is None for change in log.changes):
+            table.replaced = _replaced(log)
     if relation.table.id == KV.id:
         table.earlier_keys = _earlier_keys(log.changes)
     return table
@@ -283,7 +314,7 @@ def _additions(relation: Relation, rows: list[Values]) -> TableWrite:
                 count_holder(table.entries, [item, *keys.entries(row)], 1)
     table.possible_conflicts = dict.fromkeys([*items, *table.entries])
     if (rowid := relation.rowid_slot) is not None:
-        table.ids_tried = [row[rowid] for row in rows]
+        table.ids_tried = table.new_ids = [row[rowid] for row in rows]
     return table
 
 
@@ -292,10 +323,12 @@ def _replaced(log: TableLog) -> list[Values]:
     relation, replaced = log.relation, []
     attempts, tried_at = iter(log.attempts), dict[Item, int]()
     attempt, latest = next(attempts, None), 0
-    for place, (_, new, depth) in enumerate(log.changes):
+    for place, (old, new, depth) in enumerate(log.changes):
         while attempt and attempt.changes_before <= place:
             tried_at[relation.item(attempt.row)] = latest = attempt.changes_before
             attempt = next(attempts, None)
+        if old and new and relation.has_same_keys(old, new):
+            continue
         # A default may have taken the place of a NULL in the key that was tried.
         between = log.changes[tried_at.pop(relation.item(new), latest) : place] if new else ()
         replaced += [c.old for c in between if c.old and c.new is None and c.depth == depth]

@@ -18,7 +18,6 @@ from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import QuorliteError, TooLarge
 from quorlite.protocol.items import Arrival, Item, Values, size_of
-from quorlite.protocol.slices import in_slices
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.execute.fetch import rows_by_key
@@ -98,10 +97,14 @@ class Write:
         This returns a run that has failed only if its changes are kept all the same.
         """
         session, compiled = self._session, self._compiled
+        txn = session.transaction
         for relation in compiled.effects.written:
-            session.transaction.uncounted.update(unique.table.id for unique in relation.uniques)
-            for written in (relation, *session.schema.working_views(relation)):
-                _note_indexes(session.transaction, written)
+            _note_indexes(txn, relation)
+            for unique in relation.uniques:
+                txn.uncounted.add(unique.table.id)
+            if relation.table.id in session.schema.views_by_base:
+                for view in session.schema.working_views(relation):
+                    _note_indexes(txn, view)
         if compiled.target and compiled.insertion and compiled.insertion.ids:
             await self._ids.take(compiled.target, compiled.insertion.ids)
         run = await self._last_run(parameters, room)
@@ -110,13 +113,15 @@ class Write:
         if run.failure and not run.is_kept:
             raise run.failure
         for table in run.tables.values():
-            await self._add_entries(table)
+            if table.entries:
+                await self._add_entries(table)
         if not compiled.statement.explain:
             if self._keys:
                 self._keys.judge()
             for table in run.tables.values():
                 await self._buffer(table, bool(run.failure))
-            await session.transaction.lock_arrivals()
+            if txn.arrivals.unchecked:
+                await txn.lock_arrivals()
         return run
 
     async def _last_run(self, parameters: Parameters, room: int) -> CapturedWrite:
@@ -134,7 +139,8 @@ class Write:
             # Parents come first, or a child could hold a range that its parent's deleter waits for.
             lacked = lacked or bool(self._keys and await self._keys.fetch(run))
             for table in () if lacked else run.tables.values():
-                lacked |= await self._fetch_conflicts(table, bool(run.failure))
+                if table.possible_conflicts:
+                    lacked |= await self._fetch_conflicts(table, bool(run.failure))
             await self._session.verify()
             if not (lacked or self._is_lenient):
                 return run
@@ -205,16 +211,17 @@ class Write:
     async def _fetch_conflicts(self, table: TableWrite, has_failed: bool) -> bool:
         """Fetch the rows that a table's new ones conflict with, and say whether to run again."""
         session, txn, items = self._session, self._session.transaction, [*table.possible_conflicts]
-        if not items:
-            return False
         is_bulk = self._compiled.effects.only_adds and len(items) > limits.SLICE_ROWS // 5
         if txn.may_guess and is_bulk and not has_failed:
             await session.verify({table.relation.table.id: items[0].shard})
             items = txn.guess_absent(items)
         elif not txn.convoy:
             arrivals: dict[Item, Arrival | None] = {}
-            async for added in in_slices((item, table.writes.get(item)) for item in items):
-                arrivals.update((item, txn.arrival_of(item, row)) for item, row in added if row)
+            for count, item in enumerate(items, 1):
+                if row := table.writes.get(item):
+                    arrivals[item] = txn.arrival_of(item, row)
+                if count % limits.SLICE_ROWS == 0:
+                    await asyncio.sleep(0)
             session.arrivals = arrivals
         elif self._compiled.statement.verb == "INSERT":
             # Assuming that the keys are free saves a round. If not, the members run alone.
@@ -225,7 +232,7 @@ class Write:
         found = await rows_by_key(session, table.relation, items, True, most_holders=1)
         rows = {item: row for item, row in found.items() if row}
         is_taken = await self._ids.drop_if_taken(table, rows.values())
-        return self._load(table.relation, rows) or is_taken
+        return (bool(rows) and self._load(table.relation, rows)) or is_taken
 
     async def _add_entries(self, table: TableWrite) -> None:
         session, relation = self._session, table.relation
@@ -247,7 +254,7 @@ class Write:
         if table.earlier_keys:
             await keep_deadlines(session, table)
         # What a trigger writes to another table follows from rows that it has read itself.
-        is_own = self._compiled.writes_a_view or self._compiled.target is relation
+        is_own = self._compiled.target is relation or self._compiled.writes_a_view
         if session.tracker and is_own and relation.table.id not in session.context.created:
             await session.tracker.note_writes(
                 session.cluster, session.transaction, relation, table.writes

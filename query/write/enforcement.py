@@ -9,7 +9,9 @@ SQLite's own enforcement on, which carries out the actions and gives the verdict
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from itertools import filterfalse
+
+from msgspec import Struct
 
 from quorlite.coordinator.transaction import lost_locks, too_many_rows
 from quorlite.protocol.catalog import SCHEMA
@@ -47,16 +49,15 @@ def unchosen_action(cause: str, link: Link) -> ConstraintViolation:
     )
 
 
-@dataclass
-class _Involved:
+class _Involved(Struct):
     """Holds the keys of one link that a run depends on."""
 
     # Children that were written refer to these, and newly to those.
-    referred: Keys
-    newly_referred: Keys
-    deleted: Keys
-    updated: Keys
-    replaced: Keys
+    referred: Keys = {}
+    newly_referred: Keys = {}
+    deleted: Keys = {}
+    updated: Keys = {}
+    replaced: Keys = {}
 
 
 class Enforcement:
@@ -132,10 +133,10 @@ class Enforcement:
 
     def judge(self) -> None:
         """Refuse a write that leaves an orphan, or else have the commit look at it again."""
-        deferring = self._session.settings.defer_foreign_keys
-        if not all(deferring or link.key.deferred for link in self._orphans):
-            raise violation()
         if self._orphans:
+            deferring = self._session.settings.defer_foreign_keys
+            if not all(deferring or link.key.deferred for link in self._orphans):
+                raise violation()
             txn = self._session.transaction
             if txn.convoy:
                 # A later member's parent would pass for this one's. Each member then runs alone.
@@ -149,7 +150,7 @@ class Enforcement:
         return self._session.settings.foreign_keys is None
 
     def _keys_of(self, run: CapturedWrite) -> dict[Link, _Involved]:
-        involved: defaultdict[Link, _Involved] = defaultdict(lambda: _Involved({}, {}, {}, {}, {}))
+        involved: defaultdict[Link, _Involved] = defaultdict(_Involved)
         for table in run.tables.values():
             for link in self._links.of(table.relation):
                 for values, is_new in self._references(link, table):
@@ -157,7 +158,7 @@ class Enforcement:
                         involved[link].referred[item] = values
                         if is_new:
                             involved[link].newly_referred[item] = values
-            for link in self._links.to(table.relation):
+            for link in self._links.to(table.relation) if table.removed else ():
                 for old, new, _ in table.changes:
                     values = link.in_parent.of(old) if old else (None,)
                     item = link.item_of(values)
@@ -171,7 +172,8 @@ class Enforcement:
     def _references(self, link: Link, table: TableWrite) -> Iterator[tuple[Values, bool]]:
         """Yield the values whose parent SQLite looks up, each with whether to make sure of it."""
         assigned = self._effects.assigned.get(link.key.child, set())
-        is_set = not changed_by_update(link.child, assigned).isdisjoint(link.key.columns)
+        changed = changed_by_update(link.child, assigned) if assigned else assigned
+        is_set = not changed.isdisjoint(link.key.columns)
         # SQLite cannot judge a deferred key here, and counts even one that is set to what it was.
         counts = is_set and (link.key.deferred or self._session.settings.defer_foreign_keys)
         # Once it checks anything of an updated row, SQLite checks its reference to its own table.
@@ -185,7 +187,7 @@ class Enforcement:
         for link, keys in self._involved.items():
             own = run.tables.get(link.parent.table.id)
             added = (own.entries if link.unique else own.writes) if own else {}
-            if items := sorted(item for item in keys.referred if not added.get(item)):
+            if items := sorted(filterfalse(added.get, keys.referred)):
                 self._rely_on_parent(link)
                 if None in await self._session.read(link.parent, items, exclusive=False):
                     return False

@@ -32,6 +32,8 @@ class Written(Protocol):
     relation: Relation
     changes: list[RowChange]
     ids_tried: list[int]
+    new_ids: list[int]
+    removed: list[Values]
     possible_conflicts: dict[Item, None]
 
 
@@ -46,7 +48,8 @@ class IdDraws:
 
     @property
     def ran_short(self) -> bool:
-        return any(len(ids) > len(self._granted.get(t, ())) for t, ids in self.drawn.items())
+        drawn = self.drawn.items()
+        return bool(drawn) and any(len(ids) > len(self._granted.get(t, ())) for t, ids in drawn)
 
     def start_over(self) -> None:
         self.drawn.clear()
@@ -94,9 +97,9 @@ class NewIds:
         ran_short, changed = self.draws.ran_short, False
         for table, drawn in self.draws.drawn.items():
             relation, written = self._session.schema.by_id[table], tables.get(table)
-            tried, order = (written.ids_tried, _new_ids(written)) if written else ([], [])
+            tried, order = (written.ids_tried, written.new_ids) if written else ([], [])
             # REPLACE or an upsert hides that an id was taken, by changing the row that had it.
-            if written:
+            if written and written.removed:
                 self._drop_if_among(relation, _stored_ids(written))
             lacks = len(drawn) > len(self._granted.get(table, ()))
             if not lacks and tried == order == list(drawn):
@@ -144,12 +147,14 @@ class NewIds:
         relation = written.relation
         if (slot := relation.rowid_slot) is None:
             return
-        ids = _new_ids(written) + written.ids_tried * (relation.autoincrement and not has_failed)
+        ids = written.new_ids + written.ids_tried * (relation.autoincrement and not has_failed)
         if relation.numbering is None:
             # Its counter has not seen the rows from storage format 2, so it must see them go.
             ids += [
                 old[slot] for old, new, _ in written.changes if old and not _keeps(old, new, slot)
             ]
+        if not ids:
+            return
         drawn, last = (
             self.draws.drawn.get(relation.table.id, ()),
             last_followed(relation.autoincrement),
@@ -160,7 +165,7 @@ class NewIds:
     def _note_tried(self, written: Written) -> None:
         """Keep other inserts from being granted the ids that a run is about to lock."""
         relation = written.relation
-        if relation.rowid_index and (ids := written.ids_tried + _new_ids(written)):
+        if relation.rowid_index and (ids := written.ids_tried + written.new_ids):
             self._session.transaction.ids.note_tried(relation.counter, max(ids))
 
     async def _reserve(self, relation: Relation, number: int, past: int) -> range:
@@ -199,13 +204,6 @@ class NewIds:
 
 def _keeps(old: Values | None, new: Values | None, slot: int) -> bool:
     return bool(old and new and old[slot] == new[slot])
-
-
-def _new_ids(written: Written) -> list[int]:
-    """Return the ids that a run gave to rows, by inserting or updating them, in order."""
-    slot = written.relation.rowid_slot or 0
-    changes = written.changes
-    return [new[slot] for old, new, _ in changes if new and not (old and _keeps(old, new, slot))]
 
 
 def _stored_ids(written: Written) -> Iterator[int]:

@@ -1,14 +1,14 @@
 """Hears from SQLite of each row that a write changes, at the moment when it does.
 
 The pre-update hook misses nothing, not even what REPLACE or a foreign key removes. Triggers add the
-rows that were only tried, since whether those conflict decides what the write does.
+rows that were only tried, since whether those conflict decides what the write does. An UPDATE that
+sets no key can conflict with nothing, and fires none.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import apsw
+from msgspec import Struct
 
 from quorlite.coordinator.transaction import too_many_rows
 from quorlite.nodes.sqlite import define
@@ -33,7 +33,7 @@ RECORDS_PER_ROW = 8
 _VIRTUAL = 2
 
 
-class Attempt(NamedTuple):
+class Attempt(Struct):
     """Holds a row that a write tried to store, after so many of its table's changes."""
 
     changes_before: int
@@ -41,15 +41,14 @@ class Attempt(NamedTuple):
     row: Values
 
 
-@dataclass
-class TableLog:
+class TableLog(Struct):
     """Lists what one run has done and tried in one table, in order."""
 
     relation: Relation
     # SQLite's hook gives no values for a table with a virtual column, so this query reads them.
     reread: str
-    changes: list[RowChange] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
+    changes: list[RowChange] = []
+    attempts: list[Attempt] = []
 
 
 class RowChanges:
@@ -71,8 +70,9 @@ class RowChanges:
 
     def watch(self, relations: Iterable[Relation], allowed: Limits) -> None:
         """Get ready for a run that may write these tables. This can redefine them."""
-        self.logs = {each.name: TableLog(each, self._equip(each)) for each in relations}
-        self._by_id = {log.relation.table.id: log for log in self.logs.values()}
+        self.logs, self._by_id = {}, {}
+        for each in relations:
+            self.logs[each.name] = self._by_id[each.table.id] = TableLog(each, self._equip(each))
         self._allowed, self._size, self.count, self._complete = allowed, 0, 0, None
 
     def start(self) -> None:
@@ -91,22 +91,27 @@ class RowChanges:
     def _equip(self, relation: Relation) -> str:
         """Give a table its triggers, which it loses when it is relaxed, and return its `reread`."""
         scratch = self._scratch
-        if (key := (relation.name, scratch.stored.relaxed(relation))) in self._rereads:
-            return self._rereads[key]
+        known = self._rereads.get((relation.name, scratch.stored.relaxed(relation)))
+        if known is not None:
+            return known
         listed = "SELECT hidden FROM pragma_table_xinfo(?, 'main')"
         is_reread = relation.computes and (_VIRTUAL,) in scratch.execute(listed, [relation.name])
         if is_reread and relation.rowid_slot is None:
             scratch.stored.relax(scratch.schema, relation, Relaxed.ROWID)
+        keys = [relation.by_slot[slot].name for slot in relation.key_slots] + [*ROWID_NAMES]
         bodies = {
-            f"BEFORE {verb}": "".join(_calls(relation, verb)) for verb in ("INSERT", "UPDATE")
+            "BEFORE INSERT": "".join(_calls(relation, "INSERT")),
+            "BEFORE UPDATE": "".join(_calls(relation, "UPDATE")),
         }
+        columns = {"BEFORE UPDATE": f"OF {', '.join(map(quoted, keys))}"}
         if is_reread:
             bodies |= dict.fromkeys(("AFTER INSERT", "AFTER UPDATE"), f"SELECT {_CHANGED}();")
         table = f"main.{quoted(relation.name)}"
         for moment, body in bodies.items():
             scratch.execute(
                 f"CREATE TEMP TRIGGER {quoted(f'quorlite {moment} {relation.name}')} {moment} "
-                f"ON {table} WHEN EXISTS (SELECT 1 FROM {_SWITCH}) BEGIN {body} END"
+                f"{columns.get(moment, '')} ON {table} "
+                f"WHEN EXISTS (SELECT 1 FROM {_SWITCH}) BEGIN {body} END"
             )
         names = ", ".join(quoted(each.name) for each in relation.stored_fields)
         free = [name for name in ROWID_NAMES if name not in relation.declared_names]
@@ -116,7 +121,8 @@ class RowChanges:
         return reread
 
     def _note_change(self, update: apsw.PreUpdate) -> None:
-        self._catch_up()
+        if self._complete:
+            self._catch_up()
         log, operation, depth = self.logs[update.table_name], update.opcode, update.depth
         old = new = None
         if log.reread:
@@ -144,7 +150,7 @@ class RowChanges:
 
     def _add(self, log: TableLog, old: Values | None, new: Values | None, depth: int) -> None:
         log.changes.append(RowChange(old, new, depth))
-        self._count(size_of(old) + size_of(new))
+        self._count(size_of((old or ()) + (new or ())))
 
     def _note_attempt(self, table: str, is_insert: int, is_last: int, *values: SqlValue) -> None:
         row, self._columns = self._columns + values, ()

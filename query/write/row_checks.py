@@ -15,7 +15,7 @@ from quorlite.query.write.change_capture import TableWrite
 
 def check_rows(table: TableWrite, allowed: Limits, restoring: bool) -> None:
     check_sizes(table.relation, table.writes, allowed)
-    if not restoring:
+    if table.relation.disabled_keys and not restoring:
         _check_disabled_keys(table.relation, table)
 
 
