@@ -29,14 +29,15 @@ def import_bar(
     return lambda done: progress.update(bar, completed=done, rows=done)
 
 
-def check_rows(rows: Iterable[object], file: BinaryIO, progress: Progress) -> int:
-    """Count the rows and rewind, so that a faulty file writes nothing."""
+def check_rows(counts: Iterable[int], file: BinaryIO, progress: Progress) -> int:
+    """Add up the rows as they are checked, and rewind, so that a faulty file writes nothing."""
     start = file.tell()
     bar = progress.add_task("Checking", total=os.fstat(file.fileno()).st_size, rows=0)
-    count = 0
-    for count, _ in enumerate(rows, 1):
-        if count % _ROWS_AN_UPDATE == 0:
-            progress.update(bar, completed=file.tell(), rows=count)
+    count = shown = 0
+    for rows in counts:
+        count += rows
+        if count >= shown + _ROWS_AN_UPDATE:
+            progress.update(bar, completed=file.tell(), rows=(shown := count))
     progress.remove_task(bar)
     file.seek(start)
     return count

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -12,7 +13,7 @@ import msgspec
 from quorlite.cli.common.exact_json import Number
 from quorlite.cli.formats.csv_quoting import QuotedText
 from quorlite.cli.formats.numerals import looks_like_number
-from quorlite.cli.formats.rows import FileRow
+from quorlite.cli.formats.rows import FileRow, RowRun
 from quorlite.protocol.sql_values import SqlValue, from_json
 
 Cell = str | Number | bool | bytes | float | None
@@ -31,11 +32,12 @@ _LONGEST_INTEGER = len(str(-(2**63)))
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def cells_of(row: FileRow) -> dict[str, Cell]:
-    """Return a row's cells by column name."""
-    if row.source is None:
-        return row.fields
-    return {name: _json_cell(row, name, value) for name, value in row.fields.items()}
+def cells_of(run: RowRun) -> Mapping[str, Sequence[Cell]]:
+    """Return a run's cells by column name."""
+    if run.sources is None:
+        return run.columns
+    rows = list(run.rows())
+    return {name: [_json_cell(row, name, row.fields[name]) for row in rows] for name in run.columns}
 
 
 def json_text_of(row: FileRow, name: str) -> QuotedText:

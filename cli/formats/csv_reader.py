@@ -8,7 +8,7 @@ from itertools import chain, islice
 from quorlite.cli.common.terminal import counted, quoted
 from quorlite.cli.formats.csv_records import Records
 from quorlite.cli.formats.file_layout import FileLayout
-from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits, OnHeader
+from quorlite.cli.formats.rows import BadFile, FileTraits, OnHeader, Record
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\r\n])"?[\r\n]*')
@@ -21,7 +21,7 @@ def read_csv(
     layout: FileLayout,
     traits: FileTraits,
     on_header: OnHeader | None,
-) -> Iterator[FileRow]:
+) -> Iterator[Record]:
     """Yield the rows of a CSV or TSV file, and record in `traits` what it shows of itself.
 
     With no delimiter in the layout, the header's most frequent one is used.
@@ -49,7 +49,7 @@ def read_csv(
     records = Records(layout, delimiter, spaced, traits).read(
         chain(header_lines, lines), header_line
     )
-    _, headings = next(records, (header_line, []))
+    _, headings, _ = next(records, (header_line, [], 0))
     columns = [heading.strip() for heading in headings]
     for column, count in Counter(columns).items():
         if column and count > 1:
@@ -59,12 +59,16 @@ def read_csv(
     first = list(islice(records, 1)) if columns[:1] == [""] else []
     if first and (index := _index_name(columns, first[0][1])):
         columns[0] = traits.index_column = index
+    names, width = [column for column in columns if column], len(columns)
     if on_header:
-        on_header(header_line, [column for column in columns if column])
-    for line, values in chain(first, records):
+        on_header(header_line, names)
+    is_all_named = len(names) == width
+    for line, values, length in chain(first, records):
         if values == headings and [*map(type, values)] == [*map(type, headings)]:
             raise BadFile(line, "the header appears again; remove it.")
-        yield FileRow(line, _name_values(values, columns, line, header_line))
+        if len(values) != width or not is_all_named:
+            values = _named_values(values, columns, line, header_line)
+        yield line, values, length, names, None
 
 
 def _find_delimiter(header: str, line: int, layout: FileLayout) -> str:
@@ -92,24 +96,20 @@ def _index_name(columns: list[str], first_row: list[str]) -> str | None:
     return name
 
 
-def _name_values(
-    values: list[str], columns: list[str], line: int, header_line: int
-) -> dict[str, str]:
-    """Pair a row's values with the columns, and refuse a value that has no column."""
+def _named_values(values: list[str], columns: list[str], line: int, header_line: int) -> list[str]:
+    """Return the values of the columns that have names, and refuse a value that has no column."""
     if len(values) != len(columns):
         raise BadFile(
             line,
             f"the row has {counted(len(values), 'field')}, but the header on line {header_line} "
             f"has {len(columns)}; mend the row, or use --skip-lines if that is not the header.",
         )
-    fields = dict(zip(columns, values, strict=True))
     # Spreadsheets save the empty columns beside a table too.
-    if fields.pop("", None) is not None:
-        for number, (column, value) in enumerate(zip(columns, values, strict=True), 1):
-            if value.strip() and not column:
-                raise BadFile(
-                    line,
-                    f"column {number} holds {quoted(value)} but has no name on line "
-                    f"{header_line}; name it, or use --skip-lines if that is not the header.",
-                )
-    return fields
+    for number, (column, value) in enumerate(zip(columns, values, strict=True), 1):
+        if not column and value.strip():
+            raise BadFile(
+                line,
+                f"column {number} holds {quoted(value)} but has no name on line "
+                f"{header_line}; name it, or use --skip-lines if that is not the header.",
+            )
+    return [value for column, value in zip(columns, values, strict=True) if column]

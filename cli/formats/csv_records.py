@@ -17,8 +17,8 @@ from quorlite.cli.formats.csv_quoting import (
 from quorlite.cli.formats.file_layout import FileLayout
 from quorlite.cli.formats.rows import ROW_CHARACTERS, BadFile, FileTraits
 
-Record = tuple[int, list[str]]
-"""A record is the number of the line that it starts on, and its fields."""
+Record = tuple[int, list[str], int]
+"""A record is the number of the line that it starts on, its fields, and its length."""
 
 _QUOTING_ADVICE = (
     "give --quoting none if quotes are mere text in this file, and else --quoting csv."
@@ -69,7 +69,7 @@ class Records:
                     values = self._with_quotes(values, record, line)
                 record_lines.clear()
                 if "".join(values).strip() or QuotedText in map(type, values):
-                    yield line, values
+                    yield line, values, len(record)
                 line = first_line + reader.line_num
         except (csv.Error, _NotQuoted) as error:
             if not self._may_not_quote or self._first_quoted:
@@ -89,7 +89,7 @@ class Records:
         for line, text in enumerate(lines, first_line):
             values = text.rstrip("\r\n").split(self._delimiter)
             if "".join(values).strip():
-                yield line, [value.lstrip(" ") for value in values] if self._spaced else values
+                yield line, [v.lstrip(" ") for v in values] if self._spaced else values, len(text)
 
     def _with_quotes(self, values: list[str], record: str, line: int) -> list[str]:
         """Check the header or a record that has quotes, and mark its quoted fields as text."""

@@ -1,17 +1,21 @@
 """Defines the rows that every file reader yields, and the error that it raises."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import click
 
 from quorlite.cli.common.terminal import printable
-from quorlite.protocol.limits import MIB
+from quorlite.protocol.limits import KIB, MIB
 
 # No cluster can be set to take a larger value. This keeps an unclosed quote from filling memory.
 ROW_CHARACTERS = 64 * MIB
+
+# A run ends at each multiple of these rows, as a batch does, or at so many characters. The first
+# runs are short, since each is surveyed by what the earlier ones have shown.
+RUN_ROWS, RUN_CHARACTERS = 500, 64 * KIB
 
 OnHeader = Callable[[int, list[str]], object]
 """A callback that gets the header's line and column names, even if the file has no rows."""
@@ -33,6 +37,55 @@ class FileRow:
     def json(self) -> str:
         """The row as one JSON object, with its numbers as the file spells them."""
         return self.source or encode_json(self.fields)
+
+
+@dataclass(slots=True)
+class RowRun:
+    """Holds neighbouring rows that have the same fields, by column, so that they share the work."""
+
+    lines: Sequence[int]
+    columns: dict[str, Sequence[Any]]
+    # This is about as long as the rows are in the file.
+    characters: int
+    sources: Sequence[str | None] | None = None
+
+    def rows(self) -> Iterator[FileRow]:
+        for place, line in enumerate(self.lines):
+            fields = {name: column[place] for name, column in self.columns.items()}
+            yield FileRow(line, fields, self.sources[place] if self.sources else None)
+
+
+Record = tuple[int, Sequence[Any], int, Sequence[str], str | None]
+"""A row's line, values, length and names of fields, and its own text if the file is JSON."""
+
+
+def in_runs(records: Iterable[Record]) -> Iterator[RowRun]:
+    """Gather rows into runs. The rows above a fault come before it is raised."""
+    run: list[Record] = []
+    characters, end = 0, 1
+    try:
+        for number, record in enumerate(records, 1):
+            if run and record[3] != run[0][3]:
+                yield _run_of(run, characters)
+                run, characters = [], 0
+            run.append(record)
+            characters += record[2]
+            if number == end or characters >= RUN_CHARACTERS:
+                yield _run_of(run, characters)
+                run, characters = [], 0
+                end = min(2 * number, number - number % RUN_ROWS + RUN_ROWS)
+    except BadFile:
+        if run:
+            yield _run_of(run, characters)
+        raise
+    if run:
+        yield _run_of(run, characters)
+
+
+def _run_of(records: list[Record], characters: int) -> RowRun:
+    lines, rows, _, names, sources = zip(*records, strict=True)
+    columns: dict[str, Sequence[Any]] = dict(zip(names[0], zip(*rows, strict=True), strict=True))
+    return RowRun(lines, columns, characters, sources if sources[0] else None)
 
 
 @dataclass

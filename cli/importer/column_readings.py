@@ -6,7 +6,7 @@ things, it is refused with the option that settles it.
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -26,7 +26,8 @@ NUMERIC_AFFINITIES = ("INTEGER", "REAL", "NUMERIC")
 _ZERO_IN_FRONT = re.compile(r"0\d+")
 _DOTTED = re.compile(r"\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
 
-Cells = Mapping[str, Cell]
+Cells = Mapping[str, Sequence[Cell]]
+"""The cells of a run of rows, by column name."""
 
 
 @dataclass
@@ -46,7 +47,7 @@ class ColumnReading:
 
 
 class ColumnReadings:
-    """Surveys a file's columns row by row, and then decides how each is read."""
+    """Surveys a file's columns a run of rows at a time, and then decides how each is read."""
 
     def __init__(
         self,
@@ -73,17 +74,19 @@ class ColumnReadings:
             if r.affinity in NUMERIC_AFFINITIES
         )
 
-    def see(self, line: int, cells: Cells) -> None:
-        """Add a row to the surveys of its columns."""
-        for name, cell in cells.items():
-            reading = self.by_name.get(name) or self._add_column(line, name)
+    def see(self, lines: Sequence[int], cells: Cells) -> None:
+        """Add a run of rows to the surveys of its columns."""
+        for name, column in cells.items():
+            reading = self.by_name.get(name) or self._add_column(lines[0], name)
             if reading.affinity == "TEXT":
                 continue
-            cell = self.unquoted(reading, cell)
-            if type(cell) is QuotedText and reading.affinity is None and not self._layout.is_json:
-                reading.survey.see_quoted(line, cell)
-            else:
-                reading.survey.see(line, cell)
+            quotes_may_hide_numbers = reading.affinity is None and not self._layout.is_json
+            for line, given in reading.survey.news_in(lines, column):
+                cell = self.unquoted(reading, given)
+                if type(cell) is QuotedText and quotes_may_hide_numbers:
+                    reading.survey.see_quoted(line, cell)
+                else:
+                    reading.survey.see(line, cell)
 
     def unquoted(self, reading: ColumnReading, cell: Cell) -> Cell:
         """Return a quoted cell as a bare one, unless its quotes show that it is text."""
@@ -95,7 +98,7 @@ class ColumnReadings:
             return str(cell)
         return str(cell) if self._traits.delimiter == "," and "," in cell else cell
 
-    def settle(self, rows_again: Callable[[], Iterable[tuple[int, Cells]]]) -> None:
+    def settle(self, rows_again: Callable[[], Iterable[tuple[Sequence[int], Cells]]]) -> None:
         """Decide each column's type and decimal mark, once every row has been seen.
 
         The rows are read again only if two cells of a column may turn out to be one number.
@@ -212,16 +215,19 @@ class ColumnReadings:
         return bool(numbers.padded) and len(numbers.widths) > 1 and not self._layout.is_json
 
     def _find_collisions(
-        self, suspects: dict[str, ColumnReading], rows: Iterable[tuple[int, Cells]]
+        self, suspects: dict[str, ColumnReading], runs: Iterable[tuple[Sequence[int], Cells]]
     ) -> None:
         with closing(NumberCollisions()) as collisions:
-            for line, cells in rows:
-                for name in suspects.keys() - collisions.quantities:
-                    reading = suspects[name]
-                    cell = self.unquoted(reading, cells.get(name))
-                    text = cell.text if isinstance(cell, Number) else cell
-                    if type(text) is str and (numeral := numeral_in(text, reading.mark or "point")):
-                        collisions.see(name, Place(line, text), numeral, reading.is_key)
+            for lines, cells in runs:
+                for name, reading in suspects.items():
+                    for line, given in zip(lines, cells.get(name, ()), strict=False):
+                        if name in collisions.quantities:
+                            break
+                        cell = self.unquoted(reading, given)
+                        text = cell.text if isinstance(cell, Number) else cell
+                        mark = reading.mark or "point"
+                        if type(text) is str and (numeral := numeral_in(text, mark)):
+                            collisions.see(name, Place(line, text), numeral, reading.is_key)
         for name, (one, other) in sorted(collisions.found.items()):
             why = (
                 f"line {one.line} holds {quoted(one.text)} and line {other.line} "

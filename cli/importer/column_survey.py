@@ -1,6 +1,8 @@
 """Summarizes a column's cells in one pass and in constant memory."""
 
 import re
+import sys
+from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -10,7 +12,6 @@ from quorlite.cli.formats.csv_quoting import QuotedText
 from quorlite.cli.formats.numerals import (
     MARKS,
     PLAIN_INTEGER,
-    PLAIN_REAL,
     WORD_OR_DATE,
     Mark,
     Numeral,
@@ -20,7 +21,10 @@ from quorlite.cli.formats.numerals import (
 )
 
 _LARGEST_EXACT_IN_A_REAL = 2**53
+_EXACT_CHARACTERS = sys.float_info.dig
 _PHONE_DIGITS = 7
+# A blob and Infinity begin as words do.
+_PLAIN_WORD = re.compile(f"(?!x'|Infinity)(?:{WORD_OR_DATE.pattern})")
 _GROUPS_OF_THREE = re.compile(r"[0-9]{3}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3}){2,})")
 _IP_ADDRESS = re.compile(r"(?:(?:1[0-9]{2}|2[0-4][0-9]|25[0-5]|[0-9]{1,2})(?:\.|\Z)){4}")
 
@@ -116,34 +120,39 @@ class ColumnSurvey:
             self._see_typed(line, text)
 
     def see(self, line: int, cell: Cell) -> None:
-        if type(cell) is not str or not cell.strip():
-            self._see_typed(line, cell)
-        # A blob and Infinity begin as words do.
-        elif CellKind.WORD in self.first and WORD_OR_DATE.match(cell) and cell[0] not in "xI":
-            self.numbers_less_words -= 1
-        elif self._adds_nothing(cell):
-            self.numbers_less_words += 1
-        elif not self._see_numeral(line, cell):
+        if type(cell) is not str or not cell.strip() or not self._see_numeral(line, cell):
             self._see_typed(line, cell)
 
-    def _adds_nothing(self, text: str) -> bool:
-        """Whether a cell is a plain number that adds nothing to what is known, as most are."""
-        if PLAIN_INTEGER.fullmatch(text):
-            if text[0] == "-":
-                return CellKind.INTEGER in self.first and CellKind.QUANTITY in self.first
-            return CellKind.INTEGER in self.first and (
-                CellKind.NO_CODE in self.first or len(text) == 3
-            )
-        real = (
-            CellKind.POINT in self.first
-            and CellKind.BARE in self.first
-            and PLAIN_REAL.fullmatch(text)
-        )
-        numbers = self.numbers["point"]
-        if not real or float not in numbers.types or isinstance(number_of(text), str):
-            return False
-        has_known_width = len(numbers.widths) > 1 or len(real[1]) in numbers.widths
-        return has_known_width and (bool(numbers.padded) or text[-1] != "0")
+    def news_in(self, lines: Iterable[int], cells: Sequence[Cell]) -> list[tuple[int, Cell]]:
+        """Count the cells that can add nothing else, as most cannot, and return the others."""
+        news = list(zip(lines, cells, strict=True))
+        if CellKind.WORD in self.first:
+            is_word = _PLAIN_WORD.match
+            news = [new for new in news if not (isinstance(new[1], str) and is_word(new[1]))]
+            self.numbers_less_words -= len(cells) - len(news)
+        if news and (known := self._known_numerals()):
+            is_known, before = re.compile(known).fullmatch, len(news)
+            news = [
+                (line, cell)
+                for line, cell in news
+                if not (type(cell) is str and is_known(cell))
+                or (len(cell) > _EXACT_CHARACTERS and isinstance(number_of(cell), str))
+            ]
+            self.numbers_less_words += before - len(news)
+        return news
+
+    def _known_numerals(self) -> str:
+        """Return a pattern of the plain numbers that are like some which it has seen."""
+        first, numbers, patterns = self.first, self.numbers["point"], []
+        if CellKind.INTEGER in first:
+            patterns.append("0|[1-9][0-9]{0,14}" if CellKind.NO_CODE in first else "[1-9][0-9]{2}")
+            if CellKind.QUANTITY in first:
+                patterns.append("-[1-9][0-9]{0,14}")
+        is_real = CellKind.POINT in first and CellKind.BARE in first and float in numbers.types
+        if is_real and numbers.widths:
+            width = "+" if len(numbers.widths) > 1 else f"{{{min(numbers.widths)}}}"
+            patterns.append(rf"-?(?:0|[1-9][0-9]*)\.[0-9]{width}" + "(?<!0)" * (not numbers.padded))
+        return "|".join(patterns)
 
     def _see_typed(self, line: int, cell: Cell) -> None:
         """Add a cell that is no CSV numeral: a JSON value, a blob, a word or an empty cell."""

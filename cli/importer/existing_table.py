@@ -1,12 +1,11 @@
 """Matches a file's columns with those of a table that already exists."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from quorlite.cli.common.terminal import quoted
-from quorlite.cli.formats.cell_values import Cell
 from quorlite.cli.formats.headings import heading_for
 from quorlite.cli.formats.rows import BadFile, FileTraits
-from quorlite.cli.importer.column_readings import ColumnReading
+from quorlite.cli.importer.column_readings import Cells, ColumnReading
 from quorlite.cli.importer.table_fit import column_for
 from quorlite.cli.transfer.tables import TableInfo
 from quorlite.query.parse.tokens import folded
@@ -33,22 +32,20 @@ class ExistingTable:
             )
         return ColumnReading(affinity, is_key=False)
 
-    def without_row_number(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
+    def without_row_number(self, lines: Sequence[int], cells: Cells) -> Cells:
         """Leave out an unnamed first column that only numbers the rows, as pandas writes one."""
-        index = self._traits.index_column
+        index, notes = self._traits.index_column, self._traits.notes
         if index is None or index in self._names:
             return cells
-        number = cells[index]
         has_key = all(heading_for(name, cells) for name in self.table.primary_key)
-        # Pandas counts from 0. Other numbers may be the ids that the file lacks.
-        if number is not None and "index" not in self._traits.notes and (has_key or number == "0"):
-            self._traits.notes["index"] = (
-                "Left out the unnamed first column, which numbers the rows."
-            )
-        if number is not None and not (str(number).isdigit() and "index" in self._traits.notes):
-            raise BadFile(
-                line,
-                f"column 1 has no name, and its {quoted(str(number))} may be more than the row's "
-                "number; name it as the table does, or remove it.",
-            )
-        return {name: cell for name, cell in cells.items() if name != index}
+        for line, number in zip(lines, cells[index], strict=True):
+            # Pandas counts from 0. Other numbers may be the ids that the file lacks.
+            if number is not None and "index" not in notes and (has_key or number == "0"):
+                notes["index"] = "Left out the unnamed first column, which numbers the rows."
+            if number is not None and not (str(number).isdigit() and "index" in notes):
+                raise BadFile(
+                    line,
+                    f"column 1 has no name, and its {quoted(str(number))} may be more than the "
+                    "row's number; name it as the table does, or remove it.",
+                )
+        return {name: column for name, column in cells.items() if name != index}

@@ -10,7 +10,7 @@ from quorlite.cli.common.terminal import quoted
 from quorlite.cli.formats.cell_values import json_text_of
 from quorlite.cli.formats.file_layout import FileLayout
 from quorlite.cli.formats.key_column import keyed
-from quorlite.cli.formats.readers import read_rows
+from quorlite.cli.formats.readers import read_runs
 from quorlite.cli.formats.rows import BadFile, FileRow, FileTraits
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing
@@ -43,11 +43,12 @@ def import_keys(
     countdown = countdown or Countdown()
 
     def entries() -> Iterator[Outgoing[Entry]]:
-        for key, row in keyed(read_rows(file, layout, traits), column):
-            # Only an export writes `ttl_at`. A `ttl` alone is the row's own data, as in DNS.
-            lifetime = lifetime_of(row) if layout.is_json and "ttl_at" in row.fields else None
-            entry = Entry(prefix + key, row.json, lifetime)
-            yield Outgoing(row.line, len(key) + len(entry.value), entry)
+        for keys, run in keyed(read_runs(file, layout, traits), column):
+            for key, row in zip(keys, run.rows(), strict=True):
+                # Only an export writes `ttl_at`. A `ttl` alone is the row's own data, as in DNS.
+                lifetime = lifetime_of(row) if layout.is_json and "ttl_at" in row.fields else None
+                entry = Entry(prefix + key, row.json, lifetime)
+                yield Outgoing(row.line, len(key) + len(entry.value), entry)
 
     def commit(batch: list[Entry]) -> None:
         puts = [
@@ -65,7 +66,8 @@ def import_keys(
         try:
             with progress_bars() as progress:
                 # A pipe can be read only once, so its faults are found along the way.
-                total = check_rows(entries(), file, progress) if file.seekable() else None
+                ones = (1 for _ in entries())
+                total = check_rows(ones, file, progress) if file.seekable() else None
                 writer.write(entries(), import_bar(progress, total))
         except IMPORT_ERRORS as error:
             raise import_failure(error, file.name, writer.what_was_written(_place_of)) from error

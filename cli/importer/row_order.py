@@ -38,7 +38,7 @@ class RowOrder:
             self._hold(total - 1, row)
         for group in parents_first(total, self._parents_of):
             first, *others = members = list(map(self._take, group))
-            cycle = first.content._replace(cycle=[row.content for row in others])
+            cycle = msgspec.structs.replace(first.content, cycle=[row.content for row in others])
             yield Outgoing(first.line, sum(row.characters for row in members), cycle, len(members))
 
     def first_line_after(self, written: int) -> int | None:

@@ -1,8 +1,11 @@
 """Fits a file's cells to a table's columns, by name and by affinity."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from typing import Any
+
+import msgspec
 
 from quorlite.cli.common.exact_json import Number
 from quorlite.cli.common.terminal import quoted
@@ -16,10 +19,15 @@ from quorlite.cli.formats.numerals import (
     numeral_in,
 )
 from quorlite.cli.formats.rows import BadFile
-from quorlite.cli.importer.column_readings import NUMERIC_AFFINITIES, ColumnReading, ColumnReadings
+from quorlite.cli.importer.column_readings import (
+    NUMERIC_AFFINITIES,
+    Cells,
+    ColumnReading,
+    ColumnReadings,
+)
 from quorlite.cli.importer.new_table import same_column
-from quorlite.cli.transfer.table_writer import Record
 from quorlite.cli.transfer.tables import ColumnInfo, TableInfo
+from quorlite.protocol.items import Values
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.parse.tokens import folded
 
@@ -32,9 +40,12 @@ _ZEROS_IN_FRONT = {
 # A NUMERIC column may be one of dates, such as 1.2.2024. None of these is in a date.
 _AMOUNT = re.compile(r"[,$€£¥%(]")
 _MAPPINGS_CACHED = 256
+# These match cells that are joined by commas, each of which is empty or a number as JSON has it.
+_INTEGERS = re.compile(f"(?:(?:{PLAIN_INTEGER.pattern})?,)*+")
+_NUMBERS = re.compile(r"(?:(?=[^,]{0,15},)(?:(?!-0,)-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?)?,)*+")
 
 _Convert = Callable[[Cell], SqlValue]
-_ColumnMapping = tuple[list[str], list[tuple[str | None, _Convert]]]
+_ColumnMapping = tuple[list[str], list[tuple[ColumnInfo, str | None, _Convert]]]
 
 
 def column_for(table: TableInfo, line: int, name: str) -> ColumnInfo:
@@ -60,16 +71,48 @@ class TableFit:
         self._column_for = lru_cache(None)(lambda name: column_for(table, self._line, name))
         self._line = 0
 
-    def check_names(self, line: int, cells: Mapping[str, Cell]) -> None:
+    def check_names(self, line: int, names: Iterable[str]) -> None:
         """Raise BadFile unless each of a row's fields has a column of its own in the table."""
         self._line = line
-        self._cached_mapping(tuple(cells))
+        self._cached_mapping(tuple(names))
 
-    def record(self, line: int, cells: Mapping[str, Cell]) -> Record:
-        """Convert a row. Its columns' readings must have been settled."""
-        self._line = line
-        columns, sources = self._cached_mapping(tuple(cells))
-        return columns, [None if name is None else fit(cells[name]) for name, fit in sources]
+    def records(self, lines: Sequence[int], cells: Cells) -> tuple[list[str], list[Values]]:
+        """Return the columns that a run of rows sets, and each row's values for them.
+
+        The columns' readings must have been settled.
+        """
+        self._line = lines[0]
+        names, sources = self._cached_mapping(tuple(cells))
+        columns: list[Sequence[SqlValue]] = []
+        awkward: list[tuple[Sequence[Cell], _Convert, list[SqlValue]]] = []
+        for column, name, convert in sources:
+            values = [None] * len(lines) if name is None else self._plain(column, name, cells[name])
+            if name is not None and values is None:
+                awkward.append((cells[name], convert, values := []))
+            assert values is not None
+            columns.append(values)
+        # Going by rows finds the first fault in the file.
+        for place, self._line in enumerate(lines) if awkward else ():
+            for given, convert, converted in awkward:
+                converted.append(convert(given[place]))
+        return names, list(zip(*columns, strict=True))
+
+    def _plain(self, column: ColumnInfo, name: str, cells: Sequence[Any]) -> Sequence[Any] | None:
+        """Convert a whole column of mere text, or of plain numbers, as most are."""
+        if set(map(type, cells)) != {str}:
+            return None
+        if column.affinity == "TEXT":
+            return cells if column.not_null or all(cells) else [cell or None for cell in cells]
+        if column.affinity not in NUMERIC_AFFINITIES:
+            return None
+        is_real = column.affinity == "REAL" and self._readings.by_name[name].mark == "point"
+        listed = ",".join(cells)
+        pattern = _NUMBERS if is_real else _INTEGERS
+        if listed.count(",") >= len(cells) or not pattern.fullmatch(listed + ","):
+            return None
+        if not all(cells):
+            listed = ",".join([cell or "null" for cell in cells])
+        return msgspec.json.decode(f"[{listed}]", type=list[int | float | None])
 
     def _map_columns(self, names: tuple[str, ...]) -> _ColumnMapping:
         """Return the columns that a row with these fields sets, and the source of each."""
@@ -85,7 +128,7 @@ class TableFit:
         ]
         if not columns:
             raise BadFile(self._line, "the row has no fields to store.")
-        sources = [(given.get(c), self._converter(c, given.get(c))) for c in columns]
+        sources = [(c, given.get(c), self._converter(c, given.get(c))) for c in columns]
         return [column.name for column in columns], sources
 
     def _converter(self, column: ColumnInfo, name: str | None) -> _Convert:

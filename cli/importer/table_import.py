@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import chain, repeat
 from typing import Any, BinaryIO
 
 from rich.progress import Progress
@@ -16,12 +17,12 @@ from quorlite._wire.statements import sql_op
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.progress import check_rows, import_bar, progress_bars
 from quorlite.cli.common.terminal import counted, quoted
-from quorlite.cli.formats.cell_values import Cell, cells_of, json_text_of
+from quorlite.cli.formats.cell_values import cells_of, json_text_of
 from quorlite.cli.formats.file_layout import FileLayout, format_of
 from quorlite.cli.formats.headings import heading_for
 from quorlite.cli.formats.key_column import keyed
-from quorlite.cli.formats.readers import read_rows
-from quorlite.cli.formats.rows import FileRow, FileTraits
+from quorlite.cli.formats.readers import read_runs
+from quorlite.cli.formats.rows import FileTraits, RowRun
 from quorlite.cli.importer.column_readings import Cells, ColumnReadings
 from quorlite.cli.importer.existing_table import ExistingTable
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
@@ -31,12 +32,12 @@ from quorlite.cli.importer.row_order import RowOrder
 from quorlite.cli.importer.table_fit import TableFit
 from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
-from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
+from quorlite.cli.transfer.table_writer import Insertion, table_writer
 from quorlite.cli.transfer.tables import TableInfo, describe_table, has_conflict_clause
 from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.query.parse.tokens import folded
 
-_See = Callable[[int, Cells], object]
+_See = Callable[[Sequence[int], Cells], object]
 
 
 def import_table(
@@ -95,10 +96,9 @@ class TableImport:
                     self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
                 progress = cleanup.enter_context(progress_bars())
                 table, fit, total = self._prepare(existing, progress)
-                rows: Iterable[Outgoing[Insertion]] = (
-                    outgoing(row.line, *fit.record(row.line, self._cells(row)), self._lifetime(row))
-                    for row in read_rows(self._file, self._layout)
-                )
+                runs = read_runs(self._file, self._layout)
+                rows: Iterable[Outgoing[Insertion]]
+                rows = chain.from_iterable(self._outgoing(fit, run) for run in runs)
                 if references := SelfReferences(self._db, table.name):
                     self._order = cleanup.enter_context(closing(RowOrder(references)))
                     rows = self._order.of(rows)
@@ -161,10 +161,10 @@ class TableImport:
         readings = ColumnReadings(self._layout, self._traits, (self._existing or new).add_column)
         fit = TableFit(existing, readings) if existing else None
 
-        def see(line: int, cells: Cells) -> None:
-            readings.see(line, cells)
+        def see(lines: Sequence[int], cells: Cells) -> None:
+            readings.see(lines, cells)
             if fit:
-                fit.check_names(line, cells)
+                fit.check_names(lines[0], cells)
 
         total = check_rows(self._check(see), self._file, progress)
         named = {"--type": self._layout.types, "--decimal": self._layout.column_decimals}
@@ -178,44 +178,52 @@ class TableImport:
         table = existing or new.table()
         fit = fit or TableFit(table, readings)
         if readings.may_not_fit:
-            for line, cells in self._read_again():
-                fit.record(line, cells)
+            for lines, cells in self._read_again():
+                fit.records(lines, cells)
         if not existing:
             self._create(new)
         return table, fit, total
 
-    def _check(self, see: _See) -> Iterator[object]:
-        """Return an iterator that checks one row at each step, and passes its cells to `see`."""
+    def _check(self, see: _See) -> Iterator[int]:
+        """Check a run of rows at each step, pass its cells to `see`, and yield its length."""
 
         def on_header(line: int, names: list[str]) -> None:
-            see(line, self._without_row_number(line, dict.fromkeys(names)))
+            see([line], self._without_row_number([line], dict.fromkeys(names, (None,))))
 
-        rows = read_rows(self._file, self._layout, self._traits, on_header)
+        runs = read_runs(self._file, self._layout, self._traits, on_header)
         if self._key is not None:
-            rows = (row for _, row in keyed(rows, self._key))
-        return ((see(row.line, self._cells(row)), self._lifetime(row)) for row in rows)
+            runs = (run for _, run in keyed(runs, self._key))
+        for run in runs:
+            see(run.lines, self._cells(run))
+            self._lifetimes(run)
+            yield len(run.lines)
 
-    def _read_again(self) -> Iterator[tuple[int, Cells]]:
-        """Yield every row's line and cells once more, and then rewind the file."""
+    def _read_again(self) -> Iterator[tuple[Sequence[int], Cells]]:
+        """Yield every run's lines and cells once more, and then rewind the file."""
         start = self._file.tell()
-        for row in read_rows(self._file, self._layout):
-            yield row.line, self._cells(row)
+        for run in read_runs(self._file, self._layout):
+            yield run.lines, self._cells(run)
         self._file.seek(start)
 
-    def _without_row_number(self, line: int, cells: dict[str, Cell]) -> dict[str, Cell]:
-        return self._existing.without_row_number(line, cells) if self._existing else cells
+    def _outgoing(self, fit: TableFit, run: RowRun) -> Iterator[Outgoing[Insertion]]:
+        columns, rows = fit.records(run.lines, self._cells(run))
+        insertions = map(Insertion, repeat(columns), rows, self._lifetimes(run))
+        return map(Outgoing, run.lines, repeat(run.characters // len(rows)), insertions)
 
-    def _cells(self, row: FileRow) -> dict[str, Cell]:
-        cells = self._without_row_number(row.line, cells_of(row))
+    def _without_row_number(self, lines: Sequence[int], cells: Cells) -> Cells:
+        return self._existing.without_row_number(lines, cells) if self._existing else cells
+
+    def _cells(self, run: RowRun) -> Cells:
+        cells = self._without_row_number(run.lines, cells_of(run))
         if self._has_keys:
-            cells = {name: cell for name, cell in cells.items() if name not in Lifetime._fields}
+            cells = {name: column for name, column in cells.items() if name not in Lifetime._fields}
             # kv holds JSON text, in which a string keeps its quotes and null is not NULL.
             if value := heading_for("value", cells):
-                cells[value] = json_text_of(row, value)
+                cells[value] = [json_text_of(row, value) for row in run.rows()]
         return cells
 
-    def _lifetime(self, row: FileRow) -> Lifetime | None:
-        return lifetime_of(row) if self._has_keys else None
+    def _lifetimes(self, run: RowRun) -> Iterable[Lifetime | None]:
+        return list(map(lifetime_of, run.rows())) if self._has_keys else repeat(None)
 
     def _create(self, new: NewTable) -> None:
         table = new.table()

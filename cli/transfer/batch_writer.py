@@ -6,7 +6,9 @@ what has been written is always the start of the file.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 import quorlite
 from quorlite._blocking.halving import send_halving
@@ -28,7 +30,7 @@ _REFUSALS = (
 Content = TypeVar("Content")
 
 
-class Outgoing(NamedTuple, Generic[Content]):
+class Outgoing(Struct, Generic[Content], frozen=True, gc=False):
     """Holds a row that is to be written, with its line in the file and its size."""
 
     line: int

@@ -1,9 +1,10 @@
 """Writes batches of rows to a table as INSERT statements."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
@@ -19,11 +20,8 @@ BATCH_ROWS = 2000
 # values' two each.
 VALUES_CHARACTERS = 14_000
 
-Record = tuple[Sequence[str], Sequence[SqlValue]]
-"""The columns that a row sets, and their values."""
 
-
-class Insertion(NamedTuple):
+class Insertion(Struct, frozen=True, gc=False):
     """Holds one row to insert, with the columns that it sets."""
 
     columns: Sequence[str]
@@ -58,13 +56,14 @@ def insertion_ops(
     puts: list[Op] = []
     for row in batch:
         if row.lifetime is None:
-            kept += [row, *row.cycle]
+            kept.append(row)
+            kept += row.cycle
         elif put := countdown.put(str(row.values[0]), str(row.values[1]), row.lifetime):
             kept.append(row)
             puts.append(put)
     inserts: list[Op] = []
     for columns, rows in groupby(kept, attrgetter("columns")):
-        values = [value for row in rows for value in row.values]
+        values = list(chain.from_iterable(map(attrgetter("values"), rows)))
         inserts += inserts_of(table, columns, values, overrule)
     if any(row.cycle for row in batch):
         inserts = [{**op, "settings": {"defer_foreign_keys": True}} for op in inserts]

@@ -7,13 +7,18 @@ import pytest
 from quorlite.cli.formats.file_layout import FileLayout
 from quorlite.cli.formats.json_reader import WINDOW_CHARACTERS
 from quorlite.cli.formats.key_column import keyed
-from quorlite.cli.formats.readers import read_rows
+from quorlite.cli.formats.readers import read_runs
 from quorlite.cli.formats.rows import BadFile, FileTraits
+
+
+def read_rows(*arguments):
+    return (row for run in read_runs(*arguments) for row in run.rows())
 
 
 def read(content, file_format="csv", **layout):
     file = io.BytesIO(content if isinstance(content, bytes) else content.encode())
-    return dict(keyed(read_rows(file, FileLayout(file_format, **layout)), "id"))
+    runs = keyed(read_runs(file, FileLayout(file_format, **layout)), "id")
+    return {key: row for keys, run in runs for key, row in zip(keys, run.rows(), strict=True)}
 
 
 @pytest.mark.parametrize(
@@ -109,7 +114,7 @@ def test_memory_does_not_grow_with_the_file(file_format):
     content = (json.dumps(rows) if file_format == "json" else lines).encode()
     file = io.BytesIO(content)
     tracemalloc.start()
-    count = sum(1 for _ in keyed(read_rows(file, FileLayout(file_format)), "id"))
+    count = sum(len(keys) for keys, _ in keyed(read_runs(file, FileLayout(file_format)), "id"))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == len(rows)
