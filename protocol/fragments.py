@@ -20,12 +20,13 @@ class Form(IntEnum):
 class TableRead(Record, frozen=True):
     """Names the shards of a table that a fragment reads.
 
-    The SQL sees them as `u{reference}`, with columns `c{reference}_{slot}`.
+    The SQL sees them as `u{reference}`, with columns `c{reference}_{slot}`. With `slots` of None it
+    has no such view, and reads the replica's own tables.
     """
 
     reference: int
     table: int
-    slots: tuple[int, ...]
+    slots: tuple[int, ...] | None
     shards: tuple[int, ...]
 
 

@@ -29,7 +29,7 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV
 from quorlite.protocol.errors import Unavailable
 from quorlite.protocol.messages import AskProgress, CompareLog, Fetch, LogEntry, Progress, Refusal
 from quorlite.replication.council import Council
-from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.membership.copying import Copier
 from quorlite.replication.membership.readiness import Readiness
 from quorlite.replication.peers import Peers

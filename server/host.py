@@ -24,7 +24,7 @@ from quorlite.protocol.errors import OutcomeUnknown, Unavailable
 from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.execute.fragment_server import FragmentServer
-from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.membership.addresses import Addresses, FindCluster
 from quorlite.replication.membership.links import Removed, StartAgain
 from quorlite.server.config.file import Config

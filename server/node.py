@@ -39,9 +39,9 @@ from quorlite.replication.council import Council
 from quorlite.replication.counters import Counters
 from quorlite.replication.damage.audit import Auditor
 from quorlite.replication.damage.comparison import RowHasher
-from quorlite.replication.damage.log import DamageLog
 from quorlite.replication.damage.mending import Mender, VersionSource
 from quorlite.replication.damage.scrubbing import Scrubber
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.first_reads import FirstReads, serve_first_reads
 from quorlite.replication.holds import Holds
 from quorlite.replication.membership.addresses import Addresses

@@ -70,8 +70,7 @@ class Script:
             self._run_batch()
         except BadFile as error:
             self._run_batch()
-            place, _, problem = str(error).partition(": ")
-            raise ScriptError(self._file, place, problem) from None
+            raise ScriptError(self._file, f"line {error.line}", error.problem) from None
         except KeyboardInterrupt as error:
             reached = self._batched[0].line if self._batched else splitter.lines + 1
             raise ScriptError(self._file, f"before line {reached}", describe(error)) from error

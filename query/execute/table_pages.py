@@ -1,4 +1,9 @@
-"""Reads a table's stored rows a page at a time, from a majority, for backups and rebuilds."""
+"""Reads a table's stored rows a page at a time, from a majority, for backups and rebuilds.
+
+This is the scan that keys have, cut into pages. A partition is read from one replica instead, so
+that it can be filtered there. That will not do for rows which are kept: a disk that has dropped a
+write leaves an old page with a good checksum, and only another replica's version shows that.
+"""
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol import limits

@@ -12,6 +12,7 @@ from typing import Any
 import apsw
 import msgspec
 
+from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.nodes.sqlite import define
 from quorlite.nodes.tables import history_as_of
 from quorlite.protocol import limits
@@ -21,7 +22,6 @@ from quorlite.protocol.spool import Spool
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.planner.bloom import bloom_test
 from quorlite.query.planner.chunks import pack, unpack
-from quorlite.query.scratch.bulk_insert import insert_rows
 from quorlite.query.scratch.worker import Description, Worker
 
 # After more input than this, the connection is closed, which frees its temporary file.
@@ -90,12 +90,15 @@ class Workspace(Worker):
         seconds = []
         # The log and the tables must be read in one transaction.
         self.execute("BEGIN")
-        since = self.execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
-        changed = {table for (table,) in since}
+        changed: set[int] = set()
+        if any(read.slots is not None for fragment in fragments for read in fragment.reads):
+            since = self.execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
+            changed = {table for (table,) in since}
         for fragment in fragments:
             started = clock()
             self._define_functions(fragment)
-            views = ", ".join(_view(read, read.table in changed) for read in fragment.reads)
+            viewed = (read for read in fragment.reads if read.slots is not None)
+            views = ", ".join(_view(read, read.table in changed) for read in viewed)
             sql = f"WITH {views} {fragment.sql}" if views else fragment.sql
             output = self.outputs[fragment.step] = Output()
             self.compiled = False
@@ -145,7 +148,7 @@ def _in_mask(shards: tuple[int, ...]) -> str | None:
 
 def _view(read: TableRead, changed: bool) -> str:
     """Return the common table expression by which a fragment reads a table as of `:at`."""
-    columns = ", ".join(f"c{slot} AS c{read.reference}_{slot}" for slot in read.slots) or "1"
+    columns = ", ".join(f"c{slot} AS c{read.reference}_{slot}" for slot in read.slots or ()) or "1"
     shards = ", ".join(map(str, read.shards))
     table = read.table
     wanted = _in_mask(read.shards) or f"+shard IN ({shards})"

@@ -132,9 +132,9 @@ class _PageReader:
                 f"WHERE r.key >= :p{len(given) + 1} AND r.key < :p{len(given) + 2} "
                 f"AND +r.shard IN ({', '.join(map(str, shards))})"
             )
-            # The read names the shards that the site must have whole. Its view is unused, as that
+            # The read names the shards that the site must have whole. It has no view, as that
             # would go through every write since the snapshot again for each page.
-            read = TableRead(0, table, (), tuple(shards))
+            read = TableRead(0, table, None, tuple(shards))
             steps.append(Step("a page", before + source + after, {site: (read,)}))
         parameters = Parameters([*given, low, high])
         execution = StepExecutor(self._cluster, self._version, parameters, lambda *_: None)

@@ -1,4 +1,4 @@
 """Finds rows that a replica has lost or has wrong, and mends them from its peers.
 
-It may import the rest of `replication/`. Of that, only `catch_up` imports it, for its `log`.
+It may import the rest of `replication/`.
 """

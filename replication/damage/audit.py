@@ -34,7 +34,7 @@ from quorlite.protocol.messages import (
     Reinstated,
 )
 from quorlite.replication.council import Council
-from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit
 from quorlite.replication.progress import ClusterProgress

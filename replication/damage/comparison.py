@@ -30,7 +30,7 @@ from quorlite.protocol.messages import (
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
-from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, has_majority
 

@@ -33,7 +33,7 @@ from quorlite.protocol.messages import (
     Versions,
 )
 from quorlite.protocol.supervisor import Supervisor
-from quorlite.replication.damage.log import DamageLog
+from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement
 

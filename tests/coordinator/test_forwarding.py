@@ -42,6 +42,7 @@ def test_every_field_survives_the_trip():
         counters=Counters(last_insert_rowid=-(2**63)),
         strategy="ship",
         id="mine",
+        stream=True,
         separate_rows=True,
         separate_commit=True,
         report_shown=True,

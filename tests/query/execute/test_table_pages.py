@@ -5,7 +5,7 @@ import pytest
 from quorlite.protocol import limits
 from quorlite.query.execute import table_pages
 from quorlite.query.rebuild import steps
-from support import simulated
+from support import backed_up, simulated
 
 KEPT = [*range(1, 11), *range(41, 51)]
 
@@ -43,3 +43,13 @@ async def test_a_rebuild_goes_on_past_empty_pages(sim, monkeypatch, page_rows):
     monkeypatch.setattr(steps, "PAGE_ROWS", page_rows)
     await sim["n1"].sql("REINDEX t")
     assert await sim["n1"].rows("SELECT * FROM v") == [[len(KEPT), sum(KEPT)]]
+
+
+@simulated()
+async def test_a_backup_has_a_row_that_its_own_node_has_silently_lost(sim):
+    await sim["n1"].script("CREATE TABLE t (id INTEGER PRIMARY KEY)", "INSERT INTO t VALUES (7)")
+    await sim.settled()
+    table = sim.node("n1").coordinator.schemas.latest.relations["t"].table.id
+    assert sim.count("n1", f"rows_{table}") == 1
+    sim.node("n1").database.execute(f"DELETE FROM rows_{table}")
+    assert await backed_up(sim["n1"], "t") == [[7]]

@@ -14,6 +14,7 @@ from quorlite.protocol.errors import (
     Unsupported,
 )
 from quorlite.protocol.messages import CompareLog, RunFragments
+from quorlite.query.execute.workspace import Workspace
 from quorlite.query.export import partition_pages
 from support import delete, put, simulated, sql, still_waiting
 
@@ -236,3 +237,20 @@ async def test_what_cannot_be_read_in_parts_is_refused(sim):
     with pytest.raises(BadRequest, match="has not reached"):
         await divide(n1, 2**62, "SELECT a FROM t")
     assert await read(sim, version, "SELECT * FROM t") == [["text"]]
+
+
+@simulated()
+async def test_a_page_does_not_go_through_the_writes_since_its_snapshot(sim, monkeypatch):
+    await sim["n1"].put("a", 1)
+    version = await now(sim["n1"])
+    await sim["n1"].put("a", 2)
+    statements, execute = [], Workspace.execute
+
+    def noted(workspace, text, *arguments):
+        statements.append(text)
+        return execute(workspace, text, *arguments)
+
+    monkeypatch.setattr(Workspace, "execute", noted)
+    assert await read(sim, version, "SELECT * FROM kv") == [["a", "1"]]
+    assert statements
+    assert not [text for text in statements if "FROM log" in text]
