@@ -19,14 +19,6 @@ _CODES: dict[type[errors.QuorliteError], str] = {
     errors.Unavailable: "CANTOPEN",
     errors.OutcomeUnknown: "IOERR",
 }
-# An error that SQLite did not raise itself may have no code, and is known by its message's start.
-_CONSTRAINTS = {
-    "UNIQUE constraint": "CONSTRAINT_UNIQUE",
-    "NOT NULL constraint": "CONSTRAINT_NOTNULL",
-    "CHECK constraint": "CONSTRAINT_CHECK",
-    "FOREIGN KEY constraint": "CONSTRAINT_FOREIGNKEY",
-    "datatype mismatch": "MISMATCH",
-}
 
 
 def sqlite_code_of(error: errors.QuorliteError) -> str:
@@ -35,7 +27,4 @@ def sqlite_code_of(error: errors.QuorliteError) -> str:
         return error.sqlite_code
     other = "INTERNAL" if type(error) is errors.QuorliteError else "ERROR"
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), other)
-    if isinstance(error, errors.ConstraintViolation):
-        named = (name for text, name in _CONSTRAINTS.items() if error.message.startswith(text))
-        code = next(named, code)
     return f"SQLITE_{code}"

@@ -50,14 +50,16 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
 
 def unique_failure(relation: Relation, unique: Unique) -> ConstraintViolation:
     """Give the error that SQLite gives for a second holder of a unique value."""
-    code = "SQLITE_CONSTRAINT_PRIMARYKEY" if unique.name == PRIMARY_KEY else None
+    code = f"SQLITE_CONSTRAINT_{'PRIMARYKEY' if unique.name == PRIMARY_KEY else 'UNIQUE'}"
     return ConstraintViolation(f"UNIQUE constraint failed: {described(relation, unique)}", code)
 
 
 def unique_key_failure(relation: Relation) -> ConstraintViolation:
     """Give the error that SQLite gives for a second row with the same primary key."""
     names = (f"{relation.name}.{relation.by_slot[part.slot].name}" for part in relation.key)
-    return ConstraintViolation(f"UNIQUE constraint failed: {', '.join(names)}")
+    return ConstraintViolation(
+        f"UNIQUE constraint failed: {', '.join(names)}", "SQLITE_CONSTRAINT_UNIQUE"
+    )
 
 
 def described(relation: Relation, unique: Unique) -> str:

@@ -177,6 +177,5 @@ class Relaxation:
         name = quoted(self._relation.by_slot[slot].name)
         if slot != self._relation.rowid_slot:
             return f"quote({name}) || hex({name})"
-        return (
-            f"CASE typeof({name}) WHEN 'integer' THEN {name} ELSE {REFUSE}('datatype mismatch') END"
-        )
+        mismatch = f"{REFUSE}('datatype mismatch', 'SQLITE_MISMATCH')"
+        return f"CASE typeof({name}) WHEN 'integer' THEN {name} ELSE {mismatch} END"

@@ -47,7 +47,7 @@ class StoredRows:
         self._connection = connection
         self._checking = checking
         self._relaxed: dict[str, tuple[Relation, Relaxed]] = {}
-        define(connection, REFUSE, _refuse, 1, deterministic=True)
+        define(connection, REFUSE, _refuse, deterministic=True)
         connection.pragma("ignore_check_constraints", not checking)
 
     @property
@@ -137,7 +137,9 @@ class StoredRows:
         if not self.relaxed(relation):
             return failure
         if message.startswith(_CHECK_FAILED + NOT_NULL_FAILED):
-            return ConstraintViolation(message.removeprefix(_CHECK_FAILED))
+            return ConstraintViolation(
+                message.removeprefix(_CHECK_FAILED), "SQLITE_CONSTRAINT_NOTNULL"
+            )
         if message.endswith(f"index '{IDENTITY_INDEX}'") and relation.uniques_in_key:
             return unique_failure(relation, relation.uniques_in_key[0])
         if message.startswith("foreign key mismatch"):
@@ -148,7 +150,8 @@ class StoredRows:
         if _NO_SUCH_TARGET in message:
             return ConstraintViolation(
                 f"UNIQUE constraint failed: the statement meets rows of {relation.name} that "
-                "break its constraints, so ON CONFLICT cannot pick one. Mend or delete them first."
+                "break its constraints, so ON CONFLICT cannot pick one. Mend or delete them first.",
+                "SQLITE_CONSTRAINT_UNIQUE",
             )
         return failure
 
@@ -160,8 +163,8 @@ class StoredRows:
             self._connection.executemany(statement, rows)
 
 
-def _refuse(message: SqlValue) -> NoReturn:
-    raise ConstraintViolation(str(message))
+def _refuse(message: SqlValue, code: SqlValue = None) -> NoReturn:
+    raise ConstraintViolation(str(message), None if code is None else str(code))
 
 
 def _relaxations_for(failure: BaseException) -> list[Relaxed]:

@@ -17,7 +17,7 @@ Query = Callable[[StatementSession, str, list[SqlValue], Strategy | None], Await
 
 
 def violation() -> ConstraintViolation:
-    return ConstraintViolation("FOREIGN KEY constraint failed")
+    return ConstraintViolation("FOREIGN KEY constraint failed", "SQLITE_CONSTRAINT_FOREIGNKEY")
 
 
 async def children_of(

@@ -11,7 +11,7 @@ from random import Random
 import msgspec
 
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.operations import Settings
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.own_functions import check_definition
@@ -38,6 +38,7 @@ from quorlite.query.schema.table_options import (
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.disabling import usable_statement
 from quorlite.query.write.backfill import backfill_uniques, backfill_view
+from quorlite.query.write.children import violation
 from quorlite.query.write.next_schema import next_schema, perform_with
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.succession import Succession
@@ -214,7 +215,7 @@ class SchemaChange:
                     await self._fill(scratch, query)
                     found = bool(await scratch.run(_first_value, scratch, query, []))
             if not found:
-                raise ConstraintViolation("FOREIGN KEY constraint failed")
+                raise violation()
 
 
 def _refuse_name_of_kv(statement: Statement) -> None:

@@ -56,7 +56,8 @@ def _unchosen_check(links: list[Link]) -> ConstraintViolation:
     return ConstraintViolation(
         f"{violation().message}: DROP TABLE would delete rows of {links[0].parent.name} that have "
         f"children in {children}. This cluster enforces foreign keys by default. To rebuild or "
-        "drop the table and leave the children alone, first run PRAGMA foreign_keys = OFF."
+        "drop the table and leave the children alone, first run PRAGMA foreign_keys = OFF.",
+        violation().sqlite_code,
     )
 
 
