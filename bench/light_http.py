@@ -40,7 +40,7 @@ class Connection:
         self._transport = AsyncioTransport(PLAIN_HTTP)
 
     async def send(self, request: Request) -> Any:
-        status, answer = await ask_once(self._transport, self._url, request, math.inf)
+        status, answer, _ = await ask_once(self._transport, self._url, request, math.inf)
         if status != 200:
             raise Refused(status, answer)
         return msgspec.json.decode(answer)
