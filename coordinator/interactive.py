@@ -164,8 +164,7 @@ class InteractiveTransactions:
     def keep_open(self, token: str) -> None:
         """Start a transaction's idle time again, since its client is still reading an answer."""
         opened = self._open.get(token)
-        if opened and opened.idle_timer and opened.idle_since is not None:
-            opened.idle_timer.cancel()
+        if opened and opened.idle_since is not None:
             self._start_idling(token, opened)
 
     def only_reads(self, token: str, ops: Sequence[Operation]) -> bool:
@@ -356,8 +355,6 @@ class InteractiveTransactions:
             )
         async with opened.mutex:
             self._find(token)
-            if opened.idle_timer:
-                opened.idle_timer.cancel()
             opened.idle_since = None
             if program.ops:
                 opened.latest = _in_words(program.ops[-1])
@@ -382,9 +379,11 @@ class InteractiveTransactions:
                 self._start_idling(token, opened)
 
     def _start_idling(self, token: str, opened: InteractiveTransaction) -> None:
-        seconds = self._cluster.limits.idle_transaction_seconds
-        opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
+        """Start the idle time. The timer is not set again for each request, but when it is due."""
         opened.idle_since = self._now()
+        if opened.idle_timer is None:
+            seconds = self._cluster.limits.idle_transaction_seconds
+            opened.idle_timer = self._cluster.supervisor.later(seconds, self._expire, token)
 
     def _find(self, token: str) -> InteractiveTransaction:
         if opened := self._open.get(token):
@@ -401,7 +400,13 @@ class InteractiveTransactions:
         )
 
     def _expire(self, token: str) -> None:
-        seconds = self._cluster.limits.idle_transaction_seconds
+        opened, seconds = self._open[token], self._cluster.limits.idle_transaction_seconds
+        opened.idle_timer = None
+        if opened.idle_since is None:
+            return
+        if (left := opened.idle_since + seconds - self._now()) > 0:
+            opened.idle_timer = self._cluster.supervisor.later(left, self._expire, token)
+            return
         self._end(
             token,
             TransactionExpired(

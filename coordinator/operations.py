@@ -177,7 +177,7 @@ class Program:
             return await op.run(txn, room)
         ahead = 0
         try:
-            txn.ids.statements_ahead = self._inserts_after[place]
+            txn.ids.statements_ahead = self._inserts_after[place] if len(self.ops) > 1 else 0
             encoded = await op.run(txn, room)
             ahead = txn.ids.statements_ahead
             return encoded

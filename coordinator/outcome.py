@@ -78,8 +78,7 @@ class Idempotency:
         return cluster.placement.catalog.item(ANSWERS, self.key.encode())
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(msgspec.Struct):
     """Holds a finished request's version, and its results as JSON."""
 
     version: int

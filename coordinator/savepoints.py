@@ -45,7 +45,10 @@ class Savepoints:
 
     def begin_request(self) -> None:
         """Set the point that `undo_request` goes back to."""
-        self._merge_from(self._unmerged)
+        if self._depth:
+            self._merge_from(self._unmerged)
+        else:
+            self._layers, self._kept_bytes = [], 0
         self._before = (self._layers.copy(), self._depth, self._kept_bytes)
         self._first_own = self._unmerged = len(self._layers)
         self._layers.append(_Layer(None))

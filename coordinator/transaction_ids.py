@@ -114,8 +114,9 @@ class TransactionIds:
     def give_back_unused(self) -> None:
         """Give back the ids above those tried. A later statement reserves its own."""
         self._asked.clear()
-        for counter in self._held:
-            self._give_back(counter, self._kept(counter))
+        for counter, held in self._held.items():
+            if held.stop - 1 > self.written.get(counter, 0):
+                self._give_back(counter, self._kept(counter))
 
     def give_back_unwritten(self) -> None:
         """Give back the ids above those written, as the transaction is about to commit."""

@@ -29,6 +29,8 @@ from quorlite.protocol.addresses import split_address
 Result = TypeVar("Result")
 
 SEND_BLOCK_BYTES = 256 * 1024
+# An idle socket takes this much without waiting.
+UNSTALLED_BYTES = 2048
 RECEIVE_BLOCK_BYTES = 64 * 1024
 
 
@@ -79,8 +81,8 @@ class BlockingTransport:
             unfinished.callback(connection.close)
             unfinished.callback(reader.abandon)
             with _raising_no_answer():
-                connection.settimeout(stall_seconds)
-                _send(connection, request_bytes(request, address, self._access.token))
+                message = request_bytes(request, address, self._access.token)
+                _send(connection, message, stall_seconds)
             yield wait
 
     def call_slot(self) -> AbstractAsyncContextManager[object]:
@@ -133,7 +135,10 @@ def _take_live(idle: deque[socket.socket]) -> socket.socket | None:
     return None
 
 
-def _send(connection: socket.socket, message: bytes) -> None:
+def _send(connection: socket.socket, message: bytes, stall_seconds: float) -> None:
+    # Setting a timeout is a system call, which lets other threads in.
+    if len(message) > UNSTALLED_BYTES:
+        connection.settimeout(stall_seconds)
     # It goes in blocks, so that the timeout bounds a stall and not the whole upload.
     for start in range(0, len(message), SEND_BLOCK_BYTES):
         connection.sendall(message[start : start + SEND_BLOCK_BYTES])
@@ -147,7 +152,8 @@ def _receive(
     None is also for a pause in a streamed answer, which goes on for as long as its node is alive.
     """
     # Polling would not do: TLS has records of its own, which are no sign of an answer.
-    connection.settimeout(seconds)
+    if connection.gettimeout() != seconds:
+        connection.settimeout(seconds)
     try:
         data = connection.recv(RECEIVE_BLOCK_BYTES)
     except TimeoutError:

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quorlite.dbapi._errors import ProgrammingError, translating_errors
+from quorlite.dbapi._errors import ProgrammingError, translated
 from quorlite.dbapi._session import DbapiSession
+from quorlite.protocol.errors import QuorliteError
 
 
 class BaseConnection(sqlite3.Connection):
@@ -31,10 +32,13 @@ class BaseConnection(sqlite3.Connection):
     def _locked_session(self) -> Iterator[DbapiSession]:
         """Give the session to one thread at a time, and translate its errors."""
         self._check_thread()
-        with self._lock, translating_errors():
-            session = self._open_session()
-            session.send_batched()
-            yield session
+        with self._lock:
+            try:
+                session = self._open_session()
+                session.send_batched()
+                yield session
+            except QuorliteError as error:
+                raise translated(error) from error
 
     def _open_session(self) -> DbapiSession:
         if self._session is None:

@@ -78,10 +78,10 @@ def translating_errors() -> Iterator[None]:
     try:
         yield
     except errors.QuorliteError as error:
-        raise _translated(error) from error
+        raise translated(error) from error
 
 
-def _translated(error: errors.QuorliteError) -> Error:
+def translated(error: errors.QuorliteError) -> Error:
     other = InternalError if type(error) is errors.QuorliteError else OperationalError
     error_type = next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), other)
     message = error.message

@@ -6,8 +6,7 @@ their own functions must never stand in for the program's.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from quorlite.protocol.errors import SqlError, own_definition_failure
@@ -52,13 +51,8 @@ class OwnFunctions:
         functions, name = self._functions, folded(name)
         return functions.get((name, arguments), functions.get((name, ANY_NUMBER)))
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Give the true cause if the nodes miss something that the program has defined."""
-        try:
-            yield
-        except SqlError as error:
-            found = _MISSING.search(error.problem) if self else None
-            if found and folded(found[2]) in self.names(found[1]):
-                raise own_definition_failure(found[1], found[2]) from error
-            raise
+    def explain(self, error: SqlError) -> None:
+        """Raise the true cause if the nodes miss something that the program has defined."""
+        found = _MISSING.search(error.problem) if self else None
+        if found and folded(found[2]) in self.names(found[1]):
+            raise own_definition_failure(found[1], found[2]) from error

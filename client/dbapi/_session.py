@@ -260,10 +260,13 @@ class DbapiSession(SqlSession):
 
     def _run_guarded(self, ops: Sequence[Op]) -> list[SqlResult]:
         memory = self._memory
-        with self._own.explaining():
+        try:
             if memory and memory.oldest is not None and any(changes_rows(op["sql"]) for op in ops):
                 return self._run_checked(ops, memory)
             return super().run(ops)
+        except SqlError as error:
+            self._own.explain(error)
+            raise
 
     def _run_checked(self, ops: Sequence[Op], memory: RowMemory) -> list[SqlResult]:
         """Run writes, and fail their transaction if one overwrites a change that was not read."""
@@ -401,6 +404,8 @@ def _only_statement(sql: str) -> str:
     """Return the statement that a text holds, or an empty string if it holds none."""
     if "\0" in sql:
         raise ProgrammingError("the query contains a null character")
+    if ";" not in sql and verb_of(sql):
+        return sql
     statements = split_statements(sql)
     first = next(statements, "")
     if next(statements, None):

@@ -59,11 +59,13 @@ def _adapted(value: Any) -> Any:
     value = sqlite3.adapt(value, sqlite3.PrepareProtocol, value)
     if isinstance(value, str):
         value.encode()  # A lone surrogate raises UnicodeEncodeError.
-    elif isinstance(value, int):
+        return value
+    if isinstance(value, int):
         if int(value) not in _INTEGERS:
             raise OverflowError("Python int too large to convert to SQLite INTEGER")
+        return value
     # NumPy's numbers are buffers too, of no dimension, and are not meant as blobs.
-    elif not isinstance(value, float | None) and getattr(value, "ndim", None) != 0:
+    if not isinstance(value, float | None) and getattr(value, "ndim", None) != 0:
         with suppress(TypeError):
             return memoryview(value)
     return with_times_as_text(value)

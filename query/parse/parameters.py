@@ -1,8 +1,6 @@
 """Checks a request's `params` against its statement, and puts them in order."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
@@ -13,21 +11,21 @@ from quorlite.query.parse.statement import Statement
 
 # With a hook, a number too large for a float is infinity, as it is to SQLite.
 _decode = msgspec.json.Decoder(float_hook=float).decode
-# Most lists hold only values that need no conversion, and this checks them as it reads them.
+# Most values need no conversion, and this checks them as it reads them.
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-_decode_plain: Callable[[msgspec.Raw], list[Any]] = msgspec.json.Decoder(
-    list[_Integer | float | str | None]
+_Plain = _Integer | float | str | None
+_decode_plain: Callable[[msgspec.Raw], Any] = msgspec.json.Decoder(
+    list[_Plain] | dict[str, _Plain]
 ).decode
 
 
-@dataclass(frozen=True, slots=True)
-class Parameters:
+class Parameters(msgspec.Struct, frozen=True):
     """Holds the values of a statement's parameters for one run."""
 
     # The values are in the order of the parameters' numbers.
     values: list[SqlValue]
     # This caches each table reference's access path, since both locking and running ask for it.
-    lookups: dict[object, Any] = field(default_factory=dict)
+    lookups: dict[object, Any] = {}
 
     def named_by_place(self, places: set[int]) -> dict[str, SqlValue]:
         """Return these parameters under the names that rewritten SQL gives them, such as `p1`."""
@@ -36,13 +34,11 @@ class Parameters:
 
 def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
     """Decode `params`, a JSON list or object, and refuse it unless it fits the statement."""
-    with suppress(msgspec.DecodeError):
-        if params and len(plain := _decode_plain(params)) == len(statement.parameters):
-            return Parameters(plain)
     try:
-        given: Any = [] if params is None else _decode(params)
-    except msgspec.DecodeError as failure:
-        raise BadRequest(f"`params` is wrong: {failure}.") from None
+        given, is_plain = [] if params is None else _decode_plain(params), True
+    except msgspec.DecodeError:
+        assert params is not None
+        given, is_plain = _decoded(params), False
     names = statement.parameters
     if isinstance(given, dict):
         given = _by_place(names, given)
@@ -52,6 +48,8 @@ def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
         raise BadRequest(
             f"The statement has {len(names):,} parameters, and was given {len(given):,}."
         )
+    if is_plain:
+        return Parameters(given)
     values: list[SqlValue] = []
     try:
         for value in given:
@@ -59,6 +57,13 @@ def bind(statement: Statement, params: msgspec.Raw | None) -> Parameters:
     except ValueError as failure:
         raise BadRequest(f"Parameter {names[len(values)] or len(values) + 1} {failure}.") from None
     return Parameters(values)
+
+
+def _decoded(params: msgspec.Raw) -> Any:
+    try:
+        return _decode(params)
+    except msgspec.DecodeError as failure:
+        raise BadRequest(f"`params` is wrong: {failure}.") from None
 
 
 def _by_place(names: list[str | None], given: dict[str, Any]) -> list[Any]:

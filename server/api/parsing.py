@@ -107,7 +107,10 @@ async def parse_body(body: bytes, model: type[Parsed], allowed: Limits) -> Parse
         raise BadRequest(f"The body is wrong{where}: {str(failure)[:300]}.") from None
     except ValidationError as failure:
         raise BadRequest(f"The body is wrong: {describe(failure, place)}.") from None
-    return parsed.model_copy(update={"ops": ops}) if ops else parsed
+    if ops:
+        # The list is the model's own, and a copy of the model would cost more than parsing did.
+        vars(parsed)["ops"].extend(ops)
+    return parsed
 
 
 def _plain(name: str, text: Raw) -> object:
