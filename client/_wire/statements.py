@@ -23,7 +23,15 @@ def sql_op(sql: str, params: Params | None = None, strategy: str | None = None) 
     if isinstance(params, Mapping):
         op["params"] = {name: _parameter(name, value) for name, value in params.items()}
     elif isinstance(params, Sequence) and not isinstance(params, str | bytes | bytearray):
-        op["params"] = [_parameter(place, value) for place, value in enumerate(params, 1)]
+        op["params"] = [
+            # Most values go as they are, and a call for each would slow a large INSERT down.
+            value
+            if (kind := type(value)) is int
+            or (kind is str and value.isascii())
+            or (kind is float and math.isfinite(value))
+            else _parameter(place, value)
+            for place, value in enumerate(params, 1)
+        ]
     elif params is not None:
         raise BadRequest(f"params must be a list, a tuple or a dict, not {type(params).__name__}.")
     if strategy is not None:

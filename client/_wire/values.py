@@ -23,6 +23,11 @@ BYTES_TAG = "$quorlite_bytes"
 _LIKE_THE_TAG = re.compile(r"\$+quorlite_bytes")
 
 _quoted = json.encoder.encode_basestring
+_scalars_to_text = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":")
+).encode
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_FEW_ITEMS = 8
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -72,6 +77,10 @@ def _to_text(value: object) -> str:
         case dict():
             return _object_text(value)
         case list():
+            if len(value) > _FEW_ITEMS and _SCALARS.issuperset(map(type, value)):
+                # A number that this refuses is written or explained below.
+                with suppress(ValueError):
+                    return _scalars_to_text(value)
             return "[" + ",".join(map(_to_text, value)) + "]"
         case RawJSON():
             return _checked(value.text)
