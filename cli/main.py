@@ -1,5 +1,6 @@
 """Defines the `quorlite` command. Subcommands import what is slow to load only once they run."""
 
+import gc
 import io
 import os
 import sys
@@ -22,6 +23,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         unwind_on_signals()
+        # By default, one batch of rows would set the collector off many times.
+        gc.set_threshold(50_000)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # Keys outgrow a narrow locale.
         try:

@@ -3,14 +3,15 @@
 Every commit begins here. `build_proposal` makes the proposal, and `Committer.commit` takes it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from msgspec.structs import replace
 
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Table
-from quorlite.protocol.items import Item, Write, size_of
+from quorlite.protocol.items import Item, Write, size_of, total_size_of
 from quorlite.protocol.messages import HeldSpan, Seen, TxnId, VoteUnit
 from quorlite.replication.placement import Group, Placement
 
@@ -51,6 +52,8 @@ class Proposal:
 
 
 _NO_LOCKS = HeldLocks()
+# So many new rows take the place of one other in a slice. Replicas check and store them together.
+NEW_ROWS_FOR_ONE = 5
 
 
 def build_proposal(
@@ -78,13 +81,14 @@ def build_proposal(
     # each one's other replica, and then no majority would accept them together.
     units: dict[tuple[Group, frozenset[str] | None], VoteUnit] = {}
     unlocked: set[Item] = set()
-    rows = size = 0
+    weight = size = 0
+    most_weight, sizes = NEW_ROWS_FOR_ONE * limits.SLICE_ROWS, _sizes_of(writes)
     entries: list[LockedSpan | Seen | Write] = [*locks.spans, *reads, *writes]
     for entry in entries:
-        if not slices or rows >= limits.SLICE_ROWS or size >= limits.SLICE_BYTES:
+        if not slices or weight >= most_weight or size >= limits.SLICE_BYTES:
             slices.append([])
-            units, rows, size = {}, 0, 0
-        rows += 1
+            units, weight, size = {}, 0, 0
+        weight += 1 if type(entry) is Write and entry.is_new else NEW_ROWS_FOR_ONE
         if isinstance(entry, tuple):
             held, groups = entry
             size += len(held.span.low) + len(held.span.high or b"")
@@ -100,13 +104,22 @@ def build_proposal(
             unlocked.add(item)
         size += len(item.key)
         if isinstance(entry, Write):
-            size += size_of(entry.values)
+            size += next(sizes)
             unit.writes.append(entry)
         else:
             unit.reads.append(entry)
     if tables:
         slices = [[(group, _with_tables(unit, tables)) for group, unit in s] for s in slices]
-    return Proposal(txn, slices, len(unlocked) or rows, size, unlocked, earlier, locks.voters)
+    rows = len(unlocked) or -(-weight // NEW_ROWS_FOR_ONE)
+    return Proposal(txn, slices, rows, size, unlocked, earlier, locks.voters)
+
+
+def _sizes_of(writes: list[Write]) -> Iterator[int]:
+    """Give the size of each write's values. Many small ones are given their mean."""
+    rows = [write.values for write in writes]
+    if len(rows) > limits.SLICE_ROWS and (total := total_size_of(rows)) < limits.SLICE_BYTES // 2:
+        return repeat(total // len(rows))
+    return map(size_of, rows)
 
 
 def _with_tables(unit: VoteUnit, tables: Mapping[int, Table]) -> VoteUnit:

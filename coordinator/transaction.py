@@ -14,7 +14,7 @@ from quorlite.coordinator.base_transaction import BaseTransaction
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
-from quorlite.coordinator.proposal import HeldLocks, Proposal, build_proposal
+from quorlite.coordinator.proposal import NEW_ROWS_FOR_ONE, HeldLocks, Proposal, build_proposal
 from quorlite.coordinator.sorted_rows import Pad, SortedRows
 from quorlite.coordinator.transaction_ids import TransactionIds
 from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
@@ -352,6 +352,8 @@ class Transaction(BaseTransaction):
 
     def holds(self, span: Span, exclusive: bool) -> bool:
         """Say whether `protect` has locked this span, or its whole table."""
+        if not self._span_locks:
+            return False
         modes = (self._span_locks.get(span), self._span_locks.get(Span(span.table)))
         return any(mode is not None and (mode or not exclusive) for mode in modes)
 
@@ -551,7 +553,7 @@ class Transaction(BaseTransaction):
         proposal.rows, proposal.size = limits.SLICE_ROWS, limits.SLICE_BYTES
         async for some_reads in in_slices(reads):
             proposal.slices += build(some_reads, [], of_keys).slices
-        async for some_writes in in_slices(writes):
+        async for some_writes in in_slices(writes, NEW_ROWS_FOR_ONE):
             proposal.slices += build([], some_writes, of_keys, self.tables).slices
         return proposal
 

@@ -1,6 +1,7 @@
 """Inserts many rows with each statement, since running one costs more than a narrow row does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import apsw
@@ -8,6 +9,17 @@ import apsw
 from quorlite.protocol.items import Values
 
 VALUES_AT_ONCE = 500
+
+
+@contextmanager
+def in_one_transaction(connection: apsw.Connection) -> Iterator[None]:
+    """Run a block in one SQLite transaction, which is committed even if the block fails."""
+    connection.execute("BEGIN")
+    try:
+        yield
+    finally:
+        if connection.in_transaction:
+            connection.execute("COMMIT")
 
 
 def insert_rows(

@@ -211,6 +211,9 @@ class LockManager:
             self._queue_for(owner, request, call, wanted, claim.exclusive, answer)
             return
         rows, size, take = [], 0, self.locks.take
+        # Claims that come with arrivals are mostly those of an INSERT, whose rows are not there.
+        new = [claim.item for claim in request.claims if claim.arrival and claim.fetch]
+        absent = set(new).difference(self._store.perhaps_written(new)) if len(new) > 1 else ()
         for claim in request.claims:
             if size > limits.SLICE_BYTES or not take(owner, claim.item, claim.exclusive):
                 break
@@ -218,7 +221,7 @@ class LockManager:
                 if claim.arrival and not take(owner, claim.arrival, True):
                     self.locks.release(owner, owner.marks[-1])
                     break
-                rows.append(self._fetch(claim))
+                rows.append(ABSENT if claim.item in absent else self._fetch(claim))
             except RowLost:
                 self.locks.release(owner, owner.marks[-1])
                 call.reply(Granted(owner.id, rows) if rows else LOST)

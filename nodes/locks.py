@@ -113,7 +113,8 @@ class LockTable(Generic[Owner]):
             table, own = self._tables[number], {owner: True}
             # A key with waiters has a holder, or lies in a span that is held or awaited.
             if not (table.spans or table.span_queue):
-                run = [item for item in run if table.keys.get(item, own) != own]
+                held = filter(table.keys.__contains__, run)
+                run = [item for item in held if table.keys[item] != own]
             if not all(self.available(owner, item, exclusive) for item in run):
                 return False
         return True
@@ -160,7 +161,9 @@ class LockTable(Generic[Owner]):
             if before is None:
                 table.span_filter.add(target)
         else:
-            before = table.arrivals.setdefault(owner, HeldArrivals()).add(target)
+            if owner not in table.arrivals:
+                table.arrivals[owner] = HeldArrivals()
+            before = table.arrivals[owner].add(target)
         if before is None or (exclusive and not before):
             self._grants.setdefault(owner, []).append((target, exclusive, before is not None))
 

@@ -7,13 +7,11 @@ already be committed. It does not wait for later ones, and no writer ever waits 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
-import msgspec
-from xxhash import xxh3_128_digest
-
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.losses import RowLost, unless_lost
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.store import Store
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.catalog import MARKERS
@@ -24,7 +22,6 @@ from quorlite.protocol.messages import (
     CompareLog,
     Fetch,
     Fetched,
-    LogEntry,
     LogPage,
     Message,
     Page,
@@ -38,10 +35,6 @@ from quorlite.protocol.messages import (
     Rows,
 )
 from quorlite.protocol.supervisor import Supervisor
-
-
-def digest_of(entries: list[LogEntry]) -> bytes:
-    return xxh3_128_digest(msgspec.msgpack.encode(entries))
 
 
 def _spans_of(tables: Iterable[int] | None) -> Iterator[Span | None]:
@@ -199,12 +192,12 @@ class Reader:
     def _compare_log(self, request: CompareLog, call: Call) -> None:
         def compare() -> Message:
             self._store.flush()
-            entries, resume = self._store.log.page_to_compare(
-                request.shards, request.tables, request.after, request.through
-            )
+            log, page = self._store.log, (request.shards, request.tables, request.after)
+            digest, resume = log.digest(*page, request.through)
             horizon = max(self._store.horizon[shard] for shard in request.shards)
             complete = min(self._store.complete[shard] for shard in request.shards)
-            differing = None if digest_of(entries) == request.digest else entries
+            last = resume or end_of(request.through)
+            differing = None if digest == request.digest else log.entries(*page, last)
             return LogPage(differing, horizon, complete, resume)
 
         shards, writers_in = set(request.shards), self._participant.writers_in

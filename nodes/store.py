@@ -148,14 +148,18 @@ class Store:
 
     def still_absent(self, items: Sequence[Item]) -> bool:
         """Do as `unchanged_since` does, for items that were read as never written."""
-        suspects = items
-        if not self.losses.hides_rows:
-            # The rest have no version here, as one query of each table shows.
-            suspects = list(filter(self._newest_unflushed.__contains__, items))
-            for table, run in by_table(items).items():
-                if table in self.tables and (keys := self.tables[table].keys_among(keys_of(run))):
-                    suspects += [item for item in run if item.key in keys]
+        suspects = self.perhaps_written(items)
         return all(self.unchanged_since(Seen(item, 0, False), False) for item in suspects)
+
+    def perhaps_written(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Leave out the items that have no version here, as one query of each table shows."""
+        if self.losses.hides_rows:
+            return items
+        suspects = list(filter(self._newest_unflushed.__contains__, items))
+        for table, run in by_table(items).items():
+            if table in self.tables and (keys := self.tables[table].keys_among(keys_of(run))):
+                suspects += [item for item in run if item.key in keys]
+        return suspects
 
     def keep_prepared(self, record: bytes) -> int:
         """Insert a prepare record and return its id. It is durable after the next sync."""
@@ -219,15 +223,11 @@ class Store:
             for change in self._unflushed:
                 written[change.item.table].append(change)
             for table, changes in written.items():
-                self.tables[table].write(changes)
+                self.tables[table].write(changes, self.log)
                 self.writes[table] += len(changes)
                 if table in _TIMED_TABLES:
                     self.timers.stop_replaced(changes)
-            entries = [
-                (c.row.version, c.item.table, c.item.key, c.item.shard) for c in self._unflushed
-            ]
-            self.shards_written.update([entry[3] for entry in entries])
-            self.log.add(entries)
+            self.shards_written.update([change.item.shard for change in self._unflushed])
             self._unflushed, self._unflushed_bytes, self._newest_unflushed = [], 0, {}
         if self._spent_records:
             self._database.execute_many("DELETE FROM prepared WHERE id = ?", self._spent_records)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apsw
-from msgspec.structs import astuple
 
 from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.nodes.database import Database
+from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values
 
@@ -52,6 +52,7 @@ class StoredTable:
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
         self._find_keys = f"SELECT key FROM carray(?) CROSS JOIN {rows} ON key = value"
+        self._highest_rowid = f"SELECT max(rowid) FROM {rows}"
         self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
         self._archive = (
             f"INSERT OR IGNORE INTO {history} SELECT * FROM {rows} WHERE {ITEM} AND version < ?3"
@@ -140,24 +141,28 @@ class StoredTable:
         finally:
             cursor.close()
 
-    def write(self, changes: list[Change]) -> None:
-        """Store writes in any order, by Thomas's rule: the highest version is the current one."""
-        blank, defaults = self._blank, self._defaults
-        stored: list[Values] = [
-            (item.key, item.shard, row.version, 0, *blank)
-            if (values := row.values) is None
-            else (item.key, item.shard, row.version, 1, *values, *defaults[len(values) :])
-            for item, row in map(astuple, changes)
-        ]
+    def write(self, changes: list[Change], log: WriteLog) -> None:
+        """Store and log writes in any order. By Thomas's rule the highest version is current."""
+        stored: list[Values] = []
+        for change in changes:
+            item, row = change.item, change.row
+            live, values = (0, self._blank) if row.values is None else (1, row.values)
+            if len(values) < len(self._defaults):
+                values = (*values, *self._defaults[len(values) :])
+            stored.append((item.key, item.shard, row.version, live, *values))
         writes_to = Counter([row[0] for row in stored])
         known = self.keys_among(writes_to)
         if len(writes_to) < len(stored):
             known.update(key for key, writes in writes_to.items() if writes > 1)
         # A key's only version has no history to keep. OR FAIL spares SQLite a statement journal.
-        first = [row for row in stored if row[0] not in known] if known else stored
-        insert_rows(self._database.connection, self._rows, first, "INSERT OR FAIL")
+        if first := [row for row in stored if row[0] not in known] if known else stored:
+            highest = self._database.execute(self._highest_rowid).get or 0
+            insert_rows(self._database.connection, self._rows, first, "INSERT OR FAIL")
+            log.add_rows(self._id, highest)
         if known:
-            self._supersede([row for row in stored if row[0] in known], writes_to)
+            others = [row for row in stored if row[0] in known]
+            self._supersede(others, writes_to)
+            log.add([(row[2], self._id, row[0], row[1]) for row in others])
 
     def _supersede(self, stored: list[Values], writes_to: Counter[bytes]) -> None:
         """Store writes to keys that have other versions, and move the older ones to the history."""

@@ -5,6 +5,9 @@ Anti-entropy, collection and watches read it to learn what was written between t
 
 from collections.abc import Iterable, Sequence
 
+import msgspec
+from xxhash import xxh3_128_digest
+
 from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.nodes.database import Database
 from quorlite.protocol import limits
@@ -15,6 +18,8 @@ from quorlite.protocol.messages import LogEntry
 _ONE_ENTRY = "version = ? AND tbl = ? AND key = ? AND shard = ?"
 _AFTER = "(version, tbl, key, shard) > (?, ?, ?, ?)"
 _BETWEEN = f"{_AFTER} AND version <= ?"
+# With one upper bound, SQLite is sure to stop its search there.
+_WITHIN = f"{_AFTER} AND (version, tbl, key, shard) <= (?, ?, ?, ?)"
 _IN_ORDER = "ORDER BY version, tbl, key, shard"
 
 
@@ -42,6 +47,14 @@ class WriteLog:
     def add(self, entries: list[LogEntry]) -> None:
         insert_rows(self._database.connection, "log", entries, "INSERT OR IGNORE")
 
+    def add_rows(self, table: int, above: int) -> None:
+        """List the rows that have just been appended to a table, whose rowids are above this."""
+        self._database.execute(
+            f"INSERT OR IGNORE INTO log SELECT version, {table}, key, shard FROM rows_{table} "
+            "WHERE rowid > ?",
+            (above,),
+        )
+
     def remove(self, entry: LogEntry) -> None:
         self._database.execute(f"DELETE FROM log WHERE {_ONE_ENTRY}", entry)
 
@@ -57,29 +70,42 @@ class WriteLog:
             (*after, through, limit or limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 
-    def page_to_compare(
+    def digest(
         self, shards: Iterable[int], tables: Sequence[int] | None, after: LogEntry, through: int
-    ) -> tuple[list[LogEntry], LogEntry | None]:
-        """Return the next entries of some shards, and the entry after which any more come.
+    ) -> tuple[bytes, LogEntry | None]:
+        """Return a digest of some shards' next entries, and the entry after which any more come.
 
-        With `tables` it lists only their rows and markers. A page may then be short or empty and
+        With `tables` only their rows and markers count. A page may then be short or empty and
         yet not the last, since passing over every write to other tables could stall the node.
         """
-        execute, most = self._database.execute, limits.LOG_PAGE_ENTRIES
-        last = None
+        execute, chosen = self._database.execute, _chosen(shards, tables)
+        last: LogEntry | None = None
         if tables:
             last = execute(
                 f"SELECT * FROM log WHERE {_BETWEEN} {_IN_ORDER} LIMIT 1 OFFSET ?",
                 (*after, through, limits.LOG_SEARCHED_ENTRIES),
             ).get
-        # With one upper bound, SQLite is sure to stop its search there.
-        end = "(version, tbl, key, shard) <= (?, ?, ?, ?)"
-        entries = execute(
-            f"SELECT * FROM log WHERE {_AFTER} AND {end} {_chosen(shards, tables)} {_IN_ORDER} "
-            "LIMIT ?",
-            (*after, *(last or end_of(through)), most),
+        full = execute(
+            f"SELECT * FROM log WHERE {_WITHIN} {chosen} {_IN_ORDER} LIMIT 1 OFFSET ?",
+            (*after, *(last or end_of(through)), limits.LOG_PAGE_ENTRIES - 1),
+        ).get
+        last = full or last
+        # SQLite joins each commit's entries, so that none becomes an object unless they differ.
+        joined = execute(
+            "SELECT version, tbl, CAST(group_concat(key, '') AS BLOB), group_concat(length(key)), "
+            f"group_concat(shard) FROM log WHERE {_WITHIN} {chosen} GROUP BY version, tbl",
+            (*after, *(last or end_of(through))),
         ).fetchall()
-        return entries, entries[-1] if len(entries) == most else last
+        return xxh3_128_digest(msgspec.msgpack.encode(joined)), last
+
+    def entries(
+        self, shards: Iterable[int], tables: Sequence[int] | None, after: LogEntry, last: LogEntry
+    ) -> list[LogEntry]:
+        """Return the entries of a page that `digest` has marked off."""
+        return self._database.execute(
+            f"SELECT * FROM log WHERE {_WITHIN} {_chosen(shards, tables)} {_IN_ORDER} LIMIT ?",
+            (*after, *last, limits.LOG_PAGE_ENTRIES),
+        ).fetchall()
 
     def shards_of(self, table: int) -> list[int]:
         """Return the shards in which the log lists a write to this table."""

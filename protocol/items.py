@@ -1,7 +1,7 @@
 """Defines items, their rows and ranges of them, as stored and as sent between nodes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import filterfalse, groupby, zip_longest
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -163,19 +163,20 @@ def size_of(values: Sequence[Any] | None) -> int:
 
 def total_size_of(rows: Iterable[Values | None]) -> int:
     """Add up `size_of` for some rows. Many are taken a column at a time, which is far quicker."""
-    live = list(filter(None, rows))
-    if len(live) < _ROWS_FOR_COLUMNS:
-        return sum(map(size_of, live))
     size = 0
-    columns: Iterable[Values] = zip_longest(*live, fillvalue=b"")
-    for column in columns:
-        types = set(map(type, column))
-        if types <= _FIXED_SIZE:
-            size += 8 * len(column)
-        elif types == {str}:
-            size += sum(map(len, column))
-            for text in filterfalse(str.isascii, column):
-                size += len(text.encode()) - len(text)
+    for _, alike in groupby(filter(None, rows), len):
+        run = list(alike)
+        if len(run) < _ROWS_FOR_COLUMNS:
+            size += sum(map(size_of, run))
         else:
-            size += size_of(column)
+            size += sum(map(_size_of_column, zip(*run, strict=True)))
     return size
+
+
+def _size_of_column(column: Values) -> int:
+    types = set(map(type, column))
+    if types <= _FIXED_SIZE:
+        return 8 * len(column)
+    if types != {str}:
+        return size_of(column)
+    return sum(map(len, column if all(map(str.isascii, column)) else map(str.encode, column)))

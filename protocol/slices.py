@@ -14,10 +14,13 @@ from quorlite.protocol import limits
 Element = TypeVar("Element")
 
 
-async def in_slices(elements: Iterable[Element]) -> AsyncIterator[list[Element]]:
-    """Yield lists of the elements, and let the event loop run after each one that is full."""
-    remaining = iter(elements)
-    while some := list(islice(remaining, limits.SLICE_ROWS)):
+async def in_slices(elements: Iterable[Element], times: int = 1) -> AsyncIterator[list[Element]]:
+    """Yield lists of the elements, and let the event loop run after each one that is full.
+
+    Work that is so many `times` lighter than usual gets lists that much longer.
+    """
+    remaining, most = iter(elements), times * limits.SLICE_ROWS
+    while some := list(islice(remaining, most)):
         yield some
-        if len(some) == limits.SLICE_ROWS:
+        if len(some) == most:
             await asyncio.sleep(0)

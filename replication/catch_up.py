@@ -19,7 +19,6 @@ from weakref import WeakValueDictionary
 
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.database import Database
-from quorlite.nodes.reader import digest_of
 from quorlite.nodes.rewrite import COMPARED
 from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
@@ -198,21 +197,20 @@ class CatchUp:
 
         Say if that worked.
         """
-
-        def logged(after: LogEntry) -> list[LogEntry]:
-            self._store.flush()
-            return self._store.log.page_to_compare(shards, tables, after, version)[0]
-
+        store = self._store
         after: LogEntry | None = end_of(start)
         while after:
-            request = CompareLog(shards, after, version, digest_of(logged(after)), wait, tables)
+            store.flush()
+            digest, _ = store.log.digest(shards, tables, after, version)
+            request = CompareLog(shards, after, version, digest, wait, tables)
             page = await self._peers.ask(peer, request)
             if isinstance(page, Refusal):
                 return False
             self._adopt_horizon(shards, start, page.horizon)
             if page.entries:
                 # Read ours again: most of the difference is applies that were on their way.
-                held = set(logged(after))
+                store.flush()
+                held = set(store.log.entries(shards, tables, after, page.entries[-1]))
                 missing = [entry for entry in page.entries if entry not in held]
                 if not await self._fetch(peer, shards, start, missing):
                     return False

@@ -34,6 +34,7 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.transfer import SiteLost
 from quorlite.query.rebuild.rebuilder import Rebuilder
 from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.query.write.change_capture import ChangeCapture
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
 from quorlite.replication.delays import Delays
@@ -74,6 +75,7 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     ),
     "an insert guessed that its rows were new": (Transaction, "guess_absent", _always),
     "a transaction that had guessed was refused": (WrongGuess, "__init__", _always),
+    "an insert's rows were read back": (ChangeCapture, "run_unheard", lambda run, *_: run),
     "a node was found slow": (Delays, "slow_among", lambda slow, *_: slow),
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),

@@ -25,9 +25,10 @@ from quorlite.chaos.workloads.clients import WORKLOADS
 from quorlite.coordinator import transaction
 from quorlite.nodes import held_ranges, index_reads, layout, range_reader
 from quorlite.protocol import fallbacks, limits
+from quorlite.query.analysis import rowids
 from quorlite.query.execute import search_locks, searcher
 from quorlite.query.rebuild import steps
-from quorlite.query.write import backfill
+from quorlite.query.write import backfill, dml
 
 # Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
@@ -41,6 +42,8 @@ SMALL_SIZES = (
     (layout, "INDEX_AT_ONCE_ROWS", 2),
     (layout, "COPY_ROWS", 1),
     (backfill, "BACKFILL_ROWS", 2),
+    (dml, "LISTENED_VALUES", 0),
+    (rowids, "FEW_ROWS", 1),
     (steps, "PAGE_ROWS", 2),
     (range_reader, "ANSWER_ROWS", 3),
     (searcher, "NEXT_PAGE", 2),

@@ -68,6 +68,14 @@ def text_of(cell: Cell) -> SqlValue:
     return str(cell).lower() if isinstance(cell, bool) else cell
 
 
+def all_match(pattern: str, cells: Sequence[Any]) -> bool:
+    """Whether every cell is a bare field of one line that matches, going by a single search."""
+    if set(map(type, cells)) != {str}:
+        return False
+    lines = "\n".join(cells) + "\n"
+    return lines.count("\n") == len(cells) and bool(re.fullmatch(f"(?:(?:{pattern})\n)*+", lines))
+
+
 def looks_like_value(text: str) -> bool:
     """Whether a CSV field with this text, and no quotes, could be taken for a number or a blob."""
     if _SPELLED_VALUE.fullmatch(text):

@@ -26,7 +26,7 @@ def _pattern(decimal: str, separator: str) -> re.Pattern[str]:
 _PATTERNS = {"point": _pattern(r"\.", ","), "comma": _pattern(",", ".")}
 # Most cells are one of these, and are read without the patterns above.
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
-PLAIN_REAL = re.compile(r"-?(?:0|[1-9][0-9]*)\.([0-9]+)")
+PLAIN_REAL = re.compile(r"-?(?:0|[1-9][0-9]*)\.[0-9]+")
 WORD_OR_DATE = re.compile(r"[^\W\d]|[0-9]++[-/:][0-9]")
 _NOT_DIGITS = re.compile(r"\D")
 

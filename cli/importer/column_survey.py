@@ -7,7 +7,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from quorlite.cli.common.exact_json import Number
-from quorlite.cli.formats.cell_values import Cell, number_of, value_of
+from quorlite.cli.formats.cell_values import Cell, all_match, number_of, value_of
 from quorlite.cli.formats.csv_quoting import QuotedText
 from quorlite.cli.formats.numerals import (
     MARKS,
@@ -125,12 +125,19 @@ class ColumnSurvey:
 
     def news_in(self, lines: Iterable[int], cells: Sequence[Cell]) -> list[tuple[int, Cell]]:
         """Count the cells that can add nothing else, as most cannot, and return the others."""
+        has_words, known = CellKind.WORD in self.first, self._known_numerals()
+        if has_words and all_match(f"{_PLAIN_WORD.pattern}.*+", cells):
+            self.numbers_less_words -= len(cells)
+            return []
+        if known and all_match(f"(?!.{{{_EXACT_CHARACTERS}}}.)(?:{known})", cells):
+            self.numbers_less_words += len(cells)
+            return []
         news = list(zip(lines, cells, strict=True))
-        if CellKind.WORD in self.first:
+        if has_words:
             is_word = _PLAIN_WORD.match
             news = [new for new in news if not (isinstance(new[1], str) and is_word(new[1]))]
             self.numbers_less_words -= len(cells) - len(news)
-        if news and (known := self._known_numerals()):
+        if known:
             is_known, before = re.compile(known).fullmatch, len(news)
             news = [
                 (line, cell)

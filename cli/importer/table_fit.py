@@ -9,7 +9,7 @@ import msgspec
 
 from quorlite.cli.common.exact_json import Number
 from quorlite.cli.common.terminal import quoted
-from quorlite.cli.formats.cell_values import Cell, number_of, text_of, value_of
+from quorlite.cli.formats.cell_values import Cell, all_match, number_of, text_of, value_of
 from quorlite.cli.formats.headings import heading_for
 from quorlite.cli.formats.numerals import (
     PLAIN_INTEGER,
@@ -40,9 +40,9 @@ _ZEROS_IN_FRONT = {
 # A NUMERIC column may be one of dates, such as 1.2.2024. None of these is in a date.
 _AMOUNT = re.compile(r"[,$€£¥%(]")
 _MAPPINGS_CACHED = 256
-# These match cells that are joined by commas, each of which is empty or a number as JSON has it.
-_INTEGERS = re.compile(f"(?:(?:{PLAIN_INTEGER.pattern})?,)*+")
-_NUMBERS = re.compile(r"(?:(?=[^,]{0,15},)(?:(?!-0,)-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?)?,)*+")
+# Each of these matches an empty cell, or a number that JSON reads just as `_number` would.
+_INTEGER = f"{PLAIN_INTEGER.pattern}|"
+_SHORT_NUMBER = f"(?!.{{16}})(?:{PLAIN_REAL.pattern}|{_INTEGER})"
 
 _Convert = Callable[[Cell], SqlValue]
 _ColumnMapping = tuple[list[str], list[tuple[ColumnInfo, str | None, _Convert]]]
@@ -99,19 +99,13 @@ class TableFit:
 
     def _plain(self, column: ColumnInfo, name: str, cells: Sequence[Any]) -> Sequence[Any] | None:
         """Convert a whole column of mere text, or of plain numbers, as most are."""
-        if set(map(type, cells)) != {str}:
-            return None
-        if column.affinity == "TEXT":
+        if column.affinity == "TEXT" and set(map(type, cells)) == {str}:
             return cells if column.not_null or all(cells) else [cell or None for cell in cells]
-        if column.affinity not in NUMERIC_AFFINITIES:
-            return None
         is_real = column.affinity == "REAL" and self._readings.by_name[name].mark == "point"
-        listed = ",".join(cells)
-        pattern = _NUMBERS if is_real else _INTEGERS
-        if listed.count(",") >= len(cells) or not pattern.fullmatch(listed + ","):
+        pattern = _SHORT_NUMBER if is_real else _INTEGER
+        if column.affinity not in NUMERIC_AFFINITIES or not all_match(pattern, cells):
             return None
-        if not all(cells):
-            listed = ",".join([cell or "null" for cell in cells])
+        listed = ",".join(cells if all(cells) else [cell or "null" for cell in cells])
         return msgspec.json.decode(f"[{listed}]", type=list[int | float | None])
 
     def _map_columns(self, names: tuple[str, ...]) -> _ColumnMapping:

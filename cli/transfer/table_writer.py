@@ -15,7 +15,7 @@ from quorlite.protocol.items import size_of
 from quorlite.protocol.sql_values import SqlValue
 
 # Larger batches are no faster, and hold their locks for longer.
-BATCH_ROWS = 2000
+BATCH_ROWS = 4000
 # A node keeps a statement compiled only if it is under 16 KiB. A row adds two characters to its
 # values' two each.
 VALUES_CHARACTERS = 14_000

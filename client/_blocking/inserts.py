@@ -17,8 +17,8 @@ from quorlite.protocol.sql_lexer import (
     replace_parameters,
 )
 
-# This keeps a statement under SQLite's 32,766 parameters, since each takes two characters or more.
-MERGED_CHARACTERS = 60_000
+# A node keeps a statement compiled only if it is under 16 KiB.
+MERGED_CHARACTERS = 14_000
 
 # These match whole clauses at once. A loop over tokens would slow down the loading of a dump.
 _NAME = rf"(?:{WORD}|{QUOTED}|{STRING})"

@@ -10,6 +10,7 @@ from operator import add
 
 import msgspec
 
+from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Item, Values
 from quorlite.protocol.key_encoding import encode
@@ -18,7 +19,6 @@ from quorlite.query.matview.exact_sums import ExactSum, sum_of
 from quorlite.query.parse.tokens import quoted
 from quorlite.query.schema.inert_columns import bare_columns
 from quorlite.query.schema.model import GENERATED, LONGEST_ENTRY_KEY, Derivation, Relation
-from quorlite.query.scratch.bulk_insert import insert_rows
 from quorlite.query.scratch.database import ScratchDatabase
 
 # A view without GROUP BY has one row, and this rowid is its key.

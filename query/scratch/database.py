@@ -13,6 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import apsw
 from msgspec import Struct
 
+from quorlite.nodes.bulk_insert import in_one_transaction, insert_rows
 from quorlite.nodes.sqlite import DISABLED, SQLITE_FAILURES, connect, define
 from quorlite.protocol import limits
 from quorlite.protocol.errors import SqlError, Unsupported
@@ -23,7 +24,6 @@ from quorlite.query.parse.tokens import quoted
 from quorlite.query.schema.errors import translated
 from quorlite.query.schema.model import Definition, Relation, Schema
 from quorlite.query.scratch import authorizer
-from quorlite.query.scratch.bulk_insert import in_one_transaction, insert_rows
 from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
 from quorlite.query.scratch.stored_rows import StoredRows
 from quorlite.query.scratch.unlisted import Listings

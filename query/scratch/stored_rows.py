@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import apsw
 
+from quorlite.nodes.bulk_insert import in_one_transaction
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.errors import ConstraintViolation, QuorliteError, SqlError
 from quorlite.protocol.sql_values import SqlValue
@@ -24,7 +25,6 @@ from quorlite.query.schema.relaxing import (
     Relaxed,
     loses_primary_key,
 )
-from quorlite.query.scratch.bulk_insert import in_one_transaction
 
 _PARKED = 'temp."quorlite parked"'
 _CHECK_FAILED = "CHECK constraint failed: "

@@ -306,7 +306,7 @@ def _summary(log: TableLog) -> TableWrite:
 def _additions(relation: Relation, rows: list[Values]) -> TableWrite:
     """Do as `_summary` does, for a run that added these rows and tried no others."""
     items = relation.items_of(rows)
-    changes = list(map(RowChange._make, zip(repeat(None), rows, repeat(0))))
+    changes = list(map(tuple.__new__, repeat(RowChange), zip(repeat(None), rows, repeat(0))))
     table = TableWrite(relation, changes, dict(zip(items, rows, strict=True)), added=rows)
     if relation.uniques:
         with closing(RowKeys(relation, relation.uniques)) as keys:

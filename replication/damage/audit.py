@@ -15,7 +15,6 @@ from contextlib import suppress
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.losses import RowLost
-from quorlite.nodes.reader import digest_of
 from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
@@ -142,9 +141,8 @@ class Auditor:
         """Give the version through which the peer now has all that this replica has."""
         after = end_of(start)
         while mine := self._store.log_page(unit, after, through):
-            page = await self._peers.ask(
-                peer, CompareLog(unit, after, through, digest_of(mine), wait=False)
-            )
+            digest, _ = self._store.log.digest(unit, None, after, through)
+            page = await self._peers.ask(peer, CompareLog(unit, after, through, digest, wait=False))
             if isinstance(page, Refusal) or page.complete < through:
                 return max(start, after[0] - 1)
             theirs = mine if page.entries is None else page.entries

@@ -61,6 +61,18 @@ def test_a_late_write_does_not_revive_a_collected_tombstone():
     assert store.read(Item(KV.id, b"a", 0)) == ABSENT
 
 
+def test_logs_have_the_same_digest_only_if_they_have_the_same_entries():
+    def digest(*keys, shard=0):
+        store = new_store()
+        store.write([Change(Item(KV.id, key, shard), Row(1, None)) for key in keys])
+        store.flush()
+        return store.log.digest([0, 1], None, end_of(0), 9)
+
+    assert digest(b"a\0b", b"c") == digest(b"c", b"a\0b")
+    unlike = [(b"a\0b", b"c"), (b"a\0c", b"c"), (b"a\0", b"bc"), (b"a\0b",), (b"\xff",), (b"\xfe",)]
+    assert len({digest(b"\xff", shard=1), *(digest(*keys) for keys in unlike)}) == len(unlike) + 1
+
+
 def test_rows_keep_their_types():
     store, item = new_store(), Item(TYPED.id, b"\0", 0)
     store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))], [TYPED])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from quorlite.protocol import limits
 from quorlite.protocol.errors import ConstraintViolation, TooLarge
 from quorlite.protocol.messages import Apply, CompareLog, Prepare, Repair
 from support import simulated, sql, still_waiting
@@ -10,6 +11,11 @@ ROWS = 600
 TABLE = "CREATE TABLE t (id INTEGER PRIMARY KEY, u UNIQUE, n)"
 INSERT = "INSERT INTO t VALUES " + ",".join(["(?, ?, 7)"] * ROWS)
 VALUES = [value for number in range(ROWS) for value in (number, f"u{number}")]
+
+
+@pytest.fixture(autouse=True)
+def several_slices(monkeypatch):
+    monkeypatch.setattr(limits, "SLICE_ROWS", 50)
 
 
 @simulated(nodes=5)
