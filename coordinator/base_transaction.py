@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from quorlite.coordinator.savepoints import Savepoints
+from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.connection import Counters
 
 
@@ -13,7 +14,7 @@ class Connection(Struct, frozen=True):
     """Holds what SQLite would keep for the connection, for as long as the transaction lasts."""
 
     # The transaction's PRAGMAs have given these settings, which override those of its statements.
-    pragmas: Mapping[str, bool | int] = {}
+    pragmas: Mapping[str, SettingValue] = {}
     # These are unknown until a statement brings them or writes.
     counters: Counters | None = None
     # This is the `busy_timeout` of its latest statement.

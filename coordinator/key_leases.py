@@ -51,6 +51,10 @@ class KeyLease:
     def claims_to_begin_or_end(self) -> list[Claim]:
         return [Claim(self._anchor, True, True), *self.claims_to_renew()]
 
+    async def is_granted(self) -> bool:
+        """Say whether the lease has begun and not ended, from a majority and without a lock."""
+        return (await self._cluster.reads.item(self._anchor)).values is not None
+
     async def grant(self, txn: Transaction, ttl: float) -> None:
         if (await txn.read(self._timer, exclusive=True)).values:
             raise CheckFailed(f"There is already a lease {self._name.decode()!r}.")

@@ -48,7 +48,7 @@ class ReadSet:
     @property
     def has_schema(self) -> bool:
         """Say whether the schema itself was read, and not just some tables' markers."""
-        return any(item.table == SCHEMA.id for item in self.definitions)
+        return any(item.table == SCHEMA.id and not item.key for item in self.definitions)
 
     def add_row(self, item: Item, row: Row, table_shards: Sequence[int]) -> None:
         live = row.values is not None

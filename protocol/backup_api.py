@@ -12,6 +12,8 @@ HIGHEST_RAISED_VERSION = 8 * 10**15
 # A cluster has this table from the first write of a restore until the last.
 UNFINISHED_TABLE = "quorlite_unfinished_restore"
 
+DatabaseName = Annotated[str, Field(description="Empty for the cluster's own")]
+
 
 class ManifestQuery(Query):
     """Asks for the schema of a snapshot."""
@@ -23,6 +25,7 @@ class RowsQuery(ManifestQuery):
     """Asks for one page of a table in a snapshot."""
 
     table: str
+    database: DatabaseName = ""
     cursor: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""
 
 
@@ -36,4 +39,5 @@ class IdFloor(Model):
     """Asks that a table's automatic ids start above this one."""
 
     table: str
+    database: DatabaseName = ""
     highest_id: Annotated[int, Field(ge=0, lt=2**63)]

@@ -4,9 +4,11 @@ The Python client holds this for its programs, and a node for each Hrana stream.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.errors import ConstraintViolation, query_only_failure
+from quorlite.protocol.statement_kinds import may_make_private
 
 Op = Mapping[str, Any]
 
@@ -19,12 +21,20 @@ class Counters(NamedTuple):
     total_changes: int = 0
 
 
+class Lease(Protocol):
+    """Stands for the lease on which a connection's temporary objects hang."""
+
+    # It has no name until it has been granted.
+    name: str | None
+
+
 class ConnectionState:
     """Holds the settings and counters of one user, such as the shell. Transactions share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease: Lease | None = None) -> None:
         # It is replaced, never changed in place.
-        self.settings: Mapping[str, bool | int] = {}
+        self.settings: Mapping[str, SettingValue] = {}
+        self.lease = lease
         self._counters: Counters | None = Counters()
 
     @property
@@ -46,9 +56,17 @@ class ConnectionState:
         if self.settings.get("query_only"):
             raise query_only_failure()
 
+    def lacks_lease_for(self, ops: Sequence[Op]) -> bool:
+        """Say whether the connection's lease must be granted before these ops are sent."""
+        if self.lease is None or self.lease.name:
+            return False
+        return any(may_make_private(op.get("sql"), op.get("params")) for op in ops)
+
     def attach(self, ops: Sequence[Op]) -> list[Op]:
         """Return the ops with the settings in each statement, and the counters in the first."""
         attached, settings, counters = [], self.settings, self._counters_for(ops)
+        if self.lease and self.lease.name:
+            settings = {**settings, "lease": self.lease.name}
         for op in ops:
             if op.get("op") == "sql":
                 if settings:

@@ -9,6 +9,8 @@ from quorlite.protocol.answers import ErrorDetail
 
 # A message ends with this where a user might otherwise wonder.
 NOTHING_WRITTEN = "Nothing was written."
+# This is the `sqlite_code` of each statement of a connection whose temporary objects are lost.
+LOST_CONNECTION = "SQLITE_IOERR"
 
 
 class QuorliteError(Exception):

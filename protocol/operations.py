@@ -148,6 +148,9 @@ Parameters = Annotated[
 ]
 
 
+MOST_ATTACHED = 10
+
+
 class Settings(Model):
     """Holds what SQLite would keep for the connection that runs a statement."""
 
@@ -172,6 +175,16 @@ class Settings(Model):
         list[str],
         Field(max_length=1000, description="Refuse a statement that needs one of these collations"),
     ] = []
+    attached: Annotated[
+        dict[str, str],
+        Field(max_length=MOST_ATTACHED, description="What ATTACH has made each alias stand for"),
+    ] = {}
+    database: Annotated[
+        str | None, Field(description="Use this database as `main`, and not the cluster's own")
+    ] = None
+    lease: Annotated[
+        LeaseName | None, Field(description="Temporary objects last for as long as this lease")
+    ] = None
 
 
 class Counters(Model):

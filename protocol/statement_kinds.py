@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from itertools import dropwhile, pairwise
+from itertools import dropwhile, islice, pairwise
+
+from msgspec import Raw
 
 from quorlite.protocol.sql_lexer import TOKEN, WORD, token_texts
 
 _READING_VERBS = ("SELECT", "VALUES", "EXPLAIN", "PRAGMA")
 _SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 _STORED_PRAGMA = re.compile(r"(?:user_version|application_id)\W*[=(]", re.IGNORECASE)
+# An empty name asks for a private database too, and so does NULL.
+_PRIVATE_NAME = re.compile(r"""memory|''|""|null|None""", re.IGNORECASE)
+_TEMPORARY = {("CREATE", "TEMP"), ("CREATE", "TEMPORARY"), ("TEMP", ".")}
 _WRITING_VERBS = ("INSERT", "REPLACE", "UPDATE", "DELETE")
 _QUOTED_NAME = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+|\[[^]]*]"""
 # SQLite ignores a transaction's name.
@@ -47,6 +52,17 @@ def may_write(sql: object) -> bool:
     if (verb := verb_of(sql)) == "PRAGMA":
         return bool(_STORED_PRAGMA.search("".join(token_texts(sql))))
     return verb not in _READING_VERBS + _SAVEPOINT_VERBS
+
+
+def may_make_private(sql: object, params: object) -> bool:
+    """Say whether a statement may make a temporary object, or attach a database in memory."""
+    if not isinstance(sql, str) or (verb := verb_of(sql)) not in ("CREATE", "PRAGMA", "ATTACH"):
+        return False
+    if verb == "ATTACH":
+        given = bytes(params) if isinstance(params, Raw) else params or ""
+        return bool(_PRIVATE_NAME.search(f"{sql} {given}"))
+    opening = (text.strip("\"'`[]").upper() for text in islice(token_texts(sql), 9))
+    return not _TEMPORARY.isdisjoint(pairwise(opening)) and may_write(sql)
 
 
 def changes_rows(sql: str) -> bool:

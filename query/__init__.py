@@ -25,5 +25,6 @@ Each of its parts imports only those listed before it.
     statement_runner  Runs one attempt at one statement.
     tracking_runner   Does the same, and names the rows that it showed or overwrote.
     describing_runner Compiles a statement for its columns, and does not run it.
+    databases         Runs a statement on the temporary or attached databases that it names.
     engine            Is the rest of a node's way in.
 """

@@ -19,8 +19,7 @@ class DescribingRunner(StatementRunner):
             )
         if statement.verb in DEFINITIONS or statement.sets_statistics:
             return Result()
-        compiled = await self._compile(statement)
-        await self._session.verify()
+        compiled = await self.check(statement)
         if statement.explain:
             return Result(["plan"])
         return Result(compiled.columns, declared_types=compiled.declared_types)

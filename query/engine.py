@@ -22,12 +22,18 @@ from quorlite.coordinator.transaction_ids import IdsWanted
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Cancelled, Overloaded, QuorliteError, TooLarge, Unavailable
 from quorlite.protocol.messages import Claim, TxnId
-from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.operations import Settings, SqlStatement
 from quorlite.protocol.runtime import Runtime
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.commands import connection
 from quorlite.query.commands.batched import check_batched
 from quorlite.query.commands.fixed_pragmas import OwnFile
+from quorlite.query.databases.router import (
+    Router,
+    drops_private,
+    has_other_databases,
+    needs_routing,
+)
 from quorlite.query.describing_runner import DescribingRunner
 from quorlite.query.execute.fetch import PlannerContext
 from quorlite.query.execute.schema_cache import SchemaCache
@@ -175,6 +181,7 @@ class Engine:
             sequences,
             RecentlyUsed(CACHED_CHARACTERS),
             RecentlyUsed(CACHED_CHARACTERS),
+            RecentlyUsed(CACHED_CHARACTERS),
             runtime.random,
             self.rebuilder,
             own_file,
@@ -192,13 +199,14 @@ class Engine:
             parameters = await self._workers.start(partial(bind, statement, request.params))
         cache.put(request.sql, statement, len(request.sql))
         nowait = LockWait.NOWAIT in map(_wait_of, statement.locking)
+        drops = statement.names_database and drops_private(statement, request.settings)
         return BoundStatement(
             self,
             request,
             statement,
             parameters,
-            statement.writes,
-            statement.locks_exclusively,
+            statement.writes or drops,
+            statement.locks_exclusively or drops,
             nowait,
             statement.command is None or statement.command.reads,
             connection.busy_seconds(request.settings),
@@ -212,9 +220,9 @@ class Engine:
             await self.run(replace(bound, describes=True), snapshot, room=0)
         return bound
 
-    async def description_of(self, sql: str) -> BoundStatement:
+    async def description_of(self, sql: str, settings: Settings) -> BoundStatement:
         """Return an operation that gives a statement's columns, and only reads the schema."""
-        request = SqlStatement(sql=sql)
+        request = SqlStatement(sql=sql, settings=settings)
         statement = self._parsed.get(sql) or (
             parse(sql) if _is_short(request) else await self._workers.start(lambda: parse(sql))
         )
@@ -248,6 +256,8 @@ class Engine:
         return None
 
     def _compiled(self, bound: BoundStatement) -> CompiledStatement | None:
+        if has_other_databases(bound.request.settings):
+            return None
         schema = self._schemas.latest
         rules = rules_of(bound.request.settings, schema)
         return self._services.compiled.get((schema, bound.statement, rules))
@@ -374,11 +384,17 @@ class Engine:
             session.stream = bound.stream
             attempt = self._runner(bound, session, room)
             try:
-                result = await attempt.run(bound.statement)
+                statement = bound.statement
+                if needs_routing(statement, settings):
+                    router = Router(self._services, session, attempt, self._workers, room)
+                    result = await router.run(statement, bound.describes)
+                    statement = router.resolved or statement
+                else:
+                    result = await attempt.run(statement)
                 if counts := connection.count_write(session, bound.statement):
                     result.total_changes = counts.total_changes
                     if bound.request.separate_rows or bound.request.separate_commit:
-                        await check_batched(session, bound.request, bound.statement)
+                        await check_batched(session, bound.request, statement)
                 if bound.stream:
                     bound.stream.keep(result.pages)
                 return result.encode(version, session.work)

@@ -45,7 +45,6 @@ from quorlite.query.write.implicit_delete import delete_before_drop
 from quorlite.query.write.sequence_table import SequenceTable
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
-from quorlite.query.write.temporary import in_main, schema_shown_to
 from quorlite.query.write_runner import WriteRunner, searching_only_utf8
 
 # Foreign keys ask the same few queries again and again.
@@ -79,6 +78,16 @@ class StatementRunner:
         if statement.sets_statistics:
             return Result()
         return await self._evaluate(await self._prepare(statement))
+
+    def plain(self) -> "StatementRunner":
+        """Return a runner with the same parameters, for a statement that is part of this one."""
+        return StatementRunner(self._services, self._session, self._parameters, None, self._room)
+
+    async def check(self, statement: Statement) -> CompiledStatement:
+        """Compile a query or a write, and make sure of the schema that it relies on."""
+        compiled = await self._compile(statement)
+        await self._session.verify()
+        return compiled
 
     def _commands(self) -> Commands:
         services = self._services
@@ -173,7 +182,6 @@ class StatementRunner:
     async def _compile(self, statement: Statement) -> CompiledStatement:
         """Compile a statement or find it in the cache, and note the tables that it relies on."""
         session, cache = self._session, self._services.compiled
-        statement = in_main(statement, session.schema)
         txn = session.txn
         past = isinstance(txn, Snapshot) and session.schemas.may_predate_a_move(txn.version)
         # The end of a rebuild changes no marker, so markers cannot vouch for an older snapshot.
@@ -210,7 +218,6 @@ class StatementRunner:
     async def _evaluate(self, compiled: CompiledStatement) -> Result:
         """Run a query or a write, or explain it."""
         session, services, statement = self._session, self._services, compiled.statement
-        session.schema = schema_shown_to(compiled, session.schema)
         fetcher = RowFetcher(
             session, services.planner_context, compiled, self._parameters, self._strategy
         )

@@ -94,7 +94,7 @@ class TrackingRunner(StatementRunner):
         return result
 
     async def _provenance_of(self, compiled: CompiledStatement) -> Provenance:
-        schema, text = self._session.schema, self._request.sql
+        schema, text = self._session.schema, compiled.statement.source
         provenance = self._provenances.get((schema, compiled.statement))
         if provenance is None:
             with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:

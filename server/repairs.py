@@ -11,7 +11,7 @@ from quorlite.coordinator.requests import Requests
 from quorlite.nodes.losses import Losses
 from quorlite.protocol import limits
 from quorlite.protocol.errors import QuorliteError
-from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.operations import Settings, SqlStatement
 from quorlite.query.engine import Engine
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.parse.tokens import quoted
@@ -25,12 +25,19 @@ async def rebuild_after_repairs(
         await asyncio.sleep(limits.REPAIR_SECONDS)
         repaired = dict(losses.repaired)
         with suppress(QuorliteError):
-            schema = await schemas.current()
+            shared = await schemas.current()
             bases = {
-                schema.base_of(relation).name: None
+                (database, schema.base_of(relation).name): None
+                for database, schema in shared.databases.items()
                 for relation in schema.relations.values()
                 if any(table.id in repaired for table in relation.tables)
+                and (relation.name != "kv" or not database)
             }
-            statements = [SqlStatement(sql=f"REINDEX main.{quoted(name)}") for name in bases]
+            statements = [
+                SqlStatement(
+                    sql=f"REINDEX main.{quoted(name)}", settings=Settings(database=database or None)
+                )
+                for database, name in bases
+            ]
             await requests.atomic([await sql.parse(statement) for statement in statements])
             losses.forget_repairs(repaired)

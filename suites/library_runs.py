@@ -15,7 +15,7 @@ SUITES = Path(__file__).resolve().parent
 # Such a test fails with an error that names what Quorlite lacks, so the error is its reason.
 REFUSALS = {
     "CREATE VIRTUAL TABLE is not supported": "There are no virtual tables, such as FTS5.",
-    "ATTACH is not supported": "A cluster is one database, so there is no ATTACH.",
+    "a node cannot open your files": "They attach a file, and ATTACH makes no database.",
     "which this program has defined": "The nodes cannot call a program's own function.",
     "set_authorizer() is not supported": "The nodes cannot call an authorizer.",
 }

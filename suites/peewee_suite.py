@@ -46,7 +46,6 @@ REASONS = {
     "*.TestDatabase.test_pragmas": "A PRAGMA that tunes a file changes nothing.",
     "*.test_timeout_semantics": "The default timeout is the cluster's, and not 5 seconds.",
     "*.test_conflict_update_excluded2": "Its table is called kv.",
-    "*.test_model_temporary_table": "A temporary table cannot outlast its transaction.",
     "*.test_lock_type": "BEGIN EXCLUSIVE locks the rows that it uses, and not the whole database.",
 }
 

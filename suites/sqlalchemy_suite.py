@@ -1,7 +1,6 @@
 """Runs SQLAlchemy's dialect compliance suite, and Alembic's tests of a database, beside SQLite."""
 
 import argparse
-import glob
 import os
 import re
 import subprocess
@@ -9,13 +8,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 from sources import CACHE, source_of
-from sqlalchemy_plugin import CLOSED, NO_ATTACH
 from verdict import judge, junit_outcomes
 
 import quorlite
+from quorlite.cli.transfer.backup_calls import BackupCalls
 
 
 class Part(NamedTuple):
@@ -30,17 +28,8 @@ class Part(NamedTuple):
 
 
 COMPLIANCE = ["test/dialect/test_suite.py"]
-# These are the differences that no closed requirement accounts for by name.
-COMPLIANCE_REASONS = {
-    "*.SameNamedSchemaTableTest.*": NO_ATTACH,
-    "*.ComponentReflectionTestExtra.test_check_constraint_*[[]True*": NO_ATTACH,
-    "*.ComponentReflectionTest.test_metadata[[]*-True]": NO_ATTACH,
-    "*.ServerSideCursorsTest.*": "A result is fetched whole, so no cursor is a server-side one.",
-    "*.UnicodeSchemaTest.*": (
-        "Their foreign key names a column that is not unique, which SQLite too refuses once it "
-        "enforces foreign keys."
-    ),
-}
+# Their foreign key names a column that is not unique, so they need enforcement off, as SQLite's is.
+UNENFORCED = "UnicodeSchemaTest"
 PARTS = {
     "blocking": Part(
         "sqlalchemy",
@@ -48,7 +37,7 @@ PARTS = {
         "sqlite://",
         "quorlite",
         [*COMPLIANCE, "-k", "Isolation or InsertBehavior or RowCount or ReturningTest"],
-        COMPLIANCE_REASONS,
+        {},
     ),
     "asyncio": Part(
         "sqlalchemy",
@@ -56,7 +45,7 @@ PARTS = {
         "sqlite+aiosqlite://",
         "quorlite+async",
         [*COMPLIANCE, "-k", "AutocommitIsolation or ExceptionTest or RowFetch"],
-        COMPLIANCE_REASONS,
+        {},
     ),
     "alembic": Part(
         "alembic",
@@ -92,17 +81,6 @@ def run(part: Part, url: str, report: Path, arguments: Sequence[str]) -> dict[st
     return {_DATABASE_IN_NAME.sub("", name): how for name, how in junit_outcomes(report).items()}
 
 
-def closed_in(report: Path) -> dict[str, str]:
-    """Map each test that a closed requirement skipped to the reason why that is closed."""
-    return {
-        glob.escape(_DATABASE_IN_NAME.sub("", f"{case.get('classname')}.{case.get('name')}")): why
-        for case in ElementTree.parse(report).iter("testcase")
-        for skip in case.iter("skipped")
-        for why in CLOSED.values()
-        if why in skip.get("message", "")
-    }
-
-
 def compare(name: str, quick: bool, nodes: int) -> bool:
     """Run a part on both databases, and say whether every difference is explained."""
     part = PARTS[name]
@@ -111,9 +89,15 @@ def compare(name: str, quick: bool, nodes: int) -> bool:
     report = CACHE / f"{name}-quorlite.xml"
     with quorlite.local_cluster(nodes=nodes) as cluster:
         url = cluster.urls["n1"].replace("http", part.scheme)
-        found = run(part, url, report, [*selection, "-p", "sqlalchemy_plugin"])
+        arguments = [*selection, "-p", "sqlalchemy_plugin"]
+        found = run(part, url, report, arguments)
+        if any(UNENFORCED in test for test in found):
+            with quorlite.connect(cluster.url) as db:
+                BackupCalls(db).set_foreign_keys(False)
+            again = report.with_stem(f"{name}-unenforced")
+            found |= run(part, url, again, [*arguments, "-k", UNENFORCED])
     title = f"{source_of(part.package).name}, {name}"
-    return judge(title, expected, found, {**part.reasons, **closed_in(report)})
+    return judge(title, expected, found, part.reasons)
 
 
 def main() -> None:

@@ -25,7 +25,10 @@ def back_up_cluster(url: str | None, file: str) -> tuple[int, int]:
             version = manifest.version
             _refuse_to_replace(file, unless_of=manifest.cluster)
             source = BackupSource(
-                manifest, lambda table: calls.pages(version, table.name), version, taken_micros
+                manifest,
+                lambda table, database: calls.pages(version, table.name, database),
+                version,
+                taken_micros,
             )
             return _write(source, file), version
     except quorlite.SnapshotTooOld as error:

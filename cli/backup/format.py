@@ -12,6 +12,7 @@ import msgspec
 from xxhash import xxh3_128
 
 from quorlite.cli.backup.aside import Aside
+from quorlite.cli.backup.databases import CarriedDatabase
 from quorlite.cli.transfer.sqlite_files import asking
 from quorlite.cli.transfer.tables import (
     definitions_in,
@@ -46,6 +47,7 @@ class BackupFacts(msgspec.Struct, forbid_unknown_fields=True):
     foreign_keys: bool = False
     user_version: int = 0
     application_id: int = 0
+    databases: dict[str, CarriedDatabase] = {}
 
 
 class OwnTables(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 import msgspec
@@ -14,7 +14,7 @@ from quorlite.cli.backup.aside import Aside
 from quorlite.cli.backup.format import FORMAT, OLDEST_FORMAT, BackupFacts
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
-from quorlite.cli.transfer.tables import SchemaObject, definitions_in, describe_table
+from quorlite.cli.transfer.tables import SchemaObject, definition_of, definitions_in, describe_table
 from quorlite.protocol.answers.bulk import TableFacts
 from quorlite.query.schema.view_tables import view_sql_in
 
@@ -49,6 +49,21 @@ def open_backup(path: Path) -> Iterator["BackupFile"]:
 
 def _damaged(path: Path, reason: str) -> BadBackup:
     return BadBackup(f"{path} is damaged or cut short ({reason}); use another copy of it.")
+
+
+class Contents(NamedTuple):
+    """Lists what one database of a backup has."""
+
+    database: str
+    definitions: list[SchemaObject]
+    # Each table comes with the one of the file that has its rows.
+    tables: list[tuple[TableFacts, TableFacts]]
+
+
+def _in_order(definitions: Iterable[SchemaObject]) -> list[SchemaObject]:
+    return sorted(
+        definitions, key=lambda d: (d.is_trigger, d.kind != "table", view_sql_in(d.sql) is not None)
+    )
 
 
 class BackupFile:
@@ -97,12 +112,21 @@ class BackupFile:
 
     def definitions(self) -> list[SchemaObject]:
         """Give the user's definitions, in an order in which they can be made."""
-        built_in = ("kv", *self._own)
+        carriers = (name for each in self.facts.databases.values() for name in each.carriers)
+        built_in = {"kv", *self._own, *carriers}
         made = [d for d in definitions_in(self._ask) if d.is_trigger or d.name not in built_in]
-        return sorted(
-            made + self._aside.definitions(),
-            key=lambda d: (d.is_trigger, d.kind != "table", view_sql_in(d.sql) is not None),
-        )
+        return _in_order(made + self._aside.definitions())
+
+    def contents(self) -> Iterator[Contents]:
+        """Give what each database has, beginning with the cluster's own."""
+        stored = {table.name: table for table in self.facts.tables}
+        others = []
+        for name, each in self.facts.databases.items():
+            tables = zip(each.manifest.tables, map(stored.pop, each.carriers), strict=True)
+            definitions = _in_order(map(definition_of, each.manifest.definitions))
+            others.append(Contents(name, definitions, list(tables)))
+        yield Contents("", self.definitions(), [(table, table) for table in stored.values()])
+        yield from others
 
     def count_expiring(self) -> int:
         return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)

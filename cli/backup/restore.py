@@ -23,7 +23,7 @@ from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.placement_options import placed
-from quorlite.cli.transfer.placement_text import members_of
+from quorlite.cli.transfer.placement_text import members_of, primary_key_of
 from quorlite.cli.transfer.table_writer import BATCH_ROWS, inserts_of
 from quorlite.cli.transfer.tables import SchemaObject, definitions_in
 from quorlite.protocol.answers.bulk import TableFacts
@@ -57,23 +57,39 @@ class Restore:
         self._db = db
         self._calls = BackupCalls(db)
         self._backup = backup
-        definitions = backup.definitions()
-        # A materialized view is made while its base table is empty, and fills as that does.
-        views = {d.name for d in definitions if view_sql_in(d.sql)}
-        # One that cannot be worked out becomes an ordinary view, which can have no index.
-        self._disabled = {folded(t.name): t.disabled for t in backup.facts.tables if t.disabled}
-        self._definitions = [
-            d for d in definitions if d.kind != "index" or folded(d.table) not in self._disabled
-        ]
-        self._tables = [table for table in backup.facts.tables if table.name not in views]
-        self._rows = rows - sum(
-            1 for table in backup.facts.tables if table.name in views for _ in backup.rows(table)
-        )
+        # Each of these comes with the name of its database.
+        self._definitions: list[tuple[str, SchemaObject]] = []
+        self._tables: list[tuple[str, TableFacts, TableFacts]] = []
+        self._disabled: dict[tuple[str, str], str] = {}
+        self._rows = rows
+        for contents in backup.contents():
+            self._plan(*contents)
         self._steps = len(self._definitions) + self._rows
         self._rows -= backup.count_expiring()
         self._steps_done = 0
         self._begun = False
         self._under_way = ""
+
+    def _plan(
+        self,
+        database: str,
+        definitions: list[SchemaObject],
+        tables: list[tuple[TableFacts, TableFacts]],
+    ) -> None:
+        # A materialized view is made while its base table is empty, and fills as that does.
+        views = {d.name for d in definitions if view_sql_in(d.sql)}
+        # One that cannot be worked out becomes an ordinary view, which can have no index.
+        self._disabled |= {(database, folded(t.name)): t.disabled for t, _ in tables if t.disabled}
+        self._definitions += (
+            (database, d)
+            for d in definitions
+            if d.kind != "index" or (database, folded(d.table)) not in self._disabled
+        )
+        for table, stored in tables:
+            if table.name in views:
+                self._rows -= sum(1 for _ in self._backup.rows(stored))
+            else:
+                self._tables.append((database, table, stored))
 
     def run(self) -> None:
         try:
@@ -105,6 +121,12 @@ class Restore:
                 )
                 txn.sql(f"PRAGMA user_version = {self._backup.facts.user_version}")
                 txn.sql(f"PRAGMA application_id = {self._backup.facts.application_id}")
+                for name, each in self._backup.facts.databases.items():
+                    txn.sql("CREATE DATABASE ?", [name])
+                    txn.sql("ATTACH ? AS restored", [name])
+                    txn.sql(f"PRAGMA restored.user_version = {each.manifest.user_version}")
+                    txn.sql(f"PRAGMA restored.application_id = {each.manifest.application_id}")
+                    txn.sql("DETACH restored")
             self._calls.raise_clock(clock_floor(self._backup.facts, time.time_ns() // 1000))
             self._begun = True
 
@@ -122,32 +144,33 @@ class Restore:
 
     def _define(self) -> None:
         members = members_of(self._db)
-        tables = {table.name: table for table in self._tables}
+        tables = {(database, table.name): table for database, table, _ in self._tables}
         statements: list[Outgoing[Op]] = []
-        for number, (kind, name, _, sql) in enumerate(self._definitions):
+        for number, (database, (kind, name, _, sql)) in enumerate(self._definitions):
             if number < self._steps_done:
                 continue
             notices: list[str] = []
             if view_sql := view_sql_in(sql):
-                sql, notices = self._as_view(name, view_sql)
+                sql, notices = self._as_view(database, name, view_sql)
             elif kind == "table":
-                primary_key = self._backup.primary_key(tables[name])
-                sql, notices = placed(sql, tables[name], primary_key, members)
+                table = tables[database, name]
+                key = primary_key_of(sql, table) if database else self._backup.primary_key(table)
+                sql, notices = placed(sql, table, key, members)
             for notice in notices:
                 click.echo(printable(notice), err=True)
-            statements.append(Outgoing(number, len(sql), sql_op(sql)))
+            statements.append(Outgoing(number, len(sql), _in(database, sql_op(sql))))
 
         def commit(batch: list[Op]) -> None:
             self._commit(batch, len(batch))
 
         BatchWriter(commit, BATCH_DEFINITIONS, self._db.close).write(statements, lambda _: None)
-        for table in tables.values():
-            if table.highest_id:
-                self._calls.raise_ids(table.name, table.highest_id)
+        for database, table, stored in self._tables:
+            if stored.highest_id:
+                self._calls.raise_ids(table.name, stored.highest_id, database)
 
-    def _as_view(self, name: str, view_sql: str) -> tuple[str, list[str]]:
+    def _as_view(self, database: str, name: str, view_sql: str) -> tuple[str, list[str]]:
         """Give the statement that restores a materialized view, and a sentence if it changed."""
-        reason = self._disabled.get(folded(name))
+        reason = self._disabled.get((database, folded(name)))
         if not reason:
             return view_sql, []
         notice = (
@@ -160,20 +183,28 @@ class Restore:
         first_step = len(self._definitions)
         with progress_bars() as progress:
             show = import_bar(progress, self._rows, "Restoring")
-            for table in self._tables:
+            for each in self._tables:
                 first_step += self._copy(
-                    table, first_step, lambda _: show(self._steps_done - len(self._definitions))
+                    *each, first_step, lambda _: show(self._steps_done - len(self._definitions))
                 )
 
-    def _copy(self, table: TableFacts, first_step: int, show: Callable[[int], None]) -> int:
+    def _copy(
+        self,
+        database: str,
+        table: TableFacts,
+        stored: TableFacts,
+        first_step: int,
+        show: Callable[[int], None],
+    ) -> int:
         """Write the rows of a table that are still missing, and give its number of rows."""
 
         def commit(rows: list[Sequence[SqlValue]]) -> None:
             values = list(chain.from_iterable(rows))
-            self._commit(inserts_of(table.name, table.columns, values), len(rows))
+            inserts = inserts_of(table.name, table.columns, values)
+            self._commit([_in(database, insert) for insert in inserts], len(rows))
 
         self._under_way = table.name
-        numbered = enumerate(self._backup.rows(table), 1)
+        numbered = enumerate(self._backup.rows(stored), 1)
         skipped = sum(1 for _ in islice(numbered, self._steps_done - first_step))
         writer = BatchWriter(commit, BATCH_ROWS, self._db.close)
         writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
@@ -214,7 +245,7 @@ class Restore:
             return "Another run is restoring this backup too."
         if self._under_way:
             return f"In table {quoted(self._under_way)}, row {error.line:,}: {error.problem}"
-        name = quoted(self._definitions[error.line].name)
+        name = quoted(self._definitions[error.line][1].name)
         return error.problem.replace("the row", f"The definition of {name}", 1)
 
     def _state(self) -> str:
@@ -226,8 +257,13 @@ class Restore:
         )
 
 
+def _in(database: str, statement: Op) -> Op:
+    return {**statement, "settings": {"database": database}} if database else statement
+
+
 def _refuse_unless_empty(txn: quorlite.Transaction, defined: list[SchemaObject]) -> None:
     held = [f"the {d.kind} {quoted(d.name)}" for d in defined if d.name != "kv"]
+    held += (f"the database {quoted(name)}" for [name] in txn.sql("PRAGMA cluster_databases").rows)
     held = held or [f"the key {quoted(item.key)}" for item in txn.scan(limit=1)]
     if held:
         raise Failure(

@@ -22,6 +22,7 @@ from quorlite.protocol.deadlines import TTL_SLOT, deadline_of, expires
 from quorlite.protocol.items import ABSENT, Item, Row, Values, size_of
 from quorlite.query.export.stored_tables import in_columns, manifest_of
 from quorlite.query.parse.tokens import folded
+from quorlite.query.schema.databases import everything_in
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.write.sequences import sequence_item
 
@@ -61,7 +62,7 @@ class Salvage:
         found = []
         if self._schema_is_lost():
             found.append("No directory has the schema, so any tables are lost.")
-        for relation in self._schema.relations.values():
+        for relation in everything_in(self._schema).relations.values():
             if lost := [s for s in relation.shards if not self._reading_of(relation, s)]:
                 found.append(
                     f"No directory has {len(lost)} of the {counted(len(relation.shards), 'shard')} "
@@ -85,7 +86,8 @@ class Salvage:
         return f"Transactions committed after {_when(version)} may be lost. {later}"
 
     def source(self) -> BackupSource:
-        marks = [self._read(sequence_item(r)) for r in self._schema.relations.values()]
+        relations = everything_in(self._schema).by_id
+        marks = {table: self._read(sequence_item(r)) for table, r in relations.items()}
         written = dict(sorted(pair for node in self._nodes for pair in node.written_ids.items()))
         manifest = manifest_of(self._schema, marks, written, self._catalog, self._versions[0])
         return BackupSource(manifest, self._pages, self._latest_version(), time.time_ns() // 1000)
@@ -94,7 +96,8 @@ class Salvage:
         return max(node.latest_version for node in self._nodes)
 
     def _named_shards(self) -> set[int]:
-        return {shard for relation in self._schema.relations.values() for shard in relation.shards}
+        relations = everything_in(self._schema).relations.values()
+        return {shard for relation in relations for shard in relation.shards}
 
     def _choose(self, shards: Sequence[int]) -> dict[int, ShardCopy]:
         """Choose a copy of each shard, all as of one version or else each as of its latest."""
@@ -149,10 +152,10 @@ class Salvage:
                     lifetime = _lifetime(change.row, version) if relation.table.id == KV.id else ()
                     yield (*in_columns(relation, change.row.values), *lifetime)
 
-    def _pages(self, table: TableFacts) -> Pages:
+    def _pages(self, table: TableFacts, database: str) -> Pages:
         page: list[Values] = []
         size = 0
-        for row in self._rows(self._schema.relations[folded(table.name)]):
+        for row in self._rows(self._schema.databases[database].relations[folded(table.name)]):
             page.append(row)
             size += size_of(row)
             if size >= limits.SLICE_BYTES or len(page) == limits.SLICE_ROWS:

@@ -1,7 +1,7 @@
 """Writes one snapshot, from a live cluster or from stopped nodes, into a backup file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import apsw
@@ -10,6 +10,7 @@ from rich.progress import Progress
 
 from quorlite.cli.backup import aside as backup_aside
 from quorlite.cli.backup import format
+from quorlite.cli.backup.databases import CarriedDatabase, with_carriers
 from quorlite.cli.backup.format import BackupFacts, OwnTables
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.progress import import_bar
@@ -29,7 +30,8 @@ class BackupSource:
     """Holds a snapshot's schema, and the function that reads each table's rows."""
 
     manifest: Manifest
-    pages_of: Callable[[TableFacts], Pages]
+    # It is given a table and the name of its database.
+    pages_of: Callable[[TableFacts, str], Pages]
     latest_version: int
     taken_micros: int
 
@@ -42,11 +44,18 @@ def write_backup(source: BackupSource, draft: Path, progress: Progress) -> tuple
             "The cluster holds part of a backup, and its restore is unfinished. Finish it, or "
             f"drop the table {UNFINISHED_TABLE} to keep what is there."
         )
-    own = format.own_tables_beside(definition_of(sql).name for sql in manifest.definitions)
+    names = [definition_of(sql).name for sql in manifest.definitions]
+    own = format.own_tables_beside(names)
+    manifest, databases = with_carriers(manifest, names)
+    carried = {
+        carrier: (table, name)
+        for name, each in databases.items()
+        for carrier, table in zip(each.carriers, each.manifest.tables, strict=True)
+    }
     with new_database(draft) as file:
 
         def pages_of(table: TableFacts) -> Pages:
-            pages = source.pages_of(table)
+            pages = source.pages_of(*carried.get(table.name, (table, "")))
             return (
                 lifetimes.without_lifetimes(file, own.ttl, pages) if table.name == "kv" else pages
             )
@@ -57,7 +66,13 @@ def write_backup(source: BackupSource, draft: Path, progress: Progress) -> tuple
         copy = SnapshotCopy(file, aside)
         copy.run(manifest, pages_of, import_bar(progress, None, "Copying"))
         rows = sum(copy.counts.values())
-        _seal(file, source, own, import_bar(progress, rows, "Checking"))
+        _seal(
+            file,
+            replace(source, manifest=manifest),
+            databases,
+            own,
+            import_bar(progress, rows, "Checking"),
+        )
         notices = [f"Kept in {own.aside}, for the restore: {what}." for what in aside.summary()]
     return rows, notices + [
         f"The materialized view {quoted(table.name)} cannot be worked out "
@@ -68,7 +83,11 @@ def write_backup(source: BackupSource, draft: Path, progress: Progress) -> tuple
 
 
 def _seal(
-    file: apsw.Connection, source: BackupSource, own: OwnTables, show: Callable[[int], None]
+    file: apsw.Connection,
+    source: BackupSource,
+    databases: dict[str, CarriedDatabase],
+    own: OwnTables,
+    show: Callable[[int], None],
 ) -> None:
     manifest = source.manifest
     described = BackupFacts(
@@ -80,6 +99,7 @@ def _seal(
         foreign_keys=manifest.foreign_keys,
         user_version=manifest.user_version,
         application_id=manifest.application_id,
+        databases=databases,
     )
     facts = msgspec.json.encode(described).decode()
     checksum, _ = format.checksum_of(file, own, facts, show)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-import quorlite
-from quorlite.cli.commands.options import format_option, url_option
+from quorlite.cli.commands.options import database_option, format_option, url_option
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import counted, printable
 from quorlite.cli.common.whole_file import STANDARD_OUTPUT, whole_file
@@ -20,6 +19,7 @@ from quorlite.cli.formats.file_layout import SQLITE_SUFFIXES, format_of
 @click.option("--query", metavar="SQL", help="The result of a SELECT.")
 @click.option("--prefix", metavar="PREFIX", help="The keys that begin with this, and their values.")
 @format_option
+@database_option
 @url_option
 def export(
     file: str,
@@ -27,6 +27,7 @@ def export(
     query: str | None,
     prefix: str | None,
     file_format: str | None,
+    database: str | None,
     url: str | None,
 ) -> None:
     """Write a table, a query or keys to a file, or the whole database to FILE.db.
@@ -37,10 +38,12 @@ def export(
     sources = sum(source is not None for source in (table, query, prefix))
     if Path(file).suffix.lower() in SQLITE_SUFFIXES:
         if sources or file_format:
-            raise click.UsageError("A SQLite file gets the whole database, and takes only --url.")
-        exported = _whole_database(url, file)
+            raise click.UsageError(
+                "A SQLite file gets the whole database, and takes only --database and --url."
+            )
+        exported = _whole_database(url, database, file)
     elif sources == 1:
-        exported = _rows(url, file, file_format, table, query, prefix)
+        exported = _rows(url, database, file, file_format, table, query, prefix)
     else:
         raise click.UsageError(
             "Give one of --table, --query and --prefix, or a FILE.db for the whole database."
@@ -50,7 +53,7 @@ def export(
         click.echo(printable(f"Exported {exported} to {file} in {seconds:.1f} s."))
 
 
-def _whole_database(url: str | None, file: str) -> str:
+def _whole_database(url: str | None, database: str | None, file: str) -> str:
     from quorlite.cli.exporter.sqlite_export import export_database
 
     # An existing file may be the only copy of its triggers, or be open in a program. A journal
@@ -58,12 +61,13 @@ def _whole_database(url: str | None, file: str) -> str:
     for taken in filter(os.path.exists, (file, f"{file}-wal", f"{file}-journal")):
         raise Failure(f"{taken} exists; remove it, or choose another name.")
     with whole_file(file, private=True) as draft:
-        counts = export_database(url, draft)
+        counts = export_database(url, database or "", draft)
     return f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
 
 
 def _rows(
     url: str | None,
+    database: str | None,
     file: str,
     file_format: str | None,
     table: str | None,
@@ -71,11 +75,12 @@ def _rows(
     prefix: str | None,
 ) -> str:
     from quorlite.cli.exporter.text_export import TextExport
+    from quorlite.cli.transfer.backup_calls import connect_to
 
     file_format = file_format or format_of(file)
     if file_format is None:
         raise Failure(f"The name {file} does not show the format; give it with --format.")
-    with quorlite.connect(url) as db, whole_file(file) as draft:
+    with connect_to(url, database) as db, whole_file(file) as draft:
         text = TextExport(db, draft, file_format)
         if table is not None:
             written = text.table(table)

@@ -8,8 +8,12 @@ from typing import Any, BinaryIO
 
 import click
 
-import quorlite
-from quorlite.cli.commands.options import format_option, ttl_from_now_option, url_option
+from quorlite.cli.commands.options import (
+    database_option,
+    format_option,
+    ttl_from_now_option,
+    url_option,
+)
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.terminal import counted, printable, quoted
 from quorlite.cli.formats.file_layout import (
@@ -124,6 +128,7 @@ def _check_decimals(
     help="Import a SQLite database without what a cluster lacks, such as full-text search.",
 )
 @ttl_from_now_option
+@database_option
 @url_option
 def import_file(
     file: BinaryIO,
@@ -133,6 +138,7 @@ def import_file(
     file_format: str | None,
     skip_unsupported: bool,
     ttl_from_now: bool,
+    database: str | None,
     url: str | None,
     decimals: dict[str | None, str],
     **layout_options: Any,
@@ -150,10 +156,10 @@ def import_file(
             o is not None for o in options
         ):
             raise click.UsageError(
-                "A SQLite database is imported whole, with only --skip-unsupported, --ttl-from-now "
-                "and --url."
+                "A SQLite database is imported whole, with only --skip-unsupported, "
+                "--ttl-from-now, --database and --url."
             )
-        imported = _whole_database(url, Path(file.name), skip_unsupported, ttl_from_now)
+        imported = _whole_database(url, database, Path(file.name), skip_unsupported, ttl_from_now)
     elif (table is None) == (prefix is None):
         raise click.UsageError("Give either --table or --prefix, unless FILE is a SQLite file.")
     elif skip_unsupported:
@@ -161,9 +167,11 @@ def import_file(
     else:
         layout = _layout_of(file, file_format, layout_options)
         if table is not None:
-            imported = _into_table(url, file, layout, table, key, ttl_from_now)
+            imported = _into_table(url, database, file, layout, table, key, ttl_from_now)
         elif layout.decimal or layout.column_decimals or layout.types:
             raise click.UsageError("--decimal and --type are for --table. Keys keep their fields.")
+        elif database:
+            raise click.UsageError("Keys belong to no --database; leave that out.")
         else:
             imported = _into_keys(url, file, layout, prefix or "", key, ttl_from_now)
     click.echo(f"Imported {imported} in {time.monotonic() - started:.1f} s.")
@@ -190,12 +198,15 @@ def _layout_of(file: BinaryIO, file_format: str | None, options: dict[str, Any])
     return layout
 
 
-def _whole_database(url: str | None, path: Path, skip_unsupported: bool, ttl_from_now: bool) -> str:
+def _whole_database(
+    url: str | None, database: str | None, path: Path, skip_unsupported: bool, ttl_from_now: bool
+) -> str:
     from quorlite.cli.importer.sqlite_import import SqliteImport
+    from quorlite.cli.transfer.backup_calls import connect_to
     from quorlite.cli.transfer.lifetimes import Countdown
 
     countdown = Countdown(ttl_from_now)
-    with quorlite.connect(url) as db:
+    with connect_to(url, database) as db:
         counts = SqliteImport(db, path, skip_unsupported, countdown).run(on_interrupt=db.close)
     countdown.report()
     rows = sum(counts.values()) - countdown.left_out
@@ -204,6 +215,7 @@ def _whole_database(url: str | None, path: Path, skip_unsupported: bool, ttl_fro
 
 def _into_table(
     url: str | None,
+    database: str | None,
     file: BinaryIO,
     layout: FileLayout,
     table: str,
@@ -211,10 +223,11 @@ def _into_table(
     ttl_from_now: bool,
 ) -> str:
     from quorlite.cli.importer.table_import import TableImport
+    from quorlite.cli.transfer.backup_calls import connect_to
     from quorlite.cli.transfer.lifetimes import Countdown
 
     countdown = Countdown(ttl_from_now)
-    with quorlite.connect(url) as db:
+    with connect_to(url, database) as db:
         table_import = TableImport(db, file, layout, table, key, countdown)
         count = table_import.run(on_interrupt=db.close) - countdown.left_out
     countdown.report()

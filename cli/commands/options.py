@@ -59,3 +59,6 @@ format_option = click.option(
     type=click.Choice(sorted(set(FORMATS_BY_SUFFIX.values()))),
     help="[default: from the file's name]",
 )
+database_option = click.option(
+    "--database", metavar="NAME", help="One that CREATE DATABASE made, and not the cluster's own."
+)

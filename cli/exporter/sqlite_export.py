@@ -9,11 +9,10 @@ from typing import NoReturn
 
 import apsw
 
-import quorlite
 from quorlite.cli.common.failure import Failure
-from quorlite.cli.common.terminal import quoted
+from quorlite.cli.common.terminal import quoted, tell
 from quorlite.cli.transfer import lifetimes
-from quorlite.cli.transfer.backup_calls import held_snapshot
+from quorlite.cli.transfer.backup_calls import connect_to, held_snapshot
 from quorlite.cli.transfer.placement_text import exported_definitions
 from quorlite.cli.transfer.snapshot_copy import Pages, SnapshotCopy
 from quorlite.cli.transfer.sqlite_files import new_database
@@ -26,24 +25,33 @@ from quorlite.query.schema.model import KV_DEFINITION
 from quorlite.query.schema.view_tables import view_sql_in
 
 
-def export_database(url: str | None, draft: Path) -> dict[str, int]:
-    """Write the database to `draft`, and return each table's number of rows."""
+def export_database(url: str | None, database: str, draft: Path) -> dict[str, int]:
+    """Write a database to `draft`, and return each table's number of rows."""
     with held_snapshot(url) as (calls, manifest), new_database(draft) as file:
-        _check_materialized_views(url, manifest)
+        if database and database not in manifest.databases:
+            raise Failure(f"The cluster has no database {quoted(database)}.")
+        manifest = manifest.databases[database] if database else manifest
+        _check_materialized_views(url, database, manifest)
+        tell(
+            [
+                f"The database {quoted(name)} is not in this file; export it with --database."
+                for name in manifest.databases
+            ]
+        )
         ttls = lifetimes.exported_table_beside(
             definition_of(sql).name for sql in manifest.definitions
         )
         file.execute(f"CREATE TEMP TABLE {ttls} (key, ttl, ttl_at)")
 
         def pages_of(table: TableFacts) -> Pages:
-            pages = calls.pages(manifest.version, table.name)
+            pages = calls.pages(manifest.version, table.name, database)
             return lifetimes.without_lifetimes(file, ttls, pages) if table.name == "kv" else pages
 
         manifest.definitions = exported_definitions(manifest)
         copy = SnapshotCopy(file, _FailOnRejection())
         copy.run(manifest, pages_of, lambda _: None)
         _store_lifetimes(file, ttls)
-        if not copy.counts["kv"] and not _kv_is_needed(manifest.definitions):
+        if copy.counts.get("kv") == 0 and not _kv_is_needed(manifest.definitions):
             file.execute("DROP TABLE kv")
             del copy.counts["kv"]
         return copy.counts
@@ -57,13 +65,13 @@ def _store_lifetimes(file: apsw.Connection, name: str) -> None:
         file.execute(f"INSERT INTO main.{name} SELECT * FROM temp.{name}")
 
 
-def _check_materialized_views(url: str | None, manifest: Manifest) -> None:
+def _check_materialized_views(url: str | None, database: str, manifest: Manifest) -> None:
     """Fail unless every materialized view is complete, as one being rebuilt is not."""
     for table in manifest.tables:
         if table.disabled:
             what = f"The materialized view {quoted(table.name)} cannot be worked out"
             _refuse(what, table.disabled, "Drop it")
-    with quorlite.connect(url) as db:
+    with connect_to(url, database) as db:
         for sql in filter(view_sql_in, manifest.definitions):
             view = identifier(definition_of(sql).name)
             db.sql(f"SELECT 1 FROM {view} LIMIT 1", as_of=manifest.version)

@@ -11,8 +11,8 @@ from itertools import count
 import apsw
 
 from quorlite.cli.common.terminal import quoted
-from quorlite.cli.transfer.tables import free_rowid_name, identifiers, unquoted
-from quorlite.query.parse.tokens import Tokens, find, literal, split, tokenize
+from quorlite.cli.transfer.tables import free_rowid_name, identifiers
+from quorlite.query.parse.tokens import Tokens, find, literal, split, tokenize, unquoted
 from quorlite.query.parse.tokens import quoted as identifier
 
 _FULL_TEXT = ("fts3", "fts4", "fts5")

@@ -23,11 +23,11 @@ from quorlite.cli.transfer.batch_writer import batches
 from quorlite.cli.transfer.lifetimes import Countdown
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, reason_for
 from quorlite.cli.transfer.table_writer import BATCH_ROWS, insertion_ops, outgoing
-from quorlite.cli.transfer.tables import identifiers, unquoted
+from quorlite.cli.transfer.tables import identifiers
 from quorlite.nodes.sqlite import connect
 from quorlite.protocol.errors import Unsupported
 from quorlite.protocol.sql_lexer import split_statements
-from quorlite.query.parse.tokens import Kind, find, folded, tokenize, walk, words
+from quorlite.query.parse.tokens import Kind, find, folded, tokenize, unquoted, walk, words
 from quorlite.query.parse.tokens import quoted as identifier
 
 _DUMPED = re.compile(r"INSERT INTO sqlite_(schema|master)\([^\n]*'CREATE VIRTUAL TABLE")

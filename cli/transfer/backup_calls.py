@@ -39,7 +39,7 @@ class BackupCalls:
             # This version would leave out of the backup whatever it does not know.
             raise Failure("The cluster runs a newer Quorlite; back it up with that.") from None
 
-    def pages(self, version: int, table: str) -> Iterator[list[list[SqlValue]]]:
+    def pages(self, version: int, table: str, database: str = "") -> Iterator[list[list[SqlValue]]]:
         """Yield a table's rows a page at a time. A key that expires ends with its `Lifetime`.
 
         Any node can give any page, so the loss of one does not end the backup.
@@ -47,7 +47,8 @@ class BackupCalls:
         cursor: str | None = ""
         while cursor is not None:
             query = urlencode(
-                {"version": version, "table": table, "cursor": cursor}, quote_via=quote
+                {"version": version, "table": table, "database": database, "cursor": cursor},
+                quote_via=quote,
             )
             page = self._call(Request("GET", f"/v1/backup/rows?{query}"), RowsPage)
             for row in page.rows if table == "kv" else ():
@@ -61,8 +62,10 @@ class BackupCalls:
     def raise_clock(self, version: int) -> None:
         self._call(Request("POST", "/v1/restore/clock", encode({"version": version})), Empty)
 
-    def raise_ids(self, table: str, highest_id: int) -> None:
-        body = encode({"table": table, "highest_id": highest_id})
+    def raise_ids(self, table: str, highest_id: int, database: str | None = None) -> None:
+        """Raise a table's automatic ids, by default in the database that the client uses."""
+        chosen = database or self._db._core._connection.settings.get("database", "")
+        body = encode({"table": table, "database": chosen, "highest_id": highest_id})
         self._call(Request("POST", "/v1/restore/ids", body), Empty)
 
     def set_foreign_keys(self, on: bool) -> list[str]:
@@ -72,10 +75,19 @@ class BackupCalls:
 
     def commit(self, statements: Iterable[requests.Op]) -> None:
         """Commit statements that store rows and definitions exactly as they are given."""
-        self._call(requests.atomic(statements, None)._replace(target="/v1/restore/rows"), Empty)
+        ops = self._db._core._connection.attach(list(statements))
+        self._call(requests.atomic(ops, None)._replace(target="/v1/restore/rows"), Empty)
 
     def _call(self, request: Request, shape: type[Shape]) -> Shape:
         return send_request(self._db, request, shape)
+
+
+def connect_to(url: str | None, database: str | None) -> quorlite.Database:
+    """Connect to a cluster, with one of its other databases as `main` if that is named."""
+    db = quorlite.connect(url)
+    if database:
+        db._core._connection.settings = {"database": database}
+    return db
 
 
 @contextmanager

@@ -79,14 +79,14 @@ def _rewritten(manifest: Manifest, rewrite: Callable[[str, TableFacts], str]) ->
 
 
 def _with_options(sql: str, table: TableFacts, members: Sequence[str]) -> str:
-    sql, notices = placed(sql, table, _primary_key(sql, table), members)
+    sql, notices = placed(sql, table, primary_key_of(sql, table), members)
     for notice in notices:
         click.echo(printable(notice), err=True)
     return sql
 
 
 def _with_comment(sql: str, table: TableFacts) -> str:
-    if table.replicas is None and table.shard_key in ([], _primary_key(sql, table)):
+    if table.replicas is None and table.shard_key in ([], primary_key_of(sql, table)):
         return sql
     # No column's name can end the comment once its stars are escaped.
     options = json.dumps({name: getattr(table, name) for name in _OPTIONS}).replace("*", r"\u002a")
@@ -102,7 +102,7 @@ def _split_comment(sql: str) -> tuple[str, str | None]:
     return sql, None
 
 
-def _primary_key(sql: str, table: TableFacts) -> list[str]:
+def primary_key_of(sql: str, table: TableFacts) -> list[str]:
     """Name the primary key's columns, spelled as the shard key spells any of them."""
     spellings = {folded(name): name for name in table.shard_key}
     names: list[str] = []

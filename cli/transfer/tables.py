@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from quorlite.query.parse.tokens import Kind, Token, find, folded, tokenize, walk
+from quorlite.query.parse.tokens import find, folded, tokenize, unquoted, walk
 from quorlite.query.parse.tokens import quoted as identifier
 from quorlite.query.schema.introspection import affinity_of
 from quorlite.query.schema.model import ROWID_NAMES
@@ -68,14 +68,6 @@ def definition_of(sql: str) -> SchemaObject:
         on = rest[find(rest, "ON") + 1 :]
         table = on[2] if on[1].word == "." else on[0]
     return SchemaObject(kind.word.lower(), unquoted(name), unquoted(table), sql)
-
-
-def unquoted(name: Token) -> str:
-    """Return the name that a token spells, in the case in which it is written."""
-    if name.kind not in (Kind.QUOTED, Kind.STRING):
-        return name.text
-    mark, inside = name.text[0], name.text[1:-1]
-    return inside if mark == "[" else inside.replace(mark * 2, mark)
 
 
 def describe_table(ask: Ask, name: str) -> TableInfo | None:

@@ -44,7 +44,7 @@ def connect(
     urls = node_urls(url, ca_file)
     access = access_to(urls, token, ca_file)
     router = Router(BlockingTransport(access), urls, timeout, access.url_of if discover else None)
-    return Database(run_inline(open_database(router)))
+    return Database(run_inline(open_database(router, access)))
 
 
 class Database:

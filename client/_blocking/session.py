@@ -30,7 +30,9 @@ class SqlSession:
         self.database = database
         self.transaction: Transaction | None = None
         # The session is one connection, whichever thread uses it and in whatever transaction.
-        self.connection = database._core._connection = ConnectionState()
+        self.connection = database._core._connection = ConnectionState(
+            database._core._connection.lease
+        )
         # If a SAVEPOINT began the transaction, these are the names of the open savepoints.
         self._savepoints = SavepointNames()
         self._is_immediate = False

@@ -3,11 +3,20 @@
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
+from quorlite._core.connection_lease import ConnectionLease
 from quorlite._wire.requests import Op
 from quorlite.protocol.connection import ConnectionState, Counters
 from quorlite.protocol.statement_kinds import calls_function
 
 _COUNTING_FUNCTIONS = ("LAST_INSERT_ROWID", "CHANGES", "TOTAL_CHANGES")
+
+
+async def with_state(state: ConnectionState, ops: Sequence[Op]) -> list[Op]:
+    """Return ops as a connection sends them, once it has any lease that they need."""
+    if state.lacks_lease_for(ops):
+        assert isinstance(state.lease, ConnectionLease)
+        await state.lease.grant()
+    return state.attach(ops)
 
 
 class SharedState(ConnectionState):
@@ -16,8 +25,8 @@ class SharedState(ConnectionState):
     Each of them has its own counters, and each transaction its own copy of the settings.
     """
 
-    def __init__(self, caller: Callable[[], object]) -> None:
-        super().__init__()
+    def __init__(self, caller: Callable[[], object], lease: ConnectionLease) -> None:
+        super().__init__(lease)
         self._caller = caller
         self._by_caller: WeakKeyDictionary[object, Counters] = WeakKeyDictionary()
 
@@ -45,7 +54,7 @@ class _TransactionState(ConnectionState):
     """Holds one transaction's copy of a state, to which only its counters go back."""
 
     def __init__(self, origin: ConnectionState) -> None:
-        super().__init__()
+        super().__init__(origin.lease)
         self._origin = origin
         self.settings, self._counters = origin.settings, None
 

@@ -4,12 +4,13 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from quorlite._core.connection import SharedState
+from quorlite._core.connection import SharedState, with_state
+from quorlite._core.connection_lease import ConnectionLease
 from quorlite._core.lease import DEFAULT_TTL_SECONDS, AsyncLease, LeaseArgument, lease_name
 from quorlite._core.lock import AsyncLock
 from quorlite._core.transaction import AsyncTransaction, whole_result
 from quorlite._core.watch import AsyncWatch
-from quorlite._transport.access import CaFile, access_to
+from quorlite._transport.access import Access, CaFile, access_to
 from quorlite._transport.router import DEFAULT_TIMEOUT_SECONDS, Router
 from quorlite._transport.urls import node_urls
 from quorlite._wire import requests
@@ -60,11 +61,11 @@ async def connect_async(
     access = access_to(urls, token, ca_file)
     discovery = access.url_of if discover else None
     router = Router(AsyncioTransport(access), urls, timeout, discovery)
-    return await open_database(router, current_task)
+    return await open_database(router, access, current_task)
 
 
 async def open_database(
-    router: Router, caller: Callable[[], object] = threading.current_thread
+    router: Router, access: Access, caller: Callable[[], object] = threading.current_thread
 ) -> "AsyncDatabase":
     """Return a database once the router has reached a node, or close the router and raise."""
     try:
@@ -72,7 +73,7 @@ async def open_database(
     except BaseException:
         await router.close()
         raise
-    return AsyncDatabase(router, SharedState(caller))
+    return AsyncDatabase(router, SharedState(caller, ConnectionLease(router, access)))
 
 
 class AsyncDatabase:
@@ -248,6 +249,8 @@ class AsyncDatabase:
         return await self._router.call(requests.locate(key), dict[str, Any])
 
     async def close(self) -> None:
+        if isinstance(lease := self._connection.lease, ConnectionLease):
+            await lease.revoke()
         await self._router.close()
 
     async def __aenter__(self) -> Self:
@@ -276,7 +279,7 @@ class AsyncDatabase:
         connection = self._connection
         if any(map(requests.writes_a_key, ops)):
             connection.check_can_write()
-        request = requests.atomic(connection.attach(ops), idempotency_key, as_of)
+        request = requests.atomic(await with_state(connection, ops), idempotency_key, as_of)
         try:
             return await self._router.call(request, shape)
         except ConstraintViolation as error:

@@ -12,6 +12,7 @@ from enum import Enum
 from itertools import count
 from typing import Any, Self, TypeVar
 
+from quorlite._core.connection import with_state
 from quorlite._core.lease import LeaseArgument, lease_name
 from quorlite._transport.router import OutcomeUnknown, Router
 from quorlite._wire import requests
@@ -334,7 +335,9 @@ class AsyncTransaction:
             async with self._one_at_a_time:
                 await self._ensure_open()
                 try:
-                    results = await self._send(self._connection.attach(ops), Results[SqlResult])
+                    results = await self._send(
+                        await with_state(self._connection, ops), Results[SqlResult]
+                    )
                 except QuorliteError as error:
                     if isinstance(error, ConstraintViolation):
                         self._connection.note_failure(error)

@@ -56,7 +56,7 @@ class SqlResult:
     declared_types: list[str | None] = field(default_factory=list)
     # The connection takes these in.
     total_changes: int | None = field(default=None, repr=False)
-    settings: dict[str, bool | int] | None = field(default=None, repr=False)
+    settings: dict[str, Any] | None = field(default=None, repr=False)
     # Only the DB-API asks for these.
     shown: ShownRows | None = field(default=None, repr=False)
     overwritten: OverwrittenRows | None = field(default=None, repr=False)

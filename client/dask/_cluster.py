@@ -62,7 +62,7 @@ class JobCluster:
         router = Router(BlockingTransport(access), urls, self.timeout, discovery)
         # From a worker's machine, the same address may lead to another cluster.
         router.nodes._cluster = self._identity
-        return Database(run_inline(open_database(router)))
+        return Database(run_inline(open_database(router, access)))
 
     def _access(self) -> Access:
         tls = ssl.create_default_context(cadata=self._authority) if self._uses_tls else None

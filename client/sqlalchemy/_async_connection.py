@@ -37,7 +37,7 @@ class AsyncEngineConnection(EngineConnection):
         self._transport = GreenletTransport(access)
         discovery = access.url_of if options["discover"] else None
         router = Router(self._transport, urls, options["timeout"], discovery)
-        return EngineSession(Database(run_inline(open_database(router))))
+        return EngineSession(Database(run_inline(open_database(router, access))))
 
     def commit_or_roll_back(self) -> None:
         finish(super().commit_or_roll_back, _outcome_in_words)

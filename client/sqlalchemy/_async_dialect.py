@@ -10,15 +10,31 @@ from sqlalchemy.dialects.sqlite.base import SQLiteExecutionContext
 from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.util.concurrency import in_greenlet
 
+from quorlite.dbapi import Cursor
 from quorlite.sqlalchemy._async_connection import AsyncEngineConnection
 from quorlite.sqlalchemy._dialect import QuorliteDialect
+
+
+class _Cursor(Cursor):
+    """Says whether it is for `stream()`, as SQLAlchemy's own asyncio cursors do."""
+
+    __slots__ = ()
+    server_side = False
+
+
+class _StreamingCursor(_Cursor):
+    __slots__ = ()
+    server_side = True
 
 
 class _ExecutionContext(SQLiteExecutionContext):
     """Lets `stream()` go through a result, which the cursor has in memory or on disk."""
 
+    def create_default_cursor(self) -> Any:
+        return self._dbapi_connection.cursor(_Cursor)
+
     def create_server_side_cursor(self) -> Any:
-        return self.create_default_cursor()
+        return self._dbapi_connection.cursor(_StreamingCursor)
 
 
 class AsyncQuorliteDialect(QuorliteDialect):

@@ -101,7 +101,9 @@ class QuorliteDialect(SQLiteDialect_pysqlite):
         # This raises if there is no such table.
         self.get_columns(connection, table_name, schema, **options)  # type: ignore[no-untyped-call]
         name = self.identifier_preparer.quote_identifier(table_name)
-        for option, value in connection.exec_driver_sql(f"PRAGMA table_placement({name})"):
+        database = f"{self.identifier_preparer.quote_identifier(schema)}." if schema else ""
+        pragma = f"PRAGMA {database}table_placement({name})"
+        for option, value in connection.exec_driver_sql(pragma):
             found[f"quorlite_{option}"] = value
         return found
 

@@ -11,9 +11,11 @@ class OutcomeUnknown(exc.OperationalError):
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Say whether the error is the loss of a transaction's node, or of the whole cluster."""
+    """Say whether the error is the loss of a transaction's node, the cluster, or `temp`."""
     cause = error.__cause__
     lost = errors.TransactionExpired | errors.UnknownTransaction | errors.OutcomeUnknown
+    if getattr(cause, "sqlite_code", None) == errors.LOST_CONNECTION:
+        return True
     return isinstance(cause, lost | errors.Unavailable) and not isinstance(cause, errors.DataLost)
 
 

@@ -142,6 +142,7 @@ class EngineSession(DbapiSession):
         verb = verb_of(sql)
         # Programs make these settings as they connect, and end no transaction after them.
         is_setting = verb == "PRAGMA" and "=" in sql and not may_write(sql)
+        is_setting |= verb in ("ATTACH", "DETACH")
         return self.isolation_level is not None and verb != "VACUUM" and not is_setting
 
     def _begin_implicitly(self) -> None:

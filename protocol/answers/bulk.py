@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from quorlite.protocol.answers import Answer
 
@@ -70,3 +70,6 @@ class Manifest(Answer, forbid_unknown_fields=True):
     foreign_keys: Annotated[bool, Meta(description="Whether they are enforced by default")] = False
     user_version: int = 0
     application_id: int = 0
+    databases: Annotated[
+        dict[str, "Manifest"], Meta(description="The cluster's other databases, by name")
+    ] = field(default_factory=dict)

@@ -7,6 +7,8 @@ from msgspec import Meta, Raw, field
 from quorlite.protocol.answers import Answer, Empty
 from quorlite.protocol.answers.plan import QueryPlan, Strategy
 
+SettingValue = bool | int | str | dict[str, str]
+
 
 class Entry(Answer):
     """Holds a key as it was read."""
@@ -137,7 +139,7 @@ class SqlResult(Answer):
         int | None, Meta(description="What a write changed, with its triggers and foreign keys")
     ] = None
     settings: Annotated[
-        dict[str, bool | int] | None, Meta(description="What a PRAGMA has set, for later requests")
+        dict[str, SettingValue] | None, Meta(description="What it has set, for later requests")
     ] = None
 
 

@@ -8,6 +8,7 @@ from quorlite.protocol.errors import Unsupported
 from quorlite.protocol.operations import SqlStatement
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.table_names import name_at
 from quorlite.query.parse.tokens import find, folded
 from quorlite.query.schema.foreign_keys import foreign_keys_in
 
@@ -17,8 +18,8 @@ async def check_batched(
 ) -> None:
     """Make the checks that a write has asked for, once it has run."""
     if request.separate_rows and session.enforces_foreign_keys:
-        named = statement.tokens[find(statement.tokens, "INTO") + 1 :][:1]
-        table = session.schema.relations.get(named[0].name) if named else None
+        named = name_at(statement.tokens, find(statement.tokens, "INTO") + 1)
+        table = session.schema.relations.get(named[0].token.name) if named else None
         keys = foreign_keys_in(session.schema).of(table) if table else ()
         if any(folded(key.parent) == folded(key.child) for key in keys):
             raise Unsupported("The table refers to itself, so each row needs its own statement.")

@@ -5,10 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from quorlite.coordinator.base_transaction import BaseTransaction
+from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.connection import Counters
 from quorlite.protocol.errors import query_only_failure
+from quorlite.protocol.items import Values
 from quorlite.protocol.operations import Settings, SqlStatement
 from quorlite.query.execute.session import DEFAULT_SETTINGS, StatementSession
+from quorlite.query.parse.attachments import file_name_in
 from quorlite.query.parse.statement import WRITES, Statement
 from quorlite.query.scratch.results import WriteCounts
 
@@ -31,7 +34,7 @@ def begin_statement(txn: BaseTransaction, request: SqlStatement, statement: Stat
     return settings
 
 
-def change_setting(session: StatementSession, name: str, value: bool | int) -> None:
+def change_setting(session: StatementSession, name: str, value: SettingValue) -> None:
     """Give a setting this value for the rest of the transaction."""
     txn, changed = session.txn, session.settings.model_copy(update={name: value})
     was_off = name == "foreign_keys" and session.settings.foreign_keys is False
@@ -41,6 +44,16 @@ def change_setting(session: StatementSession, name: str, value: bool | int) -> N
         busy_seconds=busy_seconds(changed),
         had_foreign_keys_off=txn.connection.had_foreign_keys_off or was_off,
     )
+
+
+def database_rows(settings: Settings) -> list[Values]:
+    """Return the rows of PRAGMA database_list, in which a database's name stands for its file."""
+    rows: list[Values] = [(0, "main", settings.database or "")]
+    rows += [(1, "temp", "")] * bool(settings.lease)
+    for number, (alias, text) in enumerate(settings.attached.items(), 2):
+        file = file_name_in(text)
+        rows.append((number, alias, "" if file.is_private else file.name))
+    return rows
 
 
 def count_write(session: StatementSession, statement: Statement) -> WriteCounts | None:

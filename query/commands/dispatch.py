@@ -4,13 +4,14 @@ A PRAGMA that has rows gets them from `Commands._answer`, which serves its table
 """
 
 from collections.abc import Mapping
+from typing import cast
 
 import msgspec
 
-from quorlite.protocol.errors import Unsupported
+from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.messages import Progress
 from quorlite.query.analysis.compile import CompiledStatement, check, names_reached, perform
-from quorlite.query.commands.connection import change_setting
+from quorlite.query.commands.connection import change_setting, database_rows
 from quorlite.query.commands.fixed_pragmas import (
     OwnFile,
     as_sqlite_reads,
@@ -21,7 +22,12 @@ from quorlite.query.commands.fixed_pragmas import (
 from quorlite.query.commands.integrity import IntegrityCheck
 from quorlite.query.commands.placement import PLACEMENT_COLUMNS, placement_rows
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.parse.commands import CONNECTION_PRAGMAS, STORED_PRAGMAS, Command
+from quorlite.query.parse.commands import (
+    CHECKING_PRAGMAS,
+    CONNECTION_PRAGMAS,
+    STORED_PRAGMAS,
+    Command,
+)
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import tokenize
 from quorlite.query.scratch.authorizer import READING_PRAGMAS
@@ -30,10 +36,6 @@ from quorlite.query.scratch.pragma_tables import PREFIX, PragmaAnswer, pragma_ta
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.write.backfill import Fill
 from quorlite.query.write.schema_writes import write_schema
-from quorlite.query.write.temporary import with_temporary_apart
-
-# These read tables, and their value says which.
-_CHECKS = ("integrity_check", "quick_check")
 
 
 class Commands:
@@ -61,6 +63,9 @@ class Commands:
         if command.verb == "PRAGMA" and command.name == "table_placement":
             rows = await placement_rows(self._session, command.value or "")
             return result_of(PLACEMENT_COLUMNS, rows, room)
+        if command.verb == "PRAGMA" and command.name == "cluster_databases":
+            await self._session.hold_schema()
+            return result_of(["name"], [(name,) for name, _ in self._session.shared.attached], room)
         if command.verb == "PRAGMA":
             return await self._pragma(command, room)
         if command.verb == "SAVEPOINT":
@@ -82,7 +87,7 @@ class Commands:
 
     async def _ask_scratch(self, statement: Statement, room: int) -> Result:
         await self._session.hold_schema()
-        schema = with_temporary_apart(self._session.schema)
+        schema = self._session.schema
         with self._pool.borrow(Purpose.COMPILE, schema) as scratch:
 
             def answer() -> Result:
@@ -92,9 +97,8 @@ class Commands:
             return await scratch.run(answer)
 
     async def _pragma(self, command: Command, room: int) -> Result:
-        name, value, changed = command.name, command.value, None
-        if command.temporary and name in (*STORED_PRAGMAS, *_CHECKS):
-            raise Unsupported(f"PRAGMA temp.{name} is not supported.")
+        name, value = command.name, command.value
+        changed: dict[str, SettingValue] | None = None
         if value is not None and name in CONNECTION_PRAGMAS:
             number = as_sqlite_reads(name, value)
             changed = {name: number if name == "busy_timeout" else bool(number)}
@@ -104,14 +108,16 @@ class Commands:
         elif value is not None:
             check_can_set(name, value)
         result = Result()
-        if columns := columns_of(name, None if name in _CHECKS else value):
+        if columns := columns_of(name, None if name in CHECKING_PRAGMAS else value):
             result = result_of(columns, (await self._answer(name, value))(value), room)
         result.settings = changed
         return result
 
     async def _answer(self, name: str, argument: str | None) -> PragmaAnswer:
         """Find out a PRAGMA's rows. If `argument` is None, the answer must serve for any."""
-        if name in _CHECKS:
+        if name == "database_list":
+            return lambda _: database_rows(self._session.settings)
+        if name in CHECKING_PRAGMAS:
             checker = IntegrityCheck(self._session, self._pool, self._fill, self._reports)
             return await checker.run(argument, with_entries=name == "integrity_check")
         value = await self._value_of(name)
@@ -126,13 +132,14 @@ class Commands:
         if name in CONNECTION_PRAGMAS:
             chosen = session.txn.connection.pragmas.get(name, getattr(session.settings, name))
             if chosen is not None:
-                return int(chosen)
+                return int(cast(int, chosen))
             if name == "busy_timeout":
                 return round(session.cluster.limits.lock_timeout_seconds * 1000)
         elif name not in (*STORED_PRAGMAS, "schema_version"):
             return None
         await session.hold_schema()
-        return int(getattr(session.schema, "revision" if name == "schema_version" else name))
+        schema = session.shared if name == "foreign_keys" else session.schema
+        return int(getattr(schema, "revision" if name == "schema_version" else name))
 
     async def _store(self, name: str, number: int) -> None:
         session = self._session

@@ -50,7 +50,6 @@ _UNREACHABLE = tuple(
 )
 _ROWS: dict[str, Sequence[Values]] = {
     "compile_options": [(o,) for o in apsw.compile_options if not o.startswith(_UNREACHABLE)],
-    "database_list": [(0, "main", "")],
     "module_list": [("json_each",), ("json_tree",), ("jsonb_each",), ("jsonb_tree",)],
     # No connection is ever kept waiting, and none has pages of its own in a log.
     "wal_checkpoint": [(0, 0, 0)],

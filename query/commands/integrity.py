@@ -69,7 +69,8 @@ class IntegrityCheck:
     def _tables_for(self, argument: str | None) -> list[str]:
         schema = self._session.schema
         if argument is None or _COUNT.fullmatch(argument):
-            return list(schema.relations)
+            # Every schema has kv, which is the cluster's own database's.
+            return [n for n in schema.relations if n != "kv" or schema is self._session.shared]
         name = folded(argument)
         if name not in (*schema.relations, *schema.views, "sqlite_master", "sqlite_schema"):
             raise SqlError(f"no such table: {argument}")

@@ -8,6 +8,7 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA
 from quorlite.protocol.errors import SnapshotTooOld
 from quorlite.protocol.items import Item, Row
 from quorlite.protocol.messages import ReadItems
+from quorlite.query.schema.databases import PRIVATE_ROWS, everything_in, private_in
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.scratch.disabling import usable_schema
 from quorlite.replication.placement import holders_of
@@ -53,6 +54,18 @@ class SchemaCache:
         snapshot = await Snapshot.take(self._cluster, version)
         return await self.from_row(await snapshot.read(self.item))
 
+    async def counters_in_use(self) -> set[int]:
+        """Return the counters of automatic ids that any table has, private ones too."""
+        counters = set((await self.current()).counters)
+        snapshot, groups = (
+            await Snapshot.take(self._cluster),
+            self._placement.groups_of([self.shard]),
+        )
+        async for page in snapshot.scan(PRIVATE_ROWS, False, None, groups):
+            stored = (private_in(change.row.values[1]) for change in page if change.row.values)
+            counters.update(*(each.counters for row in stored for each in row.schemas.values()))
+        return counters
+
     async def tables_by_shard(self) -> dict[int, str]:
         """Map every shard that is in use to the name of a table in it."""
         # The council's new members are not asked, since they may be what holds up a move.
@@ -61,7 +74,7 @@ class SchemaCache:
         rows = [row for answer in answers.values() for row in answer.rows if row]
         schema = await self.from_row(max(rows, key=lambda row: row.version))
         await self.admit(schema)
-        relations = reversed(schema.relations.values())
+        relations = reversed(everything_in(schema).relations.values())
         return {self.shard: "sqlite_schema"} | {s: r.name for r in relations for s in r.shards}
 
     def may_predate_a_move(self, version: int) -> bool:
@@ -75,7 +88,7 @@ class SchemaCache:
         A change of members carries along only those pinned tables that have not been dropped.
         """
         if relation.shards[0] > COUNCIL_SHARD and self.may_predate_a_move(version):
-            now = await self.current()
+            now = everything_in(await self.current())
             if all(each.table.id != relation.table.id for each in now.relations.values()):
                 raise SnapshotTooOld(
                     f"The table {relation.name[:100]!r} has been dropped, and its history may "
@@ -87,7 +100,8 @@ class SchemaCache:
 
         After a restart this node must not let a decision be forgotten until they have it too.
         """
-        shards = {self.shard}.union(*(relation.shards for relation in schema.relations.values()))
+        relations = (r for each in schema.databases.values() for r in each.relations.values())
+        shards = {self.shard}.union(*(relation.shards for relation in relations))
         if not shards <= self._durable:
             self._placement.learn(sorted(shards))
             await self._synced()

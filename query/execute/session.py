@@ -8,6 +8,7 @@ own rows, under the same kind of lock, and a change of schema locks them all.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,15 +18,27 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import LockNotAvailable, TooLarge
+from quorlite.protocol.errors import (
+    LockNotAvailable,
+    TooLarge,
+)
 from quorlite.protocol.items import Arrival, Item, Row, Span, Values, Write, size_of
 from quorlite.protocol.messages import Claim
 from quorlite.protocol.operations import Settings
 from quorlite.protocol.slices import in_slices
 from quorlite.query.analysis.compile import Rules
 from quorlite.query.analysis.own_functions import redefined_by
+from quorlite.query.execute.private_row import PrivateRow
 from quorlite.query.execute.row_tracker import RowTracker
 from quorlite.query.execute.schema_cache import SchemaCache
+from quorlite.query.schema.databases import (
+    UNMARKED,
+    Databases,
+    Place,
+    Private,
+    databases_of,
+    private_item,
+)
 from quorlite.query.schema.model import Relation, Schema, View, marker
 from quorlite.query.schema.staleness import Rebuilding
 from quorlite.query.scratch.results import Work, WriteCounts
@@ -69,11 +82,28 @@ class TransactionContext:
 _FIRST_CONTEXT = TransactionContext()
 
 
+class Scope(NamedTuple):
+    """Says which schema a session has, if not that of the cluster's own database."""
+
+    # These are the connection's databases. None stands for all that are shared.
+    places: tuple[Place, ...] | None
+    # It has the schema of the one with this alias, or if that is None the combined one.
+    home: str | None
+    # In the combined schema it writes these, and may have to change how their tables are stored.
+    written: frozenset[str] = frozenset()
+
+
+EVERY_DATABASE = Scope(None, None)
+
+
 class StatementSession:
     """Reads and locks for one attempt at a statement, and checks the schema that it relies on."""
 
     # Only the session of a locking transaction has this.
     transaction: Transaction
+    # Only a connection that has other databases has these.
+    scope: Scope | None = None
+    private = PrivateRow()
 
     def __init__(
         self,
@@ -86,7 +116,8 @@ class StatementSession:
         self.cluster = cluster
         self.schemas = schemas
         self.txn = txn
-        self.schema = (txn.context or _FIRST_CONTEXT).schema or schemas.latest
+        # `shared` is the schema's row, and `schema` is what the statement runs on.
+        self.schema = self.shared = (txn.context or _FIRST_CONTEXT).schema or schemas.latest
         # This is true once the parts of the schema that the statement uses are known to be current.
         self.verified = False
         # This is set if the answer is to name the rows that the statement shows or overwrites.
@@ -116,7 +147,7 @@ class StatementSession:
 
     @property
     def rules(self) -> Rules:
-        return rules_of(self.settings, self.schema)
+        return rules_of(self.settings, self.shared)
 
     @property
     def last_write(self) -> tuple[int, int, int] | None:
@@ -145,24 +176,100 @@ class StatementSession:
 
     async def hold_schema(self, exclusive: bool = False) -> None:
         """Read the transaction's own schema, for a statement that is about the schema itself."""
+        if self.scope and self.scope.places:
+            changed = self._changeable()
+            if exclusive and any(place.is_private for place in changed):
+                await self.read_private(exclusive=True)
+            if self.changes_only_private and (exclusive or self.scope.home):
+                return
         txn, schemas, schema = self.txn, self.schemas, self.context.schema
         if isinstance(txn, Snapshot):
             await self.use_snapshot_schema()
-            schema = self.schema
+            schema = self.shared
             # Only the first change of schema creates the row, and none deletes it.
             self.note_rows({schemas.item: Row(txn.version, () if schema.revision else None)})
         elif not txn.wrote(schemas.item):
             schema = await schemas.from_row(await txn.read(schemas.item, exclusive))
         assert schema
-        self.schema, self.verified = schema, True
-        self.remember(replace(self.context, schema=schema))
+        self._keep(schema)
+        self.verified = True
 
     async def use_snapshot_schema(self) -> None:
         """Use the snapshot's own schema. A deferred transaction still depends on markers alone."""
         txn, schemas = self.txn, self.schemas
-        self.schema = self.context.schema or await schemas.from_row(await txn.read(schemas.item))
+        self._keep(self.context.schema or await schemas.from_row(await txn.read(schemas.item)))
         self.verified = self._read_set is None
-        self.remember(replace(self.context, schema=self.schema))
+
+    def _keep(self, shared: Schema) -> None:
+        """Take this for the schema's row for the rest of the transaction."""
+        self.remember(replace(self.context, schema=shared))
+        # The statement's names have been looked up already.
+        if self.scope and self.scope.places and shared.revision != self.shared.revision:
+            raise StaleSchema
+        self.shared = shared
+        self.enter(self.scope)
+
+    def enter(self, scope: Scope | None) -> None:
+        """Go on with the schema of another scope."""
+        self.scope = scope
+        if scope is None:
+            self.schema = self.shared
+        else:
+            databases = self.databases
+            self.schema = databases.schemas[scope.home] if scope.home else databases.combined
+
+    async def again(self, txn: Transaction, scope: Scope | None) -> "StatementSession":
+        """Return a session for the end of the transaction, with any changes of schema since."""
+        session = StatementSession(self.cluster, self.schemas, txn)
+        session.shared = session.context.schema or self.shared
+        if item := self.private.item:
+            session.private = PrivateRow.of(item, await txn.read(item))
+        session.enter(scope)
+        return session
+
+    @property
+    def databases(self) -> Databases:
+        assert self.scope
+        return databases_of(self.shared, self.private.contents, self.scope.places)
+
+    def _changeable(self) -> list[Place]:
+        """Return the databases whose schemas a statement in this scope may change."""
+        scope = self.scope
+        aliases = () if scope is None else [scope.home] if scope.home else scope.written
+        return [self.databases.places[alias] for alias in aliases]
+
+    @property
+    def changes_only_private(self) -> bool:
+        places = self._changeable()
+        return bool(places) and all(place.is_private for place in places)
+
+    async def read_private(self, exclusive: bool = False) -> None:
+        """Read the connection's private databases, or raise if they have been lost."""
+        if lease := self.settings.lease:
+            txn, item = self.txn, private_item(lease.encode())
+            row = await (txn.read(item) if isinstance(txn, Snapshot) else txn.read(item, exclusive))
+            self.note_rows({item: row})
+            self.private = PrivateRow.of(item, row)
+            await self.private.check_kept(self.cluster)
+
+    def store(self, new: Schema) -> bool:
+        """Write the rows that a new schema changes, and say whether the schema's own is one."""
+        shared, private = new, self.private.contents
+        if scope := self.scope:
+            changes = {scope.home: new} if scope.home else dict(self.databases.apart(new))
+            shared, private = self.databases.stored(changes)
+        if is_shared := shared is not self.shared:
+            self.transaction.write(self.schemas.item, (shared.revision, shared.encode()))
+            self.shared = shared
+            self.remember(replace(self.context, schema=shared))
+        if private is not self.private.contents:
+            self.store_private(private)
+        self.enter(scope)
+        return is_shared
+
+    def store_private(self, private: Private) -> None:
+        """Write the connection's private databases, whose row must be locked exclusively."""
+        self.private = self.private.written(self.transaction, private)
 
     def note_rows(self, rows: Mapping[Item, Row]) -> None:
         """Record rows and absent keys that the statement has read, for whoever needs to know."""
@@ -183,7 +290,8 @@ class StatementSession:
 
     async def refresh(self, hold: bool = False) -> bool:
         """Look for a schema other than the one that was used, and say whether there is one."""
-        used = self.schema
+        scope, used = self.scope, self.shared
+        self.enter(None)
         if isinstance(self.txn, Snapshot):
             await self.use_snapshot_schema()
             if hold and self.schema.revision == used.revision:
@@ -191,8 +299,9 @@ class StatementSession:
         elif hold or self.context.schema:
             await self.hold_schema()
         else:
-            self.schema = await self.schemas.current()
-        return self.schema.revision != used.revision
+            self.schema = self.shared = await self.schemas.current()
+        self.enter(scope)
+        return self.shared.revision != used.revision
 
     def require_fresh(self, relation: Relation) -> None:
         """Refuse a table or materialized view while the table's derived data is stale."""
@@ -226,7 +335,8 @@ class StatementSession:
                 if table.id != KV.id:
                     self._unverified[table.id] = (table.revision, relation.shards)
             for view in views:
-                self._unverified[view.id] = (view.revision, [self.schemas.shard])
+                if view.id != UNMARKED:
+                    self._unverified[view.id] = (view.revision, [self.schemas.shard])
         self.verified = not self._unverified
 
     async def verify(self, near: dict[int, int] | None = None) -> None:

@@ -1,6 +1,6 @@
 """Reads tables for a backup: their descriptions, and their stored rows with no statement run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from quorlite.coordinator import keys
 from quorlite.coordinator.cluster import Cluster
@@ -15,23 +15,30 @@ from quorlite.query.write.sequences import recorded_floor
 
 
 def manifest_of(
-    schema: Schema,
-    sequences: Iterable[Row],
+    shared: Schema,
+    sequences: Mapping[int, Row],
     written: Mapping[int, int],
     catalog: Catalog,
     version: int,
 ) -> Manifest:
-    """Describe a snapshot's schema for a backup. `sequences` has a row for each of its tables."""
-    tables = zip(schema.relations.values(), sequences, strict=True)
-    return Manifest(
-        cluster=catalog.cluster,
-        version=version,
-        definitions=[definition.sql for definition in schema.definitions],
-        tables=[facts_of(*table, written, catalog) for table in tables],
-        foreign_keys=schema.foreign_keys,
-        user_version=schema.user_version,
-        application_id=schema.application_id,
-    )
+    """Describe a snapshot's databases for a backup. `sequences` has a row for each table's id."""
+
+    def described(schema: Schema) -> Manifest:
+        # Every schema has kv, which is the cluster's own database's.
+        left_out = None if schema is shared else "kv"
+        relations = (each for each in schema.relations.values() if each.name != left_out)
+        return Manifest(
+            cluster=catalog.cluster,
+            version=version,
+            definitions=[each.sql for each in schema.definitions if each.table != left_out],
+            tables=[facts_of(r, sequences[r.table.id], written, catalog) for r in relations],
+            foreign_keys=shared.foreign_keys,
+            user_version=schema.user_version,
+            application_id=schema.application_id,
+            databases={name: described(each) for name, each in schema.attached},
+        )
+
+    return described(shared)
 
 
 def facts_of(

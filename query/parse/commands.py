@@ -4,18 +4,20 @@ Each is compiled on an empty database, whose authorizer hears its parts and lets
 """
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import apsw
 
 from quorlite.protocol import limits
 from quorlite.protocol.errors import SqlError, Unsupported
-from quorlite.query.parse.tokens import Tokens, folded, place_after, words
+from quorlite.query.parse.tokens import Tokens, folded, place_after, unquoted, words
 
 SAVEPOINT_VERBS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 COMMANDS = (*SAVEPOINT_VERBS, "PRAGMA", "VACUUM")
 # These are fields of the schema, and those of the connection's settings.
 STORED_PRAGMAS = ("user_version", "application_id")
+# These read tables, and their value says which.
+CHECKING_PRAGMAS = ("integrity_check", "quick_check")
 CONNECTION_PRAGMAS = (
     "busy_timeout",
     "defer_foreign_keys",
@@ -33,8 +35,8 @@ class Command:
     verb: str
     name: str = ""
     value: str | None = None
-    # This is true of a PRAGMA on the temporary database.
-    temporary: bool = False
+    # A PRAGMA or a VACUUM may name a database.
+    database: str | None = None
 
     @property
     def writes(self) -> bool:
@@ -56,12 +58,15 @@ def command_in(text: str, tokens: Tokens) -> Command:
             "VACUUM INTO is not supported: a statement cannot reach a node's files. Use "
             "`quorlite backup` or `quorlite export`."
         )
+    database = None
+    is_qualified = verb == "PRAGMA" and words(tokens[2:3]) == (".",)
+    if is_qualified or (verb == "VACUUM" and len(tokens) == 2 and not tokens[1].keyword):
+        database, start, end = unquoted(tokens[1]), tokens[1].start, tokens[1 + is_qualified].end
+        text = text[:start] + " " * (end - start) + text[end:]
 
-    def hear(
-        action: int, first: str | None, second: str | None, database: str | None, _: object
-    ) -> int:
+    def hear(action: int, first: str | None, second: str | None, *_: object) -> int:
         if action == apsw.SQLITE_PRAGMA:
-            found.append(Command(verb, folded(first or ""), second, database == "temp"))
+            found.append(Command(verb, folded(first or ""), second))
         elif action == apsw.SQLITE_SAVEPOINT:
             found.append(Command(verb, second or ""))
         # A PRAGMA would otherwise act as it is compiled, and some act on the whole process.
@@ -75,4 +80,4 @@ def command_in(text: str, tokens: Tokens) -> Command:
             offset = getattr(failure, "error_offset", -1)
             place = place_after(text.encode()[:offset].decode()) if offset >= 0 else None
             raise SqlError(str(failure)[: limits.SHOWN_SQL_CHARACTERS], place) from None
-    return found[-1]
+    return replace(found[-1], database=database)

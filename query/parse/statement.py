@@ -13,12 +13,21 @@ from typing import Literal
 
 from quorlite.protocol.errors import BadRequest, SqlError, Unsupported
 from quorlite.protocol.sql_lexer import Numbering
-from quorlite.query.parse.commands import COMMANDS, Command, command_in
+from quorlite.query.parse.attachments import DatabaseCommand, database_command_in
+from quorlite.query.parse.commands import (
+    CHECKING_PRAGMAS,
+    COMMANDS,
+    STORED_PRAGMAS,
+    Command,
+    command_in,
+)
+from quorlite.query.parse.table_names import subject_of
 from quorlite.query.parse.tokens import (
     Kind,
     Token,
     Tokens,
     find,
+    folded,
     is_query,
     split,
     tokenize,
@@ -32,8 +41,6 @@ DEFINITIONS = ("CREATE", "DROP", "ALTER", "ANALYZE", "REINDEX")
 
 _OWN_TRANSACTION = "begin and end transactions through /v1/txns, the client or the shell"
 _REFUSED_VERBS = {
-    "ATTACH": "a statement cannot reach a node's files",
-    "DETACH": "a statement cannot reach a node's files",
     "BEGIN": _OWN_TRANSACTION,
     "COMMIT": _OWN_TRANSACTION,
     "END": _OWN_TRANSACTION,
@@ -96,6 +103,10 @@ class Statement:
     options: dict[str, Token] = field(default_factory=dict)
     # A PRAGMA, a VACUUM or a statement on a savepoint has this.
     command: Command | None = None
+    # An ATTACH, a DETACH, a CREATE DATABASE or a DROP DATABASE has this.
+    database_command: DatabaseCommand | None = None
+    # This is true if it is about another database than `main`, whatever its connection has.
+    names_database: bool = False
     # This has each parameter's name with its sign, or None for a `?`.
     parameters: list[str | None] = field(default_factory=list)
 
@@ -104,6 +115,10 @@ class Statement:
         if self.command:
             return self.command.writes
         return not self.explain and (self.verb in WRITES or self.verb in DEFINITIONS)
+
+    @property
+    def parameter_tokens(self) -> list[Token]:
+        return [token for token in walk(self.tokens) if token.kind is Kind.PARAMETER]
 
     @property
     def locks_exclusively(self) -> bool:
@@ -152,8 +167,22 @@ def parse(text: str) -> Statement:
         statement.options = _options_in(statement.tokens[-1])
     if words(statement.tokens[:2]) in (("INSERT", "INTO"), ("DELETE", "FROM")):
         statement.sets_statistics = statement.tokens[:3][-1].name in _STATISTICS_TABLES
+    if statement.verb not in (*QUERIES, *WRITES):
+        statement.database_command = database_command_in(statement.tokens)
+        statement.names_database = _names_database(statement)
     _number_parameters(statement)
     return statement
+
+
+def _names_database(statement: Statement) -> bool:
+    if command := statement.command:
+        database = folded(command.database or "main")
+        # Any scratch database can describe an empty `temp`.
+        is_stored = command.name in (*STORED_PRAGMAS, *CHECKING_PRAGMAS)
+        return database != "main" and (database != "temp" or is_stored)
+    subject = subject_of(statement.tokens) if statement.verb == "CREATE" else None
+    in_temp = subject and subject.name.database and subject.name.database.name == "temp"
+    return bool(statement.temporary or in_temp or statement.database_command)
 
 
 # A restore repeats one statement, which is compiled once if it stays the same object.
@@ -221,7 +250,7 @@ def _find_verb(statement: Statement) -> None:
         raise Unsupported(f"{verb} is not supported as a statement: {_REFUSED_VERBS[verb]}.")
     if words(tokens[:2]) == ("CREATE", "VIRTUAL"):
         raise Unsupported("CREATE VIRTUAL TABLE is not supported.")
-    if statement.explain and verb in (*DEFINITIONS, *COMMANDS, "EXPLAIN"):
+    if statement.explain and verb in (*DEFINITIONS, *COMMANDS, "ATTACH", "DETACH", "EXPLAIN"):
         raise Unsupported(f"EXPLAIN {verb} is not supported: only queries and writes have plans.")
 
 

@@ -86,10 +86,8 @@ class Token:
 
         SQLite takes a string for a name in many places.
         """
-        text = self.text
-        if self.kind is Kind.QUOTED or self.kind is Kind.STRING:
-            text = text[1:-1] if text[0] == "[" else text[1:-1].replace(text[0] * 2, text[0])
-        return folded(text)
+        is_quoted = self.kind is Kind.QUOTED or self.kind is Kind.STRING
+        return folded(unquoted(self) if is_quoted else self.text)
 
     @property
     def ends_operand(self) -> bool:
@@ -98,6 +96,14 @@ class Token:
 
 
 Tokens = Sequence[Token]
+
+
+def unquoted(name: Token) -> str:
+    """Return the name that a token spells, in the case in which it is written."""
+    if name.kind not in (Kind.QUOTED, Kind.STRING):
+        return name.text
+    mark, inside = name.text[0], name.text[1:-1]
+    return inside if mark == "[" else inside.replace(mark * 2, mark)
 
 
 def tokenize(text: str) -> list[Token]:

@@ -20,6 +20,7 @@ from quorlite.query.execute.unique_entries import ALL_NOTES, Collision, notes_of
 from quorlite.query.parse.definition_text import IndexText, TableText
 from quorlite.query.parse.tokens import Tokens, folded, tokenize, walk
 from quorlite.query.rebuild.rebuilder import Rebuilder
+from quorlite.query.schema.databases import everything_in
 from quorlite.query.schema.errors import described
 from quorlite.query.schema.introspection import PRIMARY_KEY
 from quorlite.query.schema.lock_names import key_in_words
@@ -67,7 +68,7 @@ class Findings:
         """Describe each finding in a sentence or two. Without a majority they may be stale."""
         if self._cluster.council.reachable:
             await asyncio.wait([self._cluster.supervisor.spawn(self._refresh())])
-        schema = self._schemas.latest
+        schema = everything_in(self._schemas.latest)
         rebuilds = (
             rebuild_in_words(r.name, self._progress.get(t)) for t, r in schema.stale.items()
         )
@@ -78,7 +79,7 @@ class Findings:
         """Count the findings as last seen, and start a refresh for the next call."""
         if self._cluster.council.reachable:
             self._cluster.supervisor.spawn(self._refresh())
-        schema = self._schemas.latest
+        schema = everything_in(self._schemas.latest)
         return Counts(len(schema.stale), len(list(_disabled(schema))), len(self._collisions))
 
     async def _refresh(self) -> None:
@@ -86,7 +87,8 @@ class Findings:
         with suppress(QuorliteError, TimeoutError):
             async with asyncio.timeout(REFRESH_SECONDS):
                 snapshot = await Snapshot.take(self._cluster)
-                schema = await self._schemas.from_row(await snapshot.read(self._schemas.item))
+                shared = await self._schemas.from_row(await snapshot.read(self._schemas.item))
+                schema = everything_in(shared)
                 self._rebuilder.start_rebuilds()
                 rows = await asyncio.gather(
                     *[snapshot.read(progress_item(t)) for t in schema.stale]

@@ -17,8 +17,9 @@ from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.errors import QuorliteError, Unavailable
 from quorlite.protocol.runtime import Result
 from quorlite.query.execute.schema_cache import SchemaCache
-from quorlite.query.execute.session import StaleSchema, StatementSession
+from quorlite.query.execute.session import EVERY_DATABASE, StaleSchema, StatementSession
 from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.query.schema.databases import everything_in
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.staleness import (
     RebuildCursor,
@@ -74,7 +75,7 @@ class Rebuilder:
 
     def start_rebuilds(self) -> None:
         """Start a task for each table that is stale or outdated, and has none yet."""
-        schema = self._schemas.latest
+        schema = everything_in(self._schemas.latest)
         for table in (*schema.stale, *schema.outdated):
             if self._started and table not in self._under_way:
                 self._under_way.add(table)
@@ -104,7 +105,7 @@ class Rebuilder:
     async def wait_for(self, base: Relation, deadline: float | None = None) -> None:
         """Wait until a table is no longer stale. At the deadline, raise with its progress."""
         deadline = deadline or self.deadline()
-        while base.table.id in (await self._schemas.current()).stale:
+        while base.table.id in everything_in(await self._schemas.current()).stale:
             self.start_rebuilds()
             if self._now() >= deadline:
                 progress = await self._progress(base.table.id)
@@ -136,7 +137,7 @@ class Rebuilder:
     async def _rebuild(self, table: int) -> None:
         """Advance one table's rebuild until it ends, unless another node is advancing it."""
         peers, seen = self._cluster.peers, None
-        while base := (schema := self._schemas.latest).stale.get(table, schema.outdated.get(table)):
+        while base := self._awaiting_rebuild(table):
             try:
                 await peers.reach(self._cluster.placement.groups_of(base.shards), peers.deadline())
                 progress = await self._progress(table) if base.is_being_built else None
@@ -159,6 +160,10 @@ class Rebuilder:
                 await asyncio.sleep(STALL_SECONDS)
         self._under_way.remove(table)
         self.start_rebuilds()
+
+    def _awaiting_rebuild(self, table: int) -> Relation | None:
+        schema = everything_in(self._schemas.latest)
+        return schema.stale.get(table, schema.outdated.get(table))
 
     async def _page(self, table: int) -> None:
         async def step(session: StatementSession) -> dict[int, str]:
@@ -204,7 +209,9 @@ class Rebuilder:
     ) -> Result:
         txn = Transaction(self._cluster, self._cluster.wall_micros())
         try:
-            result = await step(StatementSession(self._cluster, self._schemas, txn))
+            session = StatementSession(self._cluster, self._schemas, txn)
+            session.enter(EVERY_DATABASE)
+            result = await step(session)
             if commit:
                 await txn.commit()
             return result

@@ -6,6 +6,7 @@ from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, KEY_LEASES, KV, MARKERS, SCHEMA, SEQUENCES
 from quorlite.protocol.key_encoding import decode_integer, decode_real
 from quorlite.protocol.messages import Wanted
+from quorlite.query.schema.databases import everything_in
 from quorlite.query.schema.model import Schema
 
 # This matches one value as `key_encoding.encode` writes it: NULL, a number, text or a blob.
@@ -24,7 +25,7 @@ class LockNames:
         # owners.
         self._guarded: dict[int, str] = {}
         self._tallied: dict[int, str] = {}
-        for relation in schema.relations.values():
+        for relation in everything_in(schema).relations.values():
             self._names[relation.table.id] = relation.name
             self._guarded |= {unique.table.id: relation.name for unique in relation.uniques}
             if relation.tallies:

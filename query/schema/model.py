@@ -429,8 +429,8 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
     foreign_keys: bool = False
     user_version: int = 0
     application_id: int = 0
-    # This has the type and folded name of each temporary object. A committed schema has none.
-    temporary: tuple[tuple[str, str], ...] = ()
+    # These are the cluster's other databases, which a connection can attach, with their names.
+    attached: tuple[tuple[str, "Schema"], ...] = ()
     # The last AUTOINCREMENT table has once been dropped, which leaves sqlite_sequence behind.
     keeps_sequence_table: bool = False
 
@@ -466,7 +466,12 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
 
     @cached_property
     def counters(self) -> set[int]:
-        return {relation.counter for relation in self.relations.values()}
+        return {r.counter for each in self.databases.values() for r in each.relations.values()}
+
+    @property
+    def databases(self) -> dict[str, "Schema"]:
+        """Return this schema under the empty name, and the other databases' under theirs."""
+        return {"": self, **dict(self.attached)}
 
     @cached_property
     def shards_by_table(self) -> dict[int, Sequence[int]]:

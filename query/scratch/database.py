@@ -24,6 +24,7 @@ from quorlite.query.parse.tokens import quoted
 from quorlite.query.schema.errors import translated
 from quorlite.query.schema.model import Definition, Relation, Schema
 from quorlite.query.scratch import authorizer
+from quorlite.query.scratch.apart import ApartTables, sequence_table_sql
 from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
 from quorlite.query.scratch.stored_rows import StoredRows
 from quorlite.query.scratch.unlisted import Listings
@@ -41,11 +42,6 @@ JOINED = 'temp."quorlite joined"'
 LOCAL_WORDS = ("now", "localtime", "utc", "subsec", "subsecond")
 # This function of scratch databases gives its argument back, and fails if that is such a word.
 FIXED_TIME = "quorlite_fixed_time"
-# Only AUTOINCREMENT makes SQLite create sqlite_sequence.
-_CREATE_SEQUENCE_TABLE = (
-    'CREATE TABLE "quorlite numbered" (id INTEGER PRIMARY KEY AUTOINCREMENT);'
-    'DROP TABLE "quorlite numbered"'
-)
 
 
 class Purpose(StrEnum):
@@ -76,6 +72,7 @@ class ScratchDatabase(Worker):
         self.reusable = True
         self.stored = StoredRows(self.connection, checking=purpose is not Purpose.READ)
         self.listings = Listings(self.connection, lambda: self.schema)
+        self.apart_tables = ApartTables(self.connection, lambda: self.schema)
         # This SQLite lacks these functions, which have been defined only so that SQL compiles.
         self.stand_ins: set[str] = set()
         # The observer is told of everything that the user's SQL does, as it is compiled.
@@ -133,8 +130,12 @@ class ScratchDatabase(Worker):
                 self.execute(definition.sql)
             self._definitions = schema.definitions
         if schema.keeps_sequence_table and not self._keeps_sequence_table:
-            self.execute(_CREATE_SEQUENCE_TABLE)
+            self.execute(sequence_table_sql("main"))
             self._keeps_sequence_table = True
+
+    def fit(self, schema: Schema) -> int:
+        """Count the definitions of a schema that the database has, or give -1 if it has others."""
+        return len(self._definitions or ()) if self.can_adopt(schema) else -1
 
     def can_adopt(self, schema: Schema) -> bool:
         """Say whether a schema only adds definitions to those that the database has."""
@@ -350,9 +351,7 @@ class ScratchPool:
     ) -> AbstractContextManager[Kind]:
         """Lend an empty database with this schema. It goes back once its last job has ended."""
         idle = self._idle[purpose]
-        while idle and not idle[-1].can_adopt(schema):
-            idle.pop().connection.close()
-        scratch = idle.pop() if idle else kind(purpose, self._workers, self._longest_value)
+        scratch = _take_best(idle, schema) or kind(purpose, self._workers, self._longest_value)
         assert isinstance(scratch, kind)
         scratch.start_over(schema)
         scratch.pragmas = {}
@@ -366,7 +365,17 @@ class ScratchPool:
     def _give_back(self, scratch: ScratchDatabase) -> None:
         idle = self._idle[scratch.purpose]
         unusable = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
-        if scratch.reusable and not unusable and len(idle) < IDLE_PER_PURPOSE:
-            idle.append(scratch)
-        else:
+        if not scratch.reusable or unusable:
             scratch.connection.close()
+            return
+        idle.append(scratch)
+        if len(idle) > IDLE_PER_PURPOSE:
+            idle.pop(0).connection.close()
+
+
+def _take_best(idle: list[ScratchDatabase], schema: Schema) -> ScratchDatabase | None:
+    """Take the database that lacks least of a schema. Others may suit other connections."""
+    if idle and idle[-1].schema is schema and idle[-1].fit(schema) >= 0:
+        return idle.pop()
+    fit, place = max(((each.fit(schema), n) for n, each in enumerate(idle)), default=(-1, 0))
+    return idle.pop(place) if fit >= 0 else None

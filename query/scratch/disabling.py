@@ -62,6 +62,11 @@ def usable_schema(stored: bytes) -> Schema:
     schema = Schema.decode(stored)
     if schema.accepted_by == sqlite.BUILD:
         return schema
+    attached = tuple((name, _usable_database(each)) for name, each in schema.attached)
+    return replace(_usable_database(schema), attached=attached)
+
+
+def _usable_database(schema: Schema) -> Schema:
     by_table: dict[str, list[Definition]] = {}
     for definition in schema.definitions:
         # SQLite looks up a trigger's functions and collations only when it is about to fire.

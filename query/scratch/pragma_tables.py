@@ -19,27 +19,32 @@ from quorlite.query.scratch.authorizer import READING_PRAGMAS
 PREFIX = "pragma_"
 # Given a PRAGMA's argument, or None, it returns the rows.
 PragmaAnswer = Callable[[str | None], Sequence[Values]]
+# Given the hidden columns `arg` and `schema` of a table, or None for either, it returns the rows.
+TableRows = Callable[[str | None, str | None], Sequence[Values]]
 Answers = Callable[[], Mapping[str, PragmaAnswer]]
 
 
 @cache
 def pragma_tables() -> dict[str, tuple[list[str], list[str]]]:
     """Return the columns, and the hidden columns, of each PRAGMA whose table is replaced."""
-    tables = {}
     with closing(apsw.Connection(":memory:")) as connection:
-        for [name] in connection.execute("PRAGMA pragma_list").fetchall():
-            with suppress(apsw.SQLError):
-                columns = connection.execute(f"PRAGMA table_xinfo({PREFIX}{name})").fetchall()
-                if columns and name not in READING_PRAGMAS:
-                    shown, hidden = (
-                        [str(c[1]) for c in columns if c[6] == kind] for kind in (0, 1)
-                    )
-                    tables[str(name)] = shown, hidden
-    return tables
+        names = [str(name) for [name] in connection.execute("PRAGMA pragma_list")]
+    tables = {n: columns_of_table(PREFIX + n) for n in names if n not in READING_PRAGMAS}
+    return {name: columns for name, columns in tables.items() if any(columns)}
+
+
+@cache
+def columns_of_table(name: str) -> tuple[list[str], list[str]]:
+    """Return the columns, and the hidden columns, of a table that SQLite offers by itself."""
+    columns: list[Values] = []
+    with closing(apsw.Connection(":memory:")) as connection, suppress(apsw.SQLError):
+        columns = connection.execute(f"PRAGMA table_xinfo({name})").fetchall()
+    shown, hidden = ([str(c[1]) for c in columns if c[6] == kind] for kind in (0, 1))
+    return shown, hidden
 
 
 def replace_pragma_tables(connection: apsw.Connection, answers: Answers) -> None:
-    def rows(name: str, argument: str | None) -> Sequence[Values]:
+    def rows(name: str, argument: str | None, _: str | None) -> Sequence[Values]:
         if (answer := answers().get(name)) is None:
             raise Unsupported(f"Reading {PREFIX}{name} is not supported here.")
         return answer(argument)
@@ -49,9 +54,9 @@ def replace_pragma_tables(connection: apsw.Connection, answers: Answers) -> None
 
 
 def create_computed_table(
-    connection: apsw.Connection, name: str, shown: list[str], hidden: list[str], rows: PragmaAnswer
+    connection: apsw.Connection, name: str, shown: list[str], hidden: list[str], rows: TableRows
 ) -> None:
-    """Define a read-only table that needs no CREATE. `rows` is given its hidden column `arg`."""
+    """Define a read-only table that needs no CREATE."""
     table: Any = _Table(shown, hidden, rows)
     connection.create_module(
         name, table, use_bestindex_object=True, eponymous_only=True, read_only=True
@@ -61,12 +66,12 @@ def create_computed_table(
 class _Table:
     """Is the module of one such table, and the table too."""
 
-    def __init__(self, shown: list[str], hidden: list[str], answer: PragmaAnswer) -> None:
+    def __init__(self, shown: list[str], hidden: list[str], answer: TableRows) -> None:
         self.shown, self.hidden = shown, hidden
         self._answer = answer
 
-    def rows(self, argument: SqlValue) -> Sequence[Values]:
-        return self._answer(None if argument is None else str(argument))
+    def rows(self, *given: SqlValue) -> Sequence[Values]:
+        return self._answer(*(None if value is None else str(value) for value in given))
 
     def Connect(self, *_: object) -> tuple[str, "_Table"]:
         columns = [*map(quoted, self.shown), *(f"{name} HIDDEN" for name in self.hidden)]
@@ -103,7 +108,7 @@ class _Cursor:
     def Filter(self, _: int, names: str | None, values: Values) -> None:
         given = dict(zip((names or "").split(), values, strict=True))
         self._hidden = tuple(map(given.get, self._table.hidden))
-        self._rows, self._place = self._table.rows(given.get("arg")), 0
+        self._rows, self._place = self._table.rows(given.get("arg"), given.get("schema")), 0
 
     def Eof(self) -> bool:
         return self._place == len(self._rows)

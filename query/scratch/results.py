@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from quorlite.protocol import limits
-from quorlite.protocol.answers.data import OverwrittenRows, ShownRows, StreamedRows
+from quorlite.protocol.answers.data import OverwrittenRows, SettingValue, ShownRows, StreamedRows
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values
@@ -53,8 +53,8 @@ class Result(Struct):
     shown: ShownRows | None = None
     overwritten: OverwrittenRows | None = None
     total_changes: int | None = None
-    # A PRAGMA has changed these settings.
-    settings: dict[str, bool | int] | None = None
+    # A PRAGMA or an ATTACH has changed these settings.
+    settings: dict[str, SettingValue] | None = None
     # A streamed result has its rows here instead, as several JSON lists.
     pages: Spool | None = None
 

@@ -11,13 +11,15 @@ import apsw
 
 from quorlite.protocol.items import Values
 from quorlite.query.parse.tokens import quoted
+from quorlite.query.schema.databases import Combined
 from quorlite.query.schema.model import Schema
+from quorlite.query.schema.renaming import MAIN
+from quorlite.query.scratch.apart import LISTING_COLUMNS
 from quorlite.query.scratch.pragma_tables import PREFIX, create_computed_table
 
 WHOLE_SCHEMA = "quorlite_schema"
 TABLE_LIST = "table_list"
 _OWN_PREFIX = "quorlite "
-_SCHEMA_COLUMNS = ["type", "name", "tbl_name", "rootpage", "sql"]
 _TABLE_LIST_COLUMNS = ["schema", "name", "type", "ncol", "wr", "strict"]
 
 
@@ -30,7 +32,7 @@ class Listings:
         self._unlisted: list[Values] = []
 
     def create_whole_schema(self) -> None:
-        create_computed_table(self._connection, WHOLE_SCHEMA, _SCHEMA_COLUMNS, [], self._whole)
+        create_computed_table(self._connection, WHOLE_SCHEMA, LISTING_COLUMNS, [], self._whole)
 
     def replace_table_list(self) -> None:
         name = PREFIX + TABLE_LIST
@@ -43,11 +45,16 @@ class Listings:
         """
         connection = self._connection
         rows = connection.execute(
-            "SELECT rowid, * FROM main.sqlite_master WHERE tbl_name = 'kv' OR name GLOB ?",
+            "SELECT rowid, * FROM main.sqlite_master "
+            "WHERE tbl_name = 'kv' OR name GLOB ?1 OR tbl_name GLOB ?1",
             [f"{_OWN_PREFIX}*"],
         ).fetchall()
         self._unlisted = [row[1:] for row in rows if row[3] == "kv"]
-        rowids = [row[:1] for row in rows if row[3] == "kv" or self._is_own(str(row[2]))]
+        rowids = [
+            row[:1]
+            for row in rows
+            if row[3] == "kv" or self._is_own(str(row[2])) or self._is_own(str(row[3]))
+        ]
         connection.config(apsw.SQLITE_DBCONFIG_WRITABLE_SCHEMA, 1)
         try:
             connection.executemany("DELETE FROM main.sqlite_master WHERE rowid = ?", rowids)
@@ -71,16 +78,17 @@ class Listings:
         return [row for row in rows if row[:2] != ("main", "kv") and not self._is_own(str(row[1]))]
 
     def _is_own(self, name: str) -> bool:
-        return name.startswith(_OWN_PREFIX) and all(
-            name != definition.name for definition in self._schema().definitions
-        )
+        """Say whether a name is of the scratch database's making, as a flat name is too."""
+        schema = self._schema()
+        main = schema.databases_apart.schemas[MAIN] if isinstance(schema, Combined) else schema
+        return name.startswith(_OWN_PREFIX) and all(name != each.name for each in main.definitions)
 
-    def _whole(self, _: str | None) -> list[Values]:
+    def _whole(self, *_: object) -> list[Values]:
         listed = self._connection.execute("SELECT * FROM main.sqlite_master").fetchall()
         is_whole = any(name == "kv" and kind == "table" for kind, name, *_ in listed)
         return listed if is_whole else [*self._unlisted, *listed]
 
-    def _tables(self, name: str | None) -> list[Values]:
+    def _tables(self, name: str | None, _: object) -> list[Values]:
         if name is not None:
             return self._connection.execute(f"PRAGMA {TABLE_LIST}({quoted(name)})").fetchall()
         return self.listed_tables(self._connection.execute(f"PRAGMA {TABLE_LIST}"))

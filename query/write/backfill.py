@@ -72,7 +72,10 @@ async def _backfill(
     """
     cluster, txn = session.cluster, session.transaction
     batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
-    if len(batch) < BACKFILL_ROWS:
+    # Only the lock of the schema's row keeps another change from taking these for abandoned.
+    if session.changes_only_private:
+        batch += await scratch.run(lambda: list(entries))
+    if len(batch) < BACKFILL_ROWS or session.changes_only_private:
         write_hidden(txn, new_tables, batch)
         return False
     listed = await backfilled_tables(session) | {t.id: relation.shards for t in new_tables}

@@ -17,6 +17,7 @@ from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.own_functions import check_definition
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
+from quorlite.query.parse.table_names import subject_of
 from quorlite.query.parse.tokens import folded, quoted, words
 from quorlite.query.schema.alterations import (
     Alteration,
@@ -43,12 +44,6 @@ from quorlite.query.write.next_schema import next_schema, perform_with
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
-from quorlite.query.write.temporary import (
-    created_name,
-    in_main,
-    note_temporary,
-    with_temporary_marked,
-)
 
 
 class SchemaChange:
@@ -66,10 +61,9 @@ class SchemaChange:
     async def run(self) -> Relation | None:
         """Make the change, and return the table that it created, if any."""
         session = self._session
-        _refuse_name_of_kv(self._statement)
+        refuse_name_of_kv(self._statement)
         check_definition(self._statement, session.rules.redefined)
         await session.hold_schema(exclusive=True)
-        self._statement = in_main(self._statement, session.schema)
         if self._statement.verb == "ALTER" and self._statement.options:
             await self._set_options()
             return None
@@ -100,10 +94,7 @@ class SchemaChange:
         alteration = alteration_in(self._statement) if self._statement.verb == "ALTER" else None
         if new is old:
             return None
-        created = await self._change_to(
-            with_temporary_marked(self._statement, old, new), alteration
-        )
-        note_temporary(session.transaction, session.schema)
+        created = await self._change_to(new, alteration)
         for name in old.relations.keys() - new.relations.keys():
             await Succession(self._storage).after_leaving(old.relations[name], old)
         return created
@@ -218,14 +209,15 @@ class SchemaChange:
                 raise violation()
 
 
-def _refuse_name_of_kv(statement: Statement) -> None:
+def refuse_name_of_kv(statement: Statement) -> None:
     """Refuse to give anything but a trigger the name `kv`, even with IF NOT EXISTS.
 
     The application would otherwise go on to write its rows among the keys.
     """
     tokens = statement.tokens
     renames = statement.verb == "ALTER" and words(tokens[-3:-1]) == ("RENAME", "TO")
-    name = tokens[-1] if renames else created_name(statement)
+    created = subject_of(tokens) if statement.verb == "CREATE" else None
+    name = tokens[-1] if renames else created and created.name.token
     if name and name.name == "kv" and words(tokens[1:2]) != ("TRIGGER",):
         raise SqlError(
             "the name kv is taken by the built-in table of keys and values, which needs no CREATE; "

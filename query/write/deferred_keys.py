@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.items import Item, Values
 from quorlite.query.analysis.links import Link, links_in
-from quorlite.query.execute.session import StatementSession
+from quorlite.query.execute.session import Scope, StatementSession
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.write.children import (
@@ -29,6 +29,9 @@ class DeferredCheck:
     orphans: Mapping[Link, set[Values]]
     earlier: "DeferredCheck | None"
 
+    def __post_init__(self) -> None:
+        self.scope = self.session.scope
+
     async def items(self) -> Sequence[Item]:
         return ()
 
@@ -37,16 +40,17 @@ class DeferredCheck:
 
     async def write(self, txn: Transaction) -> None:
         """Raise unless each key now has a parent or no children. This writes nothing."""
-        suspects: defaultdict[Link, set[Values]] = defaultdict(set)
+        suspects: defaultdict[tuple[Scope | None, Link], set[Values]] = defaultdict(set)
+        latest: dict[Scope | None, StatementSession] = {}
         check: DeferredCheck | None = self
         while check:
+            latest.setdefault(check.scope, check.session)
             for link, keys in check.orphans.items():
-                suspects[link] |= keys
+                suspects[check.scope, link] |= keys
             check = check.earlier
-        session = StatementSession(self.session.cluster, self.session.schemas, txn)
-        # The markers that the statements locked keep their tables as they were.
-        session.schema = session.context.schema or self.session.schema
-        for link, keys in suspects.items():
+        for (scope, link), keys in suspects.items():
+            # The markers that the statements locked keep their tables as they were.
+            session = await latest[scope].again(txn, scope)
             await self._check(session, link, sorted(keys, key=repr))
 
     async def _check(self, session: StatementSession, was: Link, values: list[Values]) -> None:

@@ -10,7 +10,6 @@ from quorlite.query.parse.tokens import quoted, words
 from quorlite.query.schema.foreign_keys import CHANGING_ACTIONS
 from quorlite.query.write.children import Query, violation
 from quorlite.query.write.enforcement import unchosen_action
-from quorlite.query.write.temporary import in_main
 
 
 async def delete_before_drop(
@@ -29,7 +28,7 @@ async def delete_before_drop(
     if session.txn.connection.had_foreign_keys_off:
         return
     await session.hold_schema(exclusive=True)
-    *before, named = in_main(statement, session.schema).tokens
+    *before, named = statement.tokens
     if before[-1].word == "." and before[-2].name != "main":
         return
     table = session.schema.relations.get(name := named.name)

@@ -136,8 +136,7 @@ def _with_definitions(
                 table = replace(parent.table, revision=revision)
                 relations[key.parent] = replace(parent, table=table)
     drops_last_sequence = not any(each.autoincrement for each in relations.values()) and any(
-        each.autoincrement and ("table", folded(each.name)) not in schema.temporary
-        for each in vanished
+        each.autoincrement for each in vanished
     )
     return replace(
         schema,

@@ -76,10 +76,9 @@ async def write_schema(session: StatementSession, new: Schema) -> None:
     for object_id, now in after.items():
         if before.get(object_id) != now:
             write_hidden(txn, (), now.writes(object_id))
-    await _drop_abandoned(session, after)
-    txn.write(session.schemas.item, (new.revision, new.encode()))
-    session.schema = new
-    session.remember(replace(session.context, schema=new))
+    if session.store(new):
+        every = session.shared.databases.values()
+        await _drop_abandoned(session, {table for each in every for table in each.shards_by_table})
 
 
 def note_created(session: StatementSession, relation: Relation) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from quorlite.query.execute.session import StatementSession
+from quorlite.query.schema.databases import Combined
 from quorlite.query.schema.model import SEQUENCE_TABLE, Numbering, Relation
 from quorlite.query.schema.reindexing import revised
+from quorlite.query.schema.renaming import MAIN
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, write_schema
 from quorlite.query.write.sequences import Sequences
@@ -26,7 +28,10 @@ class SequenceTable:
         self._session = session
         self._sequences = sequences
         self._scratch = scratch
-        self._relations = [r for r in session.schema.relations.values() if r.autoincrement]
+        # A combined schema's sqlite_sequence is that of `main`.
+        schema = session.schema
+        own = schema.databases_apart.schemas[MAIN] if isinstance(schema, Combined) else schema
+        self._relations = [r for r in own.relations.values() if r.autoincrement]
         self._shown: dict[str, int] = {}
 
     async def load(self) -> None:

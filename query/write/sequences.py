@@ -191,7 +191,7 @@ async def forget_unused_counters(counters: Counters, schemas: SchemaCache, secon
         await asyncio.sleep(seconds)
         idle = set(counters.idle()) - {VIEW_COUNTER}
         with suppress(Unavailable):
-            if idle - schemas.latest.counters:
-                await schemas.current()
-            earlier, unused = unused, idle - schemas.latest.counters
+            if idle := idle - schemas.latest.counters:
+                idle -= await schemas.counters_in_use()
+            earlier, unused = unused, idle
             counters.forget(sorted(earlier & unused))

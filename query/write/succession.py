@@ -103,7 +103,8 @@ class Succession:
                 ) from None
 
     async def _move(self, relation: Relation, options: TableOptions) -> None:
-        await self._storage.move(relation, placing_of(options, self._session.cluster.placement))
+        if relation.table.id not in self._session.private.tables:
+            await self._storage.move(relation, placing_of(options, self._session.cluster.placement))
 
     def _keeps_its_placement(self, relation: Relation) -> bool:
         fixed = relation.stated is not None or relation.derivation or relation.table.id == KV.id

@@ -16,11 +16,18 @@ from quorlite.protocol.operations import Sql
 from quorlite.query.export.stored_tables import backup_page, manifest_of
 from quorlite.query.parse.statement import restoring
 from quorlite.query.parse.tokens import folded
+from quorlite.query.schema.databases import everything_in
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.scratch.results import result_of
 from quorlite.query.write.sequences import sequence_item
 from quorlite.server.api.route import Route, RouteInput
 from quorlite.server.node import Coordinator
+
+
+def _database(shared: Schema, name: str) -> Schema:
+    if name not in shared.databases:
+        raise NotFound(f"There is no database {name[:100]!r}.")
+    return shared.databases[name]
 
 
 def _table(schema: Schema, name: str) -> Relation:
@@ -32,17 +39,17 @@ def _table(schema: Schema, name: str) -> Relation:
 async def backup_manifest(node: Coordinator, request: RouteInput) -> object:
     cluster, version = node.cluster, request.query.version
     schema = await node.schemas.as_of(version)
-    relations, catalog = schema.relations.values(), cluster.placement.catalog
+    relations, catalog = everything_in(schema).by_id, cluster.placement.catalog
     marks = await asyncio.gather(
-        *[cluster.reads.item(sequence_item(r), version) for r in relations]
+        *[cluster.reads.item(sequence_item(r), version) for r in relations.values()]
     )
     written = await cluster.reservations.written()
-    return manifest_of(schema, marks, written, catalog, version)
+    return manifest_of(schema, dict(zip(relations, marks, strict=True)), written, catalog, version)
 
 
 async def backup_rows(node: Coordinator, request: RouteInput) -> object:
     query: backup_api.RowsQuery = request.query
-    schema = await node.schemas.as_of(query.version)
+    schema = _database(await node.schemas.as_of(query.version), query.database)
     relation = _table(schema, query.table)
     if relation.derivation and relation.derivation.base in schema.stale and not relation.disabled:
         return {"rows": [], "cursor": None}
@@ -63,7 +70,7 @@ async def restore_clock(node: Coordinator, request: RouteInput) -> object:
 
 
 async def restore_ids(node: Coordinator, request: RouteInput) -> object:
-    schema = await node.schemas.as_of(None)
+    schema = _database(await node.schemas.as_of(None), request.body.database)
     relation = _table(schema, request.body.table)
     await node.cluster.reservations.raise_to(relation.counter, request.body.highest_id)
     return {}

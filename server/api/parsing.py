@@ -29,7 +29,8 @@ _operation: TypeAdapter[Operation] = TypeAdapter(Operation)
 _fields = msgspec.json.Decoder(dict[str, Raw])
 _list = msgspec.json.Decoder(list[Raw])
 _scalar = msgspec.json.Decoder(str | int | float | bool | None)
-_flat_object = msgspec.json.Decoder(dict[str, str | int | float | bool | list[str] | None] | None)
+_Setting = str | int | float | bool | list[str] | dict[str, str] | None
+_flat_object = msgspec.json.Decoder(dict[str, _Setting] | None)
 
 _OPERATIONS = get_args(KeyOperation | Sql)
 _FIELD_NAMES = sorted(

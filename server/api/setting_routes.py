@@ -10,7 +10,7 @@ from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol import api
 from quorlite.protocol.answers.cluster import ForeignKeysSet
-from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.operations import Settings, SqlStatement
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.write.foreign_key_setting import set_foreign_keys
 from quorlite.server.api.route import Route, RouteInput
@@ -38,8 +38,9 @@ class _Switch:
         return None
 
     async def run(self, txn: Transaction | Snapshot, room: int) -> bytes:
-        async def ask(sql: str) -> list[list[Any]]:
-            query = await self.node.sql.parse(SqlStatement(sql=sql))
+        async def ask(sql: str, database: str) -> list[list[Any]]:
+            settings = Settings(database=database or None)
+            query = await self.node.sql.parse(SqlStatement(sql=sql, settings=settings))
             answer = outcome_at(0, await query.run(txn, room)).results
             return msgspec.json.decode(answer, type=_Rows).rows
 

@@ -140,7 +140,7 @@ class HranaService:
             stream.session.streams = None
             if baton is None:
                 self.streams.close(stream)
-                await stream.session.roll_back()
+                await stream.session.close()
 
     async def _respond(self, exchange: _Exchange, action: Action) -> messages.StreamResponse:
         kind = action.kind

@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from quorlite.protocol import limits
+from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.connection import (
     ConnectionState,
     SavepointNames,
@@ -37,13 +38,14 @@ from quorlite.protocol.errors import (
     error_in,
     query_only_failure,
 )
-from quorlite.protocol.operations import SqlStatement
+from quorlite.protocol.operations import Settings, SqlStatement
 from quorlite.protocol.spool import Spool
 from quorlite.query.engine import BoundStatement
 from quorlite.query.parse.statement import Statement as ParsedStatement
 from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.hrana.errors import TransactionClosed
 from quorlite.server.hrana.preparation import Statement
+from quorlite.server.hrana.stream_lease import StreamLease
 from quorlite.server.node import Coordinator
 
 Served = TypeVar("Served")
@@ -68,7 +70,7 @@ class Result(Struct):
     changes: int = 0
     last_insert_id: int | None = None
     total_changes: int | None = None
-    settings: dict[str, bool | int] | None = None
+    settings: dict[str, SettingValue] | None = None
     # The session sets this if the rows are streamed.
     pages: Spool | None = None
 
@@ -101,7 +103,8 @@ class Session:
     def __init__(self, server: Server, read_only: bool) -> None:
         self._server = server
         self._read_only = read_only
-        self.connection = ConnectionState()
+        self._lease = StreamLease()
+        self.connection = ConnectionState(self._lease)
         self.transaction: OpenTransaction | None = None
         # While this is a list, queries may be streamed. Whoever set it is to close what it gets.
         self.streams: list[ResultStream] | None = None
@@ -152,7 +155,9 @@ class Session:
         transaction = self.transaction
 
         async def work(node: Coordinator) -> tuple[ParsedStatement, Result]:
-            op = await node.sql.description_of(statement.sql)
+            [given] = self.connection.attach([{"op": "sql"}])
+            settings = Settings.model_validate(given.get("settings", {}))
+            op = await node.sql.description_of(statement.sql, settings)
             if transaction and transaction.token:
                 results = await node.transactions.run(transaction.token, [op])
             else:
@@ -171,6 +176,14 @@ class Session:
             # A node that has lost the transaction, or has stopped, will never commit it.
             with suppress(QuorliteError):
                 await self._server.serve(lambda node: node.transactions.rollback(token), False)
+
+    async def close(self) -> None:
+        """End any transaction, and the temporary objects."""
+        await self.roll_back()
+        if self._lease.name:
+            # A lease that is not revoked ends by itself.
+            with suppress(QuorliteError):
+                await self._server.serve(self._lease.revoke, False)
 
     def end_transaction(self) -> None:
         if self.transaction:
@@ -287,6 +300,8 @@ class Session:
         """Parse statements with the connection's state, and refuse those that may not run."""
         ops: list[BoundStatement] = []
         given = [{"op": "sql", "sql": each.sql, "params": each.params} for each in statements]
+        if self._lease.name or (self.connection.lacks_lease_for(given) and not self._read_only):
+            await self._lease.keep(node)
         for attached in self.connection.attach(
             list(map(for_update, given)) if is_immediate else given
         ):

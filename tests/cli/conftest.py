@@ -112,6 +112,8 @@ def clear(database):
             database.atomic([drop | {"settings": {"foreign_keys": False}}])
     for (name,) in database.sql("SELECT name FROM quorlite_schema WHERE type = 'index'").rows:
         database.sql(f"DROP INDEX {identifier(name)}")
+    for (name,) in database.sql("PRAGMA cluster_databases").rows:
+        database.sql("DROP DATABASE ?", [name])
     database.delete_range("")
     settings = "SELECT * FROM pragma_user_version, pragma_application_id, pragma_foreign_keys"
     if database.sql(settings).rows != [[0, 0, 1]]:

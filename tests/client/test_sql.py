@@ -45,7 +45,7 @@ def test_a_statements_own_error_undoes_only_that_statement(db, table):
         with pytest.raises(quorlite.SqlError, match="line 1, column 8"):
             txn.sql("SELECT nothing_here")
         with pytest.raises(quorlite.Unsupported):
-            txn.sql("ATTACH ':memory:' AS other")
+            txn.sql("CREATE VIRTUAL TABLE other USING fts5(b)")
     assert db.sql(f"SELECT * FROM {table}").rows == [[1, "kept"]]
 
 

@@ -68,9 +68,9 @@ def between_pages(monkeypatch):
     pages = BackupCalls.pages
 
     def install(action):
-        def interrupted(calls, version, table):
+        def interrupted(calls, version, table, database):
             action(table)
-            return pages(calls, version, table)
+            return pages(calls, version, table, database)
 
         monkeypatch.setattr(BackupCalls, "pages", interrupted)
 

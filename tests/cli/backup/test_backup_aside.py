@@ -77,7 +77,9 @@ def back_up(definitions, rows, *other_tables, **options):
     t = facts("t", ["id", "v"], rowid="id", autoincrement=counted, **options)
     tables = [facts("kv", ["key", "value"]), t, *other_tables]
     manifest = Manifest(cluster="c", version=1, definitions=[KV, *definitions], tables=tables)
-    source = BackupSource(manifest, lambda table: iter([rows if table.name == "t" else []]), 1, 0)
+    source = BackupSource(
+        manifest, lambda table, _: iter([rows if table.name == "t" else []]), 1, 0
+    )
     count, notices = write_backup(source, Path("out.db"), progress_bars())
     assert count == len(rows)
     return notices

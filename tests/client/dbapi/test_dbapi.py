@@ -230,7 +230,7 @@ def test_a_lost_transaction_refuses_statements_until_a_rollback(
         ("SELEC 1", dbapi.ProgrammingError),
         ("SELECT ?", dbapi.ProgrammingError),
         ("COMMIT", dbapi.ProgrammingError),
-        ("ATTACH ':memory:' AS a", dbapi.NotSupportedError),
+        ("CREATE VIRTUAL TABLE a USING fts5(b)", dbapi.NotSupportedError),
     ],
 )
 def test_errors(connection, sql, error):

@@ -1,8 +1,8 @@
-"""Changes of schema among triggers and foreign keys, chosen rowids, and temporary tables."""
+"""Changes of schema among triggers and foreign keys, and chosen rowids."""
 
 import pytest
 
-from quorlite.protocol.errors import ConstraintViolation, SqlError, Unsupported
+from quorlite.protocol.errors import ConstraintViolation, SqlError
 from support import simulated, sql
 
 LISTING = "SELECT type, name, tbl_name, sql FROM sqlite_master WHERE name <> 'kv'"
@@ -113,66 +113,3 @@ def test_the_rowid_of_a_table_that_has_another_key_can_be_set(twins, table):
     twins.via = "n1"
     twins.script("INSERT INTO t (a) VALUES ('last')")
     twins.check("SELECT a FROM t ORDER BY rowid", ordered=True)
-
-
-def test_temporary_objects_work_inside_a_transaction(twins):
-    twins.script("CREATE TABLE t (a PRIMARY KEY, b)", "INSERT INTO t VALUES (1, 2), (3, 4)")
-    with twins.transaction():
-        twins.script(
-            "CREATE TEMP TABLE x AS SELECT * FROM t",
-            'CREATE TABLE IF NOT EXISTS "temp".y (id INTEGER PRIMARY KEY, c UNIQUE)',
-            "CREATE TEMPORARY TABLE IF NOT EXISTS y (other)",
-            "CREATE INDEX by_b ON x (b)",
-            "CREATE TEMP VIEW v AS SELECT a, c FROM temp.x JOIN y ON a = id",
-            "CREATE TEMP TRIGGER quiet AFTER DELETE ON main.t BEGIN DELETE FROM y; END",
-            "INSERT INTO temp.y (c) VALUES ('p'), ('q')",
-            "ALTER TABLE temp.x RENAME TO z",
-            "UPDATE t SET b = (SELECT c FROM v WHERE v.a = t.a)",
-        )
-        for query in [
-            "INSERT INTO y (c) VALUES ('p')",
-            "SELECT temp.b FROM z AS temp WHERE b = 4",
-            "SELECT * FROM temp.v",
-            "SELECT * FROM temp.t",
-            "DROP TABLE IF EXISTS temp.t",
-            LISTING,
-            "SELECT type, name, tbl_name FROM sqlite_temp_master",
-            "SELECT sql FROM temp.sqlite_master WHERE name = 'y'",
-            "PRAGMA temp.table_info(y)",
-            "PRAGMA main.table_info(y)",
-            "SELECT name FROM pragma_index_list('z')",
-            "DELETE FROM t WHERE a = 1",
-            "SELECT * FROM y",
-        ]:
-            twins.check(query)
-        assert twins.sim.run(twins.sim["n2"].rows("SELECT name FROM sqlite_temp_master")) == []
-        twins.script("DROP TRIGGER temp.quiet", "DROP VIEW v", "DROP TABLE temp.y", "DROP TABLE z")
-    twins.query("SELECT * FROM t")
-    twins.check(LISTING)
-
-
-@simulated()
-async def test_what_a_temporary_table_cannot_do_is_refused_and_loses_nothing(sim):
-    via = sim["n1"]
-    await via.script("CREATE TABLE t (a)", "INSERT INTO t VALUES (1)")
-    save = "CREATE TEMP TABLE saved AS SELECT * FROM t"
-    with pytest.raises(Unsupported, match="temporary table saved past the end"):
-        await via.sql(save)
-    txn = await via.begin(sql(save))
-    for text in [
-        "CREATE TEMP TABLE IF NOT EXISTS t (a)",
-        "CREATE TABLE IF NOT EXISTS saved (a)",
-        "DROP TABLE IF EXISTS main.saved",
-        "INSERT INTO saved SELECT name FROM sqlite_master WHERE name <> 'kv'",
-    ]:
-        with pytest.raises(Unsupported):
-            await txn.sql(text)
-    await txn.sql("DROP TABLE t")
-    with pytest.raises(Unsupported, match="nothing was committed"):
-        await txn.commit()
-    assert await sim["n2"].rows("SELECT * FROM t") == [[1]]
-
-    logged = sim.count("n2", "tables")
-    await via.atomic(sql(save), sql("DROP TABLE saved"))
-    await sim.settled()
-    assert sim.count("n2", "tables") == logged

@@ -7,9 +7,11 @@ import os
 from collections import Counter
 from contextlib import closing, contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from random import Random
 
 import pytest
+from connected_twins import connected_twins
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from random_effects import TABLES, EffectMaker
@@ -292,3 +294,15 @@ def test_with_one_replica_stale_and_another_down():
     seen = explore(stale_and_down, 3)
     assert seen["stale"]
     assert all(seen[strategy] for strategy in STRATEGIES[1:])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scenario", [queries, writes, effects])
+def test_tables_in_several_databases(scenario, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Triggers and foreign keys stay within one database.
+    homes = {} if scenario is effects else {"t0": "temp", "v": "temp", "t2": "main"}
+    spread = partial(connected_twins, homes=homes, nodes=5)
+    monkeypatch.setitem(globals(), "simulated_twins", spread)
+    seen = explore(scenario, 1)
+    assert seen["rows"] + seen["wrote"] > 5

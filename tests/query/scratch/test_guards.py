@@ -11,7 +11,7 @@ from support import simulated
 async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
     await sim["n1"].sql("CREATE TABLE t (a)")
     for statement, feature in [
-        (f"ATTACH '{tmp_path}/other.db' AS other", "ATTACH"),
+        (f"ATTACH '{tmp_path}/other.db' AS other", "cannot open your files"),
         (f"VACUUM INTO '{tmp_path}/copy.db'", "VACUUM"),
         ("SELECT load_extension('nothing')", "load_extension"),
         ("CREATE TABLE u (a DEFAULT (load_extension('nothing')))", "load_extension"),
@@ -21,7 +21,7 @@ async def test_files_and_missing_features_are_refused_by_name(sim, tmp_path):
         ("SELECT * FROM dbstat", "dbstat"),
         ("CREATE TRIGGER g AFTER INSERT ON kv BEGIN SELECT 1; END", "(?i)trigger"),
         ("CREATE VIRTUAL TABLE v USING fts5(a)", "(?i)virtual table"),
-        ("CREATE TEMP TABLE x (a)", "temporary table x"),
+        ("CREATE TEMP TABLE x (a)", "Grant a lease"),
         ("SAVEPOINT s", "SAVEPOINT"),
         ("BEGIN", "BEGIN"),
     ]:

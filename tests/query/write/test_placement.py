@@ -80,6 +80,7 @@ async def options(sim, table="t"):
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster(nodes=4, transaction_rows=40) as sim:
+        sim.run(sim["n1"].atomic({"op": "grant", "lease": "own", "ttl": 1e6}))
         yield sim
 
 
@@ -97,9 +98,12 @@ def run(cluster):
     return cluster.run
 
 
-def each_tool(*quick, without=""):
-    tools = [tool for tool in REBUILDS if tool != without]
-    marked = [pytest.param(t, marks=() if t in quick else pytest.mark.long) for t in tools]
+def connection_of(tool):
+    return {"settings": {"lease": "own"}} if tool == "rails" else {}
+
+
+def each_tool(*quick):
+    marked = [pytest.param(t, marks=() if t in quick else pytest.mark.long) for t in REBUILDS]
     return pytest.mark.parametrize("tool", marked)
 
 
@@ -109,16 +113,16 @@ def test_a_rebuild_just_under_the_limit_keeps_the_placement(cluster, run, tool):
     more = [] if own_rows else [[i, i % 3, f"k{i}"] for i in range(6, 42)]
     if more:
         run(cluster["n1"].atomic(*[sql("INSERT INTO t VALUES (?, ?, ?)", row) for row in more]))
-    run(cluster["n2"].atomic(*map(sql, REBUILDS[tool])))
+    run(cluster["n2"].atomic(*[sql(text, **connection_of(tool)) for text in REBUILDS[tool]]))
     assert run(options(cluster)) == OPTIONS
     assert run(cluster["n3"].rows("SELECT * FROM t ORDER BY id")) == ROWS + more
     assert run(cluster["n3"].rows("SELECT id FROM t WHERE shop = 8 AND code = 'b'")) == [[2]]
 
 
-@each_tool("twelve steps", "by the program", "old renamed first", "as a query", without="rails")
+@each_tool("twelve steps", "by the program", "old renamed first", "as a query")
 def test_each_step_may_be_a_transaction_of_its_own_on_any_node(cluster, run, tool):
     for step, text in enumerate(REBUILDS[tool]):
-        run(cluster[f"n{step % 4 + 1}"].sql(text))
+        run(cluster[f"n{step % 4 + 1}"].sql(text, **connection_of(tool)))
     assert run(options(cluster)) == OPTIONS
     assert run(cluster["n1"].rows("SELECT * FROM t ORDER BY id")) == ROWS
 
@@ -182,7 +186,7 @@ def test_dropping_a_column_of_the_shard_key_leaves_the_primary_key(cluster, run)
 
 def test_a_savepoint_brings_back_the_writes_to_a_table_that_was_moved_or_dropped(cluster, run):
     steps = ["INSERT INTO t VALUES (6, 1, 'd')", "SAVEPOINT s", "ALTER TABLE t SET (replicas = 1)"]
-    steps += ["CREATE TEMP TABLE x (a)", "DROP TABLE t", "ROLLBACK TO s"]
+    steps += ["CREATE TABLE x (a)", "DROP TABLE t", "ROLLBACK TO s"]
     run(run(cluster["n1"].begin(*map(sql, steps))).commit())
     assert run(options(cluster)) == OPTIONS
     assert run(cluster["n2"].rows("SELECT * FROM t ORDER BY id")) == [*ROWS, [6, 1, "d"]]

@@ -29,9 +29,14 @@ async def test_kv_and_its_indexes_are_unlisted_and_still_work(sim):
     assert "by_value" in [row[1] for row in await via.rows("PRAGMA index_list(kv)")]
     whole = "SELECT name FROM quorlite_schema ORDER BY 1"
     assert await via.rows(whole) == [["by_value"], ["kv"], ["t"]]
-    txn = await via.begin(sql("DROP INDEX by_value"), sql("CREATE TEMP TABLE brief (a)"))
-    assert await txn.rows(whole) == [["kv"], ["t"]]
-    assert await txn.rows(LISTS[0]) == [["t"]]
+    own = {"settings": {"lease": "own"}}
+    await via.atomic({"op": "grant", "lease": "own", "ttl": 100})
+    txn = await via.begin(
+        sql("DROP INDEX by_value"), sql("CREATE TEMP TABLE brief (a UNIQUE)", **own)
+    )
+    await txn.sql("INSERT INTO brief VALUES (1)", **own)
+    assert await txn.rows(f"SELECT name FROM ({whole}), brief", **own) == [["kv"], ["t"]]
+    assert await txn.rows(LISTS[0], **own) == [["t"]]
     await txn.rollback()
     # A query that fails must leave its scratch database fit for the next.
     with pytest.raises(SqlError, match="malformed JSON"):
