@@ -49,12 +49,16 @@ def resolve(statement: Statement, databases: Databases) -> Resolved:
                 f"Using {holder}.{SEQUENCE_TABLE} together with another database, or with a "
                 "temporary trigger, is not supported."
             )
+    # A name that is nowhere may have been in a database that has been dropped.
+    bare = (each for each in names.mentions if not (each.name.database or each.arguments))
+    is_missing = any(databases.holder_of(each.name) is None for each in bare)
     return Resolved(
         statement,
         home,
         frozenset(used),
         frozenset(holder for each, holder in holders if holder and each.role == "write"),
-        any(
+        is_missing
+        or any(
             not each.name.database and holder not in (TEMP, MAIN, None) for each, holder in holders
         ),
     )

@@ -4,6 +4,7 @@ A node cannot see a program's files. So ATTACH never makes a database, as SQLite
 that has the file would be given an empty one, and a program that wants a file would get none.
 """
 
+import shlex
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from random import Random
@@ -134,11 +135,11 @@ class Attaching:
 
 
 def _not_in_cluster(name: str) -> SqlError:
-    name = literal(name[:NAME_BYTES])
+    name, in_shell = literal(name[:NAME_BYTES]), shlex.quote(name[:NAME_BYTES])
     failure = SqlError(
         f"unable to open database: {name} is not in this cluster, and a node cannot open your "
         f"files. Run CREATE DATABASE {name} once. If the file has data, load it with "
-        f"`quorlite import --database {name} FILE`."
+        f"`quorlite import --database {in_shell} FILE`."
     )
     failure.sqlite_code = "SQLITE_CANTOPEN"
     return failure

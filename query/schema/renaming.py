@@ -37,7 +37,9 @@ Resolve = Callable[[Mention], Meaning | None]
 
 
 def flat_name(database: str, name: str) -> str:
-    return name if database == MAIN else f"{FLAT_PREFIX}{database}.{name}"
+    """Name an object in the combined schema. The first dot ends the alias, so no two are alike."""
+    alias = database.replace("%", "%25").replace(".", "%2e")
+    return name if database == MAIN else f"{FLAT_PREFIX}{alias}.{name}"
 
 
 def flat_sql(database: str, name: Token) -> str | None:

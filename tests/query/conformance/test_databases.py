@@ -119,6 +119,8 @@ SCRIPTS = {
         CREATE TABLE "in memory".m AS SELECT * FROM u;
         SELECT * FROM m JOIN t USING (id); SELECT seq, name FROM pragma_database_list;
         DETACH DATABASE 'in memory'; ATTACH '' AS "in memory"; SELECT * FROM m;
+        ATTACH '' AS "a.b"; ATTACH '' AS a; CREATE TABLE "a.b".c AS SELECT 1;
+        CREATE TABLE a."b.c" AS SELECT 2; SELECT * FROM c, "b.c"; SELECT * FROM "a.b".none, t;
         DETACH aux; SELECT * FROM u; ATTACH 'file:aux.db?mode=ro' AS other; SELECT * FROM other.u;
         DELETE FROM u; DROP TABLE u; PRAGMA other.user_version = 1;
         INSERT INTO t (a) SELECT t FROM u;

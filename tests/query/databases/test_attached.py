@@ -35,6 +35,7 @@ async def test_a_database_that_is_not_there_never_seems_empty(sim):
         await via.sql("SELECT 1", settings={"attached": {"Main": "aux.db"}})
     await via.sql("DROP DATABASE 'aux.db'")
     for text in (
+        "SELECT * FROM t",
         "SELECT * FROM aux.t",
         "SELECT * FROM aux.sqlite_master",
         "CREATE TABLE aux.u (a)",
