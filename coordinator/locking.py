@@ -1,8 +1,9 @@
 """Takes a transaction's locks. It holds one once a majority of the replicas has granted it.
 
-All replicas are asked at once, without waiting. If that gives no majority, the partial grants go
-back and the transaction queues at one replica after another, in a fixed order. Two transactions
-thus never sit on half of a key's replicas each, and a waiter waits in only one place.
+It asks a majority at once, without waiting, and then the rest if need be. If that gives no
+majority, the partial grants go back and the transaction queues at one replica after another, in a
+fixed order. Two transactions thus never sit on half of a key's replicas each, and a waiter waits in
+only one place.
 """
 
 import asyncio
@@ -126,15 +127,16 @@ class Locker:
         return next(self._numbers)
 
     async def _try_keys(self, claims: Sequence[Claim]) -> list[dict[str, Row]]:
-        """Ask all replicas without waiting, and return the leading claims' rows by replica."""
-        groups = [self._cluster.placement.group_of[claim.item.shard] for claim in claims]
+        """Ask the replicas without waiting, and return the leading claims' rows by replica."""
+        placement = self._cluster.placement
+        groups = [placement.group_of[claim.item.shard] for claim in claims]
         places: dict[str, list[int]] = {}
         for place, group in enumerate(groups):
             for node in group:
                 places.setdefault(node, []).append(place)
         distinct = dict.fromkeys(groups)
 
-        def all_granted(answers: dict[str, Granted]) -> bool:
+        def all_granted(answers: "dict[str, Granted]") -> bool:
             whole = [node for node, got in answers.items() if len(got.rows) == len(places[node])]
             return covers(distinct, whole)
 
@@ -143,7 +145,12 @@ class Locker:
             node: LockKeys(self._txn, self._age, number, False, [claims[place] for place in held])
             for node, held in places.items()
         }
-        result = await self._peers.poll(requests, distinct, all_granted, patient=False)
+        # Waiters must queue behind this transaction at their first replica. One that got that
+        # replica's lock would be in the way of an upgrade, or of a commit that has lost a node.
+        heads = [placement.queue_order[claim.item.shard][0] for claim in claims]
+        result = await self._peers.poll(
+            requests, distinct, all_granted, len(distinct) == 1, patient=False, including=heads
+        )
         grants: list[dict[str, Row]] = [{} for _ in claims]
         for node, granted in result.answers.items():
             for place, row in zip(places[node], granted.rows, strict=False):

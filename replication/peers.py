@@ -149,12 +149,14 @@ class Peers:
         settled: Callable[[dict[str, Answer]], bool] | None = None,
         thrifty: bool = False,
         patient: bool = True,
+        including: Collection[str] = (),
     ) -> Replies[Answer]:
         """Ask every node at once, until a majority of each group has answered or none can.
 
         If `settled` finds those answers wanting, the other nodes get a moment longer than they
         usually take. Only a `patient` round gives that to slow nodes. A `thrifty` round, of one
-        group, asks just a majority unless one of those refuses or is late.
+        group, asks just a majority, `including` those that are not slow, unless one of them
+        refuses, is late or is found wanting.
 
         This node handles its own request before any other can have been sent theirs.
         """
@@ -165,9 +167,14 @@ class Peers:
         if thrifty and Joint not in map(type, groups):
             ranked, needed = [n for n in self._preferred if n in requests], len(requests) // 2 + 1
             if len(ranked) == len(requests):
+                if including:
+                    wanted = requests.keys() & {self.name, *including}.difference(self.slow)
+                    ranked.sort(key=wanted.__contains__, reverse=True)
+                    needed = max(needed, len(wanted))
                 first, spares = ranked[:needed], ranked[needed:]
 
-        def ask(nodes: Iterable[str]) -> None:
+        # Annotations without quotes would be worked out again for each round.
+        def ask(nodes: "Iterable[str]") -> None:
             for node in nodes:
                 if node in self.up:
                     self.links[node].call(requests[node], partial(receive, node))
@@ -188,7 +195,7 @@ class Peers:
         else:
             timers = [self._loop.call_later(self.timeout_seconds, fulfil, over, None)]
 
-        def receive(node: str, answer: Answer | Refusal) -> None:
+        def receive(node: str, answer: "Answer | Refusal") -> None:
             if isinstance(answer, Refusal):
                 result.refusals[node] = answer
                 ask_spares()
@@ -203,6 +210,9 @@ class Peers:
             elif covers(groups, result.answers):
                 if settled is None or settled(result.answers):
                     over.set_result(None)
+                    return
+                if spares:
+                    ask_spares()
                     return
                 silent = requests.keys() - result.answers.keys() - result.refusals.keys()
                 if awaited := silent if patient else silent - self.slow:
