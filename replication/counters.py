@@ -37,7 +37,7 @@ HEADROOM_IDS = 1000
 # damage takes the counter from a member that is the whole council.
 SPARE_IDS = 10_000
 # A burst ends once its counter has been idle for this long.
-IDLE_SECONDS = 0.1
+IDLE_SECONDS = 1.0
 
 
 def stored_counters(database: Database) -> dict[int, CounterState]:

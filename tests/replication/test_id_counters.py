@@ -11,7 +11,7 @@ from spoiling import zero
 
 from quorlite.protocol.errors import ConstraintViolation, Unavailable
 from quorlite.protocol.messages import LockKeys, Prepare, Reserved, ReserveIds, ReturnIds
-from quorlite.replication.counters import EXACT_GRANTS, HEADROOM_IDS, stored_counters
+from quorlite.replication.counters import EXACT_GRANTS, HEADROOM_IDS, IDLE_SECONDS, stored_counters
 from support import simulated, sql, still_waiting
 
 COUNTED = "CREATE TABLE t (id INTEGER PRIMARY KEY AUTOINCREMENT, v)"
@@ -173,7 +173,7 @@ async def test_crashes_leave_no_gap_unless_a_majority_is_caught_in_a_burst(sim):
     ids = await in_turn(sim, EXACT_GRANTS + 4)
     sim.crash("n2")
     ids += await in_turn(sim, 2, ["n1", "n3"])
-    await asyncio.sleep(0.5)
+    await asyncio.sleep(2.5 * IDLE_SECONDS)
     sim.crash("n1", "n3")
     await sim.restart("n1", "n3")
     ids += await in_turn(sim, 2, ["n1", "n3"])
