@@ -24,7 +24,14 @@ class Contention:
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
+        # This is told of each key that a convoy has had to wait for.
+        self.on_wait: Callable[[Item], None] = lambda _: None
         self._losses: OrderedDict[Item, _Loss] = OrderedDict()
+
+    def note_wait(self, item: Item) -> None:
+        self.note_loss([item])
+        if item in self._losses:
+            self.on_wait(item)
 
     def note_loss(self, items: Iterable[Item]) -> None:
         now = self._now()

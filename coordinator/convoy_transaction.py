@@ -38,7 +38,7 @@ class ConvoyTransaction(Transaction):
         finally:
             # More than one round means that it had to queue for the first key.
             if self.lock_rounds > rounds + 1:
-                self._contention.note_loss([claims[0].item])
+                self._contention.note_wait(claims[0].item)
 
     async def _peek(self, claims: list[Claim]) -> list[Row] | None:
         """Read a leading run from this node's own copy, if it has every row and sees no rival."""

@@ -34,7 +34,8 @@ from quorlite.protocol.errors import (
     error_in,
 )
 from quorlite.protocol.fallbacks import Fallback
-from quorlite.protocol.messages import Claim, Forward, Forwarded, Reason, Refusal
+from quorlite.protocol.items import Item
+from quorlite.protocol.messages import Claim, Contended, Forward, Forwarded, Reason, Refusal
 from quorlite.protocol.operations import RAW_FIELDS, KeyOperation, Model, SqlStatement
 
 # The host gets this many times as long as its convoy waits, and so many round trips to commit.
@@ -64,6 +65,7 @@ class Forwarding:
         self._contention = contention
         self._run_in_convoy = run_in_convoy
         self._run_alone = run_alone
+        contention.on_wait = self._invite
 
     def serve(self, dispatcher: Dispatcher, parse: ParseSql, is_ready: Callable[[], bool]) -> None:
         def take(request: Forward, call: Call) -> None:
@@ -73,6 +75,7 @@ class Forwarding:
                 call.reply(_HANDED_BACK)
 
         dispatcher.handle(Forward, take)
+        dispatcher.handle(Contended, lambda notice, _: self._contention.note_loss([notice.item]))
 
     async def run(
         self, program: Program, claims: list[Claim], idempotency: Idempotency | None
@@ -113,12 +116,21 @@ class Forwarding:
 
     def _host_for(self, claims: list[Claim]) -> str | None:
         """Return the other node at which transactions with these claims meet, if there is one."""
-        peers, wanted = self._cluster.peers, (claim.item for claim in claims if claim.exclusive)
-        if contended := self._contention.first_to_forward(wanted):
-            for node in self._cluster.placement.group_of[contended.shard]:
-                if node in peers.up and node not in peers.slow:
-                    return None if node == peers.name else node
-        return None
+        wanted = (claim.item for claim in claims if claim.exclusive)
+        contended = self._contention.first_to_forward(wanted)
+        host = self._host_of(contended) if contended else None
+        return None if host == self._cluster.peers.name else host
+
+    def _host_of(self, item: Item) -> str | None:
+        peers, replicas = self._cluster.peers, self._cluster.placement.group_of[item.shard]
+        prompt = (node for node in replicas if node in peers.up and node not in peers.slow)
+        return next(prompt, None)
+
+    def _invite(self, item: Item) -> None:
+        """Tell the others of a key that its host has waited for. Whoever won cannot know that."""
+        peers = self._cluster.peers
+        if self._host_of(item) == peers.name:
+            peers.tell(sorted(peers.up - {peers.name}), Contended(item))
 
     async def _run_for(self, request: Forward, call: Call, parse: ParseSql) -> None:
         try:

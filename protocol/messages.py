@@ -423,6 +423,12 @@ class Forward(Request[Forwarded]):
     since: int
 
 
+class Contended(Message):
+    """The sender has waited for a key, and is the node to which its transactions should come."""
+
+    item: Item
+
+
 # The council
 
 
@@ -937,7 +943,7 @@ AnyMessage = (
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | ReadRanges | RangePages | Repair)
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
     | (Peek | ReadAtClock | RowsAtClock)
-    | (Prepare | Validate | Votes | Apply | Abandon | Forward | Forwarded)
+    | (Prepare | Validate | Votes | Apply | Abandon | Forward | Forwarded | Contended)
     | (ReadClock | Clock | RaiseClock | Promise | Promised | Accept | Forget | Seal | Unforgotten)
     | (AskAcceptorState | AcceptorState | Copy | Copied)
     | (ReserveIds | Reserved | ReturnIds | RaiseCounter | ReadCounters | CounterStates)

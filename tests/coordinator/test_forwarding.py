@@ -112,3 +112,15 @@ async def test_a_forward_that_comes_after_its_key_is_collected_does_not_commit_a
     # This is what a host does that was paused before it had read the message.
     await ask(sim, "n2", "n1", sent[0])
     assert await sim["n3"].get("k") == 1
+
+
+@simulated()
+async def test_a_node_that_keeps_the_host_waiting_forwards_from_then_on(sim):
+    await sim["n1"].put("k", 0)
+    forwards = watch(sim, Forward)
+    txn = await sim["n3"].begin(add("k", 1))
+    lost = await still_waiting(sim["n1"].atomic(add("k", 1)), 0.02)
+    await txn.commit()
+    await lost
+    assert (await sim["n3"].atomic(add("k", 1)))["results"] == [{"value": 3}]
+    assert len(forwards) == 1
