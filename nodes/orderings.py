@@ -38,14 +38,15 @@ def entry_of(ordering: Ordering | None, row: Values) -> bytes | None:
     try:
         if ordering.condition and _computed(ordering.condition, row) == 0:
             return None
-        return b"".join([encode_term(term, _value_of(term, row)) for term in ordering.terms])
+        entry = b""
+        for term in ordering.terms:
+            value = _computed(term.computation, row) if term.computation else row[term.slot or 0]
+            encoded = encode(value, term.collation)
+            entry += inverted(encoded) if term.descending else encoded
+        return entry
     except IndexError:
         # A row that is too short was written before the index, and is never searched for.
         return None
-
-
-def _value_of(term: Term, row: Values) -> SqlValue:
-    return _computed(term.computation, row) if term.computation else row[term.slot or 0]
 
 
 def _computed(computation: Computation, row: Values) -> SqlValue:

@@ -278,6 +278,7 @@ class StatementRunner:
                 session, compiled, database, claims, first_rows, choice.worth_in_rows
             )
             await searcher.open()
+            self._stay_on_loop_if_quick(database, compiled)
             with searching_only_utf8():
                 if target:
                     writer, searches = self._writer(compiled), self._searches(compiled)
@@ -286,6 +287,10 @@ class StatementRunner:
                 parameters = Parameters(search.main.bindings(values))
                 query = partial(self._query, database, main, parameters, None)
                 return await searcher.settle(search.main, query)
+
+    def _stay_on_loop_if_quick(self, scratch: ScratchDatabase, compiled: CompiledStatement) -> None:
+        if compiled.inline and size_of(self._parameters.values) < INLINE_BYTES:
+            scratch.stay_on_loop(self._session.schema)
 
     def _writer(self, compiled: CompiledStatement) -> WriteRunner:
         return WriteRunner(
@@ -313,12 +318,8 @@ class StatementRunner:
             # Its triggers will no longer be as the schema has them.
             scratch.reusable &= not effects.triggers
             await fetcher.fill(scratch)
-            if (
-                compiled.inline
-                and fetcher.is_small
-                and size_of(self._parameters.values) < INLINE_BYTES
-            ):
-                scratch.stay_on_loop(session.schema)
+            if fetcher.is_small:
+                self._stay_on_loop_if_quick(scratch, compiled)
             sequence_table = None
             if compiled.uses_sequences:
                 sequence_table = SequenceTable(session, services.sequences, scratch)

@@ -1,7 +1,7 @@
 """Keeps a compiled statement's recipe: which keys it reads, for any parameters.
 
-An inline statement works on a few rows by key, and cannot take long. It can join a convoy, and runs
-on the event loop, since a trip to a thread costs more than it does.
+An inline statement cannot take long on a few rows. It then runs on the event loop, since a trip to
+a thread costs more than it does. If it names them by key, it can join a convoy too.
 """
 
 from collections.abc import Container
@@ -18,6 +18,8 @@ from quorlite.query.parse.tokens import find
 from quorlite.query.schema.model import Relation, marker
 
 INLINE_ROWS = 16
+# A search counts the transaction's own writes too, and rows that it has fetched in vain.
+INLINE_SEARCH_ROWS = 64
 INLINE_BYTES = 64 * limits.KIB
 
 

@@ -12,11 +12,12 @@ from quorlite.coordinator.transaction import MOST_RANGE_ROWS, Transaction
 from quorlite.nodes.index_reads import Unindexed
 from quorlite.protocol import limits
 from quorlite.protocol.errors import DataLost, QuorliteError
-from quorlite.protocol.items import Item, Row, Span, Values, size_of
+from quorlite.protocol.items import Item, Row, Span, Values, size_of, total_size_of
 from quorlite.protocol.messages import RangeRead, ReadRanges
 from quorlite.protocol.runtime import Result
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.compile import CompiledStatement
+from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_SEARCH_ROWS
 from quorlite.query.execute.search_locks import SearchLocks, merged_spans
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.model import Relation
@@ -113,6 +114,8 @@ class Searcher:
         A result that `is_trial` is given at once, with nothing fetched or locked for it.
         """
         while True:
+            if self._database.is_on_loop and not self._has_few_rows():
+                self._database.leave_loop()
             run, failure = Run(self.tables, FREE_STEPS + STEPS_PER_ROW * self._rows), None
             try:
                 result = await self._database.run(self._attempt, sql, job, run)
@@ -146,6 +149,16 @@ class Searcher:
         if rows:
             database.defer(database.load_whole, target, rows)
         return set(items)
+
+    def _has_few_rows(self) -> bool:
+        """Say whether a run can meet so few rows, and so small, that it may hold the event loop."""
+        txn = self._session.txn
+        written = txn.written() if isinstance(txn, Transaction) else {}
+        fetched = [known.rows for known in self.tables.values()]
+        if len(written) + sum(map(len, fetched)) > INLINE_SEARCH_ROWS:
+            return False
+        rows = [row.values for rows in fetched for row in rows.values()]
+        return total_size_of([*rows, *written.values()]) < INLINE_BYTES
 
     def _attempt(self, sql: SearchSql, job: Callable[[], Result], run: Run) -> Result:
         database = self._database

@@ -90,7 +90,7 @@ class ScratchDatabase(Worker):
         self._keeps_sequence_table = False
         self._cleanups: dict[str, None] = {}
         self._deferred: list[Callable[[], None]] = []
-        self._guarding = self._altering = self._on_loop = False
+        self._guarding = self._altering = self.is_on_loop = False
 
     def defer(self, job: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Run a job ahead of the next one, which saves a trip to a thread."""
@@ -98,7 +98,7 @@ class ScratchDatabase(Worker):
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         deferred, self._deferred = self._deferred, []
-        if self._on_loop:
+        if self.is_on_loop:
             return _after(deferred, job, *arguments)
         return await super().run(partial(_after, deferred, job, *arguments))
 
@@ -107,15 +107,15 @@ class ScratchDatabase(Worker):
 
         This is for a statement that takes less time than a trip to a thread.
         """
-        self._on_loop = self.reusable and self._definitions is schema.definitions
+        self.is_on_loop = self.reusable and self._definitions is schema.definitions
 
     def leave_loop(self) -> None:
-        self._on_loop = False
+        self.is_on_loop = False
 
     def start_over(self, schema: Schema) -> None:
         """Have the database emptied, and given this schema, before the next job runs."""
         self.schema = schema
-        self._deferred, self._on_loop = [partial(self._adopt, schema)], False
+        self._deferred, self.is_on_loop = [partial(self._adopt, schema)], False
 
     def _adopt(self, schema: Schema) -> None:
         """Create what is missing of the schema. The pool has seen to it that nothing is extra."""

@@ -24,8 +24,15 @@ for _ in range(3):
         ("INSERT INTO plain VALUES (2, 0, '') ON CONFLICT DO UPDATE SET n = n + 1", False),
         ("UPDATE checked SET n = n + 1 WHERE id = 1", False),
         (NESTED, False),
+        ("SELECT id FROM plain WHERE id BETWEEN 10 AND 20", True),
+        ("UPDATE plain SET n = n + 1 WHERE id BETWEEN 10 AND 20", True),
+        ("SELECT id FROM plain WHERE id BETWEEN 10 AND 200", False),
+        ("SELECT length(body) FROM plain WHERE id BETWEEN 1 AND 2", False),
     ],
-    ids=["brief", "large row", "upsert of a large row", "costly check", "long program"],
+    ids=[
+        *("brief", "large row", "upsert of a large row", "costly check", "long program"),
+        *("search", "write by a search", "search of many rows", "search of a large row"),
+    ],
 )
 @simulated()
 async def test_only_what_must_be_quick_runs_on_the_loop(sim, monkeypatch, statement, on_the_loop):
@@ -33,6 +40,7 @@ async def test_only_what_must_be_quick_runs_on_the_loop(sim, monkeypatch, statem
         "CREATE TABLE plain (id INTEGER PRIMARY KEY, n, body)",
         "CREATE TABLE checked (id INTEGER PRIMARY KEY, n, body CHECK (instr(body, 'b') = 0))",
         "INSERT INTO plain VALUES (1, 0, 'a'), (2, 0, zeroblob(100000))",
+        "INSERT INTO plain VALUES " + ", ".join(f"({n}, 0, '')" for n in range(10, 200)),
         "INSERT INTO checked VALUES (1, 0, 'a')",
         statement,
     )

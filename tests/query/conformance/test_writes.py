@@ -142,3 +142,16 @@ def test_one_client_of_one_node_gets_the_ids_that_sqlite_gives(twins):
         "INSERT INTO t DEFAULT VALUES RETURNING id",
         "INSERT INTO t (v) SELECT v || v FROM t ORDER BY v DESC RETURNING *",
     )
+
+
+@pytest.mark.parametrize(
+    "change", ["ID = 2", "_rowid_ = 2", "oid = 2", "(n, id) = (5, 2)", "(n, [A b]) = (5, 2)"]
+)
+def test_an_update_finds_its_conflict_however_it_names_the_key(twins, change):
+    twins.script(
+        'CREATE TABLE pair (id INTEGER PRIMARY KEY, "a B" UNIQUE, n)',
+        "INSERT INTO pair VALUES (1, 1, 0), (2, 2, 0)",
+        f"UPDATE OR IGNORE pair SET {change} WHERE id = 1",
+        f"UPDATE OR REPLACE pair SET {change} WHERE id = 1",
+    )
+    assert len(twins.query("SELECT * FROM pair")) == 1

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from quorlite.protocol.errors import BadRequest, ConstraintViolation, Deadlock, SqlError
+from quorlite.protocol.errors import BadRequest, ConstraintViolation, Deadlock, SqlError, TooLarge
 from quorlite.protocol.messages import LockKeys, LockSpans, RunFragments
 from support import get, put, simulated, sql, still_waiting
 
@@ -195,3 +195,21 @@ async def test_a_repeated_statement_is_applied_once(sim):
     insert = "INSERT INTO accounts (balance) VALUES (random()) RETURNING id, balance"
     assert await sim["n1"].sql(insert, key="once") == await sim["n2"].sql(insert, key="once")
     assert await sim["n3"].rows("SELECT count(*) FROM accounts") == [[4]]
+
+
+@simulated(statement_seconds=1)
+async def test_statements_that_overlap_each_have_their_own_time_limit(sim):
+    update = "UPDATE t SET n = n + 1 WHERE id = ?"
+    await sim["n1"].script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, n)", "INSERT INTO t VALUES (1, 0)"
+    )
+    await sim["n1"].begin(sql(update, [1]))
+
+    async def seconds_until_stopped(after):
+        await asyncio.sleep(after)
+        txn, began = await sim["n1"].begin(), sim.scheduler.now
+        with pytest.raises(TooLarge, match="statement_seconds"):
+            await txn.sql(update, [1])
+        return round(sim.scheduler.now - began, 1)
+
+    assert await asyncio.gather(*map(seconds_until_stopped, (0.2, 0.5, 2))) == [1, 1, 1]
