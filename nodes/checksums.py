@@ -175,13 +175,16 @@ class _LogFile(_QueuedFile):
         self._logged = vfs.logged
 
     def xRead(self, amount: int, offset: int) -> bytes:
-        if amount == _FRAME_BYTES:
-            return self._read_frame(offset)
-        data = self._queue.queued(self._path, offset) or _read(self, amount, offset)
-        checksum = self._logged.get(offset)
-        if checksum and amount == PAGE_BYTES and xxh3_64_digest(data) != checksum:
-            raise Damaged(f"frame {offset // _FRAME_BYTES + 1} of the write-ahead log has changed")
-        return data
+        """Read through whole pieces, since the queue and the hashes know only those.
+
+        To work its checksums out again, SQLite reads the end of a header, and then whole frames.
+        """
+        start, size = _piece_at(offset)
+        piece = self._queue.queued(self._path, start) or _read(self, size, start)
+        if (checksum := self._logged.get(start)) and xxh3_64_digest(piece) != checksum:
+            raise Damaged(f"frame {start // _FRAME_BYTES + 1} of the write-ahead log has changed")
+        data, rest = piece[offset - start :][:amount], offset + amount - start - size
+        return data + self.xRead(rest, start + size) if rest > 0 else data
 
     def xWrite(self, data: Any, offset: int) -> None:
         if len(data) == PAGE_BYTES:
@@ -196,7 +199,11 @@ class _LogFile(_QueuedFile):
             del self._logged[offset]
         self._queue.truncate(self._path, newsize)
 
-    def _read_frame(self, offset: int) -> bytes:
-        """Read a frame whole, as SQLite does to work its checksum out again."""
-        head = self.xRead(FRAME_HEADER_BYTES, offset)
-        return head + self.xRead(PAGE_BYTES, offset + FRAME_HEADER_BYTES)
+
+def _piece_at(offset: int) -> tuple[int, int]:
+    """Give the start and size of the header or page that has this byte, as SQLite writes a log."""
+    if offset < WAL_HEADER_BYTES:
+        return 0, WAL_HEADER_BYTES
+    frame = offset - (offset - WAL_HEADER_BYTES) % _FRAME_BYTES
+    page = frame + FRAME_HEADER_BYTES
+    return (frame, FRAME_HEADER_BYTES) if offset < page else (page, PAGE_BYTES)

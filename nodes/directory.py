@@ -40,6 +40,8 @@ _COMPANIONS = ("-wal", "-shm", "-journal", "-synced")
 # A rewritten database is about as large as the old one. The rest is for its first log.
 _SPARE_FRACTION, _SPARE_BYTES = 0.1, 16 * MIB
 _DRAFT_CACHE_KIB = 32 * 1024
+# From SQLite's description of the `-shm` file, which begins with two copies of its header.
+_INDEX_HEADER_BYTES = 96
 
 
 class Outdated(Exception):
@@ -81,6 +83,7 @@ class DataDirectory:
         if self.database.exists() and self.database.stat().st_size:
             with ExitStack() as cleanup:
                 if self._check_file(StoppedFile(self.database, cleanup), synced):
+                    self._spoil_log_index()
                     return
         if synced:
             raise Damaged("the database is empty or missing")
@@ -141,6 +144,14 @@ class DataDirectory:
         if file.damage:
             raise Damaged(file.damage)
         return True
+
+    def _spoil_log_index(self) -> None:
+        """Have SQLite index the log afresh, which it omits if another program has the files open.
+
+        The last run's index may list writes that were still queued, or whose sync failed.
+        """
+        with suppress(FileNotFoundError), self._beside("-shm").open("r+b") as index:
+            index.write(bytes(_INDEX_HEADER_BYTES))
 
     def _synced_commits(self) -> int:
         """Read the count of synced commits, or 0 if unknown, as in a copy without its file."""

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +22,12 @@ from quorlite.server.runtime.disk import FileDisk
 
 FILES = (DATABASE_FILE, f"{DATABASE_FILE}-wal")
 FACTS = "SELECT name, value FROM facts WHERE name GLOB 'fact*' ORDER BY name"
+ONLOOKER = """
+import apsw, sys
+connection = apsw.Connection(sys.argv[1], apsw.SQLITE_OPEN_READONLY)
+print(connection.pragma("schema_version"), flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -179,3 +187,42 @@ async def test_a_checkpoint_that_fails_leaves_the_log_alone(tmp_path, monkeypatc
             assert supervisor.failure.errno == errno.ENOSPC
     disk._lock.close()
     assert 1 <= number_kept(tmp_path) < 29
+
+
+@pytest.mark.parametrize("log_is_new", [False, True])
+async def test_a_kill_keeps_a_commit_that_outgrew_the_cache(tmp_path, monkeypatch, log_is_new):
+    """SQLite rewrites such a commit's checksums, going on from one that may still be queued."""
+    monkeypatch.setattr(file_disk, "PAGE_CACHE_KIB", 40)
+    _, supervisor, database = start(tmp_path / "live")
+    # The log's file is then long, and has been copied to the database.
+    database.remember("ballast", bytes(1_000_000))
+    await database.synced()
+    database.connection.wal_autocheckpoint(0)
+    if not log_is_new:
+        change(database, 1)
+        database.commit()
+    for number in range(2, 30):
+        change(database, number)
+        database.remember("ballast", bytes([number]) * 60_000)
+    database.commit()
+    await database.synced()
+    killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    supervisor.stop()
+    assert number_kept(killed) == 29
+
+
+async def test_writes_that_were_never_made_are_forgotten_though_a_program_has_the_files(tmp_path):
+    """The other program keeps SQLite's index of the log alive, which lists the queued writes."""
+    disk, supervisor, database = start(tmp_path)
+    database.remember("ballast", bytes(200_000))
+    await database.synced()
+    change(database, 1)
+    await database.synced()
+    command = [sys.executable, "-c", ONLOOKER, str(tmp_path / DATABASE_FILE)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as onlooker:
+        assert onlooker.stdout.readline()
+        change(database, 2)
+        database.commit()
+        supervisor.stop(OSError(errno.ENOSPC, "full"))
+        disk._lock.close()
+        assert number_kept(tmp_path) == 1
