@@ -12,7 +12,7 @@ import quorlite
 from quorlite._wire.statements import sql_op
 from quorlite.cli.common.failure import Failure
 from quorlite.cli.common.progress import import_bar, progress_bars
-from quorlite.cli.common.terminal import quoted, tell
+from quorlite.cli.common.terminal import counted, quoted, tell
 from quorlite.cli.importer.failure import IMPORT_ERRORS, import_failure
 from quorlite.cli.importer.foreign_key_notices import foreign_key_notices
 from quorlite.cli.importer.sqlite_source import BrokenRow, CopiedTable, SqliteSource
@@ -23,7 +23,9 @@ from quorlite.cli.transfer.lifetimes import Countdown
 from quorlite.cli.transfer.placement_text import imported_definition, members_of
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
 from quorlite.cli.transfer.table_writer import Insertion, outgoing, table_writer
+from quorlite.cli.transfer.tables import SchemaObject, definitions_in
 from quorlite.protocol.errors import NOTHING_WRITTEN
+from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.view_tables import view_sql_in
 
 
@@ -51,6 +53,7 @@ class SqliteImport:
                 if source.is_backup:
                     self._restore_advice = "`quorlite restore` loads all of a backup, as it is. "
                 self._name_unsupported(source.unsupported)
+                self._refuse_taken_names(source.definitions)
                 total = sum(map(source.count, source.tables))
                 enforced = self._pragma("foreign_keys") == 1
                 tables = {d.name: d.sql for d in source.definitions if d.kind == "table"}
@@ -80,6 +83,23 @@ class SqliteImport:
                 + NOTHING_WRITTEN
             )
         tell([f"Leaving out {what}." for what in unsupported])
+
+    def _refuse_taken_names(self, definitions: list[SchemaObject]) -> None:
+        """Refuse names that are in use, and warn that a killed import leaves all of them so."""
+        existing = definitions_in(lambda sql, params: self._db.sql(sql, params).rows)
+        names = {(each.is_trigger, folded(each.name)) for each in existing}
+        taken = [each for each in definitions if (each.is_trigger, folded(each.name)) in names]
+        if not taken:
+            return
+        problem = f"The cluster already has the name of the {taken[0].kind} {quoted(taken[0].name)}"
+        if len(taken) > 1:
+            problem += f", and {counted(len(taken) - 1, 'other name')} of {self._path}"
+        if len(taken) == len(definitions):
+            problem += (
+                ". If an earlier import of this file was cut short, its tables lack rows: "
+                "drop its tables and views, and import it again"
+            )
+        raise Failure(f"{problem}. {NOTHING_WRITTEN}")
 
     def _pragma(self, name: str) -> int:
         return int(self._db.sql(f"PRAGMA {name}").rows[0][0])

@@ -36,6 +36,7 @@ from quorlite.cli.transfer.table_writer import Insertion, table_writer
 from quorlite.cli.transfer.tables import TableInfo, describe_table, has_conflict_clause
 from quorlite.protocol.errors import NOTHING_WRITTEN
 from quorlite.query.parse.tokens import folded
+from quorlite.query.parse.tokens import quoted as identifier
 
 _See = Callable[[Sequence[int], Cells], object]
 
@@ -96,6 +97,11 @@ class TableImport:
                     self._spool(cleanup.enter_context(tempfile.TemporaryFile()))
                 progress = cleanup.enter_context(progress_bars())
                 table, fit, total = self._prepare(existing, progress)
+                if existing and total and self._has_rows(table):
+                    self._traits.notes["added"] = (
+                        f"The table {quoted(table.name)} already had rows, and has kept them, "
+                        "including any from an earlier import of this file."
+                    )
                 runs = read_runs(self._file, self._layout)
                 rows: Iterable[Outgoing[Insertion]]
                 rows = chain.from_iterable(self._outgoing(fit, run) for run in runs)
@@ -115,6 +121,9 @@ class TableImport:
             self._traits.notes["skipped"] = f"A trigger skipped {counted(skipped, 'row')}."
         self._traits.report()
         return self._writer.rows_written - skipped
+
+    def _has_rows(self, table: TableInfo) -> bool:
+        return bool(self._ask(f"SELECT 1 FROM {identifier(table.name)} LIMIT 1", []))
 
     def _has_triggers(self, table: TableInfo) -> bool:
         query = "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"

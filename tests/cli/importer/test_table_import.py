@@ -66,6 +66,13 @@ def test_a_spreadsheets_file_gives_the_clean_result(load, stored, content):
     assert stored("SELECT * FROM t ORDER BY id") == repr([[1, "a\r\nb", None], [2, None, 5]])
 
 
+def test_importing_again_says_that_the_earlier_rows_are_kept(load, empty_db, stored):
+    empty_db.sql("CREATE TABLE t (a INT)")
+    assert "already had rows" not in load("a\n1\n")
+    assert "already had rows" in load("a\n1\n")
+    assert stored("SELECT * FROM t") == "[[1], [1]]"
+
+
 def test_numbers_that_stay_text_are_explained(load):
     output = load("price;zip;name\n2;0042;a\n1,5 €;7;b\n")
     assert '"price" is text, because line 3 holds "1,5 €"' in output

@@ -87,7 +87,7 @@ def test_what_cannot_come_is_named_first(run, stored):
 @pytest.mark.parametrize(
     "script, message",
     [
-        ("CREATE TABLE taken (a)", "taken already exists"),
+        ("CREATE TABLE TAKEN (a)", 'the name of the table "TAKEN". Nothing'),
         ("CREATE TABLE t (a); INSERT INTO t VALUES (CAST(x'ff' AS TEXT))", '"t" cannot be read'),
     ],
 )
@@ -97,6 +97,17 @@ def test_a_database_that_cannot_be_loaded_writes_nothing(run, empty_db, script, 
     assert message in output
     assert output.endswith("Nothing was written.\n")
     assert empty_db.sql("PRAGMA table_info(first)").rows == []
+
+
+def test_importing_again_warns_that_the_tables_may_lack_rows(run, empty_db, stored):
+    schema = "CREATE TABLE t (a)", "CREATE VIEW v AS SELECT a FROM t"
+    name = make(";".join([*schema, "INSERT INTO t VALUES (1)"]))
+    for statement in schema:
+        empty_db.sql(statement)
+    output = run("import", name, status=1)
+    assert 'the table "t", and 1 other name' in output
+    assert "was cut short, its tables lack rows" in output
+    assert stored("SELECT * FROM t") == "[]"
 
 
 def test_a_file_of_another_sqlite_imports(run, stored):
