@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import URL, Engine, event
+from sqlalchemy import URL, event
 from sqlalchemy.dialects.sqlite import provision as _for_sqlite  # noqa: F401
 from sqlalchemy.testing import provision
 
@@ -13,7 +13,11 @@ def _same_url(url: URL, driver: str, query: str | None) -> URL:
     return url
 
 
-def _attach_test_schema(url: URL, engine: Engine, follower: str | None) -> None:
+def _set_up(url: URL, engine: Any, follower: str | None) -> None:
+    # A test expects to find its temporary tables again, as on SQLite's one connection in memory.
+    # An option would be passed on to other engines, whose pools refuse it.
+    engine.pool._pool.use_lifo = True
+
     @event.listens_for(engine, "connect")
     def attach(connection: Any, _: object) -> None:
         cursor = connection.cursor()
@@ -22,13 +26,7 @@ def _attach_test_schema(url: URL, engine: Engine, follower: str | None) -> None:
         cursor.execute("ATTACH test_schema AS test_schema")
 
 
-def _reuse_connections(url: URL, engine_options: dict[str, Any], options: object) -> None:
-    """Have a test find its temporary tables again, as with SQLite's one connection in memory."""
-    engine_options["pool_use_lifo"] = True
-
-
-_hooks.update_db_opts.for_db("quorlite")(_reuse_connections)
-_hooks.post_configure_engine.for_db("quorlite")(_attach_test_schema)
+_hooks.post_configure_engine.for_db("quorlite")(_set_up)
 _hooks.generate_driver_url.for_db("quorlite")(_same_url)
 for _hook in (_hooks.temp_table_keyword_args, _hooks.upsert):
     _hook.for_db("quorlite")(_hook.fns["sqlite"])
