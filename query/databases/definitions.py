@@ -107,6 +107,10 @@ def at_home(statement: Statement, subject: Subject, target: str) -> Statement:
 
     def meaning(mention: Mention) -> Meaning | None:
         database = mention.name.database
+        if mention.has_namesake:
+            raise Unsupported(
+                f"A definition in {target} cannot use both a table and a common table of one name."
+            )
         return Meaning(target) if database is None or database.name == target else None
 
     names, own = names_in_definition(statement.tokens, subject), subject.name

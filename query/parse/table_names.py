@@ -37,6 +37,8 @@ class Mention:
     role: Literal["read", "write", "define"]
     # A table-valued function has these.
     arguments: Token | None = None
+    # This is true if a common table has its name, so that it needs its qualifier.
+    has_namesake: bool = False
     # An INDEXED BY names this.
     index: Token | None = None
     # This is true if it is in a FROM and has no alias, so that it can be given one.
@@ -166,7 +168,9 @@ class _Reader:
                 if word == "REFERENCES":
                     self.found.mentions.append(Mention(name, "define"))
                 elif name.database or name.token.name not in common:
-                    self.found.mentions.append(Mention(name, "read", _group_at(tokens, place)))
+                    self.found.mentions.append(
+                        Mention(name, "read", _group_at(tokens, place), name.token.name in common)
+                    )
             elif word == ";":
                 statement = nesting = (*outer, next(self._numbers))
                 around, common, in_from = outer, inherited, False
@@ -194,7 +198,9 @@ class _Reader:
                 self.read(arguments.items, nesting, common)
                 place += 1
             if name.database or label not in common:
-                self.found.mentions.append(mention := Mention(name, "read", arguments))
+                self.found.mentions.append(
+                    mention := Mention(name, "read", arguments, label in common)
+                )
         return self._labelled(tokens, place, Source(label, nesting, mention, False), bare=True)
 
     def _target(self, tokens: Tokens, place: int, nesting: Nesting) -> int:

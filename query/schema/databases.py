@@ -21,9 +21,17 @@ from quorlite.nodes import sqlite
 from quorlite.protocol.catalog import COUNCIL_SHARD, SCHEMA
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.items import Item, Span
-from quorlite.query.parse.definition_text import Edit
+from quorlite.query.parse.definition_text import Edit, TableText
 from quorlite.query.parse.table_names import Mention, Name, names_in_definition, subject_of
-from quorlite.query.parse.tokens import folded, literal, tokenize, unquoted
+from quorlite.query.parse.tokens import (
+    folded,
+    literal,
+    quoted,
+    source_text,
+    tokenize,
+    unquoted,
+    walk,
+)
 from quorlite.query.schema.model import SEQUENCE_TABLE, Definition, Relation, Schema, View
 from quorlite.query.schema.renaming import MAIN, TEMP, Meaning, flat_name, flat_sql, renamed
 
@@ -225,6 +233,8 @@ class Databases:
         assert subject
         own = subject.name.token
         more = [Edit(own.start, own.end, f" {flat_sql(database, own)} ")] if subject.table else []
+        if definition.type == "table":
+            more += _names_of_checks(definition.sql)
         table = subject.table or subject.name
         holder = within or (database if table is subject.name else self.holder_of(table))
         names = names_in_definition(tokens, subject)
@@ -290,6 +300,15 @@ def with_attached(shared: Schema, schemas: Mapping[str, Schema]) -> Schema:
 def empty_database(shards: int) -> Schema:
     """Return the schema of a new database. Every schema has `kv`, which belongs to `main`."""
     return Schema.initial(shards)
+
+
+def _names_of_checks(sql: str) -> list[Edit]:
+    """Name a table's CHECKs by their text, as SQLite does, if one has a qualified column."""
+    unnamed = [each for each in TableText(sql).of_kind("CHECK") if not each.name]
+    if all(token.word != "." for each in unnamed for token in walk(each.operand)):
+        return []
+    places = ((each.tokens[0].start, source_text(sql, each.operand)) for each in unnamed)
+    return [Edit(start, start, f" CONSTRAINT {quoted(text)} ") for start, text in places]
 
 
 def _flat_relation(relation: Relation, database: str, schema: Schema) -> Relation:

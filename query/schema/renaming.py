@@ -37,9 +37,12 @@ Resolve = Callable[[Mention], Meaning | None]
 
 
 def flat_name(database: str, name: str) -> str:
-    """Name an object in the combined schema. The first dot ends the alias, so no two are alike."""
-    alias = database.replace("%", "%25").replace(".", "%2e")
-    return name if database == MAIN else f"{FLAT_PREFIX}{alias}.{name}"
+    """Name an object in the combined schema. The first colon ends the alias, so no two are alike.
+
+    SQLite cannot find the columns of a join in parentheses if a table's name has a dot.
+    """
+    alias = database.replace("%", "%25").replace(".", "%2e").replace(":", "%3a")
+    return name if database == MAIN else f"{FLAT_PREFIX}{alias}:{name}"
 
 
 def flat_sql(database: str, name: Token) -> str | None:
@@ -102,7 +105,7 @@ def _is_function(meaning: Meaning) -> bool:
 def _of_mention(mention: Mention, meaning: Meaning, qualifier: str) -> Iterator[Edit]:
     name = mention.name
     if not meaning.sql:
-        yield from _requalified(name, qualifier)
+        yield from _requalified(name, f"{MAIN}." if mention.has_namesake else qualifier)
         return
     yield Edit(name.start, name.token.end, f" {meaning.sql} ")
     if _is_function(meaning) and mention.takes_alias:

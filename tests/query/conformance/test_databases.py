@@ -6,7 +6,7 @@ from twins import statements_of
 
 SAME_NAMES = """
 CREATE TABLE t (id INTEGER PRIMARY KEY, a TEXT UNIQUE, only_main);
-CREATE TEMP TABLE t (id INTEGER PRIMARY KEY, a TEXT UNIQUE CHECK (a <> ''), only_temp);
+CREATE TEMP TABLE t (id INTEGER PRIMARY KEY, a TEXT UNIQUE CHECK (t.a <> ''), only_temp);
 CREATE TABLE aux.T (id INTEGER PRIMARY KEY, a TEXT NOT NULL, only_aux);
 CREATE TABLE aux.u (id INTEGER PRIMARY KEY, t REFERENCES t ON DELETE CASCADE);
 CREATE INDEX aux.i ON t (a) WHERE t.only_aux > 0;
@@ -37,6 +37,8 @@ SCRIPTS = {
         SELECT u.id, t.a FROM (u JOIN t ON t.id = u.t)
             LEFT JOIN main.t m ON m.id IS DISTINCT FROM u.t;
         SELECT * FROM main.t WHERE (id, id) IN u; SELECT * FROM t WHERE (id, id) NOT IN aux.u;
+        SELECT u.id, t.a FROM kv RIGHT JOIN (u JOIN t ON t.id = u.t) ON 1;
+        SELECT * FROM (u JOIN main.t m ON m.id = u.t) x;
         SELECT * FROM t INDEXED BY i, u WHERE only_temp = 11;
         SELECT value, t.a FROM t, json_each('[1, 2]'); SELECT key FROM kv, t;
     """,
@@ -89,6 +91,8 @@ SCRIPTS = {
         INSERT INTO v (a) VALUES ('by view');
         ALTER TABLE main.t RENAME TO m; INSERT INTO m (a) VALUES ('still fires'); SELECT * FROM v;
         SELECT sql FROM sqlite_temp_master;
+        CREATE TEMP VIEW w AS WITH kv AS (SELECT 5 key) SELECT key FROM kv JOIN main.kv USING (key);
+        SELECT * FROM w;
         DROP TRIGGER guard; DELETE FROM t WHERE id = 1; DROP TRIGGER temp.guard;
         CREATE TEMP VIEW over_m AS SELECT * FROM m; CREATE TEMP TABLE m AS SELECT * FROM over_m;
         DROP TABLE main.m; SELECT * FROM v; DROP VIEW v;
