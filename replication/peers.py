@@ -211,15 +211,13 @@ class Peers:
                 if settled is None or settled(result.answers):
                     over.set_result(None)
                     return
-                if spares:
-                    ask_spares()
-                    return
+                ask_spares()
                 silent = requests.keys() - result.answers.keys() - result.refusals.keys()
                 if awaited := silent if patient else silent - self.slow:
                     seconds = limits.STRAGGLER_SECONDS + max(map(self.delays.of, awaited))
                     timers.append(self._loop.call_later(seconds, fulfil, over, None))
                 else:
-                    over.set_result(None)
+                    fulfil(over, None)
 
         ask(first)
         if own := self.links.get(self.name):

@@ -1,5 +1,6 @@
 """Which replicas a transaction asks for a key's lock."""
 
+import asyncio
 from itertools import count
 
 import pytest
@@ -58,3 +59,16 @@ async def test_a_silent_peer_costs_a_short_wait(sim):
     await sim["n1"].begin(get(key, for_update=True))
     assert asked == ["n2", "n3"]
     assert sim.scheduler.now - began < 2 * limits.HEDGE_SECONDS
+
+
+@simulated(nodes=3)
+async def test_a_silent_spare_does_not_keep_a_waiter_from_its_queue(sim):
+    key = key_first_on(sim, "n1")
+    holder = await sim["n1"].begin(get(key, for_update=True))
+    sim.freeze("n3")
+    began = sim.scheduler.now
+    rival = asyncio.ensure_future(sim["n2"].begin(get(key, for_update=True)))
+    await asyncio.sleep(limits.HEDGE_SECONDS)
+    await holder.commit()
+    await rival
+    assert sim.scheduler.now - began < limits.HEARTBEAT_SECONDS
