@@ -23,6 +23,7 @@ class TriggerText:
         # This says when it fires, as in BEFORE UPDATE OF a ON t.
         self.timing = source_text(sql, head[3:when])
         self.is_before_insert = [t.word for t in head[3:on]] in (["INSERT"], ["BEFORE", "INSERT"])
+        self.is_instead = head[3].word == "INSTEAD"
         self.condition = when < begin and f"SELECT ({source_text(sql, head[when + 1 : begin])})"
         self.statements = [source_text(sql, each) for each in (head[begin + 1 :], *rest)]
         self._name = head[2].text

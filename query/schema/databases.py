@@ -32,6 +32,7 @@ from quorlite.query.parse.tokens import (
     unquoted,
     walk,
 )
+from quorlite.query.parse.trigger_text import TriggerText
 from quorlite.query.schema.model import SEQUENCE_TABLE, Definition, Relation, Schema, View
 from quorlite.query.schema.renaming import MAIN, TEMP, Meaning, flat_name, flat_sql, renamed
 
@@ -210,8 +211,10 @@ class Databases:
             flat = self._flat_definition(definition, TEMP, None)
             if flat.type == "view":
                 views[folded(flat.name)] = View(flat.name, UNMARKED, 0)
-            # As in SQLite, a trigger does nothing while its table is gone or detached.
-            if folded(flat.table) in relations or folded(flat.table) in views:
+            # As in SQLite, a trigger does nothing while its table is gone or detached, or while
+            # a view has taken a table's name or the reverse.
+            is_of_view = flat.type == "view" or TriggerText(flat.sql).is_instead
+            if folded(flat.table) in (views if is_of_view else relations):
                 definitions.append(flat)
         return Combined(
             revision=max(schema.revision for schema in self.schemas.values()),

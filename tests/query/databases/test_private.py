@@ -96,6 +96,22 @@ async def test_a_stream_keeps_them_until_it_closes(sim):
     assert await stored_tables(sim) == before
 
 
+@pytest.mark.parametrize("timing", ["AFTER", "INSTEAD OF"])
+@simulated(nodes=1, replicas=1)
+async def test_a_trigger_rests_while_another_kind_of_object_has_its_tables_name(sim, timing):
+    own, via = await connection(sim, "own"), sim["n1"]
+    kinds = [("TABLE", "CREATE TABLE t (a)"), ("VIEW", "CREATE VIEW t AS SELECT 1 a")]
+    (kind, create), (other_kind, create_other) = kinds if timing == "AFTER" else kinds[::-1]
+    await via.script(create, "CREATE TABLE log (a)")
+    trigger = f"CREATE TEMP TRIGGER g {timing} INSERT ON t BEGIN INSERT INTO log VALUES (1); END"
+    await via.sql(trigger, **own)
+    await via.script(f"DROP {kind} t", create_other)
+    await via.sql("INSERT INTO log SELECT count(*) FROM t WHERE a = 2", **own)
+    await via.script(f"DROP {other_kind} t", create)
+    await via.sql("INSERT INTO t VALUES (1)", **own)
+    assert await via.rows("SELECT a FROM log ORDER BY a") == [[0], [1]]
+
+
 @simulated()
 async def test_what_cannot_be_kept_is_refused(sim):
     for text in ("CREATE TEMP TABLE t (a)", "CREATE VIEW temp.v AS SELECT 1", "ATTACH '' AS m"):
