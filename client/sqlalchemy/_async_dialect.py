@@ -10,16 +10,19 @@ from sqlalchemy.dialects.sqlite.base import SQLiteExecutionContext
 from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.util.concurrency import in_greenlet
 
-from quorlite.dbapi import Cursor
 from quorlite.sqlalchemy._async_connection import AsyncEngineConnection
+from quorlite.sqlalchemy._connection import EngineCursor
 from quorlite.sqlalchemy._dialect import QuorliteDialect
 
 
-class _Cursor(Cursor):
+class _Cursor(EngineCursor):
     """Says whether it is for `stream()`, as SQLAlchemy's own asyncio cursors do."""
 
     __slots__ = ()
     server_side = False
+
+    async def _async_soft_close(self) -> None:
+        """Do nothing. SQLAlchemy's asyncio results call this, and the node keeps none of them."""
 
 
 class _StreamingCursor(_Cursor):

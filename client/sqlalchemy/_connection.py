@@ -10,15 +10,12 @@ from quorlite.sqlalchemy._rebuilds import check_children
 from quorlite.sqlalchemy._session import EngineSession
 
 
-class _Cursor(dbapi.Cursor):
+class EngineCursor(dbapi.Cursor):
     """Is a cursor whose values SQLAlchemy will convert."""
 
     __slots__ = ()
     # `sqlite3` gives none either. polars would take them for the converted types.
     _gives_type_codes = False
-
-    async def _async_soft_close(self) -> None:
-        """Do nothing. SQLAlchemy's asyncio results call this, and the node keeps none of them."""
 
 
 class EngineConnection(dbapi.Connection):
@@ -29,7 +26,7 @@ class EngineConnection(dbapi.Connection):
     def _new_session(self, url: str | Sequence[str] | None, **options: Any) -> EngineSession:
         return EngineSession(connect(url, **options))
 
-    def cursor(self, factory: Callable[[Any], dbapi.Cursor] = _Cursor) -> dbapi.Cursor:  # type: ignore[override]
+    def cursor(self, factory: Callable[[Any], dbapi.Cursor] = EngineCursor) -> dbapi.Cursor:  # type: ignore[override]
         return super().cursor(factory)
 
     def commit_or_roll_back(self) -> None:
