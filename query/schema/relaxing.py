@@ -51,6 +51,8 @@ class Relaxed(IntFlag):
     UNREAD = auto()
     # A table that is WITHOUT ROWID has one, by which a row that has just changed can be read.
     ROWID = auto()
+    # Virtual columns are stored, unless they are to be worked out only when read.
+    STORED = auto()
 
     CONSTRAINTS = GENERATED | INDEXES | NOT_NULL | TYPES | UNIQUE | PRIMARY
 
@@ -121,6 +123,8 @@ class Relaxation:
             return "AS (NULL)"
         if clause.kind == "AS" and self._inert:
             return inert_while_loading(source_text(self._sql, clause.operand))
+        if clause.kind == "AS" and Relaxed.STORED in relaxed:
+            return f"AS ({source_text(self._sql, clause.operand)}) STORED"
         on_inert = not self._inert.isdisjoint({clause.column, *names_in(clause.operand)})
         goes = {
             "NOT NULL": Relaxed.NOT_NULL in relaxed or on_inert,

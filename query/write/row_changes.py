@@ -95,9 +95,13 @@ class RowChanges:
         if known is not None:
             return known
         listed = "SELECT hidden FROM pragma_table_xinfo(?, 'main')"
-        is_reread = relation.computes and (_VIRTUAL,) in scratch.execute(listed, [relation.name])
-        if is_reread and relation.rowid_slot is None:
-            scratch.stored.relax(scratch.schema, relation, Relaxed.ROWID)
+        # A rowid comes last, since by one a write finds a row that has left its key meanwhile.
+        for relaxed in (Relaxed.STORED, Relaxed.ROWID):
+            is_reread = relation.computes and (_VIRTUAL,) in scratch.execute(
+                listed, [relation.name]
+            )
+            if is_reread and relation.rowid_slot is None:
+                scratch.stored.relax(scratch.schema, relation, relaxed)
         keys = [relation.by_slot[slot].name for slot in relation.key_slots] + [*ROWID_NAMES]
         bodies = {
             "BEFORE INSERT": "".join(_calls(relation, "INSERT")),

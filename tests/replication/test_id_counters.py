@@ -248,6 +248,6 @@ async def test_only_the_counters_that_no_table_has_are_forgotten(sim):
     await sim["n1"].script(COUNTED, INSERT, "DELETE FROM sqlite_sequence", INSERT, "DELETE FROM t")
     await sim["n1"].script(other, "INSERT INTO u VALUES (7, 0)", "DROP TABLE u")
     assert len(stored_counters(sim.node("n1").database)) == 3
-    await asyncio.sleep(3.5)
+    await asyncio.sleep(3.5 + IDLE_SECONDS)
     assert len(stored_counters(sim.node("n1").database)) == 1
     assert await new_id(sim["n1"]) == 3

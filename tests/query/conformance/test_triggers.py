@@ -146,6 +146,17 @@ def test_a_table_with_a_virtual_column(twins, option):
     )
 
 
+@pytest.mark.parametrize("write", ["DELETE FROM t WHERE id < 3", "UPDATE t SET a = 0 WHERE id < 3"])
+def test_a_write_passes_over_a_row_that_a_trigger_has_given_another_key(twins, write):
+    twins.script(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, a, twice AS (a * 2)) WITHOUT ROWID",
+        "INSERT INTO t (id, a) VALUES (1, 1), (2, 2)",
+        f"CREATE TRIGGER move AFTER {write.split()[0]} ON t WHEN OLD.id = 1 "
+        "BEGIN UPDATE t SET id = 9 WHERE id = 2; END",
+    )
+    twins.script(write, "SELECT * FROM t")
+
+
 def test_a_trigger_writes_keys_and_shares_a_tables_name(twins):
     twins.script(
         *ORDERS,
