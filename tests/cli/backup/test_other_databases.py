@@ -39,7 +39,9 @@ def test_a_file_goes_in_through_a_backup_and_out_again(run, empty_db, start_afre
     start_afresh()
     run("restore", "all.db")
     assert empty_db.sql("PRAGMA cluster_databases").rows == [["archive.db"], ["empty"]]
-    assert empty_db.sql("SELECT name, t.* FROM sqlite_master, t").rows == [["t", "main"]]
+    # An earlier test may have left `sqlite_sequence`, which cannot be dropped.
+    listed = "SELECT name, t.* FROM sqlite_master, t WHERE name <> 'sqlite_sequence'"
+    assert empty_db.sql(listed).rows == [["t", "main"]]
     assert '"archive.db" is not in this file' in run("export", "main.db")
     run("export", "out.db", "--database", "archive.db")
     assert dump("out.db") == dump("archive.db")
