@@ -234,4 +234,4 @@ class ApiAgainstDict(RuleBasedStateMachine):
 ApiAgainstDict.TestCase.settings = settings(
     max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, database=None
 )
-TestApiAgainstDict = ApiAgainstDict.TestCase
+TestApiAgainstDict = pytest.mark.long(ApiAgainstDict.TestCase)

@@ -316,6 +316,7 @@ def test_a_stranger_is_told_how_to_join():
             sim.run(asyncio.sleep(1))
 
 
+@pytest.mark.long
 @simulated()
 async def test_plain_requests_do_not_notice_a_change(sim):
     sim.join("n4")

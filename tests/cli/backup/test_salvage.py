@@ -36,6 +36,7 @@ def salvage(run, tmp_path):
     return after
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 def test_a_salvage_is_one_snapshot(salvage, tmp_path, seed):
     acknowledged = {}

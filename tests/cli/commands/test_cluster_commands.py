@@ -119,6 +119,7 @@ def test_a_busy_port_is_one_sentence(cli, tmp_path):
     assert not (tmp_path / "cluster.toml").exists()
 
 
+@pytest.mark.long
 def test_a_bad_config_is_one_sentence(cli, tmp_path):
     up = ["up", "--dir", tmp_path, "--port", free_port()]
     node = ["node", "--config", tmp_path / "cluster.toml", "--name", "n1", "--dir", tmp_path]

@@ -53,6 +53,7 @@ def document(cluster):
     return schemathesis.openapi.from_url(cluster.urls["n1"] + "/openapi.json")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("route", ANSWERED, ids=lambda route: f"{route.method} {route.path}")
 def test_requests_made_from_the_document(cluster, document, route):
     operation = document[route.path][route.method]

@@ -31,6 +31,7 @@ def said(page, text):
     expect(page.locator("#entry-done")).to_have_text(text)
 
 
+@pytest.mark.long
 def test_browsing_and_editing_keys(page, db, name, browse, press):
     key = f"{name}/..//+%2F?#{MARKUP}"
     db.sql("INSERT INTO kv VALUES (?, ?)", [key, EXACT])

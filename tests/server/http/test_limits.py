@@ -229,6 +229,7 @@ def test_slow_clients_are_cut_off_and_busy_ones_are_not_displaced():
         cluster.kill("n1")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("hard", "room"), [(256, 128), (3000, 1976), (4000, 2000)])
 def test_connections_leave_files_for_the_database(hard, room):
     if hard > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
