@@ -12,6 +12,8 @@ from itertools import permutations
 from pathlib import Path
 from random import Random
 
+import apsw
+
 from quorlite._local.cluster import free_addresses
 from quorlite._local.processes import NodeProcesses, write_config
 from quorlite._transport.access import PLAIN_HTTP
@@ -173,6 +175,13 @@ class RealTarget:
         self._check_nobody_died()
         for line in unexpected_fallbacks(self._directory):
             raise Violation(f"A node logged a bug: {line}")
+        try:
+            return self._leftovers_in_files()
+        except apsw.Error as failure:
+            # A log's index is ahead of its file while writes are queued. The caller looks again.
+            return [f"a node's database cannot be read ({failure})"]
+
+    def _leftovers_in_files(self) -> list[str]:
         with ExitStack() as opened:
             files = {}
             for name in self.names:
