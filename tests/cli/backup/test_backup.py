@@ -1,5 +1,6 @@
 import os
 import signal
+import sqlite3
 import time
 from contextlib import closing
 from itertools import count
@@ -102,9 +103,13 @@ def is_collected(db, version):
 
 
 def complete_through(directory):
-    [[marks]] = rows_in(
-        directory / DATABASE_FILE, "SELECT value FROM facts WHERE name = 'complete'"
-    )
+    """Give 0 for a running node whose files cannot be read, as they cannot while it writes them."""
+    try:
+        [[marks]] = rows_in(
+            directory / DATABASE_FILE, "SELECT value FROM facts WHERE name = 'complete'"
+        )
+    except sqlite3.DatabaseError:
+        return 0
     return min(msgspec.msgpack.decode(marks).values(), default=0)
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,9 @@ def fill(cluster, db, wait_until, name):
     path = cluster.directory / name / DATABASE_FILE
 
     def stored():
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as file:
+        # The file cannot be read while the node has writes queued.
+        reader = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)
+        with closing(reader) as file, suppress(sqlite3.DatabaseError):
             query = "SELECT (SELECT max(version) FROM log), (SELECT count(*) FROM prepared)"
             return file.execute(query).fetchone() == (version, 0)
 
