@@ -53,6 +53,8 @@ BUILT_IN_TABLES = {
 COUNCIL_SHARD = 1 << 16
 # It lives on every node, those that join later too.
 EVERYWHERE_SHARD = COUNCIL_SHARD + (1 << 62)
+# A pinned shard with this added to its number may leave its nodes, to be spread over zones.
+MOVABLE = 1 << 62
 
 
 class FoundingConfig(Record, frozen=True):
@@ -61,6 +63,8 @@ class FoundingConfig(Record, frozen=True):
     nodes: tuple[str, ...]
     replicas: int
     shards: int
+    # The zone of each node that has one.
+    zones: dict[str, str] = {}
 
 
 class Address(Record, frozen=True):
@@ -78,6 +82,8 @@ class Member(Record, frozen=True):
     address: Address
     founder: bool = False
     leaving: bool = False
+    # The nodes of one zone may fail together. It is empty for a node that has none.
+    zone: str = ""
 
 
 class ShardMap(Record, frozen=True):
@@ -90,6 +96,8 @@ class ShardMap(Record, frozen=True):
     slots: tuple[str, ...]
     # Nodes that have lost their directory. What is listed for them counts as down for good.
     lost: tuple[str, ...] = ()
+    # The zones for which this map was made, by node.
+    zones: dict[str, str] = {}
 
     @property
     def nodes(self) -> list[str]:
@@ -120,6 +128,11 @@ class Catalog(Record, frozen=True):
     @property
     def staying(self) -> list[str]:
         return [name for name, member in self.members.items() if not member.leaving]
+
+    @property
+    def zones(self) -> dict[str, str]:
+        """Return the zone of each member that has one."""
+        return {name: member.zone for name, member in self.members.items() if member.zone}
 
     def admits(self, name: str, directory: str) -> bool:
         return name in self.members and self.members[name].directory == directory
