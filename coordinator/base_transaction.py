@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from quorlite.coordinator.progress import ProgressMeter
 from quorlite.coordinator.savepoints import Savepoints
 from quorlite.protocol.answers.data import SettingValue
 from quorlite.protocol.connection import Counters
@@ -29,12 +30,21 @@ NEW_CONNECTION = Connection()
 class BaseTransaction:
     """Keeps a transaction's savepoints and SQL state, and undoes a request's changes to them."""
 
+    # Only a statement that has measured something has this, so a short one pays nothing.
+    meter: ProgressMeter | None = None
+
     def __init__(self) -> None:
         # The SQL layer's state between statements. It is replaced, never changed in place.
         self.context: Any = None
         # Unlike the context, this is not affected by ROLLBACK TO.
         self.connection = self._saved_connection = NEW_CONNECTION
         self.savepoints = Savepoints()
+
+    @property
+    def progress(self) -> ProgressMeter:
+        """Return the meter of the statement or commit that is under way."""
+        self.meter = self.meter or ProgressMeter()
+        return self.meter
 
     def save(self) -> None:
         """Set the point that `undo` goes back to. Locks and reads are kept either way."""

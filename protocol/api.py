@@ -161,6 +161,12 @@ class Empty(Model):
     """Stands for a body with no members."""
 
 
+class StatementQuery(Query):
+    """Names a running statement by the id that it was sent with."""
+
+    id: str
+
+
 class StatementToCancel(Model):
     """Names a running statement by the id that it was sent with."""
 

@@ -114,8 +114,10 @@ SQL_DEPTH = 100
 SAVEPOINT_DEPTH = 10_000
 # A query's rows move between nodes, and into SQLite, in chunks of about this size.
 CHUNK_BYTES = 256 * KIB
-# A streamed query that moves rows this fast is not stopped by its time limit.
+# A write or a streamed query that moves rows this fast is not stopped by its time limit.
 ADVANCING_BYTES_PER_SECOND = 256 * KIB
+# A row that is written or tested is far more work than one that is moved, and counts as this much.
+ADVANCING_ROW_BYTES = 16 * KIB
 
 # A Hrana request is decoded in one go, and each of its values, steps and conditions is an object.
 HRANA_OBJECTS = 1_000_000

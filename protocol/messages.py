@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from quorlite.protocol.answers.data import StatementProgress
 from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Arrival, Change, Item, Record, Row, Span, Write
@@ -623,6 +624,7 @@ class OpenTransaction(Record, frozen=True):
     seconds: float
     idle_seconds: float | None
     statement: str | None
+    progress: StatementProgress | None
 
 
 class Activity(Message):

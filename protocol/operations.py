@@ -167,6 +167,9 @@ class Settings(Model):
     busy_timeout: Annotated[
         int | None, Field(ge=0, lt=2**31, description="The most milliseconds to wait for a lock")
     ] = None
+    statement_timeout: Annotated[
+        int, Field(ge=0, lt=2**31, description="The most milliseconds to run for. 0 sets no limit.")
+    ] = 0
     own_functions: Annotated[
         list[str],
         Field(max_length=1000, description="Refuse a statement that needs one of these functions"),

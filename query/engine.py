@@ -78,8 +78,10 @@ class BoundStatement(Struct, eq=False):
     nowait: bool
     reads: bool
     busy_seconds: float | None
-    # A transaction that is run again does not give its statements more time.
+    # A transaction that is run again gives more time only to a finished bulk statement.
     deadline: float = 0
+    # Under `statement_timeout` it is stopped at this time, however it advances.
+    cutoff: float = math.inf
     cancelled: bool = False
     bytes_moved: int = 0
     # It is only compiled, for its columns.
@@ -133,6 +135,12 @@ def _parsed(sql: str, locks: bool) -> Statement:
 def _stopped(bound: BoundStatement, seconds: float) -> QuorliteError:
     if bound.cancelled:
         return Cancelled("The statement was cancelled, and its transaction wrote nothing.")
+    if bound.deadline == bound.cutoff:
+        return TooLarge(
+            "The statement ran for longer than its connection allows (statement_timeout). "
+            "It was stopped, and its transaction wrote nothing.",
+            "statement_timeout",
+        )
     return TooLarge(
         f"A statement may run for {seconds:g} s (statement_seconds). "
         "This one was stopped, and its transaction wrote nothing.",
@@ -266,12 +274,9 @@ class Engine:
     def running(self) -> Collection[RunningStatement]:
         return self._running
 
-    def cancel(self, name: str) -> bool:
-        """Cancel the running statements that have this client-given id, and say if any did."""
-        named = [run for run in self._running if run.bound.request.id == name]
-        for run in named:
-            self.stop(run)
-        return bool(named)
+    def named(self, name: str) -> list[RunningStatement]:
+        """Return the running statements that have this client-given id."""
+        return [run for run in self._running if run.bound.request.id == name]
 
     def stop(self, run: RunningStatement) -> None:
         run.bound.cancelled = True
@@ -283,16 +288,18 @@ class Engine:
             self._cluster.supervisor.later(deadline - self._now(), self._time_is_up, deadline)
 
     def _time_is_up(self, deadline: float) -> None:
-        """Stop the statements that are due. One that is streamed and advancing gets more time."""
+        """Stop the statements that are due. A write or a stream that advances gets more time."""
         if deadline != self._next_deadline:
             return
         self._next_deadline = math.inf
+        seconds = self._cluster.limits.statement_seconds
         for run in self._running:
             bound = run.bound
+            may_go_on = (bound.writes or bound.stream) and bound.deadline < bound.cutoff
             if bound.deadline > deadline:
                 self._watch_deadline(bound.deadline)
-            elif bound.stream and bound.stream.earns_more_time():
-                bound.deadline = self._now() + self._cluster.limits.statement_seconds
+            elif may_go_on and run.txn.progress.earns_more_time(seconds):
+                bound.deadline = min(self._now() + seconds, bound.cutoff)
                 self._watch_deadline(bound.deadline)
             else:
                 self._interrupt(run)
@@ -330,6 +337,9 @@ class Engine:
                 if not bound.cancelled:
                     encoded = await self._on_current_schema(bound, txn, room)
                     if not run.interrupted:
+                        if txn.meter:
+                            # If its commit is refused, all that bulk work must be done again.
+                            bound.deadline = 0
                         return encoded
             except asyncio.CancelledError:
                 # Someone else may have cancelled the task too.
@@ -342,6 +352,7 @@ class Engine:
             raise
         finally:
             del self._running[run]
+            txn.meter = None
             if run.interrupted:
                 task.uncancel()
             if (seconds := self._now() - now) >= allowed.slow_statement_seconds:
@@ -378,6 +389,12 @@ class Engine:
         version = b"%d" % txn.version if isinstance(txn, Snapshot) else PENDING_MARK
         rebuild_deadline = None
         settings = connection.begin_statement(txn, bound.request, bound.statement)
+        if settings.statement_timeout:
+            bound.cutoff = min(bound.cutoff, self._now() + settings.statement_timeout / 1000)
+            bound.deadline = min(bound.deadline, bound.cutoff)
+            self._watch_deadline(bound.deadline)
+        if bound.stream:
+            bound.stream.progress = txn.progress
         while True:
             self.rebuilder.start_rebuilds()
             session = StatementSession(self._cluster, self._schemas, txn, settings)

@@ -73,7 +73,7 @@ class TrackingRunner(StatementRunner):
         def rows() -> Iterator[Values]:
             for page in result.decoded_pages():
                 if stream:
-                    stream.note_moved(limits.CHUNK_BYTES)
+                    stream.progress.note_moved(limits.CHUNK_BYTES)
                 yield from page
 
         def finish() -> list[bytes]:

@@ -11,7 +11,7 @@ from quorlite._blocking.database import send_request
 from quorlite._wire.exchange import Request
 from quorlite.cli.commands.options import url_option
 from quorlite.cli.common.failure import Failure
-from quorlite.cli.common.terminal import counted, echo_json, printable
+from quorlite.cli.common.terminal import counted, echo_json, printable, progress_in_words
 
 SHOWN_DEADLOCKS = 5
 SHOWN_CHARACTERS = 100
@@ -56,13 +56,14 @@ def _transactions(transactions: list[dict[str, Any]]) -> list[str]:
     for each in transactions:
         kind = "transaction" if each["interactive"] else "statement"
         idle = "" if each["idle_seconds"] is None else f" {each['idle_seconds']:,.1f} s"
+        progress = f": {progress_in_words(**each['progress'])}" if each["progress"] else ""
         text = " ".join((each["statement"] or "").split())
         rows.append(
             [
                 each["id"],
                 f"read-only {kind}" if each["read_only"] else kind,
                 f"{each['seconds']:,.1f} s",
-                each["state"] + idle,
+                each["state"] + idle + progress,
                 text[:SHOWN_CHARACTERS] + "..." * (len(text) > SHOWN_CHARACTERS),
             ]
         )

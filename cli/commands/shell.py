@@ -12,6 +12,7 @@ from quorlite._blocking.session import SqlSession
 from quorlite._core.transaction import State
 from quorlite.cli.commands.options import ttl_from_now_option, url_option
 from quorlite.cli.common.failure import Failure
+from quorlite.cli.common.terminal import show_progress
 
 _ROLLED_BACK = "The open transaction was rolled back."
 
@@ -51,6 +52,8 @@ def shell(
     interactive = not texts and sys.stdin.isatty()
     with closing(SqlSession(quorlite.connect(url))) as session:
         state = Shell(session, mode, autocommit, ttl_from_now, interactive=interactive)
+        if sys.stderr.isatty():
+            session.database._core._router.nodes.on_progress = show_progress
         try:
             with suppress(Quit):
                 for text in texts:

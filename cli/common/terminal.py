@@ -2,10 +2,13 @@
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Iterable
 
 import click
+
+from quorlite.protocol.answers.data import StatementProgress
 
 # Control characters, overrides of the writing direction, and bytes that were not text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,6 +33,20 @@ def quoted(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def progress_in_words(phase: str, rows: int, total: int | None) -> str:
+    if total:
+        return f"{phase}, {rows:,} of {counted(total, 'row')}"
+    return f"{phase}, {counted(rows, 'row')}" if rows else phase
+
+
+def show_progress(progress: StatementProgress | None) -> None:
+    """Write a statement's progress over the terminal's last line, or with None clear that."""
+    words = progress_in_words(progress.phase, progress.rows, progress.total) if progress else ""
+    # A line that wrapped could not be written over.
+    line = printable(words)[: shutil.get_terminal_size().columns - 1]
+    click.echo(f"\r{line}\x1b[K", nl=False, err=True)
 
 
 def tell(sentences: Iterable[str]) -> None:

@@ -102,7 +102,7 @@ class AsyncTransaction:
         self._id = ""
         self._coordinator = ""
         self._may_hold_locks = False
-        self._has_writes = False
+        self._has_writes = self._has_sql = False
         self._written_keys: set[str] = set()
         self._failure: BaseException | None = None
         self._commit_request: Request | None = None
@@ -260,6 +260,7 @@ class AsyncTransaction:
             if not in_doubt:
                 await self._ensure_open()
             request = self._commit_request or requests.commit(self._id, self._has_writes, stay_open)
+            request = request._replace(ends_sql=self._has_sql)
             # This is set first, so that an interrupted commit is not taken for a failed one.
             self._commit_request, self._state = request, State.IN_DOUBT
             try:
@@ -372,6 +373,7 @@ class AsyncTransaction:
             if isinstance(key := op.get("key"), str):
                 self._written_keys.add(key)
         request = requests.run_ops(self._id, ops)
+        self._has_sql |= request.statement_id is not None
         return (await self._router.call_coordinator(self._coordinator, request, shape)).results
 
     async def _open(self) -> None:

@@ -24,10 +24,12 @@ from quorlite._wire.exchange import (
     ask_once,
 )
 from quorlite.protocol.answers import Empty
+from quorlite.protocol.answers.data import ProgressReport, StatementProgress
 from quorlite.protocol.errors import Cancelled, QuorliteError, Unauthorized
 
 PROBE_AFTER_SECONDS = 0.5
 SILENCE_SECONDS = 2.0
+MOST_EARNED_SECONDS = 10.0
 # A node answers nothing while it parses a body, so a large one buys it more time.
 PARSED_BYTES_PER_SECOND = 2 * 1024 * 1024
 # A socket timeout of zero would mean "do not block".
@@ -60,6 +62,8 @@ class Nodes:
         self._running: dict[str, str] = {}
         # This is the shortest time for which any node says that it remembers an idempotency key.
         self.idempotency_seconds = math.inf
+        # This is told how far a slow statement has got, and None when there is nothing to show.
+        self.on_progress: Callable[[StatementProgress | None], None] | None = None
 
     def known(self) -> list[str]:
         return list(self._failed_at)
@@ -147,7 +151,7 @@ class Nodes:
         """Send the request once, and wait for as long as the node shows signs of life."""
         silence = request.silence_seconds or SILENCE_SECONDS
         silence += len(request.body or b"") / PARSED_BYTES_PER_SECOND
-        if request.statement_id:
+        if request.statement_id or request.ends_sql:
             deadline = math.inf
         with self._transport.exchange(node, request, _at_most(silence, deadline)) as wait:
             try:
@@ -155,7 +159,7 @@ class Nodes:
                     self._running[request.statement_id] = node
                 if request.wait_seconds and (answer := await wait(request.wait_seconds)):
                     return answer
-                return await self._wait_while_alive(node, wait, silence, deadline)
+                return await self._wait_while_alive(node, request, wait, silence, deadline)
             except (NoAnswer, GeneratorExit):
                 raise
             except BaseException as interruption:
@@ -176,17 +180,35 @@ class Nodes:
                     await self._transport.sleep(CANCEL_AGAIN_SECONDS)
 
     async def _wait_while_alive(
-        self, node: str, wait: WaitForAnswer, silence: float, deadline: float
+        self, node: str, request: Request, wait: WaitForAnswer, silence: float, deadline: float
     ) -> Answer:
-        alive, probe_after = True, min(PROBE_AFTER_SECONDS, silence)
-        while (answer := await wait(_at_most(probe_after, deadline))) is None:
-            if time.monotonic() >= deadline:
-                raise NoAnswer("did not answer within the timeout")
-            # This comes after one more wait, since the answer may have come during the probe.
-            if not alive:
-                raise NoAnswer("does not answer")
-            alive = await self._is_alive(node, silence, deadline)
+        alive, probe_after, probes = True, min(PROBE_AFTER_SECONDS, silence), 0
+        try:
+            while (answer := await wait(_at_most(probe_after, deadline))) is None:
+                if time.monotonic() >= deadline:
+                    raise NoAnswer("did not answer within the timeout")
+                # This comes after one more wait, since the answer may have come during the probe.
+                if not alive:
+                    raise NoAnswer("does not answer")
+                # Leaving a node loses the work that it has done, so long SQL buys it more time.
+                earned = min(probes * probe_after, MOST_EARNED_SECONDS) * (deadline == math.inf)
+                probes += 1
+                alive = await self._is_alive(node, silence + earned, deadline)
+                if alive and request.statement_id:
+                    await self._report_progress(node, request.statement_id)
+        finally:
+            if probes and self.on_progress:
+                self.on_progress(None)
         return answer
+
+    async def _report_progress(self, node: str, statement_id: str) -> None:
+        if self.on_progress:
+            # Only the statement's own answer says whether it has failed.
+            with suppress(NoAnswer, QuorliteError):
+                answer = await self._ask_with_timeout(
+                    node, requests.progress(statement_id), math.inf
+                )
+                self.on_progress(parse(answer, ProgressReport).progress)
 
     async def _cancel(self, node: str, statement_id: str, wait: WaitForAnswer) -> str:
         """Stop a statement, and say in a sentence what became of it."""

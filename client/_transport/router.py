@@ -199,7 +199,7 @@ class Router:
 
             if not in_doubt:
                 doubt.since = math.inf
-            if attempt == 0 and request.statement_id:
+            if attempt == 0 and (request.statement_id or request.ends_sql):
                 # However long the statement ran, there must be time to try it elsewhere.
                 deadline = time.monotonic() + timeout
             all_failed = {*silent, *refusals}.issuperset(self.nodes.known())

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     statement_id: str | None = None  # Every request that runs SQL has one, to be cancelled by.
     wait_seconds: float = 0  # The node is asked to hold its answer for up to this long.
     silence_seconds: float | None = None  # An urgent request leaves a silent node this soon.
+    ends_sql: bool = False  # It commits statements, and is waited for as they are.
 
 
 class Answer(NamedTuple):

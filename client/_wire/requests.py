@@ -83,6 +83,10 @@ def cancel(statement_id: str) -> Request:
     return Request("POST", "/v1/sql/cancel", encode({"id": statement_id}))
 
 
+def progress(statement_id: str) -> Request:
+    return Request("GET", "/v1/sql/progress?" + _options(id=statement_id))
+
+
 def begin(read_only: bool, retry_of: str | None, as_of: int | None, deferred: bool) -> Request:
     body = present(read_only=read_only, retry_of=retry_of, as_of=as_of, deferred=deferred or None)
     return Request("POST", "/v1/txns", encode(body))

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from quorlite.protocol.answers import Answer
+from quorlite.protocol.answers.data import StatementProgress
 
 Unreachable = Annotated[list[str], Meta(description="The nodes that did not answer")]
 FOREIGN_KEYS_OFF = (
@@ -98,6 +99,7 @@ class OpenTransaction(Answer):
         str | None, Meta(description="The running or latest operation, without parameters")
     ]
     blocking: Annotated[int, Meta(description="How many of the listed waiters want its locks")]
+    progress: StatementProgress | None = None
 
 
 class WantedLock(Answer):

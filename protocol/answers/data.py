@@ -143,6 +143,22 @@ class SqlResult(Answer):
     ] = None
 
 
+class StatementProgress(Answer):
+    """Says how far a long statement has got."""
+
+    phase: Annotated[str, Meta(description="What it is doing, in words")]
+    rows: Annotated[int, Meta(description="The rows that this phase has done")]
+    total: Annotated[int | None, Meta(description="About how many it has in all, if known")]
+
+
+class ProgressReport(Answer):
+    """Holds a statement's progress."""
+
+    progress: Annotated[
+        StatementProgress | None, Meta(description="Null if it is not running, or counts no rows")
+    ]
+
+
 class Cancellation(Answer):
     """Says whether a statement was stopped."""
 

@@ -26,6 +26,7 @@ from quorlite.query.parse.commands import (
     CHECKING_PRAGMAS,
     CONNECTION_PRAGMAS,
     STORED_PRAGMAS,
+    TIMEOUT_PRAGMAS,
     Command,
 )
 from quorlite.query.parse.statement import Statement
@@ -101,7 +102,7 @@ class Commands:
         changed: dict[str, SettingValue] | None = None
         if value is not None and name in CONNECTION_PRAGMAS:
             number = as_sqlite_reads(name, value)
-            changed = {name: number if name == "busy_timeout" else bool(number)}
+            changed = {name: number if name in TIMEOUT_PRAGMAS else bool(number)}
             change_setting(self._session, name, changed[name])
         elif value is not None and name in STORED_PRAGMAS:
             await self._store(name, as_sqlite_reads(name, value))

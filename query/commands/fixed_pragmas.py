@@ -55,6 +55,8 @@ _ROWS: dict[str, Sequence[Values]] = {
     "wal_checkpoint": [(0, 0, 0)],
 }
 _OF_THE_PROCESS = ("hard_heap_limit", "soft_heap_limit")
+# SQLite lacks these PRAGMAs. Each takes its value, and has its columns, as one that it has.
+_MODELLED_ON = {"statement_timeout": "busy_timeout"}
 
 
 def fixed_rows(name: str, own_file: OwnFile) -> Sequence[Values]:
@@ -73,6 +75,7 @@ def check_can_set(name: str, value: str) -> None:
 
 def as_sqlite_reads(name: str, value: str) -> int:
     """Return the number that SQLite takes a value for, in a PRAGMA that acts on one connection."""
+    name = _MODELLED_ON.get(name, name)
     with closing(apsw.Connection(":memory:", statementcachesize=0)) as connection:
         connection.pragma(name, value)
         return int(connection.pragma(name))
@@ -82,6 +85,7 @@ def columns_of(name: str, value: str | None) -> list[str]:
     """Return the columns of a PRAGMA's result in SQLite, which may depend on its having a value."""
     if name in _OF_THE_PROCESS:
         return [name]
+    name = _MODELLED_ON.get(name, name)
     columns: list[str] = []
 
     def never_run(cursor: apsw.Cursor, *_: object) -> bool:

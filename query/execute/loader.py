@@ -1,7 +1,9 @@
 """Runs a plan's steps on the nodes, and loads their rows into the scratch database."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
+from quorlite.coordinator.progress import Phase
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form
 from quorlite.protocol.items import Item, Values
@@ -10,6 +12,7 @@ from quorlite.query.execute.steps import StepExecutor
 from quorlite.query.planner.chunks import unpack
 from quorlite.query.planner.plan import Delivery, Step
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
+from quorlite.query.scratch.streaming import check_room_to_load
 
 # This holds the rows that the transaction has written, by table. None is a deleted row.
 OwnWrites = Mapping[int, Mapping[Item, Values | None]]
@@ -43,30 +46,34 @@ class StepLoader:
     ) -> int:
         """Run the steps, load each delivery's rows, and return how many bytes moved."""
         scratch, execution = self.scratch, self._new_execution()
-        if stream := self._session.stream:
-            execution.follow(stream.note_fetched)
+        progress, allowed = self._session.progress, self._session.cluster.limits
+        note_fetched = partial(progress.note_fetched, most=2 * allowed.stream_bytes)
+        execution.follow(note_fetched)
         try:
-            await execution.run(steps, {delivery.step for delivery in deliveries})
-            for delivery in deliveries:
-                self.rows += delivery.step.rows
-                self._session.rows_read += delivery.step.rows
-                if delivery.reference is None:
-                    scratch.defer(scratch.create_joined, delivery.step.columns)
-                async for chunk in execution.output(delivery.step):
-                    if stream:
-                        stream.note_loaded(len(chunk))
-                    if on_chunk:
-                        on_chunk(delivery, chunk)
-                    await self._queue(delivery, chunk)
+            with progress.phase("reading"):
+                await execution.run(steps, {delivery.step for delivery in deliveries})
+            with progress.phase("loading", sum(each.step.rows for each in deliveries)) as phase:
+                for delivery in deliveries:
+                    self.rows += delivery.step.rows
+                    self._session.rows_read += delivery.step.rows
+                    if delivery.reference is None:
+                        scratch.defer(scratch.create_joined, delivery.step.columns)
+                    async for chunk in execution.output(delivery.step):
+                        note_fetched(len(chunk))
+                        if self._bytes > allowed.result_bytes:
+                            check_room_to_load(self._bytes)
+                        if on_chunk:
+                            on_chunk(delivery, chunk)
+                        await self._queue(delivery, chunk, phase)
         finally:
             execution.end()
             self._session.bytes_moved += execution.meter.bytes
             self._session.rounds += execution.meter.rounds
         return execution.meter.bytes
 
-    async def _queue(self, delivery: Delivery, chunk: bytes) -> None:
+    async def _queue(self, delivery: Delivery, chunk: bytes, phase: Phase) -> None:
         """Queue a chunk for loading, and wait for the queue whenever it has grown large."""
-        self.scratch.defer(self._load, delivery, chunk)
+        self.scratch.defer(self._load, delivery, chunk, phase)
         self._bytes += len(chunk)
         self._waiting_bytes += len(chunk)
         self.scratch.reusable &= self._bytes < REUSABLE_BYTES
@@ -74,8 +81,10 @@ class StepLoader:
             self._waiting_bytes = 0
             await self.scratch.run(lambda: None)
 
-    def _load(self, delivery: Delivery, chunk: bytes) -> None:
+    def _load(self, delivery: Delivery, chunk: bytes, phase: Phase) -> None:
         rows = unpack(Form.ROWS, chunk)
+        # They have earned their time already, by their bytes.
+        phase.rows += len(rows)
         if delivery.reference is None:
             self.scratch.load_joined(rows)
             return

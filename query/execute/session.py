@@ -14,6 +14,7 @@ import msgspec
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.operations import PREFETCH_KEYS
+from quorlite.coordinator.progress import ProgressMeter
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.transaction import Transaction, lost_locks
 from quorlite.protocol import limits
@@ -140,6 +141,10 @@ class StatementSession:
     @property
     def context(self) -> TransactionContext:
         return self.txn.context or _FIRST_CONTEXT
+
+    @property
+    def progress(self) -> ProgressMeter:
+        return self.txn.progress
 
     @property
     def enforces_foreign_keys(self) -> bool:

@@ -16,7 +16,7 @@ from quorlite.query.parse.parameters import Parameters
 from quorlite.query.planner.plan import Step
 
 _PARAMETER = re.compile(r":p(\d{1,6})")
-# A query that is followed has its nodes asked how far they are, so often within its time limit.
+# A query has its nodes asked how far they are, so often within its time limit.
 POLLS = 8
 
 

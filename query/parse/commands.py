@@ -18,8 +18,10 @@ COMMANDS = (*SAVEPOINT_VERBS, "PRAGMA", "VACUUM")
 STORED_PRAGMAS = ("user_version", "application_id")
 # These read tables, and their value says which.
 CHECKING_PRAGMAS = ("integrity_check", "quick_check")
+# These are in milliseconds, and a connection's other settings are on or off.
+TIMEOUT_PRAGMAS = ("busy_timeout", "statement_timeout")
 CONNECTION_PRAGMAS = (
-    "busy_timeout",
+    *TIMEOUT_PRAGMAS,
     "defer_foreign_keys",
     "foreign_keys",
     "legacy_alter_table",

@@ -7,6 +7,7 @@ run again or fail with a plain error, and a slow reader holds no snapshot, threa
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from quorlite.coordinator.progress import ProgressMeter
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Overloaded, TooLarge
 from quorlite.protocol.spool import Spool, check_free_disk
@@ -48,7 +49,7 @@ class StreamSpace:
 
 
 class ResultStream:
-    """Holds the rows of one statement that may be streamed, and measures how it advances.
+    """Holds the rows of one statement that may be streamed.
 
     Whoever makes one must close it.
     """
@@ -60,7 +61,8 @@ class ResultStream:
         self._space = space
         self._spools: list[Spool] = []
         self._closed = False
-        self._fetched = self._moved = 0
+        # Its statement sets this as it starts.
+        self.progress = ProgressMeter()
 
     def new_pages(self) -> Spool:
         # `fit` moves it to the disk, by what all the node's spools have in memory.
@@ -76,7 +78,7 @@ class ResultStream:
         with _within_the_disk():
             pages.append(page)
             self._space.fit(pages)
-        self.note_moved(len(page))
+        self.progress.note_moved(len(page))
 
     def keep(self, pages: Spool | None) -> None:
         """Take these for the statement's rows, and free those of every other run."""
@@ -91,29 +93,11 @@ class ResultStream:
         self._closed = True
         self.keep(None)
 
-    def note_moved(self, size: int) -> None:
-        self._moved += size
 
-    def note_fetched(self, size: int) -> None:
-        """Count rows that a replica has read, or that have been loaded into a scratch database.
-
-        A join can make rows without end, so they count only as far as the largest result's would.
-        """
-        self._fetched += size
-        if self._fetched <= 2 * self.allowed.stream_bytes:
-            self.note_moved(size)
-
-    def note_loaded(self, size: int) -> None:
-        """Count rows that go into a scratch database, and raise if they would fill the disk."""
-        self.note_fetched(size)
-        if self._fetched > self.allowed.result_bytes:
-            with _within_the_disk():
-                check_free_disk(self._fetched)
-
-    def earns_more_time(self) -> bool:
-        """Say whether it has moved enough rows since it began, or since this was last asked."""
-        moved, self._moved = self._moved, 0
-        return moved >= limits.ADVANCING_BYTES_PER_SECOND * self.allowed.statement_seconds
+def check_room_to_load(size: int) -> None:
+    """Raise if a scratch database that has been given so many bytes is filling the disk."""
+    with _within_the_disk():
+        check_free_disk(size)
 
 
 @contextmanager

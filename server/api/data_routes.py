@@ -20,6 +20,7 @@ from quorlite.protocol.answers.data import (
     Committed,
     Deleted,
     Entry,
+    ProgressReport,
     Results,
     ScanPage,
     SqlResult,
@@ -27,7 +28,7 @@ from quorlite.protocol.answers.data import (
 )
 from quorlite.protocol.errors import BadRequest, NotFound, TooLarge, Unsupported
 from quorlite.protocol.operations import Check, Delete, KeyOperation, Put, SqlStatement
-from quorlite.query.engine import BoundStatement
+from quorlite.query.engine import BoundStatement, RunningStatement
 from quorlite.query.scratch.streaming import ResultStream
 from quorlite.server.api import read_only
 from quorlite.server.api.cursors import Cursor
@@ -194,12 +195,22 @@ async def sql(node: Coordinator, request: RouteInput) -> object:
     return Raw((await _run_whole(node, request, [request.body])).results[1:-1])
 
 
+def _named(node: Coordinator, request: RouteInput, statement_id: str) -> list[RunningStatement]:
+    """Return the statements with this id. The read-only token finds only its own."""
+    runs = node.sql.named(read_only.STATEMENT_PREFIX + statement_id)
+    return runs if request.read_only else runs + node.sql.named(statement_id)
+
+
 async def cancel(node: Coordinator, request: RouteInput) -> object:
-    statement_id = request.subject or request.body.id
-    cancelled = node.sql.cancel(read_only.STATEMENT_PREFIX + statement_id)
-    if not request.read_only:
-        cancelled |= node.sql.cancel(statement_id)
-    return {"cancelled": cancelled}
+    runs = _named(node, request, request.subject or request.body.id)
+    for run in runs:
+        node.sql.stop(run)
+    return {"cancelled": bool(runs)}
+
+
+async def progress(node: Coordinator, request: RouteInput) -> object:
+    runs = _named(node, request, request.query.id)
+    return ProgressReport(runs[0].txn.progress.shown() if runs else None)
 
 
 def _once(handler: Handler) -> Handler:
@@ -299,6 +310,14 @@ ROUTES = (
     _step(f"{TXN}/commit", "Commit", Committed, commit, body=api.Commit, commits=True),
     _step(f"{TXN}/rollback", "Roll back", Empty, rollback, body=api.Empty),
     _post("/v1/sql", "A SQL statement", SqlResult, sql, body=api.SqlAsOf, commits=True),
+    Route(
+        "GET",
+        "/v1/sql/progress",
+        "How far a statement has got",
+        ProgressReport,
+        progress,
+        query=api.StatementQuery,
+    ),
     _post(CANCEL, "Cancel a statement", Cancellation, cancel, body=api.Empty),
     _post(
         CANCEL_IN_BODY,

@@ -53,6 +53,11 @@ function stateOf({ state, idle_seconds }) {
   return state === "idle" ? `idle ${duration(idle_seconds)}` : state;
 }
 
+function progressOf({ phase, rows, total }) {
+  if (total) return `${phase}, ${rows.toLocaleString("en")} of ${counted(total, "row")}`;
+  return rows ? `${phase}, ${counted(rows, "row")}` : phase;
+}
+
 function transactionRow(each) {
   const click = () => reporting("cancel-error", () => cancelTransaction(each.id));
   const kind = each.interactive ? "transaction" : "statement";
@@ -66,6 +71,7 @@ function transactionRow(each) {
     cell(
       badge(stateOf(each), STATE_TONES[each.state]),
       tone && badge(`blocks ${counted(each.blocking, "other")}`, tone),
+      each.progress && html("div", {}, progressOf(each.progress)),
     ),
     numberCell(duration(each.seconds)),
     html("td.code.wide", {}, each.statement),

@@ -149,6 +149,7 @@ def _interactive(
         seconds=now - opened.began,
         idle_seconds=None if opened.idle_since is None else now - opened.idle_since,
         statement=running or opened.latest,
+        progress=opened.txn.progress.shown(),
     )
 
 
@@ -161,4 +162,5 @@ def _single(run: RunningStatement, now: float) -> OpenTransaction:
         seconds=now - run.began,
         idle_seconds=None,
         statement=str(run.bound),
+        progress=run.txn.progress.shown(),
     )

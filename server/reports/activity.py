@@ -63,6 +63,7 @@ def _transaction(
         idle_seconds=None,
         statement=opened.statement,
         blocking=blocking,
+        progress=opened.progress,
     )
     if opened.committing:
         listed.state = "committing"
