@@ -218,6 +218,7 @@ def test_answers_have_the_documented_shapes(call):
     shaped("get", "/v1/kv/", f"?key={key}")
     shaped("delete", "/v1/kv/", f"?key={key}")
     shaped("post", "/v1/sql/cancel", body={"id": "nothing"})
+    shaped("get", "/v1/sql/progress", "?id=nothing")
     shaped("post", "/v1/atomic", body={"ops": everything})
     shaped("post", "/v1/sql", body={"sql": "SELECT 1, 2.5, 'a', x'00', NULL, 9e999"})
     shaped("post", "/v1/sql/{id}/cancel", id="nothing")
