@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from random import Random
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -55,9 +56,12 @@ class Simulation:
         replicas: int = 3,
         seed: int = 0,
         shards: int = 64,
+        zones: Sequence[str] = (),
         **limits: float | int,
     ) -> None:
         self.names = [f"n{number}" for number in range(1, nodes + 1)]
+        # A node reads its zone here when it starts. The first ones take those given in turn.
+        self.zones = dict(zip(self.names, cycle(zones)))
         addresses = {name: _addresses(name) for name in self.names}
         self.config = Config.model_validate(
             {"replicas": replicas, "shards": shards, "nodes": addresses, "limits": limits}
@@ -103,12 +107,14 @@ class Simulation:
                 self._wall_clock(name),
             )
             find_cluster = self._find_cluster if name in self._joiners else None
-            host = Host(self._joiners.get(name, self.config), name, {}, runtime, find_cluster)
+            config = self._with_zones(self._joiners.get(name, self.config))
+            host = Host(config, name, {}, runtime, find_cluster)
             loop.create_task(host.run()).add_done_callback(asyncio.Task.result)
             self.processes[name] = Process(loop, host)
 
-    def join(self, name: str) -> None:
+    def join(self, name: str, zone: str = "") -> None:
         """Start a node on an empty directory, as `quorlite node --join` does."""
+        self.zones[name] = zone
         self._joiners[name] = self.config.model_copy(update={"nodes": {name: _addresses(name)}})
         self.disks[name] = SimulatedDisk(self._fork_random())
         self.clock_skew_seconds[name] = 0.0
@@ -184,6 +190,13 @@ class Simulation:
         process.requests[answer] = None
         process.loop.create_task(serve()).add_done_callback(asyncio.Task.result)
         return json.loads(await answer)
+
+    def _with_zones(self, config: Config) -> Config:
+        nodes = {
+            name: node.model_copy(update={"zone": self.zones.get(name, "")})
+            for name, node in config.nodes.items()
+        }
+        return config.model_copy(update={"nodes": nodes})
 
     async def _find_cluster(self) -> dict[str, Address]:
         return {name: Address(f"{name}:1", f"{name}:2") for name in self.names}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from msgspec import field
 from xxhash import xxh3_64_intdigest
 
 from quorlite.protocol.items import Item, Record
@@ -64,7 +65,7 @@ class FoundingConfig(Record, frozen=True):
     replicas: int
     shards: int
     # The zone of each node that has one.
-    zones: dict[str, str] = {}
+    zones: dict[str, str] = field(default_factory=dict)
 
 
 class Address(Record, frozen=True):
@@ -97,7 +98,7 @@ class ShardMap(Record, frozen=True):
     # Nodes that have lost their directory. What is listed for them counts as down for good.
     lost: tuple[str, ...] = ()
     # The zones for which this map was made, by node.
-    zones: dict[str, str] = {}
+    zones: dict[str, str] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[str]:

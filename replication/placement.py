@@ -6,7 +6,8 @@ from typing import Self, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, Catalog, ShardMap
+from quorlite.protocol.catalog import COUNCIL_SHARD, EVERYWHERE_SHARD, MOVABLE, Catalog, ShardMap
+from quorlite.replication.spreading import in_turns
 
 # A set of replicas, sorted by name. Shards that have the same one are counted together.
 Group = tuple[str, ...]
@@ -93,11 +94,7 @@ def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
     elif shard == EVERYWHERE_SHARD:
         nodes = sorted(shard_map.nodes)
     else:
-        mask = shard - COUNCIL_SHARD
-        nodes = sorted(n for bit, n in enumerate(shard_map.slots) if n and mask >> bit & 1)
-        stand_ins = [node for node in shard_map.nodes if node not in nodes]
-        stand_ins.sort(key=lambda node: xxh3_64_intdigest(node.encode(), mask))
-        nodes += stand_ins[: mask.bit_count() - len(nodes)]
+        nodes = _pinned_replicas(shard_map, shard)
     # A sole replica is admitted again only with what it has salvaged, which is all that there is.
     if len(nodes) > 1:
         nodes = [LOST if node in shard_map.lost else node for node in nodes]
@@ -105,6 +102,27 @@ def replicas_in(shard_map: ShardMap, shard: int) -> list[str]:
     if LOST in nodes and len(nodes) % 2 == 0:
         nodes.remove(LOST)
     return nodes
+
+
+def is_movable(shard: int) -> bool:
+    """Say whether a pinned shard belongs to a table that did not name its nodes."""
+    return shard > EVERYWHERE_SHARD
+
+
+def _pinned_replicas(shard_map: ShardMap, shard: int) -> list[str]:
+    """Return the nodes that a shard's number spells out, with stand-ins where it needs them.
+
+    A node has one if it has left, or if it crowds a movable shard into one zone. Each shard ranks
+    the nodes by a hash, so the stand-ins are many, and a change of members replaces few.
+    """
+    mask = (shard - COUNCIL_SHARD) % MOVABLE
+    own = sorted(n for bit, n in enumerate(shard_map.slots) if n and mask >> bit & 1)
+    ranked = sorted(
+        shard_map.nodes, key=lambda node: (node not in own, xxh3_64_intdigest(node.encode(), mask))
+    )
+    kept = [] if is_movable(shard) else own
+    chosen = [*dict.fromkeys(kept + in_turns(ranked, shard_map.zones))][: mask.bit_count()]
+    return [node for node in dict.fromkeys(own + chosen) if node in chosen]
 
 
 class _ByShard(dict[int, Value]):
@@ -145,9 +163,11 @@ class Placement:
         """Return a mapping that says of any shard whether this node is one of its replicas."""
         return _ByShard(lambda shard: node in self.group_of[shard])
 
-    def pin(self, nodes: Iterable[str]) -> int:
+    def pin(self, nodes: Iterable[str], movable: bool = False) -> int:
         """Return the pinned shard that has these replicas."""
-        return COUNCIL_SHARD + sum(1 << self._maps[-1].slots.index(node) for node in nodes)
+        shard = COUNCIL_SHARD + sum(1 << self._maps[-1].slots.index(node) for node in nodes)
+        # Only a shard of 46 replicas or more can have no room for the mark.
+        return shard + MOVABLE if movable and shard < MOVABLE else shard
 
     def learn(self, shards: Iterable[int]) -> bool:
         """Take note of pinned shards that are in use, and say whether any was news."""

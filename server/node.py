@@ -123,7 +123,7 @@ class Node:
         # Both are None until the cluster has formed, and the replica stays so without a vote.
         self.coordinator: Coordinator | None = None
         self.replica: Replica | None = None
-        self._address = addresses.listed[name]
+        self._address, self._zone = addresses.listed[name], config.nodes[name].zone
         self._limits = config.limits
         self._runtime = runtime
 
@@ -323,7 +323,8 @@ class Node:
             schemas.tables_by_shard,
         )
         supervisor.spawn(reconfigurer.follow_tables())
-        supervisor.spawn(reconfigurer.run(Member(identity.directory, self._address)))
+        own = Member(identity.directory, self._address, zone=self._zone)
+        supervisor.spawn(reconfigurer.run(own))
         requests = Requests(cluster, key_queue)
         requests.forwarding.serve(
             self._dispatcher, sql.parse_forwarded, lambda: self.takes_requests

@@ -2,8 +2,9 @@
 
 import fcntl
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 
 from quorlite._local.processes import make_cluster_directory, write_config
@@ -31,13 +32,16 @@ def claim(directory: Path) -> Iterator[None]:
 
 
 def configure(
-    directory: Path, nodes: int | None, replicas: int | None, port: int
+    directory: Path, nodes: int | None, replicas: int | None, port: int, zones: Sequence[str] = ()
 ) -> dict[str, str]:
-    """Write the config for these ports, keeping what an earlier run fixed. Give the nodes' URLs."""
+    """Write the config for these ports, keeping what an earlier run fixed. Give the nodes' URLs.
+
+    The nodes take the `zones` in turn. Without any, they keep those that the file has.
+    """
     from quorlite.server.config.file import load_config
 
     path = directory / CONFIG_NAME
-    limits = None
+    limits, zone_of = None, {}
     if path.exists():
         saved = load_config(path)
         # Writing it again would drop any other setting, such as a token's file or TLS.
@@ -49,6 +53,7 @@ def configure(
         nodes = _unchanged("node", nodes, len(saved.nodes), directory)
         replicas = _unchanged("replica", replicas, saved.replicas, directory)
         limits = saved.limits.model_dump(exclude_unset=True)
+        zone_of = saved.plan.zones
     nodes = nodes or 3
     replicas = replicas or (3 if nodes >= 3 else 1)
     if replicas > nodes:
@@ -57,8 +62,9 @@ def configure(
         name: (_free_address(http_port), _free_address(http_port + PEER_PORT_OFFSET))
         for http_port, name in enumerate(_names(nodes), port)
     }
+    zone_of = dict(zip(addresses, cycle(zones))) or zone_of
     draft = path.with_suffix(".new")
-    write_config(draft, addresses, replicas, limits)
+    write_config(draft, addresses, replicas, limits, zone_of)
     draft.replace(path)
     return {name: f"http://{http}" for name, (http, _) in addresses.items()}
 

@@ -17,6 +17,15 @@ from quorlite.cli.common.terminal import printable
 WATCH_SECONDS = 0.1
 
 
+def _parse_zones(_context: click.Context, _option: click.Parameter, given: str | None) -> list[str]:
+    from quorlite.server.config.file import check_zone
+
+    try:
+        return [] if given is None else [check_zone(zone.strip()) for zone in given.split(",")]
+    except ValueError as problem:
+        raise click.BadParameter(f"{problem}.") from None
+
+
 @click.command()
 @click.option(
     "--nodes",
@@ -46,14 +55,22 @@ WATCH_SECONDS = 0.1
     type=click.Choice([1, 3, 5]),
     help="Copies of each shard.  [default: 3, or 1 with under 3 nodes]",
 )
-def up(nodes: int | None, directory: Path, port: int, replicas: int | None) -> None:
+@click.option(
+    "--zones",
+    callback=_parse_zones,
+    metavar="A,B,C",
+    help="Zones that the nodes take in turn.  [default: none, or those that DIR has]",
+)
+def up(
+    nodes: int | None, directory: Path, port: int, replicas: int | None, zones: list[str]
+) -> None:
     """Run a local cluster until Ctrl-C.
 
     Run again, it reopens the same data.
     """
     directory = directory.absolute()
     with claim(directory):
-        urls = configure(directory, nodes, replicas, port)
+        urls = configure(directory, nodes, replicas, port, zones)
         processes = NodeProcesses(directory / CONFIG_NAME, directory, urls, with_tokens=True)
         try:
             with closing(processes):

@@ -6,7 +6,8 @@ import random
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Self
 
@@ -25,16 +26,19 @@ def local_cluster(
     replicas: int | None = None,
     directory: str | os.PathLike[str] | None = None,
     limits: Mapping[str, float] | None = None,
+    zones: Sequence[str] = (),
 ) -> "LocalCluster":
     """Start a cluster and return once every node can commit, or raise `StartupError`.
 
     `replicas` defaults to 3, or to 1 with fewer than three nodes. The data lives in a temporary
     directory that goes with the cluster, unless `directory` names one to keep or to reopen.
-    `limits` is the `[limits]` table of the config file. If `QUORLITE_TOKEN` is set, the nodes ask
-    for it, as `connect` sends it.
+    `limits` is the `[limits]` table of the config file. The nodes take the `zones` in turn. If
+    `QUORLITE_TOKEN` is set, the nodes ask for it, as `connect` sends it.
     """
     if nodes < 1:
         raise StartupError(f"A cluster needs at least one node, not {nodes}.")
+    if isinstance(zones, str):
+        raise StartupError(f'zones must be a list of names, such as ["a", "b"], not {zones!r}.')
     if replicas is None:
         replicas = 3 if nodes >= 3 else 1
     free = free_addresses()
@@ -43,7 +47,8 @@ def local_cluster(
         {name: f"http://{http}" for name, (http, _) in addresses.items()}, directory
     )
     try:
-        write_config(cluster._config_path, addresses, replicas, limits)
+        zone_of = dict(zip(addresses, cycle(zones)))
+        write_config(cluster._config_path, addresses, replicas, limits, zone_of)
         cluster.start()
         cluster.wait_until_healthy()
     except BaseException:

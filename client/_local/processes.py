@@ -35,11 +35,14 @@ def write_config(
     addresses: Mapping[str, tuple[str, str]],
     replicas: int,
     limits: Mapping[str, float] | None = None,
+    zones: Mapping[str, str] | None = None,
 ) -> None:
     """Write a cluster's config file. `addresses` gives each node's HTTP and peer `host:port`."""
     tables = {
         f"nodes.{name}": {"http": http, "peer": peer} for name, (http, peer) in addresses.items()
     }
+    for name, zone in (zones or {}).items():
+        tables[f"nodes.{name}"]["zone"] = zone
     lines = [f"replicas = {replicas}"]
     for title, table in {**tables, **({"limits": limits} if limits else {})}.items():
         # JSON's strings and numbers are TOML's too.

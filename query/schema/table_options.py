@@ -11,7 +11,8 @@ from quorlite.query.parse.tokens import Kind, Token, folded
 from quorlite.query.schema.foreign_keys import primary_key_in
 from quorlite.query.schema.introspection import TablePlacement
 from quorlite.query.schema.model import Relation, Schema
-from quorlite.replication.placement import PINNABLE_MEMBERS, Placement, replicas_in
+from quorlite.replication.placement import PINNABLE_MEMBERS, Placement, is_movable, replicas_in
+from quorlite.replication.spreading import laid_out
 
 OPTIONS = ("shard_key", "replicas", "nodes")
 Replicas = int | Literal["all"] | None
@@ -67,10 +68,11 @@ def placing_of(options: TableOptions, placement: Placement) -> TablePlacement:
         return TablePlacement((EVERYWHERE_SHARD,), options.shard_key, stated)
     if not named and wanted == catalog.replicas:
         return TablePlacement(tuple(range(len(catalog.shards))), options.shard_key, stated)
-    if len((catalog.target or catalog.map).slots) > PINNABLE_MEMBERS:
+    intended = catalog.target or catalog.map
+    if len(intended.slots) > PINNABLE_MEMBERS:
         raise Unsupported(f"Placing a table needs a cluster of {PINNABLE_MEMBERS} nodes or fewer.")
-    ring, replicas = nodes * 2, min(wanted, len(nodes))
-    shards = (placement.pin(ring[first : first + replicas]) for first in range(len(nodes)))
+    groups = laid_out(len(nodes), nodes, min(wanted, len(nodes)), intended.zones)
+    shards = (placement.pin(group, movable=not named) for group in groups)
     return TablePlacement(tuple(dict.fromkeys(shards)), options.shard_key, stated)
 
 
@@ -83,7 +85,8 @@ def replicas_and_nodes(relation: Relation, catalog: Catalog) -> tuple[Replicas, 
     intended = replace(catalog.target or catalog.map, lost=())
     groups = [replicas_in(intended, shard) for shard in relation.shards]
     nodes = {node for group in groups for node in group}
-    return max(map(len, groups)), [] if nodes == set(intended.nodes) else sorted(nodes)
+    anywhere = is_movable(relation.shards[0]) or nodes == set(intended.nodes)
+    return max(map(len, groups)), [] if anywhere else sorted(nodes)
 
 
 def options_of(relation: Relation, schema: Schema, catalog: Catalog) -> TableOptions:

@@ -4,27 +4,24 @@ An operator's wish, or a node's, only marks a member. The moves that follow are 
 marks. A move can always be given up, since whatever was written meanwhile is on an old majority.
 """
 
-from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Member, ShardMap
+from quorlite.replication.spreading import in_turns, laid_out, rearranged
 
 
 def founded(plan: FoundingConfig, members: dict[str, Member]) -> Catalog:
     """Return the catalog of a new cluster. Every founder works out the same one."""
-    nodes = plan.nodes
-    shards = tuple(
-        tuple(nodes[(shard + step) % len(nodes)] for step in range(plan.replicas))
-        for shard in range(plan.shards)
-    )
+    nodes, zones = plan.nodes, plan.zones
+    shards = laid_out(plan.shards, nodes, plan.replicas, zones)
     return Catalog(
         xxh3_64_hexdigest("".join(members[node].directory for node in nodes).encode()),
         plan.replicas,
-        {node: members[node] for node in nodes},
-        ShardMap(nodes[: _council_size(len(nodes), plan.replicas)], shards, nodes),
+        {node: replace(members[node], zone=zones.get(node, "")) for node in nodes},
+        ShardMap(_council(nodes, plan.replicas, zones), shards, nodes, zones=zones),
         starts_with_foreign_keys=True,
     )
 
@@ -56,6 +53,11 @@ def readdressed(catalog: Catalog, name: str, address: Address) -> Catalog:
     return _next(catalog, members=catalog.members | {name: moved})
 
 
+def rezoned(catalog: Catalog, name: str, zone: str) -> Catalog:
+    changed = replace(catalog.members[name], zone=zone)
+    return _next(_at_rest(catalog), members=catalog.members | {name: changed})
+
+
 def with_replicas(catalog: Catalog, replicas: int) -> Catalog:
     return _next(_at_rest(catalog), replicas=replicas)
 
@@ -63,14 +65,17 @@ def with_replicas(catalog: Catalog, replicas: int) -> Catalog:
 def planned(catalog: Catalog) -> Catalog | None:
     """Return the catalog with the move that its members call for, or None if they call for none."""
     staying, current = catalog.staying, catalog.map
+    zones = {node: zone for node, zone in catalog.zones.items() if node in staying}
     as_wanted = {*current.nodes} == {*staying} and len(current.shards[0]) == catalog.replicas
-    if as_wanted and not current.lost and len(staying) == len(catalog.members):
+    settled = not current.lost and len(staying) == len(catalog.members)
+    if as_wanted and settled and zones == current.zones:
         return None
     council = dict.fromkeys(node for node in (*current.council, *staying) if node in staying)
     target = ShardMap(
-        tuple(council)[: _council_size(len(staying), catalog.replicas)],
-        _balanced(current.shards, staying, catalog.replicas),
+        _council(tuple(council), catalog.replicas, zones),
+        rearranged(current.shards, staying, catalog.replicas, zones),
         _slots(current.slots, staying),
+        zones=zones,
     )
     return _next(catalog, target=target)
 
@@ -102,40 +107,12 @@ def _losing(shard_map: ShardMap, name: str) -> ShardMap:
     return replace(shard_map, lost=tuple(dict.fromkeys((*shard_map.lost, name))))
 
 
-def _council_size(nodes: int, replicas: int) -> int:
-    return max(replicas, 3 if nodes >= 3 else 1)
+def _council(nodes: tuple[str, ...], replicas: int, zones: dict[str, str]) -> tuple[str, ...]:
+    """Choose the council from all the nodes, and prefer the earlier ones."""
+    return tuple(in_turns(nodes, zones)[: max(replicas, 3 if len(nodes) >= 3 else 1)])
 
 
 def _slots(slots: tuple[str, ...], staying: list[str]) -> tuple[str, ...]:
     """Give each newcomer the slot of a node that has left, and so that node's pinned tables."""
     newcomers = iter([node for node in staying if node not in slots])
     return (*[node if node in staying else next(newcomers, "") for node in slots], *newcomers)
-
-
-def _balanced(
-    shards: tuple[tuple[str, ...], ...], nodes: list[str], replicas: int
-) -> tuple[tuple[str, ...], ...]:
-    """Keep what can stay, fill the gaps from the emptiest nodes, then even out the rest."""
-    placed = [[node for node in shard if node in nodes] for shard in shards]
-    load = Counter(node for shard in placed for node in shard)
-    for shard in placed:
-        while len(shard) > replicas:
-            shard.remove(fullest := max(shard, key=load.__getitem__))
-            load[fullest] -= 1
-        while len(shard) < replicas:
-            shard.append(min((node for node in nodes if node not in shard), key=load.__getitem__))
-            load[shard[-1]] += 1
-    while True:
-        fullest, emptiest = max(nodes, key=load.__getitem__), min(nodes, key=load.__getitem__)
-        if load[fullest] - load[emptiest] <= 1:
-            return tuple(map(tuple, placed))
-        movable = [
-            (fullest in before, len({*now} - {*before}), number)
-            for number, (before, now) in enumerate(zip(shards, placed, strict=True))
-            if fullest in now and emptiest not in now
-        ]
-        # First a replica that has yet to be copied anyway, then a shard that changes least.
-        shard = placed[min(movable)[-1]]
-        shard[shard.index(fullest)] = emptiest
-        load[fullest] -= 1
-        load[emptiest] += 1

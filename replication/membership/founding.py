@@ -76,7 +76,8 @@ class Founding:
                 if hello and hello.catalog:
                     return hello.catalog
                 if hello and hello.plan != plan:
-                    self._note(peer, f"{peer} has other nodes, replicas or shards in its config.")
+                    differs = "has other nodes, zones, replicas or shards in its config."
+                    self._note(peer, f"{peer} {differs}")
                 elif hello:
                     hellos.append(hello)
             if not self._may_found:

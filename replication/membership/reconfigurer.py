@@ -141,9 +141,12 @@ class Reconfigurer:
     async def _next_step(self, own: Member) -> Catalog | None:
         if not self._membership.voting:
             return await self._admission(own)
+        listed = self._catalog.members[self._peers.name]
         # Founders find each other by their config files, and later members by the catalog.
-        if self._catalog.epoch and self._catalog.members[self._peers.name].address != own.address:
+        if self._catalog.epoch and listed.address != own.address:
             return changes.readdressed(self._catalog, self._peers.name, own.address)
+        if listed.zone != own.zone:
+            return changes.rezoned(self._catalog, self._peers.name, own.zone)
         if self._peers.name != min(self._peers.up, default=None):
             return None
         if self._catalog.target:

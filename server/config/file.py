@@ -1,5 +1,6 @@
 """Reads and validates the config file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -20,20 +21,31 @@ from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import Limits
 from quorlite.server.config.validation import describe
 
+_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+
 
 def _address(address: str) -> str:
     split_address(address)
     return address
 
 
+def check_zone(zone: str) -> str:
+    if not re.fullmatch(_NAME, zone):
+        raise ValueError(
+            "a zone is 1 to 63 letters, digits, dots, dashes or underscores, "
+            "and starts with a letter or a digit"
+        )
+    return zone
+
+
 Address = Annotated[str, AfterValidator(_address)]
 # Relative to the config file.
 File = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$")]
-NodeName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
+NodeName = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
 
 
 class NodeConfig(BaseModel):
-    """Holds the addresses that one node advertises and listens on."""
+    """Holds the addresses that one node advertises and listens on, and its zone."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -43,6 +55,8 @@ class NodeConfig(BaseModel):
     # Where it listens, which by default is the same.
     listen_http: Address = ""
     listen_peer: Address = ""
+    # The nodes of one zone may fail together, as those of a rack or a building do.
+    zone: Annotated[str, AfterValidator(check_zone)] = ""
 
     @model_validator(mode="after")
     def _listening(self) -> Self:
@@ -87,7 +101,8 @@ class Config(BaseModel):
 
     @property
     def plan(self) -> FoundingConfig:
-        return FoundingConfig(tuple(self.nodes), self.replicas, self.shards)
+        zones = {name: node.zone for name, node in self.nodes.items() if node.zone}
+        return FoundingConfig(tuple(self.nodes), self.replicas, self.shards, zones)
 
 
 def load_config(path: Path) -> Config:

@@ -29,6 +29,8 @@ NODE = '[nodes.n1]\nhttp = "127.0.0.1:7401"\npeer = "127.0.0.1:7501"\n'
         ("replicas = 1\n" + NODE.replace(":7401", ""), "HOST:PORT"),
         ("replicas = 1\n" + NODE.replace("7501", "7401"), "used twice"),
         ("replicas = 1\n" + NODE + "[limits]\nkey_bytes = 0", "limits.key_bytes"),
+        ("replicas = 1\n" + NODE + 'zone = ""', "nodes.n1.zone`: a zone is 1 to 63 letters"),
+        ("replicas = 1\n" + NODE + "zone = 1", "nodes.n1.zone"),
         ("replicas = 1\n" + NODE.replace("n1", "n2"), "no node 'n1'"),
     ],
 )
