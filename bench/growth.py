@@ -1,7 +1,7 @@
 """What ten times the data costs three nodes, and whether they stay flat under load and at rest.
 
 The parts rates, memory, restart and catch-up share one cluster, which is grown from the smaller
-size to the larger. Soak and idle each have their own. With no PART, all run.
+size to the larger. Table, soak and idle have their own. With no PART, all run.
 """
 
 import random
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from statistics import median
 
 import click
+import table_growth
 from light_http import post, send_all
 from measures import WrongAnswer
 from point_rates import KEYS, key_of, overwrite, read, require_overwritten
@@ -22,7 +23,7 @@ from quorlite._wire.exchange import Request
 from quorlite.protocol.limits import REPAIR_SECONDS
 
 SIZED_PARTS = ("rates", "memory", "restart", "catch-up")
-PARTS = (*SIZED_PARTS, "soak", "idle")
+PARTS = (*SIZED_PARTS, "table", "soak", "idle")
 LOADED_AT_ONCE = 50_000
 # Drawn afresh from all the keys for each run, and more than a run of puts gets through.
 KEYS_IN_A_RUN = 100_000
@@ -124,12 +125,15 @@ def at_both_sizes(
                 for count in missed:
                     figures |= catch_up(system, size, count)
             columns.append(figures)
-    small, large = columns
+    return side_by_side([f"{size:,} keys" for size in sizes], *columns)
+
+
+def side_by_side(sizes: Sequence[str], small: dict[str, float], large: dict[str, float]) -> str:
     rows = [
         (label, rounded(before), rounded(after), rounded(after / before) if before else "")
         for (label, before), after in zip(small.items(), large.values(), strict=True)
     ]
-    return markdown(("3 nodes", *(f"{size:,} keys" for size in sizes), "ratio"), rows)
+    return markdown(("3 nodes", *sizes, "ratio"), rows)
 
 
 def disk_megabytes(system: Quorlite) -> float:
@@ -169,6 +173,7 @@ COUNT = click.IntRange(1)
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS), metavar="[PART]...")
 @click.option("--keys", type=(COUNT, COUNT), default=(100_000, 1_000_000), help="The two sizes.")
+@click.option("--rows", type=(COUNT, COUNT), default=(1_000_000, 10_000_000), help="Of the table.")
 @click.option("--missed", type=(COUNT, COUNT), default=(500, 50_000), help="Few writes, and many.")
 @click.option("--rounds", type=COUNT, default=3, help="Of rates and restarts.")
 @click.option("--seconds", type=COUNT, default=4, help="Of each run for a rate.")
@@ -177,6 +182,7 @@ COUNT = click.IntRange(1)
 def main(
     parts: Sequence[str],
     keys: tuple[int, int],
+    rows: tuple[int, int],
     missed: tuple[int, int],
     rounds: int,
     seconds: int,
@@ -188,6 +194,9 @@ def main(
         raise click.UsageError("Each missed write is to another key, so --missed must fit --keys.")
     if set(parts) & set(SIZED_PARTS):
         print(at_both_sizes(parts, sorted(keys), missed, rounds, seconds), end="\n\n", flush=True)
+    if "table" in parts:
+        columns = [table_growth.at_size(size, seconds) for size in rows]
+        print(side_by_side([f"{size:,} rows" for size in rows], *columns), end="\n\n", flush=True)
     if "soak" in parts:
         print(soak(soak_seconds), end="\n\n", flush=True)
     if "idle" in parts:
