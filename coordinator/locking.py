@@ -56,7 +56,7 @@ class Locker:
         self._cluster = cluster
         self._peers = cluster.peers
         self._txn = txn
-        self._age = age
+        self.age = age
         self._numbers = count(1)
         self._asked: dict[str, None] = {}
         self._released = False
@@ -90,7 +90,7 @@ class Locker:
         nodes, spans = nodes_of(groups), spans[: limits.SLICE_ROWS]
 
         def request(number: int, wait: bool) -> Lock:
-            return LockSpans(self._txn, self._age, number, wait, spans, exclusive, listing)
+            return LockSpans(self._txn, self.age, number, wait, spans, exclusive, listing)
 
         number = self._next_request(nodes)
         # Wait for all, not just a majority: only replicas that granted it can vouch for a
@@ -142,7 +142,7 @@ class Locker:
 
         number = self._next_request(places)
         requests = {
-            node: LockKeys(self._txn, self._age, number, False, [claims[place] for place in held])
+            node: LockKeys(self._txn, self.age, number, False, [claims[place] for place in held])
             for node, held in places.items()
         }
         # Waiters must queue behind this transaction at their first replica. One that got that
@@ -171,7 +171,7 @@ class Locker:
         grants = await self._queue(
             placement.queue_order[claim.item.shard],
             [placement.group_of[claim.item.shard]],
-            lambda number, wait: LockKeys(self._txn, self._age, number, wait, [claim]),
+            lambda number, wait: LockKeys(self._txn, self.age, number, wait, [claim]),
             described(claim.item),
             wait,
         )

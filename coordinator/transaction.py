@@ -460,6 +460,10 @@ class Transaction(BaseTransaction):
                 raise WrongGuess(lost_locks().message) if self._has_guessed else lost_locks()
             await failover.pause()
 
+    def outrank(self) -> None:
+        """Count as the oldest in any deadlock from now on, having much work to lose."""
+        self._locking().age = 0
+
     def release(self) -> None:
         self._released = True
         self.ids.end()

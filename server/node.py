@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 
 from quorlite.coordinator.cluster import Cluster
@@ -31,10 +30,9 @@ from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.engine import Engine
 from quorlite.query.execute.fragment_server import FragmentServer
 from quorlite.query.execute.schema_cache import SchemaCache
-from quorlite.query.schema.databases import PRIVATE_ROWS
 from quorlite.query.schema.lock_names import LockNames
-from quorlite.query.write.private_databases import drop_abandoned_databases
 from quorlite.query.write.sequences import forget_unused_counters
+from quorlite.query.write.sweeper import sweep_abandoned_tables
 from quorlite.replication.acceptor import Acceptor, forget_epochs
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.collection import Collector
@@ -309,8 +307,7 @@ class Node:
             seconds = self._limits.history_seconds
             supervisor.spawn(forget_unused_counters(acceptor.counters, schemas, seconds))
         if self.replica:
-            rows = partial(self.replica.store.scan, PRIVATE_ROWS, False, None)
-            supervisor.spawn(drop_abandoned_databases(cluster, schemas, rows))
+            supervisor.spawn(sweep_abandoned_tables(cluster, schemas, self.replica.store))
         electors = Council(holders_of(placement.council), peers, supervisor, self._runtime.random)
         reconfigurer = Reconfigurer(
             self.membership,

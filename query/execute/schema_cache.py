@@ -1,6 +1,6 @@
 """Keeps the newest committed schema that a node has seen. It may be out of date."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.snapshot import Snapshot
@@ -101,7 +101,10 @@ class SchemaCache:
         After a restart this node must not let a decision be forgotten until they have it too.
         """
         relations = (r for each in schema.databases.values() for r in each.relations.values())
-        shards = {self.shard}.union(*(relation.shards for relation in relations))
+        await self.admit_shards({self.shard}.union(*(each.shards for each in relations)))
+
+    async def admit_shards(self, used: Iterable[int]) -> None:
+        shards = set(used)
         if not shards <= self._durable:
             self._placement.learn(sorted(shards))
             await self._synced()

@@ -2,13 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 
-import msgspec
-
-from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import Table
-from quorlite.protocol.errors import Conflict, OutcomeUnknown
 from quorlite.protocol.items import Write
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.unique_entries import entry_values
@@ -18,13 +14,10 @@ from quorlite.query.schema.model import Relation, Unique
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.write.schema_writes import (
-    BACKFILLED_TABLES,
-    Markers,
-    backfilled_tables,
     note_created,
     write_hidden,
 )
-from quorlite.replication.peers import Failover
+from quorlite.query.write.staging import StagedTables
 
 BACKFILL_ROWS = 2000
 
@@ -43,9 +36,7 @@ async def backfill_view(
         columns = ", ".join(map(quoted, view.derivation.reads)) or "1"
         await fill(scratch, f"SELECT {columns} FROM {quoted(base.name)}")
         writes = backfill_writes(scratch, view, base, session.cluster.limits.key_bytes)
-        # This transaction may query the view, even at a replica that gets none of its rows.
-        markers = Markers(view.table.revision, view.shards, view.table).writes(view.table.id)
-        if not await _backfill(session, scratch, view, view.tables, writes, markers):
+        if not await _backfill(session, scratch, view, view.tables, writes):
             note_created(session, view)
 
 
@@ -63,34 +54,16 @@ async def _backfill(
     relation: Relation,
     new_tables: Sequence[Table],
     entries: Iterator[Write],
-    markers: Sequence[Write] = (),
 ) -> bool:
-    """Write the first rows of new tables, and say whether they were committed separately.
-
-    Nobody sees a new table until this change commits. So a large one is filled by transactions
-    of its own, which keeps it within the limits on one transaction.
-    """
-    cluster, txn = session.cluster, session.transaction
+    """Write the first rows of new tables, and say whether they were so many as to be staged."""
     batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
-    # Only the lock of the schema's row keeps another change from taking these for abandoned.
-    if session.changes_only_private:
-        batch += await scratch.run(lambda: list(entries))
-    if len(batch) < BACKFILL_ROWS or session.changes_only_private:
-        write_hidden(txn, new_tables, batch)
+    if len(batch) < BACKFILL_ROWS:
+        write_hidden(session.transaction, new_tables, batch)
         return False
-    listed = await backfilled_tables(session) | {t.id: relation.shards for t in new_tables}
-    batch += [Write(BACKFILLED_TABLES, (0, msgspec.msgpack.encode(listed))), *markers]
-    failover = Failover(cluster.peers)
-    while batch:
-        separate = Transaction(cluster, cluster.wall_micros(), optimistic=True)
-        write_hidden(separate, new_tables, batch)
-        try:
-            await separate.commit()
-        except (Conflict, OutcomeUnknown):
-            await failover.pause()
-            continue
-        failover = Failover(cluster.peers)
-        batch = await scratch.run(lambda: list(islice(entries, BACKFILL_ROWS)))
+    staged = await StagedTables.create(session, new_tables, relation.shards)
+    with session.progress.phase("writing") as phase:
+        await staged.fill(scratch, chain(batch, entries), phase)
+    await staged.adopt()
     return True
 
 

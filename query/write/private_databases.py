@@ -1,30 +1,20 @@
 """Drops databases, and the private ones of connections whose leases have ended.
 
-A connection's driver renews a lease for as long as it lives, and revokes it as it closes. Each node
-that stores the schema's shard looks in its own replica for private rows, so nothing is sent while
-there are none.
+A connection's driver renews a lease for as long as it lives, and revokes it as it closes.
 """
-
-import asyncio
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.key_leases import KeyLease
 from quorlite.coordinator.transaction import Transaction
-from quorlite.nodes.losses import RowLost
-from quorlite.protocol.errors import QuorliteError
-from quorlite.protocol.items import Change, Item
+from quorlite.protocol.items import Item
 from quorlite.query.execute.private_row import PrivateRow
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import Scope, StatementSession
 from quorlite.query.schema.databases import Place, lease_of_private
 from quorlite.query.schema.renaming import MAIN
 from quorlite.query.write.schema_writes import lock_markers, write_schema
-
-SWEEP_SECONDS = 10.0
 
 
 async def drop_tables_of(session: StatementSession, place: Place) -> None:
@@ -38,24 +28,10 @@ async def drop_tables_of(session: StatementSession, place: Place) -> None:
     await write_schema(session, new)
 
 
-async def drop_abandoned_databases(
-    cluster: Cluster, schemas: SchemaCache, local_rows: Callable[[], Iterable[Change]]
-) -> None:
-    """Keep dropping the private databases whose leases have ended."""
-    while True:
-        await asyncio.sleep(SWEEP_SECONDS)
-        items: list[Item] = []
-        # Another replica sweeps while this one has lost a row to damage.
-        with suppress(RowLost):
-            items += (change.item for change in local_rows() if change.row.values)
-        for item in items:
-            # What fails is tried again in the next sweep.
-            with suppress(QuorliteError):
-                if not await KeyLease(cluster, lease_of_private(item)).is_granted():
-                    await _drop(cluster, schemas, item)
-
-
-async def _drop(cluster: Cluster, schemas: SchemaCache, item: Item) -> None:
+async def drop_if_lease_ended(cluster: Cluster, schemas: SchemaCache, item: Item) -> None:
+    """Drop the private databases in a row, unless their connection still has its lease."""
+    if await KeyLease(cluster, lease_of_private(item)).is_granted():
+        return
     txn = Transaction(cluster, cluster.wall_micros())
     try:
         if (row := await txn.read(item, exclusive=True)).values:

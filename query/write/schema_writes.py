@@ -1,6 +1,6 @@
 """Takes the locks and makes the writes that move a transaction from one schema to the next."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -16,8 +16,6 @@ from quorlite.query.write.sequences import sequence_item
 
 # Ids are random, so that one which a rolled-back statement used never means anything else.
 ID_RANGE = (1 << 16, 1 << 47)
-# This row lists the tables that were backfilled, which may have storage and no markers.
-BACKFILLED_TABLES = Item(SCHEMA.id, b"side", COUNCIL_SHARD)
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,7 @@ async def write_schema(session: StatementSession, new: Schema) -> None:
     for object_id, now in after.items():
         if before.get(object_id) != now:
             write_hidden(txn, (), now.writes(object_id))
-    if session.store(new):
-        every = session.shared.databases.values()
-        await _drop_abandoned(session, {table for each in every for table in each.shards_by_table})
+    session.store(new)
 
 
 def note_created(session: StatementSession, relation: Relation) -> None:
@@ -99,23 +95,3 @@ def write_hidden(txn: Transaction, tables: Iterable[Table], writes: Iterable[Wri
         txn.uncounted.add(table.id)
     for write in writes:
         txn.write(write.item, write.values)
-
-
-async def backfilled_tables(session: StatementSession) -> dict[int, Sequence[int]]:
-    """Return the shards of each table that a change of schema filled before it committed."""
-    row = await session.cluster.reads.item(BACKFILLED_TABLES)
-    return msgspec.msgpack.decode(row.values[1]) if row.values else {}
-
-
-async def _drop_abandoned(session: StatementSession, kept: Container[int]) -> None:
-    """Free the hidden tables of changes that never committed. After this one, they cannot."""
-    txn, cluster = session.transaction, session.cluster
-    listed, later = await backfilled_tables(session), {}
-    for table, shards in listed.items():
-        if table not in kept and cluster.peers.missing(cluster.placement.groups_of(shards)):
-            later[table] = shards
-        elif table not in kept:
-            for shard in shards:
-                txn.write(marker(table, shard), None)
-    if later != listed:
-        txn.write(BACKFILLED_TABLES, (0, msgspec.msgpack.encode(later)) if later else None)

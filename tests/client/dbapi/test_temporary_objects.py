@@ -9,7 +9,7 @@ from sqlalchemy import create_engine, exc, text
 import quorlite
 from quorlite import dbapi
 from quorlite._core import connection_lease
-from quorlite.query.write.private_databases import SWEEP_SECONDS
+from quorlite.query.write.sweeper import SWEEP_SECONDS
 
 
 def lease_of(connection):

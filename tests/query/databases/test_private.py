@@ -6,7 +6,7 @@ import pytest
 from hrana_client import Failed, Stream
 
 from quorlite.protocol.errors import SqlError, Unsupported
-from quorlite.query.write.private_databases import SWEEP_SECONDS
+from quorlite.query.write.sweeper import SWEEP_SECONDS
 from support import simulated, sql
 
 

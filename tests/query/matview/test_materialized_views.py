@@ -7,6 +7,7 @@ import pytest
 from quorlite.protocol.errors import ConstraintViolation, SqlError, TooLarge, Unsupported
 from quorlite.query.matview import groups
 from quorlite.query.write import backfill
+from quorlite.query.write.sweeper import SWEEP_SECONDS
 from support import simulated, sql, still_waiting
 
 TABLE = "CREATE TABLE t (id INTEGER PRIMARY KEY, g, x)"
@@ -199,7 +200,7 @@ async def test_a_view_larger_than_a_transaction_is_filled_on_the_side(sim, monke
     await txn.commit()
     assert await agreed(sim["n2"]) == [[0, 99, 5049, 2, 99]]
     await n1.sql("DROP MATERIALIZED VIEW v")
-    await asyncio.sleep(4)
+    await asyncio.sleep(SWEEP_SECONDS + 4)
     for name in sim.names:
         listed = sim.node(name).database.execute("SELECT count(*) FROM tables WHERE id > 100")
         assert listed.fetchone() == (1,)

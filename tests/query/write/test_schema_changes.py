@@ -7,6 +7,7 @@ import pytest
 from quorlite.nodes import layout
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unavailable
 from quorlite.query.write import backfill
+from quorlite.query.write.sweeper import SWEEP_SECONDS
 from support import simulated, sql, still_waiting
 
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
@@ -135,7 +136,7 @@ async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(s
     sim.crash("n2")
     await sim.restart("n2")
     await sim["n1"].sql("CREATE UNIQUE INDEX one_b ON t (b)")
-    await asyncio.sleep(5)
+    await asyncio.sleep(SWEEP_SECONDS + 5)
     assert [len(stored_tables(sim, name)) for name in sim.names] == [2, 2, 2]
     with pytest.raises(ConstraintViolation):
         await sim["n3"].sql("INSERT INTO t VALUES (99, 50)")
