@@ -7,7 +7,7 @@ prepare survives the apply that freed its locks. One fsync serves everyone who w
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -101,19 +101,6 @@ class Database:
             self.execute("COMMIT; BEGIN")
         finally:
             self._committing = False
-
-    def count_changes(self, sql: str, rows: Iterable[Sequence[Any]]) -> int:
-        """Run a write for each row, and give the rows that it changed, without its triggers'."""
-        changed, changes = 0, self.connection.changes
-
-        def counting() -> Iterator[Sequence[Any]]:
-            nonlocal changed
-            for row in rows:
-                yield row
-                changed += changes()
-
-        self.execute_many(sql, counting())
-        return changed
 
     def recall(self, name: str, kind: type[Fact]) -> Fact | None:
         """Read a named value from the `facts` table, or None if there is none."""

@@ -1,6 +1,6 @@
 """Holds the SQL that reads and writes one table's current rows and its history."""
 
-from collections import Counter
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -48,23 +48,23 @@ class StoredTable:
         rows, history = self._rows, self._history = f"rows_{table.id}", f"history_{table.id}"
         changing = ["version", "live", *(f"c{place}" for place in range(len(table.columns)))]
         self._fields = ", ".join(changing)
-        slots = ", ".join(f"?{place + 1}" for place in range(2 + len(changing)))
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
         self._find_keys = f"SELECT key FROM carray(?) CROSS JOIN {rows} ON key = value"
         self._highest_rowid = f"SELECT max(rowid) FROM {rows}"
         self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
+        self._find_heads = (
+            f"SELECT key, shard, version, held.rowid FROM carray(?) CROSS JOIN {rows} held "
+            "ON key = value"
+        )
         self._archive = (
-            f"INSERT OR IGNORE INTO {history} SELECT * FROM {rows} WHERE {ITEM} AND version < ?3"
+            f"INSERT OR IGNORE INTO {history} SELECT held.* FROM carray(?) "
+            f"CROSS JOIN {rows} held ON held.rowid = value"
         )
+        # OR FAIL spares SQLite a statement journal.
         self._overwrite = (
-            f"INSERT INTO {rows} VALUES ({slots}) ON CONFLICT (key, shard) DO UPDATE SET "
-            + ", ".join(f"{field} = excluded.{field}" for field in changing)
-            + " WHERE excluded.version > version"
-        )
-        self._keep_late = (
-            f"INSERT OR IGNORE INTO {history} SELECT {slots} FROM {rows} "
-            f"WHERE {ITEM} AND version > ?3"
+            f"UPDATE OR FAIL {rows} SET ({self._fields}) = ({', '.join('?' * len(changing))}) "
+            "WHERE rowid = ?"
         )
 
     def head(self, item: Item) -> tuple[int, bool]:
@@ -143,35 +143,40 @@ class StoredTable:
 
     def write(self, changes: list[Change], log: WriteLog) -> None:
         """Store and log writes in any order. By Thomas's rule the highest version is current."""
-        stored: list[Values] = []
+        newest: dict[tuple[bytes, int], Values] = {}
+        # These go straight to the history, for a snapshot that falls between two versions.
+        past: list[Values] = []
         for change in changes:
             item, row = change.item, change.row
             live, values = (0, self._blank) if row.values is None else (1, row.values)
             if len(values) < len(self._defaults):
                 values = (*values, *self._defaults[len(values) :])
-            stored.append((item.key, item.shard, row.version, live, *values))
-        writes_to = Counter([row[0] for row in stored])
-        known = self.keys_among(writes_to)
-        if len(writes_to) < len(stored):
-            known.update(key for key, writes in writes_to.items() if writes > 1)
-        # A key's only version has no history to keep. OR FAIL spares SQLite a statement journal.
-        if first := [row for row in stored if row[0] not in known] if known else stored:
-            highest = self._database.execute(self._highest_rowid).get or 0
-            insert_rows(self._database.connection, self._rows, first, "INSERT OR FAIL")
+            stored = (item.key, item.shard, row.version, live, *values)
+            other = newest.setdefault(name := (item.key, item.shard), stored)
+            if other[2] < row.version:
+                newest[name] = stored
+                past.append(other)
+            elif other[2] > row.version:
+                past.append(stored)
+        entries = [(row[2], self._id, row[0], row[1]) for row in past]
+        overwrites: list[Values] = []
+        database, keys = self._database, apsw.carray(tuple([key for key, _ in newest]))
+        for key, shard, version, rowid in database.execute(self._find_heads, (keys,)):
+            if write := newest.pop((key, shard), None):
+                entries.append((write[2], self._id, key, shard))
+                if write[2] > version:
+                    overwrites.append((*write[2:], rowid))
+                elif write[2] < version:
+                    past.append(write)
+        if overwrites:
+            database.execute(self._archive, (apsw.carray(array("q", [o[-1] for o in overwrites])),))
+            database.execute_many(self._overwrite, overwrites)
+        if newest:
+            highest = database.execute(self._highest_rowid).get or 0
+            insert_rows(database.connection, self._rows, list(newest.values()), "INSERT OR FAIL")
             log.add_rows(self._id, highest)
-        if known:
-            others = [row for row in stored if row[0] in known]
-            self._supersede(others, writes_to)
-            log.add([(row[2], self._id, row[0], row[1]) for row in others])
-
-    def _supersede(self, stored: list[Values], writes_to: Counter[bytes]) -> None:
-        """Store writes to keys that have other versions, and move the older ones to the history."""
-        self._database.execute_many(self._archive, [row[:3] for row in stored])
-        # A write below the current version is kept, for a snapshot that falls between the two.
-        # So is one that a later write in this same batch has replaced.
-        if self._database.count_changes(self._overwrite, stored) == len(stored):
-            stored = [row for row in stored if writes_to[row[0]] > 1]
-        self._database.execute_many(self._keep_late, stored)
+        insert_rows(database.connection, self._history, past, "INSERT OR IGNORE")
+        log.add(entries)
 
     def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
         """Delete the versions of an item that `below` replaced, and say which they were."""

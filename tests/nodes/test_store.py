@@ -40,6 +40,7 @@ def test_every_snapshot_is_right_whatever_order_writes_come_in(batches, horizon)
     store = new_store()
     for batch in batches:
         store.write(batch)
+        store.flush()
     written = {change for batch in batches for change in batch}
     assert len(store.log_page([0], end_of(0), 9)) == len(written)
     for entry in store.log_page([0], end_of(0), horizon):
