@@ -168,12 +168,13 @@ class Committer:
             decision = await self._decide(commit, batch, voting)
         groups = {group: None for units in slices for group, _ in units}
         self._decisions.decided(commit, decision.version, groups)
-        self._peers.tell(voting.involved, Apply(commit, decision))
-        if len(slices) == 1:
-            self._send_refused_writes(voting, decision)
+        # The clients are woken first. Whatever they send next still follows `Apply` on each link.
         for proposal, outcome in batch:
             failure = voting.failures.get(proposal.txn)
             fulfil(outcome, failure or decision.version or CommitFailure.INTERRUPTED)
+        self._peers.tell(voting.involved, Apply(commit, decision))
+        if len(slices) == 1:
+            self._send_refused_writes(voting, decision)
 
     async def _decide(self, commit: CommitId, batch: list[_Entry], voting: _Voting) -> Decision:
         """Stamp a batch that has its votes, and return the decision that the council has chosen.

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, Protocol, TypeVar, get_args
 
 from quorlite.protocol.channel import NOTICE, Channel
-from quorlite.protocol.messages import Answer, Message, Reason, Refusal, Request
+from quorlite.protocol.messages import Accept, Answer, Message, Prepare, Reason, Refusal, Request
 from quorlite.protocol.supervisor import Supervisor
 
 UNREACHABLE = Refusal(Reason.UNREACHABLE)
@@ -105,7 +105,8 @@ class RemoteLink:
             return
         self._calls += 1
         self._pending[self._calls] = (type(request), done)
-        self._channel.send(self._calls, request)
+        spare = isinstance(request, (Prepare, Accept)) and request.spare
+        self._channel.send(self._calls, request, spare)
 
     def send(self, notice: Message) -> None:
         # A silent peer still gets its notices: if it wakes, it must hear what to release.

@@ -53,6 +53,8 @@ class Channel(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._unsent: list[bytes] = []
+        self._is_due = False
+        self._spare_timer: asyncio.TimerHandle | None = None
         self._silent_beats = 0
         self._ungreeted_beats = 0
         self._heard_by_peer = True
@@ -65,11 +67,15 @@ class Channel(asyncio.Protocol):
     def _hearing(self) -> bool:
         return self._silent_beats < limits.SUSPECT_AFTER_HEARTBEATS
 
-    def send(self, number: int, message: Message) -> None:
+    def send(self, number: int, message: Message, spare: bool = False) -> None:
+        """Queue a message. A `spare` one waits a moment to share the next one's write."""
         if self.closed:
             return
-        if not self._unsent:
+        if not (spare or self._is_due):
+            self._is_due = True
             self._supervisor.soon(self._flush)
+        elif not self._unsent:
+            self._spare_timer = self._supervisor.later(limits.SPARE_SEND_SECONDS, self._flush)
         body = _encode((number, message))
         self._unsent += (header_for(body), body)
 
@@ -150,7 +156,9 @@ class Channel(asyncio.Protocol):
         self.close()
 
     def _flush(self) -> None:
-        transport = self._transport
+        if self._spare_timer:
+            self._spare_timer.cancel()
+        transport, self._is_due, self._spare_timer = self._transport, False, None
         if transport is None or not self._unsent:
             return
         if transport.is_closing() or transport.get_write_buffer_size() > limits.SEND_QUEUE_BYTES:

@@ -83,6 +83,8 @@ STRAGGLER_SECONDS = 0.05
 HEDGE_SECONDS = 0.005
 # How long a replica that is not needed for a majority may put off its fsync, to share another.
 SPARE_SECONDS = 0.01
+# How long its request may wait to be sent, so that a whole commit wakes that replica once.
+SPARE_SEND_SECONDS = 0.003
 # The pause before asking again when there was no majority.
 RETRY_SECONDS = 0.02
 # A read gives up its place behind a prepared write this often, so abandoned reads do not pile up.
