@@ -22,6 +22,7 @@ from results import Result, cpu_table, ratio_table, rounded
 MODULES = (
     "point_rates",
     "latency",
+    "floor",
     "transfers",
     "pauses",
     "deadlocks",

@@ -33,6 +33,9 @@ TABLES = re.findall(r"CREATE TABLE (\w+)", SCHEMA)
 QUERIES = dict(re.findall(r"-- (.*)\n([^;]*);", (_HERE / "tpch_queries.sql").read_text()))
 ROWS = {name: Row(f"query {name}", "ms", at_most=6) for name in QUERIES}
 MEAN = Row(f"geometric mean of the TPC-H-shaped queries, scale {SCALE}", "ms", at_most=2)
+# SQLite chooses a poor plan for this query, which flatters the mean.
+FLATTERING = "14"
+FAIR_MEAN = Row(f"the same without query {FLATTERING}", "ms", at_most=0.9)
 
 Rows = Sequence[Sequence[Any]]
 
@@ -97,7 +100,8 @@ def milliseconds(trial: Trial, answer: Callable[[str], Rows]) -> Figures:
             if not agree(rows, expected):
                 raise WrongAnswer(f"query {name}")
         figures[ROWS[name]] = 1000 * median(seconds[1:])
-    return figures | {MEAN: geometric_mean(figures.values())}
+    fair = [figures[row] for name, row in ROWS.items() if not name.startswith(FLATTERING)]
+    return figures | {MEAN: geometric_mean(figures.values()), FAIR_MEAN: geometric_mean(fair)}
 
 
 def ours(trial: Trial) -> Figures:
@@ -114,4 +118,4 @@ def theirs(trial: Trial) -> Figures:
         return milliseconds(trial, lambda query: single.execute(query).fetchall())
 
 
-MEASURES = [Measure("tpch", "SQLite", [MEAN, *ROWS.values()], ours, theirs, [GENERATOR])]
+MEASURES = [Measure("tpch", "SQLite", [MEAN, FAIR_MEAN, *ROWS.values()], ours, theirs, [GENERATOR])]
