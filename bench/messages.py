@@ -26,11 +26,13 @@ FROM_COUNCIL = (messages.Clock, messages.Promised, messages.Done)
 # For the applies that follow the last answer.
 DRAIN_SECONDS = 0.02
 PUT_OFF_SECONDS = 3600
+SETTLE_SECONDS, IDLE_SECONDS = 3, 2
 
 
 @dataclass
 class Traffic:
     heartbeats: int = 0
+    bytes_sent: int = 0
     # By node, heartbeats apart.
     handled: Counter[str] = field(default_factory=Counter)
     handled_as_council: Counter[str] = field(default_factory=Counter)
@@ -47,17 +49,17 @@ class Traffic:
 
 
 def watch(sim: Simulation, scenario: Coroutine[Any, Any, None]) -> Traffic:
-    traffic = Traffic()
+    traffic, before = Traffic(), sim.network.bytes_sent
     hold = sim.network.hold(traffic.count)
     sim.run(scenario)
     sim.network.release(hold)
+    traffic.bytes_sent = sim.network.bytes_sent - before
     return traffic
 
 
 def watch_idle(sim: Simulation) -> Traffic:
-    """For one second, after a second to settle."""
-    sim.run(asyncio.sleep(1))
-    return watch(sim, asyncio.sleep(1))
+    sim.run(asyncio.sleep(SETTLE_SECONDS))
+    return watch(sim, asyncio.sleep(IDLE_SECONDS))
 
 
 async def put(sim: Simulation, node: str, key: str) -> None:
@@ -105,7 +107,7 @@ def cells(traffic: Traffic, transactions: int) -> list[str]:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--nodes", "sizes", type=click.IntRange(3), multiple=True, default=(3, 9, 27))
+@click.option("--nodes", "sizes", type=click.IntRange(3), multiple=True, default=(3, 9, 27, 81))
 @click.option("--clients", type=click.IntRange(1), default=16, help="On each node, when busy.")
 @click.option("--each", type=click.IntRange(1), default=4, help="Transactions of a busy client.")
 def main(sizes: Collection[int], clients: int, each: int) -> None:
@@ -115,7 +117,8 @@ def main(sizes: Collection[int], clients: int, each: int) -> None:
         with Simulation(nodes) as sim, ExitStack() as stack:
             idle = watch_idle(sim)
             sent = idle.heartbeats + idle.handled.total() / 2
-            background.append([*map(rounded, (nodes, sent, idle.heartbeats, 2 * sent / nodes))])
+            counts = (sent, idle.heartbeats, 2 * sent / nodes, idle.bytes_sent / 1000)
+            background.append([str(nodes), *(rounded(count / IDLE_SECONDS) for count in counts)])
             stack.enter_context(patch.object(limits, "REPAIR_SECONDS", PUT_OFF_SECONDS))
             if watch_idle(sim).handled:
                 raise WrongAnswer("background traffic goes on, and would be counted")
@@ -133,7 +136,7 @@ def main(sizes: Collection[int], clients: int, each: int) -> None:
     print(markdown(header, [rows[key] for key in sorted(rows)]), end="\n\n")
     print(
         markdown(
-            ("idle nodes", "messages a second", "of them heartbeats", "handled by a node"),
+            ("idle nodes", "messages a second", "of them heartbeats", "handled by a node", "kB"),
             background,
         )
     )

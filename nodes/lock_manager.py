@@ -113,6 +113,7 @@ class LockManager:
         dispatcher.handle(BreakWait, self._break_wait)
         dispatcher.handle(ListWaits, lambda _, call: call.reply(Waits(self.waits(described=True))))
         dispatcher.on_session_lost.append(self._session_lost)
+        dispatcher.sessions_in_use.append(lambda: (each.session for each in self._owners.values()))
 
     @property
     def has_waiters(self) -> bool:

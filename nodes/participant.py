@@ -107,6 +107,7 @@ class Participant:
         dispatcher.handle(Apply, lambda notice, _: self.settle(notice.commit, notice.decision))
         dispatcher.handle(Abandon, lambda notice, _: self._doubt(notice.commit))
         dispatcher.on_session_lost.append(self._session_lost)
+        dispatcher.sessions_in_use.append(lambda: (each.session for each in self.prepared.values()))
         self._restore()
         self._doubt_the_stalled()
 

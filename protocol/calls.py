@@ -1,7 +1,7 @@
 """Carries requests and answers over a channel: a link at the asking end, a session at the other."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol, TypeVar, get_args
 
@@ -17,7 +17,8 @@ Handled = TypeVar("Handled", bound=Message)
 class PeerSession:
     """Stands for one connection from a coordinator. Locks and prepared commits belong to it."""
 
-    def __init__(self, peer: str) -> None:
+    def __init__(self, peer: str, channel: Channel | None = None) -> None:
+        self.channel = channel
         self.peer = peer
 
 
@@ -37,6 +38,12 @@ class Dispatcher:
     def __init__(self) -> None:
         self._handlers: dict[type[Message], Callable[[Any, Call], None]] = {}
         self.on_session_lost: list[Callable[[PeerSession], None]] = []
+        # Each lists the sessions for which a part keeps something. Only their silence is noticed.
+        self.sessions_in_use: list[Callable[[], Iterable[PeerSession | None]]] = []
+
+    def channels_in_use(self) -> set[Channel]:
+        sessions = {session for listed in self.sessions_in_use for session in listed()}
+        return {session.channel for session in sessions if session and session.channel}
 
     def handle(self, kind: type[Handled], handler: Callable[[Handled, Call], None]) -> None:
         self._handlers[kind] = handler
@@ -48,7 +55,7 @@ class Dispatcher:
             call.reply(UNREACHABLE)
 
     def serve(self, channel: Channel, peer: str) -> None:
-        session = PeerSession(peer)
+        session = PeerSession(peer, channel)
 
         def receive(number: int, message: Message) -> None:
             self.dispatch(message, Call(session, lambda answer: channel.send(number, answer)))
@@ -63,6 +70,9 @@ class Dispatcher:
 
 class Link(Protocol):
     """Sends requests and notices to one node."""
+
+    # How many requests it has sent over the network.
+    calls: int
 
     @property
     def up(self) -> bool: ...
@@ -89,29 +99,33 @@ class RemoteLink:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._channel: Channel | None = None
+        self.channel: Channel | None = None
         self._pending: dict[int, tuple[Any, Callable[[Any], None]]] = {}
-        self._calls = NOTICE
+        self.calls = NOTICE
         self.up = False
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending)
+
     def attach(self, channel: Channel) -> None:
-        self._channel = channel
+        self.channel = channel
         channel.on_message, channel.on_change = self._receive, self._changed
         self._changed()
 
     def call(self, request: Request[Answer], done: Callable[[Answer | Refusal], None]) -> None:
-        if self._channel is None or not self.up:
+        if self.channel is None or not self.up:
             done(UNREACHABLE)
             return
-        self._calls += 1
-        self._pending[self._calls] = (type(request), done)
+        self.calls += 1
+        self._pending[self.calls] = (type(request), done)
         spare = isinstance(request, (Prepare, Accept)) and request.spare
-        self._channel.send(self._calls, request, spare)
+        self.channel.send(self.calls, request, spare)
 
     def send(self, notice: Message) -> None:
         # A silent peer still gets its notices: if it wakes, it must hear what to release.
-        if self._channel:
-            self._channel.send(NOTICE, notice)
+        if self.channel:
+            self.channel.send(NOTICE, notice)
 
     def deliver(self) -> None:
         """Do nothing. The channel writes what has been sent once this turn of the loop is over."""
@@ -122,11 +136,11 @@ class RemoteLink:
             if type(answer) in _answers_to(request):
                 del self._pending[number]
                 done(answer)
-            elif self._channel:
-                self._channel.close()
+            elif self.channel:
+                self.channel.close()
 
     def _changed(self) -> None:
-        self.up = self._channel is not None and self._channel.alive
+        self.up = self.channel is not None and self.channel.alive
         if not self.up:
             abandoned, self._pending = self._pending, {}
             for _, done in abandoned.values():
@@ -138,6 +152,7 @@ class LocalLink:
     """Links a node to itself. Messages are not encoded, so nobody may change one once sent."""
 
     up = True
+    calls = 0
 
     def __init__(self, name: str, supervisor: Supervisor, dispatcher: Dispatcher) -> None:
         self._supervisor = supervisor

@@ -2,6 +2,9 @@
 
 Messages arrive in order or the connection ends. Whoever loses a connection cleans up after it,
 so no single message needs to be acknowledged or sent twice.
+
+An end sends heartbeats, and counts the other's silence, only while something depends on the other.
+The other answers each one. So a connection that is idle carries nothing, and counts as alive.
 """
 
 import asyncio
@@ -58,6 +61,15 @@ class Channel(asyncio.Protocol):
         self._silent_beats = 0
         self._ungreeted_beats = 0
         self._heard_by_peer = True
+        # Whether the last beat sent a heartbeat, and how many have passed since anything came.
+        self._asking = True
+        self._idle_beats = 0
+        # How often each end has woken the connection. Opening it is the first time.
+        self._wakings, self._peer_wakings = 1, 0
+        # The beats since this end's latest waking, until the peer echoes it.
+        self._waking_beats: int | None = 0
+        # How many that took last time. A distant peer is not silent while its answer is on the way.
+        self._round_trip_beats = 0
 
     @property
     def alive(self) -> bool:
@@ -79,14 +91,31 @@ class Channel(asyncio.Protocol):
         body = _encode((number, message))
         self._unsent += (header_for(body), body)
 
-    def beat(self) -> None:
-        """Send a heartbeat, and count one more period of the peer's silence."""
-        self._silent_beats += 1
+    @property
+    def _in_doubt(self) -> bool:
+        """Say whether the connection has yet to show that it works, whoever needs it."""
+        unanswered = self._silent_beats or self._waking_beats is not None
+        # The peer's own heartbeats are stuck behind a message that has come only in part.
+        unfinished = self._received or not self.greeted or not self._heard_by_peer
+        return bool(unanswered or unfinished or self._idle_beats >= limits.TEST_AFTER_HEARTBEATS)
+
+    def beat(self, needed: bool) -> None:
+        """Send a heartbeat and count one more period of silence, unless the connection is idle."""
+        self._idle_beats += 1
+        was_asking, self._asking = self._asking, needed or self._in_doubt
+        if not self._asking:
+            return
+        if not was_asking:
+            self._wakings, self._waking_beats = self._wakings + 1, 0
+        if self._waking_beats is not None:
+            self._waking_beats += 1
+        if self._waking_beats is None or self._waking_beats > self._round_trip_beats:
+            self._silent_beats += 1
         self._ungreeted_beats = 0 if self.greeted else self._ungreeted_beats + 1
         if max(self._silent_beats, self._ungreeted_beats) >= limits.DISCONNECT_AFTER_HEARTBEATS:
             self.close()
             return
-        self.send(NOTICE, Heartbeat(self._hearing))
+        self.send(NOTICE, Heartbeat(self._hearing, self._peer_wakings, self._wakings))
         if self._silent_beats == limits.SUSPECT_AFTER_HEARTBEATS:
             self.on_change()
 
@@ -112,7 +141,7 @@ class Channel(asyncio.Protocol):
         self._supervisor.run(self._receive, data)
 
     def _receive(self, data: bytes) -> None:
-        was_hearing, self._silent_beats = self._hearing, 0
+        was_hearing, self._silent_beats, self._idle_beats = self._hearing, 0, 0
         if not was_hearing:
             self.on_change()
         received = self._received
@@ -143,10 +172,21 @@ class Channel(asyncio.Protocol):
                 return
             if type(message) is not Heartbeat:
                 self.on_message(number, message)
-            elif message.hearing != self._heard_by_peer:
-                self._heard_by_peer = message.hearing
-                self.on_change()
+            else:
+                self._hear(message)
         del received[:start]
+
+    def _hear(self, heartbeat: Heartbeat) -> None:
+        if self._waking_beats is not None and heartbeat.echo == self._wakings:
+            self._round_trip_beats = min(self._waking_beats - 1, limits.SUSPECT_AFTER_HEARTBEATS)
+            self._waking_beats = None
+        if heartbeat.waking:
+            self._peer_wakings = heartbeat.waking
+            if not self._asking:
+                self.send(NOTICE, Heartbeat(True, self._peer_wakings))
+        if heartbeat.hearing != self._heard_by_peer:
+            self._heard_by_peer = heartbeat.hearing
+            self.on_change()
 
     def _close_damaged(self) -> None:
         # Anybody can send a stranger's bytes, which must not fill the log.

@@ -58,6 +58,8 @@ class Limits(BaseModel):
 HEARTBEAT_SECONDS = 0.1
 SUSPECT_AFTER_HEARTBEATS = 5
 DISCONNECT_AFTER_HEARTBEATS = 30
+# A connection that nothing has used for this long is tested, in case its other end is gone.
+TEST_AFTER_HEARTBEATS = 600
 # For a name lookup and a handshake, and then the pause before the next attempt.
 CONNECT_SECONDS = 2.0
 REDIAL_SECONDS = 0.25

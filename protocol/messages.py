@@ -113,6 +113,10 @@ class Heartbeat(Message):
 
     # Whether the sender hears the receiver. A peer that does not will never answer.
     hearing: bool
+    # The number of the receiver's latest waking that the sender has heard of.
+    echo: int = 0
+    # The number of the sender's own, if it is counting silence and so wants a heartbeat back.
+    waking: int = 0
 
 
 # Locks
@@ -829,8 +833,8 @@ class Progress(Message):
     pinned: list[int]
     # The pinned shards of which it has collected something.
     collected: list[int]
-    # The nodes whose votes it can get.
-    up: list[str]
+    # The members whose votes it cannot get.
+    down: list[str]
     # It has settled what it had prepared before this run, and dropped what it no longer holds.
     ready: bool
     # As a member of a moving council, it has all that an old majority knew.
@@ -849,10 +853,29 @@ class Progress(Message):
     # How long its disk takes to sync, and the nodes that it finds slow.
     sync_seconds: float = 0
     slow: list[str] = []
+    # Of two reports from one boot, the later has the higher number.
+    serial: int = 0
 
 
 class AskProgress(Request[Progress]):
     """Ask a node how complete its replicas are."""
+
+
+# A council member's boot, and how many changes it has seen in the nodes' reports since.
+NewsMark = tuple[int, int]
+
+
+class News(Message):
+    """Passes on the nodes' reports that have changed, and says where to ask from next time."""
+
+    reports: dict[str, Progress]
+    mark: NewsMark
+
+
+class AskNews(Request[News]):
+    """Ask a council member for the reports that have changed since a mark."""
+
+    after: NewsMark
 
 
 # Table, whether in its history, key, shard, version.
@@ -951,7 +974,7 @@ AnyMessage = (
     | (ReserveIds | Reserved | ReturnIds | RaiseCounter | ReadCounters | CounterStates)
     | (Waits | ListWaits | BreakWait)
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
-    | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | Hold)
+    | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | AskNews | News | Hold)
     | (AskLosses | LossReport | GiveUp | FetchVersions | Versions | Reinstate | Reinstated)
     | (Scrub | Scrubbed | HashRows | RowHashes | Outvote)
     | (RunFragments | Ran | Pull | Chunk | AskSpooled | Spooled | EndQuery)

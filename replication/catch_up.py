@@ -15,6 +15,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import count
 from weakref import WeakValueDictionary
 
 from quorlite.nodes import damaged_rows
@@ -57,6 +58,7 @@ class CatchUp:
         damage: DamageLog,
     ) -> None:
         self._boot = boot
+        self._serials = count(1)
         self._damage = damage
         self._copier = copier
         self._readiness = readiness
@@ -120,7 +122,7 @@ class CatchUp:
                 lag,
                 pinned,
                 collected=[shard for shard in horizons if shard >= COUNCIL_SHARD],
-                up=sorted(self._peers.up),
+                down=sorted(self._placement.catalog.members.keys() - self._peers.up),
                 ready=self._readiness.ready,
                 has_acceptor_state=self._readiness.has_acceptor_state,
                 rows_copied=self._copier.rows_copied,
@@ -132,6 +134,7 @@ class CatchUp:
                 sync_seconds=self._database.sync_seconds,
                 slow=sorted(self._peers.slow),
                 kv_revision=self._store.tables[KV.id].definition.revision,
+                serial=next(self._serials),
             )
         )
 

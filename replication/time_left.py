@@ -74,7 +74,7 @@ class TimeLeft:
             for peer in compared:
                 while page := timers.started_after(compared[peer], limits.SLICE_ROWS):
                     shared = [timer for timer in page.values() if peer in self._group_of[timer[1]]]
-                    answer = await peers.ask(peer, AskTimers(shared))
+                    answer = await peers.ask(peer, AskTimers(shared)) if shared else Remaining([])
                     if not isinstance(answer, Remaining):
                         break
                     timers.shorten(shared, answer.seconds)

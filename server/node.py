@@ -142,7 +142,9 @@ class Node:
             lambda _: self.supervisor.run(self.database.remember, "pinned", placement.pinned)
         )
         council = Council(placement.council, self.peers, self.supervisor, self._runtime.random)
-        progress = ClusterProgress(placement, self.peers, self.supervisor, self.identity)
+        progress = ClusterProgress(
+            placement, self.peers, self._dispatcher, self.supervisor, self.identity
+        )
         if self.membership.voting:
             self.replica = self._start_replica(placement, council, progress)
         self.membership.connect()

@@ -83,6 +83,7 @@ class FragmentServer:
         dispatcher.handle(AskSpooled, self._measure)
         dispatcher.handle(EndQuery, lambda notice, _: self._end(notice.query))
         dispatcher.on_session_lost.append(self._session_lost)
+        dispatcher.sessions_in_use.append(lambda: (each.session for each in self.queries.values()))
         supervisor.on_stop(lambda: self._session_lost(None))
 
     def _start(self, request: RunFragments, call: Call) -> None:

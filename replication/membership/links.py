@@ -75,6 +75,9 @@ class Membership:
         self._voters: dict[str, Start] = {}
         self._serving = False
         self._channels: list[Channel] = []
+        self._links: list[RemoteLink] = []
+        # Every commit depends on the council, so its members' connections are never idle.
+        self._within_council: set[Channel] = set()
         self._redial: dict[str, asyncio.Event] = {}
         self.founding = Founding(
             self._hello(), addresses, self._greet, self.note, may_found=not identity.votes_in_doubt
@@ -128,6 +131,7 @@ class Membership:
             if peer != name:
                 self._redial[peer] = asyncio.Event()
                 link = self._peers.links[peer] = RemoteLink(self._peers.refresh)
+                self._links.append(link)
                 self._supervisor.spawn(self._keep_linked(peer, link))
         self._peers.refresh()
 
@@ -194,7 +198,7 @@ class Membership:
             if hello and self._in_step(hello) and self._may_vote(hello):
                 self.problems.pop(peer, None)
                 self._voters[peer] = hello.starts[-1]
-                channel.greeted = True
+                self._take_into_use(channel, peer)
                 link.attach(channel)
                 log.info("connected to %s", peer)
                 while not channel.closed:
@@ -243,7 +247,7 @@ class Membership:
             if hello.catalog and not self.catalog:
                 self.founding.offer(hello.catalog)
             if self._in_step(hello) and self._serving:
-                channel.greeted = True
+                self._take_into_use(channel, hello.name)
                 self._dispatcher.serve(channel, hello.name)
                 if hello.name in self._redial and self._may_vote(hello):
                     self._addresses.heard[hello.name] = hello.address
@@ -326,10 +330,19 @@ class Membership:
         self._channels.append(channel)
         return channel
 
+    def _take_into_use(self, channel: Channel, peer: str) -> None:
+        assert self.catalog
+        channel.greeted = True
+        if {peer, self._peers.name}.issubset(self.catalog.map.council):
+            self._within_council.add(channel)
+
     def _beat(self) -> None:
         self._channels = [channel for channel in self._channels if not channel.closed]
+        self._within_council.intersection_update(self._channels)
+        awaited = (link.channel for link in self._links if link.is_waiting)
+        needed = {*self._within_council, *awaited, *self._dispatcher.channels_in_use()}
         for channel in list(self._channels):
-            channel.beat()
+            channel.beat(channel in needed)
         self._supervisor.later(limits.HEARTBEAT_SECONDS, self._beat)
 
     def _close_channels(self) -> None:

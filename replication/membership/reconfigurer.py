@@ -161,7 +161,7 @@ class Reconfigurer:
             # Giving the old directory up is for good, so it must be neither in use nor needed.
             asked = dict.fromkeys(peers.links, AskProgress())
             reports = (await peers.poll(asked, [], lambda answers: False)).answers
-            if any(name in report.up for report in reports.values()):
+            if any(name not in report.down for report in reports.values()):
                 problem = "Another node is running under that name; stop one, or rename this one."
             else:
                 sources = {*reports, name} if self._membership.salvaged else {*reports}
