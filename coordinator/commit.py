@@ -19,7 +19,7 @@ from quorlite.coordinator.proposal import AddressedVoteUnit, Proposal
 from quorlite.coordinator.settlement import DecisionCollector
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
-from quorlite.protocol.errors import OutcomeUnknown, Unavailable
+from quorlite.protocol.errors import DiskFull, OutcomeUnknown, Unavailable
 from quorlite.protocol.items import Item
 from quorlite.protocol.messages import (
     ABORT,
@@ -29,6 +29,7 @@ from quorlite.protocol.messages import (
     CommitId,
     Decision,
     Prepare,
+    Reason,
     Repair,
     Request,
     TxnId,
@@ -38,7 +39,7 @@ from quorlite.protocol.messages import (
 )
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.council import Council
-from quorlite.replication.peers import Peers
+from quorlite.replication.peers import Peers, Replies
 from quorlite.replication.placement import Group, covers, has_majority
 
 
@@ -53,7 +54,7 @@ class CommitFailure(Enum):
 class _Voting:
     """Collects the votes of one commit, or of one validation."""
 
-    failures: dict[TxnId, CommitFailure] = field(default_factory=dict)
+    failures: dict[TxnId, CommitFailure | DiskFull] = field(default_factory=dict)
     # What each node was asked in the latest round, and what it has answered.
     asked: dict[str, list[VoteUnit]] = field(default_factory=dict)
     answers: dict[str, Votes] = field(default_factory=dict)
@@ -100,6 +101,8 @@ class Committer:
         self._council = council
         self._decisions = decisions
         self._supervisor = supervisor
+        # The replicas that had no room in the latest round.
+        self._full: list[str] = []
         self._batcher = Batcher(
             supervisor, _take_batch, self._commit_batch, limits.STRAGGLER_SECONDS
         )
@@ -107,7 +110,9 @@ class Committer:
     async def validate(self, proposal: Proposal) -> CommitFailure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
         voting = await self._vote(proposal.slices, lambda vote_units, _: Validate(vote_units), ())
-        return voting.failures.get(proposal.txn)
+        failure = voting.failures.get(proposal.txn)
+        assert not isinstance(failure, DiskFull)
+        return failure
 
     def commit(self, proposal: Proposal) -> asyncio.Future[int | CommitFailure]:
         """Commit a proposal, and return a future of its version or of its failure.
@@ -140,7 +145,8 @@ class Committer:
                     voting.asked[node].append(vote_unit)
             voting.involved.update(dict.fromkeys(voting.asked))
             groups = dict.fromkeys(group for group, _ in units)
-            needed = self._peers.enough_for(groups, voters)
+            # A replica that is thought spare puts off its fsync, which a full one makes a wait.
+            needed = voting.asked if self._full else self._peers.enough_for(groups, voters)
             result = await self._peers.poll(
                 {
                     node: ask(vote_units, node not in needed)
@@ -150,10 +156,11 @@ class Committer:
                 settled=partial(_unopposed, groups),
             )
             voting.units, voting.answers = units, result.answers
+            self._full = result.refusing(Reason.FULL) if result.refusals else []
             clocks = (votes.clock.version for votes in result.answers.values() if votes.clock)
             voting.highest_clock = max(voting.highest_clock, max(clocks, default=0))
             if not _unopposed(groups, result.answers):
-                voting.failures = _failures_of(units, voting.asked, result.answers)
+                voting.failures = _failures_of(units, voting.asked, result, self._peers.up)
                 if voting.failures:
                     break
         return voting
@@ -254,15 +261,37 @@ def _refusals_of(
 
 
 def _failures_of(
-    units: list[AddressedVoteUnit], asked: dict[str, list[VoteUnit]], answers: dict[str, Votes]
-) -> dict[TxnId, CommitFailure]:
+    units: list[AddressedVoteUnit],
+    asked: dict[str, list[VoteUnit]],
+    replies: Replies[Votes],
+    up: set[str],
+) -> dict[TxnId, CommitFailure | DiskFull]:
     """Return the transactions that have a vote unit which no majority accepted."""
+    answers, all_refused = replies.answers, replies.refusing(Reason.FULL)
     refusals = _refusals_of(asked, answers)
-    failures: dict[TxnId, CommitFailure] = {}
+    without_room = {
+        (node, id(asked[node][place])) for node in answers for place in answers[node].without_room
+    }
+    failures: dict[TxnId, CommitFailure | DiskFull] = {}
     for group, vote_unit in units:
         against = [node for node in group if (node, id(vote_unit)) in refusals]
-        if not has_majority(group, answers.keys() - against):
+        if has_majority(group, answers.keys() - against):
+            continue
+        full = [n for n in group if n in all_refused or (n, id(vote_unit)) in without_room]
+        if full and has_majority(group, up) and not has_majority(group, up.difference(full)):
+            failures[vote_unit.txn] = _disk_full(full, [n for n in group if n not in up])
+        else:
             failures.setdefault(
                 vote_unit.txn, CommitFailure.REFUSED if against else CommitFailure.INTERRUPTED
             )
     return failures
+
+
+def _disk_full(full: list[str], down: list[str]) -> DiskFull:
+    # Programs look for SQLite's own words.
+    also = f", and there is no vote from {', '.join(down)}" if down else ""
+    return DiskFull(
+        f"database or disk is full: there is no room for this write on {', '.join(full)}{also}. "
+        "Nothing was written. Delete rows, in smaller steps if this was a delete, drop a table, "
+        "or give the disks more room."
+    )

@@ -38,6 +38,7 @@ from quorlite.protocol.errors import (
     BadRequest,
     Cancelled,
     Conflict,
+    DiskFull,
     OutcomeUnknown,
     Overloaded,
     QuorliteError,
@@ -332,7 +333,7 @@ class InteractiveTransactions:
             answer = await txn.read(idempotency.item(cluster), exclusive=True)
             if answer.values is None:
                 await confirm_failure(cluster, txn, expired, idempotency)
-        except (RolledBack, Unavailable) as failure:
+        except (RolledBack, Unavailable, DiskFull) as failure:
             # That describes this lookup. Of the commit itself, nothing is known yet.
             raise OutcomeUnknown(
                 f"Node {cluster.peers.name} cannot yet tell whether the transaction committed "

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from quorlite.nodes.admission import Admission
 from quorlite.nodes.database import Database
 from quorlite.nodes.lock_manager import LockManager, LockOwner
 from quorlite.nodes.locks import Target, overlap
@@ -33,6 +34,8 @@ from quorlite.protocol.messages import (
     CommitId,
     Decision,
     Prepare,
+    Reason,
+    Refusal,
     TxnId,
     Validate,
     Votes,
@@ -70,6 +73,8 @@ class Prepared:
     owners: dict[TxnId, LockOwner] = field(default_factory=dict)
     # The accepted vote units of each prepare message, by their row in the `prepared` table.
     records: dict[int, list[VoteUnit]] = field(default_factory=dict)
+    # The bytes of those records, which is about what the writes will add to their tables.
+    size: int = 0
     # It was prepared before this run of the node, and so perhaps in an earlier epoch.
     restored: bool = False
     in_doubt: bool = False
@@ -87,6 +92,7 @@ class Participant:
         dispatcher: Dispatcher,
         database: Database,
         store: Store,
+        admission: Admission,
         lock_manager: LockManager,
         recover: Callable[[Prepared], None],
     ) -> None:
@@ -99,6 +105,9 @@ class Participant:
         self._supervisor = supervisor
         self._database = database
         self._store = store
+        self._admission = admission
+        self._room = admission.room
+        self._room.promised = lambda: sum(prepared.size for prepared in self.prepared.values())
         self._lock_manager = lock_manager
         self._locks = lock_manager.locks
         self._recover = recover
@@ -110,6 +119,11 @@ class Participant:
         dispatcher.sessions_in_use.append(lambda: (each.session for each in self.prepared.values()))
         self._restore()
         self._doubt_the_stalled()
+
+    @property
+    def prepared_writes(self) -> int:
+        records = (units for each in self.prepared.values() for units in each.records.values())
+        return sum(len(unit.writes) for units in records for unit in units)
 
     def writers_of(self, target: Target) -> list[Prepared]:
         """Return the prepared commits that may write to this key or span."""
@@ -173,26 +187,35 @@ class Participant:
             return
         prepared.session, prepared.heard_at = call.session, self._supervisor.loop.time()
         accepted, refused = [], []
-        if self._take_all_at_once(prepared, request.vote_units):
+        without_room = self._without_room(request.vote_units) if self._room.is_tight else ()
+        if not without_room and self._take_all_at_once(prepared, request.vote_units):
             accepted = request.vote_units
         else:
             for place, vote_unit in enumerate(request.vote_units):
                 owner = self._owner_of(prepared, vote_unit)
-                if self._acceptable(vote_unit, owner, throughout=False):
+                if place not in without_room and self._acceptable(vote_unit, owner, False):
                     self._lock(vote_unit, owner)
                     accepted.append(vote_unit)
                 else:
                     refused.append(place)
         if accepted:
-            self._vote_yes(prepared, accepted, refused, call, request.spare)
+            self._vote_yes(prepared, accepted, refused, without_room, call, request.spare)
+        elif without_room and len(without_room) == len(refused):
+            # The coordinator then waits for the other replicas, as if this one were down.
+            call.reply(Refusal(Reason.FULL))
         else:
-            call.reply(Votes(refused))
+            call.reply(Votes(refused, None, without_room))
+
+    def _without_room(self, vote_units: list[VoteUnit]) -> tuple[int, ...]:
+        admits = self._admission.admits_writes
+        return tuple(place for place, unit in enumerate(vote_units) if not admits(unit.writes))
 
     def _vote_yes(
         self,
         prepared: Prepared,
         accepted: list[VoteUnit],
         refused: list[int],
+        without_room: tuple[int, ...],
         call: Call,
         spare: bool,
     ) -> None:
@@ -201,8 +224,13 @@ class Participant:
         Every yes to a prepare leaves through here. The coordinator may commit on the strength of
         it, so no crash may make this replica forget the writes or their locks.
         """
-        prepared.records[self._store.keep_prepared(_encode((prepared.commit, accepted)))] = accepted
-        self._database.after_sync(lambda: call.reply(Votes(refused, self.read_clock())), spare)
+        record = _encode((prepared.commit, accepted))
+        prepared.records[self._store.keep_prepared(record)] = accepted
+        prepared.size += (size := len(record))
+        self._room.note_written(size)
+        self._database.after_sync(
+            lambda: call.reply(Votes(refused, self.read_clock(), without_room)), spare
+        )
 
     def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
         """Lock a whole batch in one step if it is all optimistic and uncontested, as most are."""
@@ -254,7 +282,11 @@ class Participant:
             )
             tables = [table for vote_unit in committed for table in vote_unit.tables]
             changes = changes_of(vote_units, decision)
-            self._store.write(changes, tables, row)
+            # A commit that is restored may have been too much for the disk in the last run.
+            if self._room.is_tight or prepared.restored:
+                self._admission.write_in_pieces(changes, tables, row)
+            else:
+                self._store.write(changes, tables, row)
             if prepared.restored:
                 self.on_recovered(changes)
         if prepared.records:

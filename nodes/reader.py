@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from quorlite.nodes import damaged_rows
+from quorlite.nodes.admission import Admission
 from quorlite.nodes.losses import RowLost, unless_lost
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.store import Store
@@ -54,12 +55,14 @@ class Reader:
         supervisor: Supervisor,
         dispatcher: Dispatcher,
         store: Store,
+        admission: Admission,
         participant: Participant,
         held: Mapping[int, bool],
     ) -> None:
         self._held = held
         self._supervisor = supervisor
         self._store = store
+        self._admission = admission
         self._participant = participant
         dispatcher.handle(ReadItems, self._read_items)
         dispatcher.handle(ReadSpan, self._read_span)
@@ -82,7 +85,8 @@ class Reader:
 
     def _repair(self, notice: Repair, _: Call) -> None:
         # A blank replica could be sent an old version whose tombstone it will never be given.
-        self._store.write(c for c in notice.changes if not self._store.blank(c.item.shard))
+        changes = [c for c in notice.changes if not self._store.blank(c.item.shard)]
+        self._admission.take(changes)
 
     def wait_out(
         self, commits: Iterable[Prepared], call: Call, answer: Callable[[], Message]
@@ -216,6 +220,7 @@ class Reader:
             item = Item(table, key, shard)
             row = self._store.read(item, version)
             if row.version == version:
-                changes.append(Change(item, row))
                 size += size_of(row.values)
+                if row.values is None or not request.only_deletes:
+                    changes.append(Change(item, row))
         return Fetched(changes, covered, horizon, self._store.definitions(changes))

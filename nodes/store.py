@@ -125,6 +125,26 @@ class Store:
         marker = Item(MARKERS.id, item.table.to_bytes(8), item.shard)
         return self.read(marker, at).values is not None
 
+    def has_live(self, item: Item) -> bool:
+        """Say whether an item's latest flushed version here is a row, and not a tombstone."""
+        return item.table in self.tables and self.tables[item.table].head(item)[1]
+
+    def has_outlived(self, entry: LogEntry) -> bool:
+        """Say whether a write was replaced, or its table dropped, at or below the horizon.
+
+        No snapshot can read such a write, so a replica that missed it has no need of it.
+        """
+        version, table, key, shard = entry
+        if version >= (horizon := self.horizon[shard]):
+            return False
+        dropped_at, exists = self.tables[MARKERS.id].head(
+            Item(MARKERS.id, table.to_bytes(8), shard)
+        )
+        if table not in BUILT_IN_TABLES and not exists and version < dropped_at <= horizon:
+            return True
+        stored = self.tables.get(table)
+        return stored is not None and version < stored.head(Item(table, key, shard))[0] <= horizon
+
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
         """Say whether this replica knows of nothing that contradicts what a transaction read.
 

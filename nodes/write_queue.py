@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from threading import Lock
 
+from quorlite.nodes.reserve import NO_ROOM
 from quorlite.protocol.limits import MIB
 
 # Past either of these, SQLite waits for the disk after all. A checkpoint makes five batches.
@@ -51,7 +52,9 @@ class _Batch:
 class WriteQueue:
     """Writes to one database's files. One thread adds writes, and any may read or make them."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_room: Callable[[], bool] = lambda: False) -> None:
+        """`make_room` frees some of the disk, and says whether it could."""
+        self._make_room = make_room
         # While this is false, each step is made at once, and its caller gets its error.
         self.is_deferring = False
         self._open = _Batch()
@@ -124,8 +127,14 @@ class WriteQueue:
         for path, offset, data in batch.runs():
             left = memoryview(data)
             while left:
-                written = os.pwrite(self._descriptor(path), left, offset)
-                left, offset = left[written:], offset + written
+                try:
+                    written = os.pwrite(self._descriptor(path), left, offset)
+                except OSError as failure:
+                    # Unlike a sync, a write that has failed can simply be made again.
+                    if failure.errno not in NO_ROOM or not self._make_room():
+                        raise
+                else:
+                    left, offset = left[written:], offset + written
         if batch.ending:
             batch.ending()
 

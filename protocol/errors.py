@@ -201,6 +201,12 @@ class DataLost(Unavailable):
     code, status, retryable = "data_lost", 500, False
 
 
+class DiskFull(QuorliteError):
+    """Too many replicas have no room for the write. Its transaction wrote nothing."""
+
+    code, status = "disk_full", 507
+
+
 class OutcomeUnknown(QuorliteError):
     """The write may have committed. Repeat it with the same idempotency key to find out."""
 
@@ -246,6 +252,7 @@ ERRORS_BY_CODE: dict[str, type[QuorliteError]] = {
         Overloaded,
         Unavailable,
         DataLost,
+        DiskFull,
         OutcomeUnknown,
     )
 }

@@ -51,6 +51,8 @@ class Limits(BaseModel):
     majority_timeout_seconds: Seconds = 5
     history_seconds: Seconds = 600
     idempotency_seconds: Seconds = 600
+    # A node refuses growth that would leave its disk less than this, or an eighth of a small one.
+    disk_free_bytes: Count = 256 * MIB
 
 
 # Silence is counted in heartbeats and not in seconds, so that a node whose own loop stalled

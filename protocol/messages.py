@@ -47,6 +47,8 @@ class Reason(Enum):
     LOST = "lost"
     # The replica cannot search that index quickly, as when it is still building it.
     UNINDEXED = "unindexed"
+    # The replica's disk has no room for the writes.
+    FULL = "full"
 
 
 class Refusal(Message):
@@ -367,6 +369,8 @@ class Votes(Message):
     refused: list[int]
     # A council member reads its clock once what it has accepted is prepared.
     clock: Clock | None = None
+    # Those of the refused for which the replica's disk has no room.
+    without_room: tuple[int, ...] = ()
 
 
 class Prepare(Request[Votes]):
@@ -822,6 +826,7 @@ class Fetch(Request[Fetched]):
     """Ask for the writes that these log entries name."""
 
     entries: list[LogEntry]
+    only_deletes: bool = False
 
 
 class Progress(Message):
@@ -876,6 +881,62 @@ class AskNews(Request[News]):
     """Ask a council member for the reports that have changed since a mark."""
 
     after: NewsMark
+
+
+class LogCount(Message):
+    """Counts a page of the log, which ends at `last`, and estimates the size of each write."""
+
+    entries: int
+    last: LogEntry
+    entry_bytes: int
+
+
+class CountLog(Request[LogCount]):
+    """Count these shards' entries in the next page of the log."""
+
+    shards: tuple[int, ...]
+    after: LogEntry
+    through: int
+
+
+class DiskUse(Record, frozen=True):
+    """Describes a node's disk, in bytes."""
+
+    # The database with its write-ahead log, and the part of the database that is in use.
+    files: int
+    used: int
+    free: int
+    # How much more it can store before it refuses growth.
+    room: int
+    is_low: bool
+    is_full: bool
+    shortens_history: bool
+
+
+class Shortfall(Record, frozen=True):
+    """Says what a replica lacks. A figure is None until it has been measured."""
+
+    # The shards in which it is behind.
+    shards: list[int]
+    lacking_bytes: int | None
+    # How fast that shrinks. It is negative if the replica is falling further behind.
+    bytes_per_second: int | None
+    awaits_room: bool
+
+
+class Condition(Message):
+    """Says how far a replica can be counted on."""
+
+    disk: DiskUse
+    shortfall: Shortfall
+    losses: LossReport
+    sync_seconds: float
+    # How many shards it has a whole copy of.
+    whole_shards: int
+
+
+class AskCondition(Request[Condition]):
+    """Ask a replica what it lacks, and how much room its disk has."""
 
 
 # Table, whether in its history, key, shard, version.
@@ -976,6 +1037,7 @@ AnyMessage = (
     | (AskActivity | Activity | AskTraffic | Traffic | CancelTransaction | Cancellation)
     | (CompareLog | LogPage | Fetch | Fetched | AskProgress | Progress | AskNews | News | Hold)
     | (AskLosses | LossReport | GiveUp | FetchVersions | Versions | Reinstate | Reinstated)
+    | (CountLog | LogCount | AskCondition | Condition)
     | (Scrub | Scrubbed | HashRows | RowHashes | Outvote)
     | (RunFragments | Ran | Pull | Chunk | AskSpooled | Spooled | EndQuery)
 )

@@ -15,6 +15,17 @@ ProtocolFactory = Callable[[], asyncio.Protocol]
 Result = TypeVar("Result")
 
 
+@dataclass(frozen=True)
+class Space:
+    """Gives the size of a node's disk, what is free on it, and what the node's files take."""
+
+    capacity: int
+    free: int
+    reserve: int
+    database: int
+    log: int
+
+
 class Disk(Protocol):
     """Opens a node's database, and makes its commits durable."""
 
@@ -41,6 +52,9 @@ class Disk(Protocol):
 
     def note_synced(self, commits: int) -> None:
         """Record, apart from the database, that so many of its commits are durable."""
+
+    def space(self) -> Space:
+        """Refill the reserve as far as there is room, and measure the disk."""
 
     def open_reader(self) -> apsw.Connection:
         """Open a read-only connection for a worker. It sees at least what was committed before."""

@@ -16,6 +16,7 @@ _CODES: dict[type[errors.QuorliteError], str] = {
     errors.Unauthorized: "AUTH",
     errors.Forbidden: "READONLY",
     errors.DataLost: "CORRUPT",
+    errors.DiskFull: "FULL",
     errors.Unavailable: "CANTOPEN",
     errors.OutcomeUnknown: "IOERR",
 }

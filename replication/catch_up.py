@@ -9,16 +9,21 @@ since the last round, never the size of the data.
 A query needs that only of the tables that it reads, and the argument holds of each table alone. So
 it waits for, compares and fetches only the writes to their rows and to their markers, which carry
 their definitions. How far that got is kept in memory. Nothing is collected on the strength of it.
+
+A replica with no room for what it lacks stays incomplete. It still looks further on in a peer's log
+for deletes that it missed, since those may be all that can make room.
 """
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from weakref import WeakValueDictionary
 
 from quorlite.nodes import damaged_rows
+from quorlite.nodes.admission import Admission
 from quorlite.nodes.database import Database
 from quorlite.nodes.rewrite import COMPARED
 from quorlite.nodes.store import Store
@@ -36,6 +41,8 @@ from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Placement, Unit, has_majority
 
 ABOVE_EVERY_VERSION = 2**62
+# A full replica tries again this often, since what it lacks may have been deleted and collected.
+FULL_RETRY_SECONDS = 5.0
 
 # These are table ids in order. None stands for all tables.
 Tables = tuple[int, ...] | None
@@ -52,11 +59,19 @@ class CatchUp:
         dispatcher: Dispatcher,
         database: Database,
         store: Store,
+        admission: Admission,
         copier: Copier,
         readiness: Readiness,
         boot: int,
         damage: DamageLog,
     ) -> None:
+        # When the latest round that made each unit complete began, and the entries fetched for it.
+        self.caught_up_at: dict[Unit, float] = {}
+        self.fetched: Counter[Unit] = Counter()
+        self._admission = admission
+        # When each unit last had no room for a fetch, and how far it has looked for deletes.
+        self._full_at: dict[Unit, float] = {}
+        self._searched: Counter[Unit] = Counter()
         self._boot = boot
         self._serials = count(1)
         self._damage = damage
@@ -83,6 +98,10 @@ class CatchUp:
             with suppress(Unavailable):
                 await self._round()
             await asyncio.sleep(limits.REPAIR_SECONDS)
+
+    def is_stalled(self, shards: Unit) -> bool:
+        """Say whether a unit is incomplete for want of room."""
+        return shards in self._full_at
 
     async def fetch_applied(self, shards: Iterable[int]) -> None:
         """Fetch every write that some majority of these shards had applied before this call."""
@@ -152,6 +171,12 @@ class CatchUp:
             self._durable = marks
         if all(completed):
             self._caught_up_at = started
+        for unit, is_complete in zip(units, completed, strict=True):
+            if is_complete:
+                self.caught_up_at[unit] = started
+                self._full_at.pop(unit, None)
+            elif unit in self._full_at:
+                await self._search_for_deletes(unit, version)
 
     async def _complete(self, shards: Unit, version: int, tables: Tables = None) -> bool:
         """Become complete through a version in some tables of a unit, or in all of them."""
@@ -159,7 +184,9 @@ class CatchUp:
         async with self._locks.setdefault((shards, tables), asyncio.Lock()):
             if self._mark(shards, tables) >= version:
                 return True
-            if not await self._copier.logs_suffice(shards):
+            if (
+                tables is None and self._awaits_room(shards)
+            ) or not await self._copier.logs_suffice(shards):
                 return False
             # This node goes first, to wait out its own prepared commits, and asks for no entries.
             if not await self._pull(self._peers.name, shards, tables, version, version, wait=True):
@@ -173,6 +200,40 @@ class CatchUp:
             else:
                 marks.update((table, max(version, marks.get(table, 0))) for table in tables)
             return True
+
+    def _awaits_room(self, shards: Unit) -> bool:
+        is_recent = (
+            shards in self._full_at and self._now() < self._full_at[shards] + FULL_RETRY_SECONDS
+        )
+        return is_recent and self._admission.room.use.is_full
+
+    async def _search_for_deletes(self, shards: Unit, version: int) -> None:
+        start = max(self._searched[shards], self._mark(shards, None))
+        for peer in self._placement.group_of[shards[0]]:
+            if peer != self._peers.name:
+                fetch = partial(self._fetch_deletes, peer, shards)
+                if await self._compare(peer, shards, None, start, version, True, fetch):
+                    self._searched[shards] = version
+                    return
+
+    async def _fetch_deletes(self, peer: str, shards: Unit, entries: list[LogEntry]) -> bool:
+        store = self._store
+        while entries:
+            request = Fetch(entries[: limits.SLICE_ROWS], only_deletes=True)
+            if isinstance(fetched := await self._peers.ask(peer, request), Refusal):
+                return False
+            # Deletes of rows that it never had make no room, but spare it fetching those rows.
+            is_taken = self._admission.take(fetched.changes, fetched.tables)
+            if not is_taken and any(store.has_live(change.item) for change in fetched.changes):
+                return False
+            # The collector may be past these already.
+            store.flush()
+            for change in fetched.changes if is_taken else ():
+                if (version := change.row.version) <= store.horizon[(item := change.item).shard]:
+                    store.drop_history((version, item.table, item.key, item.shard))
+            await self._database.synced()
+            entries = entries[fetched.covered :]
+        return True
 
     def _mark(self, shards: Unit, tables: Tables) -> int:
         """Return the version through which a unit is complete, in these tables or in all."""
@@ -200,6 +261,20 @@ class CatchUp:
 
         Say if that worked.
         """
+        fetch = partial(self._fetch, peer, shards, start)
+        return await self._compare(peer, shards, tables, start, version, wait, fetch)
+
+    async def _compare(
+        self,
+        peer: str,
+        shards: Unit,
+        tables: Tables,
+        start: int,
+        version: int,
+        wait: bool,
+        fetch: Callable[[list[LogEntry]], Awaitable[bool]],
+    ) -> bool:
+        """Give `fetch` each page of the entries that only the peer has, while it succeeds."""
         store = self._store
         after: LogEntry | None = end_of(start)
         while after:
@@ -214,8 +289,8 @@ class CatchUp:
                 # Read ours again: most of the difference is applies that were on their way.
                 store.flush()
                 held = set(store.log.entries(shards, tables, after, page.entries[-1]))
-                missing = [entry for entry in page.entries if entry not in held]
-                if not await self._fetch(peer, shards, start, missing):
+                missing = [e for e in page.entries if not (e in held or store.has_outlived(e))]
+                if not await fetch(missing):
                     return False
             after = page.resume
         return True
@@ -228,7 +303,10 @@ class CatchUp:
             if isinstance(fetched, Refusal):
                 return False
             self._adopt_horizon(shards, start, fetched.horizon)
-            self._store.write(fetched.changes, fetched.tables)
+            if not self._admission.take(fetched.changes, fetched.tables):
+                self._full_at[shards] = self._now()
+                return False
+            self.fetched[shards] += fetched.covered
             await self._database.synced()
             entries = entries[fetched.covered :]
         return True

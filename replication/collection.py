@@ -3,6 +3,9 @@
 Age is measured by noting how complete the replica was at each moment of this node's own running
 time, so no wall clock can make it collect early. History goes when it is old enough. A tombstone
 also waits until every replica has it, or an absent one would bring the row back.
+
+A replica whose disk is full keeps only a short history. It may have no room to become complete, so
+it also sweeps ahead of that mark. Whatever arrives behind that sweep is left to the usual one.
 """
 
 import asyncio
@@ -10,12 +13,14 @@ from collections import deque
 from collections.abc import Callable
 
 from quorlite.nodes.database import Database
+from quorlite.nodes.room import SHORT_HISTORY_SECONDS, Room
 from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import LogEntry
+from quorlite.replication.council import Council
 from quorlite.replication.holds import Holds
 from quorlite.replication.placement import Unit
 from quorlite.replication.progress import ClusterProgress
@@ -56,6 +61,8 @@ class Collector:
         shards: Unit,
         database: Database,
         store: Store,
+        room: Room,
+        council: Council,
         progress: ClusterProgress,
         holds: Holds,
         retention: Limits,
@@ -63,11 +70,15 @@ class Collector:
         self._shards = shards
         self._database = database
         self._store = store
+        self._room = room
+        self._council = council
         self._progress = progress
         self._holds = holds
         self._history_age = _Age(retention.history_seconds)
+        self._short_age = _Age(SHORT_HISTORY_SECONDS)
         self._answer_age = _Age(retention.idempotency_seconds + ANSWER_GRACE_SECONDS)
         self._history = _Sweep(store.drop_history)
+        self._history_ahead = _Sweep(store.drop_history)
         self._tombstones = _Sweep(self._retire_write)
         self._answers = _Sweep(self._retire_answer)
 
@@ -77,15 +88,22 @@ class Collector:
             now = asyncio.get_running_loop().time()
             complete = min(self._store.complete[shard] for shard in self._shards)
             # That mark says only that nothing was ever committed, and snapshots are then at 0.
-            if complete <= 1:
+            is_short, reached = self._room.use.shortens_history, self._council.reached
+            if complete <= 1 and not (complete and is_short and reached > 1):
                 continue
             everywhere = self._progress.on_every_replica(self._shards)
-            horizon = self._holds.collectable(self._history_age.old_enough(now, complete))
+            old = self._history_age.old_enough(now, complete) if complete > 1 else 0
+            recent = self._short_age.old_enough(now, reached)
+            horizon = self._holds.collectable(max(old, recent) if is_short else old)
             tombstones = min(everywhere, horizon)
             answers = min(everywhere, self._answer_age.old_enough(now, complete))
             self._store.raise_horizon(self._shards, horizon)
             # In this order: a tombstone must outlast the versions that it hides.
-            await self._advance(self._history, horizon)
+            await self._advance(self._history, min(horizon, complete))
+            if horizon > complete:
+                ahead = self._history_ahead
+                ahead.position = max(ahead.position, self._history.position)
+                await self._advance(ahead, horizon)
             await self._advance(self._tombstones, tombstones)
             await self._advance(self._answers, answers)
 

@@ -1,7 +1,8 @@
 """Keeps a node running. When its disk fails, the node crashes and starts again from that disk.
 
 After a failed write or fsync nothing in memory can be trusted, and crash recovery is the one
-path that is known to be right. So a node with a full disk is simply down until there is room.
+path that is known to be right. A full disk seldom gets that far, since the node refuses growth
+first and then lives on its reserve. If a write still finds no room, it is down until there is some.
 A database that is damaged, or of an older format, is first rewritten.
 Any other exception is a broken invariant, and ends the process.
 """
@@ -18,6 +19,7 @@ import apsw
 
 from quorlite.nodes.checksums import DAMAGE
 from quorlite.nodes.directory import Outdated
+from quorlite.nodes.reserve import NO_ROOM
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Address, Catalog
 from quorlite.protocol.errors import OutcomeUnknown, Unavailable
@@ -41,7 +43,7 @@ DISK_FAILURES = (
     *(OSError, apsw.IOError, apsw.FullError, apsw.CantOpenError),
     *(apsw.ReadOnlyError, apsw.PermissionsError, apsw.BusyError, MemoryError),
 )
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = (*NO_ROOM, errno.EFBIG)
 REOPEN_SECONDS = 1.0
 
 

@@ -14,12 +14,14 @@ from quorlite.coordinator.recovery import recover
 from quorlite.coordinator.requests import Requests
 from quorlite.coordinator.settlement import DecisionCollector
 from quorlite.coordinator.watch.feed import ChangeFeed
+from quorlite.nodes.admission import Admission
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.lock_manager import LockManager
 from quorlite.nodes.participant import Participant, Prepared
 from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
+from quorlite.nodes.room import Room
 from quorlite.nodes.shedding import drop_marks
 from quorlite.nodes.store import Store
 from quorlite.protocol.calls import Dispatcher
@@ -55,6 +57,7 @@ from quorlite.replication.placement import Placement, Unit, holders_of, sets_of
 from quorlite.replication.progress import ClusterProgress
 from quorlite.replication.reads import Reads
 from quorlite.replication.reservations import Reservations
+from quorlite.replication.shortfall import ShortfallMeter
 from quorlite.replication.time_left import TimeLeft
 from quorlite.server.config.file import Config
 from quorlite.server.monitoring.damage import name_of
@@ -72,6 +75,7 @@ class Replica:
     site: FragmentServer
     acceptor: Acceptor | None
     scrubber: Scrubber
+    meter: ShortfallMeter
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class Node:
         self._damage = damage
         self.supervisor = supervisor
         self.database = Database(runtime.disk, supervisor)
+        self.room = Room(name, runtime.disk, self.database, supervisor, config.limits)
         self.identity = Identity(name, self.database, runtime)
         self.peers = Peers(name, supervisor, config.limits.majority_timeout_seconds)
         self._dispatcher = Dispatcher()
@@ -171,7 +176,8 @@ class Node:
         shed = drop_marks(database, held)
         store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
         self.membership.before_ending = self.prepare_to_stop
-        copier = Copier(placement, peers, dispatcher, database, store)
+        admission = Admission(self.room, store)
+        copier = Copier(placement, peers, dispatcher, database, store, self.room)
         catch_up = CatchUp(
             placement,
             peers,
@@ -179,6 +185,7 @@ class Node:
             dispatcher,
             database,
             store,
+            admission,
             copier,
             readiness,
             self.identity.boot,
@@ -188,22 +195,37 @@ class Node:
             supervisor, dispatcher, store, self.identity.boot, self._limits.lock_timeout_seconds
         )
         participant = Participant(
-            name, supervisor, dispatcher, database, store, lock_manager, start_recovery
+            name, supervisor, dispatcher, database, store, admission, lock_manager, start_recovery
         )
-        reader = Reader(supervisor, dispatcher, store, participant, held)
+        reader = Reader(supervisor, dispatcher, store, admission, participant, held)
         RangeReader(name, supervisor, dispatcher, store, lock_manager, participant, reader, held)
         WaitReporter(lock_manager, peers, council, supervisor)
         site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
+        meter = ShortfallMeter(
+            placement,
+            peers,
+            council,
+            dispatcher,
+            database,
+            store,
+            admission,
+            participant,
+            progress,
+            catch_up,
+        )
+        supervisor.spawn(meter.run())
         scrubber = self._guard_against_damage(
             placement, council, progress, store, participant, catch_up, shed
         )
 
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
-                collector = Collector(unit, database, store, progress, self._holds, self._limits)
+                collector = Collector(
+                    unit, database, store, self.room, council, progress, self._holds, self._limits
+                )
                 supervisor.spawn(collector.run())
 
         for unit in placement.units:
@@ -212,7 +234,7 @@ class Node:
         if acceptor := self._start_acceptor(placement, readiness):
             participant.read_clock = council.read_own_clock = acceptor.reading
             serve_first_reads(dispatcher, acceptor, reader)
-        return Replica(store, lock_manager, participant, site, acceptor, scrubber)
+        return Replica(store, lock_manager, participant, site, acceptor, scrubber, meter)
 
     def _guard_against_damage(
         self,

@@ -16,7 +16,7 @@ from quorlite.chaos.faults.operator import MembershipTarget, Operator
 
 # Traffic from the first node to the second.
 Route = tuple[str, str]
-DiskFault = Literal["full", "failing", "slow"]
+DiskFault = Literal["full", "crowded", "failing", "slow"]
 
 DURATIONS_SECONDS = (0.01, 0.2, 0.7, 1.5, 3.5)
 DELAYS_SECONDS = (0.005, 0.03, 0.1, 0.3)
@@ -203,7 +203,11 @@ class Nemesis:
         return nodes[:1]
 
     async def full_disk(self, nodes: list[str]) -> list[str]:
-        return await self._set_disk_fault(nodes[0], "full")
+        """Make every write of a node fail, or leave one or two nodes only their reserves."""
+        if not (crowded := nodes[: self._random.randrange(3)]):
+            return await self._set_disk_fault(nodes[0], "full")
+        await asyncio.gather(*[self._set_disk_fault(node, "crowded") for node in crowded])
+        return crowded
 
     async def failed_fsync(self, nodes: list[str]) -> list[str]:
         return await self._set_disk_fault(nodes[0], "failing")

@@ -19,6 +19,7 @@ from quorlite.chaos.plants import planted
 from quorlite.nodes import write_queue
 from quorlite.nodes.checksums import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
 from quorlite.nodes.directory import DATABASE_FILE
+from quorlite.nodes.reserve import Reserve
 from quorlite.server.runtime import disk as file_disk
 
 # From SQLite's description of its file formats.
@@ -34,6 +35,7 @@ class Controls(ctypes.Structure):
         ("skew_seconds", ctypes.c_double),
         ("sync_seconds", ctypes.c_double),
         ("sync_fails", ctypes.c_bool),
+        ("crowded", ctypes.c_bool),
         # The log's salt in the high half and its frames in the low, so that one store sets both.
         ("synced", ctypes.c_uint64),
     )
@@ -97,10 +99,15 @@ def main() -> None:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         original(descriptor)
 
+    def refill(original: Any, reserve: Any) -> tuple[int, int]:
+        capacity, free = original(reserve)
+        return capacity, 0 if controls.crowded else free
+
     with (
         planted(plant or None),
         wrapped(file_disk.FileDisk, "open", opened),
         wrapped(file_disk.FileDisk, "sync", sync),
+        wrapped(Reserve, "refill", refill),
         wrapped(write_queue, "_fsync", fsync),
         replaced(time, "time_ns", lambda: time_ns() + int(controls.skew_seconds * 1e9)),
     ):

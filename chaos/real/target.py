@@ -139,6 +139,7 @@ class RealTarget:
     def set_disk_fault(self, name: str, fault: DiskFault | None) -> None:
         self._check_nobody_died()
         self._controls[name].sync_fails = fault == "failing"
+        self._controls[name].crowded = fault == "crowded"
         self._controls[name].sync_seconds = SLOW_SYNC_SECONDS * (fault == "slow")
         # The kernel then refuses every write past a file's first byte.
         pid = self._processes.pid(name)

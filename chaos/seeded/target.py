@@ -68,6 +68,7 @@ class SimulatedTarget:
     def set_disk_fault(self, name: str, fault: DiskFault | None) -> None:
         disk = self._sim.disks[name]
         disk.full, disk.failing = fault == "full", fault == "failing"
+        disk.crowded = fault == "crowded"
         disk.extra_sync_seconds = self._random.choice(SLOW_SYNC_SECONDS) * (fault == "slow")
 
     def swap_directory(self, name: str, empty: bool) -> None:

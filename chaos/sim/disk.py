@@ -18,9 +18,12 @@ from quorlite.nodes import formats
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged, sealed
 from quorlite.nodes.directory import SYNCED_FILE, DataDirectory, synced_record
 from quorlite.nodes.orderings import connect_replica
+from quorlite.nodes.reserve import reserve_for
 from quorlite.nodes.stopped_file import StoppedFile
+from quorlite.protocol.runtime import Space
 
 SYNC_SECONDS = (0.0002, 0.002)
+CAPACITY_BYTES = 2**40
 # These header bytes name the journal mode. A database in memory cannot have a write-ahead log.
 _JOURNAL_VERSIONS, _WITHOUT_WAL = slice(18, 20), b"\x01\x01"
 
@@ -33,6 +36,10 @@ class SimulatedDisk:
         self.failing = False
         self.extra_sync_seconds = 0.0
         self.keeps_damaged = False
+        self.capacity = CAPACITY_BYTES
+        # Another program takes every byte that is free, and every one that comes free.
+        self.crowded = False
+        self._taken = 0
         self._random = random
         self._full = False
         self._connection: apsw.Connection | None = None
@@ -91,7 +98,7 @@ class SimulatedDisk:
         def finish() -> None:
             if connection is not self._connection:
                 return
-            if self.full:
+            if self.full or len(image) > self.capacity - self._taken:
                 done(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
             elif self.failing:
                 done(OSError(errno.EIO, os.strerror(errno.EIO)))
@@ -104,6 +111,15 @@ class SimulatedDisk:
 
     def note_synced(self, commits: int) -> None:
         self._synced_commits = commits
+
+    def space(self) -> Space:
+        """Measure the disk. The database takes from the reserve what it cannot have otherwise."""
+        size = len(self._syncing or self._image or b"")
+        room = max(0, self.capacity - size - self._taken * self.crowded)
+        reserve = min(reserve_for(self.capacity), room)
+        free = room - reserve
+        self._taken = self._taken + free if self.crowded else 0
+        return Space(self.capacity, 0 if self.crowded else free, reserve, size, 0)
 
     def scrub(self, start: int, count: int) -> int | None:
         """There is nothing to find, since every page was checked when the node opened it."""

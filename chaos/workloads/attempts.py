@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 from quorlite.chaos.check.history import Step
 from quorlite.protocol.answers.plan import Strategy
 from quorlite.protocol.errors import (
+    DiskFull,
     NotFound,
     OutcomeUnknown,
     Overloaded,
@@ -25,7 +26,7 @@ Json = Any
 Action = Callable[["Attempt"], Awaitable[None]]
 
 # What a client may be told under faults, each of which says that nothing was written.
-REFUSALS = (RolledBack, Overloaded, SnapshotTooOld, Unavailable, UnknownTransaction)
+REFUSALS = (DiskFull, RolledBack, Overloaded, SnapshotTooOld, Unavailable, UnknownTransaction)
 THINKING_SECONDS = (0, 0, 0, 0, 0, 0.002, 0.005, 0.02, 0.05, 0.7)
 # How long a write with an idempotency key is waited for before it is sent to another node too.
 PATIENCE_SECONDS = (0.005, 0.5, 5)

@@ -191,7 +191,7 @@ class Router:
                 if in_doubt:
                     if _settles_doubt(error, is_commit=coordinator is not None):
                         raise
-                    if isinstance(error, DataLost):
+                    if isinstance(error, DataLost | errors.DiskFull):
                         raise _outcome_unknown(request, error.message) from error
                 elif coordinator is not None or not blames_node:
                     raise
@@ -247,7 +247,7 @@ def _settles_doubt(error: QuorliteError, is_commit: bool) -> bool:
     if is_commit and isinstance(error, TransactionExpired):
         return True
     return not error.retryable and not isinstance(
-        error, UnknownTransaction | Unauthorized | DataLost
+        error, UnknownTransaction | Unauthorized | DataLost | errors.DiskFull
     )
 
 

@@ -26,6 +26,27 @@ class Health(Answer, kw_only=True):
 
     status: Literal["ok"] = "ok"
     node: str
+    caught_up: Annotated[bool, Meta(description="Whether it has all but the latest writes")]
+    disk: Literal["ok", "low", "full"]
+
+
+class DiskStatus(Answer):
+    """Describes one node's disk."""
+
+    state: Annotated[Literal["ok", "low", "full"], Meta(description="A full one refuses growth")]
+    database_bytes: Annotated[int, Meta(description="Its database and write-ahead log")]
+    free_bytes: int
+    room_bytes: Annotated[int, Meta(description="What it can add before it is full")]
+
+
+class CatchingUp(Answer):
+    """Estimates what a node lacks. A figure is null until it is known."""
+
+    lacking_bytes: int | None
+    bytes_per_second: Annotated[
+        int | None, Meta(description="How fast that shrinks. It is negative if it grows.")
+    ]
+    seconds_left: float | None
 
 
 class NodeStatus(Answer):
@@ -46,6 +67,8 @@ class NodeStatus(Answer):
     mended: Annotated[
         str | None, Meta(description="The latest damage that it has found since it was started")
     ]
+    behind: Annotated[CatchingUp | None, Meta(description="What it lacks, if it is behind")] = None
+    disk: DiskStatus | None = None
 
 
 class Status(Answer):
@@ -56,6 +79,7 @@ class Status(Answer):
     replicas: int
     shards: int
     can_commit: bool
+    can_grow: Annotated[bool, Meta(description="Whether it can commit writes that add data")]
     problem: str | None
     nodes: list[NodeStatus]
     summary: str

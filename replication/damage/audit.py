@@ -206,7 +206,9 @@ class Auditor:
                     continue
                 if row.version > store.horizon[item.shard]:
                     answer.put_back.append(place)
-                elif current.version > row.version:
+                elif current.version > row.version or store.has_outlived(
+                    (row.version, item.table, item.key, item.shard)
+                ):
                     answer.beyond_horizon.append(place)
                 elif current.values is not None or row.values is not None:
                     answer.put_back.append(place)

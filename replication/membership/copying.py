@@ -12,6 +12,7 @@ from functools import partial
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.losses import unless_lost
+from quorlite.nodes.room import Room
 from quorlite.nodes.store import COPY_START, Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher
@@ -32,12 +33,14 @@ class Copier:
         dispatcher: Dispatcher,
         database: Database,
         store: Store,
+        room: Room,
     ) -> None:
         self.rows_copied = 0
         self._placement = placement
         self._peers = peers
         self._database = database
         self._store = store
+        self._room = room
         self._logged_whole: set[int] = set()
         # The shards that are to be copied, and the peers that have each.
         self._sources: dict[int, list[str]] = {}
@@ -92,6 +95,7 @@ class Copier:
         place: CopyPlace | None = COPY_START
         complete: list[int] = []
         while place:
+            await self._room.until_not_full()
             page = await self._peers.ask(source, Copy(shards, place))
             if isinstance(page, Refusal):
                 return

@@ -20,22 +20,28 @@ from quorlite.server.monitoring.monitor import coordinator_of
 from quorlite.server.node import Coordinator
 from quorlite.server.reports import prometheus
 from quorlite.server.reports.activity import activity_of
+from quorlite.server.reports.conditions import conditions_of, disk_state
 from quorlite.server.reports.status import status_of
 
 
 def health(host: Host) -> Health:
     if problem := host.problem():
         raise Unavailable(problem)
-    return Health(node=host.name)
+    assert host.node
+    replica = host.node.replica
+    caught_up = replica is not None and not replica.meter.shortfall().shards
+    return Health(node=host.name, caught_up=caught_up, disk=disk_state(host.node.room.use))
 
 
 async def status(host: Host) -> Status:
     node = host.node.coordinator if host.node else None
-    return status_of(host, await node.sql.findings.problems() if node else [])
+    about_tables = await node.sql.findings.problems() if node else []
+    return status_of(host, await conditions_of(host), about_tables)
 
 
-def metrics(host: Host) -> Document:
-    return Document(prometheus.exposition(host), {"Content-Type": prometheus.CONTENT_TYPE})
+async def metrics(host: Host) -> Document:
+    exposition = prometheus.exposition(host, status_of(host, await conditions_of(host)))
+    return Document(exposition, {"Content-Type": prometheus.CONTENT_TYPE})
 
 
 async def traffic(node: Coordinator, _: RouteInput) -> object:

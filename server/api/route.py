@@ -100,7 +100,7 @@ class Route:
     answer: type[Answer] | type[Message] | type[Document] | type[StreamAnswer] | type[Lines]
     # A route has one of these three. Those on the host answer even when the node cannot.
     handler: Handler | None = None
-    on_host: Callable[[Host], Answer | Document | Awaitable[Answer]] | None = None
+    on_host: Callable[[Host], Answer | Document | Awaitable[Answer | Document]] | None = None
     # It is given its body as bytes, and has the node serve each of its statements apart.
     on_stream: Callable[[Host, RouteInput], Awaitable[bytes | Lines]] | None = None
     query: type[Model] = api.Query

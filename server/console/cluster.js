@@ -136,12 +136,13 @@ function drawOffline(failure) {
     others.length > 0 && html("ul", {}, others.sort((a, b) => b.up - a.up).map(item)),
   );
   if (!clusterStatus) return;
-  const asNow = (node) => (node.name === name ? { ...node, up: false, lag_seconds: null } : node);
+  const unknown = { up: false, lag_seconds: null, behind: null, disk: null };
+  const asNow = (node) => (node.name === name ? { ...node, ...unknown } : node);
   drawNodes(clusterStatus.nodes.map(asNow), clusterStatus.placement);
 }
 
 function drawStatus(status) {
-  const tone = !status.can_commit ? "bad" : status.problems.length ? "warning" : "good";
+  const tone = !status.can_grow ? "bad" : status.problems.length ? "warning" : "good";
   const part = (text, place) => (place % 2 ? html("code", {}, text) : text);
   const remarks = [...status.problems, ...status.notices].map((text) =>
     html("li", { "data-key": text }, text.split(/`([^`]+)`/).map(part)),
@@ -166,16 +167,21 @@ function drawNodes(members, placement) {
     cell(
       node.up ? badge("up", "good") : badge("down", "bad"),
       node.state !== "member" && badge(node.state, "warning"),
+      node.behind && badge("behind", "warning"),
+      node.disk?.state === "low" && badge("disk low", "warning"),
+      node.disk?.state === "full" && badge("disk full", "bad"),
       node.council && badge("council"),
     ),
     html("td.code", {}, linkTo(node, node.http)),
     numberCell(node.up ? recentRate(({ nodes }) => nodes.get(node.name) ?? 0) : "–"),
     numberCell(node.lag_seconds === null ? "–" : `${node.lag_seconds.toFixed(1)} s`),
+    numberCell(node.disk ? size(node.disk.database_bytes) : "–"),
+    numberCell(node.disk ? size(node.disk.room_bytes) : "–"),
     numberCell(node.shards),
     html("td.wide", {}, shardStrip(node, placement, up)),
   ]);
-  const headings = ["Node", "State", "Address", ["Requests/s"], ["Lag"], ["Shards"], "Placement"];
-  refresh("nodes", stackingTable(headings, rows));
+  const figures = ["Requests/s", "Lag", "Size", "Room", "Shards"].map((heading) => [heading]);
+  refresh("nodes", stackingTable(["Node", "State", "Address", ...figures, "Placement"], rows));
 }
 
 // One place for each shard, filled where the node has a replica.

@@ -1,5 +1,6 @@
 """Gives one node's figures in Prometheus's format, read from its parts at each scrape."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
@@ -10,46 +11,47 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from quorlite.nodes import damaged_rows
+from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.nodes.database import Database
 from quorlite.protocol import fallbacks
-from quorlite.protocol.answers.cluster import Status
+from quorlite.protocol.answers.cluster import CatchingUp, Status
 from quorlite.protocol.channel import Channel
 from quorlite.protocol.errors import ERRORS_BY_CODE
-from quorlite.protocol.messages import LossKind, Reason
+from quorlite.protocol.messages import DiskUse, LossKind, Reason
 from quorlite.server.host import Host
 from quorlite.server.monitoring.metrics import BOUNDS_SECONDS, Metrics
 from quorlite.server.node import Coordinator, Replica
-from quorlite.server.reports.status import status_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _version = cache(version)
 
 
-def exposition(host: Host) -> bytes:
+def exposition(host: Host, status: Status) -> bytes:
     # Not the library's global registry: several nodes may share a process.
     registry = CollectorRegistry()
-    registry.register(_HostCollector(host))
+    registry.register(_HostCollector(host, status))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
 
 
 class _HostCollector(Collector):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, status: Status) -> None:
         self._host = host
+        self._status = status
 
     def collect(self) -> Iterator[Metric]:
         host, node = self._host, self._host.node
         info = GaugeMetricFamily("quorlite_info", "Always 1", labels=["node", "version"])
         info.add_metric([host.name, _version("quorlite")], 1)
         yield info
-        yield from _of_status(status_of(host))
+        yield from _of_status(self._status)
         yield from _of_requests(host.metrics)
         yield _of_fallbacks()
         yield _counter("damage_found", "Times that its database was damaged", host.damage.count)
         yield _counter("damaged_messages", "Peers' messages that were", Channel.damaged_messages)
         if node and node.coordinator:
-            yield from _of_database(node.database)
+            yield from _of_disk(node.room.use, node.database)
             yield from _of_coordinator(node.coordinator)
         if node and node.replica:
             yield from _of_replica(node.replica)
@@ -102,6 +104,7 @@ def _of_fallbacks() -> Metric:
 
 def _of_status(status: Status) -> Iterator[Metric]:
     yield _gauge("can_commit", "Whether this node reaches every majority", status.can_commit)
+    yield _gauge("can_grow", "Whether it can commit writes that add data", status.can_grow)
     yield _gauge("damaged", "Whether any node reports something lost", status.damaged)
     yield _gauge("can_lose", "How many more nodes may be lost", status.can_lose)
     yield _gauge("moving_shards", "Shards that are still to be copied somewhere", status.moving)
@@ -113,15 +116,28 @@ def _of_status(status: Status) -> Iterator[Metric]:
         yield _gauge("shards", "Shards that this node has a replica of", own.shards)
         if own.lag_seconds is not None:
             yield _gauge("replica_lag_seconds", "It has every older write", own.lag_seconds)
+        yield from _of_catching_up(own.behind)
 
 
-def _of_database(database: Database) -> Iterator[Metric]:
-    pages, free_pages, page_bytes = (
-        database.execute(f"PRAGMA {figure}").get
-        for figure in ("page_count", "freelist_count", "page_size")
-    )
-    yield _gauge("database_bytes", "The size of the node's database", pages * page_bytes)
-    yield _gauge("database_free_bytes", "The part that awaits reuse", free_pages * page_bytes)
+def _of_catching_up(behind: CatchingUp | None) -> Iterator[Metric]:
+    yield _gauge("replica_behind", "Whether it lacks more than the latest writes", bool(behind))
+    behind = behind or CatchingUp(0, 0, 0)
+    for name, meaning, value in (
+        ("replica_lacking_bytes", "About how much it lacks", behind.lacking_bytes),
+        ("catch_up_bytes_per_second", "How fast that shrinks", behind.bytes_per_second),
+        ("catch_up_seconds_left", "About how long it needs", behind.seconds_left),
+    ):
+        yield _gauge(name, meaning, math.nan if value is None else value)
+
+
+def _of_disk(use: DiskUse, database: Database) -> Iterator[Metric]:
+    free_bytes = database.execute("PRAGMA freelist_count").get * PAGE_BYTES
+    yield _gauge("database_bytes", "The size of its database and write-ahead log", use.files)
+    yield _gauge("database_free_bytes", "The part that awaits reuse", free_bytes)
+    yield _gauge("disk_free_bytes", "What is free on its disk", use.free)
+    yield _gauge("disk_room_bytes", "What it can add before it refuses growth", use.room)
+    yield _gauge("disk_low", "Whether little of that is left", use.is_low)
+    yield _gauge("disk_full", "Whether it refuses growth", use.is_full)
 
 
 def _of_coordinator(coordinator: Coordinator) -> Iterator[Metric]:

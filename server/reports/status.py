@@ -1,29 +1,34 @@
 """Describes the cluster as one node sees it, in figures and in words."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from quorlite.nodes import sqlite
 from quorlite.protocol import limits
 from quorlite.protocol.answers.cluster import FOREIGN_KEYS_OFF, NodeStatus, Status
 from quorlite.protocol.catalog import Catalog
+from quorlite.protocol.messages import Condition
 from quorlite.query.schema.lock_names import LockNames
-from quorlite.replication.placement import Group, majority, sets_of
 from quorlite.server.host import Host
 from quorlite.server.monitoring import damage
 from quorlite.server.node import Coordinator
+from quorlite.server.reports.conditions import catching_up, disk_status, sentences
+from quorlite.server.reports.margins import Margins, is_stalled
 
-WORRYING_LAG_SECONDS = 10
 
-
-def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
+def status_of(
+    host: Host, conditions: Mapping[str, Condition], about_tables: Sequence[str] = ()
+) -> Status:
     problem = host.problem()
     coordinator = host.node.coordinator if host.node else None
     catalog = coordinator.cluster.placement.catalog if coordinator else host.last_catalog
     names = catalog.members if catalog else host.addresses.listed
-    nodes = [_node_status(host, name, catalog) for name in names]
-    margin, frail_tables = _margins(coordinator) if coordinator else (-1, [])
-    losses = _losses(coordinator) if coordinator else []
+    up = coordinator.cluster.peers.up if coordinator else ()
+    conditions = {name: condition for name, condition in conditions.items() if name in up}
+    nodes = [_node_status(host, name, catalog, conditions.get(name)) for name in names]
+    margins = _margins(coordinator, conditions) if coordinator else None
+    losses = _losses(coordinator, conditions) if coordinator else []
     foreign_keys = coordinator.schemas.latest.foreign_keys if coordinator else None
     status = Status(
         node=host.name,
@@ -31,11 +36,12 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         replicas=catalog.replicas if catalog else host.config.replicas,
         shards=len(catalog.shards) if catalog else host.config.shards,
         can_commit=problem is None,
+        can_grow=problem is None and margins is not None and margins.can_grow,
         problem=problem,
         nodes=nodes,
         summary="",
         problems=[problem, *losses] if problem else [*losses],
-        can_lose=max(0, margin),
+        can_lose=margins.can_lose if margins else 0,
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
         sqlite=sqlite.BUILD,
@@ -45,20 +51,24 @@ def status_of(host: Host, about_tables: Sequence[str] = ()) -> Status:
         foreign_keys=foreign_keys,
         notices=[FOREIGN_KEYS_OFF] * (foreign_keys is False),
     )
-    changing = status.changing or status.moving > 0
-    has_spare = catalog is not None and len(catalog.staying) > catalog.replicas
-    troubles = [
-        trouble
-        for node in nodes
-        if (trouble := _trouble(node, changing, has_spare, has_majorities=margin >= 0))
-    ]
-    status.changing = changing
-    status.problems += [*troubles, *frail_tables, *about_tables]
-    status.summary = _summary(status, bool(about_tables))
+    status.changing |= status.moving > 0
+    # A node that is not running knows nothing of the others, and must not call them down.
+    if coordinator and margins:
+        has_spare = len(coordinator.cluster.placement.catalog.staying) > status.replicas
+        for node in nodes:
+            condition = conditions.get(node.name)
+            status.problems += _troubles(status, node, condition, has_spare, margins)
+        status.problems += _frail_tables(coordinator, margins)
+    else:
+        status.problems += [node.problem for node in nodes if node.problem]
+    status.problems += about_tables
+    status.summary = _summary(status, conditions, bool(about_tables))
     return status
 
 
-def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
+def _node_status(
+    host: Host, name: str, catalog: Catalog | None, condition: Condition | None
+) -> NodeStatus:
     node = host.node
     up = node is not None and name in node.peers.up
     report = node.coordinator.progress.reports.get(name) if node and node.coordinator else None
@@ -76,11 +86,15 @@ def _node_status(host: Host, name: str, catalog: Catalog | None) -> NodeStatus:
         rows_copied=report.rows_copied if report else 0,
         mended=host.damage.latest if name == host.name else report.mended if report else None,
         problem=node.membership.problems.get(name) if node else None,
+        behind=catching_up(condition.shortfall) if condition else None,
+        disk=disk_status(condition.disk) if condition else None,
     )
 
 
-def _losses(node: Coordinator) -> list[str]:
-    reports = {name: r.losses for name, r in node.progress.reports.items() if r.losses.counts}
+def _losses(node: Coordinator, conditions: Mapping[str, Condition]) -> list[str]:
+    latest = {name: each.losses for name, each in node.progress.reports.items()}
+    latest |= {name: each.losses for name, each in conditions.items()}
+    reports = {name: losses for name, losses in latest.items() if losses.counts}
     if not reports:
         return []
     return list(damage.sentences(reports, LockNames(node.schemas.latest), limits.LISTED_LOSSES))
@@ -94,29 +108,21 @@ def _state(name: str, catalog: Catalog) -> Literal["member", "joining", "rebuild
     return "rebuilding" if name in catalog.map.lost else "member"
 
 
-def _margin(node: Coordinator, groups: Iterable[Group]) -> int:
-    up = node.cluster.peers.up
-    return min(len(up.intersection(s)) - majority(s) for group in groups for s in sets_of(group))
+def _margins(node: Coordinator, conditions: Mapping[str, Condition]) -> Margins:
+    cluster = node.cluster
+    return Margins(cluster.placement, cluster.peers.up, conditions, node.reconfigurer.pinned_tables)
 
 
-def _margins(node: Coordinator) -> tuple[int, list[str]]:
-    """Return how many more nodes may be lost, and in words, the tables that bear fewer.
-
-    The number is negative if some majority is lost already.
-    """
-    placement = node.cluster.placement
-    usual = _margin(node, [placement.council, *placement.groups])
-    frail: dict[str, int] = {}
+def _frail_tables(node: Coordinator, margins: Margins) -> Iterator[str]:
+    """Name the tables that can bear the loss of fewer nodes than the rest."""
+    shards: defaultdict[str, list[int]] = defaultdict(list)
     for shard, table in node.reconfigurer.pinned_tables.items():
-        if (margin := _margin(node, [placement.group_of[shard]])) < frail.get(table, usual):
-            frail[table] = margin
-    said = [
-        f"The table {table} has no majority."
-        if margin < 0
-        else f"The table {table} can spare {margin} of its nodes, which is fewer than the rest."
-        for table, margin in frail.items()
-    ]
-    return min([usual, *frail.values()]), said
+        shards[table].append(shard)
+    for table, own in shards.items():
+        if not margins.reaches(own) and margins.reaches(margins.usual):
+            yield f"The table {table} has no majority."
+        elif (spare := max(0, margins.spare(own))) < margins.spare(margins.usual):
+            yield f"The table {table} can spare {spare} of its nodes, which is fewer than the rest."
 
 
 def _changing(host: Host) -> bool:
@@ -146,15 +152,19 @@ def _moving(node: Coordinator) -> int:
     )
 
 
-def _trouble(node: NodeStatus, changing: bool, has_spare: bool, has_majorities: bool) -> str | None:
+def _troubles(
+    status: Status, node: NodeStatus, condition: Condition | None, has_spare: bool, margins: Margins
+) -> Iterator[str]:
     if node.problem:
-        return node.problem
-    if not node.up and node.state != "leaving":
-        waits = " Shards may not move until then." if changing else ""
-        return f"{node.name} is down. {_remedy(node, has_spare, has_majorities)}{waits}"
-    if (node.lag_seconds or 0) > WORRYING_LAG_SECONDS:
-        return f"{node.name} is {node.lag_seconds:.0f} s behind, and catching up."
-    return None
+        yield node.problem
+    elif condition:
+        yield from sentences(node.name, condition, status.can_commit)
+    elif node.up:
+        yield f"{node.name} is up, but has not answered in time. It may be overloaded."
+    elif node.state != "leaving":
+        remedy = _remedy(node, has_spare, margins.has_majorities)
+        waits = " Shards may not move until then." if status.changing else ""
+        yield f"{node.name} is down. {remedy}{waits}"
 
 
 def _remedy(node: NodeStatus, has_spare: bool, has_majorities: bool) -> str:
@@ -167,17 +177,34 @@ def _remedy(node: NodeStatus, has_spare: bool, has_majorities: bool) -> str:
     return "Start it."
 
 
-def _summary(status: Status, tables_limited: bool) -> str:
+def _weaknesses(nodes: list[NodeStatus], conditions: Mapping[str, Condition]) -> Iterator[str]:
+    """Say in a few words what keeps each node that is up from counting in full."""
+    for node in nodes:
+        if (condition := conditions.get(node.name)) is None or is_stalled(condition):
+            yield f"{node.name} is slow"
+        elif condition.disk.is_full:
+            yield f"the disk of {node.name} is full"
+        elif node.behind:
+            yield f"{node.name} is behind"
+
+
+def _summary(status: Status, conditions: Mapping[str, Condition], tables_limited: bool) -> str:
     if not status.can_commit:
         return f"Unavailable: node {status.node} cannot commit."
     margin = {0: "No node", 1: "Any one node"}.get(status.can_lose, f"Any {status.can_lose} nodes")
-    if missing := [node.name for node in status.nodes if not node.up]:
+    if not status.can_grow:
+        state = "Full: writes that add data are refused. Reads, deletes and backups go on."
+    elif missing := [node.name for node in status.nodes if not node.up]:
         margin = margin.replace(" node", " more node")
         state = f"Degraded: node {status.node} can commit, but without {', '.join(missing)}."
     elif status.damaged:
         state = "Damaged: every node is up, but something is lost."
     elif status.changing:
         state = "Changing: every node is up."
+    elif weaknesses := " and ".join(_weaknesses(status.nodes, conditions)):
+        state = f"Degraded: every node is up, but {weaknesses}."
+    elif low := [name for name, condition in conditions.items() if condition.disk.is_low]:
+        state = f"Filling: every node is up, but little room is left on {', '.join(sorted(low))}."
     elif tables_limited:
         state = "Limited: every node is up, but some tables are being rebuilt or need attention."
     else:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,11 +22,13 @@ from quorlite.nodes.directory import (
     synced_record,
 )
 from quorlite.nodes.orderings import connect_replica
+from quorlite.nodes.reserve import RESERVE_FILE, Reserve
 from quorlite.nodes.sqlite import READ_ONLY
 from quorlite.nodes.write_queue import WriteQueue
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.private_files import make_private_directory
+from quorlite.protocol.runtime import Space
 
 PAGE_CACHE_KIB = 64 * 1024
 READER_CACHE_KIB = 8 * 1024
@@ -54,6 +57,7 @@ class FileDisk:
         self._directory = DataDirectory(directory)
         self.rewrite = self._directory.rewrite
         self.discard_damaged = self._directory.discard_damaged
+        self._reserve = Reserve(directory)
         self._vfs = ChecksumVfs()
         self._connection: apsw.Connection | None = None
         self._syncs: SimpleQueue[_Sync | None] = SimpleQueue()
@@ -63,7 +67,9 @@ class FileDisk:
         self._idle_readers: list[apsw.Connection] = []
         try:
             created = [path for path in (directory, *directory.parents) if not path.exists()]
-            make_private_directory(directory, ("lock", f"{DATABASE_FILE}*", "damaged-*"))
+            make_private_directory(
+                directory, ("lock", RESERVE_FILE, f"{DATABASE_FILE}*", "damaged-*")
+            )
             for path in created:
                 sync_path(path.parent)
             # Held until the process ends, however it ends.
@@ -78,8 +84,9 @@ class FileDisk:
 
     def open(self) -> apsw.Connection:
         path = self._directory.database
+        self._reserve.leave_free()
         self._directory.check()
-        queue = self._vfs.queue = WriteQueue()
+        queue = self._vfs.queue = WriteQueue(self._reserve.give_up)
         self._vfs.logged.clear()
         self._vfs.cached.clear()
         self._vfs.size_bytes = path.stat().st_size
@@ -129,6 +136,20 @@ class FileDisk:
             offset = logged[number - pages] if in_wal else number * PAGE_BYTES
             self._connection.read("main", _WAL if in_wal else _DATABASE, offset, PAGE_BYTES)
         return start + count if start + count <= pages + len(logged) else None
+
+    def space(self) -> Space:
+        assert self._connection
+        capacity, free = self._reserve.refill()
+        reserve, log = self._reserve.size, os.stat(self._wal).st_size
+        database = self._directory.database.stat().st_size
+        largest, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if largest != resource.RLIM_INFINITY and (left := max(0, largest - database)) < free:
+            # No reserve helps against a limit on the size of one file.
+            capacity, free, reserve = largest, left, 0
+        # The log must fit in what is left, several times over.
+        pages = min(CHECKPOINT_PAGES, max(1, (free + reserve + log) // 8 // PAGE_BYTES))
+        self._connection.wal_autocheckpoint(pages)
+        return Space(capacity, free, reserve, database, log)
 
     def open_reader(self) -> apsw.Connection:
         if self._idle_readers:
