@@ -37,3 +37,5 @@ class Cluster:
     wall_micros: Callable[[], int]
     # The slots that the indexes on `kv` read, if it has any. A stale idea costs only a conflict.
     indexed_kv_slots: set[int] = field(default_factory=set)
+    # This node's transactions that have asked for a lock, and not yet ended.
+    lock_holders: dict[TxnId, None] = field(default_factory=dict)

@@ -9,7 +9,7 @@ majority. One that is refused is left out of the decision, and the rest go on.
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -17,6 +17,7 @@ from functools import partial
 from quorlite.coordinator.group_commit import Batcher
 from quorlite.coordinator.proposal import AddressedVoteUnit, Proposal
 from quorlite.coordinator.settlement import DecisionCollector
+from quorlite.coordinator.stalls import wait_for_silent
 from quorlite.nodes.participant import changes_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import DiskFull, OutcomeUnknown, Unavailable
@@ -62,6 +63,18 @@ class _Voting:
     # The vote units of the latest round, and the highest clock in any vote so far.
     units: list[AddressedVoteUnit] = field(default_factory=list)
     highest_clock: int = 0
+
+    def undecided(self, replies: Replies[Votes]) -> set[TxnId]:
+        """Return the transactions that lack a majority which the silent nodes could make."""
+        refusals, full = _refusals_of(self.asked, self.answers), replies.refusing(Reason.FULL)
+        lacking, hopeless = set(), set()
+        for group, unit in self.units:
+            willing = {n for n in group if n not in full and (n, id(unit)) not in refusals}
+            if not has_majority(group, willing):
+                hopeless.add(unit.txn)
+            elif not has_majority(group, willing & self.answers.keys()):
+                lacking.add(unit.txn)
+        return lacking - hopeless
 
     def readings_after_prepare(self, coordinator: str) -> dict[str, Clock]:
         """Return the clocks that peers read when the commit was already prepared on majorities.
@@ -109,7 +122,9 @@ class Committer:
 
     async def validate(self, proposal: Proposal) -> CommitFailure | None:
         """Check a transaction that writes nothing. This needs no disk and no council."""
-        voting = await self._vote(proposal.slices, lambda vote_units, _: Validate(vote_units), ())
+        voting = await self._vote(
+            proposal.slices, lambda vote_units, _: Validate(vote_units), (), [(proposal, None)]
+        )
         failure = voting.failures.get(proposal.txn)
         assert not isinstance(failure, DiskFull)
         return failure
@@ -135,6 +150,7 @@ class Committer:
         slices: list[list[AddressedVoteUnit]],
         ask: Callable[[list[VoteUnit], bool], Request[Votes]],
         voters: Collection[str],
+        batch: Sequence[tuple[Proposal, object]],
     ) -> _Voting:
         """Have a majority of each group vote, slice by slice, until a transaction fails."""
         voting = _Voting()
@@ -147,29 +163,31 @@ class Committer:
             groups = dict.fromkeys(group for group, _ in units)
             # A replica that is thought spare puts off its fsync, which a full one makes a wait.
             needed = voting.asked if self._full else self._peers.enough_for(groups, voters)
-            result = await self._peers.poll(
-                {
-                    node: ask(vote_units, node not in needed)
-                    for node, vote_units in voting.asked.items()
-                },
-                groups,
-                settled=partial(_unopposed, groups),
-            )
+            requests = {
+                node: ask(vote_units, node not in needed)
+                for node, vote_units in voting.asked.items()
+            }
+            result = await self._peers.poll(requests, groups, settled=partial(_unopposed, groups))
             voting.units, voting.answers = units, result.answers
+            if not _unopposed(groups, result.answers):
+                # An attempt that is given up frees its locks, and a range cannot get its own back.
+                undecided = partial(voting.undecided, result)
+                txns = undecided()
+                if times := [p.locked_at for p, _ in batch if p.locked_at and p.txn in txns]:
+                    await wait_for_silent(self._peers, requests, result, min(times), undecided)
+                voting.failures = _failures_of(units, voting.asked, result, self._peers.up)
             self._full = result.refusing(Reason.FULL) if result.refusals else []
             clocks = (votes.clock.version for votes in result.answers.values() if votes.clock)
             voting.highest_clock = max(voting.highest_clock, max(clocks, default=0))
-            if not _unopposed(groups, result.answers):
-                voting.failures = _failures_of(units, voting.asked, result, self._peers.up)
-                if voting.failures:
-                    break
+            if voting.failures:
+                break
         return voting
 
     async def _commit(self, batch: list[_Entry], slices: list[list[AddressedVoteUnit]]) -> None:
         """Prepare a batch, decide it, tell the replicas, and answer each of its transactions."""
         commit = self._decisions.begin()
         voters = [node for proposal, _ in batch for node in proposal.voters]
-        voting = await self._vote(slices, partial(Prepare, commit), voters)
+        voting = await self._vote(slices, partial(Prepare, commit), voters, batch)
         decision = ABORT
         if len(voting.failures) < len(batch):
             decision = await self._decide(commit, batch, voting)

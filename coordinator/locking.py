@@ -60,12 +60,15 @@ class Locker:
         self._numbers = count(1)
         self._asked: dict[str, None] = {}
         self._released = False
-        self.held = HeldLocks()
+        self.held = HeldLocks(since=cluster.supervisor.loop.time())
+        cluster.lock_holders[txn] = None
         self.rounds = 0
         self.busy_seconds: float | None = None
 
     def release(self) -> None:
         """Free whatever is not prepared, and end any wait."""
+        if not self._released:
+            del self._cluster.lock_holders[self._txn]
         self._released = True
         if self._asked:
             self._peers.tell(self._asked, Release(self._txn))

@@ -30,6 +30,8 @@ class HeldLocks:
     held_at: dict[Item, frozenset[str]] = field(default_factory=dict)
     # The replicas that granted a lock which the others may have given to someone else.
     voters: set[str] = field(default_factory=set)
+    # When it first asked for a lock.
+    since: float | None = None
 
 
 @dataclass(slots=True)
@@ -49,6 +51,8 @@ class Proposal:
     voters: Collection[str]
     # The highest id that it writes under each counter of automatic ids.
     ids: Collection[tuple[int, int]] = ()
+    # When it first asked for a lock, if it has any.
+    locked_at: float | None = None
 
 
 _NO_LOCKS = HeldLocks()
@@ -111,7 +115,7 @@ def build_proposal(
     if tables:
         slices = [[(group, _with_tables(unit, tables)) for group, unit in s] for s in slices]
     rows = len(unlocked) or -(-weight // NEW_ROWS_FOR_ONE)
-    return Proposal(txn, slices, rows, size, unlocked, earlier, locks.voters)
+    return Proposal(txn, slices, rows, size, unlocked, earlier, locks.voters, (), locks.since)
 
 
 def _sizes_of(writes: list[Write]) -> Iterator[int]:

@@ -19,7 +19,8 @@ from quorlite.coordinator.operations import Operation, Program
 from quorlite.coordinator.outcome import EarlyLookup, Idempotency, Outcome, repeat, run_and_commit
 from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import Transaction, WrongGuess
+from quorlite.coordinator.stalls import reclaim_locks_on_return
+from quorlite.coordinator.transaction import LostLocks, Transaction, WrongGuess
 from quorlite.protocol import limits
 from quorlite.protocol.errors import BadRequest, Conflict, DataLost, Deadlock
 from quorlite.protocol.items import Change, Span, Write, size_of
@@ -43,6 +44,7 @@ class Requests:
         self._every_majority_is_up = False
         cluster.peers.on_change.append(self._count_majorities)
         self._count_majorities()
+        reclaim_locks_on_return(cluster.peers, cluster.lock_holders)
 
     async def get(
         self, key: str, stale: bool = False, as_of: int | None = None
@@ -165,8 +167,10 @@ class Requests:
                 except WrongGuess:
                     # It has not yet waited for the locks that it may have been refused for.
                     give_up = cluster.supervisor.loop.time() + cluster.limits.lock_timeout_seconds
-                except (Conflict, Deadlock):
-                    if cluster.supervisor.loop.time() >= give_up:
+                except (Conflict, Deadlock) as failure:
+                    # A long statement has used up that time by working, and not by waiting.
+                    is_owed_another = isinstance(failure, LostLocks) and not failures
+                    if cluster.supervisor.loop.time() >= give_up and not is_owed_another:
                         raise
                 if (failures := failures + 1) >= ATTEMPTS_WITHOUT_PAUSE:
                     await asyncio.sleep(limits.RETRY_SECONDS)

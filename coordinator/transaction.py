@@ -16,6 +16,7 @@ from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.locking import Locker
 from quorlite.coordinator.proposal import NEW_ROWS_FOR_ONE, HeldLocks, Proposal, build_proposal
 from quorlite.coordinator.sorted_rows import Pad, SortedRows
+from quorlite.coordinator.stalls import wait_for_silent
 from quorlite.coordinator.transaction_ids import TransactionIds
 from quorlite.coordinator.write_set import PENDING, Writes, WriteSet
 from quorlite.protocol import limits
@@ -46,8 +47,12 @@ from quorlite.replication.placement import Group, covers
 MOST_RANGES, MOST_RANGE_ROWS, MOST_RANGE_BYTES = 2000, 20_000, 32 * limits.MIB
 
 
+class LostLocks(Conflict):
+    """What a transaction read can no longer be vouched for."""
+
+
 def lost_locks() -> Conflict:
-    return Conflict(
+    return LostLocks(
         "The transaction lost a lock, as when a node fails or stalls, and what it read may have "
         "changed. It is rolled back; run all of it again."
     )
@@ -519,11 +524,14 @@ class Transaction(BaseTransaction):
 
     async def _page(self, held: HeldSpan, request: ReadSpan) -> dict[str, Page]:
         """Read a page of a locked span from the replicas that granted the lock."""
-        groups = self._cluster.placement.groups
-        result = await self._cluster.peers.poll(
-            dict.fromkeys(held.owners, request), groups, settled=lambda answers: False
-        )
+        groups, peers = self._cluster.placement.groups, self._cluster.peers
+        requests, since = dict.fromkeys(held.owners, request), self._locking().held.since
+        result = await peers.poll(requests, groups, settled=lambda answers: False)
         check_a_majority_has_it(groups, result.refusing(Reason.LOST))
+        assert since is not None
+        await wait_for_silent(
+            peers, requests, result, since, lambda: not covers(groups, result.answers)
+        )
         # A replica whose rows were not used cannot vouch that none was missed.
         for node in [node for node in held.owners if node not in result.answers]:
             del held.owners[node]

@@ -1,12 +1,14 @@
 """Holds transactions' locks at this replica before they prepare.
 
-They last only while the coordinator's session does. Dropping them is always safe, since prepare
-checks every read again and refuses a range that was read under another owner.
+Dropping them is always safe, since prepare checks every read again and refuses a range that was
+read under another owner. They go at once if the coordinator hangs up. If it only falls silent they
+lapse: once the transaction's patience is over, they go to whoever wants them. Until then, the
+coordinator can reclaim them.
 """
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count, islice
 
@@ -31,6 +33,7 @@ from quorlite.protocol.messages import (
     OwnerId,
     Peek,
     Reason,
+    Reclaim,
     Refusal,
     Release,
     Rows,
@@ -39,7 +42,10 @@ from quorlite.protocol.messages import (
     Waits,
     Wanted,
 )
+from quorlite.protocol.patience import patience_seconds
 from quorlite.protocol.supervisor import Supervisor
+
+_SILENT_SECONDS = limits.SUSPECT_AFTER_HEARTBEATS * limits.HEARTBEAT_SECONDS
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +60,14 @@ class LockOwner:
     # The latest lock request, and the lock table's mark before each of its claims.
     number: int = 0
     marks: list[int] = field(default_factory=list)
+    # When it first asked for a lock here, moved on by the time that it has waited for any.
+    since: float | None = None
+    # While its coordinator is silent, this timer first makes it yield, and then drops it.
+    lapse: asyncio.TimerHandle | None = None
+
+    def patience_at(self, now: float) -> float:
+        """Return how much longer to wait for its coordinator, which has just been found silent."""
+        return 0 if self.since is None else patience_seconds(now - _SILENT_SECONDS - self.since)
 
 
 @dataclass(slots=True)
@@ -105,11 +119,14 @@ class LockManager:
         self._counter = count(1)
         self._owners: dict[TxnId, LockOwner] = {}
         self._waiting: dict[TxnId, _Waiting] = {}
+        # The lapsed owners whose locks go to whoever wants them.
+        self.yielding: set[LockOwner] = set()
         dispatcher.handle(LockKeys, self._lock_keys)
         dispatcher.handle(LockSpans, self._lock_spans)
         dispatcher.handle(Peek, lambda ask, call: call.reply(unless_lost(lambda: self._peek(ask))))
         dispatcher.handle(HandBack, self._hand_back)
         dispatcher.handle(Release, lambda notice, _: self.drop(notice.txn))
+        dispatcher.handle(Reclaim, self._reclaim)
         dispatcher.handle(BreakWait, self._break_wait)
         dispatcher.handle(ListWaits, lambda _, call: call.reply(Waits(self.waits(described=True))))
         dispatcher.on_session_lost.append(self._session_lost)
@@ -129,23 +146,36 @@ class LockManager:
 
     def would_wait(self, txn: TxnId, item: Item) -> bool:
         """Say whether another transaction has any lock on this key."""
-        return any(holder.txn != txn for holder in self.locks.holders_against(item, True))
+        holders = self.locks.holders_against(item, True)
+        return any(holder.txn != txn and holder not in self.yielding for holder in holders)
 
     def locks_whole_table(self, txn: TxnId, table: int) -> bool:
         """Say whether another transaction has locked all of a table."""
-        return any(holder.txn != txn for holder in self.locks.holders_of_table(table))
+        holders = self.locks.holders_of_table(table)
+        return any(holder.txn != txn and holder not in self.yielding for holder in holders)
+
+    def make_way(self, txn: TxnId | None, targets: Iterable[Target], exclusive: bool) -> None:
+        """Drop the yielding owners that stand between a transaction and these locks."""
+        for target in targets:
+            for holder in list(self.locks.holders_against(target, exclusive)):
+                if holder in self.yielding and holder.txn != txn:
+                    self.drop(holder.txn)
 
     def hand_over(self, txn: TxnId, commit: CommitId) -> LockOwner:
         """Give a transaction's locks to a commit. A second attempt gets an owner of its own."""
         self._stop_waiting(txn, Reason.BUSY)
         owner = self.find(txn)
         self._owners.pop(txn, None)
+        if owner.lapse:
+            self._end_lapse(owner)
         owner.commit = commit
         return owner
 
     def drop(self, txn: TxnId) -> None:
         self._stop_waiting(txn, Reason.UNREACHABLE)
         if owner := self._owners.pop(txn, None):
+            if owner.lapse:
+                self._end_lapse(owner)
             self.locks.release(owner)
 
     def waits(self, described: bool = False) -> list[Wait]:
@@ -196,7 +226,8 @@ class LockManager:
     def _begin(self, request: Lock, call: Call) -> LockOwner:
         self._stop_waiting(request.txn, Reason.BUSY)
         owner = self._owners[request.txn] = self.find(request.txn)
-        owner.session = owner.session or call.session
+        if owner.session is None:
+            owner.session, owner.since = call.session, self._supervisor.loop.time()
         owner.number, owner.marks = request.number, [self.locks.mark(owner)]
         return owner
 
@@ -211,6 +242,8 @@ class LockManager:
 
             self._queue_for(owner, request, call, wanted, claim.exclusive, answer)
             return
+        if self.yielding:
+            self._make_way_for(owner.txn, request.claims)
         rows, size, take = [], 0, self.locks.take
         # Claims that come with arrivals are mostly those of an INSERT, whose rows are not there.
         new = [claim.item for claim in request.claims if claim.arrival and claim.fetch]
@@ -247,6 +280,8 @@ class LockManager:
                 owner, request, call, [*spans], request.exclusive, lambda: answer(spans)
             )
             return
+        if self.yielding:
+            self.make_way(owner.txn, request.spans, request.exclusive)
         for span in request.spans:
             if not self.locks.take(owner, span, request.exclusive):
                 break
@@ -256,6 +291,8 @@ class LockManager:
     def _peek(self, request: Peek) -> Message:
         if any(self._store.blank(claim.item.shard) for claim in request.claims):
             return Refusal(Reason.BUSY)
+        if self.yielding:
+            self._make_way_for(None, request.claims)
         nobody, available = LockOwner((0, 0), ("", 0, 0), None), self.locks.available
         rows: list[Row | None] = []
         size = 0
@@ -280,6 +317,8 @@ class LockManager:
         answer: Callable[[], Message],
     ) -> None:
         """Take some locks one after another, waiting for each as long as it takes, and answer."""
+        if self.yielding:
+            self.make_way(owner.txn, wanted, exclusive)
         while wanted and self.locks.take(owner, wanted[0], exclusive):
             del wanted[0]
         if not wanted:
@@ -310,7 +349,10 @@ class LockManager:
     def _end_wait(self, waiting: _Waiting, reason: Reason | None) -> None:
         waiting.timeout.cancel()
         self.ended_waits[reason] += 1
-        self.waited_seconds += self._supervisor.loop.time() - waiting.since
+        seconds, owner = self._supervisor.loop.time() - waiting.since, waiting.waiter.owner
+        self.waited_seconds += seconds
+        assert owner.since is not None
+        owner.since += seconds
 
     def _hand_back(self, notice: HandBack, _: Call) -> None:
         owner = self._owners.get(notice.txn)
@@ -327,5 +369,38 @@ class LockManager:
             self._stop_waiting(notice.txn, Reason.DEADLOCK)
 
     def _session_lost(self, session: PeerSession) -> None:
-        for txn in [txn for txn, owner in self._owners.items() if owner.session is session]:
-            self.drop(txn)
+        for owner in [owner for owner in self._owners.values() if owner.session is session]:
+            if session.hung_up:
+                self.drop(owner.txn)
+                continue
+            self._stop_waiting(owner.txn, Reason.UNREACHABLE)
+            if not owner.lapse:
+                seconds = owner.patience_at(self._supervisor.loop.time())
+                owner.lapse = self._supervisor.later(seconds, self._yield, owner)
+
+    def _yield(self, owner: LockOwner) -> None:
+        self.yielding.add(owner)
+        owner.lapse = self._supervisor.later(limits.UNCLAIMED_LOCK_SECONDS, self.drop, owner.txn)
+        for waiter in [waiting.waiter for waiting in self._waiting.values()]:
+            self.make_way(waiter.owner.txn, [waiter.target], waiter.exclusive)
+
+    def _make_way_for(self, txn: TxnId | None, claims: Iterable[Claim]) -> None:
+        for claim in claims:
+            self.make_way(txn, filter(None, (claim.item, claim.arrival)), claim.exclusive)
+
+    def _end_lapse(self, owner: LockOwner) -> None:
+        assert owner.lapse
+        owner.lapse.cancel()
+        owner.lapse = None
+        self.yielding.discard(owner)
+
+    def _reclaim(self, notice: Reclaim, call: Call) -> None:
+        """Keep a coordinator's locks. The release of any other was lost with its connection."""
+        kept = set(notice.txns)
+        for txn, owner in list(self._owners.items()):
+            if txn in kept:
+                owner.session = call.session
+                if owner.lapse:
+                    self._end_lapse(owner)
+            elif owner.lapse and owner.session and owner.session.peer == call.session.peer:
+                self.drop(txn)

@@ -25,7 +25,7 @@ from quorlite.nodes.locks import Target, overlap
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher, PeerSession
-from quorlite.protocol.items import Change, Item, Row, Span, Write
+from quorlite.protocol.items import Arrival, Change, Item, Row, Span, Write
 from quorlite.protocol.messages import (
     ABORT,
     Abandon,
@@ -158,6 +158,8 @@ class Participant:
         # Under another owner, a row may have entered the range between the read and now.
         if held and held.owners.get(self._name) != owner.id:
             return False
+        if self._lock_manager.yielding:
+            self._make_way_for(vote_unit)
         return (
             (not held or locks.available(owner, held.span, held.exclusive))
             and locks.all_available(owner, [write.item for write in writes], True)
@@ -166,6 +168,12 @@ class Participant:
             and self._store.still_absent(_new_items(writes))
             and all(self._store.unchanged_since(seen, throughout) for seen in reads)
         )
+
+    def _make_way_for(self, vote_unit: VoteUnit) -> None:
+        make_way, txn, writes = self._lock_manager.make_way, vote_unit.txn, vote_unit.writes
+        make_way(txn, [seen.item for seen in vote_unit.reads], False)
+        make_way(txn, [write.item for write in writes], True)
+        make_way(txn, [Arrival(w.item.table, w.before, w.values) for w in writes if w.values], True)
 
     def _validate(self, request: Validate, call: Call) -> None:
         # This takes no locks, and replicas check at different moments. The reads were all true
@@ -319,9 +327,21 @@ class Participant:
             self._recover(prepared)
 
     def _session_lost(self, session: PeerSession) -> None:
+        """Recover a session's commits. That may abort them, so a long one is given some time."""
+        now = self._supervisor.loop.time()
         for commit, prepared in self.prepared.items():
-            if prepared.session is session:
+            if prepared.session is not session:
+                continue
+            seconds = max((owner.patience_at(now) for owner in prepared.owners.values()), default=0)
+            if seconds and not session.hung_up:
+                self._supervisor.later(seconds, self._doubt_if_silent, prepared, session.lapses)
+            else:
                 self._doubt(commit)
+
+    def _doubt_if_silent(self, prepared: Prepared, lapses: int) -> None:
+        session = prepared.session
+        if session and not session.alive and session.lapses == lapses:
+            self._doubt(prepared.commit)
 
     def _doubt_the_stalled(self) -> None:
         cutoff = self._supervisor.loop.time() - limits.PREPARED_SECONDS

@@ -20,6 +20,11 @@ class PeerSession:
     def __init__(self, peer: str, channel: Channel | None = None) -> None:
         self.channel = channel
         self.peer = peer
+        self.alive = True
+        # It was closed with no silence before, as when its process dies.
+        self.hung_up = False
+        # How often it has ceased to be alive.
+        self.lapses = 0
 
 
 class Call:
@@ -61,6 +66,10 @@ class Dispatcher:
             self.dispatch(message, Call(session, lambda answer: channel.send(number, answer)))
 
         def changed() -> None:
+            if session.alive and not channel.alive:
+                session.hung_up = channel.closed
+                session.lapses += 1
+            session.alive = channel.alive
             if not channel.alive:
                 for callback in self.on_session_lost:
                     callback(session)

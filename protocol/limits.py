@@ -95,6 +95,13 @@ RETRY_SECONDS = 0.02
 WAIT_OUT_SECONDS = 1.0
 # A prepared commit whose coordinator looks alive but has said nothing about it is recovered.
 PREPARED_SECONDS = 30.0
+# A silent node is waited for this many times as long as a transaction has held its locks, beyond
+# the time of a short one. The most is within the wait for a majority, which readers have.
+SHORT_TRANSACTION_SECONDS = 0.1
+PATIENCE_FACTOR = 4
+MOST_PATIENCE_SECONDS = 3.0
+# After that a silent coordinator's locks go to whoever wants them, and in the end they go anyway.
+UNCLAIMED_LOCK_SECONDS = 20.0
 
 # Most lock waits end sooner than this, and are never reported to the council.
 WAIT_REPORT_SECONDS = 0.005

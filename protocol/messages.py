@@ -180,6 +180,12 @@ class Release(Message):
     txn: TxnId
 
 
+class Reclaim(Message):
+    """Keep the locks of these transactions, and free any others that the sender's silence left."""
+
+    txns: list[TxnId]
+
+
 # Reads. `at` is a snapshot's version; None means the latest state.
 
 
@@ -1025,7 +1031,7 @@ class EndQuery(Message):
 
 AnyMessage = (
     (Hello | Adopt | Heartbeat | Refusal | Done)
-    | (LockKeys | LockSpans | Granted | HandBack | Release)
+    | (LockKeys | LockSpans | Granted | HandBack | Release | Reclaim)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | ReadRanges | RangePages | Repair)
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)
     | (Peek | ReadAtClock | RowsAtClock)

@@ -316,6 +316,10 @@ class Failover:
             self._lacking.add(node)
             check_some_replica_has_it(self._groups, self._lacking)
 
+    def renew(self) -> None:
+        """Count the time from the next pause, since the last failure is long past."""
+        self._deadline = None
+
     async def pause(self) -> None:
         """Wait a little before the next attempt, or give up if the deadline has passed."""
         self._deadline = self._deadline or self._peers.deadline()

@@ -232,6 +232,7 @@ class RowFetcher:
             for node in cluster.peers.up:
                 lag = reports[node].lag_seconds if node in reports else None
                 ranks[node] = 2 * failover.failures[node] + ((lag or 0) > LAGGING_SECONDS)
+            began = cluster.supervisor.loop.time()
             try:
                 return await work(ranks)
             except FragmentFailed as failure:
@@ -249,6 +250,9 @@ class RowFetcher:
                         "This snapshot is older than the history that the cluster keeps "
                         "(history_seconds); start the transaction again."
                     ) from None
+                was_long = cluster.supervisor.loop.time() - began > LAGGING_SECONDS
+                if was_long and lost.reason is Reason.UNREACHABLE:
+                    failover.renew()
                 failover.note(lost.node, lost.reason)
                 await failover.pause()
 

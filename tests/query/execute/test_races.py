@@ -23,10 +23,9 @@ NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE 
 
 
 async def lose_locks(sim, name):
-    """Cut a coordinator off for long enough that the other nodes drop its locks."""
-    sim.partition(name)
+    """End a coordinator's connections, so that the other nodes drop its locks."""
+    sim.network.reset(name)
     await asyncio.sleep(1)
-    sim.heal()
     await sim.healthy()
 
 
