@@ -114,7 +114,8 @@ class Simulation:
 
     def join(self, name: str, zone: str = "") -> None:
         """Start a node on an empty directory, as `quorlite node --join` does."""
-        self.zones[name] = zone
+        if zone:
+            self.zones[name] = zone
         self._joiners[name] = self.config.model_copy(update={"nodes": {name: _addresses(name)}})
         self.disks[name] = SimulatedDisk(self._fork_random())
         self.clock_skew_seconds[name] = 0.0

@@ -5,7 +5,7 @@ They act through `FaultTarget`, so the same ones strike the simulator and real p
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from random import Random
@@ -55,6 +55,13 @@ class FaultTarget(MembershipTarget, Protocol):
     """A fault target is a cluster, simulated or real, on which faults can act."""
 
     majority_timeout_seconds: float
+
+    @property
+    def zones(self) -> Mapping[str, str]:
+        """Return the zone of each node, if the cluster has zones."""
+
+    def set_zone(self, name: str) -> None:
+        """Choose a zone afresh for a node, which has it from its next start."""
 
     def impair(self, impairments: Sequence[Impairment]) -> None:
         """Make these the network's only impairments."""
@@ -188,11 +195,20 @@ class Nemesis:
         return await self._stop(nodes, power_lost=True)
 
     async def pause(self, nodes: list[str]) -> list[str]:
-        async with self._processes[nodes[0]]:
-            self._target.pause(nodes[0], True)
-            await self._let_fault_last()
-            self._target.pause(nodes[0], False)
-        return nodes[:1]
+        return await self._freeze(nodes[:1])
+
+    async def zone_outage(self, nodes: list[str]) -> list[str]:
+        """Have a whole zone lose its power, freeze, or be cut off from the others."""
+        zones, kind = self._target.zones, self._random.randrange(3)
+        zone = zones.get(nodes[0])
+        struck = [node for node in nodes if zones.get(node) == zone] if zone else nodes[:1]
+        if kind == 0:
+            return await self._stop(struck, power_lost=True)
+        if kind == 1:
+            return await self._freeze(struck)
+        others = [node for node in nodes if node not in struck]
+        await self._impair(Impairment(between(struck, others), cut=True))
+        return struck
 
     async def clock(self, nodes: list[str]) -> list[str]:
         """Make a node's wall clock jump twice, and sometimes leave it wrong."""
@@ -255,8 +271,12 @@ class Nemesis:
         return nodes[:1]
 
     async def membership(self, nodes: list[str]) -> list[str]:
-        """Add nodes, remove one alive or dead, or change the number of replicas."""
+        """Add nodes, remove one alive or dead, or change a zone or the number of replicas."""
+        target = self._target
         async with self._operator.exclusive_change() as replicas:
+            if target.zones and self._random.random() < 0.3:
+                target.set_zone(nodes[0])
+                return await self._stop(nodes[:1], power_lost=False)
             return await self._operator.change_something(nodes[0], replicas)
 
     async def _swap_directory(self, node: str, empty: bool) -> None:
@@ -271,10 +291,25 @@ class Nemesis:
         async with self.impaired(impairment):
             await self._let_fault_last()
 
-    async def _stop(self, nodes: list[str], power_lost: bool) -> list[str]:
+    @asynccontextmanager
+    async def _holding(self, nodes: list[str]) -> AsyncIterator[None]:
+        """Keep other faults off these nodes' processes."""
         async with AsyncExitStack() as held:
             for node in sorted(nodes):
                 await held.enter_async_context(self._processes[node])
+            yield
+
+    async def _freeze(self, nodes: list[str]) -> list[str]:
+        async with self._holding(nodes):
+            for node in nodes:
+                self._target.pause(node, True)
+            await self._let_fault_last()
+            for node in nodes:
+                self._target.pause(node, False)
+        return nodes
+
+    async def _stop(self, nodes: list[str], power_lost: bool) -> list[str]:
+        async with self._holding(nodes):
             await self._target.kill(nodes, power_lost)
             await self._let_fault_last()
             # Those that come back first have to make do with what their own disks kept.
@@ -300,7 +335,8 @@ FAULTS: dict[str, Callable[[Nemesis, list[str]], Awaitable[list[str]]]] = {
         *(Nemesis.delay, Nemesis.loss, Nemesis.reconnect),
         *(Nemesis.kill, Nemesis.pause, Nemesis.power_loss, Nemesis.clock),
         *(Nemesis.full_disk, Nemesis.failed_fsync, Nemesis.slow_disk, Nemesis.wipe),
-        *(Nemesis.lost_disk, Nemesis.damage, Nemesis.membership),
+        *(Nemesis.lost_disk, Nemesis.damage, Nemesis.membership, Nemesis.zone_outage),
     )
 }
+ZONE_OUTAGE = "zone-outage"
 SIMULATED_ONLY = ("membership",)

@@ -8,7 +8,7 @@ import shutil
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
-from itertools import permutations
+from itertools import cycle, permutations
 from pathlib import Path
 from random import Random
 
@@ -40,6 +40,8 @@ from quorlite.protocol.errors import (
 # Short, so that collection, expiry and timeouts happen within a round.
 LIMITS = {"history_seconds": 3, "idle_transaction_seconds": 2, "majority_timeout_seconds": 2}
 SLOW_SYNC_SECONDS = 0.2
+# The nodes take these in turn, if there are enough for each zone to have two.
+ZONES = ("a", "b", "c")
 
 
 @asynccontextmanager
@@ -49,7 +51,8 @@ async def real_target(
     """Start a cluster of real nodes behind proxies, and stop it when the block ends."""
     free = free_addresses()
     addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
-    write_config(directory / "cluster.toml", addresses, replicas, LIMITS)
+    zones = dict(zip(addresses, cycle(ZONES))) if nodes >= 2 * len(ZONES) else {}
+    write_config(directory / "cluster.toml", addresses, replicas, LIMITS, zones)
     urls = {name: f"http://{http}" for name, (http, _) in addresses.items()}
     with closing(Proxies(random)) as proxies:
         commands = {name: ["quorlite.chaos.real.faulty_node", plant or "", "node"] for name in urls}
@@ -61,7 +64,7 @@ async def real_target(
         try:
             await asyncio.to_thread(processes.start)
             await asyncio.to_thread(processes.wait_until_healthy)
-            yield RealTarget(directory, urls, processes, proxies, transport)
+            yield RealTarget(directory, urls, processes, proxies, transport, zones)
         finally:
             processes.close()
             await transport.close()
@@ -77,7 +80,9 @@ class RealTarget:
         processes: NodeProcesses,
         proxies: Proxies,
         transport: AsyncioTransport,
+        zones: dict[str, str],
     ) -> None:
+        self.zones = zones
         self.names = list(urls)
         self.majority_timeout_seconds: float = LIMITS["majority_timeout_seconds"]
         self.impair = proxies.impair
@@ -125,9 +130,9 @@ class RealTarget:
         self._killed.difference_update(names)
 
     def join(self, name: str) -> None:
-        raise Unsupported("Only `chaos sim` adds and removes nodes.")
+        raise Unsupported("Only `chaos sim` changes the members.")
 
-    retire = join
+    retire = set_zone = join
 
     def pause(self, name: str, paused: bool) -> None:
         self._check_nobody_died()

@@ -14,7 +14,7 @@ import msgspec
 
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.faults.drills import DRILLS
-from quorlite.chaos.faults.nemesis import FAULTS
+from quorlite.chaos.faults.nemesis import FAULTS, ZONE_OUTAGE
 from quorlite.chaos.faults.rounds import Round, Trial
 from quorlite.chaos.patching import replaced
 from quorlite.chaos.plants import SHOWN_BY, planted
@@ -32,6 +32,13 @@ from quorlite.query.write import backfill, dml
 
 # Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
+# These have the zone of each node in place of their number. They are large enough for some
+# connections to be idle. Some seeds have one, and so does each that is asked for a zone outage.
+ZONED_SHAPES = (
+    *(("aabbcc", 3), ("abcabc", 3), ("aabbccdd", 3), ("aabbccc", 5)),
+    *(("abcccc", 3), ("aaabbb", 3), (("a", "a", "b", "b", "", "", ""), 3)),
+)
+ZONED_PROBABILITY = 0.15
 FAULTY_SECONDS = 3
 DRILL_PROBABILITY = 0.4
 # Sizes that real data would pass, made small enough for a few rows to.
@@ -95,12 +102,19 @@ def run_seed(
     """Run one seed. It picks the workloads and the faults, unless they are given."""
     random = Random(seed)
     nodes, replicas = random.choice(SHAPES)
+    zones: Sequence[str] = ()
+    zoning = Random(f"zones {seed}")
+    if ZONE_OUTAGE in faults or (not faults and zoning.random() < ZONED_PROBABILITY):
+        zones, replicas = zoning.choice(ZONED_SHAPES)
+        nodes = len(zones)
+    known = [fault for fault in FAULTS if fault != ZONE_OUTAGE]
     workloads = workloads or SHOWN_BY.get(plant or "", ())
     workloads = workloads or random.sample(list(WORKLOADS), random.choice((1, 1, 2)))
     heavy = any(WORKLOADS[name].heavy for name in workloads)
     plan = Round(
         workloads,
-        faults or random.sample(list(FAULTS), random.choice((2, 4, 8, len(FAULTS)))),
+        faults
+        or random.sample(known, random.choice((2, 4, 8, len(known)))) + [ZONE_OUTAGE] * bool(zones),
         FAULTY_SECONDS,
         clients=random.choice((3, 4) if heavy else (3, 5, 7)),
         concurrent_faults=random.choice((1, 2, 2, 3)),
@@ -112,6 +126,7 @@ def run_seed(
         replicas,
         seed,
         shards=random.choice((nodes, 8, 16)),
+        zones=zones,
         history_seconds=random.choice((0.3, 1, 600)),
         idle_transaction_seconds=random.choice((0.6, 2)),
         lock_timeout_seconds=random.choice((0.5, 10)),
@@ -149,9 +164,10 @@ def run_seed(
         reached = +reached
     history = [txn for trial in trials for txn in trial.clients.history]
     sim.network.trace.update(msgspec.json.encode(history))
+    in_zones = f" in {len({*zones} - {''})} zones" if zones else ""
     return Verdict(
         seed,
-        f"{nodes} nodes, {replicas} replicas, {' and '.join(plan.workloads)}",
+        f"{nodes} nodes{in_zones}, {replicas} replicas, {' and '.join(plan.workloads)}",
         Counter(txn.outcome for txn in history),
         Counter(episode.fault for trial in trials for episode in trial.nemesis.episodes),
         reached,

@@ -20,6 +20,8 @@ CRITICAL_MESSAGES = (
     *(messages.Adopt, messages.Copied),
 )
 CRITICAL_WAIT_SECONDS = 0.3
+# A new zone is mostly one that the cluster has, and sometimes none.
+ZONES = ("a", "b", "c", "c", "d", "")
 SLOW_SYNC_SECONDS = (0.02, 0.3, 2)
 
 
@@ -28,6 +30,7 @@ class SimulatedTarget:
 
     def __init__(self, simulation: Simulation, random: Random) -> None:
         self.names = simulation.names
+        self.zones = simulation.zones
         self.request = simulation.request
         self.majority_timeout_seconds = simulation.config.limits.majority_timeout_seconds
         self._sim = simulation
@@ -51,7 +54,12 @@ class SimulatedTarget:
         self._sim.start(*[name for name in names if name in self.names])
 
     def join(self, name: str) -> None:
+        if self.zones:
+            self.set_zone(name)
         self._sim.join(name)
+
+    def set_zone(self, name: str) -> None:
+        self.zones[name] = self._random.choice(ZONES)
 
     def retire(self, name: str) -> None:
         self.names.remove(name)
