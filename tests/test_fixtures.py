@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -59,6 +60,30 @@ def test_every_storage_format_opens(tmp_path, number):
         assert db.put("changed", "again") > versions["decided"]
         [earlier] = BackupCalls(db).pages(versions["history"], "kv")
         assert earlier[:2] == [["changed", '"before"'], ["deleted", '"before"']]
+
+
+@pytest.mark.long
+def test_the_oldest_format_can_be_given_zones(tmp_path):
+    shutil.copytree(FIXTURES / f"storage-{formats.OLDEST}", tmp_path, dirs_exist_ok=True)
+    with (
+        quorlite.local_cluster(3, directory=tmp_path, zones=["a", "b", "b"]) as cluster,
+        quorlite.connect(cluster.url) as db,
+    ):
+
+        def advice():
+            status = db.status()
+            has_zones = [node["zone"] for node in status["nodes"]] == ["a", "b", "b"]
+            statements = [each for each in status["notices"] if "ALTER TABLE" in each]
+            return has_zones and not status["changing"] and statements
+
+        deadline = time.monotonic() + 60
+        while not (statements := advice()):
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        db.sql(statements[0].split("`")[1])
+        options = dict(db.sql("PRAGMA table_placement(events)").rows)
+        assert options == {"shard_key": "kind", "replicas": 2}
+        assert db.sql("SELECT count(*) FROM events").rows == [[2]]
 
 
 @pytest.mark.parametrize("number", range(format.OLDEST_FORMAT, format.FORMAT + 1))

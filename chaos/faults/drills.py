@@ -1,4 +1,4 @@
-"""Tests on purpose two guarantees that random faults seldom put to the test."""
+"""Tests on purpose some guarantees that random faults seldom put to the test."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ from contextlib import suppress
 from random import Random
 
 from quorlite.chaos.check.checker import Violation
-from quorlite.chaos.faults.nemesis import Episode, FaultTarget, Impairment, between
+from quorlite.chaos.faults.nemesis import ZONE_OUTAGE, Episode, FaultTarget, Impairment, between
 from quorlite.chaos.faults.rounds import STUCK_SECONDS, Trial
 from quorlite.protocol.errors import QuorliteError, Unavailable
 
@@ -59,6 +59,25 @@ async def power_fails_at_the_answer(trial: Trial, random: Random) -> None:
     episode = Episode("power-loss", target.names, began, trial.clients.elapsed())
     trial.nemesis.episodes.append(episode)
     await trial.settle()
+
+
+async def zone_is_lost(trial: Trial, random: Random) -> None:
+    """Check that the cluster goes on without each zone that its status says may be lost."""
+    target = trial.target
+    for zone in sorted({target.zones.get(name, "") for name in target.names} - {""}):
+        lost = [name for name in target.names if target.zones.get(name) == zone]
+        keys = [f"drill/{random.getrandbits(32)}" for _ in range(KEYS)]
+        await asyncio.gather(*(_put(target, lost[0], key, "before") for key in keys))
+        if zone not in (await target.request(lost[0], "GET", "/v1/status"))["can_lose_zones"]:
+            continue
+        began, others = trial.clients.elapsed(), [n for n in target.names if n not in lost]
+        await target.kill(lost, power_lost=True)
+        for key in keys:
+            await _expect(target, random.choice(others), key, "before")
+            await _put(target, random.choice(others), key, "after")
+        await target.start(lost)
+        trial.nemesis.episodes.append(Episode(ZONE_OUTAGE, lost, began, trial.clients.elapsed()))
+        await trial.settle()
 
 
 DRILLS = (minority_refuses, power_fails_at_the_answer)

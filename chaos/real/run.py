@@ -8,7 +8,7 @@ from random import Random
 
 from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.check.history import Transaction
-from quorlite.chaos.faults.drills import DRILLS
+from quorlite.chaos.faults.drills import DRILLS, zone_is_lost
 from quorlite.chaos.faults.nemesis import FAULTS, SIMULATED_ONLY, Episode
 from quorlite.chaos.faults.rounds import Round, Trial
 from quorlite.chaos.real.target import real_target
@@ -66,7 +66,8 @@ async def run(setting: RunSettings, directory: Path, say: Callable[[str], None])
                 )
                 say(f"Round {number} of {rounds}: {', '.join(plan.workloads)}")
                 await trial.play(plan, tidy=True)
-            for drill in DRILLS if replicas > 1 else ():
+            drills = (*DRILLS, zone_is_lost) if target.zones else DRILLS
+            for drill in drills if replicas > 1 else ():
                 say(f"Drill: {drill.__name__.replace('_', ' ')}")
                 await drill(trial, random)
         except Violation as failure:

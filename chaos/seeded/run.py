@@ -13,7 +13,7 @@ from random import Random
 import msgspec
 
 from quorlite.chaos.check.checker import Violation
-from quorlite.chaos.faults.drills import DRILLS
+from quorlite.chaos.faults.drills import DRILLS, zone_is_lost
 from quorlite.chaos.faults.nemesis import FAULTS, ZONE_OUTAGE
 from quorlite.chaos.faults.rounds import Round, Trial
 from quorlite.chaos.patching import replaced
@@ -141,6 +141,7 @@ def run_seed(
         status = await sim.request(sim.names[0], "GET", "/v1/status")
         if status["replicas"] > 1 and random.random() < DRILL_PROBABILITY:
             await random.choice(DRILLS)(trials[0], random)
+        await zone_is_lost(trials[0], random)
 
     violation, fallbacks_before = None, fallbacks.count_unexpected()
     with ExitStack() as stack:

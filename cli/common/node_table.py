@@ -16,11 +16,14 @@ def print_nodes(report: dict[str, Any]) -> None:
     shards, lag = Column("shards", justify="right"), Column("lag", justify="right")
     size, room = Column("size", justify="right"), Column("room", justify="right")
     address = Column("address", overflow="fold")
-    table = Table("node", "state", address, shards, "council", lag, size, room, box=None)
+    zoned = any(node["zone"] for node in report["nodes"])
+    names = ["node", "zone"] if zoned else ["node"]
+    table = Table(*names, "state", address, shards, "council", lag, size, room, box=None)
     for node in report["nodes"]:
         disk = node["disk"]
         table.add_row(
             Text(printable(node["name"])),
+            *[Text(printable(node["zone"] or "-"))] * zoned,
             (Text("up", "green") if node["up"] else Text("down", "red"))
             + ("" if node["state"] == "member" else f", {node['state']}")
             + Text(", behind" * bool(node["behind"]), "yellow")

@@ -69,6 +69,7 @@ class NodeStatus(Answer):
     ]
     behind: Annotated[CatchingUp | None, Meta(description="What it lacks, if it is behind")] = None
     disk: DiskStatus | None = None
+    zone: str | None = None
 
 
 class Status(Answer):
@@ -86,6 +87,9 @@ class Status(Answer):
     problems: list[str]
     can_lose: Annotated[
         int, Meta(description="How many more nodes may be lost, whichever they are")
+    ]
+    can_lose_zones: Annotated[
+        list[str], Meta(description="The zones of which any one may be lost whole")
     ]
     changing: Annotated[bool, Meta(description="Whether a change of members is unfinished")]
     moving: Annotated[int, Meta(description="The shards that are still to be copied somewhere")]

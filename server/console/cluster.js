@@ -171,6 +171,7 @@ function drawNodes(members, placement) {
       node.disk?.state === "low" && badge("disk low", "warning"),
       node.disk?.state === "full" && badge("disk full", "bad"),
       node.council && badge("council"),
+      node.zone && badge(`zone ${node.zone}`),
     ),
     html("td.code", {}, linkTo(node, node.http)),
     numberCell(node.up ? recentRate(({ nodes }) => nodes.get(node.name) ?? 0) : "–"),

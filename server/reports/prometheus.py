@@ -107,6 +107,10 @@ def _of_status(status: Status) -> Iterator[Metric]:
     yield _gauge("can_grow", "Whether it can commit writes that add data", status.can_grow)
     yield _gauge("damaged", "Whether any node reports something lost", status.damaged)
     yield _gauge("can_lose", "How many more nodes may be lost", status.can_lose)
+    yield _labelled(
+        GaugeMetricFamily("quorlite_can_lose_zone", "Whether it may be lost", labels=["zone"]),
+        {node.zone: node.zone in status.can_lose_zones for node in status.nodes if node.zone},
+    )
     yield _gauge("moving_shards", "Shards that are still to be copied somewhere", status.moving)
     yield _labelled(
         GaugeMetricFamily("quorlite_peer_up", "Whether this node has its vote", labels=["peer"]),

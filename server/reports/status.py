@@ -13,6 +13,7 @@ from quorlite.query.schema.lock_names import LockNames
 from quorlite.server.host import Host
 from quorlite.server.monitoring import damage
 from quorlite.server.node import Coordinator
+from quorlite.server.reports import zones
 from quorlite.server.reports.conditions import catching_up, disk_status, sentences
 from quorlite.server.reports.margins import Margins, is_stalled
 
@@ -42,6 +43,7 @@ def status_of(
         summary="",
         problems=[problem, *losses] if problem else [*losses],
         can_lose=margins.can_lose if margins else 0,
+        can_lose_zones=zones.dispensable(catalog, up, margins) if catalog and margins else [],
         changing=_changing(host),
         moving=_moving(coordinator) if coordinator else 0,
         sqlite=sqlite.BUILD,
@@ -59,6 +61,8 @@ def status_of(
             condition = conditions.get(node.name)
             status.problems += _troubles(status, node, condition, has_spare, margins)
         status.problems += _frail_tables(coordinator, margins)
+        placed = coordinator.reconfigurer.pinned_tables
+        status.notices += zones.notices(coordinator.cluster.placement.catalog, placed)
     else:
         status.problems += [node.problem for node in nodes if node.problem]
     status.problems += about_tables
@@ -88,6 +92,7 @@ def _node_status(
         problem=node.membership.problems.get(name) if node else None,
         behind=catching_up(condition.shortfall) if condition else None,
         disk=disk_status(condition.disk) if condition else None,
+        zone=(catalog or host.config.plan).zones.get(name),
     )
 
 
@@ -135,7 +140,8 @@ def _changing(host: Host) -> bool:
     )
     # One that has not reported yet may have blank replicas.
     unheard = catalog.epoch and node.peers.up - node.coordinator.progress.reports.keys()
-    return bool(catalog.target or reconfigurer.plan or reconfigurer.proposed or unheard)
+    rezoned = catalog.members[host.name].zone != host.config.nodes[host.name].zone
+    return bool(catalog.target or reconfigurer.plan or reconfigurer.proposed or unheard or rezoned)
 
 
 def _moving(node: Coordinator) -> int:
@@ -212,4 +218,7 @@ def _summary(status: Status, conditions: Mapping[str, Condition], tables_limited
         state = f"Healthy: every node is up, and each of the {status.shards} shards has {copies}."
     if status.moving:
         state += f" {status.moving} of {status.shards} shards are still to be copied."
-    return f"{state} {margin} may be lost."
+    state += f" {margin} may be lost."
+    if any(node.zone for node in status.nodes):
+        state += f" {zones.in_words(status.can_lose_zones)}"
+    return state

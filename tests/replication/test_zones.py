@@ -41,6 +41,8 @@ async def fill(sim, replicas=5):
 
 
 async def loses_any_zone(sim):
+    await asyncio.sleep(1)
+    assert (await status(sim))["summary"].endswith("Any one of the zones a, b, c may be lost.")
     for zone in "abc":
         sim.crash(*(lost := nodes_in(sim, zone)))
         via = sim[next(iter(sim.processes))]
@@ -48,6 +50,7 @@ async def loses_any_zone(sim):
         await via.atomic(*(put(key, key) for key in KEYS))
         assert await via.rows("SELECT id FROM own ORDER BY id") == ROWS
         await via.sql("UPDATE own SET id = id")
+        assert (await status(sim, next(iter(sim.processes))))["can_lose_zones"] == []
         await sim.restart(*lost)
 
 
@@ -89,3 +92,45 @@ async def test_a_third_zone_is_used_by_joins_a_removal_and_a_change_of_zone(sim)
     sim.start("n2")
     await at_rest(sim)
     await loses_any_zone(sim)
+
+
+@pytest.mark.long
+@simulated(**SIX, zones="aabbcc")
+async def test_with_a_node_down_only_the_rest_of_its_zone_may_be_lost(sim):
+    sim.freeze("n6")
+    await asyncio.sleep(2)
+    report = await status(sim, "n4")
+    assert [node["zone"] for node in report["nodes"]] == list("aabbcc")
+    assert report["summary"].endswith("Of the zones, only c may be lost.")
+    assert report["can_lose_zones"] == ["c"]
+
+
+@pytest.mark.long
+@simulated(nodes=4, shards=8, zones="aabb")
+async def test_status_says_what_two_zones_and_a_node_without_one_need(sim):
+    report = await status(sim)
+    assert report["summary"].endswith("Any one node may be lost. No whole zone may be lost.")
+    [notice] = report["notices"]
+    assert "add nodes in other zones" in notice
+    sim.join("n5")
+    await at_rest(sim)
+    report = await status(sim)
+    assert report["can_lose_zones"] == ["a", "b"]
+    [notice] = report["notices"]
+    assert "a zone of its own: n5." in notice
+
+
+@pytest.mark.long
+@simulated(**SIX, zones="aabbcc")
+async def test_status_gives_the_statement_that_spreads_a_crowded_table(sim):
+    await sim["n1"].sql("CREATE TABLE crowded (x) WITH (nodes = 'n1,n2,n3')")
+    await sim["n1"].sql("INSERT INTO crowded VALUES (1)")
+    await asyncio.sleep(2)
+    report = await status(sim)
+    assert report["can_lose_zones"] == ["b", "c"]
+    [notice] = report["notices"]
+    await sim["n1"].sql(notice.split("`")[1])
+    await asyncio.sleep(6)
+    report = await status(sim)
+    assert (report["can_lose_zones"], report["notices"]) == (["a", "b", "c"], [])
+    assert await sim["n1"].rows("SELECT x FROM crowded") == [[1]]

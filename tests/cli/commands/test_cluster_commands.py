@@ -12,6 +12,8 @@ from contextlib import suppress
 import pytest
 
 import quorlite
+from quorlite.cli.commands.cluster_directory import configure
+from quorlite.server.config.file import load_config
 
 
 def is_free(port):
@@ -136,3 +138,12 @@ def test_status_lists_the_nodes(cli, db, cluster):
     assert re.findall(r"(n\d) +up +(\S+)", table) == addresses
     assert "Healthy" in table
     assert json.loads(cli.succeeds("status", "--json"))["replicas"] == 3
+
+
+def test_up_keeps_the_zones_of_an_earlier_run_unless_it_is_given_others(tmp_path):
+    def zones_after(*given):
+        configure(tmp_path, 3, None, free_port(), given)
+        return list(load_config(tmp_path / "cluster.toml").plan.zones.values())
+
+    assert zones_after("a", "b") == zones_after() == ["a", "b", "a"]
+    assert zones_after("x") == ["x", "x", "x"]
