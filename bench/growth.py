@@ -18,6 +18,7 @@ from point_rates import KEYS, key_of, overwrite, read, require_overwritten
 from processes import CpuMeter, memory_megabytes, wait_until
 from results import markdown, rounded
 from systems import Quorlite, pieces, value_of
+from usage import megabytes_of
 
 from quorlite._wire.exchange import Request
 from quorlite.protocol.limits import REPAIR_SECONDS
@@ -138,7 +139,7 @@ def side_by_side(sizes: Sequence[str], small: dict[str, float], large: dict[str,
 
 def disk_megabytes(system: Quorlite) -> float:
     directories = [system.cluster.directory / name for name in system.names]
-    return max(sum(file.stat().st_size for file in each.iterdir()) for each in directories) / 1e6
+    return max(map(megabytes_of, directories))
 
 
 def soak(seconds: int) -> str:

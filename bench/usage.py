@@ -9,6 +9,8 @@ from typing import Self
 from processes import memory_megabytes
 from systems import Quorlite
 
+from quorlite.nodes.reserve import RESERVE_FILE
+
 SAMPLE_SECONDS = 0.1
 
 
@@ -16,7 +18,7 @@ def megabytes_of(directory: Path, pattern: str = "*") -> float:
     size = 0
     for file in directory.glob(pattern):
         with suppress(FileNotFoundError):
-            size += file.stat().st_size
+            size += file.stat().st_size * (file.name != RESERVE_FILE)
     return size / 1e6
 
 

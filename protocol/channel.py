@@ -17,7 +17,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from quorlite.protocol import limits
-from quorlite.protocol.messages import AnyMessage, Heartbeat, Hello, Message
+from quorlite.protocol.messages import AnyMessage, Heartbeat, Hello, Message, SteppedAside
 from quorlite.protocol.supervisor import Supervisor
 
 log = logging.getLogger("quorlite")
@@ -32,7 +32,7 @@ NOTICE = 0
 _encode = msgspec.msgpack.Encoder().encode
 decode_message = msgspec.msgpack.Decoder(tuple[int, AnyMessage]).decode
 # Other messages hold values of any shape, which can cost far more to decode than their size.
-_decode_greeting = msgspec.msgpack.Decoder(tuple[int, Hello | Heartbeat]).decode
+_decode_greeting = msgspec.msgpack.Decoder(tuple[int, Hello | SteppedAside | Heartbeat]).decode
 
 
 def header_for(body: bytes) -> bytes:

@@ -104,6 +104,12 @@ class Hello(Message):
     complete: dict[int, int]
 
 
+class SteppedAside(Message):
+    """Answers a greeting, for a node that is running and cannot use its database."""
+
+    reason: str
+
+
 class Adopt(Message):
     """The council has chosen this as the next catalog."""
 
@@ -1030,7 +1036,7 @@ class EndQuery(Message):
 
 
 AnyMessage = (
-    (Hello | Adopt | Heartbeat | Refusal | Done)
+    (Hello | SteppedAside | Adopt | Heartbeat | Refusal | Done)
     | (LockKeys | LockSpans | Granted | HandBack | Release | Reclaim)
     | (ReadItems | ReadStale | Rows | ReadSpan | Page | ReadRanges | RangePages | Repair)
     | (ReadChanges | ChangePage | AskTimers | Remaining | Backlog)

@@ -11,6 +11,7 @@ import asyncio
 import errno
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from threading import Event
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ from quorlite.query.execute.fragment_server import FragmentServer
 from quorlite.replication.damage_log import DamageLog
 from quorlite.replication.membership.addresses import Addresses, FindCluster
 from quorlite.replication.membership.links import Removed, StartAgain
+from quorlite.replication.membership.stepping_aside import standing_aside
 from quorlite.server.config.file import Config
 from quorlite.server.hrana.service import HranaService
 from quorlite.server.monitoring.metrics import Metrics
@@ -155,7 +157,8 @@ class Host:
 
     async def _outcome_of(self, job: Callable[[], bool]) -> bool | Exception:
         try:
-            return await self._runtime.workers.start(job)
+            async with self._standing_aside(self._not_ready()):
+                return await self._runtime.workers.start(job)
         except DISK_FAILURES as failure:
             return failure
 
@@ -168,7 +171,11 @@ class Host:
         if problem != self._disk_problem:
             log.error("%s The node is down until it can write again.", problem)
         self._disk_problem = problem
-        await asyncio.sleep(REOPEN_SECONDS)
+        async with self._standing_aside(f"{problem} The node votes again once it can write."):
+            await asyncio.sleep(REOPEN_SECONDS)
+
+    def _standing_aside(self, reason: str) -> AbstractAsyncContextManager[None]:
+        return standing_aside(self._runtime.network, self.addresses.listen, reason)
 
     async def _ready_node(self) -> Node:
         loop = asyncio.get_running_loop()

@@ -10,6 +10,7 @@ stores it and starts again, so nothing in its memory outlives the placement that
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 
 from quorlite.nodes import sqlite
@@ -20,7 +21,7 @@ from quorlite.protocol.calls import Dispatcher, LocalLink, RemoteLink
 from quorlite.protocol.catalog import Catalog, FoundingConfig
 from quorlite.protocol.channel import NOTICE, Channel
 from quorlite.protocol.errors import NotAMember, PeerRefused, StartupError
-from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message, Start
+from quorlite.protocol.messages import PEER_PROTOCOL, Adopt, Hello, Message, Start, SteppedAside
 from quorlite.protocol.runtime import Network
 from quorlite.protocol.supervisor import Supervisor, fulfil
 from quorlite.replication.membership.addresses import Addresses
@@ -73,6 +74,8 @@ class Membership:
         self._dispatcher = dispatcher
         self._peers = peers
         self._voters: dict[str, Start] = {}
+        # What each peer that has stepped aside last said, and when.
+        self._reasons: dict[str, tuple[str, float]] = {}
         self._serving = False
         self._channels: list[Channel] = []
         self._links: list[RemoteLink] = []
@@ -217,6 +220,7 @@ class Membership:
         return hello
 
     async def _dial(self, peer: str) -> tuple[Channel, Hello | None]:
+        self._forget_old_reason(peer)
         first: asyncio.Future[Message | None] = self._supervisor.loop.create_future()
         channel = self._open(Channel(self._supervisor, lambda _, message: fulfil(first, message)))
         channel.on_change = lambda: fulfil(first, None) if channel.closed else None
@@ -231,12 +235,23 @@ class Membership:
             return channel, None
         except OSError:
             return channel, None
+        if isinstance(hello, SteppedAside):
+            self.note(peer, hello.reason)
+            self._reasons[peer] = hello.reason, self._supervisor.loop.time()
         if not isinstance(hello, Hello):
             return channel, None
         if hello.name != peer:
             self.note(peer, f"The address of {peer} is answered by a node named {hello.name}.")
             return channel, None
         return channel, hello
+
+    def _forget_old_reason(self, peer: str) -> None:
+        """Drop a peer's reason for stepping aside once it no longer gives it."""
+        reason, heard_at = self._reasons.get(peer, ("", math.inf))
+        if heard_at + limits.CONNECT_SECONDS < self._supervisor.loop.time():
+            del self._reasons[peer]
+            if self.problems.get(peer) == reason:
+                del self.problems[peer]
 
     def _accept(self) -> Channel:
         def greeted(_: int, hello: Message) -> None:

@@ -170,6 +170,19 @@ async def test_disks_that_another_program_fills_serve_after_a_restart_and_recove
 
 
 @simulated(shards=4)
+async def test_a_node_that_cannot_write_at_all_is_not_taken_for_stopped(sim):
+    sim.disks["n2"].full = True
+    await sim["n1"].put("a", 1)
+    await asyncio.sleep(3)
+    for via in ("n1", "n2"):
+        [problem] = (await status(sim, via))["problems"]
+        assert problem.startswith("The disk of node n2 is full")
+    sim.crash("n2")
+    await asyncio.sleep(3)
+    assert (await status(sim))["problems"][0].startswith("n2 is down. Start it.")
+
+
+@simulated(shards=4)
 async def test_a_delete_is_not_refused_with_the_growth_that_shares_its_commit(sim):
     await sim["n1"].atomic(*[put(f"old{n}", n) for n in range(8)])
     for disk in sim.disks.values():
