@@ -18,7 +18,7 @@ RESERVE_FILE = "reserve"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # This holds a write-ahead log, with the prepare records and the tombstones of a large delete.
 LARGEST_BYTES = 32 * MIB
-PIECE_BYTES = 256 * KIB
+PIECE_BYTES, BLOCK_BYTES = 256 * KIB, 4 * KIB
 
 
 def reserve_for(capacity: int) -> int:
@@ -46,17 +46,19 @@ class Reserve:
             return self._path.stat().st_size
         return 0
 
-    def give_up(self, size: int = PIECE_BYTES) -> bool:
-        """Free so many bytes, or all that are left, and say whether there were any."""
+    def give_up(self, size: int) -> bool:
+        """Free a piece of up to this size, and say whether anything was left to free."""
         with self._changing:
             if held := self.size:
-                os.truncate(self._path, max(0, held - size))
+                os.truncate(
+                    self._path, max(0, held - min(size, PIECE_BYTES)) // BLOCK_BYTES * BLOCK_BYTES
+                )
             return held > 0
 
     def leave_free(self) -> None:
         """See that the disk has room for the small files that SQLite makes when it opens."""
         if shutil.disk_usage(self._path.parent).free < PIECE_BYTES:
-            self.give_up()
+            self.give_up(PIECE_BYTES)
 
     def refill(self) -> tuple[int, int]:
         """Take back what was given up, as far as there is room. Return the disk's size and free."""

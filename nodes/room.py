@@ -112,7 +112,7 @@ class Room:
         largest = self._allowed.value_bytes + self._allowed.result_bytes + limits.SLICE_BYTES
         self.is_tight = min(room, space.free) < 4 * largest
         warning = min(LOW_SHARE * space.capacity, max(used, LOW_BYTES))
-        is_low = room < warning or space.free < min(MIB, kept_free // 4)
+        is_low = room < warning or space.free + space.reserve <= reserve
         if room >= min(warning, self._refused + EASE_BYTES):
             self._refused = 0
         is_full, now = room <= 0 or self._refused > 0, self._supervisor.loop.time()

@@ -52,8 +52,8 @@ class _Batch:
 class WriteQueue:
     """Writes to one database's files. One thread adds writes, and any may read or make them."""
 
-    def __init__(self, make_room: Callable[[], bool] = lambda: False) -> None:
-        """`make_room` frees some of the disk, and says whether it could."""
+    def __init__(self, make_room: Callable[[int], bool] = lambda _: False) -> None:
+        """`make_room` frees some of the disk for a write of a size, and says whether it could."""
         self._make_room = make_room
         # While this is false, each step is made at once, and its caller gets its error.
         self.is_deferring = False
@@ -131,7 +131,7 @@ class WriteQueue:
                     written = os.pwrite(self._descriptor(path), left, offset)
                 except OSError as failure:
                     # Unlike a sync, a write that has failed can simply be made again.
-                    if failure.errno not in NO_ROOM or not self._make_room():
+                    if failure.errno not in NO_ROOM or not self._make_room(len(left)):
                         raise
                 else:
                     left, offset = left[written:], offset + written

@@ -1,5 +1,6 @@
 """A node's real files live on their reserve when another program takes every free byte."""
 
+import asyncio
 import errno
 import os
 import shutil
@@ -54,8 +55,10 @@ async def node(tmp_path, monkeypatch):
 
 
 async def test_only_what_a_write_needs_is_given_up_and_it_is_taken_back(node):
+    node.supervisor.on_stop(asyncio.current_task().cancel)
     for number in range(300):
         node.small.crowd()
+        node.disk.space()
         node.database.remember("clock", number)
         await node.database.synced()
     space = node.disk.space()
