@@ -7,6 +7,7 @@ in it. Result columns keep the names that the original text would give them.
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from quorlite.query.parse.definition_text import Edit, edited
 from quorlite.query.parse.table_names import Column, Mention, Name, Source, TableNames
@@ -43,6 +44,14 @@ def flat_name(database: str, name: str) -> str:
     """
     alias = database.replace("%", "%25").replace(".", "%2e").replace(":", "%3a")
     return name if database == MAIN else f"{FLAT_PREFIX}{alias}:{name}"
+
+
+def own_name(flat: str) -> tuple[str, str]:
+    """Return the alias of the database that a flat name is of, and the object's name in that."""
+    if not flat.startswith(FLAT_PREFIX):
+        return MAIN, flat
+    alias, _, name = flat.removeprefix(FLAT_PREFIX).partition(":")
+    return unquote(alias), name
 
 
 def flat_sql(database: str, name: Token) -> str | None:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import starmap
 
 from quorlite.protocol.catalog import Catalog
 from quorlite.query.parse.tokens import quoted
+from quorlite.query.schema.renaming import MAIN, own_name
 from quorlite.replication.placement import is_movable, replicas_in
 from quorlite.replication.spreading import in_turns, is_spread
 from quorlite.server.reports.margins import Margins
@@ -51,8 +53,14 @@ def notices(catalog: Catalog, pinned_tables: Mapping[int, str]) -> Iterator[str]
         replicas = replicas_in(catalog.map, shard)
         if not (is_movable(shard) or is_spread(replicas, catalog.map.nodes, zones)):
             crowded[table] = len(replicas)
-    for table, count in crowded.items():
-        yield (
-            f"The table {table} stays on nodes that crowd it into too few zones. To spread it, "
-            f"run `ALTER TABLE {quoted(table)} SET (nodes = DEFAULT, replicas = {count})`."
-        )
+    yield from starmap(_how_to_spread, crowded.items())
+
+
+def _how_to_spread(flat_name: str, replicas: int) -> str:
+    database, table = own_name(flat_name)
+    target = quoted(table) if database == MAIN else f"placed.{quoted(table)}"
+    attach = "" if database == MAIN else f"attach the database {database} as placed, and "
+    return (
+        f"The table {table} stays on nodes that crowd it into too few zones. To spread it, {attach}"
+        f"run `ALTER TABLE {target} SET (nodes = DEFAULT, replicas = {replicas})`."
+    )

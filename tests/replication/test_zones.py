@@ -1,6 +1,7 @@
 """A running cluster keeps itself spread over zones, and goes on without any one of them."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -121,16 +122,21 @@ async def test_status_says_what_two_zones_and_a_node_without_one_need(sim):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("database", ["main", "placed"])
 @simulated(**SIX, zones="aabbcc")
-async def test_status_gives_the_statement_that_spreads_a_crowded_table(sim):
-    await sim["n1"].sql("CREATE TABLE crowded (x) WITH (nodes = 'n1,n2,n3')")
-    await sim["n1"].sql("INSERT INTO crowded VALUES (1)")
+async def test_status_gives_the_statement_that_spreads_a_crowded_table(sim, database):
+    await sim["n1"].sql("CREATE DATABASE 'old.db'")
+    settings = (await sim["n1"].sql("ATTACH 'old.db' AS placed", settings={}))["settings"]
+    run = partial(sim["n1"].rows, settings=settings)
+    await run(f"CREATE TABLE {database}.crowded (x) WITH (nodes = 'n1,n2,n3')")
+    await run("INSERT INTO crowded VALUES (1)")
     await asyncio.sleep(2)
     report = await status(sim)
     assert report["can_lose_zones"] == ["b", "c"]
     [notice] = report["notices"]
-    await sim["n1"].sql(notice.split("`")[1])
+    assert ("the database 'old.db'" in notice) == (database == "placed")
+    await run(notice.split("`")[1])
     await asyncio.sleep(6)
     report = await status(sim)
     assert (report["can_lose_zones"], report["notices"]) == (["a", "b", "c"], [])
-    assert await sim["n1"].rows("SELECT x FROM crowded") == [[1]]
+    assert await run("SELECT x FROM crowded") == [[1]]
