@@ -25,8 +25,12 @@ from quorlite.protocol.messages import (
     Sighting,
 )
 from quorlite.protocol.supervisor import Supervisor
+from quorlite.replication.delays import RECENT_SAMPLES
 from quorlite.replication.peers import Peers
 from quorlite.replication.placement import Group, Placement, Unit, held_by_majority
+
+# Enough polls to replace a node's samples, and then to hear what the others make of theirs.
+RECHECKS = 2 * RECENT_SAMPLES + 2
 
 
 def _gist(report: Progress) -> Progress:
@@ -58,6 +62,9 @@ class ClusterProgress:
         self._news_marks: dict[str, NewsMark] = {}
         # The nodes whose news this one may have missed.
         self._out_of_touch: set[str] = set()
+        # Each council member with a node that it finds slow, and the polls due to check on changes.
+        self._slow_verdicts: set[tuple[str, str]] = set()
+        self._rechecks: dict[str, int] = {}
         # How many calls each link had made at its last poll. One that has made more is in use.
         self._calls_when_polled: dict[str, int] = {}
         members = sorted(placement.catalog.members)
@@ -105,7 +112,7 @@ class ClusterProgress:
     def _poll(self) -> None:
         peers, council = self._peers, self._placement.council
         sources = [member for member in council if member in peers.up and member in self.reports]
-        doubted = peers.slow.union(*(self.reports[m].down + self.reports[m].slow for m in sources))
+        doubted = self._doubted_by(sources)
         # If the doubt is about this node, all that it knows of the others may be out of date.
         if peers.name in council or peers.name in doubted or not sources:
             self._ask(peers.links)
@@ -118,6 +125,17 @@ class ClusterProgress:
             request = AskNews(self._news_marks.get(source, (0, 0)))
             peers.links[source].call(request, partial(self._hear_news, source))
         self._supervisor.later(limits.REPAIR_SECONDS, self._poll)
+
+    def _doubted_by(self, members: list[str]) -> set[str]:
+        """Return the nodes that these find down, or have lately begun or ceased to find slow.
+
+        Slowness that lasts is no news. A distant zone would otherwise poll and be polled by all.
+        """
+        verdicts = {(member, node) for member in members for node in self.reports[member].slow}
+        self._rechecks = {node: left - 1 for node, left in self._rechecks.items() if left > 1}
+        self._rechecks |= {node: RECHECKS for _, node in verdicts ^ self._slow_verdicts}
+        self._slow_verdicts = verdicts
+        return {*self._rechecks, *(node for each in members for node in self.reports[each].down)}
 
     def _is_in_use(self, node: str) -> bool:
         return self._peers.links[node].calls != self._calls_when_polled.get(node)

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from quorlite.protocol import limits
-from quorlite.protocol.messages import Accept, Heartbeat, Ran
+from quorlite.protocol.messages import Accept, AskProgress, Heartbeat, Ran
 from support import Cluster, get, put, simulated, still_waiting
 
 TWELVE = {"nodes": 12, "shards": 12}
@@ -100,6 +100,16 @@ async def test_every_node_finds_a_distant_one_slow_until_it_is_near_again(sim):
     await sim.until(lambda: all(sim.node(name).peers.slow == {"n8"} for name in sim.names), 6)
     sim.network.extra_delay = lambda route: 0
     await sim.until(lambda: not any(sim.node(name).peers.slow for name in sim.names), 3)
+
+
+@pytest.mark.long
+@simulated(**TWELVE, zones="abc")
+async def test_a_distant_zone_adds_no_polls_once_it_is_known_to_be_slow(sim):
+    near = await idle_traffic(sim)
+    sim.network.extra_delay = lambda route: 0.02 * ([*map(sim.zones.get, route)].count("c") == 1)
+    await asyncio.sleep(8)
+    assert sim.node("n5").peers.slow == {"n3", "n6", "n9", "n12"}
+    assert (await idle_traffic(sim))[AskProgress] <= near[AskProgress]
 
 
 @pytest.mark.long
