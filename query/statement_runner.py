@@ -190,8 +190,8 @@ class StatementRunner:
         schema = session.schema
         compiled = cache.get(key := (schema, statement, session.rules))
         if compiled is None:
-            with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:
-                compiled = await scratch.run(
+            async with self._services.pool.to_compile(schema) as scratch:
+                compiled = cache.get(key) or await scratch.run(
                     compile_statement, scratch, statement, schema, session.rules
                 )
             cache.put(key, compiled, len(statement.text))
@@ -270,7 +270,9 @@ class StatementRunner:
             (each.first_rows(self._parameters) or 0 for each in search.limits), default=0
         )
         pool = self._services.pool
-        with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, session.schema) as database:
+        with pool.borrow_kind(
+            SearchDatabase, Purpose.SEARCH, session.schema, compiled.part
+        ) as database:
             await self._equip(database, compiled)
             database.defer(database.show, search.definitions)
             claims = (search.claims, values) if search.claims else None
@@ -312,7 +314,7 @@ class StatementRunner:
             )
         writes = bool(effects.written or effects.triggers)
         with services.pool.borrow(
-            Purpose.WRITE if writes else Purpose.READ, session.schema
+            Purpose.WRITE if writes else Purpose.READ, session.schema, compiled.part
         ) as scratch:
             await self._equip(scratch, compiled)
             # Its triggers will no longer be as the schema has them.

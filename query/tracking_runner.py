@@ -18,7 +18,6 @@ from quorlite.query.parse.parameters import Parameters
 from quorlite.query.parse.statement import QUERIES, Statement
 from quorlite.query.schema.model import Schema
 from quorlite.query.scratch.caches import RecentlyUsed
-from quorlite.query.scratch.database import Purpose
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.services import Services
 from quorlite.query.statement_runner import StatementRunner
@@ -97,7 +96,7 @@ class TrackingRunner(StatementRunner):
         schema, text = self._session.schema, compiled.statement.source
         provenance = self._provenances.get((schema, compiled.statement))
         if provenance is None:
-            with self._services.pool.borrow(Purpose.COMPILE, schema) as scratch:
+            async with self._services.pool.to_compile(schema) as scratch:
                 provenance = await scratch.run(provenance_of, scratch, compiled, text, schema)
             self._provenances.put((schema, compiled.statement), provenance, len(text))
         return provenance

@@ -69,7 +69,9 @@ class WriteRunner(Struct):
         elif compiled.views and compiled.shape.views != set():
             raise NeedsBulk("it reads a view in bulk")
         pool = self.services.pool
-        with pool.borrow_kind(SearchDatabase, Purpose.TRIGGERS, session.schema) as database:
+        with pool.borrow_kind(
+            SearchDatabase, Purpose.TRIGGERS, session.schema, compiled.part
+        ) as database:
             database.last_write = session.last_write
             own = SearchSql(compiled.sql, list(range(1, len(values) + 1)), Hints(), [])
             main = await self._with_triggers(database, own, searches)

@@ -35,6 +35,7 @@ from quorlite.query.parse.trigger_text import TriggerText
 from quorlite.query.schema.errors import place_of
 from quorlite.query.schema.foreign_keys import foreign_keys_in
 from quorlite.query.schema.model import SEQUENCE_TABLE, Relation, Schema, View
+from quorlite.query.schema.parts import SchemaPart, part_for
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.scratch.unlisted import TABLE_LIST, WHOLE_SCHEMA
@@ -64,6 +65,8 @@ class CompiledStatement:
     columns: list[str]
     declared_types: list[str | None]
     reads_schema: bool
+    # A scratch database needs only this of the schema, or if it is None, all of it.
+    part: SchemaPart | None
     uses_sequences: bool
     # This is the table that the statement writes. A write of a view has only its effects.
     target: Relation | None
@@ -202,6 +205,7 @@ def compile_statement(
             parents = []
         elif target and statement.verb in ("INSERT", "UPDATE"):
             parents = references_of(statement, target, schema)
+    reads_schema = any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables)
     return CompiledStatement(
         relations=[relation for _, relation in sorted((relations | reached).items())],
         exclusive=exclusive,
@@ -216,9 +220,8 @@ def compile_statement(
         views=[schema.views[name] for name in named if name in schema.views],
         columns=[name for name, _ in columns],
         declared_types=[declared for _, declared in columns],
-        reads_schema=any(
-            name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables
-        ),
+        reads_schema=reads_schema,
+        part=None if reads_schema else part_for(schema, named, effects.written, effects.linked),
         uses_sequences=SEQUENCE_TABLE in named
         and (
             schema.keeps_sequence_table or any(r.autoincrement for r in schema.relations.values())

@@ -32,7 +32,7 @@ from quorlite.query.parse.commands import (
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.tokens import tokenize
 from quorlite.query.scratch.authorizer import READING_PRAGMAS
-from quorlite.query.scratch.database import Purpose, ScratchPool
+from quorlite.query.scratch.database import ScratchPool
 from quorlite.query.scratch.pragma_tables import PREFIX, PragmaAnswer, pragma_tables
 from quorlite.query.scratch.results import Result, result_of
 from quorlite.query.write.backfill import Fill
@@ -89,7 +89,7 @@ class Commands:
     async def _ask_scratch(self, statement: Statement, room: int) -> Result:
         await self._session.hold_schema()
         schema = self._session.schema
-        with self._pool.borrow(Purpose.COMPILE, schema) as scratch:
+        async with self._pool.to_compile(schema) as scratch:
 
             def answer() -> Result:
                 columns = [name for name, _ in check(scratch, statement)]

@@ -104,9 +104,11 @@ class SearchChoice:
         )
         constants = {number: each for number, each in typed if each in searches.constants}
         if (search := searches.variants.get(key := frozenset(constants.items()))) is None:
-            with pool.borrow(Purpose.COMPILE, schema) as scratch:
+            async with pool.to_compile(schema) as scratch:
                 preferred = await scratch.run(indexes_chosen, scratch, compiled, values)
-            with pool.borrow_kind(SearchDatabase, Purpose.SEARCH, schema) as database:
+            with pool.borrow_kind(
+                SearchDatabase, Purpose.SEARCH, schema, compiled.part
+            ) as database:
                 try:
                     search = await database.run(
                         compile_search, database, compiled, values, constants, preferred

@@ -529,6 +529,14 @@ class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):
         return {folded(d.name): folded(d.table) for d in self.definitions if d.type != "trigger"}
 
     @cached_property
+    def places_of(self) -> dict[str, list[int]]:
+        """Return where in `definitions` each table or view is, with its indexes and triggers."""
+        places: dict[str, list[int]] = {}
+        for place, definition in enumerate(self.definitions):
+            places.setdefault(folded(definition.table), []).append(place)
+        return places
+
+    @cached_property
     def triggers_on(self) -> dict[str, list[Definition]]:
         """Return the triggers of each table or view that has any, oldest first."""
         triggers: dict[str, list[Definition]] = {}

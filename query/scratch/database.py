@@ -1,13 +1,15 @@
 """Provides scratch databases, which have the real schema and only the rows that a statement needs.
 
+They get a table's definition when a statement first needs it, unless one needs them all.
 They live in the page cache and spill to a temporary file. Each has a purpose, since checking
 constraints and recording changes would only slow a query down.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 import apsw
@@ -20,9 +22,10 @@ from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.items import Values
 from quorlite.protocol.runtime import Result, Workers
 from quorlite.protocol.sql_values import SqlValue
-from quorlite.query.parse.tokens import quoted
+from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.errors import translated
 from quorlite.query.schema.model import Definition, Relation, Schema
+from quorlite.query.schema.parts import SchemaPart
 from quorlite.query.scratch import authorizer
 from quorlite.query.scratch.apart import ApartTables, sequence_table_sql
 from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
@@ -32,6 +35,10 @@ from quorlite.query.scratch.worker import Arguments, Worker
 
 CACHE_KIB = 8 * 1024
 IDLE_PER_PURPOSE = 8
+# The databases that compile statements have up to so many definitions together.
+DEFINITIONS_AT_ONCE = 2048
+# A statement that takes longer to compile holds up no other.
+LONGEST_TURN_SECONDS = 1.0
 # Past this, closing the database is a quicker way to empty it, and gives its file back.
 REUSABLE_BYTES = 1 * limits.MIB
 # SQLite holds a whole row in memory, so the longest value shrinks as a result gets wider.
@@ -62,6 +69,8 @@ class ScratchDatabase(Worker):
     """
 
     schema: Schema
+    # Its borrower needs only this much of the schema.
+    part: SchemaPart | None = None
 
     def __init__(
         self, purpose: Purpose, workers: Workers, longest_value: int, vfs: str | None = None
@@ -86,7 +95,10 @@ class ScratchDatabase(Worker):
         # These answer for the tables such as pragma_user_version that the statement names.
         self.pragmas: Mapping[str, PragmaAnswer] = {}
         self._longest_value = longest_value
+        # Of these definitions it has those of these tables and views, which it created in order.
         self._definitions: Sequence[Definition] | None = None
+        self._names: dict[str, None] = {}
+        self._is_whole = False
         self._keeps_sequence_table = False
         self._cleanups: dict[str, None] = {}
         self._deferred: list[Callable[[], None]] = []
@@ -107,7 +119,8 @@ class ScratchDatabase(Worker):
 
         This is for a statement that takes less time than a trip to a thread.
         """
-        self.is_on_loop = self.reusable and self._definitions is schema.definitions
+        has_part = not self.part or self.part.names <= self._names.keys()
+        self.is_on_loop = self.reusable and has_part and self._definitions is schema.definitions
 
     def leave_loop(self) -> None:
         self.is_on_loop = False
@@ -125,17 +138,34 @@ class ScratchDatabase(Worker):
         for cleanup in self._cleanups:
             self.connection.execute(cleanup)
         self._cleanups = {}
-        if self._definitions is not schema.definitions:
-            for definition in schema.definitions[len(self._definitions or ()) :]:
-                self.execute(definition.sql)
-            self._definitions = schema.definitions
+        part, names = self.part, self._names
+        if self._definitions is not schema.definitions or (part and not part.names <= names.keys()):
+            self._create_missing(schema)
         if schema.keeps_sequence_table and not self._keeps_sequence_table:
             self.execute(sequence_table_sql("main"))
             self._keeps_sequence_table = True
 
-    def fit(self, schema: Schema) -> int:
-        """Count the definitions of a schema that the database has, or give -1 if it has others."""
-        return len(self._definitions or ()) if self.can_adopt(schema) else -1
+    def _create_missing(self, schema: Schema) -> None:
+        self._is_whole |= self.part is None
+        wanted = schema.places_of if self._is_whole or not self.part else self.part.names
+        places = [p for name in wanted if name not in self._names for p in schema.places_of[name]]
+        if self._definitions:
+            added = range(len(self._definitions), len(schema.definitions))
+            places += [p for p in added if folded(schema.definitions[p].table) in self._names]
+        for definition in map(schema.definitions.__getitem__, sorted(places)):
+            self.execute(definition.sql)
+            self._names[folded(definition.table)] = None
+        self._definitions = schema.definitions
+
+    def fit(self, schema: Schema, part: SchemaPart | None) -> int:
+        """Count the tables and views that the database has, or give -1 if it will not do.
+
+        One that has grown a part at a time could not list the whole schema in its order.
+        """
+        is_partial = self._definitions is not None and not self._is_whole
+        if is_partial and (not part or (part.siblings and not part.can_follow(list(self._names)))):
+            return -1
+        return len(self._names) if self.can_adopt(schema) else -1
 
     def can_adopt(self, schema: Schema) -> bool:
         """Say whether a schema only adds definitions to those that the database has."""
@@ -339,22 +369,43 @@ class ScratchPool:
     """Lends scratch databases, and keeps idle ones so that the schema need not be created again."""
 
     def __init__(self, workers: Workers, longest_value: int) -> None:
-        self._workers = workers
+        self.workers = workers
         self._longest_value = longest_value
         self._idle: dict[Purpose, list[ScratchDatabase]] = {purpose: [] for purpose in Purpose}
+        self._turns: dict[int, asyncio.Semaphore] = {}
 
-    def borrow(self, purpose: Purpose, schema: Schema) -> AbstractContextManager[ScratchDatabase]:
-        return self.borrow_kind(ScratchDatabase, purpose, schema)
+    def borrow(
+        self, purpose: Purpose, schema: Schema, part: SchemaPart | None = None
+    ) -> AbstractContextManager[ScratchDatabase]:
+        return self.borrow_kind(ScratchDatabase, purpose, schema, part)
+
+    @asynccontextmanager
+    async def to_compile(self, schema: Schema) -> AsyncIterator[ScratchDatabase]:
+        """Lend a database that has the whole schema, for one brief job.
+
+        Borrowers of a large schema take turns, since that is quicker than making one for each.
+        """
+        at_once = max(DEFINITIONS_AT_ONCE >> len(schema.definitions).bit_length(), 1)
+        turns = self._turns.setdefault(at_once, asyncio.Semaphore(at_once))
+        await turns.acquire()
+        end_turn = cache(turns.release)
+        timer = asyncio.get_running_loop().call_later(LONGEST_TURN_SECONDS, end_turn)
+        try:
+            with self.borrow(Purpose.COMPILE, schema) as scratch:
+                yield scratch
+        finally:
+            timer.cancel()
+            end_turn()
 
     def borrow_kind(
-        self, kind: type[Kind], purpose: Purpose, schema: Schema
+        self, kind: type[Kind], purpose: Purpose, schema: Schema, part: SchemaPart | None = None
     ) -> AbstractContextManager[Kind]:
         """Lend an empty database with this schema. It goes back once its last job has ended."""
         idle = self._idle[purpose]
-        scratch = _take_best(idle, schema) or kind(purpose, self._workers, self._longest_value)
+        scratch = _take_best(idle, schema, part) or kind(purpose, self.workers, self._longest_value)
         assert isinstance(scratch, kind)
         scratch.start_over(schema)
-        scratch.pragmas = {}
+        scratch.part, scratch.pragmas = part, {}
         return _Loan(scratch, self._give_back)
 
     def close(self) -> None:
@@ -373,9 +424,11 @@ class ScratchPool:
             idle.pop(0).connection.close()
 
 
-def _take_best(idle: list[ScratchDatabase], schema: Schema) -> ScratchDatabase | None:
+def _take_best(
+    idle: list[ScratchDatabase], schema: Schema, part: SchemaPart | None
+) -> ScratchDatabase | None:
     """Take the database that lacks least of a schema. Others may suit other connections."""
-    if idle and idle[-1].schema is schema and idle[-1].fit(schema) >= 0:
+    if idle and idle[-1].schema is schema and idle[-1].fit(schema, part) >= 0:
         return idle.pop()
-    fit, place = max(((each.fit(schema), n) for n, each in enumerate(idle)), default=(-1, 0))
+    fit, place = max(((each.fit(schema, part), n) for n, each in enumerate(idle)), default=(-1, 0))
     return idle.pop(place) if fit >= 0 else None
