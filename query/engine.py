@@ -295,7 +295,8 @@ class Engine:
         seconds = self._cluster.limits.statement_seconds
         for run in self._running:
             bound = run.bound
-            may_go_on = (bound.writes or bound.stream) and bound.deadline < bound.cutoff
+            has_writes = bound.writes or (isinstance(run.txn, Transaction) and run.txn.has_writes)
+            may_go_on = (has_writes or bound.stream) and bound.deadline < bound.cutoff
             if bound.deadline > deadline:
                 self._watch_deadline(bound.deadline)
             elif may_go_on and run.txn.progress.earns_more_time(seconds):

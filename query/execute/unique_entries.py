@@ -5,7 +5,8 @@ Each such value also has a note in one place, so that `status` need not search t
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 
 import msgspec
 
@@ -15,6 +16,7 @@ from quorlite.protocol.slices import in_slices
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.errors import unique_failure
 from quorlite.query.schema.model import Relation
+from quorlite.query.schema.row_keys import RowKeys
 
 # An entry with several holders has this in place of the shard, and a list in place of the key.
 _SEVERAL = -1
@@ -53,6 +55,18 @@ def count_holder(changes: EntryChanges, items: Sequence[Item], change: int) -> N
         counts[items[0]] = counts.get(items[0], 0) + change
 
 
+def entry_changes(
+    relation: Relation, removed: Iterable[Values], added: Iterable[Values]
+) -> EntryChanges:
+    """Work out what some rows' going and coming does to the entries, on a worker's thread."""
+    changes: EntryChanges = {}
+    with closing(RowKeys(relation, relation.uniques)) as keys:
+        for change, rows in ((-1, removed), (1, added)) if relation.uniques else ():
+            for row in rows:
+                count_holder(changes, keys.items(row), change)
+    return changes
+
+
 def holders_in(relation: Relation, entry: Values | None) -> list[Item]:
     """Return the rows that a stored entry names."""
     if entry is None:
@@ -79,9 +93,19 @@ async def entry_writes(
     entries = [entry for entry, counts in changes.items() if any(counts.values())]
     if not entries:
         return {}
+    found = dict(zip(entries, await session.read(relation, entries, True), strict=True))
+    return await merged_entries(relation, changes, found, confirm)
+
+
+async def merged_entries(
+    relation: Relation,
+    changes: EntryChanges,
+    found: Mapping[Item, Values | None],
+    confirm: Confirm | None,
+) -> dict[Item, Values | None]:
+    """Give the writes that make these changes to the entries that were `found`."""
     writes: dict[Item, Values | None] = {}
-    found = zip(entries, await session.read(relation, entries, True), strict=True)
-    async for some in in_slices(found):
+    async for some in in_slices(found.items()):
         for entry, stored in some:
             before, counts = holders_in(relation, stored), changes[entry]
             holders = [holder for holder in before if counts.get(holder, 0) >= 0]

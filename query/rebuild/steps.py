@@ -5,7 +5,6 @@ the cursor, under the cursor's lock, so it counts once however many nodes try it
 """
 
 from collections.abc import Callable, Collection
-from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -13,14 +12,13 @@ from quorlite.protocol import limits
 from quorlite.protocol.items import Values
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.table_pages import table_page
-from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
+from quorlite.query.execute.unique_entries import entry_changes, entry_writes
 from quorlite.query.matview.backfill import empty_view_writes
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.matview.groups import OVERFLOW
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.reindexing import emptied, revised, with_disabled_views
-from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.schema.staleness import RebuildCursor, progress_item
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.scratch.disabling import described_again
@@ -84,7 +82,7 @@ class RebuildSteps:
             rows = [base.padded(change.row.values or ()) for change in changes]
         with self._pool.borrow(Purpose.WRITE, session.schema) as scratch:
             reasons, more = await write_view_changes(session, self._sequences, scratch, base, rows)
-            entries = await scratch.run(_entries_of, base, rows)
+            entries = await scratch.run(entry_changes, base, [], rows)
         # Until the last page, later rows may bring a sum back within range.
         overflows = {view: before.overflows.get(view, 0) + more[view] for view in more}
         if next_key is None:
@@ -135,11 +133,3 @@ def _with_indexes(schema: Schema, table: int) -> Relation:
     revised_table = replace(relation.table, revision=schema.revision + 1)
     described = described_again(replace(relation, table=revised_table), sqls)
     return replace(relation, table=described.table, indexes=described.indexes)
-
-
-def _entries_of(base: Relation, rows: list[Values]) -> EntryChanges:
-    entries: EntryChanges = {}
-    with closing(RowKeys(base, base.uniques)) as keys:
-        for row in rows:
-            count_holder(entries, keys.items(row), 1)
-    return entries

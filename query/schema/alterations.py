@@ -47,6 +47,14 @@ def alteration_in(alter: Statement) -> Alteration:
     return Alteration(alter.tokens[place - 1].name, needs)
 
 
+def may_test_rows(statement: Statement) -> bool:
+    """Say whether a change of schema is of a form that a stored row may make fail."""
+    if statement.verb == "ALTER":
+        action = words(statement.tokens[_place_of_action(statement) :][:1])
+        return action in (("ADD",), ("ALTER",))
+    return statement.verb == "CREATE" and "INDEX" in words(statement.tokens[1:3])
+
+
 def replaces_column(statement: Statement) -> bool:
     """Say whether a statement is libSQL's ALTER TABLE ... ALTER COLUMN name TO definition."""
     match words(statement.tokens[:2]), words(statement.tokens[_place_of_action(statement) :]):

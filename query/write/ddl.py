@@ -1,20 +1,24 @@
 """Runs CREATE, DROP, ALTER, ANALYZE and REINDEX, as ordinary writes of a transaction.
 
 The schema's row is locked first, and then every marker of what changes, which waits out the
-transactions that use it. Only a change of placement rewrites rows: an added column has a default
-for older rows, and a dropped one is no longer read.
+transactions that use it. A new constraint is tested on nearly all the rows before either lock. Only
+a change of placement rewrites rows: an added column has a default for older rows, and a dropped one
+is no longer read.
 """
 
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import msgspec
 
+from quorlite.coordinator.outcome import STATEMENT_FAILURES
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import SqlError, Unsupported
 from quorlite.protocol.operations import Settings
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.own_functions import check_definition
+from quorlite.query.execute.session import StaleSchema
 from quorlite.query.matview.definitions import why_uncomputable
 from quorlite.query.parse.statement import Statement
 from quorlite.query.parse.table_names import subject_of
@@ -23,6 +27,7 @@ from quorlite.query.schema.alterations import (
     Alteration,
     RowsTested,
     alteration_in,
+    may_test_rows,
     table_and_action,
 )
 from quorlite.query.schema.foreign_keys import foreign_keys_in
@@ -38,12 +43,13 @@ from quorlite.query.schema.table_options import (
 )
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.disabling import usable_statement
-from quorlite.query.write.backfill import backfill_uniques, backfill_view
+from quorlite.query.write.backfill import backfill_view
 from quorlite.query.write.children import violation
 from quorlite.query.write.next_schema import next_schema, perform_with
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
+from quorlite.query.write.validation import Validation, added_uniques
 
 
 class SchemaChange:
@@ -57,12 +63,14 @@ class SchemaChange:
         self._statement = statement
         # A worker's thread draws from this.
         self._ids = Random(storage.random.getrandbits(64))
+        self._validations: dict[str, Validation] = {}
 
     async def run(self) -> Relation | None:
         """Make the change, and return the table that it created, if any."""
         session = self._session
         refuse_name_of_kv(self._statement)
         check_definition(self._statement, session.rules.redefined)
+        await self._get_ahead_of_the_schema_lock()
         await session.hold_schema(exclusive=True)
         if self._statement.verb == "ALTER" and self._statement.options:
             await self._set_options()
@@ -76,7 +84,44 @@ class SchemaChange:
             await self._storage.move(dropped.relation, placing_of(options, placement))
             return await self._run_in_sqlite()
 
-    async def _run_in_sqlite(self) -> Relation | None:
+    async def _get_ahead_of_the_schema_lock(self) -> None:
+        """Test the rows on the latest schema, so that other changes of schema need not wait."""
+        session, statement = self._session, self._statement
+        has_lock = session.transaction.wrote(session.schemas.item)
+        if has_lock or statement.restoring or not may_test_rows(statement):
+            return
+        latest = session.context.schema or await session.schemas.current()
+        if latest.revision != session.shared.revision:
+            raise StaleSchema
+        try:
+            new, alteration = await self._next_schema()
+        except (ShardKeyDropped, *STATEMENT_FAILURES):
+            # Such an error counts only under the lock, where it will come again.
+            return
+        await self._get_ahead(new, alteration)
+
+    async def _get_ahead(self, new: Schema, alteration: Alteration | None) -> None:
+        """Validate the tables that need it, as far as that can be done without locking them."""
+        session, schema = self._session, self._session.schema
+        earlier, self._validations = self._validations, {}
+        for name, now in (
+            new.relations.items() if self._statement.verb in ("CREATE", "ALTER") else ()
+        ):
+            was = schema.by_id.get(now.table.id)
+            if was is None or was is now:
+                continue
+            session.require_fresh(was)
+            validation, test = earlier.get(name), None
+            if self._rows_tested(was, now, alteration) is RowsTested.EVERY_ROW:
+                test = partial(_perform_on_rows, self._statement, session.settings, was, now)
+            elif not added_uniques(was, now):
+                continue
+            if not (validation and validation.is_for(was, now)):
+                validation = Validation(session, self._pool, was, now, test, self._new_id)
+                await validation.get_ahead()
+            self._validations[name] = validation
+
+    async def _next_schema(self) -> tuple[Schema, Alteration | None]:
         session = self._session
         old, placement = session.schema, self._placement(DEFAULTS)
         with self._pool.borrow(Purpose.COMPILE, old) as scratch:
@@ -91,7 +136,11 @@ class SchemaChange:
                 placement,
                 self._new_id,
             )
-        alteration = alteration_in(self._statement) if self._statement.verb == "ALTER" else None
+        return new, alteration_in(self._statement) if self._statement.verb == "ALTER" else None
+
+    async def _run_in_sqlite(self) -> Relation | None:
+        old = self._session.schema
+        new, alteration = await self._next_schema()
         if new is old:
             return None
         created = await self._change_to(new, alteration)
@@ -105,6 +154,7 @@ class SchemaChange:
         for table, was in old.by_id.items() if verb not in ("DROP", "REINDEX") else ():
             if new.by_id.get(table) is not was:
                 session.require_fresh(was)
+        await self._get_ahead(new, alteration)
         await lock_markers(session, new)
 
         created, altered, relations = None, session.context.altered, dict(new.relations)
@@ -118,8 +168,10 @@ class SchemaChange:
             elif earlier is None:
                 await backfill_view(session, self._pool, self._fill, relation)
             elif earlier is not relation and verb in ("CREATE", "ALTER"):
-                relations[name] = await self._checked_against_rows(earlier, relation, alteration)
+                if validation := self._validations.get(name):
+                    relations[name] = await validation.finish(relation)
                 if len(relation.table.columns) > len(earlier.table.columns):
+                    relations[name] = await self._with_added_column(earlier, relations[name])
                     altered = {relation.table.id: len(earlier.table.columns)} | altered
                     await self._check_default_has_parent(relations[name], new)
         reindexed = session.context.reindexed | (new.stale.keys() - old.stale.keys())
@@ -147,34 +199,25 @@ class SchemaChange:
     def _new_id(self) -> int:
         return self._ids.randrange(*ID_RANGE)
 
-    async def _checked_against_rows(
-        self, was: Relation, relation: Relation, alteration: Alteration | None
-    ) -> Relation:
-        """Run the statement again on the table's rows, if SQLite's answer depends on them."""
-        known = {unique.table.id for unique in was.uniques}
-        uniques = [unique for unique in relation.uniques if unique.table.id not in known]
-        statement, schema = self._statement, self._session.schema
+    def _rows_tested(
+        self, was: Relation, now: Relation, alteration: Alteration | None
+    ) -> RowsTested:
+        """Say on how many of a table's rows SQLite's answer to the statement depends."""
         if alteration:
-            needs = alteration.needs_of(was, schema.sql_of[folded(was.name)])
-        else:
-            # An index's expression may fail on some row. A put may store such a row in kv at any
-            # time, so reading them all would prove nothing, and would keep puts waiting.
-            creates_index = "INDEX" in words(statement.tokens[1:3])
-            indexes = creates_index and relation.computes and was.table.id != KV.id
-            needs = RowsTested.EVERY_ROW if indexes else RowsTested.NO_ROWS
-        if needs is RowsTested.NO_ROWS and not uniques:
-            return relation
-        with self._pool.borrow(Purpose.COMPILE, schema) as scratch:
+            return alteration.needs_of(was, self._session.schema.sql_of[folded(was.name)])
+        # An index's expression may fail on some row. A put may store such a row in kv at any
+        # time, so reading them all would prove nothing, and would keep puts waiting.
+        indexes = may_test_rows(self._statement) and now.computes and was.table.id != KV.id
+        return RowsTested.EVERY_ROW if indexes else RowsTested.NO_ROWS
+
+    async def _with_added_column(self, was: Relation, now: Relation) -> Relation:
+        """Run an ADD COLUMN again on one row, which shows if it may be added, and its default."""
+        with self._pool.borrow(Purpose.COMPILE, self._session.schema) as scratch:
             scratch.reusable = False
-            limit = " LIMIT 1" * (needs is RowsTested.ONE_ROW and not uniques)
-            await self._fill(scratch, f"SELECT * FROM {quoted(was.name)}{limit}")
+            await self._fill(scratch, f"SELECT * FROM {quoted(was.name)} LIMIT 1")
             settings = self._session.settings
-            await scratch.run(_perform_on_rows, scratch, statement, settings, was, relation)
-            if len(relation.table.columns) > len(was.table.columns):
-                relation = await scratch.run(_with_default, scratch, relation)
-            if uniques:
-                await backfill_uniques(self._session, scratch, relation, uniques)
-        return relation
+            await scratch.run(_perform_on_rows, self._statement, settings, was, now, scratch)
+            return await scratch.run(_with_default, scratch, now)
 
     async def _why_uncomputable(self, view: Relation) -> str:
         """Say why a new view cannot be computed. Outside a restore, that is an error."""
@@ -231,7 +274,7 @@ def _first_value(scratch: ScratchDatabase, query: str, values: list[SqlValue]) -
 
 
 def _perform_on_rows(
-    scratch: ScratchDatabase, statement: Statement, settings: Settings, was: Relation, now: Relation
+    statement: Statement, settings: Settings, was: Relation, now: Relation, scratch: ScratchDatabase
 ) -> None:
     # SQLite would refuse it too. A relaxed table would not test the new column's type.
     if now.declared > was.declared and Relaxed.TYPES in scratch.stored.relaxed(was):

@@ -83,6 +83,15 @@ class StagedTables:
         while batch := _next_batch(remaining):
             await self._commit(batch)
 
+    async def write_if_new(self, writes: list[Write]) -> bool:
+        """Commit rows if the tables have none of them. After False, they have all or none."""
+        return bool(await self._try_commit([Write(w.item, w.values, is_new=True) for w in writes]))
+
+    async def overwrite(self, writes: list[Write]) -> None:
+        """Commit a few writes, to rows that may be there."""
+        if writes:
+            await self._commit(writes)
+
     async def fill(
         self, worker: Worker, writes: Iterator[Write], phase: Phase | None = None
     ) -> None:
@@ -104,21 +113,28 @@ class StagedTables:
         failover = Failover(cluster.peers, [*self._groups, cluster.council.members])
         while True:
             await failover.reach()
-            proposal = build_proposal(
-                cluster.placement, next(cluster.txn_ids), self._unswept, writes, None, self._tables
-            )
-            try:
-                version = await cluster.committer.commit(proposal)
-            except OutcomeUnknown:
-                version = CommitFailure.INTERRUPTED
-            if not isinstance(version, CommitFailure):
-                await self._wait_for_every_replica()
+            if version := await self._try_commit(writes):
                 return version
             for seen in self._unswept:
                 if (await cluster.reads.item(seen.item)).values is None:
                     raise lost_locks()
             writes = [Write(write.item, write.values) for write in writes]
             await failover.pause()
+
+    async def _try_commit(self, writes: list[Write]) -> int | None:
+        """Make one attempt, and return its version if it is known to have committed."""
+        cluster = self._cluster
+        proposal = build_proposal(
+            cluster.placement, next(cluster.txn_ids), self._unswept, writes, None, self._tables
+        )
+        try:
+            version = await cluster.committer.commit(proposal)
+        except OutcomeUnknown:
+            return None
+        if isinstance(version, CommitFailure):
+            return None
+        await self._wait_for_every_replica()
+        return version
 
     async def _wait_for_every_replica(self) -> None:
         """Let no backlog grow at a slow replica, where other requests would wait behind it."""

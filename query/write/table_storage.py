@@ -17,19 +17,20 @@ from quorlite.protocol.items import Item, Span, Values, size_of
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
-from quorlite.query.parse.tokens import folded, quoted
+from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.errors import unique_key_failure
 from quorlite.query.schema.introspection import Introspector, TablePlacement
 from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.reindexing import emptied, revised
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import Purpose, ScratchPool
-from quorlite.query.write.backfill import Fill, backfill_uniques, backfill_view
+from quorlite.query.write.backfill import Fill, backfill_view
 from quorlite.query.write.dml import buffer_writes
 from quorlite.query.write.next_schema import with_new_data_built
 from quorlite.query.write.row_checks import check_sizes
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.sequences import Sequences
+from quorlite.query.write.validation import Validation
 
 ROWS_AT_ONCE = 4 * limits.SLICE_ROWS
 
@@ -87,14 +88,11 @@ class TableStorage:
         session, old = self.session, self.session.schema
         now = await self._described(was, None)
         new = with_new_data_built(old, revised(old, [now]))
+        validation = Validation(session, self.pool, was, now, None, self.new_id)
+        await validation.get_ahead()
         await lock_markers(session, new)
-        with self.pool.borrow(Purpose.READ, old) as scratch:
-            scratch.reusable = False
-            rowid = quoted(now.fields[-1].name)
-            await self.fill(scratch, f"SELECT {rowid}, * FROM {quoted(was.name)}")
-            added = [unique for unique in now.uniques if unique.table == now.rowid_index]
-            await backfill_uniques(session, scratch, now, added)
-        await write_schema(session, new)
+        now = await validation.finish(new.by_id[was.table.id])
+        await write_schema(session, structs.replace(new, relations=revised(new, [now]).relations))
 
     async def _change(self, new: Schema) -> None:
         await lock_markers(self.session, new)

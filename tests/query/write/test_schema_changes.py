@@ -6,7 +6,7 @@ import pytest
 
 from quorlite.nodes import layout
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unavailable
-from quorlite.query.write import backfill
+from quorlite.query.write import new_entries
 from quorlite.query.write.sweeper import SWEEP_SECONDS
 from support import simulated, sql, still_waiting
 
@@ -126,7 +126,7 @@ async def test_a_dropped_table_gives_its_storage_back(sim):
 
 @simulated(nodes=3, history_seconds=1)
 async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(sim, monkeypatch):
-    monkeypatch.setattr(backfill, "BACKFILL_ROWS", 20)
+    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 20)
     await sim["n1"].script(
         "CREATE TABLE t (a PRIMARY KEY, b)",
         f"{NUMBERS.format(50)} INSERT INTO t SELECT i, i FROM n",

@@ -1,0 +1,191 @@
+"""New unique indexes and constraints, on tables that are written meanwhile."""
+
+import asyncio
+
+import pytest
+
+from quorlite.protocol.catalog import MARKERS
+from quorlite.protocol.errors import Cancelled, ConstraintViolation, OutcomeUnknown, SqlError
+from quorlite.query.write import new_entries, validation
+from support import simulated, sql
+
+ROWS = 40
+UNIQUE = "CREATE UNIQUE INDEX by_n ON t (n)"
+CHECK = "ALTER TABLE t ADD CONSTRAINT positive CHECK (n > 0)"
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(validation, "PAGE_ROWS", 10)
+    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 5)
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Has a coroutine function run to its end before each of these pages of the next scan."""
+    scenes, read_page = {}, validation.table_page
+
+    async def table_page(*arguments):
+        scenes["page"] = number = scenes.get("page", 0) + 1
+        if scene := scenes.pop(number, None):
+            reached, done = scene
+            reached.append(True)
+            while not done:
+                await asyncio.sleep(0.001)
+        return await read_page(*arguments)
+
+    async def before_page(sim, number, statement, work):
+        reached, done = scenes[number] = [], []
+        running = asyncio.ensure_future(statement)
+        await sim.until(lambda: reached)
+        await work()
+        done.append(True)
+        return await running
+
+    monkeypatch.setattr(validation, "table_page", table_page)
+    return before_page
+
+
+async def fill(sim):
+    await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY, n)")
+    for start in range(1, ROWS + 1, 10):
+        values = ", ".join(f"({n}, {n})" for n in range(start, start + 10))
+        await sim["n1"].sql(f"INSERT INTO t VALUES {values}")
+
+
+def writing(sim, *statements):
+    return lambda: sim["n2"].script(*statements)
+
+
+async def is_sound(sim):
+    return await sim["n3"].rows("PRAGMA integrity_check") == [["ok"]]
+
+
+def stored_tables(sim, name):
+    sim.node(name).replica.store.flush()
+    live = f"SELECT count(DISTINCT key) FROM rows_{MARKERS.id} WHERE live"
+    return sim.node(name).database.execute(live).get
+
+
+@simulated(shards=4, transaction_rows=20)
+async def test_writers_and_other_changes_of_schema_go_on_during_a_build(sim, meanwhile):
+    await fill(sim)
+
+    async def work():
+        [listed] = (await sim["n2"].request("GET", "/v1/activity"))["transactions"]
+        assert listed["progress"] == {"phase": "checking", "rows": 20, "total": ROWS}
+        await sim["n2"].script(
+            "UPDATE t SET n = 3 - n WHERE id IN (1, 2)",
+            "UPDATE t SET n = n + 1 WHERE id BETWEEN 3 AND 12",
+            "UPDATE t SET n = 3 WHERE id = 12",
+            "DELETE FROM t WHERE id IN (15, 35)",
+            "INSERT INTO t VALUES (0, 35), (99, 15)",
+            "UPDATE t SET id = -id WHERE id = 38",
+            "CREATE TABLE other (a)",
+            "ANALYZE t",
+        )
+
+    await meanwhile(sim, 3, sim["n1"].sql(UNIQUE), work)
+    assert await is_sound(sim)
+    assert await sim["n2"].rows("SELECT id FROM t WHERE n IN (1, 15, 35, 38) ORDER BY n") == [
+        [2],
+        [99],
+        [0],
+        [-38],
+    ]
+    with pytest.raises(ConstraintViolation, match=r"UNIQUE constraint failed: t\.n"):
+        await sim["n3"].sql("INSERT INTO t VALUES (100, 35)")
+
+
+@pytest.mark.parametrize(
+    ("change", "write", "message"),
+    [
+        (UNIQUE, "UPDATE t SET n = 2 WHERE id = 1", r"UNIQUE constraint failed: t\.n"),
+        pytest.param(UNIQUE, "UPDATE t SET n = 39 WHERE id = 1", "t.n", marks=pytest.mark.long),
+        pytest.param(UNIQUE, "INSERT INTO t VALUES (50, 1.0)", "t.n", marks=pytest.mark.long),
+        pytest.param(
+            "CREATE UNIQUE INDEX by_n ON t (abs(n)) WHERE id < 50",
+            "UPDATE t SET n = -2 WHERE id = 1",
+            "UNIQUE constraint failed: index 'by_n'",
+            marks=pytest.mark.long,
+        ),
+        (CHECK, "UPDATE t SET n = 0 WHERE id = 1", "constraint failed"),
+        pytest.param(
+            "ALTER TABLE t ALTER n SET NOT NULL",
+            "INSERT INTO t VALUES (0, NULL)",
+            "constraint failed",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+@simulated(shards=4)
+async def test_a_row_that_is_written_meanwhile_is_caught(sim, meanwhile, change, write, message):
+    await fill(sim)
+    schema = await sim["n1"].rows("SELECT * FROM sqlite_master")
+    with pytest.raises(ConstraintViolation, match=message):
+        await meanwhile(sim, 4, sim["n1"].sql(change), writing(sim, write))
+    assert await sim["n2"].rows("SELECT * FROM sqlite_master") == schema
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("change", [UNIQUE, CHECK])
+@simulated(shards=4)
+async def test_a_fault_that_has_been_mended_is_no_error(sim, meanwhile, change):
+    await fill(sim)
+    await sim["n1"].sql("UPDATE t SET n = 0 WHERE id IN (25, 26)")
+    await meanwhile(sim, 3, sim["n1"].sql(change), writing(sim, "DELETE FROM t WHERE n = 0"))
+    assert await is_sound(sim)
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_a_transaction_builds_online_on_the_rows_as_it_has_left_them(sim, meanwhile):
+    await fill(sim)
+    await sim["n1"].sql("UPDATE t SET n = 1 WHERE id IN (5, 25)")
+    txn = await sim["n1"].begin(sql("DELETE FROM t WHERE id = 5"))
+    with pytest.raises(ConstraintViolation):
+        await txn.sql(UNIQUE)
+    await txn.run(sql("UPDATE t SET n = 5 WHERE id = 25"), sql("INSERT INTO t VALUES (0, 25)"))
+    await meanwhile(sim, 6, txn.sql(UNIQUE), writing(sim, "UPDATE t SET n = 77 WHERE id = 7"))
+    with pytest.raises(ConstraintViolation):
+        await txn.sql("INSERT INTO t VALUES (50, 77)")
+    await txn.commit(sql("INSERT INTO t VALUES (50, 7)"))
+    assert await is_sound(sim)
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_a_table_that_changes_its_form_meanwhile_is_done_again(sim, meanwhile):
+    await fill(sim)
+    swap = ("ALTER TABLE t RENAME n TO old", "ALTER TABLE t ADD n DEFAULT 1")
+    with pytest.raises(ConstraintViolation):
+        await meanwhile(sim, 3, sim["n1"].sql(UNIQUE), writing(sim, *swap))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["cancel", "duplicate", "drop", "n1", "n2"])
+@simulated(shards=4)
+async def test_a_build_leaves_all_or_nothing(sim, meanwhile, end):
+    await fill(sim)
+
+    async def work():
+        if end == "cancel":
+            await sim["n1"].post("/v1/sql/cancel", id="build")
+        elif end in sim.names:
+            sim.crash(end)
+        else:
+            await sim["n2"].sql("DROP TABLE t" if end == "drop" else "INSERT INTO t VALUES (0, 1)")
+
+    build = meanwhile(sim, 3, sim["n1"].sql(UNIQUE, id="build"), work)
+    if end == "n2":
+        await build
+    else:
+        errors = {"cancel": Cancelled, "duplicate": ConstraintViolation, "drop": SqlError}
+        with pytest.raises(errors.get(end, OutcomeUnknown)):
+            await build
+    if end in sim.names:
+        await sim.restart(end)
+    tables = {"drop": 0, "n2": 2}.get(end, 1)
+    await sim.until(lambda: all(stored_tables(sim, name) == tables for name in sim.names))
+    await sim.settled()
+    assert await is_sound(sim)
