@@ -11,6 +11,7 @@ from quorlite.chaos.simulation import Simulation
 from quorlite.protocol import fallbacks
 from quorlite.protocol.catalog import KEY_LEASES, KV, MARKERS, SCHEMA, SEQUENCES, Catalog
 from quorlite.protocol.items import Item, Row, Span
+from quorlite.query.write.staging import STAGED_ROWS
 from quorlite.replication.placement import Placement
 
 
@@ -35,13 +36,22 @@ def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
         for item in rows
         if name not in placement.group_of[item.shard]
     ]
-    return strays + [
-        f"{name} and {other} differ on {item.key!r}"
+    staged = [
+        f"{name} keeps tables that were staged and never adopted"
         for name, rows in live.items()
-        for item, row in rows.items()
-        for other in placement.group_of[item.shard]
-        if other in live and live[other].get(item) != row
+        if any(item.table == SCHEMA.id and STAGED_ROWS.contains(item.key) for item in rows)
     ]
+    return (
+        strays
+        + staged
+        + [
+            f"{name} and {other} differ on {item.key!r}"
+            for name, rows in live.items()
+            for item, row in rows.items()
+            for other in placement.group_of[item.shard]
+            if other in live and live[other].get(item) != row
+        ]
+    )
 
 
 def _live_rows(database: apsw.Connection) -> dict[Item, Any]:

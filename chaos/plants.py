@@ -36,6 +36,7 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.search import virtual_tables
 from quorlite.query.search.known_rows import ChangedRows
 from quorlite.query.write.deferred_keys import DeferredCheck
+from quorlite.query.write.whole_tables import WholeTables
 from quorlite.replication import council, placement, ranges, reads
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
@@ -380,6 +381,15 @@ def triggers_miss_changes() -> list[Patch]:
     return [replaced(ChangedRows, "follow", lambda *_: None)]
 
 
+def copied_unlocked() -> list[Patch]:
+    """A large write copies its tables without keeping other writers out of them."""
+
+    async def lock(self: Any, *_: object) -> None:
+        await self._session.verify()
+
+    return [replaced(WholeTables, "lock", lock)]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
@@ -392,7 +402,7 @@ PLANTS = {
         *(short_span, unconfirmed_rows, pages_do_not_wait),
         *(early_own_clock, any_vote_stamps, vote_clocks_ignored, first_read_alone, forwarded_twice),
         *(ids_by_hand_ignored, new_rows_unchecked),
-        *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes),
+        *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes, copied_unlocked),
     )
 }
 
@@ -414,6 +424,7 @@ SHOWN_BY = {
     "parents-not-locked": ["families"],
     "deferred-keys-unchecked": ["families"],
     "triggers-miss-changes": ["families"],
+    "copied-unlocked": ["bulk"],
 }
 
 

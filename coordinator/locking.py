@@ -49,6 +49,10 @@ class BusyTimeout(QuorliteError):
     code, status = LockNotAvailable.code, LockNotAvailable.status
 
 
+class LockTimeout(Conflict):
+    """A wait for a lock passed `lock_timeout_seconds`. The locks already held are untouched."""
+
+
 class Locker:
     """Asks the replicas for one transaction's locks, and records where they are held."""
 
@@ -270,7 +274,7 @@ def described(target: Item | Span) -> str:
 
 
 def lock_timeout(what: str, seconds: float) -> Conflict:
-    return Conflict(
+    return LockTimeout(
         f"Another transaction held {what} for over {seconds:g} s (lock_timeout_seconds). "
         "This one is rolled back; run all of it again."
     )

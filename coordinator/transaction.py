@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mappin
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse, repeat
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -62,6 +62,10 @@ class WrongGuess(Conflict):
     """Prepare refused a transaction that had guessed, which must run again without guessing."""
 
 
+class Outgrown(TooLarge):
+    """A transaction would pass `transaction_rows` or `transaction_bytes`."""
+
+
 class Deferred(Protocol):
     """Puts off the writes to one table, so that their locks are taken late and in order."""
 
@@ -76,6 +80,13 @@ class Deferred(Protocol):
 
     async def write(self, txn: "Transaction") -> None:
         """Make the writes. A failure that leaves the transaction open has written nothing."""
+
+
+class Room(NamedTuple):
+    """Holds an amount of `transaction_rows` and of `transaction_bytes`."""
+
+    rows: int
+    size: int
 
 
 class _State(Struct):
@@ -156,6 +167,31 @@ class Transaction(BaseTransaction):
             or self._range_bytes > MOST_RANGE_BYTES
             or bool(self._locker and len(self._locker.held.spans) > scans)
         )
+
+    @property
+    def room(self) -> Room:
+        """Return what is left of its limits."""
+        allowed, rows = self._cluster.limits, self._rows - sum(self._abandoned.values())
+        return Room(allowed.transaction_rows - rows, allowed.transaction_bytes - self._size)
+
+    def regain(self, room: Room) -> None:
+        """Stop counting the locks of a statement that has written nothing, and will start again."""
+        now = self.room
+        self._rows -= room.rows - now.rows
+        self._size -= room.size - now.size
+
+    def check_room_for(self, tables: Sequence[Writes]) -> None:
+        """Raise `TooLarge` now if `write_all` would, part of the way through these."""
+        (rows, size), latest = self.room, self._writes.latest
+        for writes in tables:
+            fresh = [i for i in writes if i not in self._locks or i in self._in_ranges]
+            new = [item for item in fresh if item not in latest]
+            rows -= sum(item.table not in self.uncounted for item in new)
+            size -= sum(map(len, keys_of(new))) + total_size_of(writes.values())
+            size += total_size_of(map(latest.get, writes)) if len(new) < len(writes) else 0
+        if min(rows, size) < 0:
+            limit = "transaction_rows" if rows < 0 else "transaction_bytes"
+            raise too_large(self._cluster.limits, limit)
 
     async def lock(
         self, claims: Iterable[Claim], wait: bool = True, in_range: bool = False
@@ -516,11 +552,7 @@ class Transaction(BaseTransaction):
         if self._rows - sum(self._abandoned.values()) > allowed.transaction_rows:
             raise too_many_rows(allowed.transaction_rows)
         if self._size > allowed.transaction_bytes:
-            raise TooLarge(
-                f"A transaction may read and write {allowed.transaction_bytes:,} bytes "
-                "(transaction_bytes); split it. Nothing was written.",
-                "transaction_bytes",
-            )
+            raise too_large(allowed, "transaction_bytes")
 
     async def _page(self, held: HeldSpan, request: ReadSpan) -> dict[str, Page]:
         """Read a page of a locked span from the replicas that granted the lock."""
@@ -583,8 +615,19 @@ class Transaction(BaseTransaction):
 
 
 def too_many_rows(limit: int) -> TooLarge:
-    return TooLarge(
+    return Outgrown(
         f"A transaction may touch {limit:,} rows (transaction_rows); split it. "
         "Nothing was written.",
         "transaction_rows",
+    )
+
+
+def too_large(allowed: limits.Limits, limit: str) -> TooLarge:
+    """Return the error for passing `transaction_rows` or `transaction_bytes`."""
+    if limit == "transaction_rows":
+        return too_many_rows(allowed.transaction_rows)
+    return Outgrown(
+        f"A transaction may read and write {allowed.transaction_bytes:,} bytes "
+        "(transaction_bytes); split it. Nothing was written.",
+        "transaction_bytes",
     )

@@ -27,6 +27,9 @@ class Limits(BaseModel):
     request_bytes: Count = 32 * MIB
     transaction_rows: Count = 100_000
     transaction_bytes: Count = 64 * MIB
+    # A write that outgrows those two is run in the temporary directory, up to these.
+    spill_rows: Count = 20_000_000
+    spill_bytes: Count = 8192 * MIB
     # Every range lock is compared with every other lock request on its table.
     transaction_scans: Count = 10_000
     concurrent_requests: Count = 4096

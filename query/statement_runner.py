@@ -3,13 +3,15 @@
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import islice
 
 import msgspec
 
 from quorlite.coordinator.snapshot import Snapshot
-from quorlite.coordinator.transaction import lost_locks
+from quorlite.coordinator.transaction import Outgrown, lost_locks, too_large
 from quorlite.protocol.answers.plan import PlanMeasurement, Strategy
-from quorlite.protocol.errors import Unavailable
+from quorlite.protocol.catalog import KV
+from quorlite.protocol.errors import TooLarge, Unavailable
 from quorlite.protocol.items import Values, size_of
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis import foreign_key_check
@@ -20,6 +22,7 @@ from quorlite.query.analysis.compile import (
 )
 from quorlite.query.analysis.copies import copies_in
 from quorlite.query.analysis.inline import INLINE_BYTES
+from quorlite.query.analysis.wholesale import is_wholesale
 from quorlite.query.commands.dispatch import Commands
 from quorlite.query.execute.fetch import RowFetcher
 from quorlite.query.execute.search_choice import SearchChoice, Searches
@@ -40,15 +43,22 @@ from quorlite.query.search.database import SearchDatabase
 from quorlite.query.search.descriptions import searches_in_words
 from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.services import Services
+from quorlite.query.write import row_changes
 from quorlite.query.write.ddl import SchemaChange
 from quorlite.query.write.implicit_delete import delete_before_drop
 from quorlite.query.write.sequence_table import SequenceTable
+from quorlite.query.write.spilled_changes import too_many_keys
 from quorlite.query.write.succession import Succession
 from quorlite.query.write.table_storage import TableStorage
+from quorlite.query.write.whole_tables import whole_tables
 from quorlite.query.write_runner import WriteRunner, searching_only_utf8
 
 # Foreign keys ask the same few queries again and again.
 _parsed = lru_cache(maxsize=256)(parse)
+# This is a share of a transaction's limits.
+LEAST_ROOM_TO_SPILL = 0.1
+# A query for children may find others too, so it may give this many times `transaction_rows`.
+OWN_ROWS_PER_ROW = 2
 
 
 class StatementRunner:
@@ -67,6 +77,7 @@ class StatementRunner:
         self._parameters = parameters
         self._strategy = strategy
         self._room = room
+        self._most_rows: int | None = None
 
     async def run(self, statement: Statement) -> Result:
         if statement.verb == "PRAGMA" and foreign_key_check.is_pragma(statement):
@@ -77,7 +88,8 @@ class StatementRunner:
             return await self._define(statement)
         if statement.sets_statistics:
             return Result()
-        return await self._evaluate(await self._prepare(statement))
+        compiled = await self._prepare(statement)
+        return await (self._write(compiled) if compiled.may_spill else self._evaluate(compiled))
 
     def plain(self) -> "StatementRunner":
         """Return a runner with the same parameters, for a statement that is part of this one."""
@@ -120,7 +132,7 @@ class StatementRunner:
         query = statement.tokens[find(statement.tokens, "AS") + 1 :]
         if created and query:
             insert = f"INSERT INTO {quoted(created.name)} {statement.text[query[0].start :]}"
-            await self._evaluate(await self._prepare(parse(insert)))
+            await self.run(parse(insert))
         return Result()
 
     async def _wait_for_rebuilds(self, reindex: Statement) -> None:
@@ -149,9 +161,19 @@ class StatementRunner:
         self, session: StatementSession, sql: str, values: list[SqlValue], strategy: Strategy | None
     ) -> list[Values]:
         """Run one of Quorlite's own queries in the transaction."""
-        room = 2 * session.cluster.limits.transaction_bytes
+        allowed = session.cluster.limits
+        room = 2 * allowed.transaction_bytes
         runner = StatementRunner(self._services, session, Parameters(values), strategy, room)
-        return (await runner.run(_parsed(sql))).decoded_rows()
+        runner._most_rows = OWN_ROWS_PER_ROW * allowed.transaction_rows
+        try:
+            result = await runner.run(_parsed(sql))
+        except TooLarge as failure:
+            if failure.limit == "result_bytes":
+                raise too_large(allowed, "transaction_bytes") from None
+            raise
+        if result.count == runner._most_rows:
+            raise too_large(allowed, "transaction_rows")
+        return result.decoded_rows()
 
     @property
     def _storage(self) -> TableStorage:
@@ -214,6 +236,30 @@ class StatementRunner:
             await session.schemas.check_kept(relation, await session.version())
         session.rely_on([*relations, *written], compiled.views)
         return compiled
+
+    async def _write(self, compiled: CompiledStatement) -> Result:
+        """Run a write in memory, or if it proves too large for its transaction, again on disk."""
+        session, services, txn = self._session, self._services, self._session.transaction
+        allowed, room = session.cluster.limits, txn.room
+        try:
+            return await self._evaluate(compiled)
+        except Outgrown as failure:
+            if txn.convoy:
+                raise
+            if compiled.target and compiled.target.table.id == KV.id:
+                raise too_many_keys(allowed, failure.limit or "") from None
+            # In a transaction that is nearly full, each small statement would copy a whole table.
+            left = min(room.rows / allowed.transaction_rows, room.size / allowed.transaction_bytes)
+            if left < LEAST_ROOM_TO_SPILL and not is_wholesale(compiled):
+                raise
+        txn.regain(room)
+        with whole_tables(
+            session, services.pool, services.sequences, self._storage.new_id
+        ) as tables:
+            await self._equip(tables.scratch, compiled)
+            result = await self._writer(compiled).spilled(tables)
+        result.declared_types = compiled.declared_types
+        return result
 
     async def _evaluate(self, compiled: CompiledStatement) -> Result:
         """Run a query or a write, or explain it."""
@@ -304,6 +350,10 @@ class StatementRunner:
     ) -> Result:
         """Run a statement on real tables, into which its rows are fetched by key or in bulk."""
         session, services, effects = self._session, self._services, compiled.effects
+        if compiled.may_spill:
+            rows, size = session.transaction.room
+            if await fetcher.is_sure_to_outgrow(min(rows, row_changes.MOST_UNSPILLED), size):
+                raise too_large(session.cluster.limits, "transaction_rows")
         if effects.triggers:
             with suppress(NeedsBulk):
                 writer, searches = self._writer(compiled), self._searches(compiled)
@@ -356,7 +406,7 @@ class StatementRunner:
         ):
             if compiled.statement.explain:
                 return Result(count=sum(1 for _ in rows))
-            return result_of(compiled.columns, rows, self._room, stream)
+            return result_of(compiled.columns, islice(rows, self._most_rows), self._room, stream)
 
     def _explained(self, choice: explain.Choice, result: Result | None, seconds: float) -> Result:
         session, actual = self._session, None

@@ -24,9 +24,11 @@ from quorlite.query.search.database import SearchDatabase
 from quorlite.query.search.known_rows import NeedsBulk
 from quorlite.query.search.triggers import TriggerSearch
 from quorlite.query.services import Services
-from quorlite.query.write.change_capture import ChangeCapture
+from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture
 from quorlite.query.write.children import Query
 from quorlite.query.write.dml import Searching, Write
+from quorlite.query.write.spilled_write import SpilledWrite
+from quorlite.query.write.whole_tables import WholeTables
 
 
 @contextmanager
@@ -94,7 +96,21 @@ class WriteRunner(Struct):
                 await services.rebuilder.steps.disable(session, write.failed_views)
             for table, written in run.tables.items():
                 services.planner_context.statistics.note_own_writes(table, len(written.changes))
-            session.note_write(run.result.last_insert_id, run.result.changes, run.total_changes)
+        return self._result_of(run)
+
+    async def spilled(self, tables: WholeTables) -> Result:
+        """Run the write on disk, where it has whole tables."""
+        services = self.services
+        write = SpilledWrite(
+            self.session, services.pool, services.sequences, tables, self.compiled, self.query
+        )
+        return self._result_of(await write.run(self.parameters, self.room))
+
+    def _result_of(self, run: CapturedWrite) -> Result:
+        if not self.compiled.statement.explain:
+            self.session.note_write(
+                run.result.last_insert_id, run.result.changes, run.total_changes
+            )
         if run.failure:
             raise PartialViolation(run.failure.message, run.failure.sqlite_code)
         return run.result

@@ -38,7 +38,12 @@ from quorlite.protocol.errors import (
 )
 
 # Short, so that collection, expiry and timeouts happen within a round.
-LIMITS = {"history_seconds": 3, "idle_transaction_seconds": 2, "majority_timeout_seconds": 2}
+LIMITS = {
+    "transaction_rows": 5000,
+    "history_seconds": 3,
+    "idle_transaction_seconds": 2,
+    "majority_timeout_seconds": 2,
+}
 SLOW_SYNC_SECONDS = 0.2
 # The nodes take these in turn, if there are enough for each zone to have two.
 ZONES = ("a", "b", "c")
@@ -85,6 +90,7 @@ class RealTarget:
         self.zones = zones
         self.names = list(urls)
         self.majority_timeout_seconds: float = LIMITS["majority_timeout_seconds"]
+        self.large_rows = 4 * LIMITS["transaction_rows"]
         self.impair = proxies.impair
         self.reset_connections = proxies.reset
         self._directory = directory

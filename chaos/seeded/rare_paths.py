@@ -34,7 +34,10 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.transfer import SiteLost
 from quorlite.query.rebuild.rebuilder import Rebuilder
 from quorlite.query.rebuild.steps import RebuildSteps
+from quorlite.query.write import sweeper
 from quorlite.query.write.change_capture import ChangeCapture
+from quorlite.query.write.spilled_write import SpilledWrite
+from quorlite.query.write.staging import StagedTables
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
 from quorlite.replication.delays import Delays
@@ -112,6 +115,9 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a query lost a replica": (SiteLost, "__init__", _always),
     "a page of derived data was rebuilt": (RebuildSteps, "page", _always),
     "a request waited for a rebuild": (Rebuilder, "wait_for", _always),
+    "a write was run on disk": (SpilledWrite, "run", _always),
+    "staged tables were adopted": (StagedTables, "adopt", _always),
+    "staged tables were swept": (sweeper, "drop_if_unowned", _always),
     "an index was built in a twin": (TableLayout, "_start_twin", _always),
     "a row waited to enter a range": (
         LockTable,

@@ -28,7 +28,7 @@ from quorlite.protocol import fallbacks, limits
 from quorlite.query.analysis import rowids
 from quorlite.query.execute import search_locks, searcher
 from quorlite.query.rebuild import steps
-from quorlite.query.write import backfill, dml
+from quorlite.query.write import backfill, dml, row_changes
 
 # Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
@@ -41,6 +41,7 @@ ZONED_SHAPES = (
 ZONED_PROBABILITY = 0.15
 FAULTY_SECONDS = 3
 DRILL_PROBABILITY = 0.4
+SEEDS_FOR_ONE_THAT_SPILLS = 4
 # Sizes that real data would pass, made small enough for a few rows to.
 SMALL_SIZES = (
     (limits, "SLICE_ROWS", 3),
@@ -152,6 +153,9 @@ def run_seed(
             stack.enter_context(replaced(*size))
         if random.random() < 0.25:
             stack.enter_context(replaced(*random.choice(SMALL_BUDGETS)))
+        spills = "bulk" in workloads or seed % SEEDS_FOR_ONE_THAT_SPILLS == 3
+        if spills and all(WORKLOADS[name].may_spill for name in workloads):
+            stack.enter_context(replaced(row_changes, "MOST_UNSPILLED", 3))
         try:
             stack.enter_context(sim).run(scenario())
         except Violation as failure:

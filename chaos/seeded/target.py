@@ -19,6 +19,7 @@ CRITICAL_MESSAGES = (
     *(messages.Done, messages.Promise, messages.RaiseClock, messages.Fetch, messages.Ran),
     *(messages.Adopt, messages.Copied),
 )
+LARGE_ROWS = 16
 CRITICAL_WAIT_SECONDS = 0.3
 # A new zone is mostly one that the cluster has, and sometimes none.
 ZONES = ("a", "b", "c", "c", "d", "")
@@ -32,6 +33,7 @@ class SimulatedTarget:
         self.names = simulation.names
         self.zones = simulation.zones
         self.request = simulation.request
+        self.large_rows = LARGE_ROWS
         self.majority_timeout_seconds = simulation.config.limits.majority_timeout_seconds
         self._sim = simulation
         self._random = random

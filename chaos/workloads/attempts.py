@@ -37,6 +37,8 @@ class Api(Protocol):
     """The API takes HTTP requests for the nodes of a cluster, simulated or real."""
 
     names: list[str]
+    # A write of this many rows is too large for a transaction's memory.
+    large_rows: int
 
     async def request(
         self,

@@ -9,6 +9,7 @@ from quorlite.chaos.check.checker import Violation
 from quorlite.chaos.check.history import Outcome, Transaction
 from quorlite.chaos.workloads.attempts import REFUSALS, Action, Api, Attempt, Json
 from quorlite.chaos.workloads.bank import Bank, SqlBank
+from quorlite.chaos.workloads.bulk import BulkWrites
 from quorlite.chaos.workloads.expiring import Expiring
 from quorlite.chaos.workloads.families import Families
 from quorlite.chaos.workloads.feeds import KeyFeed, TableFeed
@@ -44,6 +45,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "ids": AutomaticIds,
     "families": Families,
     "leases": KeyLeases,
+    "bulk": BulkWrites,
 }
 # With every fault healed, a transaction gets this many tries.
 TRIES_WITHOUT_FAULTS = 10
@@ -69,7 +71,9 @@ class Clients:
 
     def workload(self, name: str) -> Workload:
         space = f"{name.replace('-', '_')}{next(self._numbers)}"
-        return WORKLOADS[name](space, self._random, self._numbers)
+        workload = WORKLOADS[name](space, self._random, self._numbers)
+        workload.large_rows = self._api.large_rows
+        return workload
 
     async def keep_running(
         self, actions: Sequence[Action], stop: asyncio.Event, rest: float

@@ -48,7 +48,7 @@ _FAULTS = (
 class Families(ReplayedWorkload):
     """This workload checks foreign keys, their actions, triggers and savepoints."""
 
-    heavy = True
+    heavy = may_spill = True
 
     def set_up(self) -> list[Json]:
         definitions = (self._sql(each.format(gain=_GAIN, loss=_LOSS)) for each in _SCHEMA)

@@ -19,7 +19,7 @@ LABEL_CHARACTERS = 200
 class Views(Workload):
     """This workload checks that each materialized view equals its query."""
 
-    heavy = True
+    heavy = may_spill = True
 
     def set_up(self) -> list[Json]:
         rows = ", ".join(f"({number}, 0, 0, NULL, 0, NULL)" for number in REGISTERS)

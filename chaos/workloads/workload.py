@@ -16,6 +16,10 @@ class Workload(ABC):
 
     # Whether its transactions take several times as long to simulate as those on keys.
     heavy = False
+    # Whether its checks hold if writes of a few rows are treated as large ones.
+    may_spill = False
+    # A table of this many rows is too large for a transaction of the cluster under test.
+    large_rows = 0
 
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         self.space = space

@@ -86,6 +86,8 @@ class CompiledStatement:
     # It locks what it reads of these tables exclusively, and of these without waiting.
     exclusive: set[int]
     nowait: set[int]
+    # This is true of a write whose size its text does not bound. If need be it is run on disk.
+    may_spill: bool
 
     @property
     def writes_a_view(self) -> bool:
@@ -206,7 +208,11 @@ def compile_statement(
         elif target and statement.verb in ("INSERT", "UPDATE"):
             parents = references_of(statement, target, schema)
     reads_schema = any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables)
+    recipe = Recipe(shape, target, exclusive, parents)
+    sets_off = effects.triggers or (effects.linked and (effects.may_replace or not insertion))
+    is_itemized = recipe.is_by_key and not (sets_off or inserts_a_query(statement))
     return CompiledStatement(
+        may_spill=bool(fires and effects.written and not (statement.explain or is_itemized)),
         relations=[relation for _, relation in sorted((relations | reached).items())],
         exclusive=exclusive,
         nowait={table for tables, wait in locked if wait is LockWait.NOWAIT for table in tables},
@@ -232,7 +238,7 @@ def compile_statement(
         insertion=insertion,
         unkeyed_rowids=unkeyed,
         inline=inline,
-        recipe=Recipe(shape, target, exclusive, parents),
+        recipe=recipe,
         spares_disabled_columns=bool(
             target
             and statement.verb != "DELETE"
@@ -240,6 +246,13 @@ def compile_statement(
             and _spares_disabled(target, accesses, shape)
         ),
     )
+
+
+def inserts_a_query(statement: Statement) -> bool:
+    if statement.verb not in ("INSERT", "REPLACE"):
+        return False
+    source = parse_insert(statement.tokens, statement.verb_place).source
+    return any(token.word == "SELECT" for token in source)
 
 
 def with_tables_of_triggers(compiled: CompiledStatement) -> CompiledStatement:

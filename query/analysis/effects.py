@@ -36,6 +36,7 @@ class Effects:
     may_fail_partly: bool = False
     # This is true of an INSERT that sets nothing off, and either adds every row or fails.
     only_adds: bool = False
+    may_replace: bool = False
 
 
 class Accesses:
@@ -102,6 +103,7 @@ def effects_of(
         [schema.relations[name] for name in sorted(set(linked)) if name in schema.relations],
         "FAIL" in words,
         statement.verb == "INSERT" and len(names) == 1 and not (triggers or words),
+        "REPLACE" in words,
     )
 
 

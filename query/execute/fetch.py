@@ -20,6 +20,7 @@ from quorlite.query.analysis.access_paths import ByKey, BySpan
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.analysis.scope import TableReference
+from quorlite.query.analysis.wholesale import written_for_each_row
 from quorlite.query.execute.loader import StepLoader
 from quorlite.query.execute.recursion import RecursionExecutor
 from quorlite.query.execute.session import StatementSession
@@ -40,6 +41,7 @@ from quorlite.query.planner.statistics import (
     column_probe,
     filter_probe,
     filters_key,
+    size_probe,
 )
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
@@ -158,6 +160,35 @@ class RowFetcher:
         assert self.plan
         deliveries = [] if self.plan.final_sql else self.plan.deliveries
         return sum(delivery.step.estimated_rows for delivery in deliveries)
+
+    async def is_sure_to_outgrow(self, most_rows: int, most_bytes: int) -> bool:
+        """Say whether a write has more rows than fit, as far as a count without locks can tell.
+
+        It then need not load them to find out, nor lock its table against readers.
+        """
+        context, reference = self._session.context, written_for_each_row(self._compiled)
+        if reference is None or self.by_key:
+            return False
+        table, counts = reference.relation.table.id, [0, 0]
+        if table in context.created or table in context.altered:
+            return False
+        known = self._planner_context.statistics.of(reference.relation)
+        rows, width = (2 * known.rows, sum(known.widths.values())) if known else (most_rows, 0)
+        if rows < most_rows and rows * width < most_bytes:
+            return False
+        slots = () if self._compiled.statement.verb == "DELETE" else self._compiled.slots[table]
+
+        def record(rows: int, size: int) -> None:
+            counts[:] = rows, size
+
+        async def count(ranks: dict[str, int]) -> None:
+            if not self._fetches_whole_tables:
+                sites = self._planner_input(ranks).sites
+                await self._probe([size_probe(reference, slots, sites, most_rows + 1, record)])
+
+        await self._prepare_scans(lock=False)
+        await self._with_failover(count)
+        return counts[0] > most_rows or counts[1] > most_bytes
 
     def choice(self) -> explain.Choice:
         """Return how the statement gets its rows, for EXPLAIN."""

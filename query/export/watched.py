@@ -10,6 +10,7 @@ import msgspec
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.keys import prefixed
 from quorlite.coordinator.operations import PREFETCH_KEYS
+from quorlite.coordinator.snapshot import Snapshot
 from quorlite.coordinator.watch.batches import EncodedCommit
 from quorlite.protocol import limits
 from quorlite.protocol.errors import NotFound, SnapshotTooOld
@@ -84,7 +85,13 @@ class WatchedTable:
             if followed and not (relation and relation.table.id == followed.table.id):
                 raise NotFound(
                     f"The table {self.name[:100]!r} was dropped or renamed at version {after + 1}, "
-                    "or given another placement. Read it and watch afresh."
+                    "or written again whole, by a large write or for another placement. Read it "
+                    "and watch afresh."
+                )
+            if relation and not followed and await self._had_rows(relation, after):
+                raise NotFound(
+                    f"The table {self.name[:100]!r} appeared at version {after + 1} with rows that "
+                    "were written beforehand. Read it and watch afresh."
                 )
             if relation:
                 await self.schemas.check_kept(relation, after)
@@ -108,6 +115,15 @@ class WatchedTable:
                 )
             require_enabled(relation)
         return relation, row.version
+
+    async def _had_rows(self, relation: Relation, version: int) -> bool:
+        """Say whether a table had rows at a version, while it was staged or had another name."""
+        groups = self.cluster.placement.groups_of(relation.shards)
+        pages = Snapshot(self.cluster, version).scan(Span(relation.table.id), False, 1, groups)
+        async for page in pages:
+            if page:
+                return True
+        return False
 
     async def _definitions_between(
         self, after: int, through: int

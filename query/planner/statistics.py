@@ -6,7 +6,7 @@ no statistics.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -221,6 +221,34 @@ def filter_probe(reference: TableReference, sites: ReplicaChoice, known: TableSt
         known.matching[filters_key(reference)] = _totals(chunks)[0]
 
     return Probe(Step("", sql, sites.reads(reference, slots)), record)
+
+
+def size_probe(
+    reference: TableReference,
+    slots: Sequence[int],
+    sites: ReplicaChoice,
+    most_rows: int,
+    record: Callable[[int, int], None],
+) -> Probe:
+    """Return a probe of the rows that pass a reference's filters, and of their bytes in some slots.
+
+    Each node stops after `most_rows`.
+    """
+    filters = [rewritten for rewritten, _ in reference.filters]
+    read = {column.slot for rewritten in filters for column in rewritten.columns}.union(slots)
+    columns = [ColumnRef(reference.number, slot) for slot in slots]
+    lengths = [f"octet_length({column}) AS l{column.slot}" for column in columns]
+    totals = ["count(*)", *(f"total(l{slot})" for slot in slots)]
+    sql = (
+        f"SELECT {', '.join(totals)} FROM (SELECT {', '.join(lengths) or 1} "
+        f"FROM u{reference.number}{where([each.sql for each in filters])} LIMIT {most_rows})"
+    )
+
+    def add_up(chunks: list[bytes]) -> None:
+        rows, *sizes = _totals(chunks)
+        record(rows, int(sum(sizes)))
+
+    return Probe(Step("", sql, sites.reads(reference, read)), add_up)
 
 
 def _totals(chunks: Iterable[bytes]) -> list[Any]:

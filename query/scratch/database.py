@@ -26,7 +26,7 @@ from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.errors import translated
 from quorlite.query.schema.model import Definition, Relation, Schema
 from quorlite.query.schema.parts import SchemaPart
-from quorlite.query.scratch import authorizer
+from quorlite.query.scratch import authorizer, metering
 from quorlite.query.scratch.apart import ApartTables, sequence_table_sql
 from quorlite.query.scratch.pragma_tables import PragmaAnswer, replace_pragma_tables
 from quorlite.query.scratch.stored_rows import StoredRows
@@ -60,6 +60,7 @@ class Purpose(StrEnum):
     SEARCH = "search"
     # The write's own tables are real, and its triggers search virtual ones.
     TRIGGERS = "triggers"
+    SPILL = "spill"
 
 
 class ScratchDatabase(Worker):
@@ -76,6 +77,7 @@ class ScratchDatabase(Worker):
         self, purpose: Purpose, workers: Workers, longest_value: int, vfs: str | None = None
     ) -> None:
         cached = 0 if purpose is Purpose.COMPILE else 64
+        vfs = vfs or (None if purpose in (Purpose.COMPILE, Purpose.READ) else metering.VFS)
         super().__init__(connect("", vfs=vfs, cached_statements=cached), workers)
         self.purpose = purpose
         self.reusable = True
@@ -195,11 +197,20 @@ class ScratchDatabase(Worker):
             whole = [tuple(map(row.__getitem__, slots)) for row in whole]
         self.load(relation, slots, whole)
 
-    def rows_of(self, relation: Relation) -> Iterator[Values]:
+    def rows_of(self, relation: Relation, in_key_order: bool = False) -> Iterator[Values]:
         """Give a table's rows as replicas store them."""
         names = ", ".join(quoted(field.name) for field in relation.stored_fields)
-        rows = self.execute(f"SELECT {names} FROM main.{quoted(relation.name)}")
-        return map(relation.in_slots, rows)
+        sql = f"SELECT {names} FROM main.{quoted(relation.name)}"
+        if in_key_order:
+            key = (
+                f"{quoted(relation.by_slot[p.slot].name)} COLLATE {p.collation}"
+                for p in relation.key
+            )
+            sql += f" ORDER BY {', '.join(key)}"
+        return map(relation.in_slots, self.execute(sql))
+
+    def close(self) -> None:
+        self.connection.close()
 
     def guarded(self, width: int = 1, altering: bool = False) -> AbstractContextManager[None]:
         """Apply the authorizer and size limit to the user's SQL, and translate its errors.
@@ -417,7 +428,7 @@ class ScratchPool:
         idle = self._idle[scratch.purpose]
         unusable = scratch.stopped or scratch.stored.any_relaxed or scratch.stand_ins
         if not scratch.reusable or unusable:
-            scratch.connection.close()
+            scratch.close()
             return
         idle.append(scratch)
         if len(idle) > IDLE_PER_PURPOSE:

@@ -7,7 +7,6 @@ named as `main`, since SQLite can test its constraints and report its changes on
 import threading
 from collections.abc import Iterable
 
-import apsw
 from msgspec import msgpack
 
 from quorlite.nodes.sqlite import define
@@ -18,6 +17,7 @@ from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.relaxing import Relaxed
 from quorlite.query.scratch.database import Purpose, ScratchDatabase
 from quorlite.query.scratch.dice import Chance
+from quorlite.query.scratch.metering import MeteredVfs
 from quorlite.query.scratch.stored_rows import StoredRows
 from quorlite.query.search.columns import Columns
 from quorlite.query.search.known_rows import Run
@@ -42,7 +42,7 @@ class _Running(threading.local):
     chance: Chance | None = None
 
 
-class _Clock(apsw.VFS):
+class _Clock(MeteredVfs):
     """Gives SQLite the time at which the running statement first asked for it."""
 
     running = _Running()

@@ -1,6 +1,6 @@
 """Runs a write in a scratch database, and sums up what it did to each table.
 
-The run is always rolled back, so that it can be made again once more rows have been fetched.
+The run is usually rolled back, so that it can be made again once more rows have been fetched.
 """
 
 from collections import Counter
@@ -11,6 +11,7 @@ from itertools import repeat
 from msgspec import Struct, field
 
 from quorlite.coordinator.outcome import TransactionViolation
+from quorlite.coordinator.transaction import too_large
 from quorlite.nodes.sqlite import define
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import (
@@ -88,14 +89,16 @@ class Conditions(Struct):
     is_lenient: bool = False
     # This is called before the rollback of a run whose changes would stand.
     inspect: Callable[[CapturedWrite], None] | None = None
+    # If not, the run is left in an open transaction.
+    is_undone: bool = True
 
 
 class ChangeCapture:
     """Runs writes in one scratch database, which it sets up for that."""
 
-    def __init__(self, scratch: ScratchDatabase) -> None:
+    def __init__(self, scratch: ScratchDatabase, row_changes: RowChanges | None = None) -> None:
         self.triggers = InstalledTriggers(scratch)
-        self.row_changes = RowChanges(scratch)
+        self.row_changes = row_changes or RowChanges(scratch)
         self._scratch = scratch
         self._ids = IdDraws({}, 0)
         if isinstance(scratch, SearchDatabase):
@@ -128,7 +131,7 @@ class ChangeCapture:
         """Run a write that only adds rows to an empty table, and read them from it afterwards.
 
         That spares two calls from SQLite for each row. It gives None if only `run` can tell what
-        the write does: if it fails, passes a limit, or gives ids in an order that may matter.
+        the write does: if it fails, fills its pages, or gives ids in an order that may matter.
         """
         scratch, target, self._ids = self._scratch, compiled.target, conditions.ids
         connection, allowed = scratch.connection, conditions.allowed
@@ -142,7 +145,11 @@ class ChangeCapture:
         connection.execute("BEGIN")
         try:
             run = self._execute(compiled, parameters, conditions.room, ending="\n\n")
-            if run.failure or run.result.changes > allowed.transaction_rows:
+            if run.result.changes > allowed.transaction_rows and not run.failure:
+                raise too_large(allowed, "transaction_rows")
+            if isinstance(run.failure, TooLarge):
+                raise run.failure
+            if run.failure:
                 return None
             table = _additions(target, list(scratch.rows_of(target)))
             if (drawn := self._ids.drawn.get(target.table.id)) and table.ids_tried != list(drawn):
@@ -166,7 +173,7 @@ class ChangeCapture:
     ) -> CapturedWrite:
         scratch, effects = self._scratch, compiled.effects
         self._ids.start_over()
-        self.row_changes.watch(effects.written, conditions.allowed)
+        self.row_changes.watch(effects.written, conditions.allowed, compiled.may_spill)
         if effects.triggers:
             self.triggers.install(effects.triggers, conditions.rewrite)
         if not (effects.triggers or conditions.foreign_keys):
@@ -197,12 +204,15 @@ class ChangeCapture:
                 if (log.changes or log.attempts) and not isinstance(run.failure, TooLarge):
                     run.tables[log.relation.table.id] = _summary(log)
             if run.failure and effects.may_fail_partly and connection.in_transaction:
-                run.is_kept = self._has_kept(run.tables.values())
+                # A run that stands may have no log. SQLite counts no changes of one that it undid.
+                counted = not conditions.is_undone and isinstance(run.failure, ConstraintViolation)
+                counted &= run.result.changes > 0
+                run.is_kept = counted or self._has_kept(run.tables.values())
             if conditions.inspect and (run.is_kept or not run.failure):
                 conditions.inspect(run)
         finally:
             self.row_changes.stop()
-            if connection.in_transaction:
+            if connection.in_transaction and conditions.is_undone:
                 connection.execute("ROLLBACK")
         own = run.tables.get(compiled.target.table.id) if compiled.target else None
         if own and own.new_ids and (slot := own.relation.rowid_slot) is not None:

@@ -7,17 +7,18 @@ again with it. The last run is then the one that SQLite would have made with the
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from quorlite.coordinator.transaction import Transaction
+from quorlite.coordinator.transaction import Outgrown, Transaction, too_large
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import QuorliteError, TooLarge
 from quorlite.protocol.items import Arrival, Item, Values, size_of
+from quorlite.protocol.limits import Limits
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.inline import INLINE_BYTES, INLINE_ROWS
 from quorlite.query.execute.fetch import rows_by_key
@@ -30,6 +31,8 @@ from quorlite.query.schema.model import Relation
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
 from quorlite.query.scratch.dice import Chance
+from quorlite.query.scratch.metering import FileMeter
+from quorlite.query.scratch.spilling import too_much_on_disk
 from quorlite.query.search.compile import SearchSql
 from quorlite.query.write.change_capture import CapturedWrite, ChangeCapture, Conditions, TableWrite
 from quorlite.query.write.children import Query
@@ -42,6 +45,8 @@ from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.view_maintenance import defer_view_changes, write_view_changes
 
 LISTENED_VALUES = 100
+# A run whose temporary files are so many times `transaction_bytes` is stopped, and spilled.
+FILE_BYTES_PER_BYTE = 4
 
 
 @dataclass(frozen=True)
@@ -97,14 +102,7 @@ class Write:
         This returns a run that has failed only if its changes are kept all the same.
         """
         session, compiled = self._session, self._compiled
-        txn = session.transaction
-        for relation in compiled.effects.written:
-            _note_indexes(txn, relation)
-            for unique in relation.uniques:
-                txn.uncounted.add(unique.table.id)
-            if relation.table.id in session.schema.views_by_base:
-                for view in session.schema.working_views(relation):
-                    _note_indexes(txn, view)
+        note_written_tables(session, compiled.effects.written)
         if compiled.target and compiled.insertion and compiled.insertion.ids:
             await self._ids.take(compiled.target, compiled.insertion.ids)
         run = await self._last_run(parameters, room)
@@ -114,15 +112,27 @@ class Write:
             raise run.failure
         for table in run.tables.values():
             if table.entries:
-                await self._add_entries(table)
+                await add_entries(session, self._scratch, table, compiled.statement.restoring)
+        if compiled.may_spill:
+            await self._check_room(run)
         if not compiled.statement.explain:
-            if self._keys:
-                self._keys.judge()
-            for table in run.tables.values():
-                await self._buffer(table, bool(run.failure))
-            if txn.arrivals.unchecked:
-                await txn.lock_arrivals()
+            try:
+                await self._buffer(run)
+            except Outgrown as failure:
+                # Having written some of its rows, it must not be run again.
+                raise TooLarge(failure.message, failure.limit) from None
         return run
+
+    async def _buffer(self, run: CapturedWrite) -> None:
+        session, scratch = self._session, self._scratch
+        if self._keys:
+            self._keys.judge()
+        for table in run.tables.values():
+            self._ids.note_written(table, bool(run.failure))
+            failed = await buffer_table(session, self._sequences, scratch, self._compiled, table)
+            self.failed_views = failed or self.failed_views
+        if session.transaction.arrivals.unchecked:
+            await session.transaction.lock_arrivals()
 
     async def _last_run(self, parameters: Parameters, room: int) -> CapturedWrite:
         """Run the write until it has had every row that it looks for."""
@@ -133,6 +143,8 @@ class Write:
                 run = await searching.searcher.settle(searching.sql, attempt, self._lacks_ids)
             else:
                 run = await self._scratch.run(attempt)
+            if self._compiled.may_spill and not run.failure:
+                await self._check_room(run)
             if await self._ids.top_up(run.tables, bool(run.failure and not run.is_kept)):
                 continue
             lacked = bool(searching) and self._load_wanted()
@@ -147,6 +159,17 @@ class Write:
             # A trigger may stop each run for want of one more row. A lenient run finds them all.
             misled += bool(lacked and run.failure and self._compiled.effects.triggers)
             self._is_lenient = lacked and misled > 1
+
+    async def _check_room(self, run: CapturedWrite) -> None:
+        """Stop a write that is to be spilled, before it locks or buffers what would not fit."""
+        check, writes = (
+            self._session.transaction.check_room_for,
+            [t.writes for t in run.tables.values()],
+        )
+        if sum(map(len, writes)) > 20 * limits.SLICE_ROWS:
+            await self._scratch.run(check, writes)
+        else:
+            check(writes)
 
     def _capture(self, parameters: Parameters, room: int) -> CapturedWrite:
         session, keys, compiled = self._session, self._keys, self._compiled
@@ -172,7 +195,11 @@ class Write:
 
     def _attempt(self, parameters: Parameters, room: int) -> CapturedWrite:
         session, keys, compiled = self._session, self._keys, self._compiled
-        run = self._capture(parameters, room)
+        if compiled.may_spill:
+            with _file_meter(session.cluster.limits, compiled):
+                run = self._capture(parameters, room)
+        else:
+            run = self._capture(parameters, room)
         try:
             for table in run.tables.values() if run.is_kept or not run.failure else ():
                 check_rows(table, session.cluster.limits, compiled.statement.restoring)
@@ -234,32 +261,65 @@ class Write:
         is_taken = await self._ids.drop_if_taken(table, rows.values())
         return (bool(rows) and self._load(table.relation, rows)) or is_taken
 
-    async def _add_entries(self, table: TableWrite) -> None:
-        session, relation = self._session, table.relation
-        restoring = self._compiled.statement.restoring
-        confirm = None if restoring else partial(_true_holders, session, self._scratch, relation)
-        table.writes |= await entry_writes(session, relation, table.entries, confirm)
 
-    async def _buffer(self, table: TableWrite, has_failed: bool) -> None:
-        session, sequences, relation = self._session, self._sequences, table.relation
+def _file_meter(allowed: Limits, compiled: CompiledStatement) -> FileMeter:
+    """Return the bound on a run's temporary files, in which SQLite may first gather its rows."""
+    if compiled.target and compiled.target.table.id == KV.id:
+        return FileMeter(allowed.spill_bytes, partial(too_much_on_disk, allowed))
+    most = min(FILE_BYTES_PER_BYTE * allowed.transaction_bytes, allowed.spill_bytes)
+    return FileMeter(most, partial(too_large, allowed, "transaction_bytes"))
+
+
+def note_written_tables(session: StatementSession, relations: Iterable[Relation]) -> None:
+    """Tell the transaction of these tables' indexes and hidden tables, before it locks any row."""
+    txn = session.transaction
+    for relation in relations:
+        _note_indexes(txn, relation)
+        for unique in relation.uniques:
+            txn.uncounted.add(unique.table.id)
         if relation.table.id in session.schema.views_by_base:
-            if self._compiled.statement.restoring and not table.removed:
-                failed, overflows = await write_view_changes(
-                    session, sequences, self._scratch, relation, table.added
-                )
-                self.failed_views = failed | {view: OVERFLOW for view, n in overflows.items() if n}
-            else:
-                await defer_view_changes(session, sequences, self._scratch, relation, table)
-        self._ids.note_written(table, has_failed)
-        if table.earlier_keys:
-            await keep_deadlines(session, table)
-        # What a trigger writes to another table follows from rows that it has read itself.
-        is_own = self._compiled.target is relation or self._compiled.writes_a_view
-        if session.tracker and is_own and relation.table.id not in session.context.created:
-            await session.tracker.note_writes(
-                session.cluster, session.transaction, relation, table.writes
+            for view in session.schema.working_views(relation):
+                _note_indexes(txn, view)
+
+
+async def add_entries(
+    session: StatementSession, scratch: ScratchDatabase, table: TableWrite, restoring: bool
+) -> None:
+    """Lock the unique entries that a run has changed, and add their writes to the table's."""
+    confirm = None if restoring else partial(_true_holders, session, scratch, table.relation)
+    table.writes |= await entry_writes(session, table.relation, table.entries, confirm)
+
+
+async def buffer_table(
+    session: StatementSession,
+    sequences: Sequences,
+    scratch: ScratchDatabase,
+    compiled: CompiledStatement,
+    table: TableWrite,
+) -> dict[int, str]:
+    """Add what a run did to one table to the transaction, with its changes to views.
+
+    Return the reason for each materialized view that cannot be computed from restored rows.
+    """
+    relation, failed = table.relation, dict[int, str]()
+    if relation.table.id in session.schema.views_by_base:
+        if compiled.statement.restoring and not table.removed:
+            failed, overflows = await write_view_changes(
+                session, sequences, scratch, relation, table.added
             )
-        await buffer_writes(session, relation, table.writes)
+            failed |= {view: OVERFLOW for view, n in overflows.items() if n}
+        else:
+            await defer_view_changes(session, sequences, scratch, relation, table)
+    if table.earlier_keys:
+        await keep_deadlines(session, table)
+    # What a trigger writes to another table follows from rows that it has read itself.
+    is_own = compiled.target is relation or compiled.writes_a_view
+    if session.tracker and is_own and relation.table.id not in session.context.created:
+        await session.tracker.note_writes(
+            session.cluster, session.transaction, relation, table.writes
+        )
+    await buffer_writes(session, relation, table.writes)
+    return failed
 
 
 async def _true_holders(

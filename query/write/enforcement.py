@@ -14,7 +14,6 @@ from itertools import filterfalse
 from msgspec import Struct
 
 from quorlite.coordinator.transaction import lost_locks, too_many_rows
-from quorlite.protocol.catalog import SCHEMA
 from quorlite.protocol.errors import ConstraintViolation
 from quorlite.protocol.items import Item, Values
 from quorlite.query.analysis.effects import Effects, changed_by_update
@@ -32,7 +31,7 @@ from quorlite.query.write.children import (
     has_children,
     violation,
 )
-from quorlite.query.write.deferred_keys import DeferredCheck
+from quorlite.query.write.deferred_keys import defer_check
 
 # This maps the item of each parent's key to its values.
 Keys = dict[Item, Values]
@@ -137,13 +136,10 @@ class Enforcement:
             deferring = self._session.settings.defer_foreign_keys
             if not all(deferring or link.key.deferred for link in self._orphans):
                 raise violation()
-            txn = self._session.transaction
-            if txn.convoy:
+            if self._session.transaction.convoy:
                 # A later member's parent would pass for this one's. Each member then runs alone.
                 raise lost_locks()
-            earlier = txn.deferred.get(SCHEMA.id)
-            assert isinstance(earlier, DeferredCheck | None)
-            txn.defer(SCHEMA.id, DeferredCheck(self._session, self._query, self._orphans, earlier))
+            defer_check(self._session, self._query, self._orphans)
 
     @property
     def _is_unchosen(self) -> bool:

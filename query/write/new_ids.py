@@ -17,9 +17,9 @@ from quorlite.query.schema.model import Relation
 from quorlite.query.search.known_rows import RowChange
 from quorlite.query.write.sequences import Sequences, last_followed
 
-_FIRST_PLACEHOLDER = 3 * 2**61
+FIRST_PLACEHOLDER = 3 * 2**61
 # In a run with placeholders, an id above this may have been worked out from one.
-_NEAR_PLACEHOLDERS = 2**62
+NEAR_PLACEHOLDERS = 2**62
 # Rows that are ignored draw ids too.
 DRAWS_PER_ROW = 4
 # A statement is run again at most this often merely to close gaps or to put its ids in order.
@@ -55,14 +55,14 @@ class IdDraws:
         self.drawn.clear()
         self._by_row.clear()
 
-    def draw(self, table: int, row: int | None) -> int:
+    def draw(self, table: int, row: int | None) -> int | None:
         """Return the next id, or the same one again for a `row` of the statement's own VALUES."""
         if row in self._by_row:
             return self._by_row[row]
         drawn, granted = self.drawn[table], self._granted.get(table, ())
         if (count := len(drawn)) == DRAWS_PER_ROW * self._most_rows:
             raise too_many_rows(self._most_rows)
-        number = granted[count] if count < len(granted) else _FIRST_PLACEHOLDER + count
+        number = granted[count] if count < len(granted) else FIRST_PLACEHOLDER + count
         drawn[number] = None
         if row is not None:
             self._by_row[row] = number
@@ -107,7 +107,7 @@ class NewIds:
             clashes = self._clashes(table, tried)
             if lacks or clashes or may_renumber:
                 by_hand = clashes.union(n for n in (*tried, *order) if n not in drawn)
-                last = _NEAR_PLACEHOLDERS if ran_short else last_followed(relation.autoincrement)
+                last = NEAR_PLACEHOLDERS if ran_short else last_followed(relation.autoincrement)
                 past = max((n for n in by_hand if n <= last), default=0)
                 ids = await self._reserve(relation, len(drawn), past)
                 # With AUTOINCREMENT, SQLite uses up the id of a row that it ignores.

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import apsw
 from msgspec import Struct
 
-from quorlite.coordinator.transaction import too_many_rows
+from quorlite.coordinator.transaction import too_large
 from quorlite.nodes.sqlite import define
-from quorlite.protocol.errors import TooLarge
 from quorlite.protocol.items import Values, size_of
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.sql_values import SqlValue
@@ -29,6 +28,10 @@ _SWITCH = '"quorlite recording"'
 COLUMNS_PER_CALL = 990
 # A row is recorded as tried and as changed, and triggers may change it again.
 RECORDS_PER_ROW = 8
+# A write that can go on in the temporary directory is stopped sooner.
+SPILLING_RECORDS_PER_ROW = 2
+# However high `transaction_rows` is set, such a write keeps no more than this in memory.
+MOST_UNSPILLED = 10_000_000
 # `pragma_table_xinfo` marks a virtual generated column with this.
 _VIRTUAL = 2
 
@@ -54,6 +57,8 @@ class TableLog(Struct):
 class RowChanges:
     """Records the changes of one run at a time, in one scratch database."""
 
+    notes_attempts = True
+
     def __init__(self, scratch: ScratchDatabase) -> None:
         self.logs: dict[str, TableLog] = {}
         self.count = 0
@@ -61,6 +66,7 @@ class RowChanges:
         self._by_id: dict[int, TableLog] = {}
         self._rereads: dict[tuple[str, Relaxed], str] = {}
         self._allowed, self._size = Limits(), 0
+        self._most_records = self._most_bytes = 0
         self._columns: Values = ()
         # This completes the latest change, once SQLite has made it and its new row can be read.
         self._complete: Callable[[], None] | None = None
@@ -68,12 +74,17 @@ class RowChanges:
         define(scratch.connection, _CHANGED, self._catch_up, 0)
         scratch.execute(f"CREATE TEMP TABLE {_SWITCH} (anything)")
 
-    def watch(self, relations: Iterable[Relation], allowed: Limits) -> None:
+    def watch(self, relations: Iterable[Relation], allowed: Limits, may_spill: bool) -> None:
         """Get ready for a run that may write these tables. This can redefine them."""
         self.logs, self._by_id = {}, {}
         for each in relations:
             self.logs[each.name] = self._by_id[each.table.id] = TableLog(each, self._equip(each))
         self._allowed, self._size, self.count, self._complete = allowed, 0, 0, None
+        records = SPILLING_RECORDS_PER_ROW if may_spill else RECORDS_PER_ROW
+        self._most_records = records * allowed.transaction_rows
+        if may_spill:
+            self._most_records = min(self._most_records, MOST_UNSPILLED)
+        self._most_bytes = max(records // 2, 2) * allowed.transaction_bytes
 
     def start(self) -> None:
         """Begin to record. This must be in a transaction that is then rolled back."""
@@ -103,10 +114,8 @@ class RowChanges:
             if is_reread and relation.rowid_slot is None:
                 scratch.stored.relax(scratch.schema, relation, relaxed)
         keys = [relation.by_slot[slot].name for slot in relation.key_slots] + [*ROWID_NAMES]
-        bodies = {
-            "BEFORE INSERT": "".join(_calls(relation, "INSERT")),
-            "BEFORE UPDATE": "".join(_calls(relation, "UPDATE")),
-        }
+        verbs = ("INSERT", "UPDATE") if self.notes_attempts else ()
+        bodies = {f"BEFORE {verb}": "".join(_calls(relation, verb)) for verb in verbs}
         columns = {"BEFORE UPDATE": f"OF {', '.join(map(quoted, keys))}"}
         if is_reread:
             bodies |= dict.fromkeys(("AFTER INSERT", "AFTER UPDATE"), f"SELECT {_CHANGED}();")
@@ -166,17 +175,16 @@ class RowChanges:
         self._count(size_of(row))
 
     def _count(self, size: int) -> None:
-        allowed = self._allowed
         self.count += 1
         self._size += size
-        if self.count > RECORDS_PER_ROW * allowed.transaction_rows:
-            raise too_many_rows(allowed.transaction_rows)
-        if self._size > RECORDS_PER_ROW // 2 * allowed.transaction_bytes:
-            raise TooLarge(
-                f"A transaction may write {allowed.transaction_bytes:,} bytes "
-                "(transaction_bytes); split it. Nothing was written.",
-                "transaction_bytes",
-            )
+        if self.count > self._most_records:
+            self._outgrow("transaction_rows")
+        while self._size > self._most_bytes:
+            self._outgrow("transaction_bytes")
+
+    def _outgrow(self, limit: str) -> None:
+        """Act on the logs' having passed what this limit allows them."""
+        raise too_large(self._allowed, limit)
 
 
 def _calls(relation: Relation, verb: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ import msgspec
 
 from quorlite.coordinator.transaction import Transaction
 from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, STORED_KV, Table
-from quorlite.protocol.items import Item, Write
+from quorlite.protocol.items import Item, Values, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.schema.model import Relation, Schema, marker
@@ -86,6 +86,12 @@ def note_created(session: StatementSession, relation: Relation) -> None:
 def origins_item(table: int) -> Item:
     """Return the item that lists the tables whose placement this one may come to take."""
     return Item(SCHEMA.id, b"origins" + table.to_bytes(8), COUNCIL_SHARD)
+
+
+async def origins_of(session: StatementSession, table: int) -> Values | None:
+    """Read the row of `origins_item`. No answer depends on it, so that takes no lock."""
+    txn, item = session.transaction, origins_item(table)
+    return (txn.seen(item) if txn.wrote(item) else await session.cluster.reads.item(item)).values
 
 
 def write_hidden(txn: Transaction, tables: Iterable[Table], writes: Iterable[Write]) -> None:

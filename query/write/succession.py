@@ -21,7 +21,7 @@ from quorlite.query.execute.table_pages import table_page
 from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.model import GENERATED, Relation, Schema
 from quorlite.query.schema.table_options import DEFAULTS, TableOptions, options_of, placing_of
-from quorlite.query.write.schema_writes import origins_item
+from quorlite.query.write.schema_writes import origins_item, origins_of
 from quorlite.query.write.table_storage import TableStorage
 
 # A table that has more rows than this before a copy is in use, and is not being rebuilt.
@@ -129,14 +129,10 @@ class Succession:
         return rows + written > MOST_EARLIER_ROWS
 
     async def _origins(self, relation: Relation) -> Origins:
-        """Read a table's origins. No answer depends on them, so that takes no lock."""
-        session, item = self._session, origins_item(relation.table.id)
-        txn = session.transaction
-        row = txn.seen(item) if txn.wrote(item) else await session.cluster.reads.item(item)
-        if row.values is None:
+        if (row := await origins_of(self._session, relation.table.id)) is None:
             return {}
         origins = {}
-        stored = msgspec.msgpack.decode(row.values[1], type=dict[str, _StoredOrigin])
+        stored = msgspec.msgpack.decode(row[1], type=dict[str, _StoredOrigin])
         for name, origin in stored.items():
             whole = set(origin.slots) <= relation.by_slot.keys()
             key = tuple(folded(relation.by_slot[slot].name) for slot in origin.slots if whole)

@@ -1,10 +1,12 @@
 """Changes how a table's rows are stored, and leaves its definition and its contents as they are.
 
-A table moves by getting a new id, under which the transaction writes every row again. No statement
-runs, so no constraint is tested and no trigger fires. Snapshots from before go on reading the old
-storage, as they would a dropped table's.
+A table moves by getting a new id, under which every row is written again: by the transaction if
+they fit it, and otherwise as `whole_tables` does. No statement runs, so no constraint is tested
+and no trigger fires. Snapshots from before go on reading the old storage, as they would a dropped
+table's.
 """
 
+from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from random import Random
@@ -12,8 +14,7 @@ from random import Random
 from msgspec import structs
 
 from quorlite.protocol import limits
-from quorlite.protocol.errors import TooLarge
-from quorlite.protocol.items import Item, Span, Values, size_of
+from quorlite.protocol.items import Change, Item, Span, Values, size_of
 from quorlite.query.execute.session import StatementSession
 from quorlite.query.execute.table_pages import table_page
 from quorlite.query.execute.unique_entries import EntryChanges, count_holder, entry_writes
@@ -31,6 +32,7 @@ from quorlite.query.write.row_checks import check_sizes
 from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.validation import Validation
+from quorlite.query.write.whole_tables import based_on, whole_tables
 
 ROWS_AT_ONCE = 4 * limits.SLICE_ROWS
 
@@ -57,7 +59,14 @@ class TableStorage:
             table = structs.replace(was.table, revision=old.revision + 1)
             await self._change(revised(old, [structs.replace(was, table=table, stated=now.stated)]))
             return
-        views = [_based_on(now, view) for view in old.views_by_base.get(was.table.id, ())]
+        if not await self._fits(was):
+            with whole_tables(session, self.pool, self.sequences, self.new_id) as tables:
+                await tables.lock([was], [was])
+                await tables.load([was])
+                await tables.stage(was, now)
+                await tables.adopt()
+            return
+        views = [based_on(now, view) for view in old.views_by_base.get(was.table.id, ())]
         new = revised(old, [now, *views])
         if was.table.id in old.stale:
             reindexed = session.context.reindexed | {now.table.id}
@@ -117,26 +126,28 @@ class TableStorage:
             item: row for item, row in session.transaction.written().items() if item.table == table
         }
         rows = [row for row in own.values() if row]
-        size, start = 0, None if table in session.context.created else b""
         await session.lock_span(Span(table), relation.shards, exclusive=True)
+        async for page in self._stored_pages(relation):
+            rows += [change.row.values or () for change in page if change.item not in own]
+        return rows
+
+    async def _fits(self, relation: Relation) -> bool:
+        """Say whether a table's rows and entries would leave room in the transaction."""
+        rows, size = self.session.transaction.room
+        async for page in self._stored_pages(relation):
+            stored = sum(len(each.item.key) + size_of(each.row.values) for each in page)
+            rows, size = rows - len(page), size - stored * (2 + len(relation.uniques))
+            if min(rows, size) < 0:
+                return False
+        return True
+
+    async def _stored_pages(self, relation: Relation) -> AsyncIterator[list[Change]]:
+        session = self.session
+        start = None if relation.table.id in session.context.created else b""
         version = await session.version()
         while start is not None:
             page, start = await table_page(session.cluster, relation, version, start)
-            stored = [change.row.values or () for change in page if change.item not in own]
-            rows += stored
-            size += sum(map(size_of, stored))
-            self._check_fits(relation, "transaction_rows", len(rows))
-            self._check_fits(relation, "transaction_bytes", size)
-        return rows
-
-    def _check_fits(self, relation: Relation, limit: str, amount: int) -> None:
-        if amount > (most := getattr(self.session.cluster.limits, limit)):
-            raise TooLarge(
-                f"A table moves to a new placement in one transaction, and {relation.name} has "
-                f"over {most:,} {limit.removeprefix('transaction_')} ({limit}). Nothing was "
-                "written. Create a table with that placement, and copy the rows in batches.",
-                limit,
-            )
+            yield page
 
     async def _write(self, relation: Relation, rows: list[Values]) -> None:
         """Write rows and their unique entries to a table's new storage."""
@@ -152,13 +163,6 @@ class TableStorage:
                 check_sizes(relation, writes, session.cluster.limits)
                 writes |= await entry_writes(session, relation, entries, None)
                 await buffer_writes(session, relation, writes)
-
-
-def _based_on(base: Relation, view: Relation) -> Relation:
-    assert view.derivation
-    derivation = structs.replace(view.derivation, base=base.table.id)
-    table = structs.replace(view.table, revision=base.table.revision)
-    return structs.replace(view, table=table, derivation=derivation)
 
 
 def _keyed(

@@ -44,6 +44,7 @@ CATCHES = {
     "parents-not-locked": ("families", "delay", 0),
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
+    "copied-unlocked": ("bulk", "delay", 0),
 }
 # Chance hardly ever finds these, so tests/coordinator/test_shortcuts.py sets each up.
 SET_UP = {"early-own-clock", "any-vote-stamps", "vote-clocks-ignored"}

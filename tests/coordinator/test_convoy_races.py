@@ -89,6 +89,7 @@ async def test_a_key_that_nobody_holds_is_not_kept_by_one_who_waits_for_another(
 @simulated()
 async def test_chaos_reports_a_failure_that_the_request_could_not_have_earned(sim, error):
     class Failing:
+        large_rows = 0
         names = sim.names
 
         async def request(self, *_):

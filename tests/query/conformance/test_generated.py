@@ -30,7 +30,10 @@ from simulated_twins import simulated_twins
 from twins import STRATEGIES
 
 from quorlite.chaos.inspection import stored_rows
-from quorlite.protocol.catalog import MARKERS
+from quorlite.coordinator.transaction import Outgrown
+from quorlite.protocol.catalog import KV, MARKERS
+from quorlite.query.write.dml import Write
+from quorlite.query.write.spilled_write import SpilledWrite
 
 EXAMPLES = int(os.environ.get("QUORLITE_EXAMPLES", 0))
 pytestmark = [pytest.mark.timeout(0)] if EXAMPLES else []
@@ -281,6 +284,29 @@ def test_columns_that_fail_on_rows_which_are_stored_already():
 def test_triggers_foreign_keys_and_savepoints():
     seen = explore(effects, 6)
     assert seen["set off more"] and seen["FOREIGN KEY constraint failed"] and seen["ROLLBACK TO"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scenario", [writes, effects])
+def test_writes_that_are_run_on_disk(scenario, monkeypatch):
+    random, ways, run, make_fit = Random(0), Counter(), Write.run, SpilledWrite._make_fit
+
+    async def outgrow(write, *arguments):
+        target, in_convoy = write._compiled.target, write._session.transaction.convoy
+        if write._compiled.may_spill and not (in_convoy or (target and target.name == "kv")):
+            raise Outgrown("", "transaction_rows")
+        return await run(write, *arguments)
+
+    def rewrite_some(write, captured, changes_schema):
+        chosen = [t for t in captured.tables if t != KV.id and random.random() < 0.6]
+        ways.update(whole=len(chosen), ordinary=len(captured.tables) - len(chosen))
+        whole = [captured.tables.pop(table).relation for table in chosen]
+        return whole + make_fit(write, captured, changes_schema)
+
+    monkeypatch.setattr(Write, "run", outgrow)
+    monkeypatch.setattr(SpilledWrite, "_make_fit", rewrite_some)
+    explore(scenario, 3)
+    assert ways["whole"] and ways["ordinary"]
 
 
 @pytest.mark.long

@@ -156,14 +156,14 @@ async def test_what_is_set_off_reaches_views_and_watchers_and_a_restore_sets_off
         assert [len(commit["changes"]) for commit in watched["commits"]] == [20]
 
 
-@simulated(nodes=3, transaction_rows=500)
+@simulated(nodes=3, transaction_rows=500, spill_rows=5000)
 async def test_a_trigger_that_doubles_its_work_meets_the_limit_on_rows(sim):
     await sim["n1"].script(
         "CREATE TABLE t (n)",
         "CREATE TRIGGER g AFTER INSERT ON t WHEN NEW.n < 60 "
         "BEGIN INSERT INTO t VALUES (NEW.n + 1), (NEW.n + 1); END",
     )
-    with pytest.raises(TooLarge, match="transaction_rows"):
+    with pytest.raises(TooLarge, match="spill_rows"):
         await sim["n1"].sql("INSERT INTO t VALUES (1)", settings={"recursive_triggers": True})
     assert await sim["n1"].rows("SELECT count(*) FROM t") == [[0]]
 

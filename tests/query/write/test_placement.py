@@ -8,7 +8,6 @@ from quorlite.protocol.errors import (
     ConstraintViolation,
     NotFound,
     SqlError,
-    TooLarge,
     Unsupported,
 )
 from quorlite.query.schema.table_options import DEFAULTS, TableOptions, options_of
@@ -162,20 +161,17 @@ def test_no_other_table_gets_the_placement(cluster, run, steps, table, expected)
     assert run(options(cluster, table)) == TableOptions(*expected)
 
 
-def test_past_the_limit_nothing_moves_and_nothing_is_lost(cluster, run):
-    via = cluster["n1"]
-    run(via.sql(f"{NUMBERS.format(38)} INSERT INTO t SELECT i + 10, i, i FROM n"))
-    with pytest.raises(TooLarge, match="transaction_rows"):
-        run(via.sql("ALTER TABLE t SET (shard_key = 'code')"))
-    with pytest.raises(TooLarge, match="transaction_rows"):
-        run(via.atomic(*map(sql, REBUILDS["twelve steps"])))
+@pytest.mark.parametrize("way", ["twelve steps", "old renamed first", "as a query", "rails"])
+def test_a_table_past_the_limit_keeps_its_placement_and_can_be_moved(cluster, run, way):
+    via, own = cluster["n1"], {"lease": "own"}
+    run(via.sql(f"{NUMBERS.format(60)} INSERT INTO t SELECT i + 10, i, i FROM n"))
+    rows = run(via.rows("SELECT * FROM t ORDER BY id"))
+    run(via.atomic(*(sql(step, settings=own) for step in REBUILDS[way])))
     assert run(options(cluster)) == OPTIONS
-    *steps, rename = swap("x", "SELECT * FROM t WHERE id < 20")
-    run(via.script(*steps[:2], "INSERT INTO x SELECT * FROM t WHERE id >= 20", steps[2]))
-    with pytest.raises(TooLarge, match=r'first run ALTER TABLE "x" SET \(shard_key = DEFAULT\)'):
-        run(via.sql(rename))
-    run(via.script("ALTER TABLE x SET (shard_key = DEFAULT)", rename))
-    assert run(via.rows("SELECT count(*) FROM t")) == [[41]]
+    run(via.sql("ALTER TABLE t SET (shard_key = 'code')"))
+    assert run(options(cluster)) == TableOptions(("code",), 2, OPTIONS.nodes)
+    assert run(cluster["n4"].rows("SELECT * FROM t ORDER BY id")) == rows
+    assert run(cluster["n4"].rows("SELECT shop FROM t WHERE code = '9'")) == [[9]]
 
 
 def test_dropping_a_column_of_the_shard_key_leaves_the_primary_key(cluster, run):
