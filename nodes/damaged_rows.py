@@ -25,7 +25,9 @@ def comparable(store: Store, after: Item, at: int) -> Iterator[tuple[Item, Row |
                 continue
             try:
                 if item.shard not in marked:
-                    marked[item.shard] = store.is_marked(item, at)
+                    marked[item.shard] = store.is_marked(item, at) and not store.was_staged(
+                        item, at
+                    )
                 store.losses.check(item, change.row.version)
                 yield item, table.without_defaults(change.row) if marked[item.shard] else ABSENT
             except RowLost:

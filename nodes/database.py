@@ -77,7 +77,7 @@ class Database:
         self.connection = disk.open()
         self.execute: Callable[..., Cursor] = self.connection.execute
         self.execute_many = self.connection.executemany
-        self._commits = self.recall(COMMITS, int) or 0
+        self.commits = self.recall(COMMITS, int) or 0
         self._committing = False
         self._schema_version = 0
         # After an error has rolled the transaction back, each later change would commit by itself.
@@ -88,17 +88,23 @@ class Database:
                 log.info("SQLite has changed from %s to %s", build, sqlite.BUILD)
             self.remember(SQLITE_BUILD, sqlite.BUILD)
 
-    def commit(self) -> None:
-        """Let other connections see every change so far. That does not make them durable."""
+    def commit(self, checkpoint: bool = False) -> None:
+        """Let other connections see every change so far. That does not make them durable.
+
+        With `checkpoint`, the next sync also takes them from the write-ahead log to the database.
+        """
         if self.connection.txn_state() == apsw.SQLITE_TXN_WRITE:
             if (version := self.execute("PRAGMA schema_version").get) != self._schema_version:
                 self._schema_version = version
                 spare_schema.store(self.connection)
-            self._commits += 1
-            self.remember(COMMITS, self._commits)
+            self.commits += 1
+            self.remember(COMMITS, self.commits)
         self._committing = True
         try:
-            self.execute("COMMIT; BEGIN")
+            if checkpoint:
+                self.execute("COMMIT; PRAGMA wal_checkpoint; BEGIN").fetchall()
+            else:
+                self.execute("COMMIT; BEGIN")
         finally:
             self._committing = False
 
@@ -156,7 +162,7 @@ class Database:
         served, self._waiting = self._waiting, []
         self.commit()
         self._sync_began = began = self._supervisor.loop.time()
-        finish = partial(self._finish, served, self._commits, began)
+        finish = partial(self._finish, served, self.commits, began)
         self._disk.sync(lambda failure: self._supervisor.run(finish, failure))
 
     def _finish(

@@ -143,6 +143,9 @@ class DataDirectory:
             raise Damaged(f"the last {synced - commits:,} of its synced commits are gone")
         if file.damage:
             raise Damaged(file.damage)
+        file.check_length()
+        if not formats.can_shrink(file.page(1)):
+            raise Outdated("to a file that can give space back")
         return True
 
     def _spoil_log_index(self) -> None:

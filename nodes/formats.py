@@ -44,12 +44,15 @@ CREATE TABLE spare_schema (type, name, tbl_name, rootpage, sql);
 # From SQLite's description of its file format.
 _MAGIC = b"SQLite format 3\0"
 _RESERVED_BYTES, _USER_VERSION, _APPLICATION_ID = 20, slice(60, 64), slice(68, 72)
+_INCREMENTAL_VACUUM = slice(64, 68)
 
 
 def create(connection: apsw.Connection) -> None:
     """Make an empty database one of the current format."""
     connection.pragma("page_size", PAGE_BYTES)
     connection.reserve_bytes("main", CHECKSUM_BYTES)
+    # Each page then records what points to it, so that it can be moved and the file can shrink.
+    connection.pragma("auto_vacuum", "INCREMENTAL")
     connection.execute(
         f"BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID};"
         f"PRAGMA user_version = {CURRENT}; COMMIT;"
@@ -63,6 +66,10 @@ def predates_checksums(header: bytes) -> bool:
     ours = int.from_bytes(header[_APPLICATION_ID]) == APPLICATION_ID
     early = int.from_bytes(header[_USER_VERSION]) < FIRST_WITH_CHECKSUMS
     return not header[_RESERVED_BYTES] and (early or not ours)
+
+
+def can_shrink(header: bytes) -> bool:
+    return any(header[_INCREMENTAL_VACUUM])
 
 
 def format_of(header: bytes, whole: bool) -> int:

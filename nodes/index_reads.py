@@ -30,6 +30,11 @@ _LATEST = 2**62
 # An old snapshot must sort every row of the table that has been replaced since.
 MOST_REPLACED = 5000
 MOST_LISTED = 30_000
+# A search passes over this many entries of the log, or deleted keys, in about 20 ms. It looks up a
+# tenth as many of its own table's writes in that time.
+MOST_PASSED = 200_000
+# Deleted keys lie among the others, and are counted by one in this many.
+_SAMPLED = 1024
 
 Entry = tuple[bytes, Change]
 
@@ -50,7 +55,11 @@ class IndexSearch:
         self._table = store.tables[table]
         self._index_names = store.index_names[table]
         self._at = _LATEST if at is None else at
-        self._replaced = [] if at is None else self._table.replaced_since(at, MOST_REPLACED + 1)
+        logged, own = (0, 0) if at is None else store.log.count_since(at, table, MOST_PASSED + 1)
+        if logged > MOST_PASSED or own > MOST_PASSED // 10:
+            raise Unindexed
+        self._replaced = self._table.replaced_since(self._at, MOST_REPLACED + 1) if own else []
+        self._passed = 0
         self._replaced_in_order: dict[Ordering | None, list[Entry]] = {}
         if len(self._replaced) > MOST_REPLACED:
             raise Unindexed
@@ -72,7 +81,8 @@ class IndexSearch:
         if ordering is None or ordering.computations:
             entry = stored_index(ordering) if ordering else "key"
             order = f"ORDER BY {entry}{' DESC' * reverse}"
-            search = f"AND live = 1 AND {entry} >= ? AND {entry} < ? {order}"
+            live = "live = 1" if ordering else f"(live OR rowid % {_SAMPLED} = 0)"
+            search = f"AND {live} AND {entry} >= ? AND {entry} < ? {order}"
             yield from self._found(span, index, [(search, (span.low, span.end))])
             return
         columns = self._table.definition.columns
@@ -85,6 +95,11 @@ class IndexSearch:
         """Yield the live rows that these searches find, until one finds a row beyond the span."""
         for condition, bindings in searches:
             for change, live in self._table.select(index, condition, bindings, self._at):
+                if not (live or span.ordering):
+                    self._passed += _SAMPLED
+                    if self._passed > MOST_PASSED:
+                        raise Unindexed
+                    continue
                 entry = entry_of(span.ordering, change.row.values or ())
                 if entry is None or not span.contains(entry):
                     return

@@ -23,6 +23,8 @@ from quorlite.protocol.key_encoding import decode_first, encode, inverted
 from quorlite.protocol.sql_values import SqlValue
 
 _ENTRY_FUNCTION = "quorlite_entry"
+# Only the store's own connection makes this function true (nodes/stand_ins.py).
+STAND_IN_CONDITION = "quorlite_is_on"
 
 
 def encode_term(term: Term, value: SqlValue) -> bytes:
@@ -104,9 +106,10 @@ def connect_replica(
     vfs: str | None = None,
     cached_statements: int = 100,
 ) -> apsw.Connection:
-    """Open a replica's database, with the function that its computed indexes call."""
+    """Open a replica's database, with the functions that its indexes call."""
     connection = connect(target, flags, vfs, cached_statements)
     define(connection, _ENTRY_FUNCTION, _entry_function, deterministic=True)
+    define(connection, STAND_IN_CONDITION, bool, 0, deterministic=True)
     return connection
 
 

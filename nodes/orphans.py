@@ -6,14 +6,13 @@ The layouts here are from SQLite's description of its file format.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from quorlite.nodes.checksums import DATABASE_HEADER_BYTES, PAGE_BYTES, Damaged
-from quorlite.nodes.stopped_file import StoppedFile
+from quorlite.nodes.stopped_file import SIZE_IN_PAGES, StoppedFile
 
 _INNER_PAGE, _LEAF = 0x05, 0x0D
-_FIRST_FREE_TRUNK = 32
 
 
 def orphaned_leaves(file: StoppedFile, roots: Mapping[str, int]) -> dict[str, list[int]]:
@@ -27,12 +26,15 @@ def orphaned_leaves(file: StoppedFile, roots: Mapping[str, int]) -> dict[str, li
     if len(broken) != 1 or file.patches:
         return {}
     try:
-        reached.update(_free_pages(file))
+        reached.update(file.free_pages())
     except Damaged:
         # A free page may be an old copy of a leaf.
         return {}
     leaves = []
-    for number in range(2, file.size_bytes // PAGE_BYTES + 1):
+    # So may a page past the end that the header gives, if the file has yet to be cut there. A page
+    # of the pointer map begins with a number below 6, and is never taken for a leaf.
+    last = min(int.from_bytes(file.page(1)[SIZE_IN_PAGES]), file.size_bytes // PAGE_BYTES)
+    for number in range(2, last + 1):
         with suppress(Damaged):
             if number not in reached and file.page(number)[0] == _LEAF:
                 leaves.append(number)
@@ -57,15 +59,3 @@ def _visit_tree(file: StoppedFile, root: int, reached: set[int]) -> bool:
         except (Damaged, struct.error):
             whole = False
     return whole
-
-
-def _free_pages(file: StoppedFile) -> Iterator[int]:
-    (trunk,) = struct.unpack_from(">I", file.page(1), _FIRST_FREE_TRUNK)
-    trunks = set()
-    while trunk:
-        following, count = struct.unpack_from(">2I", page := file.page(trunk))
-        if trunk in trunks or count > PAGE_BYTES // 4 - 2:
-            raise Damaged("the list of free pages makes no sense")
-        trunks.add(trunk)
-        yield from (trunk, *struct.unpack_from(f">{count}I", page, 8))
-        trunk = following

@@ -158,7 +158,7 @@ class Rewrite:
                         self._missing.rows.setdefault((table.id, key, shard), not past)
             if not index.whole:
                 self._missing.tables.add(table.id)
-        layout.create_indexes(self._draft, f"rows_{table.id}", table, table.indexes)
+        layout.create_indexes(self._draft, table)
 
     @cached_property
     def _roots(self) -> dict[str, int]:

@@ -4,14 +4,17 @@ Their rows grow stale from that moment, and would revive deleted ones if a shard
 move starts until every member has finished with this.
 """
 
-import asyncio
 from collections.abc import Mapping
 
+from quorlite.nodes.background import Step
 from quorlite.nodes.database import Database
 from quorlite.nodes.identity import furthest_mark
 from quorlite.nodes.losses import forget_shed
-from quorlite.nodes.store import stored_marks
+from quorlite.nodes.store import Store, stored_marks
+from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
+
+_LATEST = 2**62
 
 
 def drop_marks(database: Database, held: Mapping[int, bool]) -> dict[int, int]:
@@ -25,28 +28,38 @@ def drop_marks(database: Database, held: Mapping[int, bool]) -> dict[int, int]:
     return shed
 
 
-async def drop_rows(database: Database, held: Mapping[int, bool]) -> None:
+async def drop_rows(database: Database, store: Store, held: Mapping[int, bool]) -> None:
     """Delete the rows, history and log entries of the shards that are not held."""
-    for (table,) in database.execute("SELECT id FROM tables").fetchall():
-        await _sweep(database, held, f"rows_{table}", "key", b"")
-        await _sweep(database, held, f"history_{table}", "key", b"")
-    await _sweep(database, held, "log", "version", 0)
+    for table in sorted(store.tables):
+        for name in (f"rows_{table}", f"history_{table}"):
+            await _drop_from_table(database, store, held, table, name)
+    position = end_of(0)
+
+    def drop_entries(step: Step) -> bool:
+        nonlocal position
+        entries = store.log_page(None, position, _LATEST)
+        for position in step.share_of(entries):
+            if not held[position[3]]:
+                store.log.remove(position)
+        return bool(entries)
+
+    await store.background.run(drop_entries)
 
 
-async def _sweep(
-    database: Database, held: Mapping[int, bool], table: str, column: str, first: bytes | int
+async def _drop_from_table(
+    database: Database, store: Store, held: Mapping[int, bool], table: int, name: str
 ) -> None:
-    low: bytes | int | None = first
-    execute = database.execute
-    while low is not None and execute("SELECT 1 FROM pragma_table_info(?)", (table,)).fetchall():
-        (high,) = execute(
-            f"SELECT {column} FROM {table} WHERE {column} > ? ORDER BY {column} LIMIT 1 OFFSET ?",
-            (low, limits.SLICE_ROWS),
-        ).fetchone() or (None,)
-        bounds = (low,) if high is None else (low, high)
-        rows = f"FROM {table} WHERE {column} >= ?" + f" AND {column} < ?" * (high is not None)
-        shards = execute(f"SELECT DISTINCT shard {rows}", bounds).fetchall()
-        if gone := ", ".join(str(shard) for (shard,) in shards if not held[shard]):
-            execute(f"DELETE {rows} AND shard IN ({gone})", bounds)
-        await (database.synced() if gone else asyncio.sleep(0))
-        low = high
+    after = 0
+
+    def drop_some(step: Step) -> bool:
+        nonlocal after
+        if table not in store.tables:
+            return False
+        query = f"SELECT rowid, shard FROM {name} WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        rows = database.execute(query, (after, 2 * limits.SLICE_ROWS)).fetchall()
+        for after, shard in step.share_of(rows):
+            if not held[shard]:
+                database.execute(f"DELETE FROM {name} WHERE rowid = ?", (after,))
+        return bool(rows)
+
+    await store.background.run(drop_some)

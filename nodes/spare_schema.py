@@ -1,7 +1,8 @@
 """Keeps a copy of SQLite's own schema, without which one damaged page would hide every table.
 
 The copy is a table whose first page has the same number in every database, so it can be found
-when the list of tables cannot be read.
+when the list of tables cannot be read. SQLite moves a first page only into the place of an earlier
+table that is dropped, and none of those ever is.
 """
 
 from collections.abc import Iterable
@@ -14,10 +15,9 @@ from quorlite.nodes import formats
 from quorlite.nodes.checksums import CHECKSUM_BYTES, PAGE_BYTES
 from quorlite.nodes.readable_rows import UNREADABLE
 from quorlite.nodes.sqlite import connect
-from quorlite.nodes.stopped_file import StoppedFile
+from quorlite.nodes.stopped_file import SIZE_IN_PAGES, StoppedFile
 
 # From SQLite's description of its file format.
-_SIZE_IN_PAGES = slice(28, 32)
 _TABLE_LEAF = slice(100, 108)
 
 
@@ -39,7 +39,7 @@ def stand_in_if_needed(file: StoppedFile) -> None:
         formats.create(new)
         first_page = bytearray(new.serialize("main")[:PAGE_BYTES])
         own = new.execute("SELECT * FROM sqlite_master WHERE name = 'spare_schema'").fetchall()
-    first_page[_SIZE_IN_PAGES] = (file.size_bytes // PAGE_BYTES).to_bytes(4)
+    first_page[SIZE_IN_PAGES] = (file.size_bytes // PAGE_BYTES).to_bytes(4)
     # It is a leaf with no cells.
     first_page[_TABLE_LEAF] = b"\x0d\0\0\0\0" + (PAGE_BYTES - CHECKSUM_BYTES).to_bytes(2) + b"\0"
     if _replace_schema(file, first_page, own):

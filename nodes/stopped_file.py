@@ -5,6 +5,7 @@ checksum is corrected if it can be, and otherwise raises `Damaged` in the statem
 """
 
 import os
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -20,6 +21,12 @@ from quorlite.nodes.wal import Log, read_log
 
 # Each try takes up to a second, and damage to more pages than this is not of single bytes.
 MOST_FAILED_CORRECTIONS = 8
+
+# From SQLite's description of its file format. It never uses the page that has its locks.
+SIZE_IN_PAGES = slice(28, 32)
+_FIRST_FREE_TRUNK = 32
+_VACUUM_FIELDS = (slice(52, 56), slice(64, 68))
+_LOCK_PAGE = 2**30 // PAGE_BYTES + 1
 
 
 class StoppedFile:
@@ -75,6 +82,24 @@ class StoppedFile:
         if (mended := self._damaged[number]) is None:
             raise Damaged(_fails(number))
         return mended
+
+    def free_pages(self) -> Iterator[int]:
+        (trunk,) = struct.unpack_from(">I", self.page(1), _FIRST_FREE_TRUNK)
+        trunks = set()
+        while trunk:
+            following, count = struct.unpack_from(">2I", page := self.page(trunk))
+            if trunk in trunks or count > PAGE_BYTES // 4 - 2:
+                raise Damaged("the list of free pages makes no sense")
+            trunks.add(trunk)
+            yield from (trunk, *struct.unpack_from(f">{count}I", page, 8))
+            trunk = following
+
+    def check_length(self) -> None:
+        """Raise `Damaged` if the file is cut short, which a checkpoint would fill with zeros."""
+        beyond = range(os.fstat(self._main).st_size // PAGE_BYTES + 1, self._log.size + 1)
+        lacking = {number for number in beyond if number not in self._log.pages} - {_LOCK_PAGE}
+        if lacking and lacking.difference(self.free_pages()):
+            raise Damaged("the database has been cut short")
 
     @contextmanager
     def connection(
@@ -146,7 +171,12 @@ class _OverlaidFile(apsw.VFSFile):
     def xRead(self, amount: int, offset: int) -> bytes:
         before, within = divmod(offset, PAGE_BYTES)
         number = self._in_place_of.get(before + 1, before + 1)
-        return self._file.page(number)[within : within + amount]
+        page = self._file.page(number)
+        if number == 1:
+            # Without these SQLite leaves the pointer map alone, so damage to that loses no row.
+            for field in _VACUUM_FIELDS:
+                page = page[: field.start] + bytes(4) + page[field.stop :]
+        return page[within : within + amount]
 
     def xWrite(self, data: Any, offset: int) -> None:
         self._file.patches[offset // PAGE_BYTES + 1] = bytes(data)

@@ -10,10 +10,11 @@ only with the flush, so a crash brings the commits back as prepared, to be recov
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import msgspec
 
+from quorlite.nodes.background import Background
 from quorlite.nodes.database import Database
 from quorlite.nodes.layout import TableLayout
 from quorlite.nodes.losses import Losses
@@ -25,10 +26,15 @@ from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KEY_LEASES, KV, 
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, by_table, keys_of, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
-from quorlite.protocol.supervisor import Supervisor
 
 COPY_START: CopyPlace = (0, False, b"", -1, 0)
 _TIMED_TABLES = (KV.id, KEY_LEASES.id)
+
+_decode_table = msgspec.msgpack.Decoder(Table).decode
+
+
+def _marker_of(item: Item) -> Item:
+    return Item(MARKERS.id, item.table.to_bytes(8), item.shard)
 
 
 def stored_marks(database: Database, name: str) -> Counter[int]:
@@ -39,14 +45,16 @@ def stored_marks(database: Database, name: str) -> Counter[int]:
 class Store:
     """Reads rows as of any version, and takes committed writes in any order."""
 
-    def __init__(self, database: Database, supervisor: Supervisor, founding: bool = True) -> None:
+    def __init__(self, database: Database, founding: bool = True) -> None:
         """`founding` says that no shard has ever moved, so an empty replica is merely new."""
         self._founding = founding
         self._database = database
-        self._layout = TableLayout(database, supervisor)
-        self.tables = {table.id: StoredTable(database, table) for table in self._layout.open()}
-        self.index_names = self._layout.index_names
-        self.is_nearly_indexed = self._layout.is_nearly_indexed
+        self.layout = TableLayout(database)
+        self.tables = {table.id: StoredTable(database, table) for table in self.layout.open()}
+        self.index_names = self.layout.index_names
+        self.is_nearly_indexed = self.layout.is_nearly_indexed
+        self.index_builds = self.layout.builds
+        self.background = Background(database)
         self.log = WriteLog(database)
         self.timers = Timers(database)
         self.complete = stored_marks(database, "complete")
@@ -57,6 +65,8 @@ class Store:
         # No idempotency key above these has been collected. An earlier run kept below `complete`.
         self.answers_collected = Counter(self.complete)
         self.losses = Losses(database)
+        # The node sets this, since a shard that is far behind may have no mark yet.
+        self.shards_held: Callable[[], Iterable[int]] = self.complete.keys
         # Since this node started: the shards that it has had writes to, and how many by table.
         self.shards_written: set[int] = set()
         self.writes: Counter[int] = Counter()
@@ -122,8 +132,17 @@ class Store:
         """Say whether an item's table exists. Replicas keep a dropped one for a while."""
         if item.table in BUILT_IN_TABLES:
             return True
-        marker = Item(MARKERS.id, item.table.to_bytes(8), item.shard)
-        return self.read(marker, at).values is not None
+        return self.read(_marker_of(item), at).values is not None
+
+    def was_staged(self, item: Item, at: int) -> bool:
+        """Say whether an item's table was staged at a version. Its rows may then go at any time."""
+        marker = item.table not in BUILT_IN_TABLES and self.read(_marker_of(item), at).values
+        return bool(marker and marker[1] and _decode_table(marker[1]).staged)
+
+    def has_dropped(self, item: Item) -> bool:
+        """Say whether this replica has dropped an item's table, and still has the tombstone."""
+        marker = self.read(_marker_of(item))
+        return item.table not in self.tables and marker.version > 0 and marker.values is None
 
     def has_live(self, item: Item) -> bool:
         """Say whether an item's latest flushed version here is a row, and not a tombstone."""
@@ -219,7 +238,7 @@ class Store:
                 if deadline := deadline_of(row):
                     self.timers.start(item, row.version, deadline)
             elif item.table == MARKERS.id and row.values and row.values[1]:
-                self._install(msgspec.msgpack.decode(row.values[1], type=Table))
+                self._install(_decode_table(row.values[1]))
             taken.append(change)
         self._unflushed += taken
         if spent_record:
@@ -278,13 +297,27 @@ class Store:
         self._raise("horizon", self.horizon, shards, version)
 
     def drop_history(self, entry: LogEntry) -> None:
-        """Delete the versions that this write replaced."""
+        """Delete the versions that this write replaced, or the table that it dropped."""
         version, table, key, shard = entry
         if table in self.tables:
             for (replaced,) in self.tables[table].drop_history(key, shard, version):
                 self.log.remove((replaced, table, key, shard))
         if self.losses.rows and self.losses.rows.get(Item(table, key, shard), version) < version:
             self.losses.forget_row(Item(table, key, shard))
+        marked = int.from_bytes(key) if table == MARKERS.id else 0
+        if marked in self.tables and self._is_unmarked(marked, self.horizon):
+            self._drop_for_good(marked, version)
+
+    def drop_abandoned(self) -> bool:
+        """Drop a table that was never more than staged, and say whether there was one.
+
+        A replica that is complete through its tombstones would have any later definition.
+        """
+        for table, stored in self.tables.items():
+            if stored.definition.staged and self._is_unmarked(table, self.complete):
+                self._drop(table)
+                return True
+        return False
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
         """Forget a write that every replica has: its log entry, and its row if a tombstone."""
@@ -296,8 +329,8 @@ class Store:
         if stored and stored.drop_row(key, shard, version, even_live):
             # Mending may have brought back versions that this one hid. A copy would revive them.
             self.drop_history(entry)
-            if table == MARKERS.id:
-                self._drop_if_unmarked(key, version)
+            if table == MARKERS.id and not stored.keys_among([key]):
+                self._drop_for_good(int.from_bytes(key), version)
 
     def _unless_lost(self, table: int, changes: Iterator[Change]) -> Iterator[Change]:
         self.losses.check_named(table)
@@ -314,20 +347,33 @@ class Store:
     def _install(self, definition: Table) -> None:
         before = self.tables.get(definition.id)
         if before is None or before.definition.revision < definition.revision:
-            self._layout.install(definition, before.definition if before else None)
+            self.layout.install(definition, before.definition if before else None)
             self.tables[definition.id] = StoredTable(self._database, definition)
 
-    def _drop_if_unmarked(self, key: bytes, version: int) -> None:
-        """Drop a table's storage once the last tombstone of its markers has gone."""
+    def _is_unmarked(self, table: int, marks: Counter[int]) -> bool:
+        """Say whether a stored table's markers are all tombstones, at or below these marks."""
         self.flush()
-        table = int.from_bytes(key)
-        if table in self.tables and not self.tables[MARKERS.id].keys_among([key]):
+        span, has_any = Span(MARKERS.id, table.to_bytes(8), table.to_bytes(8) + b"\0"), False
+        for marker in self.tables[MARKERS.id].scan(span, False, None):
+            # Version 0 keeps the place of a marker that is lost.
+            if marker.row.values or not 0 < marker.row.version <= marks[marker.item.shard]:
+                return False
+            has_any = True
+        return has_any
+
+    def _drop_for_good(self, table: int, version: int) -> None:
+        if table in self.tables:
             # A shard that is far behind may hold some of its rows and none of its markers yet.
-            self.raise_horizon(self.log.shards_of(table), version)
-            del self.tables[table]
-            self._layout.drop(table)
-            for item in [item for item in self.losses.rows if item.table == table]:
-                self.losses.forget_row(item)
+            shards = sorted({*self.shards_held(), *self.shards_written})
+            self.raise_horizon([s for s in shards if self.complete[s] < version], version)
+            self._drop(table)
+
+    def _drop(self, table: int) -> None:
+        self.flush()
+        del self.tables[table]
+        self.layout.drop(table)
+        for item in [item for item in self.losses.rows if item.table == table]:
+            self.losses.forget_row(item)
 
     def _raise(self, name: str, marks: Counter[int], shards: Iterable[int], version: int) -> None:
         behind = [shard for shard in shards if marks[shard] < version]

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from quorlite.nodes.checksums import FRAME_HEADER_BYTES, PAGE_BYTES, WAL_HEADER_BYTES
+from quorlite.nodes.checksums import FRAME_BYTES, FRAME_HEADER_BYTES, PAGE_BYTES, WAL_HEADER_BYTES
 
 # From SQLite's description of its file formats. The magic number gives the order of bytes.
 _ORDERS = {bytes.fromhex("377f0682"): "<", bytes.fromhex("377f0683"): ">"}
-_FRAME_BYTES = FRAME_HEADER_BYTES + PAGE_BYTES
 # A frame's checksum covers its page's number, the database's size if it commits, and the page.
 _HEAD_WORDS = 2
 _WORD = 2**32
@@ -49,7 +48,7 @@ def read_log(file: BinaryIO) -> Log:
     seeds, intact = {written, computed}, written == computed
     shape = struct.Struct(f"{order}{_HEAD_WORDS + PAGE_BYTES // 4}I")
     uncommitted: dict[int, int | bytes] = {}
-    while len(frame := file.read(_FRAME_BYTES)) == _FRAME_BYTES:
+    while len(frame := file.read(FRAME_BYTES)) == FRAME_BYTES:
         head, written = frame[:8], _stored(frame[16:24])
         words = list(shape.unpack(head + frame[FRAME_HEADER_BYTES:]))
         sums = {_checksum(words, seed) for seed in seeds}

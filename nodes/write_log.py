@@ -70,21 +70,24 @@ class WriteLog:
             (*after, through, limit or limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 
+    def skip(self, after: LogEntry, through: int, count: int) -> LogEntry | None:
+        """Return the entry that follows so many of any shard, or None if there are no more."""
+        found: LogEntry | None = self._database.execute(
+            f"SELECT * FROM log WHERE {_BETWEEN} {_IN_ORDER} LIMIT 1 OFFSET ?",
+            (*after, through, count),
+        ).get
+        return found
+
     def digest(
         self, shards: Iterable[int], tables: Sequence[int] | None, after: LogEntry, through: int
     ) -> tuple[bytes, LogEntry | None]:
         """Return a digest of some shards' next entries, and the entry after which any more come.
 
-        With `tables` only their rows and markers count. A page may then be short or empty and
-        yet not the last, since passing over every write to other tables could stall the node.
+        With `tables` only their rows and markers count. A page may be short or empty and yet not
+        the last, since passing over every write to other shards and tables could stall the node.
         """
         execute, chosen = self._database.execute, _chosen(shards, tables)
-        last: LogEntry | None = None
-        if tables:
-            last = execute(
-                f"SELECT * FROM log WHERE {_BETWEEN} {_IN_ORDER} LIMIT 1 OFFSET ?",
-                (*after, through, limits.LOG_SEARCHED_ENTRIES),
-            ).get
+        last = self.skip(after, through, limits.LOG_SEARCHED_ENTRIES)
         full = execute(
             f"SELECT * FROM log WHERE {_WITHIN} {chosen} {_IN_ORDER} LIMIT 1 OFFSET ?",
             (*after, *(last or end_of(through)), limits.LOG_PAGE_ENTRIES - 1),
@@ -99,15 +102,23 @@ class WriteLog:
         return xxh3_128_digest(msgspec.msgpack.encode(joined)), last
 
     def entries(
-        self, shards: Iterable[int], tables: Sequence[int] | None, after: LogEntry, last: LogEntry
+        self,
+        shards: Iterable[int] | None,
+        tables: Sequence[int] | None,
+        after: LogEntry,
+        last: LogEntry,
     ) -> list[LogEntry]:
-        """Return the entries of a page that `digest` has marked off."""
+        """Return the entries of a page that `digest` or `skip` has marked off."""
         return self._database.execute(
             f"SELECT * FROM log WHERE {_WITHIN} {_chosen(shards, tables)} {_IN_ORDER} LIMIT ?",
             (*after, *last, limits.LOG_PAGE_ENTRIES),
         ).fetchall()
 
-    def shards_of(self, table: int) -> list[int]:
-        """Return the shards in which the log lists a write to this table."""
-        logged = self._database.execute("SELECT DISTINCT shard FROM log WHERE tbl = ?", (table,))
-        return [shard for (shard,) in logged.fetchall()]
+    def count_since(self, version: int, table: int, most: int) -> tuple[int, int]:
+        """Count up to `most` entries above a version, and those of them that are a table's."""
+        counts: tuple[int, int] = self._database.execute(
+            "SELECT count(*), count(*) FILTER (WHERE tbl = ?) "
+            "FROM (SELECT tbl FROM log WHERE version > ? LIMIT ?)",
+            (table, version, most),
+        ).get
+        return counts

@@ -27,6 +27,8 @@ class Table(Record, frozen=True):
     revision: int = 0
     # Raised by REINDEX. A replica that sees it change rebuilds its own indexes of the table.
     reindexed: int = 0
+    # No schema has named it yet. If it is dropped so, no snapshot can have a use for its rows.
+    staged: bool = False
 
 
 def _built_in(number: int, *affinities: str) -> Table:

@@ -11,8 +11,9 @@ it also sweeps ahead of that mark. Whatever arrives behind that sweep is left to
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from quorlite.nodes.database import Database
+from quorlite.nodes.background import Step
 from quorlite.nodes.room import SHORT_HISTORY_SECONDS, Room
 from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
@@ -30,10 +31,11 @@ ANSWER_GRACE_SECONDS = 1.5
 
 
 class _Sweep:
-    """Follows the log, and acts on each entry."""
+    """Follows the log, and acts on each entry of some tables, or of all."""
 
-    def __init__(self, action: Callable[[LogEntry], None]) -> None:
+    def __init__(self, action: Callable[[LogEntry], None], tables: list[int] | None = None) -> None:
         self.action = action
+        self.tables = tables
         self.position = end_of(0)
 
 
@@ -59,7 +61,6 @@ class Collector:
     def __init__(
         self,
         shards: Unit,
-        database: Database,
         store: Store,
         room: Room,
         council: Council,
@@ -68,7 +69,6 @@ class Collector:
         retention: Limits,
     ) -> None:
         self._shards = shards
-        self._database = database
         self._store = store
         self._room = room
         self._council = council
@@ -80,7 +80,7 @@ class Collector:
         self._history = _Sweep(store.drop_history)
         self._history_ahead = _Sweep(store.drop_history)
         self._tombstones = _Sweep(self._retire_write)
-        self._answers = _Sweep(self._retire_answer)
+        self._answers = _Sweep(self._retire_answer, [ANSWERS.id])
 
     async def run(self) -> None:
         while True:
@@ -108,13 +108,22 @@ class Collector:
             await self._advance(self._answers, answers)
 
     async def _advance(self, sweep: _Sweep, through: int) -> None:
-        while sweep.position < end_of(through):
-            entries = self._store.log_page(self._shards, sweep.position, through, limits.SLICE_ROWS)
-            for entry in entries:
-                sweep.action(entry)
-            sweep.position = entries[-1] if len(entries) == limits.SLICE_ROWS else end_of(through)
-            if entries:
-                await self._database.synced()
+        if sweep.position < end_of(through):
+            await self._store.background.run(partial(self._sweep_some, sweep, through))
+
+    def _sweep_some(self, sweep: _Sweep, through: int, step: Step) -> bool:
+        self._store.flush()
+        log, end = self._store.log, end_of(through)
+        # Other shards' entries count too, or a step could pass over millions of them.
+        count = min(limits.SLICE_ROWS, limits.LOG_PAGE_ENTRIES)
+        last = log.skip(sweep.position, through, count - 1) or end
+        entries = log.entries(self._shards, sweep.tables, sweep.position, last)
+        for entry in step.share_of(entries):
+            sweep.action(entry)
+            sweep.position = entry
+        if not entries or sweep.position == entries[-1]:
+            sweep.position = last
+        return sweep.position < end
 
     def _retire_write(self, entry: LogEntry) -> None:
         if entry[1] != ANSWERS.id:

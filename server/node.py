@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.commit import Committer
@@ -24,6 +24,7 @@ from quorlite.nodes.reader import Reader
 from quorlite.nodes.room import Room
 from quorlite.nodes.shedding import drop_marks
 from quorlite.nodes.store import Store
+from quorlite.nodes.upkeep import IndexBuilder, Reclaimer
 from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.catalog import Member
 from quorlite.protocol.limits import HEARTBEAT_SECONDS
@@ -174,7 +175,8 @@ class Node:
 
         held, readiness = placement.held_by(name), Readiness(database, peers)
         shed = drop_marks(database, held)
-        store = Store(database, supervisor, founding=placement.catalog.epoch == 0)
+        store = Store(database, founding=placement.catalog.epoch == 0)
+        store.shards_held = lambda: chain.from_iterable(placement.units_on(name))
         self.membership.before_ending = self.prepare_to_stop
         admission = Admission(self.room, store)
         copier = Copier(placement, peers, dispatcher, database, store, self.room)
@@ -202,6 +204,8 @@ class Node:
         WaitReporter(lock_manager, peers, council, supervisor)
         site = FragmentServer(supervisor, dispatcher, peers, store, catch_up, self._runtime)
         supervisor.spawn(readiness.get_ready(placement.catalog, participant, store, held))
+        supervisor.spawn(IndexBuilder(database, store, self.room, self._runtime).run())
+        supervisor.spawn(Reclaimer(database, store).run())
         supervisor.spawn(copier.run())
         supervisor.spawn(catch_up.run())
         meter = ShortfallMeter(
@@ -224,7 +228,7 @@ class Node:
         def start_collector(unit: Unit) -> None:
             if name in placement.units[unit]:
                 collector = Collector(
-                    unit, database, store, self.room, council, progress, self._holds, self._limits
+                    unit, store, self.room, council, progress, self._holds, self._limits
                 )
                 supervisor.spawn(collector.run())
 

@@ -18,7 +18,7 @@ from quorlite._wire.statements import sql_op
 from quorlite.cli.backup import format
 from quorlite.cli.transfer.backup_calls import BackupCalls
 from quorlite.nodes import formats
-from quorlite.protocol.messages import Apply, ReadClock
+from quorlite.protocol.messages import Apply
 from support import Cluster, put
 
 STATEMENTS = [
@@ -60,11 +60,7 @@ async def live(sim):
     # One commit is decided and has reached no table. Another is prepared and has no version.
     sim.hold(Apply, source="n1")
     versions["decided"] = await n1.put("decided", True)
-    sim.network.hold(
-        lambda sender, _, message: (
-            isinstance(message, ReadClock) and sender == "n2" and prepared("n2") == 2
-        )
-    )
+    sim.network.hold(lambda _, receiver, message: receiver == "n2" and prepared("n2") == 2)
     undecided = asyncio.ensure_future(n2.put("undecided", True))
     await asyncio.sleep(0.05)
     assert prepared("n2") == prepared("n3") == 2

@@ -15,7 +15,8 @@ if "--stop-with-stdin" in sys.orig_argv:
         self.execute("COMMIT; BEGIN")
         self._committing = False
 
-    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, logged={}, cached={}, queue=WriteQueue())
+    disk.ChecksumVfs = lambda: SimpleNamespace(name=None, restart_log=dict, queue=WriteQueue())
+    disk.ImageVfs = lambda *_: SimpleNamespace(name=None, close=dict)
     disk.FileDisk.scrub = disk.FileDisk.note_synced = lambda *_: None
     database.Database.commit = commit_uncounted
     stopped_file.is_whole = lambda *_: True

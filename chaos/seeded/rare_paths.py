@@ -16,13 +16,14 @@ from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.identity import Identity
+from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.index_reads import Unindexed
-from quorlite.nodes.layout import TableLayout
 from quorlite.nodes.lock_manager import LockManager
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.range_reader import RangeReader
 from quorlite.nodes.reader import Reader
+from quorlite.nodes.stand_ins import StandIns
 from quorlite.nodes.store import Store
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.errors import LockNotAvailable, SnapshotTooOld
@@ -118,7 +119,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a write was run on disk": (SpilledWrite, "run", _always),
     "staged tables were adopted": (StagedTables, "adopt", _always),
     "staged tables were swept": (sweeper, "drop_if_unowned", _always),
-    "an index was built in a twin": (TableLayout, "_start_twin", _always),
+    "an index was built in slices": (IndexBuild, "finish", _always),
+    "a table or an index was dropped in slices": (StandIns, "empty_some", _always),
     "a row waited to enter a range": (
         LockTable,
         "enqueue",

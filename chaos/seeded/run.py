@@ -23,7 +23,16 @@ from quorlite.chaos.seeded.target import SimulatedTarget
 from quorlite.chaos.simulation import Simulation
 from quorlite.chaos.workloads.clients import WORKLOADS
 from quorlite.coordinator import transaction
-from quorlite.nodes import held_ranges, index_reads, layout, range_reader
+from quorlite.nodes import (
+    background,
+    held_ranges,
+    index_build,
+    index_reads,
+    layout,
+    range_reader,
+    stand_ins,
+    upkeep,
+)
 from quorlite.protocol import fallbacks, limits
 from quorlite.query.analysis import rowids
 from quorlite.query.execute import search_locks, searcher
@@ -48,7 +57,11 @@ SMALL_SIZES = (
     (limits, "LOG_PAGE_ENTRIES", 5),
     (limits, "CHUNK_BYTES", 64),
     (layout, "INDEX_AT_ONCE_ROWS", 2),
-    (layout, "COPY_ROWS", 1),
+    (layout, "POSTPONE_ROWS", 2),
+    (index_build, "LOADED_ROWS", 1),
+    (stand_ins, "AT_ONCE_PAGES", 1),
+    (upkeep, "LEAST_FREE_PAGES", 0),
+    (background, "VISITS_A_STEP", 20),
     (backfill, "BACKFILL_ROWS", 2),
     (dml, "LISTENED_VALUES", 0),
     (rowids, "FEW_ROWS", 1),

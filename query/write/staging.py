@@ -53,7 +53,7 @@ class StagedTables:
         self._cluster = session.cluster
         self._txn = session.transaction
         # Replicas will take any revision that a schema names for a later one.
-        self._tables = {table.id: replace(table, revision=0) for table in tables}
+        self._tables = {table.id: replace(table, revision=0, staged=True) for table in tables}
         self._groups = session.cluster.placement.groups_of(shards)
         self._record = Item(SCHEMA.id, _STAGED + tables[0].id.to_bytes(8), COUNCIL_SHARD)
         # Each commit checks one marker. Rows that came after a sweep would never be dropped.

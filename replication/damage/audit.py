@@ -139,17 +139,19 @@ class Auditor:
 
     async def _compare(self, peer: str, unit: Unit, start: int, through: int) -> int:
         """Give the version through which the peer now has all that this replica has."""
-        after = end_of(start)
-        while mine := self._store.log_page(unit, after, through):
-            digest, _ = self._store.log.digest(unit, None, after, through)
+        after, end, log = end_of(start), end_of(through), self._store.log
+        while after < end:
+            self._store.flush()
+            digest, resume = log.digest(unit, None, after, through)
+            if not (mine := log.entries(unit, None, after, resume or end)):
+                after = resume or end
+                await asyncio.sleep(0)
+                continue
             page = await self._peers.ask(peer, CompareLog(unit, after, through, digest, wait=False))
             if isinstance(page, Refusal) or page.complete < through:
                 return max(start, after[0] - 1)
             theirs = mine if page.entries is None else page.entries
-            full = (
-                entries for entries in (mine, theirs) if len(entries) == limits.LOG_PAGE_ENTRIES
-            )
-            last = min((entries[-1] for entries in full), default=end_of(through))
+            last = min(resume or end, page.resume or end)
             # Where the peer has another key for the same write, one of the two is damaged. That is
             # for a majority to settle.
             renamed = {_without_key(entry) for entry in {*theirs}.difference(mine)}
@@ -202,7 +204,7 @@ class Auditor:
             item, row = change.item, change.row
             with suppress(RowLost):
                 current = store.read(item)
-                if store.read(item, row.version).version == row.version:
+                if store.read(item, row.version).version == row.version or store.has_dropped(item):
                     continue
                 if row.version > store.horizon[item.shard]:
                     answer.put_back.append(place)

@@ -68,6 +68,8 @@ class Copier:
                 source = offers.most_common(1)[0][0]
                 shards = [shard for shard, nodes in self._sources.items() if source in nodes]
                 await self._copy(source, shards)
+                for stored in self._store.tables.values():
+                    self._store.layout.resume_indexes(stored.definition)
                 for shard in shards:
                     del self._sources[shard]
 
@@ -94,6 +96,7 @@ class Copier:
         store = self._store
         place: CopyPlace | None = COPY_START
         complete: list[int] = []
+        copied: Counter[int] = Counter()
         while place:
             await self._room.until_not_full()
             page = await self._peers.ask(source, Copy(shards, place))
@@ -104,6 +107,9 @@ class Copier:
             for shard, horizon in zip(shards, page.horizon, strict=True):
                 store.raise_horizon([shard], horizon)
             store.write(page.changes, page.tables)
+            copied.update(change.item.table for change in page.changes)
+            if page.last and (stored := store.tables.get(page.last[0])):
+                store.layout.postpone_indexes(stored.definition, copied[page.last[0]])
             await self._database.synced()
             self.rows_copied += len(page.changes)
             place = page.last

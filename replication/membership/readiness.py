@@ -38,7 +38,7 @@ class Readiness:
         if self._database.recall("shed", tuple[str, int]) != occasion:
             if self._peers.name in catalog.map.lost:
                 await self._let_peers_mend(catalog)
-            await drop_rows(self._database, held)
+            await drop_rows(self._database, store, held)
             self._database.remember("shed", occasion)
         await self._database.synced()
         self.ready = True

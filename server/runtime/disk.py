@@ -21,6 +21,7 @@ from quorlite.nodes.directory import (
     sync_path,
     synced_record,
 )
+from quorlite.nodes.images import ImageVfs
 from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.reserve import RESERVE_FILE, Reserve
 from quorlite.nodes.sqlite import READ_ONLY
@@ -59,6 +60,7 @@ class FileDisk:
         self.discard_damaged = self._directory.discard_damaged
         self._reserve = Reserve(directory)
         self._vfs = ChecksumVfs()
+        self._images: ImageVfs | None = None
         self._connection: apsw.Connection | None = None
         self._syncs: SimpleQueue[_Sync | None] = SimpleQueue()
         self._synced = -1
@@ -87,8 +89,7 @@ class FileDisk:
         self._reserve.leave_free()
         self._directory.check()
         queue = self._vfs.queue = WriteQueue(self._reserve.give_up)
-        self._vfs.logged.clear()
-        self._vfs.cached.clear()
+        self._vfs.restart_log()
         self._vfs.size_bytes = path.stat().st_size
         connection = self._connection = connect_replica(
             path, vfs=self._vfs.name, cached_statements=512
@@ -104,6 +105,7 @@ class FileDisk:
         [(blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if blocked:
             raise OSError(f"another program has {path} open")
+        self._images = ImageVfs(self._vfs, Path(connection.filename))
         self._synced = os.open(path.with_name(SYNCED_FILE), os.O_WRONLY | os.O_CREAT, 0o666)
         self._wal, queue.is_deferring = connection.filename_wal, True
         self._syncs = SimpleQueue()
@@ -154,7 +156,8 @@ class FileDisk:
     def open_reader(self) -> apsw.Connection:
         if self._idle_readers:
             return self._idle_readers.pop()
-        reader = connect_replica(self._directory.database, READ_ONLY, self._vfs.name)
+        assert self._images
+        reader = connect_replica(self._directory.database, READ_ONLY, self._images.name)
         reader.execute(f"PRAGMA cache_size = -{READER_CACHE_KIB}")
         return reader
 
@@ -181,6 +184,9 @@ class FileDisk:
             with suppress(Damaged, OSError, apsw.Error):
                 connection.close()
         queue.close()
+        if self._images:
+            self._images.close()
+            self._images = None
 
     def _timed(self, queue: WriteQueue) -> OSError | None:
         started = time.perf_counter()

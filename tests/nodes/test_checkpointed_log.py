@@ -27,7 +27,7 @@ async def test_a_zeroed_block_of_a_checkpointed_log_takes_no_old_row(tmp_path, s
     disk, live = FileDisk(tmp_path / "live"), tmp_path / "live" / DATABASE_FILE
     supervisor = Supervisor()
     database = Database(disk, supervisor)
-    store = Store(database, supervisor)
+    store = Store(database)
     for key in KEYS:
         write(store, key, 10, 100)
     store.mark_complete([0], 10)
@@ -36,7 +36,7 @@ async def test_a_zeroed_block_of_a_checkpointed_log_takes_no_old_row(tmp_path, s
 
     supervisor = Supervisor()
     database = Database(disk, supervisor)
-    store, size = Store(database, supervisor), live.stat().st_size
+    store, size = Store(database), live.stat().st_size
     # Rows grow, until SQLite checkpoints by itself. Its next commit would start the log again.
     for version, key in enumerate(Random(0).sample(KEYS, len(KEYS)), 11):
         write(store, key, version, 900)

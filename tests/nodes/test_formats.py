@@ -16,11 +16,12 @@ import pytest
 from spoiling import flip_in, spoil_file, zero_pages_with
 from stored_files import contents, rows_in
 
-from quorlite.nodes import checksums, formats
+from quorlite.nodes import formats, images
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged
 from quorlite.nodes.database import Database
 from quorlite.nodes.directory import DATABASE_FILE, DataDirectory, Outdated
 from quorlite.nodes.identity import VOTES_IN_DOUBT
+from quorlite.nodes.store import Store
 from quorlite.nodes.wal import read_log
 from quorlite.protocol.errors import StartupError
 from quorlite.protocol.supervisor import Supervisor
@@ -87,6 +88,7 @@ def test_an_upgrade_keeps_every_record_and_leaves_no_other_file(released):
     assert [path.name for path in released.iterdir()] == [DATABASE_FILE]
     assert dump(released) == before
     assert rows_in(released / DATABASE_FILE, "PRAGMA integrity_check") == [["ok"]]
+    assert rows_in(released / DATABASE_FILE, "PRAGMA auto_vacuum") == [[2]]
 
 
 def test_an_upgrade_without_room_changes_nothing(released, monkeypatch):
@@ -196,15 +198,15 @@ async def test_a_newer_format_is_refused_with_every_file_unchanged(tmp_path, end
 def test_a_changed_byte_of_the_log_never_gives_a_wrong_page(killed):
     def read(content):
         log = read_log(BytesIO(content))
-        [(number, page)] = log.pages.items() or [(2, b"")]
+        [(number, page)] = log.pages.items() or [(facts, b"")]
         # The last word of a page in the log is not used.
         whole = page if isinstance(page, bytes) else content[page : page + PAGE_BYTES]
         return number, whole[:-4], log.damaged
 
-    frame, random = 24 + PAGE_BYTES, Random(0)
+    frame, random, facts = 24 + PAGE_BYTES, Random(0), 3
     wal = (killed / f"{DATABASE_FILE}-wal").read_bytes()[: 32 + 2 * frame]
     first, last = (read(wal[: 32 + frames * frame])[1] for frames in (1, 2))
-    assert read(wal) == (2, last, False) != (2, first, False)
+    assert read(wal) == (facts, last, False) != (facts, first, False)
     heads = [*range(60), *range(24 + frame, 60 + frame), *range(len(wal) - 8, len(wal))]
     outcomes = Counter()
     for offset in [*heads, *heads, *random.sample(range(len(wal)), 200)]:
@@ -213,7 +215,7 @@ def test_a_changed_byte_of_the_log_never_gives_a_wrong_page(killed):
         number, page, damaged = read(bytes(spoilt))
         # To stop at an earlier commit is safe, since the count of synced commits then shows it.
         outcome = {last: "whole", first: "cut", b"": "lost"}[page]
-        assert number == 2
+        assert number == facts
         assert damaged or outcome != "whole"
         outcomes[outcome] += 1
     assert outcomes["whole"] > 2 * (outcomes["cut"] + outcomes["lost"]) > 0
@@ -258,6 +260,46 @@ def test_a_database_that_has_vanished_is_not_taken_for_a_new_one(killed, spoil):
     assert facts_after_mending(killed) == (0, True)
 
 
+async def test_a_file_that_is_cut_short_under_its_log_is_not_filled_with_zeros(tmp_path):
+    with running(FileDisk(tmp_path / "live")) as database:
+        database.remember("large", "x" * 10 * PAGE_BYTES)
+        await checkpoint(database)
+        database.remember("small", "x")
+        await database.synced()
+        file = shutil.copytree(tmp_path / "live", tmp_path / "killed") / DATABASE_FILE
+    DataDirectory(file.parent).check()
+    os.truncate(file, file.stat().st_size - PAGE_BYTES)
+    with pytest.raises(Damaged, match=r"cut short|checksum"):
+        DataDirectory(file.parent).check()
+
+
+async def test_pages_that_were_freed_before_they_were_written_are_no_damage(tmp_path):
+    disk = FileDisk(tmp_path / "live")
+    with running(disk) as database:
+        database.execute("CREATE TABLE a (x); CREATE TABLE b (x); DROP TABLE a")
+        await database.synced()
+        killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    for stopped in (disk, FileDisk(killed)):
+        with running(stopped) as database:
+            assert stopped.scrub(0, 1000) is None
+            assert database.execute("PRAGMA integrity_check").get == "ok"
+
+
+async def test_damage_to_the_pointer_map_loses_nothing(tmp_path):
+    with running(FileDisk(tmp_path)) as database:
+        Store(database)
+        database.execute(
+            "INSERT INTO rows_1 VALUES (x'00', 0, 5, 1, ?, 'v', 1, 5)", ("x" * 50_000,)
+        )
+        await database.synced()
+    before = dump(tmp_path)
+    with (tmp_path / DATABASE_FILE).open("r+b") as file:
+        os.pwrite(file.fileno(), bytes(PAGE_BYTES), PAGE_BYTES)
+    rewrite(tmp_path)
+    assert dump(tmp_path) == before
+    assert rows_in(tmp_path / DATABASE_FILE, "SELECT * FROM losses") == []
+
+
 @pytest.mark.parametrize("end", ["", "-wal"])
 async def test_damage_under_a_running_node_reaches_no_reader(tmp_path, end):
     disk, query = FileDisk(tmp_path), "SELECT value FROM facts WHERE name = 'large'"
@@ -293,7 +335,7 @@ async def test_a_query_is_never_given_a_page_that_a_checkpoint_has_replaced(tmp_
 
 @pytest.mark.parametrize("pages", [1000, 4])
 async def test_queries_keep_only_so_many_checked_pages(tmp_path, monkeypatch, pages):
-    monkeypatch.setattr(checksums, "CACHED_PAGES", pages)
+    monkeypatch.setattr(images, "CACHED_PAGES", pages)
     disk, query = FileDisk(tmp_path), "SELECT value FROM facts WHERE name = 'large'"
     with running(disk) as database:
         database.remember("large", "x" * 10 * PAGE_BYTES)

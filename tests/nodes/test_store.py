@@ -19,7 +19,7 @@ TYPED = Table(7, (Column("INTEGER"), Column("REAL"), Column("BLOB")))
 def new_store():
     async def build():
         supervisor = Supervisor()
-        return Store(Database(SimulatedDisk(Random(0)), supervisor), supervisor)
+        return Store(Database(SimulatedDisk(Random(0)), supervisor))
 
     return asyncio.run(build())
 

@@ -4,7 +4,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from quorlite.nodes import layout, sqlite
+from quorlite.nodes import background, index_build, layout, sqlite
 from quorlite.replication.membership.links import Membership
 from support import simulated
 
@@ -31,13 +31,12 @@ async def test_nodes_on_different_builds_refuse_each_other_and_say_so(sim, monke
 @simulated(nodes=1, replicas=1)
 async def test_an_expression_index_is_made_again_and_that_resumes(sim, monkeypatch):
     def indexes():
-        query = "SELECT tbl_name GLOB 'twin*', name FROM sqlite_master WHERE sql LIKE '%_entry(%'"
-        return dict(sim.node("n1").database.execute(query).fetchall())
+        query = "SELECT name FROM sqlite_master WHERE type = 'index' AND sql LIKE '%_entry(%'"
+        return sim.node("n1").database.execute(query).fetchall()
 
-    def copied():
-        query = "SELECT name FROM facts WHERE name GLOB 'twin*'"
-        twin = sim.node("n1").database.execute(query).get
-        return sim.node("n1").database.recall(twin, tuple[int, int])[0]
+    def loaded():
+        build = sim.node("n1").replica.store.layout._build
+        return build.loaded if build else 0
 
     await sim["n1"].script(
         "CREATE TABLE t (id INTEGER PRIMARY KEY, email)",
@@ -60,15 +59,16 @@ async def test_an_expression_index_is_made_again_and_that_resumes(sim, monkeypat
     monkeypatch.setattr("quorlite.nodes.computations._calculators.kept", {})
     monkeypatch.setattr(sqlite, "BUILD", "another")
     monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 10)
-    monkeypatch.setattr(layout, "COPY_ROWS", 1)
+    monkeypatch.setattr(index_build, "LOADED_ROWS", 1)
+    monkeypatch.setattr(background, "STEPS_A_SLICE", 1)
     await sim.restart("n1")
-    assert indexes().keys() == {1}
-    await sim.until(lambda: copied() > 50)
+    assert before and not indexes()
+    await sim.until(lambda: loaded() > 50)
     sim.crash("n1")
     await sim.restart("n1")
-    assert copied() >= 50
+    assert 50 <= loaded() < 200
     await sim["n1"].sql("UPDATE t SET email = 'Éa' WHERE lower(email) = 'é7'")
-    await sim.until(lambda: indexes().keys() == {0})
+    await sim.until(indexes)
     assert indexes() != before
     assert await sim["n1"].rows("SELECT id FROM t WHERE lower(email) = 'éa'") == [[7]]
     assert sim.node("n1").database.execute("PRAGMA integrity_check").get == "ok"

@@ -7,7 +7,7 @@ from damage_scenes import spoil
 from spoiling import zero
 
 from quorlite.chaos.inspection import stored_rows
-from quorlite.nodes import layout
+from quorlite.nodes import index_build, layout
 from quorlite.protocol.catalog import KV, MARKERS, STORED_KV
 from quorlite.protocol.errors import SqlError, Unsupported
 from support import put, simulated, sql
@@ -93,7 +93,7 @@ async def test_no_put_waits_or_fails_because_of_an_index(sim):
 async def test_a_node_that_was_down_or_joins_gets_the_index(sim, monkeypatch):
     # The index is then built as that of a large table is.
     monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 2)
-    monkeypatch.setattr(layout, "COPY_ROWS", 2)
+    monkeypatch.setattr(index_build, "LOADED_ROWS", 2)
     await sim["n1"].atomic(*(put(f"k{number}", number) for number in range(20)))
     sim.crash("n3")
     await sim["n1"].sql(BY_VALUE)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from quorlite.nodes import layout
+from quorlite.nodes import background, index_build, layout
 from quorlite.protocol.errors import ConstraintViolation, SqlError, Unavailable
 from quorlite.query.write import new_entries
 from quorlite.query.write.sweeper import SWEEP_SECONDS
@@ -146,7 +146,8 @@ async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(s
 @simulated(nodes=3)
 async def test_a_large_table_is_indexed_while_it_is_written(sim, monkeypatch, crash):
     monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 10)
-    monkeypatch.setattr(layout, "COPY_ROWS", 2)
+    monkeypatch.setattr(index_build, "LOADED_ROWS", 1)
+    monkeypatch.setattr(background, "STEPS_A_SLICE", 1)
     monkeypatch.setattr(layout, "NEARLY_INDEXED_ROWS", 0)
     await sim["n1"].script(
         "CREATE TABLE t (a, b)",
