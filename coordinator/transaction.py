@@ -338,7 +338,11 @@ class Transaction(BaseTransaction):
         """Make the deferred writes to a table, which must happen before it is read."""
         if work := self.deferred.get(table):
             await self._lock_for([work])
-            await work.write(self)
+            try:
+                await work.write(self)
+            except Outgrown as failure:
+                # Some of the writes are made, so the statement must not start again on disk.
+                raise TooLarge(failure.message, failure.limit) from None
             self.defer(table, None)
 
     async def write_deferred(self) -> None:

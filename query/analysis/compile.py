@@ -210,9 +210,11 @@ def compile_statement(
     reads_schema = any(name in _SCHEMA_TABLES or name.startswith("pragma_") for name in own_tables)
     recipe = Recipe(shape, target, exclusive, parents)
     sets_off = effects.triggers or (effects.linked and (effects.may_replace or not insertion))
+    # On disk it would wait for whole tables, whatever NOWAIT or SKIP LOCKED say.
+    must_not_spill = statement.explain or not statement.waits_for_locks
     is_itemized = recipe.is_by_key and not (sets_off or inserts_a_query(statement))
     return CompiledStatement(
-        may_spill=bool(fires and effects.written and not (statement.explain or is_itemized)),
+        may_spill=bool(fires and effects.written and not (must_not_spill or is_itemized)),
         relations=[relation for _, relation in sorted((relations | reached).items())],
         exclusive=exclusive,
         nowait={table for tables, wait in locked if wait is LockWait.NOWAIT for table in tables},

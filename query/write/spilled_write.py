@@ -70,8 +70,9 @@ class SpilledWrite:
         outgrown += await self.tables.scratch.run(self._make_fit, run, bool(outgrown))
         for relation in outgrown:
             await self._stage(relation)
-        await self._buffer(list(run.tables.values()))
+        # This comes first, since a schema that proves stale has the statement run again.
         await self.tables.adopt()
+        await self._buffer(list(run.tables.values()))
         return run
 
     @property

@@ -83,6 +83,7 @@ async def test_an_update_of_every_row_keeps_its_past_and_its_unique_values(via):
     assert await via.rows(TOTALS) == [[ROWS, 5050]]
 
 
+@pytest.mark.long
 @shared
 async def test_deleted_ids_are_not_given_again(via):
     assert (await via.sql("DELETE FROM t WHERE id > 30"))["changes"] == 70
@@ -96,6 +97,7 @@ async def test_deleted_ids_are_not_given_again(via):
     assert await via.rows("SELECT min(id), max(id) FROM t") == [[162, 211]]
 
 
+@pytest.mark.long
 @shared
 async def test_an_upsert_and_a_table_made_from_a_query(via):
     upsert = "INSERT INTO t (code) SELECT 'c' || (id + 50) FROM t WHERE 1 "
@@ -118,6 +120,7 @@ async def test_a_transaction_reads_and_undoes_its_large_writes(via):
     assert await via.rows("SELECT sum(x), max(id) FROM t") == [[1106, 101]]
 
 
+@pytest.mark.long
 @shared
 async def test_or_fail_keeps_the_rows_before_the_failure(via):
     with pytest.raises(ConstraintViolation):
@@ -125,6 +128,7 @@ async def test_or_fail_keeps_the_rows_before_the_failure(via):
     assert await via.rows(TOTALS) == [[ROWS, 94]]
 
 
+@pytest.mark.long
 @shared
 async def test_a_cascade_fires_triggers_and_keeps_views_right(via):
     await via.script(
@@ -153,6 +157,7 @@ async def test_a_cascade_fires_triggers_and_keeps_views_right(via):
         await via.sql("INSERT INTO c (t) SELECT id - 1 FROM t")
 
 
+@pytest.mark.long
 @shared
 async def test_a_watcher_is_told_of_a_table_that_appears_with_staged_rows(via):
     version = (await via.sql("CREATE TABLE u AS SELECT * FROM t"))["version"]
@@ -160,6 +165,7 @@ async def test_a_watcher_is_told_of_a_table_that_appears_with_staged_rows(via):
         await via.request("GET", f"/v1/changes?table=u&after={version - 1}")
 
 
+@pytest.mark.long
 @shared
 async def test_deferred_keys_are_judged_at_the_commit(via):
     await via.script(
@@ -174,6 +180,7 @@ async def test_deferred_keys_are_judged_at_the_commit(via):
     assert await via.rows("PRAGMA foreign_key_check") == []
 
 
+@pytest.mark.long
 @shared
 async def test_a_migration_rebuilds_a_table_in_one_transaction(via):
     await via.script("CREATE TABLE c (t INT REFERENCES t)", "INSERT INTO c VALUES (5)")
@@ -198,6 +205,7 @@ async def test_a_migration_rebuilds_a_table_in_one_transaction(via):
     assert await via.rows("SELECT * FROM sqlite_sequence") == [["t", ROWS]]
 
 
+@pytest.mark.long
 @shared
 async def test_runaway_writes_meet_a_limit_of_size(via):
     await via.sql("CREATE TABLE u (a PRIMARY KEY, b) WITHOUT ROWID")
@@ -213,6 +221,7 @@ async def test_runaway_writes_meet_a_limit_of_size(via):
     assert await via.rows(f"SELECT *, (SELECT count(*) FROM u) FROM ({TOTALS})") == [[ROWS, 0, 0]]
 
 
+@pytest.mark.long
 @shared
 async def test_kv_and_many_small_statements_keep_the_limit_of_a_transaction(via):
     await via.sql("CREATE TRIGGER g AFTER UPDATE ON t BEGIN INSERT INTO kv VALUES (new.id, 1); END")
@@ -224,6 +233,7 @@ async def test_kv_and_many_small_statements_keep_the_limit_of_a_transaction(via)
     assert await via.rows(TOTALS) == [[ROWS, 0]]
 
 
+@pytest.mark.long
 @shared
 async def test_rows_that_break_a_unique_constraint_are_not_written_again(via):
     await restore(via, "INSERT INTO t VALUES (500, 0, 'c1')")
@@ -262,6 +272,27 @@ async def test_only_writers_wait_and_none_is_lost(sim, monkeypatch):
     await asyncio.wait([large, small, older])
     assert (large.exception(), older.exception().code) == (None, "deadlock")
     assert await sim["n3"].rows(TOTALS) == [[ROWS, ROWS + 10]]
+
+
+@pytest.mark.long
+@simulated(nodes=3, transaction_rows=MOST)
+async def test_a_write_that_must_start_again_fires_its_triggers_once(sim, monkeypatch):
+    own = {"lease": "own"}
+    await sim["n1"].atomic({"op": "grant", "lease": "own", "ttl": 1e6})
+    for step in (
+        *(TABLE, FILL, "CREATE TEMP TABLE log (a)"),
+        "CREATE TEMP TRIGGER g AFTER UPDATE ON t WHEN new.id = 1 "
+        "BEGIN INSERT INTO log VALUES (1); END",
+    ):
+        await sim["n1"].sql(step, settings=own)
+    reached, go_on = pause_staging(monkeypatch)
+    large = asyncio.ensure_future(sim["n1"].sql("UPDATE t SET x = x + 1", settings=own))
+    await sim.until(lambda: reached)
+    await sim["n2"].sql("CREATE TABLE other (a)")
+    go_on.append(True)
+    await large
+    counts = f"SELECT *, (SELECT count(*) FROM log) FROM ({TOTALS})"
+    assert (len(reached), await sim["n1"].rows(counts, settings=own)) == (2, [[ROWS, ROWS, 1]])
 
 
 @pytest.mark.long
