@@ -78,6 +78,8 @@ class StatementRunner:
         self._strategy = strategy
         self._room = room
         self._most_rows: int | None = None
+        # A count has shown that the write changes too many rows of its own table.
+        self._fills_target = False
 
     async def run(self, statement: Statement) -> Result:
         if statement.verb == "PRAGMA" and foreign_key_check.is_pragma(statement):
@@ -240,7 +242,7 @@ class StatementRunner:
     async def _write(self, compiled: CompiledStatement) -> Result:
         """Run a write in memory, or if it proves too large for its transaction, again on disk."""
         session, services, txn = self._session, self._services, self._session.transaction
-        allowed, room = session.cluster.limits, txn.room
+        allowed, room, self._fills_target = session.cluster.limits, txn.room, False
         try:
             return await self._evaluate(compiled)
         except Outgrown as failure:
@@ -257,7 +259,7 @@ class StatementRunner:
             session, services.pool, services.sequences, self._storage.new_id
         ) as tables:
             await self._equip(tables.scratch, compiled)
-            result = await self._writer(compiled).spilled(tables)
+            result = await self._writer(compiled).spilled(tables, self._fills_target)
         result.declared_types = compiled.declared_types
         return result
 
@@ -353,6 +355,8 @@ class StatementRunner:
         if compiled.may_spill:
             rows, size = session.transaction.room
             if await fetcher.is_sure_to_outgrow(min(rows, row_changes.MOST_UNSPILLED), size):
+                # An INSERT may yet ignore most of its rows.
+                self._fills_target = compiled.effects.only_adds or not compiled.insertion
                 raise too_large(session.cluster.limits, "transaction_rows")
         if effects.triggers:
             with suppress(NeedsBulk):

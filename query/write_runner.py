@@ -98,11 +98,17 @@ class WriteRunner(Struct):
                 services.planner_context.statistics.note_own_writes(table, len(written.changes))
         return self._result_of(run)
 
-    async def spilled(self, tables: WholeTables) -> Result:
+    async def spilled(self, tables: WholeTables, fills_target: bool) -> Result:
         """Run the write on disk, where it has whole tables."""
         services = self.services
         write = SpilledWrite(
-            self.session, services.pool, services.sequences, tables, self.compiled, self.query
+            self.session,
+            services.pool,
+            services.sequences,
+            tables,
+            self.compiled,
+            self.query,
+            fills_target,
         )
         return self._result_of(await write.run(self.parameters, self.room))
 

@@ -37,7 +37,9 @@ class SpilledChanges(RowChanges):
 
     notes_attempts = False
 
-    def __init__(self, scratch: ScratchDatabase, ids: SpilledIds) -> None:
+    def __init__(
+        self, scratch: ScratchDatabase, ids: SpilledIds, unlogged: Relation | None
+    ) -> None:
         super().__init__(scratch)
         self.phase: Phase | None = None
         # These tables have had too many changes to log, and are to be written whole.
@@ -45,12 +47,15 @@ class SpilledChanges(RowChanges):
         # This counts the changes by table, by operation, and by whether they were set off.
         self.counts: Counter[tuple[str, int, bool]] = Counter()
         self._ids = ids
+        self._unlogged = unlogged
         self._sizes: Counter[str] = Counter()
         self._changes = 0
 
     def watch(self, relations: Iterable[Relation], allowed: Limits, may_spill: bool) -> None:
         super().watch(relations, allowed, may_spill)
         self.outgrown, self.counts, self._sizes, self._changes = {}, Counter(), Counter(), 0
+        if self._unlogged:
+            self._give_up(self.logs[self._unlogged.name])
 
     def _note_change(self, update: apsw.PreUpdate) -> None:
         name, operation = update.table_name, update.opcode
@@ -81,6 +86,9 @@ class SpilledChanges(RowChanges):
         )
         if log.relation.table.id == KV.id:
             raise too_many_keys(self._allowed, limit)
+        self._give_up(log)
+
+    def _give_up(self, log: TableLog) -> None:
         name = log.relation.name
         self.outgrown[name] = log.relation
         self.count -= len(log.changes)

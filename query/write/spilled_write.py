@@ -45,6 +45,8 @@ class SpilledWrite:
     tables: WholeTables
     compiled: CompiledStatement
     query: Query
+    # Its own table is known to get too many changes, so they need not be logged until they are.
+    fills_target: bool
 
     async def run(self, parameters: Parameters, room: int) -> CapturedWrite:
         """Run the write, and add its changes to the transaction.
@@ -93,7 +95,8 @@ class SpilledWrite:
         keys = SpilledKeys(session, scratch, compiled.effects)
         await ids.open(scratch, compiled.effects.written)
         await keys.open()
-        changes = await scratch.run(SpilledChanges, scratch, ids)
+        unlogged = compiled.target if self.fills_target else None
+        changes = await scratch.run(SpilledChanges, scratch, ids, unlogged)
         capture = await scratch.run(ChangeCapture, scratch, changes)
         conditions = Conditions(
             ids,

@@ -7,6 +7,7 @@ is free, and deletes the record too. Both must find it there, so only one of the
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -16,14 +17,15 @@ from quorlite.coordinator.commit import CommitFailure
 from quorlite.coordinator.progress import Phase
 from quorlite.coordinator.proposal import build_proposal
 from quorlite.coordinator.transaction import Transaction, lost_locks
+from quorlite.nodes.index_reads import Unindexed
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import COUNCIL_SHARD, SCHEMA, Table
-from quorlite.protocol.errors import OutcomeUnknown
+from quorlite.protocol.errors import OutcomeUnknown, Unavailable
 from quorlite.protocol.items import Item, Record, Span, Write, size_of
-from quorlite.protocol.messages import Claim, ReadItems, Seen
+from quorlite.protocol.messages import Claim, RangeRead, ReadItems, ReadRanges, Seen
 from quorlite.query.execute.schema_cache import SchemaCache
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.schema.model import marker
+from quorlite.query.schema.model import Relation, marker
 from quorlite.query.scratch.worker import Worker
 from quorlite.query.write.schema_writes import Markers
 from quorlite.replication.peers import Failover
@@ -54,9 +56,10 @@ class StagedTables:
         self._txn = session.transaction
         # Replicas will take any revision that a schema names for a later one.
         self._tables = {table.id: replace(table, revision=0, staged=True) for table in tables}
+        self._shards = shards
         self._groups = session.cluster.placement.groups_of(shards)
         self._record = Item(SCHEMA.id, _STAGED + tables[0].id.to_bytes(8), COUNCIL_SHARD)
-        # Each commit checks one marker. Rows that came after a sweep would never be dropped.
+        # Each commit checks this row. What came after a sweep would never be dropped.
         self._unswept: list[Seen] = []
 
     @classmethod
@@ -100,6 +103,28 @@ class StagedTables:
             await self._commit(batch)
             if phase:
                 phase.advance(len(batch))
+
+    async def build_indexes(self, relation: Relation, seconds: float) -> None:
+        """Give a filled table the indexes that it was staged without, and wait a while for them.
+
+        A sort costs replicas far less than a page for each row. Until it ends, queries would scan.
+        """
+        table, peers = replace(relation.table, revision=1, staged=True), self._cluster.peers
+        # A second attempt would find that the first has changed the marker.
+        self._unswept = [Seen(self._record, self._unswept[0].version, True)]
+        await self._commit(Markers(table.revision, self._shards, table).writes(table.id))
+        now, slots = self._cluster.supervisor.loop.time, sorted(relation.indexed_slots)
+        give_up = now() + seconds
+        for index in relation.searchable:
+            first_row = RangeRead(Span(table.id, ordering=index.ordering), False, 1)
+            while now() < give_up:
+                with suppress(Unindexed, Unavailable):
+                    await peers.quorum(
+                        ReadRanges([first_row], None, slots, peers.name, []), self._groups
+                    )
+                    break
+                self._txn.progress.note_moved(limits.SLICE_BYTES)
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
 
     async def adopt(self) -> None:
         """Keep the tables if the transaction commits. It must also write a schema that has them."""

@@ -163,8 +163,14 @@ class WholeTables:
     async def _fill(
         self, was: Relation, now: Relation, writes: Iterator[Write], phase: Phase
     ) -> None:
-        staged = await StagedTables.create(self._session, now.tables, now.shards)
+        # The first index is in the table's own order, and so is cheap to keep row by row.
+        bare = structs.replace(now.table, indexes=now.table.indexes[:1])
+        clock = self._session.cluster.supervisor.loop.time
+        began = clock()
+        staged = await StagedTables.create(self._session, [bare, *now.tables[1:]], now.shards)
         await staged.fill(self.scratch, writes, phase)
+        if bare != now.table:
+            await staged.build_indexes(now, clock() - began)
         self._staged.append(staged)
         self._replaced.append((was, now))
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from quorlite.coordinator.transaction import Transaction
+from quorlite.nodes import layout
 from quorlite.protocol.catalog import BUILT_IN_TABLES, SCHEMA
 from quorlite.protocol.errors import (
     Cancelled,
@@ -293,6 +294,22 @@ async def test_a_write_that_must_start_again_fires_its_triggers_once(sim, monkey
     await large
     counts = f"SELECT *, (SELECT count(*) FROM log) FROM ({TOTALS})"
     assert (len(reached), await sim["n1"].rows(counts, settings=own)) == (2, [[ROWS, ROWS, 1]])
+
+
+@pytest.mark.long
+@simulated(nodes=3, transaction_rows=MOST)
+async def test_indexes_are_built_after_the_rows_and_before_the_commit(sim, monkeypatch):
+    monkeypatch.setattr(layout, "INDEX_AT_ONCE_ROWS", 10)
+    monkeypatch.setattr(layout, "NEARLY_INDEXED_ROWS", 0)
+    await sim["n1"].script(TABLE, "CREATE INDEX by_x ON t (x)", FILL)
+    reached, go_on = pause_staging(monkeypatch)
+    large = asyncio.ensure_future(sim["n1"].sql("UPDATE t SET x = -id"))
+    await sim.until(lambda: reached)
+    await asyncio.sleep(2)
+    go_on.append(True)
+    await large
+    answer = await sim["n2"].sql("SELECT id FROM t WHERE x = -7")
+    assert (answer["rows"], answer["stats"]["strategies"]) == ([[7]], ["index"])
 
 
 @pytest.mark.long
