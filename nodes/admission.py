@@ -9,6 +9,7 @@ One small disk among large ones would otherwise be filled by the writes that it 
 
 from collections.abc import Callable, Sequence
 
+from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.room import Room, Work
 from quorlite.nodes.store import Store
@@ -53,7 +54,7 @@ class Admission:
     def write_in_pieces(
         self, changes: list[Change], tables: Sequence[Table], spent_record: int = 0
     ) -> None:
-        """Do as `Store.write` does, but commit whenever a slice of bytes has gone to the history.
+        """Do as `Store.write` does, but commit whenever about a slice of pages has changed.
 
         Stored together, a few tombstones could need more log than the disk has room for.
         """
@@ -63,7 +64,8 @@ class Admission:
                 self._store.write(changes[start:end], tables)
                 self._store.publish()
                 start, size = end, 0
-            size += self._replaced(change.item)
+            # However small a row is, it may change a page of its own in an index.
+            size += PAGE_BYTES + self._replaced(change.item)
         self._store.write(changes[start:], tables, spent_record)
         if size >= limits.SLICE_BYTES // 8:
             self._store.publish()

@@ -19,6 +19,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # This holds a write-ahead log, with the prepare records and the tombstones of a large delete.
 LARGEST_BYTES = 32 * MIB
 PIECE_BYTES, BLOCK_BYTES = 256 * KIB, 4 * KIB
+OPENING_BYTES = 128 * KIB
 
 
 def reserve_for(capacity: int) -> int:
@@ -56,9 +57,14 @@ class Reserve:
             return held > 0
 
     def leave_free(self) -> None:
-        """See that the disk has room for the small files that SQLite makes when it opens."""
-        if shutil.disk_usage(self._path.parent).free < PIECE_BYTES:
-            self.give_up(PIECE_BYTES)
+        """See that there is room for the small files that SQLite opens with, or raise `OSError`.
+
+        One of them is mapped into memory, where a lack of space would kill the process.
+        """
+        if (lacking := OPENING_BYTES - shutil.disk_usage(self._path.parent).free) > self.size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if lacking > 0:
+            self.give_up(lacking)
 
     def refill(self) -> tuple[int, int]:
         """Take back what was given up, as far as there is room. Return the disk's size and free."""

@@ -11,7 +11,7 @@ import pytest
 
 from quorlite.nodes.database import Database
 from quorlite.nodes.directory import DATABASE_FILE
-from quorlite.nodes.reserve import PIECE_BYTES, RESERVE_FILE, Reserve
+from quorlite.nodes.reserve import OPENING_BYTES, RESERVE_FILE, Reserve
 from quorlite.protocol.limits import MIB
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.server.runtime.disk import FileDisk
@@ -83,8 +83,12 @@ def test_room_is_left_for_opening_the_database(tmp_path, monkeypatch):
     reserve.refill()
     small.crowd()
     reserve.leave_free()
-    assert reserve.refill() == (CAPACITY, PIECE_BYTES)
-    assert (tmp_path / RESERVE_FILE).stat().st_size == WHOLE - PIECE_BYTES
+    assert reserve.refill() == (CAPACITY, OPENING_BYTES)
+    assert (tmp_path / RESERVE_FILE).stat().st_size == WHOLE - OPENING_BYTES
+    (tmp_path / RESERVE_FILE).unlink()
+    small.crowd()
+    with pytest.raises(OSError, match="No space left"):
+        reserve.leave_free()
 
 
 def test_a_quota_that_is_used_up_shows_as_a_full_disk(tmp_path, monkeypatch):
