@@ -22,7 +22,7 @@ from quorlite.protocol.supervisor import Supervisor
 
 log = logging.getLogger("quorlite")
 
-# A node whose disk is full keeps history only for this long, so that deletes make room.
+# A node whose disk is all but full keeps history only for this long, so that deletes make room.
 SHORT_HISTORY_SECONDS = 10
 # A disk is low once its room is below this share of it, and below the database's size or 1 GiB.
 LOW_SHARE, LOW_BYTES = 0.15, 1024 * MIB
@@ -63,7 +63,7 @@ class Room:
         self._spare = self._unmeasured = 0
         # The size of the work that was refused. The disk counts as full until that fits with ease.
         self._refused = 0
-        self._full_at = -math.inf
+        self._pressed_at = -math.inf
         self.use = DiskUse(0, 0, 0, 0, is_low=False, is_full=False, shortens_history=False)
         self._watch()
 
@@ -116,10 +116,13 @@ class Room:
         if room >= min(warning, self._refused + EASE_BYTES):
             self._refused = 0
         is_full, now = room <= 0 or self._refused > 0, self._supervisor.loop.time()
-        if is_full or not is_low:
-            self._full_at = now if is_full else -math.inf
+        # History gives way first, so that no write is refused for the sake of it.
+        if is_full or room < warning / 2:
+            self._pressed_at = now
+        elif not is_low:
+            self._pressed_at = -math.inf
         # It goes on past the first delete that makes some room, since more usually follow.
-        shortens_history = now - self._full_at < self._allowed.history_seconds
+        shortens_history = now - self._pressed_at < self._allowed.history_seconds
         files, room = max(pages, space.database) + space.log, 0 if is_full else room
         self._report(DiskUse(files, used, space.free, room, is_low, is_full, shortens_history))
 

@@ -78,7 +78,7 @@ def sentences(name: str, condition: Condition, can_commit: bool) -> Iterator[str
         yield (
             f"The disk of {name} is nearly full. It has room for {size_in_words(use.room)} more, "
             "and will then refuse writes that add data."
-            + f" It has been full, and {short}."
+            + f" It {short}."
             * use.shortens_history
         )
     if is_stalled(condition):

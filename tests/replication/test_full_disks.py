@@ -29,7 +29,7 @@ def sizes(sim):
     return {name: sim.node(name).room.use.used for name in sim.processes}
 
 
-async def fill(sim, first=0):
+async def fill(sim, first=0, pause=0):
     """Insert rows until that is refused, and give the states that status went through."""
     states = {}
     for number in range(first, first + CAPACITY // BLOB):
@@ -37,6 +37,7 @@ async def fill(sim, first=0):
             await sim["n1"].sql(INSERT, [number])
         except DiskFull:
             return number, list(states)
+        await asyncio.sleep(pause)
         if number % 3 == 0:
             states[(await status(sim))["summary"].split(":")[0]] = None
     pytest.fail("No write was refused.")
@@ -86,6 +87,36 @@ async def test_full_disks_warn_refuse_growth_and_are_emptied_by_deletes(sim, tab
     await sim["n3"].sql("DROP TABLE t")
     await asyncio.sleep(UNTIL_COLLECTED)
     assert max(sizes(sim).values()) < MIB
+
+
+@pytest.mark.long
+@simulated(shards=4, transaction_rows=20)
+async def test_large_writes_stop_cleanly_and_a_large_delete_still_empties_a_table(sim, table):
+    shrink(sim, *sim.names)
+    await sim["n1"].sql(table)
+    with pytest.raises(DiskFull):
+        await sim["n1"].sql(
+            f"INSERT INTO t SELECT key, zeroblob({BLOB}) FROM json_each(?)", [str([0] * 90)]
+        )
+    await asyncio.sleep(2 * UNTIL_COLLECTED)
+    assert await sim["n2"].rows("SELECT count(*) FROM t") == [[0]]
+
+    # What it had staged gives way to new rows.
+    rows, _ = await fill(sim, pause=0.2)
+    assert rows * BLOB > CAPACITY * 0.6
+    assert (await sim["n2"].sql("DELETE FROM t"))["changes"] == rows
+    await asyncio.sleep(UNTIL_COLLECTED)
+    assert max(sizes(sim).values()) < MIB
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_history_gives_way_before_a_write_is_refused(sim):
+    shrink(sim, *sim.names)
+    for number in range(CAPACITY // BLOB):
+        await sim["n1"].put("k", "x" * (BLOB + number))
+        await asyncio.sleep(0.6)
+    assert max(sizes(sim).values()) < CAPACITY * 0.7
 
 
 @pytest.mark.long
