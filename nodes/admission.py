@@ -13,7 +13,6 @@ from quorlite.nodes.checksums import PAGE_BYTES
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.room import Room, Work
 from quorlite.nodes.store import Store
-from quorlite.protocol import limits
 from quorlite.protocol.catalog import ANSWERS, MARKERS, SCHEMA, Table
 from quorlite.protocol.items import Change, Item, Values, Write, size_of, total_size_of
 
@@ -54,20 +53,20 @@ class Admission:
     def write_in_pieces(
         self, changes: list[Change], tables: Sequence[Table], spent_record: int = 0
     ) -> None:
-        """Do as `Store.write` does, but commit whenever about a slice of pages has changed.
+        """Do as `Store.write` does, but in commits that the write-ahead log has room for.
 
         Stored together, a few tombstones could need more log than the disk has room for.
         """
-        start = size = 0
+        start, size, most = 0, 0, self.room.commit_bytes
         for end, change in enumerate(changes):
-            if size >= limits.SLICE_BYTES:
+            if size >= most:
                 self._store.write(changes[start:end], tables)
                 self._store.publish()
                 start, size = end, 0
             # However small a row is, it may change a page of its own in an index.
             size += PAGE_BYTES + self._replaced(change.item)
         self._store.write(changes[start:], tables, spent_record)
-        if size >= limits.SLICE_BYTES // 8:
+        if size >= most // 8:
             self._store.publish()
 
     def _admits(self, writes: list[tuple[Item, Values | None]], is_committed: bool) -> bool:

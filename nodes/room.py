@@ -54,6 +54,8 @@ class Room:
         self.promised: Callable[[], int] = lambda: 0
         # While this is false any one message fits, and none needs to be looked at.
         self.is_tight = False
+        # What one commit may add to the write-ahead log.
+        self.commit_bytes = 0
         self._name = name
         self._disk = disk
         self._database = database
@@ -63,6 +65,9 @@ class Room:
         self._spare = self._unmeasured = 0
         # The size of the work that was refused. The disk counts as full until that fits with ease.
         self._refused = 0
+        # A full replica may still fetch this much. It often lacks only the writes that were on their
+        # way when the disk filled, and no replica can collect its tombstones until it has them.
+        self._grace = 0
         self._pressed_at = -math.inf
         self.use = DiskUse(0, 0, 0, 0, is_low=False, is_full=False, shortens_history=False)
         self._watch()
@@ -71,6 +76,9 @@ class Room:
         """Say whether there is room for work of this size, and count it as taken if so."""
         if work is Work.GROWTH and self.use.is_full:
             return False
+        is_short = self._spare - size < self._floors[work]
+        if work is Work.CATCHING_UP and is_short and size <= self._grace:
+            work, self._grace = Work.REWRITE, self._grace - size
         if self._spare - size >= self._floors[work]:
             self._spare -= size
             return True
@@ -109,6 +117,7 @@ class Room:
         self._unmeasured = 0
         room = self._spare - self._floors[Work.GROWTH]
         # Free pages of the database are of no use to its log.
+        self.commit_bytes = (space.free + space.reserve + space.log) // 16
         largest = self._allowed.value_bytes + self._allowed.result_bytes + limits.SLICE_BYTES
         self.is_tight = min(room, space.free) < 4 * largest
         warning = min(LOW_SHARE * space.capacity, max(used, LOW_BYTES))
@@ -116,6 +125,8 @@ class Room:
         if room >= min(warning, self._refused + EASE_BYTES):
             self._refused = 0
         is_full, now = room <= 0 or self._refused > 0, self._supervisor.loop.time()
+        if not (is_full and self.use.is_full):
+            self._grace = reserve // 16
         # History gives way first, so that no write is refused for the sake of it.
         if is_full or room < warning / 2:
             self._pressed_at = now

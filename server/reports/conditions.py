@@ -77,9 +77,7 @@ def sentences(name: str, condition: Condition, can_commit: bool) -> Iterator[str
     elif use.is_low:
         yield (
             f"The disk of {name} is nearly full. It has room for {size_in_words(use.room)} more, "
-            "and will then refuse writes that add data."
-            + f" It {short}."
-            * use.shortens_history
+            "and will then refuse writes that add data." + f" It {short}." * use.shortens_history
         )
     if is_stalled(condition):
         yield f"The disk of {name} takes {condition.sync_seconds:.0f} s to sync. Check it."

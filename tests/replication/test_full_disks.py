@@ -180,10 +180,11 @@ async def test_one_full_node_neither_stops_the_others_nor_fills_up(sim, table, e
 
 @simulated(shards=4)
 async def test_disks_that_another_program_fills_serve_after_a_restart_and_recover(sim):
+    sim.crash("n3")
     await sim["n1"].atomic(put("a", 1), put("b", 2))
     for disk in sim.disks.values():
         disk.crowded = True
-    sim.crash(*sim.names)
+    sim.crash("n1", "n2")
     await sim.restart(*sim.names)
     with pytest.raises(DiskFull):
         await sim["n1"].put("c", 3, idempotency_key="c")
@@ -191,7 +192,7 @@ async def test_disks_that_another_program_fills_serve_after_a_restart_and_recove
     assert (await sim["n3"].atomic(get("a"), get("b")))["results"][1]["value"] == 2
     report = await status(sim)
     assert [node["disk"]["free_bytes"] for node in report["nodes"]] == [0, 0, 0]
-    assert all(f"The disk of {n} is full" in " ".join(report["problems"]) for n in sim.names)
+    assert [p[:22] for p in report["problems"]] == [f"The disk of {n} is full" for n in sim.names]
 
     for disk in sim.disks.values():
         disk.crowded = False
