@@ -65,7 +65,7 @@ class Room:
         self._spare = self._unmeasured = 0
         # The size of the work that was refused. The disk counts as full until that fits with ease.
         self._refused = 0
-        # A full replica may still fetch this much. It often lacks only the writes that were on their
+        # A full replica may still fetch this much. It often lacks only the writes that were under
         # way when the disk filled, and no replica can collect its tombstones until it has them.
         self._grace = 0
         self._pressed_at = -math.inf
