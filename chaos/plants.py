@@ -36,6 +36,7 @@ from quorlite.query.execute.session import StatementSession
 from quorlite.query.search import virtual_tables
 from quorlite.query.search.known_rows import ChangedRows
 from quorlite.query.write.deferred_keys import DeferredCheck
+from quorlite.query.write.validation import Validation
 from quorlite.query.write.whole_tables import WholeTables
 from quorlite.replication import council, placement, ranges, reads
 from quorlite.replication.catch_up import CatchUp
@@ -390,6 +391,16 @@ def copied_unlocked() -> list[Patch]:
     return [replaced(WholeTables, "lock", lock)]
 
 
+def build_misses_writes() -> list[Patch]:
+    """A new constraint is not brought up to date once its table has been locked."""
+
+    async def finish(original: Any, self: Any, now: Any) -> Any:
+        self._version = 0
+        return await original(self, now)
+
+    return [wrapped(Validation, "finish", finish)]
+
+
 PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
@@ -401,7 +412,7 @@ PLANTS = {
         *(no_arrival_check, span_passes_prepared, no_row_locks, listed_rows_ignored, no_rerun),
         *(short_span, unconfirmed_rows, pages_do_not_wait),
         *(early_own_clock, any_vote_stamps, vote_clocks_ignored, first_read_alone, forwarded_twice),
-        *(ids_by_hand_ignored, new_rows_unchecked),
+        *(ids_by_hand_ignored, new_rows_unchecked, build_misses_writes),
         *(parents_not_locked, deferred_keys_unchecked, triggers_miss_changes, copied_unlocked),
     )
 }
@@ -421,6 +432,7 @@ SHOWN_BY = {
     "unconfirmed-rows": ["predicates"],
     "pages-do-not-wait": ["predicates"],
     "ids-by-hand-ignored": ["ids"],
+    "build-misses-writes": ["unique"],
     "parents-not-locked": ["families"],
     "deferred-keys-unchecked": ["families"],
     "triggers-miss-changes": ["families"],

@@ -37,8 +37,10 @@ from quorlite.query.rebuild.rebuilder import Rebuilder
 from quorlite.query.rebuild.steps import RebuildSteps
 from quorlite.query.write import sweeper
 from quorlite.query.write.change_capture import ChangeCapture
+from quorlite.query.write.new_entries import NewEntries
 from quorlite.query.write.spilled_write import SpilledWrite
 from quorlite.query.write.staging import StagedTables
+from quorlite.query.write.validation import Validation
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.council import Council
 from quorlite.replication.delays import Delays
@@ -115,6 +117,9 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a cached schema was out of date": (StatementSession, "refresh", lambda changed, _: changed),
     "a query lost a replica": (SiteLost, "__init__", _always),
     "a page of derived data was rebuilt": (RebuildSteps, "page", _always),
+    "a new constraint caught up with writers": (Validation, "_catch_up", lambda rows, _: rows),
+    "new unique entries were staged": (NewEntries, "hand_over", lambda _, new: new._staged),
+    "a silent coordinator's locks lapsed": (LockManager, "_yield", _always),
     "a request waited for a rebuild": (Rebuilder, "wait_for", _always),
     "a write was run on disk": (SpilledWrite, "run", _always),
     "staged tables were adopted": (StagedTables, "adopt", _always),

@@ -37,7 +37,7 @@ from quorlite.protocol import fallbacks, limits
 from quorlite.query.analysis import rowids
 from quorlite.query.execute import search_locks, searcher
 from quorlite.query.rebuild import steps
-from quorlite.query.write import backfill, dml, row_changes
+from quorlite.query.write import backfill, dml, new_entries, row_changes, validation
 
 # Each shape is a number of nodes and a number of replicas.
 SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (5, 3), (5, 5), (3, 1), (1, 1))
@@ -66,6 +66,8 @@ SMALL_SIZES = (
     (dml, "LISTENED_VALUES", 0),
     (rowids, "FEW_ROWS", 1),
     (steps, "PAGE_ROWS", 2),
+    (validation, "PAGE_ROWS", 3),
+    (new_entries, "MOST_UNSTAGED", 2),
     (range_reader, "ANSWER_ROWS", 3),
     (searcher, "NEXT_PAGE", 2),
 )

@@ -1,19 +1,28 @@
 """Makes inserts compete for unique values, while columns and indexes come and go.
 
 To the checker each email is a list, which an insert finds empty and then adds its token to.
+Other rows change seats, while a unique index and a CHECK on those are added under them.
 """
 
+import asyncio
+import json
 from collections.abc import Iterator
+from itertools import islice
 from random import Random
 
 from quorlite.chaos.check.history import Append, ReadList
 from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
 from quorlite.chaos.workloads.workload import Workload, expect
-from quorlite.protocol.errors import ConstraintViolation
+from quorlite.protocol.errors import ConstraintViolation, SqlError
 
 TRIES_PER_EMAIL = 3
 EMAILS_IN_USE = 4
 BADGES = 6
+SEATED_ROWS = 10
+# So many writers race each build, and start after about so long.
+RIVALS, RIVAL_SECONDS = 3, (0, 0.003, 0.01, 0.03, 0.1)
+# Any number of rows may want these seats, and the CHECK forbids the second.
+SHARED_SEATS = (-1, -1, -2)
 
 
 class UniqueInserts(Workload):
@@ -28,15 +37,20 @@ class UniqueInserts(Workload):
         self._taken: set[str] = set()
 
     def set_up(self) -> list[Json]:
-        columns = "id INTEGER PRIMARY KEY, email TEXT UNIQUE, token, badge"
-        return [sql(f"CREATE TABLE {self.space} ({columns})")]
+        columns = "id INTEGER PRIMARY KEY, email TEXT UNIQUE, token, badge, seat"
+        seated = ", ".join(f"({n}, {next(self.numbers)})" for n in range(1, SEATED_ROWS + 1))
+        return [
+            sql(f"CREATE TABLE {self.space} ({columns})"),
+            sql(f"INSERT INTO {self.space} (id, seat) VALUES {seated}"),
+        ]
 
     def tear_down(self) -> list[Json]:
         return [sql(f"DROP TABLE {self.space}")]
 
     def actions(self) -> list[Action]:
         inserts = [self.insert, self.insert, self.insert, self.insert]
-        return [*inserts, self.look_up, self.move, self.inspect, self.change_schema]
+        seats = [self.reseat, self.constrain_seats, self.constrain_seats]
+        return [*inserts, *seats, self.look_up, self.move, self.inspect, self.change_schema]
 
     async def insert(self, attempt: Attempt) -> None:
         self._tries += 1
@@ -71,6 +85,47 @@ class UniqueInserts(Workload):
         statement = f"UPDATE {self.space} SET id = ? WHERE email = ?"
         await attempt.commit([sql(statement, -next(self.numbers), self._email())])
 
+    async def reseat(self, attempt: Attempt) -> None:
+        await asyncio.sleep(self.random.choice(RIVAL_SECONDS))
+        row = self.random.randint(1, SEATED_ROWS)
+        seat = self.random.choice([*SHARED_SEATS, None, *islice(self.numbers, 10)])
+        attempt.may_fail = (ConstraintViolation,)
+        await attempt.commit([sql(f"UPDATE {self.space} SET seat = ? WHERE id = ?", seat, row)])
+
+    async def constrain_seats(self, attempt: Attempt) -> None:
+        """Add a constraint while rivals write, or check one that is there and drop it."""
+        table = self.space
+        name = f"{table}_seat"
+        adding, dropping = f"CREATE UNIQUE INDEX {name} ON {table} (seat)", f"DROP INDEX {name}"
+        if self.random.random() < 0.25:
+            name = f"{table}_allowed"
+            adding = f"ALTER TABLE {table} ADD CONSTRAINT {name} CHECK (seat > -2)"
+            dropping = f"ALTER TABLE {table} DROP CONSTRAINT {name}"
+        # Another client may have done the same meanwhile.
+        attempt.may_fail = (ConstraintViolation, SqlError)
+        if name in await self._check_seats(attempt):
+            await attempt.commit([sql(dropping)])
+            return
+        for _ in range(RIVALS):
+            attempt.start_rival(self.reseat)
+        if self.random.random() < 0.5:
+            await attempt.run([sql(f"UPDATE {table} SET seat = NULL WHERE id = 1"), sql(adding)])
+            await attempt.commit()
+        else:
+            await attempt.commit([sql(adding)])
+
+    async def _check_seats(self, attempt: Attempt) -> str:
+        """Check the rows against their constraints and entries, and return the schema's SQL."""
+        ops = [
+            sql("SELECT group_concat(sql) FROM sqlite_master WHERE tbl_name = ?", self.space),
+            sql(f"PRAGMA integrity_check({self.space})"),
+        ]
+        schema, verdict = (await attempt.fetch("/v1/atomic", json.dumps({"ops": ops}).encode()))[
+            "results"
+        ]
+        expect(attempt, f"the integrity of {self.space}", verdict["rows"], [["ok"]])
+        return str(schema["rows"][0][0])
+
     async def change_schema(self, attempt: Attempt) -> None:
         table = self.space
         columns, indexes = self._schema(await attempt.run(self._reading_schema()))
@@ -94,6 +149,7 @@ class UniqueInserts(Workload):
         await self._inspect(attempt, self._tries // TRIES_PER_EMAIL)
 
     async def read_all(self, attempt: Attempt) -> None:
+        await self._check_seats(attempt)
         await self._inspect(attempt, 0)
 
     async def _inspect(self, attempt: Attempt, first_email: int) -> None:
@@ -109,7 +165,7 @@ class UniqueInserts(Workload):
         rows = everything["rows"]
         expect(attempt, f"the list of columns of {table}", everything["columns"], columns)
         if "extra" in columns:
-            expect(attempt, f"the added column of {table}", {row[4] for row in rows} | {7}, {7})
+            expect(attempt, f"the added column of {table}", {row[5] for row in rows} | {7}, {7})
         badges = [row[3] for row in rows if row[3] is not None]
         if f"{table}_badge" in indexes:
             expect(attempt, f"the list of badges in {table}", sorted(badges), sorted(set(badges)))

@@ -41,6 +41,7 @@ CATCHES = {
     "pages-do-not-wait": ("predicates", "delay", 15),
     "ids-by-hand-ignored": ("ids", "delay", 1),
     "new-rows-unchecked": ("unique", "delay", 0),
+    "build-misses-writes": ("unique", "delay", 0),
     "parents-not-locked": ("families", "delay", 0),
     "deferred-keys-unchecked": ("families", "delay", 0),
     "triggers-miss-changes": ("families", "delay", 0),
