@@ -654,6 +654,8 @@ class Activity(Message):
     waits: list[tuple[float, Wait]]
     unlisted: int
     deadlocks: list[tuple[float, tuple[Wait, ...]]]
+    # Each has a table's id, the rows that are done, and how many there are.
+    index_builds: list[tuple[int, int, int | None]]
 
 
 class AskActivity(Request[Activity]):

@@ -328,7 +328,10 @@ class Node:
         supervisor.spawn(self._rebuild(sql))
         self._damage.name_of = lambda item: name_of(item, LockNames(schemas.latest))
         lock_manager = self.replica.lock_manager if self.replica else None
-        monitor = Monitor(cluster, self._dispatcher, transactions, sql, lock_manager, self._runtime)
+        store = self.replica.store if self.replica else None
+        monitor = Monitor(
+            cluster, self._dispatcher, transactions, sql, lock_manager, store, self._runtime
+        )
         acceptor = self.replica.acceptor if self.replica else None
         if acceptor:
             supervisor.spawn(cluster.reservations.keep_up(acceptor.counters))

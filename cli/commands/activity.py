@@ -29,6 +29,7 @@ def activity(as_json: bool, url: str | None) -> None:
     sections = [
         _transactions(report["transactions"]),
         _waits(report["waits"]),
+        _index_builds(report["index_builds"]),
         _deadlocks(report["deadlocks"][:SHOWN_DEADLOCKS]),
         _left_out(report),
     ]
@@ -82,6 +83,11 @@ def _waits(waits: list[dict[str, Any]]) -> list[str]:
         for wait in waits
     ]
     return _table(["waiter", "waited", "at", "held by", "wants"], rows)
+
+
+def _index_builds(builds: list[dict[str, Any]]) -> list[str]:
+    rows = [[each["node"], each["table"], progress_in_words(**each["progress"])] for each in builds]
+    return _table(["node", "table", "progress"], rows)
 
 
 def _deadlocks(deadlocks: list[dict[str, Any]]) -> list[str]:

@@ -12,7 +12,7 @@ from quorlite._blocking.session import SqlSession
 from quorlite._core.transaction import State
 from quorlite.cli.commands.options import ttl_from_now_option, url_option
 from quorlite.cli.common.failure import Failure
-from quorlite.cli.common.terminal import show_progress
+from quorlite.cli.common.terminal import ProgressLine
 
 _ROLLED_BACK = "The open transaction was rolled back."
 
@@ -53,7 +53,7 @@ def shell(
     with closing(SqlSession(quorlite.connect(url))) as session:
         state = Shell(session, mode, autocommit, ttl_from_now, interactive=interactive)
         if sys.stderr.isatty():
-            session.database._core._router.nodes.on_progress = show_progress
+            session.database._core._router.nodes.on_progress = ProgressLine().show
         try:
             with suppress(Quit):
                 for text in texts:

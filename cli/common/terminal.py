@@ -41,12 +41,20 @@ def progress_in_words(phase: str, rows: int, total: int | None) -> str:
     return f"{phase}, {counted(rows, 'row')}" if rows else phase
 
 
-def show_progress(progress: StatementProgress | None) -> None:
-    """Write a statement's progress over the terminal's last line, or with None clear that."""
-    words = progress_in_words(progress.phase, progress.rows, progress.total) if progress else ""
-    # A line that wrapped could not be written over.
-    line = printable(words)[: shutil.get_terminal_size().columns - 1]
-    click.echo(f"\r{line}\x1b[K", nl=False, err=True)
+class ProgressLine:
+    """Shows a statement's progress on the terminal's last line."""
+
+    def __init__(self) -> None:
+        self._shown = ""
+
+    def show(self, progress: StatementProgress | None) -> None:
+        """Write over what was shown before, or with None clear it."""
+        words = progress_in_words(progress.phase, progress.rows, progress.total) if progress else ""
+        # A line that wrapped could not be written over.
+        line = printable(words)[: shutil.get_terminal_size().columns - 1]
+        if line != self._shown:
+            self._shown = line
+            click.echo(f"\r{line}\x1b[K", nl=False, err=True)
 
 
 def tell(sentences: Iterable[str]) -> None:

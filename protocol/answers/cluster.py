@@ -157,6 +157,14 @@ class BrokenDeadlock(Answer):
     ]
 
 
+class IndexBuild(Answer):
+    """Describes an index that one replica is building in the background, or has yet to."""
+
+    node: str
+    table: str
+    progress: StatementProgress
+
+
 class Activity(Answer):
     """Lists the cluster's open transactions, lock waits and recent deadlocks."""
 
@@ -164,6 +172,7 @@ class Activity(Answer):
     waits: list[LockWait]
     unlisted: Annotated[int, Meta(description="Younger transactions and waits, left out")]
     deadlocks: list[BrokenDeadlock]
+    index_builds: list[IndexBuild]
     unreachable: Unreachable
 
 

@@ -34,7 +34,7 @@ class LockNames:
     def of(self, wanted: Wanted) -> str:
         table = wanted.table
         if wanted.of_index:
-            return _of_index(wanted, self._name(table))
+            return _of_index(wanted, self.of_table(table))
         if table == KV.id:
             return _of_keys(wanted)
         if table == ANSWERS.id:
@@ -45,7 +45,7 @@ class LockNames:
             return "the schema"
         if table in (MARKERS.id, SEQUENCES.id):
             what = "definition" if table == MARKERS.id else "automatic ids"
-            return f"the {what} of {self._name(int.from_bytes(wanted.key))}"
+            return f"the {what} of {self.of_table(int.from_bytes(wanted.key))}"
         if view := self._tallied.get(table):
             return f"a value in a group of {view}"
         values = key_in_words(wanted.key)
@@ -54,14 +54,14 @@ class LockNames:
             return (
                 f"the unique value ({values}) of {guarded}" if known else f"an index of {guarded}"
             )
-        name = self._name(table)
+        name = self.of_table(table)
         if not wanted.is_span:
             return f"the row ({values}) of {name}" if values else f"a row of {name}"
         if values and wanted.end == wanted.key + b"\xff":
             return f"the rows ({values}, ...) of {name}"
         return f"a range of {name}" if wanted.key else f"all of {name}"
 
-    def _name(self, table: int) -> str:
+    def of_table(self, table: int) -> str:
         return self._names.get(table, "a new or dropped table")
 
 

@@ -153,6 +153,8 @@ class Validation:
                 own = self._own_writes
                 await self._take({}, {c.item: c.row.values for c in page if c.item not in own})
                 phase.advance(len(page))
+                # A page is as much work if its rows are few and wide, or have all been deleted.
+                session.progress.note_moved(limits.SLICE_BYTES)
                 self._next_key, self._rows_done = next_key, phase.rows
 
     async def _take_own_writes(self) -> None:

@@ -20,7 +20,7 @@ async function cancelTransaction(id) {
   await updateActivity();
 }
 
-function drawActivity({ transactions, waits, deadlocks, unreachable, unlisted }) {
+function drawActivity({ transactions, waits, deadlocks, index_builds, unreachable, unlisted }) {
   const gaps = [
     unreachable.length && `No answer from ${unreachable.join(", ")}.`,
     unlisted && `Not listed: ${counted(unlisted, "younger row")}.`,
@@ -39,6 +39,12 @@ function drawActivity({ transactions, waits, deadlocks, unreachable, unlisted })
     waits.map(waitRow),
     ["Waiter", "Held by", "At", ["Waited"], "Wants"],
     "Nobody is waiting for a lock.",
+  );
+  listing(
+    "index-builds",
+    index_builds.map(buildRow),
+    ["Node", "Table", "Progress"],
+    "No replica is building an index.",
   );
   listing(
     "deadlocks",
@@ -91,6 +97,10 @@ function waitRow(wait) {
     numberCell(duration(wait.seconds)),
     html("td.wide", {}, wait.lock, " ", badge(modeOf(wait))),
   );
+}
+
+function buildRow({ node, table, progress }) {
+  return html("tr", {}, cell(node), html("td.code", {}, table), cell(progressOf(progress)));
 }
 
 function deadlockRow({ seconds_ago, victim, cycle }) {

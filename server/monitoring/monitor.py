@@ -10,6 +10,7 @@ from quorlite.coordinator.cluster import Cluster
 from quorlite.coordinator.interactive import InteractiveTransaction, InteractiveTransactions
 from quorlite.coordinator.snapshot import Snapshot
 from quorlite.nodes.lock_manager import LockManager
+from quorlite.nodes.store import Store
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Dispatcher
 from quorlite.protocol.messages import (
@@ -52,6 +53,7 @@ class Monitor:
         transactions: InteractiveTransactions,
         sql: Engine,
         lock_manager: LockManager | None,
+        store: Store | None,
         runtime: Runtime,
     ) -> None:
         self._peers = cluster.peers
@@ -59,6 +61,7 @@ class Monitor:
         self._transactions = transactions
         self._sql = sql
         self._lock_manager = lock_manager
+        self._store = store
         self._metrics = metrics.of_this_host.get()
         self._metrics.clock = runtime.workers.clock
         self._answers: dict[type[Request[Any]], Callable[[Any], Any]] = {
@@ -107,10 +110,12 @@ class Monitor:
         listed += [_single(run, now) for run in alone[: limits.LISTED_ROWS]]
         unlisted = len(opened) + len(alone) - len(listed)
         if lock_manager is None:
-            return Activity(listed, [], unlisted, [])
+            return Activity(listed, [], unlisted, [], [])
         waits = lock_manager.longest_waits()
         deadlocks = [(now - broken, cycle) for broken, cycle in lock_manager.deadlocks]
-        return Activity(listed, waits, unlisted + lock_manager.waiters - len(waits), deadlocks)
+        builds = self._store.index_builds()[: limits.LISTED_ROWS] if self._store else []
+        unlisted += lock_manager.waiters - len(waits)
+        return Activity(listed, waits, unlisted, deadlocks, builds)
 
     def _single_requests(self) -> list[RunningStatement]:
         interactive = {each.txn for each in self._transactions.by_token.values()}

@@ -9,10 +9,12 @@ from quorlite.protocol import limits, messages
 from quorlite.protocol.answers.cluster import (
     Activity,
     BrokenDeadlock,
+    IndexBuild,
     LockWait,
     OpenTransaction,
     WantedLock,
 )
+from quorlite.protocol.answers.data import StatementProgress
 from quorlite.protocol.messages import AskActivity, TxnId, Wait
 from quorlite.query.schema.lock_names import LockNames
 from quorlite.server.monitoring.monitor import shown_id
@@ -45,6 +47,11 @@ async def activity_of(coordinator: Coordinator) -> Activity:
                 cycle=[_wanted(names, wait) for wait in cycle],
             )
             for seconds, cycle in deadlocks[: limits.RECENT_DEADLOCKS]
+        ],
+        index_builds=[
+            IndexBuild(node, names.of_table(table), StatementProgress("indexing", rows, total))
+            for node, answer in answers.items()
+            for table, rows, total in answer.index_builds
         ],
         unreachable=unreachable,
     )

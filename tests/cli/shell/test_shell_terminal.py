@@ -110,3 +110,17 @@ def test_transactions_and_ctrl_c(open_terminal, db, table):
     assert terminal.leave(".quit\r") == 0
     assert b"rolled back" in terminal.process.before
     assert db.sql(f"SELECT id FROM {table} FOR UPDATE").rows == [[1]]
+
+
+@pytest.mark.long
+def test_a_long_statement_shows_its_progress_until_it_is_cancelled(open_terminal, cli, db, table):
+    terminal = open_terminal()
+    db.sql(f"INSERT INTO {table} (id) VALUES (1), (2)")
+    with db.transaction() as txn:
+        # The build has to lock these before it may call them duplicates.
+        txn.sql(f"SELECT id FROM {table} WHERE id = 1 FOR UPDATE")
+        terminal.type(f"CREATE UNIQUE INDEX {table}_none ON {table} (id * 0);\r", "\nchecking")
+        assert "waiting: checking" in cli.succeeds("activity")
+        terminal.type(CTRL_C, "quorlite>")
+    assert "The statement was cancelled" in terminal.text
+    assert "checking" not in terminal.text

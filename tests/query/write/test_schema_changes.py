@@ -165,6 +165,10 @@ async def test_a_large_table_is_indexed_while_it_is_written(sim, monkeypatch, cr
     await sim["n1"].script("UPDATE t SET b = -b WHERE a IN (1, 400)", "DELETE FROM t WHERE a = 2")
     assert await sim["n2"].rows("SELECT a FROM t WHERE b < 3") == [[400], [1]]
     assert objects("trigger")
+    builds = (await sim["n1"].request("GET", "/v1/activity"))["index_builds"]
+    assert ("n2", "t", "indexing") in [
+        (b["node"], b["table"], b["progress"]["phase"]) for b in builds
+    ]
     if crash:
         sim.crash("n2")
         await sim.restart("n2")

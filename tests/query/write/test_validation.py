@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
+from quorlite.chaos.sim import workers
 from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import Cancelled, ConstraintViolation, OutcomeUnknown, SqlError
 from quorlite.query.write import new_entries, validation
-from support import simulated, sql
+from support import simulated, sql, still_waiting
 
 ROWS = 40
 UNIQUE = "CREATE UNIQUE INDEX by_n ON t (n)"
@@ -189,3 +190,40 @@ async def test_a_build_leaves_all_or_nothing(sim, meanwhile, end):
     await sim.until(lambda: all(stored_tables(sim, name) == tables for name in sim.names))
     await sim.settled()
     assert await is_sound(sim)
+
+
+@pytest.mark.long
+@simulated(shards=4, transaction_rows=20)
+async def test_a_migration_indexes_the_large_copy_that_it_has_made(sim):
+    await fill(sim)
+    await sim["n1"].atomic(
+        sql("CREATE TABLE new (id INTEGER PRIMARY KEY, n)"),
+        sql("INSERT INTO new SELECT * FROM t"),
+        sql("DROP TABLE t"),
+        sql("ALTER TABLE new RENAME TO t"),
+        sql("ALTER TABLE t ADD m DEFAULT 1 CHECK (m <= n)"),
+        sql("UPDATE t SET n = 99 WHERE id = 9"),
+        sql("CREATE UNIQUE INDEX by_n ON t (n, m)"),
+        sql("INSERT INTO t VALUES (50, 9, 1)"),
+    )
+    assert await is_sound(sim)
+    with pytest.raises(ConstraintViolation):
+        await sim["n2"].sql("INSERT INTO t VALUES (51, 99, 1)")
+
+
+@pytest.mark.long
+@simulated(shards=4, statement_seconds=1)
+async def test_a_build_outlasts_the_time_limit_and_stalls(sim, monkeypatch):
+    await fill(sim)
+    monkeypatch.setattr(workers, "JOB_SECONDS", (0.2, 0.2))
+    monkeypatch.setattr(validation, "PAGE_ROWS", 2)
+    txn = await sim["n1"].begin()
+    build = await still_waiting(txn.sql(UNIQUE), 2)
+    for name in ("n2", "n3"):
+        sim.freeze(name)
+        await asyncio.sleep(0.7)
+        sim.thaw(name)
+        await asyncio.sleep(0.5)
+    await build
+    await txn.commit()
+    assert await sim["n3"].rows("SELECT name FROM pragma_index_list('t')") == [["by_n"]]
