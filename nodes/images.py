@@ -13,7 +13,7 @@ import tempfile
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
+from threading import RLock
 from typing import IO, NamedTuple
 
 import apsw
@@ -74,6 +74,10 @@ class _Copies:
         self._free: list[int] = []
 
     @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    @property
     def size_bytes(self) -> int:
         return (len(self._users) + len(self._free)) * PAGE_BYTES
 
@@ -103,9 +107,10 @@ class _Copies:
             if not self._users[slot]:
                 del self._users[slot]
                 self._free.append(slot)
-        if self._file and not self._users:
+
+    def close(self) -> None:
+        if self._file:
             self._file.close()
-            self._file, self._free = None, []
 
 
 class ImageVfs(apsw.VFS):
@@ -122,7 +127,8 @@ class ImageVfs(apsw.VFS):
         self._writer, self._queue = writer, writer.queue
         self._paths = [f"{database}{end}" for end in ("", "-wal")]
         self._files = [open(path, "rb", buffering=0) for path in self._paths]  # noqa: SIM115
-        self._lock = Lock()
+        # The garbage collector may close a forgotten reader on a thread that holds this.
+        self._lock = RLock()
         self._images: list[_Image] = []
         # The latest commit that has been looked at, and where the log goes on after it.
         self._latest = _Image(writer.size_bytes, 0, {})
@@ -161,7 +167,12 @@ class ImageVfs(apsw.VFS):
     def release(self, image: _Image) -> None:
         with self._lock:
             self._images.remove(image)
-            self.copies.release(image)
+            if not self.copies.is_open or any(other.slots for other in self._images):
+                self.copies.release(image)
+                return
+            unused, self.copies = self.copies, _Copies()
+        # Deleting a large file takes a while, and a checkpoint may be waiting for the lock.
+        unused.close()
 
     def page(self, image: _Image, offset: int) -> bytes:
         places = image.places
