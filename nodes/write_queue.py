@@ -15,8 +15,9 @@ from threading import Lock
 from quorlite.nodes.reserve import NO_ROOM
 from quorlite.protocol.limits import MIB
 
-# Past either of these, SQLite waits for the disk after all. A checkpoint makes five batches.
-BATCH_BYTES, BATCHES = 16 * MIB, 12
+# Past either of these, SQLite waits for the disk after all. A checkpoint makes five batches, and
+# one of them has all that a large write has scattered over its table's indexes.
+BATCH_BYTES, BATCHES = 64 * MIB, 12
 
 
 def _fsync(descriptor: int) -> None:
