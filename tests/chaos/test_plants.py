@@ -13,7 +13,7 @@ CATCHES = {
     "early-release": ("append", "delay", 0),
     "no-version-check": ("append", "partition", 3),
     "no-lease-check": ("ranges", "flapping reconnect", 0),
-    "reads-do-not-wait": ("model", "delay loss", 4),
+    "reads-do-not-wait": ("model", "delay loss", 22),
     "recovery-aborts": ("registers", "kill", 0),
     "wall-clock-versions": ("registers", "clock", 1),
     "early-collection": ("ranges", "kill", 1),
