@@ -118,7 +118,7 @@ class Bank(_Bank):
 class SqlBank(_Bank):
     """This bank keeps its accounts and receipts in SQL tables."""
 
-    heavy = may_spill = True
+    heavy = True
 
     def set_up(self) -> list[Json]:
         table, rows = self.space, ", ".join(f"({a}, {OPENING_BALANCE})" for a in ACCOUNTS)

@@ -16,7 +16,7 @@ FARTHEST_BY_HAND = 6
 class AutomaticIds(Workload):
     """This workload checks that automatic ids follow real time, and that none is used twice."""
 
-    heavy = may_spill = True
+    heavy = True
 
     def __init__(self, space: str, random: Random, numbers: Iterator[int]) -> None:
         super().__init__(space, random, numbers)

@@ -10,8 +10,6 @@ from quorlite.query.scratch.database import ScratchDatabase
 from quorlite.query.scratch.metering import FileMeter
 from quorlite.query.scratch.worker import Arguments
 
-CACHE_KIB = 32 * 1024
-
 
 def too_much_on_disk(allowed: Limits) -> TooLarge:
     return TooLarge(
@@ -29,7 +27,7 @@ class SpillDatabase(ScratchDatabase):
     def open(self, allowed: Limits, on_growth: Callable[[int], None]) -> None:
         self.reusable = False
         self._meter = FileMeter(allowed.spill_bytes, partial(too_much_on_disk, allowed), on_growth)
-        self.defer(self._move_to_disk)
+        self.defer(self._journal_on_disk)
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         def metered() -> Result:
@@ -42,6 +40,5 @@ class SpillDatabase(ScratchDatabase):
         """Close it on a thread, since undoing its changes and freeing its files take a while."""
         self._workers.start(self.connection.close)
 
-    def _move_to_disk(self) -> None:
-        self.connection.pragma("cache_size", -CACHE_KIB)
+    def _journal_on_disk(self) -> None:
         self.connection.pragma("journal_mode", "DELETE")
