@@ -31,7 +31,7 @@ class BulkWrites(Workload):
     def actions(self) -> list[Action]:
         small = [self.update_one, self.update_one, self.read_one, self.read_one, self.read_all]
         # The larger the table, the longer each large write keeps the small ones waiting.
-        return [self.rewrite, *small * (1 + self.large_rows // 200)]
+        return [self.rewrite, *small * (1 + self.large_rows // 500)]
 
     async def update_one(self, attempt: Attempt) -> None:
         number, writer = self.random.choice(REGISTERS), next(self.numbers)
