@@ -56,9 +56,11 @@ class Steps:
 
     def index(self) -> None:
         self._db.sql("CREATE INDEX by_customer ON t (customer)")
+        self._system.wait_until_indexed(PATIENCE_SECONDS)
 
     def unique_index(self) -> None:
         self._db.sql("CREATE UNIQUE INDEX by_code ON t (code)")
+        self._system.wait_until_indexed(PATIENCE_SECONDS)
         try:
             self._db.sql("INSERT INTO t (code) VALUES (?)", [code_of(self._numbers[-1])])
         except quorlite.ConstraintViolation:

@@ -51,6 +51,11 @@ class Quorlite:
             "the nodes to see one another",
         )
 
+    def wait_until_indexed(self, seconds: float) -> None:
+        """Wait for the replicas, which build an index after its statement has ended."""
+        request = Request("GET", "/v1/activity")
+        wait_until(lambda: not send(self.ports[0], request)["index_builds"], "the indexes", seconds)
+
     def put(self, key: str, value: str) -> Request:
         return Request("PUT", f"/v1/kv/{key}", json.dumps(value).encode())
 

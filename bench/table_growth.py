@@ -68,6 +68,11 @@ def command(name: str, system: Quorlite, file: Path) -> dict[str, float]:
     return timed(name, system, run) | {f"{name}, the command's MB": kibibytes[0] * 1024 / 1e6}
 
 
+def add_index(system: Quorlite, db: quorlite.Database) -> None:
+    db.sql("CREATE INDEX by_code ON t (code)")
+    system.wait_until_indexed(PATIENCE_SECONDS)
+
+
 def rebuild_node(system: Quorlite, rows: int) -> dict[str, float]:
     name = system.names[-1]
 
@@ -75,10 +80,13 @@ def rebuild_node(system: Quorlite, rows: int) -> dict[str, float]:
         own = system.members(-1)[-1:]
         return any(n["up"] and n["state"] == "member" and n["lag_seconds"] is not None for n in own)
 
+    def wait() -> None:
+        wait_until(is_rebuilt, f"{name} to be rebuilt", PATIENCE_SECONDS)
+        system.wait_until_indexed(PATIENCE_SECONDS)
+
     system.cluster.kill(name)
     shutil.rmtree(system.cluster.directory / name)
     system.cluster.start(name)
-    wait = partial(wait_until, is_rebuilt, f"{name} to be rebuilt", PATIENCE_SECONDS)
     figures = timed("rebuilding a node", system, wait)
     # A query reads the replica of the node that it is sent to.
     with quorlite.connect(system.cluster.urls[name], discover=False) as rebuilt:
@@ -96,8 +104,7 @@ def at_size(rows: int, seconds: int) -> dict[str, float]:
             db.sql(f"CREATE TABLE t {COLUMNS}")
             db.sql("CREATE INDEX by_customer ON t (customer)")
             figures = timed("loading", system, partial(fill, db, "t", range(rows), NOTE_BYTES))
-            build = partial(db.sql, "CREATE INDEX by_code ON t (code)")
-            figures |= timed("building the second index", system, build)
+            figures |= timed("building the second index", system, partial(add_index, system, db))
             figures |= rates(system, rows, seconds)
             figures |= command("backup", system, backup)
             figures |= rebuild_node(system, rows)

@@ -16,13 +16,8 @@ def sim(*arguments, hash_seed="0"):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("first_seed", "workload"),
-    [
-        pytest.param(seed, name, marks=[pytest.mark.long] * WORKLOADS[name].heavy)
-        for seed, name in enumerate(WORKLOADS, 25)
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("first_seed", "workload"), list(enumerate(WORKLOADS, 25)))
 def test_each_workload_keeps_the_promises(first_seed, workload):
     """Some seeds keep the cluster down for most of a run, so go on until one has done real work."""
     for seed in range(first_seed, first_seed + 8):

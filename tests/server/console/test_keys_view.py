@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.long
+
 MARKUP = "<img src=x onerror=console.log(1)>"
 # Parsing it would round the numbers, reorder the fields and drop one.
 EXACT = '{"b":[12345678901234567890123,0.10],"2":{},"1":"a,\\"]\\\\","b":[]}'
@@ -31,7 +33,6 @@ def said(page, text):
     expect(page.locator("#entry-done")).to_have_text(text)
 
 
-@pytest.mark.long
 def test_browsing_and_editing_keys(page, db, name, browse, press):
     key = f"{name}/..//+%2F?#{MARKUP}"
     db.sql("INSERT INTO kv VALUES (?, ?)", [key, EXACT])
@@ -85,7 +86,6 @@ def test_save_keeps_the_deadline_and_asks_before_overwriting(page, db, name, bro
     assert (saved.value, 1700 < saved.ttl < 1800) == ("mine", True)
 
 
-@pytest.mark.long
 def test_a_key_that_came_or_went_meanwhile_is_not_written_unasked(page, db, name, browse, press):
     key, value = f"{name}/a", page.get_by_label("Value")
     browse({"/a": 1})
@@ -125,7 +125,6 @@ def test_edits_are_kept_and_a_key_is_read_afresh(page, db, name, browse, press):
     assert asked.value.type == "beforeunload"
 
 
-@pytest.mark.long
 def test_a_slow_read_does_not_replace_the_key_opened_after_it(page, name, browse):
     rows, value, held = browse({"/a": 1, "/b": 2}), page.get_by_label("Value"), []
     page.route("**/v1/kv/?key=*a", lambda route: held.append(route))
@@ -138,7 +137,6 @@ def test_a_slow_read_does_not_replace_the_key_opened_after_it(page, name, browse
     expect(value).to_have_value("2")
 
 
-@pytest.mark.long
 def test_the_list_keeps_its_place_and_shows_a_failed_page(page, name, browse, press):
     rows = browse({f"/{n:03}": n for n in range(120)})
     page.route("**/v1/kv?*", lambda route: route.abort(), times=1)
@@ -167,7 +165,6 @@ def test_the_list_keeps_its_place_and_shows_a_failed_page(page, name, browse, pr
     expect(page.locator("#keys-count")).to_have_text("119 keys")
 
 
-@pytest.mark.long
 def test_keys_that_differ_little_look_different(page, db, name, browse, press):
     # Each of the long ones has as many bytes as a key may.
     long = [f"/{'é' * 1000}{n:02}{'😀' * 520}" for n in range(55)]
@@ -187,7 +184,6 @@ def test_keys_that_differ_little_look_different(page, db, name, browse, press):
         assert db.get(name + key) == 1
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("large", [list(range(300_000)), '"' * 1_000_000], ids=["list", "text"])
 def test_a_large_value_is_shown_in_part_and_written_whole(page, db, name, browse, press, large):
     key, value = f"{name}/a", page.get_by_label("Value")

@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 import quorlite
 from quorlite.cli.transfer.backup_calls import BackupCalls
 
+pytestmark = pytest.mark.long
+
 MARKUP = "<img src=x onerror=console.log(1)>"
 
 
@@ -38,7 +40,6 @@ def test_waits_deadlocks_and_cancelling(page, cluster, db, name):
         older.commit()
 
 
-@pytest.mark.long
 def test_a_cluster_with_a_token_its_traffic_and_a_lost_node(page, monkeypatch):
     token = "a-token-that-is-long-enough"
     monkeypatch.setenv("QUORLITE_TOKEN", token)
@@ -81,7 +82,6 @@ def test_a_cluster_with_a_token_its_traffic_and_a_lost_node(page, monkeypatch):
             expect(other.get_by_label("Token")).to_be_visible()
 
 
-@pytest.mark.long
 def test_selected_text_stays_selected_while_its_panel_changes(page, cluster, db, name):
     rows = page.locator("#transactions tr", has_text=name)
     page.goto(cluster.urls["n1"] + "/#activity")
@@ -98,7 +98,6 @@ def test_selected_text_stays_selected_while_its_panel_changes(page, cluster, db,
         assert page.evaluate("getSelection().toString()").strip() == shown_id.text_content()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("width", [320, 600, 900])
 def test_no_view_is_wider_than_its_window(page, cluster, db, name, press, width):
     long = name + "x" * 300
@@ -138,7 +137,6 @@ def test_no_view_is_wider_than_its_window(page, cluster, db, name, press, width)
     db.sql(f"DROP TABLE {long}")
 
 
-@pytest.mark.long
 def test_foreign_keys_that_are_off_are_a_notice_and_no_fault(page):
     with quorlite.local_cluster(nodes=1) as cluster, quorlite.connect(cluster.url) as db:
         BackupCalls(db).set_foreign_keys(False)

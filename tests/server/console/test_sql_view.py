@@ -5,6 +5,8 @@ from urllib.request import urlopen
 import pytest
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.long
+
 MARKUP = "<img src=x onerror=console.log(1)>"
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 300) "
 
@@ -81,7 +83,6 @@ def test_a_plan_is_drawn_with_what_it_moved(page, cluster, db, name, run):
         db.sql(f"DROP TABLE {name}_{table}")
 
 
-@pytest.mark.long
 def test_plans_on_one_node_by_key_and_in_rounds(page, cluster, db, table, run):
     db.sql(f"{NUMBERS} INSERT INTO {table} SELECT i, printf('%200d', i) FROM n")
     page.goto(cluster.urls["n1"] + "/#sql")
@@ -130,7 +131,6 @@ def test_a_double_click_or_a_held_key_writes_once(page, cluster, db, table):
     assert (len(sent), db.sql(f"SELECT count(*) FROM {table}").rows[0][0]) == (2, 2)
 
 
-@pytest.mark.long
 def test_a_write_that_the_browser_sends_again_counts_once(page, cluster, db, table, run):
     def twice(route):
         route.fetch()
@@ -144,7 +144,6 @@ def test_a_write_that_the_browser_sends_again_counts_once(page, cluster, db, tab
     page.unroute_all(behavior="wait")
 
 
-@pytest.mark.long
 def test_an_error_is_placed_in_the_text_as_typed(page, cluster, run):
     page.goto(cluster.urls["n1"] + "/#sql")
     for statement, place in (
@@ -187,7 +186,6 @@ def test_browsing_tables_leaves_the_editor_alone(page, cluster, db, name, press)
     db.sql(f"DROP TABLE {quoted}")
 
 
-@pytest.mark.long
 def test_the_history_outlasts_a_reload_and_loses_nothing_typed(page, cluster, run, press):
     entries, editor = page.locator("#history button"), page.get_by_label("SQL")
     page.goto(cluster.urls["n1"] + "/#sql")
@@ -212,7 +210,6 @@ def test_the_history_outlasts_a_reload_and_loses_nothing_typed(page, cluster, ru
     expect(page.locator("#history .nothing")).to_be_visible()
 
 
-@pytest.mark.long
 def test_large_results_are_drawn_in_part(page, cluster, run, press):
     page.goto(cluster.urls["n1"] + "/#sql")
     run(
