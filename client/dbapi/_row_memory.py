@@ -8,6 +8,8 @@ connection compares the two.
 from array import array
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterable
+from itertools import chain, repeat
 
 from quorlite.protocol.answers.data import OverwrittenRows, ShownRows
 
@@ -38,8 +40,15 @@ class RowMemory:
                 self._earlier.pop()
 
     def has_stale(self, overwritten: OverwrittenRows) -> bool:
-        """Say whether any of these rows was changed after it was last read."""
+        """Say whether any of these rows was changed after it was last read.
+
+        A row that has no name may be any of those that were read.
+        """
+        pairs: Iterable[tuple[int, int]]
         pairs = zip(array("Q", overwritten.names), overwritten.versions, strict=True)
+        if overwritten.unnamed:
+            read = chain(self._recent, *(names for names, _ in self._earlier))
+            pairs = chain(pairs, zip(read, repeat(overwritten.unnamed)))
         return any(version > self._last_read(name, default=version) for name, version in pairs)
 
     def _last_read(self, name: int, default: int) -> int:

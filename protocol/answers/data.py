@@ -105,11 +105,14 @@ class ShownRows(Answer):
     version: Annotated[int, Meta(description="Any later change to them has a higher version")]
 
 
-class OverwrittenRows(Answer):
+class OverwrittenRows(Answer, omit_defaults=True):
     """Names stored rows that a write changed or deleted, with the versions that they had."""
 
     names: RowNames
     versions: list[int]
+    unnamed: Annotated[
+        int | None, Meta(description="The highest version of the rows that were too many to name")
+    ] = None
 
 
 class StreamedRows(Answer):

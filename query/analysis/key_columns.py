@@ -19,11 +19,17 @@ Key = tuple[Relation, list[str]]
 
 
 def naming_parts(relation: Relation) -> tuple[KeyPart, ...]:
-    """Return the columns by which users know a row: its primary key, or else its rowid."""
-    if relation.uniques_in_key:
-        return relation.uniques_in_key[0].parts
-    rowid = tuple(part for part in relation.key if part.slot == relation.rowid_slot)
-    return rowid[:1] or relation.key
+    """Return the columns by which users know a row: its primary key, or else its rowid.
+
+    They are in the order of their slots, which a change of the shard key leaves as it is.
+    """
+    if rowid := tuple(part for part in relation.key if part.slot == relation.rowid_slot):
+        return rowid[:1]
+    rest = set(relation.key[relation.shard_parts :])
+    primary = (
+        unique.parts for unique in relation.uniques_in_key if rest and rest <= {*unique.parts}
+    )
+    return tuple(sorted(next(primary, relation.key), key=lambda part: part.slot))
 
 
 def with_key_columns(

@@ -21,7 +21,8 @@ from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
 from quorlite.query.analysis.key_columns import naming_parts
 from quorlite.query.analysis.provenance import Provenance, Slots
-from quorlite.query.schema.model import Relation, Schema
+from quorlite.query.execute.table_pages import table_page
+from quorlite.query.schema.model import Relation, Schema, rewriting_item
 
 # This bounds the work for one answer, and its size at under 3 MB.
 MOST_NAMED_ROWS = 250_000
@@ -34,7 +35,7 @@ class _Namer:
         parts = naming_parts(relation)
         self.slots = tuple(part.slot for part in parts)
         self._collations = [part.collation for part in parts]
-        self._table = relation.table.id
+        self._table = relation.first_id or relation.table.id
 
     def name(self, key: Iterable[SqlValue]) -> bytes:
         return xxh3_64_digest(b"".join(map(encode, key, self._collations)), self._table)
@@ -51,11 +52,12 @@ class RowTracker:
         # This is set once a query is compiled.
         self.provenance: Provenance | None = None
         # This is the newest version of the rows read by key. A scan tells no versions, and nor
-        # does a row that the transaction has written.
+        # does a row that the transaction has written, or one that may have been staged.
         self.newest = 0
         self.knows_versions = True
         self._overwrites_after = overwrites_after
         self._overwritten: dict[bytes, int] = {}
+        self._newest_unnamed = 0
         # For each table and set of shown slots, this maps fetched rows to a hash of those slots.
         self._fetched: dict[tuple[int, Slots], dict[bytes, bytes]] = {}
 
@@ -65,7 +67,8 @@ class RowTracker:
         by_table: dict[int, list[Values]] = {}
         for item, row in rows.items():
             self.newest = max(self.newest, row.version)
-            self.knows_versions &= row.version != PENDING
+            relation = schema.by_id.get(item.table)
+            self.knows_versions &= row.version != PENDING and not (relation and relation.first_id)
             if row.values and item.table in matches:
                 by_table.setdefault(item.table, []).append(row.values)
         for table, stored in by_table.items():
@@ -122,8 +125,9 @@ class RowTracker:
         """Record the committed rows that these locked items hold, before they are overwritten."""
         if self._overwrites_after is None:
             return
-        table, namer = relation.table.id, _Namer(relation)
+        table = relation.table.id
         first_writes = [item for item in items if item.table == table and not txn.wrote(item)]
+        rewritten = await self._rewritten_at(cluster, txn, relation) if first_writes else 0
         for start in range(0, len(first_writes), limits.SLICE_ROWS):
             some = first_writes[start : start + limits.SLICE_ROWS]
             rows = [txn.seen(item) for item in some if txn.has_read(item)]
@@ -131,12 +135,48 @@ class RowTracker:
             rows += await asyncio.gather(
                 *(cluster.reads.item(i) for i in some if not txn.has_read(i))
             )
-            for row in rows:
-                if row.values and row.version > self._overwrites_after:
-                    name = namer.name(row.values[slot] for slot in namer.slots)
-                    self._overwritten[name] = row.version
+            self._note_overwritten(relation, rows, rewritten)
+
+    async def note_rewriting(self, cluster: Cluster, txn: Transaction, relation: Relation) -> None:
+        """Record every committed row of a locked table, since a write has too many to list."""
+        if self._overwrites_after is None:
+            return
+        rewritten = await self._rewritten_at(cluster, txn, relation)
+        start: bytes | None = b""
+        with txn.progress.phase("reading") as phase:
+            while start is not None:
+                version = await cluster.council.snapshot()
+                page, start = await table_page(cluster, relation, version, start)
+                rows = (change.row for change in page if not txn.wrote(change.item))
+                self._note_overwritten(relation, rows, rewritten)
+                phase.advance(len(page))
+                txn.progress.note_moved(limits.SLICE_BYTES)
+
+    async def _rewritten_at(self, cluster: Cluster, txn: Transaction, relation: Relation) -> int:
+        """Return the version at which a table was last written whole, if that may matter."""
+        assert self._overwrites_after is not None
+        if not relation.first_id:
+            return 0
+        # That commit wrote the markers too, so an old one saves a round.
+        marker = txn.markers.get(relation.table.id.to_bytes(8))
+        if marker and PENDING < txn.seen(marker).version <= self._overwrites_after:
+            return 0
+        return (await cluster.reads.item(rewriting_item(relation.table.id))).version
+
+    def _note_overwritten(self, relation: Relation, rows: Iterable[Row], rewritten: int) -> None:
+        """Record the rows that are new enough. Writing their table whole has changed them all."""
+        assert self._overwrites_after is not None
+        namer = _Namer(relation)
+        for row in rows:
+            if not row.values or (version := max(row.version, rewritten)) <= self._overwrites_after:
+                continue
+            if len(self._overwritten) < MOST_NAMED_ROWS:
+                self._overwritten[namer.name(row.values[slot] for slot in namer.slots)] = version
+            else:
+                self._newest_unnamed = max(self._newest_unnamed, version)
 
     def overwritten(self) -> OverwrittenRows | None:
         if not self._overwritten:
             return None
-        return OverwrittenRows(b"".join(self._overwritten), list(self._overwritten.values()))
+        names, versions = b"".join(self._overwritten), list(self._overwritten.values())
+        return OverwrittenRows(names, versions, self._newest_unnamed or None)

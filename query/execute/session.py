@@ -74,6 +74,8 @@ class TransactionContext:
     altered: dict[int, int] = field(default_factory=dict)
     # It has moved the tables that had these ids, which gave them those.
     moved: dict[int, int] = field(default_factory=dict)
+    # Before the first such move, the tables with these new ids were stored in this way.
+    before_moving: Mapping[int, Relation] = field(default_factory=dict)
     # These tables are stale only by its own REINDEX, so it goes on using their old derived data.
     reindexed: frozenset[int] = frozenset()
     # Each of these counters has been renewed, and the table's highest id was then this.
@@ -174,6 +176,11 @@ class StatementSession:
     def remember(self, context: TransactionContext) -> None:
         """Keep this context for the transaction's later statements."""
         self.txn.context = context
+
+    def as_committed(self, relation: Relation) -> Relation | None:
+        """Return a table as others have it, which is None if this transaction has created it."""
+        relation = self.context.before_moving.get(relation.table.id, relation)
+        return None if relation.table.id in self.context.created else relation
 
     def note_write(self, last_insert_id: int | None, changes: int, total_changes: int) -> None:
         """Record what a write has done. Only `total_changes` counts the work of its triggers."""

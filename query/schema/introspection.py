@@ -34,7 +34,15 @@ PRIMARY_KEY = "the primary key"
 # This names the constraint on a hidden rowid. No user's index can begin so.
 _UNIQUE_ROWID = "sqlite_rowid"
 # A relation records these fields, which its definition does not give.
-_NOT_IN_SQL = ("derivation", "tallies", "built_by", "rebuilding", "disabled", "numbering")
+_NOT_IN_SQL = (
+    "derivation",
+    "tallies",
+    "built_by",
+    "rebuilding",
+    "disabled",
+    "numbering",
+    "first_id",
+)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from quorlite.nodes import sqlite
 from quorlite.nodes.orderings import slots_of
-from quorlite.protocol.catalog import KV, MARKERS, Table
+from quorlite.protocol.catalog import COUNCIL_SHARD, KV, MARKERS, SCHEMA, Table
 from quorlite.protocol.items import Item, Ordering, Record, Term, Values
 from quorlite.protocol.key_encoding import encode
 from quorlite.protocol.sql_values import SqlValue
@@ -191,6 +191,8 @@ class Relation(Struct, array_like=True, frozen=True, dict=True):
     stated: tuple[str, ...] | None = None
     # None means that storage format 2 defined it, and reserved its ids in blocks.
     numbering: Numbering | None = None
+    # If it has been written again whole, this is the id of the storage that it was created with.
+    first_id: int | None = None
 
     @cached_property
     def counter(self) -> int:
@@ -413,6 +415,14 @@ def marker(object_id: int, shard: int) -> Item:
     A statement reads one along with its rows, to find out whether its cached schema is stale.
     """
     return Item(MARKERS.id, object_id.to_bytes(8), shard)
+
+
+def rewriting_item(table: int) -> Item:
+    """Return the item whose version is that at which a stored table took the place of another.
+
+    Rows that were staged have lower versions, at which nobody could yet read them.
+    """
+    return Item(SCHEMA.id, b"rewritten " + table.to_bytes(8), COUNCIL_SHARD)
 
 
 class Schema(Struct, array_like=True, frozen=True, dict=True, eq=False):

@@ -314,10 +314,9 @@ async def buffer_table(
         await keep_deadlines(session, table)
     # What a trigger writes to another table follows from rows that it has read itself.
     is_own = compiled.target is relation or compiled.writes_a_view
-    if session.tracker and is_own and relation.table.id not in session.context.created:
-        await session.tracker.note_writes(
-            session.cluster, session.transaction, relation, table.writes
-        )
+    if session.tracker and is_own and (committed := session.as_committed(relation)):
+        items = table.writes if committed is relation else map(committed.item, table.removed)
+        await session.tracker.note_writes(session.cluster, session.transaction, committed, items)
     await buffer_writes(session, relation, table.writes)
     return failed
 

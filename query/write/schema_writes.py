@@ -10,7 +10,7 @@ from quorlite.protocol.catalog import COUNCIL_SHARD, KV, SCHEMA, STORED_KV, Tabl
 from quorlite.protocol.items import Item, Values, Write
 from quorlite.protocol.messages import Claim
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.schema.model import Relation, Schema, marker
+from quorlite.query.schema.model import Relation, Schema, marker, rewriting_item
 from quorlite.query.schema.staleness import progress_item
 from quorlite.query.write.sequences import sequence_item
 
@@ -64,6 +64,8 @@ async def write_schema(session: StatementSession, new: Schema) -> None:
             txn.write(sequence_item(dropped), None)
             txn.write(origins_item(table), None)
             txn.defer(table, None)
+            if dropped.first_id:
+                txn.write(rewriting_item(table), None)
             if dropped.rebuilding:
                 txn.write(progress_item(table), None)
     for object_id, was in before.items():
@@ -81,6 +83,19 @@ def note_created(session: StatementSession, relation: Relation) -> None:
     """Record that a relation's storage has no rows but those in the transaction's own writes."""
     created = session.context.created | {table.id for table in relation.tables}
     session.remember(replace(session.context, created=created))
+
+
+def succeeding(was: Relation, now: Relation) -> Relation:
+    """Describe new storage as that of the same table, whose rows keep their names."""
+    return msgspec.structs.replace(now, first_id=was.first_id or was.table.id)
+
+
+def note_moved(session: StatementSession, was: Relation, now: Relation) -> None:
+    """Record that a relation has new storage, which `succeeding` has described."""
+    context, old_id, new_id = session.context, was.table.id, now.table.id
+    before = {**context.before_moving, new_id: context.before_moving.get(old_id, was)}
+    session.remember(replace(context, moved=context.moved | {old_id: new_id}, before_moving=before))
+    session.transaction.write(rewriting_item(new_id), (0, b""))
 
 
 def origins_item(table: int) -> Item:

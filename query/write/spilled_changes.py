@@ -65,7 +65,9 @@ class SpilledChanges(RowChanges):
             raise too_many_changes(self._allowed)
         if self.phase:
             self.phase.advance(1)
-        if operation != apsw.SQLITE_DELETE:
+        if operation == apsw.SQLITE_INSERT or (
+            operation == apsw.SQLITE_UPDATE and update.rowid_new != update.rowid
+        ):
             self._ids.note_given(name, update.rowid_new)
         # Completing the last change may be what makes this table outgrow its log.
         if self._complete:

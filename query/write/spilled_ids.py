@@ -84,7 +84,7 @@ class SpilledIds(IdDraws):
         return -1 if self._tables[table].is_drawn(number) else number
 
     def note_given(self, table: str, number: int) -> None:
-        """Note the id of a row that the run has inserted or updated."""
+        """Note the id of a row that the run has inserted, or has given another id."""
         ids = self._by_name.get(table)
         if not ids or number <= ids.highest_given or (ids.draws and ids.is_drawn(number)):
             return
@@ -106,7 +106,7 @@ class SpilledIds(IdDraws):
         """Have the commit raise each table's counter past the ids of the last run."""
         for ids in self._tables.values():
             relation, drawn = ids.relation, (ids.reserved or range(0))[: ids.draws]
-            highest = max(ids.floor, ids.highest_given, drawn[-1] if drawn else 0)
+            highest = max(ids.highest_given, drawn[-1] if drawn else 0)
             if relation.autoincrement:
                 # SQLite uses up the id of a row that it ignores.
                 query = f"SELECT max(seq) FROM {SEQUENCE_TABLE} WHERE name = ?"
@@ -121,7 +121,8 @@ def _start_above(scratch: ScratchDatabase, relation: Relation, counted: int) -> 
     query = f"SELECT max({column}) FROM main.{quoted(relation.name)} WHERE {column} <= ?"
     stored = max(scratch.execute(query, [last_followed(relation.autoincrement)]).get or 0, 0)
     if relation.autoincrement:
+        # Loading has raised it to the highest row, and it may have been set lower than that.
         scratch.execute(f"DELETE FROM {SEQUENCE_TABLE} WHERE name = ?", [relation.name])
-        insert = f"INSERT INTO {SEQUENCE_TABLE} VALUES (?, ?)"
-        scratch.execute(insert, [relation.name, max(counted, stored)])
+        insert = f"INSERT INTO {SEQUENCE_TABLE} SELECT ?1, ?2 WHERE ?2"
+        scratch.execute(insert, [relation.name, counted])
     return stored

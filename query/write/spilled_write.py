@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import apsw
+from xxhash import xxh3_64_intdigest
 
 from quorlite.coordinator.transaction import Room
 from quorlite.protocol.catalog import KV
-from quorlite.protocol.errors import DiskFull, TooLarge
+from quorlite.protocol.errors import ConstraintViolation, DiskFull, TooLarge
 from quorlite.protocol.items import Span, keys_of, total_size_of
+from quorlite.protocol.limits import ADVANCING_ROW_BYTES
 from quorlite.query.analysis.compile import CompiledStatement
 from quorlite.query.analysis.links import links_in
 from quorlite.query.execute.session import StatementSession
@@ -65,12 +67,16 @@ class SpilledWrite:
             count = f"SELECT count(*) FROM main.{quoted(compiled.target.name)}"
             [(rows,)] = await self.query(session, count, [], None)
             run = CapturedWrite(Result(changes=rows), total_changes=rows)
-            outgrown = [compiled.target]
+            outgrown, overwritten = [compiled.target], {compiled.target.name}
         else:
             await self.tables.load(relations)
-            run, outgrown = await self._run_on_disk(parameters, room)
+            run, changes = await self._run_on_disk(parameters, room)
+            outgrown = list(changes.outgrown.values())
+            overwritten = {name for name, verb, _ in changes.counts if verb != apsw.SQLITE_INSERT}
         outgrown += await self.tables.scratch.run(self._make_fit, run, bool(outgrown))
         for relation in outgrown:
+            if relation.name in overwritten:
+                await self._report_overwritten(relation)
             await self._stage(relation)
         # This comes first, since a schema that proves stale has the statement run again.
         await self.tables.adopt()
@@ -86,7 +92,7 @@ class SpilledWrite:
 
     async def _run_on_disk(
         self, parameters: Parameters, room: int
-    ) -> tuple[CapturedWrite, list[Relation]]:
+    ) -> tuple[CapturedWrite, SpilledChanges]:
         """Leave the write's changes in the scratch database, and say which tables had too many."""
         session, compiled, scratch = self.session, self.compiled, self.tables.scratch
         if compiled.uses_sequences:
@@ -107,11 +113,17 @@ class SpilledWrite:
             is_undone=False,
         )
         attempt = partial(self._attempt, capture, parameters, conditions, Chance())
+        # SQLite counts no changes of a statement whose first trigger fails, even if they stand.
+        may_fail_uncounted = compiled.effects.may_fail_partly and bool(compiled.effects.triggers)
+        before = await scratch.run(self._digest) if may_fail_uncounted else None
         while True:
             with session.progress.phase("changing") as changes.phase:
                 run = await scratch.run(attempt)
             if isinstance(run.failure, TooLarge) or not await ids.top_up(bool(run.failure)):
                 break
+        is_in_doubt = isinstance(run.failure, ConstraintViolation) and not run.is_kept
+        if may_fail_uncounted and is_in_doubt and changes.outgrown:
+            run.is_kept = await scratch.run(self._digest) != before
         if run.failure and not run.is_kept:
             raise run.failure
         for table in run.tables.values():
@@ -123,7 +135,7 @@ class SpilledWrite:
         if target and target.rowid_slot is not None:
             inserted = changes.counts[target.name, apsw.SQLITE_INSERT, False]
             run.result.last_insert_id = scratch.connection.last_insert_rowid() if inserted else None
-        return run, list(changes.outgrown.values())
+        return run, changes
 
     def _attempt(
         self, capture: ChangeCapture, parameters: Parameters, conditions: Conditions, chance: Chance
@@ -135,6 +147,15 @@ class SpilledWrite:
         if isinstance(conditions.ids, SpilledIds) and conditions.ids.may_run_again:
             scratch.dice.start(chance)
         return capture.run(self.compiled, parameters, conditions)
+
+    def _digest(self) -> int:
+        """Return a hash of the rows that the write may change, whatever their order."""
+        total, scratch, progress = 0, self.tables.scratch, self.session.progress
+        for relation in self.compiled.effects.written:
+            for row in scratch.rows_of(relation):
+                total += xxh3_64_intdigest(repr(row).encode(), relation.table.id)
+                progress.note_moved(ADVANCING_ROW_BYTES)
+        return total
 
     def _make_fit(self, run: CapturedWrite, changes_schema: bool) -> list[Relation]:
         """Take out of a run the tables whose writes the transaction has no room for."""
@@ -153,6 +174,12 @@ class SpilledWrite:
             largest = max(others, key=lambda t: needs[t].rows if by_rows else needs[t].size)
             outgrown.append(run.tables.pop(largest).relation)
             del needs[largest]
+
+    async def _report_overwritten(self, relation: Relation) -> None:
+        session, compiled = self.session, self.compiled
+        is_own = compiled.target is relation or compiled.writes_a_view
+        if session.tracker and is_own and (committed := session.as_committed(relation)):
+            await session.tracker.note_rewriting(session.cluster, session.transaction, committed)
 
     async def _stage(self, relation: Relation) -> None:
         try:

@@ -29,7 +29,14 @@ from quorlite.query.write.backfill import Fill, backfill_view
 from quorlite.query.write.dml import buffer_writes
 from quorlite.query.write.next_schema import with_new_data_built
 from quorlite.query.write.row_checks import check_sizes
-from quorlite.query.write.schema_writes import ID_RANGE, lock_markers, note_created, write_schema
+from quorlite.query.write.schema_writes import (
+    ID_RANGE,
+    lock_markers,
+    note_created,
+    note_moved,
+    succeeding,
+    write_schema,
+)
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.validation import Validation
 from quorlite.query.write.whole_tables import based_on, whole_tables
@@ -66,6 +73,7 @@ class TableStorage:
                 await tables.stage(was, now)
                 await tables.adopt()
             return
+        now = succeeding(was, now)
         views = [based_on(now, view) for view in old.views_by_base.get(was.table.id, ())]
         new = revised(old, [now, *views])
         if was.table.id in old.stale:
@@ -79,8 +87,7 @@ class TableStorage:
             await self.sequences.carry_over(session, was, now)
         await write_schema(session, new)
         note_created(session, now)
-        moved = {**session.context.moved, was.table.id: now.table.id}
-        session.remember(replace(session.context, moved=moved))
+        note_moved(session, was, now)
         await self._write(now, rows)
         for view in new.working_views(now) if now.shards != was.shards else ():
             view = emptied(view, session.schema.revision + 1, self.new_id)

@@ -28,13 +28,20 @@ from quorlite.query.matview.backfill import backfill_writes
 from quorlite.query.parse.tokens import folded, quoted
 from quorlite.query.schema.model import Relation
 from quorlite.query.schema.reindexing import revised
-from quorlite.query.schema.relaxing import Relaxed
+from quorlite.query.schema.relaxing import Relaxed, surely_enforced
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.scratch.spilling import SpillDatabase
 from quorlite.query.write.next_schema import with_new_data_built
 from quorlite.query.write.row_checks import check_sizes
-from quorlite.query.write.schema_writes import lock_markers, origins_item, origins_of, write_schema
+from quorlite.query.write.schema_writes import (
+    lock_markers,
+    note_moved,
+    origins_item,
+    origins_of,
+    succeeding,
+    write_schema,
+)
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.staging import StagedTables
 
@@ -90,7 +97,9 @@ class WholeTables:
         `now` describes it with a new placement, and with new ids.
         """
         session, scratch = self._session, self.scratch
-        if scratch.stored.relaxed(was) & (Relaxed.UNIQUE | Relaxed.PRIMARY):
+        relaxed = scratch.stored.relaxed(was)
+        is_enforced = len(surely_enforced(was, relaxed)) == len(was.uniques)
+        if relaxed & (Relaxed.UNIQUE | Relaxed.PRIMARY) or not is_enforced:
             raise TooLarge(
                 f"This would write all of {was.name} again, being past transaction_rows or "
                 "transaction_bytes, and some of its rows break a unique constraint or cannot be "
@@ -116,7 +125,7 @@ class WholeTables:
         if not self._replaced:
             return
         await until_granted(partial(session.hold_schema, exclusive=True))
-        old, context = session.schema, session.context
+        old = session.schema
         # Their markers have kept the tables as they were, unless those locks were lost.
         if any(old.relations.get(folded(was.name)) != was for was, _ in self._replaced):
             raise lost_locks()
@@ -125,12 +134,12 @@ class WholeTables:
             return structs.replace(table, revision=old.revision + 1)
 
         new = revised(old, [_with_tables(now, stamped) for _, now in self._replaced])
-        moved = {was.table.id: now.table.id for was, now in self._replaced}
-        reindexed = {now for was, now in moved.items() if was in old.stale}
+        reindexed = {now.table.id for was, now in self._replaced if was.table.id in old.stale}
         if not reindexed:
             new = with_new_data_built(old, new)
         await until_granted(partial(lock_markers, session, new))
         for was, now in self._replaced:
+            note_moved(session, was, now)
             if was.rowid_slot is not None and not was.derivation:
                 await self._sequences.carry_over(session, was, now)
             # A migration's copy must still take the placement of the table that it is to replace.
@@ -139,8 +148,7 @@ class WholeTables:
         for staged in self._staged:
             await staged.adopt()
         await write_schema(session, new)
-        moved, reindexed = context.moved | moved, reindexed | context.reindexed
-        session.remember(replace(session.context, moved=moved, reindexed=frozenset(reindexed)))
+        session.remember(replace(session.context, reindexed=session.context.reindexed | reindexed))
 
     def _renewed(self, table: Table) -> Table:
         return structs.replace(table, id=self._new_id())
@@ -172,7 +180,7 @@ class WholeTables:
         if bare != now.table:
             await staged.build_indexes(now, clock() - began)
         self._staged.append(staged)
-        self._replaced.append((was, now))
+        self._replaced.append((was, succeeding(was, now)))
 
     def _writes_of(self, relation: Relation) -> Iterator[Write]:
         """Yield a table's rows, and then its unique entries. This runs on a worker's thread.

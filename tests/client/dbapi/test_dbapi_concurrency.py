@@ -206,3 +206,5 @@ def test_the_memory_keeps_each_rows_latest_read_and_forgets_the_oldest(monkeypat
     assert (stale(10), stale(15), stale(35)) == ([], [1, 9], [1, 2, 3, 5, 6, 9])
     read(50, 11, 12, 13)
     assert stale(99) == [2, 4, 5, 6, 11, 12, 13]
+    unnamed = [memory.has_stale(OverwrittenRows(b"", [], version)) for version in (30, 31)]
+    assert unnamed == [False, True]

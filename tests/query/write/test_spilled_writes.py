@@ -1,11 +1,15 @@
 """Writes that outgrow a transaction, and are run on disk and staged."""
 
 import asyncio
+import json
 
+import msgspec
 import pytest
 
 from quorlite.coordinator.transaction import Transaction
+from quorlite.dbapi._row_memory import RowMemory
 from quorlite.nodes import layout
+from quorlite.protocol.answers.data import OverwrittenRows, ShownRows
 from quorlite.protocol.catalog import BUILT_IN_TABLES, SCHEMA
 from quorlite.protocol.errors import (
     Cancelled,
@@ -15,6 +19,7 @@ from quorlite.protocol.errors import (
     NotFound,
     TooLarge,
 )
+from quorlite.query.execute import row_tracker
 from quorlite.query.scratch import metering
 from quorlite.query.write.staging import StagedTables
 from quorlite.query.write.sweeper import SWEEP_SECONDS
@@ -241,6 +246,133 @@ async def test_rows_that_break_a_unique_constraint_are_not_written_again(via):
     with pytest.raises(TooLarge, match="Mend or delete them first"):
         await via.sql("UPDATE t SET x = 1")
     assert (await via.sql("DELETE FROM t"))["changes"] == ROWS + 1
+
+
+async def read(via, query="SELECT x FROM t WHERE id = 7", memory=None):
+    """Run a query as the DB-API does, and return its memory of the rows."""
+    memory, shown = memory or RowMemory(), (await via.sql(query, report_shown=True))["shown"]
+    memory.add(msgspec.json.decode(json.dumps(shown), type=ShownRows))
+    return memory
+
+
+async def is_stale(txn, memory, write):
+    rows = (await txn.sql(write, report_overwritten_after=memory.oldest)).get("overwritten")
+    return bool(rows) and memory.has_stale(
+        msgspec.json.decode(json.dumps(rows), type=OverwrittenRows)
+    )
+
+
+async def loses_an_update(via, memory, *writes):
+    txn = await via.begin()
+    found = [await is_stale(txn, memory, write) for write in writes]
+    await txn.rollback()
+    return any(found)
+
+
+SEVENTH, ALL = "UPDATE t SET x = 5 WHERE id = 7", "UPDATE t SET x = 5"
+MORE = "INSERT INTO t (x) SELECT x FROM t"
+
+
+@pytest.mark.long
+@shared
+async def test_a_large_write_reports_the_rows_that_it_overwrites(via):
+    memory = await read(via)
+    await via.sql("UPDATE t SET x = 1 WHERE id = 8")
+    assert not await loses_an_update(via, memory, ALL, SEVENTH, "DELETE FROM t")
+    await via.sql("UPDATE t SET x = 1 WHERE id = 7")
+    for writes in ([ALL], ["DELETE FROM t"], [MORE, SEVENTH], [MORE, MORE, ALL]):
+        assert await loses_an_update(via, memory, *writes), writes
+    assert not await loses_an_update(via, memory, MORE, "UPDATE t SET x = 5 WHERE id = 8")
+    assert not await loses_an_update(via, await read(via, memory=memory), ALL)
+
+
+@pytest.mark.long
+@shared
+async def test_a_row_counts_as_changed_when_its_staged_table_is_adopted(via):
+    large = await via.begin(sql("UPDATE t SET x = 1"))
+    memory = await read(via)
+    await large.commit()
+    await via.sql("ALTER TABLE t ADD y")
+    for write in (SEVENTH, ALL):
+        assert await loses_an_update(via, memory, write)
+    txn = await via.begin(sql("DELETE FROM t WHERE id = 1"))
+    assert not await is_stale(txn, await read(txn, memory=memory), SEVENTH)
+    await txn.rollback()
+    await via.sql("ALTER TABLE t ADD z")
+    assert not await loses_an_update(via, memory, SEVENTH)
+
+
+@pytest.mark.long
+@shared
+async def test_rows_keep_their_names_in_another_placement(via):
+    for rows, keys in [
+        (3, "PRIMARY KEY (id, x)"),
+        (ROWS, "PRIMARY KEY (id)"),
+        (3, "UNIQUE (code)"),
+    ]:
+        await via.script(
+            f"CREATE TABLE u (id INT, x, code, {keys})",
+            f"INSERT INTO u SELECT * FROM t WHERE id <= {rows}",
+        )
+        for shard_key in ("x", "code"):
+            memory = await read(via, "SELECT code FROM u WHERE id = 2")
+            await via.sql("UPDATE u SET code = code || '!' WHERE id = 2")
+            moving, write = (
+                f"ALTER TABLE u SET (shard_key = '{shard_key}')",
+                "DELETE FROM u WHERE id = 2",
+            )
+            assert await loses_an_update(via, memory, moving, write)
+            await via.sql(moving)
+            assert await loses_an_update(via, memory, write)
+        await via.sql("DROP TABLE u")
+
+
+@pytest.mark.long
+@simulated(nodes=1, replicas=1, transaction_rows=MOST)
+async def test_rows_that_are_too_many_to_name_are_not_passed_over(sim, monkeypatch):
+    monkeypatch.setattr(row_tracker, "MOST_NAMED_ROWS", 3)
+    await (via := sim["n1"]).script(TABLE, FILL)
+    memory = await read(via)
+    await via.sql("UPDATE t SET x = 1 WHERE id < 9")
+    assert await loses_an_update(via, memory, ALL)
+    assert not await loses_an_update(via, await read(via, memory=memory), ALL)
+
+
+@pytest.mark.long
+@shared
+async def test_a_large_write_by_a_trigger_is_kept_if_that_then_fails(via):
+    await via.script(
+        "CREATE TABLE u (a)",
+        "CREATE TRIGGER g BEFORE INSERT ON u BEGIN UPDATE t SET x = x + 1; "
+        "SELECT iif(new.a, RAISE(FAIL, 'no'), RAISE(ABORT, 'no')); END",
+    )
+    for keeps in (0, 1):
+        with pytest.raises(ConstraintViolation, match="no"):
+            await via.sql("INSERT INTO u VALUES (?)", [keeps])
+        assert await via.rows(TOTALS) == [[ROWS, ROWS * keeps]]
+
+
+@pytest.mark.long
+@shared
+async def test_a_sequence_that_was_reset_stays_so_until_an_insert(via):
+    await via.script(
+        "CREATE TABLE u (id INTEGER PRIMARY KEY AUTOINCREMENT, x)",
+        "INSERT INTO u (x) SELECT x FROM t",
+        "DELETE FROM sqlite_sequence",
+        "UPDATE u SET x = 1",
+        "DELETE FROM u WHERE x",
+    )
+    assert await via.rows("SELECT * FROM sqlite_sequence") == []
+    assert (await via.sql("INSERT INTO u (x) VALUES (0)"))["last_insert_id"] == 1
+
+
+@pytest.mark.long
+@shared
+async def test_a_unique_index_that_fails_on_some_row_still_admits_no_duplicate(via):
+    await via.script("UPDATE t SET x = id", "CREATE UNIQUE INDEX by_value ON t (json(x))")
+    await restore(via, "INSERT INTO t VALUES (500, 'not json', 'c500')")
+    with pytest.raises(TooLarge, match="Mend or delete them first"):
+        await via.sql("UPDATE t SET x = iif(id = 100, 1, id) WHERE +id < 500")
 
 
 @pytest.mark.long
