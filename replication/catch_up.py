@@ -165,13 +165,14 @@ class CatchUp:
         self._placement.learn(sorted(self._store.shards_written))
         units = self._placement.units_on(self._peers.name)
         await self._copier.logs_suffice(shard for unit in units for shard in unit)
-        completed = [await self._complete(unit, version) for unit in units]
+        completed = {unit: await self._complete(unit, version) for unit in units}
         if (marks := dict(self._store.complete)) != self._durable:
             await self._database.synced()
             self._durable = marks
-        if all(completed):
+        # A dropped table's shard may lose its majority while every table that is left has one.
+        if all(unit[0] in self._placement.unused for unit in units if not completed[unit]):
             self._caught_up_at = started
-        for unit, is_complete in zip(units, completed, strict=True):
+        for unit, is_complete in completed.items():
             if is_complete:
                 self.caught_up_at[unit] = started
                 self._full_at.pop(unit, None)

@@ -157,6 +157,8 @@ class Placement:
         self.groups = list(self._shards_of)
         self.units = {unit: group for group, unit in self._shards_of.items()}
         self.pinned: list[int] = []
+        # Those of them that no table had a few seconds ago. Snapshots may still read them.
+        self.unused: set[int] = set()
         self.on_pinned: list[Callable[[Unit], None]] = []
 
     def held_by(self, node: str) -> dict[int, bool]:

@@ -80,16 +80,17 @@ class Reconfigurer:
                     await self._change(catalog)
 
     async def follow_tables(self) -> None:
-        """Keep `pinned_tables` up to date."""
+        """Keep `pinned_tables` and the placement's `unused` shards up to date."""
         known = 0
         for tick in count():
             await asyncio.sleep(limits.REPAIR_SECONDS)
-            pinned = sum(shard > COUNCIL_SHARD for shard in self._placement.pinned)
-            if pinned > known or (pinned and tick % TICKS_BETWEEN_LOOKUPS == 0):
+            pinned = {shard for shard in self._placement.pinned if shard > COUNCIL_SHARD}
+            if len(pinned) > known or (pinned and tick % TICKS_BETWEEN_LOOKUPS == 0):
                 with suppress(Unavailable):
                     tables = (await self._tables_by_shard()).items()
                     self.pinned_tables = {s: name for s, name in tables if s > COUNCIL_SHARD}
-                    known = pinned
+                    self._placement.unused = pinned - self.pinned_tables.keys()
+                    known = len(pinned)
 
     async def remove(self, name: str) -> None:
         catalog = self._catalog

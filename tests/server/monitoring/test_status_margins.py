@@ -141,6 +141,17 @@ async def test_a_round_that_is_long_but_lacks_nothing_is_no_alarm(sim):
     assert min(node["lag_seconds"] for node in report["nodes"]) > 10
 
 
+@pytest.mark.parametrize("change", ["DROP TABLE t", "ALTER TABLE t SET (replicas = DEFAULT)"])
+@simulated(shards=4)
+async def test_the_shards_that_a_table_has_left_do_not_count_as_lag(sim, change):
+    await sim["n1"].script("CREATE TABLE t (a) WITH (replicas = 2)", "INSERT INTO t VALUES (1)")
+    await sim["n1"].sql(change)
+    sim.crash("n3")
+    await asyncio.sleep(7)
+    report = await status(sim)
+    assert max(node["lag_seconds"] for node in report["nodes"][:2]) < 1.5
+
+
 @simulated(shards=4)
 async def test_status_takes_no_more_work_for_more_rows(sim):
     async def steps():
