@@ -60,11 +60,15 @@ class SpilledKeys:
     async def defer_new_orphans(self, query: Query) -> None:
         """Have the commit look at the keys that have gained orphans, or at all if they are many."""
         orphans: Orphans = {}
-        for link, before in self._before.items():
-            after = await self._scratch.run(self._orphans, link)
+        now = {link: await self._scratch.run(self._orphans, link) for link in self._before}
+        gained = {link: after - self._before[link] for link, after in now.items()}
+        # SQLite counts an older orphan too if its key is set, even to what it was.
+        is_counted, _ = self._scratch.connection.status(apsw.SQLITE_DBSTATUS_DEFERRED_FKS)
+        suspects = now if is_counted and not any(gained.values()) else gained
+        for link, after in now.items():
             if len(after) == self._most:
                 orphans[link] = None
-            elif new := set(after - before):
+            elif new := set(suspects[link]):
                 orphans[link] = new | set(map(link.as_in_parent, new))
         if orphans:
             defer_check(self._session, query, orphans)

@@ -102,6 +102,7 @@ def test_without_autocommit_every_transaction_is_deferred(play):
         [READ, OTHERS_WRITE, "SELECT count(*) FROM {t}", "DELETE FROM {t} WHERE id = 1"],
         [READ, OTHERS_WRITE, "REPLACE INTO {t} VALUES (1, 90)"],
         [READ, OTHERS_WRITE, WRITE, rollback, WRITE],
+        [READ, OTHERS_WRITE, "other: ALTER TABLE {t} SET (shard_key = 'v')", WRITE],
         ["UPDATE {t} SET v = 0 WHERE id = 2", READ, rollback, OTHERS_WRITE, WRITE],
         [
             READ,

@@ -184,6 +184,10 @@ async def test_deferred_keys_are_judged_at_the_commit(via):
             await via.atomic(emptied)
         await via.atomic(emptied, sql("UPDATE t SET id = id % 1000"))
     assert await via.rows("PRAGMA foreign_key_check") == []
+    await via.sql("INSERT INTO c VALUES (0)", settings={"foreign_keys": False})
+    await via.sql("UPDATE c SET t = t WHERE t > 0")
+    with pytest.raises(ConstraintViolation, match="FOREIGN KEY"):
+        await via.sql("UPDATE c SET t = t")
 
 
 @pytest.mark.long
