@@ -2,6 +2,9 @@
 
 A copy of a shard has every write through its `complete` mark, and history back to its `horizon`.
 Reading every shard as of the lowest of their best marks therefore gives a true snapshot.
+
+A replica whose disk was full may have its horizon past that mark, and then shows no true snapshot.
+As of its horizon it still has every row of the mark, or a later version of it.
 """
 
 import time
@@ -55,7 +58,10 @@ class Salvage:
             needed |= named
             self._readings = self._choose(sorted(needed))
             self._schema = self._read_schema()
-        self._versions = sorted({reading.version for reading in self._readings.values()})
+        # Every transaction through this version is there.
+        self._version = min(
+            min(version, node.complete[shard]) for shard, (node, version) in self._readings.items()
+        )
 
     def defects(self) -> list[str]:
         """List the reasons why the result would not be one whole snapshot."""
@@ -68,8 +74,16 @@ class Salvage:
                     f"No directory has {len(lost)} of the {counted(len(relation.shards), 'shard')} "
                     f"of {quoted(relation.name)}."
                 )
-        if len(self._versions) > 1:
-            oldest = min(self._readings.values(), key=lambda reading: reading.version)
+        readings = self._readings.items()
+        whole = {copy for shard, copy in readings if copy.node.has(shard, copy.version)}
+        behind = {c.node.directory for shard, c in readings if not c.node.has(shard, c.version)}
+        for directory in sorted(behind):
+            found.append(
+                f"Some shards are only in {directory}, which has missed writes and kept no history "
+                "from before them, so a transaction may be there in part."
+            )
+        if len({copy.version for copy in whole}) > 1:
+            oldest = min(whole, key=lambda copy: (copy.version, copy.node.directory))
             found.append(
                 f"Some shards are in {oldest.node.directory} only as of {_when(oldest.version)}, "
                 "and others have no history that far back, so a transaction may be there in part."
@@ -77,7 +91,7 @@ class Salvage:
         return found
 
     def possible_loss(self) -> str:
-        version, latest = self._versions[0], self._latest_version()
+        version, latest = self._version, self._latest_version()
         later = (
             f"The directories show commits until {_when(latest)}."
             if latest > version
@@ -89,7 +103,7 @@ class Salvage:
         relations = everything_in(self._schema).by_id
         marks = {table: self._read(sequence_item(r)) for table, r in relations.items()}
         written = dict(sorted(pair for node in self._nodes for pair in node.written_ids.items()))
-        manifest = manifest_of(self._schema, marks, written, self._catalog, self._versions[0])
+        manifest = manifest_of(self._schema, marks, written, self._catalog, self._version)
         return BackupSource(manifest, self._pages, self._latest_version(), time.time_ns() // 1000)
 
     def _latest_version(self) -> int:
@@ -101,21 +115,23 @@ class Salvage:
 
     def _choose(self, shards: Sequence[int]) -> dict[int, ShardCopy]:
         """Choose a copy of each shard, all as of one version or else each as of its latest."""
-        newest = {}
+        newest, behind = {}, {}
         for shard in shards:
             copies = [ShardCopy(node, node.complete[shard]) for node in self._nodes]
             if usable := [copy for copy in copies if copy.node.has(shard, copy.version)]:
                 newest[shard] = max(usable, key=lambda copy: copy.version)
-        if not newest:
+            elif (best := max(copies, key=lambda copy: copy.version)).version:
+                behind[shard] = ShardCopy(best.node, best.node.horizon[shard])
+        if not (newest or behind):
             raise Failure("The directories have no whole copy of any shard.")
-        version = min(copy.version for copy in newest.values())
+        version = min((copy.version for copy in newest.values()), default=0)
         together = {
             shard: ShardCopy(node, version)
             for node in self._nodes
             for shard in newest
             if node.has(shard, version)
         }
-        return together if len(together) == len(newest) else newest
+        return behind | (together if len(together) == len(newest) else newest)
 
     def _find_schema(self) -> Item | None:
         items = (change.item for node in self._nodes for change in node.scan(SCHEMA.id, None))

@@ -8,7 +8,9 @@ import pytest
 from stored_files import contents, rows_in, write_directories
 
 from quorlite.nodes.directory import DATABASE_FILE
+from quorlite.nodes.room import SHORT_HISTORY_SECONDS
 from quorlite.protocol.errors import QuorliteError
+from quorlite.protocol.limits import MIB
 from support import Cluster, add, put, sql
 
 ACCOUNTS = [f"account/{number}" for number in range(20)]
@@ -134,6 +136,23 @@ def test_copies_too_far_apart_are_refused_or_said_to_be(salvage):
     # A directory that is far behind does no harm where others have its shards.
     assert "Backed up 20 rows" in command("n1 n3 n4")
     assert rows_in("out.db", "SELECT min(id) FROM t") == [[100]]
+
+
+def test_a_node_that_fell_behind_on_a_full_disk_still_gives_its_rows(salvage):
+    async def scenario(sim):
+        await sim["n1"].atomic(*(put(account, 0) for account in ACCOUNTS))
+        await asyncio.sleep(2)
+        sim.disks["n3"].crowded, sim.disks["n3"].capacity = True, 8 * MIB
+        await asyncio.sleep(1)
+        await sim["n1"].put("missed", "x" * 900_000)
+        await sim["n1"].delete(ACCOUNTS[0])
+        await asyncio.sleep(SHORT_HISTORY_SECONDS + 3)
+
+    command = salvage(scenario, shards=1)
+    assert "only in n3, which has missed writes" in command("n3", status=1)
+    assert "may be there in part" in command("n3", "--best-effort")
+    assert {key for (key,) in rows_in("out.db", "SELECT key FROM kv")} == {*ACCOUNTS[1:]}
+    assert "Backed up 20 rows" in command("n1 n3")
 
 
 def test_directories_that_cannot_serve(salvage, run, tmp_path, small_node):
