@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from quorlite.nodes import images
+from quorlite.nodes import checksums, images
 from quorlite.nodes.checksums import FRAME_BYTES, PAGE_BYTES
 from quorlite.nodes.database import Database
 from quorlite.nodes.directory import DATABASE_FILE
@@ -90,6 +90,24 @@ async def test_a_query_sees_nothing_of_a_transaction_that_has_outgrown_the_cache
         database.execute("ALTER TABLE t ADD later")
         database.commit()
         assert reader.execute(ALL).fetchall() == database.execute(ALL).fetchall() != before
+
+
+async def test_a_query_may_begin_between_any_two_writes_of_a_commit(opened, monkeypatch):
+    """That holds only while SQLite writes a frame's header after its page, as not all builds do."""
+    (disk, database), random, answers = opened, Random(0), []
+    write = checksums._LogFile.xWrite
+
+    def write_and_read(file, data, offset):
+        write(file, data, offset)
+        answers.append(reader.execute("SELECT sum(amount), count(*) FROM t").get)
+
+    with closing(disk.open_reader()) as reader, monkeypatch.context() as patch:
+        patch.setattr(checksums._LogFile, "xWrite", write_and_read)
+        for cached in (2, 100) * 5:
+            database.execute(f"PRAGMA cache_size = {cached}")
+            transfer(database, random)
+    assert len(answers) > 100
+    assert set(answers) == {(0, ROWS)}
 
 
 async def test_without_room_for_copies_the_query_fails_and_the_writer_goes_on(opened, monkeypatch):
