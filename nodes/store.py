@@ -164,6 +164,14 @@ class Store:
         stored = self.tables.get(table)
         return stored is not None and version < stored.head(Item(table, key, shard))[0] <= horizon
 
+    def awaits_replacement(self, item: Item, version: int) -> bool:
+        """Say whether a write may have been replaced below the horizon, by one that is yet to come.
+
+        A peer may collect that far while this replica catches up through an earlier version.
+        """
+        horizon = self.horizon[item.shard]
+        return version <= horizon and self.complete[item.shard] < horizon
+
     def unchanged_since(self, seen: Seen, throughout: bool) -> bool:
         """Say whether this replica knows of nothing that contradicts what a transaction read.
 
@@ -311,12 +319,16 @@ class Store:
     def drop_abandoned(self) -> bool:
         """Drop a table that was never more than staged, and say whether there was one.
 
-        A replica that is complete through its tombstones would have any later definition.
+        A replica that is complete through its tombstones would have any later definition. One
+        shard is not enough, since it may have passed over that below a horizon of its own.
         """
         for table, stored in self.tables.items():
-            if stored.definition.staged and self._is_unmarked(table, self.complete):
-                self._drop(table)
-                return True
+            if stored.definition.staged:
+                shards = self._shards()
+                least = min((self.complete[shard] for shard in shards), default=0)
+                if self._is_unmarked(table, Counter(dict.fromkeys(shards, least))):
+                    self._drop(table)
+                    return True
         return False
 
     def retire(self, entry: LogEntry, even_live: bool) -> None:
@@ -361,11 +373,13 @@ class Store:
             has_any = True
         return has_any
 
+    def _shards(self) -> list[int]:
+        return sorted({*self.shards_held(), *self.shards_written})
+
     def _drop_for_good(self, table: int, version: int) -> None:
         if table in self.tables:
             # A shard that is far behind may hold some of its rows and none of its markers yet.
-            shards = sorted({*self.shards_held(), *self.shards_written})
-            self.raise_horizon([s for s in shards if self.complete[s] < version], version)
+            self.raise_horizon([s for s in self._shards() if self.complete[s] < version], version)
             self._drop(table)
 
     def _drop(self, table: int) -> None:

@@ -742,6 +742,8 @@ class Versions(Message):
     tables: list[Table]
     rest: int | None
     horizon: int
+    # The sender may have done without the version that was asked for, and yet lost nothing.
+    may_be_collected: bool = False
 
 
 class FetchVersions(Request[Versions]):

@@ -28,6 +28,7 @@ from quorlite.protocol.messages import (
     LogEntry,
     Loss,
     LossKind,
+    Reason,
     Refusal,
     Reinstate,
     Reinstated,
@@ -215,6 +216,15 @@ class Auditor:
                 elif current.values is not None or row.values is not None:
                     answer.put_back.append(place)
         missed = [request.changes[place] for place in answer.put_back]
+        # A peer may have dropped a table that is only staged, before this replica fetched its rows.
+        staged = {table.id for table in request.tables if table.staged}
+        if any(
+            change.item.table in staged or store.awaits_replacement(change.item, change.row.version)
+            for change in missed
+        ):
+            # It is too early to tell. The auditor collects nothing meanwhile, and asks again.
+            call.reply(Refusal(Reason.BUSY))
+            return
         store.write(missed, request.tables, even_below_complete=True)
         store.flush()
         # The auditor reports only what it is told here, so this node keeps the report too.

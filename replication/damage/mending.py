@@ -146,8 +146,14 @@ class Mender:
         lost = self._losses.rows
         while (through := lost.get(item)) is not None:
             answer = await self._peers.ask(peer, FetchVersions(item, through, giving_up))
-            if isinstance(answer, Refusal) or self._lacks_a_logged_write(item, through, answer):
+            if isinstance(answer, Refusal):
                 return answer
+            if self._lacks_a_logged_write(item, through, answer):
+                if not answer.may_be_collected:
+                    return answer
+                if not giving_up:
+                    # Catching up will show whether anything still needs that write.
+                    return Refusal(Reason.BUSY)
             if lost.get(item) == through:
                 self._accept(item, answer)
         return None
@@ -254,4 +260,11 @@ class VersionSource:
         except RowLost:
             if not changes:
                 return LOST
-        return Versions(changes, store.definitions(changes), rest, store.horizon[item.shard])
+        table = store.tables.get(item.table)
+        may_be_collected = (
+            (table.definition.staged if table else store.has_dropped(item))
+            or store.has_outlived((through, item.table, item.key, item.shard))
+            or store.awaits_replacement(item, through)
+        )
+        horizon = store.horizon[item.shard]
+        return Versions(changes, store.definitions(changes), rest, horizon, may_be_collected)

@@ -1,6 +1,7 @@
 import asyncio
 from random import Random
 
+import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,7 +9,7 @@ from quorlite.chaos.sim.disk import SimulatedDisk
 from quorlite.nodes.database import Database
 from quorlite.nodes.store import Store
 from quorlite.nodes.write_log import end_of
-from quorlite.protocol.catalog import KV, Column, Table
+from quorlite.protocol.catalog import KV, MARKERS, Column, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 from quorlite.protocol.supervisor import Supervisor
 from support import seeded
@@ -78,3 +79,27 @@ def test_rows_keep_their_types():
     store, item = new_store(), Item(TYPED.id, b"\0", 0)
     store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))], [TYPED])
     assert repr(store.read(item).values) == repr((-(2**63), 4.0, b"\0\xff"))
+
+
+def test_staged_rows_stay_while_a_shard_may_yet_hear_that_they_were_adopted():
+    """Shard 0 has passed over the adoption at 5, below its horizon. Shard 1 is far behind."""
+    store, item = new_store(), Item(TYPED.id, b"k", 1)
+    staged, adopted = (
+        msgspec.structs.replace(TYPED, revision=revision, staged=not revision)
+        for revision in (0, 1)
+    )
+
+    def mark(shard, version, table):
+        values = table and (table.revision, msgspec.msgpack.encode(table))
+        store.write([Change(Item(MARKERS.id, TYPED.id.to_bytes(8), shard), Row(version, values))])
+
+    store.write([Change(item, Row(3, (1, 1.0, b"")))], [staged])
+    mark(0, 7, None)
+    store.raise_horizon([0], 8)
+    store.mark_complete([0], 9)
+    store.drop_abandoned()
+    for version, table in ((2, staged), (5, adopted), (7, None)):
+        mark(1, version, table)
+    store.mark_complete([1], 9)
+    assert not store.drop_abandoned()
+    assert store.read(item, 6).values == (1, 1.0, b"")
