@@ -123,9 +123,14 @@ def test_a_trial_that_never_ends_is_stopped_and_not_repeated_each_round(graphs, 
 def test_bytes_moved_counts_every_round(graphs):
     graphs.run(graphs["n1"].sql(COUNT))
     graphs.run(graphs.settled())
-    before = graphs.network.bytes_sent
-    moved = graphs.run(graphs["n1"].sql(COUNT))["stats"]["bytes_moved"]
-    sent = graphs.network.bytes_sent - before
+
+    def sent_and_moved():
+        before = graphs.network.bytes_sent
+        moved = graphs.run(graphs["n1"].sql(COUNT))["stats"]["bytes_moved"]
+        return graphs.network.bytes_sent - before, moved
+
+    # The nodes' own reports go out twice a second, and may fall within any one run.
+    sent, moved = min(sent_and_moved() for _ in range(5))
     assert 0.6 * sent < moved <= sent
 
 

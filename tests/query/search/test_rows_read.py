@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from quorlite.nodes import index_reads, layout
+from quorlite.nodes import index_build, index_reads, layout
 from support import Cluster, simulated, sql
 
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT {} UNION ALL SELECT i + 1 FROM n WHERE i < {})"
@@ -139,8 +139,9 @@ async def test_an_index_that_is_being_built_is_waited_for_or_done_without(
 ):
     await numbers(sim, 100)
     await asyncio.sleep(1)
-    for name, rows in (("INDEX_AT_ONCE", 10), ("COPY", 1), ("NEARLY_INDEXED", nearly)):
+    for name, rows in (("INDEX_AT_ONCE", 10), ("NEARLY_INDEXED", nearly)):
         monkeypatch.setattr(layout, f"{name}_ROWS", rows)
+    monkeypatch.setattr(index_build, "LOADED_ROWS", 1)
     await sim["n1"].sql("CREATE INDEX by_n ON t (n)")
     answer = await sim["n1"].sql("SELECT id FROM t WHERE n = 7")
     assert (answer["rows"], answer["stats"]["strategies"]) == ([[7]], strategies)
