@@ -122,6 +122,8 @@ class FragmentServer:
             raise
         except (*SQLITE_FAILURES, OSError, SqlError) as failure:
             malformed = query.workspace is not None and not query.workspace.compiled
+            # A transaction that has lost its locks may still name a table that is gone by now.
+            malformed &= all(read.table in self._store.tables for read in reads)
             answer = Ran([], str(failure), malformed and _is_invalid_sql(failure))
         # This check comes last, since history may be collected at any time until it is read.
         if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):

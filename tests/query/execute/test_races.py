@@ -45,6 +45,20 @@ async def test_a_default_with_a_nul_character_stops_no_node(sim):
     assert await sim["n2"].rows("SELECT hex(b) FROM t") == [["610062"]]
 
 
+@simulated(nodes=3, history_seconds=1)
+async def test_a_table_that_is_dropped_past_a_lost_lock_is_a_conflict(sim):
+    await sim["n1"].script("CREATE TABLE t (a PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    table = sim.node("n1").coordinator.schemas.latest.relations["t"].table.id
+    txn = await sim["n1"].begin()
+    assert await txn.rows("SELECT count(*) FROM t") == [[1]]
+    await lose_locks(sim, "n1")
+    await sim["n2"].sql("DROP TABLE t")
+    await asyncio.sleep(5)
+    assert table not in sim.node("n1").replica.store.tables
+    with pytest.raises(Conflict):
+        await txn.rows("SELECT count(*) FROM t")
+
+
 async def find_a_row_absent(sim):
     await sim["n1"].script(
         "CREATE TABLE flags (id INTEGER PRIMARY KEY)",
