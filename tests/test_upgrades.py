@@ -102,6 +102,7 @@ def check_backup(upgraded, tmp_path, *queries):
         assert [Upgraded(cluster, db, []).rows(query) for query in queries] == answers
 
 
+@pytest.mark.long
 class TestFromSqlite340:
     build = "3.40"
 

@@ -33,6 +33,7 @@ def on_both(cluster, connectors):
         yield lambda function: list(threads.map(function, clients))
 
 
+@pytest.mark.long
 def test_a_frozen_node_is_left_and_then_avoided(cluster, on_both, key):
     os.kill(cluster.pid("n1"), signal.SIGSTOP)
     try:

@@ -67,6 +67,7 @@ async def test_many_watches_of_one_client_do_not_hold_up_its_calls(cluster, key)
         assert [commit.version for commit in await waiting] == [version] * 140
 
 
+@pytest.mark.long
 def test_a_lock_outlasts_its_ttl_unseen_by_followers_and_tokens_rise(db, key):
     watch = db.watch(key)
     with db.lock(key, value={"leader": "a"}, ttl=2) as first:
@@ -102,6 +103,7 @@ def test_a_lock_that_was_lost_fences_its_transactions_and_spares_the_next_holder
     second.release()
 
 
+@pytest.mark.long
 def test_a_transaction_that_checks_a_lock_does_not_hold_up_its_renewals(db, key):
     with db.lock(key, ttl=1.5) as lock:
         watch = db.watch(key)

@@ -18,6 +18,7 @@ ACTIONS = ["NO ACTION", "RESTRICT", "CASCADE", "SET NULL", "SET DEFAULT"]
         ),
     ],
 )
+@pytest.mark.long
 def test_each_action(twins, action, parent, key, index):
     twins.script(
         f"CREATE TABLE p ({parent}",
