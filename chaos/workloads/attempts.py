@@ -86,6 +86,8 @@ class Attempt:
         self.may_fail: tuple[type[QuorliteError], ...] = ()
         # Whether the transaction itself made every read in `steps`, so such an error proves them.
         self.failure_validates = False
+        # How many more repeats of a write wait for their answers, after the hasty ones.
+        self.patient_repeats = 0
         self.node = node
         # This starts another action at once, as another client, so that the two race.
         self.start_rival = start
@@ -161,12 +163,13 @@ class Attempt:
             return sent
 
         self.in_doubt = True
-        return await self._repeated(send, MOST_REPEATS if key else 0)
+        return await self._repeated(send, MOST_REPEATS + self.patient_repeats if key else 0)
 
     async def _repeated(self, send: Callable[[str], asyncio.Future[Json]], repeats: int) -> Json:
         sent, first = send(self.node), True
         while True:
-            patience = self._random.choice(PATIENCE_SECONDS) if repeats else None
+            is_hasty = repeats > self.patient_repeats
+            patience = self._random.choice(PATIENCE_SECONDS) if is_hasty else None
             await asyncio.wait([sent], timeout=patience)
             failure = sent.exception() if sent.done() else OutcomeUnknown("There was no answer.")
             if isinstance(failure, REFUSALS):

@@ -111,6 +111,8 @@ class Clients:
 
     async def must_commit(self, ops: list[Json]) -> None:
         async def housekeeping(attempt: Attempt) -> None:
+            # A repeat waits for the first attempt, which may take longer than a lock's timeout.
+            attempt.patient_repeats = TRIES_WITHOUT_FAULTS
             await attempt.commit(ops)
 
         await self.must_run(housekeeping)
