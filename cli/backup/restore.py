@@ -7,7 +7,6 @@ the last. Triggers are among the definitions, and the route that takes the rows 
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain, islice
 
 import click
@@ -21,7 +20,7 @@ from quorlite.cli.common.failure import EXPECTED_ERRORS, Failure, cause_of
 from quorlite.cli.common.progress import import_bar, progress_bars
 from quorlite.cli.common.terminal import printable, quoted
 from quorlite.cli.transfer.backup_calls import BackupCalls
-from quorlite.cli.transfer.batch_writer import BatchWriter, Commit, Outgoing, RowRefused
+from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing, RowRefused
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.placement_options import placed
 from quorlite.cli.transfer.placement_text import members_of, primary_key_of
@@ -161,10 +160,10 @@ class Restore:
                 click.echo(printable(notice), err=True)
             statements.append(Outgoing(number, len(sql), _in(database, sql_op(sql))))
 
-        def commit_of(batch: list[Op]) -> Commit:
-            return partial(self._commit, batch, len(batch))
+        def commit(batch: list[Op]) -> None:
+            self._commit(batch, len(batch))
 
-        BatchWriter(commit_of, BATCH_DEFINITIONS, self._db.close).write(statements, lambda _: None)
+        BatchWriter(commit, BATCH_DEFINITIONS, self._db.close).write(statements, lambda _: None)
         for database, table, stored in self._tables:
             if stored.highest_id:
                 self._calls.raise_ids(table.name, stored.highest_id, database)
@@ -199,15 +198,15 @@ class Restore:
     ) -> int:
         """Write the rows of a table that are still missing, and give its number of rows."""
 
-        def commit_of(rows: list[Sequence[SqlValue]]) -> Commit:
+        def commit(rows: list[Sequence[SqlValue]]) -> None:
             values = list(chain.from_iterable(rows))
             inserts = inserts_of(table.name, table.columns, values)
-            return partial(self._commit, [_in(database, insert) for insert in inserts], len(rows))
+            self._commit([_in(database, insert) for insert in inserts], len(rows))
 
         self._under_way = table.name
         numbered = enumerate(self._backup.rows(stored), 1)
         skipped = sum(1 for _ in islice(numbered, self._steps_done - first_step))
-        writer = BatchWriter(commit_of, BATCH_ROWS, self._db.close)
+        writer = BatchWriter(commit, BATCH_ROWS, self._db.close)
         writer.write((Outgoing(number, size_of(row), row) for number, row in numbered), show)
         return skipped + writer.rows_written
 
@@ -219,9 +218,6 @@ class Restore:
             self._commit(puts, len(keys))
             self._countdown.left_out += len(keys) - len(puts)
 
-        def commit_of(keys: list[tuple[str, str, Lifetime]]) -> Commit:
-            return partial(commit, keys)
-
         self._under_way = "kv"
         done = self._steps_done - len(self._definitions) - self._rows
         keys = (
@@ -230,7 +226,7 @@ class Restore:
                 enumerate(self._backup.expiring(), 1), done, None
             )
         )
-        BatchWriter(commit_of, BATCH_ROWS, self._db.close).write(keys, lambda _: None)
+        BatchWriter(commit, BATCH_ROWS, self._db.close).write(keys, lambda _: None)
 
     def _commit(self, statements: list[Op], steps: int) -> None:
         # The NULL fails the transaction if another run has taken these steps.

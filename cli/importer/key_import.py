@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import quorlite
@@ -63,7 +62,7 @@ def import_keys(
         countdown.left_out += puts.count(None)
 
     with quorlite.connect(url) as db:
-        writer = BatchWriter[Entry](lambda batch: partial(commit, batch), BATCH_ROWS, db.close)
+        writer = BatchWriter(commit, BATCH_ROWS, db.close)
         try:
             with progress_bars() as progress:
                 # A pipe can be read only once, so its faults are found along the way.

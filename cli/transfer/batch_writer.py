@@ -1,12 +1,11 @@
 """Writes rows in batches, and always knows how far it has got.
 
-One batch is in flight while the next is read and made ready. With more, a failure could leave
-holes; with one, what has been written is always the start of the file.
+One batch is in flight while the next is read. With more, a failure could leave holes; with one,
+what has been written is always the start of the file.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -29,7 +28,6 @@ _REFUSALS = (
 )
 
 Content = TypeVar("Content")
-Commit = Callable[[], object]
 
 
 class Outgoing(Struct, Generic[Content], frozen=True, gc=False):
@@ -55,16 +53,15 @@ class BatchWriter(Generic[Content]):
 
     def __init__(
         self,
-        commit_of: Callable[[list[Content]], Commit],
+        commit: Callable[[list[Content]], object],
         batch_rows: int,
         on_interrupt: Callable[[], None] | None,
     ) -> None:
-        """Prepare to write batches of up to `batch_rows` rows.
+        """Prepare to write batches of up to `batch_rows` rows through `commit`.
 
-        `commit_of` does a batch's work that need not wait for its turn, and returns the rest.
         `on_interrupt` may close the client, so that an unanswered batch is not sent again.
         """
-        self._commit_of = commit_of
+        self._commit = commit
         self._batch_rows = batch_rows
         self._on_interrupt = on_interrupt
         self._interrupted = False
@@ -79,11 +76,10 @@ class BatchWriter(Generic[Content]):
             in_flight: Future[None] | None = None
             try:
                 for batch in batches(rows, self._batch_rows):
-                    send = partial(self._send, batch, self._ready(batch))
                     if in_flight:
                         in_flight.result()
                         on_progress(self.rows_written)
-                    in_flight = sender.submit(send_halving, batch, send, _is_refusal)
+                    in_flight = sender.submit(send_halving, batch, self._send, _is_refusal)
                 if in_flight:
                     in_flight.result()
                     on_progress(self.rows_written)
@@ -107,23 +103,13 @@ class BatchWriter(Generic[Content]):
             f"{up_to}{perhaps}and no others."
         )
 
-    def _ready(self, batch: Sequence[Outgoing[Content]]) -> Commit:
-        """Return a batch's commit. If a row cannot be sent, that fails in the batch's turn."""
-        contents = [row.content for row in batch]
-        try:
-            return self._commit_of(contents)
-        except quorlite.BadRequest:
-            return lambda: self._commit_of(contents)()
-
-    def _send(
-        self, whole: Sequence[Outgoing[Content]], ready: Commit, batch: Sequence[Outgoing[Content]]
-    ) -> None:
+    def _send(self, batch: Sequence[Outgoing[Content]]) -> None:
         """Commit one batch or part of one, and count its rows as written or in doubt."""
         if self._interrupted:
             return
         rows = self._rows_in_doubt = sum(row.rows for row in batch)
         try:
-            (ready if batch is whole else self._ready(batch))()
+            self._commit([row.content for row in batch])
         except quorlite.OutcomeUnknown:
             raise quorlite.Unavailable("The cluster did not say how a batch ended.") from None
         except quorlite.QuorliteError as error:

@@ -1,7 +1,6 @@
 """Writes batches of rows to a table as INSERT statements."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain, groupby
 from operator import attrgetter
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from quorlite._wire.requests import Op
 from quorlite._wire.statements import sql_op
-from quorlite.cli.transfer.batch_writer import BatchWriter, Commit, Outgoing
+from quorlite.cli.transfer.batch_writer import BatchWriter, Outgoing
 from quorlite.cli.transfer.lifetimes import Countdown, Lifetime
 from quorlite.cli.transfer.tables import insert_statement
 from quorlite.protocol.items import size_of
@@ -45,13 +44,7 @@ def table_writer(
         send([*inserts, *puts])
         countdown.left_out += expired
 
-    def commit_of(batch: list[Insertion]) -> Commit:
-        # What a key has left of its ttl is worked out at the last moment.
-        if any(row.lifetime for row in batch):
-            return partial(commit, batch)
-        return partial(send, insertion_ops(table, batch, countdown, overrule)[0])
-
-    return BatchWriter(commit_of, BATCH_ROWS, on_interrupt)
+    return BatchWriter(commit, BATCH_ROWS, on_interrupt)
 
 
 def insertion_ops(
