@@ -15,9 +15,10 @@ from quorlite.nodes.database import Database
 
 # That is a few milliseconds. Changes at random places write about one page in five of those.
 VISITS_A_STEP = 4000
-STEPS_A_SLICE, PAGES_A_SLICE = 8, 256
+# A request may wait behind one slice at each of its hops between nodes, and it makes several.
+STEPS_A_SLICE, PAGES_A_SLICE = 2, 256
 # Requests have the loop to themselves for this long after a slice, for each of its steps.
-REST_SECONDS = 0.001
+REST_SECONDS = 0.002
 
 Work = TypeVar("Work")
 
@@ -29,13 +30,13 @@ class Step:
         # A job sets this after work that writes more than SQLite counts.
         self.ends_slice = False
         self._status = connection.status
-        self._end = self._visits() + VISITS_A_STEP
 
     def share_of(self, work: Iterable[Work]) -> Iterator[Work]:
         """Give work until the step has done enough, and at least one piece of it."""
+        end = self._visits() + VISITS_A_STEP
         for piece in work:
             yield piece
-            if self._visits() >= self._end:
+            if self._visits() >= end:
                 return
 
     def _visits(self) -> int:

@@ -51,6 +51,10 @@ class StoredTable:
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
         self._find_keys = f"SELECT key FROM carray(?) CROSS JOIN {rows} ON key = value"
+        self._find_tombstones = f"{self._find_keys} WHERE NOT live"
+        self._find_histories = (
+            f"SELECT value FROM carray(?) WHERE EXISTS (SELECT 1 FROM {history} WHERE key = value)"
+        )
         self._highest_rowid = f"SELECT max(rowid) FROM {rows}"
         self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
         self._find_heads = (
@@ -74,8 +78,13 @@ class StoredTable:
 
     def keys_among(self, keys: Iterable[bytes]) -> set[bytes]:
         """Return those of the keys under which some shard has a row or a tombstone."""
-        found = self._database.execute(self._find_keys, (apsw.carray(tuple(keys)),))
-        return {key for (key,) in found}
+        return self._among(self._find_keys, keys)
+
+    def tombstones_among(self, keys: Iterable[bytes]) -> set[bytes]:
+        return self._among(self._find_tombstones, keys)
+
+    def histories_among(self, keys: Iterable[bytes]) -> set[bytes]:
+        return self._among(self._find_histories, keys)
 
     def read(self, item: Item, at: int | None) -> Row:
         current = self._database.execute(self._read, (item.key, item.shard)).fetchone()
@@ -220,6 +229,9 @@ class StoredTable:
         while end and _is_same(values[end - 1], self._defaults[end - 1]):
             end -= 1
         return row if end == len(values) else Row(row.version, values[:end])
+
+    def _among(self, query: str, keys: Iterable[bytes]) -> set[bytes]:
+        return {key for (key,) in self._database.execute(query, (apsw.carray(tuple(keys)),))}
 
     def _as_of(self, item: Item, current: Row, at: int | None) -> Row:
         if at is None or current.version <= at:

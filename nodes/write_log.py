@@ -58,6 +58,9 @@ class WriteLog:
     def remove(self, entry: LogEntry) -> None:
         self._database.execute(f"DELETE FROM log WHERE {_ONE_ENTRY}", entry)
 
+    def remove_all(self, entries: Iterable[LogEntry]) -> None:
+        self._database.execute_many(f"DELETE FROM log WHERE {_ONE_ENTRY}", entries)
+
     def has(self, item: Item, version: int) -> bool:
         entry = (version, item.table, item.key, item.shard)
         return bool(self._database.execute(f"SELECT 1 FROM log WHERE {_ONE_ENTRY}", entry).get)

@@ -9,16 +9,18 @@ it also sweeps ahead of that mark. Whatever arrives behind that sweep is left to
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 
 from quorlite.nodes.background import Step
 from quorlite.nodes.room import SHORT_HISTORY_SECONDS, Room
 from quorlite.nodes.store import Store
+from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol import limits
-from quorlite.protocol.catalog import ANSWERS
+from quorlite.protocol.catalog import ANSWERS, MARKERS
 from quorlite.protocol.limits import Limits
 from quorlite.protocol.messages import LogEntry
 from quorlite.replication.council import Council
@@ -30,10 +32,14 @@ from quorlite.replication.progress import ClusterProgress
 ANSWER_GRACE_SECONDS = 1.5
 
 
-class _Sweep:
-    """Follows the log, and acts on each entry of some tables, or of all."""
+# It deals with the first of some entries, and returns the last of those if any are left.
+_Action = Callable[[list[LogEntry], Step], LogEntry | None]
 
-    def __init__(self, action: Callable[[LogEntry], None], tables: list[int] | None = None) -> None:
+
+class _Sweep:
+    """Follows the log, and acts on the entries of some tables, or of all."""
+
+    def __init__(self, action: _Action, tables: list[int] | None = None) -> None:
         self.action = action
         self.tables = tables
         self.position = end_of(0)
@@ -77,10 +83,10 @@ class Collector:
         self._history_age = _Age(retention.history_seconds)
         self._short_age = _Age(SHORT_HISTORY_SECONDS)
         self._answer_age = _Age(retention.idempotency_seconds + ANSWER_GRACE_SECONDS)
-        self._history = _Sweep(store.drop_history)
-        self._history_ahead = _Sweep(store.drop_history)
-        self._tombstones = _Sweep(self._retire_write)
-        self._answers = _Sweep(self._retire_answer, [ANSWERS.id])
+        self._history = _Sweep(self._drop_history)
+        self._history_ahead = _Sweep(self._drop_history)
+        self._tombstones = _Sweep(self._retire_writes)
+        self._answers = _Sweep(self._retire_answers, [ANSWERS.id])
 
     async def run(self) -> None:
         while True:
@@ -118,18 +124,46 @@ class Collector:
         count = min(limits.SLICE_ROWS, limits.LOG_PAGE_ENTRIES)
         last = log.skip(sweep.position, through, count - 1) or end
         entries = log.entries(self._shards, sweep.tables, sweep.position, last)
-        for entry in step.share_of(entries):
-            sweep.action(entry)
-            sweep.position = entry
-        if not entries or sweep.position == entries[-1]:
-            sweep.position = last
+        sweep.position = sweep.action(entries, step) or last
         return sweep.position < end
 
-    def _retire_write(self, entry: LogEntry) -> None:
-        if entry[1] != ANSWERS.id:
-            self._store.retire(entry, even_live=False)
+    def _drop_history(self, entries: list[LogEntry], step: Step) -> LogEntry | None:
+        if not self._store.losses.rows:
+            entries = self._narrowed(entries, StoredTable.histories_among)
+        return _apply(self._store.drop_history, entries, step)
 
-    def _retire_answer(self, entry: LogEntry) -> None:
+    def _retire_writes(self, entries: list[LogEntry], step: Step) -> LogEntry | None:
+        entries = [entry for entry in entries if entry[1] != ANSWERS.id]
+        tombstones = self._narrowed(entries, StoredTable.tombstones_among)
+        stop = _apply(partial(self._store.retire, even_live=False), tombstones, step)
+        passed = (entry for entry in entries if stop is None or entry < stop)
+        self._store.log.remove_all(filterfalse(set(tombstones).__contains__, passed))
+        return stop
+
+    def _retire_answers(self, entries: list[LogEntry], step: Step) -> LogEntry | None:
         # No tombstone is needed: a replica that still has the answer only repeats the truth.
-        if entry[1] == ANSWERS.id:
-            self._store.retire(entry, even_live=True)
+        answers = [entry for entry in entries if entry[1] == ANSWERS.id]
+        return _apply(partial(self._store.retire, even_live=True), answers, step)
+
+    def _narrowed(
+        self, entries: list[LogEntry], find: Callable[[StoredTable, list[bytes]], set[bytes]]
+    ) -> list[LogEntry]:
+        """Keep the markers, and the entries whose keys one query of each table finds.
+
+        Most entries of a large load have nothing to delete, and this spares each its statements.
+        """
+        keys: defaultdict[int, list[bytes]] = defaultdict(list)
+        for _, table, key, _ in entries:
+            keys[table].append(key)
+        tables = self._store.tables
+        found = {table: find(tables[table], keys[table]) for table in keys if table in tables}
+        return [e for e in entries if e[1] == MARKERS.id or e[2] in found.get(e[1], ())]
+
+
+def _apply(
+    action: Callable[[LogEntry], None], entries: list[LogEntry], step: Step
+) -> LogEntry | None:
+    """Act on a step's share of the entries, and return the last of those if any are left."""
+    for entry in step.share_of(entries):
+        action(entry)
+    return entry if entries and entry != entries[-1] else None
