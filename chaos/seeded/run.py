@@ -67,7 +67,7 @@ SMALL_SIZES = (
     (rowids, "FEW_ROWS", 1),
     (steps, "PAGE_ROWS", 2),
     (validation, "PAGE_ROWS", 3),
-    (new_entries, "MOST_UNSTAGED", 2),
+    (new_entries, "STAGED_AT_ONCE", 2),
     (range_reader, "ANSWER_ROWS", 3),
     (searcher, "NEXT_PAGE", 2),
 )

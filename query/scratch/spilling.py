@@ -13,8 +13,9 @@ from quorlite.query.scratch.worker import Arguments
 
 def too_much_on_disk(allowed: Limits) -> TooLarge:
     return TooLarge(
-        f"A large write may use {allowed.spill_bytes:,} bytes of the temporary directory "
-        "(spill_bytes), for the tables that it reads and for its changes. Nothing was written.",
+        f"A large write or a new unique index may use {allowed.spill_bytes:,} bytes of the "
+        "temporary directory (spill_bytes), for the rows that it reads and makes. "
+        "Nothing was written.",
         "spill_bytes",
     )
 

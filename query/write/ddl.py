@@ -6,6 +6,7 @@ a change of placement rewrites rows: an added column has a default for older row
 is no longer read.
 """
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -64,9 +65,14 @@ class SchemaChange:
         # A worker's thread draws from this.
         self._ids = Random(storage.random.getrandbits(64))
         self._validations: dict[str, Validation] = {}
+        self._files = ExitStack()
 
     async def run(self) -> Relation | None:
         """Make the change, and return the table that it created, if any."""
+        with self._files:
+            return await self._run()
+
+    async def _run(self) -> Relation | None:
         session = self._session
         refuse_name_of_kv(self._statement)
         check_definition(self._statement, session.rules.redefined)
@@ -117,7 +123,9 @@ class SchemaChange:
             elif not added_uniques(was, now):
                 continue
             if not (validation and validation.is_for(was, now)):
-                validation = Validation(session, self._pool, was, now, test, self._new_id)
+                validation = Validation(
+                    session, self._pool, was, now, test, self._new_id, self._files
+                )
                 await validation.get_ahead()
             self._validations[name] = validation
 

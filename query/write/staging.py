@@ -86,14 +86,9 @@ class StagedTables:
         while batch := _next_batch(remaining):
             await self._commit(batch)
 
-    async def write_if_new(self, writes: list[Write]) -> bool:
-        """Commit rows if the tables have none of them. After False, they have all or none."""
-        return bool(await self._try_commit([Write(w.item, w.values, is_new=True) for w in writes]))
-
     async def overwrite(self, writes: list[Write]) -> None:
         """Commit a few writes, to rows that may be there."""
-        if writes:
-            await self._commit(writes)
+        await self._commit(writes)
 
     async def fill(
         self, worker: Worker, writes: Iterator[Write], phase: Phase | None = None

@@ -7,7 +7,7 @@ table's.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from random import Random
 
@@ -104,10 +104,11 @@ class TableStorage:
         session, old = self.session, self.session.schema
         now = await self._described(was, None)
         new = with_new_data_built(old, revised(old, [now]))
-        validation = Validation(session, self.pool, was, now, None, self.new_id)
-        await validation.get_ahead()
-        await lock_markers(session, new)
-        now = await validation.finish(new.by_id[was.table.id])
+        with ExitStack() as files:
+            validation = Validation(session, self.pool, was, now, None, self.new_id, files)
+            await validation.get_ahead()
+            await lock_markers(session, new)
+            now = await validation.finish(new.by_id[was.table.id])
         await write_schema(session, structs.replace(new, relations=revised(new, [now]).relations))
 
     async def _change(self, new: Schema) -> None:

@@ -27,7 +27,9 @@ from quorlite.query.execute.unique_entries import EntryChanges, entry_changes, m
 from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema, Unique
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
+from quorlite.query.scratch.spilling import SpillDatabase
 from quorlite.query.write.new_entries import NewEntries
+from quorlite.query.write.whole_tables import on_disk
 from quorlite.replication.history import changes_between
 
 PAGE_ROWS = 4 * limits.SLICE_ROWS
@@ -64,12 +66,15 @@ class Validation:
         now: Relation,
         test: Test | None,
         new_id: Callable[[], int],
+        files: ExitStack,
     ) -> None:
+        """`files` keeps its temporary files, and must stay open until it has finished."""
         self._session = session
         self._pool = pool
         self._was = was
         self._test = test
         self._new_id = new_id
+        self._files = files.enter_context(ExitStack())
         self._uniques = added_uniques(was, now)
         self._subject = self._subject_of(was, now)
         self._span = Span(was.table.id)
@@ -125,25 +130,36 @@ class Validation:
         self._starts += 1
         uniques = tuple(_in_table(unique, self._new_id()) for unique in self._uniques)
         self._keyed = replace(self._was, uniques=uniques)
-        self._entries = NewEntries(self._session, self._keyed)
+        self._files.close()
+        self._entries = NewEntries(self._session, self._keyed, self._on_disk)
         # The rows before this key are done, as of this version. None is past the last row.
         self._next_key: bytes | None = b""
         self._version = self._rows_done = 0
 
+    def _on_disk(self) -> SpillDatabase:
+        return self._files.enter_context(on_disk(self._session, self._pool, self._schema))
+
     async def _scan(self, is_locked: bool) -> None:
-        """Do the rows that are left. Without the lock, stop if writers keep gaining on it."""
+        """Do the work that is left. Without the lock, stop if writers keep gaining on it."""
+        behind, gains = PAGE_ROWS, 0
+
+        async def keeps_up() -> bool:
+            nonlocal behind, gains
+            if not is_locked:
+                changed = await self._catch_up()
+                behind, gains = max(changed, PAGE_ROWS), (gains + 1) * (changed > behind)
+            return gains < MOST_GAINS
+
         session, cluster, was = self._session, self._session.cluster, self._was
         if self._next_key == b"":
             await self._take_own_writes()
-        behind, gains = PAGE_ROWS, 0
         with session.progress.phase("checking") as phase, ExitStack() as counting:
             phase.rows = self._rows_done
-            while self._next_key is not None and gains < MOST_GAINS:
+            while self._next_key is not None:
                 if is_locked or not self._next_key:
                     self._version = await cluster.council.snapshot()
-                else:
-                    changed = await self._catch_up()
-                    behind, gains = max(changed, PAGE_ROWS), (gains + 1) * (changed > behind)
+                elif not await keeps_up():
+                    return
                 page, next_key = await table_page(
                     cluster, was, self._version, self._next_key, PAGE_ROWS
                 )
@@ -156,6 +172,11 @@ class Validation:
                 # A page is as much work if its rows are few and wide, or have all been deleted.
                 session.progress.note_moved(limits.SLICE_BYTES)
                 self._next_key, self._rows_done = next_key, phase.rows
+        with session.progress.phase("writing", self._entries.unstaged) as phase:
+            while staged := await self._entries.stage_some():
+                phase.advance(staged)
+                if not await keeps_up():
+                    return
 
     async def _take_own_writes(self) -> None:
         """Do the rows that the transaction has written, which stand in for any stored ones."""

@@ -26,7 +26,7 @@ from quorlite.query.execute.table_pages import table_page
 from quorlite.query.execute.unique_entries import entry_values
 from quorlite.query.matview.backfill import backfill_writes
 from quorlite.query.parse.tokens import folded, quoted
-from quorlite.query.schema.model import Relation
+from quorlite.query.schema.model import Relation, Schema
 from quorlite.query.schema.reindexing import revised
 from quorlite.query.schema.relaxing import Relaxed, surely_enforced
 from quorlite.query.schema.row_keys import RowKeys
@@ -207,12 +207,21 @@ class WholeTables:
 
 
 @contextmanager
+def on_disk(
+    session: StatementSession, pool: ScratchPool, schema: Schema
+) -> Iterator[SpillDatabase]:
+    """Lend an empty database on disk, whose growth counts as the statement's progress."""
+    with pool.borrow_kind(SpillDatabase, Purpose.SPILL, schema) as scratch:
+        scratch.open(session.cluster.limits, session.progress.note_moved)
+        yield scratch
+
+
+@contextmanager
 def whole_tables(
     session: StatementSession, pool: ScratchPool, sequences: Sequences, new_id: Callable[[], int]
 ) -> Iterator[WholeTables]:
-    """Lend an empty database on disk. What is staged from it and not adopted is swept."""
-    with pool.borrow_kind(SpillDatabase, Purpose.SPILL, session.schema) as scratch:
-        scratch.open(session.cluster.limits, session.progress.note_moved)
+    """Lend room for whole tables. What is staged from it and not adopted is swept."""
+    with on_disk(session, pool, session.schema) as scratch:
         yield WholeTables(session, scratch, sequences, new_id)
 
 

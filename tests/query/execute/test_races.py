@@ -181,7 +181,7 @@ async def test_a_table_that_was_moved_off_a_node_does_not_need_that_node(sim, st
 
 @simulated(nodes=3)
 async def test_an_abandoned_index_on_an_absent_node_holds_up_no_other_change(sim, monkeypatch):
-    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 20)
+    monkeypatch.setattr(new_entries, "STAGED_AT_ONCE", 20)
     await sim["n1"].script(
         "CREATE TABLE t (a) WITH (nodes = 'n3')",
         f"{NUMBERS.format(50)} INSERT INTO t SELECT i FROM n",
@@ -304,7 +304,7 @@ async def test_a_value_too_large_for_a_message_costs_no_other_transaction(sim, m
 
 @simulated(nodes=3)
 async def test_a_unique_index_whose_locks_were_lost_does_not_commit(sim, monkeypatch):
-    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 20)
+    monkeypatch.setattr(new_entries, "STAGED_AT_ONCE", 20)
     await sim["n1"].script(
         "CREATE TABLE t (a)", f"{NUMBERS.format(50)} INSERT INTO t SELECT i FROM n"
     )

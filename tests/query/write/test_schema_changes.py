@@ -126,7 +126,7 @@ async def test_a_dropped_table_gives_its_storage_back(sim):
 
 @simulated(nodes=3, history_seconds=1)
 async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(sim, monkeypatch):
-    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 20)
+    monkeypatch.setattr(new_entries, "STAGED_AT_ONCE", 20)
     await sim["n1"].script(
         "CREATE TABLE t (a PRIMARY KEY, b)",
         f"{NUMBERS.format(50)} INSERT INTO t SELECT i, i FROM n",

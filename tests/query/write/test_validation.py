@@ -8,9 +8,12 @@ from quorlite.chaos.sim import workers
 from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import Cancelled, ConstraintViolation, OutcomeUnknown, SqlError
 from quorlite.query.write import new_entries, validation
+from quorlite.query.write.entry_file import EntryFile
 from support import simulated, sql, still_waiting
 
 ROWS = 40
+# Before this step, the entries of the lower half of the values have been staged.
+HALF_STAGED = 9
 UNIQUE = "CREATE UNIQUE INDEX by_n ON t (n)"
 CHECK = "ALTER TABLE t ADD CONSTRAINT positive CHECK (n > 0)"
 
@@ -18,24 +21,30 @@ CHECK = "ALTER TABLE t ADD CONSTRAINT positive CHECK (n > 0)"
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     monkeypatch.setattr(validation, "PAGE_ROWS", 10)
-    monkeypatch.setattr(new_entries, "MOST_UNSTAGED", 5)
+    monkeypatch.setattr(new_entries, "STAGED_AT_ONCE", 5)
 
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """Has a coroutine function run to its end before each of these pages of the next scan."""
-    scenes, read_page = {}, validation.table_page
+    """Has a coroutine function run to its end before one step of the next build.
 
-    async def table_page(*arguments):
-        scenes["page"] = number = scenes.get("page", 0) + 1
-        if scene := scenes.pop(number, None):
-            reached, done = scene
-            reached.append(True)
-            while not done:
-                await asyncio.sleep(0.001)
-        return await read_page(*arguments)
+    The steps are the table's four pages, and then the batches of entries that are staged.
+    """
+    scenes = {}
 
-    async def before_page(sim, number, statement, work):
+    def paused(step):
+        async def after_scene(*arguments):
+            scenes["step"] = number = scenes.get("step", 0) + 1
+            if scene := scenes.pop(number, None):
+                reached, done = scene
+                reached.append(True)
+                while not done:
+                    await asyncio.sleep(0.001)
+            return await step(*arguments)
+
+        return after_scene
+
+    async def before_step(sim, number, statement, work):
         reached, done = scenes[number] = [], []
         running = asyncio.ensure_future(statement)
         await sim.until(lambda: reached)
@@ -43,8 +52,9 @@ def meanwhile(monkeypatch):
         done.append(True)
         return await running
 
-    monkeypatch.setattr(validation, "table_page", table_page)
-    return before_page
+    monkeypatch.setattr(validation, "table_page", paused(validation.table_page))
+    monkeypatch.setattr(EntryFile, "following", paused(EntryFile.following))
+    return before_step
 
 
 async def fill(sim):
@@ -68,13 +78,19 @@ def stored_tables(sim, name):
     return sim.node(name).database.execute(live).get
 
 
+@pytest.mark.parametrize(
+    ("step", "phase"),
+    [(3, "checking"), pytest.param(HALF_STAGED, "writing", marks=pytest.mark.long)],
+)
 @simulated(shards=4, transaction_rows=20)
-async def test_writers_and_other_changes_of_schema_go_on_during_a_build(sim, meanwhile):
+async def test_writers_and_other_changes_of_schema_go_on_during_a_build(
+    sim, meanwhile, step, phase
+):
     await fill(sim)
 
     async def work():
         [listed] = (await sim["n2"].request("GET", "/v1/activity"))["transactions"]
-        assert listed["progress"] == {"phase": "checking", "rows": 20, "total": ROWS}
+        assert listed["progress"] == {"phase": phase, "rows": 20, "total": ROWS}
         await sim["n2"].script(
             "UPDATE t SET n = 3 - n WHERE id IN (1, 2)",
             "UPDATE t SET n = n + 1 WHERE id BETWEEN 3 AND 12",
@@ -86,7 +102,7 @@ async def test_writers_and_other_changes_of_schema_go_on_during_a_build(sim, mea
             "ANALYZE t",
         )
 
-    await meanwhile(sim, 3, sim["n1"].sql(UNIQUE), work)
+    await meanwhile(sim, step, sim["n1"].sql(UNIQUE), work)
     assert await is_sound(sim)
     assert await sim["n2"].rows("SELECT id FROM t WHERE n IN (1, 15, 35, 38) ORDER BY n") == [
         [2],
@@ -126,6 +142,16 @@ async def test_a_row_that_is_written_meanwhile_is_caught(sim, meanwhile, change,
     with pytest.raises(ConstraintViolation, match=message):
         await meanwhile(sim, 4, sim["n1"].sql(change), writing(sim, write))
     assert await sim["n2"].rows("SELECT * FROM sqlite_master") == schema
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("value", [1, 20, 21, ROWS])
+@simulated(shards=4)
+async def test_a_duplicate_is_caught_on_either_side_of_what_is_staged(sim, meanwhile, value):
+    await fill(sim)
+    write = writing(sim, f"INSERT INTO t VALUES (50, {value})")
+    with pytest.raises(ConstraintViolation, match=r"UNIQUE constraint failed: t\.n"):
+        await meanwhile(sim, HALF_STAGED, sim["n1"].sql(UNIQUE), write)
 
 
 @pytest.mark.long
@@ -177,7 +203,7 @@ async def test_a_build_leaves_all_or_nothing(sim, meanwhile, end):
         else:
             await sim["n2"].sql("DROP TABLE t" if end == "drop" else "INSERT INTO t VALUES (0, 1)")
 
-    build = meanwhile(sim, 3, sim["n1"].sql(UNIQUE, id="build"), work)
+    build = meanwhile(sim, HALF_STAGED, sim["n1"].sql(UNIQUE, id="build"), work)
     if end == "n2":
         await build
     else:
