@@ -1,6 +1,8 @@
 """Builds the real runtime of a node: files, sockets and threads."""
 
 import asyncio
+import os
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,8 @@ from quorlite.server.runtime.tcp import TcpNetwork
 
 # Enough that a few long queries do not hold up the short ones.
 WORKER_THREADS = 32
+# When the cores are all busy, the event loop then gets three times the share of a job.
+WORKER_NICENESS = 5
 # A job can take a few MiB more between two looks at SQLite's memory.
 CHECK_SECONDS = 0.005
 # How long the event loop stands still for jobs that it has kept from running since the last look.
@@ -42,6 +46,12 @@ class _Usage(NamedTuple):
         return own > elapsed / 2 > others
 
 
+def _lower_priority() -> None:
+    # Only Linux gives each thread a niceness of its own.
+    if sys.platform == "linux":
+        os.nice(WORKER_NICENESS)
+
+
 class Threads:
     """Runs jobs, and fails those that take SQLite's memory past a limit.
 
@@ -53,7 +63,7 @@ class Threads:
     """
 
     def __init__(self, memory_bytes: int) -> None:
-        self._pool = ThreadPoolExecutor(WORKER_THREADS, "sql")
+        self._pool = ThreadPoolExecutor(WORKER_THREADS, "sql", _lower_priority)
         self._memory_bytes = memory_bytes
         self._jobs: set[asyncio.Future[Any]] = set()
         self._watching = False
