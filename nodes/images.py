@@ -31,6 +31,7 @@ from quorlite.nodes.checksums import (
     checked,
     part_of_page,
 )
+from quorlite.nodes.temporary_files import TemporaryFile
 from quorlite.protocol.spool import check_free_disk
 
 # Queries share this many pages that have passed the check, which saves reading them again too.
@@ -142,7 +143,7 @@ class ImageVfs(apsw.VFS):
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             return _ImageFile(name, flags, self)
-        return apsw.VFSFile("", name, flags)
+        return TemporaryFile("", name, flags)
 
     def xAccess(self, pathname: str, flags: int) -> bool:
         """Hide the write-ahead log, which is part of each image already."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import apsw
 
+from quorlite.nodes.temporary_files import TemporaryFile
 from quorlite.protocol import limits
 from quorlite.protocol.errors import DiskFull, QuorliteError
 from quorlite.protocol.spool import check_free_disk
@@ -66,14 +67,10 @@ class FileMeter:
         self._size -= size
 
 
-class _MeteredFile(apsw.VFSFile):
-    size = 0
-
+class _MeteredFile(TemporaryFile):
     def xWrite(self, data: Any, offset: int) -> None:
-        if (growth := offset + len(data) - self.size) > 0:
-            if _running.meter:
-                _running.meter.grow(growth)
-            self.size += growth
+        if (growth := offset + len(data) - self.size) > 0 and _running.meter:
+            _running.meter.grow(growth)
         super().xWrite(data, offset)
 
     def xClose(self) -> None:
