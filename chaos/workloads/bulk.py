@@ -4,9 +4,9 @@ Each large write gives all the rows its stamp, so a reader must find just one. T
 stamp is a register, and so are a few rows, whose own writes a copy of the table must not lose.
 """
 
-from quorlite.chaos.check.history import Read, Write
+from quorlite.chaos.check.history import Read
 from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Workload, expect
+from quorlite.chaos.workloads.workload import Workload, expect, write_register
 
 REGISTERS = range(1, 5)
 COLUMNS = "id INTEGER PRIMARY KEY, code UNIQUE, generation, stamp, revision, writer"
@@ -39,11 +39,8 @@ class BulkWrites(Workload):
             f"UPDATE {self.space} SET revision = revision + 1, writer = ? WHERE id = ? "
             "RETURNING revision"
         )
-        attempt.steps = [Write(f"{self.space}/{number}", writer)]
-        [[revision]] = (await attempt.commit([sql(statement, writer, number)]))["results"][0][
-            "rows"
-        ]
-        attempt.steps = [Write(f"{self.space}/{number}", writer, revision)]
+        ops = [sql(statement, writer, number)]
+        await write_register(attempt, f"{self.space}/{number}", writer, ops)
 
     async def read_one(self, attempt: Attempt) -> None:
         """Read a row through its unique value, which each large write changes."""
@@ -72,9 +69,7 @@ class BulkWrites(Workload):
             await attempt.run([*undone * (self.random.random() < 0.3), *ops])
             await attempt.think()
             ops = []
-        attempt.steps = [Write(f"{self.space}/stamp", stamp)]
-        [[generation]] = (await attempt.commit([*ops, look]))["results"][-1]["rows"]
-        attempt.steps = [Write(f"{self.space}/stamp", stamp, generation)]
+        await write_register(attempt, f"{self.space}/stamp", stamp, [*ops, look])
 
     async def read_all(self, attempt: Attempt) -> None:
         kinds = (

@@ -6,9 +6,9 @@ customer is a register, whose version is the count of its changes.
 
 from typing import get_args
 
-from quorlite.chaos.check.history import Read, Write
+from quorlite.chaos.check.history import Read
 from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Workload, expect
+from quorlite.chaos.workloads.workload import Workload, expect, write_register
 from quorlite.protocol.answers.plan import Strategy
 
 CUSTOMERS = range(4)
@@ -80,6 +80,5 @@ class Joins(Workload):
             f"UPDATE {self.space}_customers SET spent = spent + ?, revision = revision + 1, "
             "writer = ? WHERE id = ? RETURNING revision"
         )
-        attempt.steps = [Write(register, writer)]
-        answer = await attempt.commit([*ops, sql(update, amount, writer, customer)])
-        attempt.steps = [Write(register, writer, answer["results"][-1]["rows"][0][0])]
+        ops = [*ops, sql(update, amount, writer, customer)]
+        await write_register(attempt, register, writer, ops)

@@ -4,9 +4,9 @@ Whoever reads a view and its query together must find the same rows. To the chec
 never deleted is a register, so that a view cannot agree with its table by both losing a write.
 """
 
-from quorlite.chaos.check.history import Read, Write
+from quorlite.chaos.check.history import Read
 from quorlite.chaos.workloads.attempts import Action, Attempt, Json, sql
-from quorlite.chaos.workloads.workload import Workload, expect
+from quorlite.chaos.workloads.workload import Workload, expect, write_register
 from quorlite.protocol.errors import ConstraintViolation
 
 REGISTERS = range(4)
@@ -55,11 +55,8 @@ class Views(Workload):
             f"UPDATE {self.space} SET kind = ?, amount = ?, label = ?, "
             "revision = revision + 1, writer = ? WHERE id = ? RETURNING revision"
         )
-        attempt.steps = [Write(f"{self.space}/{number}", writer)]
-        answer = await attempt.commit([sql(statement, *self._values(), writer, number)])
-        attempt.steps = [
-            Write(f"{self.space}/{number}", writer, answer["results"][0]["rows"][0][0])
-        ]
+        ops = [sql(statement, *self._values(), writer, number)]
+        await write_register(attempt, f"{self.space}/{number}", writer, ops)
 
     async def churn(self, attempt: Attempt) -> None:
         attempt.may_fail = (ConstraintViolation,)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from random import Random
 
 from quorlite.chaos.check.checker import Violation
+from quorlite.chaos.check.history import Write
 from quorlite.chaos.workloads.attempts import Action, Attempt, Json
 
 
@@ -41,6 +42,13 @@ class Workload(ABC):
     @abstractmethod
     async def read_all(self, attempt: Attempt) -> None:
         """Read everything once the faults have healed, so that no write goes unchecked."""
+
+
+async def write_register(attempt: Attempt, register: str, writer: int, ops: list[Json]) -> None:
+    """Commit operations that write a register. The last must return its new revision."""
+    attempt.steps = [Write(register, writer)]
+    [[revision]] = (await attempt.commit(ops))["results"][-1]["rows"]
+    attempt.steps = [Write(register, writer, revision)]
 
 
 def expect(attempt: Attempt, what: str, found: object, wanted: object) -> None:
