@@ -70,6 +70,26 @@ async def test_a_hold_keeps_history_on_every_node_until_it_ends(sim):
     assert [sim.count(name, "history_1") for name in sim.names] == [0] * 5
 
 
+@pytest.mark.long
+@simulated(transaction_rows=20, **BRIEF)
+async def test_a_backup_goes_on_across_a_large_write(sim, monkeypatch):
+    monkeypatch.setattr(limits, "SLICE_BYTES", 100)
+    rows = [[number, "old" * 10] for number in range(1, 31)]
+    await sim["n1"].sql("CREATE TABLE t (id INTEGER PRIMARY KEY, a)")
+    for row in rows:
+        await sim["n1"].sql("INSERT INTO t VALUES (?, ?)", row)
+    txn, version = await held(sim["n1"])
+    before = await pages(sim["n2"], version, "t")
+    await sim["n3"].sql("UPDATE t SET a = 'new'")
+    await keep_open(15, txn)
+    assert len(before) > 1
+    assert await pages(sim["n2"], version, "t") == before
+    assert [row for page in before for row in page] == rows
+    _, later = await held(sim["n1"])
+    after = await pages(sim["n2"], later, "t")
+    assert [row for page in after for row in page] == [[number, "new"] for number, _ in rows]
+
+
 @pytest.mark.parametrize("end", ["rollback", "idle", "crash"])
 @simulated(**BRIEF)
 async def test_holds_end_separately(sim, end):
