@@ -9,10 +9,11 @@ it also sweeps ahead of that mark. Whatever arrives behind that sweep is left to
 """
 
 import asyncio
+from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from itertools import filterfalse
+from itertools import accumulate, filterfalse
 
 from quorlite.nodes.background import Step
 from quorlite.nodes.room import SHORT_HISTORY_SECONDS, Room
@@ -30,6 +31,8 @@ from quorlite.replication.progress import ClusterProgress
 
 # A repeat that comes just in time may take this long to look its first answer up.
 ANSWER_GRACE_SECONDS = 1.5
+# Wide keys take pages of their own, in the log and in every index that is searched for them.
+KEY_BYTES_A_STEP = 64 * 1024
 
 
 # It deals with the first of some entries, and returns the last of those if any are left.
@@ -124,6 +127,9 @@ class Collector:
         count = min(limits.SLICE_ROWS, limits.LOG_PAGE_ENTRIES)
         last = log.skip(sweep.position, through, count - 1) or end
         entries = log.entries(self._shards, sweep.tables, sweep.position, last)
+        sizes = list(accumulate(len(key) for _, _, key, _ in entries))
+        if (fitting := bisect(sizes, KEY_BYTES_A_STEP) + 1) < len(entries):
+            entries, last = entries[:fitting], entries[fitting - 1]
         sweep.position = sweep.action(entries, step) or last
         return sweep.position < end
 

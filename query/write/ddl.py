@@ -123,6 +123,8 @@ class SchemaChange:
             elif not added_uniques(was, now):
                 continue
             if not (validation and validation.is_for(was, now)):
+                if validation:
+                    validation.discard()
                 validation = Validation(
                     session, self._pool, was, now, test, self._new_id, self._files
                 )

@@ -35,7 +35,7 @@ from quorlite.replication.history import changes_between
 PAGE_ROWS = 4 * limits.SLICE_ROWS
 # After so many starts that writers have spoiled, the table is locked throughout.
 UNLOCKED_STARTS = 3
-# So it is for the rest, once they have left more to catch up with after so many pages in a row.
+# The work stops to catch up, once they have left more to do after so many pages in a row.
 MOST_GAINS = 4
 # Rows that have changed are read by key, as many as would have this size if all were the widest.
 CHANGED_BYTES = 16 * limits.MIB
@@ -94,12 +94,13 @@ class Validation:
         """Do without locks all that can be, or raise the error of a row that is at fault."""
         while self._starts <= UNLOCKED_STARTS:
             try:
-                await self._scan(is_locked=False)
+                is_done = await self._scan(is_locked=False)
                 behind = math.inf
                 # Writers that outrun it have to wait for the rest.
                 while limits.SLICE_ROWS < (changed := await self._catch_up()) < behind:
                     behind = changed
-                return
+                if is_done or changed > limits.SLICE_ROWS:
+                    return
             except (_StartOver, SnapshotTooOld):
                 self._start()
 
@@ -120,17 +121,21 @@ class Validation:
         uniques = (_in_table(each, ids.get(each.name, each.table.id)) for each in now.uniques)
         return replace(now, uniques=tuple(uniques))
 
+    def discard(self) -> None:
+        """Give up its temporary files. Any staged entries are left to be swept."""
+        self._files.close()
+
     def _subject_of(self, was: Relation, now: Relation) -> object:
         uniques = [(u.name, u.parts, u.terms, u.where) for u in added_uniques(was, now)]
         sql = self._session.schema.sql_of[folded(was.name)]
         return was.table.id, was.table.columns, sql, uniques
 
     def _start(self) -> None:
-        """Begin with nothing done. Any entries so far are left to be swept."""
+        """Begin with nothing done."""
         self._starts += 1
         uniques = tuple(_in_table(unique, self._new_id()) for unique in self._uniques)
         self._keyed = replace(self._was, uniques=uniques)
-        self._files.close()
+        self.discard()
         self._entries = NewEntries(self._session, self._keyed, self._on_disk)
         # The rows before this key are done, as of this version. None is past the last row.
         self._next_key: bytes | None = b""
@@ -139,8 +144,8 @@ class Validation:
     def _on_disk(self) -> SpillDatabase:
         return self._files.enter_context(on_disk(self._session, self._pool, self._schema))
 
-    async def _scan(self, is_locked: bool) -> None:
-        """Do the work that is left. Without the lock, stop if writers keep gaining on it."""
+    async def _scan(self, is_locked: bool) -> bool:
+        """Do the work that is left, or return False if writers keep gaining on it."""
         behind, gains = PAGE_ROWS, 0
 
         async def keeps_up() -> bool:
@@ -159,7 +164,7 @@ class Validation:
                 if is_locked or not self._next_key:
                     self._version = await cluster.council.snapshot()
                 elif not await keeps_up():
-                    return
+                    return False
                 page, next_key = await table_page(
                     cluster, was, self._version, self._next_key, PAGE_ROWS
                 )
@@ -176,7 +181,8 @@ class Validation:
             while staged := await self._entries.stage_some():
                 phase.advance(staged)
                 if not await keeps_up():
-                    return
+                    return False
+        return True
 
     async def _take_own_writes(self) -> None:
         """Do the rows that the transaction has written, which stand in for any stored ones."""

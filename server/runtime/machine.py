@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -47,9 +48,10 @@ class _Usage(NamedTuple):
 
 
 def _lower_priority() -> None:
-    # Only Linux gives each thread a niceness of its own.
+    # Only Linux gives each thread a niceness of its own, and a sandbox may forbid changing it.
     if sys.platform == "linux":
-        os.nice(WORKER_NICENESS)
+        with suppress(PermissionError):
+            os.nice(WORKER_NICENESS)
 
 
 class Threads:

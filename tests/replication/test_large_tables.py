@@ -7,12 +7,14 @@ import pytest
 
 from quorlite.coordinator.transaction import Transaction
 from quorlite.nodes import index_reads, layout, stand_ins, upkeep
+from quorlite.nodes.background import VISITS_A_STEP
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import Column, Table
 from quorlite.protocol.errors import SnapshotTooOld
 from quorlite.query.schema.model import marker
+from quorlite.replication.collection import Collector
 from support import delete, put, simulated
 
 FILL = (
@@ -169,3 +171,25 @@ async def test_a_search_gives_way_to_a_scan_before_it_passes_over_much(sim, monk
     for at in (None, early):
         with pytest.raises(index_reads.Unindexed):
             found(at)
+
+
+@pytest.mark.long
+@simulated(nodes=1, replicas=1, key_bytes=65536, history_seconds=1)
+async def test_a_step_of_collection_is_bounded_for_wide_keys(sim, monkeypatch):
+    sweep_some, visits = Collector._sweep_some, []
+
+    def measured(self, sweep, through, step):
+        before = step._visits()
+        more = sweep_some(self, sweep, through, step)
+        visits.append(step._visits() - before)
+        return more
+
+    monkeypatch.setattr(Collector, "_sweep_some", measured)
+    await sim["n1"].sql("CREATE TABLE w (k TEXT PRIMARY KEY) WITHOUT ROWID")
+    await sim["n1"].sql(
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 60) "
+        "INSERT INTO w SELECT i || hex(zeroblob(10000)) FROM n"
+    )
+    await asyncio.sleep(8)
+    assert sim.count("n1", "log") < 30
+    assert max(visits) < 3 * VISITS_A_STEP

@@ -7,8 +7,11 @@ import pytest
 from quorlite.chaos.sim import workers
 from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import Cancelled, ConstraintViolation, OutcomeUnknown, SqlError
+from quorlite.query.scratch.spilling import SpillDatabase
 from quorlite.query.write import new_entries, validation
 from quorlite.query.write.entry_file import EntryFile
+from quorlite.query.write.new_entries import NewEntries
+from quorlite.query.write.validation import Validation
 from support import simulated, sql, still_waiting
 
 ROWS = 40
@@ -253,3 +256,48 @@ async def test_a_build_outlasts_the_time_limit_and_stalls(sim, monkeypatch):
     await build
     await txn.commit()
     assert await sim["n3"].rows("SELECT name FROM pragma_index_list('t')") == [["by_n"]]
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_a_late_burst_of_writes_does_not_put_all_staging_under_the_lock(sim, monkeypatch):
+    monkeypatch.setattr(validation, "PAGE_ROWS", 5)
+    await fill(sim)
+    catch_up, finish, stage_some = Validation._catch_up, Validation.finish, NewEntries.stage_some
+    # Writers seem to gain four times, just before the last of eight pages, and then stop.
+    burst, locked, staged_under_lock = [0, 0, 0, 10, 20, 30, 40], [], []
+
+    async def with_burst(self):
+        return await catch_up(self) + (burst.pop(0) if burst else 0)
+
+    async def noted_finish(self, now):
+        locked.append(True)
+        return await finish(self, now)
+
+    async def counted(self):
+        count = await stage_some(self)
+        staged_under_lock.append(count * bool(locked))
+        return count
+
+    monkeypatch.setattr(Validation, "_catch_up", with_burst)
+    monkeypatch.setattr(Validation, "finish", noted_finish)
+    monkeypatch.setattr(NewEntries, "stage_some", counted)
+    await sim["n1"].sql(UNIQUE)
+    assert not burst
+    assert sum(staged_under_lock) == 0
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_a_build_that_starts_again_first_gives_its_file_back(sim, meanwhile, monkeypatch):
+    await fill(sim)
+    events = []
+    for name, original in (("open", SpillDatabase.open), ("close", SpillDatabase.close)):
+
+        def noted(*arguments, name=name, original=original):
+            events.append(name)
+            original(*arguments)
+
+        monkeypatch.setattr(SpillDatabase, name, noted)
+    await meanwhile(sim, 3, sim["n1"].sql(UNIQUE), writing(sim, "ALTER TABLE t ADD m"))
+    assert events == ["open", "close"] * 2
