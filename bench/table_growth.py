@@ -68,7 +68,8 @@ def command(name: str, system: Quorlite, file: Path) -> dict[str, float]:
     return timed(name, system, run) | {f"{name}, the command's MB": kibibytes[0] * 1024 / 1e6}
 
 
-def add_index(system: Quorlite, db: quorlite.Database) -> None:
+def add_indexes(system: Quorlite, db: quorlite.Database) -> None:
+    db.sql("CREATE INDEX by_customer ON t (customer)")
     db.sql("CREATE INDEX by_code ON t (code)")
     system.wait_until_indexed(PATIENCE_SECONDS)
 
@@ -102,9 +103,8 @@ def at_size(rows: int, seconds: int) -> dict[str, float]:
             system = Quorlite(stack)
             db = stack.enter_context(quorlite.connect(system.cluster.url))
             db.sql(f"CREATE TABLE t {COLUMNS}")
-            db.sql("CREATE INDEX by_customer ON t (customer)")
             figures = timed("loading", system, partial(fill, db, "t", range(rows), NOTE_BYTES))
-            figures |= timed("building the second index", system, partial(add_index, system, db))
+            figures |= timed("building two indexes", system, partial(add_indexes, system, db))
             figures |= rates(system, rows, seconds)
             figures |= command("backup", system, backup)
             figures |= rebuild_node(system, rows)

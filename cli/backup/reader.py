@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,6 +127,19 @@ class BackupFile:
             others.append(Contents(name, definitions, list(tables)))
         yield Contents("", self.definitions(), [(table, table) for table in stored.values()])
         yield from others
+
+    def plain_indexes(self, table: TableFacts, least_rows: int) -> list[str]:
+        """Name the indexes of a table of so many rows that no row can break or make fail."""
+        computes = (
+            "SELECT 1 FROM pragma_table_xinfo(?1) WHERE hidden UNION ALL "
+            "SELECT 1 FROM pragma_index_list(?1) i, pragma_index_xinfo(i.name) "
+            "WHERE partial OR cid = -2"
+        )
+        plain = self._ask('SELECT name FROM pragma_index_list(?) WHERE NOT "unique"', [table.name])
+        if not plain or self._ask(computes, [table.name]):
+            return []
+        is_large = any(True for _ in islice(self.rows(table), least_rows - 1, least_rows))
+        return [str(name) for [name] in plain] if is_large else []
 
     def count_expiring(self) -> int:
         return int(self._connection.execute(f"SELECT count(*) FROM {self._own.ttl}").get)

@@ -3,6 +3,9 @@
 A backup is a fixed list of steps: its definitions, its rows, and the keys that expire. Each
 transaction takes the next few and counts them in a table in the cluster, which is dropped after
 the last. Triggers are among the definitions, and the route that takes the rows fires none.
+
+The step of a large table's plain index does nothing. The index is made after the rows, since
+replicas sort them far faster than they add each to a scattered page.
 """
 
 import time
@@ -36,6 +39,7 @@ from quorlite.query.schema.view_tables import OPENING, view_sql_in
 from quorlite.query.scratch.unlisted import WHOLE_SCHEMA
 
 BATCH_DEFINITIONS = 20
+INDEXED_LAST_ROWS = 100_000
 
 
 def clock_floor(facts: BackupFacts, now_micros: int) -> int:
@@ -64,6 +68,7 @@ class Restore:
         self._rows = rows
         for contents in backup.contents():
             self._plan(*contents)
+        self._late_indexes = self._indexes_to_make_last()
         self._steps = len(self._definitions) + self._rows
         self._rows -= backup.count_expiring()
         self._steps_done = 0
@@ -91,6 +96,15 @@ class Restore:
             else:
                 self._tables.append((database, table, stored))
 
+    def _indexes_to_make_last(self) -> list[SchemaObject]:
+        own = [definition for database, definition in self._definitions if not database]
+        # A materialized view may name an index, and is made before the rows.
+        if any(view_sql_in(d.sql) and "INDEXED" in d.sql.upper() for d in own):
+            return []
+        tables = (table for database, table, _ in self._tables if not database)
+        names = {name for t in tables for name in self._backup.plain_indexes(t, INDEXED_LAST_ROWS)}
+        return [d for d in own if d.kind == "index" and d.name in names]
+
     def run(self) -> None:
         try:
             self._begin()
@@ -99,6 +113,9 @@ class Restore:
                 self._calls.set_foreign_keys(self._backup.facts.foreign_keys)
             self._define()
             self._fill()
+            for index in self._late_indexes:
+                unless_made = index.sql.replace("CREATE INDEX", "CREATE INDEX IF NOT EXISTS", 1)
+                self._calls.commit([sql_op(unless_made)])
             self._put_expiring_keys()
             self._db.sql(f"DROP TABLE {UNFINISHED_TABLE}")
         except (*EXPECTED_ERRORS, RowRefused) as error:
@@ -145,8 +162,9 @@ class Restore:
     def _define(self) -> None:
         members = members_of(self._db)
         tables = {(database, table.name): table for database, table, _ in self._tables}
-        statements: list[Outgoing[Op]] = []
-        for number, (database, (kind, name, _, sql)) in enumerate(self._definitions):
+        statements: list[Outgoing[Op | None]] = []
+        for number, (database, definition) in enumerate(self._definitions):
+            kind, name, _, sql = definition
             if number < self._steps_done:
                 continue
             notices: list[str] = []
@@ -158,10 +176,12 @@ class Restore:
                 sql, notices = placed(sql, table, key, members)
             for notice in notices:
                 click.echo(printable(notice), err=True)
-            statements.append(Outgoing(number, len(sql), _in(database, sql_op(sql))))
+            is_late = not database and definition in self._late_indexes
+            statement = None if is_late else _in(database, sql_op(sql))
+            statements.append(Outgoing(number, len(sql), statement))
 
-        def commit(batch: list[Op]) -> None:
-            self._commit(batch, len(batch))
+        def commit(batch: list[Op | None]) -> None:
+            self._commit([statement for statement in batch if statement], len(batch))
 
         BatchWriter(commit, BATCH_DEFINITIONS, self._db.close).write(statements, lambda _: None)
         for database, table, stored in self._tables:

@@ -273,6 +273,36 @@ def test_a_restore_continues_after_a_failure_at_every_step(
     assert stored(f"PRAGMA table_info({UNFINISHED_TABLE})") == "[]"
 
 
+@pytest.mark.long
+def test_a_large_tables_plain_indexes_come_after_its_rows_even_if_it_is_continued(
+    run, empty_db, start_afresh, stored, monkeypatch
+):
+    for table, columns, rows in (("t", "a", 3), ("few", "a", 2), ("computed", "a, b AS (a)", 3)):
+        empty_db.sql(f"CREATE TABLE {table} ({columns})")
+        empty_db.sql(f"INSERT INTO {table} VALUES {', '.join(f'({n})' for n in range(rows))}")
+        empty_db.sql(f"create  index {table}_plain ON {table} (a)")
+    empty_db.sql("CREATE UNIQUE INDEX t_unique ON t (a)")
+    run("backup", "indexed.db")
+    start_afresh()
+    monkeypatch.setattr(restore, "INDEXED_LAST_ROWS", 3)
+    commit = BackupCalls.commit
+
+    def answer_lost(self, statements):
+        commit(self, statements)
+        if "t_plain" in str(statements):
+            raise quorlite.OutcomeUnknown("Lost.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BackupCalls, "commit", answer_lost)
+        assert "run the same command again" in run("restore", "indexed.db", status=1)
+    assert stored("SELECT count(*) FROM t") == "[[3]]"
+    run("restore", "indexed.db")
+    listed = "SELECT name FROM sqlite_master WHERE type = 'index' AND tbl_name <> 'kv'"
+    assert stored(listed) == "[['few_plain'], ['computed_plain'], ['t_unique'], ['t_plain']]"
+    query = "SELECT sql FROM sqlite_master WHERE name = 't_plain'"
+    assert stored(query) == repr(rows_in("indexed.db", query))
+
+
 def test_two_restores_do_not_take_the_same_step(run, small_backup, empty_db, stored, monkeypatch):
     raise_ids = BackupCalls.raise_ids
 
