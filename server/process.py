@@ -1,9 +1,11 @@
 """Runs `quorlite node` as one process, from reading its config file to a clean stop."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
+import platform
 import signal
 import sys
 from dataclasses import replace
@@ -27,6 +29,9 @@ from quorlite.server.runtime.machine import machine_runtime
 
 log = logging.getLogger("quorlite")
 
+# From glibc's malloc.h.
+_M_ARENA_MAX = -8
+
 
 def run_node(
     config_path: Path,
@@ -47,6 +52,9 @@ def run_node(
     start_logging(name)
     for warning in protection.warnings:
         log.warning("%s", warning)
+    if platform.libc_ver()[0] == "glibc":
+        # With a heap for each thread, what one has freed is no use to the others.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
