@@ -143,7 +143,7 @@ class ImageVfs(apsw.VFS):
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
         if name and flags[0] & apsw.SQLITE_OPEN_MAIN_DB:
             return _ImageFile(name, flags, self)
-        return TemporaryFile("", name, flags)
+        return TemporaryFile(flags)
 
     def xAccess(self, pathname: str, flags: int) -> bool:
         """Hide the write-ahead log, which is part of each image already."""

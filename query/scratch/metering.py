@@ -84,7 +84,8 @@ class MeteredVfs(apsw.VFS):
     """Opens files that report their growth to the meter of whichever thread writes them."""
 
     def xOpen(self, name: str | apsw.URIFilename | None, flags: list[int]) -> apsw.VFSFile:
-        return _MeteredFile("", name, flags)
+        assert name is None
+        return _MeteredFile(flags)
 
 
 _VFS = MeteredVfs(VFS, "")

@@ -1,4 +1,9 @@
-"""Which writes of a temporary file bring on a sync."""
+"""SQLite's temporary files: when they sync and pause, and what they leave behind."""
+
+import errno
+import os
+import tempfile
+from types import SimpleNamespace
 
 import apsw
 import pytest
@@ -7,18 +12,45 @@ from quorlite.nodes import temporary_files
 from quorlite.nodes.temporary_files import TemporaryFile
 
 PAGE = bytes(4096)
+FLAGS = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_TEMP_DB
+
+
+@pytest.fixture
+def file(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(temporary_files, "BYTES_BETWEEN_SYNCS", 10 * len(PAGE))
+    monkeypatch.setattr(temporary_files, "BYTES_BETWEEN_PAUSES", 5 * len(PAGE))
+    opened = TemporaryFile([FLAGS | apsw.SQLITE_OPEN_DELETEONCLOSE | apsw.SQLITE_OPEN_EXCLUSIVE, 0])
+    yield opened
+    opened.xClose()
 
 
 @pytest.mark.parametrize(
-    ("rewritten", "syncs"), [([], 4), (range(40), 7), ([7, 3, 30, 12] * 50, 4)]
+    ("rewritten", "syncs", "pauses"), [([], 4, 3), (range(40), 7, 7), ([7, 3, 30, 12] * 50, 4, 3)]
 )
-def test_only_appended_and_sequential_writes_count(monkeypatch, rewritten, syncs):
-    monkeypatch.setattr(temporary_files, "BYTES_BETWEEN_SYNCS", 10 * len(PAGE))
-    synced = []
-    monkeypatch.setattr(TemporaryFile, "xSync", lambda _, flags: synced.append(flags))
-    flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_DELETEONCLOSE
-    file = TemporaryFile("", None, [flags | apsw.SQLITE_OPEN_TEMP_DB, 0])
+def test_only_appended_and_sequential_writes_count(file, monkeypatch, rewritten, syncs, pauses):
+    synced, paused = [], []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    monkeypatch.setattr(temporary_files, "time", SimpleNamespace(sleep=paused.append))
     for number in [*range(40), *rewritten]:
         file.xWrite(PAGE, number * len(PAGE))
-    assert (len(synced), file.xFileSize()) == (syncs, 40 * len(PAGE))
+    assert (len(synced), len(paused), file.xFileSize()) == (syncs, pauses, 40 * len(PAGE))
+
+
+def test_it_has_no_name_and_keeps_no_descriptor(file, tmp_path):
+    descriptor = file._descriptor
+    file.xWrite(b"kept and cut", 0)
+    file.xTruncate(4)
+    assert (file.xRead(4, 0), file.xFileSize(), list(tmp_path.iterdir())) == (b"kept", 4, [])
     file.xClose()
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)
+
+
+def test_a_failed_sync_is_an_error_of_the_statement(file, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(apsw.IOError, match="TMPDIR has failed: No space"):
+        file.xWrite(10 * PAGE, 0)
