@@ -52,6 +52,8 @@ def run_node(
     start_logging(name)
     for warning in protection.warnings:
         log.warning("%s", warning)
+    # That is SQLite's own choice too, since /tmp is often memory.
+    os.environ.setdefault("TMPDIR", "/var/tmp")
     if platform.libc_ver()[0] == "glibc":
         # With a heap for each thread, what one has freed is no use to the others.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
