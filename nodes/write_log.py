@@ -16,6 +16,7 @@ from quorlite.protocol.items import Item
 from quorlite.protocol.messages import LogEntry
 
 _ONE_ENTRY = "version = ? AND tbl = ? AND key = ? AND shard = ?"
+_REMOVE = f"DELETE FROM log WHERE {_ONE_ENTRY}"
 _AFTER = "(version, tbl, key, shard) > (?, ?, ?, ?)"
 _BETWEEN = f"{_AFTER} AND version <= ?"
 # With one upper bound, SQLite is sure to stop its search there.
@@ -56,10 +57,10 @@ class WriteLog:
         )
 
     def remove(self, entry: LogEntry) -> None:
-        self._database.execute(f"DELETE FROM log WHERE {_ONE_ENTRY}", entry)
+        self._database.execute(_REMOVE, entry)
 
     def remove_all(self, entries: Iterable[LogEntry]) -> None:
-        self._database.execute_many(f"DELETE FROM log WHERE {_ONE_ENTRY}", entries)
+        self._database.execute_many(_REMOVE, entries)
 
     def has(self, item: Item, version: int) -> bool:
         entry = (version, item.table, item.key, item.shard)

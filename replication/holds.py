@@ -4,6 +4,9 @@ A coordinator repeats its oldest to everyone, and a replica that stops hearing o
 A hold that is missed costs a `snapshot_too_old`, never a wrong answer.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from quorlite.protocol import limits
 from quorlite.protocol.calls import Call, Dispatcher
 from quorlite.protocol.messages import Hold
@@ -34,6 +37,14 @@ class Holds:
     def release(self, owner: str) -> None:
         if self._own.pop(owner, None) is not None:
             self._announce()
+
+    @contextmanager
+    def holding(self, owner: str, version: int) -> Iterator[None]:
+        self.hold(owner, version)
+        try:
+            yield
+        finally:
+            self.release(owner)
 
     def collectable(self, version: int) -> int:
         """Return this version, or the oldest held one if that is lower."""

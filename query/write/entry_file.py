@@ -1,18 +1,24 @@
-"""Keeps unique entries in a temporary file, in the order of their keys."""
+"""Puts unique entries in the order of their keys, in a temporary file.
 
-from collections.abc import Iterable, Mapping
+They are appended as they come, and sorted once. Keeping them in order meanwhile would rewrite
+pages all over the file, and commits would wait while the kernel wrote those out.
+"""
 
-from quorlite.nodes.bulk_insert import in_one_transaction, insert_rows
-from quorlite.protocol.items import Item, Values, Write
-from quorlite.query.scratch.spilling import SpillDatabase
+from collections.abc import Iterable, Iterator
 
-_ENTRIES = 'temp."quorlite entries"'
-_ITEM = "(tbl, key, shard)"
-CACHE_KIB = 32 * 1024
+import apsw
+
+from quorlite.nodes.bulk_insert import insert_rows
+from quorlite.protocol.items import Item
+
+_NAME = '"quorlite entries"'
+_HOLDING = "tbl, key, shard, holders_table, holder, holders_shard"
 
 # Entries are in the order of their tables, keys and shards.
 Place = tuple[int, bytes, int]
 FIRST: Place = (-1, b"", 0)
+# This is an entry and a row that has its value.
+Holding = tuple[Item, Item]
 
 
 def place_of(entry: Item) -> Place:
@@ -20,48 +26,31 @@ def place_of(entry: Item) -> Place:
 
 
 class EntryFile:
-    """Maps entries to the one row that holds each. Its work is done on a worker's thread."""
+    """Lists the rows that take and give up each entry. Use it on its connection's thread."""
 
-    def __init__(self, scratch: SpillDatabase) -> None:
-        self._scratch = scratch
-        self._connection = scratch.connection
-        scratch.defer(self._create)
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
 
-    async def read(self, entries: Iterable[Item]) -> dict[Item, Values | None]:
-        found: dict[Item, Values | None] = dict.fromkeys(entries)
-        query = f"SELECT * FROM {_ENTRIES} WHERE {_ITEM} = (?, ?, ?)"
+    def create(self) -> None:
+        self._connection.execute(f"CREATE TABLE temp.{_NAME} ({_HOLDING}, holds)")
 
-        def look_up() -> list[Write]:
-            with in_one_transaction(self._connection):
-                return _as_writes(self._connection.executemany(query, map(place_of, found)))
+    def note(self, changes: Iterable[tuple[Item, Item, bool]]) -> None:
+        """Note whether each entry is now held by its row. The latest word on a pair counts."""
+        rows = [(*place_of(entry), *place_of(row), holds) for entry, row, holds in changes]
+        insert_rows(self._connection, f"temp.{_NAME}", rows)
 
-        return found | {write.item: write.values for write in await self._scratch.run(look_up)}
-
-    async def write(self, entries: Mapping[Item, Values | None]) -> None:
-        def store() -> None:
-            held = [(*place_of(entry), *values) for entry, values in entries.items() if values]
-            gone = [place_of(entry) for entry, values in entries.items() if not values]
-            with in_one_transaction(self._connection):
-                insert_rows(self._connection, _ENTRIES, held, "REPLACE")
-                self._connection.executemany(
-                    f"DELETE FROM {_ENTRIES} WHERE {_ITEM} = (?, ?, ?)", gone
-                )
-
-        await self._scratch.run(store)
-
-    async def following(self, after: Place, most: int) -> list[Write]:
-        query = f"SELECT * FROM {_ENTRIES} WHERE {_ITEM} > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?"
-        execute = self._connection.execute
-        return await self._scratch.run(lambda: _as_writes(execute(query, (*after, most))))
-
-    def _create(self) -> None:
-        # Nothing is ever rolled back, since a failure ends the file's use.
+    def following(self, after: Place = FIRST, most: int = -1) -> Iterator[Holding]:
+        """Yield entries in order, each with every row that holds it. The first call sorts them."""
         self._connection.execute(
-            f"PRAGMA temp.journal_mode = OFF; PRAGMA temp.cache_size = -{CACHE_KIB};"
-            f"CREATE TABLE {_ENTRIES} (tbl, key, shard, holder, holders_shard, "
-            f"PRIMARY KEY {_ITEM}) WITHOUT ROWID"
-        ).fetchall()
+            f'CREATE INDEX IF NOT EXISTS temp."quorlite order" ON {_NAME} ({_HOLDING}, holds)'
+        )
+        # Beside max(), SQLite takes `holds` from the row that has the maximum.
+        for row in self._connection.execute(
+            f"SELECT {_HOLDING}, max(rowid) FROM temp.{_NAME} WHERE (tbl, key, shard) > (?, ?, ?) "
+            f"GROUP BY {_HOLDING} HAVING holds ORDER BY {_HOLDING} LIMIT ?",
+            (*after, most),
+        ):
+            yield Item(*row[:3]), Item(*row[3:6])
 
-
-def _as_writes(rows: Iterable[Values]) -> list[Write]:
-    return [Write(Item(*row[:3]), row[3:]) for row in rows]
+    def drop(self) -> None:
+        self._connection.execute(f"DROP TABLE temp.{_NAME}")

@@ -5,13 +5,20 @@ of their rows, nearly every entry would cost each replica a page of its log and 
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
+from quorlite.nodes.bulk_insert import in_one_transaction
 from quorlite.protocol import limits
-from quorlite.protocol.items import Item, Values, Write
+from quorlite.protocol.items import Item, Write
 from quorlite.query.execute.session import StatementSession
-from quorlite.query.execute.unique_entries import Confirm, EntryChanges, merged_entries
+from quorlite.query.execute.unique_entries import (
+    Confirm,
+    EntryChanges,
+    entry_values,
+    merged_entries,
+)
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.spilling import SpillDatabase
 from quorlite.query.write.entry_file import FIRST, EntryFile, Place, place_of
@@ -20,6 +27,13 @@ from quorlite.query.write.staging import StagedTables
 
 # Fewer than this are written by the change of schema itself. More are staged so many at a time.
 STAGED_AT_ONCE = 4 * limits.SLICE_ROWS
+
+
+class SharedValue(Exception):
+    """Two rows hold one entry of the file."""
+
+    def __init__(self, *holders: Item) -> None:
+        self.holders = holders
 
 
 class NewEntries:
@@ -35,20 +49,21 @@ class NewEntries:
         self._staged: StagedTables | None = None
         # The entries after this place are in the file, and the rest are staged. None is the end.
         self._staged_through: Place | None = FIRST
-        # This many entries are in the file and have yet to be staged.
+        # At most this many entries are in the file and have yet to be staged.
         self.unstaged = 0
+        self._too_few_to_stage: list[Write] = []
 
     async def change(self, changes: EntryChanges, confirm: Confirm) -> None:
-        """Make these changes, or raise if a value would have two holders."""
-        filed, staged, through = list[Item](), list[Item](), self._staged_through
+        """Make these changes, or raise if a staged value would have two holders."""
+        filed, staged, through = list[tuple[Item, Item, bool]](), list[Item](), self._staged_through
         for entry, counts in changes.items():
-            if any(counts.values()):
-                (filed if through and place_of(entry) > through else staged).append(entry)
+            if through and place_of(entry) > through:
+                filed += [(entry, row, count > 0) for row, count in counts.items() if count]
+            elif any(counts.values()):
+                staged.append(entry)
         if filed:
-            found = await self._file.read(filed)
-            writes = await merged_entries(self._relation, changes, found, confirm)
-            await self._file.write(writes)
-            self.unstaged += _count_held(writes) - _count_held(found)
+            await self._note(filed)
+            self.unstaged += sum(holds for _, _, holds in filed)
         if staged:
             assert self._staged
             rows = await asyncio.gather(*map(self._session.cluster.reads.item, staged))
@@ -57,15 +72,22 @@ class NewEntries:
             await self._staged.overwrite(list(map(Write, writes, writes.values())))
 
     async def stage_some(self) -> int:
-        """Stage the next entries, if there are any that must be, and say how many those were."""
-        if not self._staged and self.unstaged >= STAGED_AT_ONCE:
+        """Stage the next entries, if there are any that must be, and say how many those were.
+
+        The changes so far must be those of one snapshot, since this may raise `SharedValue`.
+        """
+        if not (self.unstaged and self._staged_through):
+            return 0
+        writes = await self._following(self._staged_through)
+        is_last = len(writes) < STAGED_AT_ONCE
+        if not self._staged:
+            self._too_few_to_stage = writes if is_last else []
+            if is_last:
+                return 0
             shards = self._relation.shards
             self._staged = await StagedTables.create(self._session, self._tables, shards)
-        if not (self._staged and self._staged_through):
-            return 0
-        writes = await self._file.following(self._staged_through, STAGED_AT_ONCE)
         await self._staged.write(writes)
-        self._staged_through = place_of(writes[-1].item) if len(writes) == STAGED_AT_ONCE else None
+        self._staged_through = None if is_last else place_of(writes[-1].item)
         self.unstaged -= len(writes)
         return len(writes)
 
@@ -74,15 +96,26 @@ class NewEntries:
 
         It must write a schema that has them.
         """
-        few = await self._file.following(FIRST, self.unstaged) if self.unstaged else []
-        write_hidden(self._session.transaction, self._tables, few)
+        write_hidden(self._session.transaction, self._tables, self._too_few_to_stage)
         if self._staged:
             await self._staged.adopt()
 
+    async def _note(self, changes: list[tuple[Item, Item, bool]]) -> None:
+        scratch, file = self._file
+        await scratch.run(in_one_transaction(scratch.connection)(file.note), changes)
+
+    async def _following(self, after: Place) -> list[Write]:
+        scratch, file = self._file
+        # One more shows whether the last has a second holder.
+        found = await scratch.run(lambda: list(file.following(after, STAGED_AT_ONCE + 1)))
+        for (entry, holder), (next_entry, next_holder) in pairwise(found):
+            if entry == next_entry:
+                raise SharedValue(holder, next_holder)
+        return [Write(entry, entry_values([holder])) for entry, holder in found[:STAGED_AT_ONCE]]
+
     @cached_property
-    def _file(self) -> EntryFile:
-        return EntryFile(self._on_disk())
-
-
-def _count_held(entries: Mapping[Item, Values | None]) -> int:
-    return sum(map(bool, entries.values()))
+    def _file(self) -> tuple[SpillDatabase, EntryFile]:
+        scratch = self._on_disk()
+        file = EntryFile(scratch.connection)
+        scratch.defer(file.create)
+        return scratch, file

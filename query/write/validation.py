@@ -28,7 +28,7 @@ from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.model import Relation, Schema, Unique
 from quorlite.query.scratch.database import Purpose, ScratchDatabase, ScratchPool
 from quorlite.query.scratch.spilling import SpillDatabase
-from quorlite.query.write.new_entries import NewEntries
+from quorlite.query.write.new_entries import NewEntries, SharedValue
 from quorlite.query.write.whole_tables import on_disk
 from quorlite.replication.history import changes_between
 
@@ -178,11 +178,21 @@ class Validation:
                 session.progress.note_moved(limits.SLICE_BYTES)
                 self._next_key, self._rows_done = next_key, phase.rows
         with session.progress.phase("writing", self._entries.unstaged) as phase:
-            while staged := await self._entries.stage_some():
-                phase.advance(staged)
-                if not await keeps_up():
-                    return False
-        return True
+            while True:
+                # The sort may take longer than history is kept.
+                with cluster.holds.holding(f"sort {session.transaction.id}", self._version):
+                    if not (staged := await self._stage_some()):
+                        return True
+                    phase.advance(staged)
+                    if not await keeps_up():
+                        return False
+
+    async def _stage_some(self) -> int:
+        try:
+            return await self._entries.stage_some()
+        except SharedValue as shared:
+            await self._confirm_fault(await self._read(shared.holders, self._version))
+            raise _StartOver from None
 
     async def _take_own_writes(self) -> None:
         """Do the rows that the transaction has written, which stand in for any stored ones."""

@@ -15,7 +15,6 @@ from msgspec import structs
 from quorlite.coordinator.locking import LockTimeout
 from quorlite.coordinator.progress import Phase
 from quorlite.coordinator.transaction import lost_locks
-from quorlite.nodes.bulk_insert import insert_rows
 from quorlite.protocol import limits
 from quorlite.protocol.catalog import COUNCIL_SHARD, SCHEMA, Table
 from quorlite.protocol.errors import TooLarge
@@ -32,6 +31,7 @@ from quorlite.query.schema.relaxing import Relaxed, surely_enforced
 from quorlite.query.schema.row_keys import RowKeys
 from quorlite.query.scratch.database import Purpose, ScratchPool
 from quorlite.query.scratch.spilling import SpillDatabase
+from quorlite.query.write.entry_file import EntryFile
 from quorlite.query.write.next_schema import with_new_data_built
 from quorlite.query.write.row_checks import check_sizes
 from quorlite.query.write.schema_writes import (
@@ -44,8 +44,6 @@ from quorlite.query.write.schema_writes import (
 )
 from quorlite.query.write.sequences import Sequences
 from quorlite.query.write.staging import StagedTables
-
-_ENTRIES = 'temp."quorlite entries"'
 
 
 class WholeTables:
@@ -81,15 +79,14 @@ class WholeTables:
 
     async def load(self, relations: Iterable[Relation]) -> None:
         """Load locked tables, as the transaction sees them."""
-        session, holds = self._session, self._session.cluster.holds
-        version, holder = await session.version(), f"spill {session.transaction.id}"
-        holds.hold(holder, version)
-        try:
-            with session.progress.phase("reading") as phase:
-                for relation in relations:
-                    await self._load(relation, version, phase)
-        finally:
-            holds.release(holder)
+        session = self._session
+        version = await session.version()
+        with (
+            session.cluster.holds.holding(f"spill {session.transaction.id}", version),
+            session.progress.phase("reading") as phase,
+        ):
+            for relation in relations:
+                await self._load(relation, version, phase)
 
     async def stage(self, was: Relation, now: Relation | None = None) -> None:
         """Stage a table's rows as they are on disk, with its unique entries and its views.
@@ -188,22 +185,22 @@ class WholeTables:
         Both come in the order of their keys, in which replicas fill one page after another.
         """
         scratch, allowed = self.scratch, self._session.cluster.limits
-        scratch.execute(f"CREATE TABLE {_ENTRIES} (tbl, key, shard, holder, holders_shard)")
+        entries = EntryFile(scratch.connection)
+        entries.create()
         with closing(RowKeys(relation, relation.uniques)) as keys:
             for rows in _in_batches(scratch.rows_of(relation, in_key_order=True)):
                 items = relation.items_of(rows)
                 check_sizes(relation, dict(zip(items, rows, strict=True)), allowed)
-                entries = [
-                    (entry.table, entry.key, entry.shard, item.key, item.shard)
-                    for item, row in zip(items, rows if relation.uniques else (), strict=False)
-                    for entry in keys.entries(row)
-                ]
-                if entries:
-                    insert_rows(scratch.connection, _ENTRIES, entries)
+                if relation.uniques:
+                    entries.note(
+                        (entry, item, True)
+                        for item, row in zip(items, rows, strict=True)
+                        for entry in keys.entries(row)
+                    )
                 yield from map(Write, items, rows)
-        for *entry, key, shard in scratch.execute(f"SELECT * FROM {_ENTRIES} ORDER BY tbl, key"):
-            yield Write(Item(*entry), entry_values([Item(relation.table.id, key, shard)]))
-        scratch.execute(f"DROP TABLE {_ENTRIES}")
+        for entry, holder in entries.following():
+            yield Write(entry, entry_values([holder]))
+        entries.drop()
 
 
 @contextmanager

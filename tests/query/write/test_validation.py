@@ -9,7 +9,6 @@ from quorlite.protocol.catalog import MARKERS
 from quorlite.protocol.errors import Cancelled, ConstraintViolation, OutcomeUnknown, SqlError
 from quorlite.query.scratch.spilling import SpillDatabase
 from quorlite.query.write import new_entries, validation
-from quorlite.query.write.entry_file import EntryFile
 from quorlite.query.write.new_entries import NewEntries
 from quorlite.query.write.validation import Validation
 from support import simulated, sql, still_waiting
@@ -56,7 +55,7 @@ def meanwhile(monkeypatch):
         return await running
 
     monkeypatch.setattr(validation, "table_page", paused(validation.table_page))
-    monkeypatch.setattr(EntryFile, "following", paused(EntryFile.following))
+    monkeypatch.setattr(NewEntries, "_following", paused(NewEntries._following))
     return before_step
 
 
