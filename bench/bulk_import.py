@@ -10,15 +10,16 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import date, timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 
 from measures import Figures, Measure, Row, Trial, WrongAnswer
+from processes import CpuMeter
+from systems import Quorlite, on_fresh
 
 import quorlite
 
-NODES = 3
 ROWS = int(os.environ.get("QUORLITE_IMPORT_ROWS", 1_000_000))
 CITIES = ("Lagos", "Lima", "Osaka", "Oslo", "Perth", "Pune", "Quito", "São Paulo")
 COLUMNS = ("id", "name", "city", "day", "quantity", "price")
@@ -58,11 +59,12 @@ def check(found: Iterable[tuple[object, ...]]) -> None:
             raise WrongAnswer(f"the table has {row} for {sale}")
 
 
-def ours(trial: Trial) -> Figures:
-    path = sales_file(trial.directory)
-    with quorlite.local_cluster(NODES) as cluster, quorlite.connect(cluster.url) as db:
-        options = ("--table", "sales", "--key", "id", "--url", cluster.url)
-        figures = timed("quorlite", "import", path, *options)
+def ours(system: Quorlite, trial: Trial) -> Figures:
+    path, url = sales_file(trial.directory), ",".join(system.urls)
+    meter = CpuMeter(system.pids)
+    figures = timed("quorlite", "import", path, "--table", "sales", "--key", "id", "--url", url)
+    trial.cpu_microseconds[SECONDS] = meter.microseconds_each(ROWS)
+    with quorlite.connect(url) as db:
         query = "SELECT * FROM sales WHERE id >= ? AND id < ? ORDER BY id"
         pages = (db.sql(query, [n, n + CHECKED_AT_ONCE]) for n in range(0, ROWS, CHECKED_AT_ONCE))
         check(tuple(row) for page in pages for row in page.rows)
@@ -80,4 +82,4 @@ def theirs(trial: Trial) -> Figures:
     return figures
 
 
-MEASURES = [Measure("import", "sqlite-utils", [SECONDS], ours, theirs)]
+MEASURES = [Measure("import", "sqlite-utils", [SECONDS], partial(on_fresh, Quorlite, ours), theirs)]

@@ -54,7 +54,7 @@ async def _rates(
 
 def with_our_client(system: Quorlite, trial: Trial) -> Figures:
     async def main() -> Figures:
-        async with await quorlite.connect_async(system.cluster.url) as db:
+        async with await quorlite.connect_async(",".join(system.urls)) as db:
             return await _rates(system, trial, db.put, db.get)
 
     return asyncio.run(main())

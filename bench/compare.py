@@ -16,13 +16,13 @@ from pathlib import Path
 
 import click
 from chart import chart
+from floor import floor_of
 from measures import Measure, Trial, WrongAnswer
-from results import Result, cpu_table, ratio_table, rounded
+from results import Result, cpu_table, floor_table, ratio_table, rounded
 
 MODULES = (
     "point_rates",
     "latency",
-    "floor",
     "transfers",
     "pauses",
     "deadlocks",
@@ -39,11 +39,13 @@ MEASURES: dict[str, Measure] = {
 }
 
 
-def run(measure: Measure, rounds: int, seconds: int, alone: bool) -> list[Result]:
+def run(measure: Measure, rounds: int, seconds: int, alone: bool, floors: bool) -> list[Result]:
     results = [Result(row, measure.peer) for row in measure.rows]
     sides = [("Quorlite", measure.ours, [result.ours for result in results])]
     if measure.theirs and not alone:
         sides.append((measure.peer, measure.theirs, [result.theirs for result in results]))
+    if floors and (floor := floor_of(measure)):
+        sides.append(("the skeleton", floor, [result.floor for result in results]))
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         for number in range(rounds):
             # Taking turns to go first spreads any drift in the machine over both.
@@ -67,8 +69,11 @@ def run(measure: Measure, rounds: int, seconds: int, alone: bool) -> list[Result
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--seconds", type=click.IntRange(1), default=4, show_default=True, help="Of a load.")
 @click.option("--alone", is_flag=True, help="Leave the peers out.")
+@click.option("--floors", is_flag=True, help="Run the skeleton too, where it can.")
 @click.option("--chart", "chart_file", type=click.File("w"), help="Draw the ratios in this SVG.")
-def main(names: tuple[str, ...], rounds: int, seconds: int, alone: bool, chart_file) -> None:
+def main(
+    names: tuple[str, ...], rounds: int, seconds: int, alone: bool, floors: bool, chart_file
+) -> None:
     chosen = [MEASURES[name] for name in names or MEASURES]
     programs = {program for measure in chosen for program in measure.programs}
     if missing := sorted(program for program in programs if not shutil.which(program)):
@@ -76,11 +81,12 @@ def main(names: tuple[str, ...], rounds: int, seconds: int, alone: bool, chart_f
     results: list[Result] = []
     try:
         for measure in chosen:
-            results += run(measure, rounds, seconds, alone)
+            results += run(measure, rounds, seconds, alone, floors)
     finally:
         # A late failure should not cost the minutes of measuring that came before it.
         if results:
-            print(f"{ratio_table(results)}\n\n{cpu_table(results)}".strip())
+            tables = (table(results) for table in (ratio_table, cpu_table, floor_table))
+            print("\n\n".join(filter(None, tables)))
     if chart_file:
         chart_file.write(chart(results))
 

@@ -1,4 +1,4 @@
-"""The floor under Quorlite's puts and gets: three skeleton nodes, under the same load as etcd."""
+"""The floor under Quorlite's figures: three skeleton nodes, under the same loads and checks."""
 
 import signal
 import sys
@@ -9,34 +9,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import latency
-import point_rates
 from light_http import send, send_all
-from measures import Figures, Measure, Row, Trial
+from measures import Measure, Side
 from processes import free_ports, start_server, wait_until
-from systems import NODES, Etcd, Quorlite, System, on_fresh
+from systems import NODES, Quorlite, on_fresh
 
 from quorlite._wire.exchange import NoAnswer
 
-NODE_SCRIPT = str(Path(__file__).with_name("skeleton_node.py"))
-ROWS = {
-    point_rates.PUTS: Row("a skeleton's puts", "/s"),
-    point_rates.GETS: Row("a skeleton's gets", "/s"),
-    latency.PUT_MEDIAN: Row("a skeleton's put for one client, median", "ms"),
-}
+NODE_SCRIPT = str(Path(__file__).with_name("skeleton") / "node.py")
+# The comparisons that the skeleton can run.
+FLOORS = (
+    *("puts", "gets", "latency", "transfers", "hot-transfers", "client"),
+    *("tpcb", "tpcc", "import"),
+)
 
 
 class Skeleton(Quorlite):
-    """Takes the same puts and gets as Quorlite does."""
+    """Takes the same requests as Quorlite does."""
 
     def __init__(self, stack: ExitStack) -> None:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skeleton-")))
         ports = free_ports(2 * NODES)
-        self.ports, peers = ports[:NODES], ports[NODES:]
-        self._pids, self._keys = [], []
-        for node, port in enumerate(self.ports):
-            arguments = map(str, [f"{node}.db", port, *peers[node:], *peers[:node]])
-            command = [sys.executable, NODE_SCRIPT, *arguments]
+        self.ports, self._pids, self._keys = ports[::2], [], []
+        for node in range(NODES):
+            command = [sys.executable, NODE_SCRIPT, *map(str, [f"{node}.db", node, *ports])]
             self._pids.append(start_server(stack, command, directory / "log", signal.SIGKILL).pid)
         wait_until(self._takes_writes, "the skeleton to start")
 
@@ -59,20 +55,9 @@ class Skeleton(Quorlite):
         return dict(zip(self._keys, map(self.value_in, answers), strict=True))
 
 
-def key_requests(system: System, trial: Trial) -> Figures:
-    loads = (point_rates.puts, point_rates.gets, latency.latencies)
-    figures = {row: figure for load in loads for row, figure in load(system, trial).items()}
-    trial.cpu_microseconds.update({own: trial.cpu_microseconds[row] for row, own in ROWS.items()})
-    return {own: figures[row] for row, own in ROWS.items()}
-
-
-MEASURES = [
-    Measure(
-        "floor",
-        "etcd",
-        list(ROWS.values()),
-        partial(on_fresh, Skeleton, key_requests),
-        partial(on_fresh, Etcd, key_requests),
-        ["etcd", "wrk"],
-    )
-]
+def floor_of(measure: Measure) -> Side | None:
+    """Give the side that runs a comparison's load on the skeleton, in place of Quorlite."""
+    if measure.name not in FLOORS:
+        return None
+    _, load = measure.ours.args
+    return partial(on_fresh, Skeleton, load)

@@ -21,11 +21,15 @@ class Result:
     peer: str
     ours: Series = field(default_factory=Series)
     theirs: Series = field(default_factory=Series)
+    floor: Series = field(default_factory=Series)
 
     @property
     def ratios(self) -> list[float]:
+        return self.ratios_of(self.ours)
+
+    def ratios_of(self, series: Series) -> list[float]:
         """Each is of two neighbouring runs, so that a drift in the machine's speed cancels."""
-        pairs = zip(self.ours.figures, self.theirs.figures, strict=False)
+        pairs = zip(series.figures, self.theirs.figures, strict=False)
         return [ours / theirs for ours, theirs in pairs]
 
     @property
@@ -62,12 +66,30 @@ def cpu_table(results: Sequence[Result]) -> str:
     return markdown(header, rows) if rows else ""
 
 
+def floor_table(results: Sequence[Result]) -> str:
+    rows = [
+        (
+            *(result.row.label, _median(result.floor.figures, result.row.unit)),
+            *(rounded(median(ratios)), _range(ratios)),
+            _median(result.floor.cpu_microseconds, "µs"),
+        )
+        for result in results
+        if (ratios := result.ratios_of(result.floor))
+    ]
+    header = ("work", "the skeleton", "ratio", "range", "its CPU time")
+    return markdown(header, rows) if rows else ""
+
+
+def _range(ratios: Sequence[float]) -> str:
+    return f"{rounded(min(ratios))} to {rounded(max(ratios))}"
+
+
 def _ratio_cells(result: Result) -> list[str]:
     row, ratios = result.row, result.ratios
     cells = [row.label, _median(result.ours.figures, row.unit)]
     if ratios:
         cells += [result.peer, _median(result.theirs.figures, row.unit), rounded(median(ratios))]
-        cells.append(f"{rounded(min(ratios))} to {rounded(max(ratios))}")
+        cells.append(_range(ratios))
     if result.has_target:
         bound = f"at least {row.at_least:.3g}" if row.at_least else f"at most {row.at_most:.3g}"
         cells += [bound, "yes" if result.is_met else "**no**"]

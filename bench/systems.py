@@ -39,6 +39,10 @@ class Quorlite:
     def pids(self) -> list[int]:
         return [self.cluster.pid(name) for name in self.names]
 
+    @property
+    def urls(self) -> list[str]:
+        return [f"http://127.0.0.1:{port}" for port in self.ports]
+
     def fastest_node(self) -> int:
         return 0
 

@@ -7,7 +7,8 @@ that loading takes a moment. Both sides run the same five statements, and retry 
 import random
 import re
 import subprocess
-from collections.abc import Sequence
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from closed_loop import repeat_over_http
@@ -23,6 +24,7 @@ LARGEST_DELTA = 5000
 # A node's first second of SQL runs at half the rate of the later ones.
 WARM_UP_SECONDS = 1
 RATE = Row("TPC-B-like SQL transactions, 16 clients", "/s", at_least=0.4)
+AS_KEYS = Row("the same rows as keys, with no SQL", "/s")
 
 
 def _numbered(table: str, rows: int, columns: str) -> str:
@@ -54,9 +56,12 @@ RANGES = {
     "bid": (1, BRANCHES),
     "delta": (-LARGEST_DELTA, LARGEST_DELTA),
 }
+BALANCES = ("aid", "tid", "bid")
 TOTALS = """SELECT (SELECT count(*) FROM history), (SELECT sum(delta) FROM history),
     (SELECT sum(abalance) FROM accounts), (SELECT sum(tbalance) FROM tellers),
     (SELECT sum(bbalance) FROM branches)"""
+
+Work = Callable[[Connection], Awaitable[None]]
 
 
 def _require_balanced(totals: Sequence[int], acknowledged: int) -> None:
@@ -65,8 +70,12 @@ def _require_balanced(totals: Sequence[int], acknowledged: int) -> None:
         raise WrongAnswer(f"{acknowledged} acknowledged, {recorded} recorded, sums {sums}")
 
 
+def _draw() -> dict[str, int]:
+    return {name: random.randint(*bounds) for name, bounds in RANGES.items()}
+
+
 async def transact(connection: Connection) -> None:
-    drawn = {name: random.randint(*bounds) for name, bounds in RANGES.items()}
+    drawn = _draw()
     ops = [
         {"op": "sql", "sql": sql, "params": {name: drawn[name] for name in NAMES[sql]}}
         for sql in STATEMENTS
@@ -74,20 +83,41 @@ async def transact(connection: Connection) -> None:
     await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
 
 
+async def transact_on_keys(connection: Connection) -> None:
+    drawn = _draw()
+    ops = [{"op": "add", "key": f"{name}/{drawn[name]}", "by": drawn["delta"]} for name in BALANCES]
+    ops.append({"op": "put", "key": f"history/{uuid.uuid4()}", "value": drawn["delta"]})
+    await connection.send_until_accepted(post("/v1/atomic", {"ops": ops}))
+
+
+def _load(row: Row, work: Work, system: Quorlite, trial: Trial) -> tuple[Figures, int]:
+    """Give the rate, and how many transactions were acknowledged in all."""
+    warm_up = repeat_over_http(work, system.ports, CLIENTS, WARM_UP_SECONDS)
+    meter = CpuMeter(system.pids)
+    timings = repeat_over_http(work, system.ports, CLIENTS, trial.seconds)
+    trial.cpu_microseconds[row] = meter.microseconds_each(timings.count)
+    return {row: timings.rate}, warm_up.count + timings.count
+
+
 def in_one_request(system: Quorlite, trial: Trial) -> Figures:
     for sql in SETUP:
         send(system.ports[0], post("/v1/sql", {"sql": sql}))
-
-    warm_up = repeat_over_http(transact, system.ports, CLIENTS, WARM_UP_SECONDS)
-    meter = CpuMeter(system.pids)
-    timings = repeat_over_http(transact, system.ports, CLIENTS, trial.seconds)
-    trial.cpu_microseconds[RATE] = meter.microseconds_each(timings.count)
+    figures, acknowledged = _load(RATE, transact, system, trial)
     totals = send(system.ports[0], post("/v1/sql", {"sql": TOTALS}))["rows"][0]
-    _require_balanced(totals, warm_up.count + timings.count)
-    return {RATE: timings.rate}
+    _require_balanced(totals, acknowledged)
+    return figures
 
 
-def in_one_function(postgres: Postgres, trial: Trial) -> Figures:
+def as_keys(system: Quorlite, trial: Trial) -> Figures:
+    """Lock, read and write as many rows, which shows how fast it would be if SQL were free."""
+    system.load({f"{name}/{n + 1}": 0 for name in BALANCES for n in range(RANGES[name][1])})
+    figures, acknowledged = _load(AS_KEYS, transact_on_keys, system, trial)
+    found = [system.read_all(f"{prefix}/").values() for prefix in ("history", *BALANCES)]
+    _require_balanced([len(found[0]), *map(sum, found)], acknowledged)
+    return figures
+
+
+def in_one_function(row: Row, postgres: Postgres, trial: Trial) -> Figures:
     steps = [f"{sql} INTO balance" if sql.startswith("SELECT") else sql for sql in STATEMENTS]
     arguments = ", ".join(f"_{name} INTEGER" for name in RANGES)
     function = f"""CREATE FUNCTION transact({arguments}, OUT balance INTEGER) LANGUAGE plpgsql
@@ -105,16 +135,17 @@ def in_one_function(postgres: Postgres, trial: Trial) -> Figures:
     ]
     acknowledged = sum(int(re.findall(r"processed: (\d+)", report)[0]) for report in reports)
     _require_balanced(postgres.numbers(TOTALS), acknowledged)
-    return {RATE: float(re.findall(r"tps = ([\d.]+)", reports[-1])[0])}
+    return {row: float(re.findall(r"tps = ([\d.]+)", reports[-1])[0])}
 
 
 MEASURES = [
     Measure(
-        "tpcb",
+        name,
         "PostgreSQL",
-        [RATE],
-        partial(on_fresh, Quorlite, in_one_request),
-        partial(on_fresh, Postgres, in_one_function),
+        [row],
+        partial(on_fresh, Quorlite, ours),
+        partial(on_fresh, Postgres, partial(in_one_function, row)),
         [program("postgres"), program("pgbench")],
     )
+    for name, row, ours in (("tpcb", RATE, in_one_request), ("tpcb-keys", AS_KEYS, as_keys))
 ]

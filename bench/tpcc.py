@@ -7,7 +7,7 @@ Both sides run the same statements, and retry until they commit. These are not T
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from measures import Figures, Measure, Row, Trial, WrongAnswer
 from postgres import Postgres, program
+from processes import CpuMeter
 from systems import Quorlite, on_fresh
 
 from quorlite import dbapi
@@ -157,11 +158,14 @@ def _load(driver: Driver, seconds: float) -> tuple[Counter[str], float]:
         return sum(counts, Counter()), time.perf_counter() - began
 
 
-def _measured(driver: Driver, trial: Trial) -> Figures:
+def _measured(driver: Driver, trial: Trial, pids: Sequence[int] = ()) -> Figures:
     with closing(driver.connect(0)) as connection:
         create_tables(driver, connection)
         warm_up, _ = _load(driver, WARM_UP_SECONDS)
+        meter = CpuMeter(pids)
         committed, seconds = _load(driver, trial.seconds)
+        if pids:
+            trial.cpu_microseconds[RATE] = meter.microseconds_each(committed.total())
         orders, numbered, payments, *sums = connection.execute(TOTALS).fetchone()
     done = warm_up + committed
     if (orders, numbered, payments) != (done["new_order"], orders, done["payment"]):
@@ -180,7 +184,7 @@ def dbapi_driver(urls: list[str]) -> Driver:
 
 
 def with_dbapi(system: Quorlite, trial: Trial) -> Figures:
-    return _measured(dbapi_driver(list(system.cluster.urls.values())), trial)
+    return _measured(dbapi_driver(system.urls), trial, system.pids)
 
 
 def with_psycopg(postgres: Postgres, trial: Trial) -> Figures:
