@@ -91,12 +91,11 @@ class WriteLog:
         the last, since passing over every write to other shards and tables could stall the node.
         """
         execute, chosen = self._database.execute, _chosen(shards, tables)
-        last = self.skip(after, through, limits.LOG_SEARCHED_ENTRIES)
-        full = execute(
-            f"SELECT * FROM log WHERE {_WITHIN} {chosen} {_IN_ORDER} LIMIT 1 OFFSET ?",
-            (*after, *(last or end_of(through)), limits.LOG_PAGE_ENTRIES - 1),
-        ).get
-        last = full or last
+        searched = f"SELECT * FROM log WHERE {_BETWEEN} {_IN_ORDER} LIMIT ?"
+        last = execute(
+            f"SELECT * FROM ({searched}) WHERE 1 {chosen} LIMIT 1 OFFSET ?",
+            (*after, through, limits.LOG_SEARCHED_ENTRIES + 1, limits.LOG_PAGE_ENTRIES - 1),
+        ).get or self.skip(after, through, limits.LOG_SEARCHED_ENTRIES)
         # SQLite joins each commit's entries, so that none becomes an object unless they differ.
         joined = execute(
             "SELECT version, tbl, CAST(group_concat(key, '') AS BLOB), group_concat(length(key)), "
