@@ -107,7 +107,7 @@ class SqliteImport:
     def _create_schema(self, source: SqliteSource) -> list[str]:
         """Create the whole schema in one transaction, and say which settings that replaced.
 
-        Indexes come before the rows, since filling a unique one later is a single transaction.
+        Indexes come before the rows, so that a row that breaks one is refused by itself.
         """
         texts = (view_sql_in(each.sql) or each.sql for each in source.definitions)
         placed = (imported_definition(sql, lambda: members_of(self._db)) for sql in texts)

@@ -4,10 +4,14 @@ import os
 import resource
 import socket
 import sqlite3
+import sys
 import tomllib
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
+from protected import until
 
 import quorlite
 from quorlite.nodes.directory import DATABASE_FILE
@@ -131,3 +135,27 @@ def test_the_largest_transaction_commits_and_survives_a_kill():
         cluster.start(*cluster.urls)
         cluster.wait_until_healthy()
         assert sum(item.value == value for item in db.scan()) == 100_000
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("is_set", [False, True])
+def test_temporary_files_go_to_tmpdir_and_else_not_to_tmp(tmp_path, monkeypatch, is_set):
+    monkeypatch.setenv("TMPDIR", str(tmp_path)) if is_set else monkeypatch.delenv("TMPDIR", False)
+    endless = "WITH RECURSIVE n (i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
+
+    def temporary_files():
+        # Readers open and close descriptors meanwhile.
+        with suppress(FileNotFoundError):
+            opened = [path.readlink() for path in Path(f"/proc/{cluster.pid('n1')}/fd").iterdir()]
+            return [path for path in opened if path.match("quorlite-* (deleted)")]
+
+    with (
+        ThreadPoolExecutor(1) as thread,
+        quorlite.local_cluster(1, limits={"transaction_rows": 100}) as cluster,
+        quorlite.connect(cluster.url) as db,
+    ):
+        thread.submit(db.sql, f"CREATE TABLE t AS {endless}")
+        directories = {path.parent for path in until(temporary_files)}
+        cluster.kill("n1")
+    assert directories == {tmp_path if is_set else Path("/var/tmp")}

@@ -300,3 +300,30 @@ async def test_a_build_that_starts_again_first_gives_its_file_back(sim, meanwhil
         monkeypatch.setattr(SpillDatabase, name, noted)
     await meanwhile(sim, 3, sim["n1"].sql(UNIQUE), writing(sim, "ALTER TABLE t ADD m"))
     assert events == ["open", "close"] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("value", [1, 5, 6, ROWS])
+@simulated(shards=4)
+async def test_a_duplicate_is_caught_within_a_batch_and_between_two(sim, value):
+    await fill(sim)
+    await sim["n1"].sql(f"INSERT INTO t VALUES (50, {value})")
+    with pytest.raises(ConstraintViolation, match=r"UNIQUE constraint failed: t\.n"):
+        await sim["n1"].sql(UNIQUE)
+
+
+@pytest.mark.long
+@simulated(shards=4, history_seconds=1)
+async def test_a_sort_that_outlasts_history_is_not_done_again(sim, meanwhile, monkeypatch):
+    await fill(sim)
+    starts, start = [], Validation._start
+    monkeypatch.setattr(Validation, "_start", lambda self: (starts.append(self), start(self)))
+
+    async def work():
+        for value in range(100, 105):
+            await sim["n2"].sql(f"UPDATE t SET n = {value} WHERE id = 1")
+            await asyncio.sleep(1)
+
+    await meanwhile(sim, 5, sim["n1"].sql(UNIQUE), work)
+    assert len(starts) == 1
+    assert await is_sound(sim)
