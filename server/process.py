@@ -8,6 +8,7 @@ import os
 import platform
 import signal
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,8 +53,7 @@ def run_node(
     start_logging(name)
     for warning in protection.warnings:
         log.warning("%s", warning)
-    # That is SQLite's own choice too, since /tmp is often memory.
-    os.environ.setdefault("TMPDIR", "/var/tmp")
+    _settle_temporary_directory()
     if platform.libc_ver()[0] == "glibc":
         # With a heap for each thread, what one has freed is no use to the others.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
@@ -76,6 +76,16 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
             split_address(address)
         except ValueError as failure:
             raise StartupError(f"--dial is wrong: {failure}.") from None
+
+
+def _settle_temporary_directory() -> None:
+    """Choose it once. Python would move on to /tmp, often memory, if it found TMPDIR full."""
+    directory = os.environ.get("TMPDIR") or (
+        "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
+    )
+    if not (os.path.isdir(directory) and os.access(directory, os.W_OK)):
+        raise StartupError(f"TMPDIR is {directory}, which is no directory that the node can write.")
+    tempfile.tempdir = os.environ["TMPDIR"] = directory
 
 
 def _lend_to_client(protection: Protection) -> None:

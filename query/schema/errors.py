@@ -37,7 +37,7 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
             "A value in the statement is longer than a result may be (result_bytes).",
             "result_bytes",
         )
-    if code in (apsw.SQLITE_FULL, apsw.SQLITE_IOERR, apsw.SQLITE_CANTOPEN):
+    if isinstance(failure, apsw.FullError | apsw.IOError | apsw.CantOpenError):
         return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")
     if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
         extended = getattr(failure, "extendedresult", 0)

@@ -10,6 +10,8 @@ import pytest
 
 from quorlite.nodes import temporary_files
 from quorlite.nodes.temporary_files import TemporaryFile
+from quorlite.protocol.errors import Overloaded
+from quorlite.query.schema.errors import translated
 
 PAGE = bytes(4096)
 FLAGS = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_TEMP_DB
@@ -47,10 +49,11 @@ def test_it_has_no_name_and_keeps_no_descriptor(file, tmp_path):
         os.fstat(descriptor)
 
 
-def test_a_failed_sync_is_an_error_of_the_statement(file, monkeypatch):
+def test_a_failed_sync_is_the_nodes_error_and_not_the_statements(file, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(apsw.IOError, match="TMPDIR has failed: No space"):
+    with pytest.raises(apsw.IOError, match="TMPDIR has failed: No space") as raised:
         file.xWrite(10 * PAGE, 0)
+    assert isinstance(translated(raised.value), Overloaded)

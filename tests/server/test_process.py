@@ -45,6 +45,14 @@ def test_a_bad_config_is_named(tmp_path, text, named):
     assert not (tmp_path / "data").exists()
 
 
+def test_a_missing_tmpdir_is_named(tmp_path, monkeypatch):
+    (tmp_path / "config").write_text("replicas = 1\n" + NODE)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
+    monkeypatch.setattr("quorlite.server.process.start_logging", lambda _: None)
+    with pytest.raises(StartupError, match=r"TMPDIR is .*missing, which is no directory"):
+        run_node(tmp_path / "config", "n1", tmp_path / "data", {}, False)
+
+
 def test_too_few_nodes_found_no_cluster():
     with pytest.raises(StartupError, match="needs as many nodes"):
         quorlite.local_cluster(1, replicas=3)
