@@ -16,6 +16,7 @@ from quorlite.cli.common.failure import Failure
 from quorlite.cli.transfer.sqlite_files import READ_ERRORS, asking, reason_for, snapshot_of
 from quorlite.cli.transfer.tables import SchemaObject, definition_of, definitions_in, describe_table
 from quorlite.protocol.answers.bulk import TableFacts
+from quorlite.query.parse.tokens import folded
 from quorlite.query.schema.view_tables import view_sql_in
 
 SQLITE_HEADER = b"SQLite format 3\0"
@@ -136,7 +137,8 @@ class BackupFile:
             "WHERE partial OR cid = -2"
         )
         plain = self._ask('SELECT name FROM pragma_index_list(?) WHERE NOT "unique"', [table.name])
-        if not plain or self._ask(computes, [table.name]):
+        aside = {folded(definition.table) for definition in self._aside.definitions()}
+        if not plain or folded(table.name) in aside or self._ask(computes, [table.name]):
             return []
         is_large = any(True for _ in islice(self.rows(table), least_rows - 1, least_rows))
         return [str(name) for [name] in plain] if is_large else []

@@ -134,7 +134,7 @@ class Restore:
                 )
                 txn.sql(
                     f"INSERT INTO {UNFINISHED_TABLE} VALUES (?, 0, ?)",
-                    [self._backup.checksum, self._steps],
+                    [self._backup.checksum, self._steps + len(self._late_indexes)],
                 )
                 txn.sql(f"PRAGMA user_version = {self._backup.facts.user_version}")
                 txn.sql(f"PRAGMA application_id = {self._backup.facts.application_id}")
@@ -148,8 +148,10 @@ class Restore:
             self._begun = True
 
     def _resume(self, txn: quorlite.Transaction) -> None:
-        query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ? AND steps = ?"
-        found = txn.sql(query, [self._backup.checksum, self._steps]).rows
+        # A run that makes no index late counts fewer steps. It can be continued, but not continue.
+        counts = [self._steps, self._steps + len(self._late_indexes)]
+        query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ? AND steps IN (?, ?)"
+        found = txn.sql(query, [self._backup.checksum, *counts]).rows
         if not found:
             raise Failure(
                 "The cluster holds an unfinished restore of another backup. Finish it with that "

@@ -296,6 +296,9 @@ def test_a_large_tables_plain_indexes_come_after_its_rows_even_if_it_is_continue
         patch.setattr(BackupCalls, "commit", answer_lost)
         assert "run the same command again" in run("restore", "indexed.db", status=1)
     assert stored("SELECT count(*) FROM t") == "[[3]]"
+    with monkeypatch.context() as patch:
+        patch.setattr(restore, "INDEXED_LAST_ROWS", 100)
+        assert "unfinished restore" in run("restore", "indexed.db", status=1)
     run("restore", "indexed.db")
     listed = "SELECT name FROM sqlite_master WHERE type = 'index' AND tbl_name <> 'kv'"
     assert stored(listed) == "[['few_plain'], ['computed_plain'], ['t_unique'], ['t_plain']]"

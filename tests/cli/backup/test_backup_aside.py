@@ -116,6 +116,14 @@ def test_every_row_is_kept_exactly(run, empty_db, definitions, values, aside):
     assert made.rows == [[len(definitions)]]
 
 
+def test_no_index_is_made_last_beside_one_that_was_set_aside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table, failing, *_, sound = CASES["indexes"][0]
+    back_up([table, failing, sound], [(1, "oops")])
+    with open_backup(Path("out.db")) as backup:
+        assert backup.plain_indexes(backup.facts.tables[1], 1) == []
+
+
 def test_rows_that_share_a_primary_key_are_restored(run, empty_db):
     rows = [(1, "ann"), (1, "bob")]
     back_up(
