@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from msgspec import structs
 
@@ -168,12 +169,14 @@ class WholeTables:
     async def _fill(
         self, was: Relation, now: Relation, writes: Iterator[Write], phase: Phase
     ) -> None:
-        # The first index is in the table's own order, and so is cheap to keep row by row.
-        bare = structs.replace(now.table, indexes=now.table.indexes[:1])
         clock = self._session.cluster.supervisor.loop.time
         began = clock()
+        first = await self.scratch.run(next, writes, None)
+        # The first index is in the table's own order, and so is cheap to keep row by row. An empty
+        # table has them all from the start, since a full disk would refuse to add any.
+        bare = structs.replace(now.table, indexes=now.table.indexes[: 1 if first else None])
         staged = await StagedTables.create(self._session, [bare, *now.tables[1:]], now.shards)
-        await staged.fill(self.scratch, writes, phase)
+        await staged.fill(self.scratch, chain([first] if first else [], writes), phase)
         if bare != now.table:
             await staged.build_indexes(now, clock() - began)
         self._staged.append(staged)
