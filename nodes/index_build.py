@@ -56,6 +56,7 @@ class IndexBuild:
     def __init__(self, database: Database, stand_ins: StandIns, stored: _Stored) -> None:
         self.wanted, self.loaded, self.is_loaded = stored.wanted, stored.loaded, stored.is_loaded
         self.has_ended = False
+        self.sort_failure: str | None = None
         self._database = database
         self._execute = database.execute
         self._stand_ins = stand_ins

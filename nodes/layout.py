@@ -194,6 +194,10 @@ class TableLayout:
             for wanted in lacking
         ]
 
+    @property
+    def sort_failure(self) -> str | None:
+        return self._build.sort_failure if self._build else None
+
     def is_nearly_indexed(self, table: int) -> bool:
         """Say whether a table lacks an index, and has a second or so to wait for it."""
         awaited = (table, self._build and self._build.wanted.table)

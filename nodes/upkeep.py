@@ -76,9 +76,11 @@ class IndexBuilder:
             raise
         except (*SQLITE_FAILURES, OSError) as failure:
             if not build.has_ended:
+                build.sort_failure = str(failure)
                 log.error("an index cannot be sorted in TMPDIR yet: %s", failure)
                 await asyncio.sleep(SORT_AGAIN_SECONDS)
             return False
+        build.sort_failure = None
         return True
 
     def _close(self, reader: apsw.Connection, sorting: asyncio.Future[None]) -> None:

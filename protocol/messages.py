@@ -949,6 +949,8 @@ class Condition(Message):
     sync_seconds: float
     # How many shards it has a whole copy of.
     whole_shards: int
+    # Why it has failed to sort the index that it is building.
+    sort_failure: str | None = None
 
 
 class AskCondition(Request[Condition]):
@@ -992,6 +994,7 @@ class Ran(Message):
     error: str | None = None
     # SQLite refused the fragment's text, which is a bug in the planner.
     malformed: bool = False
+    lacks_room: bool = False
 
 
 class RunFragments(Request[Ran]):

@@ -102,6 +102,7 @@ class ShortfallMeter:
             damaged_rows.loss_report(store, limits.LISTED_LOSSES),
             self._database.sync_seconds,
             sum(shard < COUNCIL_SHARD and mark > 0 for shard, mark in store.complete.items()),
+            store.layout.sort_failure,
         )
 
     def shortfall(self) -> Shortfall:

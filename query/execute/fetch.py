@@ -43,6 +43,7 @@ from quorlite.query.planner.statistics import (
     filters_key,
     size_probe,
 )
+from quorlite.query.schema.errors import no_temporary_room
 from quorlite.query.schema.model import Relation
 from quorlite.query.scratch.database import REUSABLE_BYTES, ScratchDatabase
 from quorlite.replication.peers import Failover
@@ -267,6 +268,8 @@ class RowFetcher:
             try:
                 return await work(ranks)
             except FragmentFailed as failure:
+                if self._fetches_whole_tables and failure.lacks_room:
+                    raise no_temporary_room(failure) from None
                 if self._fetches_whole_tables:
                     raise SqlError(f"A node could not read its rows: {failure}") from None
                 self._fetches_whole_tables = True

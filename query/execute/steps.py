@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 
 from quorlite.coordinator.cluster import Cluster
 from quorlite.protocol.fragments import Fragment, FragmentInput, Report, Routing
-from quorlite.protocol.messages import AskSpooled, EndQuery, RunFragments, Spooled
+from quorlite.protocol.messages import AskSpooled, EndQuery, Ran, RunFragments, Spooled
 from quorlite.query.execute.transfer import TrafficMeter
 from quorlite.query.parse.parameters import Parameters
 from quorlite.query.planner.plan import Step
@@ -23,9 +23,9 @@ POLLS = 8
 class FragmentFailed(Exception):
     """SQLite refused a fragment, perhaps over a row that the whole statement would never reach."""
 
-    def __init__(self, error: str, malformed: bool) -> None:
-        super().__init__(error)
-        self.malformed = malformed
+    def __init__(self, ran: Ran) -> None:
+        super().__init__(ran.error)
+        self.malformed, self.lacks_room = ran.malformed, ran.lacks_room
 
 
 class StepExecutor:
@@ -124,7 +124,7 @@ class StepExecutor:
             site, RunFragments(self._id, self._at, shards, parameters, fragments)
         )
         if ran.error:
-            raise FragmentFailed(ran.error, ran.malformed)
+            raise FragmentFailed(ran)
         for step, report in zip(steps, ran.reports, strict=True):
             self._reports[step, site] = report
             step.rows += report.rows

@@ -6,7 +6,7 @@ import apsw
 
 from quorlite.protocol.errors import (
     ConstraintViolation,
-    Overloaded,
+    DiskFull,
     QuorliteError,
     SqlError,
     TooLarge,
@@ -21,6 +21,14 @@ _NAMED = re.compile(r"no such \w+: (.+)|.* has no column named (.+)", re.DOTALL)
 MESSAGE_CHARACTERS = 1000
 # A row's own values can cause these, unlike an interruption or a lack of memory or disk.
 ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
+# A statement writes no files but temporary ones.
+FILE_FAILURES = (apsw.FullError, apsw.IOError, apsw.CantOpenError, OSError)
+
+
+def no_temporary_room(reason: object) -> DiskFull:
+    return DiskFull(
+        f"A node's TMPDIR has no room for the statement's rows: {reason}. Nothing was written."
+    )
 
 
 def translated(failure: BaseException, place: tuple[int, int] | None = None) -> QuorliteError:
@@ -37,8 +45,8 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
             "A value in the statement is longer than a result may be (result_bytes).",
             "result_bytes",
         )
-    if isinstance(failure, apsw.FullError | apsw.IOError | apsw.CantOpenError):
-        return Overloaded(f"The node has no room for the statement's temporary rows: {message}.")
+    if isinstance(failure, FILE_FAILURES):
+        return no_temporary_room(message)
     if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
         extended = getattr(failure, "extendedresult", 0)
         name = apsw.mapping_extended_result_codes.get(extended) or apsw.mapping_result_codes[code]

@@ -11,8 +11,9 @@ import apsw
 
 from quorlite.nodes.temporary_files import TemporaryFile
 from quorlite.protocol import limits
-from quorlite.protocol.errors import DiskFull, QuorliteError
+from quorlite.protocol.errors import QuorliteError
 from quorlite.protocol.spool import check_free_disk
+from quorlite.query.schema.errors import no_temporary_room
 
 VFS = "quorlite-metered"
 # The disk's free space is looked at whenever the files have grown by this much.
@@ -54,10 +55,7 @@ class FileMeter:
             try:
                 check_free_disk(self._size + size)
             except OSError as failure:
-                raise DiskFull(
-                    f"The node has no room for the statement's rows: {failure.strerror}. "
-                    "Nothing was written."
-                ) from None
+                raise no_temporary_room(failure.strerror) from None
             self._looked_at = self._size + size
         self._size += size
         if self._on_growth:

@@ -11,6 +11,7 @@ from quorlite.coordinator.progress import ProgressMeter
 from quorlite.protocol import limits
 from quorlite.protocol.errors import Overloaded, TooLarge
 from quorlite.protocol.spool import Spool, check_free_disk
+from quorlite.query.schema.errors import no_temporary_room
 
 
 class StreamSpace:
@@ -105,6 +106,4 @@ def _within_the_disk() -> Iterator[None]:
     try:
         yield
     except OSError as failure:
-        raise Overloaded(
-            f"The node has no room for the statement's temporary rows: {failure.strerror}."
-        ) from failure
+        raise no_temporary_room(failure.strerror) from failure

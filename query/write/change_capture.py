@@ -16,7 +16,7 @@ from quorlite.nodes.sqlite import define
 from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import (
     ConstraintViolation,
-    Overloaded,
+    DiskFull,
     QuorliteError,
     SqlError,
     TooLarge,
@@ -161,7 +161,7 @@ class ChangeCapture:
             if conditions.inspect:
                 conditions.inspect(run)
             return run
-        except (Overloaded, UnicodeError):
+        except (DiskFull, UnicodeError):
             return None
         finally:
             if connection.in_transaction:

@@ -79,6 +79,11 @@ def sentences(name: str, condition: Condition, can_commit: bool) -> Iterator[str
             f"The disk of {name} is nearly full. It has room for {size_in_words(use.room)} more, "
             "and will then refuse writes that add data." + f" It {short}." * use.shortens_history
         )
+    if condition.sort_failure:
+        yield (
+            f"{name} cannot sort an index in its TMPDIR ({condition.sort_failure}), and builds no "
+            "other meanwhile. Give that directory more room, or drop the index."
+        )
     if is_stalled(condition):
         yield f"The disk of {name} takes {condition.sync_seconds:.0f} s to sync. Check it."
     # Without a majority no node can tell what it lacks, and status says so once.

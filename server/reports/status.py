@@ -211,7 +211,7 @@ def _summary(status: Status, conditions: Mapping[str, Condition], tables_limited
         state = f"Degraded: every node is up, but {weaknesses}."
     elif low := [name for name, condition in conditions.items() if condition.disk.is_low]:
         state = f"Filling: every node is up, but little room is left on {', '.join(sorted(low))}."
-    elif tables_limited:
+    elif tables_limited or any(condition.sort_failure for condition in conditions.values()):
         state = "Limited: every node is up, but some tables are being rebuilt or need attention."
     else:
         copies = "1 replica" if status.replicas == 1 else f"{status.replicas} replicas"

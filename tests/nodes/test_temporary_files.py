@@ -10,7 +10,7 @@ import pytest
 
 from quorlite.nodes import temporary_files
 from quorlite.nodes.temporary_files import TemporaryFile
-from quorlite.protocol.errors import Overloaded
+from quorlite.protocol.errors import DiskFull
 from quorlite.query.schema.errors import translated
 
 PAGE = bytes(4096)
@@ -56,4 +56,4 @@ def test_a_failed_sync_is_the_nodes_error_and_not_the_statements(file, monkeypat
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(apsw.IOError, match="TMPDIR has failed: No space") as raised:
         file.xWrite(10 * PAGE, 0)
-    assert isinstance(translated(raised.value), Overloaded)
+    assert isinstance(translated(raised.value), DiskFull)

@@ -3,9 +3,12 @@
 import asyncio
 from contextlib import suppress
 
+import apsw
 import pytest
 
+from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.room import SHORT_HISTORY_SECONDS
+from quorlite.nodes.upkeep import SORT_AGAIN_SECONDS
 from quorlite.protocol.errors import DiskFull, SnapshotTooOld
 from quorlite.protocol.limits import MIB
 from support import MISSING, backed_up, delete, get, put, simulated, sql
@@ -107,6 +110,45 @@ async def test_large_writes_stop_cleanly_and_a_large_delete_still_empties_a_tabl
     assert (await sim["n2"].sql("DELETE FROM t"))["changes"] == rows
     await asyncio.sleep(UNTIL_COLLECTED)
     assert max(sizes(sim).values()) < MIB
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "derived",
+    [
+        "CREATE INDEX by_size ON t (length(data))",
+        "CREATE MATERIALIZED VIEW v AS SELECT id % 3 AS g, count(*) AS n FROM t GROUP BY 1",
+    ],
+)
+@simulated(shards=4, transaction_rows=30)
+async def test_a_plain_delete_needs_no_room_for_indexes_or_views(sim, table, derived):
+    shrink(sim, *sim.names)
+    await sim["n1"].script(table, derived)
+    rows, _ = await fill(sim)
+    with pytest.raises(DiskFull):
+        for number in range(rows, 100 * rows):
+            await sim["n1"].sql("INSERT INTO t VALUES (?, zeroblob(2000))", [number])
+    assert (await sim["n2"].sql("DELETE FROM t"))["changes"] == number
+    assert await sim["n3"].rows("PRAGMA integrity_check") == [["ok"]]
+
+
+@pytest.mark.long
+@simulated(shards=4)
+async def test_status_names_an_index_that_cannot_be_sorted(sim, table, monkeypatch):
+    def no_room(*_):
+        raise apsw.FullError("database or disk is full")
+
+    await sim["n1"].sql(table)
+    await sim["n1"].sql("INSERT INTO t SELECT key, key FROM json_each(?)", [str([0] * 6000)])
+    with monkeypatch.context() as patch:
+        patch.setattr(IndexBuild, "sort", no_room)
+        await sim["n1"].sql("CREATE INDEX by_data ON t (data)")
+        await asyncio.sleep(1)
+        stuck = await status(sim)
+    assert stuck["summary"].startswith("Limited")
+    assert "n2 cannot sort an index in its TMPDIR (database or disk is full)" in str(stuck)
+    await asyncio.sleep(SORT_AGAIN_SECONDS + 5)
+    assert (await status(sim))["problems"] == []
 
 
 @pytest.mark.long

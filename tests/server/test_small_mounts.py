@@ -1,4 +1,4 @@
-"""Three real nodes, each on a small file system of its own that really fills up."""
+"""Real nodes on small file systems that really fill up."""
 
 import errno
 import os
@@ -19,15 +19,25 @@ INSERT = "INSERT INTO t (data) VALUES (randomblob(200000))"
 
 
 @pytest.fixture
-def small(tmp_path):
+def mounted():
+    def mount(directory, size):
+        directory.mkdir(parents=True)
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "tmpfs", directory]
+        if subprocess.run(command, capture_output=True, check=False).returncode:
+            pytest.skip("needs the right to mount a tmpfs")
+        cleanup.callback(subprocess.run, ["umount", directory], check=True)
+        return directory
+
     with ExitStack() as cleanup:
-        for name in NAMES:
-            (mount := tmp_path / "cluster" / name).mkdir(parents=True)
-            command = ["mount", "-t", "tmpfs", "-o", "size=64m,mode=700", "tmpfs", mount]
-            if subprocess.run(command, capture_output=True, check=False).returncode:
-                pytest.skip("needs the right to mount a tmpfs")
-            cleanup.callback(subprocess.run, ["umount", mount], check=True)
-        yield cleanup.enter_context(quorlite.local_cluster(3, directory=tmp_path / "cluster"))
+        yield mount
+
+
+@pytest.fixture
+def small(mounted, tmp_path):
+    for name in NAMES:
+        mounted(tmp_path / "cluster" / name, "64m")
+    with quorlite.local_cluster(3, directory=tmp_path / "cluster") as cluster:
+        yield cluster
 
 
 def take_every_byte(directory):
@@ -70,3 +80,16 @@ def test_full_disks_keep_reads_backups_and_deletes_working(small, tmp_path):
             db.sql("DELETE FROM t WHERE id BETWEEN ? AND ?", [start + 1, start + 20])
         until(lambda: inserts(db))
         assert db.sql("SELECT count(*) FROM t").rows == [[1]]
+
+
+def test_a_full_tmpdir_is_named_at_once_and_changes_nothing(mounted, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(mounted(tmp_path / "temporary", "4m")))
+    options = {"directory": tmp_path / "cluster", "limits": {"transaction_rows": 50}}
+    with quorlite.local_cluster(3, **options) as cluster, quorlite.connect(cluster.url) as db:
+        db.sql("CREATE TABLE t (id INTEGER PRIMARY KEY, data, x DEFAULT 0)")
+        for _ in range(120):
+            db.sql(INSERT)
+        for statement in ("UPDATE t SET x = 1", "SELECT * FROM t", "SELECT * FROM t ORDER BY data"):
+            with pytest.raises(quorlite.DiskFull, match="TMPDIR has no room"):
+                db.sql(statement)
+        assert db.sql("SELECT count(*), sum(x) FROM t").rows == [[120, 0]]

@@ -6,7 +6,7 @@ from hrana_client import Stream, batch, whole
 
 from quorlite.chaos.sim import workers
 from quorlite.protocol import limits
-from quorlite.protocol.errors import Overloaded, SqlError, TooLarge
+from quorlite.protocol.errors import DiskFull, Overloaded, SqlError, TooLarge
 from support import get, put, simulated, sql
 
 NUMBERS = "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {})"
@@ -58,7 +58,7 @@ async def test_a_request_that_fails_frees_what_it_had_spooled(sim, monkeypatch):
         await sim["n1"].atomic(large, large)
     full = shutil.disk_usage("/")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
-    with pytest.raises(Overloaded, match="nearly full"):
+    with pytest.raises(DiskFull, match="nearly full"):
         await sim["n1"].atomic(large)
     assert not spools(sim)
 
