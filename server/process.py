@@ -17,6 +17,7 @@ import uvloop
 from quorlite.protocol.addresses import split_address
 from quorlite.protocol.credentials import CA_FILE_VARIABLE, TOKEN_VARIABLE
 from quorlite.protocol.errors import StartupError
+from quorlite.protocol.limits import MIB
 from quorlite.replication.membership.addresses import FindCluster
 from quorlite.server.config.file import Config, load_config
 from quorlite.server.config.protection import Protection, load_protection
@@ -30,8 +31,10 @@ from quorlite.server.runtime.machine import machine_runtime
 
 log = logging.getLogger("quorlite")
 
-# From glibc's malloc.h.
-_M_ARENA_MAX = -8
+# These are mallopt's options, from glibc's malloc.h. With a heap for each thread, what one has freed
+# is no use to the others. And by default blocks of up to 32 MiB stay in the heap when freed.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC_OPTIONS = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 4 * MIB, _M_TRIM_THRESHOLD: 16 * MIB}
 
 
 def run_node(
@@ -55,8 +58,8 @@ def run_node(
         log.warning("%s", warning)
     _settle_temporary_directory()
     if platform.libc_ver()[0] == "glibc":
-        # With a heap for each thread, what one has freed is no use to the others.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
@@ -80,9 +83,9 @@ def _check_arguments(config: Config, name: str, dial: dict[str, str]) -> None:
 
 def _settle_temporary_directory() -> None:
     """Choose it once. Python would move on to /tmp, often memory, if it found TMPDIR full."""
-    directory = os.environ.get("TMPDIR") or (
-        "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
-    )
+    if not (os.environ.get("TMPDIR") or os.access("/var/tmp", os.W_OK)):
+        return
+    directory = os.environ.get("TMPDIR") or "/var/tmp"
     if not (os.path.isdir(directory) and os.access(directory, os.W_OK)):
         raise StartupError(f"TMPDIR is {directory}, which is no directory that the node can write.")
     tempfile.tempdir = os.environ["TMPDIR"] = directory

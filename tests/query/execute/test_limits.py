@@ -1,6 +1,7 @@
 """Statements that are too long or too large, on real processes."""
 
 import asyncio
+import platform
 import re
 from pathlib import Path
 
@@ -39,9 +40,9 @@ async def post(strict):
         yield send
 
 
-def peak_bytes(cluster, name):
+def memory_bytes(cluster, name, kind):
     status = Path(f"/proc/{cluster.pid(name)}/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
 
 
 @pytest.mark.long
@@ -83,7 +84,7 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     error = await post(sql=statement)
     assert (error["code"], limit in error["message"]) == ("too_large", True), error
     assert (await post(sql="REPLACE INTO kv VALUES ('still', '1')"))["changes"] == 1
-    assert peak_bytes(strict, "n1") < 400 * MIB
+    assert memory_bytes(strict, "n1", "VmHWM") < 400 * MIB
 
 
 @pytest.mark.long
@@ -98,3 +99,17 @@ async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(
     errors = running.result()
     assert all("sqlite_memory_bytes" in error["message"] for error in errors), errors
     assert (strict.directory / "n1.log").read_text().count("is running") == starts
+
+
+@pytest.mark.long
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_large_values_give_their_memory_back():
+    greedy = f"SELECT length(max({', '.join(['randomblob(15000000)'] * 100)}))"
+    limits = {"sqlite_memory_bytes": 128 * MIB}
+    with quorlite.local_cluster(1, limits=limits) as cluster, quorlite.connect(cluster.url) as db:
+        before = memory_bytes(cluster, "n1", "VmRSS")
+        for _ in range(4):
+            with pytest.raises(quorlite.TooLarge):
+                db.sql(greedy)
+            db.put("between", "x" * 100_000)
+        assert memory_bytes(cluster, "n1", "VmRSS") < before + 40 * MIB
