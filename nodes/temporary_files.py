@@ -5,6 +5,7 @@ shares the disk, would wait behind all of them. APSW also keeps the interpreter'
 call on a file. So the slow calls go through a descriptor of our own, and a stream of writes pauses.
 """
 
+import errno
 import os
 import tempfile
 import time
@@ -16,6 +17,7 @@ import apsw
 
 from quorlite.protocol.limits import MIB
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 BYTES_BETWEEN_SYNCS = 16 * MIB
 BYTES_BETWEEN_PAUSES, PAUSE_SECONDS = MIB // 4, 0.001
 
@@ -25,7 +27,8 @@ def _as_sqlite_error() -> Iterator[None]:
     try:
         yield
     except OSError as failure:
-        raise apsw.IOError(f"a file in TMPDIR has failed: {failure.strerror}") from None
+        kind = apsw.FullError if failure.errno in NO_ROOM else apsw.IOError
+        raise kind(f"a file in TMPDIR has failed: {failure.strerror}") from None
 
 
 class TemporaryFile(apsw.VFSFile):

@@ -158,6 +158,7 @@ class Restore:
                 f"file, or start a new cluster for this one. {NOTHING_WRITTEN}"
             )
         [[self._steps_done]] = found
+        txn.sql(f"UPDATE {UNFINISHED_TABLE} SET steps = ?", counts[1:])
         self._begun = True
         click.echo("Continuing an unfinished restore of this backup.", err=True)
 

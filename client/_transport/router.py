@@ -186,7 +186,8 @@ class Router:
                     raise _outcome_unknown(request, error.message) from error
                 in_doubt |= is_write and isinstance(error, errors.OutcomeUnknown)
                 blames_node = isinstance(error, _FAULTS_OF_ONE_NODE) and type(error) is not DataLost
-                if blames_node:
+                # It may be only this node's TMPDIR that is full, so the next call goes elsewhere.
+                if blames_node or isinstance(error, errors.DiskFull):
                     self.nodes.avoid(node)
                 if in_doubt:
                     if _settles_doubt(error, is_commit=coordinator is not None):

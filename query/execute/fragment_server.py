@@ -36,7 +36,7 @@ from quorlite.protocol.runtime import Runtime
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.query.execute.transfer import SiteLost, TrafficMeter
 from quorlite.query.execute.workspace import Output, Workspace
-from quorlite.query.schema.errors import FILE_FAILURES
+from quorlite.query.schema.errors import lacks_room
 from quorlite.replication.catch_up import CatchUp
 from quorlite.replication.peers import Peers
 
@@ -125,8 +125,8 @@ class FragmentServer:
             malformed = query.workspace is not None and not query.workspace.compiled
             # A transaction that has lost its locks may still name a table that is gone by now.
             malformed &= all(read.table in self._store.tables for read in reads)
-            lacks_room = isinstance(failure, FILE_FAILURES)
-            answer = Ran([], str(failure), malformed and _is_invalid_sql(failure), lacks_room)
+            malformed &= _is_invalid_sql(failure)
+            answer = Ran([], str(failure), malformed, lacks_room(failure))
         # This check comes last, since history may be collected at any time until it is read.
         if any(request.at < self._store.horizon[shard] for read in reads for shard in read.shards):
             answer = Refusal(Reason.TOO_OLD)

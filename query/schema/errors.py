@@ -4,9 +4,11 @@ import re
 
 import apsw
 
+from quorlite.nodes.temporary_files import NO_ROOM
 from quorlite.protocol.errors import (
     ConstraintViolation,
     DiskFull,
+    Overloaded,
     QuorliteError,
     SqlError,
     TooLarge,
@@ -21,8 +23,11 @@ _NAMED = re.compile(r"no such \w+: (.+)|.* has no column named (.+)", re.DOTALL)
 MESSAGE_CHARACTERS = 1000
 # A row's own values can cause these, unlike an interruption or a lack of memory or disk.
 ROW_FAILURES = (apsw.ConstraintError, apsw.SQLError, apsw.TooBigError, UnicodeError, QuorliteError)
-# A statement writes no files but temporary ones.
-FILE_FAILURES = (apsw.FullError, apsw.IOError, apsw.CantOpenError, OSError)
+
+
+def lacks_room(failure: BaseException) -> bool:
+    """Say whether a file could not grow. A statement writes none but temporary ones."""
+    return isinstance(failure, apsw.FullError) or getattr(failure, "errno", 0) in NO_ROOM
 
 
 def no_temporary_room(reason: object) -> DiskFull:
@@ -45,8 +50,10 @@ def translated(failure: BaseException, place: tuple[int, int] | None = None) -> 
             "A value in the statement is longer than a result may be (result_bytes).",
             "result_bytes",
         )
-    if isinstance(failure, FILE_FAILURES):
+    if lacks_room(failure):
         return no_temporary_room(message)
+    if isinstance(failure, apsw.IOError | apsw.CantOpenError):
+        return Overloaded(f"The node could not use a file for the statement: {message}.")
     if code in (apsw.SQLITE_CONSTRAINT, apsw.SQLITE_MISMATCH):
         extended = getattr(failure, "extendedresult", 0)
         name = apsw.mapping_extended_result_codes.get(extended) or apsw.mapping_result_codes[code]

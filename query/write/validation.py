@@ -10,7 +10,7 @@ rest on locks, so the rows that seem to be at fault are locked and tested once m
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from msgspec.structs import replace
 
@@ -180,7 +180,8 @@ class Validation:
         with session.progress.phase("writing", self._entries.unstaged) as phase:
             while True:
                 # The sort may take longer than history is kept.
-                with cluster.holds.holding(f"sort {session.transaction.id}", self._version):
+                hold = cluster.holds.holding(f"sort {session.transaction.id}", self._version)
+                with hold if self._version else nullcontext():
                     if not (staged := await self._stage_some()):
                         return True
                     phase.advance(staged)

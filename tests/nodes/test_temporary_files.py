@@ -10,7 +10,7 @@ import pytest
 
 from quorlite.nodes import temporary_files
 from quorlite.nodes.temporary_files import TemporaryFile
-from quorlite.protocol.errors import DiskFull
+from quorlite.protocol.errors import DiskFull, Overloaded
 from quorlite.query.schema.errors import translated
 
 PAGE = bytes(4096)
@@ -49,11 +49,12 @@ def test_it_has_no_name_and_keeps_no_descriptor(file, tmp_path):
         os.fstat(descriptor)
 
 
-def test_a_failed_sync_is_the_nodes_error_and_not_the_statements(file, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize(("code", "kind"), [(errno.ENOSPC, DiskFull), (errno.EIO, Overloaded)])
+def test_a_failed_sync_is_the_nodes_error_and_not_the_statements(file, monkeypatch, code, kind):
+    def fail(_):
+        raise OSError(code, "Refused")
 
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(apsw.IOError, match="TMPDIR has failed: No space") as raised:
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(apsw.Error, match="TMPDIR has failed: Refused") as raised:
         file.xWrite(10 * PAGE, 0)
-    assert isinstance(translated(raised.value), DiskFull)
+    assert type(translated(raised.value)) is kind

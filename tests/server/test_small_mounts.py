@@ -90,6 +90,8 @@ def test_a_full_tmpdir_is_named_at_once_and_changes_nothing(mounted, tmp_path, m
         for _ in range(120):
             db.sql(INSERT)
         for statement in ("UPDATE t SET x = 1", "SELECT * FROM t", "SELECT * FROM t ORDER BY data"):
+            asked = db.status()["node"]
             with pytest.raises(quorlite.DiskFull, match="TMPDIR has no room"):
                 db.sql(statement)
+            assert db.status()["node"] != asked
         assert db.sql("SELECT count(*), sum(x) FROM t").rows == [[120, 0]]
