@@ -31,8 +31,8 @@ from quorlite.server.runtime.machine import machine_runtime
 
 log = logging.getLogger("quorlite")
 
-# These are mallopt's options, from glibc's malloc.h. With a heap for each thread, what one has freed
-# is no use to the others. And by default blocks of up to 32 MiB stay in the heap when freed.
+# These are mallopt's options, from glibc's malloc.h. With a heap for each thread, what one has
+# freed is no use to the others. And by default blocks of up to 32 MiB stay in the heap when freed.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MALLOC_OPTIONS = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 4 * MIB, _M_TRIM_THRESHOLD: 16 * MIB}
 
