@@ -148,7 +148,7 @@ class Restore:
             self._begun = True
 
     def _resume(self, txn: quorlite.Transaction) -> None:
-        # A run that makes no index late counts fewer steps. It can be continued, but not continue.
+        # Late indexes count, so that a version that would never make them refuses to continue.
         counts = [self._steps, self._steps + len(self._late_indexes)]
         query = f"SELECT steps_done FROM {UNFINISHED_TABLE} WHERE checksum = ? AND steps IN (?, ?)"
         found = txn.sql(query, [self._backup.checksum, *counts]).rows
