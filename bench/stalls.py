@@ -28,6 +28,8 @@ HISTORY_SECONDS = 20
 PATIENCE_SECONDS = 1800
 # The traffic reads and writes only these rows, which no step removes from the large table.
 TOUCHED_ROWS = 1000
+# That is just under the default `transaction_rows`, past which a write is spilled.
+UNSPILLED_ROWS = 95_000
 SELECTS, SELECT_SECONDS = 4, 20
 SLOW_SELECT = "SELECT count(*) FROM t a, t b WHERE a.id < 3000 AND b.id < 3000 AND a.code < b.code"
 
@@ -81,6 +83,17 @@ class Steps:
         with ThreadPoolExecutor(SELECTS) as threads:
             list(threads.map(keep_selecting, range(SELECTS)))
 
+    def unspilled_writes(self) -> None:
+        """Insert, update and delete as many rows as a transaction holds in memory."""
+        numbers = self._numbers[:UNSPILLED_ROWS]
+        self._db.sql(f"CREATE TABLE part {COLUMNS}")
+        self._db.sql("INSERT INTO part SELECT * FROM t WHERE id < ?", [len(numbers)])
+        require_totals(self._db, "part", numbers, self._added)
+        self._db.sql("UPDATE part SET amount = amount + 1")
+        require_totals(self._db, "part", numbers, self._added + 1)
+        self._db.sql("DELETE FROM part WHERE amount >= 0")
+        require_totals(self._db, "part", range(0))
+
     def update(self) -> None:
         self._db.sql("UPDATE t SET amount = amount + 1")
         self._added += 1
@@ -119,6 +132,7 @@ STEPS: dict[str, tuple[Callable[[Steps], None], dict[str, Callable[[int], Reques
     "unique-index": (Steps.unique_index, WRITES),
     "drop-indexes": (Steps.drop_indexes, WRITES),
     "long-selects": (Steps.long_selects, WRITES),
+    "unspilled-writes": (Steps.unspilled_writes, READS),
     "update": (Steps.update, READS),
     "insert-select": (Steps.insert_select, READS),
     "rebuild": (Steps.rebuild, READS),

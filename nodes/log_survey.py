@@ -10,8 +10,8 @@ from quorlite.protocol import limits
 from quorlite.protocol.items import Item, size_of
 from quorlite.protocol.messages import CountLog, LogCount, LogEntry
 
-PAGE_ENTRIES = 10 * limits.LOG_PAGE_ENTRIES
-SAMPLES, SAMPLED_BYTES = 64, 4 * limits.SLICE_BYTES
+PAGE_ENTRIES = 2 * limits.LOG_PAGE_ENTRIES
+SAMPLES, SAMPLED_BYTES = 16, 4 * limits.SLICE_BYTES
 # Even steps could fall in with a pattern, such as a row and then its idempotency key.
 _GOLDEN_RATIO = 0.6180339887
 _ENTRY = "version, tbl, key, shard"

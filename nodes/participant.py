@@ -15,6 +15,7 @@ the council gives the same decision again, or says that it is forgotten.
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -42,6 +43,10 @@ from quorlite.protocol.messages import (
     VoteUnit,
 )
 from quorlite.protocol.supervisor import Supervisor
+
+# A request takes many turns of the loop, and would wait behind a large commit's record in each.
+# So after this many slices of rows, the commit rests for about as long as each record took.
+HURRIED_SLICES, REST_SECONDS_A_ROW = 10, 10e-6
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[VoteUnit]]).decode
@@ -278,7 +283,7 @@ class Participant:
             self._locks.grant(owner, held.span, held.exclusive)
         self._locks.note_prepared(owner, vote_unit.writes)
 
-    def _apply(self, prepared: Prepared, decision: Decision) -> None:
+    def _apply(self, prepared: Prepared, decision: Decision, applied: int = 0) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
             # Rows that come in key order then fill their pages.
@@ -297,9 +302,14 @@ class Participant:
                 self._store.write(changes, tables, row)
             if prepared.restored:
                 self.on_recovered(changes)
-        if prepared.records:
-            self._supervisor.soon(self._apply, prepared, decision)
-            return
+            applied += len(changes)
+            if prepared.records:
+                apply_next = partial(self._apply, prepared, decision, applied)
+                if applied > HURRIED_SLICES * limits.SLICE_ROWS:
+                    self._supervisor.later(len(changes) * REST_SECONDS_A_ROW, apply_next)
+                else:
+                    self._supervisor.soon(apply_next)
+                return
         for owner in prepared.owners.values():
             self._locks.release(owner)
         del self.prepared[prepared.commit]

@@ -96,12 +96,16 @@ class WriteLog:
             f"SELECT * FROM ({searched}) WHERE 1 {chosen} LIMIT 1 OFFSET ?",
             (*after, through, limits.LOG_SEARCHED_ENTRIES + 1, limits.LOG_PAGE_ENTRIES - 1),
         ).get or self.skip(after, through, limits.LOG_SEARCHED_ENTRIES)
-        # SQLite joins each commit's entries, so that none becomes an object unless they differ.
+        # SQLite joins the entries into one row, so that none becomes an object unless they differ.
+        by_commit = (
+            "SELECT version, tbl, group_concat(length(key)) AS lengths, group_concat(shard) AS "
+            f"shards, group_concat(key, '') AS keys FROM log WHERE {_WITHIN} {chosen} GROUP BY 1, 2"
+        )
         joined = execute(
-            "SELECT version, tbl, CAST(group_concat(key, '') AS BLOB), group_concat(length(key)), "
-            f"group_concat(shard) FROM log WHERE {_WITHIN} {chosen} GROUP BY version, tbl",
+            "SELECT group_concat(version), group_concat(tbl), group_concat(lengths, ';'), "
+            f"group_concat(shards), CAST(group_concat(keys, '') AS BLOB) FROM ({by_commit})",
             (*after, *(last or end_of(through))),
-        ).fetchall()
+        ).get
         return xxh3_128_digest(msgspec.msgpack.encode(joined)), last
 
     def entries(

@@ -82,7 +82,7 @@ SLICE_BYTES = 1 * MIB
 # Log entries carry no values, so more of them fit in a slice.
 LOG_PAGE_ENTRIES = 2000
 # The search for a page of some tables' entries passes over no more than this.
-LOG_SEARCHED_ENTRIES = 50_000
+LOG_SEARCHED_ENTRIES = 20_000
 
 # How long the last replica is given once a majority has answered without settling the matter.
 STRAGGLER_SECONDS = 0.05

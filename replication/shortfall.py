@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.admission import Admission
+from quorlite.nodes.background import REST_SECONDS
 from quorlite.nodes.database import Database
 from quorlite.nodes.log_survey import LogSurvey
 from quorlite.nodes.participant import Participant
@@ -216,5 +217,6 @@ class ShortfallMeter:
                 return None
             missing = max(0, page.entries - self._survey.count(unit, after, page.last))
             entries, size, after = entries + missing, size + missing * page.entry_bytes, page.last
+            await asyncio.sleep(REST_SECONDS)
         lacking = max(0, entries - max(prepared, self._participant.prepared_writes))
         return _Count(lacking, size * lacking // max(1, entries), self._catch_up.fetched[unit])

@@ -63,6 +63,8 @@ def run_node(
     # Requests make many short-lived objects and next to no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+    # While a statement's thread runs Python, the loop waits this long after each call to SQLite.
+    sys.setswitchinterval(0.0003)
     return uvloop.run(
         _serve(config, protection, name, directory, dial, stop_with_stdin, find_cluster)
     )

@@ -75,6 +75,17 @@ def test_logs_have_the_same_digest_only_if_they_have_the_same_entries():
     assert len({digest(b"\xff", shard=1), *(digest(*keys) for keys in unlike)}) == len(unlike) + 1
 
 
+def test_a_digest_tells_which_commit_wrote_each_key():
+    def digest(*versions):
+        store, keys = new_store(), (b"a\0", b"b", b"c")
+        store.write(map(change, keys, versions))
+        store.flush()
+        return store.log.digest([0], None, end_of(0), 9)
+
+    unlike = [(1, 1, 2), (1, 2, 2), (1, 1, 3), (2, 1, 1), (1, 1, 1), ()]
+    assert len({digest(*versions) for versions in unlike}) == len(unlike)
+
+
 def test_rows_keep_their_types():
     store, item = new_store(), Item(TYPED.id, b"\0", 0)
     store.write([Change(item, Row(5, (-(2**63), 4.0, b"\0\xff")))], [TYPED])

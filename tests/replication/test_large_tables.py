@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from quorlite.coordinator.transaction import Transaction
-from quorlite.nodes import index_reads, layout, stand_ins, upkeep
+from quorlite.nodes import index_reads, layout, participant, stand_ins, upkeep
 from quorlite.nodes.background import VISITS_A_STEP
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.write_log import WriteLog
@@ -145,6 +145,28 @@ async def test_no_step_passes_over_a_long_run_of_other_shards_in_the_log(sim, mo
     await sim.restart("n3")
     await sim.until(lambda: not any(sim.count(name, "log WHERE tbl <> 2") for name in sim.names))
     assert 50 < max(widest) <= 102
+    await sim.settled()
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+@simulated(shards=4)
+async def test_a_put_commits_while_a_large_commit_rests_and_readers_get_all_of_that(
+    sim, monkeypatch, crashed
+):
+    monkeypatch.setattr(limits, "SLICE_ROWS", 10)
+    monkeypatch.setattr(participant, "REST_SECONDS_A_ROW", 0.001)
+
+    def is_applying(name):
+        return any(p.applying for p in sim.node(name).replica.participant.prepared.values())
+
+    await sim["n1"].atomic(*(put(f"k{number}", 1) for number in range(600)))
+    await sim["n2"].put("other", 1)
+    assert all(map(is_applying, sim.names))
+    if crashed:
+        for name in sim.names:
+            sim.crash(name)
+        await asyncio.gather(*map(sim.restart, sim.names))
+    assert await sim["n3"].rows("SELECT count(*) FROM kv") == [[601]]
     await sim.settled()
 
 
