@@ -10,6 +10,7 @@ from itertools import repeat
 from msgspec.structs import replace
 
 from quorlite.protocol import limits
+from quorlite.protocol.blocks import pack
 from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import Item, Write, size_of, total_size_of
 from quorlite.protocol.messages import HeldSpan, Seen, TxnId, VoteUnit
@@ -113,7 +114,7 @@ def build_proposal(
         else:
             unit.reads.append(entry)
     if tables:
-        slices = [[(group, _with_tables(unit, tables)) for group, unit in s] for s in slices]
+        slices = [[(group, _finished(unit, tables)) for group, unit in s] for s in slices]
     rows = len(unlocked) or -(-weight // NEW_ROWS_FOR_ONE)
     return Proposal(txn, slices, rows, size, unlocked, earlier, locks.voters, (), locks.since)
 
@@ -126,6 +127,9 @@ def _sizes_of(writes: list[Write]) -> Iterator[int]:
     return map(size_of, rows)
 
 
-def _with_tables(unit: VoteUnit, tables: Mapping[int, Table]) -> VoteUnit:
-    written = dict.fromkeys(write.item.table for write in unit.writes)
-    return replace(unit, tables=tuple(tables[table] for table in written if table in tables))
+def _finished(unit: VoteUnit, tables: Mapping[int, Table]) -> VoteUnit:
+    """Pack a vote unit's new rows, and add the definitions of the tables that it writes."""
+    writes, blocks = pack(unit.writes)
+    written = dict.fromkeys([*(b.table for b in blocks), *(write.item.table for write in writes)])
+    defined = tuple(tables[table] for table in written if table in tables)
+    return replace(unit, writes=writes, tables=defined, blocks=blocks)

@@ -25,7 +25,7 @@ async def recover(
         # before it had them, and would then miss the commit.
         vote_units = [vote_unit for record in prepared.records.values() for vote_unit in record]
         await catch_up.fetch_applied(
-            write.item.shard for vote_unit in vote_units for write in vote_unit.writes
+            shard for vote_unit in vote_units for shard in sorted(vote_unit.written_shards())
         )
         peers.tell([peers.name], Apply(prepared.commit, ABORT))
     else:

@@ -8,17 +8,21 @@ span (a whole table is one too) looks only at the owners that could conflict wit
 A span of an index keeps rows from entering it: it conflicts with an `Arrival`. It does not guard
 the rows that are in it already, which its holder locks by key.
 
+A block of new rows is locked as one thing, which conflicts with whatever one of its keys would.
+
 This is plain synchronous code. Owners, timeouts and deadlocks are handled elsewhere.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from typing import Generic, TypeVar
 
+from quorlite.nodes.held_blocks import HeldBlock
 from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, SpanFilter, enters
-from quorlite.protocol.items import Arrival, Item, Span, Write, by_table
+from quorlite.protocol.blocks import Block
+from quorlite.protocol.items import Arrival, Item, Span, Write, by_table, keys_of
 
 Owner = TypeVar("Owner")
 Target = Item | Span | Arrival
@@ -35,12 +39,18 @@ def overlap(one: Target, other: Target) -> bool:
             return overlap(other, one)
         return isinstance(one, Item) and one == other
     if isinstance(other, Item):
-        return one.ordering is None and one.contains(other.key)
+        return one.covers(other)
     if isinstance(other, Arrival):
         return enters(other, one)
     if one.ordering == other.ordering:
         return one.overlaps(other)
     return one.is_whole_table or other.is_whole_table
+
+
+def _is_any_taken(items: list[Item], blocks: Iterable[HeldBlock]) -> bool:
+    keys = set(keys_of(items))
+    bounds = Span(items[0].table, min(keys), max(keys) + b"\0")
+    return any(held.bounds.overlaps(bounds) and not keys.isdisjoint(held.keys) for held in blocks)
 
 
 @dataclass(eq=False, slots=True)
@@ -60,6 +70,7 @@ class _TableLocks(Generic[Owner]):
         self.intentions: dict[Owner, bool] = {}
         # Keys that were granted together share a dict of holders, so none is changed in place.
         self.keys: dict[Item, dict[Owner, bool]] = {}
+        self.blocks: dict[Owner, list[HeldBlock]] = {}
         self.spans: dict[Owner, HeldSpans] = {}
         self.span_filter = SpanFilter(self.spans)
         self.arrivals: dict[Owner, HeldArrivals] = {}
@@ -72,6 +83,9 @@ class _TableLocks(Generic[Owner]):
         return not (
             self.intentions or self.spans or self.arrivals or self.key_queues or self.span_queue
         )
+
+    def blocks_of_others(self, owner: Owner) -> Iterator[HeldBlock]:
+        return (block for other, held in self.blocks.items() if other != owner for block in held)
 
     def waiters_on(self, target: Target) -> list[Waiter[Owner]]:
         if isinstance(target, Span):
@@ -95,7 +109,7 @@ class LockTable(Generic[Owner]):
         # Each owner's grants in order: the target, the mode, and whether it was an upgrade.
         self._grants: dict[Owner, list[tuple[Target, bool, bool]]] = {}
         # Prepared writes become arrivals only when a span of an index is asked about.
-        self._prepared_writes: dict[Owner, list[Sequence[Write]]] = {}
+        self._prepared_writes: dict[Owner, list[tuple[Sequence[Write], Sequence[Block]]]] = {}
         self._tickets = count()
 
     def __bool__(self) -> bool:
@@ -104,13 +118,16 @@ class LockTable(Generic[Owner]):
     def available(self, owner: Owner, target: Target, exclusive: bool) -> bool:
         table = self._tables[target.table]
         queued = table.key_queues or table.span_queue
-        if not (isinstance(target, Span) or queued or table.spans or target in table.keys):
+        shared = queued or table.spans or table.blocks
+        if not (isinstance(target, Span) or shared or target in table.keys):
             return True
         return self._holds(owner, target, exclusive) or not self._blocked(owner, target, exclusive)
 
     def all_available(self, owner: Owner, items: Iterable[Item], exclusive: bool) -> bool:
         for number, run in by_table(items).items():
             table, own = self._tables[number], {owner: True}
+            if table.blocks and _is_any_taken(run, table.blocks_of_others(owner)):
+                return False
             # A key with waiters has a holder, or lies in a span that is held or awaited.
             if not (table.spans or table.span_queue):
                 held = filter(table.keys.__contains__, run)
@@ -118,6 +135,16 @@ class LockTable(Generic[Owner]):
             if not all(self.available(owner, item, exclusive) for item in run):
                 return False
         return True
+
+    def is_clear_for(self, owner: Owner, block: Block) -> bool:
+        """Say whether a block's table has no lock or waiter that could be in its way."""
+        table = self._tables[block.table]
+        return not (
+            table.keys
+            or table.spans
+            or table.span_queue
+            or any(held.bounds.overlaps(block.bounds) for held in table.blocks_of_others(owner))
+        )
 
     def take(self, owner: Owner, target: Target, exclusive: bool) -> bool:
         """Take the lock if that needs no waiting."""
@@ -128,8 +155,10 @@ class LockTable(Generic[Owner]):
 
     def take_untouched(self, owner: Owner, items: list[Item]) -> bool:
         """Take many distinct keys exclusively, if nobody holds or awaits anything near them."""
-        for table in self._tables.values():
+        for number, table in self._tables.items():
             if table.spans or table.span_queue or not table.keys.keys().isdisjoint(items):
+                return False
+            if table.blocks and number in by_table(items):
                 return False
         self.grant_all(owner, items, True)
         return True
@@ -147,6 +176,13 @@ class LockTable(Generic[Owner]):
             table.keys.update(free)
             table.intentions[owner] = exclusive or table.intentions.get(owner, False)
             self._grants.setdefault(owner, []).extend(zip(free, repeat(exclusive), repeat(False)))
+
+    def grant_block(self, owner: Owner, block: Block) -> None:
+        """Record exclusive locks on a block's keys, which last until the owner releases all."""
+        table = self._tables[block.table]
+        table.blocks.setdefault(owner, []).append(HeldBlock(block))
+        table.intentions[owner] = True
+        self._grants.setdefault(owner, [])
 
     def grant(self, owner: Owner, target: Target, exclusive: bool) -> None:
         """Record a lock that is known to be available."""
@@ -179,9 +215,11 @@ class LockTable(Generic[Owner]):
                     return False
         return True
 
-    def note_prepared(self, owner: Owner, writes: Sequence[Write]) -> None:
+    def note_prepared(
+        self, owner: Owner, writes: Sequence[Write], blocks: Sequence[Block] = ()
+    ) -> None:
         """Keep later spans off the entries of these writes, until the owner releases its locks."""
-        self._prepared_writes.setdefault(owner, []).append(writes)
+        self._prepared_writes.setdefault(owner, []).append((writes, blocks))
 
     def enqueue(
         self, owner: Owner, target: Target, exclusive: bool, on_grant: Callable[[], None]
@@ -230,6 +268,8 @@ class LockTable(Generic[Owner]):
             for table in self._tables.values():
                 table.intentions.pop(owner, None)
                 table.arrivals.pop(owner, None)
+                if table.blocks:
+                    undone += [(held.bounds, True, False) for held in table.blocks.pop(owner, ())]
             if len(self._tables) > IDLE_TABLES:
                 for number in [number for number, table in self._tables.items() if table.idle]:
                     del self._tables[number]
@@ -243,7 +283,7 @@ class LockTable(Generic[Owner]):
             for owner, mode in table.keys.get(target, {}).items():
                 if exclusive or mode:
                     yield owner
-            suspects = list(table.spans)
+            suspects = [*table.spans, *table.blocks]
         elif isinstance(target, Arrival):
             suspects = list(table.spans) if table.span_filter.may_be_entered(target) else []
         elif target.ordering:
@@ -283,6 +323,8 @@ class LockTable(Generic[Owner]):
         table = self._tables[target.table]
         if owner in table.spans and table.spans[owner].conflict_with(target, exclusive):
             return True
+        if owner in table.blocks and any(held.meets(target) for held in table.blocks[owner]):
+            return True
         if not isinstance(target, Span):
             return isinstance(target, Item) and self._holds(owner, target, not exclusive)
         if target.ordering:
@@ -294,8 +336,9 @@ class LockTable(Generic[Owner]):
 
     def _take_in_prepared_writes(self) -> None:
         # The earlier row is left out. A replica that missed it could not list it to a reader.
-        for owner, lists in self._prepared_writes.items():
-            for write in (write for writes in lists for write in writes):
+        for owner, noted in self._prepared_writes.items():
+            lists = (chain(writes, *map(Block.writes, blocks)) for writes, blocks in noted)
+            for write in chain.from_iterable(lists):
                 if write.values is not None:
                     arrivals = self._tables[write.item.table].arrivals
                     held = arrivals.get(owner) or arrivals.setdefault(owner, HeldArrivals())

@@ -22,9 +22,10 @@ import msgspec
 from quorlite.nodes.admission import Admission
 from quorlite.nodes.database import Database
 from quorlite.nodes.lock_manager import LockManager, LockOwner
-from quorlite.nodes.locks import Target, overlap
+from quorlite.nodes.locks import Target
 from quorlite.nodes.store import Store
 from quorlite.protocol import limits
+from quorlite.protocol.blocks import Block
 from quorlite.protocol.calls import Call, Dispatcher, PeerSession
 from quorlite.protocol.items import Arrival, Change, Item, Row, Span, Write
 from quorlite.protocol.messages import (
@@ -54,14 +55,18 @@ decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[VoteUnit]]).decode
 
 def changes_of(vote_units: Iterable[VoteUnit], decision: Decision) -> list[Change]:
     """Return the writes that a decision commits."""
+    committed = _committed(vote_units, decision)
+    return _at(decision.version, (write for unit in committed for write in unit.unpacked_writes()))
+
+
+def _committed(vote_units: Iterable[VoteUnit], decision: Decision) -> list[VoteUnit]:
     if decision == ABORT:
         return []
-    return [
-        Change(write.item, Row(decision.version - write.earlier, write.values))
-        for vote_unit in vote_units
-        if vote_unit.txn[2] not in decision.omitted
-        for write in vote_unit.writes
-    ]
+    return [vote_unit for vote_unit in vote_units if vote_unit.txn[2] not in decision.omitted]
+
+
+def _at(version: int, writes: Iterable[Write]) -> list[Change]:
+    return [Change(write.item, Row(version - write.earlier, write.values)) for write in writes]
 
 
 def _new_items(writes: Iterable[Write]) -> list[Item]:
@@ -128,7 +133,7 @@ class Participant:
     @property
     def prepared_writes(self) -> int:
         records = (units for each in self.prepared.values() for units in each.records.values())
-        return sum(len(unit.writes) for units in records for unit in units)
+        return sum(unit.write_count for units in records for unit in units)
 
     def writers_of(self, target: Target) -> list[Prepared]:
         """Return the prepared commits that may write to this key or span."""
@@ -143,10 +148,10 @@ class Participant:
                 dict.fromkeys(self.writers_of(span)) if span else self.prepared.values()
             )
             if any(
-                write.item.shard in shards and (span is None or overlap(span, write.item))
+                shard in shards
                 for vote_units in prepared.records.values()
                 for vote_unit in vote_units
-                for write in vote_unit.writes
+                for shard in vote_unit.written_shards(span)
             )
         ]
 
@@ -172,10 +177,22 @@ class Participant:
             and locks.admits(owner, writes)
             and self._store.still_absent(_new_items(writes))
             and all(self._store.unchanged_since(seen, throughout) for seen in reads)
+            and all(self._is_free(block, owner) for block in vote_unit.blocks)
         )
 
+    def _is_free(self, block: Block, owner: LockOwner) -> bool:
+        locks, store = self._locks, self._store
+        return (
+            locks.is_clear_for(owner, block)
+            or (
+                locks.all_available(owner, block.items(), True)
+                and locks.admits(owner, block.writes())
+            )
+        ) and (store.has_none_of(block) or store.still_absent(block.items()))
+
     def _make_way_for(self, vote_unit: VoteUnit) -> None:
-        make_way, txn, writes = self._lock_manager.make_way, vote_unit.txn, vote_unit.writes
+        make_way, txn = self._lock_manager.make_way, vote_unit.txn
+        writes = vote_unit.unpacked_writes()
         make_way(txn, [seen.item for seen in vote_unit.reads], False)
         make_way(txn, [write.item for write in writes], True)
         make_way(txn, [Arrival(w.item.table, w.before, w.values) for w in writes if w.values], True)
@@ -220,8 +237,8 @@ class Participant:
             call.reply(Votes(refused, None, without_room))
 
     def _without_room(self, vote_units: list[VoteUnit]) -> tuple[int, ...]:
-        admits = self._admission.admits_writes
-        return tuple(place for place, unit in enumerate(vote_units) if not admits(unit.writes))
+        admitted = (self._admission.admits_writes(unit.unpacked_writes()) for unit in vote_units)
+        return tuple(place for place, has_room in enumerate(admitted) if not has_room)
 
     def _vote_yes(
         self,
@@ -247,7 +264,7 @@ class Participant:
 
     def _take_all_at_once(self, prepared: Prepared, vote_units: list[VoteUnit]) -> bool:
         """Lock a whole batch in one step if it is all optimistic and uncontested, as most are."""
-        if not all(vote_unit.unlocked for vote_unit in vote_units):
+        if not all(vote_unit.unlocked and not vote_unit.blocks for vote_unit in vote_units):
             return False
         reads = [seen for vote_unit in vote_units for seen in vote_unit.reads]
         writes = [write for vote_unit in vote_units for write in vote_unit.writes]
@@ -281,32 +298,21 @@ class Participant:
         self._locks.grant_all(owner, [seen.item for seen in vote_unit.reads], False)
         if held := vote_unit.held:
             self._locks.grant(owner, held.span, held.exclusive)
-        self._locks.note_prepared(owner, vote_unit.writes)
+        for block in vote_unit.blocks:
+            self._locks.grant_block(owner, block)
+        self._locks.note_prepared(owner, vote_unit.writes, vote_unit.blocks)
 
     def _apply(self, prepared: Prepared, decision: Decision, applied: int = 0) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""
         if prepared.records:
             # Rows that come in key order then fill their pages.
             row = next(iter(prepared.records))
-            vote_units = prepared.records.pop(row)
-            # An omitted transaction's change of schema never happened.
-            committed = (
-                vote_unit for vote_unit in vote_units if vote_unit.txn[2] not in decision.omitted
-            )
-            tables = [table for vote_unit in committed for table in vote_unit.tables]
-            changes = changes_of(vote_units, decision)
-            # A commit that is restored may have been too much for the disk in the last run.
-            if self._room.is_tight or prepared.restored:
-                self._admission.write_in_pieces(changes, tables, row)
-            else:
-                self._store.write(changes, tables, row)
-            if prepared.restored:
-                self.on_recovered(changes)
-            applied += len(changes)
+            stored = self._store_record(prepared, row, decision)
+            applied += stored
             if prepared.records:
                 apply_next = partial(self._apply, prepared, decision, applied)
                 if applied > HURRIED_SLICES * limits.SLICE_ROWS:
-                    self._supervisor.later(len(changes) * REST_SECONDS_A_ROW, apply_next)
+                    self._supervisor.later(stored * REST_SECONDS_A_ROW, apply_next)
                 else:
                     self._supervisor.soon(apply_next)
                 return
@@ -315,6 +321,25 @@ class Participant:
         del self.prepared[prepared.commit]
         for callback in list(prepared.on_settled):
             callback()
+
+    def _store_record(self, prepared: Prepared, row: int, decision: Decision) -> int:
+        """Hand the store the committed writes of one record, and return their number."""
+        # An omitted transaction's change of schema never happened.
+        committed = _committed(prepared.records.pop(row), decision)
+        tables = [table for vote_unit in committed for table in vote_unit.tables]
+        # A commit that is restored may have been too much for the disk in the last run.
+        if self._room.is_tight or prepared.restored:
+            changes = changes_of(committed, decision)
+            self._admission.write_in_pieces(changes, tables, row)
+            if prepared.restored:
+                self.on_recovered(changes)
+            return len(changes)
+        blocks = [block for vote_unit in committed for block in vote_unit.blocks]
+        for block in blocks:
+            self._store.write_block(block, decision.version, tables)
+        changes = _at(decision.version, [write for unit in committed for write in unit.writes])
+        self._store.write(changes, tables, row)
+        return len(changes) + sum(block.count for block in blocks)
 
     def _restore(self) -> None:
         """Take up the prepare records that are on disk, with their locks, and start recovery."""

@@ -22,6 +22,7 @@ from quorlite.nodes.tables import StoredTable
 from quorlite.nodes.timers import Timers
 from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol import limits
+from quorlite.protocol.blocks import Block
 from quorlite.protocol.catalog import ANSWERS, BUILT_IN_TABLES, KEY_LEASES, KV, MARKERS, Table
 from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, by_table, keys_of, size_of
@@ -208,6 +209,13 @@ class Store:
                 suspects += [item for item in run if item.key in keys]
         return suspects
 
+    def has_none_of(self, block: Block) -> bool:
+        """Say whether it is sure that no key of a block has ever been written here."""
+        if self.losses.hides_rows or any(map(block.bounds.covers, self._newest_unflushed)):
+            return False
+        table = self.tables.get(block.table)
+        return not (table and table.has_key_in(block.bounds) and table.keys_among(block.keys()))
+
     def keep_prepared(self, record: bytes) -> int:
         """Insert a prepare record and return its id. It is durable after the next sync."""
         self._database.execute("INSERT INTO prepared (record) VALUES (?)", (record,))
@@ -262,6 +270,22 @@ class Store:
                 newest[item] = row
         if self._unflushed_bytes >= limits.SLICE_BYTES:
             self.flush()
+
+    def write_block(self, block: Block, version: int, tables: Sequence[Table]) -> None:
+        """Do as `write` does with a block's rows. They are just appended if all are still new."""
+        self.flush()
+        offered = [table for table in tables if table.id == block.table]
+        definition = max(offered, key=lambda table: table.revision, default=None)
+        if (
+            all(self.complete[shard] < version for shard in block.shards)
+            and block.width <= self._make_room(block.table, definition)
+            and self.has_none_of(block)
+        ):
+            self.tables[block.table].append(block, version, self.log)
+            self.writes[block.table] += block.count
+            self.shards_written.update(block.shards)
+        else:
+            self.write(block.changes(version), tables)
 
     def flush(self) -> None:
         """Move the writes in memory into their tables and the log, and delete their records."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import apsw
 
-from quorlite.nodes.bulk_insert import insert_rows
+from quorlite.nodes.bulk_insert import insert_block, insert_rows
 from quorlite.nodes.database import Database
 from quorlite.nodes.write_log import WriteLog
+from quorlite.protocol.blocks import Block
 from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values
 
@@ -79,6 +80,10 @@ class StoredTable:
     def keys_among(self, keys: Iterable[bytes]) -> set[bytes]:
         """Return those of the keys under which some shard has a row or a tombstone."""
         return self._among(self._find_keys, keys)
+
+    def has_key_in(self, span: Span) -> bool:
+        query = f"SELECT 1 FROM {self._rows} WHERE key >= ? AND key < ? LIMIT 1"
+        return bool(self._database.execute(query, (span.low, span.end)).get)
 
     def tombstones_among(self, keys: Iterable[bytes]) -> set[bytes]:
         return self._among(self._find_tombstones, keys)
@@ -186,6 +191,12 @@ class StoredTable:
             log.add_rows(self._id, highest)
         insert_rows(database.connection, self._history, past, "INSERT OR IGNORE")
         log.add(entries)
+
+    def append(self, block: Block, version: int, log: WriteLog) -> None:
+        """Store and log a block of rows whose keys the table does not have."""
+        highest = self._database.execute(self._highest_rowid).get or 0
+        insert_block(self._database.connection, self._rows, block, version)
+        log.add_rows(self._id, highest)
 
     def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
         """Delete the versions of an item that `below` replaced, and say which they were."""

@@ -29,9 +29,16 @@ def end_of(version: int) -> LogEntry:
     return (version + 1, -1, b"", 0)
 
 
+def _among(shards: list[int]) -> str:
+    # Two comparisons cost a third of what a search of the list does.
+    if shards and shards[-1] - shards[0] == len(shards) - 1:
+        return f"AND shard BETWEEN {shards[0]} AND {shards[-1]}"
+    return f"AND shard IN ({', '.join(map(str, shards))})"
+
+
 def _chosen(shards: Iterable[int] | None, tables: Sequence[int] | None) -> str:
     """Return the conditions that keep the entries of these shards and tables, or of all."""
-    sql = "" if shards is None else f"AND shard IN ({', '.join(map(str, shards))})"
+    sql = "" if shards is None else _among(sorted(set(shards)))
     if tables is None:
         return sql
     markers = ", ".join(f"x'{table.to_bytes(8).hex()}'" for table in tables)

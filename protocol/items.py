@@ -127,6 +127,13 @@ class Span(Record, frozen=True):
     def contains(self, key: bytes) -> bool:
         return self.low <= key and (self.high is None or key < self.high)
 
+    def covers(self, item: Item) -> bool:
+        return item.table == self.table and self.ordering is None and self.contains(item.key)
+
+    def meets(self, keys: "Span") -> bool:
+        """Say whether it covers some item in a range of keys."""
+        return keys.table == self.table and self.ordering is None and self.overlaps(keys)
+
     def within(self, low: bytes, high: bytes | None) -> "Span":
         ends = [end for end in (self.high, high) if end is not None]
         return Span(self.table, max(self.low, low), min(ends, default=None), self.ordering)

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from quorlite.protocol.answers.data import StatementProgress
+from quorlite.protocol.blocks import Block
 from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Arrival, Change, Item, Record, Row, Span, Write
@@ -366,6 +367,22 @@ class VoteUnit(Record, frozen=True):
     unlocked: bool = False
     # The SQL tables that it writes, for a replica that missed their creation or their last change.
     tables: tuple[Table, ...] = ()
+    # Further writes, which are not in `writes`.
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def write_count(self) -> int:
+        return len(self.writes) + sum(block.count for block in self.blocks)
+
+    def unpacked_writes(self) -> list[Write]:
+        """Return all its writes, with an object for each row of its blocks."""
+        return self.writes + [write for block in self.blocks for write in block.writes()]
+
+    def written_shards(self, span: Span | None = None) -> set[int]:
+        """Return the shards that it writes to, or may write to within a span."""
+        shards = {w.item.shard for w in self.writes if span is None or span.covers(w.item)}
+        near = (b for b in self.blocks if span is None or span.meets(b.bounds))
+        return shards.union(*(block.shards for block in near))
 
 
 class Clock(Message):

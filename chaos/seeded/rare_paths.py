@@ -19,6 +19,7 @@ from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.index_reads import Unindexed
 from quorlite.nodes.lock_manager import LockManager
+from quorlite.nodes.held_blocks import HeldBlock
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.range_reader import RangeReader
@@ -82,6 +83,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "an insert guessed that its rows were new": (Transaction, "guess_absent", _always),
     "a transaction that had guessed was refused": (WrongGuess, "__init__", _always),
     "an insert's rows were read back": (ChangeCapture, "run_unheard", lambda run, *_: run),
+    "a block of rows was appended": (StoredTable, "append", _always),
+    "a prepared block stood in a request's way": (HeldBlock, "meets", lambda meets, *_: meets),
     "a node was found slow": (Delays, "slow_among", lambda slow, *_: slow),
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from quorlite.nodes.locks import LockTable
-from quorlite.protocol.items import Arrival, Item, Ordering, Span, Term
+from quorlite.protocol.blocks import block_of
+from quorlite.protocol.items import Arrival, Item, Ordering, Span, Term, Write
 from quorlite.protocol.key_encoding import encode
 from support import seeded
 
@@ -69,7 +70,10 @@ class Locks(RuleBasedStateMachine):
         self.table = LockTable()
         self.held = {owner: [] for owner in range(5)}
         self.marks = {owner: [] for owner in range(5)}
-        self.waiting = {}
+        self.waiting, self.prepared = {}, {}
+
+    def is_busy(self, owner):
+        return owner in self.waiting or owner in self.prepared
 
     def holders_against(self, owner, lock):
         others = ((other, locks) for other, locks in self.held.items() if other != owner)
@@ -93,7 +97,7 @@ class Locks(RuleBasedStateMachine):
 
     @rule(owner=owners, lock=locks, wait=st.booleans())
     def request(self, owner, lock, wait):
-        if owner in self.waiting:
+        if self.is_busy(owner):
             return
         target, exclusive = lock
         self.marks[owner].append((self.table.mark(owner), len(self.held[owner])))
@@ -107,7 +111,7 @@ class Locks(RuleBasedStateMachine):
 
     @rule(owner=owners, wanted=st.lists(items, max_size=4), exclusive=st.booleans())
     def request_many(self, owner, wanted, exclusive):
-        if owner in self.waiting:
+        if self.is_busy(owner):
             return
         self.marks[owner].append((self.table.mark(owner), len(self.held[owner])))
         expected = not any(self.must_wait(owner, (item, exclusive)) for item in wanted)
@@ -115,6 +119,27 @@ class Locks(RuleBasedStateMachine):
         if expected:
             self.table.grant_all(owner, wanted, exclusive)
             self.held[owner] += [(item, exclusive) for item in wanted]
+
+    @rule(owner=owners, table=tables, chosen=st.lists(keys, min_size=1, unique=True))
+    def prepare_a_block(self, owner, table, chosen):
+        if owner in self.waiting:
+            return
+        wanted = [Item(table, key, 0) for key in chosen]
+        block = block_of([Write(item, (1,)) for item in wanted], table, 1)
+        expected = not any(self.must_wait(owner, (item, True)) for item in wanted)
+        assert expected or not self.table.is_clear_for(owner, block)
+        assert self.table.all_available(owner, block.items(), True) == expected
+        if expected:
+            self.table.grant_block(owner, block)
+            self.held[owner] += [(item, True) for item in wanted]
+            # A prepared commit hands nothing back, and asks for nothing that it would wait for.
+            self.marks[owner], self.prepared[owner] = [], True
+
+    @rule(owner=owners, wanted=st.lists(items, max_size=3, unique=True))
+    def prepare_a_batch(self, owner, wanted):
+        if not self.is_busy(owner) and self.table.take_untouched(owner, wanted):
+            assert not any(self.must_wait(owner, (item, True)) for item in wanted)
+            self.held[owner] += [(item, True) for item in wanted]
 
     @rule(owner=owners)
     def give_up(self, owner):
@@ -133,6 +158,7 @@ class Locks(RuleBasedStateMachine):
     def finish(self, owner):
         self.give_up(owner)
         self.held[owner], self.marks[owner] = [], []
+        self.prepared.pop(owner, None)
         self.table.release(owner)
 
     @invariant()

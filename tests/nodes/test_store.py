@@ -2,15 +2,17 @@ import asyncio
 from random import Random
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quorlite.chaos.sim.disk import SimulatedDisk
 from quorlite.nodes.database import Database
-from quorlite.nodes.store import Store
+from quorlite.nodes.store import COPY_START, Store
 from quorlite.nodes.write_log import end_of
+from quorlite.protocol.blocks import block_of
 from quorlite.protocol.catalog import KV, MARKERS, Column, Table
-from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
+from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Write
 from quorlite.protocol.supervisor import Supervisor
 from support import seeded
 
@@ -52,6 +54,57 @@ def test_every_snapshot_is_right_whatever_order_writes_come_in(batches, horizon)
             rows = [c.row for c in written if c.item == item and c.row.version <= at]
             expected = max(rows, key=lambda row: row.version, default=ABSENT)
             assert store.read(item, at) == scanned[item] == expected
+
+
+PADDED = Table(8, (Column("INTEGER"), Column("BLOB"), Column("TEXT", default="new")))
+values = st.none() | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.text() | st.binary()
+padded_items = st.builds(Item, st.just(PADDED.id), st.binary(max_size=1), st.integers(0, 1))
+padded_rows = st.builds(Row, st.integers(1, 9), st.none() | st.tuples(values, values))
+
+
+@seeded
+@given(
+    st.lists(st.builds(Change, padded_items, padded_rows), max_size=4),
+    st.lists(padded_items, min_size=1, max_size=5, unique_by=lambda item: item.key),
+    st.tuples(values, values),
+    st.integers(0, 9),
+    st.booleans(),
+)
+def test_a_block_leaves_what_its_rows_would_one_by_one(earlier, items, row, complete, is_flushed):
+    block = block_of([Write(item, row) for item in items], PADDED.id, len(row))
+    whole, singly = stores = new_store(), new_store()
+    for store in stores:
+        store.write(earlier, [PADDED])
+        if is_flushed:
+            store.mark_complete([0], complete)
+    written = {change.item.key for change in earlier}
+    assert not (whole.has_none_of(block) and written & {item.key for item in items})
+    whole.write_block(block, 5, [PADDED])
+    singly.write([Change(item, Row(5, row)) for item in items], [PADDED])
+    found = [
+        repr((list(s.versions(COPY_START)), s.log_page(None, end_of(0), 9), s.writes))
+        for s in stores
+    ]
+    assert found[0] == found[1]
+    assert whole.shards_written == singly.shards_written
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (166, 1), (333, 1), (125, 6), (3, 1990)])
+def test_a_block_of_any_shape_is_stored_with_each_value_in_its_place(count, width):
+    table, store = Table(8, (Column("BLOB"),) * width), new_store()
+    rows = {
+        Item(8, number.to_bytes(2), number % 7): tuple(range(number, number + width))
+        for number in range(count)
+    }
+    store.write_block(block_of([Write(*row) for row in rows.items()], 8, width), 3, [table])
+    assert {c.item: c.row.values for c in store.scan(Span(8), False, 3)} == rows
+
+
+def test_the_log_gives_only_the_shards_that_are_asked_for():
+    store = new_store()
+    store.write([Change(Item(KV.id, b"k", shard), Row(1, None)) for shard in range(5)])
+    for shards in ([], [2], [3, 1, 2], [1, 3], [1, 1, 3]):
+        assert {entry[3] for entry in store.log_page(shards, end_of(0), 9)} == set(shards)
 
 
 def test_a_late_write_does_not_revive_a_collected_tombstone():
