@@ -15,11 +15,11 @@ from quorlite.coordinator.expiry import Expiry
 from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.nodes import damaged_rows
+from quorlite.nodes.held_blocks import HeldBlock
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.index_reads import Unindexed
 from quorlite.nodes.lock_manager import LockManager
-from quorlite.nodes.held_blocks import HeldBlock
 from quorlite.nodes.locks import LockTable
 from quorlite.nodes.participant import Participant
 from quorlite.nodes.range_reader import RangeReader
