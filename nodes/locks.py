@@ -16,13 +16,13 @@ This is plain synchronous code. Owners, timeouts and deadlocks are handled elsew
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, repeat
+from itertools import count, repeat
 from typing import Generic, TypeVar
 
-from quorlite.nodes.held_blocks import HeldBlock
+from quorlite.nodes.held_blocks import HeldBlocks
 from quorlite.nodes.held_ranges import HeldArrivals, HeldSpans, SpanFilter, enters
 from quorlite.protocol.blocks import Block
-from quorlite.protocol.items import Arrival, Item, Span, Write, by_table, keys_of
+from quorlite.protocol.items import Arrival, Item, Span, Values, Write, by_table
 
 Owner = TypeVar("Owner")
 Target = Item | Span | Arrival
@@ -47,12 +47,6 @@ def overlap(one: Target, other: Target) -> bool:
     return one.is_whole_table or other.is_whole_table
 
 
-def _is_any_taken(items: list[Item], blocks: Iterable[HeldBlock]) -> bool:
-    keys = set(keys_of(items))
-    bounds = Span(items[0].table, min(keys), max(keys) + b"\0")
-    return any(held.bounds.overlaps(bounds) and not keys.isdisjoint(held.keys) for held in blocks)
-
-
 @dataclass(eq=False, slots=True)
 class Waiter(Generic[Owner]):
     """Stands in the queue for one lock. Lower tickets came earlier."""
@@ -70,7 +64,7 @@ class _TableLocks(Generic[Owner]):
         self.intentions: dict[Owner, bool] = {}
         # Keys that were granted together share a dict of holders, so none is changed in place.
         self.keys: dict[Item, dict[Owner, bool]] = {}
-        self.blocks: dict[Owner, list[HeldBlock]] = {}
+        self.blocks: dict[Owner, HeldBlocks] = {}
         self.spans: dict[Owner, HeldSpans] = {}
         self.span_filter = SpanFilter(self.spans)
         self.arrivals: dict[Owner, HeldArrivals] = {}
@@ -84,8 +78,8 @@ class _TableLocks(Generic[Owner]):
             self.intentions or self.spans or self.arrivals or self.key_queues or self.span_queue
         )
 
-    def blocks_of_others(self, owner: Owner) -> Iterator[HeldBlock]:
-        return (block for other, held in self.blocks.items() if other != owner for block in held)
+    def blocks_of_others(self, owner: Owner) -> list[HeldBlocks]:
+        return [blocks for other, blocks in self.blocks.items() if other != owner]
 
     def waiters_on(self, target: Target) -> list[Waiter[Owner]]:
         if isinstance(target, Span):
@@ -109,7 +103,7 @@ class LockTable(Generic[Owner]):
         # Each owner's grants in order: the target, the mode, and whether it was an upgrade.
         self._grants: dict[Owner, list[tuple[Target, bool, bool]]] = {}
         # Prepared writes become arrivals only when a span of an index is asked about.
-        self._prepared_writes: dict[Owner, list[tuple[Sequence[Write], Sequence[Block]]]] = {}
+        self._prepared_writes: dict[Owner, list[Sequence[Write]]] = {}
         self._tickets = count()
 
     def __bool__(self) -> bool:
@@ -126,7 +120,7 @@ class LockTable(Generic[Owner]):
     def all_available(self, owner: Owner, items: Iterable[Item], exclusive: bool) -> bool:
         for number, run in by_table(items).items():
             table, own = self._tables[number], {owner: True}
-            if table.blocks and _is_any_taken(run, table.blocks_of_others(owner)):
+            if table.blocks and any(any(map(b.meets, run)) for b in table.blocks_of_others(owner)):
                 return False
             # A key with waiters has a holder, or lies in a span that is held or awaited.
             if not (table.spans or table.span_queue):
@@ -178,9 +172,12 @@ class LockTable(Generic[Owner]):
             self._grants.setdefault(owner, []).extend(zip(free, repeat(exclusive), repeat(False)))
 
     def grant_block(self, owner: Owner, block: Block) -> None:
-        """Record exclusive locks on a block's keys, which last until the owner releases all."""
+        """Lock a prepared block's keys and entries, until the owner releases all its locks."""
         table = self._tables[block.table]
-        table.blocks.setdefault(owner, []).append(HeldBlock(block))
+        if owner in table.blocks:
+            table.blocks[owner].add(block)
+        else:
+            table.blocks[owner] = HeldBlocks(block)
         table.intentions[owner] = True
         self._grants.setdefault(owner, [])
 
@@ -215,11 +212,9 @@ class LockTable(Generic[Owner]):
                     return False
         return True
 
-    def note_prepared(
-        self, owner: Owner, writes: Sequence[Write], blocks: Sequence[Block] = ()
-    ) -> None:
+    def note_prepared(self, owner: Owner, writes: Sequence[Write]) -> None:
         """Keep later spans off the entries of these writes, until the owner releases its locks."""
-        self._prepared_writes.setdefault(owner, []).append((writes, blocks))
+        self._prepared_writes.setdefault(owner, []).append(writes)
 
     def enqueue(
         self, owner: Owner, target: Target, exclusive: bool, on_grant: Callable[[], None]
@@ -268,8 +263,8 @@ class LockTable(Generic[Owner]):
             for table in self._tables.values():
                 table.intentions.pop(owner, None)
                 table.arrivals.pop(owner, None)
-                if table.blocks:
-                    undone += [(held.bounds, True, False) for held in table.blocks.pop(owner, ())]
+                if owner in table.blocks:
+                    undone.append((table.blocks.pop(owner).bounds, True, False))
             if len(self._tables) > IDLE_TABLES:
                 for number in [number for number, table in self._tables.items() if table.idle]:
                     del self._tables[number]
@@ -287,7 +282,7 @@ class LockTable(Generic[Owner]):
         elif isinstance(target, Arrival):
             suspects = list(table.spans) if table.span_filter.may_be_entered(target) else []
         elif target.ordering:
-            self._take_in_prepared_writes()
+            self._take_in_prepared_writes(target.table)
             suspects = [*table.arrivals, *table.spans]
         else:
             intending = (owner for owner, mode in table.intentions.items() if exclusive or mode)
@@ -323,7 +318,7 @@ class LockTable(Generic[Owner]):
         table = self._tables[target.table]
         if owner in table.spans and table.spans[owner].conflict_with(target, exclusive):
             return True
-        if owner in table.blocks and any(held.meets(target) for held in table.blocks[owner]):
+        if owner in table.blocks and table.blocks[owner].meets(target):
             return True
         if not isinstance(target, Span):
             return isinstance(target, Item) and self._holds(owner, target, not exclusive)
@@ -334,16 +329,22 @@ class LockTable(Generic[Owner]):
             for held, mode, _ in (self._grants.get(owner, ()) if owner in table.intentions else ())
         )
 
-    def _take_in_prepared_writes(self) -> None:
-        # The earlier row is left out. A replica that missed it could not list it to a reader.
-        for owner, noted in self._prepared_writes.items():
-            lists = (chain(writes, *map(Block.writes, blocks)) for writes, blocks in noted)
-            for write in chain.from_iterable(lists):
+    def _take_in_prepared_writes(self, table: int) -> None:
+        """Make arrivals of all prepared writes, and of the rows in one table's blocks."""
+        for owner, lists in self._prepared_writes.items():
+            for write in (write for writes in lists for write in writes):
                 if write.values is not None:
-                    arrivals = self._tables[write.item.table].arrivals
-                    held = arrivals.get(owner) or arrivals.setdefault(owner, HeldArrivals())
-                    held.add_prepared(Arrival(write.item.table, None, write.values))
+                    self._arrive(owner, write.item.table, write.values)
         self._prepared_writes = {}
+        for owner, blocks in self._tables[table].blocks.items():
+            for row in blocks.take_rows():
+                self._arrive(owner, table, row)
+
+    def _arrive(self, owner: Owner, table: int, row: Values) -> None:
+        # The earlier row is left out. A replica that missed it could not list it to a reader.
+        arrivals = self._tables[table].arrivals
+        held = arrivals.get(owner) or arrivals.setdefault(owner, HeldArrivals())
+        held.add_prepared(Arrival(table, None, row))
 
     def _earlier(
         self, owner: Owner, target: Target, exclusive: bool, ticket: int | None

@@ -300,7 +300,7 @@ class Participant:
             self._locks.grant(owner, held.span, held.exclusive)
         for block in vote_unit.blocks:
             self._locks.grant_block(owner, block)
-        self._locks.note_prepared(owner, vote_unit.writes, vote_unit.blocks)
+        self._locks.note_prepared(owner, vote_unit.writes)
 
     def _apply(self, prepared: Prepared, decision: Decision, applied: int = 0) -> None:
         """Apply one record a turn of the loop. Readers wait until the last is done."""

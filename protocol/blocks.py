@@ -4,8 +4,9 @@ A block is a few strings of bytes in a message and in a prepare record. A replic
 it and inserts it without looking at any one row, unless something else has touched its keys.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -59,20 +60,21 @@ class Block(Record, frozen=True):
 
 
 def pack(writes: list[Write]) -> tuple[list[Write], tuple[Block, ...]]:
-    """Make a block of each long run of new rows. Return the other writes, and the blocks."""
+    """Make a block of each table's new rows, if many. Return the other writes, and the blocks."""
     # For fewer rows than this, packing costs more than it saves.
     least = limits.SLICE_ROWS // 10
     if len(writes) < least:
         return writes, ()
-    rest: list[Write] = []
-    blocks = []
-    for kind, alike in groupby(writes, _kind_of):
-        run = list(alike)
-        if kind and len(run) >= least and (block := block_of(run, *kind)):
+    kinds: defaultdict[tuple[int, int] | None, list[Write]] = defaultdict(list)
+    for write in writes:
+        kinds[_kind_of(write)].append(write)
+    rest, blocks = kinds.pop(None, []), []
+    for kind, alike in kinds.items():
+        if kind and len(alike) >= least and (block := block_of(alike, *kind)):
             blocks.append(block)
         else:
-            rest += run
-    return rest, tuple(blocks)
+            rest += alike
+    return (rest, tuple(blocks)) if blocks else (writes, ())
 
 
 def _kind_of(write: Write) -> tuple[int, int] | None:

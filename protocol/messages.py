@@ -11,7 +11,7 @@ from quorlite.protocol.catalog import Address, Catalog, FoundingConfig, Table
 from quorlite.protocol.fragments import Fragment, Report
 from quorlite.protocol.items import Arrival, Change, Item, Record, Row, Span, Write
 
-PEER_PROTOCOL = 3
+PEER_PROTOCOL = 4
 
 # Coordinator, its boot number, and a counter. Transactions and commits are counted apart.
 TxnId = tuple[str, int, int]

@@ -15,7 +15,7 @@ from quorlite.coordinator.expiry import Expiry
 from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.nodes import damaged_rows
-from quorlite.nodes.held_blocks import HeldBlock
+from quorlite.nodes.held_blocks import HeldBlocks
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.index_reads import Unindexed
@@ -84,7 +84,7 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a transaction that had guessed was refused": (WrongGuess, "__init__", _always),
     "an insert's rows were read back": (ChangeCapture, "run_unheard", lambda run, *_: run),
     "a block of rows was appended": (StoredTable, "append", _always),
-    "a prepared block stood in a request's way": (HeldBlock, "meets", lambda meets, *_: meets),
+    "a prepared block stood in a request's way": (HeldBlocks, "meets", lambda meets, *_: meets),
     "a node was found slow": (Delays, "slow_among", lambda slow, *_: slow),
     "a convoy was parted": (Convoys, "_lock", lambda parts, *_: parts),
     "a member left its convoy": (Convoys, "_run_member", lambda result, *_: result is None),

@@ -124,14 +124,17 @@ class Locks(RuleBasedStateMachine):
     def prepare_a_block(self, owner, table, chosen):
         if owner in self.waiting:
             return
-        wanted = [Item(table, key, 0) for key in chosen]
-        block = block_of([Write(item, (1,)) for item in wanted], table, 1)
-        expected = not any(self.must_wait(owner, (item, True)) for item in wanted)
-        assert expected or not self.table.is_clear_for(owner, block)
-        assert self.table.all_available(owner, block.items(), True) == expected
-        if expected:
+        wanted, row = [Item(table, key, 0) for key in chosen], (b"a", b"b")
+        block = block_of([Write(item, row) for item in wanted], table, 2)
+        arrival = (Arrival(table, None, row), True)
+        is_free = not any(self.must_wait(owner, (item, True)) for item in wanted)
+        is_admitted = not self.holders_against(owner, arrival)
+        assert (is_free and is_admitted) or not self.table.is_clear_for(owner, block)
+        assert self.table.all_available(owner, block.items(), True) == is_free
+        assert self.table.admits(owner, block.writes()) == is_admitted
+        if is_free and is_admitted:
             self.table.grant_block(owner, block)
-            self.held[owner] += [(item, True) for item in wanted]
+            self.held[owner] += [arrival, *((item, True) for item in wanted)]
             # A prepared commit hands nothing back, and asks for nothing that it would wait for.
             self.marks[owner], self.prepared[owner] = [], True
 
@@ -193,3 +196,14 @@ def test_readers_do_not_starve_a_writer_but_an_upgrade_goes_first():
     assert table.take("reader", key, True)
     table.release("reader")
     assert granted == ["writer"]
+
+
+def test_a_key_is_tested_once_however_many_blocks_are_held(monkeypatch):
+    table, tested = LockTable(), []
+    for number in range(0, 1000, 2):
+        table.grant_block("writer", block_of([Write(Item(1, number.to_bytes(2), 0), (1,))], 1, 1))
+    covers = Span.covers
+    monkeypatch.setattr(Span, "covers", lambda *given: tested.append(given) or covers(*given))
+    assert table.available("reader", Item(1, (501).to_bytes(2), 0), False)
+    assert not table.available("reader", Item(1, (500).to_bytes(2), 0), False)
+    assert len(tested) == 2
