@@ -6,7 +6,8 @@ import random
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 from typing import Self
@@ -44,7 +45,7 @@ def local_cluster(
     free = free_addresses()
     addresses = {f"n{number}": (next(free), next(free)) for number in range(1, nodes + 1)}
     cluster = LocalCluster(
-        {name: f"http://{http}" for name, (http, _) in addresses.items()}, directory
+        {name: f"http://{http}" for name, (http, _) in addresses.items()}, directory, free
     )
     try:
         zone_of = dict(zip(addresses, cycle(zones)))
@@ -63,7 +64,13 @@ class LocalCluster:
     They run until `close`, the end of the `with` block, or the program's exit.
     """
 
-    def __init__(self, urls: dict[str, str], directory: str | os.PathLike[str] | None) -> None:
+    def __init__(
+        self,
+        urls: dict[str, str],
+        directory: str | os.PathLike[str] | None,
+        addresses: Generator[str, None, None],
+    ) -> None:
+        self._addresses = addresses
         self.urls = urls
         self.url = ",".join(urls.values())
         self._is_temporary = not directory
@@ -101,6 +108,7 @@ class LocalCluster:
         if self._owner_pid != os.getpid():
             return
         self._processes.close()
+        self._addresses.close()
         if self._is_temporary:
             shutil.rmtree(self.directory)
         self._owner_pid = None
@@ -113,14 +121,22 @@ class LocalCluster:
         self.close()
 
 
-def free_addresses() -> Iterator[str]:
-    """Yield loopback addresses whose ports are free at this moment, in random order."""
-    # With the shared generator, test processes that seed it alike would pick the same ports.
-    for port in random.Random().sample(PORTS, len(PORTS)):
-        with socket.socket() as probe:
-            try:
-                probe.bind((HOST, port))
-            except OSError:
-                continue
-        yield f"{HOST}:{port}"
+def free_addresses() -> Generator[str, None, None]:
+    """Yield loopback addresses whose ports are free, in random order.
+
+    Until the generator is closed it holds the UDP port of each number. That keeps another program
+    from picking the same one here while its node is starting, or down.
+    """
+    with ExitStack() as claims:
+        # With the shared generator, test processes that seed it alike would pick the same ports.
+        for port in random.Random().sample(PORTS, len(PORTS)):
+            claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            with socket.socket() as probe:
+                try:
+                    claim.bind((HOST, port))
+                    probe.bind((HOST, port))
+                except OSError:
+                    claim.close()
+                    continue
+            yield f"{HOST}:{port}"
     raise StartupError(f"No port is free on {HOST}.")

@@ -8,6 +8,7 @@ import tempfile
 import pytest
 
 import quorlite
+from quorlite._local import cluster as local
 
 
 def test_it_leaves_nothing_behind_even_when_frozen():
@@ -46,3 +47,13 @@ def test_a_directory_reopens_and_its_nodes_die_with_their_parent(tmp_path):
                 assert db.get("greeting") == "hello"
             parent.kill()
             assert connection.recv(1) == b""
+
+
+def test_another_cluster_cannot_pick_the_ports_of_one_that_is_open(monkeypatch):
+    free = local.free_addresses()
+    port = int(next(free).rpartition(":")[2])
+    monkeypatch.setattr(local, "PORTS", [port])
+    with pytest.raises(quorlite.StartupError, match="No port is free"):
+        next(local.free_addresses())
+    free.close()
+    assert next(local.free_addresses()) == f"{local.HOST}:{port}"

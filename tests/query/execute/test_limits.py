@@ -87,8 +87,9 @@ async def test_a_large_statement_is_refused_by_name_in_bounded_memory(
     assert memory_bytes(strict, "n1", "VmHWM") < 400 * MIB
 
 
+# It has a cluster of its own, since its large puts would count in another test's peak memory.
 @pytest.mark.long
-@patient
+@pytest.mark.parametrize("strict", [{"statement_seconds": 120}], indirect=True, ids=["apart"])
 async def test_statements_that_use_up_sqlites_memory_do_not_restart_the_replica(strict, post):
     greedy = f"SELECT length(max({', '.join(['randomblob(200000)'] * 900)}))"
     starts = (strict.directory / "n1.log").read_text().count("is running")
