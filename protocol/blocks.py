@@ -61,7 +61,7 @@ class Block(Record, frozen=True):
 
 def pack(writes: list[Write]) -> tuple[list[Write], tuple[Block, ...]]:
     """Make a block of each table's new rows, if many. Return the other writes, and the blocks."""
-    # For fewer rows than this, packing costs more than it saves.
+    # A block is stored at once, so a few rows are better left to share a flush with others.
     least = limits.SLICE_ROWS // 10
     if len(writes) < least:
         return writes, ()
