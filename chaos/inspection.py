@@ -44,6 +44,7 @@ def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
     return (
         strays
         + staged
+        + [fault for name, database in databases.items() for fault in broken_chains(name, database)]
         + [
             f"{name} and {other} differ on {item.key!r}"
             for name, rows in live.items()
@@ -52,6 +53,20 @@ def differences(databases: Mapping[str, apsw.Connection]) -> list[str]:
             if other in live and live[other].get(item) != row
         ]
     )
+
+
+def broken_chains(name: str, database: apsw.Connection) -> list[str]:
+    """Describe the rows of a node's history that do not lead to their items' next versions."""
+    return [
+        f"{name} has version {version} of {key!r} until {until}, and the next is {following}"
+        for (table,) in database.execute("SELECT id FROM tables").fetchall()
+        for key, version, until, following in database.execute(
+            "SELECT * FROM (SELECT key, version, until, lead(version) OVER "
+            "(PARTITION BY key, shard ORDER BY version) AS following FROM "
+            f"(SELECT key, shard, version, until FROM history_{table} UNION ALL "
+            f"SELECT key, shard, version, NULL FROM rows_{table})) WHERE until IS NOT following"
+        )
+    ]
 
 
 def _live_rows(database: apsw.Connection) -> dict[Item, Any]:

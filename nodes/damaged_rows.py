@@ -8,6 +8,7 @@ from itertools import islice
 
 from quorlite.nodes.losses import RowLost
 from quorlite.nodes.store import Store
+from quorlite.nodes.tables import BEFORE_ALL
 from quorlite.protocol.catalog import ANSWERS, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
 from quorlite.protocol.messages import Loss, LossKind, LossReport
@@ -78,7 +79,7 @@ def mend(
     """Replace a lost row's versions. Those up to `rest` stay lost."""
     store.flush()
     if table := store.tables.get(item.table):
-        table.drop_versions(item, -(2**63) if rest is None else rest, store.losses.rows[item])
+        table.drop_versions(item, BEFORE_ALL if rest is None else rest, store.losses.rows[item])
     store.write(versions, tables, even_below_complete=True)
     # A query that is under way must see them, once it is no longer refused.
     store.publish()

@@ -22,6 +22,7 @@ from xxhash import xxh3_64_hexdigest
 
 from quorlite.nodes import sqlite
 from quorlite.nodes.database import Database
+from quorlite.nodes.history import IS_LANDMARK
 from quorlite.nodes.index_build import IndexBuild, Wanted
 from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.stand_ins import StandIns, sort_orders
@@ -68,18 +69,19 @@ def _wanted(table: Table) -> dict[str, Wanted]:
     return wanted
 
 
-def _create(connection: apsw.Connection, name: str, table: Table, identity: str) -> None:
-    columns = ", ".join(_column(slot, column) for slot, column in enumerate(table.columns))
-    connection.execute(
-        f"CREATE TABLE {name} (key BLOB NOT NULL, shard INTEGER NOT NULL, "
-        f"version INTEGER NOT NULL, live INTEGER NOT NULL, {columns}, UNIQUE ({identity}))"
-    )
-
-
 def create_tables(connection: apsw.Connection, table: Table) -> None:
     """Make the SQLite tables for a table's rows and for its history."""
-    _create(connection, f"rows_{table.id}", table, "key, shard")
-    _create(connection, f"history_{table.id}", table, "key, shard, version")
+    values = ", ".join(_column(slot, column) for slot, column in enumerate(table.columns))
+    row = (
+        "key BLOB NOT NULL, shard INTEGER NOT NULL, version INTEGER NOT NULL, "
+        f"live INTEGER NOT NULL, {values}"
+    )
+    history = f"history_{table.id}"
+    connection.execute(
+        f"CREATE TABLE rows_{table.id} ({row}, UNIQUE (key, shard));"
+        f"CREATE TABLE {history} (until INTEGER, {row}, UNIQUE (until, key, shard));"
+        f"CREATE INDEX landmarks_{table.id} ON {history} (key, shard, version) WHERE {IS_LANDMARK}"
+    )
 
 
 def create_indexes(connection: apsw.Connection, table: Table) -> None:

@@ -13,7 +13,7 @@ A prepare that arrives after its decision makes the commit prepared again. That 
 the council gives the same decision again, or says that it is forgotten.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -55,14 +55,17 @@ decode_record = msgspec.msgpack.Decoder(tuple[CommitId, list[VoteUnit]]).decode
 
 def changes_of(vote_units: Iterable[VoteUnit], decision: Decision) -> list[Change]:
     """Return the writes that a decision commits."""
-    committed = _committed(vote_units, decision)
-    return _at(decision.version, (write for unit in committed for write in unit.unpacked_writes()))
+    return _at(decision.version, _unpacked(_committed(vote_units, decision)))
 
 
 def _committed(vote_units: Iterable[VoteUnit], decision: Decision) -> list[VoteUnit]:
     if decision == ABORT:
         return []
     return [vote_unit for vote_unit in vote_units if vote_unit.txn[2] not in decision.omitted]
+
+
+def _unpacked(vote_units: Iterable[VoteUnit]) -> Iterator[Write]:
+    return (write for vote_unit in vote_units for write in vote_unit.unpacked_writes())
 
 
 def _at(version: int, writes: Iterable[Write]) -> list[Change]:
@@ -329,7 +332,7 @@ class Participant:
         tables = [table for vote_unit in committed for table in vote_unit.tables]
         # A commit that is restored may have been too much for the disk in the last run.
         if self._room.is_tight or prepared.restored:
-            changes = changes_of(committed, decision)
+            changes = _at(decision.version, _unpacked(committed))
             self._admission.write_in_pieces(changes, tables, row)
             if prepared.restored:
                 self.on_recovered(changes)

@@ -6,7 +6,7 @@ for its peers to make good. Anything else that is missing may have been a vote, 
 give back. The new database then says so, and the node rejoins as a wiped one does.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import apsw
 import msgspec
 
-from quorlite.nodes import formats, layout
+from quorlite.nodes import formats, history, layout
 from quorlite.nodes.database import recall, remember
 from quorlite.nodes.identity import VOTES_IN_DOUBT
 from quorlite.nodes.missing import LossRecorder, Missing
@@ -35,6 +35,11 @@ _ROW_HEAD = (int, bytes, int, int, int)
 
 _decode_table = msgspec.msgpack.Decoder(Table).decode
 _decode_decision = msgspec.msgpack.Decoder(Decision).decode
+
+
+def _unchained(row: Sequence[Any]) -> tuple[Any, ...]:
+    """Leave out the `until` that follows a history row's rowid."""
+    return (*row[:1], *row[2:])
 
 
 class Abandoned(Exception):
@@ -77,7 +82,11 @@ class Rewrite:
         if self._file.format < formats.FIRST_WITH_CHECKSUMS:
             remember(self._draft, COMPARISON_DUE, True)
             remember(self._draft, HOLDS_REQUESTS, True)
-        return LossRecorder(self._draft, [table.id for table in tables], self._missing).run()
+        said = LossRecorder(self._draft, [table.id for table in tables], self._missing).run()
+        # This comes last, since a history with no row is a sign of a loss.
+        for table in tables:
+            history.link(self._draft, table.id)
+        return said
 
     def _copy_votes(self) -> None:
         self._copy("facts", "name", lambda row: msgspec.msgpack.decode(row[1]))
@@ -136,23 +145,25 @@ class Rewrite:
         columns = ", ".join(["rowid, key, shard, version, live", *(f"c{n}" for n in range(slots))])
 
         def fits(row: Any) -> bool:
-            return bool(row) and len(row) == width and tuple(map(type, row[:5])) == _ROW_HEAD
+            return len(row) == width and tuple(map(type, row[:5])) == _ROW_HEAD
 
         for past, name in enumerate((f"rows_{table.id}", f"history_{table.id}")):
             rows = ReadableRows(self._source, name)
-            offered = self._insert(name, rows.by_rowid(), columns, fits)
+            # Format 2 filed its history by key. Any other's is chained afresh, around its holes.
+            is_chained = past and self._file.format != formats.OLDEST
+            plain = _unchained if is_chained else tuple
+            offered = self._insert(name, map(plain, rows.by_rowid()), columns, fits)
             # A checkpoint may have left pages of the lost commits among those of earlier ones.
             if self._lacks_commits and not is_sound(self._source, name):
                 self._missing.tables.add(table.id)
             elif rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
                 continue
-            self._insert(name, self._orphaned_rows(name), columns, fits)
+            self._insert(name, map(plain, self._orphaned_rows(name)), columns, fits)
             index = ReadableRows(self._source, name)
-            for key, shard, rowid in index.from_both_ends(
-                "key", "shard", columns="key, shard, rowid"
-            ):
+            order = ("until", "key", "shard") if is_chained else ("key", "shard")
+            for key, shard, rowid in index.from_both_ends(*order, columns="key, shard, rowid"):
                 if not self._draft.execute(f"SELECT 1 FROM {name} WHERE rowid = ?", (rowid,)).get:
-                    if fits(row := rows.one(rowid)):
+                    if fits(row := plain(rows.one(rowid) or ())):
                         self._insert(name, [row], columns)
                     else:
                         self._missing.rows.setdefault((table.id, key, shard), not past)

@@ -28,7 +28,7 @@ from quorlite.protocol.deadlines import deadline_of
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, by_table, keys_of, size_of
 from quorlite.protocol.messages import CopyPlace, LogEntry, Seen
 
-COPY_START: CopyPlace = (0, False, b"", -1, 0)
+COPY_START: CopyPlace = (0, b"", -1, 0)
 _TIMED_TABLES = (KV.id, KEY_LEASES.id)
 
 _decode_table = msgspec.msgpack.Decoder(Table).decode
@@ -88,16 +88,14 @@ class Store:
     def versions(self, after: CopyPlace) -> Iterator[tuple[CopyPlace, Change]]:
         """Give every stored version after a place, for a copy.
 
-        A table's history follows its rows, so no tombstone is overtaken.
+        An item's current version comes first, so no tombstone is overtaken.
         """
         self.flush()
         for table in sorted(self.tables):
-            for past in (False, True):
-                if (table, past) >= after[:2]:
-                    start = after[2:] if (table, past) == after[:2] else COPY_START[2:]
-                    for change in self.tables[table].versions(past, start):
-                        item = change.item
-                        yield (table, past, item.key, item.shard, change.row.version), change
+            if table >= after[0]:
+                start = after if table == after[0] else COPY_START
+                for change in self.tables[table].versions(start[1:]):
+                    yield (table, change.item.key, change.item.shard, change.row.version), change
 
     def read(self, item: Item, at: int | None = None) -> Row:
         """Read an item as of a version, or its latest.
@@ -332,7 +330,7 @@ class Store:
         """Delete the versions that this write replaced, or the table that it dropped."""
         version, table, key, shard = entry
         if table in self.tables:
-            for (replaced,) in self.tables[table].drop_history(key, shard, version):
+            for replaced in self.tables[table].history.drop_before(key, shard, version):
                 self.log.remove((replaced, table, key, shard))
         if self.losses.rows and self.losses.rows.get(Item(table, key, shard), version) < version:
             self.losses.forget_row(Item(table, key, shard))

@@ -1,36 +1,41 @@
-"""Holds the SQL that reads and writes one table's current rows and its history."""
+"""Holds the SQL that reads and writes one table's current rows, and leads into its history."""
 
-from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import apsw
 
 from quorlite.nodes.bulk_insert import insert_block, insert_rows
 from quorlite.nodes.database import Database
+from quorlite.nodes.history import History
 from quorlite.nodes.write_log import WriteLog
 from quorlite.protocol.blocks import Block
 from quorlite.protocol.catalog import Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Values
+from quorlite.protocol.messages import LogEntry
 
 ITEM = "key = ?1 AND shard = ?2"
 KEEP_PLACE = "INSERT OR IGNORE INTO rows_{table} (key, shard, version, live) VALUES (?, ?, 0, 0)"
+# Damage can give a row any version, even one below zero.
+BEFORE_ALL = -(2**63)
 
-
-def history_as_of(table: int, columns: str, key: str, shard: str, at: str) -> str:
-    """Return a SELECT of the history row that an item had at a version, if it had one.
-
-    This is the rule of every snapshot read: take the current row if it is no newer than the
-    version, and otherwise this one. All the arguments but `table` are SQL.
-    """
-    return (
-        f"SELECT {columns} FROM history_{table} past WHERE past.key = {key} "
-        f"AND past.shard = {shard} AND past.version <= {at} ORDER BY past.version DESC LIMIT 1"
-    )
+# A key and a shard.
+_Name = tuple[bytes, int]
 
 
 def _row(stored: tuple[Any, ...] | None) -> Row:
     return Row(stored[0], stored[2:] if stored[1] else None) if stored else ABSENT
+
+
+def _link(rows: dict[int, Values], above: int, until: int, linked: list[Values]) -> int:
+    """Chain those of an item's rows that are above a version to `until`, and return the lowest."""
+    for version in sorted(rows, reverse=True):
+        if version > above:
+            linked.append((until, *rows[version]))
+            until = version
+    return until
 
 
 def _is_same(one: object, other: object) -> bool:
@@ -40,31 +45,27 @@ def _is_same(one: object, other: object) -> bool:
 class StoredTable:
     """Reads and writes the two SQLite tables that `nodes/layout.py` makes for a table."""
 
-    def __init__(self, database: Database, table: Table) -> None:
+    def __init__(self, database: Database, table: Table, history: type[History] = History) -> None:
         self._database = database
         self.definition = table
         self._id = table.id
         self._blank = (None,) * len(table.columns)
         self._defaults = tuple(column.default for column in table.columns)
-        rows, history = self._rows, self._history = f"rows_{table.id}", f"history_{table.id}"
+        rows = self._rows = f"rows_{table.id}"
         changing = ["version", "live", *(f"c{place}" for place in range(len(table.columns)))]
         self._fields = ", ".join(changing)
+        self.history = history(database, table.id, self._fields)
         self._read = f"SELECT {self._fields} FROM {rows} WHERE {ITEM}"
         self._read_head = f"SELECT version, live FROM {rows} WHERE {ITEM}"
         self._find_keys = f"SELECT key FROM carray(?) CROSS JOIN {rows} ON key = value"
-        self._find_tombstones = f"{self._find_keys} WHERE NOT live"
-        self._find_histories = (
-            f"SELECT value FROM carray(?) WHERE EXISTS (SELECT 1 FROM {history} WHERE key = value)"
+        self._find_tombstones = (
+            f"SELECT version, {table.id}, key, shard FROM carray(?) CROSS JOIN {rows} "
+            "ON key = value WHERE NOT live"
         )
         self._highest_rowid = f"SELECT max(rowid) FROM {rows}"
-        self._read_past = history_as_of(table.id, self._fields, "?1", "?2", "?3")
         self._find_heads = (
             f"SELECT key, shard, version, held.rowid FROM carray(?) CROSS JOIN {rows} held "
             "ON key = value"
-        )
-        self._archive = (
-            f"INSERT OR IGNORE INTO {history} SELECT held.* FROM carray(?) "
-            f"CROSS JOIN {rows} held ON held.rowid = value"
         )
         # OR FAIL spares SQLite a statement journal.
         self._overwrite = (
@@ -79,17 +80,17 @@ class StoredTable:
 
     def keys_among(self, keys: Iterable[bytes]) -> set[bytes]:
         """Return those of the keys under which some shard has a row or a tombstone."""
-        return self._among(self._find_keys, keys)
+        found = self._database.execute(self._find_keys, (apsw.carray(tuple(keys)),))
+        return {key for (key,) in found}
 
     def has_key_in(self, span: Span) -> bool:
         query = f"SELECT 1 FROM {self._rows} WHERE key >= ? AND key < ? LIMIT 1"
         return bool(self._database.execute(query, (span.low, span.end)).get)
 
-    def tombstones_among(self, keys: Iterable[bytes]) -> set[bytes]:
-        return self._among(self._find_tombstones, keys)
-
-    def histories_among(self, keys: Iterable[bytes]) -> set[bytes]:
-        return self._among(self._find_histories, keys)
+    def tombstones_among(self, entries: list[LogEntry]) -> set[LogEntry]:
+        """Return the deletes that are still current, under the keys of these writes."""
+        keys = apsw.carray(tuple([entry[2] for entry in entries]))
+        return set(self._database.execute(self._find_tombstones, (keys,)))
 
     def read(self, item: Item, at: int | None) -> Row:
         current = self._database.execute(self._read, (item.key, item.shard)).fetchone()
@@ -133,77 +134,65 @@ class StoredTable:
 
     def replaced_since(self, at: int, most: int) -> list[Change]:
         """Return up to `most` rows that were live at a version, and have been written since."""
-        past = history_as_of(self._id, "rowid", "log.key", "log.shard", "?1")
-        found = self._database.execute(
-            f"SELECT key, shard, {self._fields} FROM {self._history} WHERE live AND rowid IN "
-            f"(SELECT ({past}) FROM log WHERE version > ?1 AND tbl = {self._id}) LIMIT ?2",
-            (at, most),
-        )
-        return [Change(Item(self._id, row[0], row[1]), _row(row[2:])) for row in found.fetchall()]
+        found = self.history.replaced_since(at, most)
+        return [Change(Item(self._id, row[0], row[1]), _row(row[2:])) for row in found]
 
-    def versions(self, past: bool, after: tuple[bytes, int, int]) -> Iterator[Change]:
-        """Yield the current rows or the history, in the order of key, shard and version."""
-        order = "key, shard, version" if past else "key, shard"
+    def versions(self, after: tuple[bytes, int, int]) -> Iterator[Change]:
+        """Yield the stored versions after this one: items in order, each from its newest."""
+        item = Item(self._id, after[0], after[1])
+        if (row := self.read(item, after[2] - 1)) is not ABSENT:
+            yield from self._back_from(item, row)
         cursor = self._database.execute(
-            f"SELECT key, shard, {self._fields} FROM {self._history if past else self._rows} "
-            f"WHERE ({order}) > (?, ?{', ?' * past}) ORDER BY {order}",
-            after[: 2 + past],
+            f"SELECT EXISTS (SELECT 1 FROM history_{self._id} past WHERE past.until = held.version "
+            f"AND past.key = held.key AND past.shard = held.shard), key, shard, {self._fields} "
+            f"FROM {self._rows} held WHERE (key, shard) > (?, ?) ORDER BY key, shard",
+            after[:2],
         )
         try:
             for stored in cursor:
-                yield Change(Item(self._id, stored[0], stored[1]), _row(stored[2:]))
+                item, row = Item(self._id, stored[1], stored[2]), _row(stored[3:])
+                yield from self._back_from(item, row) if stored[0] else (Change(item, row),)
         finally:
             cursor.close()
 
     def write(self, changes: list[Change], log: WriteLog) -> None:
         """Store and log writes in any order. By Thomas's rule the highest version is current."""
-        newest: dict[tuple[bytes, int], Values] = {}
-        # These go straight to the history, for a snapshot that falls between two versions.
-        past: list[Values] = []
-        for change in changes:
-            item, row = change.item, change.row
-            live, values = (0, self._blank) if row.values is None else (1, row.values)
-            if len(values) < len(self._defaults):
-                values = (*values, *self._defaults[len(values) :])
-            stored = (item.key, item.shard, row.version, live, *values)
-            other = newest.setdefault(name := (item.key, item.shard), stored)
-            if other[2] < row.version:
-                newest[name] = stored
-                past.append(other)
-            elif other[2] > row.version:
-                past.append(stored)
-        entries = [(row[2], self._id, row[0], row[1]) for row in past]
+        newest, older = self._by_item(changes)
+        entries = [(version, self._id, *name) for name, rows in older.items() for version in rows]
         overwrites: list[Values] = []
+        replaced: list[tuple[int, int]] = []
+        # These go straight to the history, for a snapshot that falls between two versions.
+        linked: list[Values] = []
+        late: list[tuple[int, Values]] = []
         database, keys = self._database, apsw.carray(tuple([key for key, _ in newest]))
-        for key, shard, version, rowid in database.execute(self._find_heads, (keys,)):
+        for key, shard, current, rowid in database.execute(self._find_heads, (keys,)):
             if write := newest.pop((key, shard), None):
-                entries.append((write[2], self._id, key, shard))
-                if write[2] > version:
+                entries.append((until := write[2], self._id, key, shard))
+                if older and (others := older.pop((key, shard), None)):
+                    until = _link(others, current, until, linked)
+                    late += [(current, row) for version, row in others.items() if version < current]
+                if write[2] > current:
                     overwrites.append((*write[2:], rowid))
-                elif write[2] < version:
-                    past.append(write)
+                    replaced.append((until, rowid))
+                elif write[2] < current:
+                    late.append((current, write))
+        for name, others in older.items():
+            _link(others, BEFORE_ALL, newest[name][2], linked)
         if overwrites:
-            database.execute(self._archive, (apsw.carray(array("q", [o[-1] for o in overwrites])),))
+            self.history.archive(replaced)
             database.execute_many(self._overwrite, overwrites)
         if newest:
-            highest = database.execute(self._highest_rowid).get or 0
-            insert_rows(database.connection, self._rows, list(newest.values()), "INSERT OR FAIL")
-            log.add_rows(self._id, highest)
-        insert_rows(database.connection, self._history, past, "INSERT OR IGNORE")
+            with self._appending(log):
+                insert_rows(database.connection, self._rows, [*newest.values()], "INSERT OR FAIL")
+        self.history.add(linked)
+        for current, row in late:
+            self.history.splice(current, row)
         log.add(entries)
 
     def append(self, block: Block, version: int, log: WriteLog) -> None:
         """Store and log a block of rows whose keys the table does not have."""
-        highest = self._database.execute(self._highest_rowid).get or 0
-        insert_block(self._database.connection, self._rows, block, version)
-        log.add_rows(self._id, highest)
-
-    def drop_history(self, key: bytes, shard: int, below: int) -> list[tuple[int]]:
-        """Delete the versions of an item that `below` replaced, and say which they were."""
-        return self._database.execute(
-            f"DELETE FROM {self._history} WHERE {ITEM} AND version < ?3 RETURNING version",
-            (key, shard, below),
-        ).fetchall()
+        with self._appending(log):
+            insert_block(self._database.connection, self._rows, block, version)
 
     def drop_row(self, key: bytes, shard: int, version: int, even_live: bool) -> bool:
         """Delete an item that is still at this version, and say whether it was."""
@@ -215,19 +204,13 @@ class StoredTable:
 
     def drop_versions(self, item: Item, above: int, through: int) -> None:
         """Delete an item's versions in a range. The newest of the rest is then the current one."""
-        execute, named = self._database.execute, (item.key, item.shard)
-        for name in (self._rows, self._history):
-            execute(
-                f"DELETE FROM {name} WHERE {ITEM} AND version > ?3 AND version <= ?4",
-                (*named, above, through),
-            )
-        execute(
-            f"INSERT OR IGNORE INTO {self._rows} SELECT * FROM {self._history} WHERE {ITEM} "
-            "ORDER BY version DESC LIMIT 1",
-            named,
-        )
         current, _ = self.head(item)
-        execute(f"DELETE FROM {self._history} WHERE {ITEM} AND version = ?3", (*named, current))
+        if current > through:
+            following = self.history.following(item.key, item.shard, current, through)
+            self.history.drop_between(item, above, following)
+        elif current > above and self.drop_row(item.key, item.shard, current, even_live=True):
+            self.history.drop_between(item, above, current)
+            self.history.make_current(item, current)
 
     def keep_place(self, item: Item) -> None:
         """Give a lost item a row of version 0, if it has none, so that no scan passes it by."""
@@ -241,10 +224,38 @@ class StoredTable:
             end -= 1
         return row if end == len(values) else Row(row.version, values[:end])
 
-    def _among(self, query: str, keys: Iterable[bytes]) -> set[bytes]:
-        return {key for (key,) in self._database.execute(query, (apsw.carray(tuple(keys)),))}
+    def _by_item(
+        self, changes: list[Change]
+    ) -> tuple[dict[_Name, Values], dict[_Name, dict[int, Values]]]:
+        """Give each item's newest write as a whole row, and any others by their versions."""
+        newest: dict[_Name, Values] = {}
+        older: defaultdict[_Name, dict[int, Values]] = defaultdict(dict)
+        for change in changes:
+            item, row = change.item, change.row
+            live, values = (0, self._blank) if row.values is None else (1, row.values)
+            if len(values) < len(self._defaults):
+                values = (*values, *self._defaults[len(values) :])
+            stored = (item.key, item.shard, row.version, live, *values)
+            other = newest.setdefault(name := (item.key, item.shard), stored)
+            if other[2] < row.version:
+                newest[name], older[name][other[2]] = stored, other
+            elif other[2] > row.version:
+                older[name].setdefault(row.version, stored)
+        return newest, older
+
+    @contextmanager
+    def _appending(self, log: WriteLog) -> Iterator[None]:
+        """Log the rows that a block of code adds to the table."""
+        highest = self._database.execute(self._highest_rowid).get or 0
+        yield
+        log.add_rows(self._id, highest)
+
+    def _back_from(self, item: Item, row: Row) -> Iterator[Change]:
+        yield Change(item, row)
+        for stored in self.history.before(item, row.version):
+            yield Change(item, _row(stored))
 
     def _as_of(self, item: Item, current: Row, at: int | None) -> Row:
         if at is None or current.version <= at:
             return current
-        return _row(self._database.execute(self._read_past, (item.key, item.shard, at)).fetchone())
+        return _row(self.history.read(item, current.version, at))

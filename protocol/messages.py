@@ -974,8 +974,8 @@ class AskCondition(Request[Condition]):
     """Ask a replica what it lacks, and how much room its disk has."""
 
 
-# Table, whether in its history, key, shard, version.
-CopyPlace = tuple[int, bool, bytes, int, int]
+# Table, key, shard, version.
+CopyPlace = tuple[int, bytes, int, int]
 
 
 class Copied(Message):

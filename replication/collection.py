@@ -135,7 +135,7 @@ class Collector:
 
     def _drop_history(self, entries: list[LogEntry], step: Step) -> LogEntry | None:
         if not self._store.losses.rows:
-            entries = self._narrowed(entries, StoredTable.histories_among)
+            entries = self._narrowed(entries, lambda table, own: table.history.replacing(own))
         return _apply(self._store.drop_history, entries, step)
 
     def _retire_writes(self, entries: list[LogEntry], step: Step) -> LogEntry | None:
@@ -152,18 +152,18 @@ class Collector:
         return _apply(partial(self._store.retire, even_live=True), answers, step)
 
     def _narrowed(
-        self, entries: list[LogEntry], find: Callable[[StoredTable, list[bytes]], set[bytes]]
+        self, entries: list[LogEntry], find: Callable[[StoredTable, list[LogEntry]], set[LogEntry]]
     ) -> list[LogEntry]:
-        """Keep the markers, and the entries whose keys one query of each table finds.
+        """Keep the markers, and the entries that one query of each table finds.
 
         Most entries of a large load have nothing to delete, and this spares each its statements.
         """
-        keys: defaultdict[int, list[bytes]] = defaultdict(list)
-        for _, table, key, _ in entries:
-            keys[table].append(key)
+        by_table: defaultdict[int, list[LogEntry]] = defaultdict(list)
+        for entry in entries:
+            by_table[entry[1]].append(entry)
         tables = self._store.tables
-        found = {table: find(tables[table], keys[table]) for table in keys if table in tables}
-        return [e for e in entries if e[1] == MARKERS.id or e[2] in found.get(e[1], ())]
+        found = {n: find(tables[n], own) for n, own in by_table.items() if n in tables}
+        return [e for e in entries if e[1] == MARKERS.id or e in found.get(e[1], ())]
 
 
 def _apply(

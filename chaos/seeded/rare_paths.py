@@ -16,6 +16,7 @@ from quorlite.coordinator.forwarding import Forwarding
 from quorlite.coordinator.transaction import Transaction, WrongGuess
 from quorlite.nodes import damaged_rows
 from quorlite.nodes.held_blocks import HeldBlocks
+from quorlite.nodes.history import History
 from quorlite.nodes.identity import Identity
 from quorlite.nodes.index_build import IndexBuild
 from quorlite.nodes.index_reads import Unindexed
@@ -94,7 +95,8 @@ _PATHS: dict[str, tuple[object, str, Taken]] = {
     "a replica was repaired by a read": (Peers, "tell", lambda *a: type(a[-1]) is Repair),
     "anti-entropy fetched writes": (CatchUp, "_fetch", lambda *a: a[-1]),
     "a replica took a peer's horizon": (CatchUp, "_adopt_horizon", lambda *a: a[-1] > a[-2]),
-    "history was collected": (StoredTable, "drop_history", lambda dropped, *_: dropped),
+    "history was collected": (History, "drop_before", lambda dropped, *_: dropped),
+    "a late write was spliced into the history": (History, "splice", _always),
     "a log entry was collected": (Store, "retire", _always),
     "a snapshot was too old": (SnapshotTooOld, "__init__", _always),
     "a request got its first answer again": (requests, "repeat", _always),

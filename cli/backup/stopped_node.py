@@ -12,12 +12,13 @@ from quorlite.cli.common.failure import Failure
 from quorlite.nodes import formats
 from quorlite.nodes.database import Database
 from quorlite.nodes.directory import DATABASE_FILE, DataDirectory
+from quorlite.nodes.history import History
 from quorlite.nodes.readable_rows import UNREADABLE, is_sound
 from quorlite.nodes.store import stored_marks
 from quorlite.nodes.tables import StoredTable
 from quorlite.protocol.catalog import Catalog, Table
 from quorlite.protocol.errors import StartupError
-from quorlite.protocol.items import Change, Item, Row, Span
+from quorlite.protocol.items import Change, Item, Row, Span, Values
 from quorlite.protocol.messages import LossKind
 from quorlite.replication.counters import stored_counters
 
@@ -26,6 +27,18 @@ class _ReadOnlyDatabase(Database):
     def __init__(self, connection: apsw.Connection) -> None:
         self.connection = connection
         self.execute = connection.execute
+
+
+class _HistoryByKey(History):
+    """Reads the history of storage format 2, which has no chains."""
+
+    def read(self, item: Item, current: int, at: int) -> Values | None:
+        stored: Values | None = self._database.execute(
+            f"SELECT {self._fields} FROM {self._name} WHERE key = ? AND shard = ? "
+            "AND version <= ? ORDER BY version DESC LIMIT 1",
+            (item.key, item.shard, at),
+        ).fetchone()
+        return stored
 
 
 class StoppedNode:
@@ -61,7 +74,8 @@ class StoppedNode:
             self.latest_version = max(logged or 0, clock or 0, *self.complete.values())
             listed = database.execute("SELECT definition FROM tables")
             tables = (msgspec.msgpack.decode(table, type=Table) for (table,) in listed)
-            self._tables = {table.id: StoredTable(database, table) for table in tables}
+            history = _HistoryByKey if file.format == formats.OLDEST else History
+            self._tables = {table.id: StoredTable(database, table, history) for table in tables}
             names = (f"{kind}_{table}" for table in self._tables for kind in ("rows", "history"))
             if lacks_commits and not all(is_sound(database.connection, name) for name in names):
                 raise Failure(f"{directory} has a damaged write-ahead log; leave it out.")

@@ -1,7 +1,7 @@
 """Holds one query's state on a node that runs its fragments. This code runs on a worker thread.
 
 A table is read as of the query's version: its current rows that are no newer, and for each item
-that the log shows written since, the row that the history holds. The second part is usually
+that has been written since, the row that the history holds. The second part is usually
 empty and then left out, and the first is read through the table's indexes.
 """
 
@@ -13,8 +13,8 @@ import apsw
 import msgspec
 
 from quorlite.nodes.bulk_insert import insert_rows
+from quorlite.nodes.history import replaced_since
 from quorlite.nodes.sqlite import define
-from quorlite.nodes.tables import history_as_of
 from quorlite.protocol import limits
 from quorlite.protocol.fragments import Form, Fragment, FragmentInput, TableRead
 from quorlite.protocol.runtime import Workers
@@ -154,9 +154,5 @@ def _view(read: TableRead, changed: bool) -> str:
     wanted = _in_mask(read.shards) or f"+shard IN ({shards})"
     sql = f"SELECT {columns} FROM rows_{table} WHERE {wanted} AND live AND version <= :at"
     if changed:
-        past = history_as_of(table, "rowid", "log.key", "log.shard", ":at")
-        sql += (
-            f" UNION ALL SELECT {columns} FROM history_{table} WHERE live AND rowid IN (SELECT "
-            f"({past}) FROM log WHERE version > :at AND tbl = {table} AND shard IN ({shards}))"
-        )
+        sql += f" UNION ALL {replaced_since(table, columns, ':at')} AND {wanted}"
     return f"u{read.reference} AS NOT MATERIALIZED ({sql})"

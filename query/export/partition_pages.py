@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from quorlite.coordinator.cluster import Cluster
-from quorlite.nodes.tables import history_as_of
+from quorlite.nodes.history import rowid_as_of
 from quorlite.protocol import limits
 from quorlite.protocol.errors import SnapshotTooOld, SqlError
 from quorlite.protocol.fragments import Form, TableRead
@@ -123,7 +123,7 @@ class _PageReader:
     async def _run(self, before: str, after: str, low: bytes, high: bytes) -> list[Values]:
         """Run SQL, given on either side of its FROM and WHERE, over these keys at each site."""
         table, given = self._select.relation.table.id, self._select.parameters.values
-        past = history_as_of(table, "rowid", "r.key", "r.shard", ":at")
+        past = rowid_as_of(table, "r.key", "r.shard", "r.version", ":at")
         steps = []
         for site, shards in self._by_site.items():
             source = (

@@ -32,7 +32,7 @@ RELEASED = Path(__file__).parents[1] / "fixtures" / "storage-2" / "n1"
 OF_KV = "SELECT key, shard, version, live, c0, c1, c2 FROM"
 KEPT = [
     *(f"SELECT * FROM {name}" for name in ("prepared", "decisions", "log", "timers", "rows_3")),
-    *("SELECT * FROM tables WHERE id > 1", f"{OF_KV} rows_1", f"{OF_KV} history_1"),
+    *("SELECT * FROM tables WHERE id > 1", f"{OF_KV} rows_1", f"{OF_KV} history_1 ORDER BY rowid"),
 ]
 
 

@@ -1,30 +1,17 @@
-import asyncio
-from random import Random
-
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from stores import new_store
 
-from quorlite.chaos.sim.disk import SimulatedDisk
-from quorlite.nodes.database import Database
-from quorlite.nodes.store import COPY_START, Store
+from quorlite.nodes.store import COPY_START
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol.blocks import block_of
 from quorlite.protocol.catalog import KV, MARKERS, Column, Table
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span, Write
-from quorlite.protocol.supervisor import Supervisor
 from support import seeded
 
 TYPED = Table(7, (Column("INTEGER"), Column("REAL"), Column("BLOB")))
-
-
-def new_store():
-    async def build():
-        supervisor = Supervisor()
-        return Store(Database(SimulatedDisk(Random(0)), supervisor))
-
-    return asyncio.run(build())
 
 
 def change(key, version):
