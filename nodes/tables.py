@@ -89,7 +89,7 @@ class StoredTable:
 
     def tombstones_among(self, entries: list[LogEntry]) -> set[LogEntry]:
         """Return the deletes that are still current, under the keys of these writes."""
-        keys = apsw.carray(tuple([entry[2] for entry in entries]))
+        keys = apsw.carray(tuple({entry[2] for entry in entries}))
         return set(self._database.execute(self._find_tombstones, (keys,)))
 
     def read(self, item: Item, at: int | None) -> Row:
@@ -164,7 +164,8 @@ class StoredTable:
         # These go straight to the history, for a snapshot that falls between two versions.
         linked: list[Values] = []
         late: list[tuple[int, Values]] = []
-        database, keys = self._database, apsw.carray(tuple([key for key, _ in newest]))
+        # A marker has one key in every shard, and each mention of it would find them all.
+        database, keys = self._database, apsw.carray(tuple({key: None for key, _ in newest}))
         for key, shard, current, rowid in database.execute(self._find_heads, (keys,)):
             if write := newest.pop((key, shard), None):
                 entries.append((until := write[2], self._id, key, shard))
