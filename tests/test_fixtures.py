@@ -86,6 +86,7 @@ def test_the_oldest_format_can_be_given_zones(tmp_path):
         assert db.sql("SELECT count(*) FROM events").rows == [[2]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", range(format.OLDEST_FORMAT, format.FORMAT + 1))
 def test_every_backup_format_restores(number):
     with quorlite.local_cluster(3) as cluster, quorlite.connect(cluster.url) as db:

@@ -43,6 +43,7 @@ def test_a_violations_text_stays_text():
     assert "<b>" not in report.page(RunRecord(RunSettings(1, 3, 0), [], [], "<b>key</b>"))
 
 
+@pytest.mark.long
 def test_a_power_loss_cuts_the_log_where_it_was_last_synced(tmp_path):
     directory = tmp_path / "n1"
     directory.mkdir()

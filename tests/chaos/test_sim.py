@@ -43,6 +43,7 @@ def test_a_violation_is_explained_and_exits_with_1():
     assert "VIOLATION: " in ended.stdout
 
 
+@pytest.mark.long
 def test_an_unknown_name_lists_the_known_ones():
     ended = sim("--plant", "nettle")
     assert (ended.returncode, "minority-quorum" in ended.stderr) == (2, True)

@@ -23,6 +23,7 @@ def open_to_others(directory):
     return {str(path.relative_to(directory)) for path in paths if path.stat().st_mode & 0o077}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("from_the_last_release", [False, True])
 def test_data_and_logs(tmp_path, from_the_last_release):
     directory = tmp_path / "cluster"
@@ -47,6 +48,7 @@ def test_a_directory_that_holds_other_things_stays_open(tmp_path):
     assert open_to_others(tmp_path) == {".", "notes.txt"}
 
 
+@pytest.mark.long
 def test_backups_and_whole_exports(run, cli, tmp_path):
     with (tmp_path / "piped.db").open("wb") as piped:
         assert cli.spawn("backup", "-", stdout=piped).wait() == 0

@@ -112,6 +112,7 @@ def test_the_session_tickets_of_a_new_connection_are_not_taken_for_its_answer(pr
     run_inline(transport.close())
 
 
+@pytest.mark.long
 def test_failover_keeps_to_tls(connectors, protected, key):
     clients = [connect(protected.urls["n3"], **protected.access) for connect in connectors.values()]
     protected.processes.kill("n3")
@@ -150,6 +151,7 @@ def test_a_refused_token_says_nothing_of_an_earlier_attempt(connect, proxy, key,
         db.put(key, 1)
 
 
+@pytest.mark.long
 def test_a_local_cluster_asks_for_the_token_in_the_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("QUORLITE_TOKEN", TOKEN)
     monkeypatch.setenv("QUORLITE_CA_FILE", str(tmp_path / "for another cluster"))
@@ -169,6 +171,7 @@ def test_the_commands_options_come_before_the_environment(protected, key):
     subprocess.run([*command, "--token", TOKEN], env=environment, check=True)
 
 
+@pytest.mark.long
 def test_the_read_token_takes_a_backup(protected, tmp_path, key):
     with quorlite.connect(protected.url, **protected.access) as db:
         db.put(key, 1)

@@ -71,6 +71,7 @@ async def test_transactional_outlives_its_coordinator(cluster, prefix):
     assert runs == ["outer", "inner", "inner", "outer"]
 
 
+@pytest.mark.long
 def test_nodes_die_one_after_another(cluster, on_both, key, monkeypatch):
     monkeypatch.setattr("quorlite._transport.router.UNAVAILABLE_SECONDS", 0)
 

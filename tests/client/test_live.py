@@ -153,6 +153,7 @@ def test_holders_take_turns_after_one_that_vanished(cluster, key):
     assert [number for _, number in turns] == list(range(1, 13))
 
 
+@pytest.mark.long
 def test_a_watch_and_a_lock_outlive_their_node():
     with (
         quorlite.local_cluster(3) as cluster,

@@ -11,6 +11,7 @@ import quorlite
 from quorlite._local import cluster as local
 
 
+@pytest.mark.long
 def test_it_leaves_nothing_behind_even_when_frozen():
     with quorlite.local_cluster(nodes=1) as cluster:
         pid = cluster.pid("n1")
@@ -21,6 +22,7 @@ def test_it_leaves_nothing_behind_even_when_frozen():
         os.kill(pid, 0)
 
 
+@pytest.mark.long
 def test_a_node_that_cannot_start_is_quoted(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(quorlite.StartupError, match=r"n1.*no_such_limit"):
@@ -28,6 +30,7 @@ def test_a_node_that_cannot_start_is_quoted(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_directory_reopens_and_its_nodes_die_with_their_parent(tmp_path):
     with (
         quorlite.local_cluster(nodes=1, directory=tmp_path) as cluster,

@@ -54,6 +54,7 @@ async def test_a_rename_through_two_restarted_replicas_keeps_the_deadline(sim):
     assert (await sim["n1"].entry("new"))["ttl"] == pytest.approx(due - sim.scheduler.now, abs=2)
 
 
+@pytest.mark.long
 @simulated(shards=4)
 async def test_a_write_that_is_put_back_leaves_the_current_deadline_its_timer(sim):
     await sim["n1"].put("k", 1, "?ttl=20")

@@ -316,6 +316,7 @@ def edit(columns, row):
 USER_5 = sql("SELECT * FROM post WHERE user_id = 5")
 
 
+@pytest.mark.long
 @simulated(nodes=5)
 async def test_a_range_of_an_index_conflicts_only_if_a_row_enters_changes_or_leaves(sim):
     await blog(sim)

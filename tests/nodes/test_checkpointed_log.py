@@ -22,6 +22,7 @@ def write(store, key, version, size):
     store.write([Change(Item(KV.id, key.encode(), 0), Row(version, (key, f'"{"." * size}"')))])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
 async def test_a_zeroed_block_of_a_checkpointed_log_takes_no_old_row(tmp_path, share):
     disk, live = FileDisk(tmp_path / "live"), tmp_path / "live" / DATABASE_FILE

@@ -139,6 +139,7 @@ for step in range(100):
         verify(Path(f"{directory}-{step}"))
 
 
+@pytest.mark.long
 def test_a_kill_at_any_step_of_an_upgrade_leaves_one_whole_format(tmp_path):
     before = dump(shutil.copytree(RELEASED, tmp_path / "n1"))
     found = set()
@@ -156,6 +157,7 @@ def test_a_kill_at_any_step_of_an_upgrade_leaves_one_whole_format(tmp_path):
     assert found == {2, 3}
 
 
+@pytest.mark.long
 def test_a_kill_at_any_step_of_mending_loses_nothing(killed):
     spoil_file(killed / f"{DATABASE_FILE}-wal", flip_in(b"value 003"))
 
@@ -195,6 +197,7 @@ async def test_a_newer_format_is_refused_with_every_file_unchanged(tmp_path, end
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_a_changed_byte_of_the_log_never_gives_a_wrong_page(killed):
     def read(content):
         log = read_log(BytesIO(content))

@@ -65,6 +65,7 @@ async def test_a_loss_can_be_accepted_when_the_third_replica_never_had_the_rows(
     assert await sim["n1"].get("k007") == MISSING
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("nodes", "replicas"), [(1, 1), (3, 3)])
 def test_a_loss_can_be_accepted_while_its_shard_is_moving(nodes, replicas):
     @simulated(nodes=nodes, replicas=replicas, shards=4, history_seconds=0.5)

@@ -31,6 +31,7 @@ def others(sim, name):
     return [sim.node(other) for other in sim.names if other != name]
 
 
+@pytest.mark.long
 def test_each_further_node_adds_as_many_idle_messages_and_no_heartbeats():
     counts = []
     for nodes in (5, 8, 11):

@@ -58,6 +58,7 @@ async def until_moving(sim, *names):
     await sim.until(lambda: all(catalog(sim, n) and catalog(sim, n).target for n in names))
 
 
+@pytest.mark.long
 @simulated(**SHORT_HISTORY)
 async def test_new_nodes_take_their_share_and_the_old_ones_let_it_go(sim):
     await fill(sim)
@@ -191,6 +192,7 @@ async def test_unsafe_wishes_are_refused_with_the_reason(sim):
         await remove(sim, "n3")
 
 
+@pytest.mark.long
 @simulated(nodes=4, **SHORT_HISTORY)
 async def test_a_shard_that_comes_back_does_not_bring_its_old_rows(sim):
     await fill(sim)
@@ -291,6 +293,7 @@ async def test_a_node_that_slept_through_a_move_does_not_serve_the_old_placement
     await sim.settled()
 
 
+@pytest.mark.long
 @simulated(nodes=4, shards=8)
 async def test_a_removed_node_stays_out_until_it_comes_with_an_empty_directory(sim):
     await remove(sim, "n4")

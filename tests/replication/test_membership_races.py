@@ -159,6 +159,7 @@ async def test_a_copy_from_before_a_move_is_known_to_be_older_though_nothing_was
         assert await sim["n1"].values(*KEYS) == KEYS
 
 
+@pytest.mark.long
 @simulated(nodes=4, **SHORT_HISTORY)
 async def test_a_removal_is_not_called_done_while_a_replica_is_blank(sim):
     await fill(sim)
@@ -186,6 +187,7 @@ async def test_status_counts_a_table_that_chooses_its_nodes(sim):
     assert report["can_lose"] == 0 or "pair" in " ".join([report["summary"], *report["problems"]])
 
 
+@pytest.mark.long
 @simulated(shards=8)
 async def test_nodes_that_change_their_addresses_one_after_another_find_each_other(sim):
     sim.join("n4")
@@ -212,6 +214,7 @@ async def test_a_table_that_names_every_node_stays_on_them(sim):
     assert await sim["n1"].rows("SELECT count(*) FROM named") == [[12]]
 
 
+@pytest.mark.long
 @simulated(**SHORT_HISTORY)
 async def test_rows_deleted_while_a_half_copied_replica_is_down_stay_deleted(sim):
     keys = [f"k{number:04}" for number in range(2500)]
@@ -232,6 +235,7 @@ async def test_rows_deleted_while_a_half_copied_replica_is_down_stay_deleted(sim
     assert keys_of(await sim["n4"].page()) == keys[:1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("abandoned", [False, True])
 @simulated(**SHORT_HISTORY)
 async def test_tables_made_and_dropped_during_a_move(sim, abandoned):
@@ -266,6 +270,7 @@ async def test_tables_made_and_dropped_during_a_move(sim, abandoned):
     assert await sim["n2"].rows("SELECT * FROM everywhere, again, newcomer") == [[1, 2, 3]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("state", ["joining", "leaving"])
 @simulated(nodes=4, **SHORT_HISTORY)
 async def test_a_node_is_wiped_in_the_middle_of_its_own_move(sim, state):
@@ -284,6 +289,7 @@ async def test_a_node_is_wiped_in_the_middle_of_its_own_move(sim, state):
     assert await sim["n4"].values(*KEYS) == KEYS
 
 
+@pytest.mark.long
 @simulated(**SHORT_HISTORY)
 async def test_a_directory_that_was_given_up_comes_back_without_its_rows(sim):
     await fill(sim)

@@ -55,6 +55,7 @@ async def loses_any_zone(sim):
         await sim.restart(*lost)
 
 
+@pytest.mark.long
 @simulated(**SIX, zones="aabbcc")
 async def test_six_nodes_in_three_zones_lose_any_zone_and_go_on(sim):
     await fill(sim)

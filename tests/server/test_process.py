@@ -53,6 +53,7 @@ def test_a_missing_tmpdir_is_named(tmp_path, monkeypatch):
         run_node(tmp_path / "config", "n1", tmp_path / "data", {}, False)
 
 
+@pytest.mark.long
 def test_too_few_nodes_found_no_cluster():
     with pytest.raises(StartupError, match="needs as many nodes"):
         quorlite.local_cluster(1, replicas=3)
@@ -95,6 +96,7 @@ async def test_a_foreign_database_is_refused_untouched(tmp_path, pragma, named):
     assert path.read_bytes() == before
 
 
+@pytest.mark.long
 def test_noise_on_the_peer_port_ends_only_that_connection(cluster):
     (config,) = cluster.directory.glob("*.toml")
     host, port = tomllib.loads(config.read_text())["nodes"]["n1"]["peer"].split(":")

@@ -217,6 +217,7 @@ def test_the_read_token_is_enough_to_back_up_and_to_hold(
         BackupCalls(db).raise_clock(1)
 
 
+@pytest.mark.long
 def test_only_a_backup_of_the_same_cluster_is_replaced(run, empty_db, cli, cluster):
     Path("out.db").touch()
     run("backup", "out.db")

@@ -187,6 +187,7 @@ def test_a_materialized_view_that_cannot_be_worked_out_becomes_a_view(run, store
     )
 
 
+@pytest.mark.long
 def test_a_row_whose_check_has_expired_is_backed_up_and_not_exported(run, empty_db):
     empty_db.sql("CREATE TABLE quorlite_backup_aside (expires CHECK (expires > CURRENT_TIMESTAMP))")
     empty_db.sql("INSERT INTO quorlite_backup_aside VALUES (datetime('now', '+2 seconds'))")

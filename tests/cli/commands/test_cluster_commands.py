@@ -101,6 +101,7 @@ def test_up_outlives_its_nodes_and_says_how_to_restart_them(cli, tmp_path, wait_
     assert restarted.wait() == 0
 
 
+@pytest.mark.long
 def test_killing_up_leaves_no_node_behind(cli, tmp_path, wait_until):
     port = free_port()
     up, _ = start_up(cli, tmp_path, port, "--nodes", 1)
@@ -109,6 +110,7 @@ def test_killing_up_leaves_no_node_behind(cli, tmp_path, wait_until):
     wait_until(lambda: is_free(port))
 
 
+@pytest.mark.long
 def test_a_busy_port_is_one_sentence(cli, tmp_path):
     port = free_port()
     config = tmp_path / "node.toml"

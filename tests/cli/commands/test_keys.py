@@ -39,6 +39,7 @@ def test_put_reads_json_from_standard_input(cli, db, prefix):
     assert cli.succeeds("get", prefix, "--with-version") == line
 
 
+@pytest.mark.long
 def test_if_version_guards_put_and_delete(cli, db, prefix):
     version = db.put(prefix, 1)
     assert prefix in cli.fails("put", prefix, "2", "--if-version", 0)
@@ -48,6 +49,7 @@ def test_if_version_guards_put_and_delete(cli, db, prefix):
     assert cli.fails("get", prefix) == f'Error: There is no key "{prefix}".'
 
 
+@pytest.mark.long
 def test_scan_writes_json_lines_within_its_bounds(cli, db, prefix):
     db.atomic({"op": "put", "key": prefix + name, "value": name} for name in "abcde")
 

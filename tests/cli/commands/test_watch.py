@@ -1,7 +1,10 @@
 import json
 import signal
 
+import pytest
 
+
+@pytest.mark.long
 def test_commits_are_printed_as_they_come_until_ctrl_c(cli, db, prefix):
     watching = cli.spawn("watch", prefix)
     start = watching.stderr.readline().removesuffix(".\n").split()[-1]

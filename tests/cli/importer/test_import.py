@@ -12,6 +12,7 @@ def numbered_csv(count):
     return "id,note\n" + "".join(f"{number:04},NA\n" for number in range(count))
 
 
+@pytest.mark.long
 def test_a_file_of_several_batches_reads_back(cli, db, prefix, tmp_path):
     (tmp_path / "rows.CSV").write_text(numbered_csv(1201))
     output = cli.succeeds("import", tmp_path / "rows.CSV", "--prefix", prefix, "--key", "id")

@@ -137,6 +137,7 @@ def test_a_lost_answer_is_reported_with_the_new_table(empty_db, tmp_path, monkey
         import_table(empty_db, tmp_path / "rows.csv", "t")
 
 
+@pytest.mark.long
 def test_an_interrupted_import_from_a_pipe_says_what_was_written(cli, empty_db, wait_until):
     empty_db.sql("CREATE TABLE t (n INT)")
     process = cli.spawn("import", "-", "--format", "csv", "--table", "t")

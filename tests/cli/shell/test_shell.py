@@ -165,6 +165,7 @@ def test_an_error_rolls_the_scripts_transaction_back(run, db, table):
     assert ids(db, table) == [1]
 
 
+@pytest.mark.long
 def test_a_dump_too_large_for_a_transaction_says_how_to_load_it(run):
     dump = f"BEGIN;\nCREATE TABLE t (id INTEGER PRIMARY KEY);\n{inserts('t', range(120))}COMMIT;"
     with quorlite.local_cluster(nodes=1, limits={"transaction_rows": 100}) as small:
@@ -213,6 +214,7 @@ def test_nodes_help_and_quit(run):
     assert "n3" in output and ".schema [PATTERN]" in output
 
 
+@pytest.mark.long
 def test_a_pipe_is_run_as_it_arrives_and_a_signal_ends_it(cli, db, table, wait_until):
     process = cli.spawn("shell")
     process.stdin.write(inserts(table, [1]))

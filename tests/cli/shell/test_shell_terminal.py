@@ -68,6 +68,7 @@ def table(db):
     db.sql(f"DROP TABLE {name}")
 
 
+@pytest.mark.long
 def test_editing_completion_and_history(open_terminal, db, table, tmp_path):
     db.sql(f"INSERT INTO {table} VALUES (1, ?, 2020)", ["Rex\x1b]0;owned\x07"])
     terminal = open_terminal()
@@ -86,6 +87,7 @@ def test_editing_completion_and_history(open_terminal, db, table, tmp_path):
     assert (tmp_path / ".quorlite_history").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.long
 def test_transactions_and_ctrl_c(open_terminal, db, table):
     terminal = open_terminal()
     insert = f"INSERT INTO {table} (id) VALUES "

@@ -72,6 +72,7 @@ def test_dask_is_imported_only_on_request_and_its_absence_is_explained():
     assert ran.stderr.endswith("pip install 'quorlite[dask]'\n")
 
 
+@pytest.mark.long
 def test_the_manual_runs_and_names_everything_public(dask, cluster, db, monkeypatch):
     from quorlite.dask import Job
 

@@ -74,6 +74,7 @@ def test_connected_components(run, db):
     assert dict(db.sql("SELECT * FROM example_result").rows) == expected
 
 
+@pytest.mark.long
 def test_pagerank(run, db):
     import networkx
 

@@ -57,6 +57,7 @@ def command(*arguments, **options):
     return output.getvalue()
 
 
+@pytest.mark.long
 def test_inspectdb_shows_the_projects_tables_alone(shop):
     models_text = command("inspectdb")
     assert "details = models.JSONField()" in models_text

@@ -20,6 +20,7 @@ def contents(db):
     return {t.name: (t.schema, t.indexes, sorted(map(repr, t.rows))) for t in db.tables}
 
 
+@pytest.mark.long
 def test_a_program_leaves_what_it_leaves_in_sqlite(connection):
     def program(db):
         trees = db.table("trees")
@@ -63,6 +64,7 @@ def test_a_table_called_kv_is_refused(connection):
         Database(connection).table("kv").insert({"key": "a", "value": "1"})
 
 
+@pytest.mark.long
 def test_the_manuals_examples_run(url):
     page = (Path(__file__).parents[3] / "docs/libraries.md").read_text()
     examples, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}

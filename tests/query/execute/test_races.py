@@ -137,6 +137,7 @@ async def commit_beside_a_refused_change(sim, change, row):
         await commits[1]
 
 
+@pytest.mark.long
 @simulated(nodes=5)
 async def test_a_column_that_was_rolled_back_leaves_nothing_on_the_replicas(sim):
     await sim["n1"].script("CREATE TABLE t (id INTEGER PRIMARY KEY)", "INSERT INTO t VALUES (0)")

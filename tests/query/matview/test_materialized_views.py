@@ -184,6 +184,7 @@ async def test_writers_with_an_old_schema_keep_a_new_view_up(sim):
     await sim["n3"].sql(f"INSERT INTO t VALUES (12, 'a', {2**63 - 1})")
 
 
+@pytest.mark.long
 @simulated(nodes=5, transaction_rows=60, history_seconds=1)
 async def test_a_view_larger_than_a_transaction_is_filled_on_the_side(sim, monkeypatch):
     monkeypatch.setattr(backfill, "BACKFILL_ROWS", 20)

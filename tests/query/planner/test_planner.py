@@ -86,6 +86,7 @@ async def test_an_index_is_used_in_a_snapshot_older_than_the_latest_writes(sim, 
     assert 20 * indexed < len(steps)
 
 
+@pytest.mark.long
 @simulated()
 async def test_loops_follow_an_equality_that_is_only_implied(sim, monkeypatch):
     await sim["n1"].script(

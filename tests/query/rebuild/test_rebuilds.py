@@ -66,6 +66,7 @@ async def check_views(via):
     assert await via.rows("SELECT * FROM total") == await via.rows("SELECT count(*) FROM p")
 
 
+@pytest.mark.long
 @simulated()
 async def test_a_moved_pin_rebuilds_at_once_and_keeps_rows_that_collide(sim, move_pin):
     n2 = sim["n2"]
@@ -91,6 +92,7 @@ async def test_a_moved_pin_rebuilds_at_once_and_keeps_rows_that_collide(sim, mov
     assert await problems(sim["n1"]) == []
 
 
+@pytest.mark.long
 @simulated(transaction_rows=5)
 async def test_a_rebuild_resumes_after_kills_and_gives_no_answer_from_a_mix(sim, pages):
     n1, n2 = sim["n1"], sim["n2"]
@@ -134,6 +136,7 @@ async def test_a_rebuild_resumes_after_kills_and_gives_no_answer_from_a_mix(sim,
         await n2.request("GET", f"/v1/changes?table=v&wait=0&after={watched}")
 
 
+@pytest.mark.long
 @simulated()
 async def test_reindex_is_transactional_and_mends_what_was_damaged(sim):
     n1, n2 = sim["n1"], sim["n2"]
@@ -166,6 +169,7 @@ async def test_reindex_is_transactional_and_mends_what_was_damaged(sim):
         await n1.sql("REINDEX absent")
 
 
+@pytest.mark.long
 @simulated()
 async def test_writers_go_on_through_reindex_and_see_no_error(sim):
     await fill(sim["n1"], 4)

@@ -18,6 +18,7 @@ def several_slices(monkeypatch):
     monkeypatch.setattr(limits, "SLICE_ROWS", 50)
 
 
+@pytest.mark.long
 @simulated(nodes=5)
 async def test_it_locks_only_its_tables_marker_before_prepare(sim):
     await sim["n1"].script(TABLE, "SELECT * FROM t")

@@ -124,6 +124,7 @@ async def test_a_dropped_table_gives_its_storage_back(sim):
     await sim.until(lambda: not any(stored_tables(sim, name) for name in sim.names))
 
 
+@pytest.mark.long
 @simulated(nodes=3, history_seconds=1)
 async def test_a_large_unique_index_that_is_rolled_back_gives_its_storage_back(sim, monkeypatch):
     monkeypatch.setattr(new_entries, "STAGED_AT_ONCE", 20)

@@ -40,6 +40,7 @@ async def pages(via, version, table="kv"):
     return found
 
 
+@pytest.mark.long
 @simulated(nodes=5, **BRIEF)
 async def test_a_hold_keeps_history_on_every_node_until_it_ends(sim):
     n1, n5 = sim["n1"], sim["n5"]
@@ -125,6 +126,7 @@ async def test_a_stall_everywhere_does_not_end_a_hold(sim):
     assert await txn.get("k") == 1
 
 
+@pytest.mark.long
 @simulated(shards=8)
 async def test_a_snapshot_stays_whole_while_its_shards_move(sim):
     keys = [f"k{number}" for number in range(10, 50)]

@@ -150,6 +150,7 @@ def mutated(random, parts, others):
     return parts
 
 
+@pytest.mark.long
 def test_mutated_sql(cluster):
     def run(text, params=None):
         body = json.dumps({"sql": text, "params": params}).encode()

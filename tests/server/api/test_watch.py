@@ -74,6 +74,7 @@ def test_a_watch_that_cannot_start_gets_a_status(cluster, open_watch, query, sta
     assert open_watch(cluster, query).status == status
 
 
+@pytest.mark.long
 def test_a_slow_reader_has_nothing_queued_and_gets_all_up_to_an_error(node, open_watch):
     stream = open_watch(node, "prefix=slow/")
     with quorlite.connect(node.url) as db:

@@ -50,6 +50,7 @@ def keys_through(stream, last):
     return keys
 
 
+@pytest.mark.long
 def test_overload():
     limits = {"concurrent_requests": 1, "connections": 6}
     with quorlite.local_cluster(1, limits=limits) as node, ExitStack() as stack:

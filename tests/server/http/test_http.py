@@ -283,6 +283,7 @@ async def test_a_body_sent_after_100_continue(cluster):
         assert response.status == 200
 
 
+@pytest.mark.long
 async def test_limits_come_from_the_config():
     limits = {"concurrent_requests": 2, "open_transactions": 1, "transaction_rows": 3}
     with quorlite.local_cluster(1, limits=limits | {"result_bytes": 200}) as cluster:

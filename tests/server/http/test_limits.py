@@ -146,6 +146,7 @@ def test_headers_that_never_end(cluster, count, headers, status):
         assert answer(answered(crowd(stack, cluster, count, unfinished))[0])[0] == status
 
 
+@pytest.mark.long
 def test_answers_that_nobody_reads(cluster):
     ask(cluster, request("PUT /v1/kv/large", b"1" * 2 * MIB))
     with ExitStack() as stack:
@@ -156,6 +157,7 @@ def test_answers_that_nobody_reads(cluster):
         assert ask(cluster, head("GET /v1/health"))[0] == 200
 
 
+@pytest.mark.long
 def test_idle_connections_do_not_keep_their_last_answers(cluster):
     ask(cluster, request("PUT /v1/kv/large", b'"%s"' % (b"x" * MIB)))
     with ExitStack() as stack:
@@ -208,6 +210,7 @@ def test_a_chunked_request_that_comes_a_byte_at_a_time(cluster, end, status):
     assert ask(cluster, request("DELETE /v1/kv/slow"))[1]["deleted"] == (status == 200)
 
 
+@pytest.mark.long
 def test_slow_clients_are_cut_off_and_busy_ones_are_not_displaced():
     limits = {"transfer_seconds": 0.5, "connections": 4}
     with quorlite.local_cluster(1, limits=limits) as cluster, ExitStack() as stack:

@@ -66,6 +66,7 @@ def test_stalled_watchers_leave_room_for_writers(node, open_watch):
     assert ask(node, request("PUT /v1/kv/k", b"1"))[0] == 200
 
 
+@pytest.mark.long
 def test_one_stalled_watcher_does_not_silence_the_others(node, open_watch):
     stall(node, [open_watch("slow/")], 12)
     stream = open_watch("fast/")

@@ -33,6 +33,7 @@ async def flood(cluster, clients, requests):
     return statuses
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("allowed", [20, Limits().concurrent_requests] if EFFORT > 1 else [20])
 def test_a_flood_of_writers(allowed):
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

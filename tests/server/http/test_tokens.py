@@ -189,6 +189,7 @@ def test_plain_http_is_told_to_use_tls(protected):
         assert "https://" in answer(connection)[1]
 
 
+@pytest.mark.long
 def test_unfinished_handshakes_count_as_connections_and_run_out_of_time(tmp_path):
     limits = {"connections": 4, "transfer_seconds": 1}
     with protected_cluster(tmp_path, 1, limits) as cluster, ExitStack() as stack:
