@@ -44,8 +44,8 @@ def run(measure: Measure, rounds: int, seconds: int, alone: bool, floors: bool) 
     sides = [("Quorlite", measure.ours, [result.ours for result in results])]
     if measure.theirs and not alone:
         sides.append((measure.peer, measure.theirs, [result.theirs for result in results]))
-    if floors and (floor := floor_of(measure)):
-        sides.append(("the skeleton", floor, [result.floor for result in results]))
+    if floors and (floor := measure.floor or floor_of(measure)):
+        sides.append(("the floor", floor, [result.floor for result in results]))
     with tempfile.TemporaryDirectory(prefix="bench-") as directory:
         for number in range(rounds):
             # Taking turns to go first spreads any drift in the machine over both.
@@ -69,7 +69,7 @@ def run(measure: Measure, rounds: int, seconds: int, alone: bool, floors: bool) 
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--seconds", type=click.IntRange(1), default=4, show_default=True, help="Of a load.")
 @click.option("--alone", is_flag=True, help="Leave the peers out.")
-@click.option("--floors", is_flag=True, help="Run the skeleton too, where it can.")
+@click.option("--floors", is_flag=True, help="Measure the floors too, where there are any.")
 @click.option("--chart", "chart_file", type=click.File("w"), help="Draw the ratios in this SVG.")
 def main(
     names: tuple[str, ...], rounds: int, seconds: int, alone: bool, floors: bool, chart_file

@@ -62,3 +62,5 @@ class Measure:
     theirs: Side | None
     # Programs that must be installed, by name or by path.
     programs: Sequence[str] = ()
+    # The best that Quorlite's design could do, where the skeleton cannot show it.
+    floor: Side | None = None

@@ -8,6 +8,9 @@ from measures import Figures, Row, Trial, WrongAnswer
 from systems import VALUE_OPENING, System, beside_etcd, require_stored, value_of
 
 PUTS = Row("puts, 64 connections", "/s", at_least=1.5)
+# That is what a few minutes of those puts leave in the history.
+EARLIER_OVERWRITES = 500_000
+LATER_PUTS = Row(f"the same after {EARLIER_OVERWRITES:,} overwrites", "/s")
 GETS = Row("gets, 64 connections", "/s", at_least=3)
 
 
@@ -34,12 +37,17 @@ def require_overwritten(stored: Mapping[str, str], label: str, load: wrk.Load) -
         raise WrongAnswer(f"puts to {load.distinct} keys were acknowledged, and {found} hold them")
 
 
-def puts(system: System, trial: Trial) -> Figures:
-    system.load({key: value_of(key, "old") for key in KEYS})
+def puts(system: System, trial: Trial, row: Row = PUTS, overwrites: int = 0) -> Figures:
+    for _ in range(1 + overwrites // len(KEYS)):
+        system.load({key: value_of(key, "old") for key in KEYS})
     load = overwrite(system, KEYS, "new", trial.seconds)
     require_overwritten(system.read_all("key"), "new", load)
-    trial.cpu_microseconds[PUTS] = load.cpu_microseconds
-    return {PUTS: load.rate}
+    trial.cpu_microseconds[row] = load.cpu_microseconds
+    return {row: load.rate}
+
+
+def later_puts(system: System, trial: Trial) -> Figures:
+    return puts(system, trial, LATER_PUTS, EARLIER_OVERWRITES)
 
 
 def gets(system: System, trial: Trial) -> Figures:
@@ -51,4 +59,8 @@ def gets(system: System, trial: Trial) -> Figures:
     return {GETS: load.rate}
 
 
-MEASURES = [beside_etcd("puts", [PUTS], puts, ["wrk"]), beside_etcd("gets", [GETS], gets, ["wrk"])]
+MEASURES = [
+    beside_etcd("puts", [PUTS], puts, ["wrk"]),
+    beside_etcd("later-puts", [LATER_PUTS], later_puts, ["wrk"]),
+    beside_etcd("gets", [GETS], gets, ["wrk"]),
+]

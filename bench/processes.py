@@ -56,6 +56,13 @@ def cpu_seconds(pids: Iterable[int]) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def side_thread_seconds(pid: int) -> float:
+    """The CPU time of all of a process's threads but the first, and far finer than a tick."""
+    # This is the id that clock_getcpuclockid(3) gives on Linux.
+    whole = time.clock_gettime(~pid << 3 | 2)
+    return whole - int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def memory_megabytes(pid: int, peak: bool = False) -> float:
     """What is resident now, or the most that ever was."""
     status = dict(

@@ -76,7 +76,7 @@ def floor_table(results: Sequence[Result]) -> str:
         for result in results
         if (ratios := result.ratios_of(result.floor))
     ]
-    header = ("work", "the skeleton", "ratio", "range", "its CPU time")
+    header = ("work", "the floor", "ratio", "range", "its CPU time")
     return markdown(header, rows) if rows else ""
 
 

@@ -10,12 +10,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 from measures import Figures, Measure, Row, Trial, WrongAnswer
+from processes import side_thread_seconds
 
 import quorlite
 from quorlite.cli.importer.table_import import import_table
@@ -88,15 +89,17 @@ def agree(ours: Rows, theirs: Rows) -> bool:
     )
 
 
-def milliseconds(trial: Trial, answer: Callable[[str], Rows]) -> Figures:
+def milliseconds(
+    trial: Trial, answer: Callable[[str], Rows], clock: Callable[[], float] = time.perf_counter
+) -> Figures:
     """A query's first run is not timed: it fills caches, and has Quorlite measure the tables."""
     figures = {}
     for name, expected in right_answers(trial.directory).items():
         seconds = []
         for _ in range(1 + TIMED_RUNS):
-            started = time.perf_counter()
+            started = clock()
             rows = answer(QUERIES[name])
-            seconds.append(time.perf_counter() - started)
+            seconds.append(clock() - started)
             if not agree(rows, expected):
                 raise WrongAnswer(f"query {name}")
         figures[ROWS[name]] = 1000 * median(seconds[1:])
@@ -104,12 +107,19 @@ def milliseconds(trial: Trial, answer: Callable[[str], Rows]) -> Figures:
     return figures | {MEAN: geometric_mean(figures.values()), FAIR_MEAN: geometric_mean(fair)}
 
 
-def ours(trial: Trial) -> Figures:
+def ours(trial: Trial, as_floor: bool = False) -> Figures:
+    """The floor counts only the threads that run SQLite, as if they shared the cores evenly."""
     with (
         quorlite.local_cluster(NODES, directory=loaded_cluster(trial.directory)) as cluster,
         quorlite.connect(cluster.urls[f"n{1 + trial.round % NODES}"]) as db,
     ):
-        return milliseconds(trial, lambda query: db.sql(query).rows)
+        pids, cores = [cluster.pid(name) for name in cluster.urls], len(os.sched_getaffinity(0))
+
+        def share_of_a_core() -> float:
+            return sum(map(side_thread_seconds, pids)) / cores
+
+        clock = share_of_a_core if as_floor else time.perf_counter
+        return milliseconds(trial, lambda query: db.sql(query).rows, clock)
 
 
 def theirs(trial: Trial) -> Figures:
@@ -118,4 +128,14 @@ def theirs(trial: Trial) -> Figures:
         return milliseconds(trial, lambda query: single.execute(query).fetchall())
 
 
-MEASURES = [Measure("tpch", "SQLite", [MEAN, FAIR_MEAN, *ROWS.values()], ours, theirs, [GENERATOR])]
+MEASURES = [
+    Measure(
+        "tpch",
+        "SQLite",
+        [MEAN, FAIR_MEAN, *ROWS.values()],
+        ours,
+        theirs,
+        [GENERATOR],
+        partial(ours, as_floor=True),
+    )
+]

@@ -7,6 +7,9 @@ share a page. An index by key would cost each of them a page of its own.
 An item's versions thus form a chain that leads back from its current row. One version in sixteen
 is a landmark, which is also indexed by key. A read starts from the nearest of those, and so takes
 about sixteen steps however often the item has been written.
+
+A page write that the disk has dropped can cut a chain, or bend it into a circle. So a walk goes
+only to lower versions, and a new link takes the place of any that was cut off.
 """
 
 from collections.abc import Iterator
@@ -20,7 +23,7 @@ from quorlite.protocol.items import Item, Values
 from quorlite.protocol.messages import LogEntry
 
 # The square scatters the landmarks, even for an item that is written at a steady pace.
-IS_LANDMARK = "(version % 65521) * (version % 65521) % 65521 % 16 = 0"
+_IS_LANDMARK = "(version % 65521) * (version % 65521) % 65521 % 16 = 0"
 _LINK = "key = ?1 AND shard = ?2 AND until = ?3"
 
 
@@ -29,12 +32,12 @@ def _walk(table: int, key: str, shard: str, current: str, at: str) -> str:
     of_item = f"past.key = {key} AND past.shard = {shard}"
     landmark = (
         f"SELECT min(version) FROM history_{table} past INDEXED BY landmarks_{table} "
-        f"WHERE {of_item} AND version > {at} AND {IS_LANDMARK}"
+        f"WHERE {of_item} AND version > {at} AND {_IS_LANDMARK}"
     )
     return (
         f"WITH RECURSIVE walk (reached, place) AS (SELECT ifnull(({landmark}), {current}), NULL "
         f"UNION ALL SELECT past.version, past.rowid FROM walk CROSS JOIN history_{table} past "
-        f"ON past.until = reached AND {of_item} WHERE reached > {at})"
+        f"ON past.until = reached AND {of_item} WHERE reached > {at} AND past.version < reached)"
     )
 
 
@@ -49,24 +52,33 @@ def rowid_as_of(table: int, key: str, shard: str, current: str, at: str) -> str:
 
 def replaced_since(table: int, columns: str, at: str) -> str:
     """Return a SELECT of the rows that were live at a version, and have been written since."""
-    # For a join, SQLite might otherwise go through the whole history to index it.
     return (
-        f"SELECT {columns} FROM history_{table} INDEXED BY sqlite_autoindex_history_{table}_1 "
+        f"SELECT {columns} FROM history_{table} INDEXED BY links_{table} "
         f"WHERE until > {at} AND version <= {at} AND live"
     )
 
 
+def create_indexes(connection: apsw.Connection, table: int) -> None:
+    connection.execute(
+        f"CREATE UNIQUE INDEX links_{table} ON history_{table} (until, key, shard);"
+        f"CREATE INDEX landmarks_{table} ON history_{table} (key, shard, version) "
+        f"WHERE {_IS_LANDMARK}"
+    )
+
+
 def link(connection: apsw.Connection, table: int) -> None:
-    """Chain up a history that was copied with no `until`, and drop what no row leads back to."""
-    following = "lead(past.version, 1, held.version) OVER item"
+    """Chain and index a copied history, and drop what no current row leads back to.
+
+    Each row has its own version as its `until` so far, which keeps the room for the real one.
+    """
     connection.execute(
         f"UPDATE history_{table} SET until = following FROM (SELECT past.rowid AS place, "
-        f"{following} AS following FROM history_{table} past JOIN rows_{table} held "
-        "USING (key, shard) WHERE past.version < held.version "
+        f"lead(past.version, 1, held.version) OVER item AS following FROM history_{table} past "
+        f"JOIN rows_{table} held USING (key, shard) WHERE past.version < held.version "
         "WINDOW item AS (PARTITION BY past.key, past.shard ORDER BY past.version) ORDER BY place) "
-        "WHERE rowid = place AND following > version;"
-        f"DELETE FROM history_{table} WHERE until ISNULL"
+        f"WHERE rowid = place; DELETE FROM history_{table} WHERE until = version"
     )
+    create_indexes(connection, table)
 
 
 class History:
@@ -77,12 +89,16 @@ class History:
         self._table = table
         self._fields = fields
         name = self._name = f"history_{table}"
-        self._read_link = f"SELECT {fields} FROM {name} WHERE {_LINK}"
+        self._read_link = f"SELECT {fields} FROM {name} WHERE {_LINK} AND version < ?3"
+        self._move_link = f"UPDATE OR REPLACE {name} SET until = ?4 WHERE {_LINK}"
         self._drop_link = f"DELETE FROM {name} WHERE {_LINK} RETURNING version"
         as_of = rowid_as_of(table, "?1", "?2", "?3", "?4")
         self._read = f"SELECT {fields} FROM {name} WHERE rowid = ({as_of})"
-        # OR FAIL spares SQLite a statement journal.
-        self._archive = f"INSERT OR FAIL INTO {name} SELECT ?, * FROM rows_{table} WHERE rowid = ?"
+        self._find_gap = (
+            f"{_walk(table, '?1', '?2', '?3', '?4')} SELECT max(reached) FILTER "
+            "(WHERE reached <= ?4), min(reached) FILTER (WHERE reached > ?4) FROM walk"
+        )
+        self._archive = f"REPLACE INTO {name} SELECT ?, * FROM rows_{table} WHERE rowid = ?"
 
     def read(self, item: Item, current: int, at: int) -> Values | None:
         """Return the stored row that an item had at a version below its current one."""
@@ -117,23 +133,32 @@ class History:
 
     def add(self, linked: list[Values]) -> None:
         """Add whole rows, each with its `until` first, that continue their items' chains."""
-        insert_rows(self._database.connection, self._name, linked, "INSERT OR FAIL")
+        insert_rows(self._database.connection, self._name, linked, "REPLACE")
 
-    def splice(self, current: int, row: Values) -> None:
-        """Put a whole row that has arrived late in its place in the chain, unless it is there."""
-        key, shard, version = row[:3]
-        following = self.following(key, shard, current, version)
-        self._database.execute(
-            f"UPDATE OR FAIL {self._name} SET until = ?4 WHERE {_LINK} AND version < ?4",
-            (key, shard, following, version),
-        )
-        insert_rows(self._database.connection, self._name, [(following, *row)], "INSERT OR IGNORE")
+    def splice(self, late: list[tuple[int, dict[int, Values]]]) -> None:
+        """Put rows that have come late in their chains, unless they are there already.
 
-    def following(self, key: object, shard: object, current: int, at: object) -> int:
-        """Return an item's lowest stored version above `at`, which is below its current one."""
-        walk = _walk(self._table, "?1", "?2", "?3", "?4")
-        query = f"{walk} SELECT min(reached) FROM walk WHERE reached > ?4"
-        return int(self._database.execute(query, (key, shard, current, at)).get)
+        Each item is given as a stored version, and whole rows below that by their versions.
+        """
+        linked: list[Values] = []
+        moved: dict[Values, int] = {}
+        for current, rows in late:
+            lower: int | None = current
+            for version in sorted(rows, reverse=True):
+                key, shard = rows[version][:2]
+                if lower is not None and version < lower:
+                    lower, upper = self.around(key, shard, lower, version)
+                    until = upper
+                if version != lower:
+                    linked.append((until, *rows[version]))
+                    moved[key, shard, upper] = until = version
+        self._database.execute_many(self._move_link, [(*at, to) for at, to in moved.items()])
+        self.add(linked)
+
+    def around(self, key: object, shard: object, stored: int, at: int) -> tuple[int | None, int]:
+        """Return the version that an item had at `at`, if any, and the next, up to a stored one."""
+        lower, upper = self._database.execute(self._find_gap, (key, shard, stored, at)).fetchone()
+        return lower, upper
 
     def drop_before(self, key: bytes, shard: int, version: int) -> list[int]:
         """Delete the versions that came before a stored one, and say which they were."""
@@ -148,7 +173,7 @@ class History:
         drop = f"DELETE FROM {self._name} WHERE {_LINK} AND version > ?4 RETURNING version"
         while found := execute(drop, (*named, lowest, above)).fetchall():
             lowest = found[0][0]
-        execute(f"UPDATE {self._name} SET until = ?4 WHERE {_LINK}", (*named, lowest, version))
+        execute(self._move_link, (*named, lowest, version))
 
     def make_current(self, item: Item, version: int) -> None:
         """Move the row before a version that has just been deleted back among the current ones."""

@@ -20,9 +20,8 @@ import apsw
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from quorlite.nodes import sqlite
+from quorlite.nodes import history, sqlite
 from quorlite.nodes.database import Database
-from quorlite.nodes.history import IS_LANDMARK
 from quorlite.nodes.index_build import IndexBuild, Wanted
 from quorlite.nodes.orderings import connect_replica
 from quorlite.nodes.stand_ins import StandIns, sort_orders
@@ -72,15 +71,12 @@ def _wanted(table: Table) -> dict[str, Wanted]:
 def create_tables(connection: apsw.Connection, table: Table) -> None:
     """Make the SQLite tables for a table's rows and for its history."""
     values = ", ".join(_column(slot, column) for slot, column in enumerate(table.columns))
-    row = (
-        "key BLOB NOT NULL, shard INTEGER NOT NULL, version INTEGER NOT NULL, "
-        f"live INTEGER NOT NULL, {values}"
-    )
-    history = f"history_{table.id}"
+    head = ("key BLOB", "shard INTEGER", "version INTEGER", "live INTEGER")
+    row = ", ".join([*(f"{column} NOT NULL" for column in head), values])
+    connection.execute(f"CREATE TABLE rows_{table.id} ({row}, UNIQUE (key, shard))")
+    # With NOT NULL, each REPLACE into the history would need a statement journal.
     connection.execute(
-        f"CREATE TABLE rows_{table.id} ({row}, UNIQUE (key, shard));"
-        f"CREATE TABLE {history} (until INTEGER, {row}, UNIQUE (until, key, shard));"
-        f"CREATE INDEX landmarks_{table.id} ON {history} (key, shard, version) WHERE {IS_LANDMARK}"
+        f"CREATE TABLE history_{table.id} (until INTEGER, {', '.join(head)}, {values})"
     )
 
 
@@ -134,6 +130,7 @@ class TableLayout:
         )
         if before is None:
             create_tables(self._connection, table)
+            history.create_indexes(self._connection, table.id)
         elif (table.columns, _wanted(table)) == (before.columns, _wanted(before)):
             return
         else:

@@ -8,7 +8,7 @@ give back. The new database then says so, and the node rejoins as a wiped one do
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import apsw
@@ -152,19 +152,20 @@ class Rewrite:
             # Format 2 filed its history by key. Any other's is chained afresh, around its holes.
             is_chained = past and self._file.format != formats.OLDEST
             plain = _unchained if is_chained else tuple
-            offered = self._insert(name, map(plain, rows.by_rowid()), columns, fits)
+            insert = partial(self._insert, name, columns=columns, fits=fits, unlinked=bool(past))
+            offered = insert(map(plain, rows.by_rowid()))
             # A checkpoint may have left pages of the lost commits among those of earlier ones.
             if self._lacks_commits and not is_sound(self._source, name):
                 self._missing.tables.add(table.id)
             elif rows.whole and offered == self._draft.execute(f"SELECT count(*) FROM {name}").get:
                 continue
-            self._insert(name, map(plain, self._orphaned_rows(name)), columns, fits)
+            insert(map(plain, self._orphaned_rows(name)))
             index = ReadableRows(self._source, name)
             order = ("until", "key", "shard") if is_chained else ("key", "shard")
             for key, shard, rowid in index.from_both_ends(*order, columns="key, shard, rowid"):
                 if not self._draft.execute(f"SELECT 1 FROM {name} WHERE rowid = ?", (rowid,)).get:
                     if fits(row := plain(rows.one(rowid) or ())):
-                        self._insert(name, [row], columns)
+                        insert([row])
                     else:
                         self._missing.rows.setdefault((table.id, key, shard), not past)
             if not index.whole:
@@ -231,6 +232,7 @@ class Rewrite:
         rows: Iterable[Any],
         columns: str = "",
         fits: Callable[[Any], bool] = bool,
+        unlinked: bool = False,
     ) -> int:
         """Add those rows that fit and are not there yet, and give the number that were offered."""
         columns = columns or ", ".join(row[1] for row in self._draft.pragma("table_info", name))
@@ -245,6 +247,9 @@ class Rewrite:
                     yield row
 
         blanks = ", ".join("?" * (columns.count(",") + 1))
+        if unlinked:
+            # The fourth value is the version, as `history.link` expects.
+            columns, blanks = f"{columns}, until", f"{blanks}, ?4"
         self._draft.executemany(
             f"INSERT OR IGNORE INTO {name} ({columns}) VALUES ({blanks})", fitting()
         )

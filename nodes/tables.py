@@ -163,20 +163,20 @@ class StoredTable:
         replaced: list[tuple[int, int]] = []
         # These go straight to the history, for a snapshot that falls between two versions.
         linked: list[Values] = []
-        late: list[tuple[int, Values]] = []
+        late: list[tuple[int, dict[int, Values]]] = []
         # A marker has one key in every shard, and each mention of it would find them all.
         database, keys = self._database, apsw.carray(tuple({key: None for key, _ in newest}))
         for key, shard, current, rowid in database.execute(self._find_heads, (keys,)):
             if write := newest.pop((key, shard), None):
                 entries.append((until := write[2], self._id, key, shard))
+                if write[2] < current:
+                    older[key, shard][write[2]] = write
                 if older and (others := older.pop((key, shard), None)):
                     until = _link(others, current, until, linked)
-                    late += [(current, row) for version, row in others.items() if version < current]
+                    late.append((current, {v: row for v, row in others.items() if v < current}))
                 if write[2] > current:
                     overwrites.append((*write[2:], rowid))
                     replaced.append((until, rowid))
-                elif write[2] < current:
-                    late.append((current, write))
         for name, others in older.items():
             _link(others, BEFORE_ALL, newest[name][2], linked)
         if overwrites:
@@ -186,8 +186,8 @@ class StoredTable:
             with self._appending(log):
                 insert_rows(database.connection, self._rows, [*newest.values()], "INSERT OR FAIL")
         self.history.add(linked)
-        for current, row in late:
-            self.history.splice(current, row)
+        if late:
+            self.history.splice(late)
         log.add(entries)
 
     def append(self, block: Block, version: int, log: WriteLog) -> None:
@@ -207,7 +207,7 @@ class StoredTable:
         """Delete an item's versions in a range. The newest of the rest is then the current one."""
         current, _ = self.head(item)
         if current > through:
-            following = self.history.following(item.key, item.shard, current, through)
+            _, following = self.history.around(item.key, item.shard, current, through)
             self.history.drop_between(item, above, following)
         elif current > above and self.drop_row(item.key, item.shard, current, even_live=True):
             self.history.drop_between(item, above, current)
@@ -227,7 +227,7 @@ class StoredTable:
 
     def _by_item(
         self, changes: list[Change]
-    ) -> tuple[dict[_Name, Values], dict[_Name, dict[int, Values]]]:
+    ) -> tuple[dict[_Name, Values], defaultdict[_Name, dict[int, Values]]]:
         """Give each item's newest write as a whole row, and any others by their versions."""
         newest: dict[_Name, Values] = {}
         older: defaultdict[_Name, dict[int, Values]] = defaultdict(dict)

@@ -253,7 +253,7 @@ class Peers:
             if too_old and not covers(groups, self.up.difference(too_old)):
                 raise SnapshotTooOld(
                     "This version is older than the history that the cluster keeps "
-                    "(history_seconds); start the scan, transaction or watch afresh."
+                    "(history_seconds); read a newer one, or start the scan or watch afresh."
                 )
             await failover.pause()
 

@@ -88,20 +88,16 @@ class Workspace(Worker):
     ) -> list[float]:
         """Spool each fragment's output, and give the seconds that each took."""
         seconds = []
-        # The log and the tables must be read in one transaction.
+        # The histories and the tables must be read in one transaction.
         self.execute("BEGIN")
-        changed: set[int] = set()
-        if any(read.slots is not None for fragment in fragments for read in fragment.reads):
-            since = self.execute("SELECT DISTINCT tbl FROM log WHERE version > ?", (self._at,))
-            changed = {table for (table,) in since}
         for fragment in fragments:
             started = clock()
             self._define_functions(fragment)
+            self.compiled = False
             viewed = (read for read in fragment.reads if read.slots is not None)
-            views = ", ".join(_view(read, read.table in changed) for read in viewed)
+            views = ", ".join(_view(read, self._has_changed(read.table)) for read in viewed)
             sql = f"WITH {views} {fragment.sql}" if views else fragment.sql
             output = self.outputs[fragment.step] = Output()
-            self.compiled = False
             rows = self.execute(sql, parameters | {"at": self._at}, self._note_compiled)
             for packed in pack(fragment, rows):
                 output.add(*packed)
@@ -118,6 +114,10 @@ class Workspace(Worker):
         for table in self._input_tables:
             self.execute(f"DROP TABLE {table}")
         return True
+
+    def _has_changed(self, table: int) -> bool:
+        query = f"{replaced_since(table, '1', '?1')} LIMIT 1"
+        return bool(list(self.execute(query, (self._at,))))
 
     def _note_compiled(self, _: Description) -> bool:
         self.compiled = True
@@ -147,12 +147,17 @@ def _in_mask(shards: tuple[int, ...]) -> str | None:
 
 
 def _view(read: TableRead, changed: bool) -> str:
-    """Return the common table expression by which a fragment reads a table as of `:at`."""
+    """Return the common table expressions by which a fragment reads a table as of `:at`."""
     columns = ", ".join(f"c{slot} AS c{read.reference}_{slot}" for slot in read.slots or ()) or "1"
     shards = ", ".join(map(str, read.shards))
     table = read.table
     wanted = _in_mask(read.shards) or f"+shard IN ({shards})"
     sql = f"SELECT {columns} FROM rows_{table} WHERE {wanted} AND live AND version <= :at"
-    if changed:
-        sql += f" UNION ALL {replaced_since(table, columns, ':at')} AND {wanted}"
-    return f"u{read.reference} AS NOT MATERIALIZED ({sql})"
+    view = f"u{read.reference}"
+    if not changed:
+        return f"{view} AS NOT MATERIALIZED ({sql})"
+    # A join would otherwise go through the later writes again for each of its outer rows.
+    return (
+        f"{view}_past AS MATERIALIZED ({replaced_since(table, columns, ':at')} AND {wanted}), "
+        f"{view} AS NOT MATERIALIZED ({sql} UNION ALL SELECT * FROM {view}_past)"
+    )

@@ -13,7 +13,9 @@ from quorlite.nodes.store import COPY_START
 from quorlite.nodes.tables import BEFORE_ALL
 from quorlite.nodes.write_log import end_of
 from quorlite.protocol.catalog import KV
+from quorlite.protocol.fragments import TableRead
 from quorlite.protocol.items import ABSENT, Change, Item, Row, Span
+from quorlite.query.execute.workspace import _view
 
 ITEMS = [Item(KV.id, key, shard) for key in (b"", b"a") for shard in (0, 1)]
 LATEST = 150
@@ -98,10 +100,11 @@ def test_a_history_with_holes_and_strays_is_chained_afresh():
     connection = connection_of(store)
     current = {store.read(item).version for item in ITEMS}
     connection.execute(
-        "UPDATE history_1 SET until = NULL; DELETE FROM history_1 WHERE version % 5 = 0;"
+        "DROP INDEX links_1; DROP INDEX landmarks_1;"
+        "UPDATE history_1 SET until = version; DELETE FROM history_1 WHERE version % 5 = 0;"
         "INSERT INTO history_1 SELECT * FROM history_1 WHERE version % 4 = 0;"
-        "INSERT INTO history_1 SELECT NULL, * FROM rows_1;"
-        "INSERT INTO history_1 (key, shard, version, live) VALUES (x'ff', 0, 3, 0)"
+        "INSERT INTO history_1 SELECT version, * FROM rows_1;"
+        "INSERT INTO history_1 (until, key, shard, version, live) VALUES (3, x'ff', 0, 3, 0)"
     )
     assert broken_chains("it", connection)
     history.link(connection, KV.id)
@@ -141,3 +144,27 @@ def test_an_overwrite_writes_no_more_pages_when_the_history_is_long():
     for version in range(12, 42):
         pages_after(version, 1000)
     assert 0 < pages_written(range(42, 52)) < 1.4 * at_first
+
+
+def test_a_chain_that_damage_has_bent_into_a_circle_is_not_followed_for_ever():
+    store = new_store()
+    store.write([change(ITEMS[0], version) for version in (1, 2, 3)])
+    store.flush()
+    connection_of(store).execute("UPDATE history_1 SET version = 3 WHERE version = 1")
+    assert store.read(ITEMS[0], 1) == ABSENT
+    assert [each.row.version for _, each in islice(store.versions(COPY_START), 9)] == [3, 2]
+
+
+def test_a_join_at_an_old_snapshot_goes_through_the_later_writes_once():
+    store, count = new_store(), 500
+    items = [Item(KV.id, number.to_bytes(8), 0) for number in range(count)]
+    store.write([Change(item, Row(1, (str(item.key), "old"))) for item in items])
+    store.write([change(ITEMS[0], version) for version in range(1, count)])
+    store.write([change(item, 2) for item in items[::2]])
+    store.flush()
+    views = ", ".join(_view(TableRead(side, KV.id, (0,), (0,)), True) for side in (0, 1))
+    query, steps = f"WITH {views} SELECT c0_0 FROM u0 CROSS JOIN u1 WHERE c0_0 = c1_0", []
+    connection = connection_of(store)
+    connection.set_progress_handler(lambda: bool(steps.append(1)), count)
+    assert len(connection.execute(query, {"at": 1}).fetchall()) == count + 1
+    assert len(steps) < count

@@ -14,11 +14,12 @@ from damage_scenes import (
 )
 from spoiling import flip_in, zero, zero_leaf_with
 
-from quorlite.chaos.inspection import stored_rows
+from quorlite.chaos.inspection import broken_chains, stored_rows
 from quorlite.chaos.sim import network
-from quorlite.protocol.catalog import SCHEMA
+from quorlite.protocol.catalog import KV, SCHEMA
 from quorlite.protocol.channel import Channel
 from quorlite.protocol.errors import DataLost, Unavailable
+from quorlite.protocol.items import Span
 from quorlite.protocol.messages import Apply
 from support import MISSING, add, put, simulated
 
@@ -297,11 +298,16 @@ async def test_a_node_that_has_lost_its_last_vote_does_not_vote_again(sim):
         "UPDATE rows_1 SET version = version + (1 << 55) WHERE c0 = 'k007'",
         "UPDATE rows_1 SET version = version - 8 WHERE c0 = 'k007'",
         "UPDATE rows_1 SET live = 0 WHERE c0 = 'k007'",
+        # The disk has dropped the write of the row's page, and kept those of its history.
+        "UPDATE rows_1 SET (version, c1) = (SELECT version, c1 FROM history_1) WHERE c0 = 'k007'",
     ],
 )
 @simulated(shards=4)
 async def test_a_difference_with_a_valid_checksum_is_outvoted(sim, change):
     await fill(sim)
+    past = (await sim["n1"].page())["version"]
+    await sim["n1"].put("k007", "again")
+    await asyncio.sleep(2)
     await sim["n1"].script("CREATE TABLE t (a)", "INSERT INTO t VALUES (1)", "ALTER TABLE t ADD b")
     assert await compare(sim) == {}
     sim.node("n2").database.execute(change)
@@ -309,6 +315,27 @@ async def test_a_difference_with_a_valid_checksum_is_outvoted(sim, change):
     await whole(sim)
     assert stored_rows(sim, "n2") == stored_rows(sim, "n1")
     assert await compare(sim) == {}
+    stores = [sim.node(name).replica.store for name in ("n1", "n2")]
+    sound, mended = ([*store.scan(Span(KV.id), False, past)] for store in stores)
+    assert mended == sound
+    assert broken_chains("n2", sim.node("n2").database.connection) == []
+
+
+@pytest.mark.parametrize(
+    "trees",
+    [["history_1"], ["links_1"], ["landmarks_1"], ["rows_1"], ["history_1", "links_1"]],
+    ids="+".join,
+)
+@simulated(shards=4)
+async def test_old_snapshots_are_as_they_were_once_damage_is_mended(sim, trees):
+    versions = [await sim["n1"].put(f"k{number % 3}", number) for number in range(60)]
+    await asyncio.sleep(2)
+    await spoil(sim, zero(*trees), "n2")
+    await whole(sim)
+    sound, mended = (sim.node(name).replica.store for name in ("n1", "n2"))
+    for at in versions:
+        assert [*mended.scan(Span(KV.id), False, at)] == [*sound.scan(Span(KV.id), False, at)]
+    assert broken_chains("n2", sim.node("n2").database.connection) == []
 
 
 @simulated(shards=4)

@@ -241,7 +241,7 @@ async def test_views_follow_the_rows_though_the_history_of_the_schema_is_lost(si
     )
     await asyncio.sleep(2)
     past = f"history_{SCHEMA.id}"
-    await spoil(sim, zero(f"rows_{table_id(sim, 't')}", past, f"sqlite_autoindex_{past}_1"), "n1")
+    await spoil(sim, zero(f"rows_{table_id(sim, 't')}", past, f"links_{SCHEMA.id}"), "n1")
     await asyncio.sleep(3)
     assert (await accept_loss(sim))["problems"] == []
     await asyncio.sleep(3)
