@@ -173,7 +173,8 @@ class StoredTable:
                     older[key, shard][write[2]] = write
                 if older and (others := older.pop((key, shard), None)):
                     until = _link(others, current, until, linked)
-                    late.append((current, {v: row for v, row in others.items() if v < current}))
+                    if behind := {v: row for v, row in others.items() if v < current}:
+                        late.append((current, behind))
                 if write[2] > current:
                     overwrites.append((*write[2:], rowid))
                     replaced.append((until, rowid))

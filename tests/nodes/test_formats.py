@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from pathlib import Path
 from random import Random
@@ -16,6 +16,7 @@ import pytest
 from spoiling import flip_in, spoil_file, zero_pages_with
 from stored_files import contents, rows_in
 
+from quorlite.cli.backup.stopped_node import StoppedNode
 from quorlite.nodes import formats, images
 from quorlite.nodes.checksums import PAGE_BYTES, Damaged
 from quorlite.nodes.database import Database
@@ -23,7 +24,9 @@ from quorlite.nodes.directory import DATABASE_FILE, DataDirectory, Outdated
 from quorlite.nodes.identity import VOTES_IN_DOUBT
 from quorlite.nodes.store import Store
 from quorlite.nodes.wal import read_log
+from quorlite.protocol.catalog import KV
 from quorlite.protocol.errors import StartupError
+from quorlite.protocol.items import Item
 from quorlite.protocol.supervisor import Supervisor
 from quorlite.server.runtime.disk import FileDisk
 
@@ -363,3 +366,14 @@ def test_a_node_loads_neither_sqlite_utils_nor_another_sqlite():
         "assert not {'sqlite_utils', 'sqlite3'} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_stopped_directory_of_format_2_gives_its_old_versions(released):
+    query = "SELECT key, shard, version, c1 FROM history_1 WHERE live"
+    replaced = rows_in(released / DATABASE_FILE, query)
+    assert replaced
+    with ExitStack() as cleanup:
+        node = StoppedNode(released, cleanup)
+        for key, shard, version, value in replaced:
+            row = node.read(Item(KV.id, key, shard), version)
+            assert (row.version, row.values[1]) == (version, value)
